@@ -1,0 +1,94 @@
+"""Every error that Regatta raises on purpose.
+
+An error crosses Redis as its class name and `args`, so a subclass adds no constructor arguments of its own.
+"""
+
+from pydantic import ValidationError
+
+
+class RegattaError(Exception):
+    """`field` names the argument at fault, when there is one."""
+
+    http_status = 500
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(*((message,) if field is None else (message, field)))
+        self.message = message
+        self.field = field
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class InvalidRequest(RegattaError):
+    """An argument is missing, unknown or out of range."""
+
+    http_status = 400
+
+    @classmethod
+    def from_validation(cls, error: ValidationError) -> "InvalidRequest":
+        first = error.errors(include_url=False, include_input=False)[0]
+        reason = "not supported" if first["type"] == "extra_forbidden" else first["msg"].removeprefix("Value error, ")
+        if not first["loc"]:
+            return cls(reason)
+        field, *inner = first["loc"]
+        place = str(field) + "".join(f"[{part}]" for part in inner if isinstance(part, int))
+        return cls(f"{place}: {reason}", str(field))
+
+
+class InvalidCheckpoint(RegattaError):
+    """A checkpoint is unreadable, damaged or made for another model."""
+
+    http_status = 400
+
+
+class NotFound(RegattaError):
+    """No such operation, version or model."""
+
+    http_status = 404
+
+
+class Conflict(RegattaError):
+    """The request contradicts an earlier one, such as a reused version label."""
+
+    http_status = 409
+
+
+class Overtaken(Conflict):
+    """A later operation undid this one before it was in force."""
+
+
+class UpdateRefused(RegattaError):
+    """A worker could not stage the weights, or the store had no room. The fleet is on the old version."""
+
+    http_status = 422
+
+
+class Overloaded(RegattaError):
+    """The queue is full. Nothing was accepted, so try again later."""
+
+    http_status = 429
+
+
+class RolloutFailed(RegattaError):
+    """The rollout was given up because engines kept dying while they ran it."""
+
+
+class Unavailable(RegattaError):
+    """Redis cannot be reached, or the fleet has not started yet."""
+
+    http_status = 503
+
+
+class RecordLost(Unavailable):
+    """A task's record is gone: it expired, or Redis lost its data."""
+
+
+class DeadlineExceeded(RegattaError):
+    """Time ran out. The message says whether the task had taken effect."""
+
+    http_status = 504
+
+
+class StartupError(RegattaError):
+    """A process cannot start. The message is the whole cause, on one line."""

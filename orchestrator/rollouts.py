@@ -1,0 +1,93 @@
+"""A rollout as a trainer asks for it: one prompt, `n` samples and how to draw them."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from orchestrator.errors import InvalidRequest
+
+MAX_SAMPLES = 1024
+MAX_TOP_LOGPROBS = 20
+
+LogprobsMode = Literal["processed_logprobs", "raw_logprobs"]
+Integer = Annotated[int, Field(strict=True)]
+Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+TokenId = Annotated[int, Field(strict=True, ge=0)]
+
+
+class Arguments(BaseModel):
+    """The keyword arguments of a task. Unknown names are refused, and `None` selects the default."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
+
+    @classmethod
+    def parse(cls, fields: Mapping[str, Any]) -> Self:
+        given = {name: value for name, value in fields.items() if value is not None or name not in cls.model_fields}
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            raise InvalidRequest.from_validation(error) from None
+
+
+class Rollout(Arguments):
+    prompt_token_ids: list[TokenId] = Field(min_length=1)
+    n: Integer = Field(default=1, ge=1, le=MAX_SAMPLES)
+    max_tokens: Integer | None = Field(default=None, ge=1)
+    min_tokens: Integer = Field(default=0, ge=0)
+    temperature: Number = Field(default=1.0, ge=0)
+    top_p: Number = Field(default=1.0, gt=0, le=1)
+    top_k: Integer = Field(default=0, ge=-1)
+    min_p: Number = Field(default=0.0, ge=0, le=1)
+    presence_penalty: Number = Field(default=0.0, ge=-2, le=2)
+    frequency_penalty: Number = Field(default=0.0, ge=-2, le=2)
+    repetition_penalty: Number = Field(default=1.0, ge=0.01, le=100)
+    seed: Integer | None = Field(default=None, ge=0, lt=2**63)
+    stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] = Field(default=[], max_length=64)
+    stop_token_ids: list[TokenId] = Field(default=[], max_length=1024)
+    ignore_eos: bool = Field(default=False, strict=True)
+    logprobs: Integer = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
+    logprobs_mode: LogprobsMode | None = None
+    cache_salt: str | None = Field(default=None, max_length=1024)
+    max_version_lag: Integer | None = Field(default=None, ge=0)
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_stop_is_a_list(cls, stop: object) -> object:
+        return [stop] if isinstance(stop, str) else stop
+
+    @model_validator(mode="after")
+    def _min_within_max(self) -> Self:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(f"min_tokens: {self.min_tokens} is more than max_tokens ({self.max_tokens})")
+        return self
+
+    def check_fits(self, *, vocab_size: int, max_model_len: int, has_tokenizer: bool) -> None:
+        """Refuse what this model could never run."""
+        for field in ("prompt_token_ids", "stop_token_ids"):
+            largest = max(getattr(self, field), default=0)
+            if largest >= vocab_size:
+                raise InvalidRequest(f"{field}: id {largest} is outside the vocabulary of {vocab_size} tokens", field)
+        prompt = len(self.prompt_token_ids)
+        if prompt >= max_model_len:
+            raise InvalidRequest(
+                f"prompt_token_ids: a prompt of {prompt} tokens leaves no room in max_model_len ({max_model_len})",
+                "prompt_token_ids",
+            )
+        for field in ("max_tokens", "min_tokens"):
+            wanted = getattr(self, field) or 0
+            if prompt + wanted > max_model_len:
+                raise InvalidRequest(
+                    f"{field}: {wanted} after a prompt of {prompt} tokens exceeds max_model_len ({max_model_len})",
+                    field,
+                )
+        if self.stop and not has_tokenizer:
+            raise InvalidRequest("stop: the model has no tokenizer.json; use stop_token_ids", "stop")
+
+    def seeded(self, task_id: str) -> Self:
+        """Without a seed of its own, take one from the task id, so that any worker continues the same samples."""
+        if self.seed is not None:
+            return self
+        seed = int.from_bytes(hashlib.sha256(task_id.encode()).digest()[:8]) >> 1
+        return self.model_copy(update={"seed": seed})

@@ -1,0 +1,83 @@
+"""What a rollout produces: chunks of new tokens, and the samples that they add up to."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
+
+FinishReason = Literal["stop", "length", "abort"]
+StopReason = int | str | None
+TopLogprobs = list[tuple[int, float]]
+
+
+class Chunk(NamedTuple):
+    """Consecutive new tokens of one sample, all from one version. A chunk that only ends a sample has none."""
+
+    sample: int
+    token_ids: list[int]
+    logprobs: list[float]
+    top_logprobs: list[TopLogprobs]
+    """A list per token, most likely first; empty unless the rollout set `logprobs`."""
+    version: str
+    commit: int
+    """How many commits the fleet had made when these tokens were drawn; `max_version_lag` counts in these."""
+    stale_kv: bool = False
+    finish_reason: FinishReason | None = None
+    stop_reason: StopReason = None
+    """The stop token or string that matched, or the cause of an abort."""
+
+
+class Span(TypedDict):
+    version: str
+    start: int
+    end: int
+    stale_kv: NotRequired[bool]
+
+
+@dataclass
+class Sample:
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    top_logprobs: list[TopLogprobs] = field(default_factory=list)
+    weight_versions: list[Span] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    stop_reason: StopReason = None
+    first_commit: int | None = field(default=None, compare=False, repr=False)
+
+    def extend(self, chunk: Chunk) -> None:
+        self.finish_reason, self.stop_reason = chunk.finish_reason, chunk.stop_reason
+        if not chunk.token_ids:
+            return
+        start = len(self.token_ids)
+        self.token_ids += chunk.token_ids
+        self.logprobs += chunk.logprobs
+        self.top_logprobs += chunk.top_logprobs
+        if self.first_commit is None:
+            self.first_commit = chunk.commit
+        last = self.weight_versions[-1] if self.weight_versions else None
+        if last and (last["version"], last.get("stale_kv", False)) == (chunk.version, chunk.stale_kv):
+            last["end"] = len(self.token_ids)
+            return
+        span = Span(version=chunk.version, start=start, end=len(self.token_ids))
+        if chunk.stale_kv:
+            span["stale_kv"] = True
+        self.weight_versions.append(span)
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "first_commit"}
+
+
+def encode_chunks(chunks: list[Chunk]) -> str:
+    """One entry of a rollout's progress log."""
+    return json.dumps(chunks, separators=(",", ":"))
+
+
+def decode_chunks(log: Iterable[str]) -> list[Chunk]:
+    return [Chunk(*row) for entry in log for row in json.loads(entry)]
+
+
+def assemble(n: int, chunks: Iterable[Chunk]) -> list[Sample]:
+    samples = [Sample() for _ in range(n)]
+    for chunk in chunks:
+        samples[chunk.sample].extend(chunk)
+    return samples
