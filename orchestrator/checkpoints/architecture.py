@@ -1,0 +1,235 @@
+"""The shape of a model, read from a Hugging Face `config.json`."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from orchestrator.checkpoints.files import exists, read_json
+from orchestrator.errors import InvalidCheckpoint
+
+EMBEDDING = "model.embed_tokens.weight"
+OUTPUT_HEAD = "lm_head.weight"
+
+# What transformers assumes for a key that config.json leaves out. The main sizes must always be given.
+_LLAMA = {"rms_norm_eps": 1e-6, "rope_theta": 10_000.0, "max_position_embeddings": 2048, "eos_token_id": 2}
+_QWEN2 = _LLAMA | {
+    "max_position_embeddings": 32_768,
+    "eos_token_id": None,
+    "num_key_value_heads": 32,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
+_DEFAULTS: dict[str, Mapping[str, Any]] = {
+    "llama": _LLAMA,
+    "qwen2": _QWEN2,
+    "qwen3": _QWEN2 | {"head_dim": 128},
+    "ernie4_5": {
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 500_000.0,
+        "max_position_embeddings": 131_072,
+        "eos_token_id": 2,
+        "num_key_value_heads": 2,
+        "head_dim": 128,
+        "tie_word_embeddings": True,
+    },
+}
+
+
+@dataclass(frozen=True)
+class Llama3Scaling:
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_positions: int
+
+
+@dataclass(frozen=True)
+class Architecture:
+    model_type: str
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    rms_norm_eps: float
+    max_positions: int
+    tied_embeddings: bool
+    qkv_bias: bool
+    output_bias: bool
+    """On the attention's output projection. The output head never has one."""
+    mlp_bias: bool
+    qk_norm: bool
+    rope_theta: float
+    rope_scaling: Llama3Scaling | None
+    rope_interleaved: bool
+    """Rotate dimension 2i with 2i + 1, instead of i with i + head_dim / 2."""
+    eos_token_ids: tuple[int, ...]
+
+    @classmethod
+    def from_folder(cls, folder: Path | str) -> Self:
+        architecture = cls.from_config(read_json(Path(folder, "config.json")))
+        generation = Path(folder, "generation_config.json")
+        if not exists(generation):
+            return architecture
+        ends = architecture.eos_token_ids + _end_tokens(read_json(generation), generation.name, architecture.vocab_size)
+        return replace(architecture, eos_token_ids=tuple(dict.fromkeys(ends)))
+
+    @classmethod
+    def from_config(cls, given: Mapping[str, Any]) -> Self:
+        kind = given.get("model_type")
+        if not isinstance(kind, str) or kind not in _DEFAULTS:
+            raise _refuse("model_type", f"{kind!r} is not supported (only {', '.join(_DEFAULTS)})")
+        config = {**_DEFAULTS[kind], **given}
+        _check_options(config)
+
+        vocab, hidden = _count(config, "vocab_size"), _count(config, "hidden_size")
+        heads = _count(config, "num_attention_heads")
+        kv_heads = _count(config, "num_key_value_heads", heads)
+        if heads % kv_heads:
+            raise _refuse("num_key_value_heads", f"{kv_heads} does not divide num_attention_heads ({heads})")
+        head_dim = _count(config, "head_dim", hidden // heads)
+        if head_dim % 2:
+            raise _refuse("head_dim", f"{head_dim} is odd, and rotary embeddings need pairs")
+
+        ernie = kind == "ernie4_5"
+        attention_bias = kind != "qwen2" and _flag(config, "use_bias" if ernie else "attention_bias")
+        rope_theta, rope_scaling = _rope(config)
+        return cls(
+            model_type=kind,
+            vocab_size=vocab,
+            hidden_size=hidden,
+            intermediate_size=_count(config, "intermediate_size"),
+            num_layers=_count(config, "num_hidden_layers"),
+            num_heads=heads,
+            num_kv_heads=kv_heads,
+            head_dim=head_dim,
+            rms_norm_eps=_number(config, "rms_norm_eps"),
+            max_positions=_count(config, "max_position_embeddings"),
+            tied_embeddings=_flag(config, "tie_word_embeddings"),
+            qkv_bias=attention_bias or kind == "qwen2",
+            output_bias=attention_bias,
+            mlp_bias=attention_bias if ernie else kind == "llama" and _flag(config, "mlp_bias"),
+            qk_norm=kind == "qwen3",
+            rope_theta=rope_theta,
+            rope_scaling=rope_scaling,
+            rope_interleaved=ernie,
+            eos_token_ids=_end_tokens(config, "config.json", vocab),
+        )
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every tensor, layer by layer. A linear weight is (outputs, inputs)."""
+        hidden, inner = self.hidden_size, self.intermediate_size
+        queries, keys = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
+        linears = {
+            "self_attn.q_proj": (queries, hidden, self.qkv_bias),
+            "self_attn.k_proj": (keys, hidden, self.qkv_bias),
+            "self_attn.v_proj": (keys, hidden, self.qkv_bias),
+            "self_attn.o_proj": (hidden, queries, self.output_bias),
+            "mlp.gate_proj": (inner, hidden, self.mlp_bias),
+            "mlp.up_proj": (inner, hidden, self.mlp_bias),
+            "mlp.down_proj": (hidden, inner, self.mlp_bias),
+        }
+        norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
+        if self.qk_norm:
+            norms |= {"self_attn.q_norm": self.head_dim, "self_attn.k_norm": self.head_dim}
+
+        shapes: dict[str, tuple[int, ...]] = {EMBEDDING: (self.vocab_size, hidden)}
+        for layer in range(self.num_layers):
+            for name, size in norms.items():
+                shapes[f"model.layers.{layer}.{name}.weight"] = (size,)
+            for name, (outputs, inputs, bias) in linears.items():
+                shapes[f"model.layers.{layer}.{name}.weight"] = (outputs, inputs)
+                if bias:
+                    shapes[f"model.layers.{layer}.{name}.bias"] = (outputs,)
+        shapes["model.norm.weight"] = (hidden,)
+        if not self.tied_embeddings:
+            shapes[OUTPUT_HEAD] = (self.vocab_size, hidden)
+        return shapes
+
+
+def _check_options(config: Mapping[str, Any]) -> None:
+    if config.get("quantization_config"):
+        raise _refuse("quantization_config", "is set, and quantised models are not supported")
+    if config.get("hidden_act", "silu") not in ("silu", "swish"):
+        raise _refuse("hidden_act", f"{config['hidden_act']!r} is not supported (only silu)")
+    # Other heads, such as a reward model's, share the model_type. FSDP puts its own name in front of the class's.
+    classes = config.get("architectures")
+    if isinstance(classes, list) and classes and not any(str(name).endswith("ForCausalLM") for name in classes):
+        raise _refuse("architectures", f"{classes} is not supported (only causal language models)")
+    if config["model_type"] == "llama" and config.get("rope_interleaved"):
+        raise _refuse("rope_interleaved", "is not supported for llama")
+
+    layer_types = config.get("layer_types")
+    if isinstance(layer_types, list):
+        for layer_type in layer_types:
+            if layer_type != "full_attention":
+                raise _refuse("layer_types", f"{layer_type!r} is not supported (only full_attention)")
+    elif config.get("use_sliding_window") and config.get("sliding_window") is not None:
+        full_layers = config.get("max_window_layers")
+        if not isinstance(full_layers, int) or full_layers < _count(config, "num_hidden_layers"):
+            raise _refuse("use_sliding_window", "is not supported")
+
+
+def _rope(config: Mapping[str, Any]) -> tuple[float, Llama3Scaling | None]:
+    """transformers 4 wrote `rope_theta` and `rope_scaling`; 5 puts both in `rope_parameters`."""
+    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    parameters = config.get(key) or {}
+    if isinstance(parameters, dict):
+        parameters = parameters.get("full_attention", parameters)
+    if not isinstance(parameters, dict):
+        raise _refuse(key, "must be an object")
+    rope = {**config, **parameters}
+    if rope.get("partial_rotary_factor") not in (None, 1):
+        raise _refuse("partial_rotary_factor", f"{rope['partial_rotary_factor']!r} is not supported (only 1)")
+    kind = parameters.get("rope_type", parameters.get("type", "default"))
+    if kind == "default":
+        return _number(rope, "rope_theta"), None
+    if kind != "llama3":
+        raise _refuse(key, f"of rope_type {kind!r} is not supported (only default, llama3)")
+    scaling = Llama3Scaling(
+        factor=_number(rope, "factor"),
+        low_freq_factor=_number(rope, "low_freq_factor"),
+        high_freq_factor=_number(rope, "high_freq_factor"),
+        original_max_positions=_count(
+            {**parameters, **config}, "original_max_position_embeddings", _count(config, "max_position_embeddings")
+        ),
+    )
+    return _number(rope, "rope_theta"), scaling
+
+
+def _end_tokens(config: Mapping[str, Any], file: str, vocab_size: int) -> tuple[int, ...]:
+    given = config.get("eos_token_id")
+    tokens = [] if given is None else given if isinstance(given, list) else [given]
+    if any(type(token) is not int for token in tokens):
+        raise InvalidCheckpoint(f"{file}: eos_token_id must be a token id or a list of them, not {given!r}")
+    # An id outside the vocabulary is never sampled, and some configs use -1 for "none".
+    return tuple(dict.fromkeys(token for token in tokens if 0 <= token < vocab_size))
+
+
+def _count(config: Mapping[str, Any], key: str, fallback: int | None = None) -> int:
+    value = fallback if config.get(key) is None else config[key]
+    if type(value) is not int or value < 1:
+        raise _refuse(key, "is missing" if value is None else f"must be a positive integer, not {value!r}")
+    return value
+
+
+def _number(config: Mapping[str, Any], key: str) -> float:
+    value = config.get(key)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise _refuse(key, "is missing" if value is None else f"must be a positive number, not {value!r}")
+    return float(value)
+
+
+def _flag(config: Mapping[str, Any], key: str) -> bool:
+    value = config.get(key)
+    if value not in (None, True, False):
+        raise _refuse(key, f"must be true or false, not {value!r}")
+    return bool(value)
+
+
+def _refuse(key: str, reason: str) -> InvalidCheckpoint:
+    return InvalidCheckpoint(f"config.json: {key} {reason}")

@@ -1,0 +1,78 @@
+"""Which files of a checkpoint hold its weights."""
+
+import re
+from pathlib import Path
+
+from orchestrator.checkpoints.files import confine, read_json
+from orchestrator.errors import InvalidCheckpoint
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pdparams", ".distcp")
+LORA_REFUSAL = "holds a LoRA adapter, which is not supported; merge it into the model and save the whole weights"
+
+_NUMBERED = re.compile(r"(?P<stem>.+)-(?P<number>\d{1,6})-of-(?P<total>\d{1,6})\.safetensors")
+_TRAINING_STATE = re.compile(r"\.|optim|scheduler|scaler|rng_state|random_state|master_weights|adapter_model")
+
+
+def weight_files(source: Path, within: Path | None = None) -> list[Path]:
+    """`source` is a folder or one file. The files that are named may yet turn out to be missing."""
+    try:
+        names = sorted(entry.name for entry in confine(source, within).iterdir())
+    except NotADirectoryError:
+        return [source]
+    except FileNotFoundError:
+        raise InvalidCheckpoint(f"{source} does not exist") from None
+    except OSError as error:
+        raise InvalidCheckpoint(f"{source} cannot be read: {error.strerror}") from None
+
+    if INDEX_FILE not in names:
+        return [source / name for name in choose_without_index(str(source), names)]
+    shards = indexed_shards(source / INDEX_FILE, within)
+    if SINGLE_FILE in names and SINGLE_FILE not in shards:
+        raise InvalidCheckpoint(
+            f"{source} is ambiguous: it has {SINGLE_FILE}, and {INDEX_FILE} names other files; delete the stale one"
+        )
+    return [source / name for name in shards]
+
+
+def indexed_shards(index: Path, within: Path | None = None) -> list[str]:
+    weight_map = read_json(index, within).get("weight_map")
+    if not weight_map or not isinstance(weight_map, dict) or any(type(name) is not str for name in weight_map.values()):
+        raise InvalidCheckpoint(f"{index} has no weight_map from tensor names to files")
+    return sorted(set(weight_map.values()))
+
+
+def choose_without_index(place: str, names: list[str]) -> list[str]:
+    """The weight files among the `names` in a folder or repository, called `place` in refusals."""
+    if SINGLE_FILE in names:
+        return [SINGLE_FILE]
+    candidates = [name for name in names if name.endswith(".safetensors") and not _TRAINING_STATE.match(name)]
+    if not candidates:
+        raise InvalidCheckpoint(f"{place} {_why_no_weights(names)}")
+
+    numbered = [match for name in candidates if (match := _NUMBERED.fullmatch(name))]
+    if len(numbered) == len(candidates) and len({(match["stem"], match["total"]) for match in numbered}) == 1:
+        total = numbered[0]["total"]
+        if len(numbered) < int(total):
+            absent = min(set(range(1, int(total) + 1)) - {int(match["number"]) for match in numbered})
+            name = f"{numbered[0]['stem']}-{absent:0{len(numbered[0]['number'])}}-of-{total}.safetensors"
+            raise InvalidCheckpoint(f"{place} lacks the shard {name}; it may be half-written")
+    elif len(candidates) > 1:
+        raise InvalidCheckpoint(
+            f"{place} is ambiguous: it has {', '.join(candidates[:4])} and no {INDEX_FILE}; name the file to use"
+        )
+    return candidates
+
+
+def _why_no_weights(names: list[str]) -> str:
+    if any(name.startswith(("adapter_config.", "adapter_model.")) for name in names):
+        return LORA_REFUSAL
+    pickles = [
+        name
+        for name in names
+        if name.endswith(PICKLE_SUFFIXES) and not _TRAINING_STATE.match(name) and name != "training_args.bin"
+    ]
+    if pickles:
+        return f"has only a pickle ({pickles[0]}), which is never loaded; save the weights as safetensors"
+    return "has no .safetensors weights; it may be half-written"

@@ -1,0 +1,105 @@
+"""Reads a checkpoint, however a trainer saved it, as exactly the tensors of an architecture."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from orchestrator.checkpoints.architecture import EMBEDDING, OUTPUT_HEAD, Architecture
+from orchestrator.checkpoints.files import open_file
+from orchestrator.checkpoints.layout import LORA_REFUSAL, weight_files
+from orchestrator.checkpoints.shard import DTYPES, Shard, StoredTensor
+from orchestrator.errors import InvalidCheckpoint
+
+PIECE = 1 << 20
+"""Elements to read at a time when a whole tensor is not needed."""
+
+# torch.compile, DDP, FSDP and activation checkpointing each add a level to the names of what they wrap.
+_WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_fpw_module", "_checkpoint_wrapped_module"}
+_DERIVED_BUFFERS = {"inv_freq", "original_inv_freq", "cos_cached", "sin_cached", "_extra_state"}
+
+
+def read_tensors(
+    folder: Path | str, architecture: Architecture, *, within: Path | None = None
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields in the order of `tensor_shapes()`, each array new and writable, in the type that it was stored in.
+
+    Names, shapes and types are checked before the first. Use nothing until the iterator ends: a file may yet change.
+    """
+    with open_checkpoint(Path(folder), architecture, within=within) as tensors:
+        for name, tensor in tensors.items():
+            yield name, tensor.read().reshape(tensor.shape)
+
+
+@contextmanager
+def open_checkpoint(
+    source: Path, architecture: Architecture, *, within: Path | None = None
+) -> Iterator[dict[str, StoredTensor]]:
+    """Every shard is opened first and stays open, so that the trainer may delete the folder meanwhile."""
+    with ExitStack() as files:
+        shards = [Shard(path, files.enter_context(open_file(path, within))) for path in weight_files(source, within)]
+        found = _by_canonical_name(source, shards)
+        spare_head = found.pop(OUTPUT_HEAD, None) if architecture.tied_embeddings else None
+        if spare_head is not None:
+            found.setdefault(EMBEDDING, spare_head)
+        tensors = _match(source, found, architecture.tensor_shapes())
+        if spare_head is not None and spare_head is not tensors[EMBEDDING]:
+            _check_tied(source, spare_head, tensors[EMBEDDING])
+        yield tensors
+        for shard in shards:
+            shard.check_unchanged()
+
+
+def _by_canonical_name(source: Path, shards: list[Shard]) -> dict[str, StoredTensor]:
+    found: dict[str, StoredTensor] = {}
+    for shard in shards:
+        for tensor in shard.tensors.values():
+            parts = [part for part in tensor.name.split(".") if part not in _WRAPPERS]
+            if any(part.startswith("lora_") for part in parts):
+                raise InvalidCheckpoint(f"{source} {LORA_REFUSAL} (found tensor {tensor.name})")
+            if parts and parts[-1] in _DERIVED_BUFFERS:
+                continue
+            name = ".".join(parts)
+            if (twin := found.get(name)) is not None:
+                raise InvalidCheckpoint(
+                    f"{source} has tensor {name} twice: as {twin.name} in {twin.shard.path.name} "
+                    f"and as {tensor.name} in {shard.path.name}"
+                )
+            found[name] = tensor
+    return found
+
+
+def _match(source: Path, found: dict[str, StoredTensor], shapes: dict[str, tuple[int, ...]]) -> dict[str, StoredTensor]:
+    missing = [name for name in shapes if name not in found]
+    unexpected = [tensor.name for name, tensor in found.items() if name not in shapes]
+    problems = [
+        f"{problem} tensor {names[0]}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+        for problem, names in (("missing", missing), ("unexpected", unexpected))
+        if names
+    ]
+    if problems:
+        raise InvalidCheckpoint(f"{source}: {'; '.join(problems)}")
+    for name, shape in shapes.items():
+        _check_form(source, found[name], shape)
+    return {name: found[name] for name in shapes}
+
+
+def _check_form(source: Path, tensor: StoredTensor, shape: tuple[int, ...]) -> None:
+    if tensor.dtype not in DTYPES:
+        raise InvalidCheckpoint(
+            f"{source}: tensor {tensor.name} has unsupported dtype {tensor.dtype} (only {', '.join(DTYPES)})"
+        )
+    if tensor.shape != shape:
+        raise InvalidCheckpoint(f"{source}: tensor {tensor.name} has shape {list(tensor.shape)}, not {list(shape)}")
+
+
+def _check_tied(source: Path, head: StoredTensor, embedding: StoredTensor) -> None:
+    _check_form(source, head, embedding.shape)
+    for first in range(0, head.size, PIECE):
+        ours, theirs = (tensor.read(first, PIECE).astype(np.float32, copy=False) for tensor in (embedding, head))
+        # Bits are compared, so that a NaN in both is not reported as a difference.
+        if not np.array_equal(ours.view(np.uint32), theirs.view(np.uint32)):
+            raise InvalidCheckpoint(
+                f"{source}: tensor {OUTPUT_HEAD} differs from {EMBEDDING}, but this model ties them (tie_word_embeddings)"
+            )

@@ -1,0 +1,69 @@
+"""A Llama forward pass in float64 with no cache. It is the tests' oracle, so it shares no code with Regatta."""
+
+import json
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401  (teaches NumPy, and so safetensors, about bfloat16)
+import numpy as np
+from safetensors.numpy import load_file
+
+
+def logprobs(folder, token_ids):
+    """[positions, vocab]: row i is the distribution of the token that follows token_ids[i]."""
+    return PlainLlama(folder).logprobs(token_ids)
+
+
+class PlainLlama:
+    """Holds the weights, for scoring many sequences or outliving the folder."""
+
+    def __init__(self, folder):
+        self.config = json.loads(Path(folder, "config.json").read_text())
+        tensors = load_file(Path(folder, "model.safetensors"))
+        self.weights = {name: tensor.astype(np.float64) for name, tensor in tensors.items()}
+        plain = self.config["model_type"] == "llama" and not any(name.endswith(".bias") for name in tensors)
+        if not plain or self.config.get("rope_scaling") or self.config.get("rope_parameters"):
+            raise ValueError("the oracle knows only Llama without biases or rope scaling")
+
+    def logprobs(self, token_ids):
+        embedding = self.weights["model.embed_tokens.weight"]
+        x = embedding[list(token_ids)]
+        for index in range(self.config["num_hidden_layers"]):
+            layer = f"model.layers.{index}"
+            x = x + self._attention(self._norm(x, f"{layer}.input_layernorm"), f"{layer}.self_attn")
+            x = x + self._mlp(self._norm(x, f"{layer}.post_attention_layernorm"), f"{layer}.mlp")
+        head = embedding if self.config.get("tie_word_embeddings") else self.weights["lm_head.weight"]
+        return _log_softmax(self._norm(x, "model.norm") @ head.T)
+
+    def _linear(self, x, name):
+        return x @ self.weights[f"{name}.weight"].T
+
+    def _norm(self, x, name):
+        mean_square = (x * x).mean(axis=-1, keepdims=True)
+        return x / np.sqrt(mean_square + self.config["rms_norm_eps"]) * self.weights[f"{name}.weight"]
+
+    def _mlp(self, x, name):
+        gate = self._linear(x, f"{name}.gate_proj")
+        return self._linear(gate / (1 + np.exp(-gate)) * self._linear(x, f"{name}.up_proj"), f"{name}.down_proj")
+
+    def _attention(self, x, name):
+        length, heads, kv_heads = len(x), self.config["num_attention_heads"], self.config["num_key_value_heads"]
+
+        def project(which, count):
+            split = self._linear(x, f"{name}.{which}_proj").reshape(length, count, -1).transpose(1, 0, 2)
+            return split.repeat(heads // count, axis=0)
+
+        q, k, v = self._rotate(project("q", heads)), self._rotate(project("k", kv_heads)), project("v", kv_heads)
+        scores = np.where(np.tri(length, dtype=bool), q @ k.transpose(0, 2, 1) / np.sqrt(q.shape[-1]), -np.inf)
+        mixed = np.exp(_log_softmax(scores)) @ v
+        return self._linear(mixed.transpose(1, 0, 2).reshape(length, -1), f"{name}.o_proj")
+
+    def _rotate(self, x):
+        half = x.shape[-1] // 2
+        angles = np.outer(np.arange(x.shape[1]), float(self.config["rope_theta"]) ** (-np.arange(half) / half))
+        turned = (x[..., :half] + 1j * x[..., half:]) * np.exp(1j * angles)
+        return np.concatenate([turned.real, turned.imag], axis=-1)
+
+
+def _log_softmax(x):
+    shifted = x - x.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))

@@ -1,0 +1,103 @@
+"""Tiny random models, saved as transformers would save them."""
+
+import json
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from safetensors.numpy import save_file
+
+from orchestrator.checkpoints.architecture import EMBEDDING, OUTPUT_HEAD, Architecture
+
+VOCAB_SIZE = 300
+SPECIAL_TOKENS = ["<|pad|>", "<|start|>", "<|end|>"]
+EOS_TOKEN_ID = 2
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}{{ eos_token }}\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+_CLASSES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "ernie4_5": "Ernie4_5"}
+_DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
+
+
+def tiny_config(**overrides):
+    model_type = overrides.get("model_type", "llama")
+    config = {
+        "architectures": [f"{_CLASSES.get(model_type, model_type)}ForCausalLM"],
+        "model_type": model_type,
+        "vocab_size": VOCAB_SIZE,
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "hidden_act": "silu",
+        "max_position_embeddings": 512,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 10000.0,
+        "tie_word_embeddings": False,
+        "bos_token_id": 1,
+        "eos_token_id": EOS_TOKEN_ID,
+    } | overrides
+    return {"head_dim": config["hidden_size"] // config["num_attention_heads"]} | config
+
+
+def tiny_tensors(seed=0, dtype="float32", **config_overrides):
+    """Logits spread by about 2, so a wrong token, position or version moves a log-probability a long way."""
+    architecture = Architecture.from_config(tiny_config(**config_overrides))
+    head = EMBEDDING if architecture.tied_embeddings else OUTPUT_HEAD
+    generator = np.random.default_rng(seed)
+    tensors = {}
+    for name, shape in architecture.tensor_shapes().items():
+        noise = generator.standard_normal(shape, dtype=np.float32)
+        if name.endswith("norm.weight"):
+            values = 1 + 0.2 * noise
+        elif name.endswith(".bias"):
+            values = 0.2 * noise
+        else:
+            values = noise * (2 if name in (EMBEDDING, head) else 1) / shape[1] ** 0.5
+        tensors[name] = values.astype(_DTYPES[dtype])
+    return tensors
+
+
+def write_tiny_model(folder, seed=0, dtype="float32", **config_overrides):
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    config = tiny_config(**config_overrides) | {"dtype": dtype}
+    documents = {
+        "config.json": config,
+        "generation_config.json": {"eos_token_id": config["eos_token_id"]},
+        "tokenizer.json": _tokenizer(),
+        "tokenizer_config.json": {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            **dict(zip(("pad_token", "bos_token", "eos_token"), SPECIAL_TOKENS, strict=True)),
+            "chat_template": CHAT_TEMPLATE,
+        },
+    }
+    for name, document in documents.items():
+        (folder / name).write_text(json.dumps(document))
+    save_file(tiny_tensors(seed, dtype, **config_overrides), folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+def _tokenizer():
+    """Byte-level BPE: the special tokens, then byte b as id b + 3, then pairs of letters up to VOCAB_SIZE."""
+    visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+    stand_ins = iter(range(0x100, 0x200))
+    tokens = SPECIAL_TOKENS + [chr(byte if byte in visible else next(stand_ins)) for byte in range(256)]
+    merges = [[first, second] for first in "\u0120tshrnl" for second in "aehiot"][: VOCAB_SIZE - len(tokens)]
+    tokens += ["".join(pair) for pair in merges]
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+    return {
+        "version": "1.0",
+        "truncation": None,
+        "padding": None,
+        "added_tokens": [{"id": index, "content": token, **flags} for index, token in enumerate(SPECIAL_TOKENS)],
+        "normalizer": None,
+        "pre_tokenizer": byte_level,
+        "post_processor": None,
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": {token: index for index, token in enumerate(tokens)}, "merges": merges},
+    }
