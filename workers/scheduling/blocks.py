@@ -1,0 +1,73 @@
+"""Who holds each KV block, and which blocks can be found again by their content."""
+
+from collections import OrderedDict
+
+
+class BlockPool:
+    """A block is held (by one sequence or more), cached (free, but its content can be found) or blank."""
+
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self._holders: dict[int, int] = {}
+        self._cached: OrderedDict[int, None] = OrderedDict()  # in eviction order
+        self._blank: list[int] = []
+        self._untouched = 0  # blocks from here up were never handed out, so their memory costs nothing yet
+        self._by_digest: dict[bytes, int] = {}
+        self._digest_of: dict[int, bytes] = {}
+
+    @property
+    def used(self) -> int:
+        return len(self._holders)
+
+    @property
+    def free(self) -> int:
+        return self.total - len(self._holders)
+
+    def holders(self, block: int) -> int:
+        return self._holders.get(block, 0)
+
+    def allocate(self) -> int:
+        if self._blank:
+            block = self._blank.pop()
+        elif self._untouched < self.total:
+            block = self._untouched
+            self._untouched += 1
+        else:
+            block, _ = self._cached.popitem(last=False)
+            del self._by_digest[self._digest_of.pop(block)]
+        self._holders[block] = 1
+        return block
+
+    def share(self, block: int) -> None:
+        """Add a holder to a held or cached block."""
+        if block in self._holders:
+            self._holders[block] += 1
+        else:
+            del self._cached[block]
+            self._holders[block] = 1
+
+    def release(self, blocks: list[int]) -> None:
+        # Last block first: a prefix is useless without its start, so the start is evicted last.
+        for block in reversed(blocks):
+            self._holders[block] -= 1
+            if self._holders[block]:
+                continue
+            del self._holders[block]
+            if block in self._digest_of:
+                self._cached[block] = None
+            else:
+                self._blank.append(block)
+
+    def publish(self, block: int, digest: bytes) -> None:
+        if digest not in self._by_digest:
+            self._by_digest[digest] = block
+            self._digest_of[block] = digest
+
+    def find(self, digest: bytes) -> int | None:
+        return self._by_digest.get(digest)
+
+    def unpublish_all(self) -> None:
+        self._blank.extend(self._cached)
+        self._cached.clear()
+        self._by_digest.clear()
+        self._digest_of.clear()

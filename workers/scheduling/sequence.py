@@ -1,0 +1,31 @@
+"""A sample as the scheduler sees it."""
+
+from array import array
+from dataclasses import dataclass, field
+from hashlib import blake2b
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    tokens: list[int]
+    """The prompt and every token drawn so far."""
+    prompt_length: int
+    salt: bytes = b""
+    """Sequences share KV only if their salts are equal."""
+    blocks: list[int] = field(default_factory=list)
+    """Empty unless the sequence is running."""
+    computed: int = 0
+    """How many leading tokens have their KV in `blocks`."""
+    stale: bool = False
+    """Some of that KV came from older weights."""
+    admitted_before: bool = False
+    _digests: list[bytes] = field(default_factory=list)
+
+    def digest(self, index: int, block_size: int) -> bytes:
+        """Names the content of full block `index`: its tokens, all tokens before it, and the salt."""
+        while len(self._digests) <= index:
+            start = len(self._digests) * block_size
+            parent = self._digests[-1] if self._digests else blake2b(self.salt, digest_size=32).digest()
+            content = array("q", self.tokens[start : start + block_size]).tobytes()
+            self._digests.append(blake2b(parent + content, digest_size=32).digest())
+        return self._digests[index]

@@ -1,0 +1,20 @@
+"""What an engine reports about itself."""
+
+from typing import NamedTuple
+
+
+class EngineStats(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    peak_running: int = 0
+    preemptions: int = 0
+    kv_blocks_used: int = 0
+    """Blocks that a running sequence holds. Cached free blocks are left out."""
+    kv_blocks_total: int = 0
+    prompt_tokens: int = 0
+    """Prompt tokens of every sequence admitted so far, each counted at its first admission."""
+    prefix_hit_tokens: int = 0
+    """How many of `prompt_tokens` were shared and not computed."""
+    generated_tokens: int = 0
+    starved: bool = False
+    """A sequence waits for lack of KV blocks."""
