@@ -101,5 +101,5 @@ def _check_tied(source: Path, head: StoredTensor, embedding: StoredTensor) -> No
         # Bits are compared, so that a NaN in both is not reported as a difference.
         if not np.array_equal(ours.view(np.uint32), theirs.view(np.uint32)):
             raise InvalidCheckpoint(
-                f"{source}: tensor {OUTPUT_HEAD} differs from {EMBEDDING}, but this model ties them (tie_word_embeddings)"
+                f"{source}: tensor {OUTPUT_HEAD} differs from {EMBEDDING}, but the model has tie_word_embeddings"
             )

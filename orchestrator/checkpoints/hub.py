@@ -1,0 +1,68 @@
+"""Finds the model that `--model` names: a folder, or a repository on the Hugging Face hub."""
+
+import os
+from pathlib import Path
+
+from huggingface_hub import errors, snapshot_download
+
+from orchestrator.checkpoints.architecture import Architecture
+from orchestrator.checkpoints.layout import INDEX_FILE, SINGLE_FILE, indexed_shards
+from orchestrator.errors import InvalidCheckpoint
+
+BASE_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+)
+"""Everything of a model that Regatta uses, apart from its weights."""
+
+
+def as_path(model: str) -> Path:
+    # Path.expanduser raises for an unknown ~user, which is only one more folder that does not exist.
+    return Path(os.path.expanduser(model))  # noqa: PTH111
+
+
+def local_folder(model: str) -> Path | None:
+    path = as_path(model)
+    return path if path.is_dir() else None
+
+
+def find_model(model: str, *, download: bool = True) -> Path:
+    """Without `download`, a hub model is only looked for in the hub's local cache."""
+    if folder := local_folder(model):
+        return folder
+    if as_path(model).is_file():
+        raise InvalidCheckpoint("it is a file; name the folder that holds config.json and the weights")
+    if model.startswith((".", "/", "~")):
+        raise InvalidCheckpoint("there is no such folder")
+
+    folder = _fetch(model, [*BASE_FILES, INDEX_FILE], None, download)
+    if not (folder / "config.json").exists():
+        raise InvalidCheckpoint("its repository has no config.json; an adapter or a GGUF model cannot be served")
+    Architecture.from_folder(folder)  # An unsupported model is refused before its weights are downloaded.
+    weights = indexed_shards(folder / INDEX_FILE) if (folder / INDEX_FILE).exists() else [SINGLE_FILE]
+    # A snapshot's folder is named after its commit, so the weights match the config even if the branch moves.
+    _fetch(model, [name for name in weights if name.endswith(".safetensors")] or [SINGLE_FILE], folder.name, download)
+    if not (folder / weights[0]).exists():
+        raise InvalidCheckpoint(f"its {weights[0]} is neither on the hub nor in the cache; a pickle is never loaded")
+    return folder
+
+
+def _fetch(model: str, files: list[str], revision: str | None, download: bool) -> Path:
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=files, local_files_only=not download))
+    except errors.HFValidationError:
+        reason = "it is neither a folder nor a Hugging Face hub id"
+    except errors.GatedRepoError:
+        reason = "it is gated; accept its terms on the Hugging Face hub and set HF_TOKEN"
+    except errors.RepositoryNotFoundError:
+        reason = "it is neither a folder nor a model on the Hugging Face hub; for a private one, set HF_TOKEN"
+    except errors.LocalEntryNotFoundError as error:
+        reason = f"it is not a folder or in the cache, and the Hugging Face hub did not serve it ({error.__cause__})"
+    except Exception as error:  # The hub's HTTP and Xet transports each raise errors of their own.
+        reason = f"its download from the Hugging Face hub failed ({error})"
+    raise InvalidCheckpoint(reason)
