@@ -1,0 +1,30 @@
+# Flags for `regatta up` or pytest go in ARGS: make run ARGS="--port 8100"
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
+
+.PHONY: run test lint lock environment redis
+
+# exec leaves no shell between make and the supervisor, so a SIGTERM that make passes on reaches it.
+run: environment $(if $(REGATTA_REDIS_URL)$(findstring --redis-url,$(ARGS)),,redis)
+	@exec $(BIN)/regatta up $(ARGS)
+
+test: environment redis
+	$(BIN)/pytest $(ARGS)
+
+lint: environment
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Keeps the pins that still fit pyproject.toml. ARGS=--upgrade moves them all.
+lock:
+	@command -v uv >/dev/null || { echo "make lock needs uv: pip install uv" >&2; exit 1; }
+	uv pip compile pyproject.toml --extra all --group dev --universal --python-version 3.11 --quiet \
+		--no-annotate --custom-compile-command "make lock" --output-file requirements.txt $(ARGS)
+
+environment:
+	@scripts/setup-venv
+
+redis:
+	@scripts/setup-redis
