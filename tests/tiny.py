@@ -81,6 +81,17 @@ def write_tiny_model(folder, seed=0, dtype="float32", **config_overrides):
     return folder
 
 
+def save_sharded(tensors, folder, count=3):
+    """Weights alone, with an index. Returns the shards' paths."""
+    folder.mkdir(parents=True, exist_ok=True)
+    shards = [folder / f"model-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)]
+    weight_map = {name: shards[position % count].name for position, name in enumerate(tensors)}
+    for shard in shards:
+        save_file({name: tensors[name] for name in tensors if weight_map[name] == shard.name}, shard)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    return shards
+
+
 def _tokenizer():
     """Byte-level BPE: the special tokens, then byte b as id b + 3, then pairs of letters up to VOCAB_SIZE."""
     visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}

@@ -1,0 +1,104 @@
+import json
+
+import pytest
+
+from orchestrator.checkpoints.architecture import Architecture, Llama3Scaling
+from orchestrator.errors import InvalidCheckpoint
+from tests.tiny import tiny_config, write_tiny_model
+
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+
+
+def parse(without=(), **overrides):
+    return Architecture.from_config(
+        {key: value for key, value in tiny_config(**overrides).items() if key not in without}
+    )
+
+
+@pytest.mark.parametrize(
+    ("overrides", "biased"),
+    [
+        ({}, ""),
+        ({"attention_bias": True}, "q k v o"),
+        ({"mlp_bias": True}, "gate up down"),
+        ({"model_type": "qwen2", "attention_bias": False}, "q k v"),
+        ({"model_type": "qwen3"}, ""),
+        ({"model_type": "qwen3", "attention_bias": True, "mlp_bias": True}, "q k v o"),
+        ({"model_type": "ernie4_5", "use_bias": True}, "q k v o gate up down"),
+    ],
+)
+def test_each_family_has_its_own_biases(overrides, biased):
+    names = parse(**overrides).tensor_shapes()
+    assert {name.split(".")[-2].removesuffix("_proj") for name in names if name.endswith(".bias")} == set(
+        biased.split()
+    )
+
+
+def test_qwen3_heads_have_their_own_width_and_norms():
+    shapes = parse(model_type="qwen3", without=["head_dim"]).tensor_shapes()
+    assert shapes["model.layers.1.self_attn.k_proj.weight"] == (2 * 128, 64)
+    assert shapes["model.layers.1.self_attn.o_proj.weight"] == (64, 4 * 128)
+    assert shapes["model.layers.1.self_attn.q_norm.weight"] == (128,)
+
+
+def test_absent_keys_take_the_familys_defaults():
+    absent = ["tie_word_embeddings", "rope_theta", "num_key_value_heads", "head_dim"]
+    llama, ernie = parse(absent), parse(absent, model_type="ernie4_5")
+    assert (llama.rope_theta, llama.num_kv_heads, llama.head_dim, llama.rope_interleaved) == (1e4, 4, 16, False)
+    assert (ernie.rope_theta, ernie.num_kv_heads, ernie.head_dim, ernie.rope_interleaved) == (5e5, 2, 128, True)
+    assert "lm_head.weight" in llama.tensor_shapes()
+    assert "lm_head.weight" not in ernie.tensor_shapes()
+
+
+def test_old_and_new_rope_spellings_agree():
+    oldest = parse(rope_theta=500000, rope_scaling={"type": "llama3", **LLAMA3})
+    old = parse(rope_theta=500000, rope_scaling={"rope_type": "llama3", **LLAMA3})
+    new = parse(["rope_theta"], rope_parameters={"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3})
+    assert oldest == old == new
+    assert (new.rope_theta, new.rope_scaling) == (5e5, Llama3Scaling(8.0, 1.0, 4.0, 64))
+
+
+def test_a_sliding_window_that_no_layer_uses_is_accepted():
+    plain = parse(model_type="qwen2")
+    assert parse(model_type="qwen2", sliding_window=8, use_sliding_window=False, max_window_layers=0) == plain
+    assert parse(model_type="qwen2", sliding_window=8, use_sliding_window=True, max_window_layers=2) == plain
+
+
+@pytest.mark.parametrize(
+    ("overrides", "named"),
+    [
+        ({"model_type": "ernie4_5_moe"}, "ernie4_5_moe"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "yarn"),
+        ({"rope_parameters": {"full_attention": {"rope_type": "linear"}}}, "linear"),
+        ({"rope_parameters": {"rope_type": "llama3"}}, "factor is missing"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
+        ({"model_type": "qwen3", "layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"head_dim": 15}, "head_dim"),
+        ({"vocab_size": "300"}, "vocab_size"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings"),
+        ({"eos_token_id": "</s>"}, "eos_token_id"),
+    ],
+)
+def test_what_is_unsupported_is_refused_by_name(overrides, named):
+    with pytest.raises(InvalidCheckpoint, match=named):
+        parse(**overrides)
+
+
+def test_end_tokens_come_from_both_files(tmp_path):
+    write_tiny_model(tmp_path)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [7, 2, 9, -1]}))
+    assert Architecture.from_folder(tmp_path).eos_token_ids == (2, 7, 9)
+    (tmp_path / "generation_config.json").unlink()
+    assert Architecture.from_folder(tmp_path).eos_token_ids == (2,)
+
+
+@pytest.mark.parametrize("content", ["", '{"model_type": "lla', "[]"])
+def test_a_broken_config_is_named(tmp_path, content):
+    (tmp_path / "config.json").write_text(content)
+    with pytest.raises(InvalidCheckpoint, match=r"config\.json"):
+        Architecture.from_folder(tmp_path)
