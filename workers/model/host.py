@@ -1,0 +1,53 @@
+"""What this process may use of its machine, container limits included."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def available_memory() -> int:
+    available = int(psutil.virtual_memory().available)
+    for group in _groups("memory"):
+        for limit, usage, cache in (
+            ("memory.max", "memory.current", "{}_file"),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_{}_file"),
+        ):
+            with suppress(OSError, ValueError):  # not this cgroup version, or no limit
+                room = int((group / limit).read_text()) - int((group / usage).read_text())
+                counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+                # Usage counts the page cache, which the kernel gives up before it refuses memory.
+                room += sum(int(counts.get(cache.format(state), 0)) for state in ("active", "inactive"))
+                available = min(available, max(room, 0))
+    return available
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for group in _groups("cpu"):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):
+                quota, period = (int(word) for file in files for word in (group / file).read_text().split())
+                if quota > 0:
+                    cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+def _groups(controller: str) -> Iterator[Path]:
+    """This process's control group and its ancestors, any of which may set a limit."""
+    try:
+        lines = MEMBERSHIP.read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            for group in (own, *own.parents):
+                yield CGROUP_ROOT / controllers / group
