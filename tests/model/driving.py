@@ -5,6 +5,7 @@ from collections import defaultdict
 from orchestrator.rollouts import Rollout
 from orchestrator.samples import assemble
 from orchestrator.settings import EngineSettings
+from tests import plain_llama
 from workers.engine import Engine
 
 
@@ -45,3 +46,9 @@ class Run:
 
 def generate(engine, one):
     return Run(engine, one).finish()[0]
+
+
+def expected_logprobs(folder, one, sample):
+    """What the model in `folder` gives the sample's tokens, by the plain implementation."""
+    rows = plain_llama.logprobs(folder, one.prompt_token_ids + sample.token_ids)[len(one.prompt_token_ids) - 1 :]
+    return [row[token_id] for row, token_id in zip(rows, sample.token_ids, strict=False)]

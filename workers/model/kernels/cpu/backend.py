@@ -123,7 +123,7 @@ class CpuStep:
         return out
 
     def finish(self, logits: Rows | None, choices: list[Choice]) -> list[Chosen]:
-        requests = np.array([_request(*pair) for pair in zip(choices, self._batch.sources, strict=True)], np.float64)
+        requests = np.array([encode(*pair) for pair in zip(choices, self._batch.sources, strict=True)], np.float64)
         results = np.zeros((len(choices), sampler.RESULT_SIZE), np.float64)
         needed = attention.scratch_floats(int(self._batch.positions.max()) + 1)
         if logits is not None:
@@ -134,7 +134,7 @@ class CpuStep:
         team = self._kernels.team
         team.run(self._program, self._kernels.working("scratch", team.size * needed).data_ptr(), 4 * needed)
         most = max((choice.num_top_logprobs for choice in choices), default=0)
-        return [_chosen(*pair) for pair in zip(choices, results[:, : 2 + 2 * most].tolist(), strict=True)]
+        return [decode(*pair) for pair in zip(choices, results[:, : 2 + 2 * most].tolist(), strict=True)]
 
     def _project(self, out: Rows, rows: Rows, matrix: Packed, action: int) -> Rows:
         address, stride, height, _ = rows
@@ -157,14 +157,14 @@ class CpuStep:
         return rows
 
 
-def _request(choice: Choice, source: int) -> tuple[float, ...]:
+def encode(choice: Choice, source: int) -> tuple[float, ...]:
     if choice.penalties is None:
         return (*choice[:-1], source, 0, 0, 0, 1)
     token_ids, amounts, repetition = choice.penalties
     return (*choice[:-1], source, len(token_ids), token_ids.ctypes.data, amounts.ctypes.data, repetition)
 
 
-def _chosen(choice: Choice, result: list[float]) -> Chosen:
+def decode(choice: Choice, result: list[float]) -> Chosen:
     places = range(2, 2 + 2 * choice.num_top_logprobs, 2)
     return Chosen(
         int(result[0]), result[1], [(int(result[k]), result[k + 1]) for k in places if result[k + 1] > -math.inf]

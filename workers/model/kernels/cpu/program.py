@@ -46,7 +46,7 @@ class Team:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._work = _compile()
+        self._work = compiled()
         self._helpers = ThreadPoolExecutor(max(size - 1, 1), thread_name_prefix="kernels")
 
     def run(self, program: Program, scratch: int, scratch_bytes: int) -> None:
@@ -80,7 +80,7 @@ def _perform(address: int, task: int, scratch: Floats) -> None:
 
 
 @cache
-def _compile() -> Callable[..., None]:
+def compiled() -> Callable[..., None]:
     # Numba notices a change only in the file of the function that it caches, but it keys the cache on the closure.
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     edition = int.from_bytes(hashlib.sha256(sources).digest()[:7])
@@ -114,10 +114,10 @@ def _compile() -> Callable[..., None]:
 
     table = types.int64[:, ::1]
     signature = types.int64(table, table, types.int64, types.int64, types.int64)
-    compiled = njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(work)
+    function = njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(work)
     # Numba falls back from the package's folder to the user's cache folder, and raises if it can write to neither.
     with suppress(RuntimeError):
-        compiled.enable_caching()
-    compiled.compile(signature)
-    compiled.disable_compile()
-    return cast(Callable[..., None], compiled)
+        function.enable_caching()
+    function.compile(signature)
+    function.disable_compile()
+    return cast(Callable[..., None], function)

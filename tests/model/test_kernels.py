@@ -1,0 +1,108 @@
+"""The cpu back end against the portable one."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.model.driving import Run, rollout, start
+from tests.tiny import write_tiny_model
+from workers.model.choice import Choice, Penalties
+from workers.model.kernels import portable_sampler
+from workers.model.kernels.cpu import backend, program, sampler, target
+
+
+@settings(max_examples=25, derandomize=True, database=None, deadline=None)
+@given(
+    kind=st.sampled_from(["llama", "qwen2", "qwen3", "ernie4_5"]),
+    dtype=st.sampled_from(["float32", "bfloat16", "float16"]),
+    hidden=st.integers(3, 100),
+    inner=st.integers(1, 100),
+    vocab=st.integers(3, 1200),
+    kv_heads=st.integers(1, 3),
+    group=st.sampled_from([1, 2, 3, 7, 13]),
+    head_dim=st.sampled_from([2, 10, 64, 70, 128]),
+    block_size=st.sampled_from([1, 5, 16, 40]),
+    length=st.sampled_from([1, 14, 150]),
+    flag=st.booleans(),
+)
+def test_any_shape(
+    tmp_path_factory, kind, dtype, hidden, inner, vocab, kv_heads, group, head_dim, block_size, length, flag
+):
+    folder = write_tiny_model(
+        tmp_path_factory.mktemp("shape"),
+        dtype=dtype,
+        model_type=kind,
+        hidden_size=hidden,
+        intermediate_size=inner,
+        vocab_size=vocab,
+        num_key_value_heads=kv_heads,
+        num_attention_heads=kv_heads * group,
+        head_dim=head_dim,
+        **dict.fromkeys(["tie_word_embeddings", "attention_bias", "mlp_bias", "use_bias"], flag),
+    )
+    prompts = [[(5 * index + first) % vocab for index in range(length + first)] for first in (0, 1)]
+    batch = [rollout(prompt, n=2, max_tokens=3, logprobs=3) for prompt in prompts]
+    ours, theirs = (
+        Run(start(folder, kernels=kernels, block_size=block_size), *batch).finish() for kernels in ("cpu", "portable")
+    )
+    for mine, expected in zip(ours[0] + ours[1], theirs[0] + theirs[1], strict=True):
+        assert mine.token_ids == expected.token_ids
+        assert mine.logprobs == pytest.approx(expected.logprobs, abs=2e-4)
+
+
+@settings(max_examples=300, derandomize=True, database=None, deadline=None)
+@given(
+    seed=st.integers(0, 2**32),
+    vocab=st.sampled_from([2, 31, 700, 5000]),
+    ties=st.booleans(),
+    inverse_temperature=st.sampled_from([0.0, 0.3, 1.0, 4.0]),
+    top_k=st.sampled_from([0, 1, 7, 500]),
+    top_p=st.sampled_from([1.0, 0.93, 0.31]),
+    min_p=st.sampled_from([0.0, 0.05]),
+    raw=st.booleans(),
+    penalised=st.booleans(),
+)
+def test_the_sampler(seed, vocab, ties, inverse_temperature, top_k, top_p, min_p, raw, penalised):
+    random = np.random.default_rng(seed)
+    logits = (3 * random.standard_normal(vocab)).astype(np.float32).round(0 if ties else 6)
+    token_ids = random.permutation(vocab)[: vocab // 2]
+    penalties = Penalties(token_ids, random.choice(np.float32([0, -1, 0.5, np.inf]), len(token_ids)), 1.25)
+    choice = Choice(
+        uniform=random.random(),
+        inverse_temperature=inverse_temperature,
+        top_k=top_k if top_k < vocab else 0,
+        top_p=top_p,
+        min_p=min_p,
+        raw_logprobs=raw or not inverse_temperature,
+        num_top_logprobs=20,
+        penalties=penalties if penalised else None,
+    )
+    request, result = np.array(backend.encode(choice, 0), np.float64), np.zeros(sampler.RESULT_SIZE)
+    scratch = np.zeros(sampler.scratch_floats(vocab), np.float32)
+    jobs = program.Program()
+    jobs.add(program.CHOOSE, 1, request.ctypes.data, result.ctypes.data, logits.ctypes.data, 0, vocab)
+    program.Team(1).run(jobs, scratch.ctypes.data, scratch.nbytes)
+
+    ours, theirs = backend.decode(choice, result.tolist()), portable_sampler.choose(logits, choice)
+    assert ours[:2] == (theirs.token_id, pytest.approx(theirs.logprob, abs=1e-5))
+    assert ours.top_logprobs == [(token, pytest.approx(value, abs=1e-5)) for token, value in theirs.top_logprobs]
+
+
+@pytest.mark.skipif(target.LANES < 16, reason="the other tests already run narrow vectors on this processor")
+def test_avx2_tiles():
+    narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "any_shape or sampler"]
+    child = subprocess.run(command, env=os.environ | narrow, capture_output=True, text=True, check=False)
+    assert "2 passed" in child.stdout, child.stdout + child.stderr
+
+
+def test_a_second_process_finds_the_compiled_kernels():
+    program.Team(1)
+    code = "from workers.model.kernels.cpu import program; print(len(program.compiled().stats.cache_hits))"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2], text=True) == "1\n"

@@ -1,0 +1,71 @@
+"""Runs plans with token ids in place of KV, so that a wrongly shared or reused block changes the output."""
+
+import zlib
+
+from workers.scheduling.scheduler import Scheduler
+from workers.scheduling.sequence import Sequence
+
+
+def next_token(context, name):
+    """Three values only, so that sequences often share prefixes by chance."""
+    return zlib.crc32(repr((context, name)).encode()) % 3
+
+
+class FakeRunner:
+    def __init__(self, num_blocks=64, block_size=4, max_num_seqs=8, token_budget=64):
+        self.scheduler = Scheduler(
+            num_blocks=num_blocks, block_size=block_size, max_num_seqs=max_num_seqs, token_budget=token_budget
+        )
+        self.block_size = block_size
+        self.version = 0
+        self.slots = {}
+        self.names = {}
+        self.lengths = {}
+        """The length at which each unfinished sequence ends."""
+        self.computed_tokens = 0
+
+    def add(self, prompt, new_tokens, salt=b""):
+        sequence = Sequence(list(prompt), len(prompt), salt)
+        self.names[sequence] = len(self.names)
+        self.lengths[sequence] = len(prompt) + new_tokens
+        self.scheduler.add(sequence)
+        return sequence
+
+    def remove(self, sequence):
+        del self.lengths[sequence]
+        self.scheduler.remove(sequence)
+
+    def update(self, keep_kv):
+        self.version += 1
+        self.scheduler.invalidate(keep_kv=keep_kv)
+
+    def step(self):
+        plan = self.scheduler.plan()
+        for sequence, start, end in plan.work:
+            self.computed_tokens += end - start
+            for position in range(start, end):
+                self.slots[self._slot(sequence, position)] = (sequence.tokens[position], self.version, sequence.salt)
+        contexts = [self.read(sequence, end) for sequence, _, end in plan.work]
+        for source, target in plan.copies:
+            for offset in range(self.block_size):
+                self.slots[target, offset] = self.slots.get((source, offset))
+        tokens = [next_token(contexts[source], self.names[sequence]) for sequence, source in plan.draws]
+        self.scheduler.commit(plan, tokens)
+        for sequence, _ in plan.draws:
+            if len(sequence.tokens) == self.lengths[sequence]:
+                self.remove(sequence)
+        return plan
+
+    def finish(self):
+        while self.lengths:
+            assert self.step().work
+
+    def read(self, sequence, end):
+        """The tokens in a sequence's blocks, which must be of its salt and, unless it is stale, of this version."""
+        entries = [self.slots[self._slot(sequence, position)] for position in range(end)]
+        assert all(salt == sequence.salt for _, _, salt in entries)
+        assert sequence.stale or all(version == self.version for _, version, _ in entries)
+        return [token for token, _, _ in entries]
+
+    def _slot(self, sequence, position):
+        return sequence.blocks[position // self.block_size], position % self.block_size
