@@ -48,6 +48,7 @@ class Rollout(Arguments):
     stop_token_ids: list[TokenId] = Field(default=[], max_length=1024)
     ignore_eos: bool = Field(default=False, strict=True)
     logprobs: Integer = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
+    prompt_logprobs: Integer | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
     logprobs_mode: LogprobsMode | None = None
     cache_salt: str | None = Field(default=None, max_length=1024)
     max_version_lag: Integer | None = Field(default=None, ge=0)

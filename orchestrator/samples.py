@@ -10,6 +10,15 @@ StopReason = int | str | None
 TopLogprobs = list[tuple[int, float]]
 
 
+class PromptScores(TypedDict):
+    """The model's own log-probabilities of a prompt, all from one version. Its first token has none."""
+
+    logprobs: list[float | None]
+    top_logprobs: list[TopLogprobs]
+    """A list per token, the first one empty; empty itself if the rollout asked for 0."""
+    version: str
+
+
 class Chunk(NamedTuple):
     """Consecutive new tokens of one sample, all from one version. A chunk that only ends a sample has none."""
 
@@ -25,6 +34,8 @@ class Chunk(NamedTuple):
     finish_reason: FinishReason | None = None
     stop_reason: StopReason = None
     """The stop token or string that matched, or the cause of an abort."""
+    prompt_scores: PromptScores | None = None
+    """With the first token of sample 0, if the rollout set `prompt_logprobs`."""
 
 
 class Span(TypedDict):
@@ -43,6 +54,7 @@ class Sample:
     finish_reason: FinishReason | None = None
     stop_reason: StopReason = None
     first_commit: int | None = field(default=None, compare=False, repr=False)
+    prompt_scores: PromptScores | None = field(default=None, compare=False, repr=False)
 
     def extend(self, chunk: Chunk) -> None:
         self.finish_reason, self.stop_reason = chunk.finish_reason, chunk.stop_reason
@@ -53,7 +65,7 @@ class Sample:
         self.logprobs += chunk.logprobs
         self.top_logprobs += chunk.top_logprobs
         if self.first_commit is None:
-            self.first_commit = chunk.commit
+            self.first_commit, self.prompt_scores = chunk.commit, chunk.prompt_scores
         last = self.weight_versions[-1] if self.weight_versions else None
         if last and (last["version"], last.get("stale_kv", False)) == (chunk.version, chunk.stale_kv):
             last["end"] = len(self.token_ids)
@@ -64,7 +76,7 @@ class Sample:
         self.weight_versions.append(span)
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "first_commit"}
+        return {name: value for name, value in vars(self).items() if name not in ("first_commit", "prompt_scores")}
 
 
 def encode_chunks(chunks: list[Chunk]) -> str:

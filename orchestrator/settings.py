@@ -30,7 +30,7 @@ class EngineSettings(_Section):
     )
     max_num_batched_tokens: int = Field(default=512, ge=1, description="Most tokens computed in one step.")
     block_size: int = Field(default=16, ge=1, description="Tokens per KV block.")
-    num_kv_blocks: int | None = Field(default=None, ge=1, description="KV blocks per engine. Default: from free memory.")
+    num_kv_blocks: int | None = Field(default=None, ge=1, description="KV blocks per engine. Default: by free memory.")
     logprobs_mode: LogprobsMode = Field(
         default="processed_logprobs", description="Log-probabilities for rollouts that do not choose."
     )
@@ -38,7 +38,56 @@ class EngineSettings(_Section):
 
 class ConnectionSettings(_Section):
     redis_url: SecretStr | None = Field(default=None, description="The fleet's Redis: redis://, rediss:// or unix://.")
+    api_key: SecretStr | None = Field(default=None, description="Bearer key of the API, and Flower's password.")
+    api_url: str | None = Field(
+        default=None,
+        pattern=r"^https?://",
+        description="The fleet's API, through which a worker or trainer without the coordinator's disk moves weights.",
+    )
     data_dir: Path = Field(
         default_factory=lambda: Path.home() / ".local/share/regatta",
         description="Folder for the version store and the private Redis. Default: ~/.local/share/regatta.",
     )
+
+    @property
+    def store_dir(self) -> Path:
+        return self.data_dir / "store"
+
+
+class CoordinatorSettings(_Section):
+    model: str = Field(default=DEFAULT_MODEL, description="Hugging Face hub id, or a folder.")
+    served_model_name: str | None = Field(default=None, description="Name that requests use. Default: --model.")
+    weights_dir: Path | None = Field(
+        default=None, description="The only folder that updates may read; <version> in it is the default checkpoint."
+    )
+    keep_versions: int = Field(default=3, ge=1, description="Versions kept for rollback, the current one included.")
+    max_queued: int = Field(default=20_000, ge=1, description="Most rollouts that may wait for a worker.")
+    result_ttl: int = Field(default=3600, ge=1, description="Seconds for which a rollout's result is kept.")
+    rollout_timeout: float = Field(
+        default=21_600, gt=0, description="Seconds after which a rollout ends with the tokens that it has."
+    )
+    lease: float = Field(default=5, ge=1, description="Seconds of silence after which a process counts as dead.")
+
+
+class WorkerSettings(_Section):
+    step_timeout: float = Field(default=300, gt=0, description="Seconds after which a step counts as hung.")
+    engine: str = Field(
+        default="workers.engine:Engine", description="The engine class, as module:name. Tests use lighter ones."
+    )
+
+
+class ApiSettings(_Section):
+    host: str = Field(default="127.0.0.1", description="Address that the API and Flower listen on.")
+    port: int = Field(default=8000, ge=1, le=65_535, description="Port of the API.")
+    allow_open: bool = Field(default=False, description="Listen beyond loopback even without --api-key.")
+    max_body_bytes: int = Field(default=16 * 2**20, ge=1024, description="Largest JSON request.")
+    max_prompts: int = Field(default=256, ge=1, description="Most prompts in one completion request.")
+
+
+class FlowerSettings(_Section):
+    flower_port: int = Field(default=5555, ge=1, le=65_535, description="Port of Flower.")
+
+
+class UpSettings(_Section):
+    workers: int = Field(default=1, ge=1, description="Model replicas to run.")
+    no_flower: bool = Field(default=False, description="Do not start Flower.")

@@ -143,10 +143,10 @@ class VersionStore:
         try:
             for name in BASE_FILES:
                 if exists(source / name):
-                    _write_whole(self.base / name, [(source / name).read_bytes()])
+                    write_whole(self.base / name, [(source / name).read_bytes()])
                 else:  # A killed attempt with another model may have left one.
                     (self.base / name).unlink(missing_ok=True)
-            _write_whole(self._manifest_path, [manifest.model_dump_json(indent=2).encode()])
+            write_whole(self._manifest_path, [manifest.model_dump_json(indent=2).encode()])
         except OSError:
             if not self.initialised:
                 self.remove(INITIAL)
@@ -171,7 +171,7 @@ class VersionStore:
     def _store(self, pieces: Iterable[memoryview], folder: str) -> StoredWeights:
         target = self.path(folder)
         try:
-            checksum, size = _write_whole(target / SINGLE_FILE, pieces)
+            checksum, size = write_whole(target / SINGLE_FILE, pieces)
         except OSError as error:
             raise UpdateRefused(
                 f"the version store {self.root} could not take the weights: {error.strerror}"
@@ -182,7 +182,7 @@ class VersionStore:
         return StoredWeights(folder, checksum, size)
 
 
-def _write_whole(path: Path, pieces: Iterable[bytes | memoryview]) -> tuple[str, int]:
+def write_whole(path: Path, pieces: Iterable[bytes | memoryview]) -> tuple[str, int]:
     """After a crash at any point, `path` has its old content or all of the new. Returns its SHA-256 and size."""
     _make_folder(path.parent)
     for leftover in path.parent.glob(f"{path.name}.*.partial"):

@@ -3,8 +3,6 @@
 import os
 from pathlib import Path
 
-from huggingface_hub import errors, snapshot_download
-
 from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.checkpoints.layout import INDEX_FILE, SINGLE_FILE, indexed_shards
 from orchestrator.errors import InvalidCheckpoint
@@ -53,6 +51,8 @@ def find_model(model: str, *, download: bool = True) -> Path:
 
 
 def _fetch(model: str, files: list[str], revision: str | None, download: bool) -> Path:
+    from huggingface_hub import errors, snapshot_download  # A worker reads the store without this package.
+
     try:
         return Path(snapshot_download(model, revision=revision, allow_patterns=files, local_files_only=not download))
     except errors.HFValidationError:

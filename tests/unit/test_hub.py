@@ -3,7 +3,6 @@ import shutil
 import pytest
 from huggingface_hub import errors
 
-from orchestrator.checkpoints import hub
 from orchestrator.errors import StartupError
 from orchestrator.store import VersionStore
 from tests.tiny import save_sharded, tiny_tensors, write_tiny_model
@@ -31,7 +30,7 @@ class FakeHub:
 @pytest.fixture
 def fake(tmp_path, monkeypatch):
     fake = FakeHub(tmp_path)
-    monkeypatch.setattr(hub, "snapshot_download", fake.snapshot_download)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", fake.snapshot_download)
     return fake
 
 

@@ -1,0 +1,52 @@
+"""Turns the settings classes into command-line options."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, get_args, get_origin
+
+import click
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+from pydantic_settings import BaseSettings
+
+from orchestrator.errors import InvalidRequest, StartupError
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _option(name: str, field: FieldInfo) -> Callable[[Any], Any]:
+    if field.annotation is bool:
+        return click.option(flag(name), is_flag=True, default=None, help=field.description)
+    shown = "" if field.default_factory or field.default is None else f" Default: {field.default}."
+    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+    return click.option(flag(name), metavar="|".join(choices) or "VALUE", help=f"{field.description}{shown}")
+
+
+def _build(section: type[BaseSettings], options: dict[str, Any]) -> BaseSettings:
+    given = {name: value for name in section.model_fields if (value := options.pop(name)) is not None}
+    try:
+        return section(**given)
+    except ValidationError as error:
+        problem = InvalidRequest.from_validation(error)
+        name = problem.field or ""
+        source = flag(name) if name in given else f"REGATTA_{name.upper()}"
+        raise StartupError(source + problem.message.removeprefix(name)) from None
+
+
+def with_settings(*sections: type[BaseSettings]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Add an option for each setting, and pass the command one object per section ahead of its other arguments."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def run(**options: Any) -> None:
+            command(*[_build(section, options) for section in sections], **options)
+
+        decorated: Callable[..., None] = run
+        for section in reversed(sections):
+            for name, field in reversed(section.model_fields.items()):
+                decorated = _option(name, field)(decorated)
+        return decorated
+
+    return decorate

@@ -1,0 +1,67 @@
+"""The commands that talk to a running fleet."""
+
+import json
+from collections.abc import Callable
+from typing import Any, get_args
+
+import click
+
+from orchestrator.cli.options import with_settings
+from orchestrator.client import Client
+from orchestrator.discovery import find_redis_url
+from orchestrator.operations import KvPolicy, PauseMode
+from orchestrator.settings import ConnectionSettings
+
+_timeout = click.option("--timeout", type=float, help="Seconds after which it gives up. Default: 600.")
+_kv_cache = click.option(
+    "--kv-cache", type=click.Choice(get_args(KvPolicy)), help="What becomes of unfinished rollouts' KV."
+)
+
+
+def connect(connection: ConnectionSettings) -> Client:
+    return Client(find_redis_url(connection))
+
+
+def _print(connection: ConnectionSettings, call: Callable[[Client], Any]) -> None:
+    with connect(connection) as client:
+        if client.fleet.snapshot().has_leader is False:
+            click.echo("regatta: waiting for a coordinator", err=True)
+        click.echo(json.dumps(call(client), indent=2))
+
+
+@click.command()
+@click.option("--mode", type=click.Choice(get_args(PauseMode)), default="abort", show_default=True)
+@_timeout
+@with_settings(ConnectionSettings)
+def pause(connection: ConnectionSettings, mode: PauseMode, timeout: float | None) -> None:
+    """Stop generating: abort the rollouts, keep them, or wait for them."""
+    _print(connection, lambda client: client.pause(mode, timeout=timeout))
+
+
+@click.command()
+@_timeout
+@with_settings(ConnectionSettings)
+def resume(connection: ConnectionSettings, timeout: float | None) -> None:
+    """Go on generating."""
+    _print(connection, lambda client: client.resume(timeout=timeout))
+
+
+@click.command()
+@click.argument("model_path", required=False)
+@click.option("--version", help="The new version's label. Default: the next free integer.")
+@_kv_cache
+@_timeout
+@with_settings(ConnectionSettings)
+def update(connection: ConnectionSettings, **arguments: Any) -> None:
+    """Serve the checkpoint in MODEL_PATH."""
+    _print(connection, lambda client: client.update_weights(**arguments))
+
+
+@click.command()
+@click.argument("version", required=False)
+@_kv_cache
+@_timeout
+@with_settings(ConnectionSettings)
+def rollback(connection: ConnectionSettings, **arguments: Any) -> None:
+    """Serve a kept VERSION again; by default the one before."""
+    _print(connection, lambda client: client.rollback(**arguments))

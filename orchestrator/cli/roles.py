@@ -1,0 +1,76 @@
+"""The commands that run a part of the fleet, or all of it."""
+
+import importlib
+import importlib.util
+import signal
+import sys
+from types import ModuleType
+
+import click
+
+from orchestrator.cli.options import with_settings
+from orchestrator.discovery import find_redis_url
+from orchestrator.errors import StartupError
+from orchestrator.logs import configure_logging
+from orchestrator.settings import (
+    ApiSettings,
+    ConnectionSettings,
+    CoordinatorSettings,
+    EngineSettings,
+    FlowerSettings,
+    UpSettings,
+    WorkerSettings,
+)
+
+_EXTRAS = {"server": ("fastapi", "huggingface_hub"), "worker": ("paddle", "numba"), "flower": ("flower",)}
+
+
+def require(*extras: str, suggest: str) -> None:
+    for extra in extras:
+        for package in _EXTRAS[extra]:
+            if importlib.util.find_spec(package) is None:
+                raise StartupError(f"this command needs {package}: pip install 'regatta-rl[{suggest}]'")
+
+
+def _begin(role: str, module: str) -> ModuleType:
+    """Import by name, so that the base install needs none of a role's packages."""
+    for number in (signal.SIGINT, signal.SIGTERM):  # Until the role sets its own, there is nothing to wind down.
+        signal.signal(number, lambda *_: sys.exit(0))
+    configure_logging(role)
+    return importlib.import_module(module)
+
+
+@click.command()
+@with_settings(
+    CoordinatorSettings, ApiSettings, UpSettings, FlowerSettings, ConnectionSettings, EngineSettings, WorkerSettings
+)
+def up(*settings: object) -> None:
+    """Run Redis, the coordinator, the API, workers and Flower."""
+    require("server", "worker", suggest="all")
+    _begin("up", "orchestrator.supervisor.up").run_up(*settings)
+
+
+@click.command()
+@with_settings(ApiSettings, ConnectionSettings)
+def api(settings: ApiSettings, connection: ConnectionSettings) -> None:
+    """Run the HTTP front end."""
+    require("server", suggest="server")
+    _begin("api", "orchestrator.api.main").run_api(find_redis_url(connection), connection, settings)
+
+
+@click.command()
+@with_settings(CoordinatorSettings, ConnectionSettings)
+def coordinator(settings: CoordinatorSettings, connection: ConnectionSettings) -> None:
+    """Run the consumer of control operations. A second one stands by."""
+    require("server", suggest="server")
+    _begin("coordinator", "orchestrator.coordinator.main").run_coordinator(
+        find_redis_url(connection), connection, settings
+    )
+
+
+@click.command()
+@with_settings(EngineSettings, WorkerSettings, ConnectionSettings)
+def worker(engine: EngineSettings, settings: WorkerSettings, connection: ConnectionSettings) -> None:
+    """Run one model replica."""
+    require("worker", suggest="worker")
+    _begin("worker", "workers.consumer").run_worker(find_redis_url(connection), connection, settings, engine)

@@ -1,0 +1,1 @@
+"""The consumer of the `control` queue: it changes the fleet state, and waits until the workers follow."""

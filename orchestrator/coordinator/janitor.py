@@ -1,0 +1,84 @@
+"""The leader's standing work: it keeps the lead, fences silent workers, and sees that no task is left behind."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from orchestrator.coordinator.leader import Leader
+from orchestrator.coordinator.updates import Updates
+from orchestrator.errors import StartupError, Unavailable
+from orchestrator.ledger.records import TERMINAL
+from orchestrator.ledger.tickets import ClaimLost
+
+TICK = 0.25
+SWEEP = 1.0
+GRACE = 1.5
+"""Seconds that workers get to be heard again after Redis, or this process, was away."""
+CELERY_DEFAULT_QUEUE = "celery"
+
+logger = logging.getLogger(__name__)
+
+
+class Janitor:
+    def __init__(
+        self, leader: Leader, updates: Updates, on_lead: Callable[[], None], on_fatal: Callable[[StartupError], None]
+    ) -> None:
+        self._leader = leader
+        self._updates = updates
+        self._on_lead = on_lead
+        self._on_fatal = on_fatal
+        self._ticked_at = self._reap_from = 0.0
+        self._missed: list[str] = []
+
+    def start(self, stopping: threading.Event) -> threading.Thread:
+        """The sweep touches the disk, so it gets a thread that cannot hold up the lease. Returns the lease's."""
+        threads = [
+            threading.Thread(target=self._repeat, args=(work, interval, stopping), daemon=True)
+            for work, interval in ((self._tick, TICK), (self._sweep, SWEEP))
+        ]
+        for thread in threads:
+            thread.start()
+        return threads[0]
+
+    def _repeat(self, work: Callable[[], None], interval: float, stopping: threading.Event) -> None:
+        while not stopping.is_set():
+            try:
+                work()
+            except (ClaimLost, Unavailable):
+                pass  # The lead or Redis has gone, and the next tick finds out for how long.
+            except StartupError as error:
+                self._on_fatal(error)
+            except Exception:
+                logger.exception("housekeeping failed")
+            stopping.wait(interval)
+
+    def _tick(self) -> None:
+        was_leading = self._leader.leading
+        self._leader.hold()
+        if not self._leader.leading:
+            return
+        if not was_leading:
+            self._on_lead()
+        now = time.monotonic()
+        if now - self._ticked_at > 4 * TICK:
+            self._reap_from = now + GRACE
+        self._ticked_at = now
+        if now >= self._reap_from:
+            for worker in self._leader.fleet.reap():
+                logger.warning("worker %s is silent: fenced it, and requeued its rollouts", worker)
+        self._leader.tickets.expire()
+
+    def _sweep(self) -> None:
+        leader = self._leader
+        state = leader.fleet.state() if leader.leading else None
+        if state is None or state.store_id != leader.journal.store_id:
+            return
+        self._missed = leader.tickets.resend_lost(self._missed)
+        leader.tickets.reroute(CELERY_DEFAULT_QUEUE)  # Where a stock app's task goes when it names no queue.
+        leader.save(state)
+        if state.staging:
+            record = leader.tickets.record(state.staging.operation)
+            if record is None or record["status"] in TERMINAL:
+                self._updates.withdraw(state.staging.attempt)
+        self._updates.prune()

@@ -1,0 +1,142 @@
+"""Holding the lead, and the only writer of the fleet state."""
+
+import logging
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from orchestrator.checkpoints.hub import BASE_FILES
+from orchestrator.coordinator.journal import Journal
+from orchestrator.errors import StartupError
+from orchestrator.ledger.connection import Connection, Subscription
+from orchestrator.ledger.fleet import ACKS, Fleet, Survey
+from orchestrator.ledger.tickets import Claim, ClaimLost, Tickets
+from orchestrator.settings import CoordinatorSettings
+from orchestrator.state import FleetState, ModelInfo, Stamp, Version, WorkerReport
+from orchestrator.store import VersionStore
+
+SURVEY_INTERVAL = 0.05
+
+logger = logging.getLogger(__name__)
+
+
+class Leader:
+    def __init__(
+        self, connection: Connection, store: VersionStore, settings: CoordinatorSettings, stopping: threading.Event
+    ) -> None:
+        self.term = uuid.uuid4().hex
+        self.leading = False
+        self.fleet = Fleet(connection)
+        self.tickets = Tickets(connection)
+        self.store = store
+        self.journal = Journal(store.root)
+        self.settings = settings
+        self._stopping = stopping
+        self._writing = threading.Lock()
+        self._acked = threading.Condition()
+        self._acks = 0
+        Subscription(connection, [ACKS], self._on_ack)
+
+    def hold(self) -> None:
+        """Renew or take the lead. Called several times a lease."""
+        role = self.fleet.lead(self.term, self.settings.lease)
+        with self._writing:
+            state = self.fleet.state()
+            if role == "standby":
+                self.leading = False
+                if state and state.store_id != self.journal.store_id:
+                    raise StartupError(
+                        f"this Redis serves a fleet with another version store than {self.store.root}; "
+                        "a standby needs the same --data-dir, and another fleet a Redis database of its own"
+                    )
+            elif role == "taken" or not self.leading or not self._is_current(state):
+                self.leading = False
+                self._take_over(state)
+                self.leading = True
+
+    def change(
+        self, edit: Callable[[FleetState], FleetState], claim: Claim | None = None, effect: dict[str, Any] | None = None
+    ) -> FleetState:
+        """Write the edited state. With `effect`, this is the write by which the claimed operation takes effect."""
+        with self._writing:
+            old = self.fleet.state()
+            if old is None or not self.leading or not self._is_current(old):
+                raise ClaimLost
+            new = edit(old).replace(epoch=old.epoch + 1)
+            self.fleet.write_state(new, expected=old.stamp, term=self.term, claim=claim, effect=effect)
+        self.save(new)
+        return new
+
+    def save(self, state: FleetState) -> None:
+        try:
+            self.journal.save(state)
+        except OSError as error:  # Redis has it, so the operation stands. The janitor tries again.
+            logger.error("the fleet state could not be saved in %s: %s", self.store.root, error.strerror)
+
+    def surveys(self, claim: Claim) -> Iterator[Survey]:
+        """The fleet as it is now, and again after each change, for as long as the claim holds."""
+        while not self._stopping.is_set():
+            seen = self._acks
+            yield self.fleet.survey(claim)
+            with self._acked:
+                if self._acks == seen:
+                    self._acked.wait(SURVEY_INTERVAL)
+        raise ClaimLost
+
+    def await_workers(
+        self, claim: Claim, stamp: Stamp, ready: Callable[[WorkerReport, FleetState], bool] = lambda *_: True
+    ) -> tuple[Survey, list[str]]:
+        """Wait until each worker follows a state or is fenced. Also returns the ids of the fenced.
+
+        The janitor fences the dead and the silent. One that is alive and still behind at the deadline is fenced here.
+        """
+        seen: set[str] = set()
+        for survey in self.surveys(claim):
+            seen.update(worker.id for worker in survey.workers)
+            behind = [worker for worker in survey.workers if not worker.follows(stamp)]
+            if not behind and (survey.overdue or all(ready(worker, survey.state) for worker in survey.workers)):
+                break
+            for worker in behind if survey.overdue else ():
+                self.fleet.evict(worker.id, crashed=False)
+        return survey, sorted(seen - {worker.id for worker in survey.workers})
+
+    def _on_ack(self, _: str | None) -> None:
+        with self._acked:
+            self._acks += 1
+            self._acked.notify_all()
+
+    def _is_current(self, state: FleetState | None) -> bool:
+        saved = self.journal.saved
+        if state is None or state.store_id != self.journal.store_id:
+            return False
+        return saved is None or state.stamp >= saved.stamp
+
+    def _take_over(self, state: FleetState | None) -> None:
+        settings, architecture = self.settings, self.store.architecture
+        base = self.store.base
+        files = {name: (base / name).read_text("utf-8-sig") for name in BASE_FILES if (base / name).exists()}
+        model = ModelInfo(
+            name=settings.served_model_name or settings.model,
+            vocab_size=architecture.vocab_size,
+            max_positions=architecture.max_positions,
+            has_tokenizer="tokenizer.json" in files,
+            weights_dir=str(settings.weights_dir.absolute()) if settings.weights_dir else None,
+        )
+        limits = settings.model_dump(include={"lease", "max_queued", "result_ttl", "rollout_timeout"})
+        self.fleet.configure(model, limits, files)
+        saved = self.journal.load()
+        if state is None or not self._is_current(state):
+            generation = max((known.generation + 1 for known in (saved, state) if known), default=0)
+            rebuilt = (saved or self._first_state()).replace(generation=generation, pause_order=0, sleep_order=0)
+            self.fleet.write_state(rebuilt, expected=state.stamp if state else None, term=self.term)
+            state = rebuilt
+        self.save(state)
+        # Before any new operation is taken, so that one which our predecessor had just popped keeps its turn.
+        self.tickets.resend_lost([], at_once=True)
+        logger.info("leading on version %s%s", state.version.label, ", paused" if state.pause else "")
+
+    def _first_state(self) -> FleetState:
+        version = Version(label="0", created_at=time.time(), **vars(self.store.initial))
+        return FleetState(store_id=self.journal.store_id, version=version, kept=[version])

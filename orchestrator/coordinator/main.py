@@ -1,0 +1,94 @@
+"""The coordinator process. Any number may run on one store: one leads, and the others stand by."""
+
+import logging
+import os
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from orchestrator import operations
+from orchestrator.coordinator import control
+from orchestrator.coordinator.janitor import Janitor
+from orchestrator.coordinator.leader import Leader
+from orchestrator.coordinator.updates import Updates
+from orchestrator.errors import StartupError, Unavailable
+from orchestrator.ledger.envelope import Envelope
+from orchestrator.ledger.history import History
+from orchestrator.ledger.tickets import COORDINATOR, Claim, Observations
+from orchestrator.settings import ConnectionSettings, CoordinatorSettings
+from orchestrator.store import VersionStore
+from orchestrator.tasks.consumer import Consumer
+
+logger = logging.getLogger(__name__)
+
+_CONTROL: dict[str, Callable[[Leader, Claim, Any], control.Result]] = {
+    operations.PAUSE: control.pause,
+    operations.RESUME: control.resume,
+    operations.ABORT: control.abort,
+    operations.SLEEP: control.sleep,
+    operations.WAKEUP: control.wakeup,
+}
+
+
+class Coordinator(Consumer):
+    queues = (operations.CONTROL, operations.ENDED)
+
+    def __init__(self, redis_url: str, store: VersionStore, settings: CoordinatorSettings) -> None:
+        super().__init__(redis_url, f"coordinator-{os.getpid()}@{socket.gethostname()}")
+        self._leader = Leader(self.connection, store, settings, self.stopping)
+        self._updates = Updates(self._leader, History(self.connection))
+        self._turns: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+
+    def serve(self) -> None:
+        threading.Thread(target=self._take_turns, name="updates", daemon=True).start()
+        lease = Janitor(self._leader, self._updates, on_lead=self.wake, on_fatal=self.stop).start(self.stopping)
+        try:
+            self.run()
+        finally:
+            lease.join(5)
+            with suppress(Unavailable):  # Then the lease runs out instead.
+                self._leader.fleet.abdicate(self._leader.term)
+
+    def wanted_queues(self) -> Sequence[str]:
+        return self.queues if self._leader.leading else ()
+
+    def claim(self, envelope: Envelope) -> Claim | None:
+        claim = self.tickets.claim(envelope, COORDINATOR, term=self._leader.term)
+        if claim == "returned":
+            time.sleep(0.02)  # The lead has gone, and the janitor is about to notice.
+        return claim if isinstance(claim, Claim) else None
+
+    def schedule(self, claim: Claim, trace: Callable[[], None]) -> None:
+        if claim.closed:
+            trace()  # One at a time, between two looks at the control queue.
+        elif claim.envelope.name in _CONTROL:
+            threading.Thread(target=trace, daemon=True).start()
+        else:
+            self._turns.put(trace)
+
+    def perform(self, claim: Claim) -> tuple[object, Observations]:
+        name, arguments = claim.envelope.name, claim.envelope.arguments()
+        if name in _CONTROL:
+            result = _CONTROL[name](self._leader, claim, arguments)
+            logger.debug("task %s (%s) is in force", claim.id, name)
+            return result, ()
+        result = (self._updates.rollback if name == operations.ROLLBACK else self._updates.update)(claim, arguments)
+        logger.info("task %s (%s): serving version %s", claim.id, name, result["version"])
+        stalls = [worker["stall_ms"] for worker in result["workers"] if worker.get("stall_ms") is not None]
+        return result, [("update_stall_seconds", stall / 1000) for stall in stalls]
+
+    def _take_turns(self) -> None:
+        while True:
+            self._turns.get()()
+
+
+def run_coordinator(redis_url: str, connection: ConnectionSettings, settings: CoordinatorSettings) -> None:
+    if settings.weights_dir is not None and settings.weights_dir.is_file():
+        raise StartupError(f"--weights-dir {settings.weights_dir} is not a folder")
+    store = VersionStore(connection.store_dir)
+    store.initialise(settings.model)
+    Coordinator(redis_url, store, settings).serve()

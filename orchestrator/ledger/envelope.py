@@ -1,0 +1,110 @@
+"""A Celery message as Kombu stores it in Redis, and what the ledger needs to know of it."""
+
+import base64
+import hashlib
+import json
+import reprlib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from kombu import compression
+
+from orchestrator.errors import InvalidRequest
+from orchestrator.ledger import records
+from orchestrator.operations import ARGUMENTS, DEFAULT_TIMEOUT, GENERATE, Operation
+from orchestrator.rollouts import Arguments
+
+ACCEPTED = "regatta_accepted"
+ALIAS = "regatta_alias"
+STREAM = "regatta_stream"
+CLAIM = "regatta_claim"
+
+_short = reprlib.Repr()
+_short.maxlist, _short.maxdict, _short.maxstring = 4, 8, 120
+
+
+def describe(fields: dict[str, Any]) -> str:
+    """Arguments in one short line, for Flower."""
+    return ", ".join(
+        f"{name}=<{len(value)} ids>"
+        if name.endswith("_ids") and isinstance(value, list) and len(value) > _short.maxlist
+        else f"{name}={_short.repr(value)}"
+        for name, value in fields.items()
+        if value is not None
+    )
+
+
+@dataclass(frozen=True)
+class Envelope:
+    message: dict[str, Any]
+
+    @classmethod
+    def open(cls, message: object) -> "Envelope | None":
+        """`None` unless this is one of Regatta's tasks in Celery's protocol 2."""
+        try:
+            fields: Any = json.loads(message) if isinstance(message, str) else message
+            known = fields["headers"]["task"] in ARGUMENTS and isinstance(fields["headers"]["id"], str)
+        except (ValueError, KeyError, TypeError):
+            return None
+        return cls(fields) if known else None
+
+    @property
+    def headers(self) -> dict[str, Any]:
+        headers: dict[str, Any] = self.message["headers"]
+        return headers
+
+    @property
+    def id(self) -> str:
+        return str(self.headers["id"])
+
+    @property
+    def name(self) -> str:
+        return str(self.headers["task"])
+
+    @cached_property
+    def _parsed(self) -> Arguments | InvalidRequest:
+        try:
+            body = base64.b64decode(self.message["body"])
+            if method := self.headers.get("compression"):
+                body = compression.decompress(body, method)
+            positional, keywords, _canvas = json.loads(body)
+            keywords = dict(keywords)
+        except Exception:  # Each decompressor has errors of its own.
+            return InvalidRequest("the task's arguments must be JSON")
+        # A chain hands each task the result of the one before, which none of these tasks needs.
+        if positional and not self.headers.get("parent_id"):
+            return InvalidRequest(f"{self.name} takes keyword arguments only")
+        if self.headers.get("eta"):
+            return InvalidRequest("eta and countdown are not supported", "eta")
+        try:
+            return ARGUMENTS[self.name].parse(keywords)
+        except InvalidRequest as error:
+            return error
+
+    def arguments(self) -> Any:
+        """The task's checked arguments. Raises `InvalidRequest`."""
+        if isinstance(self._parsed, InvalidRequest):
+            raise self._parsed
+        return self._parsed
+
+    def ticket(self) -> dict[str, Any]:
+        """The fields that the script needs in order to accept this task."""
+        fields = {"id": self.id, "name": self.name, "marked": ACCEPTED in self.headers}
+        if self.name == GENERATE:
+            alias = self.headers.get(ALIAS)
+            return fields | {"alias": None if alias is None else str(alias), "stream": STREAM in self.headers}
+        given = self._parsed.model_dump(exclude_unset=True) if isinstance(self._parsed, Operation) else {}
+        meaning = self._parsed.model_dump(exclude={"timeout"}) if isinstance(self._parsed, Operation) else {}
+        return fields | {
+            "timeout": given.get("timeout", DEFAULT_TIMEOUT),
+            "arguments": json.dumps(
+                {name: value[:20] if isinstance(value, list) else value for name, value in given.items()}
+            ),
+            "digest": hashlib.sha256(json.dumps([self.name, meaning]).encode()).hexdigest(),
+        }
+
+    def blobs(self) -> tuple[str, str]:
+        """The message, marked as accepted, and its first record."""
+        marked = self.message | {"headers": self.headers | {ACCEPTED: 1}}
+        return json.dumps(marked, default=str), records.pending(self.id)

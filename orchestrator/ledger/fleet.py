@@ -1,0 +1,203 @@
+"""The fleet in Redis: its leader, its state and its workers. lua/fleet.lua holds the transitions."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from orchestrator.checkpoints.hub import BASE_FILES
+from orchestrator.errors import DeadlineExceeded, StartupError, Unavailable
+from orchestrator.ledger.connection import FORMAT, Connection
+from orchestrator.ledger.tickets import Claim, ClaimLost
+from orchestrator.state import FleetState, ModelInfo, Stamp, WorkerReport
+
+WAKE = "regatta:wake"
+ACKS = "regatta:acks"
+_CONFIG = "regatta:config"
+_FILES = "regatta:files"
+
+
+class Write(NamedTuple):
+    """One entry for a rollout's log."""
+
+    task_id: str
+    token: str
+    place: int
+    entry: str
+
+
+class Synced(NamedTuple):
+    status: Literal["synced", "stateless", "fenced"]
+    state: FleetState | None = None
+    """Only if it differs from the one that the worker knows."""
+    lost: Sequence[str] = ()
+    orphans: int = 0
+    lease: float = 0.0
+
+
+class Survey(NamedTuple):
+    state: FleetState
+    workers: list[WorkerReport]
+    begun: int
+    overdue: bool
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The whole fleet at one instant."""
+
+    state: FleetState | None
+    model: ModelInfo | None
+    rollout_timeout: float
+    has_leader: bool
+    workers: list[WorkerReport]
+    queued: int
+    queued_operations: int
+    counters: dict[str, int]
+    """Totals over every worker that there has been."""
+    metrics: dict[str, str]
+
+    @property
+    def max_model_len(self) -> int | None:
+        """What every worker can hold."""
+        limits = [worker.max_model_len for worker in self.workers if worker.max_model_len]
+        return min(limits, default=self.model.max_positions if self.model else None)
+
+    def ailment(self) -> str | None:
+        if not self.has_leader or self.state is None:
+            return "no coordinator is running"
+        if all(worker.state == "starting" for worker in self.workers):
+            return "no engine has loaded the model yet" if self.workers else "no engine is alive"
+        return None
+
+
+def _stamp_text(stamp: Stamp | None) -> str:
+    return f"{stamp[0]}.{stamp[1]}" if stamp else ""
+
+
+def _reports(texts: list[str]) -> list[WorkerReport]:
+    return sorted((WorkerReport.model_validate_json(text) for text in texts), key=lambda report: report.id)
+
+
+def _pairs(flat: list[str]) -> dict[str, str]:
+    return dict(zip(flat[::2], flat[1::2], strict=True))
+
+
+def _check_format(found: str | None) -> None:
+    if found is not None and int(found) > FORMAT:
+        raise StartupError(f"Redis holds format {found} from a newer Regatta; this one reads format {FORMAT}")
+
+
+class Fleet:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def snapshot(self) -> Snapshot:
+        state, config, leader, texts, silent, queued, operations, metrics = self._connection.call("status")
+        config, metrics, reports = _pairs(config), _pairs(metrics), _reports(texts)
+        _check_format(config.get("format"))
+        counters = {name[8:]: int(count) for name, count in metrics.items() if name.startswith("retired|")}
+        for report in reports:
+            for name, count in report.counters.items():
+                counters[name] = counters.get(name, 0) + count
+        return Snapshot(
+            state=FleetState.model_validate_json(state) if state else None,
+            model=ModelInfo.model_validate_json(config["model"]) if config else None,
+            rollout_timeout=float(config.get("rollout_timeout", 0)),
+            has_leader=bool(leader),
+            workers=[report for report in reports if report.id not in silent],
+            queued=queued,
+            queued_operations=operations,
+            counters=counters,
+            metrics=metrics,
+        )
+
+    def state(self) -> FleetState | None:
+        text = self._connection.run(lambda client: client.hget("regatta:state", "json"))
+        return FleetState.model_validate_json(text) if text else None
+
+    def sync(
+        self,
+        report: WorkerReport,
+        *,
+        known: Stamp | None,
+        join: bool,
+        writes: Sequence[Write] = (),
+        load: int | None = None,
+        trial: str | None = None,
+        announce: bool = False,
+    ) -> Synced:
+        """`load` is `None` for a worker without room. `announce` wakes the operations that wait for workers."""
+        request = {"worker": report.id, "stamp": _stamp_text(known), "join": join, "load": load, "trial": trial}
+        request |= {"announce": announce, "writes": [write[:3] for write in writes]}
+        entries = (write.entry for write in writes)
+        status, *news = self._connection.call("sync", request, report.model_dump_json(), *entries)
+        if status == "fenced":
+            return Synced(status)
+        state, lost, orphans, lease = news
+        return Synced(status, FleetState.model_validate_json(state) if state else None, lost, orphans, float(lease))
+
+    def renew(self, worker: str) -> None:
+        self._connection.call("renew", {"worker": worker})
+
+    def evict(self, worker: str, *, crashed: bool) -> None:
+        """Fence a worker and requeue its rollouts. A crash counts against them."""
+        self._connection.call("evict", {"worker": worker, "crashed": crashed})
+
+    def reap(self) -> list[str]:
+        """Evict the workers whose lease has run out."""
+        silent: list[str] = self._connection.call("reap")
+        return silent
+
+    def lead(self, term: str, lease: float) -> Literal["taken", "kept", "standby"]:
+        role: Literal["taken", "kept", "standby"] = self._connection.call("lead", {"term": term, "lease": lease})
+        return role
+
+    def abdicate(self, term: str) -> None:
+        self._connection.call("abdicate", {"term": term})
+
+    def configure(self, model: ModelInfo, limits: dict[str, float], files: dict[str, str]) -> None:
+        _check_format(self._connection.run(lambda client: client.hget(_CONFIG, "format")))
+        fields = {"format": FORMAT, "model": model.model_dump_json(), **limits}
+        self._connection.run(
+            lambda client: (
+                client.pipeline().delete(_FILES).hset(_FILES, mapping=files).hset(_CONFIG, mapping=fields).execute()
+            )
+        )
+
+    def copy_base(self, folder: Path) -> None:
+        """Write the model's configuration, tokenizer and chat template into a folder."""
+        files = self._connection.run(lambda client: client.hgetall(_FILES))
+        if not files:
+            raise Unavailable("the fleet has not started: no coordinator has announced a model")
+        for name in files.keys() & BASE_FILES:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(files[name], "utf-8")
+
+    def write_state(
+        self,
+        state: FleetState,
+        *,
+        expected: Stamp | None,
+        term: str,
+        claim: Claim | None = None,
+        effect: dict[str, Any] | None = None,
+    ) -> None:
+        """Replace the state. `effect` marks this as the write by which the claimed operation takes effect."""
+        request = {"term": term, "stamp": _stamp_text(state.stamp), "expected": _stamp_text(expected)}
+        request |= {"admits": state.admits, **(claim.proof() if claim else {})}
+        if effect is not None:
+            request["effect"] = json.dumps(effect)
+        answer = self._connection.call("write_state", request, state.model_dump_json())
+        if answer == "overdue":
+            raise DeadlineExceeded("the operation timed out and did not take effect")
+        if answer != "written":
+            raise ClaimLost
+
+    def survey(self, claim: Claim) -> Survey:
+        status, *found = self._connection.call("survey", claim.proof())
+        if status == "deposed" or found[0] is None:
+            raise ClaimLost
+        state, texts, begun = found
+        return Survey(FleetState.model_validate_json(state), _reports(texts), begun, status == "overdue")

@@ -1,0 +1,62 @@
+"""The recent operations, with their outcomes and timings."""
+
+import json
+from typing import Any
+
+from orchestrator.errors import NotFound
+from orchestrator.ledger import records
+from orchestrator.ledger.connection import Connection
+from orchestrator.operations import GENERATE
+
+
+def _key(task_id: str) -> str:
+    return f"regatta:operation:{task_id}"
+
+
+def _entry(task_id: str, record: records.Record, line: dict[str, str]) -> dict[str, Any]:
+    accepted, ended = (int(line[name]) if name in line else None for name in ("accepted", "ended"))
+    error = records.error_of(record)
+    result = record["result"] if record["status"] == "SUCCESS" else None
+    return {
+        "id": task_id,
+        "name": line.get("name", GENERATE),
+        "arguments": json.loads(line.get("arguments", "{}")),
+        "state": record["status"],
+        "took_effect": "effect" in line or result is not None,
+        "accepted_at": accepted and accepted / 1000,
+        "ended_at": ended and ended / 1000,
+        "duration_ms": ended - accepted if accepted and ended else None,
+        "result": result,
+        "error": error and error.message,
+        "workers": json.loads(line["workers"]) if "workers" in line else (result or {}).get("workers", []),
+    }
+
+
+class History:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def recent(self, limit: int) -> list[dict[str, Any]]:
+        """Newest first."""
+        return self._read(self._connection.run(lambda client: client.lrange("regatta:history", 0, limit - 1)))
+
+    def get(self, task_id: str) -> dict[str, Any]:
+        """An operation or a rollout."""
+        for entry in self._read([task_id]):
+            return entry
+        raise NotFound(f"no operation has the id {task_id!r}, or its record has expired")
+
+    def note_workers(self, task_id: str, workers: list[dict[str, Any]]) -> None:
+        """Keep the workers' outcomes for an operation that is about to fail, and so will have no result."""
+        self._connection.run(lambda client: client.hset(_key(task_id), "workers", json.dumps(workers)))
+
+    def _read(self, ids: list[str]) -> list[dict[str, Any]]:
+        def read(client: Any) -> Any:
+            pipeline = client.pipeline(transaction=False)
+            for task_id in ids:
+                pipeline.get(records.key(task_id)).hgetall(_key(task_id))
+            return pipeline.execute()
+
+        found = self._connection.run(read)
+        rows = zip(ids, found[::2], found[1::2], strict=True)
+        return [_entry(task_id, json.loads(record), line) for task_id, record, line in rows if record]

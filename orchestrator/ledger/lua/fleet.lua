@@ -1,0 +1,131 @@
+-- Leadership, the fleet state, and the workers' leases and progress.
+
+-- Fences a worker: its claims are void from here on, and its rollouts wait for another.
+local function evict(worker, crashed)
+  if call('ZREM', LEASES, worker) == 0 then return false end
+  local trial = call('HGET', TRIALS, worker)
+  for _, id in ipairs(held_by(worker)) do
+    -- Any crash can make a rollout a suspect. Only one in which it ran alone can convict it.
+    local strikes = tonumber(field(id, 'strikes')) or 0
+    if crashed and (trial == id or not trial and strikes < SUSPECT_STRIKES) then
+      strikes = call('HINCRBY', ticket_key(id), 'strikes', 1)
+    end
+    if not (strikes >= FATAL_STRIKES and close(id, 'poisoned')) then requeue(id) end
+  end
+  for name, count in pairs(cjson.decode(call('HGET', WORKERS, worker)).counters) do
+    call('HINCRBY', METRICS, 'retired|' .. name, count)
+  end
+  call('HDEL', WORKERS, worker)
+  call('HDEL', TRIALS, worker)
+  call('ZREM', LOADS, worker)
+  call('DEL', lost_key(worker))
+  call('PUBLISH', ACKS, '')
+  call('PUBLISH', WAKE, '')
+  return true
+end
+
+function commands.evict(request)
+  return evict(request.worker, request.crashed)
+end
+
+function commands.reap()
+  local silent = call('ZRANGEBYSCORE', LEASES, '-inf', now())
+  for _, worker in ipairs(silent) do evict(worker, true) end
+  return silent
+end
+
+function commands.renew(request)
+  call('ZADD', LEASES, 'XX', now() + limit('lease') * 1000, request.worker)
+end
+
+-- An entry has its place in the log, so one that is sent again after a lost reply is not saved twice.
+local function save(id, claim, place, entry)
+  local ticket = call('HMGET', ticket_key(id), 'claim', 'closed', 'strikes', 'stream', 'accepted')
+  if ticket[1] ~= claim or ticket[2] then return false end
+  local length = call('LLEN', log_key(id))
+  if length < place then
+    requeue(id) -- Redis has lost the entries before this one.
+    return false
+  elseif length == place then
+    call('RPUSH', log_key(id), entry)
+    if place == 0 then observe('time_to_first_token_seconds|', (now() - ticket[5]) / 1000) end
+    if ticket[3] then call('HDEL', ticket_key(id), 'strikes') end
+    if ticket[4] then call('PUBLISH', CHANGED, id) end
+  end
+  return true
+end
+
+-- An engine's one exchange with Redis: heartbeat, report and progress go in; the state and lost claims come out.
+function commands.sync(request, report)
+  local worker = request.worker
+  if not request.join and not call('ZSCORE', LEASES, worker) then return { 'fenced' } end
+  local lease = limit('lease')
+  call('ZADD', LEASES, now() + lease * 1000, worker)
+  call('HSET', WORKERS, worker, report)
+  if request.load then call('ZADD', LOADS, request.load, worker) else call('ZREM', LOADS, worker) end
+  if request.trial then call('HSET', TRIALS, worker, request.trial) else call('HDEL', TRIALS, worker) end
+  if request.announce then call('PUBLISH', ACKS, '') end
+  local lost = call('LRANGE', lost_key(worker), 0, -1)
+  if #lost > 0 then call('DEL', lost_key(worker)) end
+  for i, write in ipairs(request.writes) do
+    if not save(write[1], write[2], write[3], ARGV[3 + i]) then lost[#lost + 1] = write[2] end
+  end
+  local state = call('HMGET', STATE, 'stamp', 'admits')
+  local news = state[1] and state[1] ~= request.stamp and call('HGET', STATE, 'json')
+  local orphans = state[2] == 'continued' and call('LLEN', CONTINUED) or 0
+  return { state[1] and 'synced' or 'stateless', news, lost, orphans, tostring(lease) }
+end
+
+-- Takes or keeps the lead. A new leader starts by putting back whatever its predecessor had claimed.
+function commands.lead(request)
+  local leader = call('GET', LEADER)
+  if leader and leader ~= request.term then return 'standby' end
+  call('SET', LEADER, request.term, 'PX', math.ceil(request.lease * 1000))
+  if leader then return 'kept' end
+  for _, id in ipairs(held_by(COORDINATOR)) do requeue(id) end
+  return 'taken'
+end
+
+function commands.abdicate(request)
+  if call('GET', LEADER) == request.term then call('DEL', LEADER) end
+end
+
+local function is_overdue(id)
+  return (tonumber(call('ZSCORE', DEADLINES, id)) or 0) <= now()
+end
+
+-- The one place where the fleet state changes. For an operation it checks the claim and the deadline, and notes
+-- the effect, in the same step: a successor can tell whether it happened, and a timed-out one cannot happen.
+function commands.write_state(request, json)
+  if call('GET', LEADER) ~= request.term then return 'deposed' end
+  local id = request.id
+  if id and field(id, 'claim') ~= request.claim then return 'deposed' end
+  local stamp = call('HGET', STATE, 'stamp')
+  if stamp == request.stamp and call('HGET', STATE, 'json') == json then return 'written' end
+  if (stamp or '') ~= request.expected then return 'changed' end
+  if request.effect then
+    if is_terminal(id) then return 'deposed' end
+    if is_overdue(id) then return 'overdue' end
+    call('HSET', ticket_key(id), 'effect', request.effect)
+    call('HSET', operation_key(id), 'effect', request.effect)
+  end
+  call('HSET', STATE, 'json', json, 'stamp', request.stamp, 'admits', request.admits)
+  call('PUBLISH', WAKE, '')
+  return 'written'
+end
+
+-- What an operation looks at while it waits. It sees a silent worker until that one is fenced.
+function commands.survey(request)
+  if field(request.id, 'claim') ~= request.claim then return { 'deposed' } end
+  return { is_overdue(request.id) and 'overdue' or 'on time', call('HGET', STATE, 'json'), call('HVALS', WORKERS),
+    call('SCARD', BEGUN) }
+end
+
+function commands.status()
+  local queued = call('LLEN', CONTINUED)
+  for _, list in ipairs(lists_of(ROLLOUTS)) do queued = queued + call('LLEN', list) end
+  return { call('HGET', STATE, 'json'), call('HGETALL', CONFIG), call('EXISTS', LEADER), call('HVALS', WORKERS),
+    call('ZRANGEBYSCORE', LEASES, '-inf', now()), queued, call('LLEN', CONTROL), call('HGETALL', METRICS) }
+end
+
+return commands[ARGV[1]](cjson.decode(ARGV[2]), ARGV[3], ARGV[4], ARGV[5])

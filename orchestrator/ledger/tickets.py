@@ -1,0 +1,181 @@
+"""The life of a task in Redis. lua/tickets.lua holds the transitions."""
+
+import json
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.errors import Conflict, DeadlineExceeded, InvalidRequest, Overloaded, RolloutFailed
+from orchestrator.ledger import records
+from orchestrator.ledger.connection import Connection, run_script
+from orchestrator.ledger.envelope import Envelope
+from orchestrator.operations import GENERATE, queue_for
+from orchestrator.rollouts import Rollout
+from orchestrator.samples import Sample, assemble, decode_chunks
+
+COORDINATOR = "coordinator"
+BATCH = 200
+"""Tickets per script call. Redis does nothing else meanwhile, so long lists go in parts."""
+
+Observations = Sequence[tuple[str, float]]
+
+
+class ClaimLost(Exception):
+    """The task was closed or given to another holder, who will see to its ending."""
+
+
+@dataclass(frozen=True)
+class Claim:
+    """The right to write for one task, and what earlier holders left behind."""
+
+    envelope: Envelope
+    token: str
+    order: int
+    closed: bool
+    effect: dict[str, Any] | None
+    suspect: bool
+    crowded: bool
+    """Another worker with room has less to do than this one."""
+    log: list[str]
+
+    @property
+    def id(self) -> str:
+        return self.envelope.id
+
+    def proof(self) -> dict[str, Any]:
+        return {"id": self.id, "claim": self.token}
+
+
+def accept(client: Any, envelope: Envelope, *, bounded: bool) -> None:
+    """Create the record and enqueue the message. A task id that is already known is left as it is."""
+    answer = run_script(client, "accept", envelope.ticket() | {"bounded": bounded}, *envelope.blobs())
+    if answer == b"full":
+        raise Overloaded(f"the {queue_for(envelope.name)} queue is full; try again shortly")
+    if answer == b"different":
+        raise Conflict("this idempotency key or task id was used for a different request")
+
+
+def rollout_result(rollout: Rollout, samples: list[Sample]) -> dict[str, Any]:
+    result = {"prompt_token_ids": rollout.prompt_token_ids, "samples": [sample.to_json() for sample in samples]}
+    return result if rollout.prompt_logprobs is None else result | {"prompt_logprobs": samples[0].prompt_scores}
+
+
+def _closed_outcome(envelope: Envelope, reason: str, log: list[str]) -> object:
+    try:
+        arguments = envelope.arguments()
+    except InvalidRequest as error:
+        return error
+    if reason == "poisoned":
+        return RolloutFailed("engines kept dying while they ran this rollout alone; the workers' logs have the cause")
+    if envelope.name != GENERATE:
+        return DeadlineExceeded(f"{envelope.name} timed out after {arguments.timeout:g} s and did not take effect")
+    samples = assemble(arguments.n, decode_chunks(log))
+    for sample in samples:
+        if sample.finish_reason is None:
+            sample.finish_reason, sample.stop_reason = "abort", "timeout" if reason == "timeout" else None
+    return rollout_result(arguments, samples)
+
+
+def _batches(items: Sequence[Any]) -> Iterator[Sequence[Any]]:
+    return (items[start : start + BATCH] for start in range(0, len(items), BATCH))
+
+
+class Tickets:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def claim(self, envelope: Envelope, holder: str, *, term: str | None = None, sequences: int = 0) -> Claim | str:
+        """Take a message that was just popped, or say why not: it was `dropped` as a duplicate or `returned`."""
+        token = uuid.uuid4().hex
+        request = envelope.ticket() | {"holder": holder, "term": term, "claim": token, "sequences": sequences}
+        answer, *ticket = self._connection.call("claim", request, *envelope.blobs())
+        if answer != "granted":
+            return str(answer)
+        order, closed, effect, suspect, crowded, log = ticket
+        effect = json.loads(effect) if effect else None
+        return Claim(envelope, token, int(order), bool(closed), effect, bool(suspect), bool(crowded), log)
+
+    def finish(self, claim: Claim, outcome: object, observations: Observations = ()) -> records.Record:
+        """Store a result or an exception. Returns the record that stands, which may be an earlier one."""
+        record = records.ending(claim.id, outcome)
+        request = claim.proof() | {"terminal": True, "observations": observations}
+        answer = self._connection.call("finish", request, record)
+        standing = json.loads(record) if answer == "stored" else self.record(claim.id) if answer == "kept" else None
+        if standing is None:
+            raise ClaimLost
+        return standing
+
+    def store(self, task_id: str, record: str, *, terminal: bool) -> None:
+        """Write a record for somebody who holds no claim, such as a caller who revokes."""
+        self._connection.call("finish", {"id": task_id, "terminal": terminal}, record)
+
+    def release(self, claim: Claim) -> None:
+        self._connection.call("release", claim.proof())
+
+    def record(self, task_id: str) -> records.Record | None:
+        text = self._connection.run(lambda client: client.get(records.key(task_id)))
+        return json.loads(text) if text else None
+
+    def log(self, task_id: str) -> list[str]:
+        log: list[str] = self._connection.run(lambda client: client.lrange(f"regatta:log:{task_id}", 0, -1))
+        return log
+
+    def delivered(self, task_id: str, ttl: int) -> None:
+        self._connection.call("delivered", {"id": task_id, "ttl": ttl})
+
+    def abort(self, ids: Sequence[str], *, aliases: bool = False) -> tuple[list[str], int]:
+        """End rollouts with the tokens that they have saved. Returns their ids, and how many had begun."""
+        answers = [self._connection.call("abort", {"ids": batch, "aliases": aliases}) for batch in _batches(ids)]
+        closed = [task_id for batch, _ in answers for task_id in batch]
+        self.settle(closed)
+        return closed, sum(begun for _, begun in answers)
+
+    def abort_strays(self) -> list[str]:
+        """End the queued rollouts from stock Celery apps, which have no ticket yet."""
+        strays = [(name, raw, Envelope.open(raw)) for name, raw in self._connection.call("strays")]
+        closed = [task.id for name, raw, task in strays if task and self._adopt(name, raw, task, "abort")]
+        self.settle(closed)
+        return closed
+
+    def reroute(self, queue: str) -> None:
+        """Move Regatta's tasks out of a queue that none of its consumers reads."""
+        for raw in reversed(self._connection.run(lambda client: client.lrange(queue, -BATCH, -1))):
+            if envelope := Envelope.open(raw):
+                self._adopt(queue, raw, envelope, None)
+
+    def _adopt(self, queue: str, raw: str, envelope: Envelope, reason: str | None) -> bool:
+        request = envelope.ticket() | {"list": queue, "reason": reason}
+        return bool(self._connection.call("adopt", request, *envelope.blobs(), raw))
+
+    def open_rollouts(self, before: int) -> tuple[list[str], list[str]]:
+        """Those accepted before a place in the order, and those that have begun."""
+        earlier, begun = self._connection.call("open_rollouts", {"before": before})
+        return earlier, begun
+
+    def expire(self, task_id: str | None = None) -> None:
+        """End one task, or any, that is past its deadline and has not taken effect."""
+        self.settle(self._connection.call("expire", {"id": task_id}))
+
+    def settle(self, ids: Sequence[str]) -> None:
+        """Write the records of closed tasks. Anybody may: the outcome follows from the ticket alone."""
+        for batch in _batches(ids):
+            endings = {}
+            for reason, message, log in self._connection.call("read_closed", {"ids": batch}):
+                envelope = Envelope(json.loads(message))
+                endings[envelope.id] = records.ending(envelope.id, _closed_outcome(envelope, reason, log))
+            self._store_all(endings)
+
+    def _store_all(self, endings: dict[str, str]) -> None:
+        def store(client: Any) -> None:
+            pipeline = client.pipeline(transaction=False)
+            for task_id, record in endings.items():
+                run_script(pipeline, "finish", {"id": task_id, "terminal": True}, record)
+            pipeline.execute()
+
+        self._connection.run(store)
+
+    def resend_lost(self, missed: list[str], *, at_once: bool = False) -> list[str]:
+        """Returns the tickets whose message it missed for the first time, to be passed to the next call."""
+        missing: list[str] = self._connection.call("resend_lost", {"missed": missed, "at_once": at_once})
+        return missing

@@ -1,0 +1,47 @@
+"""The real engine, with faults that a test switches on by making files in the folder $STEERING."""
+
+import os
+import time
+from pathlib import Path
+
+from orchestrator.errors import InvalidCheckpoint
+from tests.stack import POISON
+from workers.engine import Engine
+
+
+def _is_on(switch):
+    return (Path(os.environ["STEERING"]) / switch).exists()
+
+
+def _hold_while(switch):
+    while _is_on(switch):
+        time.sleep(0.01)
+
+
+class SteeredEngine(Engine):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self._poisoned = set()
+
+    def load(self, folder):
+        _hold_while("hold_load")
+        if _is_on("refuse_load"):
+            raise InvalidCheckpoint("this worker was told to refuse")
+        return super().load(folder)
+
+    def add(self, rollout_id, rollout, saved=()):
+        if rollout.cache_salt == POISON:
+            self._poisoned.add(rollout_id)
+        super().add(rollout_id, rollout, saved)
+
+    def drop(self, rollout_id):
+        self._poisoned.discard(rollout_id)
+        super().drop(rollout_id)
+
+    def step(self):
+        _hold_while("hold_step")
+        if self._poisoned or _is_on("raise"):
+            raise RuntimeError("this engine was told to raise")
+        if _is_on("slow"):
+            time.sleep(0.02)
+        return super().step()

@@ -1,0 +1,47 @@
+"""The engine process: `python -m workers.process FD`, where FD is a socket to its consumer."""
+
+import logging
+import os
+import pkgutil
+import signal
+import sys
+from multiprocessing.connection import Connection
+
+from orchestrator.errors import RegattaError
+from orchestrator.logs import configure_logging
+from workers.loop import EngineLoop
+from workers.messages import Failed, Launch, Limits
+from workers.presence import Presence
+from workers.source import open_source
+
+logger = logging.getLogger("workers.engine")
+
+
+def _serve(launch: Launch, pipe: Connection) -> None:
+    presence = Presence(launch, pipe)
+    engine_class = pkgutil.resolve_name(launch.worker.engine)
+    signal.signal(signal.SIGTERM, lambda *_: presence.leave())  # After the import, in which Paddle sets its own.
+    source = open_source(launch, presence.await_state())
+    engine = engine_class(launch.engine, source.base)
+    pipe.send(Limits(source.vocab_size, engine.max_model_len, (source.base / "tokenizer.json").exists()))
+    EngineLoop(engine, source, presence, pipe, launch.engine).run()
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the consumer too, which then hangs up.
+    configure_logging("engine")
+    pipe: Connection = Connection(int(sys.argv[1]))
+    try:
+        _serve(pipe.recv(), pipe)
+    except (EOFError, ConnectionError):
+        os._exit(0)  # The consumer has gone.
+    except RegattaError as error:
+        pipe.send(Failed(str(error)))
+    except Exception:
+        logger.exception("the engine failed")
+    finally:
+        os._exit(1)  # A plain exit would wait for a thread that is loading weights.
+
+
+if __name__ == "__main__":
+    main()
