@@ -10,7 +10,7 @@ Ending = tuple[FinishReason | None, StopReason]
 
 
 class StopStrings:
-    """Watches one sample's text. Special tokens count as the tokenizer's stream renders them."""
+    """Watches one sample's text, in which special tokens do not appear."""
 
     def __init__(self, strings: list[str], tokenizer: Tokenizer, earlier: Iterable[int]) -> None:
         self._strings = strings

@@ -102,7 +102,14 @@ def test_avx2_tiles():
     assert "2 passed" in child.stdout, child.stdout + child.stderr
 
 
-def test_a_second_process_finds_the_compiled_kernels():
+def test_a_second_process_finds_the_compiled_kernels_and_keeps_its_logger_and_signals():
     program.Team(1)
-    code = "from workers.model.kernels.cpu import program; print(len(program.compiled().stats.cache_hits))"
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2], text=True) == "1\n"
+    code = """
+import logging, signal
+signal.signal(signal.SIGTERM, lambda *_: print("terminated"))
+from workers.model.kernels.cpu import program
+print(len(program.compiled().stats.cache_hits), logging.root.handlers)
+signal.raise_signal(signal.SIGTERM)
+"""
+    output = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2], text=True)
+    assert output == "1 []\nterminated\n"

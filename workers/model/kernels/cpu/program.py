@@ -54,9 +54,11 @@ class Team:
         jobs = np.array(program.words, np.int64).reshape(-1, _JOB_SIZE)
         counters = np.zeros((len(jobs), (self.size + 1) * _LINE), np.int64)
         # No one waits for a helper. One that starts late finds every task taken and touches only these two arrays.
-        for thread in range(1, self.size):
-            self._helpers.submit(self._work, jobs, counters, thread, self.size, scratch + thread * scratch_bytes)
-        self._work(jobs, counters, 0, self.size, scratch)
+        try:
+            for thread in range(1, self.size):
+                self._helpers.submit(self._work, jobs, counters, thread, self.size, scratch + thread * scratch_bytes)
+        finally:  # even after an interrupt, the program must end before the memory that it points to is freed
+            self._work(jobs, counters, 0, self.size, scratch)
 
 
 @kernel
@@ -99,7 +101,7 @@ def compiled() -> Callable[..., None]:
                     task = first + fetch_add(counters, share * _LINE, 1)
                     if task >= end:
                         break
-                    _perform(job, task, floats(scratch))
+                    _perform(int(job), task, floats(scratch))
                     done += 1
                 if done:
                     fetch_add(counters, finished, done)

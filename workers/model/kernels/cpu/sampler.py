@@ -172,10 +172,10 @@ def choose(task: int, scratch: Floats, requests: int, results: int, all_logits: 
         amount = floats(int(request[AMOUNTS]))[entry]
         scores[penalised] = (score / repetition if score > 0 else score * repetition) - amount
 
-    scale, floor, peak, total = request[INVERSE_TEMPERATURE], _LOWEST, np.float64(_peak(scores, size)), 1.0
+    scale, floor, peak, total = request[INVERSE_TEMPERATURE], _LOWEST, _peak(scores, size), 1.0
     if scale:
         if request[MIN_P]:
-            floor = np.float32(max(floor, peak + math.log(request[MIN_P]) / scale))
+            floor = float(np.float32(max(floor, peak + math.log(request[MIN_P]) / scale)))
         if request[TOP_K]:
             for k in range(0, size, LANES):
                 store(weights, k, splat(1.0))
