@@ -21,7 +21,7 @@ def _serve(launch: Launch, pipe: Connection) -> None:
     presence = Presence(launch, pipe)
     engine_class = pkgutil.resolve_name(launch.worker.engine)
     signal.signal(signal.SIGTERM, lambda *_: presence.leave())  # After the import, in which Paddle sets its own.
-    source = open_source(launch, presence.await_state())
+    source = open_source(launch.connection, presence.fleet, presence.await_state())
     engine = engine_class(launch.engine, source.base)
     pipe.send(Limits(source.vocab_size, engine.max_model_len, (source.base / "tokenizer.json").exists()))
     EngineLoop(engine, source, presence, pipe, launch.engine).run()

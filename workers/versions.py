@@ -103,15 +103,19 @@ class Versions:
                 logger.warning("task %s: cannot stage its weights: %s", staging.operation, _cause(error))
 
     def _start(self, version: Version, attempt: str | None, *, verify: bool) -> _Load:
-        def load() -> "Weights":
-            with self._source.folder(version, verify=verify) as folder:
+        def wanted() -> bool:
+            return self._load is load
+
+        def read() -> "Weights":
+            with self._source.folder(version, verify=verify, committed=attempt is None, wanted=wanted) as folder:
                 return self._engine.load(folder)
 
         if self._load:
             self._load.weights.cancel()
-        self._load = _Load(version, attempt, time.monotonic(), self._loader.submit(load))
-        self._load.weights.add_done_callback(lambda _: self._on_loaded())
-        return self._load
+        load = self._load = _Load(version, attempt, time.monotonic(), Future())
+        load.weights = self._loader.submit(read)  # Only now, because `wanted` may be asked at once.
+        load.weights.add_done_callback(lambda _: self._on_loaded())
+        return load
 
 
 def _has_failed(load: _Load) -> bool:

@@ -82,3 +82,4 @@ class Janitor:
             if record is None or record["status"] in TERMINAL:
                 self._updates.withdraw(state.staging.attempt)
         self._updates.prune()
+        self._updates.uploads.sweep(state.commit)

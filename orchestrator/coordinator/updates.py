@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.coordinator.leader import Leader
+from orchestrator.coordinator.spent_uploads import SpentUploads
 from orchestrator.errors import Conflict, DeadlineExceeded, InvalidRequest, NotFound, UpdateRefused
 from orchestrator.ledger.history import History
 from orchestrator.ledger.tickets import Claim, ClaimLost
@@ -26,6 +27,7 @@ class Updates:
     def __init__(self, leader: Leader, history: History) -> None:
         self._leader = leader
         self._history = history
+        self.uploads = SpentUploads(leader.store.root, leader.fleet, history)
 
     def update(self, claim: Claim, request: UpdateWeights) -> Result:
         if claim.effect is not None:

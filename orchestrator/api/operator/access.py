@@ -1,0 +1,116 @@
+"""Who may use the API."""
+
+import hashlib
+import hmac
+import ipaddress
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from pydantic import SecretStr
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from orchestrator.api.context import Services
+from orchestrator.errors import InvalidRequest, StartupError, Unavailable
+from orchestrator.settings import ApiSettings, ConnectionSettings
+from orchestrator.transfers import check_key, is_loopback
+
+PUBLIC_PATHS = ("/", "/health")
+
+
+def check_start(connection: ConnectionSettings, settings: ApiSettings) -> None:
+    if connection.api_key is not None:
+        check_key(connection.api_key.get_secret_value())
+    elif not (is_loopback(settings.host) or settings.allow_open):
+        raise StartupError(
+            f"--host {settings.host} would let anyone who can reach it replace the weights; "
+            "set REGATTA_API_KEY, or pass --allow-open"
+        )
+
+
+def check_update(services: Services, arguments: Mapping[str, Any]) -> None:
+    """A caller from another host may not have the coordinator read any path that it likes. This may wait for Redis."""
+    if arguments.get("model_path") is None or is_loopback(services.settings.host):
+        return
+    model = services.client.fleet.snapshot().model
+    if model is None:
+        raise Unavailable("the fleet has not started: no coordinator has announced a model")
+    if model.weights_dir is None:
+        raise InvalidRequest(
+            "model_path: the API listens beyond loopback, so updates by path need the coordinator's --weights-dir; "
+            "set it, or upload the checkpoint",
+            "model_path",
+        )
+
+
+class _Refusal(NamedTuple):
+    status: int
+    code: str
+    message: str
+
+    def response(self) -> JSONResponse:
+        error = {"message": self.message, "type": "invalid_request_error", "param": None, "code": self.code}
+        return JSONResponse({"error": error}, self.status, {"WWW-Authenticate": "Bearer"} if self.status == 401 else {})
+
+
+_NO_KEY = _Refusal(401, "invalid_api_key", "this fleet needs its key, as the header `Authorization: Bearer <key>`")
+_OTHER_SITE = _Refusal(403, "cross_site", "pages of other sites may not use this fleet")
+_OTHER_HOST = _Refusal(403, "unknown_host", "without REGATTA_API_KEY, use localhost or an IP address as the host")
+
+
+class Guard:
+    """Plain ASGI, which leaves a request's body, its streamed reply and its disconnection untouched."""
+
+    def __init__(self, app: ASGIApp, key: SecretStr | None, host: str) -> None:
+        self._app = app
+        self._key_digest = None if key is None else _digest(key.get_secret_value())
+        self._host = host.lower()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = None if scope["type"] == "lifespan" else self._judge(scope)
+        await (refusal.response() if refusal else self._app)(scope, receive, send)
+
+    def _judge(self, scope: Scope) -> _Refusal | None:
+        headers = Headers(scope=scope)
+        if self._key_digest is None and self._may_be_rebound(headers):
+            return _OTHER_HOST
+        if scope["path"] in PUBLIC_PATHS and scope.get("method") in ("GET", "HEAD"):
+            return None
+        if self._key_digest is not None:
+            scheme, _, key = headers.get("authorization", "").partition(" ")
+            # Digests have one length, so the time taken does not give away the key's either.
+            if not (hmac.compare_digest(_digest(key.strip()), self._key_digest) and scheme.lower() == "bearer"):
+                return _NO_KEY
+        return _OTHER_SITE if _is_cross_site(headers) else None
+
+    def _may_be_rebound(self, headers: Headers) -> bool:
+        """A site can point its own name at this machine, and its pages then count as the API's own."""
+        try:
+            name = urlsplit(f"//{headers.get('host', 'localhost')}").hostname or ""
+        except ValueError:
+            return True
+        if name in ("localhost", self._host) or _is_address(name):
+            return False
+        # An open fleet goes by names that it cannot know. Browsers send Origin with every write; our page only reads.
+        return is_loopback(self._host) or "origin" in headers
+
+
+def _is_cross_site(headers: Headers) -> bool:
+    """Programs send neither header. Browsers send the first only to loopback and over HTTPS."""
+    if "sec-fetch-site" in headers:
+        return headers["sec-fetch-site"] not in ("same-origin", "none")
+    return "origin" in headers and headers["origin"].partition("://")[2].lower() != headers.get("host", "?").lower()
+
+
+def _is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode()).digest()

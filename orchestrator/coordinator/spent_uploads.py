@@ -1,0 +1,61 @@
+"""Removes the uploads that no update will read again."""
+
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from orchestrator.ledger.fleet import Fleet
+from orchestrator.ledger.history import History
+from orchestrator.operations import UPDATE_WEIGHTS
+from orchestrator.uploads import OPEN, Uploads
+
+STALE = 3600.0
+"""Seconds after which an upload goes if no update has named it, or nothing more of it has arrived."""
+RETRY_WINDOW = {"SUCCESS": 60.0, "FAILURE": 600.0, "REVOKED": 600.0}
+"""Seconds for which an upload outlives its update, so that a trainer can send that again."""
+_INTERVAL = 5.0
+_WHOLE_HISTORY = 1000
+
+
+class SpentUploads:
+    def __init__(self, store_root: Path, fleet: Fleet, history: History) -> None:
+        self._root = Uploads(store_root).root
+        self._fleet = fleet
+        self._history = history
+        self._looked: tuple[float, int] = (0.0, -1)
+
+    def sweep(self, commit: int) -> None:
+        """Reads the history after a commit, and otherwise only every few seconds."""
+        if commit == self._looked[1] and time.monotonic() - self._looked[0] < _INTERVAL:
+            return
+        folders = [path for path in self._root.glob("*") if path.is_dir()]
+        if not folders:
+            return
+        fleet = self._fleet.snapshot()
+        if fleet.state is None or fleet.queued_operations:
+            return  # A task from a stock Celery app is not in the history until it has been taken from the queue.
+        self._looked = time.monotonic(), commit
+        operations = self._history.recent(_WHOLE_HISTORY)
+        for folder in folders:
+            with suppress(FileNotFoundError):  # The API has just finished or dropped it.
+                if is_spent(folder, operations, updating=fleet.state.staging is not None, now=time.time()):
+                    shutil.rmtree(folder)
+
+
+def is_spent(folder: Path, operations: list[dict[str, Any]], *, updating: bool, now: float) -> bool:
+    """`operations` is the history, newest first."""
+    if folder.suffix == OPEN:
+        return now - max(path.stat().st_mtime for path in (folder, *folder.iterdir())) > STALE
+    uses = [operation for operation in operations if operation["arguments"].get("upload") == folder.name]
+    if not uses:
+        # While an update runs, another may have waited behind it for so long that the history has lost its line.
+        return not updating and now - folder.stat().st_mtime > STALE
+    if any(use["state"] not in RETRY_WINDOW for use in uses):
+        return False
+    last = uses[0]
+    later = operations[: operations.index(last)]
+    if last["state"] == "SUCCESS" and any(other["name"] == UPDATE_WEIGHTS and other["took_effect"] for other in later):
+        return True
+    return bool(now - (last["ended_at"] or last["accepted_at"]) > RETRY_WINDOW[last["state"]])
