@@ -1,21 +1,38 @@
 """Puts the routes together."""
 
-from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
-from orchestrator.api import health, operator
+from orchestrator.api import completions, control, health, operator
 from orchestrator.api.context import Services
+from orchestrator.api.replies import openai_error, reply
 from orchestrator.errors import RegattaError
+
+_CLIENT_CLOSED = 499
 
 
 def create_api(services: Services) -> FastAPI:
-    app = FastAPI(title="Regatta", docs_url=None, redoc_url=None)
+    app = FastAPI(title="Regatta", openapi_url=None)
     app.state.services = services
 
     @app.exception_handler(RegattaError)
-    async def refuse(_: Request, error: RegattaError) -> JSONResponse:
-        return JSONResponse({"error": {"message": error.message, "param": error.field}}, error.http_status)
+    async def refuse(_: Request, error: RegattaError) -> Response:
+        return reply(openai_error(error), error.http_status)
 
-    app.include_router(health.router)
+    @app.exception_handler(HTTPException)
+    async def refuse_route(request: Request, error: HTTPException) -> Response:
+        refusal = RegattaError(f"{request.method} {request.url.path}: {error.detail}")
+        refusal.http_status = error.status_code
+        response = await refuse(request, refusal)
+        response.headers.update(error.headers or {})
+        return response
+
+    @app.exception_handler(ClientDisconnect)
+    async def answer_nobody(*_: object) -> Response:
+        return Response(status_code=_CLIENT_CLOSED)
+
+    for routes in (completions, control, health):
+        app.include_router(routes.router)
     operator.install(app, services)
     return app

@@ -1,10 +1,12 @@
 """What every route works with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from fastapi import Depends, Request
 
+from orchestrator.api.lanes import Lanes
+from orchestrator.api.waits import Waits
 from orchestrator.client import Client
 from orchestrator.settings import ApiSettings, ConnectionSettings
 
@@ -15,6 +17,8 @@ class Services:
     """Its calls block, so a coroutine makes them on a thread. Only handles are awaited."""
     settings: ApiSettings
     connection: ConnectionSettings
+    lanes: Lanes = field(default_factory=Lanes)
+    waits: Waits = field(default_factory=Waits)
 
 
 async def _services(request: Request) -> Services:

@@ -1,25 +1,52 @@
-"""Whether the fleet works, and what it is doing."""
+"""Whether the fleet works, what it is doing and what it serves."""
 
-from typing import Any
+import time
 
-from fastapi import APIRouter
-from fastapi.responses import JSONResponse
+from fastapi import APIRouter, Response
 
+from orchestrator.api.bodies import Json
 from orchestrator.api.context import Context
+from orchestrator.api.fields import check_model
+from orchestrator.api.operating import fleet_status
+from orchestrator.api.replies import reply
 from orchestrator.errors import RegattaError
 
 router = APIRouter()
 
+_STARTED = int(time.time())
 
-@router.get("/health")
-def health(services: Context) -> JSONResponse:
+
+@router.api_route("/health", methods=["GET", "HEAD"])
+async def health(services: Context) -> Response:
     try:
-        cause = services.client.fleet.snapshot().ailment()
+        cause = (await services.lanes.control.run(services.client.fleet.snapshot)).ailment()
     except RegattaError as error:
         cause = error.message
-    return JSONResponse({"status": "unhealthy", "cause": cause}, 503) if cause else JSONResponse({"status": "ok"})
+    return reply({"status": "unhealthy", "cause": cause}, 503) if cause else reply({"status": "ok"})
 
 
 @router.get("/v1/status")
-def status(services: Context) -> dict[str, Any]:
-    return services.client.status()
+async def status(services: Context) -> Response:
+    return reply(await fleet_status(services))
+
+
+def _model_card(status: Json) -> Json:
+    return {
+        "id": status["model"],
+        "object": "model",
+        "created": _STARTED,
+        "owned_by": "regatta",
+        "max_model_len": status["max_model_len"],
+    }
+
+
+@router.get("/v1/models")
+async def models(services: Context) -> Response:
+    return reply({"object": "list", "data": [_model_card(await fleet_status(services))]})
+
+
+@router.get("/v1/models/{name:path}")
+async def model(name: str, services: Context) -> Response:
+    status = await fleet_status(services)
+    check_model(name, status["model"])
+    return reply(_model_card(status))

@@ -1,0 +1,39 @@
+"""Runs a control operation for any dialect. The operation goes on whether or not its caller stays."""
+
+from fastapi import Request
+
+from orchestrator import operations
+from orchestrator.api import operator
+from orchestrator.api.bodies import Json
+from orchestrator.api.context import Services
+from orchestrator.client import Handle
+from orchestrator.errors import Unavailable
+
+
+async def begin(request: Request, services: Services, task: str, arguments: Json) -> Handle:
+    key = request.headers.get("idempotency-key") or None
+
+    def submit() -> Handle:
+        if task == operations.UPDATE_WEIGHTS:
+            operator.check_update(services, arguments)
+        return services.client.submit(task, arguments, idempotency_key=key)
+
+    return await services.lanes.control.run(submit)
+
+
+async def outcome(request: Request, services: Services, handle: Handle) -> Json:
+    try:
+        async with services.waits.interruptible(request.receive):
+            return await handle
+    except Unavailable as error:
+        if services.waits.stopping:
+            raise Unavailable(f"{error}; operation {handle.id} goes on, and /v1/operations has its outcome") from None
+        raise
+
+
+async def operate(request: Request, services: Services, task: str, **arguments: object) -> Json:
+    return await outcome(request, services, await begin(request, services, task, arguments))
+
+
+async def fleet_status(services: Services) -> Json:
+    return await services.lanes.control.run(services.client.status)

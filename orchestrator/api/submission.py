@@ -1,0 +1,110 @@
+"""The rollouts of one request, from checking them to letting go of them."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from orchestrator import operations
+from orchestrator.api.bodies import Json
+from orchestrator.api.context import Services
+from orchestrator.client import Handle
+from orchestrator.errors import Unavailable
+from orchestrator.ledger import records
+from orchestrator.rollouts import Rollout
+from orchestrator.samples import Chunk
+
+_RETRY_INTERVAL = 0.2
+_CANCEL_PATIENCE = 60.0
+
+logger = logging.getLogger(__name__)
+
+
+class Progress(NamedTuple):
+    """News of one prompt: chunks that were saved, or its rollout's result."""
+
+    prompt: int
+    chunks: list[Chunk]
+    result: Json | None = None
+
+
+class Submission:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._handles: list[Handle] = []
+        self._watches: list[Future[records.Record]] = []
+        self._ended: set[int] = set()
+        self._released = False
+        self._loop = asyncio.get_running_loop()
+        self._news: asyncio.Queue[tuple[int, list[Chunk] | Future[records.Record]]] = asyncio.Queue()
+
+    def submit(self, rollouts: Sequence[Rollout], aliases: Sequence[str], *, stream: bool) -> None:
+        """Blocks. Nothing is enqueued unless every rollout can run."""
+        client = self._services.client
+        for rollout in rollouts:
+            client.check(rollout)
+        for prompt, (rollout, alias) in enumerate(zip(rollouts, aliases, strict=True)):
+            if self._released:
+                return
+            handle = client.submit(
+                operations.GENERATE, rollout.model_dump(exclude_unset=True), alias=alias, stream=stream
+            )
+            self._handles.append(handle)
+            tell = partial(self._tell, prompt)
+            self._watches.append(handle.watch(tell if stream else None))
+            self._watches[-1].add_done_callback(tell)
+
+    def _tell(self, prompt: int, news: list[Chunk] | Future[records.Record]) -> None:
+        if not self._released:
+            with suppress(RuntimeError):  # The event loop has closed since that check.
+                self._loop.call_soon_threadsafe(self._news.put_nowait, (prompt, news))
+
+    async def progress(self) -> AsyncIterator[Progress]:
+        """Until every rollout has ended. The first to fail raises its error."""
+        while len(self._ended) < len(self._handles):
+            prompt, news = await self._news.get()
+            if isinstance(news, list):
+                yield Progress(prompt, news)
+            else:
+                result = records.unpack(news.result())
+                self._ended.add(prompt)
+                yield Progress(prompt, [], result)
+
+    async def results(self) -> list[Json]:
+        ended = {news.prompt: news.result async for news in self.progress() if news.result}
+        return [ended[prompt] for prompt in range(len(ended))]
+
+    def release(self, after: Future[Any]) -> None:
+        """Cancel what has not ended and discard the rest, as soon as the call that submits is over."""
+        self._released = True
+        after.add_done_callback(lambda _: self._services.lanes.cleanup.start(self._let_go, time.monotonic()))
+
+    def _let_go(self, since: float) -> None:
+        for watch in self._watches:
+            watch.cancel()
+        for prompt, handle in enumerate(self._handles):
+            if prompt not in self._ended and not self._cancel(handle, since + _CANCEL_PATIENCE):
+                logger.warning("rollout %s lost its caller, but goes on: Redis is unavailable", handle.id)
+                return
+        with suppress(Unavailable):  # The records expire by themselves, only later.
+            for handle in self._handles:
+                if not self._services.waits.stopping:
+                    handle.discard()
+
+    def _cancel(self, handle: Handle, deadline: float) -> bool:
+        """A rollout outlives a restart of Redis, so the wish to end it has to as well."""
+        while True:
+            try:
+                handle.cancel()
+            except Unavailable:
+                if self._services.waits.stopping:
+                    raise  # The lane then skips the calls behind this one, and the process exits.
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(_RETRY_INTERVAL)
+            else:
+                return True
