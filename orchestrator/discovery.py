@@ -1,14 +1,21 @@
 """How a process finds the fleet's Redis."""
 
+from contextlib import suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from orchestrator.errors import StartupError
-from orchestrator.settings import ConnectionSettings
+from orchestrator.settings import ConnectionSettings, PublishedSettings
 
 
 def private_url_file(data_dir: Path) -> Path:
     """Where `regatta up` leaves the URL of the Redis that it started, readable by its user alone."""
     return data_dir / "redis" / "url"
+
+
+def api_url_file(data_dir: Path) -> Path:
+    """Where `regatta up` keeps the address of its API while it runs."""
+    return data_dir / "api-url"
 
 
 def find_redis_url(settings: ConnectionSettings | None = None) -> str:
@@ -21,3 +28,19 @@ def find_redis_url(settings: ConnectionSettings | None = None) -> str:
         raise StartupError(
             f"no fleet has run in {settings.data_dir}: start one with `regatta up`, or set REGATTA_REDIS_URL"
         ) from None
+
+
+def trainer_environment(settings: ConnectionSettings, published: PublishedSettings) -> dict[str, str]:
+    """The variables with which a client finds this fleet and is let in."""
+    redis_url = find_redis_url(settings)
+    if published.published_redis:
+        parts = urlsplit(redis_url)
+        credentials, at, _ = parts.netloc.rpartition("@")
+        redis_url = parts._replace(netloc=credentials + at + published.published_redis).geturl()
+    api_url = published.published_api or settings.api_url
+    if api_url is None:
+        with suppress(OSError):
+            api_url = api_url_file(settings.data_dir).read_text().strip()
+    api_key = settings.api_key.get_secret_value() if settings.api_key else None
+    found = {"REGATTA_REDIS_URL": redis_url, "REGATTA_API_URL": api_url, "REGATTA_API_KEY": api_key}
+    return {name: value for name, value in found.items() if value}

@@ -1,5 +1,6 @@
 """Every setting. Each is a flag (`--max-num-seqs`) and an environment variable (`REGATTA_MAX_NUM_SEQS`)."""
 
+import os
 from pathlib import Path
 from typing import Literal
 
@@ -12,7 +13,12 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class _Section(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="REGATTA_", env_ignore_empty=True, frozen=True)
+    model_config = SettingsConfigDict(
+        env_prefix="REGATTA_",
+        env_ignore_empty=True,
+        frozen=True,
+        secrets_dir=os.environ.get("REGATTA_SECRETS_DIR") or None,
+    )
 
 
 class EngineSettings(_Section):
@@ -24,6 +30,10 @@ class EngineSettings(_Section):
         default="auto", description="Type of the weights in memory. auto never rounds the checkpoint's."
     )
     threads: int | None = Field(default=None, ge=1, description="Compute threads per engine. Default: every core.")
+    cpu_share: float = Field(default=1, gt=0, le=1, description="Part of the cores to use when --threads is not set.")
+    memory_share: float = Field(
+        default=1, gt=0, le=1, description="Part of the default KV pool to take, on a device that workers share."
+    )
     max_num_seqs: int = Field(default=64, ge=1, description="Most sequences that one engine runs at once.")
     max_model_len: int | None = Field(
         default=None, ge=2, description="Longest prompt plus output. Default: the model's, or what the KV pool holds."
@@ -76,18 +86,31 @@ class WorkerSettings(_Section):
     )
 
 
-class ApiSettings(_Section):
+class ListenSettings(_Section):
     host: str = Field(default="127.0.0.1", description="Address that the API and Flower listen on.")
-    port: int = Field(default=8000, ge=1, le=65_535, description="Port of the API.")
     allow_open: bool = Field(default=False, description="Listen beyond loopback even without --api-key.")
+
+
+class ApiSettings(ListenSettings):
+    port: int = Field(default=8000, ge=1, le=65_535, description="Port of the API.")
     max_body_bytes: int = Field(default=16 * 2**20, ge=1024, description="Largest JSON request.")
     max_prompts: int = Field(default=256, ge=1, description="Most prompts in one completion request.")
 
 
 class FlowerSettings(_Section):
     flower_port: int = Field(default=5555, ge=1, le=65_535, description="Port of Flower.")
+    flower_max_tasks: int = Field(default=10_000, ge=1, description="Most recent tasks that Flower remembers.")
 
 
 class UpSettings(_Section):
     workers: int = Field(default=1, ge=1, description="Model replicas to run.")
     no_flower: bool = Field(default=False, description="Do not start Flower.")
+
+
+class PublishedSettings(_Section):
+    published_redis: str | None = Field(
+        default=None, description="host:port at which trainers reach Redis, if that differs from --redis-url."
+    )
+    published_api: str | None = Field(
+        default=None, pattern=r"^https?://", description="URL at which trainers reach the API. Default: --api-url."
+    )

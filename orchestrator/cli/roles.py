@@ -2,14 +2,15 @@
 
 import importlib
 import importlib.util
+import os
+import shlex
 import signal
-import sys
 from types import ModuleType
 
 import click
 
 from orchestrator.cli.options import with_settings
-from orchestrator.discovery import find_redis_url
+from orchestrator.discovery import find_redis_url, trainer_environment
 from orchestrator.errors import StartupError
 from orchestrator.logs import configure_logging
 from orchestrator.settings import (
@@ -18,6 +19,8 @@ from orchestrator.settings import (
     CoordinatorSettings,
     EngineSettings,
     FlowerSettings,
+    ListenSettings,
+    PublishedSettings,
     UpSettings,
     WorkerSettings,
 )
@@ -34,8 +37,10 @@ def require(*extras: str, suggest: str) -> None:
 
 def _begin(role: str, module: str) -> ModuleType:
     """Import by name, so that the base install needs none of a role's packages."""
-    for number in (signal.SIGINT, signal.SIGTERM):  # Until the role sets its own, there is nothing to wind down.
-        signal.signal(number, lambda *_: sys.exit(0))
+    # Until the role sets its own handlers there is nothing to wind down. SystemExit would not do: an import or a
+    # finaliser can swallow it, and it waits for the threads of a download.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: os._exit(0))
     configure_logging(role)
     return importlib.import_module(module)
 
@@ -74,3 +79,19 @@ def worker(engine: EngineSettings, settings: WorkerSettings, connection: Connect
     """Run one model replica."""
     require("worker", suggest="worker")
     _begin("worker", "workers.consumer").run_worker(find_redis_url(connection), connection, settings, engine)
+
+
+@click.command()
+@with_settings(ListenSettings, FlowerSettings, ConnectionSettings)
+def flower(listen: ListenSettings, settings: FlowerSettings, connection: ConnectionSettings) -> None:
+    """Run Flower, a read-only view of the fleet's tasks and queues."""
+    require("flower", suggest="flower")
+    _begin("flower", "orchestrator.dashboard.main").run_flower(find_redis_url(connection), connection, listen, settings)
+
+
+@click.command(name="connection")
+@with_settings(ConnectionSettings, PublishedSettings)
+def print_connection(connection: ConnectionSettings, published: PublishedSettings) -> None:
+    """Print the settings that a trainer needs, secrets included, as shell commands."""
+    for name, value in trainer_environment(connection, published).items():
+        click.echo(f"export {name}={shlex.quote(value)}")

@@ -1,0 +1,1 @@
+"""`regatta up`: every role on one machine, as child processes."""

@@ -1,0 +1,48 @@
+"""Divides one machine among its workers."""
+
+import importlib.metadata
+import os
+import subprocess
+
+import psutil
+
+from orchestrator.errors import StartupError
+from orchestrator.settings import EngineSettings
+
+
+def find_gpus(engine: EngineSettings) -> list[str]:
+    """The GPUs that workers may be spread over. Asking Paddle would cost seconds."""
+    if engine.device not in ("auto", "gpu") or engine.kernels == "cpu":
+        return []
+    try:
+        importlib.metadata.version("paddlepaddle-gpu")
+        listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if listed is None:
+            query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+            listed = subprocess.check_output(query, text=True, timeout=30)
+    except (importlib.metadata.PackageNotFoundError, OSError, subprocess.SubprocessError):
+        return []
+    return [gpu for gpu in listed.replace(",", " ").split() if gpu != "-1"]
+
+
+def place(workers: int, engine: EngineSettings, gpus: list[str]) -> list[dict[str, str]]:
+    """What to add to the environment of each worker."""
+    devices = [gpus[index % len(gpus)] if gpus else None for index in range(workers)]
+    return [
+        {
+            "REGATTA_CPU_SHARE": str(engine.cpu_share / workers),
+            "REGATTA_MEMORY_SHARE": str(engine.memory_share / devices.count(device)),
+        }
+        | ({"CUDA_VISIBLE_DEVICES": device} if device else {})
+        for device in devices
+    ]
+
+
+def check_memory(workers: int, weight_bytes: int) -> None:
+    """An engine checks its own needs, but several that start together would all count the same free memory."""
+    needed, free = 2 * workers * weight_bytes, psutil.virtual_memory().available
+    if needed > free:
+        raise StartupError(
+            f"too little memory: {free >> 20:,} MiB is free, but {workers} workers need {needed >> 20:,} MiB "
+            "for two copies of the weights each; use fewer --workers"
+        )

@@ -1,0 +1,76 @@
+"""The Redis that `regatta up` starts when it is given none."""
+
+import os
+import secrets
+import shutil
+import socket
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from orchestrator.discovery import private_url_file
+from orchestrator.errors import StartupError
+from orchestrator.supervisor.child import Child
+
+# Below the ports that the system gives to outgoing connections, one of which could take it during a restart.
+_PORTS = range(20_000, 32_000)
+_CONFIGURATION = """\
+bind 127.0.0.1
+port {port}
+requirepass {password}
+appendonly yes
+save ""
+maxmemory-policy noeviction
+loglevel warning
+"""
+
+
+def find_server() -> str:
+    if server := shutil.which("redis-server") or shutil.which("valkey-server"):
+        return str(Path(server).absolute())
+    raise StartupError(
+        "there is no redis-server or valkey-server on PATH: install one (apt-get install redis-server, "
+        "brew install redis, or conda install -c conda-forge redis-server), or pass --redis-url"
+    )
+
+
+def last_url(data_dir: Path) -> str | None:
+    try:
+        return private_url_file(data_dir).read_text().strip()
+    except OSError:
+        return None
+
+
+def prepare(server: str, data_dir: Path) -> tuple[str, Child]:
+    """The URL and the process. The URL stays as it was if it can, so that a trainer outlives a restart."""
+    url_file = private_url_file(data_dir)
+    folder = url_file.parent
+    folder.mkdir(mode=0o700, exist_ok=True)
+    folder.chmod(0o700)
+    port = password = None
+    with suppress(ValueError):
+        last = urlsplit(last_url(data_dir) or "")
+        port, password = last.port, last.password
+    password = password or secrets.token_hex(24)
+    while port is None or not _is_free(port):
+        port = secrets.choice(_PORTS)
+    url = f"redis://:{password}@127.0.0.1:{port}/0"
+    _write_private(folder / "redis.conf", _CONFIGURATION.format(port=port, password=password))
+    _write_private(url_file, url + "\n")
+    # Redis refuses to start under a locale that is not installed.
+    return url, Child("Redis", [server, "./redis.conf"], os.environ | {"LC_ALL": "C"}, folder)
+
+
+def _is_free(port: int) -> bool:
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError:
+        return False
+    return True
+
+
+def _write_private(path: Path, text: str) -> None:
+    partial = path.with_suffix(".partial")
+    partial.touch(mode=0o600)
+    partial.write_text(text)
+    partial.replace(path)

@@ -1,0 +1,77 @@
+"""Ends the supervisor's children if the supervisor is killed.
+
+It is a process of its own, run as a script so that it starts at once. It reads `+PID` and `-PID` lines about process
+groups, and the end of its input means that the supervisor has gone.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from typing import IO
+
+GRACE = 5.0
+
+
+def signal_group(group: int, number: int) -> bool:
+    """False if nothing is left of the group."""
+    try:
+        os.killpg(group, number)
+    except (ProcessLookupError, PermissionError):  # The second is what macOS says of a group of zombies.
+        return False
+    return True
+
+
+class Warden:
+    def __init__(self, lock: IO[str]) -> None:
+        """The warden holds `lock` until the last child has gone."""
+        self._process = subprocess.Popen(
+            [sys.executable, "-I", "-S", __file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            bufsize=0,
+            pass_fds=[lock.fileno()],
+            start_new_session=True,
+        )
+
+    def watch(self, group: int) -> None:
+        self._tell(f"+{group}\n")
+
+    def release(self, group: int) -> None:
+        self._tell(f"-{group}\n")
+
+    def close(self) -> None:
+        self._process.communicate()
+
+    def _tell(self, line: str) -> None:
+        if self._process.stdin:
+            with suppress(BrokenPipeError):  # A fleet without a warden still works.
+                self._process.stdin.write(line.encode())
+
+
+def _end(groups: list[int]) -> None:
+    deadline = time.monotonic() + GRACE
+    for group in groups:
+        signal_group(group, signal.SIGTERM)
+    while (groups := [group for group in groups if signal_group(group, 0)]) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    for group in groups:
+        signal_group(group, signal.SIGKILL)
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):  # A service manager sends these to every process.
+        signal.signal(number, signal.SIG_IGN)
+    groups: list[int] = []
+    for line in sys.stdin:
+        group = int(line)
+        groups.append(group) if group > 0 else groups.remove(-group)
+    # The first is Redis, unless that has been restarted. The others need it to give back their leases.
+    _end(groups[1:])
+    _end(groups[:1])
+
+
+if __name__ == "__main__":
+    main()
