@@ -1,1 +1,35 @@
-"""Everything that runs without a model: the client, the coordinator, the API and the command line."""
+"""Everything that runs without a model: the client, the coordinator, the API and the command line.
+
+A trainer imports the names below from here. They load on first use, so that the other roles do not pay for them.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from orchestrator.client.batch import Batch, pad
+    from orchestrator.client.handle import Handle
+    from orchestrator.client.shapes import RolloutResult, SampleResult, Sampling, UpdateResult
+    from orchestrator.client.stream import RolloutStream
+    from orchestrator.client.trainer import Client
+
+__all__ = [
+    "Batch",
+    "Client",
+    "Handle",
+    "RolloutResult",
+    "RolloutStream",
+    "SampleResult",
+    "Sampling",
+    "UpdateResult",
+    "pad",
+]
+
+_HOMES = {"Batch": "batch", "pad": "batch", "Client": "trainer", "Handle": "handle", "RolloutStream": "stream"}
+
+if not TYPE_CHECKING:  # A type checker would take every misspelt name for one of these.
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.client.{_HOMES.get(name, 'shapes')}"), name)

@@ -1,23 +1,22 @@
-"""The trainer's client. The API and the command line send their tasks through it too."""
+"""The fleet's tasks and state, one method each."""
 
-import asyncio
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Generator, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast
 
 from kombu.exceptions import OperationalError
 
 from orchestrator import operations
+from orchestrator.client.handle import Handle
+from orchestrator.client.shapes import AbortResult, Result, StateResult, Status, UpdateResult
 from orchestrator.discovery import find_redis_url
 from orchestrator.errors import InvalidRequest, Unavailable
-from orchestrator.ledger import records
 from orchestrator.ledger.connection import Connection
 from orchestrator.ledger.envelope import ALIAS, STREAM
 from orchestrator.ledger.fleet import Fleet, Snapshot
@@ -27,59 +26,16 @@ from orchestrator.ledger.watcher import Watcher
 from orchestrator.model_text import ModelText
 from orchestrator.operations import KvPolicy, Operation, PauseMode, SleepTag
 from orchestrator.rollouts import Rollout
-from orchestrator.samples import Chunk
 from orchestrator.tasks.app import create_app
 
-Result = dict[str, Any]
+T = TypeVar("T")
 
-DELIVERED_TTL = 60
 _SNAPSHOT_AGE = 0.1
 _IDEMPOTENCY = uuid.UUID("6f1d0a52-3c0e-4b7a-9a55-0d6a1c7e9b41")
 
 
-class Handle:
-    """An accepted task. Call `result()`, or await it."""
-
-    def __init__(self, client: "Client", task_id: str, timeout: float) -> None:
-        self.id = task_id
-        self._client = client
-        self._deadline = time.monotonic() + timeout
-        self._record: records.Record | None = None
-
-    def result(self, timeout: float | None = None) -> Result:
-        """The task's result, or its error raised. After `timeout` seconds: `TimeoutError`, and the task goes on."""
-        if self._record is None:
-            future = self.watch()
-            try:
-                self._record = future.result(timeout)
-            finally:
-                future.cancel()
-        result: Result = records.unpack(self._record)
-        return result
-
-    def __await__(self) -> Generator[Any, None, Result]:
-        if self._record is None:
-            self._record = yield from asyncio.wrap_future(self.watch()).__await__()
-        return self.result()
-
-    def watch(self, on_chunks: Callable[[list[Chunk]], None] | None = None) -> Future[records.Record]:
-        """A future for the terminal record. `on_chunks` follows a rollout that was submitted with `stream`."""
-        return self._client.watcher.watch(self.id, deadline=self._deadline, on_chunks=on_chunks)
-
-    def cancel(self) -> bool:
-        """End a rollout now, with the tokens that it has. False if it had ended, or is not a rollout."""
-        return bool(self._client.tickets.abort([self.id])[0])
-
-    def discard(self) -> None:
-        """Say that the result has been read, so that Redis keeps it for only another minute."""
-        self._client.tickets.delivered(self.id, DELIVERED_TTL)
-
-
-class Client:
-    """A connection to a fleet, safe to share between threads.
-
-    Without a URL it uses `REGATTA_REDIS_URL`, or else the Redis that `regatta up` started on this machine.
-    """
+class TaskClient:
+    """The part of `Client` that maps directly onto Regatta's tasks."""
 
     def __init__(self, redis_url: str | None = None) -> None:
         url = redis_url or find_redis_url()
@@ -152,20 +108,11 @@ class Client:
                 self._text = state.store_id if state else "", ModelText(Path(folder))
         return self._text[1]
 
-    def generate(self, prompt_token_ids: Sequence[int], **sampling: Any) -> Result:
-        """Sample, and wait for `{prompt_token_ids, samples}`."""
-        handle = self.submit(operations.GENERATE, {"prompt_token_ids": list(prompt_token_ids), **sampling})
-        try:
-            return handle.result()
-        except KeyboardInterrupt:
-            handle.cancel()
-            raise
+    def pause(self, mode: PauseMode = "abort", *, timeout: float | None = None) -> StateResult:
+        return self._operate(StateResult, operations.PAUSE, mode=mode, timeout=timeout)
 
-    def pause(self, mode: PauseMode = "abort", *, timeout: float | None = None) -> Result:
-        return self._operate(operations.PAUSE, mode=mode, timeout=timeout)
-
-    def resume(self, *, timeout: float | None = None) -> Result:
-        return self._operate(operations.RESUME, timeout=timeout)
+    def resume(self, *, timeout: float | None = None) -> StateResult:
+        return self._operate(StateResult, operations.RESUME, timeout=timeout)
 
     def update_weights(
         self,
@@ -175,9 +122,10 @@ class Client:
         kv_cache: KvPolicy | None = None,
         verify_checksum: bool | None = None,
         timeout: float | None = None,
-    ) -> Result:
+    ) -> UpdateResult:
         """Serve a checkpoint that the coordinator can read. The folder is free to go once this returns."""
         return self._operate(
+            UpdateResult,
             operations.UPDATE_WEIGHTS,
             model_path=None if model_path is None else str(Path(model_path).expanduser().absolute()),
             version=version,
@@ -188,26 +136,26 @@ class Client:
 
     def rollback(
         self, version: str | int | None = None, *, kv_cache: KvPolicy | None = None, timeout: float | None = None
-    ) -> Result:
-        return self._operate(operations.ROLLBACK, version=version, kv_cache=kv_cache, timeout=timeout)
+    ) -> UpdateResult:
+        return self._operate(UpdateResult, operations.ROLLBACK, version=version, kv_cache=kv_cache, timeout=timeout)
 
     def abort(
         self, req_ids: Sequence[str] | None = None, *, abort_all: bool = False, timeout: float | None = None
-    ) -> Result:
+    ) -> AbortResult:
         ids = [req_ids] if isinstance(req_ids, str) else req_ids
-        return self._operate(operations.ABORT, req_ids=ids, abort_all=abort_all, timeout=timeout)
+        return self._operate(AbortResult, operations.ABORT, req_ids=ids, abort_all=abort_all, timeout=timeout)
 
-    def sleep(self, tags: Sequence[SleepTag] | None = None, *, timeout: float | None = None) -> Result:
-        return self._operate(operations.SLEEP, tags=tags, timeout=timeout)
+    def sleep(self, tags: Sequence[SleepTag] | None = None, *, timeout: float | None = None) -> StateResult:
+        return self._operate(StateResult, operations.SLEEP, tags=tags, timeout=timeout)
 
-    def wakeup(self, tags: Sequence[SleepTag] | None = None, *, timeout: float | None = None) -> Result:
-        return self._operate(operations.WAKEUP, tags=tags, timeout=timeout)
+    def wakeup(self, tags: Sequence[SleepTag] | None = None, *, timeout: float | None = None) -> StateResult:
+        return self._operate(StateResult, operations.WAKEUP, tags=tags, timeout=timeout)
 
-    def status(self) -> Result:
+    def status(self) -> Status:
         fleet = self.fleet.snapshot()
         if fleet.state is None or fleet.model is None:
             raise Unavailable("the fleet has not started: no coordinator has announced its state")
-        return fleet.state.summary() | {
+        status = fleet.state.summary() | {
             "model": fleet.model.name,
             "max_model_len": fleet.max_model_len,
             "problem": fleet.ailment(),
@@ -215,6 +163,7 @@ class Client:
             "generated_tokens": fleet.counters.get("generated_tokens", 0),
             "workers": [worker.summary() for worker in fleet.workers],
         }
+        return cast(Status, status)
 
     def versions(self) -> Result:
         """The current label, and the kept versions from oldest to newest."""
@@ -244,5 +193,5 @@ class Client:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close()
 
-    def _operate(self, task: str, **arguments: Any) -> Result:
-        return self.submit(task, arguments).result()
+    def _operate(self, _shape: type[T], task: str, **arguments: Any) -> T:
+        return cast(T, self.submit(task, arguments).result())

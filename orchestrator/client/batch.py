@@ -1,0 +1,60 @@
+"""Rollouts as padded arrays for a loss."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orchestrator.client.shapes import RolloutResult
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A row per sample: its prompt, its output, then padding. Every column describes the token in that column."""
+
+    token_ids: NDArray[np.int64]
+    attention_mask: NDArray[np.bool_]
+    """True on the prompt and the output."""
+    loss_mask: NDArray[np.bool_]
+    """True on the output."""
+    logprobs: NDArray[np.float32]
+    """0 outside the output."""
+    versions: NDArray[np.str_]
+    """The label of the weights that drew each token. Empty outside the output."""
+    stale_kv: NDArray[np.bool_]
+    rollout: NDArray[np.int64]
+    """One per row: the place of its rollout among those that were padded."""
+    finish_reasons: NDArray[np.str_]
+    """One per row."""
+
+
+def pad(results: Iterable[RolloutResult], pad_token_id: int = 0) -> Batch:
+    rows = [
+        (place, result["prompt_token_ids"], sample)
+        for place, result in enumerate(results)
+        for sample in result["samples"]
+    ]
+    shape = len(rows), max((len(prompt) + len(sample["token_ids"]) for _, prompt, sample in rows), default=0)
+    longest_label = max((len(span["version"]) for *_, sample in rows for span in sample["weight_versions"]), default=1)
+    batch = Batch(
+        token_ids=np.full(shape, pad_token_id, np.int64),
+        attention_mask=np.zeros(shape, np.bool_),
+        loss_mask=np.zeros(shape, np.bool_),
+        logprobs=np.zeros(shape, np.float32),
+        versions=np.zeros(shape, f"U{longest_label}"),
+        stale_kv=np.zeros(shape, np.bool_),
+        rollout=np.array([place for place, *_ in rows], np.int64),
+        finish_reasons=np.array([sample["finish_reason"] for *_, sample in rows], np.str_),
+    )
+    for row, (_, prompt, sample) in enumerate(rows):
+        start, end = len(prompt), len(prompt) + len(sample["token_ids"])
+        batch.token_ids[row, :end] = prompt + sample["token_ids"]
+        batch.attention_mask[row, :end] = True
+        batch.loss_mask[row, start:end] = True
+        batch.logprobs[row, start:end] = sample["logprobs"]
+        for span in sample["weight_versions"]:
+            columns = slice(start + span["start"], start + span["end"])
+            batch.versions[row, columns] = span["version"]
+            batch.stale_kv[row, columns] = span.get("stale_kv", False)
+    return batch

@@ -1,0 +1,64 @@
+"""`with client.paused():`, for threads and coroutines."""
+
+import threading
+from typing import Any
+
+from orchestrator.client.handle import Handle
+from orchestrator.client.tasks import TaskClient
+from orchestrator.operations import PAUSE, RESUME, PauseMode
+
+
+class PauseCount:
+    """Blocks may nest or overlap. The last to end resumes, unless the fleet was paused before the first began."""
+
+    def __init__(self, client: TaskClient) -> None:
+        self._client = client
+        self._lock = threading.Lock()
+        self._blocks = 0
+        self._was_paused = False
+
+    def enter(self, **arguments: Any) -> Handle:
+        with self._lock:
+            if self._blocks == 0:
+                state = self._client.fleet.state()
+                self._was_paused = state is not None and state.pause is not None
+            handle = self._client.submit(PAUSE, arguments)
+            self._blocks += 1
+            return handle
+
+    def leave(self) -> Handle | None:
+        with self._lock:
+            self._blocks -= 1
+            return None if self._blocks or self._was_paused else self._client.submit(RESUME)
+
+
+class Paused:
+    """A pause that is interrupted or times out may still take effect, so it is undone too."""
+
+    def __init__(self, count: PauseCount, mode: PauseMode, timeout: float | None) -> None:
+        self._count = count
+        self._arguments = {"mode": mode, "timeout": timeout}
+
+    def __enter__(self) -> None:
+        pause = self._count.enter(**self._arguments)
+        try:
+            pause.result()
+        except BaseException:
+            self._count.leave()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        if resume := self._count.leave():
+            resume.result()
+
+    async def __aenter__(self) -> None:
+        pause = self._count.enter(**self._arguments)
+        try:
+            await pause
+        except BaseException:
+            self._count.leave()
+            raise
+
+    async def __aexit__(self, *_: object) -> None:
+        if resume := self._count.leave():
+            await resume

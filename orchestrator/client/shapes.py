@@ -1,0 +1,94 @@
+"""The shapes of what a trainer passes in and gets back. Results are plain dicts, as Celery and HTTP deliver them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NotRequired, TypedDict
+
+from orchestrator.operations import KvPolicy, PauseMode, SleepTag
+from orchestrator.rollouts import LogprobsMode
+from orchestrator.samples import FinishReason, PromptScores, Span, StopReason, TopLogprobs
+
+Result = dict[str, Any]
+
+
+class Sampling(TypedDict, total=False):
+    """The fields of `orchestrator.rollouts.Rollout`."""
+
+    prompt_token_ids: Sequence[int]
+    n: int
+    max_tokens: int | None
+    min_tokens: int
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    seed: int | None
+    stop: str | Sequence[str]
+    stop_token_ids: Sequence[int]
+    ignore_eos: bool
+    logprobs: int
+    prompt_logprobs: int | None
+    logprobs_mode: LogprobsMode | None
+    cache_salt: str | None
+    max_version_lag: int | None
+
+
+class SampleResult(TypedDict):
+    token_ids: list[int]
+    logprobs: list[float]
+    top_logprobs: list[TopLogprobs]
+    weight_versions: list[Span]
+    finish_reason: FinishReason
+    stop_reason: StopReason
+
+
+class RolloutResult(TypedDict):
+    prompt_token_ids: list[int]
+    samples: list[SampleResult]
+    prompt_logprobs: NotRequired[PromptScores | None]
+    """Only if it was asked for. `None` if the rollout was aborted before its first token."""
+
+
+class _State(TypedDict):
+    paused: bool
+    pause_mode: PauseMode | None
+    asleep: list[SleepTag]
+    version: str
+    epoch: int
+    workers: list[Mapping[str, Any]]
+
+
+class StateResult(_State):
+    """The fleet after a pause, resume, sleep or wake-up."""
+
+    aborted: NotRequired[int]
+    overtaken: NotRequired[bool]
+
+
+class Status(_State):
+    model: str
+    max_model_len: int
+    problem: str | None
+    queued: int
+    generated_tokens: int
+
+
+class UpdateResult(TypedDict):
+    """The optional fields are absent when the weights were being served already."""
+
+    version: str
+    checksum: str
+    changed: bool
+    paused: bool
+    workers: list[Mapping[str, Any]]
+    previous_version: NotRequired[str]
+    kv_cache: NotRequired[KvPolicy]
+    ingest_ms: NotRequired[float]
+    stage_ms: NotRequired[float]
+
+
+class AbortResult(TypedDict):
+    aborted: int
+    req_ids: list[str]

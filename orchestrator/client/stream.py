@@ -1,0 +1,114 @@
+"""Many rollouts, taken as they finish."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from typing import Any, Self
+
+from orchestrator.client.handle import Handle
+from orchestrator.client.shapes import RolloutResult
+from orchestrator.errors import RegattaError
+from orchestrator.ledger.records import Record
+
+
+class RolloutStream:
+    """Yields `(index, result)` to one consumer, with `for` or `async for`. Leaving its `with` block cancels the rest.
+
+    A rollout holds its place until it is taken, so a slow trainer does not pile up stale samples. A rollout's
+    error is raised in its turn, and the iteration can go on after it.
+    """
+
+    def __init__(
+        self, start: Callable[[int, Any], Handle[RolloutResult]], prompts: Iterable[Any], max_in_flight: int
+    ) -> None:
+        self._start = start
+        self._prompts = enumerate(prompts)
+        self._max_in_flight = max_in_flight
+        self._in_flight: dict[int, tuple[Handle[RolloutResult], Future[Record]] | RegattaError] = {}
+        self._lock = threading.Lock()
+        self._finished: deque[int] = deque()
+        self._arrival: Future[None] = Future()
+        self._fill()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> tuple[int, RolloutResult]:
+        if self._in_flight:
+            self._next_arrival().result()
+        return self._take(StopIteration)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> tuple[int, RolloutResult]:
+        if self._in_flight:
+            await asyncio.wrap_future(self._next_arrival())
+        return self._take(StopAsyncIteration)
+
+    def cancel(self) -> None:
+        """End the rollouts in flight, start no more, and end the iteration."""
+        left, self._in_flight, self._prompts = self._in_flight, {}, enumerate(())
+        for entry in reversed(left.values()):  # Queued ones first, or each would start as an earlier one made room.
+            if isinstance(entry, tuple):
+                entry[1].cancel()
+                entry[0].abandon()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.cancel()
+
+    def _fill(self) -> None:
+        try:
+            for index, prompt in islice(self._prompts, self._max_in_flight - len(self._in_flight)):
+                try:
+                    handle = self._start(index, prompt)
+                    future = handle.watch()
+                except RegattaError as error:
+                    self._in_flight[index] = error
+                    self._arrive(index)
+                else:
+                    self._in_flight[index] = handle, future
+                    future.add_done_callback(partial(self._arrive, index))
+        except BaseException:  # Ctrl-C, or the prompts' own iterator, perhaps before any `with` block has begun.
+            self.cancel()
+            raise
+
+    def _arrive(self, index: int, _: object = None) -> None:
+        with self._lock, suppress(InvalidStateError):  # Nobody is waiting.
+            self._finished.append(index)
+            self._arrival.set_result(None)
+
+    def _next_arrival(self) -> Future[None]:
+        with self._lock:
+            self._arrival = Future()
+            if self._finished:
+                self._arrival.set_result(None)
+            return self._arrival
+
+    def _take(self, end: type[Exception]) -> tuple[int, RolloutResult]:
+        if not self._in_flight:
+            raise end
+        index = self._finished.popleft()
+        entry = self._in_flight.pop(index)
+        self._fill()
+        try:
+            if isinstance(entry, RegattaError):
+                raise entry
+            return index, entry[0].read(entry[1].result())
+        except RegattaError as error:
+            error.add_note(f"This is the rollout of prompt {index}.")
+            raise

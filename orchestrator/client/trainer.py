@@ -1,0 +1,114 @@
+"""What a training loop calls."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Unpack, cast
+
+from orchestrator.client import prompts as prompting
+from orchestrator.client.aio import AsyncCalls
+from orchestrator.client.handle import Handle
+from orchestrator.client.pausing import PauseCount, Paused
+from orchestrator.client.prompts import Ids, Prompt
+from orchestrator.client.publishing import Weights, as_folder
+from orchestrator.client.shapes import RolloutResult, Sampling, UpdateResult
+from orchestrator.client.stream import RolloutStream
+from orchestrator.client.tasks import TaskClient
+from orchestrator.errors import InvalidRequest
+from orchestrator.operations import GENERATE, ROLLOUTS, UPDATE_WEIGHTS, KvPolicy, PauseMode, UpdateWeights
+from orchestrator.rollouts import Rollout
+from orchestrator.settings import ConnectionSettings
+
+
+class Client(TaskClient):
+    """A connection to a fleet, safe to share between threads.
+
+    Without a URL it uses `REGATTA_REDIS_URL`, or else the Redis that `regatta up` started on this machine.
+    `api_url` and `api_key` (`REGATTA_API_URL`, `REGATTA_API_KEY`) make `publish` upload the weights.
+    """
+
+    def __init__(self, redis_url: str | None = None, *, api_url: str | None = None, api_key: str | None = None) -> None:
+        super().__init__(redis_url)
+        settings = ConnectionSettings()
+        self._api_url = api_url or settings.api_url
+        self._api_key = api_key or (settings.api_key.get_secret_value() if settings.api_key else None)
+        self._pauses = PauseCount(self)
+        self.aio = AsyncCalls(self)
+
+    @property
+    def celery_url(self) -> str:
+        """The broker and result backend for a Celery app of the trainer's own."""
+        return str(self.celery.conf.broker_read_url)
+
+    def encode(self, prompt: Prompt, /, **template_variables: Any) -> list[int]:
+        """A prompt's token ids. The keywords, such as `tools`, go to the chat template."""
+        return prompting.encode(prompt, self.text, **template_variables)
+
+    def decode(self, token_ids: Ids, *, skip_special_tokens: bool = True) -> str:
+        return self.text().decode(prompting.plain(token_ids), skip_special_tokens=skip_special_tokens)
+
+    def rollout(self, prompt: Prompt | None = None, **sampling: Unpack[Sampling]) -> Handle[RolloutResult]:
+        """Start sampling, and do not wait."""
+        handle = self.submit(GENERATE, prompting.arguments(prompt, sampling, self.text))
+        handle.discard_when_read = True
+        return cast("Handle[RolloutResult]", handle)
+
+    def generate(self, prompt: Prompt | None = None, **sampling: Unpack[Sampling]) -> RolloutResult:
+        """Sample, and wait. Ctrl-C cancels the rollout."""
+        handle = self.rollout(prompt, **sampling)
+        try:
+            return handle.result()
+        except KeyboardInterrupt:
+            handle.abandon()
+            raise
+
+    def generate_many(
+        self, prompts: Iterable[Prompt | Mapping[str, Any]], *, max_in_flight: int = 256, **sampling: Unpack[Sampling]
+    ) -> RolloutStream:
+        """Start up to `max_in_flight` rollouts now, and another each time one is taken. `prompts` may be endless.
+
+        An item may be a dict of `prompt` and sampling fields of its own. A shared `seed` is increased by each
+        prompt's index, or every rollout would draw the same random numbers.
+        """
+        if isinstance(prompts, str):
+            raise InvalidRequest("prompts: this is one prompt; give a list, or use generate", "prompts")
+        if max_in_flight < 1:
+            raise InvalidRequest("max_in_flight: must be at least 1", "max_in_flight")
+        shared = prompting.arguments(None, sampling, self.text)
+        seed = Rollout.parse({"prompt_token_ids": [0], "seed": shared.get("seed")}).seed
+
+        def start(index: int, item: Prompt | Mapping[str, Any]) -> Handle[RolloutResult]:
+            own = dict(item) if isinstance(item, Mapping) else {"prompt": item}
+            return self.rollout(**shared | {"seed": None if seed is None else (seed + index) % 2**63} | own)
+
+        return RolloutStream(start, prompts, max_in_flight)
+
+    def signature(self, prompt: Prompt | None = None, **sampling: Unpack[Sampling]) -> Any:
+        """A rollout as a Celery signature, for chains, groups and chords. Its arguments are checked now."""
+        rollout = Rollout.parse(prompting.arguments(prompt, sampling, self.text))
+        self.check(rollout)
+        # The queue travels with the signature, because the app that sends it on may be the trainer's own.
+        keywords = rollout.model_dump(exclude_unset=True)
+        return self.celery.signature(GENERATE, kwargs=keywords, immutable=True, queue=ROLLOUTS)
+
+    def paused(self, mode: PauseMode = "keep", *, timeout: float | None = None) -> Paused:
+        """For `with` or `async with`: no token is drawn inside the block. By default rollouts go on after it."""
+        return Paused(self._pauses, mode, timeout)
+
+    def publish(
+        self,
+        weights: Weights,
+        version: str | int | None = None,
+        *,
+        kv_cache: KvPolicy | None = None,
+        timeout: float | None = None,
+    ) -> UpdateResult:
+        """Serve a checkpoint's folder, or a Paddle, PyTorch or NumPy state dict. Leave it unchanged meanwhile."""
+        options = {"version": prompting.plain(version), "kv_cache": kv_cache, "timeout": timeout}
+        UpdateWeights.parse(options | {"model_path": "."})  # Before gigabytes are written.
+        model = None if self._api_url else self.snapshot().model
+        with as_folder(weights, model.weights_dir if model else None) as folder:
+            if self._api_url is None:
+                return self._operate(UpdateResult, UPDATE_WEIGHTS, model_path=str(folder), **options)
+            from orchestrator.uploader import upload_checkpoint  # Only an upload needs an HTTP client.
+
+            upload = upload_checkpoint(self._api_url, self._api_key, folder)
+        return self._operate(UpdateResult, UPDATE_WEIGHTS, upload=upload, **options)
