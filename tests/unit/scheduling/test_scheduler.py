@@ -45,7 +45,7 @@ def test_cached_blocks_need_the_same_salt_and_weights(salt, update, hits):
     assert runner.scheduler.stats().prefix_hit_tokens == hits
 
 
-def test_a_prompt_begun_on_older_weights_is_neither_published_nor_forked():
+def test_a_prompt_begun_on_older_weights_is_not_forked():
     runner = FakeRunner(token_budget=8)
     stale, fresh = runner.add(range(13), 4), runner.add(range(13), 4)
     runner.step()
@@ -53,6 +53,17 @@ def test_a_prompt_begun_on_older_weights_is_neither_published_nor_forked():
     plan = runner.step()
     assert (stale.stale, fresh.stale) == (True, False)
     assert plan.work == ((stale, 8, 13), (fresh, 0, 3))
+
+
+def test_blocks_filled_over_kept_kv_are_not_published():
+    runner = FakeRunner()
+    stale = runner.add(range(3), 8)
+    runner.step()
+    runner.update(keep_kv=True)
+    runner.finish()
+    runner.add(stale.tokens, 1)
+    runner.finish()
+    assert runner.scheduler.stats().prefix_hit_tokens == 0
 
 
 def test_the_end_of_a_cached_prefix_is_evicted_before_its_start():
