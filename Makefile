@@ -2,11 +2,14 @@
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: run test lint lock environment redis
+.PHONY: run demo test lint lock environment redis
 
 # exec leaves no shell between make and the supervisor, so a SIGTERM that make passes on reaches it.
 run: environment $(if $(REGATTA_REDIS_URL)$(findstring --redis-url,$(ARGS)),,redis)
 	@exec $(BIN)/regatta up $(ARGS)
+
+demo: environment redis
+	@exec $(BIN)/python -m examples.grpo.train $(ARGS)
 
 test: environment redis
 	$(BIN)/pytest $(ARGS)

@@ -1,0 +1,1 @@
+"""Trainers that take their rollouts from Regatta."""
