@@ -3,7 +3,7 @@
 from fastapi import FastAPI
 
 from orchestrator.api.context import Services
-from orchestrator.api.operator import weights
+from orchestrator.api.operator import metrics, page, weights
 from orchestrator.api.operator.access import Guard, check_start, check_update
 
 __all__ = ["check_start", "check_update", "install"]
@@ -11,5 +11,6 @@ __all__ = ["check_start", "check_update", "install"]
 
 def install(app: FastAPI, services: Services) -> None:
     """Add the operator's routes and middleware."""
-    app.include_router(weights.router)
+    for module in (page, metrics, weights):
+        app.include_router(module.router)
     app.add_middleware(Guard, key=services.connection.api_key, host=services.settings.host)

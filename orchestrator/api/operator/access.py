@@ -4,16 +4,16 @@ import hashlib
 import hmac
 import ipaddress
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import urlsplit
 
 from pydantic import SecretStr
 from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from orchestrator.api.context import Services
-from orchestrator.errors import InvalidRequest, StartupError, Unavailable
+from orchestrator.api.replies import openai_error, reply
+from orchestrator.errors import InvalidRequest, RegattaError, StartupError, Unavailable
 from orchestrator.settings import ApiSettings, ConnectionSettings
 from orchestrator.transfers import check_key, is_loopback
 
@@ -45,19 +45,16 @@ def check_update(services: Services, arguments: Mapping[str, Any]) -> None:
         )
 
 
-class _Refusal(NamedTuple):
-    status: int
-    code: str
-    message: str
+class Unauthorised(RegattaError):
+    """The key is missing or wrong."""
 
-    def response(self) -> JSONResponse:
-        error = {"message": self.message, "type": "invalid_request_error", "param": None, "code": self.code}
-        return JSONResponse({"error": error}, self.status, {"WWW-Authenticate": "Bearer"} if self.status == 401 else {})
+    http_status = 401
 
 
-_NO_KEY = _Refusal(401, "invalid_api_key", "this fleet needs its key, as the header `Authorization: Bearer <key>`")
-_OTHER_SITE = _Refusal(403, "cross_site", "pages of other sites may not use this fleet")
-_OTHER_HOST = _Refusal(403, "unknown_host", "without REGATTA_API_KEY, use localhost or an IP address as the host")
+class Forbidden(RegattaError):
+    """A browser sent the request for another site's page."""
+
+    http_status = 403
 
 
 class Guard:
@@ -70,20 +67,26 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = None if scope["type"] == "lifespan" else self._judge(scope)
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
+        if refusal is None:
+            await self._app(scope, receive, send)
+            return
+        response = reply(openai_error(refusal), refusal.http_status)
+        if isinstance(refusal, Unauthorised):
+            response.headers["WWW-Authenticate"] = "Bearer"
+        await response(scope, receive, send)
 
-    def _judge(self, scope: Scope) -> _Refusal | None:
+    def _judge(self, scope: Scope) -> RegattaError | None:
         headers = Headers(scope=scope)
         if self._key_digest is None and self._may_be_rebound(headers):
-            return _OTHER_HOST
+            return Forbidden("without REGATTA_API_KEY, use localhost or an IP address as the host")
         if scope["path"] in PUBLIC_PATHS and scope.get("method") in ("GET", "HEAD"):
             return None
         if self._key_digest is not None:
             scheme, _, key = headers.get("authorization", "").partition(" ")
             # Digests have one length, so the time taken does not give away the key's either.
             if not (hmac.compare_digest(_digest(key.strip()), self._key_digest) and scheme.lower() == "bearer"):
-                return _NO_KEY
-        return _OTHER_SITE if _is_cross_site(headers) else None
+                return Unauthorised("this fleet needs its key, as the header `Authorization: Bearer <key>`")
+        return Forbidden("pages of other sites may not use this fleet") if _is_cross_site(headers) else None
 
     def _may_be_rebound(self, headers: Headers) -> bool:
         """A site can point its own name at this machine, and its pages then count as the API's own."""

@@ -5,11 +5,10 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse
-from starlette.requests import ClientDisconnect
 
 from orchestrator.api.context import Context
 from orchestrator.checkpoints.layout import SINGLE_FILE
-from orchestrator.errors import InvalidRequest, NotFound, Unavailable
+from orchestrator.errors import NotFound, Unavailable
 from orchestrator.store import VersionStore
 from orchestrator.transfers import PIECE
 from orchestrator.uploads import TooLarge, Uploads, parse_checksums, size_limit
@@ -44,27 +43,22 @@ async def receive_file(upload: str, name: str, request: Request, store: Store, l
     declared = request.headers.get("content-length")
     with Uploads(store.root).receive(upload, name, int(declared) if declared else None, limit) as file:
         piece = bytearray()
-        try:
-            async for received in request.stream():
-                piece += received
-                if len(piece) >= PIECE or not received:  # The stream ends with an empty part.
-                    await run_in_threadpool(file.write, piece)
-                    piece.clear()
-        except ClientDisconnect:
-            raise InvalidRequest(f"the connection broke before the end of {name}") from None
+        async for received in request.stream():
+            piece += received
+            if len(piece) >= PIECE:
+                await run_in_threadpool(file.write, piece)
+                piece.clear()
+        await run_in_threadpool(file.write, piece)
         return {"name": name, "size": file.size, "sha256": await run_in_threadpool(file.keep)}
 
 
 @router.post("/v1/uploads/{upload}")
 async def finish_upload(upload: str, request: Request, store: Store, limit: Limit) -> dict[str, Any]:
     body = bytearray()
-    try:
-        async for received in request.stream():
-            body += received
-            if len(body) > PIECE:
-                raise TooLarge("the list of checksums is longer than 1 MiB")
-    except ClientDisconnect:
-        raise InvalidRequest("the connection broke before the end of the checksums") from None
+    async for received in request.stream():
+        body += received
+        if len(body) > PIECE:
+            raise TooLarge("the list of checksums is longer than 1 MiB")
     checksums = parse_checksums(body.decode(errors="replace"))
     await run_in_threadpool(Uploads(store.root).finish, upload, checksums, limit)
     return {"id": upload, "files": sorted(checksums)}
