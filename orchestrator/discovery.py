@@ -14,7 +14,7 @@ def private_url_file(data_dir: Path) -> Path:
 
 
 def api_url_file(data_dir: Path) -> Path:
-    """Where `regatta up` keeps the address of its API while it runs."""
+    """Where `regatta up` leaves the address of its API."""
     return data_dir / "api-url"
 
 

@@ -1,17 +1,9 @@
 """The addresses that the API and Flower listen on."""
 
 import errno
-import ipaddress
 import socket
 
 from orchestrator.errors import StartupError
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def local_address(host: str) -> str:

@@ -7,7 +7,7 @@ from http import HTTPStatus
 from tornado.httputil import HTTPServerRequest
 from tornado.web import RequestHandler
 
-from orchestrator.listening import is_loopback
+from orchestrator.transfers import is_loopback
 
 _OPEN_PATH = "/healthcheck"
 _SEARCH_PATH = "/tasks/datatable"
@@ -17,7 +17,7 @@ def refusal(request: HTTPServerRequest, password: str | None, *, local_only: boo
     origin = request.headers.get("Origin")
     if origin is not None and origin.partition("://")[2] != request.host:
         return HTTPStatus.FORBIDDEN, "Another site's page may not use Flower."
-    if local_only and not is_loopback(request.host_name):  # Another site can point its own name at 127.0.0.1.
+    if local_only and not is_loopback(request.host_name.strip("[]")):  # A site can point its own name at 127.0.0.1.
         return HTTPStatus.FORBIDDEN, "Without an API key, Flower answers only as localhost."
     if password is not None and request.path != _OPEN_PATH and not _carries(request, password):
         return HTTPStatus.UNAUTHORIZED, "Sign in with any user name, and the API key as the password."

@@ -18,9 +18,10 @@ from orchestrator.dashboard.events import Feed
 from orchestrator.dashboard.gate import Refuse, refusal
 from orchestrator.errors import StartupError
 from orchestrator.ledger.connection import Connection, public_url
-from orchestrator.listening import http_url, is_loopback, listen
+from orchestrator.listening import http_url, listen
 from orchestrator.settings import ConnectionSettings, FlowerSettings, ListenSettings
 from orchestrator.tasks.app import create_app
+from orchestrator.transfers import is_loopback
 
 SUBSCRIBE_TIMEOUT = 5
 TIDY_INTERVAL = 600

@@ -10,7 +10,25 @@ from orchestrator.errors import StartupError
 from orchestrator.settings import EngineSettings
 
 
-def find_gpus(engine: EngineSettings) -> list[str]:
+def divide(workers: int, engine: EngineSettings, weight_bytes: int) -> list[dict[str, str]]:
+    """What to add to the environment of each worker."""
+    if workers == 1:
+        return [{}]
+    gpus = _find_gpus(engine)
+    if not gpus and not engine.device.startswith("gpu"):
+        _check_memory(workers, weight_bytes)
+    devices = [gpus[index % len(gpus)] if gpus else None for index in range(workers)]
+    return [
+        {
+            "REGATTA_CPU_SHARE": str(engine.cpu_share / workers),
+            "REGATTA_MEMORY_SHARE": str(engine.memory_share / devices.count(device)),
+        }
+        | ({"CUDA_VISIBLE_DEVICES": device} if device else {})
+        for device in devices
+    ]
+
+
+def _find_gpus(engine: EngineSettings) -> list[str]:
     """The GPUs that workers may be spread over. Asking Paddle would cost seconds."""
     if engine.device not in ("auto", "gpu") or engine.kernels == "cpu":
         return []
@@ -25,20 +43,7 @@ def find_gpus(engine: EngineSettings) -> list[str]:
     return [gpu for gpu in listed.replace(",", " ").split() if gpu != "-1"]
 
 
-def place(workers: int, engine: EngineSettings, gpus: list[str]) -> list[dict[str, str]]:
-    """What to add to the environment of each worker."""
-    devices = [gpus[index % len(gpus)] if gpus else None for index in range(workers)]
-    return [
-        {
-            "REGATTA_CPU_SHARE": str(engine.cpu_share / workers),
-            "REGATTA_MEMORY_SHARE": str(engine.memory_share / devices.count(device)),
-        }
-        | ({"CUDA_VISIBLE_DEVICES": device} if device else {})
-        for device in devices
-    ]
-
-
-def check_memory(workers: int, weight_bytes: int) -> None:
+def _check_memory(workers: int, weight_bytes: int) -> None:
     """An engine checks its own needs, but several that start together would all count the same free memory."""
     needed, free = 2 * workers * weight_bytes, psutil.virtual_memory().available
     if needed > free:

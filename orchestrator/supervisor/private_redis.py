@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from orchestrator.discovery import private_url_file
 from orchestrator.errors import StartupError
-from orchestrator.supervisor.child import Child
+from orchestrator.supervisor.child import Child, Tier
 
 # Below the ports that the system gives to outgoing connections, one of which could take it during a restart.
 _PORTS = range(20_000, 32_000)
@@ -25,7 +25,7 @@ loglevel warning
 """
 
 
-def find_server() -> str:
+def _find_server() -> str:
     if server := shutil.which("redis-server") or shutil.which("valkey-server"):
         return str(Path(server).absolute())
     raise StartupError(
@@ -41,8 +41,19 @@ def last_url(data_dir: Path) -> str | None:
         return None
 
 
-def prepare(server: str, data_dir: Path) -> tuple[str, Child]:
-    """The URL and the process. The URL stays as it was if it can, so that a trainer outlives a restart."""
+def prepare(data_dir: Path) -> tuple[str, Child]:
+    """Its URL, and the process to start."""
+    command = [_find_server(), "./redis.conf"]
+    try:
+        url = _configure(data_dir)
+    except OSError as error:
+        raise StartupError(f"cannot use --data-dir {data_dir}: {error}") from None
+    environment = os.environ | {"LC_ALL": "C"}  # Redis refuses to start under a locale that is not installed.
+    return url, Child("Redis", Tier.REDIS, command, environment, private_url_file(data_dir).parent)
+
+
+def _configure(data_dir: Path) -> str:
+    """The URL stays as it was if it can, so that a trainer outlives a restart."""
     url_file = private_url_file(data_dir)
     folder = url_file.parent
     folder.mkdir(mode=0o700, exist_ok=True)
@@ -57,8 +68,7 @@ def prepare(server: str, data_dir: Path) -> tuple[str, Child]:
     url = f"redis://:{password}@127.0.0.1:{port}/0"
     _write_private(folder / "redis.conf", _CONFIGURATION.format(port=port, password=password))
     _write_private(url_file, url + "\n")
-    # Redis refuses to start under a locale that is not installed.
-    return url, Child("Redis", [server, "./redis.conf"], os.environ | {"LC_ALL": "C"}, folder)
+    return url
 
 
 def _is_free(port: int) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from orchestrator.errors import StartupError
-from orchestrator.supervisor.child import Child
+from orchestrator.supervisor.child import Child, Tier
 from orchestrator.supervisor.warden import Warden
 
 STOP_TIMEOUT = 10.0
@@ -25,20 +25,18 @@ class Supervisor:
         self.proven = False
         """Set once everything has worked. From then on no failure is final: a run may have days of work in it."""
         self._warden = warden
-        self._tiers: dict[int, list[Child]] = {}
+        self._children: list[Child] = []
         self._stopping = False
 
-    def start(self, tier: int, *children: Child) -> None:
-        """A higher tier is stopped before a lower."""
-        self._tiers.setdefault(tier, []).extend(children)
+    def start(self, *children: Child) -> None:
+        self._children += children
         for child in children:
             child.tend(self._warden, proven=False)
 
     def run_until(self, condition: Callable[[], bool], interval: float = 0.02) -> None:
         while not self._stopping:
-            for children in self._tiers.values():
-                for child in children:
-                    child.tend(self._warden, proven=self.proven)
+            for child in self._children:
+                child.tend(self._warden, proven=self.proven)
             if condition():
                 return
             time.sleep(interval)
@@ -48,7 +46,8 @@ class Supervisor:
         self._stopping = True
 
     def stop(self) -> None:
-        for _, children in sorted(self._tiers.items(), reverse=True):
+        for tier in reversed(Tier):
+            children = [child for child in self._children if child.tier is tier]
             for child in children:
                 child.ask_to_stop()
             deadline = time.monotonic() + STOP_TIMEOUT

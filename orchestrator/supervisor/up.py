@@ -16,7 +16,7 @@ from orchestrator.discovery import api_url_file
 from orchestrator.errors import StartupError, Unavailable
 from orchestrator.ledger.connection import Connection, public_url
 from orchestrator.ledger.fleet import Fleet
-from orchestrator.listening import http_url, is_loopback, listen, local_address
+from orchestrator.listening import http_url, listen, local_address
 from orchestrator.settings import (
     ApiSettings,
     ConnectionSettings,
@@ -28,10 +28,9 @@ from orchestrator.settings import (
 )
 from orchestrator.store import VersionStore
 from orchestrator.supervisor import placement, private_redis
-from orchestrator.supervisor.child import Child
+from orchestrator.supervisor.child import Child, Tier
 from orchestrator.supervisor.supervision import sole_use, supervising
-
-REDIS, COORDINATOR, WORKERS, FRONT = range(4)
+from orchestrator.transfers import is_loopback
 
 
 def run_up(
@@ -44,63 +43,50 @@ def run_up(
     worker: WorkerSettings,
 ) -> None:
     data_dir = connection.data_dir
+    flower_port = None if up.no_flower else flower.flower_port
     with sole_use(data_dir) as children_lock:
         # Whatever can be refused quickly comes before the download.
-        _check_addresses(connection, api, None if up.no_flower else flower)
-        redis_url = _outside_redis(connection)
-        server = None
-        if redis_url is None:
-            try:
-                redis_url, server = private_redis.prepare(private_redis.find_server(), data_dir)
-            except OSError as error:
-                raise StartupError(f"cannot use --data-dir {data_dir}: {error}") from None
+        _check_addresses(connection, api, flower_port)
+        outside_url = _outside_redis(connection)
+        redis_url, server = (outside_url, None) if outside_url else private_redis.prepare(data_dir)
         store = VersionStore(connection.store_dir)
         store.initialise(coordinator.model)
-        gpus = placement.find_gpus(engine) if up.workers > 1 else []
-        if up.workers > 1 and not gpus and not engine.device.startswith("gpu"):
-            placement.check_memory(up.workers, store.initial.size)
 
         environment = _environment(coordinator, api, flower, connection, engine, worker)
         environment["REGATTA_REDIS_URL"] = redis_url
-        environment.pop("REGATTA_API_URL", None)  # These workers share the store's disk.
         workers = [
-            _role("worker", environment | extra, f"worker {number}")
-            for number, extra in enumerate(placement.place(up.workers, engine, gpus), 1)
+            _role("worker", Tier.WORKERS, environment | extra)
+            for extra in placement.divide(up.workers, engine, store.initial.size)
         ]
         link = Connection(redis_url)
 
         with supervising(children_lock) as supervisor:
             if server:
-                server.muted = True  # It starts with advice on tuning the kernel.
-                supervisor.start(REDIS, server)
+                supervisor.start(server)
                 supervisor.run_until(lambda: _redis_answers(link), interval=0.005)
-                server.muted = False
-            supervisor.start(WORKERS, *workers)
-            supervisor.start(COORDINATOR, _role("coordinator", environment))
-            supervisor.start(FRONT, _role("api", environment))
+            supervisor.start(*workers, _role("coordinator", Tier.COORDINATOR, environment))
+            supervisor.start(_role("api", Tier.FRONT, environment))
             supervisor.run_until(lambda: _accepts(api.host, api.port))
-            if not up.no_flower:  # Later than the rest, because no token waits for it.
-                supervisor.start(FRONT, _role("flower", environment))
-                supervisor.run_until(lambda: _accepts(api.host, flower.flower_port))
+            if flower_port:  # Later than the rest, because no token waits for it.
+                supervisor.start(_role("flower", Tier.FRONT, environment))
+                supervisor.run_until(lambda: _accepts(api.host, flower_port))
             supervisor.run_until(lambda: _serves(Fleet(link), workers))
             supervisor.proven = True
             api_url_file(data_dir).write_text(http_url(api.host, api.port) + "\n")
-            try:
-                name = coordinator.served_model_name or coordinator.model
-                _announce(name, redis_url, connection, api, None if up.no_flower else flower)
-                supervisor.run_until(lambda: False, interval=0.1)
-            finally:
-                api_url_file(data_dir).unlink(missing_ok=True)
+            _announce(coordinator.served_model_name or coordinator.model, redis_url, connection, api, flower_port)
+            supervisor.run_until(lambda: False, interval=0.1)
 
 
-def _check_addresses(connection: ConnectionSettings, api: ApiSettings, flower: FlowerSettings | None) -> None:
-    if not is_loopback(api.host) and connection.api_key is None and not api.allow_open:
-        raise StartupError(f"--host {api.host} would be open to all: set REGATTA_API_KEY, or pass --allow-open")
+def _check_addresses(connection: ConnectionSettings, api: ApiSettings, flower_port: int | None) -> None:
+    if not is_loopback(api.host):
+        from orchestrator.api.operator import check_start  # Importing FastAPI would slow every start.
+
+        check_start(connection, api)
     with listen(api.host, api.port, "--port"):
-        if flower is not None:
+        if flower_port:
             if importlib.util.find_spec("flower") is None:
                 raise StartupError("Flower is not installed: pip install 'regatta-rl[flower]', or pass --no-flower")
-            listen(api.host, flower.flower_port, "--flower-port").close()
+            listen(api.host, flower_port, "--flower-port").close()
 
 
 def _outside_redis(connection: ConnectionSettings) -> str | None:
@@ -131,9 +117,9 @@ def _environment(*sections: BaseSettings) -> dict[str, str]:
     return environment
 
 
-def _role(role: str, environment: dict[str, str], name: str | None = None) -> Child:
+def _role(role: str, tier: Tier, environment: dict[str, str]) -> Child:
     # -P keeps a trainer's own `workers` or `orchestrator`, in the current folder, from standing in for ours.
-    return Child(name or f"the {role}", [sys.executable, "-P", "-m", "orchestrator", role], environment)
+    return Child(f"`regatta {role}`", tier, [sys.executable, "-P", "-m", "orchestrator", role], environment)
 
 
 def _redis_answers(link: Connection) -> bool:
@@ -163,13 +149,13 @@ def _serves(fleet: Fleet, workers: list[Child]) -> bool:
 
 
 def _announce(
-    model: str, redis_url: str, connection: ConnectionSettings, api: ApiSettings, flower: FlowerSettings | None
+    model: str, redis_url: str, connection: ConnectionSettings, api: ApiSettings, flower_port: int | None
 ) -> None:
     url = http_url(api.host, api.port)
     lines = [f"Regatta is ready, serving {model}.", "", f"  API and status page  {url}"]
-    if flower is not None:
+    if flower_port:
         sign_in = " (any user name; the password is the API key)" if connection.api_key else ""
-        lines.append(f"  Flower               {http_url(api.host, flower.flower_port)}{sign_in}")
+        lines.append(f"  Flower               {http_url(api.host, flower_port)}{sign_in}")
     lines.append(f"  Redis                {public_url(redis_url)} (`regatta connection` prints a trainer's settings)")
     key = ' -H "Authorization: Bearer $REGATTA_API_KEY"' if connection.api_key else ""
     body = json.dumps({"prompt": "The capital of France is", "max_tokens": 16})

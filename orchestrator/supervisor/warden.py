@@ -1,7 +1,7 @@
 """Ends the supervisor's children if the supervisor is killed.
 
-It is a process of its own, run as a script so that it starts at once. It reads `+PID` and `-PID` lines about process
-groups, and the end of its input means that the supervisor has gone.
+It is a process of its own, run as a script so that it starts at once. It reads `GROUP TIER` when a process group
+starts and `GROUP` when it has ended. The end of its input means that the supervisor has gone.
 """
 
 import os
@@ -12,7 +12,7 @@ import time
 from contextlib import suppress
 from typing import IO
 
-GRACE = 5.0
+GRACE = 2.0
 
 
 def signal_group(group: int, number: int) -> bool:
@@ -36,11 +36,11 @@ class Warden:
             start_new_session=True,
         )
 
-    def watch(self, group: int) -> None:
-        self._tell(f"+{group}\n")
+    def watch(self, group: int, tier: int) -> None:
+        self._tell(f"{group} {tier}\n")
 
     def release(self, group: int) -> None:
-        self._tell(f"-{group}\n")
+        self._tell(f"{group}\n")
 
     def close(self) -> None:
         self._process.communicate()
@@ -64,13 +64,15 @@ def _end(groups: list[int]) -> None:
 def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # A service manager sends these to every process.
         signal.signal(number, signal.SIG_IGN)
-    groups: list[int] = []
+    tiers: dict[int, int] = {}
     for line in sys.stdin:
-        group = int(line)
-        groups.append(group) if group > 0 else groups.remove(-group)
-    # The first is Redis, unless that has been restarted. The others need it to give back their leases.
-    _end(groups[1:])
-    _end(groups[:1])
+        match [int(word) for word in line.split()]:
+            case [group, tier]:
+                tiers[group] = tier
+            case [group]:
+                del tiers[group]
+    for tier in sorted(set(tiers.values()), reverse=True):
+        _end([group for group in tiers if tiers[group] == tier])
 
 
 if __name__ == "__main__":
