@@ -4,8 +4,9 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from orchestrator.api import completions, control, health, operator
+from orchestrator.api import chat, completions, control, health, operator
 from orchestrator.api.context import Services
+from orchestrator.api.dialects import sglang, vllm
 from orchestrator.api.replies import openai_error, reply
 from orchestrator.errors import RegattaError
 
@@ -32,7 +33,7 @@ def create_api(services: Services) -> FastAPI:
     async def answer_nobody(*_: object) -> Response:
         return Response(status_code=_CLIENT_CLOSED)
 
-    for routes in (completions, control, health):
+    for routes in (completions, chat, control, health, vllm, sglang):
         app.include_router(routes.router)
     operator.install(app, services)
     return app

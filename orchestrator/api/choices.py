@@ -48,13 +48,17 @@ class Choices(Generation):
         )
         self.spell = spelling(served.text, options.return_tokens_as_token_ids)
         self._options = options
-        self._head = {"id": self.id, "created": int(time.time()), "model": served.name}
+        self._model, self._created = served.name, int(time.time())
         self._prompt_tokens = sum(len(rollout.prompt_token_ids) for rollout in rollouts)
         self._completion_tokens = 0
 
     @abstractmethod
     def content(self, piece: Piece) -> Json:
         """The fields of a choice that differ between routes."""
+
+    def head(self) -> Json:
+        """What the reply, or each of its events, starts with."""
+        return {"id": self.id, "created": self._created, "model": self._model}
 
     def choice(self, piece: Piece) -> Json:
         self._completion_tokens += len(piece.token_ids)
@@ -85,18 +89,18 @@ class Choices(Generation):
 
     def document(self, pieces: list[Piece]) -> Json:
         choices = [self.choice(piece) for piece in pieces]
-        document = self._head | {"object": self.kind, "choices": choices, "usage": self._usage()}
+        document = self.head() | {"object": self.kind, "choices": choices, "usage": self._usage()}
         return document | self.prompt_fields(pieces[0])
 
     def events(self, piece: Piece) -> Iterable[Json]:
-        event = self._head | {"object": self.chunk_kind, "choices": [self.choice(piece)]}
+        event = self.head() | {"object": self.chunk_kind, "choices": [self.choice(piece)]}
         if self._options.stream_options.include_usage:
             event["usage"] = self._usage() if self._options.stream_options.continuous_usage_stats else None
         yield event | self.prompt_fields(piece) if piece.first else event
 
     def last_events(self) -> Iterable[Json]:
         if self._options.stream_options.include_usage:
-            yield self._head | {"object": self.chunk_kind, "choices": [], "usage": self._usage()}
+            yield self.head() | {"object": self.chunk_kind, "choices": [], "usage": self._usage()}
 
     def _usage(self) -> Json:
         return {

@@ -8,7 +8,7 @@ from pydantic import Field
 from orchestrator.api.bodies import Json
 from orchestrator.api.choices import Choices, Options
 from orchestrator.api.context import Context, Services
-from orchestrator.api.fields import sampling_fields, served_model, split_prompts
+from orchestrator.api.fields import default_max_tokens, parse_rollout, sampling_fields, served_model, split_prompts
 from orchestrator.api.generation import generate
 from orchestrator.api.logprobs import completion_logprobs
 from orchestrator.api.pieces import Piece
@@ -39,29 +39,20 @@ class Completion(Choices):
         sampling = sampling_fields(body) | {"logprobs": asked.logprobs}
         if asked.echo and asked.logprobs is not None:
             sampling["prompt_logprobs"] = max(asked.logprobs, asked.prompt_logprobs or 0)
-        # A rollout draws at least one token. A request that only scores its prompt is not shown it.
-        self._prompt_only = asked.max_tokens == 0 and (asked.echo or asked.prompt_logprobs is not None)
+        self.prompt_only = asked.max_tokens == 0 and (asked.echo or asked.prompt_logprobs is not None)
         self._offsets: dict[tuple[int, int], int] = {}
 
         def rollout(prompt: Any) -> Rollout:
             if isinstance(prompt, str):
                 prompt = served.text.encode(prompt, add_special_tokens=asked.add_special_tokens)
             fields = sampling | {"prompt_token_ids": prompt}
-            if self._prompt_only:
+            if self.prompt_only:
                 fields["max_tokens"] = 1
             elif "max_tokens" not in body:
-                room = served.max_model_len - len(prompt)
-                fields["max_tokens"] = max(min(DEFAULT_MAX_TOKENS, room), asked.min_tokens, 1)
-            return Rollout.parse(fields)
+                fields["max_tokens"] = default_max_tokens(DEFAULT_MAX_TOKENS, served, prompt, asked.min_tokens)
+            return parse_rollout(services.client, fields, {"prompt_token_ids": field})
 
         super().__init__(asked, served, [rollout(prompt) for prompt in self._prompts])
-
-    def choice(self, piece: Piece) -> Json:
-        if self._prompt_only:
-            piece = piece._replace(text="", token_ids=[], logprobs=[], top_logprobs=[], weight_versions=[])
-            if piece.finish_reason == "stop":
-                piece = piece._replace(finish_reason="length", stop_reason=None)
-        return super().choice(piece)
 
     def content(self, piece: Piece) -> Json:
         echo = self._asked.echo and piece.first

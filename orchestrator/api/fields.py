@@ -1,4 +1,4 @@
-"""The request fields that OpenAI, vLLM and FastDeploy share: which reach a rollout, and which are refused."""
+"""The request fields of other servers: which reach a rollout, and which are refused."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -30,8 +30,11 @@ _UNSUPPORTED: Harmless = {
     "allowed_token_ids": (),
     "bad_words": ([],),
     "chat_template": (),
+    "content_parts": ([],),
     "continue_final_message": (False,),
+    "ec_transfer_params": ({},),
     "extra_args": ({},),
+    "features": (),
     "guided_choice": (),
     "guided_grammar": (),
     "guided_json": (),
@@ -40,14 +43,20 @@ _UNSUPPORTED: Harmless = {
     "logits_processors": ([],),
     "logprob_token_ids": ([],),
     "lora_request": (),
+    "mm_payload": (),
     "prompt_embeds": (),
+    "prompt_logprob_start": (0,),
+    "prompt_logprob_token_ids": (),
     "repetition_detection": (),
+    "return_token_offsets": (False,),
     "structural_tag": (),
     "structured_outputs": (),
     "thinking_token_budget": (),
+    "trace_decode_token_ids": (),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
     "vllm_xargs": ({},),
+    "watermarking": (False,),
     # FastDeploy
     "bad_words_token_ids": ([],),
     "disable_chat_template": (False,),
@@ -58,27 +67,40 @@ _UNSUPPORTED: Harmless = {
     "temp_scaled_logprobs": (False,),
     "top_p_normalized_logprobs": (False,),
     # SGLang
+    "audio_data": ([],),
     "custom_logit_processor": (),
+    "custom_params": ({},),
     "ebnf": (),
+    "image_data": ([],),
+    "input_embeds": (),
     "json_schema": (),
     "lora_path": (),
+    "max_thinking_tokens": (),
     "regex": (),
+    "return_entropy": (False,),
+    "return_hidden_states": (False,),
+    "return_routed_experts": (False,),
+    "return_sampling_mask": (False,),
+    "session_params": (),
     "stop_regex": ([],),
+    "token_ids_logprob": ([],),
+    "video_data": ([],),
 }
 
 
 class Served(NamedTuple):
     name: str
     max_model_len: int
+    version: str
     text: ModelText
 
 
 def served_model(client: Client, asked: str | None = None) -> Served:
     fleet = client.snapshot()
-    if fleet.model is None or fleet.max_model_len is None:
+    if fleet.state is None or fleet.model is None or fleet.max_model_len is None:
         raise Unavailable("the fleet has not started: no coordinator has announced a model")
     check_model(asked, fleet.model.name)
-    return Served(fleet.model.name, fleet.max_model_len, client.text())
+    return Served(fleet.model.name, fleet.max_model_len, fleet.state.version.label, client.text())
 
 
 def check_model(asked: str | None, served: str) -> None:
@@ -107,3 +129,21 @@ def split_prompts(given: object, field: str, limit: int) -> list[str | list[int]
     if not all(prompt and isinstance(prompt, str | list) for prompt in prompts):
         raise InvalidRequest(f"{field}: give text, token ids or a list of either, and none of them empty", field)
     return prompts
+
+
+def default_max_tokens(usual: int, served: Served, prompt: list[int], min_tokens: int) -> int:
+    """A limit that the caller did not choose must not be the reason for a refusal."""
+    return max(min(usual, served.max_model_len - len(prompt)), min_tokens, 1)
+
+
+def parse_rollout(client: Client, fields: Json, spelled: Mapping[str, str]) -> Rollout:
+    """A rollout that the fleet can run. `spelled` has the request's own names for fields, which a refusal uses."""
+    try:
+        rollout = Rollout.parse(fields)
+        client.check(rollout)
+    except InvalidRequest as error:
+        if error.field is None or error.field not in spelled:
+            raise
+        name = spelled[error.field]
+        raise InvalidRequest(name + error.message.removeprefix(error.field), name) from None
+    return rollout

@@ -28,12 +28,17 @@ _STREAM_HEADERS = [
 
 
 class Generation(ABC):
-    """A dialect's reading of one request: the rollouts that it asks for, and how to show their samples."""
+    """A dialect's reading of one request: the rollouts that it asks for, all checked, and how to show their samples."""
 
     rollouts: list[Rollout]
     aliases: list[str]
     rules: TextRules
     stream: bool
+    prompt_only = False
+    """A rollout draws at least one token. A request that only scores its prompt is not shown it."""
+
+    def shown(self, pieces: list[Piece]) -> list[Piece]:
+        return [piece.without_output() for piece in pieces] if self.prompt_only else pieces
 
     @abstractmethod
     def document(self, pieces: list[Piece]) -> object:
@@ -77,7 +82,7 @@ def _render(generation: Generation, results: list[Json]) -> bytes:
         for prompt, result in enumerate(results)
         for index, sample in enumerate(result["samples"])
     ]
-    return to_json(generation.document(pieces))
+    return to_json(generation.document(generation.shown(pieces)))
 
 
 @dataclass
@@ -117,7 +122,8 @@ def _frames(events: Iterable[object]) -> bytes:
 async def _events(generation: Generation, submission: Submission) -> AsyncIterator[bytes]:
     groups = [_Group(prompt, rollout, generation.rules) for prompt, rollout in enumerate(generation.rollouts)]
     async for news in submission.progress():
-        yield _frames(event for piece in groups[news.prompt].advance(news) for event in generation.events(piece))
+        pieces = generation.shown(groups[news.prompt].advance(news))
+        yield _frames(event for piece in pieces for event in generation.events(piece))
         await asyncio.sleep(0)  # A backlog of news must not keep other requests from their turn.
     yield _frames(generation.last_events())
 

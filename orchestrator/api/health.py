@@ -9,6 +9,7 @@ from orchestrator.api.context import Context
 from orchestrator.api.fields import check_model
 from orchestrator.api.operating import fleet_status
 from orchestrator.api.replies import reply
+from orchestrator.client.shapes import Status
 from orchestrator.errors import RegattaError
 
 router = APIRouter()
@@ -30,7 +31,7 @@ async def status(services: Context) -> Response:
     return reply(await fleet_status(services))
 
 
-def _model_card(status: Json) -> Json:
+def _model_card(status: Status) -> Json:
     return {
         "id": status["model"],
         "object": "model",

@@ -63,7 +63,10 @@ def chat_logprobs(token_ids: list[int], logprobs: list[float], tops: list[TopLog
 
 
 def prompt_logprobs(token_ids: list[int], scores: PromptScores | None, spell: Spelling) -> list[Json | None] | None:
-    """For each token but the first, it and the likeliest ones by id. The rank of a token outside those is unknown."""
+    """For each token but the first, it and the likeliest ones by id.
+
+    The rank of a token outside those is not computed. Clients sort by rank, so it gets the next one.
+    """
     if scores is None:
         return None
 
@@ -73,7 +76,7 @@ def prompt_logprobs(token_ids: list[int], scores: PromptScores | None, spell: Sp
     return [
         None
         if logprob is None
-        else {str(token): entry(token, logprob, None)}
+        else {str(token): entry(token, logprob, len(top) + 1 if top else None)}
         | {str(other): entry(other, score, rank) for rank, (other, score) in enumerate(top, 1)}
         for token, logprob, top in zip(
             token_ids, scores["logprobs"], scores["top_logprobs"] or repeat([]), strict=False

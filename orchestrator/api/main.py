@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import os
 import resource
 import socket
 from contextlib import closing, suppress
@@ -15,7 +14,7 @@ from orchestrator.api import operator
 from orchestrator.api.app import create_api
 from orchestrator.api.context import Services
 from orchestrator.client import Client
-from orchestrator.errors import StartupError
+from orchestrator.listening import listen
 from orchestrator.settings import ApiSettings, ConnectionSettings
 
 _BACKLOG = 8192
@@ -49,19 +48,6 @@ class _Server(uvicorn.Server):
             connection.transport.abort()
 
 
-def _listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        listener = socket.create_server(socket.getaddrinfo(host, port, family)[0][4], family=family, backlog=_BACKLOG)
-    except OSError as error:
-        cause = error.strerror if isinstance(error, socket.gaierror) else os.strerror(error.errno or 0)
-        raise StartupError(
-            f"the API cannot listen on {host}:{port}: {cause}; choose another --host or --port"
-        ) from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
 def _allow_many_connections() -> None:
     """Each waiting request holds a socket, and the usual soft limit is 1,024 files."""
     with suppress(ValueError, OSError):
@@ -72,7 +58,7 @@ def _allow_many_connections() -> None:
 def run_api(redis_url: str, connection: ConnectionSettings, settings: ApiSettings) -> None:
     operator.check_start(connection, settings)
     _allow_many_connections()
-    with _listen(settings.host, settings.port) as listener, Client(redis_url) as client:
+    with listen(settings.host, settings.port, "--port") as listener, Client(redis_url) as client:
         services = Services(client, settings, connection)
         with closing(services.lanes):
             server = _Server(services)

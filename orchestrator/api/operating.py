@@ -7,7 +7,13 @@ from orchestrator.api import operator
 from orchestrator.api.bodies import Json
 from orchestrator.api.context import Services
 from orchestrator.client import Handle
+from orchestrator.client.shapes import Status
 from orchestrator.errors import Unavailable
+
+
+def check_update(services: Services, arguments: Json) -> None:
+    operations.UpdateWeights.parse(arguments)
+    operator.check_update(services, arguments)
 
 
 async def begin(request: Request, services: Services, task: str, arguments: Json) -> Handle:
@@ -15,7 +21,7 @@ async def begin(request: Request, services: Services, task: str, arguments: Json
 
     def submit() -> Handle:
         if task == operations.UPDATE_WEIGHTS:
-            operator.check_update(services, arguments)
+            check_update(services, arguments)
         return services.client.submit(task, arguments, idempotency_key=key)
 
     return await services.lanes.control.run(submit)
@@ -35,5 +41,5 @@ async def operate(request: Request, services: Services, task: str, **arguments: 
     return await outcome(request, services, await begin(request, services, task, arguments))
 
 
-async def fleet_status(services: Services) -> Json:
+async def fleet_status(services: Services) -> Status:
     return await services.lanes.control.run(services.client.status)

@@ -31,6 +31,28 @@ class Piece(NamedTuple):
     stop_reason: StopReason
     prompt_scores: PromptScores | None
 
+    def without_output(self) -> "Piece":
+        """The piece as if its sample had been allowed no token."""
+        bare = self._replace(text="", token_ids=[], logprobs=[], top_logprobs=[], weight_versions=[])
+        return bare._replace(finish_reason="length", stop_reason=None) if self.finish_reason == "stop" else bare
+
+    def joined(self, later: "Piece") -> "Piece":
+        spans, more = self.weight_versions, later.weight_versions
+        if spans and more and _source(spans[-1]) == _source(more[0]):
+            spans, more = spans[:-1], [more[0] | {"start": spans[-1]["start"]}, *more[1:]]
+        return later._replace(
+            first=self.first,
+            text=self.text + later.text,
+            token_ids=self.token_ids + later.token_ids,
+            logprobs=self.logprobs + later.logprobs,
+            top_logprobs=self.top_logprobs + later.top_logprobs,
+            weight_versions=spans + more,
+        )
+
+
+def _source(span: Span) -> tuple[str, bool]:
+    return span["version"], span.get("stale_kv", False)
+
 
 def _stop_string(sample: Sample) -> str | None:
     return sample.stop_reason if sample.finish_reason == "stop" and isinstance(sample.stop_reason, str) else None

@@ -1,4 +1,4 @@
-"""The rollouts of one request, from checking them to letting go of them."""
+"""The rollouts of one request, from submitting them to letting go of them."""
 
 import asyncio
 import logging
@@ -43,10 +43,8 @@ class Submission:
         self._news: asyncio.Queue[tuple[int, list[Chunk] | Future[records.Record]]] = asyncio.Queue()
 
     def submit(self, rollouts: Sequence[Rollout], aliases: Sequence[str], *, stream: bool) -> None:
-        """Blocks. Nothing is enqueued unless every rollout can run."""
+        """Blocks. The rollouts have all been checked, so only a full queue or an outage stops this part-way."""
         client = self._services.client
-        for rollout in rollouts:
-            client.check(rollout)
         for prompt, (rollout, alias) in enumerate(zip(rollouts, aliases, strict=True)):
             if self._released:
                 return

@@ -1,0 +1,1 @@
+"""The routes of other servers, which existing trainers call. Each only translates."""

@@ -1,0 +1,21 @@
+"""What trainers ask of other servers and Regatta does not do. A bare 404 would not tell them what to do instead."""
+
+from collections.abc import Iterable
+
+from fastapi import APIRouter, Response
+
+from orchestrator.errors import InvalidRequest
+
+NO_TRANSFER = (
+    "weight transfer over NCCL or from tensors in memory is not supported; "
+    "set the trainer to save safetensors and update from disk"
+)
+NO_LORA = "LoRA adapters are not supported; merge the adapter into the weights and update from disk"
+
+
+def refuse(router: APIRouter, reason: str, paths: Iterable[str]) -> None:
+    async def refusal() -> Response:
+        raise InvalidRequest(reason)
+
+    for path in paths:
+        router.add_api_route(path, refusal, methods=["GET", "POST"])
