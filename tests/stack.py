@@ -117,9 +117,9 @@ class Stack:
         self.redis_server = self._spawn("redis", [server, *options, "--save", "", "--dir", str(folder)])
         until(self.redis.ping)
 
-    def start_role(self, role, env=None, **options):
+    def start_role(self, role, env=None, module="orchestrator", **options):
         options = {"data_dir": self.data_dir, "redis_url": self.redis_url} | options
-        return self._spawn(role, [sys.executable, "-m", "orchestrator", role, *flags(options)], env)
+        return self._spawn(role, [sys.executable, "-m", module, role, *flags(options)], env)
 
     def start_coordinator(self, **options):
         self.coordinator = self.start_role("coordinator", **{"model": self.model} | options)
@@ -139,11 +139,14 @@ class Stack:
         for worker in workers or self.workers:
             (worker.steering / switch).touch() if on else (worker.steering / switch).unlink(missing_ok=True)
 
-    def reset(self):
-        """Leave the fleet idle, awake and running, with no fault switched on."""
+    def reset_faults(self):
         for worker in self.workers:
             for switch in worker.steering.iterdir():
                 switch.unlink()
+
+    def reset(self):
+        """Leave the fleet idle, awake and running, with no fault switched on."""
+        self.reset_faults()
         self.client.abort(abort_all=True)
         self.client.wakeup()
         self.client.resume()

@@ -1,0 +1,45 @@
+"""What the fleet tests ask of rollouts."""
+
+from functools import cache
+
+import numpy as np
+
+from orchestrator.operations import GENERATE
+from tests.plain_llama import PlainLlama
+from tests.stack import until
+
+PROMPT = [5, 17, 101, 42, 9]
+oracle = cache(PlainLlama)
+
+
+def start(client, max_tokens=400, prompt=PROMPT, alias=None, stream=False, **sampling):
+    """A rollout that lasts some seconds on a slowed engine."""
+    arguments = {"prompt_token_ids": prompt, "max_tokens": max_tokens, "ignore_eos": True, **sampling}
+    return client.submit(GENERATE, arguments, alias=alias, stream=stream)
+
+
+def await_progress(client, *handles):
+    """Wait until each has saved two more entries, so that at least one was drawn after this call."""
+    before = [len(client.tickets.log(handle.id)) for handle in handles]
+    until(lambda: all(len(client.tickets.log(h.id)) > n + 1 for h, n in zip(handles, before, strict=True)))
+
+
+def labels(sample):
+    return [span["version"] for span in sample["weight_versions"]]
+
+
+def largest_gap(result, folders):
+    """Between a result's log-probabilities and those of the labelled versions. `folders` is by label."""
+    prompt, gap = result["prompt_token_ids"], 0.0
+    for sample in result["samples"]:
+        ids, covered = sample["token_ids"], 0
+        for span in sample["weight_versions"]:
+            assert span["start"] == covered < span["end"]
+            covered = span["end"]
+            if not span.get("stale_kv"):
+                places = np.arange(span["start"], span["end"])
+                table = oracle(folders[span["version"]]).logprobs(prompt + ids)
+                wanted = table[len(prompt) - 1 + places, np.array(ids)[places]]
+                gap = max(gap, np.abs(wanted - np.array(sample["logprobs"])[places]).max())
+        assert covered == len(ids) == len(sample["logprobs"])
+    return gap
