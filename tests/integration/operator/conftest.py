@@ -3,7 +3,7 @@ import secrets
 import pytest
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def _keyed_api(_shared_fleet):
     key = secrets.token_urlsafe()
     http = _shared_fleet.start_api(host="0.0.0.0", env={"REGATTA_API_KEY": key})

@@ -24,7 +24,7 @@ def test_metrics_count_what_happened_alike_from_every_api(fleet, http, keyed, mo
     until(lambda: fleet.total("running") == 0)
     before = scrape(http)
     fleet.steer("hold_step")
-    handle = start(fleet.client, max_tokens=100, prompt=list(range(10, 50)), n=2, cache_salt="metrics")
+    handle = start(fleet.client, max_tokens=400, prompt=list(range(10, 50)), n=2, cache_salt="metrics")
     fleet.steer("slow")
     fleet.steer("hold_step", on=False)
     await_progress(fleet.client, handle)
@@ -43,7 +43,7 @@ def test_metrics_count_what_happened_alike_from_every_api(fleet, http, keyed, mo
     handle.result(), held.result()
     after = scrape(keyed)
     expected = {
-        ("generated_tokens_total",): 205,
+        ("generated_tokens_total",): 805,
         ("prompt_tokens_total",): 81,
         ("prefix_hit_tokens_total",): 40,
         ("commits_total",): 1,

@@ -112,7 +112,15 @@ def test_the_uploader_sends_a_broken_or_damaged_file_again(http, fleet, models, 
 
 def test_bad_names_ids_and_listings_are_refused(http, uploads):
     upload, route = begin(http)
-    for name in ("model.bin", ".hidden.json", "..%2Fa.json", "a/b.json", "a%00.json", "a%20b.json", "a" * 300 + ".json"):
+    for name in (
+        "model.bin",
+        ".hidden.json",
+        "..%2Fa.json",
+        "a/b.json",
+        "a%00.json",
+        "a%20b.json",
+        "a" * 300 + ".json",
+    ):
         assert http.put(f"{route}/{name}", content=b"{}").status_code == 400, name
     for listing in (b"", b"\xff", b"{}", line(b"", "model.bin"), line(b"", "a.json") * 2):
         assert http.post(route, content=listing).status_code == 400, listing
