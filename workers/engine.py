@@ -8,13 +8,15 @@ from orchestrator.rollouts import Rollout
 from orchestrator.samples import Chunk, FinishReason, Sample, StopReason
 from orchestrator.settings import EngineSettings
 from orchestrator.text import Tokenizer
-from workers.model.choice import Chosen
+from workers.model.choice import Choice, Chosen
 from workers.model.runner import Runner
 from workers.model.weights import Weights
 from workers.sampling import Sampling
+from workers.scheduling.plan import Plan
 from workers.scheduling.scheduler import Scheduler
 from workers.scheduling.sequence import Sequence
 from workers.scheduling.stats import EngineStats
+from workers.scoring import Scoring
 from workers.stopping import Stopping, StopStrings
 
 __all__ = ["Engine", "EngineStats", "Weights"]
@@ -56,6 +58,7 @@ class Engine:
         self._version, self._commit = "", 0
         self._rollouts: dict[str, _OpenRollout] = {}
         self._samples: dict[Sequence, _OpenSample] = {}
+        self._scoring: dict[Sequence, Scoring] = {}
         self._unchecked: list[Sequence] = []
         """Sequences that may have to end without another token. Checking all would cost each step the queue."""
         self._has_kv = False
@@ -96,6 +99,9 @@ class Engine:
             if rollout.stop and self._tokenizer:
                 strings = StopStrings(rollout.stop, self._tokenizer, sample.token_ids)
             sequence = Sequence(prompt + sample.token_ids, len(prompt), salt)
+            if rollout.prompt_logprobs is not None and index == 0 and not sample.token_ids:
+                sequence.scoring = True
+                self._scoring[sequence] = Scoring(prompt, rollout.prompt_logprobs)
             opened.unfinished[index] = sequence
             self._rollouts[rollout_id] = opened
             self._samples[sequence] = _OpenSample(opened, index, strings, sample.first_commit)
@@ -124,7 +130,9 @@ class Engine:
             return chunks
         drawing = [(sequence, self._samples[sequence]) for sequence, _ in plan.draws]
         choices = [sample.rollout.sampling.choice(sample.index, sequence) for sequence, sample in drawing]
-        chosen = self._runner.run(plan, self._weights, choices)
+        chosen, scored = self._runner.run(plan, self._weights, choices, self._scoring_choices(plan))
+        for index, scores in scored.items():
+            self._scoring[plan.work[index].sequence].record(plan.work[index].start, scores)
         self._scheduler.commit(plan, [one.token_id for one in chosen])
         for (sequence, sample), one in zip(drawing, chosen, strict=True):
             self._emit(sequence, self._record(sequence, sample, one), chunks)
@@ -144,6 +152,13 @@ class Engine:
             self._runner.kernels.allocate_kv(self._runner.capacity.num_blocks)
             self._has_kv = True
 
+    def _scoring_choices(self, plan: Plan) -> dict[int, list[Choice]]:
+        return {
+            index: self._scoring[sequence].choices(start, end)
+            for index, (sequence, start, end) in enumerate(plan.work if self._scoring else ())
+            if sequence.scoring
+        }
+
     def _overdue(self, sequence: Sequence) -> tuple[FinishReason, StopReason] | None:
         sample = self._samples[sequence]
         # The worker that began this sample may have had a longer max_model_len.
@@ -161,7 +176,10 @@ class Engine:
         length = len(sequence.tokens) - sequence.prompt_length
         ending = sample.rollout.stopping.after(token_id, length, sample.stop_strings)
         tops = [top] if top else []
-        return Chunk(sample.index, [token_id], [logprob], tops, self._version, self._commit, sequence.stale, *ending)
+        chunk = Chunk(sample.index, [token_id], [logprob], tops, self._version, self._commit, sequence.stale, *ending)
+        if length == 1 and (scoring := self._scoring.pop(sequence, None)):
+            return chunk._replace(prompt_scores=scoring.result(self._version))
+        return chunk
 
     def _emit(self, sequence: Sequence, chunk: Chunk, chunks: dict[str, list[Chunk]]) -> None:
         chunks.setdefault(self._samples[sequence].rollout.id, []).append(chunk)
@@ -170,6 +188,7 @@ class Engine:
 
     def _forget(self, sequence: Sequence) -> None:
         self._scheduler.remove(sequence)
+        self._scoring.pop(sequence, None)
         sample = self._samples.pop(sequence)
         del sample.rollout.unfinished[sample.index]
         if not sample.rollout.unfinished:

@@ -7,7 +7,7 @@ from orchestrator.settings import EngineSettings
 from tests.model.driving import Run, expected_logprobs, generate, rollout, start
 from tests.tiny import write_tiny_model
 from workers.engine import Engine
-from workers.model import host
+from workers.model import host, runner
 
 
 def test_dropping_ends_only_that_rollout_and_frees_its_id(model_a):
@@ -69,6 +69,21 @@ def test_the_default_pool_shrinks_with_memory(model_a, monkeypatch):
     monkeypatch.setattr(host, "available_memory", lambda: 500_000)
     with pytest.raises(StartupError, match="too little memory"):
         Engine(EngineSettings(device="cpu"), model_a)
+
+
+def test_workers_that_share_a_machine_divide_the_default_pool(model_a, monkeypatch):
+    def blocks(**settings):
+        return Engine(EngineSettings(device="cpu", **settings), model_a).stats().kv_blocks_total
+
+    monkeypatch.setattr(host, "available_memory", lambda: 10_000_000)
+    assert blocks(memory_share=1 / 3) == blocks() // 3
+    assert blocks(memory_share=1 / 3, num_kv_blocks=200) == 200
+
+
+@pytest.mark.parametrize(("cores", "workers", "threads"), [(3, 3, 1), (8, 3, 2), (2, 4, 1), (98, 49, 2), (5, 1, 5)])
+def test_workers_that_share_a_machine_divide_its_cores(monkeypatch, cores, workers, threads):
+    monkeypatch.setattr(host, "usable_cores", lambda: cores)
+    assert runner.default_threads(1 / workers) == threads
 
 
 def test_the_weights_are_paddle_tensors_in_the_checkpoints_type(tmp_path):

@@ -49,3 +49,7 @@ class Batch(NamedTuple):
             logit_rows=np.array(list(wanted), np.int64),
             sources=sources,
         )
+
+    def choosing_from(self, first_row: int, count: int) -> "Batch":
+        """The same rows, with one choice from each of `count` consecutive ones in place of the draws."""
+        return self._replace(logit_rows=first_row + np.arange(count, dtype=np.int64), sources=list(range(count)))

@@ -75,13 +75,14 @@ class Scheduler:
             sequence.computed = end
         for (sequence, _), token in zip(plan.draws, tokens, strict=True):
             sequence.tokens.append(token)
+            sequence.scoring = False
         self._generated_tokens += len(plan.draws)
 
     def invalidate(self, *, keep_kv: bool) -> None:
         """The KV computed so far no longer matches the weights. Running sequences go on over it, or start again."""
         self.pool.unpublish_all()
         for sequence in reversed(list(self.running)):
-            if keep_kv:
+            if keep_kv and not sequence.scoring:
                 sequence.stale = True
             else:
                 self._requeue(sequence)
@@ -117,7 +118,7 @@ class Scheduler:
     def _admit_over_cached_prefix(self, sequence: Sequence) -> bool:
         hits: list[int] = []
         # The last token is always computed, because the draw needs its logits.
-        for index in range((len(sequence.tokens) - 1) // self._block_size):
+        for index in range(0 if sequence.scoring else (len(sequence.tokens) - 1) // self._block_size):
             block = self.pool.find(sequence.digest(index, self._block_size))
             if block is None:
                 break
@@ -173,6 +174,7 @@ def _can_fork(work: Work, sequence: Sequence) -> bool:
     return (
         work.end == len(twin.tokens)
         and not twin.stale
+        and not sequence.scoring
         and twin.salt == sequence.salt
         and twin.tokens == sequence.tokens
     )

@@ -12,6 +12,8 @@ class Sequence:
     prompt_length: int
     salt: bytes = b""
     """Sequences share KV only if their salts are equal."""
+    scoring: bool = False
+    """The logits of every prompt token are wanted, from one version. This ends with the first draw."""
     blocks: list[int] = field(default_factory=list)
     """Empty unless the sequence is running."""
     computed: int = 0

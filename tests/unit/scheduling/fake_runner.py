@@ -22,10 +22,12 @@ class FakeRunner:
         self.names = {}
         self.lengths = {}
         """The length at which each unfinished sequence ends."""
+        self.scored = {}
+        """For each scoring sequence, the version that gave the logits of each position."""
         self.computed_tokens = 0
 
-    def add(self, prompt, new_tokens, salt=b""):
-        sequence = Sequence(list(prompt), len(prompt), salt)
+    def add(self, prompt, new_tokens, salt=b"", scoring=False):
+        sequence = Sequence(list(prompt), len(prompt), salt, scoring)
         self.names[sequence] = len(self.names)
         self.lengths[sequence] = len(prompt) + new_tokens
         self.scheduler.add(sequence)
@@ -43,6 +45,8 @@ class FakeRunner:
         plan = self.scheduler.plan()
         for sequence, start, end in plan.work:
             self.computed_tokens += end - start
+            if sequence.scoring:
+                self.scored.setdefault(sequence, [])[start:] = [self.version] * (end - start)
             for position in range(start, end):
                 self.slots[self._slot(sequence, position)] = (sequence.tokens[position], self.version, sequence.salt)
         contexts = [self.read(sequence, end) for sequence, _, end in plan.work]
@@ -50,6 +54,8 @@ class FakeRunner:
             for offset in range(self.block_size):
                 self.slots[target, offset] = self.slots.get((source, offset))
         tokens = [next_token(contexts[source], self.names[sequence]) for sequence, source in plan.draws]
+        for sequence, _ in plan.draws:
+            assert not sequence.scoring or self.scored[sequence] == [self.version] * sequence.prompt_length
         self.scheduler.commit(plan, tokens)
         for sequence, _ in plan.draws:
             if len(sequence.tokens) == self.lengths[sequence]:

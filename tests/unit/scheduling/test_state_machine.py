@@ -26,11 +26,12 @@ class SchedulerMachine(RuleBasedStateMachine):
         n=st.integers(1, 6),
         new_tokens=st.integers(1, 12),
         salt=st.sampled_from([b"", b"other"]),
+        scoring=st.booleans(),
     )
-    def add(self, prompt, n, new_tokens, salt):
+    def add(self, prompt, n, new_tokens, salt, scoring):
         prompt = prompt[: self.longest - 1]
-        for _ in range(n):
-            self.runner.add(prompt, min(new_tokens, self.longest - len(prompt)), salt)
+        for index in range(n):
+            self.runner.add(prompt, min(new_tokens, self.longest - len(prompt)), salt, scoring and not index)
 
     @precondition(lambda self: not self.paused)
     @rule(count=st.integers(1, 4))

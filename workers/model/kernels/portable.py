@@ -1,6 +1,7 @@
 """The back end of stock Paddle operators, in float32. It suits any device and is the yardstick for the others."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -83,7 +84,10 @@ class PortableStep:
         self._batch = batch
         self._cos, self._sin = paddle.chunk(kernels.to_device(batch.rotations[:, None]), 2, axis=-1)
         self._new_slots = kernels.to_device(self._slots(batch.tables, batch.positions))
-        self._groups = [self._group(starts, rows_each) for starts, rows_each in _alike_sequences(batch)]
+
+    @cached_property
+    def _groups(self) -> list[_Group]:
+        return [self._group(starts, rows_each) for starts, rows_each in _alike_sequences(self._batch)]
 
     def embed(self, table: Linear) -> Tensor:
         return paddle.gather(table.weight, self._kernels.to_device(self._batch.token_ids))
