@@ -18,6 +18,7 @@ from tests.stack import free_port, until
 from tests.tiny import save_sharded, tiny_tensors
 
 
+@pytest.mark.filterwarnings("ignore:Duplicate Operation ID")
 def test_every_route_but_two_needs_the_key(keyed, fleet):
     paths = create_api(Services(fleet.client, ApiSettings(), ConnectionSettings())).openapi()["paths"]
     routes = [(method, re.sub(r"{.*?}", "x", path)) for path in paths for method in paths[path]]
@@ -25,7 +26,7 @@ def test_every_route_but_two_needs_the_key(keyed, fleet):
     epoch = fleet.client.status()["epoch"]
     with httpx.Client(base_url=keyed.url, trust_env=False) as stranger:
         for method, path in [*routes, ("get", "/"), ("post", "/"), ("get", "/health/"), ("get", "/unknown")]:
-            is_public = (method, path) in (("get", "/"), ("get", "/health"))
+            is_public = (method, path) in (("get", "/"), ("get", "/health"), ("head", "/health"))
             assert stranger.request(method, path).status_code == (200 if is_public else 401), path
         assert "tiny" not in stranger.get("/").text
     assert fleet.client.status()["epoch"] == epoch
