@@ -19,7 +19,8 @@ _kv_cache = click.option(
 
 
 def connect(connection: ConnectionSettings) -> Client:
-    return Client(find_redis_url(connection))
+    api_key = connection.api_key.get_secret_value() if connection.api_key else None
+    return Client(find_redis_url(connection), api_url=connection.api_url, api_key=api_key)
 
 
 def _print(connection: ConnectionSettings, call: Callable[[Client], Any]) -> None:
@@ -52,9 +53,12 @@ def resume(connection: ConnectionSettings, timeout: float | None) -> None:
 @_kv_cache
 @_timeout
 @with_settings(ConnectionSettings)
-def update(connection: ConnectionSettings, **arguments: Any) -> None:
-    """Serve the checkpoint in MODEL_PATH."""
-    _print(connection, lambda client: client.update_weights(**arguments))
+def update(connection: ConnectionSettings, model_path: str | None, **arguments: Any) -> None:
+    """Serve the checkpoint in MODEL_PATH. With --api-url it is uploaded, so the fleet need not see this disk."""
+    if model_path is None:
+        _print(connection, lambda client: client.update_weights(**arguments))
+    else:
+        _print(connection, lambda client: client.publish(model_path, **arguments))
 
 
 @click.command()

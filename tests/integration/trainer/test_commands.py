@@ -1,0 +1,112 @@
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from orchestrator.cli.prompt_file import read_rows
+from orchestrator.errors import InvalidRequest
+from tests.stack import ROOT, clean_environment, until
+
+TEXT = "first \nsecond é\u2028half\n"
+JSON_LINES = '{"prompt": "first "}\n{"prompt": "second é\u2028half"}\n'
+
+
+def start(fleet, *arguments):
+    return subprocess.Popen(
+        [sys.executable, "-m", "orchestrator", *map(str, arguments)],
+        cwd=ROOT,
+        env=clean_environment() | {"REGATTA_REDIS_URL": fleet.redis_url},
+        text=True,
+        **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE),
+    )
+
+
+def run(fleet, *arguments, stdin=""):
+    process = start(fleet, *arguments)
+    output, errors = process.communicate(stdin)
+    return process.returncode, output, errors
+
+
+@pytest.mark.parametrize("content", [TEXT, JSON_LINES], ids=["text", "jsonl"])
+def test_encodings_line_ends_and_blank_lines_make_no_difference(content):
+    for encoding in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le"):
+        for line_end in ("\n", "\r\n", "\r", "\r\n \t\r\n"):
+            saved = ("\ufeff" + content.replace("\n", line_end)).encode(encoding)
+            rows = read_rows(saved, "prompts", "auto")
+            assert list(rows.values()) == [{"prompt": "first "}, {"prompt": "second é\u2028half"}]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'{"prompt": "a"}\r\n\r\n{"prompt": "b"', "line 3: not valid JSON"),
+        (b'a title\n{"prompt": "a"}', "line 1: not valid JSON"),
+        (b'{"question": "a"}', "line 1: needs exactly one of .*'question'"),
+        (b'{"prompt": "a", "prompt_token_ids": [1]}', "line 1: needs exactly one"),
+        (b'[{"prompt": "a"}]', "line 1: .*JSON array"),
+        ("one\ncafé au lait".encode("cp1252"), "line 2: not UTF-8"),
+        ("one".encode("utf-16-le"), "line 1: has a NUL"),
+        (b"\n \n", "has no prompts"),
+    ],
+)
+def test_a_bad_line_is_named(content, message):
+    with pytest.raises(InvalidRequest, match=message):
+        read_rows(content, "prompts", "auto")
+
+
+def test_output_is_in_input_order_with_each_rows_own_fields(fleet, tmp_path):
+    rows = [
+        {"id": "slowest", "prompt": "one", "max_tokens": 200, "ignore_eos": True},
+        {"messages": [{"role": "user", "content": "two"}], "answer": 2},
+        {"prompt_token_ids": [5, 6], "n": 1},
+    ]
+    source, target = tmp_path / "my prompts.jsonl", tmp_path / "out.jsonl"
+    source.write_text("\r\n\r\n".join(map(json.dumps, rows)), "utf-16")
+    assert run(fleet, "generate", source, "-o", target, "-n", 2, "--max-tokens", 2, "--seed", 10) == (0, "", "")
+
+    lines = [json.loads(line) for line in target.read_text().splitlines()]
+    assert all(row.items() <= line.items() for row, line in zip(rows, lines, strict=True))
+    assert [len(line["samples"]) for line in lines] == [2, 2, 1]
+    wanted = fleet.client.generate(rows[1]["messages"], n=2, max_tokens=2, seed=11)["samples"]
+    assert lines[1]["samples"] == [sample | {"text": fleet.client.decode(sample["token_ids"])} for sample in wanted]
+
+
+def test_a_prompt_may_be_an_argument(fleet):
+    code, output, _ = run(fleet, "generate", "Is 1/2 small?", "--chat", "--max-tokens", 1)
+    assert code == 0
+    assert json.loads(output)["prompt_token_ids"] == fleet.client.encode([{"role": "user", "content": "Is 1/2 small?"}])
+
+
+def test_a_missing_file_is_not_taken_for_a_prompt(fleet):
+    assert run(fleet, "generate", "nothing.jsonl") == (
+        1,
+        "",
+        "regatta: cannot read nothing.jsonl: No such file or directory\n",
+    )
+
+
+def test_nothing_is_generated_if_a_later_line_cannot_run(fleet):
+    code, output, errors = run(fleet, "generate", "--max-in-flight", 1, stdin='{"prompt": "a"}\n\n{"prompt": [999]}\n')
+    assert (code, output) == (1, "")
+    assert errors.startswith("regatta: standard input, line 3: prompt_token_ids: id 999")
+
+
+def test_ctrl_c_cancels_the_rollouts_in_flight(fleet, tmp_path):
+    source = tmp_path / "prompts.txt"
+    source.write_text("a prompt\n" * 10)
+    fleet.client.pause("keep")
+    process = start(fleet, "generate", source, "--max-in-flight", 4)
+    until(lambda: fleet.client.status()["queued"] == 4)
+    process.send_signal(signal.SIGINT)
+    _, errors = process.communicate()
+    assert (process.returncode, fleet.client.status()["queued"]) == (130, 0)
+    assert "cancelled" in errors
+
+
+def test_update_uploads_when_it_has_an_api_url(fleet, http, models):
+    code, output, errors = run(fleet, "update", models[1], "--api-url", http.base_url)
+    assert (code, errors) == (0, "")
+    assert json.loads(output)["changed"]
+    assert set(fleet.client.operations(1)[0]["arguments"]) == {"upload"}

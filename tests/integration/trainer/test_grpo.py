@@ -1,0 +1,44 @@
+import json
+import subprocess
+import sys
+
+from examples.grpo import sums
+from tests.stack import ROOT, clean_environment
+
+
+def test_held_out_pairs_are_never_trained_on():
+    training, held_out = ({frozenset(problem) for problem in part} for part in sums.split())
+    assert held_out
+    assert training.isdisjoint(held_out)
+
+
+def test_only_a_finished_and_correct_reply_is_rewarded():
+    replies = [("7 + 5 = 12.", "stop"), ("7 + 5 = 12", "length"), ("12 or 13", "stop"), ("3.12", "stop"), ("", "stop")]
+    assert [sums.reward(sums.Problem(7, 5), *reply) for reply in replies] == [1, 0, 0, 0, 0]
+
+
+def test_the_trainer_learns_from_lagging_samples(fleet, models):
+    from examples.grpo.policy import Policy
+    from examples.grpo.train import Trainer
+
+    def share_of_letters(_problem, reply, _finish_reason):
+        """A random model never adds correctly, so it gets something that it can learn."""
+        return sum(letter.isascii() and letter.islower() for letter in reply) / max(len(reply), 1)
+
+    trainer = Trainer(fleet.client, Policy(models[0], trained_layers=2), share_of_letters)
+    first, last = trainer.run(steps=8, evaluate_every=8, learning_rate=1e-2, seed=0)
+    assert last["held_out_reward"] > first["held_out_reward"] + 0.15
+    assert last["mean_lag"] > 0
+    assert max(first["logprob_gap"], last["logprob_gap"]) <= 1e-3
+    assert fleet.client.status()["version"] == "seed-0-step-8"
+
+
+def test_the_demo_runs_on_a_fleet_of_its_own(models, tmp_path):
+    log = tmp_path / "log.jsonl"
+    command = [sys.executable, "-m", "examples.grpo.train", f"--model={models[0]}", "--steps=1", f"--log={log}"]
+    environment = clean_environment() | {"TMPDIR": str(tmp_path)}
+    demo = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert demo.returncode == 0, demo.stderr
+    assert [json.loads(line)["step"] for line in demo.stdout.splitlines()] == [0, 1]
+    assert log.read_text() == demo.stdout
+    assert not list(tmp_path.glob("regatta-example-*"))
