@@ -1,29 +1,22 @@
-"""The `regatta` command."""
+"""The `regatta` command. This file imports nothing slow, so that a signal in the first moments is handled too."""
 
+import os
+import signal
 import sys
 
-import click
-
-from orchestrator.cli import remote, roles
-from orchestrator.errors import RegattaError
-
-
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
-@click.version_option(package_name="regatta-rl")
-def cli() -> None:
-    """A rollout server for reinforcement learning on language models.
-
-    Every option is also an environment variable: --max-num-seqs is REGATTA_MAX_NUM_SEQS.
-    """
-
-
-for module in (roles, remote):
-    for command in vars(module).values():
-        if isinstance(command, click.Command):
-            cli.add_command(command)
+_ROLES = ("up", "api", "coordinator", "worker", "flower")
 
 
 def main() -> None:
+    if sys.argv[1:] and sys.argv[1] in _ROLES:
+        # Until the role sets its own handlers there is nothing to wind down. SystemExit would not do: an import or a
+        # finaliser can swallow it, and it waits for the threads of a download.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: os._exit(0))
+
+    from orchestrator.cli.commands import cli
+    from orchestrator.errors import RegattaError
+
     try:
         cli(prog_name="regatta")
     except RegattaError as error:

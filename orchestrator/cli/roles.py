@@ -2,9 +2,7 @@
 
 import importlib
 import importlib.util
-import os
 import shlex
-import signal
 from types import ModuleType
 
 import click
@@ -37,10 +35,6 @@ def require(*extras: str, suggest: str) -> None:
 
 def _begin(role: str, module: str) -> ModuleType:
     """Import by name, so that the base install needs none of a role's packages."""
-    # Until the role sets its own handlers there is nothing to wind down. SystemExit would not do: an import or a
-    # finaliser can swallow it, and it waits for the threads of a download.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: os._exit(0))
     configure_logging(role)
     return importlib.import_module(module)
 

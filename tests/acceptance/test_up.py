@@ -111,6 +111,14 @@ def test_a_signal_while_the_roles_start(tmp_path, models, moment, number):
         assert_stops_cleanly(up, number)
 
 
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_during_the_first_imports(tmp_path, models, number):
+    (tmp_path / "click.py").write_text("import signal; print('importing', flush=True); signal.pause()")
+    with Up(tmp_path, models[0], env={"PYTHONPATH": str(tmp_path)}) as up:
+        until(lambda: "importing" in up.log())
+        assert_stops_cleanly(up, number)
+
+
 def test_a_signal_during_the_download(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as silent_hub:
         hub = {"HF_ENDPOINT": f"http://127.0.0.1:{silent_hub.getsockname()[1]}", "no_proxy": "*"}
