@@ -2,7 +2,7 @@
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: run demo test lint lock environment redis
+.PHONY: run demo test test-compose lint lock environment redis
 
 # exec leaves no shell between make and the supervisor, so a SIGTERM that make passes on reaches it.
 run: environment $(if $(REGATTA_REDIS_URL)$(findstring --redis-url,$(ARGS)),,redis)
@@ -13,6 +13,10 @@ demo: environment redis
 
 test: environment redis
 	$(BIN)/pytest $(ARGS)
+
+# Builds the images and drives compose.yaml. It takes minutes, so CI leaves it out.
+test-compose: environment
+	$(BIN)/pytest --exitfirst tests/compose/scenario.py $(ARGS)
 
 lint: environment
 	$(BIN)/ruff check .

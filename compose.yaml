@@ -1,0 +1,127 @@
+# docker compose up                             the whole fleet; --scale worker=N for more replicas
+# docker compose exec api regatta connection    the settings that a trainer needs
+# docs/deployment.md has the variables that this file reads.
+
+x-build: &build
+  context: .
+  args:
+    PYTHON_IMAGE:
+    REDIS_IMAGE:
+
+x-service: &service
+  restart: unless-stopped
+  init: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  logging:
+    driver: json-file
+    options: {max-size: 20m, max-file: "3"}
+
+# Redis makes the secrets before it answers.
+x-role: &role
+  <<: *service
+  depends_on:
+    redis: {condition: service_healthy}
+
+x-environment: &environment
+  REGATTA_SECRETS_DIR: /secrets
+  REGATTA_API_KEY:
+  REGATTA_LOG_LEVEL:
+
+x-health: &health
+  interval: 10s
+  timeout: 10s
+  retries: 3
+  start_period: 30m  # The first start downloads the model.
+
+services:
+  redis:
+    <<: *service
+    build: {<<: *build, target: redis}
+    ports: ["${REGATTA_PUBLISH_ON:-127.0.0.1}:${REGATTA_REDIS_PORT:-6380}:6379"]
+    volumes: ["redis:/data", "secrets:/secrets"]
+    healthcheck:
+      test: REDISCLI_AUTH=$$(cat /secrets/redis_password) redis-cli ping | grep -q PONG
+      interval: 2s
+      timeout: 5s
+      retries: 5
+      start_period: 5m
+
+  coordinator:
+    <<: *role
+    build: {<<: *build, target: server}
+    command: [coordinator]
+    environment:
+      <<: *environment
+      REGATTA_WEIGHTS_DIR: /weights
+      REGATTA_MODEL:
+      REGATTA_SERVED_MODEL_NAME:
+      REGATTA_KEEP_VERSIONS:
+      REGATTA_MAX_QUEUED:
+      REGATTA_RESULT_TTL:
+      REGATTA_ROLLOUT_TIMEOUT:
+      REGATTA_LEASE:
+      HF_TOKEN:
+    volumes:
+      - secrets:/secrets:ro
+      - versions:/data
+      - models:/cache
+      - ${REGATTA_HOST_WEIGHTS:-weights}:/weights:ro
+    healthcheck: {<<: *health, test: [CMD, python, -m, orchestrator.probe, coordinator]}
+
+  api:
+    <<: *role
+    build: {<<: *build, target: server}
+    command: [api]
+    environment:
+      <<: *environment
+      REGATTA_HOST: 0.0.0.0
+      REGATTA_PUBLISHED_REDIS: ${REGATTA_PUBLISH_ON:-127.0.0.1}:${REGATTA_REDIS_PORT:-6380}
+      REGATTA_PUBLISHED_API: http://${REGATTA_PUBLISH_ON:-127.0.0.1}:${REGATTA_PORT:-8000}
+      REGATTA_MAX_BODY_BYTES:
+      REGATTA_MAX_PROMPTS:
+    ports: ["${REGATTA_PUBLISH_ON:-127.0.0.1}:${REGATTA_PORT:-8000}:8000"]
+    volumes: ["secrets:/secrets:ro", "versions:/data"]
+    healthcheck: {<<: *health, test: [CMD, python, -m, orchestrator.probe, "http://127.0.0.1:8000/health"]}
+
+  # It fetches each version through the API, exactly as a worker on another host does.
+  worker:
+    <<: *role
+    build: {<<: *build, target: worker}
+    environment:
+      <<: *environment
+      REGATTA_API_URL: http://api:8000
+      REGATTA_KERNELS:
+      REGATTA_DTYPE:
+      REGATTA_THREADS:
+      REGATTA_CPU_SHARE:
+      REGATTA_MEMORY_SHARE:
+      REGATTA_MAX_NUM_SEQS:
+      REGATTA_MAX_MODEL_LEN:
+      REGATTA_MAX_NUM_BATCHED_TOKENS:
+      REGATTA_BLOCK_SIZE:
+      REGATTA_NUM_KV_BLOCKS:
+      REGATTA_LOGPROBS_MODE:
+      REGATTA_STEP_TIMEOUT:
+    volumes: ["secrets:/secrets:ro", "kernels:/cache"]
+    healthcheck: {<<: *health, test: [CMD, python, -m, orchestrator.probe, worker]}
+
+  flower:
+    <<: *role
+    build: {<<: *build, target: server}
+    command: [flower]
+    environment:
+      <<: *environment
+      REGATTA_HOST: 0.0.0.0
+      REGATTA_FLOWER_MAX_TASKS:
+    ports: ["${REGATTA_PUBLISH_ON:-127.0.0.1}:${REGATTA_FLOWER_PORT:-5555}:5555"]
+    volumes: ["secrets:/secrets:ro"]
+    healthcheck: {<<: *health, test: [CMD, python, -m, orchestrator.probe, "http://127.0.0.1:5555/healthcheck"]}
+
+volumes:
+  secrets:
+  redis:
+  versions:
+  models:
+  kernels:
+  weights:

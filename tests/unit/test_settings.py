@@ -1,0 +1,45 @@
+"""The settings, and the files that list them."""
+
+import re
+
+from pydantic_settings import BaseSettings
+
+from orchestrator import settings
+from orchestrator.discovery import trainer_environment
+from tests.stack import ROOT
+
+FIELDS = {
+    name: field
+    for section in vars(settings).values()
+    if isinstance(section, type) and issubclass(section, BaseSettings)
+    for name, field in section.model_fields.items()
+}
+
+
+def row(name):
+    field = FIELDS[name]
+    shown = not field.default_factory and field.default not in (None, False)
+    default = f" Default: `{field.default}`." if shown else ""
+    meaning = field.description.replace("<", "\\<").replace("~", "\\~")
+    return f"| `--{name.replace('_', '-')}` | {meaning}{default} |"
+
+
+def test_the_page_has_every_setting_as_the_code_describes_it():
+    rows = [line for line in (ROOT / "docs/settings.md").read_text().splitlines() if line.startswith("| `--")]
+    assert sorted(rows) == sorted(map(row, FIELDS))
+
+
+def test_every_variable_of_the_compose_file_is_a_setting_or_documented():
+    variables = set(re.findall(r"REGATTA_\w+", (ROOT / "compose.yaml").read_text()))
+    pages = (ROOT / "docs/settings.md").read_text() + (ROOT / "docs/deployment.md").read_text()
+    assert [name for name in variables if name[8:].lower() not in FIELDS and f"`{name}`" not in pages] == []
+
+
+def test_a_trainer_is_given_the_published_addresses():
+    inside = settings.ConnectionSettings(redis_url="redis://:word@redis:6379/0", api_key="key", api_url="http://api")
+    published = settings.PublishedSettings(published_redis="10.0.0.5:6380", published_api="http://10.0.0.5:8000")
+    assert trainer_environment(inside, published) == {
+        "REGATTA_REDIS_URL": "redis://:word@10.0.0.5:6380/0",
+        "REGATTA_API_URL": "http://10.0.0.5:8000",
+        "REGATTA_API_KEY": "key",
+    }
