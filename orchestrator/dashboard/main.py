@@ -11,7 +11,7 @@ from flower.options import options
 from flower.urls import settings as page_settings
 from flower.views.broker import BrokerView
 from tornado.httpserver import HTTPServer
-from tornado.httputil import HTTPMessageDelegate, HTTPServerRequest
+from tornado.httputil import HTTPServerRequest
 from tornado.ioloop import IOLoop
 
 from orchestrator.dashboard.events import Feed
@@ -62,13 +62,10 @@ class Dashboard(Flower):  # type: ignore[misc]
         # A consumer's configuration holds the URL of Redis, and Celery does not mask secrets in its query.
         self.inspector.inspect_methods = tuple(name for name in self.inspector.inspect_methods if name != "conf")
 
-    def find_handler(self, request: HTTPServerRequest, **_: Any) -> HTTPMessageDelegate:
-        delegate: HTTPMessageDelegate
+    def find_handler(self, request: HTTPServerRequest, **_: Any) -> Any:
         if refused := refusal(request, self._password, local_only=self._local_only):
-            delegate = self.get_handler_delegate(request, Refuse, {"status": refused[0], "reason": refused[1]})
-        else:
-            delegate = super().find_handler(request)
-        return delegate
+            return self.get_handler_delegate(request, Refuse, {"status": refused[0], "reason": refused[1]})
+        return super().find_handler(request)
 
     def log_request(self, _handler: object) -> None:
         """The pages poll, so an access log would drown the other roles' lines."""
