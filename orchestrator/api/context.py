@@ -1,10 +1,12 @@
 """What every route works with."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Annotated
 
 from fastapi import Depends, Request
 
+from orchestrator.api.cleanup import Cleanup
 from orchestrator.api.lanes import Lanes
 from orchestrator.api.waits import Waits
 from orchestrator.client import Client
@@ -19,6 +21,10 @@ class Services:
     connection: ConnectionSettings
     lanes: Lanes = field(default_factory=Lanes)
     waits: Waits = field(default_factory=Waits)
+
+    @cached_property
+    def cleanup(self) -> Cleanup:
+        return Cleanup(self.client)
 
 
 async def _services(request: Request) -> Services:

@@ -44,9 +44,7 @@ class Lanes:
         self.control = Lane("control", 8)
         self.intake = Lane("intake", 2)
         self.output = Lane("output", 1)
-        self.cleanup = Lane("cleanup", 1)
 
     def close(self) -> None:
-        """Finish what is queued. Intake goes before cleanup, which it feeds."""
-        for lane in (self.control, self.intake, self.output, self.cleanup):
+        for lane in (self.control, self.intake, self.output):
             lane.close()

@@ -60,7 +60,7 @@ def run_api(redis_url: str, connection: ConnectionSettings, settings: ApiSetting
     _allow_many_connections()
     with listen(settings.host, settings.port, "--port") as listener, Client(redis_url) as client:
         services = Services(client, settings, connection)
-        with closing(services.lanes):
+        with closing(services.cleanup), closing(services.lanes):  # The lanes close first, since they feed it.
             server = _Server(services)
             _ = client.watcher  # Started here, or two threads could each start one.
             gc.freeze()  # A full collection stops the event loop, so spare it everything that was imported.

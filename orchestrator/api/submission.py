@@ -1,8 +1,6 @@
 """The rollouts of one request, from submitting them to letting go of them."""
 
 import asyncio
-import logging
-import time
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -13,15 +11,9 @@ from orchestrator import operations
 from orchestrator.api.bodies import Json
 from orchestrator.api.context import Services
 from orchestrator.client import Handle
-from orchestrator.errors import Unavailable
 from orchestrator.ledger import records
 from orchestrator.rollouts import Rollout
 from orchestrator.samples import Chunk
-
-_RETRY_INTERVAL = 0.2
-_CANCEL_PATIENCE = 60.0
-
-logger = logging.getLogger(__name__)
 
 
 class Progress(NamedTuple):
@@ -79,30 +71,10 @@ class Submission:
     def release(self, after: Future[Any]) -> None:
         """Cancel what has not ended and discard the rest, as soon as the call that submits is over."""
         self._released = True
-        after.add_done_callback(lambda _: self._services.lanes.cleanup.start(self._let_go, time.monotonic()))
+        after.add_done_callback(lambda _: self._let_go())
 
-    def _let_go(self, since: float) -> None:
+    def _let_go(self) -> None:
         for watch in self._watches:
             watch.cancel()
-        for prompt, handle in enumerate(self._handles):
-            if prompt not in self._ended and not self._cancel(handle, since + _CANCEL_PATIENCE):
-                logger.warning("rollout %s lost its caller, but goes on: Redis is unavailable", handle.id)
-                return
-        with suppress(Unavailable):  # The records expire by themselves, only later.
-            for handle in self._handles:
-                if not self._services.waits.stopping:
-                    handle.discard()
-
-    def _cancel(self, handle: Handle, deadline: float) -> bool:
-        """A rollout outlives a restart of Redis, so the wish to end it has to as well."""
-        while True:
-            try:
-                handle.cancel()
-            except Unavailable:
-                if self._services.waits.stopping:
-                    raise  # The lane then skips the calls behind this one, and the process exits.
-                if time.monotonic() > deadline:
-                    return False
-                time.sleep(_RETRY_INTERVAL)
-            else:
-                return True
+        unwanted = [handle for prompt, handle in enumerate(self._handles) if prompt not in self._ended]
+        self._services.cleanup.add(unwanted, [self._handles[prompt] for prompt in self._ended])

@@ -1,0 +1,64 @@
+"""Lets go of rollouts in the background. A trainer that dies leaves thousands at once, so they end in batches."""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+
+from orchestrator.client import Client, Handle
+from orchestrator.errors import Unavailable
+
+_RETRY_INTERVAL = 0.2
+
+logger = logging.getLogger(__name__)
+
+
+class Cleanup:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._changed = threading.Condition()
+        self._unwanted: list[Handle] = []
+        self._delivered: deque[Handle] = deque()
+        self._closed = False
+        self._thread = threading.Thread(target=self._run, name="cleanup", daemon=True)
+        self._thread.start()
+
+    def add(self, unwanted: Iterable[Handle], delivered: Iterable[Handle]) -> None:
+        with self._changed:
+            self._unwanted += unwanted
+            self._delivered += delivered
+            self._changed.notify()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        self._thread.join()
+        if self._unwanted and not self._cancel():
+            logger.warning("%d rollouts lost their callers, but could not be cancelled", len(self._unwanted))
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._unwanted or self._delivered or self._closed)
+            if self._closed:
+                return
+            if not self._unwanted:
+                with suppress(Unavailable):  # The record expires by itself, only later.
+                    self._delivered.popleft().discard()
+            elif not self._cancel():
+                # A rollout outlives a restart of Redis, so the wish to end it has to as well.
+                with self._changed:
+                    self._changed.wait_for(lambda: self._closed, _RETRY_INTERVAL)
+
+    def _cancel(self) -> bool:
+        batch = self._unwanted.copy()
+        try:
+            self._client.tickets.abort([handle.id for handle in batch])
+        except Unavailable:
+            return False
+        with self._changed:
+            del self._unwanted[: len(batch)]
+            self._delivered += batch
+        return True
