@@ -67,7 +67,7 @@ def _row(line: str, place: str) -> Row:
     row = value if isinstance(value, dict) else {"prompt": value}
     given = [field for field in PROMPT_FIELDS if row.get(field) is not None]
     if len(given) != 1:
-        found = ", ".join(map(repr, given or row)) or "no field"
+        found = ", ".join(repr(name) for name in given or row if row[name] is not None) or "no value"
         raise InvalidRequest(f"{place}: needs exactly one of {', '.join(PROMPT_FIELDS)}; it has {found}")
     prompt = row[given[0]]
     if isinstance(prompt, list) and any(isinstance(item, dict) and "role" not in item for item in prompt):
