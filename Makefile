@@ -2,7 +2,7 @@
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: run demo test test-compose lint lock environment redis
+.PHONY: run demo test test-compose test-gpu lint lock environment redis
 
 # exec leaves no shell between make and the supervisor, so a SIGTERM that make passes on reaches it.
 run: environment $(if $(REGATTA_REDIS_URL)$(findstring --redis-url,$(ARGS)),,redis)
@@ -17,6 +17,10 @@ test: environment redis
 # Builds the images and drives compose.yaml. It takes minutes, so CI leaves it out.
 test-compose: environment
 	$(BIN)/pytest --exitfirst tests/compose/scenario.py $(ARGS)
+
+# .venv has Paddle's CPU build, so this needs a Python with the gpu extra and pytest. See docs/gpu.md.
+test-gpu:
+	TEST_ON_GPU=1 $(or $(GPU_PYTHON),$(error set GPU_PYTHON as in docs/gpu.md)) -m pytest tests/model/test_cuda.py $(ARGS)
 
 lint: environment
 	$(BIN)/ruff check .

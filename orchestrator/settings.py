@@ -23,8 +23,8 @@ class _Section(BaseSettings):
 
 class EngineSettings(_Section):
     device: str = Field(default="auto", pattern=r"^(auto|cpu|gpu(:\d+)?)$", description="auto, cpu, gpu or gpu:N.")
-    kernels: Literal["auto", "portable", "cpu"] = Field(
-        default="auto", description="Kernel back end. auto is cpu on a CPU and portable on a GPU."
+    kernels: Literal["auto", "portable", "cpu", "cuda"] = Field(
+        default="auto", description="Kernel back end. auto is cpu on a CPU; on a GPU, cuda or else portable."
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         default="auto", description="Type of the weights in memory. auto never rounds the checkpoint's."
