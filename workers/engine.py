@@ -50,7 +50,7 @@ class Engine:
         self.max_model_len = self._runner.capacity.max_model_len
         self._scheduler = Scheduler(
             num_blocks=self._runner.capacity.num_blocks,
-            block_size=settings.block_size,
+            block_size=self._runner.capacity.block_size,
             max_num_seqs=settings.max_num_seqs,
             token_budget=settings.max_num_batched_tokens,
         )
@@ -78,6 +78,7 @@ class Engine:
     def swap(self, weights: Weights, version: str, commit: int, *, keep_kv: bool) -> Weights | None:
         """Returns the old weights, so that the caller chooses which thread pays for freeing them."""
         old, self._weights = self._weights, weights
+        self._runner.serve(weights)
         self._version, self._commit = version, commit
         self._scheduler.invalidate(keep_kv=keep_kv)
         self._unchecked = list(self._samples)
@@ -116,7 +117,8 @@ class Engine:
 
     def step(self) -> dict[str, list[Chunk]]:
         """New chunks by rollout id. After an exception the engine must not be used again."""
-        if self._weights is None or not self._has_kv:
+        weights = self._runner.weights
+        if weights is None or not self._has_kv:
             raise RuntimeError("the engine cannot step without its weights and its KV pool")
         chunks: dict[str, list[Chunk]] = {}
         unchecked, self._unchecked = self._unchecked, []
@@ -130,7 +132,7 @@ class Engine:
             return chunks
         drawing = [(sequence, self._samples[sequence]) for sequence, _ in plan.draws]
         choices = [sample.rollout.sampling.choice(sample.index, sequence) for sequence, sample in drawing]
-        chosen, scored = self._runner.run(plan, self._weights, choices, self._scoring_choices(plan))
+        chosen, scored = self._runner.run(plan, weights, choices, self._scoring_choices(plan))
         for index, scores in scored.items():
             self._scoring[plan.work[index].sequence].record(plan.work[index].start, scores)
         self._scheduler.commit(plan, [one.token_id for one in chosen])
@@ -141,11 +143,13 @@ class Engine:
     def release(self, *, weights: bool, kv_cache: bool) -> None:
         """Give memory back. Sequences stay, and are recomputed if their KV went."""
         if weights:
-            self._weights = None
+            self._weights = self._runner.weights = None
         if kv_cache:
             self._scheduler.invalidate(keep_kv=False)
             self._runner.kernels.release_kv()
             self._has_kv = False
+        if weights or kv_cache:
+            self._runner.device.give_back()
 
     def restore_kv(self) -> None:
         if not self._has_kv:

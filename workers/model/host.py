@@ -1,5 +1,6 @@
 """What this process may use of its machine, container limits included."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -26,6 +27,12 @@ def available_memory() -> int:
                 room += sum(int(counts.get(cache.format(state), 0)) for state in ("active", "inactive"))
                 available = min(available, max(room, 0))
     return available
+
+
+def trim_heap() -> None:
+    """glibc keeps freed memory for the process until it is told otherwise."""
+    with suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def usable_cores() -> int:

@@ -4,25 +4,23 @@ import math
 from pathlib import Path
 
 import numpy as np
-import paddle
 
 from orchestrator.checkpoints.architecture import Architecture
-from orchestrator.checkpoints.files import read_json
-from orchestrator.errors import StartupError
 from orchestrator.settings import EngineSettings
 from workers.model import host, rotary
 from workers.model.batch import Batch
 from workers.model.capacity import plan_capacity
 from workers.model.choice import Choice, Chosen
 from workers.model.decoder import run_head, run_layers
+from workers.model.device import choose_device
+from workers.model.kernels.cuda.backend import CudaKernels
+from workers.model.kernels.cuda.resident import install
 from workers.model.kernels.interface import Kernels
 from workers.model.kernels.portable import PortableKernels
-from workers.model.weights import Weights, load_weights
+from workers.model.selection import select
+from workers.model.weights import Precision, Weights, load_weights
 from workers.scheduling.plan import Plan
 
-# A host is shared with other workers, Redis and often the trainer. A GPU must still hold activations.
-_HOST_KV_SHARE = 0.25
-_GPU_KV_SHARE = 0.6
 SCORED_ROWS = 64
 """A prompt's logits are made this many rows at a time, since each row is as long as the vocabulary."""
 
@@ -30,28 +28,34 @@ SCORED_ROWS = 64
 class Runner:
     def __init__(self, settings: EngineSettings, base: Path) -> None:
         self.architecture = architecture = Architecture.from_folder(base)
-        gpu = _choose_gpu(settings)
-        portable = gpu is not None or settings.kernels == "portable"
-        self.capacity = plan_capacity(
-            settings,
-            architecture,
-            weight_item_bytes=4 if portable else _weight_item_bytes(settings, base),
-            available=host.available_memory() if gpu is None else _free_gpu_memory(gpu),
-            kv_share=settings.memory_share * (_HOST_KV_SHARE if gpu is None else _GPU_KV_SHARE),
-        )
-        self._dtype = None if settings.dtype == "auto" else np.dtype(settings.dtype)
+        self.device = device = choose_device(settings)
+        selection = select(settings, architecture, base, device)
+        self.capacity = plan_capacity(settings, architecture, selection, device)
+        self.weights: Weights | None = None
+        """What steps compute with."""
         self._frequencies = rotary.frequencies(architecture)
+        asked = None if settings.dtype == "auto" else np.dtype(settings.dtype)
+        self._precision = Precision(asked, None, may_round=asked is not None)
         threads = settings.threads or default_threads(settings.cpu_share)
         self.kernels: Kernels
-        if portable:
-            self.kernels = PortableKernels(architecture, settings.block_size, threads, gpu)
+        if selection.kernels == "cuda":
+            self._precision = Precision(np.dtype(selection.dtype), np.dtype(selection.dtype), asked is not None)
+            self.kernels = CudaKernels(architecture, selection.block_size, device, selection.dtype)
+        elif selection.kernels == "portable":
+            self.kernels = PortableKernels(architecture, selection.block_size, threads, device)
         else:
             from workers.model.kernels.cpu.backend import CpuKernels  # only this back end needs Numba
 
-            self.kernels = CpuKernels(architecture, settings.block_size, threads)
+            self.kernels = CpuKernels(architecture, selection.block_size, threads)
 
     def load(self, folder: Path) -> Weights:
-        return load_weights(folder, self.architecture, self.kernels, self._dtype)
+        try:
+            return load_weights(folder, self.architecture, self.kernels, self._precision)
+        finally:
+            host.trim_heap()
+
+    def serve(self, staged: Weights) -> None:
+        self.weights = install(staged, self.weights) if isinstance(self.kernels, CudaKernels) else staged
 
     def run(
         self, plan: Plan, weights: Weights, choices: list[Choice], scoring: dict[int, list[Choice]]
@@ -81,29 +85,3 @@ def _finite(chosen: list[Chosen]) -> list[Chosen]:
     if not all(math.isfinite(one.logprob) for one in chosen):
         raise FloatingPointError("the model produced logits that are NaN or infinite")
     return chosen
-
-
-def _choose_gpu(settings: EngineSettings) -> int | None:
-    count = paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
-    if settings.device == "cpu" or (settings.device == "auto" and (not count or settings.kernels == "cpu")):
-        paddle.set_device("cpu")
-        return None
-    if settings.kernels == "cpu":
-        raise StartupError(f"--kernels cpu cannot run on --device {settings.device}")
-    index = int(settings.device.partition(":")[2] or 0)
-    if index >= count:
-        cause = f"Paddle sees {count} GPUs" if paddle.is_compiled_with_cuda() else "this Paddle is built without CUDA"
-        raise StartupError(f"no device {settings.device}: {cause}")
-    paddle.set_device(f"gpu:{index}")
-    return index
-
-
-def _free_gpu_memory(index: int) -> int:
-    free, _total = paddle.cuda.mem_get_info(index)
-    return int(free)
-
-
-def _weight_item_bytes(settings: EngineSettings, base: Path) -> int:
-    config = read_json(base / "config.json")
-    name = config.get("dtype") or config.get("torch_dtype") if settings.dtype == "auto" else settings.dtype
-    return 2 if name in ("bfloat16", "float16") else 4

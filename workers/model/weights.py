@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,10 +36,23 @@ class Weights:
     """With tied embeddings this is `embedding` itself, so the two cannot differ."""
 
 
-def load_weights(folder: Path, architecture: Architecture, kernels: Kernels, dtype: np.dtype | None) -> Weights:
-    """`dtype` rounds the matrices; None leaves them as they were stored."""
+class Precision(NamedTuple):
+    """The types that a back end is given its weights in. None leaves them as they were stored."""
+
+    matrices: np.dtype | None
+    vectors: np.dtype | None
+    may_round: bool
+
+
+def build_weights(
+    tensors: Iterator[tuple[str, np.ndarray]], architecture: Architecture, kernels: Kernels, precision: Precision
+) -> Weights:
+    return _Loader(tensors, architecture, kernels, precision).load()
+
+
+def load_weights(folder: Path, architecture: Architecture, kernels: Kernels, precision: Precision) -> Weights:
     try:
-        return _Loader(read_tensors(folder, architecture), architecture, kernels, dtype).load()
+        return build_weights(read_tensors(folder, architecture), architecture, kernels, precision)
     except MemoryError:
         raise UpdateRefused("too little memory to stage the weights") from None
     except OSError as error:
@@ -53,12 +67,12 @@ class _Loader:
         tensors: Iterator[tuple[str, np.ndarray]],
         architecture: Architecture,
         kernels: Kernels,
-        dtype: np.dtype | None,
+        precision: Precision,
     ) -> None:
         self._tensors = tensors
         self._architecture = architecture
         self._kernels = kernels
-        self._dtype = dtype
+        self._precision = precision
         self._names = architecture.tensor_shapes().keys()
         self._read_ahead: dict[str, np.ndarray] = {}
         self._arena = Arena()
@@ -85,7 +99,7 @@ class _Loader:
         )
 
     def _matrix(self, *modules: str, gated: bool = False) -> Matrix:
-        weight = _stack([self._take(f"{module}.weight", self._dtype) for module in modules])
+        weight = _stack([self._take(f"{module}.weight") for module in modules])
         biased = f"{modules[0]}.bias" in self._names
         bias = _stack([self._take(f"{module}.bias") for module in modules]) if biased else None
         return self._kernels.matrix(self._arena, weight, bias, gated=gated)
@@ -93,15 +107,21 @@ class _Loader:
     def _vector(self, module: str) -> Tensor:
         return self._kernels.vector(self._arena, self._take(f"{module}.weight"))
 
-    def _take(self, name: str, dtype: np.dtype | None = None) -> np.ndarray:
+    def _take(self, name: str) -> np.ndarray:
         while name not in self._read_ahead:
             self._read_ahead.update([next(self._tensors)])
-        array = self._read_ahead.pop(name)
+        array = stored = self._read_ahead.pop(name)
+        dtype = self._precision.matrices if array.ndim == 2 else self._precision.vectors
         if dtype is not None and array.dtype != dtype:
             with np.errstate(over="ignore"):
                 array = array.astype(np.float32, copy=False).astype(dtype, copy=False)
         if not _all_finite(array):
             raise InvalidCheckpoint(f"tensor {name} has a value that is NaN or infinite as {array.dtype}")
+        if not (array is stored or self._precision.may_round or np.array_equal(array.astype(stored.dtype), stored)):
+            raise UpdateRefused(
+                f"tensor {name} is {stored.dtype}, and this worker would have to round it to {dtype}: "
+                f"publish {dtype}, or start the worker with --dtype {dtype} or --kernels portable"
+            )
         if self._architecture.rope_interleaved and name.split(".")[-2] in ("q_proj", "k_proj", "q_norm", "k_norm"):
             return rotary.pairs_apart(array, self._architecture.head_dim)
         return array

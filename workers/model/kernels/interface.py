@@ -11,7 +11,7 @@ from workers.model.memory import Arena, Tensor
 Matrix = Any
 """A weight and its bias, as Paddle tensors in the back end's layout."""
 Rows = Any
-"""float32 activations, a row per token. They are valid until the same kernel is called again."""
+"""Activations, a row per token. They are valid until the same kernel is called again."""
 
 
 class Step(Protocol):

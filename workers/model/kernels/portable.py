@@ -11,6 +11,7 @@ from paddle.nn import functional
 from orchestrator.checkpoints.architecture import Architecture
 from workers.model.batch import Batch
 from workers.model.choice import Choice, Chosen
+from workers.model.device import Device
 from workers.model.kernels.portable_sampler import choose
 from workers.model.memory import Arena, Tensor, as_tensor, reserve
 
@@ -34,13 +35,13 @@ class _Group(NamedTuple):
 
 
 class PortableKernels:
-    def __init__(self, architecture: Architecture, block_size: int, threads: int, gpu: int | None) -> None:
+    def __init__(self, architecture: Architecture, block_size: int, threads: int, device: Device) -> None:
         self.architecture = architecture
         self.block_size = block_size
         self.kv: list[Tensor] = []
         """For each layer, [slots, 2 * kv_heads, head_dim]: the keys, then the values."""
-        self._on_host = gpu is None
-        self._place = paddle.CPUPlace() if gpu is None else paddle.CUDAPlace(gpu)
+        self._on_host = not device.is_gpu
+        self._place = device.place
         paddle.base.core.set_num_threads(threads)
 
     def matrix(self, arena: Arena, weight: np.ndarray, bias: np.ndarray | None, *, gated: bool = False) -> Linear:
@@ -65,8 +66,6 @@ class PortableKernels:
 
     def release_kv(self) -> None:
         self.kv = []
-        if not self._on_host:
-            paddle.device.cuda.empty_cache()
 
     def copy_block(self, source: int, target: int) -> None:
         sources, targets = (self.to_device(np.arange(self.block_size) + self.block_size * b) for b in (source, target))
