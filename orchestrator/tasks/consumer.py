@@ -18,7 +18,7 @@ from celery.worker import strategy as celery_strategy
 from orchestrator.errors import InvalidRequest, RegattaError, Unavailable
 from orchestrator.ledger import records
 from orchestrator.ledger.connection import Connection
-from orchestrator.ledger.envelope import CLAIM, Envelope
+from orchestrator.ledger.envelope import CLAIM, Envelope, describe
 from orchestrator.ledger.tickets import Claim, ClaimLost, Observations, Tickets
 from orchestrator.tasks.app import create_app
 from orchestrator.tasks.transport import envelope_of
@@ -26,21 +26,19 @@ from orchestrator.tasks.transport import envelope_of
 logger = logging.getLogger(__name__)
 
 
-class _Result(dict[str, Any]):
-    """Celery shows a result's repr in Flower, and a rollout's would be thousands of numbers."""
-
-    def __repr__(self) -> str:
-        if "samples" not in self:
-            return repr({name: value for name, value in self.items() if name != "workers"})
-        samples = self["samples"]
-        return repr(
-            {
-                "samples": len(samples),
-                "tokens": sum(len(sample["token_ids"]) for sample in samples),
-                "finish_reasons": sorted({sample["finish_reason"] for sample in samples}),
-                "versions": sorted({span["version"] for sample in samples for span in sample["weight_versions"]}),
-            }
-        )
+def _summary(result: dict[str, Any]) -> str:
+    """A result as Flower shows it. A rollout's own repr would be thousands of numbers."""
+    if "samples" not in result:
+        return describe({name: value for name, value in result.items() if name not in ("workers", "checksum")})
+    samples = result["samples"]
+    return describe(
+        {
+            "samples": len(samples),
+            "tokens": sum(len(sample["token_ids"]) for sample in samples),
+            "finish_reasons": sorted({sample["finish_reason"] for sample in samples}),
+            "versions": sorted({span["version"] for sample in samples for span in sample["weight_versions"]}),
+        }
+    )
 
 
 class Consumer(ABC):
@@ -54,6 +52,7 @@ class Consumer(ABC):
         self.stopping = threading.Event()
         self._hostname = hostname
         self._claims: dict[str, Claim] = {}
+        self._summaries: dict[str, str] = {}
         self._hub: Any = None
         self._cause: RegattaError | None = None
 
@@ -117,13 +116,17 @@ class Consumer(ABC):
             def on_apply(
                 self, target: Any, args: Any, kwargs: Any, callback: Any, accept_callback: Any, **_: Any
             ) -> None:
-                accept_callback(os.getpid(), time.monotonic())
+                started = time.monotonic()
+                accept_callback(os.getpid(), started)
                 _name, _id, request, *_body = args
                 claim = consumer._claims[request[CLAIM]]
 
                 def trace() -> None:
                     try:
-                        callback(target(*args, **kwargs))
+                        # Celery's own figures are a cut-off repr, and the time that the tracer alone took.
+                        failed, shown, _ = target(*args, **kwargs)
+                        summary = consumer._summaries.pop(claim.token, None)
+                        callback((failed, shown if failed else summary, time.monotonic() - started))
                     except Exception:
                         logger.exception("task %s: Celery's bookkeeping failed", claim.id)
                         consumer._release(claim)
@@ -182,7 +185,7 @@ class Consumer(ABC):
         except Unavailable:
             logger.debug("task %s stays claimed until our lease runs out", claim.id)
 
-    def _conclude(self, claim: Claim) -> _Result:
+    def _conclude(self, claim: Claim) -> Any:
         """The body of every task. The record is stored here, under the claim, before Celery runs any callback."""
         try:
             record = self.tickets.finish(claim, *self._outcome(claim))
@@ -191,7 +194,8 @@ class Consumer(ABC):
         if error := records.error_of(record):
             logger.info("task %s (%s) failed: %s", claim.id, claim.envelope.name, error)
             raise error
-        return _Result(record["result"])
+        self._summaries[claim.token] = _summary(record["result"])
+        return record["result"]
 
     def _outcome(self, claim: Claim) -> tuple[object, Observations]:
         if claim.closed:  # Its ending is settled, and only Celery's callbacks are left to run.
