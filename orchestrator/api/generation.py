@@ -116,7 +116,8 @@ class _Group:
 
 
 def _frames(events: Iterable[object]) -> bytes:
-    return b"".join(b"data: %b\n\n" % to_json(event) for event in events)
+    # Some clients, such as httpx, also break lines at U+0085 and U+2028, so those must be escaped.
+    return b"".join(b"data: %b\n\n" % to_json(event, ensure_ascii=True) for event in events)
 
 
 async def _events(generation: Generation, submission: Submission) -> AsyncIterator[bytes]:
