@@ -113,7 +113,9 @@ class Stack:
         server = which("redis-server") or which("valkey-server")
         folder = self.folder / "redis"
         folder.mkdir(parents=True, exist_ok=True)
-        options = f"--bind 127.0.0.1 --port {self.redis_port} --appendonly yes --loglevel warning".split()
+        options = f"--bind 127.0.0.1 --port {self.redis_port} --loglevel warning".split()
+        # Never rewritten, so that the chaos checker can read every write in it.
+        options += ["--appendonly", "yes", "--appendfsync", "no", "--auto-aof-rewrite-percentage", "0"]
         self.redis_server = self._spawn("redis", [server, *options, "--save", "", "--dir", str(folder)])
         until(self.redis.ping)
 

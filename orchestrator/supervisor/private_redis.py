@@ -19,6 +19,8 @@ bind 127.0.0.1
 port {port}
 requirepass {password}
 appendonly yes
+# The default, everysec, holds writes back while the disk is busy, and a killed server would lose them.
+appendfsync no
 save ""
 maxmemory-policy noeviction
 loglevel warning
