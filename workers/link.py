@@ -12,6 +12,7 @@ from workers.messages import Done, Failed, Job, Launch, Limits, Ping, Room
 
 PING_INTERVAL = 0.25
 EXIT_TIMEOUT = 3.0
+START_SILENCE = 300.0
 
 
 class EngineLink:
@@ -20,6 +21,7 @@ class EngineLink:
         self.limits: Limits | None = None
         self.failure: str | None = None
         self.served = False
+        self._step_timeout = launch.worker.step_timeout
         self._room = Room()
         self._sent = 0
         self._waiting: dict[str, Callable[[], None]] = {}
@@ -49,9 +51,12 @@ class EngineLink:
         self._send(job)
 
     def listen(self, on_room: Callable[[], None]) -> int:
-        """Serve the engine's messages until it exits. Returns its exit status."""
+        """Serve the engine's messages until it exits. Returns its exit status.
+
+        An engine that is deadlocked, or stopped for good, cannot notice that itself. It falls silent, and is killed.
+        """
         with suppress(EOFError, OSError):
-            while True:
+            while self._pipe.poll(self._step_timeout if self.limits else max(self._step_timeout, START_SILENCE)):
                 match self._pipe.recv():
                     case Limits() as limits:
                         self.limits = limits

@@ -9,7 +9,6 @@ import queue
 import time
 from collections import OrderedDict
 from contextlib import suppress
-from multiprocessing.connection import Connection as Pipe
 from typing import TYPE_CHECKING
 
 from orchestrator.operations import CONTINUED, ROLLOUTS
@@ -33,12 +32,9 @@ logger = logging.getLogger(__name__)
 
 
 class EngineLoop:
-    def __init__(
-        self, engine: "Engine", source: Source, presence: Presence, consumer: Pipe, settings: EngineSettings
-    ) -> None:
+    def __init__(self, engine: "Engine", source: Source, presence: Presence, settings: EngineSettings) -> None:
         self._engine = engine
         self._presence = presence
-        self._consumer = consumer
         self._settings = settings
         self._jobs = Jobs(engine)
         self._versions = Versions(engine, source, on_loaded=presence.nudge)
@@ -126,7 +122,7 @@ class EngineLoop:
 
     def _hand_back(self, tokens: list[str]) -> None:
         if tokens:
-            self._consumer.send(Done(tokens))
+            self._presence.tell(Done(tokens))
 
     def _worker_state(self) -> WorkerState:
         state = self._state
@@ -171,7 +167,7 @@ class EngineLoop:
             room = Room(queues, self._free(), self._jobs.received)
         if room != self._room:
             self._room = room
-            self._consumer.send(room)
+            self._presence.tell(room)
 
     def _wait_for_consumer(self) -> None:
         logger.warning("the consumer is silent; this worker hands its rollouts back until it speaks again")

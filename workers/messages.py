@@ -36,7 +36,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Ping:
-    """The consumer is alive. Without it a rollout cannot end, so an engine that misses these gives up its work."""
+    """Both sides send these. An engine that misses them gives up its work; a consumer that does kills the engine."""
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from orchestrator.errors import Unavailable
 from orchestrator.ledger.connection import Connection, Subscription
 from orchestrator.ledger.fleet import WAKE, Fleet
 from orchestrator.state import FleetState, WorkerReport
-from workers.messages import Job, Launch
+from workers.messages import Job, Launch, Ping
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +30,7 @@ class Presence:
         """`None` asks the loop to sync."""
         self.lease = 1.0
         self.renewed_at = self._heard_at = time.monotonic()
+        self._pipe, self._telling = pipe, threading.Lock()
         self._step_timeout = launch.worker.step_timeout
         self._stepping_since: float | None = None
         threading.Thread(target=self._listen, args=(pipe,), daemon=True).start()
@@ -47,6 +48,10 @@ class Presence:
 
     def nudge(self) -> None:
         self.inbox.put(None)
+
+    def tell(self, message: object) -> None:
+        with self._telling, suppress(OSError):  # The listening thread sees to a consumer that has gone.
+            self._pipe.send(message)
 
     def await_state(self) -> FleetState:
         while (state := self.fleet.state()) is None:
@@ -85,6 +90,7 @@ class Presence:
         """The loop renews the lease on each turn. This covers for it during a long step, and while it starts."""
         while True:
             time.sleep(self.heartbeat)
+            self.tell(Ping())
             since = self._stepping_since
             if since is not None and time.monotonic() - since > self._step_timeout:
                 logger.error("a step has run for more than --step-timeout (%g s)", self._step_timeout)

@@ -17,14 +17,13 @@ from workers.source import open_source
 logger = logging.getLogger("workers.engine")
 
 
-def _serve(launch: Launch, pipe: Connection) -> None:
-    presence = Presence(launch, pipe)
+def _serve(launch: Launch, presence: Presence) -> None:
     engine_class = pkgutil.resolve_name(launch.worker.engine)
     signal.signal(signal.SIGTERM, lambda *_: presence.leave())  # After the import, in which Paddle sets its own.
     source = open_source(launch.connection, presence.fleet, presence.await_state())
     engine = engine_class(launch.engine, source.base)
-    pipe.send(Limits(source.vocab_size, engine.max_model_len, (source.base / "tokenizer.json").exists()))
-    EngineLoop(engine, source, presence, pipe, launch.engine).run()
+    presence.tell(Limits(source.vocab_size, engine.max_model_len, (source.base / "tokenizer.json").exists()))
+    EngineLoop(engine, source, presence, launch.engine).run()
 
 
 def main() -> None:
@@ -32,11 +31,14 @@ def main() -> None:
     configure_logging("engine")
     pipe: Connection = Connection(int(sys.argv[1]))
     try:
-        _serve(pipe.recv(), pipe)
+        launch = pipe.recv()
     except (EOFError, ConnectionError):
-        os._exit(0)  # The consumer has gone.
+        return  # The consumer has gone.
+    presence = Presence(launch, pipe)
+    try:
+        _serve(launch, presence)
     except RegattaError as error:
-        pipe.send(Failed(str(error)))
+        presence.tell(Failed(str(error)))
     except Exception:
         logger.exception("the engine failed")
     finally:

@@ -1,5 +1,7 @@
 """A fleet whose only worker is short of KV blocks, raises, or is stopped."""
 
+import signal
+
 import pytest
 
 from tests.checks import await_progress, start
@@ -26,13 +28,16 @@ def test_a_starved_pool_gives_the_results_of_a_roomy_one(fleet, starved):
     assert worker["peak_running"] <= 6 and worker["kv_blocks_used"] == 0
 
 
-@pytest.mark.parametrize("fault", ["raise", "hold_step"])
+@pytest.mark.parametrize("fault", ["raise", "hold_step", "stopped"])
 def test_an_engine_that_raises_or_hangs_fails_the_health_check_and_its_rollout_is_answered(starved, fault):
     assert starved.http.get("/health").status_code == 200
     starved.steer("slow")
     handle = start(starved.client, max_tokens=90)
     await_progress(starved.client, handle)
-    starved.steer(fault)
+    if fault == "stopped":
+        starved.signal_engine(starved.await_workers(1)[0], signal.SIGSTOP)
+    else:
+        starved.steer(fault)
     sick = until(lambda: (reply := starved.http.get("/health")).status_code == 503 and reply)
     assert "engine" in sick.text
     starved.reset_faults()
