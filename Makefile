@@ -2,7 +2,7 @@
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: run demo test test-compose test-gpu lint lock environment redis
+.PHONY: run demo test test-compose test-gpu chaos bench lint lock environment redis
 
 # exec leaves no shell between make and the supervisor, so a SIGTERM that make passes on reaches it.
 run: environment $(if $(REGATTA_REDIS_URL)$(findstring --redis-url,$(ARGS)),,redis)
@@ -13,6 +13,14 @@ demo: environment redis
 
 test: environment redis
 	$(BIN)/pytest $(ARGS)
+
+# 200 random faults, then a check of all that happened. CI runs ten.
+chaos: environment redis
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+# See docs/performance.md.
+bench: environment redis
+	$(BIN)/python -m benchmarks $(ARGS)
 
 # Builds the images and drives compose.yaml. It takes minutes, so CI leaves it out.
 test-compose: environment

@@ -1,0 +1,50 @@
+"""The real engine, noting when it began each token. $PLANT adds a bug for the checker to find."""
+
+import json
+import os
+import time
+from collections import Counter
+from pathlib import Path
+
+from tests.engines import SteeredEngine
+
+PLANT = os.environ.get("PLANT")
+
+
+class RecordingEngine(SteeredEngine):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self._draws = Path(f"draws-{os.getpid()}.jsonl").open("a", buffering=1)  # noqa: SIM115
+        self._drawn = {}
+        self._first_weights = self._late = None
+
+    def add(self, rollout_id, rollout, saved=()):
+        lengths = Counter({index: len(sample.token_ids) for index, sample in enumerate(saved)})
+        self._drawn[rollout_id] = rollout.prompt_token_ids, lengths
+        super().add(rollout_id, rollout, saved)
+
+    def drop(self, rollout_id):
+        self._drawn.pop(rollout_id, None)
+        super().drop(rollout_id)
+
+    def swap(self, weights, *args, **options):
+        if PLANT == "late_swap" and self._first_weights:
+            self._late = [5, lambda: SteeredEngine.swap(self, weights, *args, **options)]
+            return None
+        self._first_weights = self._first_weights or weights
+        return super().swap(self._first_weights if PLANT == "mislabel" else weights, *args, **options)
+
+    def step(self):
+        if self._late:
+            self._late[0] -= 1
+            if self._late[0] == 0:
+                self._late[1]()
+        began, chunks, rows = time.monotonic(), super().step(), []
+        for rollout_id, new in chunks.items():
+            prompt, lengths = self._drawn[rollout_id]
+            for chunk in new:
+                for _ in chunk.token_ids:
+                    rows.append([prompt, chunk.sample, lengths[chunk.sample], chunk.version, began])
+                    lengths[chunk.sample] += 1
+        self._draws.write(json.dumps(rows) + "\n")
+        return chunks

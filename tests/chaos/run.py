@@ -1,0 +1,129 @@
+"""Runs a fleet of three workers and a trainer, and kills and freezes the fleet's processes at random."""
+
+import json
+import random
+import signal
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+from tests.chaos.trainer import Notes, Trainer
+from tests.stack import Stack, free_port, until
+from tests.tiny import write_tiny_model
+
+LEASE = 2
+TARGETS = ("engine", "consumer", "coordinator", "api", "redis")
+
+
+@dataclass
+class History:
+    notes: Notes
+    writes: list
+    """(task id, record) for each write to a result record, from Redis's append-only file."""
+    draws: list
+    """(prompt, sample, position, version, when its step began) for each token that any engine drew."""
+    faults: Counter
+    tracebacks: list
+
+
+class Saboteur:
+    """Each process has one fault at a time, but the faults of different processes overlap."""
+
+    def __init__(self, stack, workers, plant):
+        self._stack, self._port = stack, free_port()
+        self._worker_flags = {"engine": "tests.chaos.engine:RecordingEngine", "max_num_seqs": 6, "num_kv_blocks": 40}
+        self._worker_flags |= {"env": {"PLANT": plant or ""}}
+        self._starters = {"redis": self._start_redis, "api": self._start_api}
+        self._starters["coordinator"] = lambda: stack.start_coordinator(lease=LEASE)
+        self._starters |= {f"worker {index}": self._start_worker for index in range(workers)}
+        self._running = {name: start() for name, start in self._starters.items() if name != "redis"}
+        self._running["redis"] = stack.redis_server
+        self._pool, self._last = ThreadPoolExecutor(len(self._running)), {}
+        self.api_url = f"http://127.0.0.1:{self._port}"
+
+    def strike(self, target, kind, worker, seconds):
+        name = f"worker {worker}" if target in ("engine", "consumer") else target
+        if name in self._last:
+            self._last[name].result()
+        self._last[name] = self._pool.submit(self._fault, name, target, kind, seconds)
+
+    def settle(self):
+        for fault in self._last.values():
+            fault.result()
+
+    def _fault(self, name, target, kind, seconds):
+        process = self._running[name]
+        assert process.poll() is None, f"{name} exited by itself:\n{process.log()}"
+        victim = until(lambda: self._serving_engine(process)) if target == "engine" else process
+        with suppress(psutil.NoSuchProcess):
+            victim.send_signal(signal.SIGSTOP if kind == "freeze" else signal.SIGKILL)
+            time.sleep(seconds if kind == "freeze" else seconds / 3)
+            if kind == "freeze":
+                victim.send_signal(signal.SIGCONT)
+            elif target != "engine":  # A consumer restarts its own.
+                process.wait()
+                self._running[name] = self._starters[name]()
+
+    def _serving_engine(self, consumer):
+        """A consumer rightly gives up on an engine that dies at every start."""
+        serving = [worker["pid"] for worker in self._stack.client.status()["workers"] if worker["state"] != "starting"]
+        return next((child for child in consumer.children() if child.pid in serving), None)
+
+    def _start_redis(self):
+        self._stack.start_redis()
+        return self._stack.redis_server
+
+    def _start_api(self):
+        return self._stack.start_role("api", port=self._port)
+
+    def _start_worker(self):
+        worker = self._stack.start_worker(**self._worker_flags)
+        self._stack.steer("slow", workers=[worker])
+        return worker
+
+
+def run_chaos(folder, faults, seed, workers=3, plant=None, progress=lambda _: None):
+    """The seed fixes the faults and the trainer's requests, though not how they interleave."""
+    chance, struck = random.Random(seed), Counter()
+    models = [write_tiny_model(folder / f"model-{number}", seed=number) for number in range(5)]
+    with Stack(folder, models[0]) as stack:
+        saboteur = Saboteur(stack, workers, plant)
+        stack.await_workers(workers)
+        trainer = Trainer(stack.client, saboteur.api_url, models, seed)
+        try:
+            deck = []
+            for number in range(faults):
+                time.sleep(chance.uniform(0.3, 2.5))
+                deck = deck or chance.sample([(t, k) for t in TARGETS for k in ("kill", "freeze")], 2 * len(TARGETS))
+                target, kind = deck.pop()
+                saboteur.strike(target, kind, chance.randrange(workers), chance.uniform(0.1, 2 * LEASE))
+                struck[f"{kind} {target}"] += 1
+                progress(f"{number + 1}/{faults} {kind} {target}; {len(trainer.notes.returned_at)} updates so far")
+        finally:
+            saboteur.settle()
+            updates = len(trainer.notes.returned_at)
+            with suppress(AssertionError):  # `stop` has the better message.
+                until(lambda: len(trainer.notes.returned_at) > updates + 3)
+            trainer.stop()
+        with suppress(AssertionError):  # The checker names what is left.
+            until(lambda: not stack.redis.keys("regatta:ticket:*"), timeout=60, interval=0.2)
+        tracebacks = [process.log_path.name for process in stack.processes if "Traceback" in process.log()]
+    return History(trainer.notes, list(_record_writes(folder / "redis")), _draws(folder), struck, tracebacks)
+
+
+def _record_writes(folder):
+    for path in sorted(folder.rglob("*.aof")):
+        with path.open("rb") as file:
+            while (header := file.readline()).startswith(b"*"):
+                command = [file.read(int(file.readline()[1:] or 0) + 2)[:-2] for _ in range(int(header[1:]))]
+                if command[0].upper() == b"SET" and command[1].startswith(b"celery-task-meta-") and command[2]:
+                    yield command[1].decode().removeprefix("celery-task-meta-"), json.loads(command[2])
+
+
+def _draws(folder):
+    lines = (line for path in folder.glob("draws-*") for line in path.read_text().splitlines(keepends=True))
+    return [row for line in lines if line.endswith("\n") for row in json.loads(line)]

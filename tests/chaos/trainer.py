@@ -1,0 +1,135 @@
+"""A trainer that samples and updates without stopping, and notes what it was told."""
+
+import json
+import random
+import threading
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from itertools import count
+
+import httpx
+
+from orchestrator import operations
+from orchestrator.errors import RolloutFailed, Unavailable
+from orchestrator.samples import assemble
+
+PATIENCE = 180
+ROUTES = {
+    operations.PAUSE: "/v1/pause",
+    operations.RESUME: "/v1/resume",
+    operations.UPDATE_WEIGHTS: "/v1/update_weights",
+}
+
+
+@dataclass
+class Asked:
+    n: int
+    max_tokens: int
+    accepted: bool = False
+    delivered: list | None = None
+    """The token ids of each sample, as far as they arrived."""
+    whole: bool = False
+
+
+@dataclass
+class Notes:
+    rollouts: dict = field(default_factory=dict)
+    """By prompt, which is different each time."""
+    folders: dict = field(default_factory=dict)
+    returned_at: dict = field(default_factory=dict)
+    """When the update to each label returned."""
+
+
+class Trainer:
+    def __init__(self, client, api_url, models, seed):
+        self.notes = Notes(folders={"0": models[0]})
+        self._client, self._models = client, models
+        self._http = httpx.Client(base_url=api_url, timeout=PATIENCE, trust_env=False)
+        self._numbers = count()
+        self._stopping = threading.Event()
+        samplers = [self._sample_with_client] * 4 + [self._sample_over_http] * 3
+        self._pool = ThreadPoolExecutor(len(samplers) + 1)
+        self._loops = [
+            self._pool.submit(self._sample, way, random.Random(f"{seed} {i}")) for i, way in enumerate(samplers)
+        ]
+        self._loops.append(self._pool.submit(self._update, random.Random(seed)))
+
+    def stop(self):
+        """Raises whatever a trainer should never have seen."""
+        self._stopping.set()
+        for loop in self._loops:
+            loop.result(2 * PATIENCE)
+        self._http.close()
+
+    def _sample(self, way, chance):
+        while not self._stopping.is_set():
+            number = next(self._numbers)
+            prompt = [3 + number // 62_500, 3 + number // 250 % 250, 3 + number % 250, *range(9, chance.randint(9, 40))]
+            asked = self.notes.rollouts[tuple(prompt)] = Asked(chance.randint(1, 3), chance.randint(1, 90))
+            try:
+                way(prompt, asked, {"n": asked.n, "max_tokens": asked.max_tokens, "ignore_eos": True})
+            except RolloutFailed:
+                pass
+            except (Unavailable, httpx.TransportError):
+                if way == self._sample_with_client and asked.accepted:
+                    raise
+                time.sleep(0.2)
+
+    def _sample_with_client(self, prompt, asked, sampling):
+        handle = self._client.submit(operations.GENERATE, {"prompt_token_ids": prompt, **sampling}, stream=True)
+        asked.accepted, chunks = True, []
+        handle.watch(chunks.extend).result(PATIENCE)
+        asked.delivered = [sample.token_ids for sample in assemble(asked.n, chunks)]
+        handle.result(PATIENCE)
+        asked.whole = True
+
+    def _sample_over_http(self, prompt, asked, sampling):
+        body = {"prompt": prompt, "stream": True, "return_token_ids": True, **sampling}
+        with self._http.stream("POST", "/v1/completions", json=body) as reply:
+            if reply.status_code == 503:
+                raise Unavailable("Redis is away")
+            reply.raise_for_status()
+            asked.accepted, asked.delivered = True, [[] for _ in range(asked.n)]
+            for line in reply.iter_lines():
+                event = json.loads(line[6:]) if line.startswith("data: {") else {}
+                if "error" in event:
+                    return
+                for choice in event.get("choices", ()):
+                    asked.delivered[choice["index"]] += choice["token_ids"]
+                asked.whole = asked.whole or line == "data: [DONE]"
+
+    def _update(self, chance):
+        for number in count(1):
+            if self._stopping.wait(chance.uniform(0.1, 1)):
+                return
+            mode = chance.choice([None, None, None, None, "keep", "keep", "wait", "abort"])
+            if mode:
+                assert self._operate(chance, operations.PAUSE, mode=mode)["paused"]
+            label, folder = str(number), self._models[number % len(self._models)]
+            self.notes.folders[label] = folder
+            kv_cache = chance.choice(["recompute", "recompute", "recompute", "keep"])
+            update = self._operate(
+                chance, operations.UPDATE_WEIGHTS, model_path=str(folder), version=label, kv_cache=kv_cache
+            )
+            self.notes.returned_at[label] = time.monotonic()
+            assert (update["version"], update["changed"], update["paused"]) == (label, True, bool(mode)), update
+            if mode:
+                assert not self._operate(chance, operations.RESUME)["paused"]
+
+    def _operate(self, chance, task, **arguments):
+        """Asks again under the same key, by either road, until there is an answer."""
+        key, deadline = uuid.uuid4().hex, time.monotonic() + PATIENCE
+        while time.monotonic() < deadline:
+            try:
+                if chance.random() < 0.5:
+                    return self._client.submit(task, arguments, idempotency_key=key).result(PATIENCE)
+                reply = self._http.post(ROUTES[task], json=arguments, headers={"Idempotency-Key": key})
+                if reply.status_code != 503:
+                    assert reply.status_code == 200, reply.text
+                    return reply.json()["result"]
+            except (Unavailable, httpx.TransportError):
+                pass
+            time.sleep(0.2)
+        raise AssertionError(f"{task} got no answer")
