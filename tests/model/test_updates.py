@@ -1,5 +1,8 @@
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -179,3 +182,14 @@ def test_memory_is_taken_as_it_is_used_and_given_back_in_sleep(tmp_path, kernels
     engine.release(weights=True, kv_cache=True)
     assert awake - without_kv > 28
     assert without_kv - resident_mib() > 7
+
+
+def test_one_thread_may_free_tensors_while_another_makes_them():
+    """In a child, because such a deadlock holds the GIL."""
+    code = """
+from concurrent.futures import ThreadPoolExecutor
+from workers.model.memory import as_tensor, reserve
+with ThreadPoolExecutor(2) as threads:
+    print(sum(threads.map(lambda _: sum(as_tensor(reserve((1,))).shape[0] for _ in range(3000)), range(2))))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2], timeout=60) == b"6000\n"

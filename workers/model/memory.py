@@ -42,10 +42,12 @@ def reserve(shape: tuple[int, ...], dtype: npt.DTypeLike = np.float32) -> np.nda
 
 
 def as_tensor(array: np.ndarray) -> Tensor:
-    """The same memory, owned from now on by Paddle."""
-    if array.dtype == BFLOAT16:
-        return paddle.from_dlpack(array.view(np.int16)).view(paddle.bfloat16)
-    return paddle.from_dlpack(array)
+    """The same memory, owned from now on by Paddle.
+
+    Not through `from_dlpack`: that deadlocks with another thread that is freeing such a tensor's mapping.
+    """
+    shared = array.view(np.uint16) if array.dtype == BFLOAT16 else array  # Paddle reads uint16 as bfloat16
+    return paddle.base.core.eager.Tensor(value=shared, place=paddle.CPUPlace(), zero_copy=True)
 
 
 class Arena:
