@@ -1,0 +1,102 @@
+"""`python -m benchmarks`: measure Regatta, beside a peer where one is given, and print the figures as JSON lines."""
+
+import argparse
+import json
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache, partial
+from pathlib import Path
+
+from benchmarks import chart, control, fleet, scaling, speed
+from benchmarks.servers import Server, regatta
+from benchmarks.workloads import WORKLOADS, Figures, alternate, compare
+from orchestrator.checkpoints.architecture import Architecture
+from orchestrator.checkpoints.hub import find_model
+from orchestrator.settings import DEFAULT_MODEL
+
+NEED_PEER = [*WORKLOADS, "pause", "update"]
+NEED_PEER_COMMAND = ["memory", "start"]
+ALONE = ["overheads", "float32", "growth", "scale", "backlog", "recovery", "soak"]
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    known = NEED_PEER + NEED_PEER_COMMAND + ALONE
+    parser.add_argument("measures", nargs="*", metavar="MEASURE", help=f"default: all that can run, of {known}")
+    peer = parser.add_mutually_exclusive_group()
+    peer.add_argument(
+        "--peer-url", help="any OpenAI-compatible server of the model; pause and update need vLLM's routes"
+    )
+    peer.add_argument("--peer-command", help="starts one on 127.0.0.1; {port} is filled in")
+    parser.add_argument("--peer-name", default="peer")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--kv-gib", type=float, default=2, help="KV capacity, which the peer should have too")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--chart", type=Path, help="where to write an SVG of the throughput figures")
+    arguments = parser.parse_args()
+    possible = known if arguments.peer_command else NEED_PEER + ALONE if arguments.peer_url else ALONE
+    for measure in set(arguments.measures) - set(possible):
+        parser.error(f"{measure} needs --peer-url or --peer-command" if measure in known else f"no measure {measure!r}")
+    arguments.measures = arguments.measures or possible
+    return arguments
+
+
+def _measures(arguments: argparse.Namespace, folder: Path, servers: ExitStack) -> dict[str, Callable[[], Figures]]:
+    model, rounds = find_model(arguments.model), arguments.rounds
+    shape = Architecture.from_folder(model)
+    blocks = int(arguments.kv_gib * 2**30) // (16 * 4 * 2 * shape.num_layers * shape.num_kv_heads * shape.head_dim)
+    flags = f"--max-model-len 2048 --num-kv-blocks {blocks}"
+
+    def running(server: Server) -> Server:
+        servers.callback(server.stop)
+        server.start()
+        return server
+
+    def restart(server: Server) -> float:
+        server.stop()
+        return server.start()
+
+    def update() -> Figures:
+        timed = running(
+            regatta(folder, "timed", arguments.model, f"{flags} --engine benchmarks.timed_engine:TimedEngine")
+        )
+        figures = control.update_stall(timed, peer(), model, rounds)
+        timed.stop()
+        return figures
+
+    def both(measure: Callable[[Server], float], rounds: int) -> Figures:
+        return compare(
+            alternate(rounds, regatta=partial(measure, ours()), peer=partial(measure, peer())), "regatta", "peer"
+        )
+
+    ours = cache(lambda: running(regatta(folder, "regatta", arguments.model, flags)))
+    peer = cache(lambda: running(Server(folder, "peer", arguments.peer_command, arguments.peer_url)))
+    return {
+        **{name: lambda name=name: speed.against_peer(ours(), peer(), name, rounds) for name in WORKLOADS},
+        "pause": lambda: control.idle_pause(ours(), peer(), rounds),
+        "update": update,
+        "memory": lambda: both(Server.mebibytes, 1),
+        "start": lambda: both(restart, 1),
+        "overheads": lambda: speed.overheads(ours(), model, rounds),
+        "float32": lambda: speed.float32_checkpoint(ours(), model, folder, rounds),
+        "growth": lambda: scaling.growth(model, rounds),
+        **{
+            measure.__name__: partial(measure, folder)
+            for measure in (fleet.scale, fleet.backlog, fleet.recovery, fleet.soak)
+        },
+    }
+
+
+def main() -> None:
+    arguments, figures = _parse(), {}
+    with tempfile.TemporaryDirectory(prefix="regatta-benchmark-") as folder, ExitStack() as servers:
+        measures = _measures(arguments, Path(folder), servers)
+        for name in arguments.measures:
+            figures[name] = measures[name]()
+            print(json.dumps({name: figures[name]}), flush=True)
+    if arguments.chart and figures.keys() & WORKLOADS:
+        arguments.chart.write_text(chart.draw(figures, arguments.peer_name))
+
+
+main()

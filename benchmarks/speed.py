@@ -1,0 +1,99 @@
+"""Throughput: against the peer, against the engine called directly, and against the machine's limit."""
+
+import json
+import math
+import shutil
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from benchmarks.servers import Server
+from benchmarks.workloads import WORKLOADS, Figures, Request, alternate, compare, prompt, tokens_per_second
+from orchestrator.checkpoints.architecture import EMBEDDING, OUTPUT_HEAD, Architecture
+from orchestrator.checkpoints.reader import read_tensors
+from orchestrator.rollouts import Rollout
+from orchestrator.settings import EngineSettings
+
+
+def _rate(server: Server, workload: str, **changes: float) -> float:
+    return tokens_per_second(server.http, [request._replace(**changes) for request in WORKLOADS[workload]()])
+
+
+def against_peer(ours: Server, peer: Server, workload: str, rounds: int) -> Figures:
+    for server in (ours, peer):
+        tokens_per_second(server.http, [Request(prompt(128), 8, 4) for _ in range(8)])
+    found = alternate(rounds, regatta=partial(_rate, ours, workload), peer=partial(_rate, peer, workload))
+    return compare(found, "regatta", "peer")
+
+
+def _best_flops() -> float:
+    """The best of several large float32 products in NumPy's BLAS."""
+    left, right = np.ones((2, 2048, 2048), np.float32)
+    times = []
+    for _ in range(12):
+        start = time.perf_counter()
+        left @ right
+        times.append(time.perf_counter() - start)
+    time.sleep(0.5)  # Its threads spin for a while.
+    return 2 * 2048**3 / min(times)
+
+
+def _flops_per_token(architecture: Architecture) -> float:
+    """Matrix products of the group workload: each prompt once, and logits only where a token is drawn."""
+    shapes = architecture.tensor_shapes()
+    layers = sum(math.prod(s) for name, s in shapes.items() if len(s) == 2 and name not in (EMBEDDING, OUTPUT_HEAD))
+    requests = WORKLOADS["groups"]()
+    decoded = sum(request.n * (request.max_tokens - 1) for request in requests)
+    rows, drawing = sum(len(request.prompt) for request in requests) + decoded, len(requests) + decoded
+    flops = 2 * (layers * rows + math.prod(shapes[EMBEDDING]) * drawing)
+    return flops / sum(request.n * request.max_tokens for request in requests)
+
+
+def overheads(ours: Server, model: Path, rounds: int) -> Figures:
+    from workers.engine import Engine  # Only this measurement needs Paddle in the benchmark's own process.
+
+    engine = Engine(EngineSettings(max_model_len=2048), model)
+    engine.swap(engine.load(model), "0", 0, keep_kv=False)
+    cost = _flops_per_token(Architecture.from_folder(model))
+
+    def direct() -> float:
+        start, before = time.perf_counter(), engine.stats().generated_tokens
+        for seed, request in enumerate(WORKLOADS["groups"]()):
+            engine.add(str(seed), Rollout.parse({"prompt_token_ids": request.prompt, "seed": seed, **request.fields()}))
+        while engine.has_work:
+            engine.step()
+        return (engine.stats().generated_tokens - before) / (time.perf_counter() - start)
+
+    direct()
+    found = alternate(
+        rounds,
+        top_p=partial(_rate, ours, "groups", top_p=0.9),
+        stack=partial(_rate, ours, "groups"),
+        direct=direct,
+        limit=lambda: _best_flops() / cost,
+    )
+    found["limit"] = [max(found["limit"])] * rounds
+    return {
+        "stack against direct": compare(found, "stack", "direct"),
+        "top_p 0.9 against plain": compare(found, "top_p", "stack"),
+        "stack against limit": compare(found, "stack", "limit") | {"GFLOP/s": round(found["limit"][0] * cost / 1e9)},
+    }
+
+
+def float32_checkpoint(ours: Server, model: Path, scratch: Path, rounds: int) -> Figures:
+    """The same weights as a trainer publishes them."""
+    wide = scratch / "float32"
+    wide.mkdir()
+    tensors = read_tensors(model, Architecture.from_folder(model))
+    save_file({name: tensor.astype(np.float32) for name, tensor in tensors}, wide / "model.safetensors")
+    found: dict[str, dict[str, list[float]]] = {name: {} for name in ("groups", "one stream")}
+    for _ in range(rounds):
+        for kind, folder in (("float32", wide), ("stored", model)):
+            ours.http.post("/v1/update_weights", content=json.dumps({"model_path": str(folder)})).raise_for_status()
+            for workload, rates in found.items():
+                rates.setdefault(kind, []).append(_rate(ours, workload))
+    shutil.rmtree(wide)
+    return {workload: compare(rates, "float32", "stored") for workload, rates in found.items()}
