@@ -11,11 +11,12 @@ from pydantic_core import from_json
 from orchestrator.api.bodies import Json
 from orchestrator.api.choices import Choices, Options
 from orchestrator.api.context import Context, Services
-from orchestrator.api.fields import parse_rollout, refuse_unsupported, sampling_fields, served_model
+from orchestrator.api.fields import parse_rollout, sampling_fields, served_model
 from orchestrator.api.generation import generate
 from orchestrator.api.logprobs import chat_logprobs
 from orchestrator.api.pieces import Piece
 from orchestrator.errors import InvalidRequest
+from orchestrator.foreign_fields import refuse_unsupported
 from orchestrator.model_text import ModelText
 from orchestrator.rollouts import MAX_TOP_LOGPROBS
 
@@ -78,7 +79,7 @@ class Chat(Choices):
         refuse_unsupported(body, {"echo": (False,), "add_special_tokens": (False,)})
         if asked.top_logprobs and not asked.logprobs:
             raise InvalidRequest("top_logprobs: needs logprobs to be true", "top_logprobs")
-        fields = sampling_fields(body) | {"logprobs": asked.top_logprobs}
+        fields = sampling_fields(body, ["max_completion_tokens"]) | {"logprobs": asked.top_logprobs}
         spelled = {}
         if body.get("max_completion_tokens") is not None:
             fields["max_tokens"], spelled["max_tokens"] = body["max_completion_tokens"], "max_completion_tokens"

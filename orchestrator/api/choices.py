@@ -68,6 +68,7 @@ class Choices(Generation):
             **self.content(piece),
             "finish_reason": piece.finish_reason,
             "stop_reason": piece.stop_reason,
+            "task_id": self.task_ids[piece.prompt],
         }
         if self._options.return_token_ids or self._options.return_weight_versions:
             choice["prompt_token_ids"] = rollout.prompt_token_ids if piece.first else None

@@ -1,91 +1,16 @@
 """The request fields of other servers: which reach a rollout, and which are refused."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from orchestrator.api.bodies import Json
 from orchestrator.client import Client
 from orchestrator.errors import InvalidRequest, NotFound, Unavailable
+from orchestrator.foreign_fields import OTHER_SPELLINGS, refuse_unsupported
 from orchestrator.model_text import ModelText
 from orchestrator.rollouts import Rollout
 
-Harmless = Mapping[str, tuple[object, ...]]
-"""Unsupported fields, each with the values that change nothing. `null` never does."""
-
 _SAMPLING = frozenset(Rollout.model_fields) - {"prompt_token_ids", "logprobs"}
-
-_UNSUPPORTED: Harmless = {
-    # OpenAI
-    "audio": (),
-    "function_call": ("none",),
-    "functions": ([],),
-    "logit_bias": ({},),
-    "modalities": (["text"],),
-    "reasoning_effort": (),
-    "response_format": ({"type": "text"},),
-    "suffix": ("",),
-    "verbosity": (),
-    "web_search_options": (),
-    # vLLM
-    "allowed_token_ids": (),
-    "bad_words": ([],),
-    "chat_template": (),
-    "content_parts": ([],),
-    "continue_final_message": (False,),
-    "ec_transfer_params": ({},),
-    "extra_args": ({},),
-    "features": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "kv_transfer_params": ({},),
-    "logits_processors": ([],),
-    "logprob_token_ids": ([],),
-    "lora_request": (),
-    "mm_payload": (),
-    "prompt_embeds": (),
-    "prompt_logprob_start": (0,),
-    "prompt_logprob_token_ids": (),
-    "repetition_detection": (),
-    "return_token_offsets": (False,),
-    "structural_tag": (),
-    "structured_outputs": (),
-    "thinking_token_budget": (),
-    "trace_decode_token_ids": (),
-    "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
-    "vllm_xargs": ({},),
-    "watermarking": (False,),
-    # FastDeploy
-    "bad_words_token_ids": ([],),
-    "disable_chat_template": (False,),
-    "include_draft_logprobs": (False,),
-    "logits_processors_args": ({},),
-    "reasoning_max_tokens": (),
-    "response_max_tokens": (),
-    "temp_scaled_logprobs": (False,),
-    "top_p_normalized_logprobs": (False,),
-    # SGLang
-    "audio_data": ([],),
-    "custom_logit_processor": (),
-    "custom_params": ({},),
-    "ebnf": (),
-    "image_data": ([],),
-    "input_embeds": (),
-    "json_schema": (),
-    "lora_path": (),
-    "max_thinking_tokens": (),
-    "regex": (),
-    "return_entropy": (False,),
-    "return_hidden_states": (False,),
-    "return_routed_experts": (False,),
-    "return_sampling_mask": (False,),
-    "session_params": (),
-    "stop_regex": ([],),
-    "token_ids_logprob": ([],),
-    "video_data": ([],),
-}
 
 
 class Served(NamedTuple):
@@ -108,15 +33,18 @@ def check_model(asked: str | None, served: str) -> None:
         raise NotFound(f"model: this fleet serves {served!r}, not {asked!r}", "model")
 
 
-def refuse_unsupported(body: Json, unsupported: Harmless = _UNSUPPORTED) -> None:
-    for name, value in body.items():
-        if value is not None and name in unsupported and value not in unsupported[name]:
-            raise InvalidRequest(f"{name}: not supported", name)
+def refuse_misplaced(body: Json) -> None:
+    """For the routes that take sampling fields inside `sampling_params`."""
+    refuse_unsupported(body)
+    for name in (_SAMPLING | OTHER_SPELLINGS.keys()) - {"cache_salt"}:
+        if body.get(name) is not None:
+            raise InvalidRequest(f"{name}: belongs in sampling_params", name)
 
 
-def sampling_fields(body: Json) -> Json:
+def sampling_fields(body: Json, translated: Collection[str] = ()) -> Json:
     """The arguments of a rollout that a request spells as the task does. The task checks their values."""
     refuse_unsupported(body)
+    refuse_unsupported(body, {name: values for name, values in OTHER_SPELLINGS.items() if name not in translated})
     refuse_unsupported(body, {"best_of": (1, body.get("n"))})
     return {name: value for name, value in body.items() if name in _SAMPLING}
 

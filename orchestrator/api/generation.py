@@ -32,6 +32,7 @@ class Generation(ABC):
 
     rollouts: list[Rollout]
     aliases: list[str]
+    task_ids: list[str]
     rules: TextRules
     stream: bool
     prompt_only = False
@@ -59,6 +60,7 @@ async def generate(request: Request, services: Services, read: Callable[[Service
     def accept() -> Generation:
         generation = read(services, parse_object(body))
         submission.submit(generation.rollouts, generation.aliases, stream=generation.stream)
+        generation.task_ids = submission.task_ids
         return generation
 
     accepting = services.lanes.intake.start(accept)

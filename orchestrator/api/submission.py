@@ -48,6 +48,10 @@ class Submission:
             self._watches.append(handle.watch(tell if stream else None))
             self._watches[-1].add_done_callback(tell)
 
+    @property
+    def task_ids(self) -> list[str]:
+        return [handle.id for handle in self._handles]
+
     def _tell(self, prompt: int, news: list[Chunk] | Future[records.Record]) -> None:
         if not self._released:
             with suppress(RuntimeError):  # The event loop has closed since that check.

@@ -18,12 +18,13 @@ from orchestrator.client import Client
 from orchestrator.client.shapes import RolloutResult
 from orchestrator.client.stream import RolloutStream
 from orchestrator.errors import InvalidRequest, RegattaError
+from orchestrator.foreign_fields import OTHER_SPELLINGS, UNSUPPORTED, refuse_unsupported
 from orchestrator.rollouts import Rollout
 from orchestrator.settings import ConnectionSettings
 
-_FILE_NAME = re.compile(r"\S+\.(jsonl|ndjson|json|txt)|\.{0,2}/\S+", re.IGNORECASE)
+_FILE_NAME = re.compile(r"[^\n]+\.(jsonl|ndjson|json|txt|csv|tsv)|\.{0,2}/\S+|[a-z][\w.-]*/[\w./-]+", re.I)
 # Other fields are the dataset's own, and are copied to the output. These would be taken for options that had worked.
-_UNSUPPORTED = ("best_of", "logit_bias", "max_completion_tokens", "max_new_tokens", "response_format")
+_UNSUPPORTED = {**UNSUPPORTED, **OTHER_SPELLINGS, "best_of": (1,)}
 _INTERRUPTED = 130
 
 
@@ -106,7 +107,8 @@ def _rollout(client: Client, row: Row, sampling: Row, chat: bool, place: str) ->
             raise InvalidRequest(f"{field}: must be a list")
         if chat and isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
-        own = {name: value for name, value in given.items() if name in Rollout.model_fields or name in _UNSUPPORTED}
+        refuse_unsupported(given, _UNSUPPORTED)
+        own = {name: value for name, value in given.items() if name in Rollout.model_fields}
         own["prompt_token_ids"] = client.encode(prompt, **({"tools": given["tools"]} if "tools" in given else {}))
         if not own["prompt_token_ids"]:
             raise InvalidRequest(f"{field}: is empty")

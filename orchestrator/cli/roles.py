@@ -30,7 +30,7 @@ def require(*extras: str, suggest: str) -> None:
     for extra in extras:
         for package in _EXTRAS[extra]:
             if importlib.util.find_spec(package) is None:
-                raise StartupError(f"this command needs {package}: pip install 'regatta-rl[{suggest}]'")
+                raise StartupError(f"this command needs {package}: install Regatta as regatta-rl[{suggest}]")
 
 
 def _begin(role: str, module: str) -> ModuleType:

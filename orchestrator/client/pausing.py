@@ -5,6 +5,7 @@ from typing import Any
 
 from orchestrator.client.handle import Handle
 from orchestrator.client.tasks import TaskClient
+from orchestrator.ledger.records import TERMINAL
 from orchestrator.operations import PAUSE, RESUME, PauseMode
 
 
@@ -16,10 +17,12 @@ class PauseCount:
         self._lock = threading.Lock()
         self._blocks = 0
         self._was_paused = False
+        self._resume: Handle | None = None
 
     def enter(self, **arguments: Any) -> Handle:
         with self._lock:
-            if self._blocks == 0:
+            # A pause that our own resume is about to end is not somebody else's.
+            if self._blocks == 0 and not self._is_resuming():
                 state = self._client.fleet.state()
                 self._was_paused = state is not None and state.pause is not None
             handle = self._client.submit(PAUSE, arguments)
@@ -29,7 +32,14 @@ class PauseCount:
     def leave(self) -> Handle | None:
         with self._lock:
             self._blocks -= 1
-            return None if self._blocks or self._was_paused else self._client.submit(RESUME)
+            if self._blocks or self._was_paused:
+                return None
+            self._resume = self._client.submit(RESUME)
+            return self._resume
+
+    def _is_resuming(self) -> bool:
+        record = self._client.tickets.record(self._resume.id) if self._resume else None
+        return record is not None and record["status"] not in TERMINAL
 
 
 class Paused:

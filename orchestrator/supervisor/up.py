@@ -85,7 +85,7 @@ def _check_addresses(connection: ConnectionSettings, api: ApiSettings, flower_po
     with listen(api.host, api.port, "--port"):
         if flower_port:
             if importlib.util.find_spec("flower") is None:
-                raise StartupError("Flower is not installed: pip install 'regatta-rl[flower]', or pass --no-flower")
+                raise StartupError("Flower is not installed: install regatta-rl[flower], or pass --no-flower")
             listen(api.host, flower_port, "--flower-port").close()
 
 

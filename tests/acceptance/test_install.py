@@ -47,4 +47,4 @@ def test_the_client_needs_no_server_or_worker_package(installed):
 def test_a_role_names_the_extra_that_it_needs(installed, role, extra):
     done = run_in_base_install(installed, "from orchestrator.cli import main; main()", role)
     assert done.returncode == 1
-    assert done.stderr.endswith(f"pip install 'regatta-rl[{extra}]'\n") and done.stderr.count("\n") == 1
+    assert done.stderr.endswith(f"regatta-rl[{extra}]\n") and done.stderr.count("\n") == 1

@@ -1,10 +1,12 @@
 """Pause, resume and abort."""
 
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from orchestrator import operations
+from orchestrator.client.pausing import PauseCount
 from orchestrator.errors import DeadlineExceeded, Overtaken
 from tests.checks import PROMPT, await_progress, largest_gap, start
 from tests.stack import until
@@ -161,3 +163,15 @@ def test_aborting_a_frozen_rollout_frees_its_blocks(fleet):
     assert handle.cancel()
     until(lambda: fleet.total("kv_blocks_used") == 0)
     assert endings(handle) == {"abort"}
+
+
+def test_a_block_that_begins_before_the_last_ones_resume_still_resumes(fleet):
+    count = PauseCount(fleet.client)
+    count.enter(mode="keep").result(60)
+    fleet.coordinator.send_signal(signal.SIGSTOP)
+    try:
+        count.leave()
+        count.enter(mode="keep")
+    finally:
+        fleet.coordinator.send_signal(signal.SIGCONT)
+    assert not count.leave().result(60)["paused"]

@@ -2,10 +2,12 @@
 
 import re
 
+import pytest
 from pydantic_settings import BaseSettings
 
-from orchestrator import settings
+from orchestrator import discovery, settings
 from orchestrator.discovery import trainer_environment
+from orchestrator.errors import StartupError
 from tests.stack import ROOT
 
 FIELDS = {
@@ -43,3 +45,13 @@ def test_a_trainer_is_given_the_published_addresses():
         "REGATTA_API_URL": "http://10.0.0.5:8000",
         "REGATTA_API_KEY": "key",
     }
+
+
+def test_another_fleets_api_is_not_paired_with_the_local_redis(tmp_path):
+    discovery.private_url_file(tmp_path).parent.mkdir()
+    discovery.private_url_file(tmp_path).write_text("redis://local")
+    discovery.api_url_file(tmp_path).write_text("http://local:8000\n")
+    ours, other = (settings.ConnectionSettings(data_dir=tmp_path, api_url=f"http://{n}:8000") for n in ("local", "far"))
+    assert discovery.find_redis_url(ours) == "redis://local"
+    with pytest.raises(StartupError, match="REGATTA_REDIS_URL"):
+        discovery.find_redis_url(other)

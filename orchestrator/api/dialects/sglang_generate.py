@@ -11,7 +11,7 @@ from orchestrator.api.context import Services
 from orchestrator.api.fields import (
     default_max_tokens,
     parse_rollout,
-    refuse_unsupported,
+    refuse_misplaced,
     sampling_fields,
     served_model,
     split_prompts,
@@ -47,13 +47,14 @@ class _Sampling(Fields):
 
 class Generate(Generation):
     def __init__(self, services: Services, body: Json) -> None:
-        refuse_unsupported(body)
+        refuse_misplaced(body)
         self._asked = asked = _Request.parse(body)
         given, sampling = asked.sampling_params, _Sampling.parse(asked.sampling_params)
         served = served_model(services.client)
         field = "text" if body.get("input_ids") is None and body.get("text") is not None else "input_ids"
         prompts = split_prompts(body.get(field), field, services.settings.max_prompts)
-        fields = {"cache_salt": body.get("cache_salt") or body.get("extra_key")} | sampling_fields(given)
+        fields = {"cache_salt": body.get("cache_salt") or body.get("extra_key")}
+        fields |= sampling_fields(given, [*_SPELLED.values(), "no_stop_trim"])
         fields |= {ours: given[theirs] for ours, theirs in _SPELLED.items() if theirs in given}
         if asked.return_logprob:
             fields["logprobs"] = asked.top_logprobs_num

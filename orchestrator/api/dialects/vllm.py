@@ -12,7 +12,7 @@ from orchestrator.api.bodies import Fields, Json, Query, read_object
 from orchestrator.api.choices import Choices, Options
 from orchestrator.api.context import Context, Services
 from orchestrator.api.dialects.refusals import NO_LORA, NO_TRANSFER, refuse
-from orchestrator.api.fields import parse_rollout, refuse_unsupported, sampling_fields, served_model
+from orchestrator.api.fields import parse_rollout, refuse_misplaced, sampling_fields, served_model
 from orchestrator.api.generation import generate
 from orchestrator.api.operating import fleet_status, operate
 from orchestrator.api.pieces import Piece
@@ -39,7 +39,7 @@ class _Abort(Fields):
     model_config = ConfigDict(extra="forbid")
 
     request_ids: list[str] | None = Field(default=None, validation_alias=AliasChoices("request_ids", "req_ids"))
-    abort_all: bool = False
+    abort_all: bool | None = None
 
 
 def _scored(token: int, logprob: float) -> Json:
@@ -50,7 +50,7 @@ class _Tokens(Choices):
     id_prefix, kind, chunk_kind = "generate", "generate", "generate.chunk"
 
     def __init__(self, services: Services, body: Json) -> None:
-        refuse_unsupported(body)
+        refuse_misplaced(body)
         sampling = _Generate.parse(body).sampling_params
         self._asked = _Generate.parse(sampling | body)
         served = served_model(services.client, self._asked.model)
@@ -105,8 +105,8 @@ async def is_paused(services: Context) -> Response:
 @router.post("/inference/v1/abort_requests")
 async def abort_requests(request: Request, services: Context) -> Response:
     asked = _Abort.parse(await read_object(request, services))
-    everything = asked.abort_all or not asked.request_ids
-    result = await operate(request, services, operations.ABORT, req_ids=asked.request_ids, abort_all=everything)
+    everything = not asked.request_ids if asked.abort_all is None else asked.abort_all
+    result = await operate(request, services, operations.ABORT, req_ids=asked.request_ids or [], abort_all=everything)
     return reply({"status": "aborted", "aborted": result["aborted"]})
 
 

@@ -164,3 +164,25 @@ def test_malformed_bodies_are_refused_on_every_route(http):
 def test_unknown_routes_and_methods_have_openai_errors(http):
     assert http.get("/v1/nothing").json()["error"]["code"] == 404
     assert http.get("/v1/completions").json()["error"]["code"] == 405
+
+
+def test_fields_of_another_route_are_refused_and_not_dropped(http):
+    for path, body, name in [
+        ("/v1/completions", {"prompt": PROMPT, "max_new_tokens": 200}, "max_new_tokens"),
+        ("/v1/completions", {"prompt": PROMPT, "max_completion_tokens": 200}, "max_completion_tokens"),
+        ("/inference/v1/generate", {"token_ids": PROMPT, "sampling_params": {"sampling_seed": 1}}, "sampling_seed"),
+        ("/generate", {"input_ids": PROMPT, "max_version_lag": 0}, "max_version_lag"),
+    ]:
+        assert post(http, path, 400, **body)["error"]["param"] == name
+
+
+def test_a_choice_names_its_task(http):
+    (choice,) = complete(http)["choices"]
+    assert http.get(f"/v1/operations/{choice['task_id']}").json()["result"]["state"] == "SUCCESS"
+
+
+def test_an_explicit_false_does_not_abort_everything(fleet, http):
+    fleet.client.pause()
+    held = fleet.client.rollout(PROMPT, max_tokens=1)
+    assert post(http, "/abort_requests", abort_all=False, req_ids=[])["aborted"] == 0
+    assert held.cancel()
