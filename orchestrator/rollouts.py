@@ -10,6 +10,8 @@ from orchestrator.errors import InvalidRequest
 
 MAX_SAMPLES = 1024
 MAX_TOP_LOGPROBS = 20
+MAX_LOGPROBS = 2**23
+"""In one result. At about 30 bytes each, that keeps its record well under the 512 MiB that Redis takes."""
 
 LogprobsMode = Literal["processed_logprobs", "raw_logprobs"]
 Integer = Annotated[int, Field(strict=True)]
@@ -83,6 +85,12 @@ class Rollout(Arguments):
                     f"{field}: {wanted} after a prompt of {prompt} tokens exceeds max_model_len ({max_model_len})",
                     field,
                 )
+        scores = self.n * (self.max_tokens or max_model_len - prompt) * (1 + self.logprobs)
+        if scores + prompt * (self.prompt_logprobs or 0) > MAX_LOGPROBS:
+            raise InvalidRequest(
+                f"n: one rollout can return {MAX_LOGPROBS} log-probabilities at most; lower n, max_tokens or logprobs",
+                "n",
+            )
         if self.stop and not has_tokenizer:
             raise InvalidRequest("stop: the model has no tokenizer.json; use stop_token_ids", "stop")
 

@@ -78,16 +78,18 @@ class EngineLoop:
                     self._jobs.receive(job)
                     if job.token in self._lost:
                         self._hand_back(self._jobs.drop([job.token]))
-        self._jobs.admit(self._announced_trial)
+        with self._presence.stepping():
+            self._jobs.admit(self._announced_trial)
 
     def _sync(self) -> None:
         """Report and follow, until following changes nothing that is reported."""
         report = self._report()
         while True:
             self._exchange(report)
-            if self._state is not None:
-                self._versions.follow(self._state)
-            self._jobs.admit(self._announced_trial)
+            with self._presence.stepping():
+                if self._state is not None:
+                    self._versions.follow(self._state)
+                self._jobs.admit(self._announced_trial)
             report = self._report()
             if report == self._reported and self._jobs.trial is self._announced_trial and not self._fenced:
                 break

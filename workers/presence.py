@@ -61,6 +61,7 @@ class Presence:
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
+        """Around whatever calls into the engine, which has --step-timeout to return."""
         self._stepping_since = time.monotonic()
         try:
             yield

@@ -81,6 +81,9 @@ def abort(leader: Leader, claim: Claim, request: Abort) -> Result:
         leader.await_workers(claim, state.stamp)
     else:
         aborted, _ = leader.tickets.abort(request.req_ids or [], aliases=True)
+        if others := set(request.req_ids or ()) - set(aborted):
+            aborted += leader.tickets.abort_strays(others)
+            aborted += leader.tickets.abort(sorted(others))[0]  # A worker may have taken one meanwhile.
     return {"aborted": len(aborted), "req_ids": aborted[:1000]}
 
 

@@ -73,7 +73,7 @@ class Connection:
                 decode_responses=True,
                 protocol=2,
                 max_connections=4096,
-                socket_timeout=SOCKET_TIMEOUT,
+                socket_timeout=5 * SOCKET_TIMEOUT if patient else SOCKET_TIMEOUT,  # It may have a large record to send.
                 socket_connect_timeout=SOCKET_TIMEOUT,
                 # A pooled socket may date from before a restart of Redis.
                 retry=Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,)),

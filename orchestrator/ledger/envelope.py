@@ -7,8 +7,10 @@ import reprlib
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+from uuid import UUID
 
 from kombu import compression
+from kombu.utils import json as kombu_json
 
 from orchestrator.errors import InvalidRequest
 from orchestrator.ledger import records
@@ -43,11 +45,13 @@ class Envelope:
     def open(cls, message: object) -> "Envelope | None":
         """`None` unless this is one of Regatta's tasks in Celery's protocol 2."""
         try:
-            fields: Any = json.loads(message) if isinstance(message, str) else message
-            known = fields["headers"]["task"] in ARGUMENTS and isinstance(fields["headers"]["id"], str)
-        except (ValueError, KeyError, TypeError):
+            fields: Any = kombu_json.loads(message) if isinstance(message, str) else message
+            headers = fields["headers"]
+            if headers["task"] not in ARGUMENTS or not isinstance(headers["id"], str | int | UUID):
+                return None
+            return cls(fields | {"headers": headers | {"id": str(headers["id"]).encode().decode()}})
+        except (ValueError, KeyError, TypeError):  # A lone surrogate in the id is among these.
             return None
-        return cls(fields) if known else None
 
     @property
     def headers(self) -> dict[str, Any]:
@@ -92,8 +96,8 @@ class Envelope:
         """The fields that the script needs in order to accept this task."""
         fields = {"id": self.id, "name": self.name, "marked": ACCEPTED in self.headers}
         if self.name == GENERATE:
-            alias = self.headers.get(ALIAS)
-            return fields | {"alias": None if alias is None else str(alias), "stream": STREAM in self.headers}
+            alias = str(self.headers.get(ALIAS) or "").encode(errors="backslashreplace").decode()
+            return fields | {"alias": alias or None, "stream": STREAM in self.headers}
         given = self._parsed.model_dump(exclude_unset=True) if isinstance(self._parsed, Operation) else {}
         meaning = self._parsed.model_dump(exclude={"timeout"}) if isinstance(self._parsed, Operation) else {}
         return fields | {

@@ -151,7 +151,9 @@ class Fleet:
         return silent
 
     def lead(self, term: str, lease: float) -> Literal["taken", "kept", "standby"]:
-        role: Literal["taken", "kept", "standby"] = self._connection.call("lead", {"term": term, "lease": lease})
+        server = str(self._connection.run(lambda client: client.info("server")).get("run_id"))
+        request = {"term": term, "lease": lease, "server": server}
+        role: Literal["taken", "kept", "standby"] = self._connection.call("lead", request)
         return role
 
     def abdicate(self, term: str) -> None:

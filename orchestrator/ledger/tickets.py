@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -131,10 +131,11 @@ class Tickets:
         self.settle(closed)
         return closed, sum(begun for _, begun in answers)
 
-    def abort_strays(self) -> list[str]:
-        """End the queued rollouts from stock Celery apps, which have no ticket yet."""
+    def abort_strays(self, ids: Container[str] | None = None) -> list[str]:
+        """End these queued rollouts from stock Celery apps, or all. They have no ticket yet."""
         strays = [(name, raw, Envelope.open(raw)) for name, raw in self._connection.call("strays")]
-        closed = [task.id for name, raw, task in strays if task and self._adopt(name, raw, task, "abort")]
+        wanted = [(name, raw, task) for name, raw, task in strays if task and (ids is None or task.id in ids)]
+        closed = [task.id for name, raw, task in wanted if self._adopt(name, raw, task, "abort")]
         self.settle(closed)
         return closed
 

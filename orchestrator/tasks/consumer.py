@@ -8,6 +8,7 @@ import time
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from celery.concurrency.base import BasePool
@@ -148,7 +149,9 @@ class Consumer(ABC):
             envelope = envelope_of(message)
             message.ack()  # This only clears Kombu's memory. The ticket is what lasts until the task has ended.
             if envelope is None:
-                app.backend.mark_as_failure(message.payload["id"], InvalidRequest("use Celery's task protocol 2"))
+                logger.warning("dropped a %s message that is not in protocol 2 or has no usable id", task.name)
+                with suppress(Exception):  # Only a protocol 1 message has an id to answer to, in its body.
+                    app.backend.mark_as_failure(message.payload["id"], InvalidRequest("use Celery's task protocol 2"))
                 return
             try:
                 claim = self.claim(envelope)
@@ -157,7 +160,12 @@ class Consumer(ABC):
             if claim is None:
                 return
             self._claims[claim.token] = claim
-            message.headers |= {CLAIM: claim.token, "eta": None}
+            message.headers |= {CLAIM: claim.token, "id": claim.id, "eta": None}
+            # Celery would discard these as never run.
+            if claim.effect is not None or claim.closed or claim.log:
+                message.headers["expires"] = None
+            if claim.effect is not None:
+                worker_state.revoked.discard(claim.id)
 
             def release(*_: Any) -> None:
                 self._release(claim)

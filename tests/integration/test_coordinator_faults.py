@@ -55,6 +55,15 @@ def test_a_successor_finishes_an_update_wherever_its_coordinator_died(own, model
     until(lambda: is_tidy(own))
 
 
+def test_an_update_that_committed_is_not_discarded_as_expired(own, models):
+    assert own.coordinator.stop() == 0
+    own.start_coordinator(lease=3, module="tests.dying_coordinator", env={"DIE_AT": "swapped"})
+    until(lambda: own.client.fleet.snapshot().has_leader)
+    own.start_coordinator(lease=LEASE)
+    arguments = {"model_path": str(models[1]), "version": "expiring"}
+    assert own.client.celery.send_task(operations.UPDATE_WEIGHTS, kwargs=arguments, expires=2).get(60)["changed"]
+
+
 def test_a_frozen_leader_wakes_as_a_standby(own, models):
     frozen = own.coordinator
     own.steer("hold_load")

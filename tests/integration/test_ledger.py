@@ -120,3 +120,13 @@ def test_data_from_a_newer_release_is_left_alone(stack):
     assert coordinator.wait(60) == 1
     assert "format 2" in coordinator.log()
     assert stack.redis.hgetall("regatta:config") == {"format": "2"}
+
+
+def test_a_restart_of_redis_voids_every_claim(stack):
+    stack.start(workers=0, coordinator={"lease": 60})
+    handle = start(stack.client)
+    take(stack, "a holder whose last writes may be lost")
+    stack.redis_server.destroy()
+    stack.start_redis()
+    until(lambda: stack.client.status()["queued"] == 1, timeout=30)
+    assert take(stack, "b").id == handle.id

@@ -1,5 +1,8 @@
 """The tasks as a stock Celery app sends them, and in Celery's workflows."""
 
+import uuid
+from types import SimpleNamespace
+
 import pytest
 from celery import Celery, chain, chord, group
 from celery.exceptions import TaskRevokedError
@@ -51,6 +54,7 @@ def test_a_task_sent_to_the_wrong_queue_still_runs(stock, queue):
         ({"min_tokens": 9, "max_tokens": 8}, "min_tokens"),
         ({"n": 0}, "n: "),
         ({"n": 1025}, "n: "),
+        ({"n": 1024, "max_tokens": 500, "logprobs": 20}, "n: one rollout can return"),
         ({"temperature": float("nan")}, "temperature"),
         ({"top_p": 0}, "top_p"),
         ({"seed": 2**63}, "seed"),
@@ -130,3 +134,20 @@ def test_revoking_stops_a_running_rollout(fleet):
     with pytest.raises(TaskRevokedError):
         result.get(60)
     until(lambda: fleet.total("running") == 0 and not fleet.redis.exists(f"regatta:ticket:{handle.id}"))
+
+
+def test_odd_ids_and_headers_harm_nobody(fleet, stock):
+    options = {"kwargs": {"prompt_token_ids": PROMPT, "max_tokens": 1}, "queue": "rollouts", "ignore_result": True}
+    task_id = uuid.uuid4()
+    stock.send_task("regatta.generate", task_id="\ud800", result_cls=lambda _: SimpleNamespace(), **options)
+    stock.send_task("regatta.generate", task_id=task_id, headers={"regatta_alias": "\ud800"}, **options)
+    assert outcome(stock.AsyncResult(str(task_id)))["samples"][0]["token_ids"]
+    assert fleet.workers[0].poll() is None
+
+
+def test_one_of_a_stock_apps_queued_rollouts_is_aborted_by_id(fleet, stock):
+    fleet.client.pause("keep")
+    results = [generate(stock, max_tokens=1, ignore_eos=True) for _ in range(3)]
+    assert fleet.client.abort([results[2].id])["req_ids"] == [results[2].id]
+    fleet.client.resume()
+    assert [outcome(result)["samples"][0]["finish_reason"] for result in results] == ["length", "length", "abort"]

@@ -81,7 +81,12 @@ function commands.lead(request)
   local leader = call('GET', LEADER)
   if leader and leader ~= request.term then return 'standby' end
   call('SET', LEADER, request.term, 'PX', math.ceil(request.lease * 1000))
-  if leader then return 'kept' end
+  -- A Redis that has restarted may have lost its last writes, so that it names holders who have let go.
+  local server = call('GET', SERVER)
+  local restarted = server and server ~= request.server
+  if server ~= request.server then call('SET', SERVER, request.server) end
+  if leader and not restarted then return 'kept' end
+  for _, worker in ipairs(restarted and call('ZRANGE', LEASES, 0, -1) or {}) do evict(worker, false) end
   for _, id in ipairs(held_by(COORDINATOR)) do requeue(id) end
   return 'taken'
 end

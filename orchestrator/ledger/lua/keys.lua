@@ -28,6 +28,7 @@ local STATE = 'regatta:state' -- hash: json (a FleetState), and its stamp and ad
 local CONFIG = 'regatta:config' -- hash from the coordinator: format, model (a ModelInfo) and the limits below
 --    regatta:files, a hash from the coordinator too: the model's configuration, tokenizer and chat template
 local LEADER = 'regatta:leader' -- the leading coordinator's term; expires with its lease
+local SERVER = 'regatta:server' -- the run_id of the Redis process that the leader last saw
 local LEASES = 'regatta:leases' -- zset by expiry in ms: workers that are not fenced
 local WORKERS = 'regatta:workers' -- hash: each one's WorkerReport
 local TRIALS = 'regatta:trials' -- hash: the suspect rollout that a worker is running alone
