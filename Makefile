@@ -12,7 +12,7 @@ demo: environment redis
 	@exec $(BIN)/python -m examples.grpo.train $(ARGS)
 
 test: environment redis
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 # 200 random faults, then a check of all that happened. CI runs ten.
 chaos: environment redis

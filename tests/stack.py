@@ -40,7 +40,9 @@ def until(condition, timeout=90, interval=0.02):
 
 
 def clean_environment():
-    return {name: value for name, value in os.environ.items() if not name.startswith(("REGATTA_", "CELERY_"))}
+    """Children may cache bytecode, since each would otherwise spend seconds compiling its imports."""
+    unwanted = ("REGATTA_", "CELERY_", "PYTHONDONTWRITEBYTECODE")
+    return {name: value for name, value in os.environ.items() if not name.startswith(unwanted)}
 
 
 def flags(options):
