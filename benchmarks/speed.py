@@ -75,11 +75,13 @@ def overheads(ours: Server, model: Path, rounds: int) -> Figures:
         direct=direct,
         limit=lambda: _best_flops() / cost,
     )
-    found["limit"] = [max(found["limit"])] * rounds
+    found["best limit"] = [max(found["limit"])] * rounds
     return {
         "stack against direct": compare(found, "stack", "direct"),
         "top_p 0.9 against plain": compare(found, "top_p", "stack"),
-        "stack against limit": compare(found, "stack", "limit") | {"GFLOP/s": round(found["limit"][0] * cost / 1e9)},
+        "stack against limit": compare(found, "stack", "limit"),
+        "stack against the best round's limit": compare(found, "stack", "best limit"),
+        "best GFLOP/s": round(found["best limit"][0] * cost / 1e9),
     }
 
 

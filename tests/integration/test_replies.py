@@ -25,6 +25,8 @@ def test_a_thousand_cycles_all_return(fleet, models):
         assert (update["version"], update["workers"][0]["outcome"]) == (f"cycle-{cycle}", "swapped")
         assert not client.resume()["paused"]
     assert len(client.versions()["versions"]) == len(list((fleet.data_dir / "store/versions").iterdir())) == 3
+    assert len(client.operations(limit=1000)) == 200
+    assert sum(fleet.redis.ttl(key) > 3600 for key in fleet.redis.keys("regatta:operation:*")) <= 200
 
 
 def subscribed_watcher(stack, sweep_interval):

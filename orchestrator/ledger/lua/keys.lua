@@ -42,7 +42,7 @@ local ACKS = 'regatta:acks' -- channel: a worker's report changed in a way that 
 local ROLLOUTS, CONTINUED, CONTROL, ENDED = 'rollouts', 'rollouts.continued', 'control', 'control.ended'
 local GENERATE = 'regatta.generate'
 local COORDINATOR = 'coordinator' -- the holder of whatever the leader has claimed
-local HISTORY_LENGTH = 1000
+local HISTORY_LENGTH = 200
 local OPERATION_TTL = 86400
 
 -- These hold until a coordinator has published its own.

@@ -13,6 +13,12 @@ local function is_terminal(id)
   return status == 'SUCCESS' or status == 'FAILURE' or status == 'REVOKED'
 end
 
+local function shorten(keys, ttl)
+  for _, key in ipairs(keys) do
+    if call('TTL', key) > ttl then call('EXPIRE', key, ttl) end
+  end
+end
+
 local function open_ticket(task, message, pending)
   local id, rollout = task.id, task.name == GENERATE
   local timeout = task.timeout or limit('rollout_timeout')
@@ -33,7 +39,8 @@ local function open_ticket(task, message, pending)
     call('HSET', operation_key(id), 'name', task.name, 'arguments', task.arguments, 'digest', task.digest,
       'accepted', now())
     call('EXPIRE', operation_key(id), ttl)
-    if call('LPUSH', HISTORY, id) > HISTORY_LENGTH then call('LTRIM', HISTORY, 0, HISTORY_LENGTH - 1) end
+    local oldest = call('LPUSH', HISTORY, id) > HISTORY_LENGTH and call('RPOP', HISTORY)
+    if oldest and is_terminal(oldest) then shorten({ record_key(oldest), operation_key(oldest) }, limit('result_ttl')) end
   end
 end
 
@@ -293,7 +300,5 @@ end
 
 -- The caller has its answer, so the record need not take up memory for long.
 function commands.delivered(request)
-  for _, key in ipairs({ record_key(request.id), log_key(request.id) }) do
-    if call('TTL', key) > request.ttl then call('EXPIRE', key, request.ttl) end
-  end
+  shorten({ record_key(request.id), log_key(request.id) }, request.ttl)
 end
