@@ -79,6 +79,10 @@ class Unavailable(RegattaError):
 
     http_status = 503
 
+    @classmethod
+    def not_started(cls) -> "Unavailable":
+        return cls("the fleet has not started: no coordinator has announced a model")
+
 
 class RecordLost(Unavailable):
     """A task's record is gone: it expired, or Redis lost its data."""

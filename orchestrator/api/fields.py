@@ -23,7 +23,7 @@ class Served(NamedTuple):
 def served_model(client: Client, asked: str | None = None) -> Served:
     fleet = client.snapshot()
     if fleet.state is None or fleet.model is None or fleet.max_model_len is None:
-        raise Unavailable("the fleet has not started: no coordinator has announced a model")
+        raise Unavailable.not_started()
     check_model(asked, fleet.model.name)
     return Served(fleet.model.name, fleet.max_model_len, fleet.state.version.label, client.text())
 

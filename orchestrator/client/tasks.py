@@ -91,7 +91,7 @@ class TaskClient:
         """Refuse a rollout that this fleet could never run."""
         fleet = self.snapshot()
         if fleet.model is None or fleet.max_model_len is None:
-            raise Unavailable("the fleet has not started: no coordinator has announced a model")
+            raise Unavailable.not_started()
         rollout.check_fits(
             vocab_size=fleet.model.vocab_size,
             max_model_len=fleet.max_model_len,
@@ -154,7 +154,7 @@ class TaskClient:
     def status(self) -> Status:
         fleet = self.fleet.snapshot()
         if fleet.state is None or fleet.model is None:
-            raise Unavailable("the fleet has not started: no coordinator has announced its state")
+            raise Unavailable.not_started()
         status = fleet.state.summary() | {
             "model": fleet.model.name,
             "max_model_len": fleet.max_model_len,
@@ -169,7 +169,7 @@ class TaskClient:
         """The current label, and the kept versions from oldest to newest."""
         state = self.fleet.state()
         if state is None:
-            raise Unavailable("the fleet has not started: no coordinator has announced its state")
+            raise Unavailable.not_started()
         kept = [{"version": kept.label} | kept.model_dump(exclude={"label", "folder"}) for kept in state.kept]
         return {"version": state.version.label, "versions": kept}
 

@@ -172,7 +172,7 @@ class Fleet:
         """Write the model's configuration, tokenizer and chat template into a folder."""
         files = self._connection.run(lambda client: client.hgetall(_FILES))
         if not files:
-            raise Unavailable("the fleet has not started: no coordinator has announced a model")
+            raise Unavailable.not_started()
         for name in files.keys() & BASE_FILES:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(files[name], "utf-8")

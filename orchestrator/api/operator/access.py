@@ -36,7 +36,7 @@ def check_update(services: Services, arguments: Mapping[str, Any]) -> None:
         return
     model = services.client.fleet.snapshot().model
     if model is None:
-        raise Unavailable("the fleet has not started: no coordinator has announced a model")
+        raise Unavailable.not_started()
     if model.weights_dir is None:
         raise InvalidRequest(
             "model_path: the API listens beyond loopback, so updates by path need the coordinator's --weights-dir; "
