@@ -71,7 +71,7 @@ def flash_attention(mask):
 
     def run(query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, scale, causal, training):
         queries, keys, values = floats(query, key, value)
-        assert queries.ndim == 3 and keys.shape == values.shape and causal and not training
+        assert queries.ndim == 3 and keys.shape == values.shape and not training
         assert queries.shape[2] == keys.shape[2] <= 256 and queries.shape[2] % 8 == 0
         asking, asked = (integers(bounds, len(cu_seqlens_q)) for bounds in (cu_seqlens_q, cu_seqlens_k))
         assert (asking[0], asked[0], asking[-1], asked[-1]) == (0, 0, len(queries), len(keys))
@@ -80,7 +80,7 @@ def flash_attention(mask):
             np.split(queries, asking[1:-1]), np.split(keys, asked[1:-1]), np.split(values, asked[1:-1]), strict=True
         ):
             assert 0 < len(q) <= max_seqlen_q and len(q) <= len(k) <= max_seqlen_k
-            diagonal = {"start": 0, "end": len(k) - len(q), "none": len(k)}[mask]
+            diagonal = {"start": 0, "end": len(k) - len(q), "none": len(k)}[mask if causal else "none"]
             outputs.append(attend(q, k, v, scale, np.tri(len(q), len(k), diagonal, bool)))
         return like(query, np.concatenate(outputs)), None
 
@@ -110,6 +110,8 @@ def block_multihead_attention(qkv, key_cache, value_cache, *, block_size, max_se
     assert all(one.place.is_cpu_place() for one in maxima) and not given
     (longest_prefill,), (longest,) = (integers(one, 1) for one in maxima)
     assert longest_prefill == 0 and longest >= cached.max()
+    grouped, wide = paddle.get_flags(["FLAGS_use_xqa_optim", "FLAGS_blha_use_fp32_qk_sum"]).values()
+    assert not grouped and wide, "this is the contract of the kernel that these flags select"
     assert 4 * (longest + 4) + 4 * (tables.shape[1] + 3) <= 98 * 1024, "shared memory"
 
     output = np.full((len(rows), rows.shape[1] - 2 * kv_heads * head_dim), np.nan)

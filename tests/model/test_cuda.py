@@ -1,6 +1,8 @@
 """The cuda back end against the portable one: on a GPU under `make test-gpu`, and otherwise over plain operators."""
 
 import os
+import signal
+import subprocess
 import sys
 from dataclasses import replace
 
@@ -23,6 +25,7 @@ from workers.model.selection import Selection
 
 ON_GPU = bool(os.environ.get("TEST_ON_GPU"))
 simulated = pytest.mark.skipif(ON_GPU, reason="needs the plain operators")
+REAL_CHECK = check.COMMAND
 PLAIN_CHECK = [sys.executable, "-m", "tests.model.plain_operators"]
 PROMPT = [(7 * index) % 300 for index in range(90)]
 
@@ -105,6 +108,31 @@ def test_flash_attention_that_masks_from_the_start(tmp_path, monkeypatch):
     assert run_mixed_batch(model(tmp_path, dtype="float16"), 0.05).prefix_hit_tokens
 
 
+@simulated
+def test_decoding_beyond_the_paged_kernel_takes_one_query(tmp_path, monkeypatch):
+    plain_operators.install(monkeypatch.setattr, mask="start")
+    monkeypatch.setattr(operators, "LONGEST_PAGED_CONTEXT", 63)
+    folder = model(tmp_path, dtype="float16")
+    engine, flash, asked = start(folder, kernels="cuda"), operators.flash_attn_unpadded, []
+
+    def counting(queries, keys, *args, **kwargs):
+        asked.append((len(queries), len(keys)))
+        return flash(queries, keys, *args, **kwargs)
+
+    monkeypatch.setattr(operators, "flash_attn_unpadded", counting)
+    long = rollout(PROMPT, max_tokens=2)
+    run = Run(engine, long).step()
+    engine.add("beside", rollout(PROMPT[1:6], max_tokens=1))
+    assert_agrees(folder, long, run.finish()[0], 0.05)
+    assert set(asked) == {(90, 90), (1, 91), (5, 5)}
+
+
+def test_flags_from_the_environment_do_not_change_the_paged_kernel(tmp_path):
+    plain_operators.paddle.set_flags({"FLAGS_use_xqa_optim": True, "FLAGS_blha_use_fp32_qk_sum": False})
+    folder, one = model(tmp_path, dtype="float16", num_attention_heads=10), rollout(max_tokens=3)
+    assert_agrees(folder, one, generate(start(folder, kernels="cuda"), one), 0.05)
+
+
 def test_an_update_is_staged_on_the_host_and_copied_in_place(tmp_path):
     first, second = (model(tmp_path / str(seed), seed=seed, tie_word_embeddings=True) for seed in (0, 1))
     engine, one = start(first, kernels="cuda"), rollout(max_tokens=4)
@@ -171,6 +199,24 @@ def test_a_failed_check_is_reported_and_the_portable_back_end_serves(tmp_path, m
     assert cause in caplog.text
     assert_agrees(tmp_path, rollout(), generate(engine, rollout()), 1e-4)
     assert back_end(start(tmp_path, kernels="cuda")) == "CudaKernels"
+
+
+@simulated
+def test_the_check_imports_nothing_from_the_working_directory(tmp_path, monkeypatch):
+    (tmp_path / "workers.py").write_text("raise SystemExit('a module of the trainer')")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(check, "COMMAND", REAL_CHECK)
+    assert "config.json" in check.find_fault(tmp_path, PretendGpu(), "bfloat16", 32)
+
+
+@simulated
+def test_a_check_that_hangs_ends_by_itself(tmp_path):
+    program = (
+        "import signal; from workers.model.kernels.cuda import check;"
+        "check.TIMEOUT = 1; check.compare = lambda *_: signal.pause(); check.main()"
+    )
+    child = subprocess.run([sys.executable, "-c", program, model(tmp_path), "cpu", "bfloat16", "32"], timeout=120)
+    assert child.returncode == -signal.SIGALRM
 
 
 @pytest.mark.parametrize("argument", ["block_tables", "seq_lens_decoder"])

@@ -56,8 +56,10 @@ class Attention:
         # The paged kernel skips a sequence that has nothing cached.
         paged = (counts == 1) & (cached > 0) & (cached < operators.LONGEST_PAGED_CONTEXT)
         self._parts: list[_Paged | _Flash] = [_Paged(layout, batch, firsts[paged])] if paged.any() else []
-        for group in _within_gather_limit(np.flatnonzero(~paged), cached + counts):
-            self._parts.append(_Flash(layout, batch, firsts[group], counts[group]))
+        # Single tokens go apart because they need no mask, and so no spare queries, however long their context is.
+        for kind in (~paged & (counts == 1), counts > 1):
+            for group in _within_gather_limit(np.flatnonzero(kind), cached + counts):
+                self._parts.append(_Flash(layout, batch, firsts[group], counts[group]))
         order = np.concatenate([part.rows for part in self._parts])
         self._restore = None if (np.diff(order) > 0).all() else layout.device.put(order.argsort())
 
@@ -110,8 +112,8 @@ class _Flash:
         cached = batch.positions[firsts]
         lengths = cached + counts
         self._cells = layout.cells(batch, batch.tables[firsts].repeat(lengths), _ramps(lengths))
-        asking, self._kept = self.rows, None
-        if layout.pads_queries and cached.any():
+        asking, self._kept, causal = self.rows, None, bool(counts.max() > 1)
+        if causal and layout.pads_queries and cached.any():
             # With a spare query for each cached token the mask is square. Their outputs are dropped.
             offsets = _ramps(lengths) - cached.repeat(lengths)
             asking, counts = firsts.repeat(lengths) + np.maximum(offsets, 0), lengths
@@ -123,6 +125,7 @@ class _Flash:
             "max_seqlen_q": int(counts.max()),
             "max_seqlen_k": int(lengths.max()),
             "scale": layout.architecture.head_dim**-0.5,
+            "causal": causal,
         }
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, key_cache: Tensor, value_cache: Tensor) -> Tensor:
@@ -131,7 +134,7 @@ class _Flash:
             for cache in (key_cache, value_cache)
         ]
         asking = operators.gather(queries, self._asking)
-        mixed, _ = operators.flash_attn_unpadded(asking, *context, **self._arguments, causal=True, training=False)
+        mixed, _ = operators.flash_attn_unpadded(asking, *context, **self._arguments, training=False)
         return (mixed if self._kept is None else operators.gather(mixed, self._kept)).flatten(1)
 
 

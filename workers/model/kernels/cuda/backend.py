@@ -20,6 +20,7 @@ class CudaKernels:
 
     def __init__(self, architecture: Architecture, block_size: int, device: Device, dtype: str) -> None:
         self.dtype = dtype
+        paddle.set_flags(operators.FLAGS)
         pads_queries = masks_from_the_start(device, architecture.head_dim, dtype)
         self.layout = Layout(device, architecture, block_size, pads_queries)
         self.kv: list[tuple[Tensor, Tensor]] = []

@@ -3,6 +3,8 @@
 It runs in a child process, because after a CUDA fault a process can do nothing more on that device.
 """
 
+import math
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -27,7 +29,7 @@ from workers.model.weights import Precision, Weights, build_weights
 from workers.scheduling.scheduler import Scheduler
 from workers.scheduling.sequence import Sequence
 
-COMMAND = [sys.executable, "-m", "workers.model.kernels.cuda.check"]
+COMMAND = [sys.executable, "-P", "-m", "workers.model.kernels.cuda.check"]
 TIMEOUT = 300.0
 _TOLERANCE = 0.08
 """Of a row of logits, relative to its norm. It leaves room for 16-bit rounding; a wrong mask or block exceeds it."""
@@ -116,6 +118,7 @@ def _compare_samplers(device: Device, logits: np.ndarray) -> None:
 
 def main() -> None:
     base, device, dtype, block_size = sys.argv[1:]
+    signal.alarm(math.ceil(TIMEOUT))  # If the engine is stopped meanwhile, nothing else ends a check that hangs.
     try:
         compare(Architecture.from_folder(base), Device(device), dtype, int(block_size))
     except Exception as error:

@@ -13,3 +13,10 @@ MOST_CACHE_VALUES = 2**31 - 1
 """The paged kernel's offsets into one layer's keys are 32-bit."""
 LONGEST_PAGED_CONTEXT = 23_000
 """It keeps a float for each position and its block table in shared memory, of which some GPUs allow 99 KiB."""
+FLAGS = {
+    # This variant of the paged kernel keeps up to four floats for each position, and lacks some group sizes.
+    "FLAGS_use_xqa_optim": False,
+    # Otherwise products of the new token's query and key, not yet scaled, are added in float16 and may overflow.
+    "FLAGS_blha_use_fp32_qk_sum": True,
+}
+"""Paddle's global settings that the paged kernel reads. It takes their first values from the environment."""
