@@ -6,6 +6,10 @@ from workers.model.weights import Weights
 
 
 def run_layers(step: Step, weights: Weights) -> Rows:
+    return step.repeat(weights, lambda: _call_layers(step, weights))
+
+
+def _call_layers(step: Step, weights: Weights) -> Rows:
     hidden = step.embed(weights.embedding)
     for index, layer in enumerate(weights.layers):
         qkv = step.linear(step.norm(hidden, layer.attention_norm), layer.qkv)

@@ -27,7 +27,7 @@ class Layer:
     down: Matrix
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, weakref_slot=True)
 class Weights:
     embedding: Matrix
     layers: tuple[Layer, ...]

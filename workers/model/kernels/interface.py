@@ -1,5 +1,6 @@
 """What every back end provides."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,6 +17,10 @@ Rows = Any
 
 class Step(Protocol):
     """The kernels, bound to one batch. As on a GPU stream, a call may only be queued; `finish` waits for them all."""
+
+    def repeat(self, weights: object, calls: Callable[[], Rows]) -> Rows:
+        """`calls()`, which open the step and depend on `weights` alone, so a back end may replay an earlier step's."""
+        return calls()
 
     def embed(self, table: Matrix) -> Rows: ...
 

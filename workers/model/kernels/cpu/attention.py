@@ -4,8 +4,9 @@ A layer's pool is [blocks, kv_heads, 2, block_size * head_dim]. Keys are stored 
 [block_size, head_dim], so both products run along vectors with no sum across lanes. A vector may reach past the end
 of its row; those lanes are computed and thrown away, which is what lets any block size and head size work.
 
-A task is one KV head of one row. Tasks go head by head, so the samples of a group follow one another on one thread and
-find their shared prefix in its cache.
+A task is one KV head of a few neighbouring rows. Rows whose tables begin with the same blocks, as the samples of a group
+and the tokens of a prompt do, read those blocks once for all their queries. Each query still adds its terms in order of
+position, so its bits do not depend on its neighbours.
 """
 
 import math
@@ -25,6 +26,7 @@ from workers.model.kernels.cpu.simd import (
     lane_sum,
     larger,
     load,
+    prefetch,
     skip,
     splat,
     store,
@@ -33,6 +35,13 @@ from workers.model.kernels.cpu.target import LANES, STRIP_ROWS, STRIPS
 from workers.model.kernels.cpu.tiles import add_strips, new_offsets, new_tile
 
 _WIDTH = STRIPS * LANES
+_LINE = 16
+"""float32 values in a cache line."""
+_MOST_ROWS, _MOST_QUERIES = 8, 64
+"""Of a task. Beyond these, a block is read seldom enough and the scores only crowd the cache."""
+
+_Blocks = tuple[Floats, int, int, int]
+"""One head's keys or values: where block 0 starts, the distance between blocks, the block size and the head size."""
 
 
 @kernel
@@ -93,20 +102,21 @@ def _clear(tile: Floats, count: int) -> None:
 
 
 @kernel
+def _fetch(start: Floats, first: int, end: int) -> None:
+    for k in range(first, end, _LINE):
+        prefetch(skip(start, k))
+
+
+@kernel
 def _score(
-    scores: Floats,
-    stride: int,
-    queries: Floats,
-    count: int,
-    length: int,
-    keys: Floats,
-    table: Ints,
-    block_stride: int,
-    block_size: int,
-    head_dim: int,
+    scores: Floats, stride: int, queries: Floats, count: int, index: int, length: int, table: Ints, keys: _Blocks
 ) -> None:
+    """For the positions from the start of block `index` up to `length`."""
+    base, block_stride, block_size, head_dim = keys
     tile, offsets, targets = new_tile(), new_offsets(), new_offsets()
-    index = slot = 0
+    tiles = (count + STRIP_ROWS - 1) // STRIP_ROWS
+    pace = (_WIDTH * head_dim + tiles - 1) // tiles
+    slot = 0
     while index * block_size + slot < length:
         for strip in range(STRIPS):
             position = index * block_size + slot
@@ -115,11 +125,16 @@ def _score(
             slot += LANES
             if slot >= block_size:
                 index, slot = index + 1, 0
-        _clear(tile, count)
-        add_strips(tile, count, queries, head_dim, head_dim, keys, offsets, block_size)
-        for query in range(count):
-            for strip in range(STRIPS):  # in order, so that each overwrites the spare lanes of the one before
-                store(scores, query * stride + targets[strip], load(tile, query * _WIDTH + strip * LANES))
+        ahead = skip(base, table[min(index, (length - 1) // block_size)] * block_stride + slot * head_dim)
+        for done in range(tiles):
+            first, some = done * STRIP_ROWS, min(STRIP_ROWS, count - done * STRIP_ROWS)
+            _fetch(ahead, done * pace, (done + 1) * pace)
+            _clear(tile, some)
+            add_strips(tile, some, skip(queries, first * head_dim), head_dim, head_dim, base, offsets, block_size)
+            for query in range(some):
+                for strip in range(STRIPS):  # in order, so that each overwrites the spare lanes of the one before
+                    vector = load(tile, query * _WIDTH + strip * LANES)
+                    store(scores, (first + query) * stride + targets[strip], vector)
 
 
 @kernel
@@ -139,6 +154,49 @@ def _exponentiate(scores: Floats, length: int, scale: float) -> float:
 
 
 @kernel
+def _mix(
+    sums: Floats,
+    height: int,
+    scores: Floats,
+    stride: int,
+    count: int,
+    first_block: int,
+    length: int,
+    table: Ints,
+    values: _Blocks,
+) -> None:
+    """Adds the same positions' values, weighted, to `count` rows of `sums[head_dim / _WIDTH, height, _WIDTH]`."""
+    base, block_stride, block_size, head_dim = values
+    offsets, last = new_offsets(), (length - 1) // block_size
+    pace = (block_size * _WIDTH + count - 1) // count
+    for index in range(first_block, last + 1):
+        start, ahead = index * block_size, skip(base, table[min(index + 1, last)] * block_stride)
+        depth = min(block_size, length - start)
+        for column in range(0, head_dim, _WIDTH):
+            for strip in range(STRIPS):
+                offsets[strip] = table[index] * block_stride + column + strip * LANES
+            for first in range(0, count, STRIP_ROWS):
+                some = min(STRIP_ROWS, count - first)
+                _fetch(skip(ahead, column * block_size), first * pace, (first + some) * pace)
+                tile, weights = skip(sums, column * height + first * _WIDTH), skip(scores, first * stride + start)
+                add_strips(tile, some, weights, stride, depth, base, offsets, head_dim)
+
+
+@kernel
+def _neighbours(row: int, end: int, positions: Ints, tables: Ints, blocks: Ints, block_size: int) -> tuple[int, int]:
+    """How many rows from `row` on should attend together, and how many whole blocks they share."""
+    count, shared = 1, (positions[row] + 1) // block_size
+    for other in range(row + 1, end):
+        common, most = 0, min(shared, (positions[other] + 1) // block_size)
+        while common < most and blocks[tables[row] + common] == blocks[tables[other] + common]:
+            common += 1
+        if common * count <= shared * (count - 1):  # The reads saved with the other row, and without it.
+            break
+        count, shared = count + 1, common
+    return count, shared
+
+
+@kernel
 def attend(
     task: int,
     scratch: Floats,
@@ -155,34 +213,58 @@ def attend(
     head_dim: int,
     target: int,
     target_stride: int,
+    span: int = 1,
 ) -> None:
-    head, row = task // rows, task % rows
-    length, table = ints(positions)[row] + 1, ints(blocks + 8 * ints(tables)[row])
-    keys = skip(floats(pool), head * 2 * block_size * head_dim)
-    values, block_stride = skip(keys, block_size * head_dim), kv_heads * 2 * block_size * head_dim
-    totals, scores, score_stride = scratch, skip(scratch, 2 * LANES), (length // LANES + 2) * LANES
-    tile, offsets = new_tile(), new_offsets()
-    for first in range(head * group, (head + 1) * group, STRIP_ROWS):
-        count = min(STRIP_ROWS, (head + 1) * group - first)
-        queries = skip(floats(qkv), row * stride + first * head_dim)
-        _score(scores, score_stride, queries, count, length, keys, table, block_stride, block_size, head_dim)
-        for query in range(count):
-            totals[query] = _exponentiate(skip(scores, query * score_stride), length, 1 / math.sqrt(head_dim))
+    """`span` is the number of rows in a task."""
+    span = max(span, 1)
+    head, part = divmod(task, (rows + span - 1) // span)
+    row, end = part * span, min((part + 1) * span, rows)
+    block_floats = block_size * head_dim
+    keys = (skip(floats(pool), 2 * head * block_floats), 2 * kv_heads * block_floats, block_size, head_dim)
+    values = (skip(keys[0], block_floats), keys[1], block_size, head_dim)
+    columns = (head_dim + _WIDTH - 1) // _WIDTH
+    while row < end:
+        together, shared = _neighbours(row, end, ints(positions), ints(tables), ints(blocks), block_size)
+        count, lengths, longest = together * group, ints(positions + 8 * row), 0
+        sums = scratch
+        queries = skip(sums, count * columns * _WIDTH)
+        totals = skip(queries, count * columns * _WIDTH)
+        scores = skip(totals, (count // _LINE + 1) * _LINE)
+        for own in range(together):
+            longest = max(longest, lengths[own] + 1)
+            source = skip(floats(qkv), (row + own) * stride + head * group * head_dim)
+            for k in range(0, group * head_dim, LANES):
+                store(queries, own * group * head_dim + k, load(source, k))
+        score_stride = (longest // _LINE + 2 | 1) * _LINE
 
-        for column in range(0, head_dim, _WIDTH):
-            _clear(tile, count)
-            for index in range((length + block_size - 1) // block_size):
-                for strip in range(STRIPS):
-                    offsets[strip] = table[index] * block_stride + column + strip * LANES
-                start = index * block_size
-                depth = min(block_size, length - start)
-                add_strips(tile, count, skip(scores, start), score_stride, depth, values, offsets, head_dim)
-            for query in range(count):
-                outputs = skip(floats(target), row * target_stride + (first + query) * head_dim + column)
-                for k in range(min(_WIDTH, head_dim - column)):
-                    outputs[k] = tile[query * _WIDTH + k] / totals[query]
+        table = ints(blocks + 8 * ints(tables)[row])
+        _score(scores, score_stride, queries, count, np.int64(0), shared * block_size, table, keys)
+        for own in range(together):
+            first, length, own_table = own * group, lengths[own] + 1, ints(blocks + 8 * ints(tables)[row + own])
+            own_scores, own_queries = skip(scores, first * score_stride), skip(queries, first * head_dim)
+            _score(own_scores, score_stride, own_queries, group, shared, length, own_table, keys)
+            for query in range(first, first + group):
+                totals[query] = _exponentiate(skip(scores, query * score_stride), length, 1 / math.sqrt(head_dim))
+
+        _clear(sums, count * columns)
+        _mix(sums, count, scores, score_stride, count, np.int64(0), shared * block_size, table, values)
+        for own in range(together):
+            first, length, own_table = own * group, lengths[own] + 1, ints(blocks + 8 * ints(tables)[row + own])
+            own_sums, own_scores = skip(sums, first * _WIDTH), skip(scores, first * score_stride)
+            _mix(own_sums, count, own_scores, score_stride, group, shared, length, own_table, values)
+            for query in range(group):
+                outputs = skip(floats(target), (row + own) * target_stride + (head * group + query) * head_dim)
+                for column in range(0, head_dim, _WIDTH):
+                    for k in range(min(_WIDTH, head_dim - column)):
+                        outputs[column + k] = own_sums[column * count + query * _WIDTH + k] / totals[first + query]
+        row += together
 
 
-def scratch_floats(longest: int) -> int:
+def rows_per_task(rows: int, kv_heads: int, group: int, threads: int) -> int:
+    """As many as leave each thread a task and a half."""
+    return max(1, min(_MOST_ROWS, _MOST_QUERIES // group, 2 * rows * kv_heads // (3 * threads)))
+
+
+def scratch_floats(longest: int, queries: int = _MOST_QUERIES, head_dim: int = 256) -> int:
     """What `attend` needs on each thread."""
-    return 2 * LANES + STRIP_ROWS * (longest + 2 * LANES)
+    return _LINE + queries * (2 * (head_dim + _WIDTH) + 1 + longest + 3 * _LINE)

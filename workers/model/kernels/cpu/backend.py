@@ -1,6 +1,10 @@
 """The cpu back end's side of the interface: each call adds a job to the step's program."""
 
+import ctypes
 import math
+import weakref
+from collections.abc import Callable
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +14,11 @@ from workers.model.batch import Batch
 from workers.model.choice import Choice, Chosen
 from workers.model.kernels.cpu import attention, dense, program, sampler
 from workers.model.kernels.cpu.packing import Packed, pack, pack_vector
-from workers.model.kernels.cpu.target import PANEL, PANEL_ROWS
+from workers.model.kernels.cpu.target import PANEL
 from workers.model.memory import Arena, Tensor, as_tensor, reserve
 
-_BAND = 8 * PANEL_ROWS
+_BAND = 96
+"""Most rows that one pass over a matrix multiplies."""
 _LINE = 16
 """float32 values in a cache line."""
 
@@ -27,6 +32,17 @@ class Rows(NamedTuple):
     width: int
 
 
+class _Recording(NamedTuple):
+    """The jobs of the layers. They serve any batch that has as many rows and lies at the same addresses."""
+
+    weights: weakref.ref[object]
+    """Weak, so that weights are freed as soon as the engine lets go of them."""
+    places: tuple[int, ...]
+    jobs: np.ndarray
+    hidden: Rows
+    in_use: list[Tensor]
+
+
 class CpuKernels:
     def __init__(self, architecture: Architecture, block_size: int, threads: int) -> None:
         self.architecture = architecture
@@ -34,6 +50,7 @@ class CpuKernels:
         self.team = program.Team(threads)
         self.epsilon = np.array([architecture.rms_norm_eps], np.float64)
         self.kv_addresses: list[int] = []
+        self.recording: _Recording | None = None
         self._kv: Tensor | None = None
         self._pool = np.empty(0)
         """A view of `_kv`."""
@@ -53,6 +70,7 @@ class CpuKernels:
 
     def release_kv(self) -> None:
         self._kv, self._pool, self.kv_addresses, self._working = None, np.empty(0), [], {}
+        self.recording = None
 
     def copy_block(self, source: int, target: int) -> None:
         self._pool[:, target] = self._pool[:, source]
@@ -77,18 +95,29 @@ class CpuStep:
         self._in_use: list[Tensor] = []
         """The program holds only addresses, so these must be kept alive until it has run."""
         architecture = kernels.architecture
-        self._epsilon, self._rotations = kernels.epsilon.ctypes.data, batch.rotations.ctypes.data
-        self._places = (len(batch.positions), *(a.ctypes.data for a in (batch.positions, batch.tables, batch.blocks)))
+        self._epsilon = kernels.epsilon.ctypes.data
+        # The blocks come last, since only their size can change while the number of rows stays.
+        arrays = batch.token_ids, batch.rotations, batch.positions, batch.tables, batch.blocks
+        self._token_ids, self._rotations, *places = self._copy_in(arrays)
+        self._places = (len(batch.positions), *places)
         group = architecture.num_heads // architecture.num_kv_heads
         self._heads = (kernels.block_size, architecture.num_kv_heads, group, architecture.head_dim)
+        self._span = attention.rows_per_task(len(batch.positions), architecture.num_kv_heads, group, kernels.team.size)
+
+    def repeat(self, weights: object, calls: Callable[[], Rows]) -> Rows:
+        kernels, places = self._kernels, (*self._places, self._kernels.kv_addresses[0])
+        recording = kernels.recording
+        if recording is None or recording.weights() is not weights or recording.places != places:
+            hidden = calls()
+            recording = _Recording(weakref.ref(weights), places, self._program.jobs(), hidden, list(self._in_use))
+            kernels.recording = recording
+        self._program = program.Program(recording.jobs)
+        return recording.hidden
 
     def embed(self, table: Packed) -> Rows:
         panels, _, width, form, _ = table.arguments
-        token_ids = self._batch.token_ids
-        out = self._output("hidden", len(token_ids), width)
-        self._program.add(
-            program.EMBED, out.height, out.address, out.stride, token_ids.ctypes.data, panels, form, width
-        )
+        out = self._output("hidden", len(self._batch.token_ids), width)
+        self._program.add(program.EMBED, out.height, out.address, out.stride, self._token_ids, panels, form, width)
         return out
 
     def norm(self, rows: Rows, weight: Tensor) -> Rows:
@@ -113,7 +142,8 @@ class CpuStep:
         shared = (qkv.address, qkv.stride, *self._places, self._kernels.kv_addresses[layer], *self._heads)
         norms = [0 if weight is None else weight.data_ptr() for weight in (query_norm, key_norm)]
         self._program.add(program.ROTATE_AND_STORE, tasks, *shared, self._rotations, *norms, self._epsilon)
-        self._program.add(program.ATTEND, tasks, *shared, out.address, out.stride)
+        tasks = architecture.num_kv_heads * -(-qkv.height // self._span)
+        self._program.add(program.ATTEND, tasks, *shared, out.address, out.stride, self._span)
         return out
 
     def logit_rows(self, rows: Rows) -> Rows:
@@ -125,7 +155,8 @@ class CpuStep:
     def finish(self, logits: Rows | None, choices: list[Choice]) -> list[Chosen]:
         requests = np.array([encode(*pair) for pair in zip(choices, self._batch.sources, strict=True)], np.float64)
         results = np.zeros((len(choices), sampler.RESULT_SIZE), np.float64)
-        needed = attention.scratch_floats(int(self._batch.positions.max()) + 1)
+        _, _, group, head_dim = self._heads
+        needed = attention.scratch_floats(int(self._batch.positions.max()) + 1, self._span * group, head_dim)
         if logits is not None:
             tables = requests.ctypes.data, results.ctypes.data
             self._program.add(program.CHOOSE, len(choices), *tables, logits.address, logits.stride, logits.width)
@@ -135,6 +166,15 @@ class CpuStep:
         team.run(self._program, self._kernels.working("scratch", team.size * needed).data_ptr(), 4 * needed)
         most = max((choice.num_top_logprobs for choice in choices), default=0)
         return [decode(*pair) for pair in zip(choices, results[:, : 2 + 2 * most].tolist(), strict=True)]
+
+    def _copy_in(self, arrays: tuple[np.ndarray, ...]) -> list[int]:
+        """Their addresses in working memory, which stays where it is from step to step."""
+        *offsets, size = accumulate((array.nbytes for array in arrays), initial=0)
+        self._in_use.append(self._kernels.working("batch", size // 4))
+        start = self._in_use[-1].data_ptr()
+        for array, offset in zip(arrays, offsets, strict=True):
+            ctypes.memmove(start + offset, array.tobytes(), array.nbytes)
+        return [start + offset for offset in offsets]
 
     def _project(self, out: Rows, rows: Rows, matrix: Packed, action: int) -> Rows:
         address, stride, height, _ = rows

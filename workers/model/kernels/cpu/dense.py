@@ -21,7 +21,7 @@ from workers.model.kernels.cpu.simd import (
     splat,
     store,
 )
-from workers.model.kernels.cpu.target import LANES, PANEL, PANEL_ROWS
+from workers.model.kernels.cpu.target import BUNDLE, LANES, PANEL, PANEL_ROWS, STREAMS
 from workers.model.kernels.cpu.tiles import FLOAT32, multiply_panel, new_tile, panel_value
 
 REPLACE, ADD, GATE = range(3)
@@ -29,12 +29,24 @@ REPLACE, ADD, GATE = range(3)
 
 
 @kernel
+def _run_floats(depth: int, form: int) -> int:
+    """The length of one stream of one panel."""
+    return (depth + STREAMS - 1) // STREAMS * (PANEL if form == FLOAT32 else LANES)
+
+
+@kernel
+def _panel(panels: int, index: int, run_floats: int) -> Floats:
+    return skip(floats(panels), (index // BUNDLE * BUNDLE * STREAMS + index % BUNDLE) * run_floats)
+
+
+@kernel
 def embed(row: int, target: int, stride: int, token_ids: int, panels: int, form: int, width: int) -> None:
     """Reads the packed matrix, so that tied embeddings need no second copy."""
-    token_id = ints(token_ids)[row]
-    panel = skip(floats(panels), token_id // PANEL * width * (PANEL if form == FLOAT32 else LANES))
+    token_id, run_floats = ints(token_ids)[row], _run_floats(width, form)
+    panel = _panel(panels, token_id // PANEL, run_floats)
     for k in range(width):
-        floats(target)[row * stride + k] = panel_value(panel, form, k, token_id % PANEL)
+        stream = skip(panel, k % STREAMS * BUNDLE * run_floats)
+        floats(target)[row * stride + k] = panel_value(stream, form, k // STREAMS, token_id % PANEL)
 
 
 @kernel
@@ -84,15 +96,16 @@ def project(
     """One panel of the matrix, times one band of rows that is small enough to stay in cache."""
     index, row = task % num_panels, task // num_panels * band
     end = min(row + band, rows)
-    floats_per_input = PANEL if form == FLOAT32 else LANES
-    panel = skip(floats(panels), index * depth * floats_per_input)
+    floats_per_input, run_floats = PANEL if form == FLOAT32 else LANES, _run_floats(depth, form)
+    panel, following = _panel(panels, index, run_floats), _panel(panels, index + 1, run_floats)
     tiles = (end - row + PANEL_ROWS - 1) // PANEL_ROWS
-    # Each tile prefetches its share of the next panel, so that memory is read while the arithmetic runs.
-    pace = (floats_per_input + tiles - 1) // tiles
+    # Each pair of tiles prefetches its share of the next panel, so that memory is read while the arithmetic runs.
+    pairs = max(tiles // 2, 1)
+    pace = (floats_per_input + pairs - 1) // pairs
     tile = new_tile()
     for done in range(tiles):
         count = (end - row) // (tiles - done)
-        ahead = skip(panel, depth * (floats_per_input + done * pace))
+        ahead = skip(following, done % 2 * BUNDLE * run_floats + done // 2 * pace * (run_floats // floats_per_input))
         inputs = skip(floats(source), row * source_stride)
         multiply_panel(tile, count, inputs, source_stride, depth, panel, form, ahead, pace)
         for offset in range(count):

@@ -6,13 +6,16 @@ import numpy as np
 
 from workers.model import memory
 from workers.model.kernels.cpu import tiles
-from workers.model.kernels.cpu.target import LANES, WIDENS_FLOAT16
+from workers.model.kernels.cpu.target import BUNDLE, LANES, STREAMS, WIDENS_FLOAT16
 from workers.model.memory import Arena, Tensor, as_tensor
 
 
 class Packed(NamedTuple):
     panels: Tensor
-    """[panels, inputs, 2 * LANES]. A gated panel has a vector of gate outputs and the matching up outputs."""
+    """[bundles, STREAMS, BUNDLE, inputs / STREAMS, 2 * LANES], padded with zeros.
+
+    A gated panel has a vector of gate outputs and the matching up outputs.
+    """
     bias: Tensor | None
     outputs: int
     arguments: tuple[int, int, int, int, int]
@@ -24,12 +27,13 @@ def pack(arena: Arena, weight: np.ndarray, bias: np.ndarray | None, *, gated: bo
         weight = weight.astype(np.float32)
     form = {"float32": tiles.FLOAT32, "bfloat16": tiles.BFLOAT16, "float16": tiles.FLOAT16}[weight.dtype.name]
     bits, inputs = f"u{weight.itemsize}", weight.shape[1]
-    halves = _halves(weight.view(bits), gated)
-    count = len(halves[0])
-    panels = arena.take((count, inputs, 2 * LANES), weight.dtype)
+    halves = _halves(_padded(weight.view(bits).T, STREAMS).T, gated)
+    count, turns = len(halves[0]), -(-inputs // STREAMS)
+    panels = arena.take((-(-count // BUNDLE), STREAMS, BUNDLE, turns, 2 * LANES), weight.dtype)
     for half, source in enumerate(halves):
         columns = slice(half, None, 2) if weight.dtype == memory.BFLOAT16 else slice(half * LANES, (half + 1) * LANES)
-        panels.view(bits)[:, :, columns] = source.swapaxes(1, 2)
+        dealt = _padded(source, BUNDLE).reshape(-1, BUNDLE, LANES, turns, STREAMS)
+        panels.view(bits).swapaxes(1, 2)[..., columns] = dealt.transpose(0, 1, 4, 3, 2)
 
     panel_tensor, bias_tensor = as_tensor(panels), None
     if bias is not None:
@@ -53,6 +57,10 @@ def _halves(array: np.ndarray, gated: bool) -> list[np.ndarray]:
 
 
 def _in_groups(array: np.ndarray, size: int) -> np.ndarray:
-    if missing := -len(array) % size:
-        array = np.concatenate([array, np.zeros((missing, *array.shape[1:]), array.dtype)])
-    return array.reshape(-1, size, *array.shape[1:])
+    return _padded(array, size).reshape(-1, size, *array.shape[1:])
+
+
+def _padded(array: np.ndarray, multiple: int) -> np.ndarray:
+    if missing := -len(array) % multiple:
+        return np.concatenate([array, np.zeros((missing, *array.shape[1:]), array.dtype)])
+    return array

@@ -34,11 +34,17 @@ _SPINS = 2_000 if X86 else 100_000
 
 
 class Program:
-    def __init__(self) -> None:
+    def __init__(self, opening: np.ndarray | None = None) -> None:
+        """`opening` is the `jobs` of another program, to be run first."""
         self.words: list[int] = []
+        self._opening = opening
 
     def add(self, kind: int, tasks: int, *arguments: int) -> None:
         self.words += (kind, tasks, *arguments, *_PADDING[len(arguments) :])
+
+    def jobs(self) -> np.ndarray:
+        added = np.array(self.words, np.int64).reshape(-1, _JOB_SIZE)
+        return added if self._opening is None else np.concatenate([self._opening, added])
 
 
 class Team:
@@ -51,7 +57,7 @@ class Team:
 
     def run(self, program: Program, scratch: int, scratch_bytes: int) -> None:
         """`scratch` is the address of `scratch_bytes` for each thread."""
-        jobs = np.array(program.words, np.int64).reshape(-1, _JOB_SIZE)
+        jobs = program.jobs()
         counters = np.zeros((len(jobs), (self.size + 1) * _LINE), np.int64)
         # No one waits for a helper. One that starts late finds every task taken and touches only these two arrays.
         try:
@@ -68,7 +74,7 @@ def _perform(address: int, task: int, scratch: Floats) -> None:
     if kind == PROJECT:
         project(task, *arguments[:12])
     elif kind == ATTEND:
-        attend(task, scratch, *arguments[:13])
+        attend(task, scratch, *arguments[:14])
     elif kind == ROTATE_AND_STORE:
         rotate_and_store(task, *arguments)
     elif kind == NORM:

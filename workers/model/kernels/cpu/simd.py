@@ -10,7 +10,7 @@ from numba.core import cgutils
 from numba.core.typing.templates import ConcreteTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
-from workers.model.kernels.cpu.target import LANES, X86
+from workers.model.kernels.cpu.target import LANES, VECTOR_REGISTER, X86
 
 Floats = Any
 """In a kernel, a pointer to float32. It can be indexed."""
@@ -60,6 +60,19 @@ def primitive(
 def call(builder: Builder, name: str, returns: Any, *arguments: Value) -> Value:
     signature = ir.FunctionType(returns, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def opaque(builder: Builder, value: Value) -> Value:
+    """The same integer or pointer, of which the compiler knows nothing. This emits no instruction."""
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=False)
+
+
+def settled(builder: Builder, vector: Value) -> Value:
+    """The same vector, computed before any later load. Loads that the compiler starts early use up the registers."""
+    if VECTOR_REGISTER is None:
+        return vector
+    constraints = f"={VECTOR_REGISTER},0,~{{memory}}"
+    return builder.asm(ir.FunctionType(VECTOR, [VECTOR]), "", constraints, [vector], side_effect=True)
 
 
 def _vector_at(builder: Builder, pointer: Value, index: Value) -> Value:
