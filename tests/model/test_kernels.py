@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.model.driving import Run, rollout, start
+from tests.model.driving import Run, generate, rollout, start
 from tests.tiny import write_tiny_model
 from workers.model.choice import Choice, Penalties
 from workers.model.kernels import portable_sampler
@@ -113,3 +114,28 @@ signal.raise_signal(signal.SIGTERM)
 """
     output = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2], text=True)
     assert output == "1 []\nterminated\n"
+
+
+def test_a_replayed_step_follows_new_weights_a_new_pool_and_a_growing_table(model_a, model_b, monkeypatch):
+    def run():
+        engine = start(model_a, block_size=1)
+        going = Run(engine, rollout(n=2, max_tokens=90)).step(70)
+        engine.swap(engine.load(model_b), "1", 1, keep_kv=True)
+        going.step(10)
+        engine.release(weights=False, kv_cache=True)
+        engine.restore_kv()
+        return going.finish()
+
+    built, embed = [], backend.CpuStep.embed
+    monkeypatch.setattr(backend.CpuStep, "embed", lambda *arguments: built.append(1) or embed(*arguments))
+    replayed = run()
+    assert len(built) < 15
+    monkeypatch.setattr(backend.CpuStep, "repeat", lambda _step, _weights, calls: calls())
+    assert replayed == run()
+
+
+def test_a_recorded_step_does_not_keep_old_weights_alive(model_a, model_b):
+    engine = start(model_a)
+    generate(engine, rollout())
+    old = weakref.ref(engine.swap(engine.load(model_b), "1", 1, keep_kv=False))
+    assert old() is None

@@ -26,7 +26,6 @@ from workers.model.kernels.cpu.simd import (
     lane_sum,
     larger,
     load,
-    prefetch,
     skip,
     splat,
     store,
@@ -42,6 +41,10 @@ _MOST_ROWS, _MOST_QUERIES = 8, 64
 
 _Blocks = tuple[Floats, int, int, int]
 """One head's keys or values: where block 0 starts, the distance between blocks, the block size and the head size."""
+_Places = tuple[Ints, Ints, int]
+"""A batch's positions and tables, and the address of its blocks."""
+_Stretch = tuple[Ints, int, int, int]
+"""Some positions of a table: it, the first one's block, the end, and the offset of the block that is read after."""
 
 
 @kernel
@@ -102,39 +105,29 @@ def _clear(tile: Floats, count: int) -> None:
 
 
 @kernel
-def _fetch(start: Floats, first: int, end: int) -> None:
-    for k in range(first, end, _LINE):
-        prefetch(skip(start, k))
-
-
-@kernel
-def _score(
-    scores: Floats, stride: int, queries: Floats, count: int, index: int, length: int, table: Ints, keys: _Blocks
-) -> None:
-    """For the positions from the start of block `index` up to `length`."""
+def _score(scores: Floats, stride: int, queries: Floats, count: int, stretch: _Stretch, keys: _Blocks) -> None:
+    table, index, length, following = stretch
     base, block_stride, block_size, head_dim = keys
     tile, offsets, targets = new_tile(), new_offsets(), new_offsets()
-    tiles = (count + STRIP_ROWS - 1) // STRIP_ROWS
-    pace = (_WIDTH * head_dim + tiles - 1) // tiles
-    slot = 0
-    while index * block_size + slot < length:
+    slot, started = 0, False
+    while not started or targets[STRIPS] < length:  # Each turn finds the strips of the next, to prefetch them.
         for strip in range(STRIPS):
+            offsets[strip], targets[strip] = offsets[STRIPS + strip], targets[STRIPS + strip]
             position = index * block_size + slot
-            offsets[strip] = table[index] * block_stride + slot if position < length else offsets[0]
-            targets[strip] = min(position, length)
+            offsets[STRIPS + strip] = table[index] * block_stride + slot if position < length else following
+            targets[STRIPS + strip] = min(position, length)
             slot += LANES
             if slot >= block_size:
                 index, slot = index + 1, 0
-        ahead = skip(base, table[min(index, (length - 1) // block_size)] * block_stride + slot * head_dim)
-        for done in range(tiles):
-            first, some = done * STRIP_ROWS, min(STRIP_ROWS, count - done * STRIP_ROWS)
-            _fetch(ahead, done * pace, (done + 1) * pace)
+        for first in range(0, count if started else 0, STRIP_ROWS):
+            some = min(STRIP_ROWS, count - first)
             _clear(tile, some)
             add_strips(tile, some, skip(queries, first * head_dim), head_dim, head_dim, base, offsets, block_size)
             for query in range(some):
                 for strip in range(STRIPS):  # in order, so that each overwrites the spare lanes of the one before
                     vector = load(tile, query * _WIDTH + strip * LANES)
                     store(scores, (first + query) * stride + targets[strip], vector)
+        started = True
 
 
 @kernel
@@ -155,45 +148,57 @@ def _exponentiate(scores: Floats, length: int, scale: float) -> float:
 
 @kernel
 def _mix(
-    sums: Floats,
-    height: int,
-    scores: Floats,
-    stride: int,
-    count: int,
-    first_block: int,
-    length: int,
-    table: Ints,
-    values: _Blocks,
+    sums: Floats, height: int, scores: Floats, stride: int, count: int, stretch: _Stretch, values: _Blocks
 ) -> None:
-    """Adds the same positions' values, weighted, to `count` rows of `sums[head_dim / _WIDTH, height, _WIDTH]`."""
+    """Adds the weighted values to `count` rows of `sums[head_dim / _WIDTH, height, _WIDTH]`."""
+    table, first_block, length, following = stretch
     base, block_stride, block_size, head_dim = values
-    offsets, last = new_offsets(), (length - 1) // block_size
-    pace = (block_size * _WIDTH + count - 1) // count
-    for index in range(first_block, last + 1):
-        start, ahead = index * block_size, skip(base, table[min(index + 1, last)] * block_stride)
+    offsets, end = new_offsets(), (length + block_size - 1) // block_size
+    for index in range(first_block, end):
+        start, ahead = index * block_size, table[index + 1] * block_stride if index + 1 < end else following
         depth = min(block_size, length - start)
         for column in range(0, head_dim, _WIDTH):
             for strip in range(STRIPS):
                 offsets[strip] = table[index] * block_stride + column + strip * LANES
+                offsets[STRIPS + strip] = ahead + column + strip * LANES
             for first in range(0, count, STRIP_ROWS):
-                some = min(STRIP_ROWS, count - first)
-                _fetch(skip(ahead, column * block_size), first * pace, (first + some) * pace)
                 tile, weights = skip(sums, column * height + first * _WIDTH), skip(scores, first * stride + start)
-                add_strips(tile, some, weights, stride, depth, base, offsets, head_dim)
+                add_strips(tile, min(STRIP_ROWS, count - first), weights, stride, depth, base, offsets, head_dim)
 
 
 @kernel
-def _neighbours(row: int, end: int, positions: Ints, tables: Ints, blocks: Ints, block_size: int) -> tuple[int, int]:
+def _divide(outputs: Floats, sums: Floats, height: int, head_dim: int, total: float) -> None:
+    whole = head_dim - head_dim % LANES
+    for k in range(0, whole, LANES):
+        store(outputs, k, load(sums, k // _WIDTH * _WIDTH * height + k % _WIDTH) / splat(total))
+    for k in range(whole, head_dim):
+        outputs[k] = sums[k // _WIDTH * _WIDTH * height + k % _WIDTH] / total
+
+
+@kernel
+def _neighbours(row: int, end: int, places: _Places, block_size: int) -> tuple[int, int]:
     """How many rows from `row` on should attend together, and how many whole blocks they share."""
-    count, shared = 1, (positions[row] + 1) // block_size
+    positions, tables, blocks = places
+    table, count, shared = ints(blocks + 8 * tables[row]), 1, (positions[row] + 1) // block_size
     for other in range(row + 1, end):
         common, most = 0, min(shared, (positions[other] + 1) // block_size)
-        while common < most and blocks[tables[row] + common] == blocks[tables[other] + common]:
+        while common < most and table[common] == ints(blocks)[tables[other] + common]:
             common += 1
         if common * count <= shared * (count - 1):  # The reads saved with the other row, and without it.
             break
         count, shared = count + 1, common
     return count, shared
+
+
+@kernel
+def _stretch(row: int, own: int, together: int, shared: int, places: _Places, keys: _Blocks) -> _Stretch:
+    """What row `row + own` has beyond the shared blocks, or those blocks themselves if `own` is -1."""
+    (positions, tables, blocks), (_, block_stride, block_size, _) = places, keys
+    after = row + min(own + 1, together - 1)
+    following = ints(blocks)[tables[after] + min(shared, positions[after] // block_size)] * block_stride
+    if own < 0:
+        return ints(blocks + 8 * tables[row]), 0, shared * block_size, following
+    return ints(blocks + 8 * tables[row + own]), shared, positions[row + own] + 1, following
 
 
 @kernel
@@ -223,40 +228,36 @@ def attend(
     keys = (skip(floats(pool), 2 * head * block_floats), 2 * kv_heads * block_floats, block_size, head_dim)
     values = (skip(keys[0], block_floats), keys[1], block_size, head_dim)
     columns = (head_dim + _WIDTH - 1) // _WIDTH
+    places = (ints(positions), ints(tables), blocks)
     while row < end:
-        together, shared = _neighbours(row, end, ints(positions), ints(tables), ints(blocks), block_size)
-        count, lengths, longest = together * group, ints(positions + 8 * row), 0
+        together, shared = _neighbours(row, end, places, block_size)
+        count, lasts, longest = together * group, ints(positions + 8 * row), 0
         sums = scratch
         queries = skip(sums, count * columns * _WIDTH)
         totals = skip(queries, count * columns * _WIDTH)
         scores = skip(totals, (count // _LINE + 1) * _LINE)
         for own in range(together):
-            longest = max(longest, lengths[own] + 1)
+            longest = max(longest, lasts[own] + 1)
             source = skip(floats(qkv), (row + own) * stride + head * group * head_dim)
             for k in range(0, group * head_dim, LANES):
                 store(queries, own * group * head_dim + k, load(source, k))
-        score_stride = (longest // _LINE + 2 | 1) * _LINE
+        apart = ((longest // _LINE + 2) | 1) * _LINE
 
-        table = ints(blocks + 8 * ints(tables)[row])
-        _score(scores, score_stride, queries, count, np.int64(0), shared * block_size, table, keys)
-        for own in range(together):
-            first, length, own_table = own * group, lengths[own] + 1, ints(blocks + 8 * ints(tables)[row + own])
-            own_scores, own_queries = skip(scores, first * score_stride), skip(queries, first * head_dim)
-            _score(own_scores, score_stride, own_queries, group, shared, length, own_table, keys)
-            for query in range(first, first + group):
-                totals[query] = _exponentiate(skip(scores, query * score_stride), length, 1 / math.sqrt(head_dim))
-
+        for own in range(-1, together):
+            first, some = (0, count) if own < 0 else (own * group, group)
+            stretch = _stretch(row, own, together, shared, places, keys)
+            _score(skip(scores, first * apart), apart, skip(queries, first * head_dim), some, stretch, keys)
+        for query in range(count):
+            length = lasts[query // group] + 1
+            totals[query] = _exponentiate(skip(scores, query * apart), length, 1 / math.sqrt(head_dim))
         _clear(sums, count * columns)
-        _mix(sums, count, scores, score_stride, count, np.int64(0), shared * block_size, table, values)
-        for own in range(together):
-            first, length, own_table = own * group, lengths[own] + 1, ints(blocks + 8 * ints(tables)[row + own])
-            own_sums, own_scores = skip(sums, first * _WIDTH), skip(scores, first * score_stride)
-            _mix(own_sums, count, own_scores, score_stride, group, shared, length, own_table, values)
-            for query in range(group):
-                outputs = skip(floats(target), (row + own) * target_stride + (head * group + query) * head_dim)
-                for column in range(0, head_dim, _WIDTH):
-                    for k in range(min(_WIDTH, head_dim - column)):
-                        outputs[column + k] = own_sums[column * count + query * _WIDTH + k] / totals[first + query]
+        for own in range(-1, together):
+            first, some = (0, count) if own < 0 else (own * group, group)
+            stretch = _stretch(row, own, together, shared, places, keys)
+            _mix(skip(sums, first * _WIDTH), count, skip(scores, first * apart), apart, some, stretch, values)
+        for query in range(count):
+            outputs = (row + query // group) * target_stride + (head * group + query % group) * head_dim
+            _divide(skip(floats(target), outputs), skip(sums, query * _WIDTH), count, head_dim, totals[query])
         row += together
 
 

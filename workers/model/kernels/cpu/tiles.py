@@ -40,8 +40,8 @@ def new_tile(builder: Builder) -> Value:
 
 @simd.primitive(ints_t)
 def new_offsets(builder: Builder) -> Value:
-    """Stack space for an integer per strip."""
-    return cgutils.alloca_once(builder, I64, STRIPS)
+    """Stack space for two integers per strip."""
+    return cgutils.alloca_once(builder, I64, 2 * STRIPS)
 
 
 @simd.primitive(void_t, floats_t, int_t, floats_t, int_t, int_t, floats_t, int_t, floats_t, int_t)
@@ -97,12 +97,18 @@ def add_strips(
     offsets: Value,
     step: Value,
 ) -> None:
-    """tile[count, STRIPS * LANES] += rows[count, depth] @ strips. Row k of strip s is at `offsets[s] + k * step`."""
-    strips = [builder.load(builder.gep(offsets, [I64(strip)])) for strip in range(STRIPS)]
+    """tile[count, STRIPS * LANES] += rows[count, depth] @ strips. Row k of strip s is at `offsets[s] + k * step`.
+
+    The strips at `offsets[STRIPS:]` are prefetched meanwhile.
+    """
+    places = [builder.load(builder.gep(offsets, [I64(strip)])) for strip in range(2 * STRIPS)]
+    strips, coming = places[:STRIPS], places[STRIPS :: _FLOATS_PER_LINE // LANES]
 
     def product(height: int) -> None:
         sums, operands = _Sums(builder, height, STRIPS, rows, stride, start=tile), _Cursor(builder, base)
         with cgutils.for_range(builder, depth):
+            for strip in coming:
+                simd.prefetch(builder, operands.at(strip))
             sums.add_term(0, [simd.load(builder, operands.at(strip), I64(0)) for strip in strips])
             sums.advance(1)
             operands.advance(step)
