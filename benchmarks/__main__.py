@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks import chart, control, fleet, scaling, speed
 from benchmarks.servers import Server, regatta
-from benchmarks.workloads import WORKLOADS, Figures, alternate, compare
+from benchmarks.workloads import WORKLOADS, Figures, alternate, compare, settle
 from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.checkpoints.hub import find_model
 from orchestrator.settings import DEFAULT_MODEL
@@ -29,6 +29,13 @@ def _parse() -> argparse.Namespace:
         "--peer-url", help="any OpenAI-compatible server of the model; pause and update need vLLM's routes"
     )
     peer.add_argument("--peer-command", help="starts one on 127.0.0.1; {port} is filled in")
+    parser.add_argument(
+        "--peer-variant",
+        action="append",
+        default=[],
+        metavar="COMMAND",
+        help="starts the peer with other settings; each workload is compared with the fastest. May be repeated",
+    )
     parser.add_argument("--peer-name", default="peer")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--kv-gib", type=float, default=2, help="KV capacity, which the peer should have too")
@@ -55,6 +62,7 @@ def _measures(arguments: argparse.Namespace, folder: Path, servers: ExitStack) -
 
     def restart(server: Server) -> float:
         server.stop()
+        settle()
         return server.start()
 
     def update() -> Figures:
@@ -72,12 +80,14 @@ def _measures(arguments: argparse.Namespace, folder: Path, servers: ExitStack) -
 
     ours = cache(lambda: running(regatta(folder, "regatta", arguments.model, flags)))
     peer = cache(lambda: running(Server(folder, "peer", arguments.peer_command, arguments.peer_url)))
+    commands = enumerate(arguments.peer_variant, 2)
+    variants = cache(lambda: [running(Server(folder, f"peer-{number}", command)) for number, command in commands])
     return {
-        **{name: lambda name=name: speed.against_peer(ours(), peer(), name, rounds) for name in WORKLOADS},
+        **{name: lambda name=name: speed.against_peer(ours(), peer(), name, rounds, variants()) for name in WORKLOADS},
         "pause": lambda: control.idle_pause(ours(), peer(), rounds),
         "update": update,
         "memory": lambda: both(Server.mebibytes, 1),
-        "start": lambda: both(restart, 1),
+        "start": lambda: both(restart, rounds),
         "overheads": lambda: speed.overheads(ours(), model, rounds),
         "float32": lambda: speed.float32_checkpoint(ours(), model, folder, rounds),
         "growth": lambda: scaling.growth(model, rounds),

@@ -10,7 +10,7 @@ from itertools import count, pairwise
 from pathlib import Path
 
 from benchmarks.servers import Server
-from benchmarks.workloads import Figures, alternate, compare, prompt
+from benchmarks.workloads import Figures, alternate, compare, prompt, settle
 
 _labels = (f"benchmark-{number}" for number in count())
 
@@ -25,6 +25,7 @@ def _milliseconds(server: Server, *calls: tuple[str, object]) -> float:
 @contextmanager
 def _busy(server: Server) -> Iterator[None]:
     """Keep 8 samples of a 128-token prompt running. Closing the stream ends them."""
+    settle()
     model = server.http.get("/v1/models").json()["data"][0]["id"]
     body = {"model": model, "prompt": prompt(128), "n": 8, "max_tokens": 1500, "ignore_eos": True, "stream": True}
     flowing, done = threading.Event(), threading.Event()
@@ -89,6 +90,7 @@ def update_stall(ours: Server, peer: Server, model: Path, rounds: int) -> Figure
 
 def idle_pause(ours: Server, peer: Server, rounds: int) -> Figures:
     def cycle(server: Server, prefix: str) -> float:
+        settle()
         calls = (f"{prefix}/pause", None), (f"{prefix}/resume", None)
         return statistics.median(_milliseconds(server, *calls) for _ in range(20))
 

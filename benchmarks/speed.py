@@ -3,7 +3,9 @@
 import json
 import math
 import shutil
+import statistics
 import time
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +13,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from benchmarks.servers import Server
-from benchmarks.workloads import WORKLOADS, Figures, Request, alternate, compare, prompt, tokens_per_second
+from benchmarks.workloads import WORKLOADS, Figures, Request, alternate, compare, prompt, settle, tokens_per_second
 from orchestrator.checkpoints.architecture import EMBEDDING, OUTPUT_HEAD, Architecture
 from orchestrator.checkpoints.reader import read_tensors
 from orchestrator.rollouts import Rollout
@@ -19,25 +21,31 @@ from orchestrator.settings import EngineSettings
 
 
 def _rate(server: Server, workload: str, **changes: float) -> float:
+    settle()
     return tokens_per_second(server.http, [request._replace(**changes) for request in WORKLOADS[workload]()])
 
 
-def against_peer(ours: Server, peer: Server, workload: str, rounds: int) -> Figures:
-    for server in (ours, peer):
-        tokens_per_second(server.http, [Request(prompt(128), 8, 4) for _ in range(8)])
-    found = alternate(rounds, regatta=partial(_rate, ours, workload), peer=partial(_rate, peer, workload))
-    return compare(found, "regatta", "peer")
+def against_peer(ours: Server, peer: Server, workload: str, rounds: int, variants: Sequence[Server] = ()) -> Figures:
+    """`variants` are the peer with other settings. Whichever is fastest on this workload stands for it."""
+    peers = {f"peer {number}": server for number, server in enumerate((peer, *variants), 1)}
+    servers = {"regatta": ours} | peers
+    for server in servers.values():
+        tokens_per_second(server.http, [Request(prompt(128), 8, 4) for _ in range(2)])
+    found = alternate(rounds, **{name: partial(_rate, server, workload) for name, server in servers.items()})
+    medians = {name: round(statistics.median(found[name]), 2) for name in peers}
+    found["peer"] = found[max(medians, key=lambda name: medians[name])]
+    return compare(found, "regatta", "peer") | (medians if variants else {})
 
 
 def _best_flops() -> float:
     """The best of several large float32 products in NumPy's BLAS."""
     left, right = np.ones((2, 2048, 2048), np.float32)
     times = []
+    settle()
     for _ in range(12):
         start = time.perf_counter()
         left @ right
         times.append(time.perf_counter() - start)
-    time.sleep(0.5)  # Its threads spin for a while.
     return 2 * 2048**3 / min(times)
 
 
@@ -60,6 +68,7 @@ def overheads(ours: Server, model: Path, rounds: int) -> Figures:
     cost = _flops_per_token(Architecture.from_folder(model))
 
     def direct() -> float:
+        settle()
         start, before = time.perf_counter(), engine.stats().generated_tokens
         for seed, request in enumerate(WORKLOADS["groups"]()):
             engine.add(str(seed), Rollout.parse({"prompt_token_ids": request.prompt, "seed": seed, **request.fields()}))

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import httpx
+import psutil
 
 Figures = dict[str, Any]
 
@@ -60,6 +61,13 @@ def tokens_per_second(http: httpx.Client, requests: list[Request]) -> float:
     if tokens != sum(request.n * request.max_tokens for request in requests):
         raise SystemExit(f"{http.base_url} returned {tokens} tokens; it must honour n, max_tokens and ignore_eos")
     return tokens / elapsed
+
+
+def settle() -> None:
+    """Waits up to 10 s for an idle machine, since a server's threads may spin for a while after its last request."""
+    for _ in range(40):
+        if psutil.cpu_percent(0.25) * (psutil.cpu_count() or 1) < 20:
+            return
 
 
 def alternate(rounds: int, **contenders: Callable[[], float]) -> dict[str, list[float]]:
