@@ -34,7 +34,7 @@ def _parse() -> argparse.Namespace:
         action="append",
         default=[],
         metavar="COMMAND",
-        help="starts the peer with other settings; each workload is compared with the fastest. May be repeated",
+        help="starts peer 2, 3 and so on: the peer with other settings. Each workload is compared with the fastest",
     )
     parser.add_argument("--peer-name", default="peer")
     parser.add_argument("--model", default=DEFAULT_MODEL)
@@ -45,7 +45,7 @@ def _parse() -> argparse.Namespace:
     possible = known if arguments.peer_command else NEED_PEER + ALONE if arguments.peer_url else ALONE
     for measure in set(arguments.measures) - set(possible):
         parser.error(f"{measure} needs --peer-url or --peer-command" if measure in known else f"no measure {measure!r}")
-    arguments.measures = arguments.measures or possible
+    arguments.measures = list(dict.fromkeys(arguments.measures)) or possible
     return arguments
 
 
@@ -73,6 +73,13 @@ def _measures(arguments: argparse.Namespace, folder: Path, servers: ExitStack) -
         timed.stop()
         return figures
 
+    def workload(name: str) -> Figures:
+        figures = speed.against_peer(ours(), peer(), name, rounds, variants())
+        if name == [measure for measure in arguments.measures if measure in WORKLOADS][-1]:
+            for variant in variants():
+                variant.stop()
+        return figures
+
     def both(measure: Callable[[Server], float], rounds: int) -> Figures:
         return compare(
             alternate(rounds, regatta=partial(measure, ours()), peer=partial(measure, peer())), "regatta", "peer"
@@ -83,7 +90,7 @@ def _measures(arguments: argparse.Namespace, folder: Path, servers: ExitStack) -
     commands = enumerate(arguments.peer_variant, 2)
     variants = cache(lambda: [running(Server(folder, f"peer-{number}", command)) for number, command in commands])
     return {
-        **{name: lambda name=name: speed.against_peer(ours(), peer(), name, rounds, variants()) for name in WORKLOADS},
+        **{name: partial(workload, name) for name in WORKLOADS},
         "pause": lambda: control.idle_pause(ours(), peer(), rounds),
         "update": update,
         "memory": lambda: both(Server.mebibytes, 1),

@@ -28,9 +28,12 @@ def _rate(server: Server, workload: str, **changes: float) -> float:
 def against_peer(ours: Server, peer: Server, workload: str, rounds: int, variants: Sequence[Server] = ()) -> Figures:
     """`variants` are the peer with other settings. Whichever is fastest on this workload stands for it."""
     peers = {f"peer {number}": server for number, server in enumerate((peer, *variants), 1)}
-    servers = {"regatta": ours} | peers
+    # In the middle, Regatta runs as near in time to each of them as it can.
+    names = list(peers)
+    names.insert(len(names) // 2, "regatta")
+    servers = {name: peers.get(name, ours) for name in names}
     for server in servers.values():
-        tokens_per_second(server.http, [Request(prompt(128), 8, 4) for _ in range(2)])
+        tokens_per_second(server.http, [Request(prompt(128), 8, 4) for _ in range(8)])
     found = alternate(rounds, **{name: partial(_rate, server, workload) for name, server in servers.items()})
     medians = {name: round(statistics.median(found[name]), 2) for name in peers}
     found["peer"] = found[max(medians, key=lambda name: medians[name])]
@@ -63,7 +66,8 @@ def _flops_per_token(architecture: Architecture) -> float:
 def overheads(ours: Server, model: Path, rounds: int) -> Figures:
     from workers.engine import Engine  # Only this measurement needs Paddle in the benchmark's own process.
 
-    engine = Engine(EngineSettings(max_model_len=2048), model)
+    # A pool that one round fills, so that the timed rounds do not pay for touching fresh memory.
+    engine = Engine(EngineSettings(max_model_len=2048, num_kv_blocks=336), model)
     engine.swap(engine.load(model), "0", 0, keep_kv=False)
     cost = _flops_per_token(Architecture.from_folder(model))
 
@@ -101,8 +105,10 @@ def float32_checkpoint(ours: Server, model: Path, scratch: Path, rounds: int) ->
     tensors = read_tensors(model, Architecture.from_folder(model))
     save_file({name: tensor.astype(np.float32) for name, tensor in tensors}, wide / "model.safetensors")
     found: dict[str, dict[str, list[float]]] = {name: {} for name in ("groups", "one stream")}
-    for _ in range(rounds):
-        for kind, folder in (("float32", wide), ("stored", model)):
+    kinds = [("float32", wide), ("stored", model)]
+    for number in range(rounds):
+        # The order is reversed each round, such that the last leaves the server on its own weights.
+        for kind, folder in kinds if (rounds - number) % 2 else reversed(kinds):
             ours.http.post("/v1/update_weights", content=json.dumps({"model_path": str(folder)})).raise_for_status()
             for workload, rates in found.items():
                 rates.setdefault(kind, []).append(_rate(ours, workload))

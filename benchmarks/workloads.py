@@ -2,6 +2,7 @@
 
 import random
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -68,6 +69,7 @@ def settle() -> None:
     for _ in range(40):
         if psutil.cpu_percent(0.25) * (psutil.cpu_count() or 1) < 20:
             return
+    print("warning: the machine is not idle, so the next figure may be too low", file=sys.stderr)
 
 
 def alternate(rounds: int, **contenders: Callable[[], float]) -> dict[str, list[float]]:

@@ -13,9 +13,13 @@ from hypothesis import strategies as st
 
 from tests.model.driving import Run, generate, rollout, start
 from tests.tiny import write_tiny_model
+from workers.model import decoder, rotary
+from workers.model.batch import Batch
 from workers.model.choice import Choice, Penalties
 from workers.model.kernels import portable_sampler
 from workers.model.kernels.cpu import backend, program, sampler, target
+from workers.scheduling.plan import Draw, Plan, Work
+from workers.scheduling.sequence import Sequence
 
 
 @settings(max_examples=25, derandomize=True, database=None, deadline=None)
@@ -26,7 +30,7 @@ from workers.model.kernels.cpu import backend, program, sampler, target
     inner=st.integers(1, 100),
     vocab=st.integers(3, 1200),
     kv_heads=st.integers(1, 3),
-    group=st.sampled_from([1, 2, 3, 7, 13]),
+    group=st.sampled_from([1, 2, 3, 7, 13, 67]),
     head_dim=st.sampled_from([2, 10, 64, 70, 128]),
     block_size=st.sampled_from([1, 5, 16, 40]),
     length=st.sampled_from([1, 14, 150]),
@@ -95,9 +99,10 @@ def test_the_sampler(seed, vocab, ties, inverse_temperature, top_k, top_p, min_p
     assert ours.top_logprobs == [(token, pytest.approx(value, abs=1e-5)) for token, value in theirs.top_logprobs]
 
 
-@pytest.mark.skipif(target.LANES < 16, reason="the other tests already run narrow vectors on this processor")
-def test_avx2_tiles():
-    narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
+@pytest.mark.skipif(not target.X86 or target.LANES == 4, reason="this processor has no narrower vectors")
+def test_narrower_vectors():
+    name, features = ("haswell", "+avx,+avx2,+fma,+f16c") if target.LANES == 16 else ("x86-64", "+sse2")
+    narrow = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "any_shape or sampler"]
     child = subprocess.run(command, env=os.environ | narrow, capture_output=True, text=True, check=False)
     assert "2 passed" in child.stdout, child.stdout + child.stderr
@@ -139,3 +144,20 @@ def test_a_recorded_step_does_not_keep_old_weights_alive(model_a, model_b):
     generate(engine, rollout())
     old = weakref.ref(engine.swap(engine.load(model_b), "1", 1, keep_kv=False))
     assert old() is None
+
+
+def test_beginning_a_step_leaves_an_unfinished_one_alone(model_a):
+    runner = start(model_a)._runner
+
+    def begin(tokens):
+        sequence = Sequence(tokens, len(tokens), blocks=[0])
+        plan = Plan((Work(sequence, 0, len(tokens)),), (Draw(sequence, 0),), ())
+        return runner.kernels.begin(Batch.from_plan(plan, rotary.frequencies(runner.architecture)))
+
+    def finish(step):
+        greedy = Choice(0.0, 0.0, 0, 1.0, 0.0, True, 0, None)
+        return decoder.run_head(step, runner.weights, decoder.run_layers(step, runner.weights), [greedy])
+
+    alone = [finish(begin(tokens)) for tokens in ([1, 2, 3], [7, 8, 9])]
+    assert alone[0] != alone[1]
+    assert [finish(step) for step in (begin([1, 2, 3]), begin([7, 8, 9]))] == alone

@@ -1,12 +1,15 @@
 """The Llama-family decoder. Its variants differ only in what their weights hold."""
 
+from functools import partial
+
 from workers.model.choice import Choice, Chosen
-from workers.model.kernels.interface import Rows, Step
+from workers.model.kernels.interface import Replaying, Rows, Step
 from workers.model.weights import Weights
 
 
 def run_layers(step: Step, weights: Weights) -> Rows:
-    return step.repeat(weights, lambda: _call_layers(step, weights))
+    calls = partial(_call_layers, step, weights)
+    return step.repeat(weights, calls) if isinstance(step, Replaying) else calls()
 
 
 def _call_layers(step: Step, weights: Weights) -> Rows:

@@ -1,7 +1,7 @@
 """What every back end provides."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -17,10 +17,6 @@ Rows = Any
 
 class Step(Protocol):
     """The kernels, bound to one batch. As on a GPU stream, a call may only be queued; `finish` waits for them all."""
-
-    def repeat(self, weights: object, calls: Callable[[], Rows]) -> Rows:
-        """`calls()`, which open the step and depend on `weights` alone, so a back end may replay an earlier step's."""
-        return calls()
 
     def embed(self, table: Matrix) -> Rows: ...
 
@@ -41,6 +37,14 @@ class Step(Protocol):
 
     def finish(self, logits: Rows | None, choices: list[Choice]) -> list[Chosen]:
         """Choice i is made from row `batch.sources[i]`. Without choices there are no logits."""
+
+
+@runtime_checkable
+class Replaying(Protocol):
+    """A step that can queue an earlier step's calls again, without making them."""
+
+    def repeat(self, weights: object, calls: Callable[[], Rows]) -> Rows:
+        """As `calls()`, which must be the step's first and depend on `weights` alone."""
 
 
 class Kernels(Protocol):

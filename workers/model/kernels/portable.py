@@ -12,7 +12,6 @@ from orchestrator.checkpoints.architecture import Architecture
 from workers.model.batch import Batch
 from workers.model.choice import Choice, Chosen
 from workers.model.device import Device
-from workers.model.kernels.interface import Step
 from workers.model.kernels.portable_sampler import choose
 from workers.model.memory import Arena, Tensor, as_tensor, reserve
 
@@ -77,7 +76,7 @@ class PortableKernels:
         return PortableStep(self, batch)
 
 
-class PortableStep(Step):
+class PortableStep:
     def __init__(self, kernels: PortableKernels, batch: Batch) -> None:
         self._kernels = kernels
         self._architecture = kernels.architecture

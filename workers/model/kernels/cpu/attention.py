@@ -4,9 +4,9 @@ A layer's pool is [blocks, kv_heads, 2, block_size * head_dim]. Keys are stored 
 [block_size, head_dim], so both products run along vectors with no sum across lanes. A vector may reach past the end
 of its row; those lanes are computed and thrown away, which is what lets any block size and head size work.
 
-A task is one KV head of a few neighbouring rows. Rows whose tables begin with the same blocks, as the samples of a group
-and the tokens of a prompt do, read those blocks once for all their queries. Each query still adds its terms in order of
-position, so its bits do not depend on its neighbours.
+A task is one KV head of a few neighbouring rows. Rows whose tables begin with the same blocks, as the samples of a
+group and the tokens of a prompt do, read those blocks once for all their queries. Each query still adds its terms in
+order of position, so its bits do not depend on its neighbours.
 """
 
 import math
@@ -17,6 +17,7 @@ from workers.model.kernels.cpu.dense import normalise
 from workers.model.kernels.cpu.simd import (
     Floats,
     Ints,
+    as_ints,
     doubles,
     exp,
     floats,
@@ -30,21 +31,19 @@ from workers.model.kernels.cpu.simd import (
     splat,
     store,
 )
-from workers.model.kernels.cpu.target import LANES, STRIP_ROWS, STRIPS
+from workers.model.kernels.cpu.target import LANES, LINE, STRIP_ROWS, STRIPS
 from workers.model.kernels.cpu.tiles import add_strips, new_offsets, new_tile
 
 _WIDTH = STRIPS * LANES
-_LINE = 16
-"""float32 values in a cache line."""
 _MOST_ROWS, _MOST_QUERIES = 8, 64
 """Of a task. Beyond these, a block is read seldom enough and the scores only crowd the cache."""
 
-_Blocks = tuple[Floats, int, int, int]
-"""One head's keys or values: where block 0 starts, the distance between blocks, the block size and the head size."""
+_Blocks = tuple[Floats, int, int]
+"""One head's keys or values: where they start in block 0, the block size and the head size."""
 _Places = tuple[Ints, Ints, int]
 """A batch's positions and tables, and the address of its blocks."""
 _Stretch = tuple[Ints, int, int, int]
-"""Some positions of a table: it, the first one's block, the end, and the offset of the block that is read after."""
+"""Part of a route: where it begins, its positions, its blocks, and the blocks from there to the route's end."""
 
 
 @kernel
@@ -105,29 +104,39 @@ def _clear(tile: Floats, count: int) -> None:
 
 
 @kernel
+def _ahead(stretch: _Stretch, index: int, hop: int, done: int, tiles: int) -> int:
+    """The block to prefetch while tile `done` of the queries reads block `index`.
+
+    The first tile takes the block that comes next. The others have time for the stretches that follow.
+    """
+    route, _, blocks, remaining = stretch
+    ahead: int = route[min(blocks + index * (tiles - 1) + done - 1 if done else index + hop, remaining - 1)]
+    return ahead
+
+
+@kernel
 def _score(scores: Floats, stride: int, queries: Floats, count: int, stretch: _Stretch, keys: _Blocks) -> None:
-    table, index, length, following = stretch
-    base, block_stride, block_size, head_dim = keys
-    tile, offsets, targets = new_tile(), new_offsets(), new_offsets()
-    slot, started = 0, False
-    while not started or targets[STRIPS] < length:  # Each turn finds the strips of the next, to prefetch them.
+    (route, length, blocks, _), (base, block_size, head_dim) = stretch, keys
+    tile, offsets, indexes, slots = new_tile(), new_offsets(), new_offsets(), new_offsets()
+    tiles, hop = (count + STRIP_ROWS - 1) // STRIP_ROWS, (_WIDTH + block_size - 1) // block_size
+    index = slot = 0
+    while index * block_size + slot < length:
         for strip in range(STRIPS):
-            offsets[strip], targets[strip] = offsets[STRIPS + strip], targets[STRIPS + strip]
-            position = index * block_size + slot
-            offsets[STRIPS + strip] = table[index] * block_stride + slot if position < length else following
-            targets[STRIPS + strip] = min(position, length)
+            indexes[strip], slots[strip] = index, slot
+            offsets[strip] = route[min(index, blocks - 1)] + slot
             slot += LANES
             if slot >= block_size:
                 index, slot = index + 1, 0
-        for first in range(0, count if started else 0, STRIP_ROWS):
-            some = min(STRIP_ROWS, count - first)
+        for done in range(tiles):
+            first, some = done * STRIP_ROWS, min(STRIP_ROWS, count - done * STRIP_ROWS)
+            for strip in range(STRIPS):
+                offsets[STRIPS + strip] = _ahead(stretch, indexes[strip], hop, done, tiles) + slots[strip]
             _clear(tile, some)
             add_strips(tile, some, skip(queries, first * head_dim), head_dim, head_dim, base, offsets, block_size)
-            for query in range(some):
-                for strip in range(STRIPS):  # in order, so that each overwrites the spare lanes of the one before
-                    vector = load(tile, query * _WIDTH + strip * LANES)
-                    store(scores, (first + query) * stride + targets[strip], vector)
-        started = True
+            for strip in range(STRIPS):  # in order, so that each overwrites the spare lanes of the one before
+                position = min(indexes[strip] * block_size + slots[strip], length)
+                for query in range(some):
+                    store(scores, (first + query) * stride + position, load(tile, query * _WIDTH + strip * LANES))
 
 
 @kernel
@@ -151,19 +160,20 @@ def _mix(
     sums: Floats, height: int, scores: Floats, stride: int, count: int, stretch: _Stretch, values: _Blocks
 ) -> None:
     """Adds the weighted values to `count` rows of `sums[head_dim / _WIDTH, height, _WIDTH]`."""
-    table, first_block, length, following = stretch
-    base, block_stride, block_size, head_dim = values
-    offsets, end = new_offsets(), (length + block_size - 1) // block_size
-    for index in range(first_block, end):
-        start, ahead = index * block_size, table[index + 1] * block_stride if index + 1 < end else following
+    (route, length, blocks, _), (base, block_size, head_dim) = stretch, values
+    offsets, tiles = new_offsets(), (count + STRIP_ROWS - 1) // STRIP_ROWS
+    for index in range(blocks):
+        start = index * block_size
         depth = min(block_size, length - start)
-        for column in range(0, head_dim, _WIDTH):
-            for strip in range(STRIPS):
-                offsets[strip] = table[index] * block_stride + column + strip * LANES
-                offsets[STRIPS + strip] = ahead + column + strip * LANES
-            for first in range(0, count, STRIP_ROWS):
-                tile, weights = skip(sums, column * height + first * _WIDTH), skip(scores, first * stride + start)
-                add_strips(tile, min(STRIP_ROWS, count - first), weights, stride, depth, base, offsets, head_dim)
+        for done in range(tiles):
+            first, some = done * STRIP_ROWS, min(STRIP_ROWS, count - done * STRIP_ROWS)
+            weights, ahead = skip(scores, first * stride + start), _ahead(stretch, index, 1, done, tiles)
+            for column in range(0, head_dim, _WIDTH):
+                for strip in range(STRIPS):
+                    offsets[strip] = route[index] + column + strip * LANES
+                    offsets[STRIPS + strip] = ahead + column + strip * LANES
+                tile = skip(sums, column * height + first * _WIDTH)
+                add_strips(tile, some, weights, stride, depth, base, offsets, head_dim)
 
 
 @kernel
@@ -191,14 +201,15 @@ def _neighbours(row: int, end: int, places: _Places, block_size: int) -> tuple[i
 
 
 @kernel
-def _stretch(row: int, own: int, together: int, shared: int, places: _Places, keys: _Blocks) -> _Stretch:
-    """What row `row + own` has beyond the shared blocks, or those blocks themselves if `own` is -1."""
-    (positions, tables, blocks), (_, block_stride, block_size, _) = places, keys
-    after = row + min(own + 1, together - 1)
-    following = ints(blocks)[tables[after] + min(shared, positions[after] // block_size)] * block_stride
-    if own < 0:
-        return ints(blocks + 8 * tables[row]), 0, shared * block_size, following
-    return ints(blocks + 8 * tables[row + own]), shared, positions[row + own] + 1, following
+def _plan_route(route: Ints, row: int, together: int, shared: int, places: _Places, block_size: int, apart: int) -> int:
+    """A route is the offsets of the shared blocks and then of each row's own. Returns how many there are."""
+    positions, tables, blocks = places
+    listed = 0
+    for own in range(row, row + together):
+        for index in range(0 if own == row else shared, positions[own] // block_size + 1):
+            route[listed] = ints(blocks)[tables[own] + index] * apart
+            listed += 1
+    return listed
 
 
 @kernel
@@ -220,13 +231,13 @@ def attend(
     target_stride: int,
     span: int = 1,
 ) -> None:
-    """`span` is the number of rows in a task."""
+    """`span` is the number of rows in a task. A job that leaves it out has 0 there, which means one row."""
     span = max(span, 1)
     head, part = divmod(task, (rows + span - 1) // span)
     row, end = part * span, min((part + 1) * span, rows)
     block_floats = block_size * head_dim
-    keys = (skip(floats(pool), 2 * head * block_floats), 2 * kv_heads * block_floats, block_size, head_dim)
-    values = (skip(keys[0], block_floats), keys[1], block_size, head_dim)
+    keys = (skip(floats(pool), 2 * head * block_floats), block_size, head_dim)
+    values = (skip(keys[0], block_floats), block_size, head_dim)
     columns = (head_dim + _WIDTH - 1) // _WIDTH
     places = (ints(positions), ints(tables), blocks)
     while row < end:
@@ -235,26 +246,32 @@ def attend(
         sums = scratch
         queries = skip(sums, count * columns * _WIDTH)
         totals = skip(queries, count * columns * _WIDTH)
-        scores = skip(totals, (count // _LINE + 1) * _LINE)
+        scores = skip(totals, (count // LINE + 1) * LINE)
         for own in range(together):
             longest = max(longest, lasts[own] + 1)
             source = skip(floats(qkv), (row + own) * stride + head * group * head_dim)
             for k in range(0, group * head_dim, LANES):
                 store(queries, own * group * head_dim + k, load(source, k))
-        apart = ((longest // _LINE + 2) | 1) * _LINE
+        apart = ((longest // LINE + 2) | 1) * LINE
+        route = as_ints(skip(scores, count * apart))
+        listed = _plan_route(route, row, together, shared, places, block_size, 2 * kv_heads * block_floats)
 
-        for own in range(-1, together):
-            first, some = (0, count) if own < 0 else (own * group, group)
-            stretch = _stretch(row, own, together, shared, places, keys)
-            _score(skip(scores, first * apart), apart, skip(queries, first * head_dim), some, stretch, keys)
-        for query in range(count):
-            length = lasts[query // group] + 1
-            totals[query] = _exponentiate(skip(scores, query * apart), length, 1 / math.sqrt(head_dim))
         _clear(sums, count * columns)
-        for own in range(-1, together):
-            first, some = (0, count) if own < 0 else (own * group, group)
-            stretch = _stretch(row, own, together, shared, places, keys)
-            _mix(skip(sums, first * _WIDTH), count, skip(scores, first * apart), apart, some, stretch, values)
+        for mixing in (False, True):
+            passed = 0
+            for own in range(-1, together):  # First the shared blocks, for all the queries.
+                first, some, start = (0, count, 0) if own < 0 else (own * group, group, shared * block_size)
+                length = shared * block_size if own < 0 else lasts[own] + 1 - start
+                own_scores, filled = skip(scores, first * apart + start), (length + block_size - 1) // block_size
+                stretch = (as_ints(skip(scores, count * apart + 2 * passed)), length, filled, listed - passed)
+                if mixing:
+                    _mix(skip(sums, first * _WIDTH), count, own_scores, apart, some, stretch, values)
+                else:
+                    _score(own_scores, apart, skip(queries, first * head_dim), some, stretch, keys)
+                passed += filled
+            for query in range(0 if mixing else count):
+                length = lasts[query // group] + 1
+                totals[query] = _exponentiate(skip(scores, query * apart), length, 1 / math.sqrt(head_dim))
         for query in range(count):
             outputs = (row + query // group) * target_stride + (head * group + query % group) * head_dim
             _divide(skip(floats(target), outputs), skip(sums, query * _WIDTH), count, head_dim, totals[query])
@@ -266,6 +283,6 @@ def rows_per_task(rows: int, kv_heads: int, group: int, threads: int) -> int:
     return max(1, min(_MOST_ROWS, _MOST_QUERIES // group, 2 * rows * kv_heads // (3 * threads)))
 
 
-def scratch_floats(longest: int, queries: int = _MOST_QUERIES, head_dim: int = 256) -> int:
-    """What `attend` needs on each thread."""
-    return _LINE + queries * (2 * (head_dim + _WIDTH) + 1 + longest + 3 * _LINE)
+def scratch_floats(longest: int, queries: int = 2 * _MOST_QUERIES, head_dim: int = 1024) -> int:
+    """What `attend` needs on each thread, for tasks of up to so many queries: sums, queries, scores and a route."""
+    return LINE + queries * (2 * (head_dim + _WIDTH) + 1 + 3 * longest + 3 * LINE)

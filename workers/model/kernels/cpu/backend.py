@@ -14,13 +14,11 @@ from workers.model.batch import Batch
 from workers.model.choice import Choice, Chosen
 from workers.model.kernels.cpu import attention, dense, program, sampler
 from workers.model.kernels.cpu.packing import Packed, pack, pack_vector
-from workers.model.kernels.cpu.target import PANEL
+from workers.model.kernels.cpu.target import LINE, PANEL
 from workers.model.memory import Arena, Tensor, as_tensor, reserve
 
 _BAND = 96
 """Most rows that one pass over a matrix multiplies."""
-_LINE = 16
-"""float32 values in a cache line."""
 
 
 class Rows(NamedTuple):
@@ -98,7 +96,8 @@ class CpuStep:
         self._epsilon = kernels.epsilon.ctypes.data
         # The blocks come last, since only their size can change while the number of rows stays.
         arrays = batch.token_ids, batch.rotations, batch.positions, batch.tables, batch.blocks
-        self._token_ids, self._rotations, *places = self._copy_in(arrays)
+        self._inputs = self._place(arrays)
+        self._token_ids, self._rotations, *places = self._inputs
         self._places = (len(batch.positions), *places)
         group = architecture.num_heads // architecture.num_kv_heads
         self._heads = (kernels.block_size, architecture.num_kv_heads, group, architecture.head_dim)
@@ -161,20 +160,20 @@ class CpuStep:
             tables = requests.ctypes.data, results.ctypes.data
             self._program.add(program.CHOOSE, len(choices), *tables, logits.address, logits.stride, logits.width)
             needed = max(needed, sampler.scratch_floats(logits.width))
-        needed += -needed % _LINE
+        needed += -needed % LINE
+        for address, array in self._inputs.items():
+            ctypes.memmove(address, array.tobytes(), array.nbytes)
         team = self._kernels.team
         team.run(self._program, self._kernels.working("scratch", team.size * needed).data_ptr(), 4 * needed)
         most = max((choice.num_top_logprobs for choice in choices), default=0)
         return [decode(*pair) for pair in zip(choices, results[:, : 2 + 2 * most].tolist(), strict=True)]
 
-    def _copy_in(self, arrays: tuple[np.ndarray, ...]) -> list[int]:
-        """Their addresses in working memory, which stays where it is from step to step."""
+    def _place(self, arrays: tuple[np.ndarray, ...]) -> dict[int, np.ndarray]:
+        """Where `finish` will copy them: in working memory, which stays where it is from step to step."""
         *offsets, size = accumulate((array.nbytes for array in arrays), initial=0)
         self._in_use.append(self._kernels.working("batch", size // 4))
         start = self._in_use[-1].data_ptr()
-        for array, offset in zip(arrays, offsets, strict=True):
-            ctypes.memmove(start + offset, array.tobytes(), array.nbytes)
-        return [start + offset for offset in offsets]
+        return {start + offset: array for array, offset in zip(arrays, offsets, strict=True)}
 
     def _project(self, out: Rows, rows: Rows, matrix: Packed, action: int) -> Rows:
         address, stride, height, _ = rows
@@ -187,10 +186,11 @@ class CpuStep:
         return out
 
     def _output(self, role: str, height: int, width: int) -> Rows:
+        """A role that a product reads has one width, so the padding that the product reads with it stays zero."""
         rows = self._rows.get((role, height, width))
         if rows is None:
             # Room for a whole last panel, and an odd number of lines so that rows do not compete for a cache set.
-            stride = (-(-(width + -width % PANEL) // _LINE) | 1) * _LINE
+            stride = (-(-(width + -width % PANEL) // LINE) | 1) * LINE
             tensor = self._kernels.working(role, height * stride)
             self._in_use.append(tensor)
             rows = self._rows[role, height, width] = Rows(tensor.data_ptr(), stride, height, width)

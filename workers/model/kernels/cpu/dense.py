@@ -29,9 +29,9 @@ REPLACE, ADD, GATE = range(3)
 
 
 @kernel
-def _run_floats(depth: int, form: int) -> int:
-    """The length of one stream of one panel."""
-    return (depth + STREAMS - 1) // STREAMS * (PANEL if form == FLOAT32 else LANES)
+def _run(depth: int, form: int) -> tuple[int, int]:
+    """The inputs in one stream of one panel, and the floats that each takes up."""
+    return (depth + STREAMS - 1) // STREAMS, PANEL if form == FLOAT32 else LANES
 
 
 @kernel
@@ -42,7 +42,8 @@ def _panel(panels: int, index: int, run_floats: int) -> Floats:
 @kernel
 def embed(row: int, target: int, stride: int, token_ids: int, panels: int, form: int, width: int) -> None:
     """Reads the packed matrix, so that tied embeddings need no second copy."""
-    token_id, run_floats = ints(token_ids)[row], _run_floats(width, form)
+    turns, floats_per_input = _run(width, form)
+    token_id, run_floats = ints(token_ids)[row], turns * floats_per_input
     panel = _panel(panels, token_id // PANEL, run_floats)
     for k in range(width):
         stream = skip(panel, k % STREAMS * BUNDLE * run_floats)
@@ -96,7 +97,8 @@ def project(
     """One panel of the matrix, times one band of rows that is small enough to stay in cache."""
     index, row = task % num_panels, task // num_panels * band
     end = min(row + band, rows)
-    floats_per_input, run_floats = PANEL if form == FLOAT32 else LANES, _run_floats(depth, form)
+    turns, floats_per_input = _run(depth, form)
+    run_floats = turns * floats_per_input
     panel, following = _panel(panels, index, run_floats), _panel(panels, index + 1, run_floats)
     tiles = (end - row + PANEL_ROWS - 1) // PANEL_ROWS
     # Each pair of tiles prefetches its share of the next panel, so that memory is read while the arithmetic runs.
@@ -105,7 +107,7 @@ def project(
     tile = new_tile()
     for done in range(tiles):
         count = (end - row) // (tiles - done)
-        ahead = skip(following, done % 2 * BUNDLE * run_floats + done // 2 * pace * (run_floats // floats_per_input))
+        ahead = skip(following, done % 2 * BUNDLE * run_floats + done // 2 * pace * turns)
         inputs = skip(floats(source), row * source_stride)
         multiply_panel(tile, count, inputs, source_stride, depth, panel, form, ahead, pace)
         for offset in range(count):

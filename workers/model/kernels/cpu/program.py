@@ -18,7 +18,7 @@ from numba import njit, types
 
 from workers.model.kernels.cpu.attention import attend, rotate_and_store
 from workers.model.kernels.cpu.dense import embed, norm, pick, project
-from workers.model.kernels.cpu.sampler import choose
+from workers.model.kernels.cpu.sampler import RESULT_SIZE, choose
 from workers.model.kernels.cpu.simd import Floats, fetch_add, floats, ints, kernel, nap, observe, relax
 from workers.model.kernels.cpu.target import X86
 
@@ -91,7 +91,8 @@ def _perform(address: int, task: int, scratch: Floats) -> None:
 def compiled() -> Callable[..., None]:
     # Numba notices a change only in the file of the function that it caches, but it keys the cache on the closure.
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    edition = int.from_bytes(hashlib.sha256(sources).digest()[:7])
+    outside = str(RESULT_SIZE).encode()  # It is compiled in, and follows from a limit in another package.
+    edition = int.from_bytes(hashlib.sha256(sources + outside).digest()[:7])
 
     def work(jobs: Any, all_counters: Any, thread: int, threads: int, scratch: int) -> int:
         for index in range(len(jobs)):

@@ -94,6 +94,11 @@ def doubles(builder: Builder, address: Value) -> Value:
     return builder.inttoptr(address, ir.DoubleType().as_pointer())
 
 
+@primitive(ints_t, floats_t)
+def as_ints(builder: Builder, pointer: Value) -> Value:
+    return builder.bitcast(pointer, I64.as_pointer())
+
+
 @primitive(floats_t, floats_t, int_t)
 def skip(builder: Builder, pointer: Value, count: Value) -> Value:
     return builder.gep(pointer, [count])

@@ -12,13 +12,15 @@ _REGISTERS = 32 if "+avx512f" in _FEATURES or not X86 else 16
 
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
 """float32 values in a vector."""
+LINE = 16
+"""float32 values in a cache line."""
 VECTOR_REGISTER = "v" if X86 else "w" if _ARM else None
 """What inline assembly calls one."""
 WIDENS_FLOAT16 = _ARM or "+f16c" in _FEATURES
 
 PANEL = 2 * LANES
 """Outputs of a matrix that are packed together."""
-STREAMS, BUNDLE = 4, 8
+STREAMS, BUNDLE = 4, 4
 """A panel's inputs are dealt to `STREAMS` runs of memory, and each run goes on through `BUNDLE` panels. A core fetches
 from several runs at once much faster than from one, and that is what limits a step of few rows."""
 PANEL_ROWS = 13 if _REGISTERS == 32 else 6

@@ -14,6 +14,7 @@ from workers.model.kernels.cpu.simd import I64, VECTOR, WORDS, Builder, Value, f
 from workers.model.kernels.cpu.target import (
     BUNDLE,
     LANES,
+    LINE,
     PANEL,
     PANEL_ROWS,
     STREAMS,
@@ -26,7 +27,6 @@ FLOAT32, BFLOAT16, FLOAT16 = range(3)
 """How a panel is stored."""
 
 _FORMATS = (FLOAT32, BFLOAT16, FLOAT16) if WIDENS_FLOAT16 else (FLOAT32, BFLOAT16)
-_FLOATS_PER_LINE = 16
 _ROWS_PER_CURSOR = 3
 """An x86 address can add a stride to a pointer once or twice, for free."""
 
@@ -71,7 +71,7 @@ def multiply_panel(
         sums = _Sums(builder, height, 2, rows, stride, start=None)
         weights, coming = _Cursor(builder, panel), _Cursor(builder, ahead)
         with cgutils.for_range(builder, turns):
-            for line in range(0, size, _FLOATS_PER_LINE):
+            for line in range(0, size, LINE):
                 for stream in range(0, STREAMS, 2):
                     simd.prefetch(builder, builder.gep(coming.at(builder.mul(apart, I64(stream))), [I64(line)]))
             for stream in range(STREAMS):
@@ -102,7 +102,7 @@ def add_strips(
     The strips at `offsets[STRIPS:]` are prefetched meanwhile.
     """
     places = [builder.load(builder.gep(offsets, [I64(strip)])) for strip in range(2 * STRIPS)]
-    strips, coming = places[:STRIPS], places[STRIPS :: _FLOATS_PER_LINE // LANES]
+    strips, coming = places[:STRIPS], places[STRIPS :: LINE // LANES]
 
     def product(height: int) -> None:
         sums, operands = _Sums(builder, height, STRIPS, rows, stride, start=tile), _Cursor(builder, base)

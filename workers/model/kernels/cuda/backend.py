@@ -12,7 +12,6 @@ from workers.model.device import Device
 from workers.model.kernels.cuda import operators, sampler
 from workers.model.kernels.cuda.attention import Attention, Layout, masks_from_the_start
 from workers.model.kernels.portable import Linear
-from workers.model.kernels.interface import Step
 from workers.model.memory import Arena, Tensor, as_tensor
 
 
@@ -54,7 +53,7 @@ class CudaKernels:
         return CudaStep(self, batch)
 
 
-class CudaStep(Step):
+class CudaStep:
     def __init__(self, kernels: CudaKernels, batch: Batch) -> None:
         self._kernels = kernels
         self._architecture = kernels.layout.architecture
