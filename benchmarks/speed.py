@@ -41,11 +41,11 @@ def against_peer(ours: Server, peer: Server, workload: str, rounds: int, variant
 
 
 def _best_flops() -> float:
-    """The best of several large float32 products in NumPy's BLAS."""
+    """The best of many large float32 products in NumPy's BLAS. A shared machine reaches its best only now and then."""
     left, right = np.ones((2, 2048, 2048), np.float32)
     times = []
     settle()
-    for _ in range(12):
+    for _ in range(60):
         start = time.perf_counter()
         left @ right
         times.append(time.perf_counter() - start)
