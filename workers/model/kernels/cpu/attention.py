@@ -17,7 +17,7 @@ from workers.model.kernels.cpu.dense import normalise
 from workers.model.kernels.cpu.simd import (
     Floats,
     Ints,
-    as_ints,
+    address_of,
     doubles,
     exp,
     floats,
@@ -42,8 +42,8 @@ _Blocks = tuple[Floats, int, int]
 """One head's keys or values: where they start in block 0, the block size and the head size."""
 _Places = tuple[Ints, Ints, int]
 """A batch's positions and tables, and the address of its blocks."""
-_Stretch = tuple[Ints, int, int, int]
-"""Part of a route: where it begins, its positions, its blocks, and the blocks from there to the route's end."""
+_Stretch = tuple[int, int, int, int]
+"""Part of a route: its address, its positions, its blocks, and the blocks from there to the route's end."""
 
 
 @kernel
@@ -110,7 +110,7 @@ def _ahead(stretch: _Stretch, index: int, hop: int, done: int, tiles: int) -> in
     The first tile takes the block that comes next. The others have time for the stretches that follow.
     """
     route, _, blocks, remaining = stretch
-    ahead: int = route[min(blocks + index * (tiles - 1) + done - 1 if done else index + hop, remaining - 1)]
+    ahead: int = ints(route)[min(blocks + index * (tiles - 1) + done - 1 if done else index + hop, remaining - 1)]
     return ahead
 
 
@@ -123,7 +123,7 @@ def _score(scores: Floats, stride: int, queries: Floats, count: int, stretch: _S
     while index * block_size + slot < length:
         for strip in range(STRIPS):
             indexes[strip], slots[strip] = index, slot
-            offsets[strip] = route[min(index, blocks - 1)] + slot
+            offsets[strip] = ints(route)[min(index, blocks - 1)] + slot
             slot += LANES
             if slot >= block_size:
                 index, slot = index + 1, 0
@@ -170,7 +170,7 @@ def _mix(
             weights, ahead = skip(scores, first * stride + start), _ahead(stretch, index, 1, done, tiles)
             for column in range(0, head_dim, _WIDTH):
                 for strip in range(STRIPS):
-                    offsets[strip] = route[index] + column + strip * LANES
+                    offsets[strip] = ints(route)[index] + column + strip * LANES
                     offsets[STRIPS + strip] = ahead + column + strip * LANES
                 tile = skip(sums, column * height + first * _WIDTH)
                 add_strips(tile, some, weights, stride, depth, base, offsets, head_dim)
@@ -210,6 +210,12 @@ def _plan_route(route: Ints, row: int, together: int, shared: int, places: _Plac
             route[listed] = ints(blocks)[tables[own] + index] * apart
             listed += 1
     return listed
+
+
+@kernel
+def _next_stretch(before: _Stretch, length: int, block_size: int) -> _Stretch:
+    route, _, blocks, remaining = before
+    return route + 8 * blocks, length, (length + block_size - 1) // block_size, remaining - blocks
 
 
 @kernel
@@ -253,25 +259,24 @@ def attend(
             for k in range(0, group * head_dim, LANES):
                 store(queries, own * group * head_dim + k, load(source, k))
         apart = ((longest // LINE + 2) | 1) * LINE
-        route = as_ints(skip(scores, count * apart))
-        listed = _plan_route(route, row, together, shared, places, block_size, 2 * kv_heads * block_floats)
+        route, start = address_of(skip(scores, count * apart)), shared * block_size
+        listed = _plan_route(ints(route), row, together, shared, places, block_size, 2 * kv_heads * block_floats)
 
+        stretch = common = (route, start, shared, listed)
+        _score(scores, apart, queries, count, common, keys)
+        for own in range(together):
+            first, stretch = own * group, _next_stretch(stretch, lasts[own] + 1 - start, block_size)
+            _score(skip(scores, first * apart + start), apart, skip(queries, first * head_dim), group, stretch, keys)
+        for query in range(count):
+            length = lasts[query // group] + 1
+            totals[query] = _exponentiate(skip(scores, query * apart), length, 1 / math.sqrt(head_dim))
+
+        stretch = common
         _clear(sums, count * columns)
-        for mixing in (False, True):
-            passed = 0
-            for own in range(-1, together):  # First the shared blocks, for all the queries.
-                first, some, start = (0, count, 0) if own < 0 else (own * group, group, shared * block_size)
-                length = shared * block_size if own < 0 else lasts[own] + 1 - start
-                own_scores, filled = skip(scores, first * apart + start), (length + block_size - 1) // block_size
-                stretch = (as_ints(skip(scores, count * apart + 2 * passed)), length, filled, listed - passed)
-                if mixing:
-                    _mix(skip(sums, first * _WIDTH), count, own_scores, apart, some, stretch, values)
-                else:
-                    _score(own_scores, apart, skip(queries, first * head_dim), some, stretch, keys)
-                passed += filled
-            for query in range(0 if mixing else count):
-                length = lasts[query // group] + 1
-                totals[query] = _exponentiate(skip(scores, query * apart), length, 1 / math.sqrt(head_dim))
+        _mix(sums, count, scores, apart, count, common, values)
+        for own in range(together):
+            first, stretch = own * group, _next_stretch(stretch, lasts[own] + 1 - start, block_size)
+            _mix(skip(sums, first * _WIDTH), count, skip(scores, first * apart + start), apart, group, stretch, values)
         for query in range(count):
             outputs = (row + query // group) * target_stride + (head * group + query % group) * head_dim
             _divide(skip(floats(target), outputs), skip(sums, query * _WIDTH), count, head_dim, totals[query])

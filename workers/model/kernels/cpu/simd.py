@@ -94,9 +94,9 @@ def doubles(builder: Builder, address: Value) -> Value:
     return builder.inttoptr(address, ir.DoubleType().as_pointer())
 
 
-@primitive(ints_t, floats_t)
-def as_ints(builder: Builder, pointer: Value) -> Value:
-    return builder.bitcast(pointer, I64.as_pointer())
+@primitive(int_t, floats_t)
+def address_of(builder: Builder, pointer: Value) -> Value:
+    return builder.ptrtoint(pointer, I64)
 
 
 @primitive(floats_t, floats_t, int_t)

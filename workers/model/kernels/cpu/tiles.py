@@ -66,7 +66,7 @@ def multiply_panel(
     turns = builder.udiv(builder.add(depth, I64(STREAMS - 1)), I64(STREAMS))
 
     def product(stored: int, height: int) -> None:
-        size = PANEL if stored == FLOAT32 else LANES
+        size = _floats_per_input(stored)
         apart = builder.mul(turns, I64(BUNDLE * size))
         sums = _Sums(builder, height, 2, rows, stride, start=None)
         weights, coming = _Cursor(builder, panel), _Cursor(builder, ahead)
@@ -123,7 +123,7 @@ def panel_value(builder: Builder, panel: Value, form: Value, k: Value, column: V
     row = cgutils.alloca_once(builder, VECTOR, 2)
 
     def for_format(stored: int) -> None:
-        weights = builder.gep(panel, [builder.mul(k, I64(PANEL if stored == FLOAT32 else LANES))])
+        weights = builder.gep(panel, [builder.mul(k, I64(_floats_per_input(stored)))])
         for half, vector in enumerate(_widen(builder, weights, stored, _top_halves(builder))):
             builder.store(vector, builder.gep(row, [I64(half)]))
 
@@ -179,6 +179,10 @@ class _Sums:
     def store(self, tile: Value) -> None:
         for index, total in enumerate(self._totals):
             simd.store(self._builder, tile, I64(index * LANES), self._builder.load(total))
+
+
+def _floats_per_input(stored: int) -> int:
+    return PANEL if stored == FLOAT32 else LANES
 
 
 def _widen(builder: Builder, weights: Value, stored: int, mask: Value) -> list[Value]:
