@@ -24,6 +24,10 @@ def await_progress(client, *handles):
     until(lambda: all(len(client.tickets.log(h.id)) > n + 1 for h, n in zip(handles, before, strict=True)))
 
 
+def open_rollouts(client):
+    return client.tickets.open_rollouts(before=2**53)[0]
+
+
 def labels(sample):
     return [span["version"] for span in sample["weight_versions"]]
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack
 
+from orchestrator.client.handle import attending
 from orchestrator.client.prompts import Prompt
 from orchestrator.client.shapes import RolloutResult, Sampling
 
@@ -47,9 +48,5 @@ class AsyncCalls:
     async def generate(self, prompt: Prompt | None = None, **sampling: Unpack[Sampling]) -> RolloutResult:
         """Holds no thread while it waits, so thousands can be gathered."""
         ids = None if prompt is None else await asyncio.to_thread(self._client.encode, prompt)
-        handle = self._client.rollout(ids, **sampling)
-        try:
+        with attending(lambda: self._client.rollout(ids, **sampling)) as handle:
             return await handle
-        except asyncio.CancelledError:
-            handle.abandon()
-            raise

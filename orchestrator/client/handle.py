@@ -2,15 +2,17 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, Generic
 
 from typing_extensions import TypeVar
 
 from orchestrator.client.shapes import Result
-from orchestrator.errors import Unavailable
+from orchestrator.errors import RegattaError, Unavailable
+from orchestrator.interrupts import undoing, uninterrupted, wait_for
 from orchestrator.ledger import records
 from orchestrator.samples import Chunk
 
@@ -36,13 +38,11 @@ class Handle(Generic[T]):
         """The task's result, or its error raised. After `timeout` seconds: `TimeoutError`, and the task goes on."""
         if self._record is not None:
             return self.read(self._record)
-        future = self.watch()
         try:
-            record = future.result(timeout)
+            with undoing(self.watch, Future.cancel) as future:
+                record = wait_for(future, timeout)
         except TimeoutError:
             raise TimeoutError(f"task {self.id} has not ended after {timeout} s; wait again, or cancel it") from None
-        finally:
-            future.cancel()
         return self.read(record)
 
     def __await__(self) -> Generator[Any, None, T]:
@@ -71,6 +71,19 @@ class Handle(Generic[T]):
 
     def abandon(self) -> None:
         """Cancel a rollout that nobody will read. This runs during clean-up, so it does not mind a lost Redis."""
-        with suppress(Unavailable):
-            self.cancel()
-            self.discard()
+        abandon_all([self])
+
+
+def abandon_all(handles: Iterable[Handle[Any]]) -> None:
+    """In a few exchanges with Redis however many they are, since signals wait for this."""
+    with uninterrupted(), suppress(Unavailable):
+        for tickets, group in groupby(handles, lambda handle: handle._client.tickets):
+            ids = [handle.id for handle in group]
+            tickets.abort(ids)
+            tickets.all_delivered(ids, DELIVERED_TTL)
+
+
+def attending(start: Callable[[], Handle[T]]) -> AbstractContextManager[Handle[T]]:
+    """Start a rollout, and abandon it if the caller is interrupted or cancelled before the block ends."""
+    # GeneratorExit comes from the garbage collector, which may run while a lock of ours is held.
+    return undoing(start, Handle.abandon, unless=(RegattaError, GeneratorExit))

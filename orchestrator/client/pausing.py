@@ -1,10 +1,12 @@
 """`with client.paused():`, for threads and coroutines."""
 
 import threading
+from contextlib import AbstractContextManager
 from typing import Any
 
 from orchestrator.client.handle import Handle
 from orchestrator.client.tasks import TaskClient
+from orchestrator.interrupts import undoing, uninterrupted
 from orchestrator.ledger.records import TERMINAL
 from orchestrator.operations import PAUSE, RESUME, PauseMode
 
@@ -30,7 +32,7 @@ class PauseCount:
             return handle
 
     def leave(self) -> Handle | None:
-        with self._lock:
+        with uninterrupted(), self._lock:
             self._blocks -= 1
             if self._blocks or self._was_paused:
                 return None
@@ -50,25 +52,20 @@ class Paused:
         self._arguments = {"mode": mode, "timeout": timeout}
 
     def __enter__(self) -> None:
-        pause = self._count.enter(**self._arguments)
-        try:
+        with self._pausing() as pause:
             pause.result()
-        except BaseException:
-            self._count.leave()
-            raise
 
     def __exit__(self, *_: object) -> None:
         if resume := self._count.leave():
             resume.result()
 
     async def __aenter__(self) -> None:
-        pause = self._count.enter(**self._arguments)
-        try:
+        with self._pausing() as pause:
             await pause
-        except BaseException:
-            self._count.leave()
-            raise
 
     async def __aexit__(self, *_: object) -> None:
         if resume := self._count.leave():
             await resume
+
+    def _pausing(self) -> AbstractContextManager[Handle]:
+        return undoing(lambda: self._count.enter(**self._arguments), lambda _: self._count.leave())

@@ -10,9 +10,10 @@ from functools import partial
 from itertools import islice
 from typing import Any, Self
 
-from orchestrator.client.handle import Handle
+from orchestrator.client.handle import Handle, abandon_all
 from orchestrator.client.shapes import RolloutResult
 from orchestrator.errors import RegattaError
+from orchestrator.interrupts import uninterrupted, wait_for
 from orchestrator.ledger.records import Record
 
 
@@ -40,7 +41,7 @@ class RolloutStream:
 
     def __next__(self) -> tuple[int, RolloutResult]:
         if self._in_flight:
-            self._next_arrival().result()
+            wait_for(self._next_arrival())
         return self._take(StopIteration)
 
     def __aiter__(self) -> Self:
@@ -53,11 +54,13 @@ class RolloutStream:
 
     def cancel(self) -> None:
         """End the rollouts in flight, start no more, and end the iteration."""
-        left, self._in_flight, self._prompts = self._in_flight, {}, enumerate(())
-        for entry in reversed(left.values()):  # Queued ones first, or each would start as an earlier one made room.
-            if isinstance(entry, tuple):
-                entry[1].cancel()
-                entry[0].abandon()
+        with uninterrupted():
+            # Queued ones first, or each would start as an earlier one made room.
+            left = [entry for entry in reversed(self._in_flight.values()) if isinstance(entry, tuple)]
+            self._in_flight, self._prompts = {}, enumerate(())
+            for _, future in left:
+                future.cancel()
+            abandon_all(handle for handle, _ in left)
 
     def __enter__(self) -> Self:
         return self
@@ -74,18 +77,22 @@ class RolloutStream:
     def _fill(self) -> None:
         try:
             for index, prompt in islice(self._prompts, self._max_in_flight - len(self._in_flight)):
-                try:
-                    handle = self._start(index, prompt)
-                    future = handle.watch()
-                except RegattaError as error:
-                    self._in_flight[index] = error
-                    self._arrive(index)
-                else:
-                    self._in_flight[index] = handle, future
-                    future.add_done_callback(partial(self._arrive, index))
+                with uninterrupted():
+                    self._add(index, prompt)
         except BaseException:  # Ctrl-C, or the prompts' own iterator, perhaps before any `with` block has begun.
             self.cancel()
             raise
+
+    def _add(self, index: int, prompt: Any) -> None:
+        try:
+            handle = self._start(index, prompt)
+            future = handle.watch()
+        except RegattaError as error:
+            self._in_flight[index] = error
+            self._arrive(index)
+        else:
+            self._in_flight[index] = handle, future
+            future.add_done_callback(partial(self._arrive, index))
 
     def _arrive(self, index: int, _: object = None) -> None:
         with self._lock, suppress(InvalidStateError):  # Nobody is waiting.
@@ -93,7 +100,7 @@ class RolloutStream:
             self._arrival.set_result(None)
 
     def _next_arrival(self) -> Future[None]:
-        with self._lock:
+        with uninterrupted(), self._lock:
             self._arrival = Future()
             if self._finished:
                 self._arrival.set_result(None)

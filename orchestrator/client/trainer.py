@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from typing import Any, Unpack, cast
+from weakref import WeakValueDictionary
 
 from orchestrator.client import prompts as prompting
 from orchestrator.client.aio import AsyncCalls
-from orchestrator.client.handle import Handle
+from orchestrator.client.handle import Handle, abandon_all, attending
 from orchestrator.client.pausing import PauseCount, Paused
 from orchestrator.client.prompts import Ids, Prompt
 from orchestrator.client.publishing import Weights, as_folder
@@ -31,6 +32,7 @@ class Client(TaskClient):
         self._api_url = api_url or settings.api_url
         self._api_key = api_key or (settings.api_key.get_secret_value() if settings.api_key else None)
         self._pauses = PauseCount(self)
+        self._streamed: WeakValueDictionary[str, Handle[RolloutResult]] = WeakValueDictionary()
         self.aio = AsyncCalls(self)
 
     @property
@@ -47,18 +49,15 @@ class Client(TaskClient):
 
     def rollout(self, prompt: Prompt | None = None, **sampling: Unpack[Sampling]) -> Handle[RolloutResult]:
         """Start sampling, and do not wait."""
-        handle = self.submit(GENERATE, prompting.arguments(prompt, sampling, self.text))
-        handle.discard_when_read = True
-        return cast("Handle[RolloutResult]", handle)
+        arguments = prompting.arguments(prompt, sampling, self.text)
+        with attending(lambda: self.submit(GENERATE, arguments)) as handle:
+            handle.discard_when_read = True
+            return cast("Handle[RolloutResult]", handle)
 
     def generate(self, prompt: Prompt | None = None, **sampling: Unpack[Sampling]) -> RolloutResult:
         """Sample, and wait. Ctrl-C cancels the rollout."""
-        handle = self.rollout(prompt, **sampling)
-        try:
+        with attending(lambda: self.rollout(prompt, **sampling)) as handle:
             return handle.result()
-        except KeyboardInterrupt:
-            handle.abandon()
-            raise
 
     def generate_many(
         self, prompts: Iterable[Prompt | Mapping[str, Any]], *, max_in_flight: int = 256, **sampling: Unpack[Sampling]
@@ -77,7 +76,9 @@ class Client(TaskClient):
 
         def start(index: int, item: Prompt | Mapping[str, Any]) -> Handle[RolloutResult]:
             own = dict(item) if isinstance(item, Mapping) else {"prompt": item}
-            return self.rollout(**shared | {"seed": None if seed is None else (seed + index) % 2**63} | own)
+            handle = self.rollout(**shared | {"seed": None if seed is None else (seed + index) % 2**63} | own)
+            self._streamed[handle.id] = handle
+            return handle
 
         return RolloutStream(start, prompts, max_in_flight)
 
@@ -112,3 +113,7 @@ class Client(TaskClient):
 
             upload = upload_checkpoint(self._api_url, self._api_key, folder)
         return self._operate(UpdateResult, UPDATE_WEIGHTS, upload=upload, **options)
+
+    def _let_go(self) -> None:
+        """Nobody can read a stream's rollouts now. It may have had no `with` block, or Ctrl-C came just before one."""
+        abandon_all(handle for reference in reversed(self._streamed.valuerefs()) if (handle := reference()))

@@ -4,7 +4,7 @@ import json
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib.resources import files
 from typing import Any, TypeVar
 from urllib.parse import parse_qs, urlsplit
@@ -15,6 +15,7 @@ from redis.commands.core import Script
 from redis.retry import Retry
 
 from orchestrator.errors import StartupError, Unavailable
+from orchestrator.interrupts import uninterrupted
 
 FORMAT = 1
 SOCKET_TIMEOUT = 2.0
@@ -64,6 +65,7 @@ class Connection:
 
     def __init__(self, url: str, *, patient: bool = False) -> None:
         self.url = url
+        self._patient = patient
         self._given_up = threading.Event()
         if not patient:
             self.give_up()
@@ -100,7 +102,9 @@ class Connection:
     def reaching(self) -> Iterator[None]:
         """Turn every way in which Redis can be away into `Unavailable`."""
         try:
-            yield
+            # Interrupted between a command and its reply, redis-py would give that reply to the next command.
+            with nullcontext() if self._patient else uninterrupted():
+                yield
         except (redis.ConnectionError, redis.TimeoutError, redis.ReadOnlyError, redis.OutOfMemoryError) as error:
             raise self.unavailable(error) from None
         except redis.ResponseError as error:

@@ -124,6 +124,10 @@ class Tickets:
     def delivered(self, task_id: str, ttl: int) -> None:
         self._connection.call("delivered", {"id": task_id, "ttl": ttl})
 
+    def all_delivered(self, ids: Sequence[str], ttl: int) -> None:
+        for batch in _batches(ids):
+            self._call_each("delivered", [({"id": task_id, "ttl": ttl},) for task_id in batch])
+
     def abort(self, ids: Sequence[str], *, aliases: bool = False) -> tuple[list[str], int]:
         """End rollouts with the tokens that they have saved. Returns their ids, and how many had begun."""
         answers = [self._connection.call("abort", {"ids": batch, "aliases": aliases}) for batch in _batches(ids)]
@@ -161,20 +165,21 @@ class Tickets:
     def settle(self, ids: Sequence[str]) -> None:
         """Write the records of closed tasks. Anybody may: the outcome follows from the ticket alone."""
         for batch in _batches(ids):
-            endings = {}
+            endings = []
             for reason, message, log in self._connection.call("read_closed", {"ids": batch}):
                 envelope = Envelope(json.loads(message))
-                endings[envelope.id] = records.ending(envelope.id, _closed_outcome(envelope, reason, log))
-            self._store_all(endings)
+                record = records.ending(envelope.id, _closed_outcome(envelope, reason, log))
+                endings.append(({"id": envelope.id, "terminal": True}, record))
+            self._call_each("finish", endings)
 
-    def _store_all(self, endings: dict[str, str]) -> None:
-        def store(client: Any) -> None:
+    def _call_each(self, command: str, calls: Sequence[tuple[Any, ...]]) -> None:
+        def send(client: Any) -> None:
             pipeline = client.pipeline(transaction=False)
-            for task_id, record in endings.items():
-                run_script(pipeline, "finish", {"id": task_id, "terminal": True}, record)
+            for arguments in calls:
+                run_script(pipeline, command, *arguments)
             pipeline.execute()
 
-        self._connection.run(store)
+        self._connection.run(send)
 
     def resend_lost(self, missed: list[str], *, at_once: bool = False) -> list[str]:
         """Returns the tickets whose message it missed for the first time, to be passed to the next call."""

@@ -10,15 +10,11 @@ from orchestrator.client import DELIVERED_TTL
 from orchestrator.errors import InvalidRequest
 from orchestrator.ledger import records
 from orchestrator.rollouts import Rollout
-from tests.checks import PROMPT, await_progress, oracle
+from tests.checks import PROMPT, await_progress, open_rollouts, oracle
 from tests.stack import until
 
 SHORT = {"max_tokens": 3, "ignore_eos": True}
 LONG = {"max_tokens": 500, "ignore_eos": True}
-
-
-def open_rollouts(client):
-    return client.tickets.open_rollouts(before=2**53)[0]
 
 
 def test_every_export_loads_and_the_typed_fields_are_the_real_ones():
