@@ -1,0 +1,76 @@
+"""Saves what a fleet stores in the middle of a run, for later releases to open.
+
+When a format changes, run `python -m tests.releases.record tests/releases/NAME` and keep the older folders as they are.
+"""
+
+import json
+import re
+import shutil
+import socket
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.checks import await_progress, start
+from tests.stack import Stack
+from tests.tiny import write_tiny_model
+
+SHAPE = {"dtype": "bfloat16", "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+SEEDS = {"0": 0, "step-1": 1}
+TOKENS = 100
+_CENTURY = 100 * 365 * 86400
+_READERS = {
+    "string": lambda redis, key: redis.get(key),
+    "hash": lambda redis, key: redis.hgetall(key),
+    "list": lambda redis, key: redis.lrange(key, 0, -1),
+    "set": lambda redis, key: sorted(redis.smembers(key)),
+    "zset": lambda redis, key: dict(redis.zrange(key, 0, -1, withscores=True)),
+}
+
+
+def write_versions(folder):
+    return {label: write_tiny_model(folder / label, seed, **SHAPE) for label, seed in SEEDS.items()}
+
+
+def run(stack, versions):
+    """Leaves a paused fleet with a finished rollout, a begun one and a queued one. Returns what a trainer saw."""
+    client = stack.start(coordinator={"rollout_timeout": _CENTURY}).client
+    finished = start(client, 4, n=2)
+    finished.result()
+    stack.steer("slow")
+    begun = start(client, TOKENS, n=2)
+    await_progress(client, begun)
+    client.update_weights(versions["step-1"], "step-1")
+    await_progress(client, begun)
+    client.pause("keep")
+    queued = start(client, TOKENS)
+    for process in (*stack.workers, stack.coordinator):
+        process.stop()
+    return {
+        "finished": finished.id,
+        "result": finished.result(),
+        "begun": begun.id,
+        "queued": queued.id,
+        "versions": client.versions(),
+        "operations": client.operations(),
+    }
+
+
+def main(target):
+    with tempfile.TemporaryDirectory() as scratch:
+        versions = write_versions(Path(scratch))
+        with Stack(Path(scratch), versions["0"]) as stack:
+            seen = run(stack, versions)
+            kinds = {key: stack.redis.type(key) for key in sorted(stack.redis.keys())}
+            keys = {key: [kind, _READERS[kind](stack.redis, key)] for key, kind in kinds.items()}
+        shutil.copytree(stack.data_dir / "store", target / "store")
+    for name, content in (("seen.json", seen), ("redis.json", keys)):
+        (target / name).write_text(json.dumps(content, indent=1) + "\n")
+    host = re.compile(rf"\b{re.escape(socket.gethostname())}\b")
+    for path in target.rglob("*"):
+        if path.is_file() and path.suffix != ".safetensors":
+            path.write_text(host.sub("host", path.read_text().replace(scratch, "/models")))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

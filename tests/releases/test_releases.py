@@ -1,0 +1,70 @@
+"""What an earlier release stored opens whole. record.py made each folder here."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from orchestrator.client import Handle
+from orchestrator.errors import Conflict
+from orchestrator.samples import assemble, decode_chunks
+from tests.checks import PROMPT, labels, largest_gap
+from tests.releases.record import TOKENS, write_versions
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/seen.json"))
+WRITERS = {
+    "string": lambda redis, key, value: redis.set(key, value),
+    "hash": lambda redis, key, value: redis.hset(key, mapping=value),
+    "list": lambda redis, key, value: redis.rpush(key, *value),
+    "set": lambda redis, key, value: redis.sadd(key, *value),
+    "zset": lambda redis, key, value: redis.zadd(key, value),
+}
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request, stack):
+    shutil.copytree(request.param / "store", stack.data_dir / "store")
+    stack.model = "/models/0"
+    return request.param
+
+
+def read(release, name):
+    return json.loads((release / name).read_text())
+
+
+def test_a_run_goes_on_from_its_redis_and_its_store(stack, release, tmp_path):
+    client, seen = stack.client, read(release, "seen.json")
+    for key, (kind, value) in read(release, "redis.json").items():
+        WRITERS[kind](stack.redis, key, value)
+    saved = assemble(2, decode_chunks(client.tickets.log(seen["begun"])))
+    stack.start()
+
+    assert client.status()["pause_mode"] == "keep"
+    assert (client.versions(), client.operations()) == (seen["versions"], seen["operations"])
+    client.resume()
+    finished, begun, queued = (Handle(client, seen[name], 60).result() for name in ("finished", "begun", "queued"))
+    assert finished == seen["result"]
+    samples = begun["samples"] + queued["samples"]
+    assert [labels(sample) for sample in samples] == [["0", "step-1"], ["0", "step-1"], ["step-1"]]
+    assert [len(sample["token_ids"]) for sample in samples] == [TOKENS] * 3
+    for before, after in zip(saved, begun["samples"], strict=True):
+        assert 0 < len(before.token_ids) < TOKENS
+        assert after["token_ids"][: len(before.token_ids)] == before.token_ids
+    versions = write_versions(tmp_path)
+    assert max(largest_gap(begun, versions), largest_gap(queued, versions)) < 1e-3
+
+
+def test_a_store_alone_brings_back_its_versions_and_its_pause(stack, release, tmp_path):
+    client, versions = stack.start().client, write_versions(tmp_path)
+    assert client.status()["pause_mode"] == "keep"
+    assert client.versions() == read(release, "seen.json")["versions"]
+    with pytest.raises(Conflict):
+        client.update_weights(versions["0"], "step-1")
+
+    client.resume()
+    latest = client.generate(PROMPT, max_tokens=4)
+    client.rollback()
+    first = client.generate(PROMPT, max_tokens=4)
+    assert [labels(result["samples"][0]) for result in (latest, first)] == [["step-1"], ["0"]]
+    assert max(largest_gap(latest, versions), largest_gap(first, versions)) < 1e-3
