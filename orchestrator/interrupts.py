@@ -1,23 +1,38 @@
 """Ctrl-C can raise between any two lines, such as the one that sends a task and the one that notes its id."""
 
+import _signal  # type: ignore[import-not-found]  # In Python 3.11.7, `signal` calls repr() on each handler's object.
+import ctypes
 import math
-import signal
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import TypeVar
 
 T = TypeVar("T")
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SIGNALS = (_signal.SIGINT, _signal.SIGTERM)
 _WAKE_INTERVAL = 0.25
+_sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *_: 0
+_Action = ctypes.c_uint64 * 64
+"""Room for any system's `struct sigaction`."""
 
 
 def _runs_handlers() -> bool:
     return threading.current_thread() is threading.main_thread()
+
+
+def _set_python_handler(number: int, handler: Callable[[int, FrameType | None], object]) -> None:
+    """Keeps a native handler that a library has put in front of Python's, which `signal.signal` would remove."""
+    native = _Action()
+    _sigaction(number, None, native)
+    try:
+        _signal.signal(number, handler)
+    finally:
+        _sigaction(number, native, None)
 
 
 @contextmanager
@@ -29,28 +44,29 @@ def uninterrupted() -> Iterator[None]:
     if not _runs_handlers():
         yield
         return
-    handlers = {int(number): handler for number in _SIGNALS if callable(handler := signal.getsignal(number))}
+    handlers = {number: handler for number in _SIGNALS if callable(handler := _signal.getsignal(number))}
     held: dict[int, FrameType | None] = {}
-    holding = True
+    holder: int | None = os.getpid()
 
     def hold(number: int, frame: FrameType | None) -> None:
-        if holding:
+        if holder == os.getpid():
             held[number] = frame
-        else:  # The other signal's handler raised before this one was put back.
+        else:  # Another thread forked meanwhile, or the other signal's handler raised before this one was put back.
             handlers[number](number, frame)
 
     try:
         for number in handlers:
-            signal.signal(number, hold)
+            _set_python_handler(number, hold)
         yield
     finally:
-        try:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
-        finally:
-            holding = False
-        for number, frame in held.items():
-            handlers[number](number, frame)
+        with ExitStack() as deliveries:  # Every handler runs, even if an earlier one raises.
+            try:
+                for number, handler in handlers.items():
+                    _set_python_handler(number, handler)
+            finally:
+                holder = None
+                for number, frame in reversed(held.items()):
+                    deliveries.callback(handlers[number], number, frame)
 
 
 @contextmanager

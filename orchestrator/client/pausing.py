@@ -1,11 +1,12 @@
 """`with client.paused():`, for threads and coroutines."""
 
 import threading
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from orchestrator.client.handle import Handle
 from orchestrator.client.tasks import TaskClient
+from orchestrator.errors import Unavailable
 from orchestrator.interrupts import undoing, uninterrupted
 from orchestrator.ledger.records import TERMINAL
 from orchestrator.operations import PAUSE, RESUME, PauseMode
@@ -38,6 +39,13 @@ class PauseCount:
                 return None
             self._resume = self._client.submit(RESUME)
             return self._resume
+
+    def close(self) -> None:
+        """Resume for the blocks that never ended."""
+        with self._lock, suppress(Unavailable):
+            if self._blocks and not self._was_paused:
+                self._client.submit(RESUME)
+                self._was_paused = True  # So that one which ends after all does not resume again.
 
     def _is_resuming(self) -> bool:
         record = self._client.tickets.record(self._resume.id) if self._resume else None

@@ -181,9 +181,7 @@ class TaskClient:
         return self._history.get(task_id)
 
     def close(self) -> None:
-        if "watcher" in vars(self):
-            self.watcher.close()
-        self._let_go()
+        self._end_waits()
         self.celery.backend.close()
         self.celery.close()
         self._connection.close()
@@ -194,8 +192,9 @@ class TaskClient:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close()
 
-    def _let_go(self) -> None:
-        """Called while closing, once every wait has ended and before the connections do."""
+    def _end_waits(self) -> None:
+        if "watcher" in vars(self):
+            self.watcher.close()
 
     def _operate(self, _shape: type[T], task: str, **arguments: Any) -> T:
         return cast(T, self.submit(task, arguments).result())

@@ -14,6 +14,7 @@ from orchestrator.client.shapes import RolloutResult, Sampling, UpdateResult
 from orchestrator.client.stream import RolloutStream
 from orchestrator.client.tasks import TaskClient
 from orchestrator.errors import InvalidRequest
+from orchestrator.interrupts import uninterrupted
 from orchestrator.operations import GENERATE, ROLLOUTS, UPDATE_WEIGHTS, KvPolicy, PauseMode, UpdateWeights
 from orchestrator.rollouts import Rollout
 from orchestrator.settings import ConnectionSettings
@@ -114,6 +115,11 @@ class Client(TaskClient):
             upload = upload_checkpoint(self._api_url, self._api_key, folder)
         return self._operate(UpdateResult, UPDATE_WEIGHTS, upload=upload, **options)
 
-    def _let_go(self) -> None:
-        """Nobody can read a stream's rollouts now. It may have had no `with` block, or Ctrl-C came just before one."""
-        abandon_all(handle for reference in reversed(self._streamed.valuerefs()) if (handle := reference()))
+    def close(self) -> None:
+        """Also ends the streams and `paused` blocks that are left: Ctrl-C can come just as a block begins or ends."""
+        with uninterrupted():
+            unread = [handle for reference in reversed(self._streamed.valuerefs()) if (handle := reference())]
+            self._end_waits()  # First, or a stream's reader would take the cancelled rollouts for results.
+            abandon_all(unread)
+            self._pauses.close()
+        super().close()

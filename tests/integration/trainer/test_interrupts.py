@@ -51,6 +51,10 @@ def signal_at(place, number):
         yield sent
 
 
+def await_operations(client):
+    until(lambda: all(operation["state"] in TERMINAL for operation in client.operations(2)))
+
+
 def generate(client):
     client.generate(PROMPT, **SOME)
 
@@ -110,7 +114,7 @@ def test_an_interrupted_trainer_leaves_no_rollout_and_no_pause(fleet, use, numbe
                     raised.append(signal.SIGTERM)
             assert raised == sent
             assert open_rollouts(fleet.client) == [], f"after a signal at place {place}"
-            until(lambda: all(operation["state"] in TERMINAL for operation in fleet.client.operations(2)))
+            await_operations(fleet.client)
             assert not client.status()["paused"], f"after a signal at place {place}"
             assert {number: signal.getsignal(number) for number in HANDLERS} == HANDLERS
             if not sent:
@@ -143,6 +147,16 @@ def test_closing_the_client_cancels_its_streams_but_no_rollout_with_a_handle(fle
     assert open_rollouts(fleet.client) == [kept.id]
     with pytest.raises(Unavailable, match="closed"):
         next(stream)
+
+
+@pytest.mark.parametrize("paused_before", [False, True])
+def test_closing_the_client_ends_a_paused_block_that_could_not_end_itself(fleet, paused_before):
+    if paused_before:
+        fleet.client.pause("keep")
+    with Client(fleet.redis_url) as client:
+        client.paused().__enter__()
+    await_operations(fleet.client)
+    assert fleet.client.status()["paused"] == paused_before
 
 
 def test_a_source_of_prompts_can_be_interrupted_while_it_waits(fleet):
