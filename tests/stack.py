@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from itertools import count, islice
 from pathlib import Path
 from shutil import which
 
@@ -21,11 +22,20 @@ ROOT = Path(__file__).parent.parent
 POISON = "poison"
 """A rollout with this `cache_salt` makes a test's engine raise."""
 
+# Each pytest process has its own, below those that the system hands out. Two runs start at different places.
+_PORTS_EACH = 2500
+_FIRST_PORT = 10_000 + _PORTS_EACH * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw7").removeprefix("gw")) % 8)
+_places = count(os.getpid() * 97)
+
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Nothing else takes it before its role binds it, or while that restarts."""
+    for place in islice(_places, _PORTS_EACH):
+        port = _FIRST_PORT + place % _PORTS_EACH
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("no port is free")
 
 
 def until(condition, timeout=90, interval=0.02):

@@ -83,7 +83,7 @@ def test_flower_follows_tasks_from_queued_to_ended(flower, client):
     pause.result()
     aborted, finished = start(client, 4), start(client, 4)
     until(lambda: state(aborted.id) == state(finished.id) == "PENDING")
-    assert {"name": "rollouts", "messages": 2} in flower.get("/api/queues/length").json()["active_queues"]
+    until(lambda: {"name": "rollouts", "messages": 2} in flower.get("/api/queues/length").json()["active_queues"])
     client.abort([aborted.id])
     client.resume()
     until(lambda: [state(task.id) for task in (pause, aborted, finished)] == ["SUCCESS"] * 3)

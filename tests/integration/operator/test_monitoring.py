@@ -30,6 +30,8 @@ def test_metrics_count_what_happened_alike_from_every_api(fleet, http, keyed, mo
     await_progress(fleet.client, handle)
     fleet.client.pause("keep")
     held = start(fleet.client, max_tokens=5, prompt=[7])
+    # A worker that was already asking for work when the pause came pops it, and puts it back.
+    until(lambda: fleet.client.status()["queued"] == 1)
     worker = fleet.client.status()["workers"][0]
     busy = scrape(http)
     assert busy == scrape(keyed)
