@@ -48,6 +48,11 @@ class EngineSettings(_Section):
     max_num_batched_tokens: int = Field(default=512, ge=1, description="Most tokens computed in one step.")
     block_size: int = Field(default=16, ge=1, description="Tokens per KV block.")
     num_kv_blocks: int | None = Field(default=None, ge=1, description="KV blocks per engine. Default: by free memory.")
+    weights_memory: int | None = Field(
+        default=None,
+        ge=1,
+        description="Bytes for an engine's served weights, pins, adapters and next update. Default: by free memory.",
+    )
     logprobs_mode: LogprobsMode | None = Field(
         default=None,
         description="Log-probabilities for rollouts that do not choose. "

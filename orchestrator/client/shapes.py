@@ -36,6 +36,10 @@ class Sampling(TypedDict, total=False):
     fallback_logprobs_mode: LogprobsMode
     cache_salt: str | None
     max_version_lag: int | None
+    policy: str | None
+    weight_version: str | int | None
+    run: int | None
+    return_sampling_mask: bool
 
 
 class SampleResult(TypedDict):

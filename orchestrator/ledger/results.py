@@ -15,7 +15,7 @@ from orchestrator.errors import DeadlineExceeded, InvalidRequest, RecordLost, Ro
 from orchestrator.ledger import records
 from orchestrator.ledger.connection import CALL_BYTES, Connection, run_script
 from orchestrator.ledger.envelope import STREAM, Envelope
-from orchestrator.ledger.tickets import BATCH, Claim, ClaimLost, Tickets
+from orchestrator.ledger.tickets import BATCH, Claim, ClaimLost, Tickets, refusal_of
 from orchestrator.protocol import json_pieces
 from orchestrator.protocol.columns import Run
 from orchestrator.protocol.log_format import Header, block
@@ -168,6 +168,8 @@ class Results:
             return RolloutFailed(
                 "engines kept dying while they ran this rollout alone; the workers' logs have the cause"
             )
+        if refusal := refusal_of(reason or "", envelope):
+            return refusal
         if envelope.name != GENERATE:
             return DeadlineExceeded(f"{envelope.name} timed out after {arguments.timeout:g} s and did not take effect")
         return self._build_rollout(envelope, arguments, pages, reason, lean=lean)

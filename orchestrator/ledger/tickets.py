@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from orchestrator.errors import Conflict, Overloaded, Unavailable
+from orchestrator.errors import Conflict, InvalidRequest, NotFound, Overloaded, RegattaError, Unavailable
 from orchestrator.ledger import records
 from orchestrator.ledger.connection import CALL_BYTES, Connection, explain_refusal, run_script
 from orchestrator.ledger.envelope import Envelope
@@ -46,6 +46,8 @@ class Claim:
     """The number of entries that earlier holders saved in a rollout's log."""
     arithmetic: str | None = None
     """The type that drew those entries, if their worker named one."""
+    line: str | None = None
+    """The id of the policy or the pin that draws a rollout, or `None` for the default policy."""
 
     @property
     def task_id(self) -> str:
@@ -53,6 +55,19 @@ class Claim:
 
     def script_fields(self) -> dict[str, Any]:
         return {"id": self.task_id, "claim": self.claim_id}
+
+
+def refusal_of(reason: str, envelope: Envelope) -> RegattaError | None:
+    """The error for a rollout that names weights which the fleet does not serve, if that is the script's `reason`."""
+    if reason == "no policy":
+        return NotFound(f"no policy is called {envelope.arguments().policy!r}; /v1/models lists them", "policy")
+    if reason == "not pinned":
+        rollout = envelope.arguments()
+        run = "" if rollout.run is None else f" of run {rollout.run}"
+        return InvalidRequest(
+            f"weight_version: version {rollout.weight_version!r}{run} is not pinned; pin it first", "weight_version"
+        )
+    return None
 
 
 def accept(client: Any, envelope: Envelope, *, bounded: bool) -> None:
@@ -66,6 +81,8 @@ def accept(client: Any, envelope: Envelope, *, bounded: bool) -> None:
         raise Unavailable(explain_refusal("maxmemory"))
     if answer == b"different":
         raise Conflict("this idempotency key or task id was used for a different request")
+    if refusal := refusal_of(answer.decode(), envelope):
+        raise refusal
 
 
 class Tickets:

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.validation import Checked
@@ -18,6 +18,10 @@ LogprobsMode = Literal["processed_logprobs", "raw_logprobs", "tempered_logprobs"
 Integer = Annotated[int, Field(strict=True)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 TokenId = Annotated[int, Field(strict=True, ge=0)]
+Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]+$")]
+Label = Annotated[Name, BeforeValidator(lambda label: str(label) if type(label) is int else label)]
+"""A version's label. A step's number counts as one."""
+RunNumber = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
 
 
 class Arguments(Checked):
@@ -57,6 +61,12 @@ class Rollout(Arguments):
     """The mode to use if neither `logprobs_mode` nor the worker's `--logprobs-mode` chooses one."""
     cache_salt: str | None = Field(default=None, max_length=1024)
     max_version_lag: Integer | None = Field(default=None, ge=0)
+    policy: Name | None = None
+    weight_version: Label | None = None
+    """A pinned version of the policy, which draws or scores the whole rollout."""
+    run: RunNumber | None = None
+    """The run that made `weight_version`, if it is not the newest version with that label."""
+    return_sampling_mask: bool = Field(default=False, strict=True)
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -67,6 +77,12 @@ class Rollout(Arguments):
     def _min_within_max(self) -> Self:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens: {self.min_tokens} is more than max_tokens ({self.max_tokens})")
+        return self
+
+    @model_validator(mode="after")
+    def _run_is_beside_a_label(self) -> Self:
+        if self.run is not None and self.weight_version is None:
+            raise ValueError("run: it says which weight_version is meant, so give that too")
         return self
 
     def check_fits(self, *, vocab_size: int, max_model_len: int, has_tokenizer: bool) -> None:

@@ -40,6 +40,8 @@ class StoredWeights(_Record):
     """For a delta: a whole file, and then the deltas to apply to it in turn. The last is in `folder`."""
     alias: str | None = Field(default=None, exclude_if=lambda value: not value)
     """The number that slime gave these weights, by which its next delta names them."""
+    rank: int | None = Field(default=None, exclude_if=lambda value: not value)
+    """Only an adapter has this: the largest rank of its layers."""
 
     @property
     def files(self) -> list[StoredFile]:

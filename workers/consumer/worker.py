@@ -106,7 +106,8 @@ class Worker(Consumer):
         try:
             rollout: Rollout = claim.envelope.arguments()
             saved = self._saved_samples(claim, rollout)
-            seeded = rollout.seeded(claim.task_id)
+            # An engine knows a policy or a pin by its line's id, since a name may be used again.
+            seeded = rollout.seeded(claim.task_id).model_copy(update={"policy": claim.line})
             job = Job(claim.task_id, claim.claim_id, seeded, saved, claim.log_length, claim.needs_isolation)
             if job.sequences:
                 self._check_fits(claim, job)
