@@ -27,6 +27,8 @@ class Batch:
     """For each row, the index of its rollout in the input of `pad`."""
     finish_reasons: NDArray[np.str_]
     """For each row, why its sample ended."""
+    runs: NDArray[np.int32]
+    """The run that made each token's version. A trainer that has taken over may use a label again in its own run."""
 
 
 def pad(results: Iterable[RolloutResult], pad_token_id: int = 0) -> Batch:
@@ -46,6 +48,7 @@ def pad(results: Iterable[RolloutResult], pad_token_id: int = 0) -> Batch:
         stale_kv=np.zeros(shape, np.bool_),
         rollout=np.array([index for index, *_ in rows], np.int64),
         finish_reasons=np.array([sample["finish_reason"] for *_, sample in rows], np.str_),
+        runs=np.zeros(shape, np.int32),
     )
     for row, (_, prompt, sample) in enumerate(rows):
         start, end = len(prompt), len(prompt) + len(sample["token_ids"])
@@ -56,5 +59,6 @@ def pad(results: Iterable[RolloutResult], pad_token_id: int = 0) -> Batch:
         for span in sample["weight_versions"]:
             columns = slice(start + span["start"], start + span["end"])
             batch.versions[row, columns] = span["version"]
+            batch.runs[row, columns] = span.get("run", 0)
             batch.stale_kv[row, columns] = span.get("stale_kv", False)
     return batch

@@ -119,15 +119,17 @@ class ScoredPrompt(NamedTuple):
 
     tokens: Scored
     version: str
+    run: int = 0
 
     def to_json(self) -> dict[str, object]:
         tokens = self.tokens
-        return {"logprobs": tokens.logprobs_json(), "top_logprobs": tokens.top_json(), "version": self.version}
+        scores = {"logprobs": tokens.logprobs_json(), "top_logprobs": tokens.top_json(), "version": self.version}
+        return scores | {"run": self.run} if self.run else scores
 
 
 def add_span(spans: list[Span], span: Span) -> None:
     """Append a span, or lengthen the last one if it has the same source. No existing span is changed in place."""
-    if spans and (spans[-1]["version"], spans[-1].get("stale_kv")) == (span["version"], span.get("stale_kv")):
+    if spans and all(spans[-1].get(name) == span.get(name) for name in ("version", "run", "stale_kv")):
         spans[-1] = spans[-1] | {"end": span["end"]}
     else:
         spans.append(span)

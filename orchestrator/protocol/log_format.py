@@ -27,7 +27,17 @@ _EMPTY_PLACE = (0, -math.inf)
 SampleEnding = tuple[int, FinishReason, StopReason]
 
 
+class Source(NamedTuple):
+    """The weights that drew some tokens."""
+
+    version: str
+    commit: int
+    run: int = 0
+
+
 class Header(NamedTuple):
+    """Redis format 2 stored only the first five fields."""
+
     version: str
     commit: int
     width: int
@@ -36,6 +46,11 @@ class Header(NamedTuple):
     """The samples that end after this block's rows."""
     prompt_start: int | None = None
     """If it is set, the rows score the prompt, from its token `prompt_start + 1` on."""
+    run: int = 0
+
+    @classmethod
+    def of(cls, source: Source, width: int) -> "Header":
+        return cls(source.version, source.commit, width, run=source.run)
 
 
 @cache
@@ -75,32 +90,36 @@ class LogWriter:
     def __init__(self, width: int) -> None:
         self.width = width
         self._blocks: list[bytes] = []
-        self._source = ("", 0, 0)
+        self._open = Source("", 0), 0
+        """The source and the width of the rows that are in no block yet."""
         self._rows: list[bytes] = []
         self._endings: list[SampleEnding] = []
 
-    def add_rows(self, version: str, commit: int, width: int, rows: bytes) -> None:
-        if (version, commit, width) != self._source:
+    def add_rows(self, source: Source, width: int, rows: bytes) -> None:
+        if (source, width) != self._open:
             self._close_block()
-            self._source = version, commit, width
+            self._open = source, width
         self._rows.append(rows)
 
-    def end(self, version: str, commit: int, ending: SampleEnding) -> None:
-        self.add_rows(version, commit, self._source[2], b"")
+    def end(self, source: Source, ending: SampleEnding) -> None:
+        self.add_rows(source, self._open[1], b"")
         self._endings.append(ending)
 
-    def add_prompt_scores(self, version: str, commit: int, width: int, rows: bytes) -> None:
+    def add_prompt_scores(self, source: Source, width: int, rows: bytes) -> None:
         """Add the scores of the whole prompt. They must come before the first token of sample 0."""
         self._close_block()
-        self._add_blocks(Header(version, commit, width, prompt_start=0), rows)
+        self._add_blocks(Header.of(source, width)._replace(prompt_start=0), rows)
 
-    def add_chunks(self, chunks: Iterable[Chunk]) -> int:
+    def add_chunks(self, chunks: Iterable[Chunk], run: int = 0) -> int:
         """Add what an engine's `step` returned. Returns how many samples that ended."""
         ended, pack_plain = 0, _row_struct(0).pack
         for sample, token_ids, logprobs, tops, version, commit, stale_kv, finish, stop, scores in chunks:
+            source = self._open[0]
+            if source != (version, commit, run):
+                source = Source(version, commit, run)
             if scores:
-                self._add_listed_scores(scores, commit)
-            if len(tops) == 1 and self._source == (version, commit, len(tops[0])):
+                self._add_listed_scores(scores, source)
+            if len(tops) == 1 and self._open == (source, len(tops[0])):
                 pack = _row_struct(len(tops[0])).pack
                 self._rows.append(pack(sample, stale_kv, token_ids[0], logprobs[0], *chain.from_iterable(tops[0])))
             elif tops:
@@ -108,14 +127,14 @@ class LogWriter:
                 pack = _row_struct(width).pack
                 for token_id, logprob, top in zip(token_ids, logprobs, tops, strict=True):
                     row = pack(sample, stale_kv, token_id, logprob, *_places(top, width))
-                    self.add_rows(version, commit, width, row)
-            elif len(token_ids) == 1 and self._source == (version, commit, 0):  # This is by far the usual chunk.
+                    self.add_rows(source, width, row)
+            elif len(token_ids) == 1 and self._open == (source, 0):  # This is by far the usual chunk.
                 self._rows.append(pack_plain(sample, stale_kv, token_ids[0], logprobs[0]))
             else:
                 for token_id, logprob in zip(token_ids, logprobs, strict=True):
-                    self.add_rows(version, commit, 0, pack_plain(sample, stale_kv, token_id, logprob))
+                    self.add_rows(source, 0, pack_plain(sample, stale_kv, token_id, logprob))
             if finish is not None:
-                self.end(version, commit, (sample, finish, stop))
+                self.end(source, (sample, finish, stop))
                 ended += 1
         return ended
 
@@ -131,7 +150,7 @@ class LogWriter:
         self._blocks = []
         return entries
 
-    def _add_listed_scores(self, scores: PromptScores, commit: int) -> None:
+    def _add_listed_scores(self, scores: PromptScores, source: Source) -> None:
         logprobs, tops = scores["logprobs"], scores["top_logprobs"]
         width = max(1, *map(len, tops)) if tops else 0
         pack = _row_struct(width).pack
@@ -139,11 +158,11 @@ class LogWriter:
             pack(0, False, 0, logprobs[place], *_places(tops[place] if tops else [], width))
             for place in range(1, len(logprobs))
         )
-        self.add_prompt_scores(scores["version"], commit, width, b"".join(rows))
+        self.add_prompt_scores(source._replace(version=scores["version"]), width, b"".join(rows))
 
     def _close_block(self) -> None:
         if self._rows:
-            self._add_blocks(Header(*self._source, self._endings), b"".join(self._rows))
+            self._add_blocks(Header.of(*self._open)._replace(endings=self._endings), b"".join(self._rows))
             self._rows, self._endings = [], []
 
     def _add_blocks(self, header: Header, rows: bytes) -> None:

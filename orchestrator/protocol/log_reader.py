@@ -36,7 +36,7 @@ class LogReader:
         """The prompt's scores, once sample 0 has a token. Their `token_ids` are not meaningful."""
         self._keep_alternatives = keep_alternatives
         self._prompt_parts: list[Scored] = []
-        self._prompt_version = ""
+        self._prompt_source = "", 0
         self._untaken: dict[int, _Untaken] = {}
 
     def feed(self, entries: Iterable[bytes]) -> None:
@@ -94,9 +94,10 @@ class LogReader:
     def _listed_prompt_scores(self) -> PromptScores | None:
         if self.prompt is None:
             return None
-        tokens, version = self.prompt
+        tokens, version, run = self.prompt
         logprobs = [None, *tokens.logprobs[1:].tolist()]
-        return PromptScores(logprobs=logprobs, top_logprobs=tokens.top_lists(), version=version)
+        scores = PromptScores(logprobs=logprobs, top_logprobs=tokens.top_lists(), version=version)
+        return scores | {"run": run} if run else scores
 
     def _columns(self, rows: np.ndarray) -> Scored:
         self.num_logprobs += len(rows) + rows["top"].size
@@ -106,7 +107,7 @@ class LogReader:
     def _add_prompt_scores(self, header: Header, rows: np.ndarray) -> None:
         # A worker that died before sample 0 had a token may have left earlier scores, which these replace.
         if header.prompt_start == 0:
-            self._prompt_parts, self._prompt_version = [_FIRST_PROMPT_TOKEN], header.version
+            self._prompt_parts, self._prompt_source = [_FIRST_PROMPT_TOKEN], (header.version, header.run)
         self._prompt_parts.append(self._columns(rows))
 
     def _add_tokens(self, header: Header, rows: np.ndarray) -> None:
@@ -130,6 +131,8 @@ class LogReader:
                 span: Span = {"version": header.version, "start": length + first, "end": length + last}
                 if any_stale and stale_kv[start + first]:
                     span["stale_kv"] = True
+                if header.run:
+                    span["run"] = header.run
                 add_span(new.spans, span)
         if self._prompt_parts and 0 in self.lengths:
-            self.prompt, self._prompt_parts = ScoredPrompt(Scored.join(self._prompt_parts), self._prompt_version), []
+            self.prompt, self._prompt_parts = ScoredPrompt(Scored.join(self._prompt_parts), *self._prompt_source), []

@@ -16,6 +16,7 @@ class PromptScores(TypedDict):
     top_logprobs: list[TopLogprobs]
     """One list per token, of which the first is empty. There are no lists if `prompt_logprobs` is 0."""
     version: str
+    run: NotRequired[int]
 
 
 class Chunk(NamedTuple):
@@ -42,6 +43,8 @@ class Span(TypedDict):
     start: int
     end: int
     stale_kv: NotRequired[bool]
+    run: NotRequired[int]
+    """The run that made the version, unless that is 0. Each take-over of a policy begins a run."""
 
 
 @dataclass

@@ -14,7 +14,7 @@ from orchestrator.ledger import records
 from orchestrator.ledger.connection import CALL_BYTES
 from orchestrator.ledger.fleet import Write
 from orchestrator.ledger.results import MAX_ENDINGS, PLAIN_LOGPROBS
-from orchestrator.protocol.log_format import LogWriter, encode_chunks, row_type
+from orchestrator.protocol.log_format import LogWriter, Source, encode_chunks, row_type
 from orchestrator.protocol.rollouts import Rollout
 from orchestrator.protocol.samples import Chunk
 from tests.checks import PROMPT, start
@@ -147,7 +147,7 @@ def test_a_stock_app_gets_a_large_record_whose_writer_died_before_it_published(s
 def test_a_long_prompts_alternatives_are_not_handed_to_the_engine_that_continues_it():
     length, writer = PLAIN_LOGPROBS // 128 + 1, LogWriter(0)
     rollout = Rollout.parse({"prompt_token_ids": [1] * length, "max_tokens": 2, "prompt_logprobs": 128})
-    writer.add_prompt_scores("0", 0, 128, bytes((length - 1) * row_type(128).itemsize))
+    writer.add_prompt_scores(Source("0", 0), 128, bytes((length - 1) * row_type(128).itemsize))
     writer.add_chunks([Chunk(0, [7], [-1.0], [], "0", 0)])
     worker = SimpleNamespace(results=SimpleNamespace(pages=lambda _: [writer.take()]))
     [saved] = Worker._saved_samples(worker, SimpleNamespace(task_id="any", log_length=1), rollout)

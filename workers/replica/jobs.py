@@ -1,13 +1,15 @@
 """The rollouts that an engine holds, and their tokens that are not saved yet."""
 
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
+from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from orchestrator.ledger.fleet import Write
-from orchestrator.protocol.log_format import LogWriter, pack_rows, row_type
+from orchestrator.protocol.log_format import LogWriter, Source, pack_rows, row_type
 from orchestrator.protocol.samples import Chunk
 from workers.replica.messages import Job
 
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 @dataclass(slots=True)
 class _Progress:
     task_id: str
+    line: str
     log_index: int
     unfinished: int
     log: LogWriter
@@ -33,12 +36,14 @@ def _steps_in_columns(engine: "Engine") -> bool:
 
 
 class Jobs:
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: "Engine", runs: Mapping[str, int] = MappingProxyType({})) -> None:
+        """`runs` has each assigned line's id, with the run of the version that it serves. The caller keeps it so."""
         self.received = 0
         """The number of sequences received so far."""
         self.isolated: Job | None = None
         """The rollout that runs alone because engines crashed with it. Its isolation ends once it saves a token."""
         self._engine = engine
+        self._runs = runs
         self._in_columns = _steps_in_columns(engine)
         self._held: dict[str, _Progress] = {}
         self._unsaved: dict[str, _Progress] = {}
@@ -54,7 +59,7 @@ class Jobs:
     def receive(self, job: Job) -> None:
         self.received += job.sequences
         self._held[job.claim_id] = _Progress(
-            job.task_id, job.log_length, job.sequences, LogWriter(job.rollout.logprobs)
+            job.task_id, job.rollout.policy or "", job.log_length, job.sequences, LogWriter(job.rollout.logprobs)
         )
         self._backlog.append(job)
 
@@ -63,15 +68,18 @@ class Jobs:
 
         A job that needs isolation waits until the engine is empty and Redis has been told that the job runs alone
         (`reported_isolated`). If the engine then crashes, Redis counts the crash against that rollout only.
+        A job whose policy or pin the engine does not serve yet waits for that, and later jobs pass it.
         """
-        while self._backlog:
-            job = self._backlog[0]
+        while job := next(filter(self._has_line, self._backlog), None):
             if job.needs_isolation and self.isolated is None and not self._engine.has_work and not self._unsaved:
                 self.isolated = job
             if (job.needs_isolation or self.isolated) and not (job is self.isolated and job is reported_isolated):
                 return
             self._engine.add(job.claim_id, job.rollout, job.saved)
-            self._backlog.popleft()
+            self._backlog.remove(job)
+
+    def _has_line(self, job: Job) -> bool:
+        return not job.rollout.policy or job.rollout.policy in self._runs
 
     def step(self) -> bool:
         """Run a step of the engine, buffer its tokens, and return whether to save them at once.
@@ -86,14 +94,20 @@ class Jobs:
     def _add_chunks(self, chunks: dict[str, list[Chunk]]) -> dict[str, _Progress]:
         changed = {claim_id: self._held[claim_id] for claim_id, new in chunks.items() if new}
         for claim_id, progress in changed.items():
-            progress.unfinished -= progress.log.add_chunks(chunks[claim_id])
+            progress.unfinished -= progress.log.add_chunks(chunks[claim_id], self._runs.get(progress.line, 0))
         return changed
 
     def _add_columns(self, output: "StepOutput") -> dict[str, _Progress]:
-        version, commit, changed = output.version, output.commit, {}
+        default, others = Source(output.version, output.commit, self._runs.get("", 0)), getattr(output, "sources", {})
+        changed = {}
+
+        def source_of(claim_id: str) -> Source:
+            other = others.get(claim_id)
+            return Source(other[0], other[1], self._runs.get(self._held[claim_id].line, 0)) if other else default
+
         for claim_id, scores in output.prompt_scores.items():
             width = scores.top_ids.shape[1]
-            self._held[claim_id].log.add_prompt_scores(version, commit, width, pack_rows(scores, width))
+            self._held[claim_id].log.add_prompt_scores(source_of(claim_id), width, pack_rows(scores, width))
         indexes = list(map(itemgetter(1), output.samples))
         # The step's rows are packed once for each number of alternatives, and each rollout takes its slices.
         packed: dict[int, bytes] = {}
@@ -104,10 +118,10 @@ class Jobs:
             if width not in packed:
                 packed[width] = pack_rows(output.drawn, width, indexes, output.stale_kv)
             start, end, size = end, end + len(list(rows)), row_type(width).itemsize
-            progress.log.add_rows(version, commit, width, packed[width][start * size : end * size])
+            progress.log.add_rows(source_of(claim_id), width, packed[width][start * size : end * size])
         for (claim_id, index), ending in output.endings.items():
             progress = changed[claim_id] = self._held[claim_id]
-            progress.log.end(version, commit, (index, *ending))
+            progress.log.end(source_of(claim_id), (index, *ending))
             progress.unfinished -= 1
         return changed
 
