@@ -95,7 +95,7 @@ def test_each_kernel(tmp_path, kind, dtype, sizes, heads, block_size, lengths):
         scheduler.add(Sequence([(7 * index + length) % 300 for index in range(length)], length))
     for turn in range(3):  # A prefill, its rest over cached KV beside decoding, and decoding.
         plan = scheduler.plan()
-        batch = Batch.from_plan(plan)
+        batch = Batch.from_plan(plan, engines[0]._weights)
         cuda.run(batch)()
         step = Lockstep(cuda, portable, batch, {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.1}[dtype])
         decoder.run_layers(step, Pair(cuda._weights, portable._weights))

@@ -192,7 +192,8 @@ class Engine:
     def _start(self, running: RunningStep | None) -> RunningStep | None:
         after = running.plan if running else None
         plan = self._scheduler.plan(after)
-        return self._runner.start(plan, after) if plan.work else None
+        assert self._weights is not None
+        return self._runner.start(plan, self._weights, after) if plan.work else None
 
     def _abandon_step_ahead(self) -> None:
         """Throw away its tokens. Random numbers have no state, so a sample that goes on loses none of them."""

@@ -9,6 +9,7 @@ from workers.engine.scoring import Scoring
 from workers.model.batch import Batch
 from workers.model.draws import Drawn
 from workers.model.interface import Backend, Pending
+from workers.model.weights import Weights
 from workers.scheduling.plan import Plan
 from workers.scheduling.sequence import Sequence
 
@@ -59,8 +60,8 @@ class Runner:
         self.penalties.pop(sequence, None)
         self.scoring.pop(sequence, None)
 
-    def start(self, plan: Plan, after: Plan | None) -> RunningStep:
-        batch = Batch.from_plan(plan, after)
+    def start(self, plan: Plan, weights: Weights, after: Plan | None) -> RunningStep:
+        batch = Batch.from_plan(plan, weights, after)
         drawing = [draw[0] for draw in plan.draws]
         settings = [self.settings[sequence] for sequence in drawing]
         draws = [plan_draws(plan, batch, settings, self.penalties)] if settings else []

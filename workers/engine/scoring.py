@@ -27,5 +27,5 @@ class Scoring:
         return found
 
     def record(self, position: int, drawn: Drawn) -> None:
-        for column, values in zip(self.scores, drawn, strict=True):
+        for column, values in zip(self.scores.columns, drawn.columns, strict=True):
             column[position : position + len(values)] = values

@@ -2,19 +2,34 @@
 
 from collections.abc import Iterable
 from operator import itemgetter
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from workers.model.adapters import Adapter
 from workers.model.draws import Draws
 from workers.scheduling.plan import Plan
+
+if TYPE_CHECKING:
+    from workers.model.weights import Weights
 
 
 def _integers(values: Iterable[int]) -> np.ndarray:
     return np.fromiter(values, np.int64)
 
 
+class AdaptedRows(NamedTuple):
+    """The rows from `start` up to `end` use this adapter."""
+
+    adapter: Adapter
+    start: int
+    end: int
+
+
 class Batch(NamedTuple):
+    """One pass through the decoder. All its rows have the same base, and may have different adapters."""
+
+    weights: "Weights"
     token_ids: np.ndarray
     """A token that the step before is still drawing appears as `-1 - i`, where `i` is the index of that draw."""
     positions: np.ndarray
@@ -28,9 +43,22 @@ class Batch(NamedTuple):
     """Blocks to copy once every layer has stored its KV, as (source, target)."""
     draws: tuple[Draws, ...] = ()
     """The first holds the plan's own draws, if it has any. The others score prompts."""
+    adapters: tuple[AdaptedRows, ...] = ()
+    """They are in the order of their rows, and name each adapter once. The rows outside them use the base alone."""
+
+    @property
+    def sites(self) -> frozenset[int]:
+        """The products that some row's adapter changes."""
+        return frozenset().union(*{rows.adapter.sites for rows in self.adapters})
+
+    def picked_adapters(self, draws: Draws) -> tuple[AdaptedRows, ...]:
+        """Like `adapters`, for the rows that `draws.logit_rows` picks."""
+        places = draws.logit_rows.searchsorted([rows[1:] for rows in self.adapters]).tolist()
+        found = (AdaptedRows(rows.adapter, *pair) for rows, pair in zip(self.adapters, places, strict=True))
+        return tuple(rows for rows in found if rows.start < rows.end)
 
     @classmethod
-    def from_plan(cls, plan: Plan, after: Plan | None = None) -> "Batch":
+    def from_plan(cls, plan: Plan, weights: "Weights", after: Plan | None = None) -> "Batch":
         """`after` is the plan that is still running, if `plan` was made ahead of its tokens."""
         drawing = {draw[0]: index for index, draw in enumerate(after.draws)} if after else {}
         token_ids: list[int] = []
@@ -45,6 +73,7 @@ class Batch(NamedTuple):
         counts = ends - starts
         bounds = np.concatenate([[0], counts.cumsum()])
         return cls(
+            weights=weights,
             token_ids=_integers(token_ids),
             positions=np.arange(len(token_ids)) + (starts - bounds[:-1]).repeat(counts),
             block_tables=np.frombuffer(b"".join(tables), np.int32),

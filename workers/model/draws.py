@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-NO_TOKEN = -1
+NO_TOKEN = NO_MASK = -1
 PROCESSED, RAW, TEMPERED = range(3)
 """Which distribution a draw reports: the one drawn from, the model's own, or the one before any cut.
 
@@ -37,6 +37,8 @@ DRAW = np.dtype(
         ("penalty_start", "f8"),
         ("penalty_end", "f8"),
         ("repetition_penalty", "f8"),
+        # The ids that could have been drawn go to this row of `Drawn.mask_bits`, unless it is NO_MASK.
+        ("mask_row", "f8"),
     ]
 )
 """Every field is a float64, which holds these integers exactly, so a kernel reads a draw as one row of numbers.
@@ -52,21 +54,27 @@ def greedy_draws(count: int) -> np.ndarray:
     """Draws that take the most likely token of the first row of logits. Callers set the fields that differ."""
     draws = np.zeros(count, DRAW)
     draws["top_p"] = draws["repetition_penalty"] = 1
-    draws["reported"], draws["forced_token"] = RAW, NO_TOKEN
+    draws["reported"], draws["forced_token"], draws["mask_row"] = RAW, NO_TOKEN, NO_MASK
     return draws
+
+
+def mask_words(vocab_size: int) -> int:
+    return -(-vocab_size // 32)
 
 
 class Draws(NamedTuple):
     """Draws whose logits are computed together."""
 
     logit_rows: np.ndarray
-    """The rows of the batch that need logits, as int64."""
+    """The rows of the batch that need logits, ascending, as int64."""
     table: np.ndarray
     """One `DRAW` for each."""
     penalised_ids: np.ndarray = np.empty(0, np.int64)
     """An id appears at most once in a draw's range."""
     penalty_amounts: np.ndarray = np.empty(0, np.float32)
     """Infinity forbids the token."""
+    num_masks: int = 0
+    """How many of the draws have a `mask_row`. Those count up from 0 in the order of the draws."""
 
     @property
     def num_top_logprobs(self) -> int:
@@ -81,6 +89,9 @@ class Drawn(NamedTuple):
     """[draws, most alternatives that a draw asked for], the most likely first. Of equal ones, the lower id is first."""
     top_logprobs: np.ndarray
     """Minus infinity marks the places that a draw did not ask for, and tokens that it could not have drawn."""
+    mask_bits: np.ndarray | None = None
+    """[`Draws.num_masks`, `mask_words`] of 32-bit words. Bit `id % 32` of word `id // 32` is set for each id that is
+    neither forbidden nor cut. A greedy draw has only its token."""
 
     @staticmethod
     def blank_pairs(draws: int, num_top_logprobs: int) -> np.ndarray:
@@ -90,10 +101,15 @@ class Drawn(NamedTuple):
         return pairs
 
     @classmethod
-    def from_pairs(cls, pairs: np.ndarray) -> "Drawn":
+    def from_pairs(cls, pairs: np.ndarray, mask_bits: np.ndarray | None = None) -> "Drawn":
         """Copy [draws, 1 + alternatives, 2], which has each token's id and log-probability, the drawn one first."""
         ids, logprobs = pairs[..., 0].astype(np.int32), pairs[..., 1].astype(np.float64)
-        return cls(ids[:, 0], logprobs[:, 0], ids[:, 1:], logprobs[:, 1:])
+        return cls(ids[:, 0], logprobs[:, 0], ids[:, 1:], logprobs[:, 1:], mask_bits)
 
     def take(self, rows: list[int]) -> "Drawn":
-        return Drawn(*(column[rows] for column in self))
+        return Drawn(*(column[rows] for column in self.columns))
+
+    @property
+    def columns(self) -> tuple[np.ndarray, ...]:
+        """The arrays that have a row for every draw."""
+        return self.token_ids, self.logprobs, self.top_ids, self.top_logprobs

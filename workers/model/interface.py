@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
+from workers.model.adapters import Updates
 from workers.model.batch import Batch
 from workers.model.draws import Drawn, Draws
 
@@ -62,6 +63,12 @@ class Step(Protocol):
 
     def norm(self, rows: Rows, weight: Vector) -> Rows: ...
 
+    def adapted(self, matrix: Matrix, site: int) -> Matrix:
+        """What to multiply by in place of `matrix`, so that each row also gains its adapter's update at `site`.
+
+        The update comes before the gate. A row whose adapter lacks the site has the bits that `matrix` gives it.
+        """
+
     def linear(self, rows: Rows, matrix: Matrix) -> Rows: ...
 
     def add_linear(self, residual: Rows, rows: Rows, matrix: Matrix) -> Rows:
@@ -97,8 +104,20 @@ class Backend(Protocol):
     def begin_staging(self) -> Staging:
         """Any thread may call this."""
 
-    def serve(self, weights: "Weights | None") -> None:
-        """Make staged weights the ones that steps use, or let go of them. No step is running."""
+    def stage_adapter(self, updates: Updates) -> Any:
+        """Lay out an adapter, and return its `Adapter.staged`. Any thread may call this."""
+
+    def bytes_for_weights(self, stored_size: int) -> int:
+        """What a stored version of this size takes once it is staged."""
+
+    def bytes_for_adapter(self, stored_size: int) -> int:
+        """The same for an adapter, which is stored in float32."""
+
+    def serve(self, *bases: "Weights") -> None:
+        """From now on batches name only these weights. Let go of any others, and of every adapter.
+
+        It is called whenever a line changes, while no step is running.
+        """
 
     def allocate_kv(self, num_blocks: int) -> None: ...
 
@@ -108,4 +127,5 @@ class Backend(Protocol):
     def trim(self) -> None:
         """Return to the system what allocators keep of the memory that was let go."""
 
-    def run(self, batch: Batch) -> Pending: ...
+    def run(self, batch: Batch) -> Pending:
+        """A step with several bases runs a batch for each, and waits for one before it starts the next."""
