@@ -7,6 +7,8 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
+from orchestrator.checkpoints.adapter import linear_shapes
+from orchestrator.checkpoints.adapter_config import AdapterConfig
 from orchestrator.checkpoints.architecture import EMBEDDING, OUTPUT_HEAD, Architecture
 
 VOCAB_SIZE = 300
@@ -78,6 +80,35 @@ def write_tiny_model(folder, seed=0, dtype="float32", **config_overrides):
     for name, document in documents.items():
         (folder / name).write_text(json.dumps(document))
     save_file(tiny_tensors(seed, dtype, **config_overrides), folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+def tiny_adapter(model_folder, seed=0, rank=4, dtype="float32", **config):
+    """Return a LoRA adapter's config and tensors, as PEFT names them. It moves a log-probability a long way."""
+    defaults = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": 2 * rank, "bias": "none"}
+    config = defaults | {"target_modules": "all-linear"} | config
+    shapes = linear_shapes(Architecture.from_folder(model_folder))
+    settings = AdapterConfig.model_validate(config)
+    targets, generator, tensors = settings.targets(list(shapes)), np.random.default_rng(seed), {}
+    for module, layer in settings.layers([module for module in shapes if module in targets]).items():
+        outputs, inputs = shapes[module]
+        down = generator.standard_normal((layer.rank, inputs), dtype=np.float32) / inputs**0.5
+        up = generator.standard_normal((outputs, layer.rank), dtype=np.float32) * 0.2 / layer.rank**0.5
+        tensors[f"base_model.model.{module}.lora_A.weight"] = down.astype(_DTYPES[dtype])
+        tensors[f"base_model.model.{module}.lora_B.weight"] = up.astype(_DTYPES[dtype])
+    return config, tensors
+
+
+def write_tiny_adapter(folder, model_folder, seed=0, rank=4, dtype="float32", **config):
+    """`config` holds fields of PEFT's `LoraConfig`. By default, every linear layer but the output head is adapted."""
+    return save_adapter(folder, *tiny_adapter(model_folder, seed, rank, dtype, **config))
+
+
+def save_adapter(folder, config, tensors):
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
     return folder
 
 

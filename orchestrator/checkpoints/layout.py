@@ -3,13 +3,15 @@
 import re
 from pathlib import Path
 
-from orchestrator.checkpoints.files import confine, read_json
+from orchestrator.checkpoints.files import confine, exists, read_json
 from orchestrator.errors import InvalidCheckpoint
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+ADAPTER_FILE = "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pdparams", ".distcp")
-LORA_REFUSAL = "holds a LoRA adapter, which is not supported; merge it into the model and save the whole weights"
+NOT_A_MODEL = "holds a LoRA adapter, not a whole model; serve its base model, and publish the adapter as an update"
 
 _NUMBERED = re.compile(r"(?P<stem>.+)-(?P<number>\d{1,6})-of-(?P<total>\d{1,6})\.safetensors")
 _TRAINING_STATE = re.compile(r"\.|optim|scheduler|scaler|rng_state|random_state|master_weights|adapter_model")
@@ -36,6 +38,16 @@ def weight_files(source: Path, within: Path | None = None) -> list[Path]:
     return [source / name for name in shards]
 
 
+def adapter_folder(source: Path, within: Path | None = None) -> Path | None:
+    """Return the PEFT folder that `source` is, or is the file of. A folder that also has whole weights is not one."""
+    try:
+        names = [entry.name for entry in confine(source, within).iterdir()]
+    except OSError:
+        is_its_file = source.name == ADAPTER_FILE and exists(confine(source.parent, within) / ADAPTER_CONFIG)
+        return source.parent if is_its_file else None
+    return source if _has_adapter(names) and INDEX_FILE not in names and not _candidates(names) else None
+
+
 def indexed_shards(index: Path, within: Path | None = None) -> list[str]:
     weight_map = read_json(index, within).get("weight_map")
     if not weight_map or not isinstance(weight_map, dict) or any(type(name) is not str for name in weight_map.values()):
@@ -47,7 +59,7 @@ def choose_without_index(place: str, names: list[str]) -> list[str]:
     """Pick the weight files from the `names` in a folder or repository. Error messages call it `place`."""
     if SINGLE_FILE in names:
         return [SINGLE_FILE]
-    candidates = [name for name in names if name.endswith(".safetensors") and not _TRAINING_STATE.match(name)]
+    candidates = _candidates(names)
     if not candidates:
         raise InvalidCheckpoint(f"{place} {_why_no_weights(names)}")
 
@@ -65,9 +77,17 @@ def choose_without_index(place: str, names: list[str]) -> list[str]:
     return candidates
 
 
+def _candidates(names: list[str]) -> list[str]:
+    return [name for name in names if name.endswith(".safetensors") and not _TRAINING_STATE.match(name)]
+
+
+def _has_adapter(names: list[str]) -> bool:
+    return any(name.startswith(("adapter_config.", "adapter_model.")) for name in names)
+
+
 def _why_no_weights(names: list[str]) -> str:
-    if any(name.startswith(("adapter_config.", "adapter_model.")) for name in names):
-        return LORA_REFUSAL
+    if _has_adapter(names):
+        return NOT_A_MODEL
     pickles = [
         name
         for name in names

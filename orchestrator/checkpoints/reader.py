@@ -10,7 +10,7 @@ import numpy as np
 
 from orchestrator.checkpoints.architecture import EMBEDDING, OUTPUT_HEAD, Architecture
 from orchestrator.checkpoints.files import open_file
-from orchestrator.checkpoints.layout import LORA_REFUSAL, weight_files
+from orchestrator.checkpoints.layout import weight_files
 from orchestrator.checkpoints.shard import Shard, StoredTensor
 from orchestrator.checkpoints.tensors import DTYPES, Tensor, bits
 from orchestrator.errors import InvalidCheckpoint
@@ -67,23 +67,34 @@ def by_canonical_name(source: Path | str, given: Iterable[T], *, merged: bool = 
     """`merged` is the caller's word that these are a PEFT model's tensors, after its `merge_adapter()`."""
     found: dict[str, T] = {}
     for tensor in given:
-        parts = [part for part in tensor.name.split(".") if part not in _WRAPPERS]
+        parts = unwrapped(tensor.name)
         is_adapter = any(part.startswith("lora_") for part in parts)
         if is_adapter and not merged:
             raise InvalidCheckpoint(
-                f"{source} {LORA_REFUSAL} (found tensor {tensor.name}); after merge_adapter(), publish with merged=True"
+                f"{source} holds a LoRA adapter (found tensor {tensor.name}), whose scale only its config gives; "
+                "publish the folder that PEFT saves, or a state dict with adapter_config=model.peft_config['default'], "
+                "or after merge_adapter(), publish with merged=True"
             )
         if merged:
             if is_adapter or "original_module" in parts:  # PEFT trains a copy of such a module, in modules_to_save.
                 continue
             parts = _PEFT_LEVELS.sub("", ".".join(parts)).split(".")
-        if parts and parts[-1] in _DERIVED_BUFFERS:
+        if is_derived(name := ".".join(parts)):
             continue
-        name = ".".join(parts)
         if (twin := found.get(name)) is not None:
             raise InvalidCheckpoint(f"{source} has tensor {name} twice: as {_place(twin)} and as {_place(tensor)}")
         found[name] = tensor
     return found
+
+
+def unwrapped(name: str) -> list[str]:
+    """Split a tensor's name into its levels, without those that wrappers add."""
+    return [part for part in name.split(".") if part not in _WRAPPERS]
+
+
+def is_derived(name: str) -> bool:
+    """Return whether this names a buffer that follows from the config, and so is not a weight."""
+    return name.rpartition(".")[2] in _DERIVED_BUFFERS
 
 
 def _place(tensor: Tensor) -> str:
@@ -101,11 +112,11 @@ def _match(source: Path | str, found: dict[str, T], shapes: dict[str, tuple[int,
     if problems:
         raise InvalidCheckpoint(f"{source}: {'; '.join(problems)}")
     for name, shape in shapes.items():
-        _check_form(source, found[name], shape)
+        check_form(source, found[name], shape)
     return {name: found[name] for name in shapes}
 
 
-def _check_form(source: Path | str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+def check_form(source: Path | str, tensor: Tensor, shape: tuple[int, ...]) -> None:
     if tensor.dtype not in DTYPES:
         raise InvalidCheckpoint(
             f"{source}: tensor {tensor.name} has unsupported dtype {tensor.dtype} (only {', '.join(DTYPES)})"
@@ -115,7 +126,7 @@ def _check_form(source: Path | str, tensor: Tensor, shape: tuple[int, ...]) -> N
 
 
 def _check_tied(source: Path | str, head: Tensor, embedding: Tensor) -> None:
-    _check_form(source, head, embedding.shape)
+    check_form(source, head, embedding.shape)
     for pair in zip(embedding.pieces(), head.pieces(), strict=True):
         ours, theirs = pair if head.dtype == embedding.dtype else (piece.astype(np.float32) for piece in pair)
         # Bits are compared, so that a NaN in both is not reported as a difference.

@@ -66,7 +66,17 @@ class Publisher:
         self._last: _Published | None = None
         self._architecture: tuple[str, Architecture] | None = None
 
-    def publish(self, weights: Weights, update: Update, meter: Meter, *, delta: bool, merged: bool) -> UpdateResult:
+    def publish(
+        self,
+        weights: Weights,
+        update: Update,
+        meter: Meter,
+        *,
+        delta: bool,
+        merged: bool,
+        policy: str | None = None,
+        adapter_config: object = None,
+    ) -> UpdateResult:
         if isinstance(weights, str | PathLike):
             folder = Path(weights).expanduser().absolute()
             if self._api is None or not delta:

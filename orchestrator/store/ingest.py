@@ -1,4 +1,4 @@
-"""Takes a checkpoint or a delta into the version store.
+"""Takes a checkpoint, a delta or an adapter into the version store.
 
 One pass checks every value and writes the file. Workers may stage it from then on, while the file is synced and its
 SHA-256 is finished. Only then may it be committed.
@@ -10,12 +10,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from orchestrator.checkpoints.adapter import open_adapter
 from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.checkpoints.canonical import canonical_header, canonical_pieces, canonical_size, check_config
 from orchestrator.checkpoints.delta import BASE_FIELD, BASE_KEY, DELTA_FILE, encode_delta, patched, verified
 from orchestrator.checkpoints.files import confine, exists, open_file
 from orchestrator.checkpoints.hashes import FAST, HASHES
-from orchestrator.checkpoints.layout import SINGLE_FILE
+from orchestrator.checkpoints.layout import SINGLE_FILE, adapter_folder
 from orchestrator.checkpoints.reader import open_checkpoint
 from orchestrator.checkpoints.shard import Shard
 from orchestrator.checkpoints.slime import SlimeDelta, find_slime_delta, open_slime_delta
@@ -48,27 +49,29 @@ class Intake:
     """Called once the weights are checked and can be read from the store. Their `checksum` is still empty."""
     merged: bool = False
     """Whether the source is a PEFT model whose adapter has been merged, so that the adapter's tensors are dropped."""
+    base: Version | None = None
+    """The full version that an adapter would lie over, if that is not `served`."""
 
 
 class Ingest:
-    def __init__(
-        self, source: Path, target: Path, architecture: Architecture, intake: Intake, before_delta: Callable[[], None]
-    ) -> None:
+    def __init__(self, source: Path, target: Path, architecture: Architecture, intake: Intake) -> None:
         self._source = source
         self._target = target
         self._architecture = architecture
-        self._before_delta = before_delta
         self._intake = intake
         self._meter = intake.meter
         self._files = ExitStack()
         self._checksum = Checksum()
         self._alias: str | None = None
+        self._rank: int | None = None
 
     def run(self) -> StoredWeights:
         source, within = self._source, self._intake.within
         self._meter.begin("opening the checkpoint")
         check_config(source, self._architecture, within)
         with self._files, self._checksum:
+            if not self._intake.merged and adapter_folder(source, within):
+                return self._from_adapter()
             if slime := find_slime_delta(source, within):
                 return self._from_slime(slime)
             if exists(confine(source, within) / DELTA_FILE):
@@ -83,6 +86,15 @@ class Ingest:
             # it may evict this one before the workers have read it.
             drop_from_cache({path for kept in self._intake.kept for path in file_paths(self._target.parent, kept)})
             return self._store_whole(tensors, shard.path if is_canonical else None)
+
+    def _from_adapter(self) -> StoredWeights:
+        adapter = self._files.enter_context(open_adapter(self._source, self._architecture, within=self._intake.within))
+        if adapter.base_copies and (base := self._intake.base or self._intake.served):
+            self._meter.begin("comparing with the base")
+            with self._reader(base).open() as tensors:
+                adapter.check_base(self._source, tensors, base.label)
+        self._rank = adapter.rank
+        return self._store_whole(adapter.tensors)
 
     def _from_delta(self, delta: Shard) -> StoredWeights:
         served, wanted = self._intake.served, delta.metadata[BASE_KEY]
@@ -147,7 +159,6 @@ class Ingest:
     ) -> StoredWeights:
         self._meter.begin("checking the delta", base.size)
         weights = self._describe(base.size, self._digest(canonical_pieces(self._source, tensors)))
-        self._before_delta()
         path, size = self._target / DELTA_FILE, sum(map(len, encoded))
         with partial_file(path) as partial:
             linked = self._link(original, partial)
@@ -174,7 +185,8 @@ class Ingest:
         return digest.hexdigest()
 
     def _describe(self, size: int, digest: str) -> StoredWeights:
-        return StoredWeights(folder=self._target.name, checksum="", size=size, digest=digest, alias=self._alias)
+        folder = self._target.name
+        return StoredWeights(folder=folder, checksum="", size=size, digest=digest, alias=self._alias, rank=self._rank)
 
     def _seal(self, partial: Path, path: Path, weights: StoredWeights) -> StoredWeights:
         known = next((kept.checksum for kept in self._intake.kept if kept.digest == weights.digest), None)

@@ -1,4 +1,4 @@
-"""Reads a stored version: a whole file, with any deltas applied to each piece as it passes."""
+"""Reads a stored version: an adapter, or a whole file with any deltas applied to each piece as it passes."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -46,13 +46,19 @@ class VersionReader:
         """Yield the tensors, unverified. All files are opened first, so the version may be pruned meanwhile."""
         whole, *deltas = file_paths(self.versions, self.weights)
         with ExitStack() as files:
-            tensors: Tensors = files.enter_context(open_checkpoint(whole, self.architecture))
+            tensors: Tensors
+            if self.weights.rank:
+                tensors = Shard(whole, files.enter_context(open_file(whole))).tensors
+                if any(tensor.dtype != "F32" for tensor in tensors.values()):
+                    raise InvalidCheckpoint(f"{self.folder} is damaged: an adapter is stored as float32")
+            else:
+                tensors = files.enter_context(open_checkpoint(whole, self.architecture))
             for path in deltas:
                 tensors = patched(tensors, Shard(path, files.enter_context(open_file(path))))
             yield tensors
 
     def arrays(self) -> Iterator[tuple[str, np.ndarray]]:
-        """Yield each tensor as a new array, as `read_tensors` does."""
+        """Yield each tensor as a new array, as `read_tensors` or `read_adapter` does."""
         with self.open() as tensors, self._checking(tensors) as check:
             for name, tensor in tensors.items():
                 array = np.empty(tensor.shape, DTYPES[tensor.dtype])

@@ -2,7 +2,7 @@
 
 store.json                            written last, so a store without it is empty
 base/                                 config, tokenizer and chat template
-versions/<folder>/model.safetensors   appears whole, by a rename
+versions/<folder>/model.safetensors   whole weights or an adapter; it appears by a rename
 versions/<folder>/delta.safetensors   in its place, for a version that is stored as a delta
 """
 
@@ -19,6 +19,7 @@ from orchestrator.checkpoints.canonical import canonical_pieces
 from orchestrator.checkpoints.files import exists, read_json
 from orchestrator.checkpoints.hashes import hash_behind
 from orchestrator.checkpoints.hub import BASE_FILES, as_path, find_model, local_folder
+from orchestrator.checkpoints.layout import NOT_A_MODEL, adapter_folder
 from orchestrator.checkpoints.reader import open_checkpoint
 from orchestrator.errors import InvalidCheckpoint, InvalidRequest, StartupError, Unavailable, UpdateRefused
 from orchestrator.protocol.progress import Meter
@@ -29,7 +30,7 @@ from orchestrator.store.reading import VersionReader
 from orchestrator.text.chat_template import ChatTemplate
 from orchestrator.text.tokenizer import Tokenizer
 
-FORMAT = 2
+FORMAT = 3
 INITIAL = "initial"
 
 
@@ -85,8 +86,13 @@ class VersionStore:
         except (InvalidCheckpoint, UpdateRefused, OSError) as error:
             raise StartupError(" ".join(f"cannot load the model {model}: {error}".split())) from error
 
+    def upgrade(self) -> None:
+        """Mark an older store as this format, so that an older release refuses it rather than misreads its state."""
+        if self._manifest.format < FORMAT:
+            self._write_manifest(self._manifest.model_copy(update={"format": FORMAT}))
+
     def ingest(self, source: Path, folder: str, intake: Intake | None = None) -> StoredWeights:
-        """Check a checkpoint or a delta while storing it. It is on the disk when this returns."""
+        """Check a checkpoint, a delta or an adapter while storing it. It is on the disk when this returns."""
         return self._ingest(source, folder, self.architecture, intake or Intake())
 
     def path(self, folder: str) -> Path:
@@ -122,7 +128,7 @@ class VersionStore:
     def _ingest(self, source: Path, folder: str, architecture: Architecture, intake: Intake) -> StoredWeights:
         target = self.path(folder)
         try:
-            return Ingest(source, target, architecture, intake, before_delta=self._upgrade).run()
+            return Ingest(source, target, architecture, intake).run()
         except OSError as error:
             raise UpdateRefused(
                 f"the version store {self.root} could not take the weights: {error.strerror}"
@@ -131,11 +137,6 @@ class VersionStore:
             with suppress(OSError):
                 target.rmdir()  # The folder is empty only if the write failed and no earlier copy is there.
 
-    def _upgrade(self) -> None:
-        """Mark an older store as this format. That happens before its first delta, which format 1 cannot hold."""
-        if self._manifest.format < FORMAT:
-            self._write_manifest(self._manifest.model_copy(update={"format": FORMAT}))
-
     def _write_manifest(self, manifest: _Manifest) -> None:
         write_whole(self._manifest_path, [manifest.model_dump_json(indent=2).encode()])
         self._manifest = manifest
@@ -143,6 +144,8 @@ class VersionStore:
     def _fill(self, model: str, meter: Meter) -> None:
         meter.begin(f"finding or downloading {model}")
         source = find_model(model)
+        if adapter_folder(source):
+            raise InvalidCheckpoint(f"{source} {NOT_A_MODEL}")
         architecture = Architecture.from_folder(source)
         # The base never changes afterwards, so a broken file has to be refused now.
         Tokenizer.from_folder(source)

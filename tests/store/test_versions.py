@@ -88,7 +88,7 @@ def test_another_model_is_refused_naming_both(store, model, tmp_path, difference
         store.initialise(str(other))
 
 
-@pytest.mark.parametrize(("manifest", "cause"), [('{"format": 3}', "format 3.*upgrade"), ("{", "is damaged")])
+@pytest.mark.parametrize(("manifest", "cause"), [('{"format": 4}', "format 4.*upgrade"), ("{", "is damaged")])
 def test_an_unknown_manifest_is_refused(store, model, manifest, cause):
     (store.root / "store.json").write_text(manifest)
     with pytest.raises(StartupError, match=cause):

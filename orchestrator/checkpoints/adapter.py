@@ -1,0 +1,209 @@
+"""Reads a LoRA adapter that PEFT saved, as three float32 tensors for each module that it adapts.
+
+They are `<module>.lora_A.weight` [rank, inputs], `<module>.lora_B.weight` [outputs, rank] and `<module>.scale` [1].
+The module's output gains `scale * B @ (A @ x)`.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from orchestrator.checkpoints.adapter_config import MERGE_INSTEAD, AdapterConfig
+from orchestrator.checkpoints.architecture import EMBEDDING, OUTPUT_HEAD, Architecture
+from orchestrator.checkpoints.files import exists, open_file, read_json
+from orchestrator.checkpoints.layout import ADAPTER_CONFIG, ADAPTER_FILE, adapter_folder
+from orchestrator.checkpoints.reader import check_form, is_derived, unwrapped
+from orchestrator.checkpoints.shard import Shard
+from orchestrator.checkpoints.tensors import DTYPES, Tensor, Tensors, all_finite
+from orchestrator.errors import InvalidCheckpoint
+
+# A PEFT model's own state dict has the adapter's name before `weight`, and a saved adapter does not.
+_HALF = re.compile(r"(?P<module>.+)\.(?P<half>lora_[AB])(?:\.(?P<adapter>[^.]+))?\.weight")
+_PEFT_LEVELS = re.compile(r"^base_model\.model\.|\.base_layer\b")
+_EMBEDDING_MODULE = EMBEDDING.removesuffix(".weight")
+
+
+@dataclass(frozen=True)
+class PeftAdapter:
+    """An adapter whose names and shapes have been checked against its config and the model."""
+
+    halves: dict[str, Tensor]
+    """The A and B of each module under their canonical names, in the types that they came in."""
+    scales: dict[str, float]
+    rank: int
+    """The largest rank of its modules."""
+    base_copies: dict[str, Tensor]
+    """Tensors of the base model that came with it. PEFT saves the output head beside an adapter that targets it."""
+
+    @property
+    def tensors(self) -> Tensors:
+        """The adapter as the store keeps it."""
+        tensors: dict[str, Tensor] = {}
+        for module, scale in self.scales.items():
+            for name in (f"{module}.lora_A.weight", f"{module}.lora_B.weight"):
+                tensors[name] = _Widened(name, self.halves[name].shape, self.halves[name])
+            tensors[f"{module}.scale"] = _Scale(f"{module}.scale", scale)
+        return tensors
+
+    def check_base(self, source: Path | str, base: Tensors, label: str) -> None:
+        """PEFT would load the copies over the base's own tensors, so they may differ from those only by rounding."""
+        for name, copy in self.base_copies.items():
+            original = base[name if name in base else EMBEDDING]
+            for ours, theirs in zip(original.pieces(), copy.pieces(), strict=True):
+                if not (_rounds_to(ours, theirs) or _rounds_to(theirs, ours)):
+                    raise InvalidCheckpoint(
+                        f"{source}: tensor {copy.name} differs from that of the base, version {label!r}, and an "
+                        f"adapter cannot change it; name the right `base`, or {MERGE_INSTEAD}"
+                    )
+
+
+def read_adapter(
+    folder: Path | str, architecture: Architecture, *, within: Path | None = None
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield each tensor as a new array, module by module. The arrays are valid once the iterator has ended."""
+    with open_adapter(Path(folder), architecture, within=within) as adapter:
+        for name, tensor in adapter.tensors.items():
+            array = np.concatenate(list(tensor.pieces()))
+            if not all_finite(array):
+                raise InvalidCheckpoint(f"{folder}: tensor {name} contains NaN or infinity")
+            yield name, array.reshape(tensor.shape)
+
+
+@contextmanager
+def open_adapter(source: Path, architecture: Architecture, *, within: Path | None = None) -> Iterator[PeftAdapter]:
+    folder = adapter_folder(source, within) or source
+    config, path = read_json(folder / ADAPTER_CONFIG, within), folder / ADAPTER_FILE
+    if not exists(path):
+        AdapterConfig.read(config)
+        if exists(pickle := path.with_suffix(".bin")):
+            raise InvalidCheckpoint(f"{pickle} is a pickle, which is never loaded; save the adapter as safetensors")
+        raise InvalidCheckpoint(f"{folder} has no {ADAPTER_FILE}; it may be half-written")
+    with open_file(path, within) as file:
+        shard = Shard(path, file)
+        yield as_adapter(source, shard.tensors.values(), config, architecture)
+        shard.check_unchanged()
+
+
+def as_adapter(
+    source: Path | str, given: Iterable[Tensor], config: Mapping[str, Any], architecture: Architecture
+) -> PeftAdapter:
+    """Check an adapter's tensors against its config and the model. Error messages begin with `source`."""
+    settings, linears = AdapterConfig.read(config), linear_shapes(architecture)
+    halves, base_copies = _sorted_out(source, given, architecture)
+    modules = [name for name in linears if f"{name}.lora_A.weight" in halves or f"{name}.lora_B.weight" in halves]
+    if not modules:
+        raise InvalidCheckpoint(f"{source} has no lora_A or lora_B tensors")
+    if (targets := settings.targets([_EMBEDDING_MODULE, *linears])) is not None:
+        _check_targets(source, modules, targets)
+    layers = settings.layers(modules)
+    for module, layer in layers.items():
+        outputs, inputs = linears[module]
+        for half, shape in (("lora_A", (layer.rank, inputs)), ("lora_B", (outputs, layer.rank))):
+            if (tensor := halves.get(f"{module}.{half}.weight")) is None:
+                raise InvalidCheckpoint(f"{source}: missing tensor {module}.{half}.weight")
+            try:
+                check_form(source, tensor, shape)
+            except InvalidCheckpoint as error:
+                raise InvalidCheckpoint(f"{error}; its config gives it rank {layer.rank}") from None
+    scales = {module: layer.scale for module, layer in layers.items()}
+    return PeftAdapter(halves, scales, max(layer.rank for layer in layers.values()), base_copies)
+
+
+def linear_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
+    """Return (outputs, inputs) for each module that an adapter may change. A tied output head is one of them."""
+    shapes = _base_shapes(architecture)
+    return {name.removesuffix(".weight"): shape for name, shape in shapes.items() if name != EMBEDDING and shape[1:]}
+
+
+def _base_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
+    return architecture.tensor_shapes() | {OUTPUT_HEAD: (architecture.vocab_size, architecture.hidden_size)}
+
+
+def _sorted_out(
+    source: Path | str, given: Iterable[Tensor], architecture: Architecture
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Return the adapter's halves and the copies of the base's tensors, each by its canonical name."""
+    shapes, linears = _base_shapes(architecture), linear_shapes(architecture)
+    halves: dict[str, Tensor] = {}
+    copies: dict[str, Tensor] = {}
+    adapters = set()
+    for tensor in given:
+        name = _PEFT_LEVELS.sub("", ".".join(unwrapped(tensor.name)))
+        if (match := _HALF.fullmatch(name)) and match["module"] in linears:
+            name, found = f"{match['module']}.{match['half']}.weight", halves
+            adapters.add(match["adapter"] or "default")
+        elif name in shapes:
+            check_form(source, tensor, shapes[name])
+            found = copies
+        elif is_derived(name):
+            continue
+        else:
+            raise InvalidCheckpoint(f"{source}: tensor {tensor.name} {_why_unexpected(name)}")
+        if len(adapters) > 1:
+            raise InvalidCheckpoint(
+                f"{source} holds the adapters {' and '.join(sorted(adapters))}; "
+                "choose one with get_peft_model_state_dict(model, adapter_name=...)"
+            )
+        if (twin := found.setdefault(name, tensor)) is not tensor:
+            raise InvalidCheckpoint(f"{source} has tensor {name} twice: as {twin.name} and as {tensor.name}")
+    return halves, copies
+
+
+def _why_unexpected(name: str) -> str:
+    if name.startswith(f"{_EMBEDDING_MODULE}.lora_"):
+        return f"adapts the embeddings, which is not supported; leave embed_tokens out, or {MERGE_INSTEAD}"
+    if "lora_magnitude_vector" in name:
+        return f"is DoRA's, which is not supported; {MERGE_INSTEAD}"
+    return "is not the lora_A or lora_B weight of one of this model's linear layers"
+
+
+def _check_targets(source: Path | str, modules: list[str], targets: set[str]) -> None:
+    if _EMBEDDING_MODULE in targets:
+        raise InvalidCheckpoint(f"{source}: its config {_why_unexpected(f'{_EMBEDDING_MODULE}.lora_')}")
+    for problem, names in (
+        ("has no tensors for {}, which its config targets", sorted(targets.difference(modules))),
+        ("has tensors for {}, which its config does not target", [name for name in modules if name not in targets]),
+    ):
+        if names:
+            which = names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+            raise InvalidCheckpoint(f"{source} {problem.format(which)}")
+
+
+def _rounds_to(values: np.ndarray, rounded: np.ndarray) -> bool:
+    with np.errstate(over="ignore"):
+        return np.array_equal(values.astype(np.float32).astype(rounded.dtype), rounded)
+
+
+@dataclass(frozen=True)
+class _Widened:
+    name: str
+    shape: tuple[int, ...]
+    original: Tensor
+    dtype: str = "F32"
+
+    def pieces(self, into: np.ndarray | None = None) -> Iterator[np.ndarray]:
+        done = 0
+        for piece in self.original.pieces():
+            wide = np.empty(len(piece), DTYPES[self.dtype]) if into is None else into[done : done + len(piece)]
+            wide[:] = piece
+            done += len(piece)
+            yield wide
+
+
+@dataclass(frozen=True)
+class _Scale:
+    name: str
+    value: float
+    shape: tuple[int, ...] = (1,)
+    dtype: str = "F32"
+
+    def pieces(self, into: np.ndarray | None = None) -> Iterator[np.ndarray]:
+        piece = np.empty(1, DTYPES[self.dtype]) if into is None else into
+        with np.errstate(over="ignore"):  # Whoever reads the tensor refuses an infinity by name.
+            piece[:] = self.value
+        yield piece

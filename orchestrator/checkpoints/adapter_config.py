@@ -1,0 +1,150 @@
+"""Reads PEFT's `adapter_config.json`: which modules an adapter changes, and the rank and scale of each."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, NamedTuple, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from orchestrator.checkpoints.patterns import matching_names
+from orchestrator.errors import InvalidCheckpoint, InvalidRequest
+
+MAX_RANK = 128
+MERGE_INSTEAD = "merge the adapter into the model and publish the whole weights"
+
+_NO_EFFECT = {
+    # These describe the adapter.
+    *("auto_mapping", "base_model_name_or_path", "peft_version", "revision", "inference_mode", "runtime_config"),
+    # These matter only in training, or only beside an option that is refused.
+    *("lora_dropout", "megatron_config", "megatron_core", "qalora_group_size", "ensure_weight_tying"),
+    *("eva_config", "corda_config", "astra_config", "lora_ga_config", "loftq_config"),
+    # PEFT itself ignores this for a linear layer.
+    "fan_in_fan_out",
+}
+_FEATURES = {
+    "use_dora": "DoRA",
+    "use_qalora": "QA-LoRA",
+    "use_bdlora": "BD-LoRA",
+    "alora_invocation_tokens": "activated LoRA (aLoRA)",
+    "modules_to_save": "training whole modules",
+    "trainable_token_indices": "training embeddings",
+    "lora_bias": "a bias in the adapter",
+    "layer_replication": "repeating layers",
+    "target_parameters": "adapting parameters rather than modules",
+}
+_INITIALISATIONS_THAT_KEEP_THE_BASE = {"gaussian", "eva", "orthogonal", "mica", "nora"}
+
+_Rank = Annotated[int, Field(ge=1)]
+_Alpha = Annotated[float, Field(allow_inf_nan=False)]
+
+
+class LoraLayer(NamedTuple):
+    rank: int
+    scale: float
+
+
+class AdapterConfig(BaseModel):
+    """The fields of PEFT's `LoraConfig` that decide what the adapter computes."""
+
+    model_config = ConfigDict(extra="allow", frozen=True)
+
+    peft_type: str = "LORA"
+    task_type: str | None = None
+    # PEFT has defaults for these two, but always saves them. A guess would scale the adapter wrongly in silence.
+    r: _Rank
+    lora_alpha: _Alpha
+    use_rslora: bool | None = Field(default=None, strict=True)
+    rank_pattern: dict[str, _Rank] | None = None
+    alpha_pattern: dict[str, _Alpha] | None = None
+    target_modules: list[str] | str | None = None
+    exclude_modules: list[str] | str | None = None
+    layers_to_transform: list[int] | int | None = None
+    layers_pattern: list[str] | str | None = None
+    bias: str | None = None
+    init_lora_weights: bool | str | None = None
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any]) -> Self:
+        """Refuse, by name, whatever would make PEFT compute something other than plain LoRA."""
+        if str(kind := given.get("peft_type", "LORA")).upper() != "LORA":
+            raise _refuse("peft_type", f"{kind!r} is not supported (only LORA)")
+        try:
+            config = cls.model_validate(given)
+        except ValidationError as error:
+            raise InvalidCheckpoint(f"adapter_config.json: {InvalidRequest.from_validation(error)}") from None
+        if config.task_type not in (None, "CAUSAL_LM"):
+            raise _refuse("task_type", f"{config.task_type!r} is not supported (only CAUSAL_LM)")
+        if config.bias not in (None, "none"):
+            raise _refuse("bias", f"{config.bias!r} is not supported (only 'none'); {MERGE_INSTEAD}")
+        start = config.init_lora_weights
+        if isinstance(start, str) and start.lower() not in _INITIALISATIONS_THAT_KEEP_THE_BASE:
+            raise _refuse(
+                "init_lora_weights",
+                f"{start!r} is not supported, because it changes the base model; convert the adapter to plain LoRA "
+                f"with save_pretrained(path_initial_model_for_weight_conversion=...), or {MERGE_INSTEAD}",
+            )
+        for key, value in (config.model_extra or {}).items():
+            # An empty config switches a variant on with its defaults.
+            if key not in _NO_EFFECT and (value or (value == {} and key.endswith("_config"))):
+                feature = _FEATURES.get(key, "that option")
+                raise _refuse(key, f"is set, and {feature} is not supported; {MERGE_INSTEAD}")
+        return config
+
+    def targets(self, modules: Sequence[str]) -> set[str] | None:
+        """Return the modules that PEFT would adapt, or `None` if the config leaves that to the adapter's file."""
+        names, wanted = tuple(modules), self.target_modules
+        if wanted is None:
+            return None
+        if isinstance(wanted, str) and wanted.lower() == "all-linear":
+            found = {name for name in names if name.endswith("_proj")}
+        else:
+            found = _selected("target_modules", wanted, names)
+        if isinstance(wanted, list) and self.layers_to_transform not in (None, []):
+            found &= {*wanted, *self._in_chosen_layers(names)}  # A module's full name overrides the choice of layers.
+        return found - _selected("exclude_modules", self.exclude_modules or [], names)
+
+    def layers(self, modules: Sequence[str]) -> dict[str, LoraLayer]:
+        ranks = _by_pattern("rank_pattern", self.rank_pattern or {}, tuple(modules))
+        alphas = _by_pattern("alpha_pattern", self.alpha_pattern or {}, tuple(modules))
+        layers = {}
+        for module in modules:
+            if (rank := ranks.get(module, self.r)) > MAX_RANK:
+                key = "rank_pattern" if module in ranks else "r"
+                raise _refuse(key, f"gives {module} rank {rank}, and the most that is supported is {MAX_RANK}")
+            scale = alphas.get(module, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
+            layers[module] = LoraLayer(rank, scale)
+        return layers
+
+    def _in_chosen_layers(self, names: tuple[str, ...]) -> set[str]:
+        chosen, lists = self.layers_to_transform, self.layers_pattern or "layers"
+        numbers = {str(number) for number in (chosen if isinstance(chosen, list) else [chosen])}
+        patterns = (lists,) if isinstance(lists, str) else tuple(lists)
+        in_a_layer = set[str]().union(*_matching("layers_pattern", patterns, names, r"(?:^|.*?\.)%s\.\d+\."))
+        return {name for name in in_a_layer if numbers.intersection(name.split("."))}
+
+
+def _selected(key: str, wanted: list[str] | str, names: tuple[str, ...]) -> set[str]:
+    """A string is a regular expression for the whole name, and a list holds the ends of names."""
+    if isinstance(wanted, str):
+        return set(_matching(key, (wanted,), names, whole=True)[0])
+    ends = set(wanted)
+    return {name for name in names if any(name.split(".", cut)[-1] in ends for cut in range(name.count(".") + 1))}
+
+
+def _by_pattern(key: str, values: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    """Give each module the value of the first pattern that matches the end of its name."""
+    matches = zip(_matching(key, tuple(values), names, r"(.*\.)?(%s)$"), values.values(), strict=True)
+    return {name: value for matched, value in reversed(list(matches)) for name in matched}
+
+
+def _matching(
+    key: str, patterns: tuple[str, ...], names: tuple[str, ...], around: str = "%s", *, whole: bool = False
+) -> tuple[frozenset[str], ...]:
+    try:
+        return matching_names(patterns, names, around, whole=whole)
+    except ValueError as error:
+        raise _refuse(key, str(error)) from None
+
+
+def _refuse(key: str, reason: str) -> InvalidCheckpoint:
+    return InvalidCheckpoint(f"adapter_config.json: {key} {reason}")
