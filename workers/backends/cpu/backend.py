@@ -63,11 +63,11 @@ class CpuBackend:
         self.epsilon = np.array([self.architecture.rms_norm_eps], np.float64)
         self.rotary = Rotary(self.architecture)
         self.pool: Pool | None = None
-        self.recording: _Recording | None = None
+        self.recordings: dict[int, _Recording] = {}
+        """The last pass over each base, by the `id` of its weights."""
         self._drawn: np.ndarray | None = None
         """Where the last step puts the tokens of its plan."""
         self._setup = setup
-        self._weights: Weights | None = None
         self._staged: weakref.ref[CpuStaging] | None = None
         self._working: dict[str, Tensor] = {}
 
@@ -87,8 +87,14 @@ class CpuBackend:
         self._staged = weakref.ref(staging)
         return staging
 
-    def serve(self, weights: Weights | None) -> None:
-        self._weights, self.recording, self._staged = weights, None, None
+    def bytes_for_weights(self, stored_size: int) -> int:
+        return self._setup.weight_bytes(self.precision.matrices) if self.precision.matrices else stored_size
+
+    def bytes_for_adapter(self, stored_size: int) -> int:
+        return stored_size // self.per_word
+
+    def serve(self, *bases: Weights) -> None:
+        self.recordings, self._staged = {}, None
 
     def allocate_kv(self, num_blocks: int) -> None:
         words = self.block_size * self.architecture.head_dim // self.per_word
@@ -97,17 +103,17 @@ class CpuBackend:
     def release_kv(self) -> None:
         if self.pool:
             self.pool.close()
-        self.pool, self.recording, self._working = None, None, {}
+        self.pool, self.recordings, self._working = None, {}, {}
 
     def trim(self) -> None:
         host.trim_heap()
 
     def run(self, batch: Batch) -> Pending:
-        assert self._weights is not None and self.pool is not None
+        assert self.pool is not None
         step = CpuStep(self, batch, self.pool, self._drawn)
-        decoder.run_head(step, self._weights, step.layers(self._weights), batch.draws)
+        decoder.run_head(step, batch.weights, step.layers(batch.weights), batch.draws)
         self._drawn = step.results[0] if step.results else None
-        return step.start(self._weights)
+        return step.start()
 
     def working(self, role: str, size: int) -> Tensor:
         """At least `size` floats, kept from step to step so that their pages and cache lines are warm."""
@@ -156,14 +162,17 @@ class CpuStep:
         self._span = attention.rows_per_task(height, architecture.num_kv_heads, group, backend.team.size)
 
     def layers(self, weights: Weights) -> Rows:
-        """Queue the decoder's layers. If the step before had as many rows, its jobs are used again."""
+        """Queue the decoder's layers. If this base's last pass had as many rows, its jobs are used again."""
         backend, addresses = self._backend, (*self._arrays, self._pool.addresses[0])
         opening, self._program = self._program.jobs(), program.Program()
-        if backend.recording is None or backend.recording.addresses != addresses:
+        recording = backend.recordings.get(id(weights))
+        if recording is None or recording.addresses != addresses:
             hidden = decoder.run_layers(self, weights)
-            backend.recording = _Recording(addresses, self._program.jobs(), hidden, list(self._in_use))
-        self._program = program.Program(opening, backend.recording.jobs)
-        return backend.recording.hidden
+            recording = _Recording(addresses, self._program.jobs(), hidden, list(self._in_use))
+            backend.recordings[id(weights)] = recording
+        self._in_use.append(recording)
+        self._program = program.Program(opening, recording.jobs)
+        return recording.hidden
 
     def embed(self, table: Packed) -> Rows:
         out = self._output("hidden", len(self._batch.token_ids), table.inputs)
@@ -207,7 +216,7 @@ class CpuStep:
         logits = self.linear(rows, head)
         self.results.append(add_draws(self._program, draws, logits.address, logits.stride, logits.width))
 
-    def start(self, weights: Weights) -> Pending:
+    def start(self) -> Pending:
         """Queue the copies of blocks, and start the program."""
         backend, pool, copies = self._backend, self._pool, self._batch.copies
         layers, blocks, words = pool.blocks.shape
@@ -220,7 +229,7 @@ class CpuStep:
         needed += -needed % LINE
         scratch = backend.working("scratch", backend.team.size * needed)
         pool.use(max([int(self._batch.block_tables.max()), *(target for _, target in copies)]))
-        memory = (self, backend.recording, weights, scratch)
+        memory = (self, scratch)
         finish, results = backend.team.start(self._program, scratch.data_ptr(), 4 * needed, memory), self.results
 
         def wait() -> list[Drawn]:
