@@ -9,7 +9,8 @@ import numpy as np
 
 from orchestrator.errors import StartupError
 from workers.backends import host
-from workers.backends.cpu import attention, dense, program, sampler
+from workers.backends.cpu import attention, dense, lora, program, sampler
+from workers.backends.cpu.lora_packing import PackedAdapter, pack_adapter
 from workers.backends.cpu.packing import CpuStaging, Packed
 from workers.backends.cpu.pool import Pool
 from workers.backends.cpu.target import LINE, MULTIPLIES_PAIRS, PANEL
@@ -17,8 +18,9 @@ from workers.backends.memory import reserve
 from workers.backends.paddle_tensors import Tensor, as_tensor
 from workers.backends.setup import ITEM_BYTES, Setup
 from workers.model import decoder
-from workers.model.batch import Batch
-from workers.model.draws import Drawn, Draws
+from workers.model.adapters import Updates, head_site
+from workers.model.batch import AdaptedRows, Batch
+from workers.model.draws import Drawn, Draws, mask_words
 from workers.model.interface import Memory, Pending, Precision
 from workers.model.rotary import Rotary
 from workers.model.weights import Weights
@@ -41,10 +43,23 @@ class Rows(NamedTuple):
     width: int
 
 
-class _Recording(NamedTuple):
-    """The jobs of the layers. They serve any batch that has as many rows and lies at the same addresses."""
+class _Adapted(NamedTuple):
+    """A matrix at a site that some row's adapter changes."""
 
-    addresses: tuple[int, ...]
+    matrix: Packed
+    site: int
+    adapters: int
+    """The address of each row's adapter, as lora.py takes them."""
+
+    @property
+    def outputs(self) -> int:
+        return self.matrix.outputs
+
+
+class _Recording(NamedTuple):
+    """The jobs of the layers. They serve any batch with as many rows, at the same addresses, and of the same ranks."""
+
+    key: tuple[int, ...]
     jobs: np.ndarray
     hidden: Rows
     in_use: list[object]
@@ -87,6 +102,9 @@ class CpuBackend:
         self._staged = weakref.ref(staging)
         return staging
 
+    def stage_adapter(self, updates: Updates) -> PackedAdapter:
+        return pack_adapter(updates, head_site(self.architecture.num_layers) + 1, self.per_word)
+
     def bytes_for_weights(self, stored_size: int) -> int:
         return self._setup.weight_bytes(self.precision.matrices) if self.precision.matrices else stored_size
 
@@ -111,8 +129,8 @@ class CpuBackend:
     def run(self, batch: Batch) -> Pending:
         assert self.pool is not None
         step = CpuStep(self, batch, self.pool, self._drawn)
-        decoder.run_head(step, batch.weights, step.layers(batch.weights), batch.draws)
-        self._drawn = step.results[0] if step.results else None
+        decoder.run_head(step, batch.weights, step.layers(batch.weights), batch.draws, batch.sites)
+        self._drawn = step.results[0][0] if step.results else None
         return step.start()
 
     def working(self, role: str, size: int) -> Tensor:
@@ -145,13 +163,17 @@ class CpuStep:
         self._rows: dict[tuple[str, int, int], Rows] = {}
         self._in_use: list[object] = [drawn_before]
         """The program holds only addresses, so these must be kept alive until it has run."""
-        self.results: list[np.ndarray] = []
+        self.results: list[tuple[np.ndarray, np.ndarray | None]] = []
         architecture, height = backend.architecture, len(batch.positions)
         self._epsilon = backend.epsilon.ctypes.data
         rotations = backend.rotary.rotations(batch.positions)
+        ranks = [rows.adapter.staged.records[:, lora.RANKS] for rows in batch.adapters]
+        self._ranks: list[int] = np.max(ranks, axis=0).tolist() if ranks else []
+        """For each site, the longest `A @ x` that any row has there."""
+        adapters, tables = _row_adapters(batch.adapters, height), batch.block_tables.astype(np.int64)
         # The block tables come last, since only their size can change while the number of rows stays.
-        self._token_ids, self._rotations, *arrays = self._copy_in(
-            batch.token_ids, rotations, batch.positions, batch.table_starts, batch.block_tables.astype(np.int64)
+        self._token_ids, self._rotations, self._adapters, *arrays = self._copy_in(
+            batch.token_ids, rotations, adapters, batch.positions, batch.table_starts, tables
         )
         if drawn_before is not None:
             drawn = (drawn_before.ctypes.data, drawn_before.strides[0])
@@ -163,12 +185,12 @@ class CpuStep:
 
     def layers(self, weights: Weights) -> Rows:
         """Queue the decoder's layers. If this base's last pass had as many rows, its jobs are used again."""
-        backend, addresses = self._backend, (*self._arrays, self._pool.addresses[0])
+        backend, key = self._backend, (*self._arrays, self._pool.addresses[0], *self._ranks)
         opening, self._program = self._program.jobs(), program.Program()
         recording = backend.recordings.get(id(weights))
-        if recording is None or recording.addresses != addresses:
-            hidden = decoder.run_layers(self, weights)
-            recording = _Recording(addresses, self._program.jobs(), hidden, list(self._in_use))
+        if recording is None or recording.key != key:
+            hidden = decoder.run_layers(self, weights, self._batch.sites)
+            recording = _Recording(key, self._program.jobs(), hidden, list(self._in_use))
             backend.recordings[id(weights)] = recording
         self._in_use.append(recording)
         self._program = program.Program(opening, recording.jobs)
@@ -186,13 +208,16 @@ class CpuStep:
         self._program.add(program.NORM, height, *arrays, width, self._epsilon, self._backend.per_word)
         return out
 
-    def linear(self, rows: Rows, matrix: Packed) -> Rows:
+    def adapted(self, matrix: Packed, site: int) -> _Adapted:
+        return _Adapted(matrix, site, self._adapters)
+
+    def linear(self, rows: Rows, matrix: Packed | _Adapted) -> Rows:
         return self._project(self._output("linear", rows.height, matrix.outputs), rows, matrix, dense.REPLACE)
 
-    def add_linear(self, residual: Rows, rows: Rows, matrix: Packed) -> Rows:
+    def add_linear(self, residual: Rows, rows: Rows, matrix: Packed | _Adapted) -> Rows:
         return self._project(residual, rows, matrix, dense.ADD)
 
-    def gated_linear(self, rows: Rows, matrix: Packed) -> Rows:
+    def gated_linear(self, rows: Rows, matrix: Packed | _Adapted) -> Rows:
         return self._project(self._operand("gated", rows.height, matrix.outputs), rows, matrix, dense.GATE)
 
     def attend(self, qkv: Rows, layer: int, query_norm: Tensor | None, key_norm: Tensor | None) -> Rows:
@@ -212,7 +237,11 @@ class CpuStep:
         self._program.add(program.PICK, out.height, out.address, rows.address, rows.stride, wanted.ctypes.data)
         return out
 
-    def draw(self, rows: Rows, head: Packed, draws: Draws) -> None:
+    def draw(self, rows: Rows, head: Packed | _Adapted, draws: Draws) -> None:
+        if isinstance(head, _Adapted):
+            adapters = _row_adapters(self._batch.picked_adapters(draws), rows.height)
+            self._in_use.append(adapters)
+            head = head._replace(adapters=adapters.ctypes.data)
         logits = self.linear(rows, head)
         self.results.append(add_draws(self._program, draws, logits.address, logits.stride, logits.width))
 
@@ -235,7 +264,7 @@ class CpuStep:
         def wait() -> list[Drawn]:
             finish()
             pool.rest()
-            return [Drawn.from_pairs(pairs) for pairs in results]
+            return [Drawn.from_pairs(*result) for result in results]
 
         return wait
 
@@ -251,17 +280,30 @@ class CpuStep:
         self._program.add(program.COPY, 1, tensor.data_ptr(), joined.ctypes.data, 0, size // 4)
         return [tensor.data_ptr() + offset for offset in offsets]
 
-    def _project(self, out: Rows, rows: Rows, matrix: Packed, action: int) -> Rows:
+    def _project(self, out: Rows, rows: Rows, matrix: Packed | _Adapted, action: int) -> Rows:
+        update: tuple[int, ...] = ()
+        if isinstance(matrix, _Adapted):
+            matrix, update = matrix.matrix, self._shrink(rows, matrix)
         tasks, *division = dense.plan_tasks(rows.height, matrix.turns, matrix.num_panels, self._backend.team.size)
         arrays = (out.address, out.stride, rows.address, rows.stride, rows.height)
         weights = (*matrix.layout, matrix.num_panels, _address(matrix.bias))
-        self._program.add(program.PROJECT, tasks, *arrays, *division, *weights, action)
+        self._program.add(program.PROJECT, tasks, *arrays, *division, *weights, action, *update)
         return out
+
+    def _shrink(self, rows: Rows, adapted: _Adapted) -> tuple[int, ...]:
+        """Queue each row's `A @ x`. Returns what `project` needs in order to add the rest of the update."""
+        ranks, records = self._ranks[adapted.site], (adapted.adapters, adapted.site)
+        out = self._operand("shrunk", rows.height, ranks)
+        tasks, vectors = lora.shrink_tasks(rows.height, ranks)
+        arrays = (out.address, out.stride, rows.address, rows.stride, rows.height)
+        self._program.add(program.SHRINK, tasks, *arrays, vectors, *records, self._backend.per_word)
+        return out.address, out.stride, *records
 
     def _operand(self, role: str, height: int, width: int) -> Rows:
         """Rows that only products read. They have the type of the arithmetic, and their width counts words.
 
-        A product also reads the padding after each row. That stays zero, because such a role always has the same width.
+        A product with a base's matrix also reads the padding after each row. That stays zero, because its inputs' role
+        always has the same width.
         """
         return self._output(role, height, -(-width // self._backend.per_word))
 
@@ -283,9 +325,21 @@ def _address(vector: Tensor | None) -> int:
     return 0 if vector is None else int(vector.data_ptr())
 
 
-def add_draws(jobs: program.Program, draws: Draws, logits: int, stride: int, vocab_size: int) -> np.ndarray:
-    """Queue the draws. Once the program has run, the returned array is what `Drawn.from_pairs` takes."""
+def _row_adapters(adapters: tuple[AdaptedRows, ...], height: int) -> np.ndarray:
+    """For each row, the address of its adapter's records, or 0."""
+    addresses = np.zeros(height, np.int64)
+    for adapter, start, end in adapters:
+        addresses[start:end] = adapter.staged.records.ctypes.data
+    return addresses
+
+
+def add_draws(
+    jobs: program.Program, draws: Draws, logits: int, stride: int, vocab_size: int
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Queue the draws. Once the program has run, the returned arrays are what `Drawn.from_pairs` takes."""
     pairs = Drawn.blank_pairs(len(draws.table), draws.num_top_logprobs)
     addresses = (array.ctypes.data for array in (draws.table, draws.penalised_ids, draws.penalty_amounts, pairs))
-    jobs.add(program.SAMPLE, len(pairs), *addresses, pairs.strides[0], logits, stride, vocab_size)
-    return pairs
+    bits = np.zeros((draws.num_masks, mask_words(vocab_size)), np.uint32) if draws.num_masks else None
+    masks = 0 if bits is None else bits.ctypes.data
+    jobs.add(program.SAMPLE, len(pairs), *addresses, pairs.strides[0], logits, stride, vocab_size, masks)
+    return pairs, bits

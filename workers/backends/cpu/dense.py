@@ -1,5 +1,6 @@
 """Kernels that read a packed matrix: the embedding and the products."""
 
+from workers.backends.cpu.lora import expand
 from workers.backends.cpu.pairs import half_of, put
 from workers.backends.cpu.simd import Floats, exp, floats, ints, kernel, load, prefetch, skip, splat, store
 from workers.backends.cpu.target import BUNDLE, LANES, LINE, PANEL, PANEL_ROWS, PREFETCH_STEP, STREAMS
@@ -84,8 +85,12 @@ def project(
     num_panels: int,
     bias: int,
     action: int,
+    shrunk: int,
+    shrunk_stride: int,
+    adapters: int,
+    site: int,
 ) -> None:
-    """Multiply one band of rows by one part of the matrix's panels."""
+    """Multiply one band of rows by one part of the matrix's panels. `shrunk` is what `lora.shrink` made, or 0."""
     top, part = task // parts * band, task % parts
     first, end, height = part * num_panels // parts, (part + 1) * num_panels // parts, min(band, rows - top)
     matrix, apart = (panels, all_turns, form), BUNDLE * all_turns * _words_per_turn(form)
@@ -112,6 +117,9 @@ def project(
                     for k in range(panel * width, (panel + 1) * width, LINE):
                         prefetch(skip(outputs, offset * target_stride + k))
                 multiply_panel(tile, start, count, inputs, stride, turns, weights, apart, form, ahead, pace)
+                if is_last and shrunk:
+                    low, high = (panel, num_panels + panel) if action == GATE else (2 * panel, 2 * panel + 1)
+                    expand(tile, top + row, count, low, high, per_word, (shrunk, shrunk_stride, adapters, site))
                 if is_last:
                     _finish(outputs, target_stride, tile, count, panel, bias, action, per_word)
                 row += count

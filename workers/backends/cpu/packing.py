@@ -61,7 +61,7 @@ def pack(arena: Arena, weight: np.ndarray, bias: np.ndarray | None, *, gated: bo
     sources = np.stack(halves, axis=2 if weight.dtype == memory.BFLOAT16 else 1).reshape(count, 2 * LANES)
     panels = arena.take((-(-count // BUNDLE), STREAMS, BUNDLE, turns, 2 * LANES), weight.dtype)
     rows = _padded_rows(weight.view(bits), STREAMS)
-    _deal(panels.view(bits).reshape(-1), rows.reshape(-1).view(np.uint64), _padded(sources, BUNDLE), turns)
+    _deal(panels.view(bits).reshape(-1), rows.reshape(-1).view(np.uint64), padded(sources, BUNDLE), turns)
 
     bias_tensor = None if bias is None else pack_vector(arena, np.stack(_halves(bias, gated), axis=1))
     outputs = len(weight) // 2 if gated else len(weight)
@@ -115,14 +115,15 @@ def _halves(array: np.ndarray, gated: bool) -> list[np.ndarray]:
 
 
 def _in_groups(array: np.ndarray, size: int) -> np.ndarray:
-    return _padded(array, size).reshape(-1, size, *array.shape[1:])
+    return padded(array, size).reshape(-1, size, *array.shape[1:])
 
 
 def _padded_rows(matrix: np.ndarray, multiple: int) -> np.ndarray:
-    return np.ascontiguousarray(_padded(matrix.T, multiple).T)
+    return np.ascontiguousarray(padded(matrix.T, multiple).T)
 
 
-def _padded(array: np.ndarray, multiple: int) -> np.ndarray:
+def padded(array: np.ndarray, multiple: int) -> np.ndarray:
+    """The array, followed by as many zeros as make its length a multiple."""
     if missing := -len(array) % multiple:
         return np.concatenate([array, np.zeros((missing, *array.shape[1:]), array.dtype)])
     return array

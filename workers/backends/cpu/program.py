@@ -19,6 +19,7 @@ from numba import njit, types
 from workers.backends.cpu.attention import attend
 from workers.backends.cpu.dense import embed, project
 from workers.backends.cpu.kv import rotate_and_store
+from workers.backends.cpu.lora import shrink
 from workers.backends.cpu.pairs import flush_subnormals, restore_mode
 from workers.backends.cpu.rows import carry, copy, norm, pick
 from workers.backends.cpu.sampler import sample
@@ -26,9 +27,9 @@ from workers.backends.cpu.simd import Floats, fetch_add, floats, ints, kernel, l
 from workers.backends.cpu.target import X86
 from workers.model.draws import FIELD, PROCESSED, RAW
 
-EMBED, PICK, NORM, PROJECT, ROTATE_AND_STORE, ATTEND, SAMPLE, COPY, CARRY = range(9)
+EMBED, PICK, NORM, PROJECT, ROTATE_AND_STORE, ATTEND, SAMPLE, COPY, CARRY, SHRINK = range(10)
 
-_ARGUMENTS = 17
+_ARGUMENTS = 18
 _JOB_SIZE = 2 + _ARGUMENTS
 _PADDING = (0,) * _ARGUMENTS
 _LINE = 8
@@ -84,13 +85,15 @@ class ThreadTeam:
 def _perform(address: int, task: int, scratch: Floats) -> None:
     kind, w = ints(address)[0], ints(address + 16)
     first = (w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8])
-    arguments = (*first, w[9], w[10], w[11], w[12], w[13], w[14], w[15], w[16])
+    arguments = (*first, w[9], w[10], w[11], w[12], w[13], w[14], w[15], w[16], w[17])
     if kind == PROJECT:
-        project(task, scratch, *arguments[:14])
+        project(task, scratch, *arguments)
+    elif kind == SHRINK:
+        shrink(task, scratch, *arguments[:9])
     elif kind == ATTEND:
         attend(task, scratch, *arguments[:15])
     elif kind == ROTATE_AND_STORE:
-        rotate_and_store(task, *arguments)
+        rotate_and_store(task, *arguments[:17])
     elif kind == NORM:
         norm(task, *arguments[:8])
     elif kind == EMBED:
@@ -98,7 +101,7 @@ def _perform(address: int, task: int, scratch: Floats) -> None:
     elif kind == PICK:
         pick(task, *arguments[:4])
     elif kind == SAMPLE:
-        sample(task, scratch, *arguments[:8])
+        sample(task, scratch, *arguments[:9])
     elif kind == COPY:
         copy(task, *arguments[:4])
     elif kind == CARRY:

@@ -9,6 +9,7 @@ import numpy as np
 
 from workers.backends.cpu.simd import (
     Floats,
+    bit_words,
     doubles,
     exp,
     floats,
@@ -18,6 +19,7 @@ from workers.backends.cpu.simd import (
     lane_max,
     lane_min,
     lane_sum,
+    lanes_at_least,
     larger,
     load,
     skip,
@@ -33,6 +35,7 @@ UNIFORM, INVERSE_TEMPERATURE, SOURCE = FIELD["uniform"], FIELD["inverse_temperat
 TOP_K, TOP_P, MIN_P = FIELD["top_k"], FIELD["top_p"], FIELD["min_p"]
 REPORTED, NUM_TOP, FORCED = FIELD["reported"], FIELD["num_top_logprobs"], FIELD["forced_token"]
 PENALTY_START, PENALTY_END, REPETITION = FIELD["penalty_start"], FIELD["penalty_end"], FIELD["repetition_penalty"]
+MASK_ROW = FIELD["mask_row"]
 
 _RUN = 32 * LANES
 """Sums are float32 within a run and float64 across runs, so that a large term does not swallow the small ones."""
@@ -155,6 +158,16 @@ def _rank(result: int, scores: Floats, size: int, count: int) -> None:
 
 
 @kernel
+def _mark(mask: int, scores: Floats, words: int, floor: float) -> None:
+    """Set the bit of each token whose score reaches the floor. Forbidden tokens and the padding never do."""
+    for word in range(words):
+        bits = 0
+        for lane in range(0, 32, LANES):
+            bits |= lanes_at_least(load(scores, 32 * word + lane), splat(floor)) << lane
+        bit_words(mask)[word] = bits
+
+
+@kernel
 def sample(
     task: int,
     scratch: Floats,
@@ -166,8 +179,12 @@ def sample(
     all_logits: int,
     stride: int,
     vocab: int,
+    masks: int,
 ) -> None:
-    """Make one draw. Its result is pairs of id and log-probability: the drawn token, then the most likely ones."""
+    """Make one draw. Its result is pairs of id and log-probability: the drawn token, then the most likely ones.
+
+    `masks` is the address of `Drawn.mask_bits`, which begin as zeros.
+    """
     draw, result_address = doubles(table + 8 * DRAW_SIZE * task), results + result_stride * task
     result, logits = doubles(result_address), skip(floats(all_logits), int(draw[SOURCE]) * stride)
     size = (vocab + _RUN - 1) // _RUN * _RUN
@@ -199,6 +216,13 @@ def sample(
     else:
         _rank(result_address, scores, size, 1)
         token_id = int(result[0])
+    if draw[MASK_ROW] >= 0:
+        words = (vocab + 31) // 32
+        mask = masks + 4 * words * int(draw[MASK_ROW])
+        if scale:
+            _mark(mask, scores, words, floor)
+        else:
+            bit_words(mask)[token_id // 32] = 1 << token_id % 32
     if draw[FORCED] >= 0:
         token_id = int(draw[FORCED])
 

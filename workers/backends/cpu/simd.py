@@ -94,6 +94,11 @@ def doubles(builder: Builder, address: Value) -> Value:
     return builder.inttoptr(address, ir.DoubleType().as_pointer())
 
 
+@primitive(types.CPointer(types.uint32), int_t)
+def bit_words(builder: Builder, address: Value) -> Value:
+    return builder.inttoptr(address, I32.as_pointer())
+
+
 @primitive(int_t, floats_t)
 def address_of(builder: Builder, pointer: Value) -> Value:
     return builder.ptrtoint(pointer, I64)
@@ -145,6 +150,12 @@ def multiply_add(builder: Builder, a: Value, b: Value, c: Value) -> Value:
 @primitive(vector_t, vector_t, vector_t, vector_t, vector_t)
 def if_less(builder: Builder, a: Value, b: Value, then: Value, otherwise: Value) -> Value:
     return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)
+
+
+@primitive(int_t, vector_t, vector_t)
+def lanes_at_least(builder: Builder, a: Value, b: Value) -> Value:
+    """An integer whose bit i says whether `a >= b` in lane i."""
+    return builder.zext(builder.bitcast(builder.fcmp_ordered(">=", a, b), ir.IntType(LANES)), I64)
 
 
 @primitive(vector_t, vector_t, vector_t)

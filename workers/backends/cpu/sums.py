@@ -68,12 +68,13 @@ class Sums:
         for cursor in self._cursors:
             cursor.advance(terms)
 
-    def load(self, tile: Value) -> None:
+    def load(self, tile: Value, gap: int = 0) -> None:
+        """`gap` words are passed over after each row of the tile, here and in `store`."""
         for index, total in enumerate(self._totals):
-            self._builder.store(simd.load(self._builder, tile, I64(index * LANES)), total)
+            self._builder.store(simd.load(self._builder, tile, I64(index * LANES + index // self._width * gap)), total)
 
-    def store(self, tile: Value) -> None:
-        self.scatter(tile, I64(self._width * LANES), [I64(column * LANES) for column in range(self._width)])
+    def store(self, tile: Value, gap: int = 0) -> None:
+        self.scatter(tile, I64(self._width * LANES + gap), [I64(column * LANES) for column in range(self._width)])
 
     def scatter(self, target: Value, stride: Value, offsets: list[Value]) -> None:
         """Store the rows `stride` apart, and each row's vectors at `offsets`, from the first to the last."""

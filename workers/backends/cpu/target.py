@@ -31,6 +31,8 @@ PREFETCH_STEP = 1 if MULTIPLIES_PAIRS else 2
 """A tile of rows prefetches one in this many streams. Taking them all was measured to pay on Zen 4."""
 PANEL_ROWS = 13 if _REGISTERS == 32 else 6
 """This many rows are multiplied by a panel at once. Each takes two registers, and the operands take the rest."""
+RANK_ROWS = 8
+"""This many rows are multiplied by one vector of an adapter's matrix at once. Each takes one register."""
 
 STRIPS = 4 if _REGISTERS == 32 else 2
 """Vectors of keys or values that attention reads at once."""
