@@ -94,7 +94,7 @@ def test_a_processor_with_the_instruction_gets_it_in_every_product():
     code = """
 from numba import int64
 from workers.backends.cpu import attention, dense, simd
-for kernel, integers in ((dense.project, 14), (attention.attend, 15)):
+for kernel, integers in ((dense.project, 18), (attention.attend, 15)):
     kernel.compile((int64, simd.floats_t, *[int64] * integers))
     print(*kernel.inspect_asm().values())
 """
@@ -102,8 +102,9 @@ for kernel, integers in ((dense.project, 14), (attention.attend, 15)):
     assembly = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, env=os.environ | zen4, text=True)
     loops = [block for block in re.split(r"\n\.LBB", assembly) if "vdpbf16ps" in block]
     # A matrix's tile has 1 to 13 rows of 2 vectors and takes 4 pairs a turn. Attention's has 1 to 6 rows of 4 vectors.
-    assert {loop.count("vdpbf16ps") for loop in loops} == {*range(8, 105, 8), *range(4, 25, 4)}
-    assert len(loops) >= 13 + 2 * 6
+    # An adapter's has 1 to 8 rows of one vector.
+    assert {loop.count("vdpbf16ps") for loop in loops} == {*range(8, 105, 8), *range(4, 25, 4), *range(1, 9)}
+    assert len(loops) >= 13 + 2 * 6 + 8
     for loop in loops:
         body = re.split(r"\n\tj", loop[loop.index("vdpbf16ps") :])[0]
         assert not re.search(r"vfmadd|vpslld|vpand|%zmm\d+, -?\d*\(", body), "it emulates, or spills a sum"

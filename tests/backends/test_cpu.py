@@ -68,9 +68,9 @@ def test_any_shape(
 def test_the_sampler(case):
     logits, draws = case
     scratch, jobs = np.zeros(sampler.scratch_floats(logits.shape[1]), np.float32), program.Program()
-    pairs = backend.add_draws(jobs, draws, logits.ctypes.data, 0, logits.shape[1])
+    results = backend.add_draws(jobs, draws, logits.ctypes.data, 0, logits.shape[1])
     program.ThreadTeam(1).start(jobs, scratch.ctypes.data, scratch.nbytes)()
-    assert_drawn_as_defined(Drawn.from_pairs(pairs), logits, draws)
+    assert_drawn_as_defined(Drawn.from_pairs(*results), logits, draws)
 
 
 NARROWER = [
@@ -86,7 +86,7 @@ def test_narrower_vectors(name, features):
     tests = [__file__, Path(__file__).with_name("test_cpu_products.py"), "-k", "any_shape or sampler or product"]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
     child = subprocess.run(command, env=os.environ | narrow, capture_output=True, text=True, check=False)
-    assert "6 passed" in child.stdout, child.stdout + child.stderr
+    assert "7 passed" in child.stdout, child.stdout + child.stderr
 
 
 def test_a_second_process_finds_the_compiled_kernels_and_keeps_its_logger_and_signals():

@@ -283,7 +283,8 @@ class CpuStep:
     def _project(self, out: Rows, rows: Rows, matrix: Packed | _Adapted, action: int) -> Rows:
         update: tuple[int, ...] = ()
         if isinstance(matrix, _Adapted):
-            matrix, update = matrix.matrix, self._shrink(rows, matrix)
+            update = self._shrink(rows, matrix)
+            matrix = matrix.matrix
         tasks, *division = dense.plan_tasks(rows.height, matrix.turns, matrix.num_panels, self._backend.team.size)
         arrays = (out.address, out.stride, rows.address, rows.stride, rows.height)
         weights = (*matrix.layout, matrix.num_panels, _address(matrix.bias))
