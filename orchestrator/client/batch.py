@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +30,10 @@ class Batch:
     """For each row, why its sample ended."""
     runs: NDArray[np.int32]
     """The run that made each token's version. A trainer that has taken over may use a label again in its own run."""
+    sampling_mask: NDArray[np.int32]
+    """The ids of all the sampling masks, end to end: token after token, and row after row."""
+    sampling_mask_counts: NDArray[np.int32]
+    """How many of those ids belong to each token. 0 outside the output, and in a sample without masks."""
 
 
 def pad(results: Iterable[RolloutResult], pad_token_id: int = 0) -> Batch:
@@ -39,6 +44,7 @@ def pad(results: Iterable[RolloutResult], pad_token_id: int = 0) -> Batch:
     ]
     shape = len(rows), max((len(prompt) + len(sample["token_ids"]) for _, prompt, sample in rows), default=0)
     longest_label = max((len(span["version"]) for *_, sample in rows for span in sample["weight_versions"]), default=1)
+    masks: list[list[list[int]]] = [sample.get("sampling_mask", []) for *_, sample in rows]
     batch = Batch(
         token_ids=np.full(shape, pad_token_id, np.int64),
         attention_mask=np.zeros(shape, np.bool_),
@@ -49,6 +55,8 @@ def pad(results: Iterable[RolloutResult], pad_token_id: int = 0) -> Batch:
         rollout=np.array([index for index, *_ in rows], np.int64),
         finish_reasons=np.array([sample["finish_reason"] for *_, sample in rows], np.str_),
         runs=np.zeros(shape, np.int32),
+        sampling_mask=np.fromiter(chain.from_iterable(chain.from_iterable(masks)), np.int32),
+        sampling_mask_counts=np.zeros(shape, np.int32),
     )
     for row, (_, prompt, sample) in enumerate(rows):
         start, end = len(prompt), len(prompt) + len(sample["token_ids"])
@@ -56,6 +64,7 @@ def pad(results: Iterable[RolloutResult], pad_token_id: int = 0) -> Batch:
         batch.attention_mask[row, :end] = True
         batch.loss_mask[row, start:end] = True
         batch.logprobs[row, start:end] = sample["logprobs"]
+        batch.sampling_mask_counts[row, start : start + len(masks[row])] = list(map(len, masks[row]))
         for span in sample["weight_versions"]:
             columns = slice(start + span["start"], start + span["end"])
             batch.versions[row, columns] = span["version"]

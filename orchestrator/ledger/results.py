@@ -1,8 +1,8 @@
 """A rollout's result: built from its log, stored in its record, and read back.
 
-A result of up to `PLAIN_LOGPROBS` log-probabilities is stored as plain JSON, which any Celery app reads. A larger one
-stays packed in the log, and its record only says so. All the work here is done in pieces, so that it delays neither
-Redis nor the other threads of its process.
+A result of up to `PLAIN_LOGPROBS` log-probabilities is stored as plain JSON, which any Celery app reads. An id in a
+sampling mask counts as one too. A larger result stays packed in the log, and its record only says so. All the work
+here is done in pieces, so that it delays neither Redis nor the other threads of its process.
 """
 
 import json
@@ -17,7 +17,6 @@ from orchestrator.ledger.connection import CALL_BYTES, Connection, run_script
 from orchestrator.ledger.envelope import STREAM, Envelope
 from orchestrator.ledger.tickets import BATCH, Claim, ClaimLost, Tickets, refusal_of
 from orchestrator.protocol import json_pieces
-from orchestrator.protocol.columns import Run
 from orchestrator.protocol.log_format import Header, block
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.operations import GENERATE
@@ -55,10 +54,30 @@ def is_packed(record: records.Record) -> bool:
     return isinstance(result, dict) and result.keys() == {"prompt_token_ids", "packed"}
 
 
-def _plain_parts(log: LogReader, n: int, scores_prompt: bool) -> dict[str, Any]:
-    runs = log.take()
-    parts: dict[str, Any] = {"samples": [runs.pop(index, Run()).to_json() for index in range(n)]}
-    return parts | {"prompt_logprobs": log.prompt and log.prompt.to_json()} if scores_prompt else parts
+def _has_aborted(log: LogReader) -> bool:
+    return any(finish_reason == "abort" for finish_reason, _ in log.endings.values())
+
+
+def _outline(task_id: str, rollout: Rollout, log: LogReader) -> dict[str, Any]:
+    """What a result needs besides its prompt and its log. A packed result holds this in place of its samples."""
+    outline: dict[str, Any] = {"n": rollout.n, "prompt_logprobs": rollout.prompt_logprobs is not None}
+    if rollout.return_sampling_mask:
+        outline["sampling_mask"] = True
+    if _has_aborted(log):
+        fields = rollout.seeded(task_id).model_dump(exclude={"prompt_token_ids"}, exclude_defaults=True)
+        outline["continuation"] = fields
+    return outline
+
+
+def _plain_parts(log: LogReader, outline: dict[str, Any]) -> dict[str, Any]:
+    """Every sample must have its ending in the log."""
+    with_masks = "sampling_mask" in outline
+    parts: dict[str, Any] = {"samples": [run.to_json(with_masks=with_masks) for run in log.take().values()]}
+    if outline["prompt_logprobs"]:
+        parts["prompt_logprobs"] = log.prompt and log.prompt.to_json()
+    if "continuation" in outline and _has_aborted(log):
+        parts["continuation"] = outline["continuation"]
+    return parts
 
 
 class Results:
@@ -154,7 +173,7 @@ class Results:
             log.feed(entries)
         if len(log.endings) < packed["n"]:
             raise RecordLost(f"the tokens of task {task_id} are gone: Redis lost them, or they expired")
-        parts = _plain_parts(log, packed["n"], packed["prompt_logprobs"])
+        parts = _plain_parts(log, packed)
         result = {"prompt_token_ids": record["result"]["prompt_token_ids"]}
         result["samples"] = [_as_lists(sample) for sample in parts.pop("samples")]
         return record | {"result": result | _as_lists(parts)}
@@ -178,17 +197,17 @@ class Results:
         self, envelope: Envelope, rollout: Rollout, pages: Pages, reason: str | None, *, lean: bool
     ) -> RolloutEnding:
         most = LEAN_ITEMS if lean else FOLLOWED_PLAIN_LOGPROBS if STREAM in envelope.headers else PLAIN_LOGPROBS
-        log = LogReader()
+        log, is_large = LogReader(), False
         summary: dict[str, object] = {"samples": rollout.n}
         for entries in pages:
             log.feed(entries)
-            if log.num_logprobs > most:
+            if is_large := log.num_logprobs + log.num_mask_ids > most:
                 log.forget_tokens()
                 if reason is not None:  # The rest could change nothing, since a sample's first ending stands.
                     break
         else:
             summary |= {"tokens": sum(log.lengths.values()), "versions": sorted(log.versions)}
-        unfinished = [index for index in range(rollout.n) if index not in log.endings]
+        unfinished = [index for index in rollout.indexes if index not in log.endings]
         if unfinished and reason is None:
             raise ClaimLost
         last_entry = b""
@@ -197,12 +216,9 @@ class Results:
             last_entry = block(Header("", log.last_commit, 0, [(index, "abort", stop_reason) for index in unfinished]))
             log.feed([last_entry])
         summary["finish_reasons"] = sorted({finish_reason for finish_reason, _ in log.endings.values()})
-        prompt, scores_prompt = rollout.prompt_token_ids, rollout.prompt_logprobs is not None
+        prompt, outline = rollout.prompt_token_ids, _outline(envelope.id, rollout, log)
         result: dict[str, object] = {"prompt_token_ids": None if lean and len(prompt) > LEAN_ITEMS else prompt}
-        if log.num_logprobs > most:
-            result["packed"] = {"n": rollout.n, "prompt_logprobs": scores_prompt, "note": _PACKED_NOTE}
-        else:
-            result |= _plain_parts(log, rollout.n, scores_prompt)
+        result |= {"packed": outline | {"note": _PACKED_NOTE}} if is_large else _plain_parts(log, outline)
         lag = None if reason else log.last_commit - min(log.first_commits.values(), default=log.last_commit)
         return RolloutEnding(result, summary, last_entry, lag, LEAN_TTL if lean and "packed" in result else None)
 

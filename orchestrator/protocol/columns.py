@@ -9,12 +9,13 @@ import numpy as np
 import orjson
 
 from orchestrator.protocol import json_pieces
+from orchestrator.protocol.masks import PackedMasks
 from orchestrator.protocol.samples import FinishReason, Span, StopReason, TopLogprobs
 
 
 @dataclass(slots=True)
 class Scored:
-    """Consecutive tokens, with their log-probabilities and their alternatives."""
+    """Consecutive tokens, with their log-probabilities, their alternatives and their sampling masks."""
 
     token_ids: np.ndarray
     logprobs: np.ndarray
@@ -23,6 +24,7 @@ class Scored:
     """[tokens, alternatives], the most likely first."""
     top_logprobs: np.ndarray
     """Minus infinity marks an empty place. Those come last in a row."""
+    masks: PackedMasks | None = None
 
     @classmethod
     def unscored(cls, token_ids: Sequence[int]) -> "Scored":
@@ -36,25 +38,34 @@ class Scored:
             return parts[0] if parts else NO_TOKENS
         width = max(part.width for part in parts)
         parts = [part.with_width(width) for part in parts]
-        return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in cls.__match_args__))
+        ids, logprobs, top_ids, top_logprobs = (
+            np.concatenate([getattr(part, name) for part in parts]) for name in cls.__match_args__[:4]
+        )
+        masks = [part.masks for part in parts if part.masks]
+        return cls(ids, logprobs, top_ids, top_logprobs, PackedMasks.join(masks) if masks else None)
 
     def __len__(self) -> int:
         return len(self.token_ids)
 
     def __getitem__(self, rows: slice) -> "Scored":
-        return Scored(self.token_ids[rows], self.logprobs[rows], self.top_ids[rows], self.top_logprobs[rows])
+        masks = self.masks and self.masks[rows]
+        return Scored(self.token_ids[rows], self.logprobs[rows], self.top_ids[rows], self.top_logprobs[rows], masks)
 
     @property
     def width(self) -> int:
         """The number of places for alternatives."""
         return int(self.top_ids.shape[1])
 
+    @property
+    def num_mask_ids(self) -> int:
+        return int(self.masks.counts.sum()) if self.masks else 0
+
     def with_width(self, width: int) -> "Scored":
         if width == self.width:
             return self
         ids, logprobs = np.zeros((len(self), width), np.int32), np.full((len(self), width), -np.inf)
         ids[:, : self.width], logprobs[:, : self.width] = self.top_ids[:, :width], self.top_logprobs[:, :width]
-        return Scored(self.token_ids, self.logprobs, ids, logprobs)
+        return Scored(self.token_ids, self.logprobs, ids, logprobs, self.masks)
 
     def alternatives(self) -> Iterator[tuple[list[int], list[float]]]:
         """Yield the ids and the log-probabilities of each token's alternatives, without the empty places."""
@@ -79,6 +90,10 @@ class Scored:
         """A list of `[id, log-probability]` pairs for each token, or no lists if no alternatives were asked for."""
         return json_pieces.array(len(self), self._pairs, 2 * self.width) if self.width else []
 
+    def masks_json(self) -> object:
+        """For each token, the ascending ids that could have been drawn. There are no lists if none were asked for."""
+        return self.masks.to_json() if self.masks else []
+
     def _pairs(self, rows: slice) -> orjson.Fragment:
         # orjson writes an array of floats without making a Python object for each. Only an id is followed by a comma
         # inside a pair, so removing ".0" before commas turns the ids back into integers.
@@ -102,9 +117,9 @@ class Run(NamedTuple):
     finish_reason: FinishReason | None = None
     stop_reason: StopReason = None
 
-    def to_json(self) -> dict[str, object]:
+    def to_json(self, *, with_masks: bool = False) -> dict[str, object]:
         """The sample's part of a result, for `json_pieces.encode`."""
-        return {
+        sample = {
             "token_ids": self.tokens.ids_json(),
             "logprobs": self.tokens.logprobs_json(),
             "top_logprobs": self.tokens.top_json(),
@@ -112,6 +127,7 @@ class Run(NamedTuple):
             "finish_reason": self.finish_reason,
             "stop_reason": self.stop_reason,
         }
+        return sample | {"sampling_mask": self.tokens.masks_json()} if with_masks else sample
 
 
 class ScoredPrompt(NamedTuple):

@@ -2,10 +2,12 @@
 
 import gc
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import orjson
 
 PIECE_ITEMS = 8192
@@ -22,7 +24,8 @@ Render = Callable[[slice], object]
 @dataclass(frozen=True, slots=True)
 class _LongArray:
     length: int
-    step: int
+    starts: Sequence[int]
+    """The first item of each piece."""
     render: Render
 
 
@@ -30,7 +33,15 @@ def array(length: int, render: Render, weight: int = 1) -> object:
     """A JSON array for `encode`, each of whose items holds `weight` numbers. A long one is rendered only then."""
     if length * weight <= PIECE_ITEMS:
         return render(slice(0, length))
-    return _LongArray(length, max(PIECE_ITEMS // weight, 1), render)
+    return _LongArray(length, range(0, length, max(PIECE_ITEMS // weight, 1)), render)
+
+
+def ragged_array(weights: np.ndarray, render: Render) -> object:
+    """The same as `array`, for items that each hold their own count of numbers."""
+    if weights.sum() <= PIECE_ITEMS:
+        return render(slice(0, len(weights)))
+    pieces = weights.cumsum() // PIECE_ITEMS
+    return _LongArray(len(weights), np.flatnonzero(np.diff(pieces, prepend=-1)).tolist(), render)
 
 
 def encode(document: object) -> Iterator[bytes]:
@@ -49,10 +60,10 @@ def encode(document: object) -> Iterator[bytes]:
     *before, last = outline.split(_QUOTED_PLACEHOLDER)
     for text, long in zip(before, postponed, strict=True):
         yield text + b"["
-        for start in range(0, long.length, long.step):
+        for start, end in pairwise([*long.starts, long.length]):
             if start:
                 yield b","
-            yield from _without_brackets(encode(long.render(slice(start, start + long.step))))
+            yield from _without_brackets(encode(long.render(slice(start, end))))
         yield b"]"
     yield last
 

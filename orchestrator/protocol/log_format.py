@@ -1,7 +1,8 @@
 """The bytes of a rollout's log, and how a worker writes them.
 
 A log is a list of entries, and an entry is one or more blocks. A block is a marker byte, two lengths, a `Header` as
-JSON, and a row of `row_type` for each token. An entry of Redis format 1 is a JSON list of chunks instead.
+JSON, and a row of `row_type` for each token. In a block with sampling masks, the number of bytes in the rows comes
+before them and the masks' words come after them. An entry of Redis format 1 is a JSON list of chunks instead.
 """
 
 import json
@@ -9,12 +10,13 @@ import math
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, lru_cache
-from itertools import chain
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
 import orjson
 
+from orchestrator.protocol.masks import WORD, PackedMasks
 from orchestrator.protocol.samples import Chunk, FinishReason, PromptScores, StopReason, TopLogprobs
 
 MAX_ENTRY_BYTES = 2**18
@@ -22,6 +24,7 @@ MAX_ENTRY_BYTES = 2**18
 
 _MARKER = 2
 _PREFIX = struct.Struct("<BII")
+_ROWS_SIZE = struct.Struct("<I")
 _EMPTY_PLACE = (0, -math.inf)
 
 SampleEnding = tuple[int, FinishReason, StopReason]
@@ -47,17 +50,15 @@ class Header(NamedTuple):
     prompt_start: int | None = None
     """If it is set, the rows score the prompt, from its token `prompt_start + 1` on."""
     run: int = 0
-
-    @classmethod
-    def of(cls, source: Source, width: int) -> "Header":
-        return cls(source.version, source.commit, width, run=source.run)
+    has_masks: bool = False
 
 
 @cache
-def row_type(width: int) -> np.dtype[np.void]:
+def row_type(width: int, has_masks: bool = False) -> np.dtype[np.void]:
     """The named columns of a token."""
     place = [("token_id", "<i4"), ("logprob", "<f8")]
-    return np.dtype([("sample", "<u2"), ("stale_kv", "?"), *place, ("top", place, (width,))])
+    mask = [("mask_count", "<u4"), ("mask_size", "<u4")] if has_masks else []
+    return np.dtype([("sample", "<u2"), ("stale_kv", "?"), *place, ("top", place, (width,)), *mask])
 
 
 @cache
@@ -65,10 +66,18 @@ def _row_struct(width: int) -> struct.Struct:
     return struct.Struct("<H?id" + "id" * width)
 
 
-def pack_rows(columns: Sequence[np.ndarray], width: int, samples: object = 0, stale_kv: object = False) -> bytes:
+def pack_rows(
+    columns: Sequence[np.ndarray],
+    width: int,
+    samples: object = 0,
+    stale_kv: object = False,
+    masks: PackedMasks | None = None,
+) -> bytes:
     """Pack the columns of token ids, log-probabilities, and the ids and log-probabilities of alternatives."""
-    token_ids, logprobs, top_ids, top_logprobs = columns
-    rows = np.empty(len(token_ids), row_type(width))
+    token_ids, logprobs, top_ids, top_logprobs = columns[:4]
+    rows = np.empty(len(token_ids), row_type(width, masks is not None))
+    if masks:
+        rows["mask_count"], rows["mask_size"] = masks.counts, masks.sizes
     rows["sample"], rows["stale_kv"], rows["token_id"], rows["logprob"] = samples, stale_kv, token_ids, logprobs
     if width:
         rows["top"]["token_id"], rows["top"]["logprob"] = top_ids[:, :width], top_logprobs[:, :width]
@@ -79,20 +88,22 @@ def _places(top: TopLogprobs, width: int) -> Iterable[float]:
     return chain.from_iterable(top if len(top) == width else [*top, *[_EMPTY_PLACE] * width][:width])
 
 
-def block(header: Header, rows: bytes = b"") -> bytes:
+def block(header: Header, rows: bytes = b"", mask_words: bytes = b"") -> bytes:
     text = orjson.dumps(tuple(header))
-    return _PREFIX.pack(_MARKER, len(text), len(rows)) + text + rows
+    body = _ROWS_SIZE.pack(len(rows)) + rows + mask_words if header.has_masks else rows
+    return _PREFIX.pack(_MARKER, len(text), len(body)) + text + body
 
 
 class LogWriter:
     """Collects one rollout's new tokens, in order, and turns them into entries."""
 
-    def __init__(self, width: int) -> None:
-        self.width = width
+    def __init__(self, width: int, *, has_masks: bool = False) -> None:
+        self.width, self.has_masks = width, has_masks
         self._blocks: list[bytes] = []
         self._open = Source("", 0), 0
         """The source and the width of the rows that are in no block yet."""
         self._rows: list[bytes] = []
+        self._mask_words: list[bytes] = []
         self._endings: list[SampleEnding] = []
 
     def add_rows(self, source: Source, width: int, rows: bytes) -> None:
@@ -101,6 +112,10 @@ class LogWriter:
             self._open = source, width
         self._rows.append(rows)
 
+    def add_masks(self, words: np.ndarray) -> None:
+        """Add the packed masks of the rows that were added last."""
+        self._mask_words.append(words.tobytes())
+
     def end(self, source: Source, ending: SampleEnding) -> None:
         self.add_rows(source, self._open[1], b"")
         self._endings.append(ending)
@@ -108,7 +123,7 @@ class LogWriter:
     def add_prompt_scores(self, source: Source, width: int, rows: bytes) -> None:
         """Add the scores of the whole prompt. They must come before the first token of sample 0."""
         self._close_block()
-        self._add_blocks(Header.of(source, width)._replace(prompt_start=0), rows)
+        self._add_blocks(Header(source.version, source.commit, width, prompt_start=0, run=source.run), rows)
 
     def add_chunks(self, chunks: Iterable[Chunk], run: int = 0) -> int:
         """Add what an engine's `step` returned. Returns how many samples that ended."""
@@ -162,25 +177,32 @@ class LogWriter:
 
     def _close_block(self) -> None:
         if self._rows:
-            self._add_blocks(Header.of(*self._open)._replace(endings=self._endings), b"".join(self._rows))
-            self._rows, self._endings = [], []
+            (version, commit, run), width = self._open
+            header = Header(version, commit, width, self._endings, None, run, self.has_masks)
+            self._add_blocks(header, b"".join(self._rows), b"".join(self._mask_words))
+            self._rows, self._mask_words, self._endings = [], [], []
 
-    def _add_blocks(self, header: Header, rows: bytes) -> None:
+    def _add_blocks(self, header: Header, rows: bytes, mask_words: bytes = b"") -> None:
         """Cut rows into blocks. An ending stays with its sample's last token, since entries are saved and read singly.
 
         Otherwise a worker that continued from between the two would draw past a stop, and a stream would show it.
         """
-        size = row_type(header.width).itemsize
-        step = MAX_ENTRY_BYTES // size
-        if len(rows) <= step * size:
-            self._blocks.append(block(header, rows))
+        if len(rows) + len(mask_words) <= MAX_ENTRY_BYTES:
+            self._blocks.append(block(header, rows, mask_words))
             return
-        samples = np.frombuffer(rows, row_type(header.width))["sample"]
-        last_rows = {sample: row for row, sample in enumerate(samples.tolist())} if header.endings else {}
-        for first in range(0, len(samples), step):
-            endings = [ending for ending in header.endings if first <= last_rows.get(ending[0], 0) < first + step]
+        table = np.frombuffer(rows, row_type(header.width, header.has_masks))
+        mask_at = np.zeros(len(table) + 1, np.int64)
+        if header.has_masks:
+            mask_at[1:] = table["mask_size"].cumsum() * WORD.itemsize
+        bytes_before, cuts = mask_at + np.arange(len(mask_at)) * table.itemsize, [0]
+        while cuts[-1] < len(table):
+            fitting = bytes_before.searchsorted(bytes_before[cuts[-1]] + MAX_ENTRY_BYTES, "right") - 1
+            cuts.append(max(int(fitting), cuts[-1] + 1))
+        last_rows = {sample: row for row, sample in enumerate(table["sample"].tolist())} if header.endings else {}
+        for first, end in pairwise(cuts):
+            endings = [ending for ending in header.endings if first <= last_rows.get(ending[0], 0) < end]
             part = header._replace(endings=endings, prompt_start=None if header.prompt_start is None else first)
-            self._blocks.append(block(part, rows[first * size : (first + step) * size]))
+            self._blocks.append(block(part, table[first:end].tobytes(), mask_words[mask_at[first] : mask_at[end]]))
 
 
 def encode_chunks(chunks: Iterable[Chunk]) -> bytes:
@@ -195,15 +217,20 @@ def _parse_header(text: bytes) -> Header:
     return Header(*orjson.loads(text))
 
 
-def blocks(entries: Iterable[bytes]) -> Iterator[tuple[Header, bytes]]:
-    """Yield the header and the rows of each block, from entries of either format."""
+def blocks(entries: Iterable[bytes]) -> Iterator[tuple[Header, bytes, bytes]]:
+    """Yield the header, the rows and the masks' words of each block, from entries of any format."""
     for entry in entries:
         if entry[0] != _MARKER:
             entry = encode_chunks(Chunk(*fields) for fields in json.loads(entry))
         end = 0
         while end < len(entry):
-            _, header_size, rows_size = _PREFIX.unpack_from(entry, end)
+            _, header_size, body_size = _PREFIX.unpack_from(entry, end)
             header_at = end + _PREFIX.size
             rows_at = header_at + header_size
-            end = rows_at + rows_size
-            yield _parse_header(entry[header_at:rows_at]), entry[rows_at:end]
+            end = masks_at = rows_at + body_size
+            header = _parse_header(entry[header_at:rows_at])
+            if header.has_masks:
+                (rows_size,) = _ROWS_SIZE.unpack_from(entry, rows_at)
+                rows_at += _ROWS_SIZE.size
+                masks_at = rows_at + rows_size
+            yield header, entry[rows_at:masks_at], entry[masks_at:end]

@@ -9,6 +9,7 @@ import numpy as np
 
 from orchestrator.protocol.columns import Run, Scored, ScoredPrompt, add_span
 from orchestrator.protocol.log_format import Header, blocks, row_type
+from orchestrator.protocol.masks import WORD, PackedMasks
 from orchestrator.protocol.samples import Chunk, FinishReason, PromptScores, Sample, Span, StopReason
 
 _FIRST_PROMPT_TOKEN = Scored.unscored([0])
@@ -23,7 +24,7 @@ class _Untaken:
 class LogReader:
     """Feed it a log page by page. Each call costs time in proportion to that page only."""
 
-    def __init__(self, *, keep_alternatives: bool = True) -> None:
+    def __init__(self, *, keep_alternatives: bool = True, keep_masks: bool = True) -> None:
         self.lengths: dict[int, int] = {}
         """The number of tokens so far, for each sample that has any."""
         self.endings: dict[int, tuple[FinishReason, StopReason]] = {}
@@ -32,20 +33,22 @@ class LogReader:
         self.versions: set[str] = set()
         self.num_logprobs = 0
         """How many log-probabilities have been read, those of alternatives and of the prompt included."""
+        self.num_mask_ids = 0
         self.prompt: ScoredPrompt | None = None
         """The prompt's scores, once sample 0 has a token. Their `token_ids` are not meaningful."""
-        self._keep_alternatives = keep_alternatives
+        self._keep_alternatives, self._keep_masks = keep_alternatives, keep_masks
         self._prompt_parts: list[Scored] = []
         self._prompt_source = "", 0
         self._untaken: dict[int, _Untaken] = {}
 
     def feed(self, entries: Iterable[bytes]) -> None:
         for header, same in groupby(blocks(entries), itemgetter(0)):
-            pieces = [rows for _, rows in same]
+            _, pieces, mask_words = zip(*same, strict=True)
+            layout = row_type(header.width, header.has_masks)
             if header.prompt_start is not None:
-                self._add_prompt_scores(header, np.frombuffer(pieces[-1], row_type(header.width)))
+                self._add_prompt_scores(header, np.frombuffer(pieces[-1], layout))
             elif rows := b"".join(pieces):
-                self._add_tokens(header, np.frombuffer(rows, row_type(header.width)))
+                self._add_tokens(header, np.frombuffer(rows, layout), b"".join(mask_words))
             for index, finish_reason, stop_reason in header.endings:
                 if index not in self.endings:  # A sample's first ending stands.
                     self.endings[index] = finish_reason, stop_reason
@@ -60,8 +63,8 @@ class LogReader:
         return runs
 
     def forget_tokens(self) -> None:
-        """Free the tokens that have not been taken, and keep no more alternatives. The counts and endings stay."""
-        self._untaken, self._keep_alternatives = {}, False
+        """Free the tokens that are not taken yet, and keep no more alternatives or masks. Counts and endings stay."""
+        self._untaken, self._keep_alternatives, self._keep_masks = {}, False, False
 
     def take_samples(self, n: int) -> list[Sample]:
         """Return the whole log so far, as an engine's `add` expects it."""
@@ -70,7 +73,7 @@ class LogReader:
             lists = tokens.token_ids.tolist(), tokens.logprobs.tolist(), tokens.top_lists()
             samples[index] = Sample(*lists, list(spans), *ending)  # type: ignore[arg-type]
             samples[index].first_commit = self.first_commits.get(index)
-        samples[0].prompt_scores = self._listed_prompt_scores()
+        samples[0].prompt_scores, samples[0].num_mask_ids = self._listed_prompt_scores(), self.num_mask_ids
         return samples
 
     def chunks(self, entries: Iterable[bytes]) -> list[Chunk]:
@@ -110,10 +113,16 @@ class LogReader:
             self._prompt_parts, self._prompt_source = [_FIRST_PROMPT_TOKEN], (header.version, header.run)
         self._prompt_parts.append(self._columns(rows))
 
-    def _add_tokens(self, header: Header, rows: np.ndarray) -> None:
-        counts = np.bincount(rows["sample"])
-        rows = rows.take(rows["sample"].argsort(kind="stable"))
+    def _add_tokens(self, header: Header, rows: np.ndarray, mask_words: bytes) -> None:
+        counts, order, masks = np.bincount(rows["sample"]), rows["sample"].argsort(kind="stable"), None
+        if header.has_masks:
+            self.num_mask_ids += int(rows["mask_count"].sum())
+            if self._keep_masks:
+                words = np.frombuffer(mask_words, WORD)
+                masks = PackedMasks.of_sizes(rows["mask_count"], rows["mask_size"], words).take(order)
+        rows = rows.take(order)
         tokens, stale_kv = self._columns(rows), rows["stale_kv"]
+        tokens.masks = masks
         any_stale = stale_kv.any()
         self.versions.add(header.version)
         self.last_commit, end = header.commit, 0

@@ -13,6 +13,8 @@ MAX_SAMPLES = 1024
 MAX_TOP_LOGPROBS = 128
 MAX_LOGPROBS = 2**27
 """The most log-probabilities in one result. At 12 bytes each, its log takes 1.5 GiB of Redis's memory."""
+MAX_MASK_IDS = 2**27
+"""The most ids in the sampling masks of one result. They take at most 4 bytes each in its log."""
 
 LogprobsMode = Literal["processed_logprobs", "raw_logprobs", "tempered_logprobs"]
 Integer = Annotated[int, Field(strict=True)]
@@ -33,6 +35,16 @@ class Arguments(Checked):
     def parse(cls, fields: Mapping[str, Any]) -> Self:
         known = cls.model_fields
         return cls.check({name: value for name, value in fields.items() if value is not None or name not in known})
+
+
+class Continues(Arguments):
+    """Marks a rollout as the rest of some samples of an earlier one. `continue_rollout` sends these."""
+
+    first_sample: Integer = Field(default=0, ge=0, lt=MAX_SAMPLES)
+    """The index that the first of the `n` samples had, on which its random numbers depend."""
+    drawn: Integer = Field(default=0, ge=0)
+    """This many ids at the end of `prompt_token_ids` are the sample's output so far. They count as output in every
+    rule, but the result has only the new tokens. Sent this way, they are packed and bounded as any prompt is."""
 
 
 class Rollout(Arguments):
@@ -67,6 +79,7 @@ class Rollout(Arguments):
     run: RunNumber | None = None
     """The run that made `weight_version`, if it is not the newest version with that label."""
     return_sampling_mask: bool = Field(default=False, strict=True)
+    continues: Continues = Continues()
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -85,6 +98,26 @@ class Rollout(Arguments):
             raise ValueError("run: it says which weight_version is meant, so give that too")
         return self
 
+    @model_validator(mode="after")
+    def _continues_what_could_have_been(self) -> Self:
+        first_sample, drawn = self.continues.first_sample, self.continues.drawn
+        if first_sample + self.n > MAX_SAMPLES:
+            raise ValueError(f"continues: a rollout has {MAX_SAMPLES} samples at most")
+        if drawn and (self.n > 1 or drawn >= len(self.prompt_token_ids)):
+            raise ValueError("continues: drawn tokens belong to one sample, and come after a prompt")
+        if (first_sample or drawn) and self.prompt_logprobs is not None:
+            raise ValueError("prompt_logprobs: a prompt is scored only with the first token of sample 0")
+        return self
+
+    @property
+    def indexes(self) -> range:
+        """The numbers that the samples have in the engine and in the log."""
+        return range(self.continues.first_sample, self.continues.first_sample + self.n)
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.prompt_token_ids) - self.continues.drawn
+
     def check_fits(self, *, vocab_size: int, max_model_len: int, has_tokenizer: bool) -> None:
         """Refuse what this model could never run."""
         for field in ("prompt_token_ids", "stop_token_ids"):
@@ -97,6 +130,7 @@ class Rollout(Arguments):
                 f"prompt_token_ids: a prompt of {prompt} tokens leaves no room in max_model_len ({max_model_len})",
                 "prompt_token_ids",
             )
+        prompt = self.prompt_length
         for field in ("max_tokens", "min_tokens"):
             wanted = getattr(self, field) or 0
             if prompt + wanted > max_model_len:
@@ -104,12 +138,21 @@ class Rollout(Arguments):
                     f"{field}: {wanted} after a prompt of {prompt} tokens exceeds max_model_len ({max_model_len})",
                     field,
                 )
-        scores = self.n * (self.max_tokens or max_model_len - prompt) * (1 + self.logprobs)
-        if scores + prompt * (self.prompt_logprobs or 0) > MAX_LOGPROBS:
+        tokens = self.n * (self.max_tokens or max_model_len - prompt)
+        if tokens * (1 + self.logprobs) + prompt * (self.prompt_logprobs or 0) > MAX_LOGPROBS:
             raise InvalidRequest(
                 f"n: one rollout can return {MAX_LOGPROBS} log-probabilities at most; lower n, max_tokens or logprobs",
                 "n",
             )
+        # Only the draws show how much top_p and min_p cut, so a worker ends such a rollout if it reaches the limit.
+        if self.return_sampling_mask and self.temperature and self.top_p == 1 and not self.min_p:
+            each = self.top_k if 0 < self.top_k < vocab_size else vocab_size
+            if tokens * each > MAX_MASK_IDS:
+                raise InvalidRequest(
+                    f"return_sampling_mask: one rollout's masks can hold {MAX_MASK_IDS} ids, and these would have "
+                    f"{each} for each of {tokens} tokens; set top_p or a smaller top_k, or lower n or max_tokens",
+                    "return_sampling_mask",
+                )
         if self.stop and not has_tokenizer:
             raise InvalidRequest("stop: the model has no tokenizer.json; use stop_token_ids", "stop")
 

@@ -1,7 +1,7 @@
 """What a rollout produces: chunks of new tokens, and the samples that they add up to."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -57,6 +57,8 @@ class Sample:
     stop_reason: StopReason = None
     first_commit: int | None = field(default=None, compare=False, repr=False)
     prompt_scores: PromptScores | None = field(default=None, compare=False, repr=False)
+    num_mask_ids: int = field(default=0, compare=False, repr=False)
+    """Sample 0 counts the ids in the saved sampling masks of its whole rollout."""
 
     def extend(self, chunk: Chunk) -> None:
         self.finish_reason, self.stop_reason = chunk.finish_reason, chunk.stop_reason
@@ -78,7 +80,7 @@ class Sample:
         self.weight_versions.append(span)
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("first_commit", "prompt_scores")}
+        return {one.name: getattr(self, one.name) for one in fields(self) if one.compare}
 
 
 def assemble(n: int, chunks: Iterable[Chunk]) -> list[Sample]:

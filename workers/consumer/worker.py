@@ -1,6 +1,7 @@
 """A worker's Celery consumer: it takes the rollouts that its engine has room for, and restarts an engine that dies."""
 
 import logging
+import math
 import os
 import queue
 import socket
@@ -11,14 +12,14 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from orchestrator.broker.consumer import Consumer
-from orchestrator.errors import StartupError, Unavailable
+from orchestrator.errors import InvalidRequest, StartupError, Unavailable
 from orchestrator.ledger.envelope import Envelope
 from orchestrator.ledger.fleet import Fleet
 from orchestrator.ledger.results import PLAIN_LOGPROBS
 from orchestrator.ledger.tickets import Claim, ClaimLost, Observations
 from orchestrator.protocol import operations
 from orchestrator.protocol.log_reader import LogReader
-from orchestrator.protocol.rollouts import Rollout
+from orchestrator.protocol.rollouts import Continues, Rollout
 from orchestrator.protocol.samples import Sample
 from orchestrator.settings import ConnectionSettings, EngineSettings, WorkerSettings
 from workers.consumer.link import EngineLink
@@ -31,6 +32,19 @@ HAND_BACK_PAUSE = 0.2
 MAX_FAILED_STARTS = 3
 
 logger = logging.getLogger(__name__)
+
+
+def _with_earlier_tokens(rollout: Rollout, saved: list[Sample]) -> tuple[Rollout, list[Sample]]:
+    """Make a rollout that continues an earlier one look, to an engine, like that one after a move between workers."""
+    if rollout.continues == Continues():
+        return rollout, saved
+    first, ids, prompt_length = rollout.continues.first_sample, rollout.prompt_token_ids, rollout.prompt_length
+    for sample in saved[:first]:
+        sample.finish_reason = "abort"
+    saved[first].token_ids[:0] = ids[prompt_length:]
+    saved[first].logprobs[:0] = [math.nan] * rollout.continues.drawn
+    whole = {"prompt_token_ids": ids[:prompt_length], "n": len(saved), "continues": Continues()}
+    return rollout.model_copy(update=whole), saved
 
 
 class Worker(Consumer):
@@ -105,12 +119,12 @@ class Worker(Consumer):
     def _start(self, claim: Claim, link: EngineLink, trace: Callable[[], None]) -> None:
         try:
             rollout: Rollout = claim.envelope.arguments()
-            saved = self._saved_samples(claim, rollout)
+            whole, saved = _with_earlier_tokens(rollout, self._saved_samples(claim, rollout))
             # An engine knows a policy or a pin by its line's id, since a name may be used again.
-            seeded = rollout.seeded(claim.task_id).model_copy(update={"policy": claim.line})
+            seeded = whole.seeded(claim.task_id).model_copy(update={"policy": claim.line})
             job = Job(claim.task_id, claim.claim_id, seeded, saved, claim.log_length, claim.needs_isolation)
             if job.sequences:
-                self._check_fits(claim, job)
+                self._check_fits(claim, job, rollout)
                 link.submit(job, on_done=lambda: self._endings.put(trace))
                 return
         except Exception as error:  # `perform` raises it again inside Celery's tracer, where it is handled.
@@ -118,25 +132,25 @@ class Worker(Consumer):
         self._endings.put(trace)
 
     def _saved_samples(self, claim: Claim, rollout: Rollout) -> list[Sample]:
-        # No engine needs earlier alternatives, so a large rollout's are left out.
+        # No engine needs earlier masks or alternatives. Masks are left out, and so are a large rollout's alternatives.
         most_alternatives = rollout.n * (rollout.max_tokens or PLAIN_LOGPROBS) * rollout.logprobs
         most_alternatives += len(rollout.prompt_token_ids) * (rollout.prompt_logprobs or 0)
-        log = LogReader(keep_alternatives=most_alternatives <= PLAIN_LOGPROBS)
+        log = LogReader(keep_alternatives=most_alternatives <= PLAIN_LOGPROBS, keep_masks=False)
         for entries in self.results.pages(claim.task_id) if claim.log_length else ():
             log.feed(entries)
-        return log.take_samples(rollout.n)
+        return log.take_samples(rollout.indexes.stop)
 
-    def _check_fits(self, claim: Claim, job: Job) -> None:
+    def _check_fits(self, claim: Claim, job: Job, rollout: Rollout) -> None:
         """Leave a rollout that this engine cannot run to a worker that can, or else end it.
 
         It may be too long, or have tokens from another arithmetic. A rollout that has saved tokens ends with them. One
         that has none is refused.
         """
-        limits, rollout = self._limits, job.rollout
+        limits = self._limits
         if limits is None:
             raise ClaimLost
         drawn = max(len(sample.token_ids) for sample in job.saved if sample.finish_reason is None)
-        needed = len(rollout.prompt_token_ids) + (rollout.max_tokens or max(drawn + 1, rollout.min_tokens))
+        needed = rollout.prompt_length + (rollout.max_tokens or max(drawn + 1, rollout.min_tokens))
         saved_in = (claim.arithmetic or self._unnamed_arithmetic) if claim.log_length else None
 
         def agrees(arithmetic: str | None) -> bool:
@@ -159,6 +173,11 @@ class Worker(Consumer):
             rollout.check_fits(
                 vocab_size=limits.vocab_size, max_model_len=limits.max_model_len, has_tokenizer=limits.has_tokenizer
             )
+            if rollout.return_sampling_mask and not getattr(limits, "gives_masks", True):
+                raise InvalidRequest(
+                    "return_sampling_mask: this worker's --engine class returns chunks, which cannot carry masks",
+                    "return_sampling_mask",
+                )
 
     def _launch(self) -> EngineLink:
         return EngineLink(Launch(f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}", *self._settings))

@@ -1,7 +1,7 @@
 """The rollouts that an engine holds, and their tokens that are not saved yet."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 
 from orchestrator.ledger.fleet import Write
 from orchestrator.protocol.log_format import LogWriter, Source, pack_rows, row_type
+from orchestrator.protocol.masks import PackedMasks
+from orchestrator.protocol.rollouts import MAX_MASK_IDS
 from orchestrator.protocol.samples import Chunk
 from workers.replica.messages import Job
 
@@ -25,9 +27,12 @@ class _Progress:
     log_index: int
     unfinished: int
     log: LogWriter
+    indexes: list[int]
+    """The samples that were unfinished when the job came."""
+    num_mask_ids: int
 
 
-def _steps_in_columns(engine: "Engine") -> bool:
+def steps_in_columns(engine: "Engine") -> bool:
     """An --engine class may have only `step`, or may override that and so expect it to be called."""
     for ancestor in type(engine).__mro__:
         if vars(ancestor).keys() & {"step", "step_columns"}:
@@ -44,7 +49,7 @@ class Jobs:
         """The rollout that runs alone because engines crashed with it. Its isolation ends once it saves a token."""
         self._engine = engine
         self._runs = runs
-        self._in_columns = _steps_in_columns(engine)
+        self._in_columns = steps_in_columns(engine)
         self._held: dict[str, _Progress] = {}
         self._unsaved: dict[str, _Progress] = {}
         self._backlog: deque[Job] = deque()
@@ -56,10 +61,17 @@ class Jobs:
     def is_blocked(self) -> bool:
         return bool(self._backlog or self.isolated)
 
+    def claims_outside(self, lines: Container[str]) -> list[str]:
+        """The claim ids of the jobs whose line is neither the default one nor in `lines`."""
+        return [claim_id for claim_id, one in self._held.items() if one.line and one.line not in lines]
+
     def receive(self, job: Job) -> None:
         self.received += job.sequences
+        rollout, saved = job.rollout, job.saved
+        log = LogWriter(rollout.logprobs, has_masks=rollout.return_sampling_mask)
+        indexes = [index for index, sample in enumerate(saved) if sample.finish_reason is None]
         self._held[job.claim_id] = _Progress(
-            job.task_id, job.rollout.policy or "", job.log_length, job.sequences, LogWriter(job.rollout.logprobs)
+            job.task_id, rollout.policy or "", job.log_length, len(indexes), log, indexes, saved[0].num_mask_ids
         )
         self._backlog.append(job)
 
@@ -94,36 +106,61 @@ class Jobs:
     def _add_chunks(self, chunks: dict[str, list[Chunk]]) -> dict[str, _Progress]:
         changed = {claim_id: self._held[claim_id] for claim_id, new in chunks.items() if new}
         for claim_id, progress in changed.items():
-            progress.unfinished -= progress.log.add_chunks(chunks[claim_id], self._runs.get(progress.line, 0))
+            new, run = chunks[claim_id], self._runs.get(progress.line, 0)
+            if progress.log.has_masks:
+                self._end_for_masks(claim_id, Source(new[0].version, new[0].commit, run))
+            else:
+                progress.unfinished -= progress.log.add_chunks(new, run)
         return changed
 
     def _add_columns(self, output: "StepOutput") -> dict[str, _Progress]:
         default, others = Source(output.version, output.commit, self._runs.get("", 0)), getattr(output, "sources", {})
-        changed = {}
+        masks, changed = (drawn := getattr(output, "masks", None)) and PackedMasks.pack(*drawn), {}
 
         def source_of(claim_id: str) -> Source:
             other = others.get(claim_id)
-            return Source(other[0], other[1], self._runs.get(self._held[claim_id].line, 0)) if other else default
+            return Source(*other, self._runs.get(self._held[claim_id].line, 0)) if other else default
 
         for claim_id, scores in output.prompt_scores.items():
             width = scores.top_ids.shape[1]
-            self._held[claim_id].log.add_prompt_scores(source_of(claim_id), width, pack_rows(scores, width))
+            self._held[claim_id].log.add_prompt_scores(source_of(claim_id), width, pack_rows(scores.columns, width))
         indexes = list(map(itemgetter(1), output.samples))
-        # The step's rows are packed once for each number of alternatives, and each rollout takes its slices.
-        packed: dict[int, bytes] = {}
-        end = 0
+        # The step's rows are packed once for each layout, and each rollout takes its slices.
+        packed: dict[tuple[int, bool], bytes] = {}
+        end, without_masks = 0, set()
         for claim_id, rows in groupby(output.samples, itemgetter(0)):
             progress = changed[claim_id] = self._held[claim_id]
-            width = min(progress.log.width, output.drawn.top_ids.shape[1])
-            if width not in packed:
-                packed[width] = pack_rows(output.drawn, width, indexes, output.stale_kv)
-            start, end, size = end, end + len(list(rows)), row_type(width).itemsize
-            progress.log.add_rows(source_of(claim_id), width, packed[width][start * size : end * size])
+            log, start, end = progress.log, end, end + len(list(rows))
+            layout = width, has_masks = min(log.width, output.drawn.top_ids.shape[1]), log.has_masks
+            own = masks[start:end] if masks and has_masks else None
+            if own:
+                progress.num_mask_ids += int(own.counts.sum())
+            if has_masks and (own is None or progress.num_mask_ids > MAX_MASK_IDS):
+                without_masks.add(claim_id)
+                continue
+            if layout not in packed:
+                columns = output.drawn.columns
+                packed[layout] = pack_rows(columns, width, indexes, output.stale_kv, masks if own else None)
+            size = row_type(*layout).itemsize
+            log.add_rows(source_of(claim_id), width, packed[layout][start * size : end * size])
+            if own:
+                log.add_masks(own.words)
+        for claim_id in without_masks:
+            self._end_for_masks(claim_id, source_of(claim_id))
         for (claim_id, index), ending in output.endings.items():
-            progress = changed[claim_id] = self._held[claim_id]
-            progress.log.end(source_of(claim_id), (index, *ending))
-            progress.unfinished -= 1
+            if claim_id not in without_masks:
+                progress = changed[claim_id] = self._held[claim_id]
+                progress.log.end(source_of(claim_id), (index, *ending))
+                progress.unfinished -= 1
         return changed
+
+    def _end_for_masks(self, claim_id: str, source: Source) -> None:
+        """Abort a rollout whose masks have reached their limit, or which came to an engine that gives none."""
+        progress = self._held[claim_id]
+        for index in progress.indexes:  # A sample that has ended since keeps its first ending.
+            progress.log.end(source, (index, "abort", "sampling_mask"))
+        progress.unfinished = 0
+        self._engine.drop(claim_id)
 
     def take_writes(self) -> list[Write]:
         """Return the unsaved tokens as log entries. Call `saved` once Redis has handled them."""

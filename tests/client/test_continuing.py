@@ -1,0 +1,151 @@
+"""An aborted sample that is continued ends as it would have."""
+
+import asyncio
+import copy
+import json
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from orchestrator import Client
+from orchestrator.client.continuing import continue_rollout, continue_rollout_async
+from orchestrator.errors import InvalidRequest
+from orchestrator.ledger import records
+from orchestrator.ledger.results import is_packed
+from tests.checks import PROMPT, await_progress, labels, largest_gap, open_rollouts, start
+from tests.stack import until
+
+EVERYTHING = {
+    **{"n": 3, "temperature": 0.9, "top_p": 0.95, "logprobs": 2, "prompt_logprobs": 1, "return_sampling_mask": True},
+    **{"presence_penalty": 0.5, "frequency_penalty": 0.3, "repetition_penalty": 1.2},
+}
+
+
+def never_begun(client, **sampling):
+    with client.paused():
+        handle = client.rollout(PROMPT, **sampling)
+        handle.cancel()
+        return handle.result(60)
+
+
+def aborted_midway(fleet, handle):
+    await_progress(fleet.client, handle)
+    handle.cancel()
+    return handle.result(60)
+
+
+def cut(sample, length):
+    """The sample as an abort after `length` tokens leaves it."""
+    lists = {name: sample[name][:length] for name in ("token_ids", "logprobs", "top_logprobs", "sampling_mask")}
+    spans = [sample["weight_versions"][0] | {"end": length}] if length else []
+    return lists | {"weight_versions": spans, "finish_reason": "abort", "stop_reason": None}
+
+
+def test_a_rollout_without_a_seed_goes_on_twice_from_json_alone(fleet):
+    client = fleet.client
+    fleet.steer("slow")
+    handle = start(client, max_tokens=200, **EVERYTHING)
+    first = aborted_midway(fleet, handle)
+    fleet.redis.delete(records.key(handle.id))
+    kept = copy.deepcopy(first)
+    with Client(fleet.redis_url) as other, ThreadPoolExecutor() as pool:
+        going = pool.submit(continue_rollout, other, first)
+        ids = until(lambda: len(ids := open_rollouts(client)) == 3 and ids)
+        await_progress(client, *map(client.handle, ids))
+        client.abort(abort_all=True)
+        second = going.result(60)
+    assert first == kept
+    for before, after in zip(first["samples"], second["samples"], strict=True):
+        assert 0 < len(before["token_ids"]) < len(after["token_ids"]) < 200
+    fleet.steer("slow", on=False)
+    whole = start(client, max_tokens=200, seed=first["continuation"]["seed"], **EVERYTHING).result(60)
+    assert "continuation" not in whole
+    assert continue_rollout(client, json.loads(json.dumps(second))) == whole == continue_rollout(client, whole)
+
+
+@pytest.mark.parametrize("includes_prompt", [True, False])
+def test_every_cut_gives_the_same_samples_with_stop_strings_and_min_tokens(fleet, includes_prompt):
+    client = fleet.client
+    asked = EVERYTHING | {"n": 5, "seed": 4, "max_tokens": 12, "repetition_includes_prompt": includes_prompt}
+    asked |= {"min_tokens": 5, "stop_token_ids": list(range(3, 300, 25))}
+    texts = (
+        (index, client.decode(ids[4:8]), len(client.decode(ids[4:8])) > len(client.decode(ids[7:8])))
+        for index, ids in enumerate(sample["token_ids"] for sample in client.generate(PROMPT, **asked)["samples"])
+        if len(ids) > 8
+    )
+    index, stop = next((index, text) for index, text, spans_tokens in texts if spans_tokens)
+    whole, empty = client.generate(PROMPT, stop=stop, **asked), never_begun(client, stop=stop, **asked)
+    assert whole["samples"][index]["stop_reason"] == stop
+    assert empty["prompt_logprobs"] is None and empty["samples"][0]["sampling_mask"] == []
+    assert continue_rollout(client, empty) == whole
+    for length in range(1, 12):
+        samples = [cut(one, length) if length < len(one["token_ids"]) else one for one in whole["samples"]]
+        assert continue_rollout(client, empty | whole | {"samples": samples}) == whole
+    zero, one, two, three, four = whole["samples"]
+    mixed = empty | {"samples": [cut(zero, 0), one, cut(two, 0), cut(three, 0), cut(four, 3)]}
+    assert asyncio.run(continue_rollout_async(client, mixed)) == whole
+
+
+def test_a_packed_result_goes_on_and_a_stale_sample_counts_its_lag_anew(fleet, models):
+    client, old = fleet.client, fleet.client.status()["version"]
+    fleet.steer("slow")
+    handle = start(client, stream=True, n=8, logprobs=128, max_tokens=150, max_version_lag=0)
+    until(lambda: sum(map(len, client.tickets.log(handle.id))) > 250_000)
+    new = client.update_weights(models[1])["version"]
+    fleet.steer("slow", on=False)
+    stale = handle.result(60)
+    assert {sample["stop_reason"] for sample in stale["samples"]} == {"stale"}
+    assert is_packed(record := client.tickets.record(handle.id))
+    with pytest.raises(InvalidRequest, match="still packed"):
+        continue_rollout(client, record["result"])
+    whole = continue_rollout(client, stale)
+    assert [(labels(one), len(one["top_logprobs"])) for one in whole["samples"]] == [([old, new], 150)] * 8
+    assert largest_gap(whole, {old: models[0], new: models[1]}) < 1e-3
+
+
+def test_ctrl_c_and_cancelling_end_the_rollouts(fleet):
+    client = fleet.client
+    fleet.steer("slow")
+    result = aborted_midway(fleet, start(client, n=2))
+    client.pause("keep")
+
+    def await_both():
+        until(lambda: len(open_rollouts(client)) == 2)
+
+    def interrupt():
+        await_both()
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    async def cancel():
+        going = asyncio.create_task(continue_rollout_async(client, result))
+        await asyncio.to_thread(await_both)
+        going.cancel()
+        await going
+
+    with pytest.raises(KeyboardInterrupt):
+        threading.Thread(target=interrupt).start()
+        continue_rollout(client, result)
+    assert not open_rollouts(client)
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(cancel())
+    assert not open_rollouts(client)
+
+
+def test_what_cannot_be_continued_is_refused(fleet):
+    result = never_begun(fleet.client, n=2, max_tokens=4)
+    bare = {name: value for name, value in result["samples"][0].items() if name != "logprobs"}
+    for wrong, cause in [
+        ([result], "not a list"),
+        (result["samples"][0], "whole result"),
+        (result | {"continuation": None}, "no `continuation`"),
+        (result | {"prompt_token_ids": None}, "put the prompt's ids back"),
+        (result | {"samples": result["samples"][:1]}, "keep them all"),
+        (result | {"samples": [bare, bare]}, "lacks its logprobs"),
+    ]:
+        with pytest.raises(InvalidRequest, match=cause):
+            continue_rollout(fleet.client, wrong)
+    for wrong in ({"drawn": len(PROMPT)}, {"first_sample": 1024}, {"seed": 1}):
+        with pytest.raises(InvalidRequest, match="continues"):
+            fleet.client.generate(PROMPT, continues=wrong)
