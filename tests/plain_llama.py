@@ -1,6 +1,8 @@
 """A Llama forward pass in float64 with no cache. It is the tests' oracle, so it shares no code with Regatta."""
 
+import copy
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +34,30 @@ class PlainLlama:
     def _hold(self, config, weights):
         if config["model_type"] == "ernie4_5" or config.get("rope_scaling") or config.get("rope_parameters"):
             raise ValueError("the oracle knows only Llama, Qwen2 and Qwen3, without rope scaling")
-        self.config, self.weights = config, weights
+        self.config, self.weights, self.lora = config, weights, {}
+
+    def with_adapter(self, folder):
+        """The same weights under the LoRA adapter of a PEFT folder, which may be deleted afterwards."""
+        import ml_dtypes  # noqa: F401
+        from safetensors.numpy import load_file
+
+        config = json.loads(Path(folder, "adapter_config.json").read_text())
+        tensors = load_file(Path(folder, "adapter_model.safetensors"))
+        lora = {}
+        for name in (name for name in tensors if name.endswith(".lora_A.weight")):
+            module = name.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
+            a, b = (tensors[name.replace("lora_A", half)].astype(np.float64) for half in ("lora_A", "lora_B"))
+            patterns = (config.get("alpha_pattern") or {}).items()
+            alphas = [alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module)]
+            divisor = len(a) ** 0.5 if config.get("use_rslora") else len(a)
+            lora[module] = a, b * [*alphas, config["lora_alpha"]][0] / divisor
+        return self.with_lora(lora)
+
+    def with_lora(self, lora):
+        """`lora` has `(a, b)` by module, and that module's output gains `b @ a @ x`."""
+        model = copy.copy(self)
+        model.lora = lora
+        return model
 
     def logprobs(self, token_ids):
         embedding = self.weights["model.embed_tokens.weight"]
@@ -42,13 +67,21 @@ class PlainLlama:
             x = x + self._attention(self._norm(x, f"{layer}.input_layernorm"), f"{layer}.self_attn")
             x = x + self._mlp(self._norm(x, f"{layer}.post_attention_layernorm"), f"{layer}.mlp")
         head = embedding if self.config.get("tie_word_embeddings") else self.weights["lm_head.weight"]
-        return _log_softmax(self._product(self._norm(x, "model.norm"), head.T))
+        x = self._norm(x, "model.norm")
+        return _log_softmax(self._product(x, head.T) + self._update(x, "lm_head"))
 
     def _product(self, left, right):
         return left @ right
 
     def _linear(self, x, name):
-        return self._product(x, self.weights[f"{name}.weight"].T) + self.weights.get(f"{name}.bias", 0)
+        product = self._product(x, self.weights[f"{name}.weight"].T) + self._update(x, name)
+        return product + self.weights.get(f"{name}.bias", 0)
+
+    def _update(self, x, name):
+        if name not in self.lora:
+            return 0
+        a, b = self.lora[name]
+        return self._product(self._product(x, a.T), b.T)
 
     def _norm(self, x, name):
         mean_square = (x * x).mean(axis=-1, keepdims=True)

@@ -4,11 +4,11 @@ import numpy as np
 from hypothesis import strategies as st
 
 from workers.backends.portable.sampler import sample
-from workers.model.draws import NO_TOKEN, PROCESSED, RAW, TEMPERED, Draws, greedy_draws
+from workers.model.draws import NO_MASK, NO_TOKEN, PROCESSED, RAW, TEMPERED, Draws, greedy_draws
 
 
 @st.composite
-def sampler_cases(draw, vocabularies=(2, 31, 700, 5000)):
+def sampler_cases(draw, vocabularies=(2, 31, 700, 5000), masks=False):
     """One row of logits, and one draw from it."""
 
     def one_of(*values):
@@ -28,13 +28,17 @@ def sampler_cases(draw, vocabularies=(2, 31, 700, 5000)):
         1.25,
     )
     amounts = random.choice(np.float32([0, -1, 0.5, np.inf]), len(token_ids))
-    return logits, Draws(np.zeros(1, np.int64), table, token_ids, amounts)
+    masked = masks and table["forced_token"][0] == NO_TOKEN and one_of(True, False)
+    table["mask_row"] = 0 if masked else NO_MASK
+    return logits, Draws(np.zeros(1, np.int64), table, token_ids, amounts, int(masked))
 
 
 def assert_drawn_as_defined(drawn, logits, draws):
     expected = sample(logits, draws)
     listed = expected.top_logprobs > -np.inf
     np.testing.assert_array_equal(drawn.token_ids, expected.token_ids)
+    if draws.num_masks:
+        np.testing.assert_array_equal(drawn.mask_bits.view(np.uint32), expected.mask_bits)
     np.testing.assert_array_equal(drawn.top_ids[listed], expected.top_ids[listed])
     np.testing.assert_allclose(drawn.logprobs, expected.logprobs, rtol=1e-6, atol=1e-5)
     np.testing.assert_allclose(drawn.top_logprobs, expected.top_logprobs, rtol=1e-6, atol=1e-5)

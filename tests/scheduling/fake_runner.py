@@ -1,6 +1,7 @@
 """Runs plans with token ids in place of KV, so that a wrongly shared or reused block changes the output."""
 
 import zlib
+from collections import Counter
 
 from workers.scheduling.scheduler import Scheduler
 from workers.scheduling.sequence import Sequence
@@ -17,7 +18,8 @@ class FakeRunner:
             num_blocks=num_blocks, block_size=block_size, max_num_seqs=max_num_seqs, token_budget=token_budget
         )
         self.block_size = block_size
-        self.version = 0
+        self.versions = Counter()
+        """By line."""
         self.slots = {}
         self.names = {}
         self.lengths = {}
@@ -28,8 +30,8 @@ class FakeRunner:
         self.ahead = None
         """The plan that has run ahead, and its tokens."""
 
-    def add(self, prompt, new_tokens, salt=b"", scoring=False):
-        sequence = Sequence(list(prompt), len(prompt), salt, scoring)
+    def add(self, prompt, new_tokens, salt=b"", scoring=False, line=""):
+        sequence = Sequence(list(prompt), len(prompt), salt, scoring, line)
         self.names[sequence] = len(self.names)
         self.lengths[sequence] = len(prompt) + new_tokens
         self.scheduler.add(sequence)
@@ -39,10 +41,10 @@ class FakeRunner:
         del self.lengths[sequence]
         self.scheduler.remove(sequence)
 
-    def update(self, keep_kv):
+    def update(self, keep_kv, line=""):
         self.abandon()
-        self.version += 1
-        self.scheduler.invalidate(keep_kv=keep_kv)
+        self.versions[line] += 1
+        self.scheduler.invalidate(line, keep_kv=keep_kv)
 
     def step(self, run_ahead=False):
         """With `run_ahead`, the next step is planned and run before this one's tokens are committed."""
@@ -65,17 +67,19 @@ class FakeRunner:
     def _run(self, plan, still_drawing):
         for sequence, start, end in plan.work:
             self.computed_tokens += end - start
+            version = self.versions[sequence.line]
             if sequence.scoring:
-                self.scored.setdefault(sequence, [])[start:] = [self.version] * (end - start)
+                self.scored.setdefault(sequence, [])[start:] = [version] * (end - start)
             known = [*sequence.tokens, still_drawing.get(sequence)]
             for position in range(start, end):
-                self.slots[self._slot(sequence, position)] = (known[position], self.version, sequence.salt)
+                self.slots[self._slot(sequence, position)] = (known[position], version, sequence.salt, sequence.line)
         contexts = [self.read(sequence, end) for sequence, _, end in plan.work]
         for source, target in plan.copies:
             for offset in range(self.block_size):
                 self.slots[target, offset] = self.slots.get((source, offset))
         for sequence, _ in plan.draws:
-            assert not sequence.scoring or self.scored[sequence] == [self.version] * sequence.prompt_length
+            version = self.versions[sequence.line]
+            assert not sequence.scoring or self.scored[sequence] == [version] * sequence.prompt_length
         return plan, {sequence: next_token(contexts[source], self.names[sequence]) for sequence, source in plan.draws}
 
     def finish(self):
@@ -84,11 +88,11 @@ class FakeRunner:
             assert self.step().work
 
     def read(self, sequence, end):
-        """The tokens in a sequence's blocks, which must be of its salt and, unless it is stale, of this version."""
+        """The tokens in a sequence's blocks, which must be of its salt and line and, unless it is stale, current."""
         entries = [self.slots[self._slot(sequence, position)] for position in range(end)]
-        assert all(salt == sequence.salt for _, _, salt in entries)
-        assert sequence.stale or all(version == self.version for _, version, _ in entries)
-        return [token for token, _, _ in entries]
+        assert all((salt, line) == (sequence.salt, sequence.line) for _, _, salt, line in entries)
+        assert sequence.stale or all(version == self.versions[line] for _, version, _, line in entries)
+        return [token for token, *_ in entries]
 
     def _slot(self, sequence, position):
         return sequence.blocks[position // self.block_size], position % self.block_size

@@ -6,6 +6,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from tests.scheduling.fake_runner import FakeRunner, next_token
 
+LINES = st.sampled_from(["", "other"])
+
 
 class SchedulerMachine(RuleBasedStateMachine):
     """The pools are small, so that steps preempt often."""
@@ -27,11 +29,12 @@ class SchedulerMachine(RuleBasedStateMachine):
         new_tokens=st.integers(1, 12),
         salt=st.sampled_from([b"", b"other"]),
         scoring=st.booleans(),
+        line=LINES,
     )
-    def add(self, prompt, n, new_tokens, salt, scoring):
+    def add(self, prompt, n, new_tokens, salt, scoring, line):
         prompt = prompt[: self.longest - 1]
         for index in range(n):
-            self.runner.add(prompt, min(new_tokens, self.longest - len(prompt)), salt, scoring and not index)
+            self.runner.add(prompt, min(new_tokens, self.longest - len(prompt)), salt, scoring and not index, line)
 
     @precondition(lambda self: not self.paused)
     @rule(count=st.integers(1, 4))
@@ -75,9 +78,15 @@ class SchedulerMachine(RuleBasedStateMachine):
             for sequence in list(self.runner.lengths):
                 self.runner.remove(sequence)
 
-    @rule(keep_kv=st.booleans())
-    def update(self, keep_kv):
-        self.runner.update(keep_kv)
+    @rule(keep_kv=st.booleans(), line=LINES)
+    def update(self, keep_kv, line):
+        others = [one for one in self.scheduler.running if one.line != line]
+        before = [(one.blocks, one.stale) for one in others]
+        self.runner.update(keep_kv, line)
+        assert [(one.blocks, one.stale) for one in others] == before
+        # Those that start again now come after those that run on. The order is otherwise the same.
+        order = sorted(self.runner.lengths, key=lambda one: one not in self.scheduler.running)
+        self.runner.lengths = {one: self.runner.lengths[one] for one in order}
 
     @invariant()
     def holds_together(self):

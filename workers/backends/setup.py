@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.checkpoints.files import read_json
+from orchestrator.errors import StartupError
 from workers.backends import host
 from workers.model.interface import Memory, Precision
 
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
     from orchestrator.settings import EngineSettings
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+_HOST_WEIGHTS_SHARE, _GPU_WEIGHTS_SHARE = 0.5, 0.1
+"""By default, pins, adapters and other policies may take this much of the memory that two copies leave."""
 
 
 class Unsuitable(Exception):
@@ -56,6 +59,18 @@ class Setup(NamedTuple):
 
     def memory_with_two_copies(self, free: int, weights_dtype: str, block_bytes: int, pool_share: float) -> Memory:
         """For a back end that stages the next version beside the served one."""
-        fixed = 2 * self.weight_bytes(weights_dtype)
-        purpose = "two copies of the weights (one to serve, one to stage)"
-        return Memory(free, fixed, purpose, block_bytes, int((free - fixed) * pool_share))
+        copy = self.weight_bytes(weights_dtype)
+        if asked := self.asked_weights_memory(copy):
+            purpose = "the weights that --weights-memory allows"
+            return Memory(free, asked, purpose, block_bytes, int((free - asked) * pool_share), asked)
+        spare, purpose = max(free - 2 * copy, 0), "two copies of the weights (one to serve, one to stage)"
+        more = spare * (_HOST_WEIGHTS_SHARE if self.device == "cpu" else _GPU_WEIGHTS_SHARE)
+        budget = 2 * copy + int(more * self.settings.memory_share)
+        return Memory(free, 2 * copy, purpose, block_bytes, int(spare * pool_share), budget)
+
+    def asked_weights_memory(self, copy: int) -> int | None:
+        """The value of --weights-memory. `copy` is what the model's weights take once."""
+        asked = self.settings.weights_memory
+        if asked is not None and asked < copy:
+            raise StartupError(f"--weights-memory {asked} is too small: one copy of the weights takes {copy} bytes")
+        return asked

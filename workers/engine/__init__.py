@@ -1,7 +1,8 @@
 """One model replica, which knows nothing of Redis or Celery. It runs wherever NumPy and its back end do."""
 
 from workers.engine.engine import Engine
+from workers.model.adapters import Adapter
 from workers.model.weights import Weights
 from workers.scheduling.stats import EngineStats
 
-__all__ = ["Engine", "EngineStats", "Weights"]
+__all__ = ["Adapter", "Engine", "EngineStats", "Weights"]

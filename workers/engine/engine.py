@@ -10,11 +10,14 @@ from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.protocol.samples import Chunk, Sample
 from workers.backends import host, open_backend
 from workers.engine.capacity import check_length, plan_capacity
+from workers.engine.lines import Line
+from workers.engine.masks import Masks
 from workers.engine.output import Ending, SampleKey, StepOutput
 from workers.engine.runner import NOTHING_DRAWN, Runner, RunningStep
 from workers.engine.sampling import Penalties, sample_settings
 from workers.engine.scoring import Scoring
 from workers.engine.stopping import Stopping, StopStrings, load_tokenizer
+from workers.model.adapters import Adapter
 from workers.model.draws import Drawn
 from workers.model.weights import Weights
 from workers.scheduling.scheduler import Scheduler
@@ -45,16 +48,22 @@ class _OpenSample:
 
 
 class Engine:
-    """`load` may be called from any thread. Everything else belongs to one thread."""
+    """Serves lines: policies and pinned versions, each known by an id. The default policy's id is empty.
+
+    `load` and `load_adapter` may be called from any thread. Everything else belongs to one thread.
+    """
 
     def __init__(self, settings: "EngineSettings", base: Path) -> None:
-        """`base` holds the configuration and the tokenizer. Weights come through `load` and `swap`."""
+        """`base` holds the configuration and the tokenizer. Weights come through `load` and `assign`."""
         self._settings = settings
         self.architecture = architecture = Architecture.from_folder(base)
         check_length(settings, architecture.max_positions)
         self.backend = backend = open_backend(settings, architecture, base)
         self.dtype = backend.dtype
-        capacity = plan_capacity(settings, architecture.max_positions, backend.block_size, backend.memory())
+        memory = backend.memory()
+        capacity = plan_capacity(settings, architecture.max_positions, backend.block_size, memory)
+        self.weights_memory = memory.weights
+        """The bytes that all loaded weights and adapters may take together. The caller keeps to this."""
         self.max_model_len = capacity.max_model_len
         self._runner = Runner(backend)
         self._tokenizer = load_tokenizer(base)
@@ -64,8 +73,7 @@ class Engine:
             max_num_seqs=settings.max_num_seqs,
             token_budget=settings.max_num_batched_tokens,
         )
-        self._weights: Weights | None = None
-        self._version, self._commit = "", 0
+        self._lines = {"": Line()}
         self._rollouts: dict[str, _OpenRollout] = {}
         self._samples: dict[Sequence, _OpenSample] = {}
         self._unchecked: list[Sequence] = []
@@ -82,6 +90,11 @@ class Engine:
     def has_work(self) -> bool:
         return bool(self._samples)
 
+    # Subclasses that were written for a single line read these three.
+    _weights = property(lambda self: self._lines[""].weights)
+    _version = property(lambda self: self._lines[""].version)
+    _commit = property(lambda self: self._lines[""].commit)
+
     def stats(self) -> EngineStats:
         return self._scheduler.stats()
 
@@ -94,22 +107,59 @@ class Engine:
         finally:
             host.trim_heap()
 
+    def load_adapter(self, source: "Path | StoredVersion") -> Adapter:
+        """Stage a stored adapter or a PEFT folder. As with `load`, steps may go on meanwhile."""
+        from workers.model.loading import load_adapter
+
+        return load_adapter(source, self.architecture, self.backend)
+
+    def bytes_for_weights(self, stored_size: int) -> int:
+        """How much of `weights_memory` a stored version of this size takes once it is loaded."""
+        return self.backend.bytes_for_weights(stored_size)
+
+    def bytes_for_adapter(self, stored_size: int) -> int:
+        return self.backend.bytes_for_adapter(stored_size)
+
     def swap(self, weights: Weights, version: str, commit: int, *, keep_kv: bool) -> Weights | None:
-        """Returns the old weights, so that the caller chooses which thread pays for freeing them."""
-        self._abandon_step_ahead()
-        self.backend.serve(weights)
-        old, self._weights = self._weights, weights
-        self._version, self._commit = version, commit
+        """Give the default line weights without an adapter, and return its old weights."""
+        return self.assign("", weights, None, version, commit, keep_kv=keep_kv).weights
+
+    def assign(
+        self, line: str, weights: Weights, adapter: Adapter | None, version: str, commit: int, *, keep_kv: bool
+    ) -> Line:
+        """Make or change one line. The sequences and cached blocks of other lines stay as they are.
+
+        Returns what the line had, so that the caller chooses which thread pays for freeing it.
+        """
+        old = self._lines.get(line, Line())
+        self._serve(self._lines | {line: Line(weights, adapter, version, commit)})
         interrupted = self._awaiting_kv.union(self._scheduler.running)
-        self._scheduler.invalidate(keep_kv=keep_kv)
+        self._scheduler.invalidate(line, keep_kv=keep_kv)
         self._awaiting_kv, self.kv_wait_ms = interrupted.difference(self._scheduler.running), 0.0
-        self._unchecked = list(self._samples)
+        self._unchecked += [sequence for sequence in self._samples if sequence.line == line]
         return old
+
+    def unassign(self, line: str) -> Line:
+        """Remove a line other than the default one, and return what it had. Its rollouts must have gone first."""
+        if not line or line not in self._lines:
+            raise ValueError(f"line {line!r} cannot be removed, since it is the default line or was never assigned")
+        if self.rollouts_of(line):
+            raise ValueError(f"line {line!r} cannot be removed while it has rollouts")
+        old = self._lines[line]
+        self._serve({name: other for name, other in self._lines.items() if name != line})
+        self._scheduler.invalidate(line, keep_kv=False)
+        return old
+
+    def rollouts_of(self, line: str) -> list[str]:
+        return [name for name, rollout in self._rollouts.items() if (rollout.request.policy or "") == line]
 
     def add(self, rollout_id: str, rollout: "Rollout", saved: abc.Sequence[Sample] = ()) -> None:
         """`rollout` must fit and have a seed. `saved`, if given, is its `n` samples as another worker left them."""
         if rollout_id in self._rollouts:
             raise ValueError(f"rollout {rollout_id} is in this engine already")
+        line = rollout.policy or ""
+        if line not in self._lines:
+            raise ValueError(f"rollout {rollout_id} is for line {line!r}, which has not been assigned")
         if not self._samples:  # Every sample of the step ahead has ended.
             self._abandon_step_ahead()
         prompt, runner = rollout.prompt_token_ids, self._runner
@@ -119,10 +169,12 @@ class Engine:
         for index, sample in enumerate(saved or [Sample()] * rollout.n):
             if sample.finish_reason is not None:
                 continue
-            sequence = Sequence([*prompt, *sample.token_ids], len(prompt), salt)
+            sequence = Sequence([*prompt, *sample.token_ids], len(prompt), salt, line=line)
             output = sequence.tokens[len(prompt) :]
             strings = opened.stopping.watch(output)
             runner.settings[sequence] = settings[index]
+            if rollout.return_sampling_mask:
+                runner.masked.add(sequence)
             self._renew_penalties(sequence, opened)
             if rollout.prompt_logprobs is not None and index == 0 and not output:
                 sequence.scoring = True
@@ -148,15 +200,18 @@ class Engine:
         return self._step(run_ahead=True)
 
     def release(self, *, weights: bool, kv_cache: bool) -> None:
-        """Give memory back. Sequences stay, and are recomputed if their KV went."""
+        """Give memory back. Sequences stay, and are recomputed if their KV went.
+
+        Once the weights have gone, a line must be assigned again before it can step.
+        """
         if not (weights or kv_cache):
             return
         self._abandon_step_ahead()
         if weights:
-            self._weights = None
-            self.backend.serve(None)
+            self._serve({name: line._replace(weights=None, adapter=None) for name, line in self._lines.items()})
         if kv_cache:
-            self._scheduler.invalidate(keep_kv=False)
+            for line in self._lines:
+                self._scheduler.invalidate(line, keep_kv=False)
             self.backend.release_kv()
             self._has_kv = False
         self.backend.trim()
@@ -166,13 +221,20 @@ class Engine:
             self.backend.allocate_kv(self._scheduler.pool.total)
             self._has_kv = True
 
+    def _serve(self, lines: dict[str, Line]) -> None:
+        self._abandon_step_ahead()
+        self.backend.serve(*dict.fromkeys(line.weights for line in lines.values() if line.weights))
+        self._lines = lines
+
     def _step(self, *, run_ahead: bool) -> StepOutput:
-        if self._weights is None or not self._has_kv:
+        default = self._lines[""]
+        if default.weights is None or not self._has_kv:
             raise RuntimeError("the engine cannot step without its weights and its KV pool")
-        output = StepOutput(self._version, self._commit, [], NOTHING_DRAWN, [], {}, {})
+        output = StepOutput(default.version, default.commit, [], NOTHING_DRAWN, [], {}, {})
         unchecked, self._unchecked = self._unchecked, []
-        for sequence in unchecked:
-            if sequence in self._samples and (ending := self._overdue(sequence)):
+        if overdue := {one: end for one in unchecked if one in self._samples and (end := self._overdue(one))}:
+            output = output._replace(sources=self._sources(list(overdue)))
+            for sequence, ending in overdue.items():
                 self._end(sequence, ending, output)
 
         began = time.monotonic()
@@ -181,7 +243,7 @@ class Engine:
             return output
         # A prompt that is still unfinished has filled the running step. So only a waiting one makes the next larger.
         next_rows = self._settings.max_num_batched_tokens if self._scheduler.waiting else len(self._scheduler.running)
-        run_ahead = run_ahead and self._runner.may_run_ahead(max(running.rows, next_rows))
+        run_ahead = run_ahead and self._runner.may_run_ahead(running, next_rows)
         self._ahead = self._start(running) if run_ahead else None
         drawn = running.wait()
         if self._awaiting_kv:
@@ -190,10 +252,8 @@ class Engine:
         return self._record(running, drawn, output)
 
     def _start(self, running: RunningStep | None) -> RunningStep | None:
-        after = running.plan if running else None
-        plan = self._scheduler.plan(after)
-        assert self._weights is not None
-        return self._runner.start(plan, self._weights, after) if plan.work else None
+        plan = self._scheduler.plan(running.plan if running else None)
+        return self._runner.start(plan, self._lines, running) if plan.work else None
 
     def _abandon_step_ahead(self) -> None:
         """Throw away its tokens. Random numbers have no state, so a sample that goes on loses none of them."""
@@ -207,18 +267,24 @@ class Engine:
         # The worker that began this sample may have had a longer max_model_len.
         if len(sequence.tokens) - sequence.prompt_length >= sample.rollout.stopping.max_tokens:
             return "length", None
-        lag = sample.rollout.request.max_version_lag
-        if lag is not None and sample.first_commit is not None and self._commit - sample.first_commit > lag:
+        lag, commit = sample.rollout.request.max_version_lag, self._lines[sequence.line].commit
+        if lag is not None and sample.first_commit is not None and commit - sample.first_commit > lag:
             return "abort", "stale"
         return None
 
     def _record(self, running: RunningStep, drawn: Drawn, output: StepOutput) -> StepOutput:
         plan, drawing, stale_kv = running.plan, running.drawing, running.stale_kv
+        bits = drawn.mask_bits
         # A step that was started ahead may hold sequences that have ended or been dropped since.
         if not all(map(self._samples.__contains__, drawing)):
             rows = [row for row, sequence in enumerate(drawing) if sequence in self._samples]
             plan = plan._replace(draws=tuple(plan.draws[row] for row in rows))
             drawing, stale_kv, drawn = [drawing[row] for row in rows], [stale_kv[row] for row in rows], drawn.take(rows)
+            bits = None if bits is None else bits[[sequence in self._samples for sequence in running.masked]]
+        if bits is not None and len(bits):
+            output = output._replace(masks=Masks.from_bits(bits, [one in self._runner.masked for one in drawing]))
+        if len(self._lines) > 1:
+            output = output._replace(sources={**output.sources, **self._sources(drawing)})
         token_ids = drawn.token_ids.tolist()
         self._scheduler.commit(plan, token_ids)
         for sequence, token_id in zip(drawing, token_ids, strict=True):
@@ -228,12 +294,16 @@ class Engine:
                 self._examine(sequence, sample, token_id, output)
         return output._replace(drawn=drawn, stale_kv=stale_kv)
 
+    def _sources(self, sequences: list[Sequence]) -> dict[str, tuple[str, int]]:
+        by_line = {name: (line.version, line.commit) for name, line in self._lines.items()}
+        return {self._samples[sequence].key[0]: by_line[sequence.line] for sequence in sequences if sequence.line}
+
     def _examine(self, sequence: Sequence, sample: _OpenSample, token_id: int, output: StepOutput) -> None:
         """Do what a sample's newest token calls for."""
         rollout, runner = sample.rollout, self._runner
         length = len(sequence.tokens) - sequence.prompt_length
         if sample.first_commit is None:
-            sample.first_commit = self._commit
+            sample.first_commit = self._lines[sequence.line].commit
         if scoring := runner.scoring.pop(sequence, None):
             output.prompt_scores[sample.key[0]] = scoring.scores
         if ending := rollout.stopping.after(token_id, length, sample.stop_strings):

@@ -1,9 +1,12 @@
 """What one step of an engine produces."""
 
 import math
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from orchestrator.protocol.samples import Chunk, FinishReason, PromptScores, StopReason, TopLogprobs
+from workers.engine.masks import Masks
 from workers.model.draws import Drawn
 
 SampleKey = tuple[str, int]
@@ -16,6 +19,7 @@ class StepOutput(NamedTuple):
 
     version: str
     commit: int
+    """These two are the default line's."""
     samples: list[SampleKey]
     drawn: Drawn
     stale_kv: list[bool]
@@ -23,14 +27,19 @@ class StepOutput(NamedTuple):
     """The samples that have ended, with or without a last token."""
     prompt_scores: dict[str, Drawn]
     """By rollout, in the step in which its sample 0 draws a first token. Row i is for the prompt's token i + 1."""
+    sources: Mapping[str, tuple[str, int]] = MappingProxyType({})
+    """The version and the commit of each rollout in this output that is not of the default line."""
+    masks: Masks | None = None
+    """It is `None` if no row's rollout asked for sampling masks."""
 
     def chunks(self) -> dict[str, list[Chunk]]:
-        """The same as one chunk for each sample, by rollout."""
-        version, commit, endings = self.version, self.commit, self.endings
+        """The same as one chunk for each sample, by rollout. Chunks have no masks."""
+        default, sources, endings = (self.version, self.commit), self.sources, self.endings
         chunks: dict[str, list[Chunk]] = {}
         with_token = set(self.samples) if endings else ()
         for (rollout_id, index), ending in endings.items():
             if (rollout_id, index) not in with_token:
+                version, commit = sources.get(rollout_id, default)
                 chunks.setdefault(rollout_id, []).append(Chunk(index, [], [], [], version, commit, False, *ending))
         # Each of these has a list of one item for each row.
         token_ids, logprobs = self.drawn.token_ids[:, None].tolist(), self.drawn.logprobs[:, None].tolist()
@@ -38,6 +47,7 @@ class StepOutput(NamedTuple):
         for key, token_id, logprob, top, stale in zip(
             self.samples, token_ids, logprobs, tops, self.stale_kv, strict=True
         ):
+            version, commit = sources.get(key[0], default)
             chunk = Chunk(key[1], token_id, logprob, top, version, commit, stale, *endings.get(key, ()))
             if self.prompt_scores and key[1] == 0 and (scores := self.prompt_scores.get(key[0])):
                 chunk = chunk._replace(prompt_scores=_prompt_scores(scores, version))

@@ -1,45 +1,63 @@
 """Starts a plan on a back end, and collects its tokens."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from workers.engine.lines import Line, Pass, split_by_base
 from workers.engine.sampling import Penalties, plan_draws
 from workers.engine.scoring import Scoring
-from workers.model.batch import Batch
+from workers.model.batch import AdaptedRows, Batch
 from workers.model.draws import Drawn
 from workers.model.interface import Backend, Pending
-from workers.model.weights import Weights
 from workers.scheduling.plan import Plan
 from workers.scheduling.sequence import Sequence
 
 NOTHING_DRAWN = Drawn.from_pairs(Drawn.blank_pairs(0, 0))
 
 
+class _Prepared(NamedTuple):
+    batch: Batch
+    scored: list[tuple[Scoring, int]]
+    """For each of the batch's draws that score a prompt, where its result goes."""
+
+
 @dataclass(frozen=True, slots=True)
 class RunningStep:
     plan: Plan
+    """Its draws are in the order of their results."""
     rows: int
     drawing: list[Sequence]
     """The sequence of each of the plan's draws."""
+    masked: list[Sequence]
+    """The sequence of each row of the result's `mask_bits`."""
     stale_kv: list[bool]
     """For each draw. It is noted at the start, because planning the next step may preempt the sequence."""
+    passes: list[_Prepared]
+    """Only the first has been started."""
     _pending: Pending
-    _scored: list[tuple[Scoring, int]]
+    _backend: Backend
 
     def wait(self) -> Drawn:
         """The result of the plan's draws. Prompts' scores go to their `Scoring`."""
-        results = self._pending()
-        if not all(np.isfinite(result.logprobs).all() for result in results):
-            raise FloatingPointError("the model produced logits that are NaN or infinite")
-        drawn = results.pop(0) if self.plan.draws else NOTHING_DRAWN
-        for (scoring, position), result in zip(self._scored, results, strict=True):
-            scoring.record(position, result)
-        return drawn
+        drawn = []
+        for (_, scored), results in zip(self.passes, self._finish(), strict=True):
+            if not all(np.isfinite(result.logprobs).all() for result in results):
+                raise FloatingPointError("the model produced logits that are NaN or infinite")
+            if len(results) > len(scored):
+                drawn.append(results.pop(0))
+            for (scoring, position), result in zip(scored, results, strict=True):
+                scoring.scores.put(position, result)
+        return Drawn.joined(drawn) if drawn else NOTHING_DRAWN
 
     def abandon(self) -> None:
         """Wait until the device has finished with it, and ignore what it drew."""
-        self._pending()
+        self._finish()
+
+    def _finish(self) -> list[list[Drawn]]:
+        return [self._pending(), *(self._backend.run(batch)() for batch, _ in self.passes[1:])]
 
 
 class Runner:
@@ -49,22 +67,40 @@ class Runner:
         self.settings: dict[Sequence, bytes] = {}
         self.penalties: dict[Sequence, Penalties] = {}
         self.scoring: dict[Sequence, Scoring] = {}
+        self.masked: set[Sequence] = set()
         self._backend = backend
 
-    def may_run_ahead(self, rows: int) -> bool:
-        """Penalties depend on the token before, and scores cannot be taken back once they are recorded."""
-        return rows <= self._backend.rows_ahead and not self.penalties and not self.scoring
+    def may_run_ahead(self, running: RunningStep, next_rows: int) -> bool:
+        """Penalties depend on the token before, and scores cannot be taken back once they are recorded.
+
+        A back end can also feed a batch only with the tokens of the batch just before it.
+        """
+        fits = max(running.rows, next_rows) <= self._backend.rows_ahead
+        return fits and len(running.passes) == 1 and not self.penalties and not self.scoring
 
     def forget(self, sequence: Sequence) -> None:
         del self.settings[sequence]
         self.penalties.pop(sequence, None)
         self.scoring.pop(sequence, None)
+        self.masked.discard(sequence)
 
-    def start(self, plan: Plan, weights: Weights, after: Plan | None) -> RunningStep:
-        batch = Batch.from_plan(plan, weights, after)
+    def start(self, plan: Plan, lines: Mapping[str, Line], running: RunningStep | None) -> RunningStep:
+        """`running` is the step that has not been waited for yet, if `plan` was made ahead of its tokens."""
+        after, last_base = (running.plan, running.passes[0].batch.weights) if running else (None, None)
+        parts = split_by_base(plan, lines, last_base)
+        passes = [self._prepare(part, after) for part in parts]
+        pending = self._backend.run(passes[0].batch)
+        plan = Plan.joined([part.plan for part in parts])
         drawing = [draw[0] for draw in plan.draws]
-        settings = [self.settings[sequence] for sequence in drawing]
-        draws = [plan_draws(plan, batch, settings, self.penalties)] if settings else []
+        masked = [sequence for sequence in drawing if sequence in self.masked] if self.masked else []
+        rows, stale_kv = sum(len(batch.positions) for batch, _ in passes), [sequence.stale for sequence in drawing]
+        return RunningStep(plan, rows, drawing, masked, stale_kv, passes, pending, self._backend)
+
+    def _prepare(self, part: Pass, after: Plan | None) -> _Prepared:
+        plan = part.plan
+        batch = Batch.from_plan(plan, part.weights, after)
+        settings = [self.settings[draw[0]] for draw in plan.draws]
+        draws = [plan_draws(plan, batch, settings, self.penalties, self.masked)] if settings else []
         scored = []
         for first_row, (sequence, start, end) in zip(batch.bounds, plan.work if self.scoring else (), strict=False):
             if sequence.scoring:
@@ -72,6 +108,6 @@ class Runner:
                 for position, more in scoring.draws(start, end, first_row).items():
                     draws.append(more)
                     scored.append((scoring, position))
-        pending = self._backend.run(batch._replace(draws=tuple(draws)))
-        stale_kv = [sequence.stale for sequence in drawing]
-        return RunningStep(plan, len(batch.positions), drawing, stale_kv, pending, scored)
+        row = batch.bounds.item
+        adapters = tuple(AdaptedRows(adapter, row(start), row(end)) for adapter, start, end in part.adapters)
+        return _Prepared(batch._replace(draws=tuple(draws), adapters=adapters), scored)

@@ -106,7 +106,9 @@ def _penalises(rollout: "Rollout") -> bool:
     return bool(rollout.presence_penalty or rollout.frequency_penalty or rollout.repetition_penalty != 1)
 
 
-def plan_draws(plan: Plan, batch: Batch, settings: list[bytes], penalties: dict[Sequence, Penalties]) -> Draws:
+def plan_draws(
+    plan: Plan, batch: Batch, settings: list[bytes], penalties: dict[Sequence, Penalties], masked: set[Sequence]
+) -> Draws:
     """`settings` has an entry for each of the plan's draws."""
     samples = np.frombuffer(b"".join(settings), _SETTINGS)
     # NumPy copies rows of plain numbers much faster than records.
@@ -116,11 +118,15 @@ def plan_draws(plan: Plan, batch: Batch, settings: list[bytes], penalties: dict[
     is_new = np.append(True, last_rows[1:] != last_rows[:-1])
     logit_rows, table["source"] = last_rows[is_new], is_new.cumsum() - 1
     table["uniform"] = uniform(samples["stream"], batch.positions[last_rows] + 1 - samples["prompt_length"])
+    asking = [index for index, draw in enumerate(plan.draws) if draw[0] in masked] if masked else []
+    if asking:
+        table["mask_row"][asking] = range(len(asking))
     if not penalties:
-        return Draws(logit_rows, table)
+        return Draws(logit_rows, table, num_masks=len(asking))
     found = [penalties.get(sequence) for sequence, _ in plan.draws]
     lengths = np.array([len(one.token_ids) if one else 0 for one in found])
     table["penalty_end"] = lengths.cumsum()
     table["penalty_start"] = table["penalty_end"] - lengths
     token_ids = np.frombuffer(b"".join(one.token_ids for one in found if one), np.int64)
-    return Draws(logit_rows, table, token_ids, np.frombuffer(b"".join(one.amounts for one in found if one), np.float32))
+    amounts = np.frombuffer(b"".join(one.amounts for one in found if one), np.float32)
+    return Draws(logit_rows, table, token_ids, amounts, len(asking))

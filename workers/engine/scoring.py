@@ -25,7 +25,3 @@ class Scoring:
             table["num_top_logprobs"] = self._num_top_logprobs
             found[position] = Draws(first_row + position - start + np.arange(len(tokens)), table)
         return found
-
-    def record(self, position: int, drawn: Drawn) -> None:
-        for column, values in zip(self.scores.columns, drawn.columns, strict=True):
-            column[position : position + len(values)] = values

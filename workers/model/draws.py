@@ -106,10 +106,24 @@ class Drawn(NamedTuple):
         ids, logprobs = pairs[..., 0].astype(np.int32), pairs[..., 1].astype(np.float64)
         return cls(ids[:, 0], logprobs[:, 0], ids[:, 1:], logprobs[:, 1:], mask_bits)
 
-    def take(self, rows: list[int]) -> "Drawn":
-        return Drawn(*(column[rows] for column in self.columns))
+    @classmethod
+    def joined(cls, parts: list["Drawn"]) -> "Drawn":
+        if len(parts) == 1:
+            return parts[0]
+        ends = np.cumsum([len(part.token_ids) for part in parts])
+        bits = [part.mask_bits for part in parts if part.mask_bits is not None]
+        pairs = cls.blank_pairs(ends[-1], max(part.top_ids.shape[1] for part in parts))
+        whole = cls.from_pairs(pairs, np.concatenate(bits) if bits else None)
+        for part, end in zip(parts, ends, strict=True):
+            whole.put(end - len(part.token_ids), part)
+        return whole
 
-    @property
-    def columns(self) -> tuple[np.ndarray, ...]:
-        """The arrays that have a row for every draw."""
-        return self.token_ids, self.logprobs, self.top_ids, self.top_logprobs
+    def put(self, first: int, part: "Drawn") -> None:
+        """Overwrite the draws from `first` on. `part` may list fewer alternatives."""
+        rows, width = slice(first, first + len(part.token_ids)), part.top_ids.shape[1]
+        self.token_ids[rows], self.logprobs[rows] = part.token_ids, part.logprobs
+        self.top_ids[rows, :width], self.top_logprobs[rows, :width] = part.top_ids, part.top_logprobs
+
+    def take(self, rows: list[int]) -> "Drawn":
+        """These draws, without their masks."""
+        return Drawn(self.token_ids[rows], self.logprobs[rows], self.top_ids[rows], self.top_logprobs[rows])

@@ -42,6 +42,8 @@ class Memory(NamedTuple):
     block: int
     default_pool: int
     """What the pool may take unless --num-kv-blocks is set, before --memory-share is applied."""
+    weights: int
+    """What all loaded weights and adapters may take together: --weights-memory, or its default."""
 
 
 class Staging(Protocol):

@@ -1,15 +1,18 @@
 """Reads a checkpoint into a back end, and checks that its values survive the back end's precision."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 import numpy as np
 
+from orchestrator.checkpoints.adapter import read_adapter
 from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.checkpoints.reader import read_tensors
 from orchestrator.checkpoints.tensors import all_finite
 from orchestrator.errors import InvalidCheckpoint, UpdateRefused
+from workers.model.adapters import Adapter, group_by_site
 from workers.model.interface import Backend, Precision
 from workers.model.weights import Weights, build_weights
 
@@ -38,14 +41,29 @@ def load_weights(source: Path | StoredVersion, architecture: Architecture, backe
             read_ahead.update([next(tensors)])
         return _converted(name, read_ahead.pop(name), backend.precision, finite)
 
-    try:
+    with _refusing_when_short("weights"):
         weights = build_weights(tensor, architecture, backend.begin_staging())
         next(tensors, None)  # At its end, the reader checks that what it read was whole and unchanged.
-    except MemoryError:
-        raise UpdateRefused("too little memory to stage the weights") from None
-    except OSError as error:
-        raise UpdateRefused(f"cannot stage the weights: {error}") from None
     return weights
+
+
+def load_adapter(source: Path | StoredVersion, architecture: Architecture, backend: Backend) -> Adapter:
+    with _refusing_when_short("adapter"), np.errstate(over="ignore", invalid="ignore"):
+        tensors = source.arrays() if isinstance(source, StoredVersion) else read_adapter(source, architecture)
+        updates = group_by_site(dict(tensors), architecture)
+        if not all(all_finite(part.a) and all_finite(part.b) for parts in updates.values() for part in parts):
+            raise InvalidCheckpoint("the adapter has a value that is NaN or infinite once it is scaled")
+        return Adapter(frozenset(updates), backend.stage_adapter(updates))
+
+
+@contextmanager
+def _refusing_when_short(what: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise UpdateRefused(f"too little memory to stage the {what}") from None
+    except OSError as error:
+        raise UpdateRefused(f"cannot stage the {what}: {error}") from None
 
 
 def check_weights(source: StoredVersion, precision: Precision) -> None:

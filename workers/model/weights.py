@@ -22,7 +22,7 @@ class Layer:
     down: Matrix
 
 
-@dataclass(frozen=True, slots=True, weakref_slot=True)
+@dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
 class Weights:
     embedding: Matrix
     layers: tuple[Layer, ...]

@@ -1,6 +1,6 @@
 """Who holds each KV block, and which blocks can be found again by their content."""
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Reversible
 
 
@@ -13,7 +13,8 @@ class BlockPool:
         self._cached: OrderedDict[int, None] = OrderedDict()  # The first is evicted first.
         self._blank: list[int] = []
         self._untouched = 0  # Blocks from here up were never handed out, so their memory costs nothing yet.
-        self._by_digest: dict[bytes, int] = {}
+        self._by_digest: defaultdict[str, dict[bytes, int]] = defaultdict(dict)
+        self._line_of: dict[int, str] = {}
         self._digest_of: dict[int, bytes] = {}
 
     @property
@@ -35,7 +36,7 @@ class BlockPool:
             self._untouched += 1
         else:
             block, _ = self._cached.popitem(last=False)
-            del self._by_digest[self._digest_of.pop(block)]
+            del self._by_digest[self._line_of.pop(block)][self._digest_of.pop(block)]
         self._holders[block] = 1
         return block
 
@@ -59,16 +60,24 @@ class BlockPool:
             else:
                 self._blank.append(block)
 
-    def publish(self, block: int, digest: bytes) -> None:
-        if digest not in self._by_digest:
-            self._by_digest[digest] = block
-            self._digest_of[block] = digest
+    def publish(self, block: int, line: str, digest: bytes) -> None:
+        """`line` names the weights that computed the block. Only that line can find it."""
+        if digest not in self._by_digest[line]:
+            self._by_digest[line][digest] = block
+            self._line_of[block], self._digest_of[block] = line, digest
 
-    def find(self, digest: bytes) -> int | None:
-        return self._by_digest.get(digest)
+    def find(self, line: str, digest: bytes) -> int | None:
+        return self._by_digest[line].get(digest)
 
-    def unpublish_all(self) -> None:
-        self._blank.extend(self._cached)
-        self._cached.clear()
-        self._by_digest.clear()
-        self._digest_of.clear()
+    def unpublish(self, line: str) -> None:
+        blocks = self._by_digest.pop(line, {}).values()
+        if len(blocks) == len(self._digest_of):  # This is much quicker, and sequences wait while weights are swapped.
+            self._blank.extend(self._cached)
+            for index in (self._cached, self._line_of, self._digest_of):
+                index.clear()
+            return
+        for block in blocks:
+            del self._line_of[block], self._digest_of[block]
+            if block in self._cached:
+                del self._cached[block]
+                self._blank.append(block)

@@ -1,8 +1,12 @@
 """What one step does. A batch row exists only here, so it lasts one step."""
 
+from operator import itemgetter
 from typing import NamedTuple
 
 from workers.scheduling.sequence import Sequence
+
+new_tuple = tuple.__new__
+"""Makes a named tuple in a third of the time that its class takes, which counts when a step has hundreds."""
 
 
 class Work(NamedTuple):
@@ -30,3 +34,17 @@ class Plan(NamedTuple):
     draws: tuple[Draw, ...]
     copies: tuple[tuple[int, int], ...]
     """Blocks to copy once the work is done, as (source, target)."""
+
+    def select(self, places: list[int]) -> "Plan":
+        """The work at these places, in this order, with its draws and without the copies."""
+        moved = {place: index for index, place in enumerate(places)}
+        draws = [new_tuple(Draw, (sequence, moved[source])) for sequence, source in self.draws if source in moved]
+        return Plan(tuple(map(self.work.__getitem__, places)), tuple(sorted(draws, key=itemgetter(1))), ())
+
+    @staticmethod
+    def joined(plans: list["Plan"]) -> "Plan":
+        whole = plans[0]
+        for work, draws, copies in plans[1:]:
+            moved = tuple(new_tuple(Draw, (sequence, len(whole.work) + source)) for sequence, source in draws)
+            whole = Plan(whole.work + work, whole.draws + moved, whole.copies + copies)
+        return whole

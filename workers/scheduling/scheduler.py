@@ -4,19 +4,17 @@ from collections import OrderedDict
 from collections.abc import Iterable
 
 from workers.scheduling.blocks import BlockPool
-from workers.scheduling.plan import Draw, Plan, Work
+from workers.scheduling.plan import Draw, Plan, Work, new_tuple
 from workers.scheduling.sequence import Sequence
 from workers.scheduling.stats import EngineStats
-
-_new = tuple.__new__
-"""Makes a named tuple in a third of the time that its class takes, which counts when a step has hundreds."""
 
 
 class Scheduler:
     """A sequence is in exactly one of `waiting` and `running`, and holds blocks only while it runs.
 
     Both are ordered oldest first. Only the youngest is ever preempted, so the oldest always makes progress, provided
-    that no sequence outgrows the whole pool.
+    that no sequence outgrows the whole pool. A sequence that starts again for new weights counts as younger than those
+    that run on, and older than those that wait.
     """
 
     def __init__(self, *, num_blocks: int, block_size: int, max_num_seqs: int, token_budget: int) -> None:
@@ -71,8 +69,8 @@ class Scheduler:
             # The sequence is decoding: it computes its last token, or the one that it is still drawing in `after`.
             if position == len(sequence.block_table) * block_size and not self._grow(sequence):
                 break
-            draws.append(_new(Draw, (sequence, len(work))))
-            work.append(_new(Work, (sequence, position, position + 1)))
+            draws.append(new_tuple(Draw, (sequence, len(work))))
+            work.append(new_tuple(Work, (sequence, position, position + 1)))
             if (position + 1) % block_size < 2:  # The token ends a block, or the one before it did.
                 self._publish(sequence, position, position + 1)
             budget -= 1
@@ -102,10 +100,10 @@ class Scheduler:
             # A sequence that was forked has nothing left to compute, and a draw needs its last token's logits.
             sequence.computed = min(sequence.computed, len(sequence.tokens) - 1)
 
-    def invalidate(self, *, keep_kv: bool) -> None:
-        """The KV computed so far no longer matches the weights. Running sequences go on over it, or start again."""
-        self.pool.unpublish_all()
-        for sequence in reversed(list(self.running)):
+    def invalidate(self, line: str, *, keep_kv: bool) -> None:
+        """A line's KV no longer matches its weights. Its running sequences go on over that KV, or start again."""
+        self.pool.unpublish(line)
+        for sequence in reversed([sequence for sequence in self.running if sequence.line == line]):
             if keep_kv and not sequence.scoring:
                 sequence.stale = True
             else:
@@ -146,7 +144,7 @@ class Scheduler:
         hits: list[int] = []
         # The last token is always computed, because the draw needs its logits.
         for index in range(0 if sequence.scoring else (len(sequence.tokens) - 1) // self._block_size):
-            block = self.pool.find(sequence.digest(index, self._block_size))
+            block = self.pool.find(sequence.line, sequence.digest(index, self._block_size))
             if block is None:
                 break
             hits.append(block)
@@ -187,7 +185,7 @@ class Scheduler:
         if not sequence.stale:
             size = self._block_size
             for index in range(max(start - 1, 0) // size, min(end, len(sequence.tokens)) // size):
-                self.pool.publish(sequence.block_table[index], sequence.digest(index, size))
+                self.pool.publish(sequence.block_table[index], sequence.line, sequence.digest(index, size))
 
     def _requeue(self, sequence: Sequence) -> None:
         self._vacate(sequence)
@@ -207,6 +205,7 @@ def _can_fork(work: Work, sequence: Sequence) -> bool:
         work.end == len(sibling.tokens)
         and not sibling.stale
         and not sequence.scoring
+        and sibling.line == sequence.line
         and sibling.salt == sequence.salt
         and sibling.tokens == sequence.tokens
     )

@@ -72,7 +72,7 @@ class CudaBackend:
         pool = int(_USABLE_SHARE * (free + others.pools - fixed * max(self._device_workers - others.workers, 1)))
         if pool >= 2 * self._weight_bytes:  # Then it is worth leaving room to stage an update on the device.
             pool -= self._weight_bytes
-        return Memory(free, fixed, "the weights and a step's working memory", self._block_bytes, pool)
+        return Memory(free, fixed, "the weights and a step's working memory", self._block_bytes, pool, 2 * self._weight_bytes)
 
     def begin_staging(self) -> CudaStaging:
         self.device.tensors.trim()
@@ -87,7 +87,11 @@ class CudaBackend:
         pinned = self._spare_pinned.pop() if self._spare_pinned else self.device.pinned(self._weight_bytes)
         return CudaStaging(self.device, pinned)
 
-    def serve(self, weights: Weights | None) -> None:
+    def bytes_for_weights(self, stored_size: int) -> int:
+        return self._weight_bytes
+
+    def serve(self, *bases: Weights) -> None:
+        (weights,) = bases or (None,)
         served = self._put_on_device(weights) if weights else None
         if served is not self._served:
             self._graphs.clear()

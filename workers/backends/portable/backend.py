@@ -12,6 +12,7 @@ from workers.backends.paddle_tensors import PaddleTensors, Tensor, as_tensor, pa
 from workers.backends.portable.sampler import sample
 from workers.backends.setup import Setup
 from workers.model import decoder
+from workers.model.adapters import Updates
 from workers.model.batch import Batch
 from workers.model.draws import Drawn, Draws
 from workers.model.interface import Memory, Pending
@@ -27,6 +28,14 @@ _GATHERED_TOKENS = 16_384
 class Linear(NamedTuple):
     weight: Tensor
     bias: Tensor | None
+    site: int | None = None
+    """Where the rows' adapters keep their updates to this product, if any has one."""
+
+
+class _LowRank(NamedTuple):
+    outputs: slice
+    a: Tensor
+    b: Tensor
 
 
 class _Group(NamedTuple):
@@ -68,7 +77,6 @@ class PortableBackend:
         self.kv: list[Tensor] = []
         """For each layer, [slots, 2 * kv_heads, head_dim]: the keys, then the values."""
         self._setup = setup
-        self._weights: Weights | None = None
         self._tensors = PaddleTensors(setup.device)
         self._place = self._tensors.place
         paddle.base.core.set_num_threads(setup.threads)
@@ -83,8 +91,23 @@ class PortableBackend:
     def begin_staging(self) -> PortableStaging:
         return PortableStaging(self)
 
-    def serve(self, weights: Weights | None) -> None:
-        self._weights = weights
+    def stage_adapter(self, updates: Updates) -> dict[int, list[_LowRank]]:
+        def place(array: np.ndarray) -> Tensor:
+            return as_tensor(np.array(array, order="C")) if self.on_host else self.to_device(array)
+
+        return {
+            site: [_LowRank(slice(first, first + len(b)), place(a), place(b)) for first, a, b in parts]
+            for site, parts in updates.items()
+        }
+
+    def bytes_for_weights(self, stored_size: int) -> int:
+        return self._setup.weight_bytes(self.dtype)
+
+    def bytes_for_adapter(self, stored_size: int) -> int:
+        return stored_size
+
+    def serve(self, *bases: Weights) -> None:
+        """This back end holds no weights between steps."""
 
     def to_device(self, array: np.ndarray) -> Tensor:
         return paddle.to_tensor(array, place=self._place)
@@ -104,9 +127,8 @@ class PortableBackend:
         host.trim_heap()
 
     def run(self, batch: Batch) -> Pending:
-        assert self._weights is not None
-        step = PortableStep(self, batch)
-        decoder.run_head(step, self._weights, decoder.run_layers(step, self._weights), batch.draws)
+        step, weights, sites = PortableStep(self, batch), batch.weights, batch.sites
+        decoder.run_head(step, weights, decoder.run_layers(step, weights, sites), batch.draws, sites)
         for blocks in batch.copies:
             sources, targets = (self.to_device(np.arange(self.block_size) + self.block_size * one) for one in blocks)
             for layer in self.kv:
@@ -120,6 +142,8 @@ class PortableStep:
         self._backend = backend
         self._architecture = backend.architecture
         self._batch = batch
+        self._adapters = batch.adapters
+        """The adapters of the rows that products are given: the batch's, and then those of the latest `pick`."""
         rotations = backend.rotary.rotations(batch.positions)
         self._cos, self._sin = paddle.chunk(backend.to_device(rotations[:, None]), 2, axis=-1)
         self._new_slots = backend.to_device(self._slots(batch.table_starts, batch.positions))
@@ -131,8 +155,15 @@ class PortableStep:
     def norm(self, rows: Tensor, weight: Tensor) -> Tensor:
         return rows * paddle.rsqrt((rows * rows).mean(-1, keepdim=True) + self._architecture.rms_norm_eps) * weight
 
+    def adapted(self, matrix: Linear, site: int) -> Linear:
+        return matrix._replace(site=site)
+
     def linear(self, rows: Tensor, matrix: Linear) -> Tensor:
         product = paddle.matmul(rows, matrix.weight, transpose_y=True)
+        for adapter, start, end in self._adapters:
+            for outputs, a, b in adapter.staged.get(matrix.site, ()):
+                reduced = paddle.matmul(rows[start:end], a, transpose_y=True)
+                product[start:end, outputs] += paddle.matmul(reduced, b, transpose_y=True)
         return product if matrix.bias is None else product + matrix.bias
 
     def add_linear(self, residual: Tensor, rows: Tensor, matrix: Linear) -> Tensor:
@@ -166,6 +197,7 @@ class PortableStep:
         return paddle.concat(outputs)
 
     def pick(self, rows: Tensor, draws: Draws) -> Tensor:
+        self._adapters = self._batch.picked_adapters(draws)
         return paddle.gather(rows, self._backend.to_device(draws.logit_rows))
 
     def draw(self, rows: Tensor, head: Linear, draws: Draws) -> None:

@@ -4,19 +4,22 @@ import math
 
 import numpy as np
 
-from workers.model.draws import NO_TOKEN, RAW, TEMPERED, Drawn, Draws
+from workers.model.draws import NO_MASK, NO_TOKEN, RAW, TEMPERED, Drawn, Draws, mask_words
 
 
 def sample(logits: np.ndarray, draws: Draws) -> Drawn:
     pairs = Drawn.blank_pairs(len(draws.table), draws.num_top_logprobs)
+    masks = np.zeros((draws.num_masks, 32 * mask_words(logits.shape[1])), bool)
     for draw, result in zip(draws.table, pairs, strict=True):
-        found = _draw(logits[int(draw["source"])], draw, draws)
+        mask = None if draw["mask_row"] == NO_MASK else masks[int(draw["mask_row"])]
+        found = _draw(logits[int(draw["source"])], draw, draws, mask)
         result[: len(found)] = found
-    return Drawn.from_pairs(pairs)
+    bits = np.packbits(masks, axis=1, bitorder="little").view(np.uint32) if len(masks) else None
+    return Drawn.from_pairs(pairs, bits)
 
 
-def _draw(logits: np.ndarray, draw: np.void, draws: Draws) -> list[tuple[int, float]]:
-    """The drawn token and then the most likely ones, each with its log-probability."""
+def _draw(logits: np.ndarray, draw: np.void, draws: Draws, mask: np.ndarray | None) -> list[tuple[int, float]]:
+    """The drawn token and then the most likely ones, each with its log-probability. It also fills `mask`."""
     if not np.isfinite(logits).all():
         return [(0, math.nan)]
     scores, penalties = logits.copy(), slice(int(draw["penalty_start"]), int(draw["penalty_end"]))
@@ -30,6 +33,8 @@ def _draw(logits: np.ndarray, draw: np.void, draws: Draws) -> list[tuple[int, fl
         token_id = int(np.searchsorted(cumulative / cumulative[-1], draw["uniform"], side="right"))
     else:
         token_id = int(scores.argmax())
+    if mask is not None:
+        mask[np.flatnonzero(logprobs > -np.inf) if draw["inverse_temperature"] else token_id] = True
     if draw["forced_token"] != NO_TOKEN:
         token_id = int(draw["forced_token"])
     if draw["reported"] == RAW:
