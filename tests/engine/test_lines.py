@@ -29,12 +29,12 @@ def test_each_line_draws_and_scores_with_its_own_weights(lines, kernels):
     engine = lines.start(kernels=kernels, max_num_batched_tokens=200)
     batch = [of(line, n=2, max_tokens=5, logprobs=len(line), prompt_logprobs=0) for line in LINES]
     for line, group in zip(LINES, Run(engine, *batch).finish(), strict=True):
-        assert group[0].prompt_scores.version == f"v-{line}"
-        scores = group[0].prompt_scores.logprobs[1:]
+        assert group[0].prompt_scores["version"] == f"v-{line}"
+        scores = group[0].prompt_scores["logprobs"][1:]
         assert scores == pytest.approx(lines.expected(line, PROMPT[:1], PROMPT[1:]), abs=2e-4)
         for sample in group:
             assert sample.logprobs == pytest.approx(lines.expected(line, PROMPT, sample.token_ids), abs=2e-4)
-            assert {span.version for span in sample.weight_versions} == {f"v-{line}"}
+            assert {span["version"] for span in sample.weight_versions} == {f"v-{line}"}
             assert all(len(top) == len(line) for top in sample.top_logprobs)
 
 
@@ -68,7 +68,8 @@ def test_changing_one_line_leaves_the_others_alone(lines, keep_kv):
     *others, stale, (moved,) = going.finish()
     assert others == expected[:3]
     assert [(sample.finish_reason, sample.stop_reason) for sample in stale] == [("abort", "stale")] * 2
-    assert [(span.version, span.stale_kv) for span in moved.weight_versions] == [("v-all", False), ("next", keep_kv)]
+    spans = [(span["version"], span.get("stale_kv", False)) for span in moved.weight_versions]
+    assert spans == [("v-all", False), ("next", keep_kv)]
     if not keep_kv:
         assert moved.logprobs[4:] == pytest.approx(lines.expected("b", PROMPT, moved.token_ids)[4:], abs=2e-4)
 

@@ -72,7 +72,9 @@ class CudaBackend:
         pool = int(_USABLE_SHARE * (free + others.pools - fixed * max(self._device_workers - others.workers, 1)))
         if pool >= 2 * self._weight_bytes:  # Then it is worth leaving room to stage an update on the device.
             pool -= self._weight_bytes
-        return Memory(free, fixed, "the weights and a step's working memory", self._block_bytes, pool, 2 * self._weight_bytes)
+        return Memory(
+            free, fixed, "the weights and a step's working memory", self._block_bytes, pool, 2 * self._weight_bytes
+        )
 
     def begin_staging(self) -> CudaStaging:
         self.device.tensors.trim()

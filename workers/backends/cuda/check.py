@@ -19,7 +19,7 @@ from workers.backends.setup import Setup
 from workers.model.batch import Batch
 from workers.model.draws import MAX_ALTERNATIVES, PROCESSED, RAW, TEMPERED, Draws, greedy_draws
 from workers.model.interface import Backend
-from workers.model.weights import build_weights
+from workers.model.weights import Weights, build_weights
 from workers.scheduling.scheduler import Scheduler
 from workers.scheduling.sequence import Sequence
 
@@ -68,7 +68,7 @@ def compare(served: Setup) -> None:
             raise Mismatch(f"logits differ from the portable back end's by {error:.0%}")
 
 
-def _serve_random_weights(backend: Backend, setup: Setup, seed: int) -> None:
+def _serve_random_weights(backend: Backend, setup: Setup, seed: int) -> Weights:
     random, shapes = np.random.default_rng(seed), setup.architecture.tensor_shapes()
 
     def tensor(name: str) -> np.ndarray:
@@ -77,7 +77,9 @@ def _serve_random_weights(backend: Backend, setup: Setup, seed: int) -> None:
         values = noise / shape[1] ** 0.5 if len(shape) == 2 else 0.2 * noise + name.endswith("norm.weight")
         return np.asarray(values).astype(setup.weights_dtype)
 
-    backend.serve(build_weights(tensor, setup.architecture, backend.begin_staging()))
+    weights = build_weights(tensor, setup.architecture, backend.begin_staging())
+    backend.serve(weights)
+    return weights
 
 
 def _logits(backend: Backend, setup: Setup, length: int) -> np.ndarray:
@@ -91,18 +93,18 @@ def _logits(backend: Backend, setup: Setup, length: int) -> np.ndarray:
         scheduler.add(Sequence(list(prompt), len(prompt)))
     backend.allocate_kv(blocks)
     for seed in range(2):
-        _serve_random_weights(backend, setup, seed)
+        weights = _serve_random_weights(backend, setup, seed)
     found = []
     for turn in range(_STEPS):
         plan = scheduler.plan()
-        batch = Batch.from_plan(plan)
+        batch = Batch.from_plan(plan, weights)
         listing = greedy_draws(len(plan.work))
         listing["source"], listing["num_top_logprobs"] = np.arange(len(listing)), _VOCAB
         draws = (Draws(batch.bounds[1:] - 1, listing), _varied_draws(batch.bounds[-1:] - 1))
         listed, drawn = backend.run(batch._replace(draws=draws))()
         logits = np.take_along_axis(listed.top_logprobs, listed.top_ids.argsort(), 1)
         for ours, defined in zip(drawn, sample(logits[-1:].astype(np.float32), draws[1]), strict=True):
-            if not np.allclose(ours, defined, rtol=0, atol=1e-3):
+            if defined is not None and not np.allclose(ours, defined, rtol=0, atol=1e-3):
                 raise Mismatch(f"the sampler gave {ours.tolist()}, and the portable one {defined.tolist()}")
         found.append(logits - logits.mean(axis=1, keepdims=True))
         scheduler.commit(plan, range(10 * turn, 10 * turn + len(plan.draws)))
