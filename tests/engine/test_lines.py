@@ -3,7 +3,7 @@
 import weakref
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from orchestrator.errors import InvalidCheckpoint, StartupError
@@ -90,12 +90,18 @@ rollouts = st.builds(
 def test_bits_do_not_depend_on_the_other_lines_of_a_batch(lines, compute):
     single, preemptions, steps_ahead = lines.start(compute=compute, threads=1, max_num_seqs=1), [], []
 
-    @settings(max_examples=20, derandomize=True, database=None, deadline=None)
+    @settings(max_examples=12, derandomize=True, database=None, deadline=None)
     @given(
         batch=st.lists(rollouts, min_size=2, max_size=7),
         blocks=st.sampled_from([26, 500]),
         budget=st.sampled_from([17, 512]),
         threads=st.integers(1, 3),
+    )
+    @example(
+        batch=[of(line, [1, 2, 3], n=2, max_tokens=30) for line in ("uneven", "", "all", "pin")],
+        blocks=26,
+        budget=17,
+        threads=2,
     )
     def check(batch, blocks, budget, threads):
         sizes = {"block_size": 4, "num_kv_blocks": blocks, "max_num_batched_tokens": budget}

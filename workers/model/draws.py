@@ -126,4 +126,9 @@ class Drawn(NamedTuple):
 
     def take(self, rows: list[int]) -> "Drawn":
         """These draws, without their masks."""
-        return Drawn(self.token_ids[rows], self.logprobs[rows], self.top_ids[rows], self.top_logprobs[rows])
+        return Drawn(*(column[rows] for column in self.columns))
+
+    @property
+    def columns(self) -> tuple[np.ndarray, ...]:
+        """The arrays that have a row for every draw."""
+        return self.token_ids, self.logprobs, self.top_ids, self.top_logprobs

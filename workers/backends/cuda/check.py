@@ -103,8 +103,8 @@ def _logits(backend: Backend, setup: Setup, length: int) -> np.ndarray:
         draws = (Draws(batch.bounds[1:] - 1, listing), _varied_draws(batch.bounds[-1:] - 1))
         listed, drawn = backend.run(batch._replace(draws=draws))()
         logits = np.take_along_axis(listed.top_logprobs, listed.top_ids.argsort(), 1)
-        for ours, defined in zip(drawn, sample(logits[-1:].astype(np.float32), draws[1]), strict=True):
-            if defined is not None and not np.allclose(ours, defined, rtol=0, atol=1e-3):
+        for ours, defined in zip(drawn.columns, sample(logits[-1:].astype(np.float32), draws[1]).columns, strict=True):
+            if not np.allclose(ours, defined, rtol=0, atol=1e-3):
                 raise Mismatch(f"the sampler gave {ours.tolist()}, and the portable one {defined.tolist()}")
         found.append(logits - logits.mean(axis=1, keepdims=True))
         scheduler.commit(plan, range(10 * turn, 10 * turn + len(plan.draws)))
