@@ -54,6 +54,8 @@ def test_a_rollout_without_a_seed_goes_on_twice_from_json_alone(fleet):
         going = pool.submit(continue_rollout, other, first)
         ids = until(lambda: len(ids := open_rollouts(client)) == 3 and ids)
         await_progress(client, *map(client.handle, ids))
+        client.fleet.evict(client.status()["workers"][0]["id"], crashed=False)  # They also move to a new claim.
+        await_progress(client, *map(client.handle, ids))
         client.abort(abort_all=True)
         second = going.result(60)
     assert first == kept
