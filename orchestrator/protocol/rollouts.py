@@ -14,7 +14,7 @@ MAX_TOP_LOGPROBS = 128
 MAX_LOGPROBS = 2**27
 """The most log-probabilities in one result. At 12 bytes each, its log takes 1.5 GiB of Redis's memory."""
 MAX_MASK_IDS = 2**27
-"""The most ids in the sampling masks of one result. They take at most 4 bytes each in its log."""
+"""A rollout ends once its sampling masks hold more ids than this. They take at most 4 bytes each in its log."""
 
 LogprobsMode = Literal["processed_logprobs", "raw_logprobs", "tempered_logprobs"]
 Integer = Annotated[int, Field(strict=True)]

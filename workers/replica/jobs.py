@@ -127,31 +127,32 @@ class Jobs:
         indexes = list(map(itemgetter(1), output.samples))
         # The step's rows are packed once for each layout, and each rollout takes its slices.
         packed: dict[tuple[int, bool], bytes] = {}
-        end, without_masks = 0, set()
+        end, lack_masks, at_limit = 0, set(), set()
         for claim_id, rows in groupby(output.samples, itemgetter(0)):
             progress = changed[claim_id] = self._held[claim_id]
             log, start, end = progress.log, end, end + len(list(rows))
-            layout = width, has_masks = min(log.width, output.drawn.top_ids.shape[1]), log.has_masks
-            own = masks[start:end] if masks and has_masks else None
-            if own:
-                progress.num_mask_ids += int(own.counts.sum())
-            if has_masks and (own is None or progress.num_mask_ids > MAX_MASK_IDS):
-                without_masks.add(claim_id)
+            if log.has_masks and masks is None:
+                lack_masks.add(claim_id)
                 continue
+            layout = width, has_masks = min(log.width, output.drawn.top_ids.shape[1]), log.has_masks
             if layout not in packed:
                 columns = output.drawn.columns
-                packed[layout] = pack_rows(columns, width, indexes, output.stale_kv, masks if own else None)
+                packed[layout] = pack_rows(columns, width, indexes, output.stale_kv, masks if has_masks else None)
             size = row_type(*layout).itemsize
             log.add_rows(source_of(claim_id), width, packed[layout][start * size : end * size])
-            if own:
+            if has_masks and masks:
+                own = masks[start:end]
                 log.add_masks(own.words)
-        for claim_id in without_masks:
-            self._end_for_masks(claim_id, source_of(claim_id))
+                progress.num_mask_ids += int(own.counts.sum())
+                if progress.num_mask_ids > MAX_MASK_IDS:
+                    at_limit.add(claim_id)
         for (claim_id, index), ending in output.endings.items():
-            if claim_id not in without_masks:
+            if claim_id not in lack_masks:
                 progress = changed[claim_id] = self._held[claim_id]
                 progress.log.end(source_of(claim_id), (index, *ending))
                 progress.unfinished -= 1
+        for claim_id in lack_masks | at_limit:
+            self._end_for_masks(claim_id, source_of(claim_id))
         return changed
 
     def _end_for_masks(self, claim_id: str, source: Source) -> None:

@@ -1,0 +1,58 @@
+"""What a worker writes to a rollout's log, from the steps of a real engine."""
+
+from orchestrator.protocol.log_reader import LogReader
+from orchestrator.protocol.samples import Sample
+from tests.engine import driving
+from workers.replica import jobs as jobs_module
+from workers.replica.jobs import Jobs
+from workers.replica.messages import Job
+
+
+def receive(jobs, name, saved=None, **fields):
+    rollout = driving.rollout(**fields)
+    jobs.receive(Job(name, name, rollout, saved or [Sample() for _ in range(rollout.n)], 0, False))
+
+
+def step(jobs, logs, count):
+    for _ in range(count):
+        jobs.admit(None)
+        jobs.step()
+        for write in jobs.take_writes():
+            logs[write.task_id].feed([write.entry])
+        jobs.saved()
+
+
+def test_a_job_waits_for_its_line_and_its_tokens_name_that_lines_run(model_a):
+    engine, runs = driving.start(model_a), {}
+    jobs, logs = Jobs(engine, runs), {"other": LogReader(), "default": LogReader()}
+    receive(jobs, "other", policy="line", max_tokens=2, prompt_logprobs=0)
+    receive(jobs, "default", max_tokens=4, prompt_logprobs=0)
+    step(jobs, logs, 2)
+    assert (logs["other"].lengths, logs["default"].lengths, jobs.claims_outside(runs)) == ({}, {0: 2}, ["other"])
+    weights = engine.load(model_a)
+    engine.assign("line", weights, None, "7", 0, keep_kv=False)
+    engine.swap(weights, "0", 1, keep_kv=False)
+    runs |= {"line": 2, "": 1}
+    step(jobs, logs, 2)
+    (other,), (default,) = (log.take_samples(1) for log in logs.values())
+    assert other.weight_versions == [{"version": "7", "start": 0, "end": 2, "run": 2}]
+    assert [(span["version"], span.get("run"), span["end"]) for span in default.weight_versions] == [
+        ("0", None, 2),
+        ("0", 1, 4),
+    ]
+    assert other.prompt_scores["run"] == 2 and "run" not in default.prompt_scores and not jobs
+
+
+def test_a_rollout_ends_when_its_masks_pass_the_limit_on_any_worker(model_a, monkeypatch):
+    monkeypatch.setattr(jobs_module, "MAX_MASK_IDS", 35)
+    engine, logs = driving.start(model_a), {"first": LogReader(), "moved": LogReader(), "short": LogReader()}
+    jobs, asked = Jobs(engine, {}), {"n": 2, "top_k": 5, "return_sampling_mask": True}
+    receive(jobs, "first", **asked)
+    receive(jobs, "short", max_tokens=4, **asked)
+    step(jobs, logs, 2)
+    receive(jobs, "moved", logs["first"].take_samples(2), **asked)
+    step(jobs, logs, 4)
+    assert [log.lengths for log in logs.values()] == [{0: 4, 1: 4}, {0: 2, 1: 2}, {0: 4, 1: 4}]
+    endings = [set(log.endings.values()) for log in logs.values()]
+    assert endings == [{("abort", "sampling_mask")}, {("abort", "sampling_mask")}, {("length", None)}]
+    assert not jobs and not engine.has_work
