@@ -7,6 +7,7 @@ to the old ones here, so earlier log-probabilities, alternatives and masks do no
 
 import asyncio
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from itertools import groupby
 from typing import Any, cast
@@ -34,10 +35,21 @@ def continue_rollout(client: TaskClient, result: RolloutResult) -> RolloutResult
 
 async def continue_rollout_async(client: TaskClient, result: RolloutResult) -> RolloutResult:
     continuation = await asyncio.to_thread(_Continuation, result)
-    async with continuation.start(client) as rollouts:
-        async for index, rest in rollouts:
+    # Sending takes time in proportion to the result, so it is kept off the event loop.
+    thread = ThreadPoolExecutor(1, "regatta")
+    starting = thread.submit(continuation.start, client)
+    thread.shutdown(wait=False)
+    try:
+        async for index, rest in await asyncio.wrap_future(starting):
             continuation.join(index, rest)
+    finally:
+        starting.add_done_callback(_cancel_started)
     return continuation.whole()
+
+
+def _cancel_started(starting: Future[RolloutStream]) -> None:
+    if not starting.cancelled() and starting.exception() is None:
+        starting.result().cancel()
 
 
 class _Continuation:

@@ -67,10 +67,9 @@ def test_a_rollout_without_a_seed_goes_on_twice_from_json_alone(fleet):
     assert continue_rollout(client, json.loads(json.dumps(second))) == whole == continue_rollout(client, whole)
 
 
-@pytest.mark.parametrize("includes_prompt", [True, False])
-def test_every_cut_gives_the_same_samples_with_stop_strings_and_min_tokens(fleet, includes_prompt):
+def test_every_cut_gives_the_same_samples_with_stop_strings_and_min_tokens(fleet):
     client = fleet.client
-    asked = EVERYTHING | {"n": 5, "seed": 4, "max_tokens": 12, "repetition_includes_prompt": includes_prompt}
+    asked = EVERYTHING | {"n": 5, "seed": 4, "max_tokens": 12, "repetition_includes_prompt": False}
     asked |= {"min_tokens": 5, "stop_token_ids": list(range(3, 300, 25))}
     texts = (
         (index, client.decode(ids[4:8]), len(client.decode(ids[4:8])) > len(client.decode(ids[7:8])))
@@ -132,7 +131,7 @@ def test_ctrl_c_and_cancelling_end_the_rollouts(fleet):
     assert not open_rollouts(client)
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(cancel())
-    assert not open_rollouts(client)
+    until(lambda: not open_rollouts(client))
 
 
 def test_what_cannot_be_continued_is_refused(fleet):

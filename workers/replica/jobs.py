@@ -114,8 +114,8 @@ class Jobs:
         return changed
 
     def _add_columns(self, output: "StepOutput") -> dict[str, _Progress]:
-        default, others = Source(output.version, output.commit, self._runs.get("", 0)), getattr(output, "sources", {})
-        masks, changed = (drawn := getattr(output, "masks", None)) and PackedMasks.pack(*drawn), {}
+        default, others = Source(output.version, output.commit, self._runs.get("", 0)), output.sources
+        masks, changed = output.masks and PackedMasks.pack(*output.masks), {}
 
         def source_of(claim_id: str) -> Source:
             other = others.get(claim_id)
