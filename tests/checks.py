@@ -1,6 +1,6 @@
 """What the fleet tests ask of rollouts."""
 
-from functools import cache
+from functools import cache, reduce
 
 import numpy as np
 
@@ -32,8 +32,20 @@ def labels(sample):
     return [span["version"] for span in sample["weight_versions"]]
 
 
+def version_key(span):
+    return (span["version"], span["run"]) if "run" in span else span["version"]
+
+
+@cache
+def oracle_of(entry):
+    return reduce(PlainLlama.with_adapter, entry[1:], oracle(entry[0])) if isinstance(entry, tuple) else oracle(entry)
+
+
 def largest_gap(result, folders):
-    """Between a result's log-probabilities and those of the labelled versions. `folders` is by label."""
+    """Between a result's log-probabilities and those of the labelled versions.
+
+    `folders` is by label, or by label and run after a take-over. An adapter's entry is its base's folder and its own.
+    """
     prompt, gap = result["prompt_token_ids"], 0.0
     for sample in result["samples"]:
         ids, covered = sample["token_ids"], 0
@@ -42,7 +54,7 @@ def largest_gap(result, folders):
             covered = span["end"]
             if not span.get("stale_kv"):
                 places = np.arange(span["start"], span["end"])
-                table = oracle(folders[span["version"]]).logprobs(prompt + ids)
+                table = oracle_of(folders[version_key(span)]).logprobs(prompt + ids)
                 wanted = table[len(prompt) - 1 + places, np.array(ids)[places]]
                 gap = max(gap, np.abs(wanted - np.array(sample["logprobs"])[places]).max())
         assert covered == len(ids) == len(sample["logprobs"])

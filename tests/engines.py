@@ -18,16 +18,24 @@ def _hold_while(switch):
         time.sleep(0.01)
 
 
+def _before_load():
+    _hold_while("hold_load")
+    if _is_on("refuse_load"):
+        raise InvalidCheckpoint("this worker was told to refuse")
+
+
 class SteeredEngine(Engine):
     def __init__(self, *args):
         super().__init__(*args)
         self._poisoned = set()
 
     def load(self, folder):
-        _hold_while("hold_load")
-        if _is_on("refuse_load"):
-            raise InvalidCheckpoint("this worker was told to refuse")
+        _before_load()
         return super().load(folder)
+
+    def load_adapter(self, source):
+        _before_load()
+        return super().load_adapter(source)
 
     def add(self, rollout_id, rollout, saved=()):
         if rollout.cache_salt == POISON:

@@ -140,6 +140,9 @@ class Stack:
         options = {"data_dir": self.data_dir, "redis_url": self.redis_url} | options
         return self._spawn(role, [self.python, "-m", module, role, *flags(options)], env)
 
+    def start_module(self, module, *arguments):
+        return self._spawn(module.rpartition(".")[2], [self.python, "-m", module, *map(str, arguments)])
+
     def start_coordinator(self, **options):
         self.coordinator = self.start_role("coordinator", **{"model": self.model} | options)
         return self.coordinator

@@ -59,6 +59,7 @@ def run_api(redis_url: str, connection: ConnectionSettings, settings: ApiSetting
     check_api_start(connection, settings)
     _allow_many_connections()
     with listen(settings.host, settings.port, "--port") as listener, Client(redis_url) as client:
+        client.runs = None  # It speaks for every trainer, in any run.
         services = Services(client, settings, connection)
         # The pools close first, because their last calls may still hand rollouts to the clean-up thread.
         with closing(services.cleanup), closing(services.pools):

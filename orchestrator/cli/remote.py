@@ -16,6 +16,8 @@ _timeout = click.option("--timeout", type=float, help="Seconds after which it gi
 _kv_cache = click.option(
     "--kv-cache", type=click.Choice(get_args(KvPolicy)), help="What becomes of unfinished rollouts' KV."
 )
+_policy = click.option("--policy", help="The only policy to touch.")
+_run = click.option("--run", type=int, help="The run that made VERSION. Default: the last that used the label.")
 
 
 def connect(connection: ConnectionSettings) -> Client:
@@ -32,30 +34,35 @@ def _print(connection: ConnectionSettings, call: Callable[[Client], Any]) -> Non
 
 @click.command()
 @click.option("--mode", type=click.Choice(get_args(PauseMode)), default="abort", show_default=True)
+@_policy
 @_timeout
 @with_settings(ConnectionSettings)
-def pause(connection: ConnectionSettings, mode: PauseMode, timeout: float | None) -> None:
+def pause(connection: ConnectionSettings, **arguments: Any) -> None:
     """Stop generating: abort the rollouts, keep them, or wait for them."""
-    _print(connection, lambda client: client.pause(mode, timeout=timeout))
+    _print(connection, lambda client: client.pause(**arguments))
 
 
 @click.command()
+@_policy
 @_timeout
 @with_settings(ConnectionSettings)
-def resume(connection: ConnectionSettings, timeout: float | None) -> None:
+def resume(connection: ConnectionSettings, **arguments: Any) -> None:
     """Go on generating."""
-    _print(connection, lambda client: client.resume(timeout=timeout))
+    _print(connection, lambda client: client.resume(**arguments))
 
 
 @click.command()
 @click.argument("model_path", required=False)
 @click.option("--version", help="The new version's label. Default: the next free integer.")
 @click.option("--merged", is_flag=True, help="The checkpoint is a PEFT model after merge_adapter().")
+@click.option("--policy", help="The policy to update, or to make. Default: the served model.")
+@click.option("--base", help="The full version that an adapter lies over. Default: the one that its policy has now.")
+@click.option("--base-run", type=int, help="The run that made --base. Default: the last that used the label.")
 @_kv_cache
 @_timeout
 @with_settings(ConnectionSettings)
 def update(connection: ConnectionSettings, model_path: str | None, merged: bool, **arguments: Any) -> None:
-    """Serve the checkpoint in MODEL_PATH. With --api-url it is uploaded, so the fleet need not see this disk."""
+    """Serve the checkpoint or LoRA adapter in MODEL_PATH. With --api-url it is uploaded from this disk."""
     if model_path is None and merged:
         raise click.UsageError("--merged needs MODEL_PATH")
     if model_path is None:
@@ -67,9 +74,51 @@ def update(connection: ConnectionSettings, model_path: str | None, merged: bool,
 
 @click.command()
 @click.argument("version", required=False)
+@_policy
+@_run
 @_kv_cache
 @_timeout
 @with_settings(ConnectionSettings)
 def rollback(connection: ConnectionSettings, **arguments: Any) -> None:
     """Serve a kept VERSION again; by default the one before."""
     _print(connection, lambda client: client.rollback(**arguments))
+
+
+@click.command()
+@click.argument("version")
+@_policy
+@_run
+@_timeout
+@with_settings(ConnectionSettings)
+def pin(connection: ConnectionSettings, **arguments: Any) -> None:
+    """Keep VERSION stored and loaded, for rollouts that name it."""
+    _print(connection, lambda client: client.pin(**arguments))
+
+
+@click.command()
+@click.argument("version")
+@_policy
+@_run
+@_timeout
+@with_settings(ConnectionSettings)
+def unpin(connection: ConnectionSettings, **arguments: Any) -> None:
+    """Let go of a pinned VERSION once its rollouts have finished."""
+    _print(connection, lambda client: client.unpin(**arguments))
+
+
+@click.command("drop-policy")
+@click.argument("policy")
+@_timeout
+@with_settings(ConnectionSettings)
+def drop_policy(connection: ConnectionSettings, **arguments: Any) -> None:
+    """Remove POLICY and its versions once its rollouts have finished."""
+    _print(connection, lambda client: client.drop_policy(**arguments))
+
+
+@click.command("take-over")
+@_policy
+@_timeout
+@with_settings(ConnectionSettings)
+def take_over(connection: ConnectionSettings, **arguments: Any) -> None:
+    """Begin a new run: end the last trainer's pause and rollouts, and free its labels."""
+    _print(connection, lambda client: client.take_over(**arguments))

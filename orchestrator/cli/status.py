@@ -122,6 +122,7 @@ def render(view: View, rates: Sequence[float]) -> str:
     running, waiting = (sum(worker[name] for worker in view["workers"]) for name in ("running", "waiting"))
     load = f"{running:,} running, {waiting:,} waiting, {view['queued']:,} queued"
     lines.append(f"{load}, {rates[-1]:,.0f} tokens/s  {_sparkline(rates)}".rstrip() if rates else load)
+    lines += _table(("POLICY", "STATE", "VERSION", "RUN", "PINS"), list(map(_policy_row, view["policy_lines"])))
     lines += _table(
         ("WORKER", "STATE", "VERSION", "COMPUTE", "RUNNING", "WAITING", "PREEMPTIONS", "KV BLOCKS", "STALL", "KV WAIT"),
         [_worker_row(worker) for worker in view["workers"]],
@@ -133,6 +134,11 @@ def render(view: View, rates: Sequence[float]) -> str:
     # Characters that the terminal's encoding lacks are replaced, since printing them would raise.
     encoding = sys.stdout.encoding or "utf-8"
     return "\n".join(lines).encode(encoding, "replace").decode(encoding)
+
+
+def _policy_row(policy: View) -> list[str]:
+    details = (_escaped(policy[name]) for name in ("version", "run", "pins"))
+    return [_escaped(policy["name"]), _coloured(policy["state"]), *details]
 
 
 def _worker_row(worker: View) -> list[str]:

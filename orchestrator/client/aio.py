@@ -6,6 +6,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, ParamSpec, TypeVar, Unpack
 
+from orchestrator.client import continuing
 from orchestrator.client.handle import Handle, abandon_on_interrupt
 from orchestrator.client.prompts import Prompt
 from orchestrator.client.shapes import RolloutResult, Sampling, UpdateResult
@@ -38,10 +39,14 @@ class AsyncCalls(Generic[P]):
         encode: Callable[[Prompt], list[int]],
         start_rollout: Callable[[str, Prompt | None, Mapping[str, Any]], Handle[RolloutResult]],
     ) -> None:
-        self._tickets, self._encode, self._start_rollout = client.tickets, encode, start_rollout
+        self._client, self._encode, self._start_rollout = client, encode, start_rollout
         self.publish = _on_a_thread(publish)
         self.update_weights = _on_a_thread(client.update_weights)
         self.rollback = _on_a_thread(client.rollback)
+        self.pin = _on_a_thread(client.pin)
+        self.unpin = _on_a_thread(client.unpin)
+        self.drop_policy = _on_a_thread(client.drop_policy)
+        self.take_over = _on_a_thread(client.take_over)
         self.pause = _on_a_thread(client.pause)
         self.resume = _on_a_thread(client.resume)
         self.abort = _on_a_thread(client.abort)
@@ -52,5 +57,8 @@ class AsyncCalls(Generic[P]):
     async def generate(self, prompt: Prompt | None = None, **sampling: Unpack[Sampling]) -> RolloutResult:
         """Sample, and wait without holding a thread, so that thousands of calls can be gathered."""
         ids = None if prompt is None else await asyncio.to_thread(self._encode, prompt)
-        with abandon_on_interrupt(self._tickets) as task_id:
+        with abandon_on_interrupt(self._client.tickets) as task_id:
             return await self._start_rollout(task_id, ids, sampling)
+
+    async def continue_rollout(self, result: RolloutResult) -> RolloutResult:
+        return await continuing.continue_rollout_async(self._client, result)

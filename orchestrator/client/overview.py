@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from orchestrator.client import Client
+from orchestrator.client.shapes import PolicyStatus
 from orchestrator.protocol.progress import Progress, format_size
 
 RECENT = 12
@@ -16,7 +17,29 @@ def overview(client: Client) -> dict[str, Any]:
     status = client.status()
     lines = [_line(operation) for operation in client.operations(RECENT)]
     activity = [str(Progress.model_validate(progress)) for progress in status["progress"]]
-    return {**status, "state": _state(status), "now": time.time(), "activity": activity, "operations": lines}
+    view = {**status, "state": _state(status), "now": time.time(), "activity": activity, "operations": lines}
+    return view | {"policy_lines": _policy_lines(status["policies"], _state(status))}
+
+
+def _policy_lines(policies: list[PolicyStatus], fleet_state: str) -> list[dict[str, str]]:
+    """A fleet that has only its default policy, with nothing to say of it, gets no lines."""
+    if len(policies) == 1 and not any(policies[0].get(name) for name in ("run", "base", "paused", "pins")):
+        return []
+
+    def label(version: str, run: int, policy: PolicyStatus) -> str:
+        return version if run == policy["run"] else f"{version} of run {run}"
+
+    return [
+        {
+            "name": policy["policy"],
+            "state": "paused" if policy["paused"] else fleet_state,
+            "version": label(policy["version"], policy["version_run"], policy)
+            + (f" (rank {policy['rank']} over {policy['base']})" if policy["base"] else ""),
+            "run": str(policy["run"]),
+            "pins": ", ".join(label(pin["version"], pin["run"], policy) for pin in policy["pins"]),
+        }
+        for policy in policies
+    ]
 
 
 def _state(status: Mapping[str, Any]) -> str:
@@ -38,12 +61,20 @@ def _line(operation: Mapping[str, Any]) -> dict[str, Any]:
 
 def _details(arguments: Mapping[str, Any], result: Mapping[str, Any], workers: list[dict[str, Any]]) -> list[str]:
     details = []
-    if result.get("changed"):
+    if policy := arguments.get("policy"):
+        details.append(f"{'new ' if result.get('created') else ''}policy {policy}")
+    if "version_run" in result and "checksum" in result:
+        details.append(f"run {result['run']} begins on {result['version']}")
+    elif result.get("created") or "pinned" in result:
+        details.append(f"version {result['version']}")
+    elif result.get("changed"):
         details.append(f"{result['previous_version']} → {result['version']}")
     elif "changed" in result:
         details.append(f"{result['version']} unchanged")
     elif arguments.get("version"):
         details.append(f"version {arguments['version']}")
+    if result.get("base") and result.get("changed"):
+        details.append(f"adapter over {result['base']}")
     if result.get("delta"):
         details.append(f"delta of {format_size(result['stored_bytes'])}")
     if mode := arguments.get("mode"):

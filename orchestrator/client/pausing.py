@@ -16,11 +16,13 @@ from orchestrator.protocol.operations import PAUSE, RESUME, PauseMode
 class PauseCount:
     """Counts a client's open `paused` blocks.
 
-    Blocks may nest or overlap. The last one to end resumes the fleet, unless it was paused before the first began.
+    The blocks of one policy, or of the whole fleet, may nest or overlap. The last one to end resumes it, unless it was
+    paused before the first began.
     """
 
-    def __init__(self, client: TaskClient) -> None:
+    def __init__(self, client: TaskClient, policy: str | None) -> None:
         self._client = client
+        self._policy = policy
         self._lock = threading.Lock()
         self._blocks = 0
         self._was_paused = False
@@ -30,9 +32,9 @@ class PauseCount:
         with self._lock:
             # While this client's own resume is on its way, a paused fleet does not mean that somebody else paused it.
             if not self._blocks and not self._is_resuming():
-                state = self._client.fleet.state()
-                self._was_paused = state is not None and state.pause is not None
-            handle = self._client.submit(PAUSE, arguments)
+                scope = self._client.find_policy(self._policy)[1] if self._policy else self._client.fleet.state()
+                self._was_paused = scope is not None and scope.pause is not None
+            handle = self._client.submit(PAUSE, arguments | {"policy": self._policy})
             self._blocks += 1
             return handle
 
@@ -42,14 +44,14 @@ class PauseCount:
             self._blocks -= 1
             if self._blocks or self._was_paused:
                 return None
-            self._resume = self._client.submit(RESUME)
+            self._resume = self._client.submit(RESUME, {"policy": self._policy})
             return self._resume
 
     def close(self) -> None:
         """Resume the fleet if any block is still open."""
         with self._lock, suppress(Unavailable):
             if self._blocks and not self._was_paused:
-                self._client.submit(RESUME)
+                self._client.submit(RESUME, {"policy": self._policy})
                 self._was_paused = True  # A block that ends later must not resume the fleet again.
 
     def _is_resuming(self) -> bool:

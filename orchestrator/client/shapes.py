@@ -49,6 +49,7 @@ class SampleResult(TypedDict):
     weight_versions: list[Span]
     finish_reason: FinishReason
     stop_reason: StopReason
+    sampling_mask: NotRequired[list[list[int]]]
 
 
 class RolloutResult(TypedDict):
@@ -56,6 +57,8 @@ class RolloutResult(TypedDict):
     samples: list[SampleResult]
     prompt_logprobs: NotRequired[PromptScores | None]
     """Only if it was asked for. `None` if the rollout was aborted before its first token."""
+    continuation: NotRequired[dict[str, Any]]
+    """Only if a sample was aborted: the rollout's fields and seed, which `continue_rollout` needs."""
 
 
 class _State(TypedDict):
@@ -68,13 +71,40 @@ class _State(TypedDict):
 
 
 class StateResult(_State):
-    """The fleet after a pause, resume, sleep or wake-up."""
+    """The fleet after a pause, resume, sleep or wake-up. If that named a policy, the pause and version are its own."""
 
+    policy: NotRequired[str]
     aborted: NotRequired[int]
     overtaken: NotRequired[bool]
 
 
+class TakeOverResult(_State):
+    """`version` and `version_run` name the weights that the policy serves until its next update."""
+
+    policy: str
+    policy_id: str
+    run: int
+    version_run: int
+    checksum: str
+    base: str | None
+    aborted: int
+
+
+class PolicyStatus(TypedDict):
+    policy: str
+    version: str
+    run: int
+    version_run: int
+    """The run that made the served version."""
+    base: str | None
+    rank: int | None
+    paused: bool
+    pause_mode: PauseMode | None
+    pins: list[Mapping[str, Any]]
+
+
 class Status(_State):
+    policies: list[PolicyStatus]
     model: str
     max_model_len: int
     problem: str | None
@@ -92,7 +122,13 @@ class UpdateResult(TypedDict):
     changed: bool
     paused: bool
     workers: list[Mapping[str, Any]]
-    previous_version: NotRequired[str]
+    policy: str
+    created: bool
+    """Whether this update made the policy."""
+    run: int
+    base: NotRequired[str]
+    """For an adapter, the label of the full version under it."""
+    previous_version: NotRequired[str | None]
     kv_cache: NotRequired[KvPolicy]
     delta: NotRequired[bool]
     """Whether the version is stored as a delta."""
@@ -104,3 +140,20 @@ class UpdateResult(TypedDict):
 class AbortResult(TypedDict):
     aborted: int
     req_ids: list[str]
+
+
+class DropResult(TypedDict):
+    policy: str
+    unfinished: int
+    """The number of its rollouts that a pause or a sleep holds. They finish on their weights afterwards."""
+    workers: list[Mapping[str, Any]]
+
+
+class PinResult(TypedDict):
+    policy: str
+    version: str
+    run: int
+    pinned: bool
+    workers: list[Mapping[str, Any]]
+    changed: NotRequired[bool]
+    unfinished: NotRequired[int]

@@ -14,11 +14,21 @@ from kombu.exceptions import OperationalError
 
 from orchestrator.broker.app import create_app
 from orchestrator.client.handle import Handle, new_task_id
-from orchestrator.client.shapes import AbortResult, Result, StateResult, Status, UpdateResult
+from orchestrator.client.runs import Runs
+from orchestrator.client.shapes import (
+    AbortResult,
+    DropResult,
+    PinResult,
+    Result,
+    StateResult,
+    Status,
+    TakeOverResult,
+    UpdateResult,
+)
 from orchestrator.discovery import find_redis_url
-from orchestrator.errors import InvalidRequest, Unavailable
+from orchestrator.errors import InvalidRequest, NotFound, Unavailable
 from orchestrator.ledger.connection import Connection
-from orchestrator.ledger.envelope import ALIAS, STREAM
+from orchestrator.ledger.envelope import ALIAS, RUNS, STREAM
 from orchestrator.ledger.fleet import Fleet, Snapshot
 from orchestrator.ledger.history import History
 from orchestrator.ledger.results import Results
@@ -26,8 +36,10 @@ from orchestrator.ledger.shielding import shielded
 from orchestrator.ledger.tickets import Tickets
 from orchestrator.ledger.watcher import Watcher
 from orchestrator.protocol import operations
-from orchestrator.protocol.operations import KvPolicy, Operation, PauseMode, SleepTag
+from orchestrator.protocol.operations import KvPolicy, Operation, PauseMode, PolicyOperation, SleepTag
+from orchestrator.protocol.policies import Policy
 from orchestrator.protocol.rollouts import Rollout
+from orchestrator.protocol.state import FleetState
 from orchestrator.text.model_text import ModelText
 
 T = TypeVar("T")
@@ -39,7 +51,8 @@ _IDEMPOTENCY = uuid.UUID("6f1d0a52-3c0e-4b7a-9a55-0d6a1c7e9b41")
 class TaskClient:
     """The part of `Client` that maps directly onto Regatta's tasks."""
 
-    def __init__(self, redis_url: str | None = None) -> None:
+    def __init__(self, redis_url: str | None = None, *, policy: str | None = None) -> None:
+        self.policy = policy
         url = redis_url or find_redis_url()
         self._connection = Connection(url)
         self.celery = create_app(url)
@@ -49,6 +62,8 @@ class TaskClient:
         self._history = History(self._connection)
         self._recent: tuple[float, Snapshot] | None = None
         self._text: tuple[str, ModelText] | None = None
+        self.runs: Runs | None = Runs(self.fleet)
+        """The runs that this client began in, which it stamps on its operations. `None` stamps nothing."""
 
     @cached_property
     def watcher(self) -> Watcher:
@@ -82,14 +97,16 @@ class TaskClient:
         """Submit under an id that the caller chose, so that it can undo the task even if this call is interrupted."""
         if task not in operations.ARGUMENTS:
             raise InvalidRequest(f"no task is called {task!r}; there are {', '.join(operations.ARGUMENTS)}")
-        checked = operations.ARGUMENTS[task].parse(arguments or {})
+        checked = operations.ARGUMENTS[task].parse(self._with_policy(task, arguments or {}))
         timeout = checked.timeout if isinstance(checked, Operation) else 0.0
         if isinstance(checked, Rollout):
             timeout = self.check(checked).rollout_timeout
-        options = {
-            "kwargs": checked.model_dump(exclude_unset=True),
-            "headers": {name: value for name, value in ((ALIAS, alias), (STREAM, stream)) if value},
-        }
+        headers: dict[str, object] = {name: value for name, value in ((ALIAS, alias), (STREAM, stream)) if value}
+        # A sleep names no policy, so it answers to the default one's runs. Those are not a bound client's concern.
+        is_stamped = isinstance(checked, PolicyOperation if self.policy else Operation) and task != operations.TAKE_OVER
+        if self.runs is not None and is_stamped:
+            headers[RUNS] = self.runs.stamp()
+        options = {"kwargs": checked.model_dump(exclude_unset=True), "headers": headers}
         # Celery looks for the calling task on the thread that sends, which may not be this one.
         if parent := self.celery.current_worker_task:
             options |= {"parent_id": parent.request.id, "root_id": parent.request.root_id or parent.request.id}
@@ -136,44 +153,96 @@ class TaskClient:
                 self._text = state.store_id if state else "", ModelText(Path(folder))
         return self._text[1]
 
-    def pause(self, mode: PauseMode = "abort", *, timeout: float | None = None) -> StateResult:
-        return self._run_operation(StateResult, operations.PAUSE, mode=mode, timeout=timeout)
+    def find_policy(self, policy: str | None = None) -> tuple[FleetState, Policy]:
+        """Return the fleet state, and the policy of that name in it."""
+        fleet, name = self.fleet.snapshot(), policy or self.policy
+        if fleet.state is None or fleet.model is None:
+            raise Unavailable.not_started()
+        if found := fleet.state.policies.get(fleet.model.policy_key(name)):
+            return fleet.state, found
+        raise NotFound(f"no policy is called {name!r}; /v1/models lists them", "policy")
 
-    def resume(self, *, timeout: float | None = None) -> StateResult:
-        return self._run_operation(StateResult, operations.RESUME, timeout=timeout)
+    def pause(
+        self, mode: PauseMode = "abort", *, policy: str | None = None, timeout: float | None = None
+    ) -> StateResult:
+        return self._run_operation(StateResult, operations.PAUSE, mode=mode, policy=policy, timeout=timeout)
+
+    def resume(self, *, policy: str | None = None, timeout: float | None = None) -> StateResult:
+        return self._run_operation(StateResult, operations.RESUME, policy=policy, timeout=timeout)
 
     def update_weights(
         self,
         model_path: str | PathLike[str] | None = None,
         version: str | int | None = None,
         *,
+        policy: str | None = None,
+        base: str | int | None = None,
+        base_run: int | None = None,
         kv_cache: KvPolicy | None = None,
         verify_checksum: bool | None = None,
         timeout: float | None = None,
     ) -> UpdateResult:
-        """Serve a checkpoint that the coordinator can read. The folder may be deleted once this returns."""
+        """Serve a checkpoint or an adapter that the coordinator can read. The folder may be deleted afterwards."""
         return self._run_operation(
             UpdateResult,
             operations.UPDATE_WEIGHTS,
             model_path=None if model_path is None else str(Path(model_path).expanduser().absolute()),
             version=version,
+            policy=policy,
+            base=base,
+            base_run=base_run,
             kv_cache=kv_cache,
             verify_checksum=verify_checksum,
             timeout=timeout,
         )
 
     def rollback(
-        self, version: str | int | None = None, *, kv_cache: KvPolicy | None = None, timeout: float | None = None
+        self,
+        version: str | int | None = None,
+        *,
+        policy: str | None = None,
+        run: int | None = None,
+        kv_cache: KvPolicy | None = None,
+        timeout: float | None = None,
     ) -> UpdateResult:
-        return self._run_operation(
-            UpdateResult, operations.ROLLBACK, version=version, kv_cache=kv_cache, timeout=timeout
-        )
+        arguments = {"version": version, "policy": policy, "run": run, "kv_cache": kv_cache, "timeout": timeout}
+        return self._run_operation(UpdateResult, operations.ROLLBACK, **arguments)
+
+    def pin(
+        self, version: str | int, *, policy: str | None = None, run: int | None = None, timeout: float | None = None
+    ) -> PinResult:
+        """Keep a version stored and loaded, so that a rollout can name it as its `weight_version`."""
+        return self._run_operation(PinResult, operations.PIN, version=version, policy=policy, run=run, timeout=timeout)
+
+    def unpin(
+        self, version: str | int, *, policy: str | None = None, run: int | None = None, timeout: float | None = None
+    ) -> PinResult:
+        """The version's running rollouts finish first."""
+        arguments = {"version": version, "policy": policy, "run": run, "timeout": timeout}
+        return self._run_operation(PinResult, operations.UNPIN, **arguments)
+
+    def drop_policy(self, policy: str | None = None, *, timeout: float | None = None) -> DropResult:
+        """Remove a policy with its versions and pins. Its running rollouts finish first."""
+        return self._run_operation(DropResult, operations.DROP_POLICY, policy=policy, timeout=timeout)
+
+    def take_over(self, policy: str | None = None, *, timeout: float | None = None) -> TakeOverResult:
+        """Begin a new run of a policy: end the earlier trainer's pause and rollouts, and free its labels."""
+        result = self._run_operation(TakeOverResult, operations.TAKE_OVER, policy=policy, timeout=timeout)
+        if self.runs is not None:
+            self.runs.enter(result["policy_id"], result["run"])
+        return result
 
     def abort(
-        self, req_ids: Sequence[str] | None = None, *, abort_all: bool = False, timeout: float | None = None
+        self,
+        req_ids: Sequence[str] | None = None,
+        *,
+        abort_all: bool = False,
+        policy: str | None = None,
+        timeout: float | None = None,
     ) -> AbortResult:
         ids = [req_ids] if isinstance(req_ids, str) else req_ids
-        return self._run_operation(AbortResult, operations.ABORT, req_ids=ids, abort_all=abort_all, timeout=timeout)
+        arguments = {"req_ids": ids, "abort_all": abort_all, "policy": policy, "timeout": timeout}
+        return self._run_operation(AbortResult, operations.ABORT, **arguments)
 
     def sleep(self, tags: Sequence[SleepTag] | None = None, *, timeout: float | None = None) -> StateResult:
         return self._run_operation(StateResult, operations.SLEEP, tags=tags, timeout=timeout)
@@ -185,7 +254,9 @@ class TaskClient:
         fleet = self.fleet.snapshot()
         if fleet.state is None or fleet.model is None:
             raise Unavailable.not_started()
+        named = ((name or fleet.model.name, policy) for name, policy in fleet.state.policies.items())
         status = fleet.state.summary() | {
+            "policies": [{"policy": name} | policy.summary() for name, policy in named],
             "model": fleet.model.name,
             "max_model_len": fleet.max_model_len,
             "problem": fleet.problem(),
@@ -195,13 +266,19 @@ class TaskClient:
         }
         return cast(Status, status)
 
-    def versions(self) -> Result:
-        """The current label, and the kept versions from oldest to newest."""
-        state = self.fleet.state()
-        if state is None:
-            raise Unavailable.not_started()
-        kept = [{"version": kept.label} | kept.model_dump(exclude={"label", "folder", "source"}) for kept in state.kept]
-        return {"version": state.version.label, "versions": kept}
+    def versions(self, policy: str | None = None) -> Result:
+        """A policy's current label, and its kept and pinned versions from oldest to newest."""
+        _, found = self.find_policy(policy)
+        pinned = [pin.version.name for pin in found.pins]
+        only_pinned = [pin.version for pin in found.pins if all(pin.version.name != kept.name for kept in found.kept)]
+        listed = [
+            {"version": version.label}
+            | version.model_dump(exclude={"label", "folder", "source", "base", "policy_id"})
+            | ({"base": version.base.label} if version.base else {})
+            | ({"pinned": True} if version.name in pinned else {})
+            for version in (*sorted(only_pinned, key=lambda version: version.created_at), *found.kept)
+        ]
+        return {"version": found.version.label, "versions": listed}
 
     def operations(self, limit: int = 100) -> list[Result]:
         """Recent operations, newest first."""
@@ -225,6 +302,13 @@ class TaskClient:
     def _end_waits(self) -> None:
         if "watcher" in vars(self):
             shielded(self.watcher.close)
+
+    def _with_policy(self, task: str, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Fill in a bound client's policy. On a rollout, an explicit `None` means the default policy."""
+        is_named = "policy" in arguments if task == operations.GENERATE else arguments.get("policy") is not None
+        if self.policy is None or is_named or "policy" not in operations.ARGUMENTS[task].model_fields:
+            return arguments
+        return {**arguments, "policy": self.policy}
 
     def _run_operation(self, _shape: type[T], task: str, **arguments: Any) -> T:
         return cast(T, self.submit(task, arguments).result())

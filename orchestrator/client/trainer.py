@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, TypeVar, Unpack, cast
 from weakref import WeakValueDictionary
 
+from orchestrator.client import continuing
 from orchestrator.client import prompts as prompting
 from orchestrator.client.aio import AsyncCalls
 from orchestrator.client.handle import Handle, abandon_on_interrupt, abandon_rollouts, new_task_id
@@ -20,6 +21,7 @@ from orchestrator.ledger.progress import ProgressBoard
 from orchestrator.ledger.shielding import shielded
 from orchestrator.protocol.operations import (
     GENERATE,
+    PIN,
     ROLLBACK,
     ROLLOUTS,
     UPDATE_WEIGHTS,
@@ -40,6 +42,7 @@ class Client(TaskClient):
     Without a URL it uses `REGATTA_REDIS_URL`, or else the Redis that `regatta up` started on this machine.
     `api_url` and `api_key` (`REGATTA_API_URL`, `REGATTA_API_KEY`) make `publish` upload the weights.
     `on_progress` gets the phase and bytes of a long update twice a second. By default, lines go to standard error.
+    With `policy`, every rollout and operation that names no policy means that one, pauses and aborts included.
     """
 
     def __init__(
@@ -49,15 +52,16 @@ class Client(TaskClient):
         api_url: str | None = None,
         api_key: str | None = None,
         on_progress: Listener | None = None,
+        policy: str | None = None,
     ) -> None:
-        super().__init__(redis_url)
+        super().__init__(redis_url, policy=policy)
         settings = ConnectionSettings()
         url = api_url or settings.api_url
         key = api_key or (settings.api_key.get_secret_value() if settings.api_key else None)
         self._publisher = Publisher(self, Api(url, key, explicit=api_url is not None) if url else None)
         self._on_progress = on_progress
         self.progress = ProgressBoard(self._connection)
-        self._pauses = PauseCount(self)
+        self._pauses: dict[str | None, PauseCount] = {}
         self._streamed: WeakValueDictionary[str, Handle[RolloutResult]] = WeakValueDictionary()
         self.aio = AsyncCalls(self, self.publish, self.encode, self._start_rollout)
 
@@ -85,6 +89,10 @@ class Client(TaskClient):
         """Sample, and wait. Ctrl-C cancels the rollout."""
         with abandon_on_interrupt(self.tickets) as task_id:
             return self._start_rollout(task_id, prompt, sampling).result()
+
+    def continue_rollout(self, result: RolloutResult) -> RolloutResult:
+        """Go on with a result's aborted samples, and wait. Ctrl-C cancels them."""
+        return continuing.continue_rollout(self, result)
 
     def generate_many(
         self, prompts: Iterable[Prompt | Mapping[str, Any]], *, max_in_flight: int = 256, **sampling: Unpack[Sampling]
@@ -123,15 +131,16 @@ class Client(TaskClient):
 
     def signature(self, prompt: Prompt | None = None, **sampling: Unpack[Sampling]) -> Any:
         """A rollout as a Celery signature, for chains, groups and chords. Its arguments are checked now."""
-        rollout = Rollout.parse(prompting.arguments(prompt, sampling, self.text))
+        rollout = Rollout.parse(self._with_policy(GENERATE, prompting.arguments(prompt, sampling, self.text)))
         self.check(rollout)
         # The queue travels with the signature, because the app that sends it on may be the trainer's own.
         keywords = rollout.model_dump(exclude_unset=True)
         return self.celery.signature(GENERATE, kwargs=keywords, immutable=True, queue=ROLLOUTS)
 
-    def paused(self, mode: PauseMode = "keep", *, timeout: float | None = None) -> Paused:
+    def paused(self, mode: PauseMode = "keep", *, policy: str | None = None, timeout: float | None = None) -> Paused:
         """For `with` or `async with`: no token is drawn inside the block. By default rollouts go on after it."""
-        return Paused(self._pauses, mode, timeout)
+        policy = policy or self.policy
+        return Paused(self._pauses.setdefault(policy, PauseCount(self, policy)), mode, timeout)
 
     def publish(
         self,
@@ -142,14 +151,21 @@ class Client(TaskClient):
         timeout: float | None = None,
         delta: bool = True,
         merged: bool = False,
+        policy: str | None = None,
+        adapter_config: Any = None,
+        base: str | int | None = None,
+        base_run: int | None = None,
     ) -> UpdateResult:
         """Serve a checkpoint's folder, or a Paddle, PyTorch or NumPy state dict. Do not change it during the call.
 
         If few values have changed, only those are sent. `delta=False` always sends the whole, and keeps no base.
         `merged=True` says that the weights are a PEFT model's, after its `merge_adapter()`.
+        A LoRA adapter is a PEFT folder, or a state dict with its `adapter_config`. It lies over the version `base`.
         """
         options = {"version": prompting.plain(version), "kv_cache": kv_cache, "timeout": timeout}
         options |= {"merged": merged} if merged else {}
+        policy = self.policy if policy is None else policy
+        options |= {"policy": policy, "base": prompting.plain(base), "base_run": base_run}
         UpdateWeights.parse(options | {"model_path": "."})  # Bad options are refused before gigabytes are written.
         meter, listener = Meter("publish", "preparing"), self._listener()
         with ExitStack() as showing:
@@ -162,7 +178,9 @@ class Client(TaskClient):
                     showing.enter_context(self.progress.showing(meter, listener))
 
             showing.enter_context(self.progress.showing(meter, listener))
-            return self._publisher.publish(weights, update, meter, delta=delta, merged=merged)
+            return self._publisher.publish(
+                weights, update, meter, delta=delta, merged=merged, policy=policy, adapter_config=adapter_config
+            )
 
     def status(self) -> Status:
         work = list(self.progress.read().values())
@@ -190,7 +208,7 @@ class Client(TaskClient):
         super().close()
 
     def _run_operation(self, _shape: type[T], task: str, **arguments: Any) -> T:
-        if task in (UPDATE_WEIGHTS, ROLLBACK):
+        if task in (UPDATE_WEIGHTS, ROLLBACK, PIN):
             return cast(T, self._follow(task, arguments, self._listener()))
         return super()._run_operation(_shape, task, **arguments)
 
@@ -198,7 +216,7 @@ class Client(TaskClient):
         return self._on_progress or as_lines(lambda line: print(f"regatta: {line}", file=sys.stderr, flush=True))
 
     def _follow(self, task: str, arguments: Mapping[str, Any], listener: Listener) -> UpdateResult:
-        """Run an update or a rollback, and pass on the progress that the coordinator reports."""
+        """Run an update, a rollback or a pin, and pass on the progress that the coordinator reports."""
         handle = self.submit(task, arguments)
 
         def read() -> Progress | None:
@@ -213,7 +231,8 @@ class Client(TaskClient):
         unread = [handle.id for reference in reversed(self._streamed.valuerefs()) if (handle := reference())]
         self._end_waits()  # This comes first, or a stream's reader would take the cancelled rollouts for results.
         abandon_rollouts(self.tickets, unread)
-        self._pauses.close()
+        for pauses in list(self._pauses.values()):
+            pauses.close()
 
     def _start_rollout(self, task_id: str, prompt: Prompt | None, sampling: Mapping[str, Any]) -> Handle[RolloutResult]:
         return self._send_rollout(task_id, prompting.arguments(prompt, sampling, self.text))

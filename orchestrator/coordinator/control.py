@@ -6,105 +6,151 @@ operation that runs late from undoing one that was accepted after it.
 """
 
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from orchestrator.coordinator.leader import Leader
+from orchestrator.coordinator.targets import Target
 from orchestrator.errors import DeadlineExceeded, Overtaken, Unavailable, UpdateRefused
+from orchestrator.ledger.envelope import Envelope
 from orchestrator.ledger.fleet import FleetView
 from orchestrator.ledger.tickets import Claim
-from orchestrator.protocol.operations import Abort, Operation, Pause, Sleep
+from orchestrator.protocol.operations import TAKE_OVER, Abort, Pause, PolicyOperation, Sleep
+from orchestrator.protocol.policies import Pausable
 from orchestrator.protocol.state import FleetState
 
 Result = dict[str, Any]
 
 
-def _result(view: FleetView, fenced: list[str], **more: Any) -> Result:
+def fleet_result(view: FleetView, fenced: list[str], **more: Any) -> Result:
     workers = [{"id": worker.id, "outcome": worker.state} for worker in view.workers]
     workers += [{"id": worker, "outcome": "fenced"} for worker in fenced]
     return view.state.summary() | more | {"workers": workers}
 
 
-def _take_effect(leader: Leader, claim: Claim, edit: Any) -> FleetState:
-    """Write the state once, however many coordinators run the operation."""
-    return leader.fleet.view(claim).state if claim.effect is not None else leader.change(edit, claim, effect={})
+def _edit_scope(
+    leader: Leader, claim: Claim, target: Target, edit: Callable[[Any], Any]
+) -> tuple[FleetState, str | None]:
+    """Edit the policy that the operation names, or else the whole state. Return the state and that policy's id."""
+
+    def edit_state(state: FleetState, effect: Result) -> FleetState:
+        policy = target.get(state)
+        if not target.is_named:
+            return edit(state)  # type: ignore[no-any-return]
+        effect["policy_id"] = policy.id
+        return state.with_policy(target.key, edit(policy))
+
+    state, effect = leader.take_effect(claim, edit_state)
+    return state, effect.get("policy_id")
+
+
+def _scope(state: FleetState, policy_id: str | None) -> Pausable:
+    """A policy that has been dropped meanwhile counts as running."""
+    if policy_id is None:
+        return state
+    return next((policy for policy in state.policies.values() if policy.id == policy_id), Pausable())
+
+
+def _scoped_result(view: FleetView, fenced: list[str], target: Target, **more: Any) -> Result:
+    policy = view.state.policies.get(target.key) if target.is_named else None
+    return fleet_result(view, fenced, **more) | ({"policy": target.name} | policy.summary() if policy else {})
 
 
 def pause(leader: Leader, claim: Claim, request: Pause) -> Result:
-    def edit(state: FleetState) -> FleetState:
-        if state.pause_order > claim.order:
-            return state
+    def edit(scope: Pausable) -> Pausable:
+        if scope.pause_order > claim.order:
+            return scope
         # A `wait` pause keeps the mode of an existing pause, or it would restart frozen rollouts.
-        mode = state.pause if request.mode == "wait" and state.pause else request.mode
+        mode = scope.pause if request.mode == "wait" and scope.pause else request.mode
+        scope = scope.replace(pause=mode, pause_order=claim.order)
         keep_kv = request.mode == "keep" and not request.clear_cache
-        return state.replace(pause=mode, pause_order=claim.order, next_kv_cache="keep" if keep_kv else "recompute")
+        return scope if target.is_named else scope.replace(next_kv_cache="keep" if keep_kv else "recompute")
 
-    state = _take_effect(leader, claim, edit)
+    target = Target(leader, claim, request)
+    state, policy_id = _edit_scope(leader, claim, target, edit)
     aborted: list[str] = []
     if request.mode == "abort":
-        aborted, state = _abort_everything(leader, claim, state, include_later=state.pause_order == claim.order)
+        is_latest = _scope(state, policy_id).pause_order == claim.order
+        aborted, state = abort_earlier(leader, claim, state, target, policy_id, include_later=is_latest)
     elif request.mode == "wait":
-        state = _drain(leader, claim)
+        state = _drain(leader, claim, policy_id)
+    if policy_id is not None:
+        leader.tickets.park(policy_id)
     view, fenced = leader.await_workers(claim, state.stamp)
-    if view.state.pause is None:
-        raise Overtaken("a later resume overtook this pause; the fleet is running")
-    overtaken = view.state.pause_order != claim.order and view.state.pause != request.mode
-    return _result(view, fenced, aborted=len(aborted), overtaken=overtaken)
+    scope = _scope(view.state, policy_id)
+    if scope.pause is None:
+        subject = f"policy {target.name!r}" if target.is_named else "the fleet"
+        raise Overtaken(f"a later resume overtook this pause; {subject} is running")
+    overtaken = scope.pause_order != claim.order and scope.pause != request.mode
+    return _scoped_result(view, fenced, target, aborted=len(aborted), overtaken=overtaken)
 
 
-def _drain(leader: Leader, claim: Claim) -> FleetState:
+def _drain(leader: Leader, claim: Claim, policy_id: str | None) -> FleetState:
     for view in leader.poll_fleet(claim):
-        if view.state.admits != "continued":
+        if view.state.admits == "none" or _scope(view.state, policy_id).admits != "continued":
             break
-        if view.begun == 0:
+        begun = view.begun if policy_id is None else leader.tickets.count_begun(policy_id)
+        if begun == 0:
             # Rewriting the state makes every worker report again, so the status shows them as paused.
             return leader.change(lambda state: state, claim)
         if view.overdue:
             raise DeadlineExceeded(
-                f"the pause took effect, but {view.begun} rollouts were still finishing at its deadline; "
+                f"the pause took effect, but {begun} rollouts were still finishing at its deadline; "
                 "pause with mode abort to end them, or resume"
             )
     return view.state
 
 
-def resume(leader: Leader, claim: Claim, _: Operation) -> Result:
-    def edit(state: FleetState) -> FleetState:
-        if state.pause_order > claim.order:
-            return state
-        return state.replace(pause=None, pause_order=claim.order, next_kv_cache="recompute")
+def resume(leader: Leader, claim: Claim, request: PolicyOperation) -> Result:
+    def edit(scope: Pausable) -> Pausable:
+        scope = scope.resumed(claim.order)
+        return scope if target.is_named or scope.pause else scope.replace(next_kv_cache="recompute")
 
-    view, fenced = leader.await_workers(claim, _take_effect(leader, claim, edit).stamp)
-    return _result(view, fenced, overtaken=view.state.pause is not None)
+    target = Target(leader, claim, request)
+    state, policy_id = _edit_scope(leader, claim, target, edit)
+    if policy_id is not None:
+        leader.tickets.unpark()
+    view, fenced = leader.await_workers(claim, state.stamp)
+    return _scoped_result(view, fenced, target, overtaken=_scope(view.state, policy_id).pause is not None)
 
 
 def abort(leader: Leader, claim: Claim, request: Abort) -> Result:
-    state = _take_effect(leader, claim, lambda state: state)
-    if request.abort_all:
-        aborted, state = _abort_everything(leader, claim, state, include_later=claim.effect is None)
+    target = Target(leader, claim, request)
+    state, policy_id = _edit_scope(leader, claim, target, lambda scope: scope)
+    if request.abort_all or request.req_ids is None:
+        aborted, state = abort_earlier(leader, claim, state, target, policy_id, include_later=claim.effect is None)
         leader.await_workers(claim, state.stamp)
     else:
-        aborted, _ = leader.tickets.abort(request.req_ids or [], aliases=True)
-        if others := set(request.req_ids or ()) - set(aborted):
-            aborted += leader.tickets.abort_unticketed(others)
-            aborted += leader.tickets.abort(sorted(others))[0]  # A worker may have taken one meanwhile.
+        aborted, _ = leader.tickets.abort(request.req_ids, aliases=True, policy=policy_id)
+        if others := set(request.req_ids) - set(aborted):
+            in_scope = _in_scope(leader, target, policy_id)
+            aborted += leader.tickets.abort_unticketed(lambda task: task.id in others and in_scope(task))
+            aborted += leader.tickets.abort(sorted(others), policy=policy_id)[0]  # A worker may have taken one.
         _settle_soon(leader, aborted)
     return {"aborted": len(aborted), "req_ids": aborted[:1000]}
 
 
-def _abort_everything(
-    leader: Leader, claim: Claim, state: FleetState, include_later: bool
+def abort_earlier(
+    leader: Leader, claim: Claim, state: FleetState, target: Target, policy_id: str | None, *, include_later: bool
 ) -> tuple[list[str], FleetState]:
     """Abort the rollouts accepted before the operation. A worker that follows the returned state has dropped them.
 
-    `include_later` also aborts rollouts that were accepted later but began before the operation took effect, since they
-    could otherwise span an update. It includes queued rollouts from stock Celery apps too, which have no ticket and so
-    no position in the order of acceptance.
+    With a `policy_id`, only that policy's are aborted. `include_later` also aborts rollouts that were accepted later
+    but began before the operation took effect, since they could otherwise span an update. Queued rollouts from stock
+    Celery apps have no ticket and so no position in the order of acceptance. They are aborted too, unless the
+    operation has been overtaken or is being run again.
     """
-    unticketed = leader.tickets.abort_unticketed() if include_later else []
+    is_prompt = include_later or (claim.envelope.name == TAKE_OVER and claim.effect is None)
+    unticketed = leader.tickets.abort_unticketed(_in_scope(leader, target, policy_id)) if is_prompt else []
     earlier, begun = leader.tickets.open_rollouts(before=claim.order)
-    aborted, were_running = leader.tickets.abort((begun if include_later else []) + earlier)
+    aborted, were_running = leader.tickets.abort((begun if include_later else []) + earlier, policy=policy_id)
     _settle_soon(leader, unticketed + aborted)
     return unticketed + aborted, leader.change(lambda state: state, claim) if were_running else state
+
+
+def _in_scope(leader: Leader, target: Target, policy_id: str | None) -> Callable[[Envelope], bool]:
+    return lambda task: policy_id is None or task.named_weights.get("policy", leader.model_name) == target.name
 
 
 def _settle_soon(leader: Leader, aborted: list[str]) -> None:
@@ -135,7 +181,7 @@ def _set_asleep(leader: Leader, claim: Claim, request: Sleep, *, asleep: bool) -
 
     # The wait includes any load of weights, because until it ends a worker has neither slept nor woken fully.
     had_workers = bool(leader.fleet.view(claim).workers)
-    stamp = _take_effect(leader, claim, edit).stamp
+    stamp = _edit_scope(leader, claim, Target(leader, claim, request), edit)[0].stamp
     view, fenced = leader.await_workers(claim, stamp, lambda w, _: w.state != "starting" and not w.loading)
     if view.overdue and any(worker.state == "starting" for worker in view.workers):
         raise DeadlineExceeded("the operation took effect, but a worker was still loading weights at its deadline")
@@ -144,4 +190,4 @@ def _set_asleep(leader: Leader, claim: Claim, request: Sleep, *, asleep: bool) -
             f"the wake-up took effect but left no engine: {', '.join(fenced) or 'every worker'} died or could not "
             f"load version {view.state.version.label}; the workers' logs have the cause"
         )
-    return _result(view, fenced)
+    return fleet_result(view, fenced)

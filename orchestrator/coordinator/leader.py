@@ -13,6 +13,7 @@ from orchestrator.ledger.connection import Connection, Subscription
 from orchestrator.ledger.fleet import ACKS, Fleet, FleetView
 from orchestrator.ledger.results import Results
 from orchestrator.ledger.tickets import Claim, ClaimLost, Tickets
+from orchestrator.protocol.policies import DEFAULT, Policy
 from orchestrator.protocol.state import FleetState, ModelInfo, Stamp, Version, WorkerReport
 from orchestrator.settings import CoordinatorSettings
 from orchestrator.store.journal import Journal
@@ -36,6 +37,7 @@ class Leader:
         self.store = store
         self.journal = Journal(store.root)
         self.settings = settings
+        self.model_name = settings.served_model_name or settings.model
         self._stopping = stopping
         self._writing = threading.Lock()
         self._acked = threading.Condition()
@@ -76,8 +78,18 @@ class Leader:
         self.save(new)
         return new
 
+    def take_effect(
+        self, claim: Claim, edit: Callable[[FleetState, dict[str, Any]], FleetState]
+    ) -> tuple[FleetState, dict[str, Any]]:
+        """Write the state once, however many coordinators run the operation. Return it, and what `edit` noted."""
+        if claim.effect is not None:
+            return self.fleet.view(claim).state, claim.effect
+        effect: dict[str, Any] = {}
+        return self.change(lambda state: edit(state, effect), claim, effect), effect
+
     def save(self, state: FleetState) -> None:
         try:
+            self.store.upgrade()  # An earlier release could not read this state.
             self.journal.save(state)
         except OSError as error:  # The state is in Redis, so the operation still counts. The next sweep saves it again.
             logger.error("the fleet state could not be saved in %s: %s", self.store.root, error.strerror)
@@ -123,10 +135,13 @@ class Leader:
 
     def _take_over(self, state: FleetState | None) -> None:
         settings, architecture = self.settings, self.store.architecture
+        saved = self.journal.load()
+        if saved and self.model_name in saved.policies:
+            raise StartupError(f"a policy is called {self.model_name!r} already; give another --served-model-name")
         base = self.store.base
         files = {name: (base / name).read_text("utf-8-sig") for name in BASE_FILES if (base / name).exists()}
         model = ModelInfo(
-            name=settings.served_model_name or settings.model,
+            name=self.model_name,
             vocab_size=architecture.vocab_size,
             max_positions=architecture.max_positions,
             has_tokenizer="tokenizer.json" in files,
@@ -135,10 +150,9 @@ class Leader:
         )
         limits = settings.model_dump(include=_LIMITS)
         self.fleet.configure(model, limits, files)
-        saved = self.journal.load()
         if state is None or not self._is_current(state):
             generation = max((known.generation + 1 for known in (saved, state) if known), default=0)
-            rebuilt = (saved or self._first_state()).replace(generation=generation, pause_order=0, sleep_order=0)
+            rebuilt = _without_orders(saved or self._first_state()).replace(generation=generation)
             self.fleet.write_state(rebuilt, expected=state.stamp if state else None, term=self.term)
             state = rebuilt
         self.save(state)
@@ -149,4 +163,11 @@ class Leader:
 
     def _first_state(self) -> FleetState:
         version = Version(label="0", created_at=time.time(), **vars(self.store.initial))
-        return FleetState(store_id=self.journal.store_id, version=version, kept=[version])
+        policy = Policy(id=DEFAULT, version=version, kept=[version])
+        return FleetState(store_id=self.journal.store_id, policies={DEFAULT: policy})
+
+
+def _without_orders(state: FleetState) -> FleetState:
+    """A Redis that has lost its data counts acceptances from the start."""
+    policies = {name: policy.replace(pause_order=0, run_order=0) for name, policy in state.policies.items()}
+    return state.replace(policies=policies, pause_order=0, sleep_order=0)

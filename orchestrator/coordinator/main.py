@@ -12,10 +12,12 @@ from typing import Any
 
 from orchestrator.broker.consumer import Consumer
 from orchestrator.checkpoints.hub import at_revision
-from orchestrator.coordinator import control
+from orchestrator.coordinator import control, policies
 from orchestrator.coordinator.leader import Leader
 from orchestrator.coordinator.maintenance import Maintenance
-from orchestrator.coordinator.updates import Updates
+from orchestrator.coordinator.spent_uploads import SpentUploads
+from orchestrator.coordinator.staging import Stager
+from orchestrator.coordinator.updates import VersionChange
 from orchestrator.errors import StartupError, Unavailable
 from orchestrator.ledger.connection import Connection
 from orchestrator.ledger.envelope import Envelope
@@ -35,6 +37,9 @@ _CONTROL: dict[str, Callable[[Leader, Claim, Any], control.Result]] = {
     operations.ABORT: control.abort,
     operations.SLEEP: control.sleep,
     operations.WAKEUP: control.wakeup,
+    operations.TAKE_OVER: policies.take_over,
+    operations.DROP_POLICY: policies.drop_policy,
+    operations.UNPIN: policies.unpin,
 }
 
 
@@ -45,14 +50,15 @@ class Coordinator(Consumer):
         super().__init__(redis_url, f"coordinator-{os.getpid()}@{socket.gethostname()}")
         self._leader = Leader(self.connection, store, settings, self.stopping)
         board = ProgressBoard(Connection(redis_url))  # This connection does not wait for a Redis that is away.
-        self._updates = Updates(self._leader, History(self.connection), board)
+        history = History(self.connection)
+        self._stager = Stager(self._leader, history, board)
+        self._uploads = SpentUploads(store.root, self._leader.fleet, history)
         self._update_queue: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
     def serve(self) -> None:
         threading.Thread(target=self._run_updates, name="updates", daemon=True).start()
-        lease_thread = Maintenance(self._leader, self._updates, on_lead=self.wake, on_fatal=self.stop).start(
-            self.stopping
-        )
+        maintenance = Maintenance(self._leader, self._stager, self._uploads, on_lead=self.wake, on_fatal=self.stop)
+        lease_thread = maintenance.start(self.stopping)
         try:
             self.run()
         finally:
@@ -78,13 +84,14 @@ class Coordinator(Consumer):
             self._update_queue.put(trace)
 
     def perform(self, claim: Claim) -> tuple[object, Observations]:
-        name, arguments = claim.envelope.name, claim.envelope.arguments()
+        name = claim.envelope.name
         if name in _CONTROL:
-            result = _CONTROL[name](self._leader, claim, arguments)
+            result = _CONTROL[name](self._leader, claim, claim.envelope.arguments())
             logger.debug("task %s (%s) is in force", claim.task_id, name)
             return result, ()
-        result = (self._updates.rollback if name == operations.ROLLBACK else self._updates.update)(claim, arguments)
-        logger.info("task %s (%s): serving version %s", claim.task_id, name, result["version"])
+        result = VersionChange(self._leader, self._stager, claim).run()
+        policy = result.get("policy", self._leader.model_name)  # An earlier release may have begun the operation.
+        logger.info("task %s (%s): serving version %s of %s", claim.task_id, name, result["version"], policy)
         stalls = [worker["stall_ms"] for worker in result["workers"] if worker.get("stall_ms") is not None]
         return result, [("update_stall_seconds", stall / 1000) for stall in stalls]
 

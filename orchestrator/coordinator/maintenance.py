@@ -6,7 +6,9 @@ import time
 from collections.abc import Callable
 
 from orchestrator.coordinator.leader import Leader
-from orchestrator.coordinator.updates import Updates
+from orchestrator.coordinator.policies import unload_retired
+from orchestrator.coordinator.spent_uploads import SpentUploads
+from orchestrator.coordinator.staging import Stager
 from orchestrator.errors import StartupError, Unavailable
 from orchestrator.ledger.records import TERMINAL
 from orchestrator.ledger.tickets import ClaimLost
@@ -22,10 +24,16 @@ logger = logging.getLogger(__name__)
 
 class Maintenance:
     def __init__(
-        self, leader: Leader, updates: Updates, on_lead: Callable[[], None], on_fatal: Callable[[StartupError], None]
+        self,
+        leader: Leader,
+        stager: Stager,
+        uploads: SpentUploads,
+        on_lead: Callable[[], None],
+        on_fatal: Callable[[StartupError], None],
     ) -> None:
         self._leader = leader
-        self._updates = updates
+        self._stager = stager
+        self._uploads = uploads
         self._on_lead = on_lead
         self._on_fatal = on_fatal
         self._ticked_at = self._evict_from = 0.0
@@ -98,6 +106,8 @@ class Maintenance:
         if state.staging:
             record = leader.tickets.record(state.staging.operation)
             if record is None or record["status"] in TERMINAL:
-                self._updates.withdraw(state.staging.attempt)
-        self._updates.prune()
-        self._updates.uploads.sweep(state.commit)
+                self._stager.withdraw(state.staging.attempt)
+        leader.tickets.unpark()
+        unload_retired(leader, state)
+        self._stager.prune()
+        self._uploads.sweep(sum(policy.commit for policy in state.policies.values()))

@@ -1,291 +1,271 @@
-"""Updates and rollbacks: ingest, stage, commit. They run one at a time, and only the commit changes what is served."""
+"""Updates, rollbacks and pins: ingest, stage, commit. They run one at a time, and only the commit takes effect."""
 
-import logging
 import time
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import contextmanager
 from itertools import count
-from pathlib import Path
-from typing import Any
 
-from orchestrator.checkpoints.hub import local_folder
 from orchestrator.coordinator.leader import Leader
-from orchestrator.coordinator.reads import Read, ms_since
-from orchestrator.coordinator.spent_uploads import SpentUploads
-from orchestrator.errors import Conflict, DeadlineExceeded, InvalidRequest, NotFound, UpdateRefused
-from orchestrator.ledger.history import History
-from orchestrator.ledger.progress import ProgressBoard
-from orchestrator.ledger.tickets import Claim, ClaimLost
-from orchestrator.protocol.operations import KvPolicy, Rollback, UpdateWeights
-from orchestrator.protocol.progress import Meter, as_lines
-from orchestrator.protocol.state import FleetState, Staging, StoredWeights, Version, WorkerReport
+from orchestrator.coordinator.sources import Source, find_source, source_to_reload
+from orchestrator.coordinator.staging import Result, Stager
+from orchestrator.coordinator.targets import Target
+from orchestrator.errors import Conflict, InvalidRequest, UpdateRefused
+from orchestrator.ledger.tickets import Claim
+from orchestrator.protocol.operations import KvPolicy, PinVersion, Rollback, UpdateWeights
+from orchestrator.protocol.policies import DEFAULT, MAX_LINES, RESERVED_NAMES, Pin, Policy
+from orchestrator.protocol.state import FleetState, Staging, StoredWeights, Version
 from orchestrator.store.ingest import Intake
 from orchestrator.store.uploads import SCRATCH_PREFIX
-from orchestrator.store.versions import INITIAL
 
-Result = dict[str, Any]
-
-logger = logging.getLogger(__name__)
+MAX_ON_DEMAND = 8
 
 
-class Updates:
-    def __init__(self, leader: Leader, history: History, board: ProgressBoard) -> None:
+class VersionChange:
+    """One such operation. `run` may be called again by a later leader, which then only waits for the workers."""
+
+    def __init__(self, leader: Leader, stager: Stager, claim: Claim) -> None:
         self._leader = leader
-        self._history = history
-        self._board = board
-        self.uploads = SpentUploads(leader.store.root, leader.fleet, history)
+        self._stager = stager
+        self._claim = claim
+        self._request: UpdateWeights | Rollback | PinVersion = claim.envelope.arguments()
+        self._target = Target(leader, claim, self._request)
+        self._state = leader.fleet.view(claim).state
+        self._seen_workers: set[str] = set()
 
-    def update(self, claim: Claim, request: UpdateWeights) -> Result:
-        if claim.effect is not None:
-            return self._await_swaps(claim, claim.effect)
-        state = self._leader.fleet.view(claim).state
-        if request.version not in (None, state.version.label) and self._is_used(state, request.version or ""):
-            raise Conflict(f"version {request.version!r} has been used; pick a new label, or roll back", "version")
-        if request.relabel:
-            return self._relabel(claim, state, request)
-        if (found := self._source(request, state.version)) is None:
-            return self._unchanged(claim, state.version)
-        (source, within), attempt, store = found, uuid.uuid4().hex, self._leader.store
-        staging = Staging(
-            operation=claim.task_id, attempt=attempt, folder=attempt, verify_checksum=request.verify_checksum
-        )
-        with self._staging_published(claim, staging), self._metered(claim, "update") as meter:
+    def run(self) -> Result:
+        request, effect = self._request, self._claim.effect
+        if effect is None:
+            match request:
+                case UpdateWeights():
+                    effect = self._update(request)
+                case Rollback():
+                    effect = self._rollback(request)
+                case PinVersion():
+                    effect = self._pin(request)
+        result = self._stager.await_swaps(self._claim, self._target, effect, self._seen_workers)
+        self._stager.prune()
+        return result
+
+    def _update(self, request: UpdateWeights) -> Result:
+        target, settings = self._target, self._leader.settings
+        policy = target.get(self._state) if request.relabel or request.reload else target.find(self._state)
+        label = request.version
+        if policy is None:
+            if target.name in RESERVED_NAMES:
+                raise InvalidRequest(f"policy: {target.name!r} is reserved; leave it out to mean the default", "policy")
+            self._check_room_for_a_line()
+        elif label and (label, policy.run) != policy.version.name and target.is_used(policy, label, policy.run):
+            raise Conflict(f"version {label!r} has been used; pick a new label, or roll back", "version")
+        elif request.relabel:
+            return self._relabel(policy, request)
+        elif request.reload:
+            source = source_to_reload(policy.version, settings)
+            return self._ingest(policy, request, source) if source else self._unchanged(policy, policy.version)
+        return self._ingest(policy, request, find_source(request, settings, self._leader.store.root))
+
+    def _ingest(self, policy: Policy | None, request: UpdateWeights, source: Source) -> Result:
+        """`policy` is `None` if this update makes it."""
+        claim, target, stager, attempt = self._claim, self._target, self._stager, uuid.uuid4().hex
+        base = self._base(policy, request)
+        staging = self._staging(attempt, policy.id if policy else uuid.uuid4().hex, attempt=attempt)
+        with stager.published(claim, staging), stager.metered(claim, "update") as meter:
             readable: Future[StoredWeights] = Future()
             intake = Intake(
-                within=within,
+                within=source.within,
                 uploaded=request.upload is not None,
-                served=state.version,
-                kept=state.kept,
+                served=self._state.delta_base(target.key),
+                base=base,
+                kept=policy.kept if policy else (),
                 meter=meter,
                 on_readable=readable.set_result,
                 merged=request.merged,
             )
-            ingest = Read(
-                source, meter, partial(self._seconds_left, claim), lambda: store.ingest(source, attempt, intake)
+            store = self._leader.store
+            ingest = stager.read(claim, target, source.path, meter, lambda: store.ingest(source.path, attempt, intake))
+            stored = ingest.result(early=readable)
+            if request.base is not None and not stored.rank:
+                raise InvalidRequest("base: only an adapter has one, and this is a whole checkpoint", "base")
+            is_transient = request.upload or stored.chain or stored.alias or source.path.name.startswith(SCRATCH_PREFIX)
+            version = Version(
+                label=request.version or self._free_label(policy),
+                created_at=time.time(),
+                source=None if is_transient else str(source.path.absolute()),
+                policy_id=staging.line,
+                base=base if stored.rank else None,
+                **(_succeeding(policy) if policy else {}),
+                **vars(stored),
             )
-            stored, served = ingest.result(early=readable), state.version
-            is_transient = request.upload or stored.chain or stored.alias or source.name.startswith(SCRATCH_PREFIX)
-            origin = None if is_transient else str(source.absolute())
-            if request.version == served.label or (request.version is None and served.digest in (None, stored.digest)):
-                if ingest.result().checksum == served.checksum:
+            if policy and _may_repeat(policy.version, version, is_labelled=request.version is not None):
+                served = policy.version
+                if ingest.result().checksum == served.checksum and _base_of(served) == _base_of(version):
                     # slime's next delta names this one as its base, and a reload must read this folder.
-                    noted = served.replace(alias=stored.alias or served.alias, source=origin or served.source)
-                    return self._unchanged(claim, noted)
+                    noted = served.replace(alias=version.alias or served.alias, source=version.source or served.source)
+                    return self._unchanged(policy, noted)
                 if request.version is not None:
                     raise Conflict(f"version {request.version!r} is being served with other weights", "version")
-            label = request.version or next(
-                str(n) for n in count(state.next_number) if not self._is_used(state, str(n))
-            )
-            version = Version(label=label, created_at=time.time(), parent=served.label, source=origin, **vars(stored))
             staging = staging.replace(version=version)
-            self._leader.change(lambda state: state.replace(staging=staging), claim)
+            stager.publish(claim, staging)
             # Workers stage the weights while the ingest syncs them and finishes their checksum.
-            stage_ms, seen_workers = self._await_staged(claim, staging, ingest)
+            stage_ms, seen_workers = stager.await_staged(claim, target, staging, ingest)
             version = version.replace(checksum=ingest.result().checksum)
-            _, latecomers = self._await_staged(claim, staging, ingest)  # A worker may have joined or woken meanwhile.
+            _, latecomers = stager.await_staged(claim, target, staging, ingest)  # A worker may have joined meanwhile.
+            self._seen_workers = seen_workers | latecomers
             details: Result = {"delta": bool(version.chain), "stored_bytes": version.files[-1].size}
             details |= {"ingest_ms": ingest.elapsed_ms, "stage_ms": stage_ms}
-            return self._commit(claim, version, request.kv_cache, details, seen_workers | latecomers)
+            return self._commit(policy, version, request.kv_cache, details, on_demand=request.on_demand)
 
-    def _relabel(self, claim: Claim, state: FleetState, request: UpdateWeights) -> Result:
+    def _base(self, policy: Policy | None, request: UpdateWeights) -> Version:
+        """Return the full version that the update will lie over, if it turns out to be an adapter."""
+        label, target = request.base, self._target
+        if label is None:
+            return self._state.delta_base(target.key)
+        default = self._state.policies[DEFAULT]
+        borrowed = [version for version in (policy.stored if policy else ()) if version.policy_id == DEFAULT]
+        # A policy's own labels come first. Its adapters may have the same labels as the default's full versions.
+        if policy and any(v.label == label and v.policy_id == policy.id and not v.rank for v in policy.stored):
+            owner = policy
+        else:
+            owner = default.replace(kept=default.kept + borrowed)
+        base = target.version(owner, label, request.base_run, "base")
+        if base.rank:
+            raise InvalidRequest(f"base: version {label!r} is an adapter, and a base must be a full version", "base")
+        return base
+
+    def _free_label(self, policy: Policy | None) -> str:
+        labels = map(str, count(policy.next_number if policy else 1))
+        return next(label for label in labels if not (policy and self._target.is_used(policy, label, policy.run)))
+
+    def _relabel(self, policy: Policy, request: UpdateWeights) -> Result:
         """Commit the served weights under a new label. They share their folder, so workers have nothing to stage."""
-        served = state.version
-        if request.version == served.label:
-            return self._unchanged(claim, state.version)
-        version = served.replace(label=request.version, created_at=time.time(), parent=served.label)
-        return self._commit(claim, version, request.kv_cache, {}, set())
+        served = policy.version
+        if (request.version, policy.run) == served.name:
+            return self._unchanged(policy, served)
+        version = served.replace(label=request.version, created_at=time.time(), **_succeeding(policy))
+        return self._commit(policy, version, request.kv_cache, {})
 
-    def rollback(self, claim: Claim, request: Rollback) -> Result:
-        if claim.effect is not None:
-            return self._await_swaps(claim, claim.effect)
-        state = self._leader.fleet.view(claim).state
-        label = request.version or state.version.parent
-        version = next((kept for kept in state.kept if kept.label == label), None)
-        if version is None:
-            wanted = f"version {label!r}" if label else "an earlier version"
-            labels = ", ".join(kept.label for kept in state.kept)
-            raise NotFound(f"the store does not keep {wanted}; it keeps {labels}", "version")
-        if version == state.version:
-            return self._unchanged(claim, state.version)
-        staging = Staging(
-            operation=claim.task_id,
-            attempt=uuid.uuid4().hex,
-            folder=version.folder,
-            version=version,
-            verify_checksum=request.verify_checksum,
+    def _rollback(self, request: Rollback) -> Result:
+        policy = self._target.get(self._state)
+        served = policy.version
+        name = (served.parent, served.parent_run) if request.version is None else (request.version, request.run)
+        version = self._target.version(policy, *name)
+        if version.name == served.name:
+            return self._unchanged(policy, served)
+        with self._staged("rollback", version, self._staging(version.folder, policy.id)) as details:
+            return self._commit(policy, version, request.kv_cache, details)
+
+    def _pin(self, request: PinVersion) -> Result:
+        target = self._target
+        policy = target.get(self._state)
+        version = target.version(policy, request.version, request.run)
+        effect = self._effect(version) | {"pinned": True}
+        if any(pin.version.name == version.name for pin in policy.pins):
+            self._leader.change(lambda state: state, self._claim, effect)
+            return effect
+        self._check_room_for_a_line()
+        is_superseded = target.newest_run(policy, version.label) != version.run
+        pin = Pin(id=uuid.uuid4().hex, version=version, superseded=is_superseded)
+
+        def edit(state: FleetState) -> FleetState:
+            current = self._still(policy, state)
+            return state.with_policy(target.key, current.replace(pins=[*current.pins, pin])).replace(staging=None)
+
+        with self._staged("pin", version, self._staging(version.folder, pin.id).replace(is_pin=True)) as details:
+            effect |= {"changed": True, **details}
+            self._leader.change(edit, self._claim, effect)
+            return effect
+
+    def _staging(self, folder: str, line: str, attempt: str | None = None) -> Staging:
+        return Staging(
+            operation=self._claim.task_id,
+            attempt=attempt or uuid.uuid4().hex,
+            folder=folder,
+            line=line,
+            verify_checksum=getattr(self._request, "verify_checksum", True),
         )
-        with self._metered(claim, "rollback") as meter:
-            meter.begin("verifying", version.size)
-            # Workers verify it too, but the fleet may have no workers.
-            reader = self._leader.store.reader(version, meter, verify=request.verify_checksum)
-            verification = Read(reader.folder, meter, partial(self._seconds_left, claim), reader.check)
-            verification.result()
-            with self._staging_published(claim, staging):
-                stage_ms, seen_workers = self._await_staged(claim, staging, verification)
-                return self._commit(claim, version, request.kv_cache, {"stage_ms": stage_ms}, seen_workers)
-
-    def withdraw(self, attempt: str) -> None:
-        """Tell the workers to forget an attempt that will not be committed."""
-        state = self._leader.fleet.state()
-        if state and state.staging and state.staging.attempt == attempt:
-            withdrawn = state.staging
-            self._leader.change(lambda state: state.replace(staging=None) if state.staging == withdrawn else state)
-
-    def prune(self) -> None:
-        """Delete the store's folders that no kept version, delta, staging update or loading worker uses."""
-        # Folders are listed before the state is read, and a folder that has left the state never returns to it. So no
-        # folder in use is deleted, even if this process freezes between the two steps.
-        folders = self._leader.store.folders()
-        fleet = self._leader.fleet.snapshot()
-        saved = self._leader.journal.saved
-        if fleet.state is None or saved is None or fleet.state.stamp < saved.stamp:
-            return
-        used = {file.folder for version in (*fleet.state.kept, *saved.kept) for file in version.files}
-        used |= {worker.loading for worker in fleet.workers if worker.loading}
-        if fleet.state.staging:
-            used.add(fleet.state.staging.folder)
-        for folder in set(folders) - used:
-            with suppress(OSError):  # An earlier leader that was frozen may still be writing there.
-                self._leader.store.remove(folder)
-
-    def _is_used(self, state: FleetState, label: str) -> bool:
-        return any(kept.label == label for kept in state.kept) or self._leader.journal.has_label(label)
-
-    def _source(self, request: UpdateWeights, served: Version) -> tuple[Path, Path | None] | None:
-        """Return the checkpoint's path and the folder that its files must be inside, or `None` if there is no path."""
-        settings = self._leader.settings
-        if request.reload:
-            model = local_folder(settings.model)
-            model = model and model.absolute()
-            source = Path(served.source) if served.source else model if served.folder == INITIAL else None
-            return (source, None if source == model else settings.weights_dir) if source else None
-        if request.upload is not None:
-            folder = self._leader.store.root.absolute() / "uploads" / request.upload
-            return folder, folder
-        weights_dir = settings.weights_dir
-        if request.model_path is not None:
-            return (weights_dir or Path()) / request.model_path, weights_dir
-        if weights_dir is None:
-            raise InvalidRequest("model_path: required, since the fleet has no --weights-dir", "model_path")
-        return weights_dir / str(request.version), weights_dir
 
     @contextmanager
-    def _staging_published(self, claim: Claim, staging: Staging) -> Iterator[None]:
-        """Put `staging` in the fleet state, and withdraw it if the block fails."""
-        self._leader.change(lambda state: state.replace(staging=staging), claim)
-        try:
-            yield
-        except ClaimLost:
-            raise  # The next leader may continue the update. If it has ended instead, the sweep withdraws it.
-        except Exception:
-            self.withdraw(staging.attempt)
-            self.prune()
-            raise
-        self.prune()
+    def _staged(self, subject: str, version: Version, staging: Staging) -> Iterator[Result]:
+        """Have a stored version verified and staged while the block commits it. Yields how long staging took."""
+        claim, stager, store, staging = self._claim, self._stager, self._leader.store, staging.replace(version=version)
+        with stager.metered(claim, subject) as meter:
+            # Workers verify it too, but the fleet may have no workers. An adapter's base is read only if it is new.
+            served = {line.version.full.folder for line in self._state.lines}
+            parts = [part for part in version.parts if part is version or part.folder not in served]
+            meter.begin("verifying", sum(part.size for part in parts))
+            readers = [store.reader(part, meter, verify=staging.verify_checksum) for part in parts]
+            for reader in readers:
+                verification = stager.read(claim, self._target, reader.folder, meter, reader.check)
+                verification.result()
+            with stager.published(claim, staging):
+                stage_ms, self._seen_workers = stager.await_staged(claim, self._target, staging, verification)
+                yield {"stage_ms": stage_ms}
 
-    @contextmanager
-    def _metered(self, claim: Claim, subject: str) -> Iterator[Meter]:
-        """Show the operation's progress in the log and the status. Its reads are abandoned when the block ends."""
-        meter, log = Meter(subject), as_lines(lambda line: logger.info("task %s: %s", claim.task_id, line))
-        try:
-            with self._board.showing(meter, log, name=claim.task_id):
-                yield meter
-        finally:
-            meter.abandoned = True
+    def _check_room_for_a_line(self) -> None:
+        if len(self._state.lines) >= MAX_LINES:
+            raise UpdateRefused(f"the fleet has {MAX_LINES} policies and pins, which is the most; drop or unpin one")
 
-    def _seconds_left(self, claim: Claim) -> float:
-        self._leader.fleet.view(claim)  # This raises if the claim has been lost.
-        return self._history.seconds_left(claim.task_id)
+    def _still(self, policy: Policy, state: FleetState) -> Policy:
+        """Return the policy as it is now, provided that it is the one that this operation began with."""
+        current = self._target.find(state)
+        if current is None or (current.id, current.run) != (policy.id, policy.run):
+            raise Conflict(f"policy {self._target.name!r} was dropped or taken over while this operation ran", "policy")
+        return current
 
-    def _unchanged(self, claim: Claim, served: Version) -> Result:
+    def _effect(self, version: Version) -> Result:
+        effect = {"policy": self._target.name, "version": version.label, "run": version.run}
+        effect |= {"base": version.base.label} if version.base else {}
+        return effect | {"checksum": version.checksum, "changed": False, "created": False}
+
+    def _unchanged(self, policy: Policy, served: Version) -> Result:
         """Succeed without a commit. `served` is the served version, perhaps with a new `alias` or `source`."""
 
         def edit(state: FleetState) -> FleetState:
-            kept = [served if version.label == served.label else version for version in state.kept]
-            return state.replace(version=served, kept=kept, staging=None)
+            current = self._still(policy, state)
+            kept = [served if version.name == served.name else version for version in current.kept]
+            return state.with_policy(self._target.key, current.replace(version=served, kept=kept)).replace(staging=None)
 
-        effect = {"version": served.label, "checksum": served.checksum, "changed": False}
-        self._leader.change(edit, claim, effect)
-        return self._await_swaps(claim, effect)
+        effect = self._effect(served)
+        self._leader.change(edit, self._claim, effect)
+        return effect
 
     def _commit(
-        self, claim: Claim, version: Version, kv_cache: KvPolicy | None, details: Result, seen_workers: set[str]
+        self,
+        policy: Policy | None,
+        version: Version,
+        kv_cache: KvPolicy | None,
+        details: Result,
+        *,
+        on_demand: bool = False,
     ) -> Result:
-        state = self._leader.fleet.view(claim).state
-        policy = kv_cache or state.next_kv_cache
+        kv_policy = kv_cache or self._leader.fleet.view(self._claim).state.next_kv_cache
 
         def commit(state: FleetState) -> FleetState:
-            kept = (
-                state.kept if version in state.kept else [*state.kept, version][-self._leader.settings.keep_versions :]
-            )
-            number = int(version.label) + 1 if version.label.isascii() and version.label.isdigit() else 0
-            return state.replace(
-                version=version,
-                commit=state.commit + 1,
-                kv_cache=policy,
-                next_kv_cache="recompute",
-                kept=kept,
-                next_number=max(state.next_number, number),
-                staging=None,
-            )
+            current = self._still(policy, state) if policy else Policy(id=version.policy_id, version=version, kept=[])
+            current = current.serving(version, kv_policy, self._leader.settings.keep_versions)
+            # A policy that anybody has updated on purpose is never dropped unasked.
+            current = current.replace(on_demand=on_demand and (policy is None or policy.on_demand))
+            state = state.with_policy(self._target.key, current)
+            for name in [name for name, other in state.policies.items() if other.on_demand][:-MAX_ON_DEMAND]:
+                state = state.without_policy(name)
+            return state.replace(next_kv_cache="recompute", staging=None)
 
-        effect = {
-            "version": version.label,
-            "checksum": version.checksum,
-            "changed": True,
-            "previous_version": state.version.label,
-            "kv_cache": policy,
-            **details,
-        }
-        self._leader.change(commit, claim, effect)
-        return self._await_swaps(claim, effect, seen_workers)
-
-    def _await_staged(self, claim: Claim, staging: Staging, read: Read[Any]) -> tuple[float, set[str]]:
-        """Wait for every worker, unless the read fails first. Return the milliseconds taken and the workers seen."""
-        start, seen_workers = time.monotonic(), set[str]()
-        for view in self._leader.poll_fleet(claim):
-            if read.has_ended():
-                loads = [worker.progress for worker in view.workers if worker.progress]
-                done, total = sum(load.done_bytes for load in loads), sum(load.total_bytes or 0 for load in loads)
-                read.meter.begin("staging on the workers", total, done)
-            seen_workers.update(worker.id for worker in view.workers)
-            outcomes = [_staging_outcome(worker, staging) for worker in view.workers]
-            refused = [outcome for outcome in outcomes if outcome["outcome"] == "refused"]
-            late = [outcome["id"] for outcome in outcomes if outcome["outcome"] == "staging"]
-            if refused or (late and view.overdue):
-                self._history.save_worker_outcomes(claim.task_id, outcomes)
-                if refused:
-                    raise UpdateRefused(f"worker {refused[0]['id']} could not stage the weights: {refused[0]['error']}")
-                raise DeadlineExceeded(f"the update timed out while {late[0]} was staging, and did not take effect")
-            if not late:
-                break
-        return ms_since(start), seen_workers
-
-    def _await_swaps(self, claim: Claim, effect: Result, seen_workers: set[str] | None = None) -> Result:
-        view, fenced = self._leader.await_workers(claim, self._leader.fleet.view(claim).state.stamp)
-        workers = [_swap_outcome(worker, effect) for worker in view.workers]
-        gone = {*fenced, *(seen_workers or ())} - {worker.id for worker in view.workers}
-        workers += [{"id": worker, "outcome": "fenced"} for worker in sorted(gone)]
-        return effect | {"paused": view.state.pause is not None, "workers": workers}
+        effect = self._effect(version) | {"changed": True, "created": policy is None, "kv_cache": kv_policy, **details}
+        effect["previous_version"] = policy and policy.version.label
+        self._leader.change(commit, self._claim, effect)
+        return effect
 
 
-def _staging_outcome(worker: WorkerReport, staging: Staging) -> Result:
-    staged = worker.staged
-    if staged is None or staged.attempt != staging.attempt:
-        return {"id": worker.id, "outcome": "fenced" if worker.state == "starting" else "staging"}
-    outcome = "refused" if staged.error else "staged"
-    return {"id": worker.id, "outcome": outcome, "stage_ms": staged.stage_ms, "error": staged.error}
+def _succeeding(policy: Policy) -> Result:
+    """The fields of a version that follows the served one."""
+    return {"run": policy.run, "parent": policy.version.label, "parent_run": policy.version.run}
 
 
-def _swap_outcome(worker: WorkerReport, effect: Result) -> Result:
-    if worker.state == "starting":
-        return {"id": worker.id, "outcome": "fenced"}
-    if worker.version is None:
-        return {"id": worker.id, "outcome": "asleep"}
-    if not effect["changed"]:
-        return {"id": worker.id, "outcome": "unchanged"}
-    stage_ms = worker.staged and worker.staged.stage_ms
-    return {"id": worker.id, "outcome": "swapped", "stage_ms": stage_ms, "stall_ms": worker.stall_ms}
+def _may_repeat(served: Version, new: Version, *, is_labelled: bool) -> bool:
+    """Return whether an update may be a repeat of the served version, which only its checksum can settle."""
+    return new.name == served.name if is_labelled else served.digest in (None, new.digest)
+
+
+def _base_of(version: Version) -> str | None:
+    return version.base.checksum if version.base else None

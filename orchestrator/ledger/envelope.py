@@ -22,6 +22,8 @@ ACCEPTED = "regatta_accepted"
 ALIAS = "regatta_alias"
 STREAM = "regatta_stream"
 CLAIM = "regatta_claim"
+RUNS = "regatta_runs"
+"""On a client's operation: by policy id, the run that the client began in, unless that is 0."""
 
 _short = reprlib.Repr()
 _short.maxlist, _short.maxdict, _short.maxstring = 4, 8, 120
@@ -36,6 +38,11 @@ def describe(fields: dict[str, Any]) -> str:
         for name, value in fields.items()
         if value is not None
     )
+
+
+def _as_text(value: object) -> str:
+    """The script cannot read a lone surrogate."""
+    return str(value).encode(errors="backslashreplace").decode()
 
 
 def pack_ids(ids: list[int]) -> bytes:
@@ -102,6 +109,13 @@ class Envelope:
         return n if type(n) is int and 0 < n <= MAX_SAMPLES else 0
 
     @property
+    def named_weights(self) -> dict[str, Any]:
+        """A rollout's policy, pinned version and run, which are known even without its prompt."""
+        given = self._body[1] if self._body else {}
+        names = {"policy": "policy", "version": "weight_version", "run": "run"}
+        return {"run": ""} | {name: _as_text(given[key]) for name, key in names.items() if given.get(key) is not None}
+
+    @property
     def has_callbacks(self) -> bool:
         """Whether Celery will hand the result to another task."""
         canvas = self._body and self._body[2]
@@ -141,8 +155,8 @@ class Envelope:
         """The fields that the script needs in order to accept this task."""
         fields = {"id": self.id, "name": self.name, "has_accepted_header": ACCEPTED in self.headers}
         if self.name == GENERATE:
-            alias = str(self.headers.get(ALIAS) or "").encode(errors="backslashreplace").decode()
-            return fields | {"alias": alias or None, "stream": STREAM in self.headers}
+            alias = _as_text(self.headers.get(ALIAS) or "")
+            return fields | {"alias": alias or None, "stream": STREAM in self.headers} | self.named_weights
         given = self._parsed.model_dump(exclude_unset=True) if isinstance(self._parsed, Operation) else {}
         identity = self._parsed.model_dump(exclude={"timeout"}) if isinstance(self._parsed, Operation) else {}
         return fields | {

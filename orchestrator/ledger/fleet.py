@@ -11,6 +11,7 @@ from orchestrator.checkpoints.hub import BASE_FILES
 from orchestrator.errors import DeadlineExceeded, StartupError, Unavailable
 from orchestrator.ledger.connection import CALL_BYTES, FORMAT, Connection, explain_refusal
 from orchestrator.ledger.tickets import Claim, ClaimLost
+from orchestrator.protocol.policies import DEFAULT
 from orchestrator.protocol.state import FleetState, ModelInfo, Stamp, WorkerReport
 
 WAKE = "regatta:wake"
@@ -104,6 +105,20 @@ def _pairs(flat: list[str]) -> dict[str, str]:
 def _check_format(found: str | None) -> None:
     if found is not None and int(found) > FORMAT:
         raise StartupError(f"Redis holds format {found} from a newer Regatta; this one reads format {FORMAT}")
+
+
+def _line_fields(state: FleetState) -> dict[str, str]:
+    """What the script needs to know of the policies. lua/lines.lua describes the fields."""
+    fields: dict[str, str] = {}
+    for name, policy in state.policies.items():
+        if name != DEFAULT:
+            fields[f"policy\n{name}"] = policy.id
+        if policy.pause:
+            fields[f"admits\n{policy.id}"] = policy.admits
+        for pin in policy.pins:
+            for run in (pin.version.run,) if pin.superseded else (pin.version.run, ""):
+                fields[f"pin\n{policy.id}\n{run}\n{pin.version.label}"] = pin.id
+    return fields
 
 
 def _call_sized(writes: Sequence[Write]) -> list[list[Write]]:
@@ -204,7 +219,7 @@ class Fleet:
 
     def configure(self, model: ModelInfo, limits: dict[str, float], files: dict[str, str]) -> None:
         _check_format(self._connection.run(lambda client: client.hget(_CONFIG, "format")))
-        fields: dict[str, Any] = {"format": FORMAT, "model": model.model_dump_json(), **limits}
+        fields: dict[str, Any] = {"format": FORMAT, "model": model.model_dump_json(), "name": model.name, **limits}
         self._connection.write(
             ("DEL", _FILES), ("HSET", _FILES, *chain(*files.items())), ("HSET", _CONFIG, *chain(*fields.items()))
         )
@@ -228,8 +243,8 @@ class Fleet:
         effect: dict[str, Any] | None = None,
     ) -> None:
         """Replace the state. `effect` marks this as the write by which the claimed operation takes effect."""
-        request = {"term": term, "stamp": _stamp_text(state.stamp), "expected": _stamp_text(expected)}
-        request |= {"admits": state.admits, **(claim.script_fields() if claim else {})}
+        request: dict[str, Any] = {"term": term, "stamp": _stamp_text(state.stamp), "expected": _stamp_text(expected)}
+        request |= {"admits": state.admits, "lines": _line_fields(state), **(claim.script_fields() if claim else {})}
         if effect is not None:
             request["effect"] = json.dumps(effect)
         answer = self._connection.call("write_state", request, state.model_dump_json())

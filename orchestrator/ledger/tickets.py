@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -109,7 +109,7 @@ class Tickets:
         answer, *ticket = self._connection.call("claim", request, *envelope.blobs(), binary=True)
         if answer != b"granted":
             return str(answer.decode())
-        order, closed, effect, needs_isolation, peer_has_less_load, log_length, prompt, saved_in = ticket
+        order, closed, effect, needs_isolation, peer_has_less_load, log_length, prompt, saved_in, line = ticket
         return Claim(
             replace(envelope, prompt=prompt) if prompt else envelope,
             claim_id,
@@ -120,6 +120,7 @@ class Tickets:
             bool(peer_has_less_load),
             log_length,
             saved_in.decode() if saved_in and log_length else None,
+            line and line.decode(),
         )
 
     def finish(self, claim: Claim, outcome: object, observations: Observations = ()) -> records.Record:
@@ -185,26 +186,29 @@ class Tickets:
         for start in range(0, len(ids), BATCH):
             self._connection.call("delivered", {"ids": ids[start : start + BATCH], "ttl": ttl})
 
-    def abort(self, ids: Sequence[str], *, aliases: bool = False) -> tuple[list[str], int]:
-        """Close rollouts, whose results the coordinator then builds. Returns their ids, and how many had begun."""
+    def abort(self, ids: Sequence[str], *, aliases: bool = False, policy: str | None = None) -> tuple[list[str], int]:
+        """Close rollouts, whose results the coordinator then builds. Returns their ids, and how many had begun.
+
+        If `policy` is given, the rollouts of a policy with any other id are left alone.
+        """
         closed: list[str] = []
         begun = done = 0
         while done < len(ids):
-            request = {"ids": ids[done : done + BATCH], "aliases": aliases}
+            request = {"ids": ids[done : done + BATCH], "aliases": aliases, "policy": policy}
             newly_closed, newly_begun, newly_done = self._connection.call("abort", request)
             closed += newly_closed
             begun, done = begun + newly_begun, done + newly_done
         return closed, begun
 
-    def abort_unticketed(self, ids: Container[str] | None = None) -> list[str]:
-        """Abort queued rollouts that stock Celery apps sent, which have no ticket yet: those in `ids`, or all."""
+    def abort_unticketed(self, is_wanted: Callable[[Envelope], bool]) -> list[str]:
+        """Abort queued rollouts that stock Celery apps sent, which have no ticket yet."""
         closed = []
         for name in _ROLLOUT_LISTS:
             start = 0
             while start is not None:
                 messages, start = self._connection.call("unticketed", {"list": name, "start": start})
                 tasks = ((raw, Envelope.open(raw)) for raw in messages)
-                wanted = [(raw, task) for raw, task in tasks if task and (ids is None or task.id in ids)]
+                wanted = [(raw, task) for raw, task in tasks if task and is_wanted(task)]
                 closed += [task.id for raw, task in wanted if self._adopt(name, raw, task, "abort")]
                 if start is not None:
                     start -= len(wanted)  # Those messages have left the list.
@@ -237,6 +241,25 @@ class Tickets:
             earlier += page
         begun = self._connection.run(lambda client: set(client.sscan_iter("regatta:begun", count=_PAGE)))
         return [task_id for task_id, _ in earlier], list(begun)
+
+    def count_begun(self, policy: str) -> int:
+        """Return how many unfinished rollouts of the policy with this id a worker has claimed at some point."""
+        return int(self._connection.call("count_begun", {"policy": policy}))
+
+    def count_open(self, lines: Sequence[str]) -> list[int]:
+        """Return the number of open rollouts that each of these lines draws. The default policy's is not counted."""
+        counts = self._connection.run(lambda client: client.hmget("regatta:open_by_line", lines)) if lines else []
+        return [int(count or 0) for count in counts]
+
+    def park(self, policy: str) -> None:
+        """If the policy with this id is paused, take its rollouts from the workers."""
+        while self._connection.call("park", {"policy": policy}):
+            pass
+
+    def unpark(self) -> None:
+        """Queue the parked rollouts of every policy that is no longer paused."""
+        while self._connection.call("unpark"):
+            pass
 
     def expire(self) -> None:
         """Close every task that is past its deadline and has not taken effect."""

@@ -1,10 +1,10 @@
 """The Celery tasks by name, their queues, and the arguments of the control operations."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from orchestrator.protocol.rollouts import Arguments, Number, Rollout
+from orchestrator.protocol.rollouts import Arguments, Label, Name, Number, Rollout, RunNumber
 
 ROLLOUTS = "rollouts"
 CONTROL = "control"
@@ -24,6 +24,10 @@ ROLLBACK = "regatta.rollback"
 ABORT = "regatta.abort"
 SLEEP = "regatta.sleep"
 WAKEUP = "regatta.wakeup"
+PIN = "regatta.pin"
+UNPIN = "regatta.unpin"
+DROP_POLICY = "regatta.drop_policy"
+TAKE_OVER = "regatta.take_over"
 
 DEFAULT_TIMEOUT = 600.0
 MAX_TIMEOUT = 86_400.0
@@ -32,29 +36,40 @@ PauseMode = Literal["abort", "keep", "wait"]
 KvPolicy = Literal["recompute", "keep"]
 SleepTag = Literal["weight", "kv_cache"]
 Flag = Annotated[bool, Field(strict=True)]
-Label = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]+$")]
+
+
+def _left_out_while(default: Any) -> Any:
+    """A field that is not dumped at its default, so that it does not change what an idempotency key stands for."""
+    return Field(default=default, exclude_if=lambda value: value is default)
 
 
 class Operation(Arguments):
     timeout: Number = Field(default=DEFAULT_TIMEOUT, gt=0, le=MAX_TIMEOUT)
     """Seconds from acceptance. An operation that has not taken effect by then never will."""
+    run: RunNumber | None = _left_out_while(None)
+
+    @property
+    def senders_run(self) -> int | None:
+        """The run that its sender belongs to. The operation is refused in any other."""
+        return self.run
 
 
-class Pause(Operation):
+class PolicyOperation(Operation):
+    """An operation that can name a policy. These are all the arguments of `resume` and `take_over`."""
+
+    policy: Name | None = _left_out_while(None)
+
+
+class Pause(PolicyOperation):
     mode: PauseMode = "abort"
     clear_cache: Flag = True
-    """False, with mode `keep`, makes `kv_cache: "keep"` the default of the next update in this pause."""
+    """False, with mode `keep`, makes `kv_cache: "keep"` the default of the next update in a pause of the fleet."""
 
 
-class _VersionChange(Operation):
+class _VersionChange(PolicyOperation):
     version: Label | None = None
     verify_checksum: Flag = True
     kv_cache: KvPolicy | None = None
-
-    @field_validator("version", mode="before")
-    @classmethod
-    def _step_numbers_are_labels(cls, version: object) -> object:
-        return str(version) if type(version) is int else version
 
 
 class UpdateWeights(_VersionChange):
@@ -67,12 +82,21 @@ class UpdateWeights(_VersionChange):
     """Gives the served weights the label `version`, and reads nothing."""
     reload: Flag = False
     """Reads again the folder that the served version came from. If it came from none, nothing changes."""
+    base: Label | None = _left_out_while(None)
+    """The full version that an adapter lies over: one of this policy's, or else one of the default policy's."""
+    base_run: RunNumber | None = _left_out_while(None)
+    on_demand: Flag = _left_out_while(False)
+    """Lets the fleet drop the policy that this makes, once there are several newer ones of its kind."""
 
     @model_validator(mode="after")
     def _names_a_checkpoint(self) -> Self:
         if self.model_path is not None and self.upload is not None:
             raise ValueError("give model_path or upload, not both")
+        if self.base is None and self.base_run is not None:
+            raise ValueError("base_run: it says which base is meant, so give that too")
         if self.relabel or self.reload:
+            if self.base is not None:
+                raise ValueError("base: relabel and reload keep the base that the policy has")
             if self.model_path is not None or self.upload is not None or (self.relabel and self.reload):
                 raise ValueError("give only one of model_path, upload, relabel and reload")
             if self.relabel != (self.version is not None):
@@ -83,17 +107,34 @@ class UpdateWeights(_VersionChange):
 
 
 class Rollback(_VersionChange):
-    pass
+    @property
+    def senders_run(self) -> int | None:
+        """Beside a label, `run` says which version is meant instead."""
+        return self.run if self.version is None else None
 
 
-class Abort(Operation):
+class PinVersion(PolicyOperation):
+    """The arguments of both `pin` and `unpin`. `run` says which version is meant."""
+
+    version: Label
+
+    @property
+    def senders_run(self) -> None:
+        return None
+
+
+class DropPolicy(PolicyOperation):
+    policy: Name
+
+
+class Abort(PolicyOperation):
     req_ids: list[Annotated[str, Field(min_length=1, max_length=1024)]] | None = Field(default=None, max_length=100_000)
     abort_all: Flag = False
 
     @model_validator(mode="after")
     def _names_something(self) -> Self:
-        if self.req_ids is None and not self.abort_all:
-            raise ValueError("give req_ids or abort_all")
+        if self.req_ids is None and not self.abort_all and self.policy is None:
+            raise ValueError("give req_ids or abort_all, or a policy")
         return self
 
 
@@ -111,12 +152,16 @@ class Sleep(Operation):
 ARGUMENTS: dict[str, type[Arguments]] = {
     GENERATE: Rollout,
     PAUSE: Pause,
-    RESUME: Operation,
+    RESUME: PolicyOperation,
     UPDATE_WEIGHTS: UpdateWeights,
     ROLLBACK: Rollback,
     ABORT: Abort,
     SLEEP: Sleep,
     WAKEUP: Sleep,
+    PIN: PinVersion,
+    UNPIN: PinVersion,
+    DROP_POLICY: DropPolicy,
+    TAKE_OVER: PolicyOperation,
 }
 
 

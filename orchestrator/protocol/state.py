@@ -2,72 +2,35 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field, model_validator
 
-from orchestrator.protocol.operations import KvPolicy, PauseMode, SleepTag
+from orchestrator.protocol.operations import KvPolicy, SleepTag
+from orchestrator.protocol.policies import DEFAULT, Admits, Line, Pausable, Policy
 from orchestrator.protocol.progress import Progress
+from orchestrator.protocol.weights import Record
+from orchestrator.protocol.weights import StoredFile as StoredFile
+from orchestrator.protocol.weights import StoredWeights as StoredWeights
+from orchestrator.protocol.weights import Version as Version
 
 WorkerState = Literal["starting", "serving", "paused", "asleep", "draining"]
 Stamp = tuple[int, int]
 """(generation, epoch). The epoch grows with each write, the generation each time Redis is rebuilt from the store."""
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-    def replace(self, **changes: Any) -> Self:
-        return self.model_copy(update=changes)
-
-
-class StoredFile(_Record):
-    folder: str
-    size: int
-    digest: str
-    """The hash of the file's own bytes."""
-
-
-class StoredWeights(_Record):
-    """Weights in the version store. The fields that store format 1 lacks are left out while they are empty."""
-
-    folder: str
-    checksum: str
-    """SHA-256 of the canonical file, in hex. It is empty while an update is still computing it."""
-    size: int
-    """The bytes of the canonical file, even if only a delta is stored."""
-    digest: str | None = Field(default=None, exclude_if=lambda value: not value)
-    """XXH3-128 of the canonical file, by which every read is verified."""
-    chain: list[StoredFile] = Field(default=[], exclude_if=lambda value: not value)
-    """For a delta: a whole file, and then the deltas to apply to it in turn. The last is in `folder`."""
-    alias: str | None = Field(default=None, exclude_if=lambda value: not value)
-    """The number that slime gave these weights, by which its next delta names them."""
-    rank: int | None = Field(default=None, exclude_if=lambda value: not value)
-    """Only an adapter has this: the largest rank of its layers."""
-
-    @property
-    def files(self) -> list[StoredFile]:
-        return self.chain or [StoredFile(folder=self.folder, size=self.size, digest=self.digest or self.checksum)]
-
-
-class Version(StoredWeights):
-    label: str
-    created_at: float
-    parent: str | None = None
-    """The label that was being served when this version arrived: where a rollback goes by default."""
-    source: str | None = Field(default=None, exclude_if=lambda value: not value)
-    """The whole checkpoint that it was read from by path, which a reload reads again."""
-
-
-class Staging(_Record):
-    """The update in progress. Its folder is safe from pruning; workers load it once `version` is set."""
+class Staging(Record):
+    """The update or the pin in progress. Its folder is safe from pruning; workers load it once `version` is set."""
 
     operation: str
     attempt: str
     folder: str
     version: Version | None = None
     verify_checksum: bool = True
+    line: str = DEFAULT
+    """The id of the line that will serve it, which may be a new one."""
+    is_pin: bool = False
 
 
-class FleetState(_Record):
+class FleetState(Pausable):
     """What the fleet should be doing.
 
     Workers read all of it, so a repeated, late or missed notification is harmless.
@@ -76,31 +39,73 @@ class FleetState(_Record):
     store_id: str
     generation: int = 0
     epoch: int = 0
-    version: Version
-    commit: int = 0
-    kv_cache: KvPolicy = "recompute"
-    """How the last commit treats the KV of unfinished rollouts."""
-    kept: list[Version]
-    next_number: int = 1
-    """Where the search for a free integer label starts."""
+    policies: dict[str, Policy]
+    """By name, oldest first."""
+    retired: list[Line] = Field(default=[])
+    """Dropped policies and pins. They take no new rollouts, and stay loaded until their last one has ended."""
     staging: Staging | None = None
-    pause: PauseMode | None = None
-    pause_order: int = 0
-    """The acceptance order of the last pause or resume, so that an earlier one that runs late cannot undo it."""
     next_kv_cache: KvPolicy = "recompute"
-    asleep: list[SleepTag] = []
+    asleep: list[SleepTag] = Field(default=[])
     sleep_order: int = 0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_earlier_formats(cls, fields: Any) -> Any:
+        """Formats 1 and 2 have one line of versions, at the top level. It becomes the default policy."""
+        if "policies" in fields:
+            return fields
+        line = {name: fields[name] for name in ("version", "commit", "kv_cache", "kept", "next_number")}
+        return fields | {"policies": {DEFAULT: line | {"id": DEFAULT}}}
 
     @property
     def stamp(self) -> Stamp:
         return self.generation, self.epoch
 
     @property
-    def admits(self) -> Literal["all", "continued", "none"]:
-        """Which queued rollouts a worker may take."""
-        if self.asleep or self.pause in ("abort", "keep"):
-            return "none"
-        return "continued" if self.pause == "wait" else "all"
+    def admits(self) -> Admits:
+        return "none" if self.asleep else super().admits
+
+    @property
+    def version(self) -> Version:
+        return self.policies[DEFAULT].version
+
+    @property
+    def kept(self) -> list[Version]:
+        return self.policies[DEFAULT].kept
+
+    @property
+    def commit(self) -> int:
+        return self.policies[DEFAULT].commit
+
+    @property
+    def lines(self) -> list[Line]:
+        """Everything that an engine serves."""
+        return [line for policy in self.policies.values() for line in policy.lines] + self.retired
+
+    @property
+    def folders(self) -> set[str]:
+        """The store's folders that must stay."""
+        versions = [version for policy in self.policies.values() for version in policy.kept]
+        versions += [line.version for line in self.lines]
+        if self.staging and self.staging.version:
+            versions.append(self.staging.version)
+        folders = {folder for version in versions for folder in version.folders}
+        return folders | {self.staging.folder} if self.staging else folders
+
+    def delta_base(self, policy: str | None) -> Version:
+        """The full version that a policy's next delta, or adapter, is made against. A new one takes the default's."""
+        return self.policies.get(policy or DEFAULT, self.policies[DEFAULT]).version.full
+
+    def with_policy(self, name: str, policy: Policy) -> Self:
+        return self.replace(policies=self.policies | {name: policy})
+
+    def without_policy(self, name: str) -> Self:
+        others = {other: policy for other, policy in self.policies.items() if other != name}
+        return self.replace(policies=others).retiring(self.policies[name].lines)
+
+    def retiring(self, lines: list[Line]) -> Self:
+        bare = [Line(id=line.id, version=line.version, commit=line.commit, kv_cache=line.kv_cache) for line in lines]
+        return self.replace(retired=self.retired + bare)
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -112,19 +117,20 @@ class FleetState(_Record):
         }
 
 
-class StageOutcome(_Record):
+class StageOutcome(Record):
     attempt: str
     stage_ms: float
     error: str | None = None
 
 
-class WorkerReport(_Record):
+class WorkerReport(Record):
     id: str
     pid: int
     state: WorkerState = "starting"
     stamp: Stamp = (-1, -1)
     """The fleet state that is in force on this worker."""
     version: str | None = None
+    """The label that it serves for the default policy."""
     loading: str | None = None
     """The store folder that the worker is loading weights from."""
     staged: StageOutcome | None = None
@@ -144,7 +150,9 @@ class WorkerReport(_Record):
     preemptions: int = 0
     kv_blocks_used: int = 0
     kv_blocks_total: int = 0
-    counters: dict[str, int] = {}
+    block_size: int | None = None
+    """The number of tokens in a KV block."""
+    counters: dict[str, int] = Field(default={})
     """Counts since the worker last joined. They are added to the fleet's totals when it leaves."""
 
     def follows(self, stamp: Stamp) -> bool:
@@ -158,7 +166,7 @@ class WorkerReport(_Record):
         return self.model_dump(exclude={"stamp", "loading", "staged", "counters"})
 
 
-class ModelInfo(_Record):
+class ModelInfo(Record):
     name: str
     vocab_size: int
     max_positions: int
@@ -167,3 +175,7 @@ class ModelInfo(_Record):
     """The only folder that updates by path may read, if the coordinator has one."""
     store_dir: str | None = None
     """Where the coordinator has its version store. A trainer on the same host writes state dicts straight into it."""
+
+    def policy_key(self, name: str | None) -> str:
+        """Turn a policy's name as users give it into its key in the fleet state."""
+        return DEFAULT if name is None or name == self.name else name

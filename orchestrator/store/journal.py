@@ -3,10 +3,12 @@
 state/id                          a random id that identifies this store
 state/<generation>-<epoch>.json   the state; the highest numbers win, so a late write of an old state is harmless
 labels/<SHA-256 of the label>     marks a label as used, even after its version has been deleted
+runs/<policy id>-<run>/           the same marks for every run but the default policy's first
 """
 
 import hashlib
 import os
+import shutil
 import threading
 import uuid
 from contextlib import suppress
@@ -26,6 +28,7 @@ class Journal:
     def __init__(self, root: Path) -> None:
         self._states = root / "state"
         self._labels = root / "labels"
+        self._runs = root / "runs"
         self._lock = threading.Lock()
         self.saved: FleetState | None = None
 
@@ -52,9 +55,10 @@ class Journal:
         with self._lock:
             if self.saved and (state.stamp <= self.saved.stamp or _durable_part(state) == _durable_part(self.saved)):
                 return
-            for version in state.kept:
-                if not self.has_label(version.label):
-                    write_whole(self._label_file(version.label), [version.label.encode()])
+            for policy in state.policies.values():
+                for label, run in (version.name for version in policy.kept):
+                    if not self.has_label(policy.id, run, label):
+                        write_whole(self._label_file(policy.id, run, label), [label.encode()])
             text = state.replace(staging=None).model_dump_json(indent=2)
             write_whole(self._states / f"{state.generation}-{state.epoch}.json", [text.encode()])
             self.saved = state
@@ -62,12 +66,20 @@ class Journal:
                 if stamp < state.stamp:
                     path.unlink(missing_ok=True)
 
-    def has_label(self, label: str) -> bool:
-        return self._label_file(label).exists()
+    def has_label(self, policy_id: str, run: int, label: str) -> bool:
+        return self._label_file(policy_id, run, label).exists()
 
-    def _label_file(self, label: str) -> Path:
+    def policies_with_labels(self) -> set[str]:
+        return {path.name.partition("-")[0] for path in self._runs.glob("*-*")}
+
+    def remove_labels(self, policy_id: str) -> None:
+        for path in self._runs.glob(f"{policy_id}-*"):
+            shutil.rmtree(path, ignore_errors=True)
+
+    def _label_file(self, policy_id: str, run: int, label: str) -> Path:
         digest = hashlib.sha256(label.encode()).hexdigest()
-        return self._labels / digest[:2] / digest
+        folder = self._runs / f"{policy_id}-{run}" if policy_id or run else self._labels
+        return folder / digest[:2] / digest
 
     def _files(self) -> dict[Stamp, Path]:
         stamps = ((path.stem.split("-"), path) for path in self._states.glob("*-*.json"))

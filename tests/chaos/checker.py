@@ -3,9 +3,18 @@
 import math
 from collections import Counter, defaultdict
 
-from tests.checks import largest_gap
+from tests.chaos.orders import named
+from tests.checks import largest_gap, version_key
 
 TOLERANCE = 1e-3
+OUTDATED = "an order from a trainer that had been taken over from"
+EXPECTED = ("RolloutFailed", OUTDATED)
+
+
+def _kind(error):
+    message = str(error["exc_message"][0])
+    is_outdated = "policy 'side'" in message and error["exc_type"] in ("Conflict", "Overtaken")
+    return OUTDATED if is_outdated else error["exc_type"]
 
 
 def check(history):
@@ -17,8 +26,8 @@ def check(history):
     violations += [f"{name} has a traceback" for name in history.tracebacks]
 
     records = [found[0] for found in endings.values() if found]
-    errors = Counter(record["result"]["exc_type"] for record in records if record["status"] != "SUCCESS")
-    violations += [f"{count} tasks failed with {kind}" for kind, count in errors.items() if kind != "RolloutFailed"]
+    errors = Counter(_kind(record["result"]) for record in records if record["status"] != "SUCCESS")
+    violations += [f"{count} tasks failed with {kind}" for kind, count in errors.items() if kind not in EXPECTED]
     results = [
         record["result"] for record in records if record["status"] == "SUCCESS" and "samples" in record["result"]
     ]
@@ -37,17 +46,20 @@ def check(history):
         began[key] = min(when, began.get(key, math.inf))
     gaps = [0.0]
     for prompt, result in by_prompt.items():
-        gaps.append(largest_gap(result, history.notes.folders))
-        problems = [*_against_request(result, history.notes.rollouts[prompt]), *_late_tokens(result, began, history)]
+        asked = history.notes.rollouts[prompt]
+        gaps.append(largest_gap(result, history.notes.weights[asked.policy]))
+        problems = [*_against_request(result, asked), *_late_tokens(result, asked, began, history)]
         problems += [f"a log-probability is {gaps[-1]:.3g} off its version's"] if gaps[-1] > TOLERANCE else []
         violations += [f"rollout {prompt[:3]}: {problem}" for problem in problems]
 
     samples = [sample for result in results for sample in result["samples"]]
     return violations, {
         "faults": dict(sorted(history.faults.items())),
-        "updates": len(history.notes.returned_at),
-        "updates stored as deltas": history.notes.deltas,
-        "updates while asleep": history.notes.sleeps,
+        **history.notes.counts,
+        "updates of the side policy": len(history.notes.replaced_at["side"]),
+        "orders refused after a take-over": errors[OUTDATED],
+        "rollouts of pinned versions": sum(bool(history.notes.rollouts[prompt].pin) for prompt in by_prompt),
+        "rollouts of other policies": sum(bool(history.notes.rollouts[prompt].policy) for prompt in by_prompt),
         "packed results": sum("packed" in result for result in results),
         "samples of over 400 tokens": sum(len(sample["token_ids"]) > 400 for sample in samples),
         "rollouts": len(results),
@@ -68,16 +80,19 @@ def _against_request(result, asked):
         length, ending = len(sample["token_ids"]), (sample["finish_reason"], sample["stop_reason"])
         if ending != (("length", None) if length == asked.max_tokens else ("abort", None)) or length > asked.max_tokens:
             yield f"{length} tokens and {ending} for a budget of {asked.max_tokens}"
+        if asked.pin and any(version_key(span) != named(*asked.pin) for span in sample["weight_versions"]):
+            yield "a version other than the pinned one drew some of it"
     for delivered, stored in zip(asked.delivered or ids, ids, strict=False):
         if delivered != (stored if asked.whole else stored[: len(delivered)]):
             yield "its stream differs from its record"
 
 
-def _late_tokens(result, began, history):
+def _late_tokens(result, asked, began, history):
+    replacements = {} if asked.pin else history.notes.replaced_at[asked.policy]
     prompt = tuple(result["prompt_token_ids"])
     for index, sample in enumerate(result["samples"]):
         for span in sample["weight_versions"]:
-            replaced_at = history.notes.returned_at.get(str(int(span["version"]) + 1), math.inf)
+            replaced_at = replacements.get(version_key(span), math.inf)
             times = [began.get((prompt, index, place, span["version"])) for place in range(span["start"], span["end"])]
             if None in times:
                 yield f"no engine drew one of its tokens on version {span['version']}"

@@ -32,7 +32,7 @@ class RecordingEngine(SteeredEngine):
         super().drop(rollout_id)
 
     def swap(self, weights, *args, **options):
-        if PLANT == "late_swap" and self._weights:
+        if PLANT == "late_swap" and self._first_weights:
             self._late = [5, lambda: SteeredEngine.swap(self, weights, *args, **options)]
             return None
         self._first_weights = self._first_weights or weights

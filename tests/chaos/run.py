@@ -12,12 +12,13 @@ from dataclasses import dataclass
 import psutil
 
 from orchestrator.protocol.log_reader import LogReader
+from tests.chaos.orders import PATIENCE
 from tests.chaos.trainer import Notes, Trainer
 from tests.stack import Stack, free_port, until
-from tests.tiny import write_tiny_model
+from tests.tiny import write_tiny_adapter, write_tiny_model
 
 LEASE = 2
-TARGETS = ("engine", "consumer", "coordinator", "api", "redis")
+TARGETS = ("engine", "consumer", "coordinator", "api", "redis", "trainer")
 FAULTS = [*((target, kind) for target in TARGETS for kind in ("kill", "freeze")), ("redis", "fill")]
 
 
@@ -44,8 +45,20 @@ class Saboteur:
         self._starters |= {f"worker {index}": self._start_worker for index in range(workers)}
         self._running = {name: start() for name, start in self._starters.items() if name != "redis"}
         self._running["redis"] = stack.redis_server
-        self._pool, self._last = ThreadPoolExecutor(len(self._running)), {}
+        self._pool, self._last = ThreadPoolExecutor(len(self._running) + 1), {}
         self.api_url = f"http://127.0.0.1:{self._port}"
+
+    def start_side_trainer(self):
+        stack = self._stack
+        arguments = (stack.redis_url, self.api_url, stack.folder, len(stack.processes))
+        self._running["trainer"] = trainer = stack.start_module("tests.chaos.side_trainer", *arguments)
+        # Two take-overs that were sent at once could be accepted in either order.
+        until(lambda: "has begun" in trainer.log() or trainer.poll() is not None, timeout=PATIENCE, interval=0.2)
+
+    def stop_side_trainer(self):
+        trainer = self._running["trainer"]
+        assert trainer.poll() is None, f"the trainer exited by itself:\n{trainer.log()}"
+        trainer.destroy()
 
     def strike(self, target, kind, worker, seconds):
         name = f"worker {worker}" if target in ("engine", "consumer") else target
@@ -65,6 +78,9 @@ class Saboteur:
             time.sleep(seconds)
             self._stack.redis.config_set("maxmemory", 0)
             return
+        if target == "trainer":
+            self._replace_trainer(process, kind, seconds)
+            return
         victim = until(lambda: self._serving_engine(process)) if target == "engine" else process
         with suppress(psutil.NoSuchProcess):
             victim.send_signal(signal.SIGSTOP if kind == "freeze" else signal.SIGKILL)
@@ -74,6 +90,14 @@ class Saboteur:
             elif target != "engine":  # A consumer restarts its own.
                 process.wait()
                 self._running[name] = self._starters[name]()
+
+    def _replace_trainer(self, process, kind, seconds):
+        """A frozen trainer is taken for dead too. It wakes after its successor has taken over."""
+        process.send_signal(signal.SIGSTOP if kind == "freeze" else signal.SIGKILL)
+        time.sleep(seconds / 3)
+        self.start_side_trainer()
+        process.send_signal(signal.SIGCONT)
+        process.wait(PATIENCE)
 
     def _serving_engine(self, consumer):
         """A consumer rightly gives up on an engine that dies at every start."""
@@ -97,11 +121,14 @@ def run_chaos(folder, faults, seed, workers=3, plant=None, progress=lambda _: No
     """The seed fixes the faults and the trainer's requests, though not how they interleave."""
     chance, struck = random.Random(seed), Counter()
     models = [write_tiny_model(folder / f"model-{number}", seed=number) for number in range(5)]
+    adapters = [write_tiny_adapter(folder / f"adapter-{rank}", models[0], rank, rank) for rank in range(1, 5)]
     with Stack(folder, models[0]) as stack:
         saboteur = Saboteur(stack, workers, plant)
         stack.await_workers(workers)
-        trainer = Trainer(stack.client, saboteur.api_url, models, folder, seed)
+        trainer = Trainer(stack.client, saboteur.api_url, models, adapters, folder, seed)
+        counts = trainer.notes.counts
         try:
+            saboteur.start_side_trainer()
             deck = []
             for number in range(faults):
                 time.sleep(chance.uniform(0.3, 2.5))
@@ -109,12 +136,13 @@ def run_chaos(folder, faults, seed, workers=3, plant=None, progress=lambda _: No
                 target, kind = deck.pop()
                 saboteur.strike(target, kind, chance.randrange(workers), chance.uniform(0.1, 2 * LEASE))
                 struck[f"{kind} {target}"] += 1
-                progress(f"{number + 1}/{faults} {kind} {target}; {len(trainer.notes.returned_at)} updates so far")
+                progress(f"{number + 1}/{faults} {kind} {target}; {counts['updates']} updates so far")
         finally:
             saboteur.settle()
-            updates = len(trainer.notes.returned_at)
+            updates = counts["updates"]
             with suppress(AssertionError):  # `stop` has the better message.
-                until(lambda: len(trainer.notes.returned_at) > updates + 3)
+                until(lambda: counts["updates"] > updates + 3)
+            saboteur.stop_side_trainer()
             trainer.stop()
         with suppress(AssertionError):  # The checker names what is left.
             until(lambda: not stack.redis.keys("regatta:ticket:*"), timeout=60, interval=0.2)

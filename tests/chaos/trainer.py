@@ -4,7 +4,7 @@ import json
 import random
 import threading
 import time
-import uuid
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import count
@@ -12,19 +12,15 @@ from itertools import count
 import httpx
 from safetensors.numpy import load_file
 
-from orchestrator.errors import RolloutFailed, Unavailable, UpdateRefused
+from orchestrator.errors import InvalidRequest, NotFound, RolloutFailed, Unavailable, UpdateRefused
 from orchestrator.protocol import operations
 from orchestrator.protocol.samples import assemble
+from tests.chaos.orders import PATIENCE, Orders, VersionNotes
+from tests.chaos.side_trainer import SIDE
 from tests.deltas import save_model, save_slime_delta, stepped
 
-PATIENCE = 180
-ROUTES = {
-    operations.PAUSE: "/v1/pause",
-    operations.RESUME: "/v1/resume",
-    operations.UPDATE_WEIGHTS: "/v1/update_weights",
-    operations.SLEEP: "/v1/sleep",
-    operations.WAKEUP: "/v1/wakeup",
-}
+PASSING = "passing"
+"""A policy that is made and dropped again and again, as TRL's adapters are."""
 LONG_EVERY = 3.0
 """Seconds between two long rollouts, whose results are stored in pieces or stay packed."""
 
@@ -33,6 +29,9 @@ LONG_EVERY = 3.0
 class Asked:
     n: int
     max_tokens: int
+    policy: str | None = None
+    pin: tuple | None = None
+    """The label and the run of the pinned version that it asked for."""
     accepted: bool = False
     delivered: list | None = None
     """The token ids of each sample, as far as they arrived."""
@@ -43,21 +42,30 @@ class Asked:
 class Notes:
     rollouts: dict = field(default_factory=dict)
     """By prompt, which is different each time."""
-    folders: dict = field(default_factory=dict)
-    returned_at: dict = field(default_factory=dict)
-    """When the update to each label returned."""
-    deltas: int = 0
-    sleeps: int = 0
+    weights: dict = field(default_factory=dict)
+    """By policy and then by version, the folders of its full weights and of any adapter."""
+    replaced_at: dict = field(default_factory=dict)
+    """In the same way, when the next update returned."""
+    counts: Counter = field(default_factory=Counter)
 
 
 class Trainer:
-    def __init__(self, client, api_url, models, folder, seed):
-        self.notes = Notes(folders={"0": models[0]})
-        self._client, self._models, self._folder = client, models, folder
+    """It trains the default policy, and samples from every policy."""
+
+    def __init__(self, client, api_url, models, adapters, folder, seed):
+        self.notes, self._versions = Notes(), VersionNotes(folder)
+        self._client, self._models, self._adapters, self._folder = client, models, adapters, folder
         self._http = httpx.Client(base_url=api_url, timeout=PATIENCE, trust_env=False)
+        self._orders = Orders(client, api_url, random.Random(f"{seed} orders"))
         self._numbers = count()
         self._stopping = threading.Event()
-        samplers = [self._sample_with_client] * 4 + [self._sample_over_http] * 3 + [self._sample_long]
+        self._served, self._full, self._pin = ("0", 0), ("0", models[0]), None
+        self._versions.intend(None, "0", 0, models[0])
+        self._versions.intend(SIDE, "1", 0, models[1])
+        self._orders.give(operations.UPDATE_WEIGHTS, policy=SIDE, model_path=str(models[1]))
+        self._make_passing_policy("0", adapters[0])
+        samplers = [self._sample_with_client] * 4 + [self._sample_over_http] * 3
+        samplers += [self._sample_long, self._sample_with_masks]
         self._pool = ThreadPoolExecutor(len(samplers) + 1)
         self._loops = [
             self._pool.submit(self._sample, way, random.Random(f"{seed} {i}")) for i, way in enumerate(samplers)
@@ -65,11 +73,15 @@ class Trainer:
         self._loops.append(self._pool.submit(self._update, random.Random(seed)))
 
     def stop(self):
-        """Raises whatever a trainer should never have seen."""
+        """Raises whatever a trainer should never have seen. The side policy's trainer must have ended."""
         self._stopping.set()
+        self._orders.take_over(SIDE)
         for loop in self._loops:
             loop.result(2 * PATIENCE)
         self._http.close()
+        for policy in (None, SIDE, PASSING):
+            self.notes.weights[policy] = self._versions.read(policy, "weights")
+            self.notes.replaced_at[policy] = self._versions.read(policy, "replaced_at")
 
     def _sample(self, way, chance):
         while not self._stopping.is_set():
@@ -78,10 +90,15 @@ class Trainer:
             asked = self.notes.rollouts[tuple(prompt)] = Asked(chance.randint(1, 3), chance.randint(1, 90))
             if way == self._sample_long:
                 asked.n, asked.max_tokens = chance.choice([2, 10]), chance.randint(410, 460)
+            asked.policy = chance.choice([None, None, None, None, SIDE, SIDE, PASSING])
+            asked.pin = self._pin if asked.policy is None and chance.random() < 0.25 else None
+            sampling = {"n": asked.n, "max_tokens": asked.max_tokens, "ignore_eos": True, "policy": asked.policy}
             try:
-                way(prompt, asked, {"n": asked.n, "max_tokens": asked.max_tokens, "ignore_eos": True})
+                way(prompt, asked, sampling | dict(zip(("weight_version", "run"), asked.pin or (), strict=False)))
             except RolloutFailed:
                 pass
+            except (NotFound, InvalidRequest):  # The policy has just been dropped, or the version unpinned.
+                assert not asked.accepted and (asked.pin or asked.policy == PASSING)
             except (Unavailable, httpx.TransportError):
                 if way != self._sample_over_http and asked.accepted:
                     raise
@@ -103,11 +120,22 @@ class Trainer:
         asked.delivered, asked.whole = [sample["token_ids"] for sample in samples], True
         self._stopping.wait(LONG_EVERY)
 
+    def _sample_with_masks(self, prompt, asked, sampling):
+        sampling |= {"top_k": 20, "return_sampling_mask": True, "logprobs_mode": "raw_logprobs"}
+        handle = self._client.submit(operations.GENERATE, {"prompt_token_ids": prompt, **sampling})
+        asked.accepted = True
+        for sample in handle.result(PATIENCE)["samples"]:
+            pairs = zip(sample["token_ids"], sample["sampling_mask"], strict=True)
+            assert all(token in mask and len(mask) >= 20 for token, mask in pairs)
+        self._stopping.wait(1)
+
     def _sample_over_http(self, prompt, asked, sampling):
-        body = {"prompt": prompt, "stream": True, "return_token_ids": True, **sampling}
+        body = {"prompt": prompt, "stream": True, "return_token_ids": True, "model": sampling.pop("policy"), **sampling}
         with self._http.stream("POST", "/v1/completions", json=body) as reply:
             if reply.status_code == 503:
                 raise Unavailable("Redis is away")
+            if reply.status_code in (400, 404):
+                raise InvalidRequest(reply.read().decode())
             reply.raise_for_status()
             asked.accepted, asked.delivered = True, [[] for _ in range(asked.n)]
             for line in reply.iter_lines():
@@ -119,63 +147,79 @@ class Trainer:
                 asked.whole = asked.whole or line == "data: [DONE]"
 
     def _update(self, chance):
+        give, counts, run, step = self._orders.give, self.notes.counts, 0, 0
         for number in count(1):
             if self._stopping.wait(chance.uniform(0.1, 1)):
                 return
             mode = chance.choice([None, None, None, None, "keep", "keep", "wait", "abort"])
             if mode:
-                assert self._operate(chance, operations.PAUSE, mode=mode)["paused"]
-            label, asleep, as_delta = str(number), chance.random() < 0.15, chance.random() < 0.4
-            if asleep:
+                assert give(operations.PAUSE, mode=mode)["paused"]
+            if asleep := chance.random() < 0.15:
                 tags = chance.choice([["weight"], ["kv_cache"], ["kv_cache", "weight"]])
-                assert self._operate(chance, operations.SLEEP, tags=tags)["asleep"] == tags
-            folder = self._next_delta(number) if as_delta else self._models[number % len(self._models)]
-            self.notes.folders.setdefault(label, folder)
-            kv_cache = chance.choice(["recompute", "recompute", "recompute", "keep"])
-            update = self._operate(
-                chance, operations.UPDATE_WEIGHTS, model_path=str(folder), version=label, kv_cache=kv_cache
-            )
-            self.notes.returned_at[label] = time.monotonic()
-            assert (update["version"], update["changed"], update["paused"]) == (label, True, bool(mode)), update
-            self.notes.deltas += bool(update.get("delta"))
+                assert give(operations.SLEEP, tags=tags)["asleep"] == tags
+            step += 1
+            update = self._publish(chance, number, str(step), run)
+            assert (update["version"], update["changed"], update["paused"]) == (str(step), True, bool(mode)), update
+            counts.update({"updates": 1, "updates stored as deltas": bool(update.get("delta"))})
+            counts.update({"updates that were adapters": "base" in update, "updates while asleep": asleep})
+            if chance.random() < 0.2:
+                self._move_pin()
+            if chance.random() < 0.15:
+                give(operations.DROP_POLICY, policy=PASSING)
+                self._make_passing_policy(str(number), chance.choice(self._adapters))
+                counts["policies dropped"] += 1
             if asleep:
-                self._wake_up(chance)
-                self.notes.sleeps += 1
-            if mode:
-                assert not self._operate(chance, operations.RESUME)["paused"]
+                self._wake_up()
+            if mode and chance.random() < 0.15:  # It behaves like a new trainer, which finds the fleet paused.
+                taken = self._orders.take_over()
+                assert (taken["run"], taken["paused"], taken["version"]) == (run + 1, False, str(step)), taken
+                run, step = run + 1, 0
+                counts["take-overs of the default policy"] += 1
+            elif mode:
+                assert not give(operations.RESUME)["paused"]
 
-    def _wake_up(self, chance):
+    def _publish(self, chance, number, label, run):
+        kind = chance.choice(["whole", "whole", "delta", "delta", "adapter"]) if number > 1 else "whole"
+        adapter = chance.choice(self._adapters) if kind == "adapter" else None
+        path = adapter or self._models[number % len(self._models)]
+        if kind == "delta":
+            whole, path = self._next_delta(number)
+        if not adapter:
+            self._full = label, whole if kind == "delta" else path
+        self._versions.intend(None, label, run, self._full[1], adapter)
+        kv_cache = chance.choice(["recompute", "recompute", "recompute", "keep"])
+        update = self._orders.give(operations.UPDATE_WEIGHTS, model_path=str(path), version=label, kv_cache=kv_cache)
+        self._versions.replaced(None, *self._served)
+        self._served = label, run
+        return update
+
+    def _move_pin(self):
+        old, (label, run) = self._pin, self._served
+        self._orders.give(operations.PIN, version=label, run=run)
+        self._pin = label, run
+        self.notes.counts["pins"] += 1
+        if old:
+            self._orders.give(operations.UNPIN, version=old[0], run=old[1])
+
+    def _make_passing_policy(self, label, adapter):
+        self._versions.intend(PASSING, label, 0, self._full[1], adapter)
+        made = self._orders.give(operations.UPDATE_WEIGHTS, policy=PASSING, model_path=str(adapter), version=label)
+        assert made["created"]
+
+    def _wake_up(self):
         """A wake-up fails, as it should, when a fault takes every worker meanwhile. The trainer then asks again."""
         for _ in range(3):
             try:
-                assert not self._operate(chance, operations.WAKEUP)["asleep"]
+                assert not self._orders.give(operations.WAKEUP)["asleep"]
                 return
             except UpdateRefused as error:
                 assert "left no engine" in str(error)
         raise AssertionError("three wake-ups in a row left no engine")
 
     def _next_delta(self, number):
-        """Change some of the served values. The checker gets the whole result, and the fleet only the delta."""
-        base = str(number - 1)
-        served = load_file(self.notes.folders[base] / "model.safetensors")
+        """Change some of the full version's values. The checker gets the whole result, and the fleet only the delta."""
+        base, folder = self._full
+        served = load_file(folder / "model.safetensors")
         tensors = stepped(served, number)
-        self.notes.folders[str(number)] = save_model(tensors, self._folder / f"stepped-{number}")
-        return save_slime_delta(served, tensors, self._folder / "deltas", number, base=base)
-
-    def _operate(self, chance, task, **arguments):
-        """Asks again under the same key, by either road, until there is an answer."""
-        key, deadline = uuid.uuid4().hex, time.monotonic() + PATIENCE
-        while time.monotonic() < deadline:
-            try:
-                if chance.random() < 0.5:
-                    return self._client.submit(task, arguments, idempotency_key=key).result(PATIENCE)
-                reply = self._http.post(ROUTES[task], json=arguments, headers={"Idempotency-Key": key})
-                if reply.status_code == UpdateRefused.http_status:
-                    raise UpdateRefused(reply.text)
-                if reply.status_code != 503:
-                    assert reply.status_code == 200, reply.text
-                    return reply.json()["result"]
-            except (Unavailable, httpx.TransportError):
-                pass
-            time.sleep(0.2)
-        raise AssertionError(f"{task} got no answer")
+        whole = save_model(tensors, self._folder / f"stepped-{number}")
+        return whole, save_slime_delta(served, tensors, self._folder / "deltas", number, base=base)

@@ -1,5 +1,8 @@
 """`--engine` classes written against release 0.1.0 still work. The two here are its own, and must not be edited."""
 
+import pytest
+
+from orchestrator.errors import UpdateRefused
 from tests.checks import PROMPT, labels, largest_gap
 
 
@@ -18,6 +21,8 @@ def test_an_engine_written_from_scratch(stack, models):
     _, after = sample_around_an_update(stack, models[1])
     assert after["samples"][0]["token_ids"] == [0, 0, 0]
     assert stack.client.status()["workers"][0]["dtype"] is None
+    with pytest.raises(UpdateRefused, match="LightEngine, cannot serve adapters, pins or further policies"):
+        stack.client.pin("next")
 
 
 def test_a_subclass_of_the_real_engine(stack, models, tmp_path):

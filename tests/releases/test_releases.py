@@ -11,6 +11,7 @@ from orchestrator.client import Handle
 from orchestrator.errors import Conflict
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.samples import assemble
+from orchestrator.store.versions import FORMAT
 from tests.checks import PROMPT, labels, largest_gap
 from tests.releases.record import TOKENS, write_versions
 
@@ -64,6 +65,9 @@ def test_a_store_alone_brings_back_its_versions_and_its_pause(stack, release, tm
     client, versions = stack.start().client, write_versions(tmp_path)
     assert client.status()["pause_mode"] == "keep"
     assert client.versions() == read(release, "seen.json")["versions"]
+    assert json.loads((stack.data_dir / "store/store.json").read_text())["format"] == FORMAT
+    default = client.status()["policies"][0]
+    assert (default["policy"], default["version"], default["run"]) == (stack.model, "step-1", 0)
     with pytest.raises(Conflict):
         client.update_weights(versions["0"], "step-1")
 

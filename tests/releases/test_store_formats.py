@@ -34,14 +34,13 @@ def test_a_run_goes_on_from_deltas_on_a_version_that_is_no_longer_kept(stack, tm
         assert largest_gap(result, {f"step-{number}": folder}) < 1e-3
 
 
-def test_format_1_keeps_its_checksums_and_becomes_format_2_with_its_first_delta(tmp_path):
+def test_format_1_keeps_its_checksums_and_takes_a_delta(tmp_path):
     store = VersionStore(shutil.copytree(HERE / "format-1/store", tmp_path / "store"))
-    served, manifest = Journal(store.root).load().version, store.root / "store.json"
+    served = Journal(store.root).load().version
     assert store.ingest(write_versions(tmp_path)["step-1"], "again").checksum == served.checksum
-    assert json.loads(manifest.read_text())["format"] == 1
 
     old = tiny_tensors(1, **SHAPE)
     delta = save_slime_delta(old, stepped(old, 0), tmp_path, 2, base="step-1")
     stored = store.ingest(delta, "delta", Intake(served=served))
-    assert stored.chain and json.loads(manifest.read_text())["format"] == 2
+    assert stored.chain
     assert hashlib.sha256(b"".join(VersionStore(store.root).reader(stored).file_bytes())).hexdigest() == stored.checksum

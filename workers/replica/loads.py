@@ -1,4 +1,4 @@
-"""One version on its way into an engine."""
+"""One set of full weights, or one adapter, on its way into an engine."""
 
 import tempfile
 import threading
@@ -31,7 +31,7 @@ class Load:
         self.check_only = check_only
         self.meter = Meter(f"version {version.label}")
         self.done = threading.Event()
-        self.weights: Weights | None = None
+        self.weights: object = None
         self.error: str | None = None
         """Only the message is kept, because a traceback would keep the half-staged weights alive."""
         self.elapsed_ms = 0.0
@@ -65,6 +65,8 @@ class Load:
         precision = getattr(getattr(engine, "backend", None), "precision", None)  # An --engine class may have none.
         with source.open(self.version, self.meter, verify=self._verify, committed=self.attempt is None) as reader:
             self.meter.begin("checking" if self.check_only else "loading", self.version.size)
+            if self.version.rank:
+                return reader.check() if self.check_only else engine.load_adapter(reader)  # type: ignore[arg-type, unused-ignore]
             if self.check_only:
                 from workers.model.loading import check_weights
 

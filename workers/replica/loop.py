@@ -45,8 +45,8 @@ class EngineLoop:
         self._engine = engine
         self._lease = lease
         self._settings = settings
-        self._jobs = Jobs(engine)
         self._versions = Versions(engine, source, on_loaded=lease.request_sync)
+        self._jobs = Jobs(engine, self._versions.runs)
         self._state: FleetState | None = None
         self._reported = lease.blank_report
         self._reported_isolated: Job | None = None
@@ -100,6 +100,10 @@ class EngineLoop:
             self._exchange(report)
             with self._lease.stepping():
                 if self._state is not None:
+                    if not self._versions.is_current(self._state) or self._jobs.is_blocked:
+                        # A job can arrive after its claim was lost and its policy was dropped. No step would end it.
+                        lines = {line.id for line in self._state.lines}
+                        self._send_done(self._jobs.drop(self._jobs.claims_outside(lines)))
                     self._versions.follow(self._state)
                 self._jobs.admit(self._reported_isolated)
             report = self._report()
@@ -158,6 +162,7 @@ class EngineLoop:
             **self._versions.report_fields(),
             max_model_len=self._engine.max_model_len,
             dtype=getattr(self._engine, "dtype", None),  # An --engine class need not have this attribute.
+            block_size=getattr(getattr(self._engine, "backend", None), "block_size", self._settings.block_size),
             logprobs_mode=self._settings.logprobs_mode or "processed_logprobs",
             counters={name: getattr(stats, name) - getattr(self._counted_from, name) for name in _COUNTERS},
             **{name: getattr(stats, name) for name in _GAUGES},

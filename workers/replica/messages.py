@@ -49,6 +49,8 @@ class Limits:
     has_tokenizer: bool
     arithmetic: str | None
     """The type that the engine computes in. An --engine class need not say."""
+    gives_masks: bool
+    """An --engine class that returns only `Chunk`s cannot give sampling masks."""
 
 
 @dataclass(frozen=True)

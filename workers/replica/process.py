@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection
 
 from orchestrator.errors import RegattaError
 from orchestrator.settings import configure_logging
+from workers.replica.jobs import steps_in_columns
 from workers.replica.lease import LeaseKeeper
 from workers.replica.loop import EngineLoop
 from workers.replica.messages import Failed, Launch, Limits
@@ -24,8 +25,9 @@ def _serve(launch: Launch, lease: LeaseKeeper) -> None:
     source = open_source(launch.connection, lease.fleet, lease.await_state())
     engine = engine_class(launch.engine, source.base)
     has_tokenizer = (source.base / "tokenizer.json").exists()
+    arithmetic = getattr(engine, "dtype", None)
     lease.send_to_consumer(
-        Limits(source.vocab_size, engine.max_model_len, has_tokenizer, getattr(engine, "dtype", None))
+        Limits(source.vocab_size, engine.max_model_len, has_tokenizer, arithmetic, steps_in_columns(engine))
     )
     EngineLoop(engine, source, lease, launch.engine).run()
 

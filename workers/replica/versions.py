@@ -1,33 +1,47 @@
-"""Keeps an engine on the committed version, and stages the next one beside it."""
+"""Keeps an engine on the committed version of each policy and pin, and stages the next one beside them."""
 
 import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.errors import StartupError
+from orchestrator.protocol.policies import DEFAULT, Line
 from orchestrator.protocol.progress import Progress, as_lines
 from orchestrator.protocol.state import FleetState, StageOutcome, Staging, Version
+from workers.replica import budget
 from workers.replica.loads import Load
 from workers.replica.source import Source
 
 if TYPE_CHECKING:
-    from workers.engine import Engine, Weights
+    from workers.engine import Engine
 
 logger = logging.getLogger(__name__)
 
 
+def _identity(line: Line) -> object:
+    """A version's `alias` and `source` may change without a commit, so they are left out."""
+    return [part.folder for part in line.version.parts], line.version.name, line.commit
+
+
 class Versions:
     def __init__(self, engine: "Engine", source: Source, on_loaded: Callable[[], None]) -> None:
-        self.serving: Version | None = None
+        self.runs: dict[str, int] = {}
+        """For each line that the engine has weights for, the run that made its version."""
         self.staged: StageOutcome | None = None
         self.stall_ms: float | None = None
         self._engine = engine
         self._source = source
         self._on_loaded = on_loaded
-        self._commit = 0
-        self._weights: Weights | None = None
+        self._lines: dict[str, Line] = {}
+        """What the engine was last given for each line. This outlasts a sleep."""
+        self._parts: dict[str, Any] = {}
+        """Loaded weights and adapters, by their folder in the store. Lines with the same folder share one copy."""
+        self._followed: FleetState | None = None
+        self._attempt: tuple[str, bool] | None = None
+        self._checked: set[str] = set()
+        self._stage_ms = 0.0
         self._load: Load | None = None
         self._progress: Progress | None = None
         self._disposer = ThreadPoolExecutor(1, "disposer")
@@ -40,7 +54,7 @@ class Versions:
         """This worker's part of its `WorkerReport` that is about weights."""
         loading = self.loading
         return {
-            "version": self.serving and self.serving.label,
+            "version": self._lines[DEFAULT].version.label if self.runs else None,
             "loading": loading,
             "progress": self._progress if loading else None,
             "staged": self.staged,
@@ -49,13 +63,7 @@ class Versions:
         }
 
     def is_current(self, state: FleetState) -> bool:
-        """A version's `alias` and `source` may change without a commit, so they are not compared."""
-        ours, wanted = self.serving, state.version
-        return ours is not None and (ours.folder, ours.label, self._commit) == (
-            wanted.folder,
-            wanted.label,
-            state.commit,
-        )
+        return state is self._followed
 
     def follow(self, state: FleetState) -> None:
         """Take the next step towards `state`, without waiting for a load."""
@@ -65,65 +73,115 @@ class Versions:
         if "kv_cache" not in state.asleep:
             self._engine.restore_kv()
         if "weight" in state.asleep:
-            self._stage(state.staging, check_only=True)
+            self._stage(state, check_only=True)
             return
         if not self.is_current(state):
             self._catch_up(state)
         if self.is_current(state):
-            self._stage(state.staging, check_only=False)
+            self._stage(state, check_only=False)
 
     def _drop_weights(self) -> None:
-        if self.serving:
+        if self._parts:
             self._disposer.submit(lambda: None).result()  # The version before may still be on its way out.
-        self.serving = self._weights = None
+        self._followed = None
+        self._parts.clear()
+        self.runs.clear()
         if self._load and not self._load.check_only:
             self._load.meter.abandoned = True
             if self._load.done.is_set():  # Until then the worker reports that it is loading, so a sleep waits.
                 self._load = None
 
     def _catch_up(self, state: FleetState) -> None:
-        is_loaded = self.serving is not None and self.serving.folder == state.version.folder  # Labels may share one.
-        weights = self._weights if is_loaded else self._committed_weights(state.version)
-        if weights is None:
-            return
-        start = time.monotonic()
+        lines = {line.id: line for line in state.lines}
+        wanted = {part.folder: part for line in lines.values() for part in line.version.parts}
+        staged = state.staging.version.parts if state.staging and state.staging.version else []
+        unwanted = self._parts.keys() - wanted.keys() - {part.folder for part in staged}
+        missing = [part for folder, part in wanted.items() if folder not in self._parts]
+        if (missing or lines.keys() - self._lines.keys()) and (cause := budget.refusal(self._engine, state)):
+            raise StartupError(f"this worker cannot serve the fleet's policies: {cause}")
+        old = [self._parts.pop(folder) for folder in unwanted]
+        old += [self._unassign(line_id) for line_id in self._lines.keys() - lines.keys()]
+        if all(map(self._load_committed, missing)):
+            changed = [line for line in lines.values() if not self._serves(line)]
+            start = time.monotonic()
+            old += map(self._assign, changed)
+            if changed:
+                self.stall_ms = round((time.monotonic() - start) * 1000, 3)
+            self._followed = state
+        if old:
+            self._disposer.submit(old.clear)  # Freeing the old weights can take longer than the swap.
+
+    def _serves(self, line: Line) -> bool:
+        return line.id in self.runs and _identity(self._lines[line.id]) == _identity(line)
+
+    def _assign(self, line: Line) -> object:
+        version, before = line.version, self._lines.get(line.id)
+        self._lines[line.id], self.runs[line.id] = line, version.run
         # `kv_cache` describes the last commit only, so an engine that skipped a commit must recompute its KV.
-        keep_kv = state.kv_cache == "keep" and state.commit == self._commit + 1
-        old = [self._engine.swap(weights, state.version.label, state.commit, keep_kv=keep_kv)]
-        self.serving, self._commit, self._weights = state.version, state.commit, weights
-        self._replace_load(None)
-        self._disposer.submit(old.clear)  # Freeing the old weights can take longer than the swap.
-        self.stall_ms = round((time.monotonic() - start) * 1000, 3)
+        keep_kv = line.kv_cache == "keep" and line.commit == (before.commit if before else 0) + 1
+        weights = self._parts[version.full.folder]
+        if line.id == DEFAULT and not version.base:  # An --engine class may have only this method.
+            return self._engine.swap(weights, version.label, line.commit, keep_kv=keep_kv)
+        adapter = self._parts[version.folder] if version.base else None
+        return self._engine.assign(line.id, weights, adapter, version.label, line.commit, keep_kv=keep_kv)
 
-    def _committed_weights(self, version: Version) -> "Weights | None":
-        load = self._load
-        if load is None or not load.holds(version) or (load.attempt and load.error is not None):
-            load = self._start(Load(version, None, verify=True))
-        if not load.done.is_set():
-            return None
-        if load.error is not None and load.attempt is None:
-            raise StartupError(f"cannot load version {version.label}: {load.error}")
-        return load.weights
+    def _unassign(self, line_id: str) -> object:
+        del self._lines[line_id]
+        self.runs.pop(line_id, None)
+        return self._engine.unassign(line_id)
 
-    def _stage(self, staging: Staging | None, *, check_only: bool) -> None:
-        """A sleeping worker only checks the weights. It loads the committed version when it wakes."""
+    def _load_committed(self, part: Version) -> bool:
+        """Go on loading the weights or the adapter, and return whether they are there."""
         load = self._load
+        if load is None or not load.holds(part) or (load.attempt and load.error is not None):
+            load = self._start(Load(part, None, verify=True))
+        if not load.done.is_set() or (load.attempt and load.error is not None):
+            return False
+        if load.error is not None:
+            raise StartupError(f"cannot load version {part.label}: {load.error}")
+        self._keep(load)
+        return True
+
+    def _stage(self, state: FleetState, *, check_only: bool) -> None:
+        """A sleeping worker only checks the weights. It loads the committed versions when it wakes."""
+        staging = state.staging
         if staging is None or staging.version is None:
-            if not check_only or (load and load.check_only):  # Any other load of a sleeper is being dropped already.
+            self._attempt = None
+            if not check_only or (self._load and self._load.check_only):  # Any other is being dropped already.
                 self._replace_load(None)
             return
-        if load is None or (load.attempt, load.check_only, load.meter.abandoned) != (
-            staging.attempt,
-            check_only,
-            False,
-        ):
-            load = Load(staging.version, staging.attempt, verify=staging.verify_checksum, check_only=check_only)
-            self._start(load)
-            self.staged = None
-        if load.done.is_set() and self.staged is None:
-            self.staged = StageOutcome(attempt=staging.attempt, stage_ms=load.elapsed_ms, error=load.error)
-            if load.error is not None:
-                logger.warning("task %s: cannot stage its weights: %s", staging.operation, load.error)
+        if self._attempt != (staging.attempt, check_only):
+            self._attempt, self.staged, self._stage_ms = (staging.attempt, check_only), None, 0.0
+            self._checked = {part.folder for line in state.lines for part in line.version.parts}
+            if cause := budget.refusal(self._engine, state, staging):
+                self._end_staging(staging, cause)
+        for part in staging.version.parts:
+            if self.staged or part.folder in (self._checked if check_only else self._parts):
+                continue
+            load, wanted = self._load, (part.folder, staging.attempt, check_only)
+            if load is None or load.meter.abandoned or (load.version.folder, load.attempt, load.check_only) != wanted:
+                load = self._start(Load(part, staging.attempt, verify=staging.verify_checksum, check_only=check_only))
+            if not load.done.is_set():
+                return
+            self._stage_ms += load.elapsed_ms
+            if load.error is None:
+                self._keep(load)
+            else:
+                self._end_staging(staging, load.error)
+        if self.staged is None:
+            self._end_staging(staging, None)
+
+    def _end_staging(self, staging: Staging, error: str | None) -> None:
+        self.staged = StageOutcome(attempt=staging.attempt, stage_ms=round(self._stage_ms, 3), error=error)
+        if error is not None:
+            logger.warning("task %s: cannot stage its weights: %s", staging.operation, error)
+
+    def _keep(self, load: Load) -> None:
+        if load.check_only:
+            self._checked.add(load.version.folder)
+        else:
+            self._parts[load.version.folder], load.weights = load.weights, None
+        self._replace_load(None)
 
     def _start(self, load: Load) -> Load:
         log, meter = as_lines(logger.info), load.meter

@@ -5,7 +5,7 @@ from pydantic import ConfigDict, Field
 
 from orchestrator.api.http.bodies import Fields, Json, read_object
 from orchestrator.api.http.context import Context
-from orchestrator.api.http.dispatch import await_operation, fleet_status, submit_operation
+from orchestrator.api.http.dispatch import await_operation, submit_operation
 from orchestrator.api.http.replies import reply, router_with_errors
 from orchestrator.errors import InvalidRequest, RegattaError
 from orchestrator.protocol import operations
@@ -18,6 +18,10 @@ _TASKS = {
     "/v1/abort_requests": operations.ABORT,
     "/v1/sleep": operations.SLEEP,
     "/v1/wakeup": operations.WAKEUP,
+    "/v1/pin": operations.PIN,
+    "/v1/unpin": operations.UNPIN,
+    "/v1/drop_policy": operations.DROP_POLICY,
+    "/v1/take_over": operations.TAKE_OVER,
 }
 
 
@@ -31,6 +35,8 @@ class _OperationQuery(Fields):
     clear_cache: bool | None = None
     verify_checksum: bool | None = None
     abort_all: bool | None = None
+    run: int | None = None
+    base_run: int | None = None
 
 
 class _Page(Fields):
@@ -80,13 +86,15 @@ for _path, _task in _TASKS.items():
 
 
 @router.get("/v1/is_paused")
-async def is_paused(services: Context) -> Response:
-    return reply(success({"is_paused": (await fleet_status(services))["paused"]}))
+async def is_paused(request: Request, services: Context) -> Response:
+    state, policy = await services.pools.control.run(services.client.find_policy, request.query_params.get("policy"))
+    return reply(success({"is_paused": bool(state.pause or ("policy" in request.query_params and policy.pause))}))
 
 
 @router.get("/v1/versions")
-async def versions(services: Context) -> Response:
-    return reply(success(await services.pools.control.run(services.client.versions)))
+async def versions(request: Request, services: Context) -> Response:
+    policy = request.query_params.get("policy")
+    return reply(success(await services.pools.control.run(services.client.versions, policy)))
 
 
 @router.get("/v1/operations")

@@ -120,17 +120,19 @@ function commands.hand_back(task)
   return false
 end
 
--- Takes task ids and aliases. Answers the ids of the rollouts that it closed, how many of them had begun, and how many
--- of the names it is done with.
+-- Takes task ids and aliases, and perhaps the id of the only policy to touch. Answers the ids of the rollouts that it
+-- closed, how many of them had begun, and how many of the names it is done with.
 function commands.abort(request)
   local closed, begun = {}, 0
   for done, name in ipairs(request.ids) do
-    local ids = request.aliases and call('SRANDMEMBER', alias_key(name), 256) or {}
-    local has_more = #ids == 256
+    -- Rollouts of other policies stay in the set, so a sample of it might never show the last one that is wanted.
+    local most = request.policy and call('SCARD', alias_key(name)) + 1 or 256
+    local ids = request.aliases and call('SRANDMEMBER', alias_key(name), most) or {}
+    local has_more = #ids == most
     ids[#ids + 1] = name
     for _, id in ipairs(ids) do
       if is_spent() then return { closed, begun, done - 1 } end
-      if call('ZSCORE', OPEN, id) then
+      if call('ZSCORE', OPEN, id) and (not request.policy or policy_of(id) == request.policy) then
         begun = begun + call('SISMEMBER', BEGUN, id)
         close(id, 'abort')
         closed[#closed + 1] = id

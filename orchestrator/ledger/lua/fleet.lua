@@ -100,6 +100,8 @@ function commands.write_state(request, json)
     call('HSET', operation_key(id), 'effect', request.effect)
   end
   call('HSET', STATE, 'json', json, 'stamp', request.stamp, 'admits', request.admits)
+  call('DEL', LINES)
+  for name, value in pairs(request.lines) do call('HSET', LINES, name, value) end
   call('PUBLISH', WAKE, '')
   return 'written'
 end
@@ -112,7 +114,7 @@ function commands.view(request)
 end
 
 function commands.status()
-  local queued = call('LLEN', CONTINUED)
+  local queued = call('LLEN', CONTINUED) + count_parked()
   for _, list in ipairs(lists_of(ROLLOUTS)) do queued = queued + call('LLEN', list) end
   return { call('HGET', STATE, 'json'), call('HGETALL', CONFIG), call('EXISTS', LEADER), call('HVALS', WORKERS),
     call('ZRANGEBYSCORE', LEASES, '-inf', now()), queued, call('LLEN', CONTROL), call('HGETALL', METRICS),

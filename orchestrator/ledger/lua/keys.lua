@@ -1,7 +1,8 @@
--- Every key of Redis format 2, and the helpers that the other files share.
+-- Every key of Redis format 3, and the helpers that the other files share.
 -- The files of this folder are joined into one script. ARGV[1] names a command, ARGV[2] holds its small arguments
 -- as JSON, and large strings follow so that they are never escaped.
--- Format 1 differs in two ways, and is still read: its messages hold their prompts, and its log entries are JSON.
+-- Earlier formats are still read. Format 2 has only the default policy. In format 1, messages also hold their prompts,
+-- and log entries are JSON.
 
 local function record_key(id) return 'celery-task-meta-' .. id end -- Celery's result record: the truth about a task
 local function ticket_key(id) return 'regatta:ticket:' .. id end -- hash, from acceptance until callbacks have run:
@@ -12,7 +13,9 @@ local function ticket_key(id) return 'regatta:ticket:' .. id end -- hash, from a
 --   holder, claim    the worker or coordinator that has claimed it, and the claim id that its writes must carry
 --   closed           why it may make no more progress: abort, timeout, revoked, ended (its record is terminal),
 --                    poisoned (engines kept crashing while it ran alone), unfit (no worker can hold it any more)
---                    or arithmetic (no worker has the arithmetic that drew its tokens)
+--                    or arithmetic (no worker has the arithmetic that drew its tokens), 'no policy' or 'not pinned'
+--   policy, line     the ids of a rollout's policy, and of the policy or pin that draws it; absent for the default
+--   parked_from      the queue that it returns to when its policy resumes
 --   arithmetic       the type that drew a rollout's saved tokens, if its worker named one
 --   stranded         when it was first seen that no worker can continue it, since it last saved a token
 --   lean             set if it was closed while Redis was short of memory, so that its ending must free some
@@ -33,13 +36,16 @@ local function operation_key(id) return 'regatta:operation:' .. id end -- hash: 
 local ORDER = 'regatta:order' -- counter of acceptances
 local OPEN = 'regatta:open' -- zset by order: rollouts that are not closed
 local BEGUN = 'regatta:begun' -- set: open rollouts that a worker has claimed at some point
+local OPEN_BY_LINE = 'regatta:open_by_line' -- hash: the number of open rollouts of each line but the default policy's
+local PARKED = 'regatta:parked' -- set: the ids of the policies that may have parked rollouts
 local DEADLINES = 'regatta:deadlines' -- zset by deadline in ms: tickets that are not closed
-local QUEUED_BYTES = 'regatta:queued_bytes' -- the sum of `size` over the tickets in the queue `rollouts`
+local QUEUED_BYTES = 'regatta:queued_bytes' -- the sum of `size` over the tickets that are in `rollouts` or parked
 local WAS_FULL = 'regatta:was_full' -- exists for a while after Redis was last seen at its maxmemory
 local PROBE = 'regatta:probe' -- never exists; a write to it shows whether Redis accepts writes
 local HISTORY = 'regatta:history' -- list of operation ids, newest first
 local STATE = 'regatta:state' -- hash: json (a FleetState), with copies of its stamp and admits for the script
-local CONFIG = 'regatta:config' -- hash from the coordinator: format, model (a ModelInfo) and the limits below
+local LINES = 'regatta:lines' -- hash: what the script needs to know of the state's policies; see lines.lua
+local CONFIG = 'regatta:config' -- hash from the coordinator: format, model (a ModelInfo), its name, the limits below
 --    regatta:files, a hash from the coordinator too: the model's configuration, tokenizer and chat template
 --    regatta:progress, a hash that expires: the phase and bytes of each long start, upload or update (progress.py)
 local LEADER = 'regatta:leader' -- the leading coordinator's term, a random id; it expires with the lease

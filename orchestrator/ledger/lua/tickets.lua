@@ -40,6 +40,7 @@ local function open_ticket(task, message, pending, prompt)
   if rollout then
     call('ZADD', OPEN, order, id)
     call('HSET', ticket_key(id), 'prompt', prompt, 'size', size_of(message, prompt))
+    bind(task)
     if task.stream then call('HSET', ticket_key(id), 'stream', 1) end
     if task.alias then
       call('HSET', ticket_key(id), 'alias', task.alias)
@@ -57,7 +58,7 @@ local function open_ticket(task, message, pending, prompt)
 end
 
 local function count_bytes(id, queue, sign)
-  local size = queue == ROLLOUTS and field(id, 'size')
+  local size = (queue == ROLLOUTS or is_parking(queue)) and field(id, 'size')
   if size then call('INCRBY', QUEUED_BYTES, sign * size) end
 end
 
@@ -66,7 +67,7 @@ local function enqueue(id, queue, push)
   local ticket = call('HMGET', ticket_key(id), 'order', 'message')
   call('HSET', ticket_key(id), 'queue', queue)
   if call('ZADD', queued_key(queue), ticket[1], id) == 1 then count_bytes(id, queue, 1) end
-  call(push, queue, ticket[2])
+  if not is_parking(queue) then call(push, queue, ticket[2]) end
   spend(TICKET_COST + 4 * #ticket[2])
 end
 
@@ -94,7 +95,7 @@ local function unassign(id)
   local holder, claim, queue = ticket[1], ticket[2], ticket[3]
   if queue then
     mark_dequeued(id, queue)
-    remove_message(queue, field(id, 'message'))
+    if not is_parking(queue) then remove_message(queue, field(id, 'message')) end
   elseif holder then
     call('SREM', held_key(holder), id)
     if call('ZSCORE', LEASES, holder) and call('RPUSH', lost_key(holder), claim) == 1 then
@@ -108,7 +109,7 @@ local function mark_closed(id, reason)
   local alias = field(id, 'alias')
   if alias then call('SREM', alias_key(alias), id) end
   call('HSET', ticket_key(id), 'closed', reason)
-  call('ZREM', OPEN, id)
+  if call('ZREM', OPEN, id) == 1 then unbind(id) end
   call('ZREM', DEADLINES, id)
   call('SREM', BEGUN, id)
 end
@@ -131,6 +132,14 @@ local function requeue(id)
   enqueue(id, ticket[2] and ENDED or ticket[1] == GENERATE and CONTINUED or CONTROL, 'RPUSH')
 end
 
+-- Sets aside a rollout that is in no queue and has no holder. A `wait` pause of the fleet does not wait for it.
+local function park(id, policy, from)
+  call('HSET', ticket_key(id), 'parked_from', from)
+  call('SREM', BEGUN, id)
+  call('SADD', PARKED, policy)
+  enqueue(id, PARKED_QUEUE .. policy)
+end
+
 -- Returns a holder's tasks, latest first, so that pushing each to the front of a queue restores their order.
 local function held_by(holder)
   local ids, order = call('SMEMBERS', held_key(holder)), {}
@@ -146,7 +155,7 @@ end
 local function exceeded_limit(queue, size)
   if queue == CONTROL then return call('LLEN', queue) >= MAX_QUEUED_OPERATIONS and 'full' end
   if is_full then return 'out of memory' end
-  if call('LLEN', queue) >= limit('max_queued') then return 'full' end
+  if call('LLEN', queue) + count_parked() >= limit('max_queued') then return 'full' end
   -- An empty queue takes a rollout of any size, since waiting would not help that one.
   local queued = tonumber(call('GET', QUEUED_BYTES)) or 0
   return queued > 0 and queued + size > limit('max_queued_bytes') and 'too many bytes'
@@ -161,6 +170,10 @@ function commands.accept(task, message, pending, prompt)
   local queue = queue_for(task)
   local refusal = task.bounded and exceeded_limit(queue, size_of(message, prompt))
   if refusal then return refusal end
+  if task.bounded and queue == ROLLOUTS and call('EXISTS', STATE) == 1 then
+    local policy, reason = resolve(task)
+    if not policy then return reason end
+  end
   open_ticket(task, message, pending, prompt)
   enqueue(task.id, queue, 'LPUSH')
   return 'accepted'
@@ -173,7 +186,8 @@ local function may_take(task, queue)
 end
 
 local function granted(task)
-  local ticket = call('HMGET', ticket_key(task.id), 'order', 'closed', 'effect', 'strikes', 'prompt', 'arithmetic')
+  local ticket = call('HMGET', ticket_key(task.id), 'order', 'closed', 'effect', 'strikes', 'prompt', 'arithmetic',
+    'line')
   local peer_has_less_load = false
   if task.holder ~= COORDINATOR then
     local load = call('ZADD', LOADS, 'XX', 'INCR', task.sequences, task.holder)
@@ -185,7 +199,7 @@ local function granted(task)
     call('HSET', ticket_key(task.id), 'arithmetic', task.arithmetic or '')
   end
   return { 'granted', ticket[1], ticket[2], ticket[3], needs_isolation, peer_has_less_load, log_length, ticket[5],
-    ticket[6] }
+    ticket[6], ticket[7] }
 end
 
 -- Claims the task of a message that a consumer has popped. A duplicate message is dropped, and a stock Celery app's
@@ -199,7 +213,7 @@ function commands.claim(task, message, pending, prompt)
     if task.has_accepted_header or is_terminal(id) then return { 'dropped' } end
     open_ticket(task, message, pending, prompt)
     queue = queue_for(task)
-  elseif not queue then
+  elseif not queue or is_parking(queue) then
     return { 'dropped' }
   elseif queue ~= ENDED and is_terminal(id) and close(id, 'revoked') then
     return { 'dropped' }
@@ -213,6 +227,16 @@ function commands.claim(task, message, pending, prompt)
     return { 'returned' }
   end
   mark_dequeued(id, queue)
+  if task.holder ~= COORDINATOR then
+    local refusal = policy_of(id) == UNKNOWN_POLICY and bind(task)
+    if refusal then
+      close(id, refusal)
+      return { 'dropped' }
+    elseif not policy_admits(policy_of(id), queue) then
+      park(id, policy_of(id), queue)
+      return { 'dropped' }
+    end
+  end
   call('HSET', ticket_key(id), 'holder', task.holder, 'claim', task.claim)
   call('SADD', held_key(task.holder), id)
   if queue == ROLLOUTS then call('SADD', BEGUN, id) end

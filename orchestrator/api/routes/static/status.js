@@ -57,6 +57,18 @@ function workerRow(worker) {
   return Object.assign(row, { title: `Engine process ${worker.pid}` });
 }
 
+function policyRow(policy) {
+  const row = element(
+    "tr", "",
+    cell("details", policy.name),
+    cell("", badge(policy.state)),
+    cell("details", policy.version),
+    cell("number", policy.run),
+    cell("details", policy.pins),
+  );
+  return Object.assign(row, { title: `Policy ${policy.name}` });
+}
+
 function operationRow(operation, now) {
   const row = element(
     "tr", "",
@@ -128,6 +140,8 @@ function show(fleet) {
   byId("activity").hidden = !fleet.activity.length;
   record(fleet);
   drawChart(before.at);
+  fill("policies", fleet.policy_lines.map(policyRow), "");
+  byId("policy-card").hidden = !fleet.policy_lines.length;
   fill("workers", fleet.workers.map(workerRow), "No worker is alive.");
   fill("operations", fleet.operations.map((operation) => operationRow(operation, fleet.now)), "None yet.");
   byId("fleet").hidden = false;

@@ -1,0 +1,87 @@
+"""Taking a policy over, dropping it, and unpinning a version. Like pause and resume, each has a thread of its own."""
+
+from orchestrator.coordinator.control import Result, abort_earlier, fleet_result
+from orchestrator.coordinator.leader import Leader
+from orchestrator.coordinator.targets import Target
+from orchestrator.errors import DeadlineExceeded, InvalidRequest, NotFound
+from orchestrator.ledger.tickets import Claim
+from orchestrator.protocol.operations import DropPolicy, PinVersion, PolicyOperation
+from orchestrator.protocol.policies import DEFAULT
+from orchestrator.protocol.state import FleetState
+
+
+def take_over(leader: Leader, claim: Claim, request: PolicyOperation) -> Result:
+    target = Target(leader, claim, request)
+
+    def edit(state: FleetState, effect: Result) -> FleetState:
+        policy = target.get(state)
+        policy = policy.replace(run=policy.run + 1, run_order=claim.order, next_number=1).resumed(claim.order)
+        served = policy.version
+        effect.update(policy=target.name, policy_id=policy.id, run=policy.run, version=served.label)
+        effect.update(version_run=served.run, checksum=served.checksum, base=served.base and served.base.label)
+        if target.key == DEFAULT:  # A trainer of the default policy pauses the whole fleet.
+            state = state.resumed(claim.order)
+            state = state if state.pause else state.replace(next_kv_cache="recompute")
+        return state.with_policy(target.key, policy)
+
+    state, effect = leader.take_effect(claim, edit)
+    aborted, state = abort_earlier(leader, claim, state, target, effect["policy_id"], include_later=False)
+    leader.tickets.unpark()
+    return fleet_result(*leader.await_workers(claim, state.stamp), aborted=len(aborted)) | effect
+
+
+def drop_policy(leader: Leader, claim: Claim, request: DropPolicy) -> Result:
+    target = Target(leader, claim, request)
+    if target.key == DEFAULT:
+        raise InvalidRequest("policy: the default policy cannot be dropped; roll it back instead", "policy")
+
+    def edit(state: FleetState, effect: Result) -> FleetState:
+        effect["lines"] = [line.id for line in target.get(state).lines]
+        return state.without_policy(target.key)
+
+    _, effect = leader.take_effect(claim, edit)
+    leader.tickets.unpark()  # Its pause has ended with it.
+    return {"policy": target.name} | _await_retirement(leader, claim, target, effect["lines"])
+
+
+def unpin(leader: Leader, claim: Claim, request: PinVersion) -> Result:
+    target = Target(leader, claim, request)
+
+    def edit(state: FleetState, effect: Result) -> FleetState:
+        policy = target.get(state)
+        for pin in policy.pins:
+            label, run = pin.version.name
+            if label == request.version and (not pin.superseded if request.run is None else run == request.run):
+                effect.update(lines=[pin.id], run=run)
+                others = [other for other in policy.pins if other is not pin]
+                return state.with_policy(target.key, policy.replace(pins=others)).retiring([pin])
+        pinned = ", ".join(f"{pin.version.label} of run {pin.version.run}" for pin in policy.pins) or "none"
+        raise NotFound(f"version {request.version!r} is not pinned; the policy's pins are: {pinned}", "version")
+
+    _, effect = leader.take_effect(claim, edit)
+    result = {"policy": target.name, "version": request.version, "run": effect["run"], "pinned": False}
+    return result | _await_retirement(leader, claim, target, effect["lines"])
+
+
+def unload_retired(leader: Leader, state: FleetState) -> FleetState:
+    """Remove the retired lines whose rollouts have all ended. No new rollout can name them."""
+    ids = [line.id for line in state.retired]
+    idle = {line for line, count in zip(ids, leader.tickets.count_open(ids), strict=True) if not count}
+    if not idle:
+        return state
+    return leader.change(lambda state: state.replace(retired=[line for line in state.retired if line.id not in idle]))
+
+
+def _await_retirement(leader: Leader, claim: Claim, target: Target, lines: list[str]) -> Result:
+    """Wait for the lines' rollouts, unless a pause or a sleep holds them. They are then unloaded after it."""
+    for view in leader.poll_fleet(claim):
+        unfinished, policy = sum(leader.tickets.count_open(lines)), view.state.policies.get(target.key)
+        if not unfinished or view.state.admits != "all" or (policy and policy.pause):
+            break
+        if view.overdue:
+            raise DeadlineExceeded(
+                f"the operation took effect, but {unfinished} rollouts were still finishing at its deadline; "
+                "their weights are unloaded when they end"
+            )
+    result = fleet_result(*leader.await_workers(claim, unload_retired(leader, view.state).stamp))
+    return {"unfinished": unfinished, "workers": result["workers"]}

@@ -1,0 +1,61 @@
+-- Which weights draw a rollout, and whether its policy is paused.
+-- LINES is written together with the fleet state. The words of a field's name are joined by newlines:
+--   policy, <name>                     the policy's id
+--   pin, <policy id>, <run>, <label>   the pin's id. The run is empty in the field that the label alone names
+--   admits, <policy id>                'continued' or 'none', while that policy is paused
+-- The default policy's id is empty.
+
+local UNKNOWN_POLICY = '?' -- the `policy` of a ticket that names weights which the fleet did not serve when it came
+local PARKED_QUEUE = 'parked:' -- followed by a policy's id. Such a queue has only its zset, and no list of messages
+
+local function lookup(...)
+  return call('HGET', LINES, table.concat({ ... }, '\n'))
+end
+
+-- Returns the ids of a rollout's policy and of its line, or else nil and the reason why it has none.
+local function resolve(task)
+  local policy = ''
+  if task.policy and task.policy ~= call('HGET', CONFIG, 'name') then policy = lookup('policy', task.policy) end
+  if not policy then return nil, 'no policy' end
+  local line = policy
+  if task.version then line = lookup('pin', policy, task.run, task.version) end
+  if not line then return nil, 'not pinned' end
+  return policy, line
+end
+
+-- Ties a rollout's ticket to its line, which then stays loaded until the ticket is closed. Returns why it could not.
+local function bind(task)
+  local key, policy, line = ticket_key(task.id), resolve(task)
+  if policy == '' then call('HDEL', key, 'policy') else call('HSET', key, 'policy', policy or UNKNOWN_POLICY) end
+  if not policy then return line end
+  if line ~= '' then
+    call('HSET', key, 'line', line)
+    call('HINCRBY', OPEN_BY_LINE, line, 1)
+  end
+end
+
+local function unbind(id)
+  local line = call('HGET', ticket_key(id), 'line')
+  if line and call('HINCRBY', OPEN_BY_LINE, line, -1) <= 0 then call('HDEL', OPEN_BY_LINE, line) end
+end
+
+local function policy_of(id)
+  return call('HGET', ticket_key(id), 'policy') or ''
+end
+
+local function policy_admits(policy, queue)
+  local admits = lookup('admits', policy)
+  return not admits or admits == 'continued' and queue == CONTINUED
+end
+
+local function is_parking(queue)
+  return string.sub(queue, 1, #PARKED_QUEUE) == PARKED_QUEUE
+end
+
+local function count_parked()
+  local count = 0
+  for _, policy in ipairs(call('SMEMBERS', PARKED)) do
+    count = count + call('ZCARD', queued_key(PARKED_QUEUE .. policy))
+  end
+  return count
+end

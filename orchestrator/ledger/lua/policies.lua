@@ -1,0 +1,45 @@
+-- Pausing one policy. Its rollouts are parked in Redis with their saved tokens, so they hold no slot meanwhile.
+
+local function begun_of(policy)
+  local ids = {}
+  for _, id in ipairs(call('SMEMBERS', BEGUN)) do
+    if policy_of(id) == policy then ids[#ids + 1] = id end
+  end
+  return ids
+end
+
+function commands.count_begun(request)
+  return #begun_of(request.policy)
+end
+
+-- Takes a paused policy's rollouts from the workers, whose later writes are refused. Answers whether more are left.
+function commands.park(request)
+  if policy_admits(request.policy, CONTINUED) then return false end
+  for _, id in ipairs(begun_of(request.policy)) do
+    if is_spent() then return true end
+    unassign(id)
+    park(id, request.policy, CONTINUED)
+  end
+  return false
+end
+
+-- Returns the rollouts of policies that are no longer paused to the front of their queues, latest first, so that they
+-- keep their order. Answers whether more are left.
+function commands.unpark()
+  for _, policy in ipairs(call('SMEMBERS', PARKED)) do
+    local parking = PARKED_QUEUE .. policy
+    while policy_admits(policy, ROLLOUTS) do
+      if is_spent() then return true end
+      local id = call('ZREVRANGE', queued_key(parking), 0, 0)[1]
+      if not id then
+        call('SREM', PARKED, policy)
+        break
+      end
+      local queue = field(id, 'parked_from')
+      mark_dequeued(id, parking)
+      if queue == CONTINUED then call('SADD', BEGUN, id) end
+      enqueue(id, queue, 'RPUSH')
+    end
+  end
+  return false
+end

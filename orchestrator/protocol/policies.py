@@ -1,0 +1,101 @@
+"""A policy is a named line of versions. This file has its records, and what a commit or a new run does to them."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field
+
+from orchestrator.protocol.operations import KvPolicy, PauseMode
+from orchestrator.protocol.weights import Record, Version
+
+DEFAULT = ""
+"""The key and the id of the default policy, which users know by the served model's name."""
+RESERVED_NAMES = ("default", "null")
+"""As `model` on a generation route, these mean the default policy."""
+MAX_LINES = 256
+"""The most policies and pins together. Every worker reads all of them at each change of the state."""
+
+Admits = Literal["all", "continued", "none"]
+"""Which queued rollouts a worker may take."""
+
+
+class Pausable(Record):
+    """The whole fleet, or one policy."""
+
+    pause: PauseMode | None = None
+    pause_order: int = 0
+    """The acceptance order of the last pause or resume, so that an earlier one that runs late cannot undo it."""
+
+    @property
+    def admits(self) -> Admits:
+        return "all" if self.pause is None else "continued" if self.pause == "wait" else "none"
+
+    def resumed(self, order: int) -> Self:
+        return self if self.pause_order > order else self.replace(pause=None, pause_order=order)
+
+
+class Line(Record):
+    """The weights that draw the rollouts of one policy or one pin. Its id is never used again."""
+
+    id: str
+    version: Version
+    commit: int = 0
+    """The number of its commits so far, which `max_version_lag` counts."""
+    kv_cache: KvPolicy = "recompute"
+    """How the last commit treats the KV of unfinished rollouts."""
+
+
+class Pin(Line):
+    superseded: bool = False
+    """A later run has used its label, so the label alone no longer names it."""
+
+
+class Policy(Line, Pausable):
+    kept: list[Version]
+    pins: list[Pin] = Field(default=[])
+    next_number: int = 1
+    """Where the search for a free integer label starts."""
+    run: int = 0
+    run_order: int = 0
+    """The acceptance order of the take-over that began this run. Operations accepted before it are refused."""
+    on_demand: bool = False
+    """It was loaded because a request named it, and may be dropped to make room for another such policy."""
+
+    @property
+    def lines(self) -> list[Line]:
+        return [self, *self.pins]
+
+    @property
+    def stored(self) -> list[Version]:
+        """The versions that the store holds for it, with the bases of its adapters."""
+        return [part for version in (*self.kept, *(pin.version for pin in self.pins)) for part in version.parts]
+
+    def serving(self, version: Version, kv_cache: KvPolicy, keep_versions: int) -> Self:
+        """Return the policy after a commit of `version`."""
+        is_kept = any(kept.name == version.name for kept in self.kept)
+        is_numbered = version.run == self.run and version.label.isascii() and version.label.isdigit()
+
+        def shadowed(pin: Pin) -> Pin:
+            is_older = pin.version.label == version.label and pin.version.run < version.run
+            return pin.replace(superseded=True) if is_older else pin
+
+        return self.replace(
+            version=version,
+            commit=self.commit + 1,
+            kv_cache=kv_cache,
+            kept=self.kept if is_kept else [*self.kept, version][-keep_versions:],
+            pins=list(map(shadowed, self.pins)),
+            next_number=max(self.next_number, int(version.label) + 1 if is_numbered else 0),
+        )
+
+    def summary(self) -> dict[str, Any]:
+        version = self.version
+        return {
+            "version": version.label,
+            "run": self.run,
+            "version_run": version.run,
+            "base": version.base and version.base.label,
+            "rank": version.rank,
+            "paused": self.pause is not None,
+            "pause_mode": self.pause,
+            "pins": [{"version": pin.version.label, "run": pin.version.run} for pin in self.pins],
+        }

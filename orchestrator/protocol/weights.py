@@ -1,0 +1,79 @@
+"""Stored weights, and the versions that label them."""
+
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    def replace(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+
+def _is_empty(value: object) -> bool:
+    return not value
+
+
+class StoredFile(Record):
+    folder: str
+    size: int
+    digest: str
+    """The hash of the file's own bytes."""
+
+
+class StoredWeights(Record):
+    """Weights in the version store. The fields that store format 1 lacks are left out while they are empty."""
+
+    folder: str
+    checksum: str
+    """SHA-256 of the canonical file, in hex. It is empty while an update is still computing it."""
+    size: int
+    """The bytes of the canonical file, even if only a delta is stored."""
+    digest: str | None = Field(default=None, exclude_if=_is_empty)
+    """XXH3-128 of the canonical file, by which every read is verified."""
+    chain: list[StoredFile] = Field(default=[], exclude_if=_is_empty)
+    """For a delta: a whole file, and then the deltas to apply to it in turn. The last is in `folder`."""
+    alias: str | None = Field(default=None, exclude_if=_is_empty)
+    """The number that slime gave these weights, by which its next delta names them."""
+    rank: int | None = Field(default=None, exclude_if=_is_empty)
+    """Only an adapter has this: the largest rank of its layers."""
+
+    @property
+    def files(self) -> list[StoredFile]:
+        return self.chain or [StoredFile(folder=self.folder, size=self.size, digest=self.digest or self.checksum)]
+
+
+class Version(StoredWeights):
+    label: str
+    created_at: float
+    parent: str | None = None
+    """The label that was being served when this version arrived: where a rollback goes by default."""
+    source: str | None = Field(default=None, exclude_if=_is_empty)
+    """The whole checkpoint or the adapter that it was read from by path, which a reload reads again."""
+    policy_id: str = Field(default="", exclude_if=_is_empty)
+    """The policy that gave it its label. An adapter's base may be the default policy's."""
+    run: int = Field(default=0, exclude_if=_is_empty)
+    """The run of its policy in which it was made. A label is used once in each run."""
+    parent_run: int = Field(default=0, exclude_if=_is_empty)
+    base: "Version | None" = Field(default=None, exclude_if=_is_empty)
+    """The full version under an adapter."""
+
+    @property
+    def name(self) -> tuple[str, int]:
+        return self.label, self.run
+
+    @property
+    def full(self) -> "Version":
+        return self.base or self
+
+    @property
+    def parts(self) -> list["Version"]:
+        """What an engine loads in order to serve it: the full weights, and then any adapter."""
+        return [self.base, self] if self.base else [self]
+
+    @property
+    def folders(self) -> set[str]:
+        """The store's folders that it needs."""
+        return {file.folder for part in self.parts for file in part.files}
