@@ -143,4 +143,4 @@ def _joined(earlier: dict[str, Any], rest: dict[str, Any]) -> dict[str, Any]:
     for span in rest["weight_versions"]:
         add_span(spans, span | {"start": length + span["start"], "end": length + span["end"]})
     columns = {name: [*earlier[name], *rest[name]] for name in _BY_TOKEN if name in rest}
-    return earlier | rest | columns | {"weight_versions": spans}
+    return rest | columns | {"weight_versions": spans}

@@ -116,6 +116,8 @@ class Jobs:
     def _add_columns(self, output: "StepOutput") -> dict[str, _Progress]:
         default, others = Source(output.version, output.commit, self._runs.get("", 0)), output.sources
         masks, changed = output.masks and PackedMasks.pack(*output.masks), {}
+        ids_before = output.masks.bounds.tolist() if output.masks else []
+        words_before = masks.bounds.tolist() if masks else []
 
         def source_of(claim_id: str) -> Source:
             other = others.get(claim_id)
@@ -139,11 +141,10 @@ class Jobs:
                 columns = output.drawn.columns
                 packed[layout] = pack_rows(columns, width, indexes, output.stale_kv, masks if has_masks else None)
             size = row_type(*layout).itemsize
-            log.add_rows(source_of(claim_id), width, packed[layout][start * size : end * size])
+            log.add_rows(source_of(claim_id) if others else default, width, packed[layout][start * size : end * size])
             if has_masks and masks:
-                own = masks[start:end]
-                log.add_masks(own.words)
-                progress.num_mask_ids += int(own.counts.sum())
+                log.add_masks(masks.words[words_before[start] : words_before[end]])
+                progress.num_mask_ids += ids_before[end] - ids_before[start]
                 if progress.num_mask_ids > MAX_MASK_IDS:
                     at_limit.add(claim_id)
         for (claim_id, index), ending in output.endings.items():
