@@ -76,17 +76,26 @@ def read_adapter(
 
 @contextmanager
 def open_adapter(source: Path, architecture: Architecture, *, within: Path | None = None) -> Iterator[PeftAdapter]:
-    folder = adapter_folder(source, within) or source
-    config, path = read_json(folder / ADAPTER_CONFIG, within), folder / ADAPTER_FILE
-    if not exists(path):
-        AdapterConfig.read(config)
-        if exists(pickle := path.with_suffix(".bin")):
-            raise InvalidCheckpoint(f"{pickle} is a pickle, which is never loaded; save the adapter as safetensors")
-        raise InvalidCheckpoint(f"{folder} has no {ADAPTER_FILE}; it may be half-written")
+    if (folder := adapter_folder(source, within)) is None:
+        folder = source
+        open_file(folder / ADAPTER_FILE, within).close()  # This says so if there is no adapter at all.
+    path = adapter_file(folder)
+    config = read_json(folder / ADAPTER_CONFIG, within)
     with open_file(path, within) as file:
         shard = Shard(path, file)
-        yield as_adapter(source, shard.tensors.values(), config, architecture)
+        yield as_adapter(folder, shard.tensors.values(), config, architecture)
         shard.check_unchanged()
+
+
+def adapter_file(folder: Path) -> Path:
+    """Return the file with a PEFT folder's tensors, or say what the folder lacks."""
+    path = folder / ADAPTER_FILE
+    if not exists(path) and exists(pickle := path.with_suffix(".bin")):
+        raise InvalidCheckpoint(f"{pickle} is a pickle, which is never loaded; save the adapter as safetensors")
+    for name in (ADAPTER_FILE, ADAPTER_CONFIG):
+        if not exists(folder / name):
+            raise InvalidCheckpoint(f"{folder} is a LoRA adapter that lacks its {name}; it may be half-written")
+    return path
 
 
 def as_adapter(

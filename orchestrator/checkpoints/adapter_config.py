@@ -85,7 +85,7 @@ class AdapterConfig(BaseModel):
             )
         for key, value in (config.model_extra or {}).items():
             # An empty config switches a variant on with its defaults.
-            if key not in _NO_EFFECT and (value or (value == {} and key.endswith("_config"))):
+            if key not in _NO_EFFECT and (value or (value == {} and key.endswith(("_config", "_bdlora")))):
                 feature = _FEATURES.get(key, "that option")
                 raise _refuse(key, f"is set, and {feature} is not supported; {MERGE_INSTEAD}")
         return config

@@ -1,15 +1,17 @@
 """Gets a trainer's weights to the coordinator: as a delta where that is possible, and otherwise whole.
 
-A delta needs its base. On the coordinator's host that is the served version, read from the store. Anywhere else it is
-the checkpoint that this client published last, whose files it keeps open.
+A delta needs its base. On the coordinator's host that is the policy's full version, read from the store. Anywhere else
+it is the checkpoint that this client last published to that policy, whose files it keeps open. An adapter goes whole.
 """
 
+import json
 import logging
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,22 +19,22 @@ from typing import Any, NamedTuple
 from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.checkpoints.canonical import canonical_pieces, canonical_size, check_config
 from orchestrator.checkpoints.delta import BASE_FIELD, DELTA_FILE, encode_delta
-from orchestrator.checkpoints.layout import SINGLE_FILE
+from orchestrator.checkpoints.layout import ADAPTER_CONFIG, ADAPTER_FILE, SINGLE_FILE, adapter_folder
 from orchestrator.checkpoints.reader import open_checkpoint
 from orchestrator.checkpoints.tensors import Tensors
 from orchestrator.client.shapes import UpdateResult
-from orchestrator.client.state_dict import NAME, as_tensors
+from orchestrator.client.state_dict import NAME, adapter_tensors, as_tensors, plain_config
 from orchestrator.client.tasks import TaskClient
 from orchestrator.discovery import api_url_file
 from orchestrator.errors import Conflict, InvalidCheckpoint, InvalidRequest, Unavailable, UpdateRefused
 from orchestrator.protocol.progress import Meter
 from orchestrator.protocol.state import FleetState, ModelInfo
 from orchestrator.store.journal import Journal
-from orchestrator.store.uploads import SCRATCH_PREFIX, Uploads
+from orchestrator.store.uploads import SCRATCH_PREFIX, Files, Uploads, write_files
 from orchestrator.store.versions import VersionStore
 
 Weights = str | PathLike[str] | Mapping[str, Any]
-"""A checkpoint's folder, or a state dict."""
+"""A checkpoint's or an adapter's folder, or a state dict."""
 Update = Callable[[dict[str, str]], UpdateResult]
 """Runs the update, given its `model_path` or its `upload`."""
 
@@ -63,7 +65,7 @@ class Publisher:
         self._client = client
         self._api = api
         self._lock = threading.Lock()
-        self._last: _Published | None = None
+        self._last: dict[str, _Published] = {}
         self._architecture: tuple[str, Architecture] | None = None
 
     def publish(
@@ -77,23 +79,37 @@ class Publisher:
         policy: str | None = None,
         adapter_config: object = None,
     ) -> UpdateResult:
+        if adapter_config is not None and (merged or isinstance(weights, str | PathLike)):
+            raise InvalidRequest("adapter_config: only an unmerged adapter's state dict takes one", "adapter_config")
         if isinstance(weights, str | PathLike):
             folder = Path(weights).expanduser().absolute()
-            if self._api is None or not delta:
+            if self._api is None or not delta or adapter_folder(folder):
                 return self._send(folder, str(folder), update, meter)
-            return self._send_changes(folder, str(folder), update, meter)
+            return self._send_changes(folder, str(folder), update, meter, policy)
         if not isinstance(weights, Mapping):
             kind = type(weights).__name__
             raise InvalidRequest(f"weights: give a folder or a model's state_dict(), not {kind}", "weights")
         state, model, architecture = self._fleet()
+        store = self._local_store(state, model)
+        if adapter_config is not None:
+            config = plain_config(adapter_config)
+            files: Files = {
+                ADAPTER_CONFIG: [memoryview(json.dumps(config).encode())],
+                ADAPTER_FILE: _whole(adapter_tensors(weights, config, architecture), meter),
+            }
+            return _send_in_place(store, update, files) if store else self._send_files(NAME, update, meter, files)
         tensors = as_tensors(weights, architecture, merged=merged)
-        if store := self._local_store(state, model):
-            return self._write_into(store, state, tensors, update, meter, delta=delta)
-        with self._scratch(SINGLE_FILE, _whole(tensors, meter)) as folder:
-            return (self._send_changes if delta else self._send)(folder, NAME, update, meter)
+        if store:
+            send, base = partial(_send_in_place, store, update), state.delta_base(model.policy_key(policy))
+            result = _as_delta(tensors, store.reader(base).open(), base.checksum, meter, send) if delta else None
+            return result or send({SINGLE_FILE: _whole(tensors, meter)})
+        with self._scratch({SINGLE_FILE: _whole(tensors, meter)}) as folder:
+            if delta:
+                return self._send_changes(folder, NAME, update, meter, policy)
+            return self._send(folder, NAME, update, meter)
 
     def close(self) -> None:
-        self._remember(None)
+        self._remember({}, others=())
 
     def _fleet(self) -> tuple[FleetState, ModelInfo, Architecture]:
         fleet = self._client.fleet.snapshot()
@@ -118,43 +134,35 @@ class Publisher:
                 return store
         return None
 
-    def _write_into(
-        self, store: VersionStore, state: FleetState, tensors: Tensors, update: Update, meter: Meter, *, delta: bool
-    ) -> UpdateResult:
-        """The coordinator links the file that is written here into a version's folder, so it is written only once."""
-
-        def send(name: str, pieces: Iterable[memoryview]) -> UpdateResult:
-            with Uploads(store.root).written_in_place(name, pieces) as folder, _explained(folder, NAME):
-                return update({"upload": folder.name})
-
-        base = store.reader(state.version).open()
-        result = _as_delta(tensors, base, state.version.checksum, meter, send) if delta else None
-        return result or send(SINGLE_FILE, _whole(tensors, meter))
-
-    def _send_changes(self, folder: Path, name: str, update: Update, meter: Meter) -> UpdateResult:
-        def send(file: str, pieces: Iterable[memoryview]) -> UpdateResult:
-            with self._scratch(file, pieces) as scratch:
-                return self._send(scratch, name, update, meter)
-
+    def _send_changes(self, folder: Path, name: str, update: Update, meter: Meter, policy: str | None) -> UpdateResult:
         with ExitStack() as files:
             try:
-                state, _, architecture = self._fleet()
+                state, model, architecture = self._fleet()
                 check_config(folder, architecture)
                 tensors = files.enter_context(open_checkpoint(folder, architecture))
             except (InvalidCheckpoint, Unavailable):  # It may be slime's delta. If not, the coordinator says why.
                 return self._send(folder, name, update, meter)
-            result, last = None, self._last
-            if last and last.checksum == state.version.checksum:
+            key = model.policy_key(policy)
+            result, last = None, self._last.get(key)
+            if last and last.checksum == state.delta_base(key).checksum:
+                send = partial(self._send_files, name, update, meter)
                 result = _as_delta(tensors, nullcontext(last.tensors), last.checksum, meter, send)
             result = result or self._send(folder, name, update, meter)
-            self._remember(_Published(result["checksum"], tensors, files.pop_all()))
+            self._remember({key: _Published(result["checksum"], tensors, files.pop_all())}, others=state.policies)
             return result
 
-    def _remember(self, published: _Published | None) -> None:
+    def _remember(self, published: dict[str, _Published], others: Container[str]) -> None:
+        """Keep these checkpoints open, and those of the policies in `others`. Close the rest."""
         with self._lock:
-            earlier, self._last = self._last, published
-        if earlier:  # The last close of a deleted checkpoint frees its disk, which can take seconds.
-            threading.Thread(target=earlier.close, name="regatta", daemon=True).start()
+            earlier = self._last
+            self._last = {key: last for key, last in earlier.items() if key in others} | published
+            unwanted = [last for key, last in earlier.items() if self._last.get(key) is not last]
+        for last in unwanted:  # The last close of a deleted checkpoint frees its disk, which can take seconds.
+            threading.Thread(target=last.close, name="regatta", daemon=True).start()
+
+    def _send_files(self, name: str, update: Update, meter: Meter, files: Files) -> UpdateResult:
+        with self._scratch(files) as folder:
+            return self._send(folder, name, update, meter)
 
     def _send(self, folder: Path, name: str, update: Update, meter: Meter) -> UpdateResult:
         with _explained(folder, name):
@@ -165,8 +173,8 @@ class Publisher:
             return update({"upload": upload_checkpoint(self._api.url, self._api.key, folder, meter)})
 
     @contextmanager
-    def _scratch(self, name: str, pieces: Iterable[memoryview]) -> Iterator[Path]:
-        """Yield a temporary folder with one file. If it is sent by path, it is in the fleet's weights folder."""
+    def _scratch(self, files: Files) -> Iterator[Path]:
+        """Yield a temporary folder with these files. If it is sent by path, it is in the fleet's weights folder."""
         model = None if self._api else self._client.snapshot().model
         parent = model.weights_dir if model else None
         with ExitStack() as stack:
@@ -176,15 +184,21 @@ class Publisher:
                 place = parent or "the temporary folder"
                 raise UpdateRefused(f"cannot write to {place} ({error.strerror}); {_ADVICE}") from None
             try:
-                with (folder / name).open("wb") as file:
-                    file.writelines(pieces)
+                write_files(folder, files)
             except OSError as error:
                 raise UpdateRefused(f"the weights could not be written to {folder.parent}: {error}") from None
-            if parent:  # The coordinator may run as another user, so the file gets that folder's read permissions.
+            if parent:  # The coordinator may run as another user, so the files get that folder's read permissions.
                 mode = Path(parent).stat().st_mode
-                (folder / name).chmod(0o600 | mode & 0o044)
+                for name in files:
+                    (folder / name).chmod(0o600 | mode & 0o044)
                 folder.chmod(0o700 | mode & 0o2055)
             yield folder
+
+
+def _send_in_place(store: VersionStore, update: Update, files: Files) -> UpdateResult:
+    """The coordinator links a checkpoint that is written here into a version's folder, so it is written only once."""
+    with Uploads(store.root).written_in_place(files) as folder, _explained(folder, NAME):
+        return update({"upload": folder.name})
 
 
 def _whole(tensors: Tensors, meter: Meter) -> Iterator[memoryview]:
@@ -199,7 +213,7 @@ def _as_delta(
     base: AbstractContextManager[Tensors],
     base_checksum: str,
     meter: Meter,
-    send: Callable[[str, Iterable[memoryview]], UpdateResult],
+    send: Callable[[Files], UpdateResult],
 ) -> UpdateResult | None:
     """Publish a delta. `None` means that nothing has changed on the fleet, and that the whole must be sent."""
     meter.begin("comparing with the served version", canonical_size(tensors))
@@ -210,7 +224,7 @@ def _as_delta(
         logger.info("sending the whole weights, because no delta could be made: %s", error)
         return None
     try:
-        return send(DELTA_FILE, encoded) if encoded else None
+        return send({DELTA_FILE: encoded}) if encoded else None
     except (Conflict, InvalidCheckpoint) as error:
         if error.field != BASE_FIELD:
             raise

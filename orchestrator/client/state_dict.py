@@ -1,5 +1,6 @@
-"""Reads a Paddle, PyTorch or NumPy state dict as a checkpoint's tensors, bit for bit. It imports neither framework."""
+"""Reads a Paddle, PyTorch or NumPy state dict as a checkpoint or an adapter, bit for bit, without importing them."""
 
+import json
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -8,10 +9,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from orchestrator.checkpoints.adapter import as_adapter
 from orchestrator.checkpoints.architecture import OUTPUT_HEAD, Architecture
 from orchestrator.checkpoints.reader import as_model
 from orchestrator.checkpoints.tensors import Tensors, in_pieces
-from orchestrator.errors import InvalidCheckpoint
+from orchestrator.errors import InvalidCheckpoint, InvalidRequest
 
 NAME = "the state dict"
 
@@ -39,7 +41,41 @@ class _TrainerTensor:
 
 def as_tensors(state: Mapping[str, Any], architecture: Architecture, *, merged: bool = False) -> Tensors:
     """Check the names, types and shapes, as the coordinator would for a checkpoint."""
-    transposed, tensors = _paddle_linears(state), []
+    return as_model(NAME, _trainer_tensors(state, _paddle_linears(state)), architecture, merged=merged)
+
+
+def adapter_tensors(state: Mapping[str, Any], config: Mapping[str, Any], architecture: Architecture) -> Tensors:
+    """Check an adapter as the coordinator would, and return the tensors to send.
+
+    A PEFT model's whole state dict also has the base. Only its vectors go along, as a cheap check of which base it is.
+    """
+    adapter = as_adapter(NAME, _trainer_tensors(state, set()), config, architecture)
+    return adapter.halves | {name: copy for name, copy in adapter.base_copies.items() if len(copy.shape) == 1}
+
+
+def plain_config(given: object) -> dict[str, Any]:
+    """Turn a mapping, PEFT's `LoraConfig` or the `peft_config` of a model with one adapter into JSON's types."""
+    if isinstance(given, Mapping) and len(given) == 1 and hasattr(only := next(iter(given.values())), "to_dict"):
+        given = only
+    fields = given.to_dict() if hasattr(given, "to_dict") else given
+    if not isinstance(fields, Mapping):
+        kind = type(given).__name__
+        raise InvalidRequest(f"adapter_config: give PEFT's LoraConfig or a mapping, not {kind}", "adapter_config")
+    # The order of the keys is kept, because the first of a rank_pattern that matches wins.
+    config: dict[str, Any] = json.loads(json.dumps(dict(fields), default=_as_json, skipkeys=True))
+    return config
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, set | frozenset | range):
+        return list(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _trainer_tensors(state: Mapping[str, Any], transposed: set[str]) -> list[_TrainerTensor]:
+    tensors = []
     for name, tensor in state.items():
         if not name.endswith("_extra_state"):
             dtype, shape = _dtype(name, tensor), tuple(tensor.shape)
@@ -47,7 +83,7 @@ def as_tensors(state: Mapping[str, Any], architecture: Architecture, *, merged: 
             tensors.append(_TrainerTensor(name, dtype, shape[::-1] if flip else shape, tensor, flip))
     if not tensors:
         raise InvalidCheckpoint("the state dict is empty; a sharded model gathers its weights on one rank only")
-    return as_model(NAME, tensors, architecture, merged=merged)
+    return tensors
 
 
 def _is_tensor_of(framework: str, value: object) -> bool:

@@ -31,6 +31,7 @@ from orchestrator.ledger.connection import Connection
 from orchestrator.ledger.envelope import ALIAS, RUNS, STREAM
 from orchestrator.ledger.fleet import Fleet, Snapshot
 from orchestrator.ledger.history import History
+from orchestrator.ledger.pulls import Pulls
 from orchestrator.ledger.results import Results
 from orchestrator.ledger.shielding import shielded
 from orchestrator.ledger.tickets import Tickets
@@ -59,6 +60,7 @@ class TaskClient:
         self.tickets = Tickets(self._connection)
         self.results = Results(self._connection)
         self.fleet = Fleet(self._connection)
+        self.pulls = Pulls(self._connection)
         self._history = History(self._connection)
         self._recent: tuple[float, Snapshot] | None = None
         self._text: tuple[str, ModelText] | None = None

@@ -1,4 +1,4 @@
-"""Sends a checkpoint to the API, for a trainer that shares no disk with the coordinator."""
+"""Sends a checkpoint or an adapter to the API, for a trainer that shares no disk with the coordinator."""
 
 import os
 import time
@@ -11,9 +11,17 @@ from typing import TypeVar
 
 import httpx
 
+from orchestrator.checkpoints.adapter import adapter_file
 from orchestrator.checkpoints.files import exists, open_file
 from orchestrator.checkpoints.hashes import FAST, HASHES
-from orchestrator.checkpoints.layout import INDEX_FILE, SINGLE_FILE, weight_files
+from orchestrator.checkpoints.layout import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILE,
+    INDEX_FILE,
+    SINGLE_FILE,
+    adapter_folder,
+    weight_files,
+)
 from orchestrator.checkpoints.slime import find_slime_delta
 from orchestrator.errors import InvalidCheckpoint, Unavailable
 from orchestrator.net import transfers
@@ -56,6 +64,9 @@ def upload_checkpoint(api_url: str, api_key: str | None, folder: Path, meter: Me
 
 def _files_to_upload(source: Path) -> dict[str, Path]:
     """The files that the coordinator would read, by their names in the upload."""
+    if folder := adapter_folder(source):
+        model_config = ["config.json"] if exists(source / "config.json") else []
+        return {name: folder / name for name in (ADAPTER_CONFIG, *model_config)} | {ADAPTER_FILE: adapter_file(folder)}
     delta = find_slime_delta(source)
     weights = [source / name for name in sorted(set(delta.weight_map.values()))] if delta else weight_files(source)
     extras = [source / name for name in ("config.json", INDEX_FILE) if exists(source / name)]

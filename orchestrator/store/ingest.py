@@ -23,7 +23,7 @@ from orchestrator.checkpoints.slime import SlimeDelta, find_slime_delta, open_sl
 from orchestrator.checkpoints.tensors import Tensors
 from orchestrator.errors import Conflict, InvalidCheckpoint
 from orchestrator.protocol.progress import Meter
-from orchestrator.protocol.state import StoredFile, StoredWeights, Version
+from orchestrator.protocol.weights import StoredFile, StoredWeights, Version
 from orchestrator.store.checksum import Checksum
 from orchestrator.store.files import drop_from_cache, partial_file, sync
 from orchestrator.store.reading import VersionReader, file_paths

@@ -18,7 +18,7 @@ from orchestrator.checkpoints.shard import Shard
 from orchestrator.checkpoints.tensors import DTYPES, Tensor, Tensors, raw
 from orchestrator.errors import InvalidCheckpoint
 from orchestrator.protocol.progress import Meter
-from orchestrator.protocol.state import StoredWeights
+from orchestrator.protocol.weights import StoredWeights
 
 
 def file_paths(versions: Path, weights: StoredWeights) -> list[Path]:

@@ -30,6 +30,10 @@ _CHECKSUMS = "SHA256SUMS"
 _CHECKSUM_LINE = re.compile(r"([0-9a-f]{64}|[0-9a-f]{32}) [ *](?:.*/)?([^/]+)")
 
 
+Files = Mapping[str, Iterable[memoryview]]
+"""The content of each file of a folder, by its name."""
+
+
 class TooLarge(InvalidRequest):
     """An upload holds more than any checkpoint of the served model could."""
 
@@ -40,6 +44,12 @@ def size_limit(architecture: Architecture) -> int:
     """Return the largest size of an upload: every tensor in float32, a copy of a tied head, and headers and JSON."""
     shapes = architecture.tensor_shapes()
     return 4 * sum(math.prod(shape) for shape in (*shapes.values(), shapes[EMBEDDING])) + MAX_JSON_BYTES
+
+
+def write_files(folder: Path, files: Files) -> None:
+    for name, pieces in files.items():
+        with (folder / name).open("wb") as file:
+            file.writelines(pieces)
 
 
 def check_name(name: str) -> None:
@@ -129,14 +139,13 @@ class Uploads:
             folder.rename(finished)
 
     @contextmanager
-    def written_in_place(self, name: str, pieces: Iterable[memoryview]) -> Iterator[Path]:
-        """Yield the folder of a finished upload of one file, for a trainer on this host. It is deleted afterwards."""
+    def written_in_place(self, files: Files) -> Iterator[Path]:
+        """Yield the folder of a finished upload, for a trainer on this host. It is deleted afterwards."""
         upload = self.begin()
         folder, finished = self._folders(upload)
         try:
             with self._writing(upload):
-                with (folder / name).open("wb") as file:
-                    file.writelines(pieces)
+                write_files(folder, files)
                 folder.rename(finished)
             yield finished
         finally:

@@ -23,7 +23,7 @@ from orchestrator.checkpoints.layout import NOT_A_MODEL, adapter_folder
 from orchestrator.checkpoints.reader import open_checkpoint
 from orchestrator.errors import InvalidCheckpoint, InvalidRequest, StartupError, Unavailable, UpdateRefused
 from orchestrator.protocol.progress import Meter
-from orchestrator.protocol.state import StoredWeights
+from orchestrator.protocol.weights import StoredWeights
 from orchestrator.store.files import remove_folder, write_whole
 from orchestrator.store.ingest import Ingest, Intake
 from orchestrator.store.reading import VersionReader

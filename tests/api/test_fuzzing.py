@@ -14,10 +14,14 @@ OTHER_BODIES = {
     "/update_weights_from_disk": {"model_path": "", "weight_version": None, "load_format": None},
     "/abort_request": {"rid": "", "abort_all": False},
     "/abort_requests": {"request_ids": ["a"], "abort_all": None},
+    "/v1/load_lora_adapter": {"lora_name": "a", "lora_path": "", "weight_version": None, "base": None},
+    "/v1/unload_lora_adapter": {"lora_name": "a"},
+    "/pull_weights": {"local_checkpoint_dir": "a", "source_dir": "a", "target_version": 1},
     "/sleep": {"level": 9, "mode": "later"},
     "/wake_up": {"tags": ["none"]},
 }
 OWN_FIELDS = ["max_version_lag", "logprobs_mode", "fallback_logprobs_mode", "repetition_includes_prompt"]
+OWN_FIELDS += ["policy", "weight_version", "run", "return_sampling_mask"]
 KEYS = ["role", "content", "type", "text", "tool_calls", "function", "include_usage", "seed", "top_p", "weights_path"]
 SCALARS = [
     *(None, True, False, 0, 1, -1, 2, 3, 20, 129, 2**31, 2**63 - 1, 2**63, -(2**63), 10**400),

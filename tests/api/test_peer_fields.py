@@ -28,9 +28,9 @@ VLLM = {
     "routed_experts_prompt_start return_mm_kwargs stream_interval ",
 }
 SGLANG = {
-    "read": OPENAI + "ignore_eos skip_special_tokens rid extra_key cache_salt ",
+    "read": OPENAI + "ignore_eos skip_special_tokens rid extra_key cache_salt lora_path ",
     "refused": "logit_bias response_format return_hidden_states return_routed_experts return_cached_tokens_details "
-    "return_spec_tokens_details regex ebnf stop_regex no_stop_trim lora_path session_params custom_params "
+    "return_spec_tokens_details regex ebnf stop_regex no_stop_trim session_params custom_params "
     "custom_logit_processor watermark bootstrap_host bootstrap_room ",
     "inert": "user routed_experts_start_len session_id images_config mm_processor_kwargs priority bootstrap_port "
     "routed_dp_rank disagg_prefill_dp_rank ",
@@ -82,8 +82,8 @@ MODELS = {
     "SGLang ChatCompletionRequest": model(
         CHAT,
         SGLANG,
-        read=CHAT_FIELDS + "tool_choice continue_final_message input_ids return_prompt_token_ids",
-        refused="return_meta_info return_input_ids_in_sglext return_output_ids_in_sglext return_sampling_mask "
+        read=CHAT_FIELDS + "tool_choice continue_final_message input_ids return_prompt_token_ids return_sampling_mask",
+        refused="return_meta_info return_input_ids_in_sglext return_output_ids_in_sglext "
         "sampling_logprobs_mode return_flat_raw_output_top_logprobs return_flat_raw_sampling_mask reasoning_effort "
         "reasoning thinking task doc_split_options",
         inert="parallel_tool_calls return_flat_raw_top_logprobs_b64 return_flat_raw_sampling_mask_b64 "
@@ -92,11 +92,11 @@ MODELS = {
     "SGLang GenerateReqInput": model(
         GENERATE,
         read="rid text input_ids sampling_params return_logprob logprob_start_len top_logprobs_num "
-        "return_text_in_logprobs stream extra_key cache_salt return_prompt_token_ids",
+        "return_text_in_logprobs stream extra_key cache_salt return_prompt_token_ids lora_path return_sampling_mask",
         refused="input_embeds image_data video_data audio_data watermark token_ids_logprob token_ids_logprob_rows "
-        "return_sampling_mask sampling_logprobs_mode return_flat_raw_top_logprobs return_flat_raw_output_top_logprobs "
+        "sampling_logprobs_mode return_flat_raw_top_logprobs return_flat_raw_output_top_logprobs "
         "return_flat_raw_sampling_mask return_hidden_states return_routed_experts return_indexer_topk modalities "
-        "session_params lora_path lora_id custom_logit_processor positional_embed_overrides decision_layout "
+        "session_params lora_id custom_logit_processor positional_embed_overrides decision_layout "
         "bootstrap_host bootstrap_room background require_reasoning max_thinking_tokens return_bytes return_entropy "
         "encoder_handoff multi_item_delimiter_indices token_indices_to_pool bidir_prefix_len",
         inert="session_id mm_hashes mm_routing_labels mm_content_hashes use_audio_in_video video_config "
@@ -109,8 +109,9 @@ MODELS = {
     "SGLang SamplingParams": model(
         GENERATE,
         nested=True,
-        read=SAMPLING + "max_new_tokens min_new_tokens ignore_eos skip_special_tokens no_stop_trim sampling_seed",
-        refused="stop_regex beam_width json_schema regex ebnf structural_tag logit_bias custom_params watermark "
+        read=SAMPLING + "max_new_tokens min_new_tokens ignore_eos skip_special_tokens no_stop_trim sampling_seed "
+        "custom_params",
+        refused="stop_regex beam_width json_schema regex ebnf structural_tag logit_bias watermark "
         "stop_strs stop_regex_strs",
         inert="spaces_between_special_tokens stream_interval stop_str_max_len stop_regex_max_len is_normalized "
         "ebnf_full_assistant",

@@ -102,14 +102,15 @@ def test_refusals_say_why(http, tmp_path):
         ("/update_weights_from_disk", {"model_path": str(tmp_path / "gone")}, "gone"),
         ("/update_weights_from_disk", {}, "model_path"),
         ("/update_weights_from_distributed", {}, "NCCL"),
-        ("/load_lora_adapter", {}, "LoRA"),
+        ("/load_lora_adapter_from_tensors", {}, "/load_lora_adapter"),
         ("/pause_generation", {"mode": "keep"}, "mode"),
         ("/abort_request", {}, "rid"),
         ("/generate", {}, "input_ids"),
-        ("/generate", asking() | {"lora_path": "a"}, "lora_path"),
+        ("/generate", asking() | {"lora_path": ["a", "b"]}, "lora_path"),
         ("/generate", asking() | {"rid": ["a", "b"]}, "rid"),
         ("/generate", asking(max_new_tokens=600), "max_new_tokens"),
         ("/generate", asking(regex="a"), "regex"),
+        ("/generate", asking(custom_params={"thinking_budget": 1}), "custom_params"),
     ]:
         refusal = post(http, path, 400, **body)
         assert not refusal["success"] and named in refusal["message"]

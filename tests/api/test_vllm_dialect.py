@@ -112,7 +112,7 @@ def test_server_info(http, stack):
     config = http.get("/server_info?config_format=json").json()["vllm_config"]
     assert config["model_config"]["dtype"] == "torch.float32"
     assert config["model_config"]["logprobs_mode"] == "processed_logprobs"
-    assert (config["lora_config"], config["parallel_config"]["data_parallel_size"]) == (None, 1)
+    assert config["parallel_config"]["data_parallel_size"] == 1
     assert post(http, "/reset_prefix_cache") == {"success": True}
 
     stack.start(compute="bfloat16", logprobs_mode="raw_logprobs")
@@ -127,7 +127,7 @@ def test_what_is_not_supported_says_so(http, fleet):
     for path, body, named in [
         ("/update_weights", {"update_info": {"names": []}}, "NCCL"),
         ("/init_weight_transfer_engine", {}, "NCCL"),
-        ("/v1/load_lora_adapter", {"lora_name": "a"}, "LoRA"),
+        ("/v1/load_lora_adapter", {"lora_name": "a"}, "lora_path"),
         ("/pause?mode=later", {}, "mode"),
         (PATH, {}, "token_ids"),
         (PATH, {"token_ids": PROMPT, "sampling_params": []}, "sampling_params"),

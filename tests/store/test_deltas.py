@@ -13,7 +13,7 @@ from orchestrator.checkpoints.delta import DELTA_FILE, encode_delta
 from orchestrator.checkpoints.tensors import PIECE
 from orchestrator.client.state_dict import as_tensors
 from orchestrator.errors import Conflict, InvalidCheckpoint
-from orchestrator.protocol.state import Version
+from orchestrator.protocol.weights import Version
 from orchestrator.store.ingest import MAX_DELTAS, Intake
 from orchestrator.store.versions import VersionStore
 from tests.deltas import CHECKSUMS, save_slime_delta, stepped

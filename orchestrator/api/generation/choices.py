@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from pydantic import AliasChoices, Field
 
 from orchestrator.api.generation.deltas import Delta, TextRules
-from orchestrator.api.generation.fields import ServedModel
 from orchestrator.api.generation.logprobs import prompt_logprobs, token_names
+from orchestrator.api.generation.models import ServedModel
 from orchestrator.api.generation.request import Generation
 from orchestrator.api.http.bodies import Fields, Json
 from orchestrator.protocol.rollouts import Rollout
@@ -23,7 +23,6 @@ class StreamOptions(Fields):
 class Options(Fields):
     """The request fields that affect how the reply looks but not what is sampled."""
 
-    model: str | None = None
     request_id: str = Field(default="", max_length=1024, validation_alias=AliasChoices("request_id", "rid"))
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -74,6 +73,8 @@ class Choices(Generation):
             "stop_reason": delta.stop_reason,
             "task_id": self.task_ids[delta.prompt],
         }
+        if rollout.return_sampling_mask:
+            choice["sampling_mask"] = delta.tokens.masks_json()
         if self._options.shows_ids:
             choice["prompt_token_ids"] = rollout.prompt_token_ids if delta.first else None
             choice["token_ids"] = choice["completion_token_ids"] = delta.tokens.ids_json()
@@ -83,10 +84,11 @@ class Choices(Generation):
     def scores(self, delta: Delta) -> Json:
         """The prompt's log-probabilities, and the version that gave them."""
         scores = delta.prompt_scores
-        return {
+        fields = {
             "prompt_logprobs": prompt_logprobs(self.rollouts[delta.prompt].prompt_token_ids, scores, self.naming),
             "prompt_weight_version": scores.version if scores else None,
         }
+        return fields | {"prompt_weight_run": scores.run} if scores and scores.run else fields
 
     def prompt_fields(self, delta: Delta) -> Json:
         """The top-level fields about the prompt, for routes that take only one."""

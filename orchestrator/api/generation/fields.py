@@ -1,19 +1,20 @@
 """The request fields of other servers: which reach a rollout, and which are refused."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
+from orchestrator.api.generation.models import PIN_FIELDS, ServedModel
 from orchestrator.api.generation.translation import LOGPROB_FLAGS, translate, within_context
 from orchestrator.api.http.bodies import Fields, Json
 from orchestrator.client import Client
-from orchestrator.errors import InvalidRequest, NotFound, Unavailable
-from orchestrator.protocol.foreign_fields import OTHER_SPELLINGS, UNSUPPORTED_OVER_HTTP, refuse_unsupported
+from orchestrator.errors import InvalidRequest
+from orchestrator.protocol.foreign_fields import OTHER_SPELLINGS, UNSUPPORTED, UNSUPPORTED_OVER_HTTP, refuse_unsupported
 from orchestrator.protocol.rollouts import Rollout
-from orchestrator.text.model_text import ModelText
 
-SAMPLING = frozenset({*Rollout.model_fields, *LOGPROB_FLAGS}) - {"prompt_token_ids", "logprobs"}
-_ANY_MODEL = (None, "", "default", "null")
-"""FastDeploy's examples name the model `"default"` or `"null"`."""
+_READ_ELSEWHERE = {"prompt_token_ids", "logprobs", "policy", *PIN_FIELDS}
+SAMPLING = frozenset({*Rollout.model_fields, *LOGPROB_FLAGS}) - _READ_ELSEWHERE - {"continues"}
+_ALSO_AT_THE_TOP = ("cache_salt", "skip_special_tokens", "return_sampling_mask")
+_UNSUPPORTED = {name: values for name, values in UNSUPPORTED.items() if name != "lora_path"}
 
 
 class _Salts(Fields):
@@ -22,30 +23,8 @@ class _Salts(Fields):
     """SGLang also keeps cached prefixes apart by this field."""
 
 
-class ServedModel(NamedTuple):
-    name: str
-    max_model_len: int
-    vocab_size: int
-    version: str
-    text: ModelText
-
-
-def served_model(client: Client, asked: str | None = None) -> ServedModel:
-    fleet = client.snapshot()
-    if fleet.state is None or fleet.model is None or fleet.max_model_len is None:
-        raise Unavailable.not_started()
-    check_model(asked, fleet.model.name)
-    version = fleet.state.version.label
-    return ServedModel(fleet.model.name, fleet.max_model_len, fleet.model.vocab_size, version, client.text())
-
-
-def check_model(asked: str | None, served: str) -> None:
-    if asked not in (*_ANY_MODEL, served):
-        raise NotFound(f"model: this fleet serves {served!r}, not {asked!r}", "model")
-
-
 def refuse_foreign(body: Json) -> None:
-    refuse_unsupported(body)
+    refuse_unsupported(body, _UNSUPPORTED)
     refuse_unsupported(body, UNSUPPORTED_OVER_HTTP)
 
 
@@ -59,7 +38,7 @@ def cache_salt(body: Json) -> Json:
 def refuse_misplaced(body: Json) -> None:
     """Refuse a sampling field at the top of the body, on routes that take them inside `sampling_params`."""
     refuse_foreign(body)
-    for name in (SAMPLING | OTHER_SPELLINGS.keys()) - {"cache_salt", "skip_special_tokens"}:
+    for name in (SAMPLING | OTHER_SPELLINGS.keys()).difference(_ALSO_AT_THE_TOP):
         if body.get(name) is not None:
             raise InvalidRequest(f"{name}: belongs in sampling_params", name)
 

@@ -13,16 +13,19 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from orchestrator.api.generation.deltas import Delta, DeltaTracker, TextRules, whole_sample
+from orchestrator.api.generation.models import UnknownModel
 from orchestrator.api.generation.submission import Submission
 from orchestrator.api.http.bodies import Json, parse_object, read_body
 from orchestrator.api.http.context import Services
 from orchestrator.api.http.replies import openai_error
-from orchestrator.errors import RegattaError
+from orchestrator.errors import Overloaded, RegattaError
 from orchestrator.protocol import json_pieces
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.rollouts import Rollout
 
 _REPLY_PART_BYTES, _STREAM_PART_BYTES = 2**20, 2**16
+_MAX_LOADS = 8
+"""Other loads may push an adapter out before its rollouts are submitted, so a request may have to load it again."""
 _LINE_BREAKS = [(letter.encode(), json.dumps(letter).encode()[1:-1]) for letter in "\x85\u2028\u2029"]
 """Some clients, such as httpx, also break lines at these characters, so a stream escapes them."""
 _STREAM_HEADERS = [
@@ -49,7 +52,8 @@ class Generation(ABC):
     def by_delta(self, deltas: list[Delta], render: Callable[[Delta], Json]) -> object:
         """A JSON array with an item for each delta. The items of a large reply are made only as they are sent."""
         longest_prompt = max(len(rollout.prompt_token_ids) for rollout in self.rollouts)
-        weight = max((longest_prompt + len(delta.tokens)) * (1 + delta.tokens.width) for delta in deltas)
+        parts = (delta.tokens for delta in deltas)
+        weight = max((longest_prompt + len(part)) * (1 + part.width) + part.num_mask_ids for part in parts)
         return json_pieces.array(len(deltas), lambda rows: list(map(render, deltas[rows])), weight)
 
     @abstractmethod
@@ -65,7 +69,21 @@ class Generation(ABC):
 
 
 async def generate(request: Request, services: Services, read: Callable[[Services, Json], Generation]) -> Response:
+    """An unknown model is loaded from its folder in --weights-dir, if it has one, and the request begins again."""
     body = await read_body(request, services)
+    for _ in range(_MAX_LOADS):
+        try:
+            return await _answer(request, services, read, body)
+        except UnknownModel as error:
+            async with services.waits.interruptible(request.receive):
+                if not await services.on_demand.load(error.name):
+                    raise
+    raise Overloaded("model: too many adapters are being loaded on demand at once; try again", "model")
+
+
+async def _answer(
+    request: Request, services: Services, read: Callable[[Services, Json], Generation], body: bytes
+) -> Response:
     submission = Submission(services)
 
     def accept() -> Generation:

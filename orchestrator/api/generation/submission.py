@@ -7,9 +7,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from orchestrator.api.generation.models import UnknownModel, served_model
 from orchestrator.api.http.context import Services
 from orchestrator.client import Handle
-from orchestrator.errors import RecordLost
+from orchestrator.errors import NotFound, RecordLost
 from orchestrator.ledger import records
 from orchestrator.ledger.watcher import Follower
 from orchestrator.protocol import operations
@@ -40,14 +41,18 @@ class Submission:
         self._updates: asyncio.Queue[tuple[int, list[bytes] | Future[records.Record]]] = asyncio.Queue()
 
     def submit(self, rollouts: Sequence[Rollout], aliases: Sequence[str], *, stream: bool) -> None:
-        """This call blocks. The rollouts have been checked, so only a full queue or an outage stops it part-way."""
+        """This call blocks. The rollouts have been checked, so only a change in the fleet stops it part-way."""
         client = self._services.client
         for prompt, (rollout, alias) in enumerate(zip(rollouts, aliases, strict=True)):
             if self._released:
                 return
-            handle = client.submit(
-                operations.GENERATE, rollout.model_dump(exclude_unset=True), alias=alias, stream=True
-            )
+            arguments = rollout.model_dump(exclude_unset=True)
+            try:
+                handle = client.submit(operations.GENERATE, arguments, alias=alias, stream=True)
+            except NotFound as error:
+                if error.field != "policy" or rollout.policy is None:
+                    raise
+                raise UnknownModel.called(rollout.policy, served_model(client).name) from None
             self._handles.append(handle)
             self._sizes.append(rollout.n)
             notify = partial(self._notify, prompt)

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
+from orchestrator.api.http.adapters import OnDemand
 from orchestrator.api.http.cleanup import Cleanup
 from orchestrator.api.http.pools import ThreadPools
 from orchestrator.api.http.waits import Waits
@@ -25,6 +26,10 @@ class Services:
     @cached_property
     def cleanup(self) -> Cleanup:
         return Cleanup(self.client)
+
+    @cached_property
+    def on_demand(self) -> OnDemand:
+        return OnDemand(self.client, self.pools.control)
 
 
 async def _services(request: Request) -> Services:

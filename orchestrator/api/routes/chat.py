@@ -8,8 +8,9 @@ from pydantic import Field
 
 from orchestrator.api.generation.choices import Choices, Options
 from orchestrator.api.generation.deltas import Delta
-from orchestrator.api.generation.fields import SAMPLING, parse_rollout, sampling_fields, served_model
+from orchestrator.api.generation.fields import SAMPLING, parse_rollout, sampling_fields
 from orchestrator.api.generation.logprobs import chat_logprobs
+from orchestrator.api.generation.models import served_model
 from orchestrator.api.generation.request import generate
 from orchestrator.api.http.bodies import Fields, Json
 from orchestrator.api.http.context import Context, Services
@@ -61,13 +62,12 @@ class Chat(Choices):
     def __init__(self, services: Services, body: Json) -> None:
         body = _with_metadata(body)
         self._asked = asked = _Options.parse(body)
-        served = served_model(services.client, asked.model)
+        served = served_model(services.client, body)
         refuse_unsupported(body, {"echo": (False,)})
         if asked.top_logprobs and not asked.logprobs:
             raise InvalidRequest("top_logprobs: needs logprobs to be true", "top_logprobs")
-        fields = sampling_fields(body, ["max_completion_tokens"]) | {
-            "logprobs": asked.top_logprobs if asked.logprobs else None
-        }
+        fields = sampling_fields(body, ["max_completion_tokens"]) | served.weights
+        fields["logprobs"] = asked.top_logprobs if asked.logprobs else None
         request_names = {}
         if body.get("max_completion_tokens") is not None:
             fields["max_tokens"], request_names["max_tokens"] = body["max_completion_tokens"], "max_completion_tokens"

@@ -11,10 +11,10 @@ from orchestrator.api.generation.fields import (
     default_max_tokens,
     parse_rollout,
     sampling_fields,
-    served_model,
     split_prompts,
 )
 from orchestrator.api.generation.logprobs import completion_logprobs, with_prompt_ids
+from orchestrator.api.generation.models import served_model
 from orchestrator.api.generation.request import generate
 from orchestrator.api.http.bodies import Json
 from orchestrator.api.http.context import Context, Services
@@ -41,11 +41,11 @@ class Completion(Choices):
 
     def __init__(self, services: Services, body: Json) -> None:
         self._asked = asked = _Options.parse(body)
-        served = served_model(services.client, asked.model)
+        served = served_model(services.client, body)
         refuse_unsupported(body, {"input_ids": ()})
         field = "prompt" if body.get("prompt_token_ids") in (None, []) else "prompt_token_ids"
         self._prompts = split_prompts(body.get(field), field, services.settings.max_prompts)
-        sampling = sampling_fields(body) | {"logprobs": asked.logprobs}
+        sampling = sampling_fields(body) | served.weights | {"logprobs": asked.logprobs}
         if asked.echo and asked.logprobs is not None:
             sampling["prompt_logprobs"] = max(asked.logprobs, asked.prompt_logprobs or 0)
         self.prompt_only = asked.max_tokens == 0 and (asked.echo or asked.prompt_logprobs is not None)

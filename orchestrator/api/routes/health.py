@@ -4,7 +4,7 @@ import time
 
 from fastapi import APIRouter, Response
 
-from orchestrator.api.generation.fields import check_model
+from orchestrator.api.generation.models import ANY_MODEL, UnknownModel
 from orchestrator.api.http.bodies import Json
 from orchestrator.api.http.context import Context
 from orchestrator.api.http.dispatch import fleet_status
@@ -32,23 +32,23 @@ async def status(services: Context) -> Response:
     return reply(await fleet_status(services))
 
 
-def _model_card(status: Status) -> Json:
-    return {
-        "id": status["model"],
-        "object": "model",
-        "created": _STARTED,
-        "owned_by": "regatta",
-        "max_model_len": status["max_model_len"],
-    }
+def _model_cards(status: Status) -> list[Json]:
+    """There is a card for each policy. The default policy's comes first, under the served model's name."""
+    served = status["model"]
+    card = {"object": "model", "created": _STARTED, "owned_by": "regatta", "max_model_len": status["max_model_len"]}
+    others = [{"id": policy["policy"], **card, "parent": served} for policy in status["policies"][1:]]
+    return [{"id": served, **card}, *others]
 
 
 @router.get("/v1/models")
 async def models(services: Context) -> Response:
-    return reply({"object": "list", "data": [_model_card(await fleet_status(services))]})
+    return reply({"object": "list", "data": _model_cards(await fleet_status(services))})
 
 
 @router.get("/v1/models/{name:path}")
 async def model(name: str, services: Context) -> Response:
-    status = await fleet_status(services)
-    check_model(name, status["model"])
-    return reply(_model_card(status))
+    cards = _model_cards(await fleet_status(services))
+    for card in cards:
+        if name in (card["id"], *ANY_MODEL):
+            return reply(card)
+    raise UnknownModel.called(name, cards[0]["id"])

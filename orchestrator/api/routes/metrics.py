@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from orchestrator.api.http.context import Context
+from orchestrator.api.routes.load import Load
 from orchestrator.ledger.fleet import Snapshot
 from orchestrator.protocol.operations import ARGUMENTS, GENERATE
 
@@ -34,6 +35,13 @@ _COUNTERS = {
     "prompt_tokens": "Prompt tokens of admitted sequences.",
     "prefix_hit_tokens": "Prompt tokens that were shared and not computed.",
     "preemptions": "Sequences that gave up their KV blocks to others.",
+}
+_VLLM_COUNTERS = {
+    "generation_tokens": "generated_tokens",
+    "prompt_tokens": "prompt_tokens",
+    "prefix_cache_queries": "prompt_tokens",
+    "prefix_cache_hits": "prefix_hit_tokens",
+    "num_preemptions": "preemptions",
 }
 _HISTOGRAMS: dict[str, tuple[str, str, Sequence[float]]] = {
     "rollout_seconds": (f"task_seconds|{GENERATE}", "From a rollout's acceptance to its end.", _SECONDS),
@@ -60,6 +68,7 @@ class FleetMetrics(Collector):
         yield from self._workers()
         yield from self._counters()
         yield from self._histograms()
+        yield from self._as_vllm()
 
     def _gauges(self) -> Iterator[Metric]:
         fleet, state = self.fleet, self.fleet.state
@@ -108,6 +117,25 @@ class FleetMetrics(Collector):
         for task in _OPERATIONS:
             operations.add_metric([_short(task)], *_cumulative(series[f"task_seconds|{task}"], _SECONDS))
         yield operations
+
+    def _as_vllm(self) -> Iterator[Metric]:
+        """The same figures under the names that trainers read. To them the fleet is one engine."""
+        load, counters = Load.of(self.fleet), self.fleet.counters
+        labels = {"engine": "0", "model_name": self.fleet.model.name if self.fleet.model else ""}
+        sizes = {"kv_cache_size_tokens": str(load.kv_tokens)}
+        for name, meaning, value, more_labels in (
+            ("num_requests_running", "Sequences that have a slot.", load.running, {}),
+            ("num_requests_waiting", "Sequences and rollouts that wait.", load.waiting, {}),
+            ("kv_cache_usage_perc", "The part of the KV pools in use, from 0 to 1.", load.kv_usage, {}),
+            *([("cache_config_info", "The size of the KV pools, as a label.", 1, sizes)] if load.kv_tokens else []),
+        ):
+            gauge = GaugeMetricFamily(f"vllm:{name}", meaning)
+            gauge.add_sample(gauge.name, labels | more_labels, value)
+            yield gauge
+        for name, ours in _VLLM_COUNTERS.items():
+            counter = CounterMetricFamily(f"vllm:{name}", _COUNTERS[ours], labels=list(labels))
+            counter.add_metric(list(labels.values()), counters.get(ours, 0))
+            yield counter
 
 
 def _cumulative(fields: Mapping[str, float], bounds: Sequence[float]) -> tuple[list[tuple[str, float]], float]:

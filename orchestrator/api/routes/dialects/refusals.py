@@ -12,9 +12,7 @@ NO_TRANSFER = (
 )
 NO_CHECKER = "weights are not read back; every update is verified by its checksum, which /v1/versions shows"
 NO_PROFILER = "there is no profiler; /metrics has the fleet's timings"
-NO_ROUTER = "this is one server and not a router of several; /v1/status has each worker and its load"
 ONLY_GENERATION = "only generation is served; use /v1/completions or /v1/chat/completions"
-NO_LORA = "LoRA adapters are not supported; merge the adapter into the weights and update from disk"
 
 
 def refuse(router: APIRouter, reason: str, paths: Iterable[str]) -> None:

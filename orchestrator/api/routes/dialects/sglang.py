@@ -10,9 +10,9 @@ from orchestrator.api.http.context import Context
 from orchestrator.api.http.dispatch import check_update, fleet_status, run_operation
 from orchestrator.api.http.replies import openai_error, reply, router_with_errors
 from orchestrator.api.routes import health
-from orchestrator.api.routes.dialects.refusals import NO_CHECKER, NO_LORA, NO_ROUTER, NO_TRANSFER, refuse
+from orchestrator.api.routes.dialects.refusals import NO_CHECKER, NO_TRANSFER, refuse
 from orchestrator.api.routes.dialects.sglang_generate import Generate
-from orchestrator.api.routes.dialects.steps import Step, run_steps
+from orchestrator.api.routes.dialects.steps import Step, read_scoped, run_steps
 from orchestrator.errors import InvalidRequest, RegattaError
 from orchestrator.protocol import operations
 
@@ -44,16 +44,16 @@ class _Memory(Fields):
     tags: list[Literal["weights", "kv_cache", "cuda_graph"]] | None = None
 
 
-def _failure(error: RegattaError) -> Json:
+def failure(error: RegattaError) -> Json:
     """Combine SGLang's two error shapes: `success` and `message` for control routes, and `error` for `/generate`."""
     return {"success": False, "message": error.message} | openai_error(error)
 
 
-def _success(message: str) -> Response:
+def success(message: str) -> Response:
     return reply({"success": True, "status": "ok", "message": message})
 
 
-router = router_with_errors(_failure)
+router = router_with_errors(failure)
 for _path in ("/health_generate", "/ready"):
     router.add_api_route(_path, health.health)
 
@@ -66,50 +66,55 @@ async def generate_text(request: Request, services: Context) -> Response:
 
 @router.post("/pause_generation")
 async def pause_generation(request: Request, services: Context) -> Response:
-    asked = _Pause.parse(await read_object(request, services))
-    await run_operation(request, services, operations.PAUSE, **_PAUSES[asked.mode])
-    return _success("the fleet is paused")
+    body, scope = await read_scoped(request, services)
+    asked = _Pause.parse(body)
+    await run_operation(request, services, operations.PAUSE, **_PAUSES[asked.mode], **scope)
+    return success("the fleet is paused")
 
 
 @router.post("/continue_generation")
 async def continue_generation(request: Request, services: Context) -> Response:
-    await run_operation(request, services, operations.RESUME)
-    return _success("the fleet is running")
+    _, scope = await read_scoped(request, services)
+    await run_operation(request, services, operations.RESUME, **scope)
+    return success("the fleet is running")
 
 
 @router.post("/update_weights_from_disk")
 async def update_weights_from_disk(request: Request, services: Context) -> Response:
-    asked = _Update.parse(await read_object(request, services))
-    arguments: Json = {"model_path": asked.model_path, "version": asked.weight_version}
+    body, scope = await read_scoped(request, services)
+    asked = _Update.parse(body)
+    pulled = await services.pools.control.run(services.client.pulls.find, asked.model_path, str(asked.weight_version))
+    arguments: Json = {"model_path": pulled or asked.model_path, "version": asked.weight_version} | scope
     steps: list[Step] = [(operations.UPDATE_WEIGHTS, arguments)]
     if asked.abort_all_requests:
         await services.pools.control.run(check_update, services, arguments)
-        steps.insert(0, (operations.ABORT, {"abort_all": True}))
+        steps.insert(0, (operations.ABORT, {"abort_all": True} | scope))
     version = (await run_steps(request, services, *steps))["version"]
     return reply({"success": True, "message": f"the fleet serves version {version}", "weight_version": version})
 
 
 @router.post("/abort_request")
 async def abort_request(request: Request, services: Context) -> Response:
-    asked = _Abort.parse(await read_object(request, services))
+    body, scope = await read_scoped(request, services)
+    asked = _Abort.parse(body)
     if not (asked.rid or asked.abort_all):
         raise InvalidRequest("give rid or abort_all")
     ids = [asked.rid] if asked.rid else None
-    result = await run_operation(request, services, operations.ABORT, req_ids=ids, abort_all=asked.abort_all)
-    return _success(f"rollouts aborted: {result['aborted']}")
+    result = await run_operation(request, services, operations.ABORT, req_ids=ids, abort_all=asked.abort_all, **scope)
+    return success(f"rollouts aborted: {result['aborted']}")
 
 
 @router.get("/flush_cache")
 @router.post("/flush_cache")
 async def flush_cache() -> Response:
-    return _success("nothing to flush: a weight swap clears the prefix cache")
+    return success("nothing to flush: a weight swap clears the prefix cache")
 
 
 async def _set_memory(request: Request, services: Context, task: str) -> Response:
     asked = _Memory.parse(await read_object(request, services))
     if tags := [_TAGS[tag] for tag in asked.tags or _TAGS if tag in _TAGS]:  # There are no CUDA graphs to free.
         await run_operation(request, services, task, tags=tags)
-    return _success(f"asleep: {', '.join((await fleet_status(services))['asleep']) or 'nothing'}")
+    return success(f"asleep: {', '.join((await fleet_status(services))['asleep']) or 'nothing'}")
 
 
 @router.post("/release_memory_occupation")
@@ -125,10 +130,11 @@ async def resume_memory_occupation(request: Request, services: Context) -> Respo
 @router.get("/model_info")
 @router.get("/get_model_info")
 @router.get("/get_weight_version")
-async def model_info(services: Context) -> Response:
+async def model_info(request: Request, services: Context) -> Response:
     status = await fleet_status(services)
+    _, policy = await services.pools.control.run(services.client.find_policy, request.query_params.get("policy"))
     names = {"model_path": status["model"], "tokenizer_path": status["model"]}
-    return reply(names | {"is_generation": True, "weight_version": status["version"]})
+    return reply(names | {"is_generation": True, "weight_version": policy.version.label})
 
 
 refuse(
@@ -147,8 +153,6 @@ refuse(
         "/send_weights_to_remote_instance",
     ],
 )
-refuse(router, NO_LORA, ["/load_lora_adapter", "/load_lora_adapter_from_tensors", "/unload_lora_adapter"])
+refuse(router, "save the adapter, and give its folder to /load_lora_adapter", ["/load_lora_adapter_from_tensors"])
 refuse(router, NO_CHECKER, ["/weights_checker", "/get_weights_by_name"])
-refuse(router, NO_ROUTER, ["/workers", "/list_workers", "/v1/loads", "/get_load"])
-refuse(router, "give the delta's folder to /update_weights_from_disk, which applies it", ["/pull_weights"])
 refuse(router, "sessions are not supported; send the whole prompt each time", ["/open_session", "/close_session"])

@@ -1,10 +1,12 @@
 """SGLang's `/generate`."""
 
+import base64
 import uuid
 from collections.abc import Iterable
 from typing import Annotated, Any
 
-from pydantic import Field
+import numpy as np
+from pydantic import ConfigDict, Field
 
 from orchestrator.api.generation.deltas import Delta, TextRules
 from orchestrator.api.generation.fields import (
@@ -13,10 +15,10 @@ from orchestrator.api.generation.fields import (
     parse_rollout,
     refuse_misplaced,
     sampling_fields,
-    served_model,
     split_prompts,
 )
 from orchestrator.api.generation.logprobs import by_token, token_names, with_prompt_ids
+from orchestrator.api.generation.models import ServedModel, served_model
 from orchestrator.api.generation.request import Generation
 from orchestrator.api.generation.translation import plain_seed
 from orchestrator.api.http.bodies import Fields, Json
@@ -42,6 +44,15 @@ class _Request(Fields):
     top_logprobs_num: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
     return_text_in_logprobs: bool = False
     return_prompt_token_ids: bool = False
+    return_sampling_mask: bool = False
+
+
+class _CustomParams(Fields):
+    """slime's own build of SGLang takes this one. Any other would be for a logit processor."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    return_top_p_token_ids: bool = False
 
 
 class _Sampling(Fields):
@@ -51,16 +62,22 @@ class _Sampling(Fields):
     sampling_seed: int | None = None
     no_stop_trim: bool = False
     skip_special_tokens: bool = True
+    custom_params: _CustomParams = _CustomParams()
 
 
 class Generate(Generation):
     def __init__(self, services: Services, body: Json) -> None:
         refuse_misplaced(body)
         self._asked = asked = _Request.parse(body)
-        given, sampling = asked.sampling_params, _Sampling.parse(asked.sampling_params)
-        served = served_model(services.client)
+        given, sampling = asked.sampling_params | {"custom_params": None}, _Sampling.parse(asked.sampling_params)
         field = "text" if body.get("input_ids") is None and body.get("text") is not None else "input_ids"
         prompts = split_prompts(body.get(field), field, services.settings.max_prompts)
+        if isinstance(adapters := body.get("lora_path"), list):
+            if len(adapters) != len(prompts):
+                raise InvalidRequest(f"lora_path: {len(adapters)} names for {len(prompts)} prompts", "lora_path")
+            models = [served_model(services.client, given, body | {"lora_path": name}) for name in adapters]
+        else:
+            models = [served_model(services.client, given, body)] * len(prompts)
         fields = cache_salt(body) | sampling_fields(given, [*_SGLANG_NAMES.values(), "no_stop_trim"])
         fields |= {ours: given[theirs] for ours, theirs in _SGLANG_NAMES.items() if theirs in given}
         fields |= {name: default for name, default in _SGLANG_DEFAULTS.items() if fields.get(name) is None}
@@ -68,6 +85,11 @@ class Generate(Generation):
             fields["seed"] = plain_seed(-1)
         if 0 < sampling.temperature < _GREEDY_BELOW:
             fields["temperature"] = 0
+        self._flat_masks = sampling.custom_params.return_top_p_token_ids
+        if asked.return_sampling_mask or self._flat_masks:
+            fields["return_sampling_mask"] = True
+        if fields.get("return_sampling_mask") and fields.get("logprobs_mode") is None:
+            fields["logprobs_mode"] = "processed_logprobs"  # A trainer that replays masks normalises over them.
         if asked.return_logprob:
             fields["logprobs"] = asked.top_logprobs_num
             fields["prompt_logprobs"] = asked.top_logprobs_num if asked.logprob_start_len >= 0 else None
@@ -75,21 +97,22 @@ class Generate(Generation):
         if self.prompt_only:
             fields["max_tokens"] = 1
 
-        def rollout(prompt: Any) -> Rollout:
+        def rollout(prompt: Any, served: ServedModel) -> Rollout:
             ids = served.text.encode(prompt) if isinstance(prompt, str) else prompt
             budget = default_max_tokens(DEFAULT_MAX_NEW_TOKENS, served, ids, sampling.min_new_tokens)
-            arguments = {"max_tokens": budget} | fields | {"prompt_token_ids": ids}
+            arguments = {"max_tokens": budget} | fields | served.weights | {"prompt_token_ids": ids}
             return parse_rollout(services.client, arguments, _SGLANG_NAMES | {"prompt_token_ids": field}, None)
 
-        self.rollouts = [rollout(prompt) for prompt in prompts]
+        self.rollouts = list(map(rollout, prompts, models))
         self.aliases = asked.rid if isinstance(asked.rid, list) else [asked.rid or uuid.uuid4().hex] * len(prompts)
         if len(self.aliases) != len(prompts):
             raise InvalidRequest(f"rid: {len(self.aliases)} ids for {len(prompts)} prompts", "rid")
         self.stream = asked.stream
-        self.rules = TextRules(served.text, self.rollouts[0].stop, sampling.no_stop_trim, sampling.skip_special_tokens)
+        text = models[0].text
+        self.rules = TextRules(text, self.rollouts[0].stop, sampling.no_stop_trim, sampling.skip_special_tokens)
         self._single = prompts[0] is body[field] and self.rollouts[0].n == 1
-        self._token_text = token_names(served.text, False).text if asked.return_text_in_logprobs else lambda _: None
-        self._version_at_start = served.version
+        self._token_text = token_names(text, False).text if asked.return_text_in_logprobs else lambda _: None
+        self._versions_at_start = [served.version for served in models]
         self._so_far: dict[int, Delta] = {}
 
     def document(self, deltas: list[Delta]) -> object:
@@ -114,13 +137,24 @@ class Generate(Generation):
         }
         if self._asked.return_logprob:
             meta |= self._logprobs(prompt, delta)
+        if self.rollouts[0].return_sampling_mask:
+            meta |= self._masks(delta.tokens)
         output = {"text": delta.text, "output_ids": delta.tokens.ids_json(), "meta_info": meta}
         return output | {"prompt_token_ids": prompt} if self._asked.return_prompt_token_ids else output
 
     def _version(self, delta: Delta) -> str:
         if delta.weight_versions:
             return delta.weight_versions[-1]["version"]
-        return delta.prompt_scores.version if delta.prompt_scores else self._version_at_start
+        return delta.prompt_scores.version if delta.prompt_scores else self._versions_at_start[delta.prompt]
+
+    def _masks(self, tokens: Scored) -> Json:
+        if self._flat_masks:
+            masks = tokens.masks.unpack() if tokens.masks else []
+            offsets = np.cumsum([0, *map(len, masks)])
+            return {"top_p_token_ids": _int32s(masks), "top_p_token_offsets": _int32s([offsets])}
+        meta = {"output_token_sampling_mask": tokens.masks_json(), "output_token_sampling_mask_length": len(tokens)}
+        is_within_mask = self.rollouts[0].logprobs_mode == "processed_logprobs"
+        return meta | {"output_token_sampling_logprobs": tokens.logprobs_json()} if is_within_mask else meta
 
     def _logprobs(self, prompt: list[int], delta: Delta) -> Json:
         def rows(token_ids: list[int], logprobs: list[float]) -> list[object]:
@@ -142,6 +176,10 @@ class Generate(Generation):
             logprobs["input_top_logprobs"] = by_token(given, lambda part: [top or None for top in tops(part)])
             logprobs["output_top_logprobs"] = by_token(delta.tokens, tops) if delta.tokens.width else []
         return logprobs
+
+
+def _int32s(parts: list[np.ndarray]) -> str:
+    return base64.b64encode(b"".join(part.astype("<i4").tobytes() for part in parts)).decode()
 
 
 def _finish_reason(delta: Delta) -> Json | None:

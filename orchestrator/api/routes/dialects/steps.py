@@ -1,13 +1,26 @@
-"""Runs the several operations that one call means to another server."""
+"""Runs the operations that one call means to another server."""
 
 from fastapi import Request
 
-from orchestrator.api.http.bodies import Json
+from orchestrator.api.http.bodies import Json, read_object
 from orchestrator.api.http.context import Services
 from orchestrator.api.http.dispatch import run_operation, submit_operation
+from orchestrator.errors import InvalidRequest
 
 Step = tuple[str, Json]
 """A task's name and its arguments."""
+
+
+async def read_scoped(request: Request, services: Services) -> tuple[Json, Json]:
+    """Return a call's body, and the `policy` in it or in the query as an operation's arguments.
+
+    The other servers have no such field. If it were ignored, a call that names a policy would change another.
+    """
+    body = await read_object(request, services)
+    names = [name for name in (request.query_params.get("policy"), body.pop("policy", None)) if name is not None]
+    if names and names[0] != names[-1]:
+        raise InvalidRequest("policy: the query and the body disagree", "policy")
+    return body, {"policy": names[0]} if names else {}
 
 
 async def run_steps(request: Request, services: Services, *steps: Step) -> Json:

@@ -5,7 +5,8 @@ from typing import Annotated
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from orchestrator.api.generation.fields import refuse_foreign, served_model
+from orchestrator.api.generation.fields import refuse_foreign
+from orchestrator.api.generation.models import served_model
 from orchestrator.api.http.bodies import Fields, Json, parse_object, read_body
 from orchestrator.api.http.context import Context, Services
 from orchestrator.api.http.replies import reply
@@ -19,14 +20,12 @@ router = APIRouter()
 
 
 class _Tokenize(Fields):
-    model: str | None = None
     prompt: str | list[str] | None = None
     add_special_tokens: bool = True
     return_token_strs: bool = False
 
 
 class _Detokenize(Fields):
-    model: str | None = None
     tokens: _Ids | list[_Ids]
     skip_special_tokens: bool | None = None
 
@@ -44,7 +43,7 @@ def _check_batch(services: Services, field: str, count: int) -> None:
 
 def _tokenize(services: Services, body: Json) -> Json:
     asked = _Tokenize.parse(body)
-    served = served_model(services.client, asked.model)
+    served = served_model(services.client, body)
     tokenizer = _tokenizer(served.text)
     refuse_foreign(body)
     if (asked.prompt is None) == (body.get("messages") is None):
@@ -65,7 +64,7 @@ def _tokenize(services: Services, body: Json) -> Json:
 
 def _detokenize(services: Services, body: Json) -> Json:
     asked = _Detokenize.parse(body)
-    served = served_model(services.client, asked.model)
+    served = served_model(services.client, body)
     tokenizer = _tokenizer(served.text)
     lists = [ids for ids in asked.tokens if isinstance(ids, list)]
     batch = lists or [[token for token in asked.tokens if isinstance(token, int)]]

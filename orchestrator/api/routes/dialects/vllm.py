@@ -1,5 +1,6 @@
 """vLLM's routes for reinforcement learning, as prime-rl and TRL call them."""
 
+from contextlib import suppress
 from typing import Literal
 
 from fastapi import APIRouter, Request, Response
@@ -12,26 +13,28 @@ from orchestrator.api.generation.fields import (
     parse_rollout,
     refuse_misplaced,
     sampling_fields,
-    served_model,
 )
 from orchestrator.api.generation.logprobs import by_token, scored_rows
+from orchestrator.api.generation.models import served_model
 from orchestrator.api.generation.request import generate
-from orchestrator.api.http.bodies import Fields, Json, read_object
+from orchestrator.api.http.bodies import Fields, Json
 from orchestrator.api.http.context import Context, Services
 from orchestrator.api.http.dispatch import fleet_status, run_operation
 from orchestrator.api.http.replies import reply
 from orchestrator.api.routes.dialects.refusals import (
     NO_CHECKER,
-    NO_LORA,
     NO_PROFILER,
-    NO_ROUTER,
     NO_TRANSFER,
     ONLY_GENERATION,
     refuse,
 )
+from orchestrator.api.routes.dialects.steps import read_scoped
+from orchestrator.api.routes.load import Load
+from orchestrator.checkpoints.adapter_config import MAX_RANK
 from orchestrator.errors import InvalidRequest, Unavailable
 from orchestrator.protocol import operations
 from orchestrator.protocol.columns import Scored
+from orchestrator.protocol.policies import MAX_LINES
 
 VLLM_VERSION = "0.35.0"
 """The release of vLLM that these routes follow. Trainers decide by it which routes to call."""
@@ -43,6 +46,7 @@ class _Generate(Options):
     sampling_params: Json = Field(default_factory=dict)
     output_mode: Literal["tokens", "text"] = "tokens"
     detokenize: bool = True
+    return_sampling_mask: bool | None = None
 
 
 class _Pause(Fields):
@@ -78,15 +82,22 @@ class _Tokens(Choices):
         refuse_misplaced(body)
         sampling = _Generate.parse(body).sampling_params
         self._asked = _Generate.parse(sampling | body)
-        served = served_model(services.client, self._asked.model)
+        served = served_model(services.client, sampling, body)
         if self._asked.output_mode == "text" and not self._asked.detokenize:
             raise InvalidRequest("detokenize: output_mode text needs it to be true", "detokenize")
         self._scoring = sampling.get("logprobs") is not None
-        fields = cache_salt(body) | sampling_fields(sampling)
+        fields = cache_salt(body) | sampling_fields(sampling) | served.weights
         fields |= {"prompt_token_ids": body.get("token_ids"), "logprobs": sampling.get("logprobs")}
         if not self._asked.skip_special_tokens:
             fields["skip_special_tokens"] = False
+        if self._asked.return_sampling_mask is not None:
+            fields["return_sampling_mask"] = self._asked.return_sampling_mask
         rollout = parse_rollout(services.client, fields, {"prompt_token_ids": "token_ids"}, served.max_model_len)
+        if self._asked.return_sampling_mask is None and (rollout.top_k > 0 or rollout.top_p < 1):
+            # vLLM sends masks by a launch flag, so TRL reads them without asking. They never cause a refusal.
+            with suppress(InvalidRequest):
+                services.client.check(masked := rollout.model_copy(update={"return_sampling_mask": True}))
+                rollout = masked
         super().__init__(self._asked, served, [rollout])
 
     def content(self, delta: Delta) -> Json:
@@ -108,40 +119,45 @@ async def generate_tokens(request: Request, services: Context) -> Response:
 
 @router.post("/pause")
 async def pause(request: Request, services: Context) -> Response:
-    asked = _Pause.parse(await read_object(request, services) | dict(request.query_params))
+    body, scope = await read_scoped(request, services)
+    asked = _Pause.parse(body | dict(request.query_params))
     mode = "wait" if asked.wait_for_inflight_requests else asked.mode
-    await run_operation(request, services, operations.PAUSE, mode=mode, clear_cache=asked.clear_cache)
+    await run_operation(request, services, operations.PAUSE, mode=mode, clear_cache=asked.clear_cache, **scope)
     return reply({"status": "paused"})
 
 
 @router.post("/resume")
 async def resume(request: Request, services: Context) -> Response:
-    await run_operation(request, services, operations.RESUME)
+    _, scope = await read_scoped(request, services)
+    await run_operation(request, services, operations.RESUME, **scope)
     return reply({"status": "resumed"})
 
 
 @router.get("/is_paused")
-async def is_paused(services: Context) -> Response:
-    return reply({"is_paused": (await fleet_status(services))["paused"]})
+async def is_paused(request: Request, services: Context) -> Response:
+    name = request.query_params.get("policy")
+    state, policy = await services.pools.control.run(services.client.find_policy, name)
+    return reply({"is_paused": bool(state.pause or (name and policy.pause))})
 
 
 @router.post("/abort_requests")
 @router.post("/inference/v1/abort_requests")
 async def abort_requests(request: Request, services: Context) -> Response:
-    asked = _Abort.parse(await read_object(request, services))
+    body, scope = await read_scoped(request, services)
+    asked = _Abort.parse(body)
     everything = not asked.request_ids if asked.abort_all is None else asked.abort_all
     result = await run_operation(
-        request, services, operations.ABORT, req_ids=asked.request_ids or [], abort_all=everything
+        request, services, operations.ABORT, req_ids=asked.request_ids or [], abort_all=everything, **scope
     )
     return reply({"status": "aborted", "aborted": result["aborted"]})
 
 
 @router.post("/update_weights")
 async def update_weights(request: Request, services: Context) -> Response:
-    body = await read_object(request, services)
+    body, scope = await read_scoped(request, services)
     if body.get("weight_dir") is None:
         raise InvalidRequest(f"weight_dir: give a checkpoint's folder; {NO_TRANSFER}", "weight_dir")
-    arguments = {"model_path": body["weight_dir"], "version": body.get("weight_version")}
+    arguments = {"model_path": body["weight_dir"], "version": body.get("weight_version")} | scope
     result = await run_operation(request, services, operations.UPDATE_WEIGHTS, **arguments)
     return reply({"status": "ok", "weight_version": result["version"]})
 
@@ -150,18 +166,25 @@ async def update_weights(request: Request, services: Context) -> Response:
 @router.post("/reset_mm_cache")
 @router.post("/reset_encoder_cache")
 async def reset_prefix_cache() -> Response:
-    """Trainers call this to drop KV from older weights. It does nothing, because a swap clears the prefix cache."""
+    """Trainers call this to drop KV from older weights. It does nothing, because new weights never meet that KV."""
     return reply({"success": True})
 
 
 @router.get("/weight_info")
-async def weight_info(services: Context) -> Response:
-    return reply({"weight_version": (await fleet_status(services))["version"]})
+async def weight_info(request: Request, services: Context) -> Response:
+    _, policy = await services.pools.control.run(services.client.find_policy, request.query_params.get("policy"))
+    return reply({"weight_version": policy.version.label})
 
 
 @router.get("/version")
 async def version(request: Request) -> Response:
     return reply({"version": VLLM_VERSION, "regatta_version": request.app.version})
+
+
+@router.get("/load")
+async def server_load(services: Context) -> Response:
+    load = Load.of(await services.pools.control.run(services.client.fleet.snapshot))
+    return reply({"server_load": load.running + load.waiting})
 
 
 @router.get("/get_world_size")
@@ -183,13 +206,15 @@ async def server_info(services: Context) -> Response:
             "max_model_len": status["max_model_len"],
             "dtype": f"torch.{arithmetics[0]}",
             "logprobs_mode": loaded[0]["logprobs_mode"],
+            "return_sampling_mask": True,
         },
-        "lora_config": None,
+        "lora_config": {"max_lora_rank": MAX_RANK, "max_loras": MAX_LINES - 1},
         "weight_transfer_config": None,
         # One call controls every worker, so to a trainer the fleet is a single replica.
         "parallel_config": {"data_parallel_size": 1, "tensor_parallel_size": 1},
     }
-    return reply({"vllm_config": config, "compute": ", ".join(arithmetics), "tp_size": 1, "pp_size": 1, "dp_size": 1})
+    sglang = {"tp_size": 1, "pp_size": 1, "dp_size": 1, "enable_memory_saver": False}
+    return reply({"vllm_config": config, "compute": ", ".join(arithmetics)} | sglang)
 
 
 refuse(
@@ -207,10 +232,8 @@ refuse(
         "/close_communicator",
     ],
 )
-refuse(router, NO_LORA, ["/v1/load_lora_adapter", "/v1/unload_lora_adapter"])
 refuse(router, NO_CHECKER, ["/weight_checker"])
 refuse(router, NO_PROFILER, ["/start_profile", "/stop_profile"])
-refuse(router, NO_ROUTER, ["/load"])
 refuse(
     router,
     ONLY_GENERATION,

@@ -10,7 +10,7 @@ from orchestrator.api.http.context import Context
 from orchestrator.api.http.dispatch import fleet_status, run_operation
 from orchestrator.api.http.replies import reply
 from orchestrator.api.routes.dialects.refusals import NO_TRANSFER
-from orchestrator.api.routes.dialects.steps import Step, run_steps
+from orchestrator.api.routes.dialects.steps import Step, read_scoped, run_steps
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol import operations
 
@@ -87,10 +87,11 @@ async def is_sleeping(services: Context) -> Response:
 @router.post("/update_weight_version")
 async def update_weight_version(request: Request, services: Context) -> Response:
     """Give the served weights a new label. Their old label stays theirs, and a label that was used is refused."""
-    asked = _Relabel.parse(await read_object(request, services))
-    arguments = {"version": asked.new_version, "relabel": True}
+    body, scope = await read_scoped(request, services)
+    asked = _Relabel.parse(body)
+    arguments = {"version": asked.new_version, "relabel": True} | scope
     operations.UpdateWeights.parse(arguments)  # A malformed label must not abort anything.
-    aborting: list[Step] = [(operations.ABORT, {"abort_all": True})] if asked.abort_all_requests else []
+    aborting: list[Step] = [(operations.ABORT, {"abort_all": True} | scope)] if asked.abort_all_requests else []
     version = (await run_steps(request, services, *aborting, (operations.UPDATE_WEIGHTS, arguments)))["version"]
     return reply({"success": True, "message": f"the fleet serves version {version}", "new_version": version})
 
@@ -98,12 +99,13 @@ async def update_weight_version(request: Request, services: Context) -> Response
 @router.post("/collective_rpc")
 async def collective_rpc(request: Request, services: Context) -> Response:
     """Run `reload_weights` as an update: from `weights_path`, or from the folder that the served weights came from."""
-    call = _Call.parse(await read_object(request, services))
+    body, scope = await read_scoped(request, services)
+    call = _Call.parse(body)
     if call.method != "reload_weights":
         raise InvalidRequest(f"method: only reload_weights is served, and {NO_TRANSFER}", "method")
     if call.args:
         raise InvalidRequest("args: give the checkpoint's folder as weights_path in kwargs", "args")
     path = _Reload.parse(call.keywords).weights_path
     source: Json = {"reload": True} if path is None else {"model_path": path}
-    result = await run_operation(request, services, operations.UPDATE_WEIGHTS, timeout=call.timeout, **source)
+    result = await run_operation(request, services, operations.UPDATE_WEIGHTS, timeout=call.timeout, **source, **scope)
     return reply({"results": [None], "weight_version": result["version"]})

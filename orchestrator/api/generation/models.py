@@ -1,0 +1,67 @@
+"""Which weights a request names. A `model` is a policy, and the served model's name means the default one."""
+
+from typing import NamedTuple, Self
+
+from orchestrator.api.http.bodies import Fields, Json
+from orchestrator.client import Client
+from orchestrator.errors import InvalidRequest, NotFound, Unavailable
+from orchestrator.protocol.policies import RESERVED_NAMES
+from orchestrator.text.model_text import ModelText
+
+ANY_MODEL = ("", *RESERVED_NAMES)
+"""These also mean the default policy, because FastDeploy's examples name the model `"default"` or `"null"`."""
+PIN_FIELDS = ("weight_version", "run")
+
+
+class _Names(Fields):
+    model: str = ""
+    policy: str = ""
+    lora_path: str = ""
+    """SGLang names a loaded adapter by this field."""
+
+
+class UnknownModel(NotFound):
+    name: str
+
+    @classmethod
+    def called(cls, name: str, served: str, field: str = "model") -> Self:
+        error = cls(f"{field}: this fleet serves {served!r}, not {name[:200]!r}; /v1/models lists its policies", field)
+        error.name = name
+        return error
+
+
+class ServedModel(NamedTuple):
+    name: str
+    max_model_len: int
+    vocab_size: int
+    version: str
+    text: ModelText
+    weights: Json
+    """The fields by which a rollout names these weights."""
+
+
+def served_model(client: Client, *bodies: Json) -> ServedModel:
+    """Find the policy that a request names. A field of a later body wins over that of an earlier one."""
+    given = {name: value for body in bodies for name, value in body.items() if value is not None}
+    fleet = client.snapshot()
+    if fleet.state is None or fleet.model is None or fleet.max_model_len is None:
+        raise Unavailable.not_started()
+    field, name = _chosen(_Names.parse(given), fleet.model.name)
+    key, state = fleet.model.policy_key(name), fleet.state
+    if key not in state.policies:  # The policy may be newer than the snapshot.
+        state = client.fleet.state() or state
+    if key not in state.policies:
+        raise UnknownModel.called(name, fleet.model.name, field)
+    weights = {pin: given[pin] for pin in PIN_FIELDS if pin in given} | ({"policy": key} if key else {})
+    version = str(given.get("weight_version", state.policies[key].version.label))
+    return ServedModel(name, fleet.max_model_len, fleet.model.vocab_size, version, client.text(), weights)
+
+
+def _chosen(names: _Names, served: str) -> tuple[str, str]:
+    """Return the field that names the policy, and the name."""
+    # OpenAI's clients must send a `model`, so the served model's name gives way to the other two fields.
+    model = "" if names.model in (*ANY_MODEL, served) else names.model
+    given = {field: name for field, name in (names.model_dump() | {"model": model}).items() if name}
+    if len(set(given.values())) > 1:
+        raise InvalidRequest(f"{' and '.join(given)} name different policies; give one", list(given)[-1])
+    return next(iter(given.items()), ("model", served))

@@ -1,0 +1,27 @@
+"""How busy the fleet is, counted as if it were one engine. Trainers set their concurrency by it."""
+
+from typing import NamedTuple, Self
+
+from orchestrator.ledger.fleet import Snapshot
+
+
+class Load(NamedTuple):
+    running: int
+    waiting: int
+    """Sequences that wait on a worker, and rollouts that wait for one."""
+    kv_tokens_used: int
+    kv_tokens: int
+
+    @classmethod
+    def of(cls, fleet: Snapshot) -> Self:
+        workers = fleet.workers
+        return cls(
+            sum(worker.running for worker in workers),
+            sum(worker.waiting for worker in workers) + fleet.queued,
+            sum(worker.kv_blocks_used * (worker.block_size or 0) for worker in workers),
+            sum(worker.kv_blocks_total * (worker.block_size or 0) for worker in workers),
+        )
+
+    @property
+    def kv_usage(self) -> float:
+        return self.kv_tokens_used / self.kv_tokens if self.kv_tokens else 0.0
