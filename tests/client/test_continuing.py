@@ -9,8 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from orchestrator import Client
-from orchestrator.client.continuing import continue_rollout, continue_rollout_async
+from orchestrator import Client, pad
 from orchestrator.errors import InvalidRequest
 from orchestrator.ledger import records
 from orchestrator.ledger.results import is_packed
@@ -18,8 +17,15 @@ from tests.checks import PROMPT, await_progress, labels, largest_gap, open_rollo
 from tests.stack import until
 
 EVERYTHING = {
-    **{"n": 3, "temperature": 0.9, "top_p": 0.95, "logprobs": 2, "prompt_logprobs": 1, "return_sampling_mask": True},
-    **{"presence_penalty": 0.5, "frequency_penalty": 0.3, "repetition_penalty": 1.2},
+    "n": 3,
+    "temperature": 0.9,
+    "top_p": 0.95,
+    "logprobs": 2,
+    "prompt_logprobs": 1,
+    "return_sampling_mask": True,
+    "presence_penalty": 0.5,
+    "frequency_penalty": 0.3,
+    "repetition_penalty": 1.2,
 }
 
 
@@ -51,7 +57,7 @@ def test_a_rollout_without_a_seed_goes_on_twice_from_json_alone(fleet):
     fleet.redis.delete(records.key(handle.id))
     kept = copy.deepcopy(first)
     with Client(fleet.redis_url) as other, ThreadPoolExecutor() as pool:
-        going = pool.submit(continue_rollout, other, first)
+        going = pool.submit(other.continue_rollout, first)
         ids = until(lambda: len(ids := open_rollouts(client)) == 3 and ids)
         await_progress(client, *map(client.handle, ids))
         client.fleet.evict(client.status()["workers"][0]["id"], crashed=False)  # They also move to a new claim.
@@ -64,7 +70,7 @@ def test_a_rollout_without_a_seed_goes_on_twice_from_json_alone(fleet):
     fleet.steer("slow", on=False)
     whole = start(client, max_tokens=200, seed=first["continuation"]["seed"], **EVERYTHING).result(60)
     assert "continuation" not in whole
-    assert continue_rollout(client, json.loads(json.dumps(second))) == whole == continue_rollout(client, whole)
+    assert client.continue_rollout(json.loads(json.dumps(second))) == whole == client.continue_rollout(whole)
 
 
 def test_every_cut_gives_the_same_samples_with_stop_strings_and_min_tokens(fleet):
@@ -80,13 +86,13 @@ def test_every_cut_gives_the_same_samples_with_stop_strings_and_min_tokens(fleet
     whole, empty = client.generate(PROMPT, stop=stop, **asked), never_begun(client, stop=stop, **asked)
     assert whole["samples"][index]["stop_reason"] == stop
     assert empty["prompt_logprobs"] is None and empty["samples"][0]["sampling_mask"] == []
-    assert continue_rollout(client, empty) == whole
+    assert client.continue_rollout(empty) == whole
     for length in range(1, 12):
         samples = [cut(one, length) if length < len(one["token_ids"]) else one for one in whole["samples"]]
-        assert continue_rollout(client, empty | whole | {"samples": samples}) == whole
+        assert client.continue_rollout(empty | whole | {"samples": samples}) == whole
     zero, one, two, three, four = whole["samples"]
     mixed = empty | {"samples": [cut(zero, 0), one, cut(two, 0), cut(three, 0), cut(four, 3)]}
-    assert asyncio.run(continue_rollout_async(client, mixed)) == whole
+    assert asyncio.run(client.aio.continue_rollout(mixed)) == whole
 
 
 def test_a_packed_result_goes_on_and_a_stale_sample_counts_its_lag_anew(fleet, models):
@@ -98,10 +104,11 @@ def test_a_packed_result_goes_on_and_a_stale_sample_counts_its_lag_anew(fleet, m
     fleet.steer("slow", on=False)
     stale = handle.result(60)
     assert {sample["stop_reason"] for sample in stale["samples"]} == {"stale"}
-    assert is_packed(record := client.tickets.record(handle.id))
+    record = client.tickets.record(handle.id)
+    assert is_packed(record)
     with pytest.raises(InvalidRequest, match="still packed"):
-        continue_rollout(client, record["result"])
-    whole = continue_rollout(client, stale)
+        client.continue_rollout(record["result"])
+    whole = client.continue_rollout(stale)
     assert [(labels(one), len(one["top_logprobs"])) for one in whole["samples"]] == [([old, new], 150)] * 8
     assert largest_gap(whole, {old: models[0], new: models[1]}) < 1e-3
 
@@ -120,14 +127,14 @@ def test_ctrl_c_and_cancelling_end_the_rollouts(fleet):
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     async def cancel():
-        going = asyncio.create_task(continue_rollout_async(client, result))
+        going = asyncio.create_task(client.aio.continue_rollout(result))
         await asyncio.to_thread(await_both)
         going.cancel()
         await going
 
     with pytest.raises(KeyboardInterrupt):
         threading.Thread(target=interrupt).start()
-        continue_rollout(client, result)
+        client.continue_rollout(result)
     assert not open_rollouts(client)
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(cancel())
@@ -146,7 +153,28 @@ def test_what_cannot_be_continued_is_refused(fleet):
         (result | {"samples": [bare, bare]}, "lacks its logprobs"),
     ]:
         with pytest.raises(InvalidRequest, match=cause):
-            continue_rollout(fleet.client, wrong)
+            fleet.client.continue_rollout(wrong)
     for wrong in ({"drawn": len(PROMPT)}, {"first_sample": 1024}, {"seed": 1}):
         with pytest.raises(InvalidRequest, match="continues"):
             fleet.client.generate(PROMPT, continues=wrong)
+
+
+def test_a_result_goes_on_with_its_own_policy_and_its_own_runs_pin(fleet, models):
+    asked = {"max_tokens": 6, "seed": 1, "ignore_eos": True, "top_k": 4, "return_sampling_mask": True}
+    with Client(fleet.redis_url, policy="continued") as bound:
+        bound.update_weights(models[1], "step")
+        try:
+            bound.pin("step")
+            pinned, newest = (never_begun(bound, weight_version=label, **asked) for label in ("step", None))
+            whole = bound.continue_rollout(pinned)
+            bound.take_over()
+            bound.update_weights(models[2], "step")
+            half = {"samples": [cut(whole["samples"][0], 3)]}
+            assert fleet.client.continue_rollout(pinned | half) == whole
+            mixed = fleet.client.continue_rollout(newest | half)
+            assert bound.continue_rollout(never_begun(fleet.client, **asked)) == fleet.client.generate(PROMPT, **asked)
+        finally:
+            bound.drop_policy("continued")
+    spans = [{"version": "step", "start": 0, "end": 3}, {"version": "step", "start": 3, "end": 6, "run": 1}]
+    assert mixed["samples"][0]["weight_versions"] == spans
+    assert pad([mixed]).runs[0, len(PROMPT) :].tolist() == [0, 0, 0, 1, 1, 1]

@@ -173,7 +173,7 @@ class Worker(Consumer):
             rollout.check_fits(
                 vocab_size=limits.vocab_size, max_model_len=limits.max_model_len, has_tokenizer=limits.has_tokenizer
             )
-            if rollout.return_sampling_mask and not getattr(limits, "gives_masks", True):
+            if rollout.return_sampling_mask and not limits.gives_masks:
                 raise InvalidRequest(
                     "return_sampling_mask: this worker's --engine class returns chunks, which cannot carry masks",
                     "return_sampling_mask",

@@ -5,7 +5,6 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
-from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from orchestrator.ledger.fleet import Write
@@ -41,7 +40,7 @@ def steps_in_columns(engine: "Engine") -> bool:
 
 
 class Jobs:
-    def __init__(self, engine: "Engine", runs: Mapping[str, int] = MappingProxyType({})) -> None:
+    def __init__(self, engine: "Engine", runs: Mapping[str, int]) -> None:
         """`runs` has each assigned line's id, with the run of the version that it serves. The caller keeps it so."""
         self.received = 0
         """The number of sequences received so far."""
