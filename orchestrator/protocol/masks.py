@@ -54,7 +54,7 @@ class PackedMasks:
     @property
     def sizes(self) -> np.ndarray:
         """The number of words in each mask."""
-        return self.bounds[1:] - self.bounds[:-1]
+        return np.diff(self.bounds)
 
     def __getitem__(self, rows: slice) -> "PackedMasks":
         start, end, _ = rows.indices(len(self.counts))
