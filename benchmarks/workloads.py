@@ -20,6 +20,7 @@ class Request(NamedTuple):
     max_tokens: int
     delay: float = 0.0
     top_p: float = 1.0
+    policy: str | None = None
 
     def fields(self) -> dict[str, Any]:
         return {"n": self.n, "max_tokens": self.max_tokens, "top_p": self.top_p, "temperature": 1.0, "ignore_eos": True}
@@ -51,7 +52,7 @@ def tokens_per_second(http: httpx.Client, requests: list[Request]) -> float:
 
     def send(request: Request) -> int:
         time.sleep(request.delay)
-        body = {"model": model, "prompt": request.prompt, "logprobs": 0, **request.fields()}
+        body = {"model": request.policy or model, "prompt": request.prompt, "logprobs": 0, **request.fields()}
         choices = http.post("/v1/completions", json=body).raise_for_status().json()["choices"]
         return sum(len(choice["logprobs"]["token_logprobs"]) for choice in choices)
 
