@@ -2,6 +2,7 @@
 
 import shutil
 import statistics
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from itertools import count
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.servers import Server, regatta
 from benchmarks.updates import _FLAGS, _WARM_UPS, _make_new, _post, _running, _seconds
-from benchmarks.workloads import WORKLOADS, Figures, alternate, compare, settle, tokens_per_second
+from benchmarks.workloads import WORKLOADS, Figures, Request, alternate, compare, settle, tokens_per_second
 from orchestrator.checkpoints.adapter import linear_shapes
 from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.checkpoints.hub import find_model
@@ -30,15 +31,15 @@ def adapter_groups(ours: Server, model: Path, scratch: Path, rounds: int) -> Fig
         folder = write_tiny_adapter(scratch / "adapter", model, next(_seeds), _RANK)
         _post(ours, ("/v1/update_weights", {"model_path": str(folder), "policy": name}))
 
-    def rate(adapted: bool, **changes: int) -> float:
-        requests = zip(WORKLOADS["groups"](), names, strict=True)
-        settle()
-        return tokens_per_second(
-            ours.http, [request._replace(policy=name if adapted else None, **changes) for request, name in requests]
-        )
+    def adapted() -> list[Request]:
+        return [request._replace(policy=name) for request, name in zip(WORKLOADS["groups"](), names, strict=True)]
 
-    rate(True, max_tokens=4)
-    found = alternate(rounds, adapters=partial(rate, True), base=partial(rate, False))
+    def rate(requests: Callable[[], list[Request]]) -> float:
+        settle()
+        return tokens_per_second(ours.http, requests())
+
+    tokens_per_second(ours.http, adapted())
+    found = alternate(rounds, adapters=partial(rate, adapted), base=partial(rate, WORKLOADS["groups"]))
     _post(ours, *(("/v1/drop_policy", {"policy": name}) for name in names))
     return compare(found, "adapters", "base")
 
@@ -68,8 +69,11 @@ def adapter_update(ours: Server, model: Path, scratch: Path, rounds: int) -> Fig
         rank = round(_FIXED_VALUES / sum(linear_shapes(Architecture.from_folder(base))[_FIXED_MODULES[0]]))
         return adapter(name, server, base, rank, target_modules=_FIXED_MODULES)
 
-    contenders = {"full": full, "adapter": partial(adapter, "adapter", ours, model, _RANK)}
-    contenders["fixed size"] = partial(fixed, "fixed size", ours, model)
+    contenders: dict[str, Callable[[], float]] = {
+        "full": full,
+        "adapter": partial(adapter, "adapter", ours, model, _RANK),
+        "fixed size": partial(fixed, "fixed size", ours, model),
+    }
     default, beside = find_model(DEFAULT_MODEL), "fixed size on the default model"
     with ExitStack() as servers:
         if model != default:

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 from tests.backends.sampler_cases import assert_drawn_as_defined, sampler_cases
 from tests.engine.driving import Run, generate, rollout, start
-from tests.tiny import write_tiny_model
+from tests.tiny import write_tiny_adapter, write_tiny_model
+from workers.backends import memory
 from workers.backends.cpu import backend, program, sampler, target
 from workers.model import decoder
 from workers.model.draws import Drawn
@@ -64,7 +65,7 @@ def test_any_shape(
 
 
 @settings(max_examples=300, derandomize=True, database=None, deadline=None)
-@given(case=sampler_cases())
+@given(case=sampler_cases(masks=True))
 def test_the_sampler(case):
     logits, draws = case
     scratch, jobs = np.zeros(sampler.scratch_floats(logits.shape[1]), np.float32), program.Program()
@@ -125,3 +126,33 @@ def test_a_recorded_step_does_not_keep_old_weights_alive(model_a, model_b):
     generate(engine, rollout())
     old = weakref.ref(engine.swap(engine.load(model_b), "1", 1, keep_kv=False))
     assert old() is None
+
+
+def test_each_base_replays_its_own_pass_whichever_adapter_its_rows_have(model_a, model_b, tmp_path, monkeypatch):
+    engine = start(model_a, threads=1)
+    other, ranks = engine.load(model_b), {"first": 4, "second": 4, "wider": 20}
+    for seed, (line, rank) in enumerate(ranks.items()):
+        adapter = engine.load_adapter(write_tiny_adapter(tmp_path / line, model_a, seed, rank))
+        engine.assign(line, other, adapter, "0", 0, keep_kv=False)
+
+    def run():
+        return [Run(engine, rollout([5]), rollout([5], policy=line)).finish() for line in ranks]
+
+    built, embed = [], backend.CpuStep.embed
+    monkeypatch.setattr(backend.CpuStep, "embed", lambda *arguments: built.append(1) or embed(*arguments))
+    replayed = run()
+    assert len(built) == 3, "each base is recorded once, and one of them again for the higher rank"
+    monkeypatch.setattr(backend.CpuStep, "layers", lambda step, base: decoder.run_layers(step, base, step._batch.sites))
+    assert replayed == run()
+
+
+def test_a_full_update_after_an_adapter_still_stages_into_used_memory(model_a, model_b, tmp_path, monkeypatch):
+    engine = start(model_a)
+    engine.swap(engine.load(model_b), "1", 1, keep_kv=False)
+    engine.load_adapter(write_tiny_adapter(tmp_path, model_a))
+    sizes, new_mapping = [], memory._new_mapping
+    monkeypatch.setattr(memory, "_new_mapping", lambda size: sizes.append(size) or new_mapping(size))
+    staged = [engine.load(model_a)]
+    assert not sizes
+    staged.append(engine.load(model_a))
+    assert sizes, "a third copy needs new memory"
