@@ -13,7 +13,7 @@ from workers.backends.cuda.backend import CudaBackend
 from workers.backends.cuda.kernels import products
 from workers.backends.cuda.step import Part
 from workers.backends.cuda.workspace import graph_rows
-from workers.engine import Engine
+from workers.engine import Engine, Weights
 
 # Under the interpreter the workloads only rehearse the code, and their figures mean nothing.
 CONTEXT, STEPS, PROMPTS, REPEATS, ROWS = (20, 3, 2, 1, 64) if INTERPRETED else (512, 512, 32, 50, 2048)
@@ -42,9 +42,9 @@ def decoding(engine: Engine, sequences: int, bandwidth: float) -> str:
     return f"{drawn / elapsed:,.0f} tokens/s, {least / elapsed:.0%} of what the bandwidth allows"
 
 
-def prefill_products(backend: CudaBackend) -> list[str]:
+def prefill_products(backend: CudaBackend, weights: Weights) -> list[str]:
     """The four products of a layer, as a step of `ROWS` tokens launches them, over the activations that it left."""
-    launches = backend.launches(Part("layers", graph_rows(ROWS)))
+    launches = backend.launches(Part("layers", graph_rows(ROWS)), weights)
     lines, totals = [], [0.0, 0.0]
     for launch in [launch for launch in launches if launch.kernel is products.project][:4]:
         inputs, outputs = launch.constants["INPUTS"], launch.constants["OUTPUTS"]
@@ -81,7 +81,7 @@ def main() -> None:
     rows_ahead, backend.rows_ahead = backend.rows_ahead, 0
     _run(engine)
     backend.rows_ahead = rows_ahead
-    print(*prefill_products(backend), sep="\n", flush=True)
+    print(*prefill_products(backend, engine._weights), sep="\n", flush=True)
 
     bits = bits_agree(engine, 2 * CONTEXT + 77, min(STEPS, 32), crowd=min(PROMPTS, 30))
     print("Bits:", ", ".join(f"{name} {'equal' if equal else 'DIFFERENT'}" for name, equal in bits.items()), flush=True)

@@ -56,17 +56,18 @@ def settings(**changes: Any) -> Any:
     """What an engine reads of `EngineSettings`."""
     fixed = {"compute": "float32", "device": "auto", "kernels": "cuda", "dtype": "auto", "logprobs_mode": None}
     limits = {"max_num_seqs": 256, "max_num_batched_tokens": 2048, "max_model_len": None, "block_size": 16}
-    memory = {"num_kv_blocks": None, "memory_share": 1, "device_workers": 1}
+    memory = {"num_kv_blocks": None, "weights_memory": None, "memory_share": 1, "device_workers": 1}
     return SimpleNamespace(**fixed | limits | memory | changes)
 
 
 def rollout(prompt: list[int], **changes: Any) -> Any:
     """What an engine reads of `Rollout`."""
     fields = {"n": 1, "max_tokens": 16, "min_tokens": 0, "seed": 1, "ignore_eos": True, "logprobs": 0}
+    fields["return_sampling_mask"] = False
     cuts = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "stop": [], "stop_token_ids": []}
     penalties = {"presence_penalty": 0.0, "frequency_penalty": 0.0, "repetition_penalty": 1.0}
     dialect = {"repetition_includes_prompt": True, "fallback_logprobs_mode": "processed_logprobs"}
-    unset = dict.fromkeys(("prompt_logprobs", "logprobs_mode", "cache_salt", "max_version_lag"))
+    unset = dict.fromkeys(("prompt_logprobs", "logprobs_mode", "cache_salt", "max_version_lag", "policy"))
     return SimpleNamespace(prompt_token_ids=prompt, **fields | cuts | penalties | dialect | unset | changes)
 
 

@@ -173,7 +173,8 @@ def test_the_pool_leaves_room_for_what_the_graphs_were_measured_to_take(old, sha
         return graph
 
     monkeypatch.setattr(shared_device, "capture", costly_capture)
-    assert plain - pool_bytes() == pytest.approx(0.9 * (10 << 20), rel=0.01)  # Four of layers, five of heads, one more.
+    # There are four graphs of layers and five of heads, each with and without adapters, and one that copies blocks.
+    assert plain - pool_bytes() == pytest.approx(0.9 * 0.9 * (19 << 20), rel=0.01)
 
 
 def test_a_device_whose_tilings_round_differently_gets_one_tiling(old, monkeypatch, caplog):

@@ -2,6 +2,7 @@
 
 import ctypes
 from dataclasses import replace
+from types import SimpleNamespace
 
 import ml_dtypes  # noqa: F401  (It teaches NumPy about bfloat16.)
 import numpy as np
@@ -45,7 +46,7 @@ class Lockstep:
     def __init__(self, cuda, portable, batch, tolerance):
         self.compared = set()
         self._device, self._tolerance = cuda.device, tolerance
-        addresses = Addresses(cuda._served.address, cuda._workspace.address, cuda._pool.address)
+        addresses = Addresses(cuda._served[batch.weights].address, cuda._workspace.address, cuda._pool.address)
         height = workspace.graph_rows(len(batch.positions))
         self._steps = CudaStep(cuda.layout, cuda.tuning, addresses, height), PortableStep(portable, batch)
 
@@ -89,7 +90,7 @@ def test_each_kernel(tmp_path, kind, dtype, sizes, heads, block_size, lengths):
     view(cuda.arrays["hidden"]._replace(address=cuda._pool.address, dtype=dtype), 64, cuda.layout.layer_values).fill(
         np.nan
     )
-    cuda._replay = lambda _: None  # `run` then only uploads the batch.
+    cuda._replay = lambda *_: None  # `run` then only uploads the batch.
     scheduler = Scheduler(num_blocks=64, block_size=block_size, max_num_seqs=8, token_budget=100)
     for length in lengths:
         scheduler.add(Sequence([(7 * index + length) % 300 for index in range(length)], length))
@@ -98,7 +99,7 @@ def test_each_kernel(tmp_path, kind, dtype, sizes, heads, block_size, lengths):
         batch = Batch.from_plan(plan, engines[0]._weights)
         cuda.run(batch)()
         step = Lockstep(cuda, portable, batch, {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.1}[dtype])
-        decoder.run_layers(step, Pair(cuda._weights, portable._weights))
+        decoder.run_layers(step, Pair(*(engine._weights for engine in engines)))
         assert step.compared == {"embed", "norm", "linear", "attend", "add_linear", "gated_linear"}
         scheduler.commit(plan, [turn] * len(plan.draws))
 
@@ -113,16 +114,17 @@ def samplers(tmp_path_factory):
 
 
 @settings(max_examples=100, derandomize=True, database=None, deadline=None)
-@given(case=sampler_cases(vocabularies=(700, 31, 3)))
+@given(case=sampler_cases(vocabularies=(700, 31, 3), masks=True))
 def test_the_sampler(samplers, case):
     logits, draws = case
     backend = samplers[logits.shape[1]]
     view(backend.arrays["logits"], *logits.shape)[...] = logits
-    backend._graphs[Part("head", 64)] = backend.device.capture(backend.launches(Part("head", 64))[-1:])
+    ((weights, buffer),), part = backend._served.items(), Part("head", 64)
+    backend._graphs[buffer, part] = backend.device.capture(backend.launches(part, weights)[-1:])
     backend._transfers[0].reset()
-    pairs = backend._draw(draws)
+    result = backend._draw(SimpleNamespace(weights=weights, adapters=()), draws)
     backend.device.mark()()
-    assert_drawn_as_defined(Drawn.from_pairs(pairs), logits, draws)
+    assert_drawn_as_defined(Drawn.from_pairs(*result), logits, draws)
 
 
 @pytest.fixture(scope="module")

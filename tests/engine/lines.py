@@ -10,7 +10,7 @@ ADAPTERS = {
     "all": {"rank": 16},
     "uneven": {
         "rank": 3,
-        "target_modules": ["k_proj", "v_proj", "up_proj", "layers.1.mlp.down_proj", "lm_head"],
+        "target_modules": ["k_proj", "v_proj", "up_proj", "layers.0.mlp.down_proj", "lm_head"],
         "use_rslora": True,
         "rank_pattern": {"v_proj": 128, "lm_head": 17},
         "alpha_pattern": {"up_proj": 2},

@@ -1,4 +1,4 @@
-"""Log-probabilities against those that transformers gave in float32."""
+"""Log-probabilities against those that transformers and PEFT gave in float32."""
 
 import json
 from pathlib import Path
@@ -7,9 +7,10 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from tests.engine.driving import Run, rollout, start
-from tests.tiny import write_tiny_model
+from tests.tiny import write_tiny_adapter, write_tiny_model
 
 REFERENCE = json.loads((Path(__file__).parent / "reference/values.json").read_text())
+ADAPTED = json.loads((Path(__file__).parent / "reference/adapters.json").read_text())
 INSTRUCT, BASE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M"
 
 
@@ -18,9 +19,14 @@ def download(name):
 
 
 def check(engine, name):
-    cases = REFERENCE[name]["cases"]
+    check_cases(engine, REFERENCE[name]["cases"])
+
+
+def check_cases(engine, cases):
+    greedy = {"temperature": 0.0, "logprobs": 5}
     rollouts = [
-        rollout(case["prompt"], temperature=0.0, max_tokens=len(case["top_logprobs"]), logprobs=5) for case in cases
+        rollout(case["prompt"], max_tokens=len(case["top_logprobs"]), policy=case.get("line"), **greedy)
+        for case in cases
     ]
     for case, (sample,) in zip(cases, Run(engine, *rollouts).finish(), strict=True):
         assert sample.token_ids == [top[0][0] for top in case["top_logprobs"]]
@@ -39,3 +45,17 @@ def test_the_real_model_cold_and_after_an_update(kernels):
 @pytest.mark.parametrize("name", [name for name, entry in REFERENCE.items() if "tiny" in entry])
 def test_each_architecture(name, kernels, tmp_path):
     check(start(write_tiny_model(tmp_path, **REFERENCE[name]["tiny"]), kernels=kernels), name)
+
+
+@pytest.mark.parametrize("name", [INSTRUCT, "ernie4_5"])
+def test_two_adapters_and_the_base_in_one_batch(name, kernels, tmp_path):
+    reference = ADAPTED[name]
+    base = write_tiny_model(tmp_path / "base", **reference["tiny"]) if "tiny" in reference else download(name)
+    engine = start(base, kernels=kernels, num_kv_blocks=32)
+    for line, entry in reference["lines"].items():
+        if line:
+            adapter = engine.load_adapter(write_tiny_adapter(tmp_path / line, base, **entry["adapter"]))
+            engine.assign(line, engine._weights, adapter, line, 0, keep_kv=False)
+    cases = [case | {"line": line or None} for line, entry in reference["lines"].items() for case in entry["cases"]]
+    check_cases(engine, cases)
+    assert engine.stats().peak_running == len(cases)

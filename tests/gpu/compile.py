@@ -33,7 +33,7 @@ GPUS = {
     89: Gpu((58, 128, 142), 99 << 10, "HMMA"),
     90: Gpu((114, 132), 227 << 10, "HGMMA"),
 }
-PRODUCTS = ("project", "attend")
+PRODUCTS = ("project", "attend", "shrink", "expand")
 
 
 def variants(model, dtype, capability):

@@ -14,6 +14,7 @@ from benchmarks.gpu.runs import bits_agree, finish
 from tests.plain_llama import PlainLlama
 from workers.backends.cuda.transfers import Transfers
 from workers.backends.portable.sampler import sample
+from workers.model.adapters import Adapter, group_by_site
 
 LONG = 140 if INTERPRETED else 1100
 """A context of several splits."""
@@ -69,6 +70,35 @@ def test_bits_are_equal_with_other_chunks_and_blocks_and_after_a_preemption():
     assert engine.stats().preemptions > 0
 
 
+def test_adapters_and_two_bases_share_a_step_and_change_no_bit_of_one_another():
+    config, engine = start()
+    model, random, lora = engine.architecture, np.random.default_rng(0), {}
+    shapes = model.tensor_shapes()
+    ranks = {"self_attn.v_proj": 128, "self_attn.o_proj": 5, "mlp.up_proj": 16, "mlp.down_proj": 40}
+    for module, rank in [*((f"model.layers.1.{name}", rank) for name, rank in ranks.items()), ("lm_head", 8)]:
+        outputs, inputs = shapes[f"{module}.weight"]
+        a, b = (random.standard_normal(shape, np.float32) for shape in ((rank, inputs), (outputs, rank)))
+        lora[module] = a / inputs**0.5, b / rank**0.5
+    names = ("lora_A.weight", "lora_B.weight", "scale")
+    tensors = {
+        f"{module}.{name}": part for module in lora for name, part in zip(names, (*lora[module], 1), strict=True)
+    }
+    updates = group_by_site(tensors, model)
+    adapter = Adapter(frozenset(updates), engine.backend.stage_adapter(updates))
+    engine.assign("adapted", engine._weights, adapter, "adapted", 0, keep_kv=False)
+    engine.assign("other", random_weights(engine, 1), adapter, "other", 0, keep_kv=False)
+
+    ids, tokens = prompt(9 if INTERPRETED else 70, config["vocab_size"], 0), 1 if INTERPRETED else TOKENS
+    rollouts = [rollout(ids, max_tokens=tokens, policy=line) for line in (None, "adapted", "other")]
+    together = finish(engine, *rollouts)
+    assert together[:2] == [finish(engine, one)[0] for one in rollouts[:2]]
+    for seed, (one,) in enumerate(together[1:]):
+        bits = {name: models.random_bits(name, shapes[name], engine.dtype, seed) for name in shapes}
+        plain = PlainLlama.of_tensors(config, {name: models.from_bits(bits[name], engine.dtype) for name in bits})
+        expected = plain.with_lora(lora).logprobs(ids + one.token_ids)[len(ids) - 1 :]
+        np.testing.assert_allclose(one.logprobs, expected[np.arange(tokens), one.token_ids], atol=0.3)
+
+
 def test_the_sampler_draws_what_sampling_defines():
     config, engine = start()
     backend, run, vocab, checked = engine.backend, engine.backend.run, config["vocab_size"], []
@@ -83,6 +113,8 @@ def test_the_sampler_draws_what_sampling_defines():
         checked.extend(same)
         np.testing.assert_allclose(drawn.logprobs[same], defined.logprobs[same], atol=1e-3)
         np.testing.assert_allclose(drawn.top_logprobs, defined.top_logprobs, atol=1e-3)
+        if draws.num_masks:
+            np.testing.assert_array_equal(drawn.mask_bits.view(np.uint32), defined.mask_bits)
         return pending
 
     backend.run = run_and_compare
@@ -90,6 +122,7 @@ def test_the_sampler_draws_what_sampling_defines():
         {"logprobs": 20},
         {"temperature": 0.0, "repetition_penalty": 1.3, "logprobs": 1},
         {"temperature": 0.7, "top_p": 0.8, "presence_penalty": 0.5, "logprobs": 3},
+        {"top_k": 9, "return_sampling_mask": True},
         {"top_k": 50, "min_p": 0.02, "logprobs_mode": "raw_logprobs", "min_tokens": 2, "stop_token_ids": [5]},
     ]
     finish(engine, *(rollout(prompt(9, vocab, 0), max_tokens=TOKENS, **fields) for fields in cases))

@@ -48,9 +48,12 @@ TINY_MODELS = {
 }
 
 
+def load(source):
+    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, attn_implementation="eager")
+
+
 @torch.no_grad()
-def continuations(source, prompts):
-    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, attn_implementation="eager")
+def continuations(model, prompts):
     cases = []
     for prompt in prompts:
         tokens, tops = list(prompt), []
@@ -66,13 +69,18 @@ def main():
     values = {"made_with": {"transformers": transformers.__version__, "torch": torch.__version__}}
     tokenizer = transformers.AutoTokenizer.from_pretrained(HUB_MODELS[0])
     for name in HUB_MODELS:
-        values[name] = {"cases": continuations(name, [tokenizer.encode(text) for text in TEXTS])}
+        values[name] = {"cases": continuations(load(name), [tokenizer.encode(text) for text in TEXTS])}
     prompts = [[(37 * index + 11) % VOCAB_SIZE for index in range(length)] for length in (70, 3)]
     for name, arguments in TINY_MODELS.items():
         with tempfile.TemporaryDirectory() as folder:
-            values[name] = {"tiny": arguments, "cases": continuations(write_tiny_model(folder, **arguments), prompts)}
+            model = load(write_tiny_model(folder, **arguments))
+            values[name] = {"tiny": arguments, "cases": continuations(model, prompts)}
+    write("values.json", values)
+
+
+def write(file, values):
     lines = [f"{json.dumps(name)}: {json.dumps(value, separators=(',', ':'))}" for name, value in values.items()]
-    Path(__file__).with_name("values.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    Path(__file__).with_name(file).write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import numpy as np
 
 from orchestrator.errors import StartupError, UpdateRefused
 from workers.backends import host
+from workers.backends.cuda.adapters import adapter_tasks, pack_adapter, packed_bytes
 from workers.backends.cuda.device import Device
 from workers.backends.cuda.launch import Launch, Pointer
 from workers.backends.cuda.reservations import Reservation
@@ -21,14 +22,17 @@ from workers.backends.cuda.tuning import SINGLE_TILING
 from workers.backends.cuda.workspace import Layout, graph_rows, plan_attention
 from workers.backends.setup import Setup
 from workers.backends.tensors import Buffer
-from workers.model.batch import Batch
-from workers.model.draws import Drawn, Draws
+from workers.model.adapters import Updates, head_site
+from workers.model.batch import AdaptedRows, Batch
+from workers.model.draws import Drawn, Draws, mask_words
 from workers.model.interface import Memory, Pending, Precision
 from workers.model.rotary import Rotary
 from workers.model.weights import Weights
 
 _USABLE_SHARE = 0.9
 """The default pool leaves a tenth of the spare memory to the driver, and to other programs."""
+_ADAPTERS_SHARE = 0.1
+"""Without --weights-memory, this much of what the pool could take is kept for adapters."""
 
 logger = logging.getLogger(__name__)
 
@@ -43,22 +47,21 @@ class CudaBackend:
         self.precision = Precision(self.dtype, self.dtype, may_round=setup.asked_dtype is not None)
         self._block_bytes = setup.settings.block_size * setup.token_bytes(self.dtype)
         self._weight_bytes = staged_bytes(layout.architecture, self.dtype)
-        self._device_workers = setup.settings.device_workers
+        self._settings, self._asked_budget = setup.settings, setup.asked_weights_memory(self._weight_bytes)
         self._reservation = Reservation(device.id)
-        self._reservation.reserve(fixed=self._weight_bytes + layout.workspace_bytes, pool=0)
+        self._reservation.reserve(fixed=(self._asked_budget or self._weight_bytes) + layout.workspace_bytes, pool=0)
         self.tuning = device.tuning
         if not tilings_round_alike(device, self.dtype):
             logger.warning("this GPU's matrix tiles do not round alike; using one for every batch, which is slower")
             self.tuning = replace(self.tuning, tilings=(SINGLE_TILING,))
         self._graph_bytes = self._measure_graphs()
-        self._weights: Weights | None = None
-        self._served: Buffer | None = None
+        self._served: dict[Weights, Buffer] = {}
         self._spare_pinned: list[np.ndarray] = []
         """The buffer of the last update that went through the host. Pinning takes seconds, so the next reuses it."""
         self._pool: Buffer | None = None
         self._workspace: Buffer | None = None
         self.arrays: dict[str, Pointer] = {}
-        self._graphs: dict[Part, Callable[[], None]] = {}
+        self._graphs: dict[tuple[Buffer, Part], Callable[[], None]] = {}
         self._transfers = deque(Transfers(device) for _ in range(2))
         """One serves the step that is running, and the other the step that is started ahead of it."""
 
@@ -67,37 +70,55 @@ class CudaBackend:
         with self._reservation.exclusive():
             others = self._reservation.others()
             free = self.device.free_memory() - others.still_to_take
-        fixed = self._weight_bytes + self.layout.workspace_bytes + self._graph_bytes
+        copy, budget = self._weight_bytes + self._graph_bytes, self._asked_budget
+        fixed = max(budget or 0, copy) + self.layout.workspace_bytes
         # Workers that have not started yet are counted too, so all pools are shares of the same amount.
-        pool = int(_USABLE_SHARE * (free + others.pools - fixed * max(self._device_workers - others.workers, 1)))
-        if pool >= 2 * self._weight_bytes:  # Then it is worth leaving room to stage an update on the device.
-            pool -= self._weight_bytes
-        return Memory(
-            free, fixed, "the weights and a step's working memory", self._block_bytes, pool, 2 * self._weight_bytes
-        )
+        unstarted = max(self._settings.device_workers - others.workers, 1)
+        pool = int(_USABLE_SHARE * (free + others.pools - fixed * unstarted))
+        if budget is None:
+            if pool >= 2 * self._weight_bytes:  # Then it is worth leaving room to stage an update on the device.
+                pool -= self._weight_bytes
+            adapters = int(_ADAPTERS_SHARE * max(pool, 0))
+            pool, budget = pool - adapters, 2 * copy + int(adapters * self._settings.memory_share)
+        return Memory(free, fixed, "the weights and a step's working memory", self._block_bytes, pool, budget)
 
     def begin_staging(self) -> CudaStaging:
         self.device.tensors.trim()
         try:
             with self._reservation.exclusive():
-                if self._served is not None and self._spare_memory() < self._weight_bytes:
+                if self._served and self._spare_memory() < self._weight_bytes:
                     raise MemoryError
                 return CudaStaging(self.device, self._allocate(self._weight_bytes))
         except MemoryError:
-            if self._served is None:
+            if not self._served:
                 raise UpdateRefused(self._too_little_memory("the weights", self._weight_bytes)) from None
         pinned = self._spare_pinned.pop() if self._spare_pinned else self.device.pinned(self._weight_bytes)
         return CudaStaging(self.device, pinned)
 
+    def stage_adapter(self, updates: Updates) -> Buffer:
+        packed = pack_adapter(updates, self.layout.architecture.num_layers, self.dtype)
+        self.device.tensors.trim()
+        try:
+            with self._reservation.exclusive():
+                if self._spare_memory() < len(packed):
+                    raise MemoryError
+                buffer = self._allocate(len(packed))
+        except MemoryError:
+            raise UpdateRefused(self._too_little_memory("the adapter", len(packed))) from None
+        self.device.write(buffer.address, packed)
+        return buffer
+
     def bytes_for_weights(self, stored_size: int) -> int:
-        return self._weight_bytes
+        """Graphs name the addresses of weights, so each base has its own."""
+        return self._weight_bytes + self._graph_bytes
+
+    def bytes_for_adapter(self, stored_size: int) -> int:
+        return packed_bytes(stored_size, self.layout.architecture.num_layers, self.dtype)
 
     def serve(self, *bases: Weights) -> None:
-        (weights,) = bases or (None,)
-        served = self._put_on_device(weights) if weights else None
-        if served is not self._served:
-            self._graphs.clear()
-        self._weights, self._served = weights, served
+        leaving = [weights for weights in self._served if weights not in bases]
+        self._served = {weights: self._put_on_device(weights, leaving) for weights in bases}
+        self._graphs = {key: graph for key, graph in self._graphs.items() if key[0] in self._served.values()}
 
     def allocate_kv(self, num_blocks: int) -> None:
         layout, pool_bytes = self.layout, num_blocks * self._block_bytes
@@ -110,6 +131,7 @@ class CudaBackend:
         self.arrays = layout.pointers(self._workspace.address)
         rotations = Rotary(layout.architecture).rotations(np.arange(layout.max_length))
         self.device.write(self.arrays["rotations"].address, rotations)
+        self.device.write(self.arrays["sites"].address, np.arange(layout.arrays["sites"][1], dtype=np.int32))
 
     def release_kv(self) -> None:
         self._graphs.clear()
@@ -134,20 +156,26 @@ class CudaBackend:
             first_partials=work.first_partials,
             copies=np.array(batch.copies),
         )
-        self._replay(Part("layers", graph_rows(rows)))
+        if batch.adapters:
+            self._upload_tasks(batch.adapters)
+        self._replay(Part("layers", graph_rows(rows), bool(batch.adapters)), batch.weights)
         if batch.copies:
-            self._replay(Part("copies", 0))
-        results = [self._draw(draws) for draws in batch.draws]
+            self._replay(Part("copies", 0), batch.weights)
+        results = [self._draw(batch, draws) for draws in batch.draws]
         wait = self.device.mark()
 
         def collect() -> list[Drawn]:
             wait()
-            return [Drawn.from_pairs(pairs) for pairs in results]
+            return [Drawn.from_pairs(pairs, None if bits is None else bits.copy()) for pairs, bits in results]
 
         return collect
 
-    def _draw(self, draws: Draws) -> np.ndarray:
-        count, alternatives = len(draws.table), draws.num_top_logprobs
+    def _draw(self, batch: Batch, draws: Draws) -> tuple[np.ndarray, np.ndarray | None]:
+        """Once the step has been waited for, the result is what `Drawn.from_pairs` takes."""
+        model, count, alternatives = self.layout.architecture, len(draws.table), draws.num_top_logprobs
+        adapted = any(head_site(model.num_layers) in rows.adapter.sites for rows in batch.adapters)
+        if adapted:
+            self._upload_tasks(batch.picked_adapters(draws))
         self._upload(
             draw_counts=np.array([len(draws.logit_rows), count, alternatives]),
             logit_rows=draws.logit_rows,
@@ -155,8 +183,10 @@ class CudaBackend:
             penalised_ids=draws.penalised_ids,
             penalty_amounts=draws.penalty_amounts,
         )
-        self._replay(Part("head", graph_rows(count)))
-        return self._transfers[0].download(self.arrays["results"], (count, 1 + alternatives, 2))
+        self._replay(Part("head", graph_rows(count), adapted), batch.weights)
+        download, masks = self._transfers[0].download, (draws.num_masks, mask_words(model.vocab_size))
+        pairs = download(self.arrays["results"], (count, 1 + alternatives, 2))
+        return pairs, download(self.arrays["mask_bits"], masks) if draws.num_masks else None
 
     def _upload(self, **arrays: np.ndarray) -> None:
         for name, values in arrays.items():
@@ -164,16 +194,20 @@ class CudaBackend:
                 raise ValueError(f"a step's {name} do not fit in the room that the engine's settings give them")
             self._transfers[0].upload(self.arrays[name], values)
 
-    def launches(self, part: Part) -> list[Launch]:
-        """A part of a step, over the served weights."""
-        assert self._weights and self._served and self._workspace and self._pool
-        addresses = Addresses(self._served.address, self._workspace.address, self._pool.address)
-        return part.launches(self.layout, self.tuning, addresses, self._weights)
+    def _upload_tasks(self, adapters: tuple[AdaptedRows, ...]) -> None:
+        tasks = adapter_tasks(adapters)
+        self._upload(adapter_task_count=np.array([len(tasks)]), adapter_tasks=tasks)
 
-    def _replay(self, part: Part) -> None:
-        if part not in self._graphs:
-            self._graphs[part] = self.device.capture(self.launches(part))
-        self._graphs[part]()
+    def launches(self, part: Part, weights: Weights) -> list[Launch]:
+        assert self._workspace and self._pool
+        addresses = Addresses(self._served[weights].address, self._workspace.address, self._pool.address)
+        return part.launches(self.layout, self.tuning, addresses, weights)
+
+    def _replay(self, part: Part, weights: Weights) -> None:
+        key = self._served[weights], part
+        if key not in self._graphs:
+            self._graphs[key] = self.device.capture(self.launches(part, weights))
+        self._graphs[key]()
 
     def _measure_graphs(self) -> int:
         """Load every kernel, and return what all the graphs take together. Kernels allocate nothing as they run."""
@@ -187,15 +221,16 @@ class CudaBackend:
             captured.clear()
         return max(taken, 0)
 
-    def _put_on_device(self, weights: Weights) -> Buffer:
+    def _put_on_device(self, weights: Weights, leaving: list[Weights]) -> Buffer:
+        """Weights that were staged on the host take the place of some that no line uses any more, if there are any."""
         staging = weights.staging
         assert isinstance(staging, CudaStaging)
         if staging.on_device is None:
             if staging.pinned is None:
                 raise RuntimeError("a later version was copied over these weights; load them again")
-            staging.on_device = self._served or self._allocate(self._weight_bytes)
-            if self._weights and isinstance(self._weights.staging, CudaStaging):
-                self._weights.staging.on_device = None
+            if leaving and isinstance(replaced := leaving.pop().staging, CudaStaging):
+                staging.on_device, replaced.on_device = replaced.on_device, None
+            staging.on_device = staging.on_device or self._allocate(self._weight_bytes)
             self.device.queue_upload(staging.on_device.address, staging.pinned)
             self.device.mark()()
             self._spare_pinned[:], staging.pinned = [staging.pinned], None

@@ -12,11 +12,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from orchestrator.checkpoints.architecture import OUTPUT_HEAD, Architecture
 from workers.backends.cuda.backend import CudaBackend
 from workers.backends.cuda.device import open_device
 from workers.backends.portable.sampler import sample
 from workers.backends.setup import Setup
-from workers.model.batch import Batch
+from workers.model.adapters import Adapter, group_by_site
+from workers.model.batch import AdaptedRows, Batch
 from workers.model.draws import MAX_ALTERNATIVES, PROCESSED, RAW, TEMPERED, Draws, greedy_draws
 from workers.model.interface import Backend
 from workers.model.weights import Weights, build_weights
@@ -29,7 +31,7 @@ _TOLERANCE = 0.08
 """The error allowed in a row of logits, relative to its norm. 16-bit rounding stays below it; a wrong mask does not."""
 _VOCAB = MAX_ALTERNATIVES
 """With so few tokens, a draw can list them all."""
-_SEQUENCES, _BUDGET, _STEPS = 8, 200, 7
+_SEQUENCES, _BUDGET, _STEPS, _RANK = 8, 200, 7, 20
 
 
 class Mismatch(Exception):
@@ -82,8 +84,24 @@ def _serve_random_weights(backend: Backend, setup: Setup, seed: int) -> Weights:
     return weights
 
 
+def _random_adapter(backend: Backend, model: Architecture) -> Adapter:
+    """It changes every product, the output head's too."""
+    random, tensors = np.random.default_rng(0), {}
+    shapes = {name: shape for name, shape in model.tensor_shapes().items() if name.endswith("_proj.weight")}
+    for name, (outputs, inputs) in (shapes | {OUTPUT_HEAD: (model.vocab_size, model.hidden_size)}).items():
+        module = name.removesuffix(".weight")
+        tensors[f"{module}.lora_A.weight"] = random.standard_normal((_RANK, inputs), np.float32) / inputs**0.5
+        tensors[f"{module}.lora_B.weight"] = random.standard_normal((outputs, _RANK), np.float32)
+        tensors[f"{module}.scale"] = np.full(1, 0.3 / _RANK**0.5, np.float32)
+    updates = group_by_site(tensors, model)
+    return Adapter(frozenset(updates), backend.stage_adapter(updates))
+
+
 def _logits(backend: Backend, setup: Setup, length: int) -> np.ndarray:
-    """Run a one-token prompt, a chunked prefill, a fork, a prefix hit and decoding over two splits, after an update."""
+    """Run a one-token prompt, a chunked prefill, a fork, a prefix hit and decoding over two splits, after an update.
+
+    In the first and the last step, all rows but one have an adapter.
+    """
     blocks = 4 * -(-(length + _STEPS) // backend.block_size)
     scheduler = Scheduler(
         num_blocks=blocks, block_size=backend.block_size, max_num_seqs=_SEQUENCES, token_budget=_BUDGET
@@ -94,10 +112,12 @@ def _logits(backend: Backend, setup: Setup, length: int) -> np.ndarray:
     backend.allocate_kv(blocks)
     for seed in range(2):
         weights = _serve_random_weights(backend, setup, seed)
-    found = []
+    found, adapter = [], _random_adapter(backend, setup.architecture)
     for turn in range(_STEPS):
         plan = scheduler.plan()
         batch = Batch.from_plan(plan, weights)
+        if turn in (0, _STEPS - 1):
+            batch = batch._replace(adapters=(AdaptedRows(adapter, 1, len(batch.positions)),))
         listing = greedy_draws(len(plan.work))
         listing["source"], listing["num_top_logprobs"] = np.arange(len(listing)), _VOCAB
         draws = (Draws(batch.bounds[1:] - 1, listing), _varied_draws(batch.bounds[-1:] - 1))

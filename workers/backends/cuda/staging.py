@@ -20,6 +20,8 @@ class Matrix(NamedTuple):
     bias_offset: int | None
     outputs: int
     inputs: int
+    site: int | None = None
+    """Where the rows' adapters keep their updates to this product, if any has one."""
 
 
 def staged_bytes(architecture: Architecture, dtype: str) -> int:

@@ -6,17 +6,22 @@ from typing import Any, NamedTuple
 import numpy as np
 import triton
 
-from workers.backends.cuda.kernels import attention, products, sampler
+from workers.backends.cuda.kernels import adapters, attention, products, sampler
 from workers.backends.cuda.kernels import rows as row_kernels
 from workers.backends.cuda.launch import Launch, Pointer
 from workers.backends.cuda.staging import Matrix, placeholder_weights
-from workers.backends.cuda.tuning import TILE_INPUTS, TILE_QUERIES, Tiling, Tuning
+from workers.backends.cuda.tuning import ADAPTED_ROWS, TILE_INPUTS, TILE_QUERIES, TILE_RANKS, Tiling, Tuning
 from workers.backends.cuda.workspace import SMALLEST_GRAPH, Layout, graph_rows
 from workers.model import decoder
+from workers.model.adapters import head_site
 from workers.model.draws import Draws, greedy_draws
 from workers.model.weights import Weights
 
 _ROW_TILES_TOGETHER = 8
+_GATED_OUTPUTS = 1024
+"""The outputs that one program of `gate` takes."""
+_TASK_PROGRAMS = 8
+"""This many programs take the adapters' tasks in turn, for each tile of a product."""
 _ANY_DRAWS = Draws(np.empty(0, np.int64), greedy_draws(0))
 """The kernels read their draws from the workspace, so the launches are the same for all."""
 
@@ -61,14 +66,24 @@ class CudaStep:
         self._for_each_row(row_kernels.norm, pointers, EPSILON=self._model.rms_norm_eps)
         return rows._replace(values=self._arrays["normed"])
 
+    def adapted(self, matrix: Matrix, site: int) -> Matrix:
+        return matrix._replace(site=site)
+
     def linear(self, rows: Rows, matrix: Matrix) -> Rows:
-        return self._project(rows, matrix, self._arrays["qkv"], products.REPLACE)
+        return self._project(rows, matrix, self._arrays["qkv"], products.REPLACE, modules=3)
 
     def add_linear(self, residual: Rows, rows: Rows, matrix: Matrix) -> Rows:
         return self._project(rows, matrix, residual.values, products.ADD)
 
     def gated_linear(self, rows: Rows, matrix: Matrix) -> Rows:
-        return self._project(rows, matrix, self._arrays["gated"], products.GATE)
+        gated, tile = self._arrays["gated"], self._tuning.tile_rows
+        if matrix.site is None:
+            return self._project(rows, matrix, gated, products.GATE)
+        sums = self._project(rows, matrix, self._arrays["ungated"], products.REPLACE, modules=2, stride=2)
+        grid = (-(-self._height // tile), -(-matrix.outputs // _GATED_OUTPUTS), 1)
+        sizes = {"OUTPUTS": matrix.outputs, "TILE_ROWS": tile, "TILE_OUTPUTS": _GATED_OUTPUTS}
+        self.launches.append(Launch(products.gate, grid, (rows.height, sums.values, gated), sizes))
+        return rows._replace(values=gated)
 
     def attend(self, qkv: Rows, layer: int, query_norm: int | None, key_norm: int | None) -> Rows:
         layout, model, tuning, arrays = self._layout, self._model, self._tuning, self._arrays
@@ -106,9 +121,9 @@ class CudaStep:
     def draw(self, rows: Rows, head: Matrix, draws: Draws) -> None:
         arrays, vocab, most = self._arrays, self._model.vocab_size, self._layout.max_draws
         self._project(rows, head, arrays["logits"], products.REPLACE)
-        names = ("draws", "penalised_ids", "penalty_amounts", "logits", "results", "last_drawn")
+        names = ("draws", "penalised_ids", "penalty_amounts", "logits", "results", "last_drawn", "mask_bits")
         pointers = (rows.height.skip(1), rows.height.skip(2), *(arrays[name] for name in names))
-        chunk = min(self._tuning.chunk, max(triton.next_power_of_2(vocab), 16))
+        chunk = min(self._tuning.chunk, max(triton.next_power_of_2(vocab), 32))
         sizes = {"VOCAB": vocab, "CHUNK": chunk, "CHUNKS": max(triton.next_power_of_2(-(-vocab // chunk)), 2)}
         grid = (min(most, self._height, 4 * self._tuning.processors), 1, 1)
         self.launches.append(
@@ -140,12 +155,28 @@ class CudaStep:
         grid = (-(-self._height * heads // tile), 1, 1)
         self.launches.append(Launch(kernel, grid, pointers, constants | {"TILE_HEADS": tile}))
 
-    def _project(self, rows: Rows, matrix: Matrix, target: Pointer, action: Any) -> Rows:
+    def _project(
+        self, rows: Rows, matrix: Matrix, target: Pointer, action: Any, modules: int = 1, stride: int = 1
+    ) -> Rows:
+        """The matrix stacks so many `modules`, and the outputs of each lie `stride` apart."""
         tiling, weight = self._tuning.tiling(self._height, matrix.outputs), self._weight(matrix.offset)
         bias = None if matrix.bias_offset is None else self._weight(matrix.bias_offset)
         sizes = {"INPUTS": matrix.inputs, "OUTPUTS": matrix.outputs, "ACTION": action.value}
         self.launches.append(product(tiling, self._height, rows, weight, bias, target, **sizes))
+        if matrix.site is not None:
+            self._add_updates(rows, matrix, matrix.site, target, modules, stride)
         return rows._replace(values=target)
+
+    def _add_updates(self, rows: Rows, matrix: Matrix, site: int, target: Pointer, modules: int, stride: int) -> None:
+        arrays, tuning, tile = self._arrays, self._tuning, {"TILE_ROWS": ADAPTED_ROWS, "TILE_RANKS": TILE_RANKS}
+        tasks = (arrays["adapter_task_count"], arrays["adapter_tasks"], arrays["sites"].skip(site))
+        programs = min(_TASK_PROGRAMS, tuning.processors)
+        grid = (programs, adapters.MOST_RANKS // TILE_RANKS, modules)
+        sizes = tile | {"INPUTS": matrix.inputs, "TILE_INPUTS": TILE_INPUTS}
+        self.launches.append(Launch(adapters.shrink, grid, (*tasks, rows.values, arrays["reduced"]), sizes, stages=4))
+        grid = (programs, -(-matrix.outputs // stride // tuning.tile_expanded), modules)
+        sizes = tile | {"WIDTH": matrix.outputs, "STRIDE": stride, "TILE_OUTPUTS": tuning.tile_expanded}
+        self.launches.append(Launch(adapters.expand, grid, (*tasks, arrays["reduced"], target), sizes, registers=255))
 
 
 class Part(NamedTuple):
@@ -154,13 +185,16 @@ class Part(NamedTuple):
     name: str
     """layers, head or copies."""
     height: int
+    adapted: bool = False
+    """Every product then looks for updates in the rows' adapters, so one graph serves all adapters."""
 
     def launches(self, layout: Layout, tuning: Tuning, addresses: Addresses, weights: Weights) -> list[Launch]:
         step = CudaStep(layout, tuning, addresses, self.height)
+        sites = range(head_site(len(weights.layers)) + 1) if self.adapted else ()
         if self.name == "layers":
-            decoder.run_layers(step, weights)
+            decoder.run_layers(step, weights, sites)
         elif self.name == "head":
-            decoder.run_head(step, weights, step.hidden, [_ANY_DRAWS])
+            decoder.run_head(step, weights, step.hidden, [_ANY_DRAWS], sites)
         else:
             step.copy_blocks()
         return step.launches
@@ -171,6 +205,8 @@ def every_graph(layout: Layout, tuning: Tuning) -> dict[Part, list[Launch]]:
     parts = [Part("copies", 0)]
     for name, most in (("layers", layout.max_rows), ("head", layout.max_draws)):
         doublings = (graph_rows(most) // SMALLEST_GRAPH).bit_length()
-        parts += [Part(name, SMALLEST_GRAPH << doubling) for doubling in range(doublings)]
+        parts += [
+            Part(name, SMALLEST_GRAPH << power, adapted) for power in range(doublings) for adapted in (False, True)
+        ]
     weights = placeholder_weights(layout.architecture)
     return {part: part.launches(layout, tuning, Addresses(0, 0, 0), weights) for part in parts}

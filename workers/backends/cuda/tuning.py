@@ -7,6 +7,8 @@ TILE_INPUTS = 64
 """Every product takes this many inputs at a time."""
 TILE_QUERIES = 64
 """Attention has this one tile for decoding and for prefill, so both run the same instructions."""
+ADAPTED_ROWS, TILE_RANKS = 64, 16
+"""The tile of an adapter's two products."""
 
 
 class Tiling(NamedTuple):
@@ -37,6 +39,8 @@ class Tuning:
     """The heads that one program rotates or finishes."""
     chunk: int = 4096
     """The logits that the sampler reads at a time."""
+    tile_expanded: int = 64
+    """The outputs to which one program adds an adapter's update."""
 
     @classmethod
     def for_gpu(cls, capability: int, processors: int) -> "Tuning":
@@ -53,5 +57,5 @@ class Tuning:
         return self.tilings[-1]
 
 
-INTERPRETER_TUNING = Tuning(1, _TILINGS, tile_keys=64, split=128, tile_rows=64, tile_heads=512)
+INTERPRETER_TUNING = Tuning(1, _TILINGS, tile_keys=64, split=128, tile_rows=64, tile_heads=512, tile_expanded=256)
 """The interpreter's time goes by the number of programs. Its splits are short so that tiny models have several."""

@@ -8,11 +8,13 @@ import numpy as np
 import triton
 
 from orchestrator.checkpoints.architecture import Architecture
+from workers.backends.cuda.kernels.adapters import MOST_MODULES, MOST_RANKS
 from workers.backends.cuda.launch import Pointer, aligned, item_bytes
-from workers.backends.cuda.tuning import TILE_QUERIES, Tuning
+from workers.backends.cuda.tuning import ADAPTED_ROWS, TILE_QUERIES, Tuning
 from workers.backends.setup import Setup
+from workers.model.adapters import head_site
 from workers.model.batch import Batch
-from workers.model.draws import FIELD, MAX_ALTERNATIVES, SCORED_ROWS
+from workers.model.draws import FIELD, MAX_ALTERNATIVES, SCORED_ROWS, mask_words
 
 SMALLEST_GRAPH = 64
 _SPARE_PARTIALS = 2048
@@ -65,6 +67,9 @@ class Layout:
         return {
             "batch_counts": ("int32", 3),  # Rows, attention tasks and block copies.
             "draw_counts": ("int32", 3),  # Rows of logits, draws and alternatives.
+            "adapter_task_count": ("int32", 1),
+            "adapter_tasks": ("int64", 3 * (self.max_sequences + max(rows, draws) // ADAPTED_ROWS)),
+            "sites": ("int32", head_site(model.num_layers) + 1),  # Each holds its index, so launches can name one.
             "token_ids": ("int32", rows),
             "positions": ("int32", rows),
             "table_starts": ("int32", rows),
@@ -78,6 +83,7 @@ class Layout:
             "penalty_amounts": ("float32", penalties),
             "last_drawn": ("int32", draws),
             "results": ("float32", draws * 2 * (1 + MAX_ALTERNATIVES)),
+            "mask_bits": ("int32", draws * mask_words(model.vocab_size)),
             "rotations": ("float32", self.max_length * model.head_dim),
             "hidden": ("float32", rows * model.hidden_size),
             "picked": ("float32", draws * model.hidden_size),
@@ -85,6 +91,8 @@ class Layout:
             "qkv": (self.dtype, rows * (queries + 2 * model.num_kv_heads * model.head_dim)),
             "attended": (self.dtype, rows * queries),
             "gated": (self.dtype, rows * model.intermediate_size),
+            "reduced": (self.dtype, max(rows, draws) * MOST_MODULES * MOST_RANKS),
+            "ungated": ("float32", rows * 2 * model.intermediate_size),
             "partial_sums": ("float32", partials * self.padded_head_dim),
             "partial_totals": ("float32", partials * 2),
             "logits": ("float32", 2 * draws * model.vocab_size),  # The second half is for penalised copies.

@@ -53,12 +53,35 @@ def project(
         if HAS_BIAS:
             sums += tl.load(bias + first_output + outputs[None, :], real_outputs, 0.0).to(tl.float32)
         if ACTION == GATE:
-            gate, up = tl.split(tl.reshape(sums, (TILE_ROWS, TILE_OUTPUTS // 2, 2)))
             places, mask = _places(target, first_row, real_rows, OUTPUTS // 2, TILE_OUTPUTS // 2)
-            tl.store(places, (gate / (1 + tl.exp(-gate)) * up).to(target.dtype.element_ty), mask)
+            tl.store(places, _gated(sums).to(target.dtype.element_ty), mask)
         else:
             places, mask = _places(target, first_row, real_rows, OUTPUTS, TILE_OUTPUTS)
             tl.store(places, sums.to(target.dtype.element_ty), mask)
+
+
+@triton.jit
+def gate(
+    row_count: tl.tensor,
+    source: tl.tensor,
+    target: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+) -> None:
+    """What `project` does for `GATE`, as a step of its own, so that adapters can add to the sums first."""
+    first_row = tl.program_id(0) * TILE_ROWS
+    real_rows = (first_row + tl.arange(0, TILE_ROWS) < tl.load(row_count))[:, None]
+    places, mask = _places(source, first_row, real_rows, OUTPUTS, TILE_OUTPUTS)
+    values = _gated(tl.load(places, mask, 0.0))
+    places, mask = _places(target, first_row, real_rows, OUTPUTS // 2, TILE_OUTPUTS // 2)
+    tl.store(places, values.to(target.dtype.element_ty), mask)
+
+
+@triton.jit
+def _gated(sums: tl.tensor) -> tl.tensor:
+    gates, ups = tl.split(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)))
+    return gates / (1 + tl.exp(-gates)) * ups
 
 
 @triton.jit

@@ -17,7 +17,7 @@ _PROCESSED, _RAW = tl.constexpr(PROCESSED), tl.constexpr(RAW)
 _REPORTED, _NUM_TOP = tl.constexpr(FIELD["reported"]), tl.constexpr(FIELD["num_top_logprobs"])
 _FORCED, _SOURCE = tl.constexpr(FIELD["forced_token"]), tl.constexpr(FIELD["source"])
 _PENALTY_START, _PENALTY_END = tl.constexpr(FIELD["penalty_start"]), tl.constexpr(FIELD["penalty_end"])
-_REPETITION = tl.constexpr(FIELD["repetition_penalty"])
+_REPETITION, _MASK_ROW = tl.constexpr(FIELD["repetition_penalty"]), tl.constexpr(FIELD["mask_row"])
 
 _INFINITY = tl.constexpr(float("inf"))
 _LOWEST = tl.constexpr(float(np.finfo(np.float32).min) / 2)
@@ -33,6 +33,7 @@ def sample(
     all_logits: tl.tensor,
     results: tl.tensor,
     last_drawn: tl.tensor,
+    mask_bits: tl.tensor,
     SPARE_ROW: tl.constexpr,
     VOCAB: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -73,6 +74,9 @@ def sample(
                 uniform = tl.load(draw + _UNIFORM).to(tl.float32)
                 token = _invert(scores, masses, uniform, peak, scale, floor, VOCAB, CHUNK)
             _report(result, token, tl.load(shown + token), shown_peak, shown_scale, shown_floor, log_total)
+            mask_row = tl.load(draw + _MASK_ROW).to(tl.int32)
+            if mask_row >= 0:
+                _write_mask(mask_bits + mask_row * ((VOCAB + 31) // 32), scores, scale, floor, token, VOCAB, CHUNK)
             wanted = tl.load(draw + _NUM_TOP).to(tl.int32)
             if wanted > 0:
                 _rank(result + 2, shown, wanted, shown_peak, shown_scale, shown_floor, log_total, VOCAB, CHUNK, CHUNKS)
@@ -241,6 +245,24 @@ def _invert(
     before = tl.sum(tl.where(tl.arange(0, masses.shape[0]) < number, masses, 0.0), 0)
     _, values = _chunk(scores, number, VOCAB, CHUNK)
     return number * CHUNK + _passing(_weights(values, peak, scale, floor), target - before)
+
+
+@triton.jit
+def _write_mask(
+    words: tl.tensor,
+    scores: tl.tensor,
+    scale: tl.tensor,
+    floor: tl.tensor,
+    token: tl.tensor,
+    VOCAB: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """Set a bit for each id that could have been drawn."""
+    for number in range(tl.cdiv(VOCAB, CHUNK)):
+        ids, values = _chunk(scores, number, VOCAB, CHUNK)
+        bits = tl.where(scale == 0, ids == token, values >= floor).to(tl.int32) << (ids % 32)
+        places = number * (CHUNK // 32) + tl.arange(0, CHUNK // 32)
+        tl.store(words + places, tl.sum(tl.reshape(bits, (CHUNK // 32, 32)), 1), 32 * places < VOCAB)
 
 
 @triton.jit
