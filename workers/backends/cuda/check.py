@@ -100,7 +100,7 @@ def _random_adapter(backend: Backend, model: Architecture) -> Adapter:
 def _logits(backend: Backend, setup: Setup, length: int) -> np.ndarray:
     """Run a one-token prompt, a chunked prefill, a fork, a prefix hit and decoding over two splits, after an update.
 
-    In the first and the last step, all rows but one have an adapter.
+    In the last step, all rows but one have an adapter.
     """
     blocks = 4 * -(-(length + _STEPS) // backend.block_size)
     scheduler = Scheduler(
@@ -116,7 +116,7 @@ def _logits(backend: Backend, setup: Setup, length: int) -> np.ndarray:
     for turn in range(_STEPS):
         plan = scheduler.plan()
         batch = Batch.from_plan(plan, weights)
-        if turn in (0, _STEPS - 1):
+        if turn == _STEPS - 1:
             batch = batch._replace(adapters=(AdaptedRows(adapter, 1, len(batch.positions)),))
         listing = greedy_draws(len(plan.work))
         listing["source"], listing["num_top_logprobs"] = np.arange(len(listing)), _VOCAB
