@@ -123,6 +123,7 @@ def test_a_dialects_call_touches_only_the_policy_that_it_names(http, fleet, mode
     post(http, "/update_weights?policy=b", weight_dir=str(models[2]))
     post(http, "/update_weight_version", new_version="later", policy="b")
     post(http, "/pause", policy="b")
+    assert post(http, "/sleep?policy=b", 400)["error"]["param"] == "policy"
     assert [http.get(f"/is_paused{query}").json()["is_paused"] for query in ("", "?policy=b")] == [False, True]
     post(http, "/continue_generation", policy="b")
     assert (version(fleet), http.get("/weight_info?policy=b").json()["weight_version"]) == (before, "later")

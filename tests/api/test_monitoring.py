@@ -65,8 +65,9 @@ def test_metrics_count_what_happened_alike_from_every_api(fleet, http, keyed, mo
 
 
 def test_the_manual_lists_every_metric(http):
-    served = set(re.findall(r"^# TYPE (\w+)", http.get("/metrics").text, re.MULTILINE))
-    assert served == set(re.findall(r"`(regatta_\w+)", (ROOT / "docs/monitoring.md").read_text()))
+    served = set(re.findall(r"^# TYPE ([\w:]+)", http.get("/metrics").text, re.MULTILINE))
+    ours = re.findall(r"`(regatta_\w+)", (ROOT / "docs/monitoring.md").read_text())
+    assert served == {*ours, *re.findall(r"`(vllm:\w+)", (ROOT / "docs/dialects.md").read_text())}
 
 
 def test_status_shows_the_fleet_and_keeps_messages_as_text(fleet, keyed, models):

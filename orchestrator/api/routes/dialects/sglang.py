@@ -5,14 +5,14 @@ from typing import Literal
 from fastapi import Request, Response
 
 from orchestrator.api.generation.request import generate
-from orchestrator.api.http.bodies import Fields, Json, read_object
+from orchestrator.api.http.bodies import Fields, Json
 from orchestrator.api.http.context import Context
 from orchestrator.api.http.dispatch import check_update, fleet_status, run_operation
 from orchestrator.api.http.replies import openai_error, reply, router_with_errors
 from orchestrator.api.routes import health
 from orchestrator.api.routes.dialects.refusals import NO_CHECKER, NO_TRANSFER, refuse
 from orchestrator.api.routes.dialects.sglang_generate import Generate
-from orchestrator.api.routes.dialects.steps import Step, read_scoped, run_steps
+from orchestrator.api.routes.dialects.steps import Step, read_fleet_wide, read_scoped, run_steps
 from orchestrator.errors import InvalidRequest, RegattaError
 from orchestrator.protocol import operations
 
@@ -107,11 +107,11 @@ async def abort_request(request: Request, services: Context) -> Response:
 @router.get("/flush_cache")
 @router.post("/flush_cache")
 async def flush_cache() -> Response:
-    return success("nothing to flush: a weight swap clears the prefix cache")
+    return success("nothing to flush: new weights never use the cached prefixes of old ones")
 
 
 async def _set_memory(request: Request, services: Context, task: str) -> Response:
-    asked = _Memory.parse(await read_object(request, services))
+    asked = _Memory.parse(await read_fleet_wide(request, services))
     if tags := [_TAGS[tag] for tag in asked.tags or _TAGS if tag in _TAGS]:  # There are no CUDA graphs to free.
         await run_operation(request, services, task, tags=tags)
     return success(f"asleep: {', '.join((await fleet_status(services))['asleep']) or 'nothing'}")

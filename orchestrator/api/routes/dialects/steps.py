@@ -23,6 +23,14 @@ async def read_scoped(request: Request, services: Services) -> tuple[Json, Json]
     return body, {"policy": names[0]} if names else {}
 
 
+async def read_fleet_wide(request: Request, services: Services) -> Json:
+    """Return the body of a call that always acts on every policy."""
+    body, scope = await read_scoped(request, services)
+    if scope:
+        raise InvalidRequest("policy: only the whole fleet sleeps and wakes; pause the policy instead", "policy")
+    return body
+
+
 async def run_steps(request: Request, services: Services, *steps: Step) -> Json:
     """Run the operations in order, and return the last one's result."""
     *earlier, (last_task, last_arguments) = steps

@@ -5,12 +5,12 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, ConfigDict, Field
 
-from orchestrator.api.http.bodies import Fields, Json, read_object
+from orchestrator.api.http.bodies import Fields, Json
 from orchestrator.api.http.context import Context
 from orchestrator.api.http.dispatch import fleet_status, run_operation
 from orchestrator.api.http.replies import reply
 from orchestrator.api.routes.dialects.refusals import NO_TRANSFER
-from orchestrator.api.routes.dialects.steps import Step, read_scoped, run_steps
+from orchestrator.api.routes.dialects.steps import Step, read_fleet_wide, read_scoped, run_steps
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol import operations
 
@@ -51,7 +51,7 @@ class _Reload(Fields):
 @router.post("/sleep")
 async def sleep(request: Request, services: Context) -> Response:
     """Level 0 only pauses. Levels 1 and 2 are the same, because the weights are always kept in the store."""
-    asked = _Sleep.parse(await read_object(request, services) | dict(request.query_params))
+    asked = _Sleep.parse(await read_fleet_wide(request, services) | dict(request.query_params))
     sleeping: list[Step] = [(operations.SLEEP, {})] if asked.level else []
     await run_steps(request, services, (operations.PAUSE, {"mode": asked.mode}), *sleeping)
     return reply({"status": "sleeping", "level": asked.level})
@@ -59,13 +59,14 @@ async def sleep(request: Request, services: Context) -> Response:
 
 @router.post("/release_kv_cache_memory")
 async def release_kv_cache_memory(request: Request, services: Context) -> Response:
+    await read_fleet_wide(request, services)
     await run_operation(request, services, operations.SLEEP, tags=["kv_cache"])
     return reply({"status": "kv_cache_released"})
 
 
 @router.post("/wake_up")
 async def wake_up(request: Request, services: Context) -> Response:
-    body = await read_object(request, services)
+    body = await read_fleet_wide(request, services)
     asked = _WakeUp.parse({"tags": request.query_params.getlist("tags") or body.get("tags")})
     tags = [_TAGS[tag] for tag in asked.tags or _TAGS if tag in _TAGS]
     steps: list[Step] = [(operations.WAKEUP, {"tags": tags})] if tags else []
