@@ -235,4 +235,4 @@ def test_verify_finds_one_flipped_bit(store):
 def test_a_folder_name_cannot_leave_the_versions(store, folder):
     with pytest.raises(InvalidRequest):
         store.remove(folder)
-    assert json.loads((store.root / "store.json").read_text())["format"] == 2
+    assert json.loads((store.root / "store.json").read_text())["format"] == 3
