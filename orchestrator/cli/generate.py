@@ -46,6 +46,9 @@ _INTERRUPTED = 130
 @click.option("--top-k", type=int, help="Default: off.")
 @click.option("--seed", type=int, help="The first prompt's seed. Each later one gets the next number.")
 @click.option("--stop", multiple=True, help="A string that ends a sample. May be repeated.")
+@click.option("--policy", help="The policy that samples. Default: the served model.")
+@click.option("--weight-version", help="A pinned version of that policy. Default: the one that it serves.")
+@click.option("--run", type=int, help="The run that made --weight-version. Default: the last that used the label.")
 @click.option("--max-in-flight", type=click.IntRange(1), default=256, show_default=True, help="Rollouts at a time.")
 @with_settings(ConnectionSettings)
 def generate(

@@ -20,7 +20,9 @@ Prompt = str | Ids | Sequence[Mapping[str, Any]]
 """Text, token ids or chat messages."""
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
-ROW_FIELDS = frozenset({*PROMPT_FIELDS, *Rollout.model_fields, *ChatOptions.model_fields}) - {"continues"}
+_NOT_BY_ROW = {"policy", "weight_version", "run", "continues"}
+"""Datasets have columns with these names, so only the call itself chooses its weights."""
+ROW_FIELDS = frozenset({*PROMPT_FIELDS, *Rollout.model_fields, *ChatOptions.model_fields}) - _NOT_BY_ROW
 """The fields of a row that have a meaning here. The others, such as an answer, belong to the trainer."""
 
 # These are refused instead of being left to the trainer, or a user would think that they worked.

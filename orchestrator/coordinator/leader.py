@@ -14,7 +14,8 @@ from orchestrator.ledger.fleet import ACKS, Fleet, FleetView
 from orchestrator.ledger.results import Results
 from orchestrator.ledger.tickets import Claim, ClaimLost, Tickets
 from orchestrator.protocol.policies import DEFAULT, Policy
-from orchestrator.protocol.state import FleetState, ModelInfo, Stamp, Version, WorkerReport
+from orchestrator.protocol.state import FleetState, ModelInfo, Stamp, WorkerReport
+from orchestrator.protocol.weights import Version
 from orchestrator.settings import CoordinatorSettings
 from orchestrator.store.journal import Journal
 from orchestrator.store.versions import VersionStore

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from orchestrator.checkpoints.hub import local_folder
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.operations import UpdateWeights
-from orchestrator.protocol.state import Version
+from orchestrator.protocol.weights import Version
 from orchestrator.settings import CoordinatorSettings
 from orchestrator.store.versions import INITIAL
 

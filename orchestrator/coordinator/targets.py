@@ -6,7 +6,8 @@ from orchestrator.ledger.envelope import RUNS
 from orchestrator.ledger.tickets import Claim
 from orchestrator.protocol.operations import Operation
 from orchestrator.protocol.policies import DEFAULT, Policy
-from orchestrator.protocol.state import FleetState, Version
+from orchestrator.protocol.state import FleetState
+from orchestrator.protocol.weights import Version
 
 
 class Target:

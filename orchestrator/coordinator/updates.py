@@ -15,7 +15,8 @@ from orchestrator.errors import Conflict, InvalidRequest, UpdateRefused
 from orchestrator.ledger.tickets import Claim
 from orchestrator.protocol.operations import KvPolicy, PinVersion, Rollback, UpdateWeights
 from orchestrator.protocol.policies import DEFAULT, MAX_LINES, RESERVED_NAMES, Pin, Policy
-from orchestrator.protocol.state import FleetState, Staging, StoredWeights, Version
+from orchestrator.protocol.state import FleetState, Staging
+from orchestrator.protocol.weights import StoredWeights, Version
 from orchestrator.store.ingest import Intake
 from orchestrator.store.uploads import SCRATCH_PREFIX
 

@@ -7,10 +7,7 @@ from pydantic import Field, model_validator
 from orchestrator.protocol.operations import KvPolicy, SleepTag
 from orchestrator.protocol.policies import DEFAULT, Admits, Line, Pausable, Policy
 from orchestrator.protocol.progress import Progress
-from orchestrator.protocol.weights import Record
-from orchestrator.protocol.weights import StoredFile as StoredFile
-from orchestrator.protocol.weights import StoredWeights as StoredWeights
-from orchestrator.protocol.weights import Version as Version
+from orchestrator.protocol.weights import Record, Version
 
 WorkerState = Literal["starting", "serving", "paused", "asleep", "draining"]
 Stamp = tuple[int, int]
@@ -144,6 +141,7 @@ class WorkerReport(Record):
     dtype: str | None = None
     """The type of the engine's arithmetic, such as "float32", or `None` if the engine does not say."""
     logprobs_mode: str | None = None
+    gives_masks: bool = True
     running: int = 0
     waiting: int = 0
     peak_running: int = 0
@@ -163,7 +161,7 @@ class WorkerReport(Record):
         return self.state == "starting" or self.stamp >= stamp
 
     def summary(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"stamp", "loading", "staged", "counters"})
+        return self.model_dump(exclude={"stamp", "loading", "staged", "counters", "gives_masks"})
 
 
 class ModelInfo(Record):

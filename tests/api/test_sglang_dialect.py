@@ -149,3 +149,7 @@ def test_its_words_on_the_chat_route(http):
     asked = {"messages": [], "input_ids": PROMPT, "rid": "mine", "return_prompt_token_ids": True, "max_tokens": 1}
     reply = post(http, "/v1/chat/completions", **asked)
     assert (reply["id"], reply["choices"][0]["prompt_token_ids"]) == ("mine", PROMPT)
+
+
+def test_model_means_nothing_to_a_fleet_with_one_policy(http):
+    assert len(post(http, "/generate", model="any name", **asking(max_new_tokens=2))["output_ids"]) == 2

@@ -21,6 +21,9 @@ def test_an_engine_written_from_scratch(stack, models):
     _, after = sample_around_an_update(stack, models[1])
     assert after["samples"][0]["token_ids"] == [0, 0, 0]
     assert stack.client.status()["workers"][0]["dtype"] is None
+    asked = {"token_ids": PROMPT, "sampling_params": {"max_tokens": 2, "top_k": 3}}
+    choice = stack.start_api().post("/inference/v1/generate", json=asked).raise_for_status().json()["choices"][0]
+    assert choice["token_ids"] == [0, 0] and "sampling_mask" not in choice
     with pytest.raises(UpdateRefused, match="LightEngine, cannot serve adapters, pins or further policies"):
         stack.client.pin("next")
 

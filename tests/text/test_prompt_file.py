@@ -192,6 +192,7 @@ def test_a_missing_reader_names_its_extra(monkeypatch):
 
 def test_a_row_from_pandas_keeps_only_what_a_rollout_takes(model):
     row = {"id": 1, "messages": np.array(CHAT), "prompt": np.nan, "max_tokens": np.float64(3), "seed": np.nan}
+    row |= {"policy": "No refunds.", "run": "pilot", "weight_version": 3}
     own = read_row(row, lambda: model)
     assert json.dumps(own) == json.dumps({"max_tokens": 3, "prompt_token_ids": model.encode_chat(CHAT)})
 

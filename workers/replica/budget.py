@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 from orchestrator.protocol.policies import DEFAULT
 from orchestrator.protocol.progress import format_size
-from orchestrator.protocol.state import FleetState, Staging, Version
+from orchestrator.protocol.state import FleetState, Staging
+from orchestrator.protocol.weights import Version
 
 if TYPE_CHECKING:
     from workers.engine import Engine

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.checkpoints.layout import SINGLE_FILE
 from orchestrator.errors import RegattaError, UpdateRefused
 from orchestrator.protocol.progress import Listener, Meter, reporting
-from orchestrator.protocol.state import Version
+from orchestrator.protocol.weights import Version
 from orchestrator.store.reading import VersionReader
 from workers.replica.source import Source
 

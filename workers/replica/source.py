@@ -21,7 +21,8 @@ from orchestrator.errors import InvalidCheckpoint, StartupError, Unavailable, Up
 from orchestrator.ledger.fleet import Fleet
 from orchestrator.net import transfers
 from orchestrator.protocol.progress import Meter
-from orchestrator.protocol.state import FleetState, StoredFile, Version
+from orchestrator.protocol.state import FleetState
+from orchestrator.protocol.weights import StoredFile, Version
 from orchestrator.settings import ConnectionSettings
 from orchestrator.store.files import remove_folder
 from orchestrator.store.journal import Journal

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.errors import StartupError
 from orchestrator.protocol.policies import DEFAULT, Line
 from orchestrator.protocol.progress import Progress, as_lines
-from orchestrator.protocol.state import FleetState, StageOutcome, Staging, Version
+from orchestrator.protocol.state import FleetState, StageOutcome, Staging
+from orchestrator.protocol.weights import Version
 from workers.replica import budget
 from workers.replica.loads import Load
 from workers.replica.source import Source

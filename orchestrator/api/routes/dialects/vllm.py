@@ -15,7 +15,7 @@ from orchestrator.api.generation.fields import (
     sampling_fields,
 )
 from orchestrator.api.generation.logprobs import by_token, scored_rows
-from orchestrator.api.generation.models import served_model
+from orchestrator.api.generation.models import ServedModel, served_model
 from orchestrator.api.generation.request import generate
 from orchestrator.api.http.bodies import Fields, Json
 from orchestrator.api.http.context import Context, Services
@@ -31,10 +31,12 @@ from orchestrator.api.routes.dialects.refusals import (
 from orchestrator.api.routes.dialects.steps import read_scoped
 from orchestrator.api.routes.load import Load
 from orchestrator.checkpoints.adapter_config import MAX_RANK
+from orchestrator.client import Client
 from orchestrator.errors import InvalidRequest, Unavailable
 from orchestrator.protocol import operations
 from orchestrator.protocol.columns import Scored
 from orchestrator.protocol.policies import MAX_LINES
+from orchestrator.protocol.rollouts import MAX_MASK_IDS, Rollout
 
 VLLM_VERSION = "0.35.0"
 """The release of vLLM that these routes follow. Trainers decide by it which routes to call."""
@@ -75,6 +77,21 @@ def _entries(tokens: Scored) -> list[Json]:
     ]
 
 
+def _with_unasked_masks(client: Client, rollout: Rollout, served: ServedModel) -> Rollout:
+    """vLLM sends masks by a launch flag, so TRL reads them without asking. It sends one request for each sample.
+
+    Masks that nobody asked for are left out if an engine cannot give them, or if a group's might exceed their limit.
+    """
+    each = rollout.top_k if rollout.top_k > 0 else served.vocab_size
+    most_ids = rollout.n * (rollout.max_tokens or served.max_model_len) * each
+    is_cut, fits = rollout.top_k > 0 or rollout.top_p < 1, rollout.n == 1 or most_ids <= MAX_MASK_IDS
+    if is_cut and fits and all(worker.gives_masks for worker in client.snapshot().workers):
+        with suppress(InvalidRequest):
+            client.check(masked := rollout.model_copy(update={"return_sampling_mask": True}))
+            return masked
+    return rollout
+
+
 class _Tokens(Choices):
     id_prefix, kind, chunk_kind = "generate", "generate", "generate.chunk"
 
@@ -93,11 +110,8 @@ class _Tokens(Choices):
         if self._asked.return_sampling_mask is not None:
             fields["return_sampling_mask"] = self._asked.return_sampling_mask
         rollout = parse_rollout(services.client, fields, {"prompt_token_ids": "token_ids"}, served.max_model_len)
-        if self._asked.return_sampling_mask is None and (rollout.top_k > 0 or rollout.top_p < 1):
-            # vLLM sends masks by a launch flag, so TRL reads them without asking. They never cause a refusal.
-            with suppress(InvalidRequest):
-                services.client.check(masked := rollout.model_copy(update={"return_sampling_mask": True}))
-                rollout = masked
+        if self._asked.return_sampling_mask is None:
+            rollout = _with_unasked_masks(services.client, rollout, served)
         super().__init__(self._asked, served, [rollout])
 
     def content(self, delta: Delta) -> Json:
