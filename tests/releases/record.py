@@ -14,10 +14,11 @@ from pathlib import Path
 
 from tests.checks import await_progress, start
 from tests.stack import Stack
-from tests.tiny import write_tiny_model
+from tests.tiny import write_tiny_adapter, write_tiny_model
 
 SHAPE = {"dtype": "bfloat16", "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 SEEDS = {"0": 0, "step-1": 1}
+LORA = ("1", ("1", 1))
 TOKENS = 100
 _CENTURY = 100 * 365 * 86400
 _READERS = {
@@ -33,11 +34,29 @@ _READERS = {
 
 def _text(value):
     """Packed prompts and log entries begin with a small number, and are saved in base64."""
-    return {"base64": base64.b64encode(value).decode()} if value[:1] in (b"\x01", b"\x02") else value.decode()
+    return {"base64": base64.b64encode(value).decode()} if b"" < value[:1] < b"\t" else value.decode()
 
 
 def write_versions(folder):
     return {label: write_tiny_model(folder / label, seed, **SHAPE) for label, seed in SEEDS.items()}
+
+
+def write_adapters(folder, base):
+    """By label and run, as `largest_gap` takes them."""
+    return {name: (base, write_tiny_adapter(folder / f"adapter-{seed}", base, seed)) for seed, name in enumerate(LORA)}
+
+
+def park_a_policy(stack, adapters):
+    """Leaves a paused policy in its second run, with a begun rollout, and a queued one for a pin of its first run."""
+    client = stack.client
+    client.update_weights(adapters["1"][1], "1", policy="lora")
+    client.pin("1", policy="lora")
+    client.take_over("lora")
+    client.update_weights(adapters["1", 1][1], "1", policy="lora")
+    parked = start(client, TOKENS, policy="lora", top_k=3, return_sampling_mask=True, logprobs_mode="raw_logprobs")
+    await_progress(client, parked)
+    client.pause("keep", policy="lora")
+    return {"parked": parked.id, "pinned": start(client, TOKENS, policy="lora", weight_version="1", run=0).id}
 
 
 def run(stack, versions):
@@ -46,6 +65,7 @@ def run(stack, versions):
     finished = start(client, 4, n=2)
     finished.result()
     stack.steer("slow")
+    of_policy = park_a_policy(stack, write_adapters(stack.folder, versions["0"]))
     begun = start(client, TOKENS, n=2)
     await_progress(client, begun)
     client.update_weights(versions["step-1"], "step-1")
@@ -54,7 +74,8 @@ def run(stack, versions):
     queued = start(client, TOKENS)
     for process in (*stack.workers, stack.coordinator):
         process.stop()
-    return {
+    return of_policy | {
+        "policies": client.status()["policies"][1:],
         "finished": finished.id,
         "result": finished.result(),
         "begun": begun.id,

@@ -13,7 +13,7 @@ from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.samples import assemble
 from orchestrator.store.versions import FORMAT
 from tests.checks import PROMPT, labels, largest_gap
-from tests.releases.record import TOKENS, write_versions
+from tests.releases.record import TOKENS, write_adapters, write_versions
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/seen.json"))
 WRITERS = {
@@ -59,6 +59,17 @@ def test_a_run_goes_on_from_its_redis_and_its_store(stack, release, tmp_path):
         assert after["token_ids"][: len(before.token_ids)] == before.token_ids
     versions = write_versions(tmp_path)
     assert max(largest_gap(begun, versions), largest_gap(queued, versions)) < 1e-3
+
+    assert client.status()["policies"][1:] == seen.get("policies", [])
+    if "policies" in seen:
+        client.resume(policy="lora")
+        parked, pinned = (Handle(client, seen[name], 60).result() for name in ("parked", "pinned"))
+        spans = [result["samples"][0]["weight_versions"] for result in (parked, pinned)]
+        whole = {"version": "1", "start": 0, "end": TOKENS}
+        assert spans == [[whole | {"run": 1}], [whole]]
+        assert [len(mask) for mask in parked["samples"][0]["sampling_mask"]] == [3] * TOKENS
+        adapters = write_adapters(tmp_path, versions["0"])
+        assert max(largest_gap(parked, adapters), largest_gap(pinned, adapters)) < 1e-3
 
 
 def test_a_store_alone_brings_back_its_versions_and_its_pause(stack, release, tmp_path):
