@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
 
-from benchmarks import chart, control, fleet, precision, scaling, speed, tokens, updates
+from benchmarks import adapters, chart, control, fleet, precision, scaling, speed, tokens, updates
 from benchmarks.servers import Server, regatta
 from benchmarks.workloads import WORKLOADS, Figures, alternate, compare, settle
 from orchestrator.checkpoints.architecture import Architecture
@@ -19,7 +19,7 @@ from workers.backends.setup import ITEM_BYTES
 NEED_PEER = [*WORKLOADS, "pause", "stall", "update", "error"]
 NEED_PEER_COMMAND = ["memory", "start"]
 ALONE = ["overheads", "float32", "recompute", "growth", "scale", "backlog", "recovery", "soak"]
-ALONE += ["queue_memory", "slowest_call", "tenfold"]
+ALONE += ["queue_memory", "slowest_call", "tenfold", "adapter_groups", "adapter_update"]
 NEED_RELEASE = ["token_cpu"]
 
 
@@ -115,6 +115,8 @@ def _measures(arguments: argparse.Namespace, folder: Path, servers: ExitStack) -
         "recompute": lambda: control.recompute(ours(), model, rounds),
         "float32": lambda: speed.float32_checkpoint(ours(), model, folder, rounds),
         "growth": lambda: scaling.growth(model, rounds),
+        "adapter_groups": lambda: adapters.adapter_groups(ours(), model, folder, rounds),
+        "adapter_update": lambda: adapters.adapter_update(ours(), model, folder, rounds),
         "token_cpu": lambda: tokens.token_cpu(folder, model, arguments.release_python, rounds),
         **{one.__name__: partial(one, folder) for one in (tokens.queue_memory, tokens.slowest_call, tokens.tenfold)},
         **{

@@ -20,7 +20,7 @@ class PauseCount:
     paused before the first began.
     """
 
-    def __init__(self, client: TaskClient, policy: str | None) -> None:
+    def __init__(self, client: TaskClient, policy: str | None = None) -> None:
         self._client = client
         self._policy = policy
         self._lock = threading.Lock()

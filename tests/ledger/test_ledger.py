@@ -6,6 +6,7 @@ import pytest
 
 from orchestrator.errors import Overloaded, RecordLost
 from orchestrator.ledger import records
+from orchestrator.ledger.connection import FORMAT
 from orchestrator.ledger.envelope import Envelope
 from orchestrator.ledger.results import MAX_ENDINGS
 from orchestrator.ledger.tickets import BATCH, ClaimLost
@@ -187,11 +188,11 @@ def test_records_expire_and_rollouts_have_a_deadline(stack):
 
 
 def test_data_from_a_newer_release_is_left_alone(stack):
-    stack.redis.hset("regatta:config", "format", 3)
+    stack.redis.hset("regatta:config", "format", FORMAT + 1)
     coordinator = stack.start_coordinator()
     assert coordinator.wait(60) == 1
-    assert "format 3" in coordinator.log()
-    assert stack.redis.hgetall("regatta:config") == {"format": "3"}
+    assert f"format {FORMAT + 1}" in coordinator.log()
+    assert stack.redis.hgetall("regatta:config") == {"format": str(FORMAT + 1)}
 
 
 def test_a_restart_of_redis_voids_every_claim(stack):
