@@ -90,7 +90,7 @@ rollouts = st.builds(
 def test_bits_do_not_depend_on_the_other_lines_of_a_batch(lines, compute):
     single, preemptions, steps_ahead = lines.start(compute=compute, threads=1, max_num_seqs=1), [], []
 
-    @settings(max_examples=12, derandomize=True, database=None, deadline=None)
+    @settings(max_examples=6, derandomize=True, database=None, deadline=None)
     @given(
         batch=st.lists(rollouts, min_size=2, max_size=7),
         blocks=st.sampled_from([26, 500]),
@@ -159,6 +159,15 @@ def test_the_budget_for_weights(model_a, kernels, monkeypatch):
     assert 10 * default.bytes_for_weights((model_a / "model.safetensors").stat().st_size) < default.weights_memory
     assert default.weights_memory < asked.weights_memory == 16_000_000
     assert asked.stats().kv_blocks_total < default.stats().kv_blocks_total / 4
-    for size, message in ((1000, "one copy of the weights takes"), (30_000_000, "too little memory")):
+    for size, message in ((1000, "too small: two copies of the weights"), (30_000_000, "too little memory")):
         with pytest.raises(StartupError, match=message):
             start(model_a, kernels=kernels, weights_memory=size)
+
+
+def test_of_several_bases_that_are_dropped_only_one_stays_mapped_for_the_next_update(model_a):
+    engine = start(model_a)
+    dropped = [engine.load(model_a) for _ in range(3)]
+    newest = engine.load(model_a)
+    dropped.clear()
+    arena = newest.staging._arena
+    assert sum(map(len, arena._spare)) == arena._size

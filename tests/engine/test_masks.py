@@ -40,6 +40,7 @@ def check_masks(engine, folders, cuts, max_tokens=5):
         batch[f"plain{seed}"] = rollout(seed=seed, max_tokens=2, policy=policy)
         fields = {"max_tokens": max_tokens - seed % 2, "policy": policy} | fields
         batch[f"masked{seed}"] = rollout(seed=seed, return_sampling_mask=True, **fields)
+    plain = {line: PlainLlama(folder) for line, folder in folders.items()}
     for name, one in batch.items():
         engine.add(name, one)
     while engine.has_work:
@@ -48,7 +49,7 @@ def check_masks(engine, folders, cuts, max_tokens=5):
         assert (ids.dtype, bounds.dtype, len(bounds)) == (np.int32, np.int64, len(output.samples) + 1)
         for key, token, mask in zip(output.samples, output.drawn.token_ids, np.split(ids, bounds[1:-1]), strict=True):
             one, earlier = batch[key[0]], outputs[key]
-            logprobs = PlainLlama(folders[one.policy]).logprobs(one.prompt_token_ids + earlier)[-1]
+            logprobs = plain[one.policy].logprobs(one.prompt_token_ids + earlier)[-1]
             assert mask.tolist() == (allowed(logprobs, one, earlier) if one.return_sampling_mask else [])
             assert token in mask or not one.return_sampling_mask
             earlier.append(token)

@@ -50,15 +50,15 @@ class Arena:
     """Lays out one version's weights end to end, and refuses before the machine runs out of memory.
 
     Writing to fresh pages is several times slower than to used ones. So the newest arena inherits the mappings of
-    the weights that are dropped, and passes them on to the next. They go back to the system when it is dropped
-    itself, as in a sleep.
+    the weights that are dropped, and passes them on to the next. It keeps no more than its own size of them. They
+    go back to the system when it is dropped itself, as in a sleep.
     """
 
     _newest: ClassVar[Callable[[], "Arena | None"]] = lambda: None
 
     def __init__(self) -> None:
         self._rest = np.empty(0, np.uint8)
-        self._chunk = MIB
+        self._chunk, self._size = MIB, 0
         self._spare: list[mmap.mmap] = []
         if before := Arena._newest():
             self._spare, before._spare = before._spare, []
@@ -84,11 +84,12 @@ class Arena:
         if (size if mapping is None else 0) + _LARGEST_CHUNK > available:
             raise UpdateRefused(f"too little memory to stage the weights: {available // MIB} MiB is left")
         mapping = _new_mapping(mapped) if mapping is None else mapping
+        self._size += mapped
         chunk = np.frombuffer(mapping, np.uint8, size)
         weakref.finalize(chunk, _bequeath, mapping)  # Every view of the chunk keeps it alive.
         return chunk
 
 
 def _bequeath(mapping: mmap.mmap) -> None:
-    if heir := Arena._newest():
+    if (heir := Arena._newest()) and len(mapping) + sum(map(len, heir._spare)) <= heir._size:
         heir._spare.append(mapping)

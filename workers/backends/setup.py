@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from orchestrator.settings import EngineSettings
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+_TWO_COPIES = "two copies of the weights (one to serve, one to stage)"
 _HOST_WEIGHTS_SHARE, _GPU_WEIGHTS_SHARE = 0.5, 0.1
 """By default, pins, adapters and other policies may take this much of the memory that two copies leave."""
 
@@ -63,14 +64,14 @@ class Setup(NamedTuple):
         if asked := self.asked_weights_memory(copy):
             purpose = "the weights that --weights-memory allows"
             return Memory(free, asked, purpose, block_bytes, int((free - asked) * pool_share), asked)
-        spare, purpose = max(free - 2 * copy, 0), "two copies of the weights (one to serve, one to stage)"
+        spare = max(free - 2 * copy, 0)
         more = spare * (_HOST_WEIGHTS_SHARE if self.device == "cpu" else _GPU_WEIGHTS_SHARE)
         budget = 2 * copy + int(more * self.settings.memory_share)
-        return Memory(free, 2 * copy, purpose, block_bytes, int(spare * pool_share), budget)
+        return Memory(free, 2 * copy, _TWO_COPIES, block_bytes, int(spare * pool_share), budget)
 
     def asked_weights_memory(self, copy: int) -> int | None:
         """The value of --weights-memory. `copy` is what the model's weights take once."""
         asked = self.settings.weights_memory
-        if asked is not None and asked < copy:
-            raise StartupError(f"--weights-memory {asked} is too small: one copy of the weights takes {copy} bytes")
+        if asked is not None and asked < 2 * copy:
+            raise StartupError(f"--weights-memory {asked} is too small: {_TWO_COPIES} take {2 * copy} bytes")
         return asked

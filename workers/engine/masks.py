@@ -17,7 +17,8 @@ class Masks(NamedTuple):
         # After a cut nearly all words are zero, so only the others are taken apart.
         places = np.flatnonzero(bits != 0)
         rows, words = np.divmod(places, bits.shape[1])
-        found = np.flatnonzero(np.unpackbits(bits.reshape(-1)[places].view(np.uint8), bitorder="little").view(bool))
-        ids = (32 * words[found >> 5] + (found & 31)).astype(np.int32)
-        starts = found.searchsorted(32 * rows.searchsorted(np.arange(len(bits) + 1)))
-        return cls(ids, starts[np.cumsum([0, *asked])].astype(np.int64))
+        kept = np.unpackbits(bits.reshape(-1)[places].view(np.uint8), bitorder="little").view(bool).reshape(-1, 32)
+        ids = np.add.outer(32 * words.astype(np.int32), np.arange(32, dtype=np.int32))[kept]
+        counts = np.zeros(1 + len(asked), np.int64)
+        counts[1:][asked] = np.bincount(rows, kept.sum(axis=1), len(bits))
+        return cls(ids, counts.cumsum())
