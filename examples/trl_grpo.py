@@ -3,6 +3,7 @@
 Run it as `python -m examples.trl_grpo`. It replaces the fleet's weights.
 """
 
+import random
 from typing import Any
 
 import click
@@ -14,6 +15,31 @@ from orchestrator import Client
 from orchestrator.settings import DEFAULT_MODEL
 
 
+def sampling_fields(trainer: Any) -> dict[str, Any]:
+    """Translate TRL's sampling settings. The client refuses a name in `generation_kwargs` that it does not know."""
+    config = trainer.args
+    overrides = config.generation_kwargs or {}
+    if config.vllm_structured_outputs_regex is not None:
+        raise ValueError("vllm_structured_outputs_regex: Regatta has no structured outputs")
+    if trainer.tools:
+        raise ValueError("tools: TRL would sample the later turns itself, not on the fleet")
+    if overrides.get("n", 1) != 1:
+        raise ValueError("generation_kwargs: set num_generations instead of n")
+    return {
+        "max_tokens": config.max_completion_length,
+        "temperature": config.temperature,
+        "top_p": config.top_p,
+        "top_k": config.top_k,
+        "min_p": config.min_p,
+        "repetition_penalty": config.repetition_penalty,
+        "stop_token_ids": trainer.eos_token_ids,
+        "seed": random.getrandbits(63),  # TRL has seeded this generator from its config.
+        # TRL takes no sampling masks from a rollout_func, so its own log-probabilities are over the whole vocabulary.
+        "logprobs_mode": "tempered_logprobs",
+        **overrides,
+    }
+
+
 class RegattaRollouts:
     """TRL's `rollout_func`. TRL repeats each prompt `num_generations` times; the fleet's prefix cache shares them."""
 
@@ -22,12 +48,12 @@ class RegattaRollouts:
         self._published_step: int | None = None
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
+        sampling = sampling_fields(trainer)
         if self._published_step != trainer.state.global_step:
             self._client.publish(trainer.model.state_dict())
             self._published_step = trainer.state.global_step
-        with self._client.generate_many(
-            prompts, max_tokens=trainer.args.max_completion_length, temperature=trainer.args.temperature
-        ) as rollouts:
+        rows = [{"prompt": prompt, "chat_template_kwargs": trainer.args.chat_template_kwargs} for prompt in prompts]
+        with self._client.generate_many(rows, **sampling) as rollouts:
             finished = dict(rollouts)
         results = [finished[index] for index in range(len(prompts))]
         samples = [result["samples"][0] for result in results]
@@ -37,6 +63,20 @@ class RegattaRollouts:
             "logprobs": [sample["logprobs"] for sample in samples],
             "finish_reason": [sample["finish_reason"] for sample in samples],  # TRL hands this to the reward.
         }
+
+
+class CorrectedGRPOTrainer(GRPOTrainer):
+    """A GRPOTrainer that applies `vllm_importance_sampling_correction` to the fleet's log-probabilities.
+
+    TRL's loss applies it only under `use_vllm`, which everywhere else makes TRL start or call vLLM.
+    """
+
+    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+        self.use_vllm = True
+        try:
+            return super().compute_loss(*args, **kwargs)
+        finally:
+            self.use_vllm = False
 
 
 def correct_sum(completions: list[Any], problem: list[list[int]], finish_reason: list[str], **_: Any) -> list[float]:
@@ -49,7 +89,10 @@ def correct_sum(completions: list[Any], problem: list[list[int]], finish_reason:
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--model", default=DEFAULT_MODEL, help="The model that the fleet serves.")
 @click.option("--steps", default=3)
-def main(model: str, steps: int) -> None:
+@click.option("--temperature", default=1.0)
+@click.option("--top-p", default=1.0)
+@click.option("--top-k", default=0)
+def main(model: str, steps: int, **sampling: Any) -> None:
     training, _ = sums.split()
     config = GRPOConfig(
         max_steps=steps,
@@ -63,9 +106,10 @@ def main(model: str, steps: int) -> None:
         logging_steps=1,
         save_strategy="no",
         output_dir="build/trl",
+        **sampling,
     )
     with Client() as client:
-        GRPOTrainer(
+        CorrectedGRPOTrainer(
             model=model,
             args=config,
             train_dataset=Dataset.from_list([{"prompt": each.messages, "problem": list(each)} for each in training]),
