@@ -5,7 +5,7 @@ GPU_PYTHON ?= $(shell PATH="$(CALLERS_PATH)" command -v python3)
 CALLERS_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: run demo test test-compose compile-gpu test-gpu bench-gpu chaos bench lint lock environment redis kernels
+.PHONY: run demo demo-trl test test-compose compile-gpu test-gpu bench-gpu chaos bench lint lock environment redis kernels
 
 # exec leaves no shell between make and the supervisor, so a SIGTERM that make passes on reaches it.
 run: environment $(if $(REGATTA_REDIS_URL)$(findstring --redis-url,$(ARGS)),,redis)
@@ -13,6 +13,10 @@ run: environment $(if $(REGATTA_REDIS_URL)$(findstring --redis-url,$(ARGS)),,red
 
 demo: environment redis
 	@exec $(BIN)/python -m examples.grpo.train $(ARGS)
+
+# See docs/trainers.md.
+demo-trl: environment redis .tools/trl/installed
+	@exec $(BIN)/python -m examples.trl_async --python .tools/trl/bin/python $(ARGS)
 
 test: environment redis kernels
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
@@ -51,12 +55,25 @@ lock:
 	@command -v uv >/dev/null || { echo "make lock needs uv: pip install uv" >&2; exit 1; }
 	uv pip compile pyproject.toml --extra all --extra triton --group dev --universal --python-version 3.11 --quiet \
 		--no-annotate --custom-compile-command "make lock" --output-file requirements.txt $(ARGS)
+	uv pip compile --group trl --universal --python-version 3.11 --quiet \
+		--no-annotate --custom-compile-command "make lock" --output-file examples/trl_async/requirements.txt $(ARGS)
 
 environment:
 	@scripts/setup-venv
 
 redis:
 	@scripts/setup-redis
+
+# PyTorch and TRL take several gigabytes and Regatta needs neither, so they stay out of .venv.
+.tools/trl/installed: examples/trl_async/requirements.txt | environment
+	@echo "Installing the pinned trainer into $(@D)" >&2
+	@if command -v uv >/dev/null; then \
+		uv venv --quiet --clear --no-project --python $(BIN)/python $(@D) && \
+		uv pip install --python $(@D)/bin/python --requirement $<; \
+	else \
+		$(BIN)/python -m venv --clear $(@D) && $(@D)/bin/python -m pip install --requirement $<; \
+	fi
+	@touch $@
 
 # The first compilation takes a minute, which would use up the time that a test allows a worker for its start.
 kernels: environment

@@ -16,15 +16,19 @@ from orchestrator.discovery import private_url_file
 from orchestrator.errors import StartupError, Unavailable
 
 
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
 @contextmanager
-def temporary_fleet(model: str, *flags: str) -> Iterator[Client]:
+def temporary_fleet(model: str, *flags: str, port: int | None = None) -> Iterator[Client]:
     # These would point the example at a fleet that somebody else is using, and replace its weights.
     for name in ("REGATTA_REDIS_URL", "REGATTA_API_URL", "REGATTA_WEIGHTS_DIR"):
         os.environ.pop(name, None)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # SIGTERM then stops the fleet, as Ctrl-C does.
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = port or free_port()
     with tempfile.TemporaryDirectory(prefix="regatta-example-") as folder:
         command = [sys.executable, "-m", "orchestrator", "up", "--no-flower", "--port", str(port), *flags]
         log = Path(folder, "up.log")

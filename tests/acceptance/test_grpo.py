@@ -2,8 +2,13 @@ import json
 import subprocess
 import sys
 
+import psutil
+import pytest
+
 from examples.grpo import sums
-from tests.stack import ROOT, clean_environment
+from examples.trainer_process import TrainerProcess
+from tests.stack import ROOT, clean_environment, until
+from tests.up import alive
 
 
 def test_held_out_pairs_are_never_trained_on():
@@ -42,3 +47,26 @@ def test_the_demo_runs_on_a_fleet_of_its_own(models, tmp_path):
     assert [json.loads(line)["step"] for line in demo.stdout.splitlines()] == [0, 1]
     assert log.read_text() == demo.stdout
     assert not list(tmp_path.glob("regatta-example-*"))
+
+
+def test_a_trainer_is_killed_together_with_its_children():
+    script = """
+import os, subprocess, sys
+from examples.trainer_process import report
+child = subprocess.Popen([sys.executable, "-c", "import signal; signal.pause()"])
+print("an unfinished progress bar", end="")
+report(pids=[os.getpid(), child.pid])
+child.wait()
+"""
+    with TrainerProcess([sys.executable, "-c", script], log=None) as trainer:
+        parent, child = map(psutil.Process, next(trainer.reports())["pids"])
+    assert not parent.is_running()
+    until(lambda: not alive([child]))
+
+
+def test_a_trainer_that_fails_is_quoted():
+    with (
+        TrainerProcess([sys.executable, "-c", "import a_missing_trainer"], log=None) as trainer,
+        pytest.raises(SystemExit, match="No module named 'a_missing_trainer'"),
+    ):
+        list(trainer.reports())
