@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 
 from benchmarks.servers import Server, regatta
-from benchmarks.updates import _FLAGS, _WARM_UPS, _make_new, _post, _running, _seconds
+from benchmarks.updates import FLAGS, WARM_UPS, make_new, post, started, timed
 from benchmarks.workloads import WORKLOADS, Figures, Request, alternate, compare, settle, tokens_per_second
 from orchestrator.checkpoints.adapter import linear_shapes
 from orchestrator.checkpoints.architecture import Architecture
@@ -29,7 +29,7 @@ def adapter_groups(ours: Server, model: Path, scratch: Path, rounds: int) -> Fig
     names = [f"adapter-{number}" for number in range(len(WORKLOADS["groups"]()))]
     for name in names:
         folder = write_tiny_adapter(scratch / "adapter", model, next(_seeds), _RANK)
-        _post(ours, ("/v1/update_weights", {"model_path": str(folder), "policy": name}))
+        post(ours, ("/v1/update_weights", {"model_path": str(folder), "policy": name}))
 
     def adapted() -> list[Request]:
         return [request._replace(policy=name) for request, name in zip(WORKLOADS["groups"](), names, strict=True)]
@@ -40,7 +40,7 @@ def adapter_groups(ours: Server, model: Path, scratch: Path, rounds: int) -> Fig
 
     tokens_per_second(ours.http, adapted())
     found = alternate(rounds, adapters=partial(rate, adapted), base=partial(rate, WORKLOADS["groups"]))
-    _post(ours, *(("/v1/drop_policy", {"policy": name}) for name in names))
+    post(ours, *(("/v1/drop_policy", {"policy": name}) for name in names))
     return compare(found, "adapters", "base")
 
 
@@ -54,10 +54,10 @@ def adapter_update(ours: Server, model: Path, scratch: Path, rounds: int) -> Fig
 
     def cycle(server: Server, path: Path, file: Path) -> float:
         calls = ("/v1/pause", {"mode": "keep"}), ("/v1/update_weights", {"model_path": str(path)}), ("/v1/resume", None)
-        return _seconds(partial(_post, server, *calls), file)
+        return timed(partial(post, server, *calls), file)
 
     def full() -> float:
-        _make_new(checkpoint)
+        make_new(checkpoint)
         return cycle(ours, checkpoint, checkpoint)
 
     def adapter(name: str, server: Server, base: Path, rank: int, **config: object) -> float:
@@ -77,11 +77,11 @@ def adapter_update(ours: Server, model: Path, scratch: Path, rounds: int) -> Fig
     default, beside = find_model(DEFAULT_MODEL), "fixed size on the default model"
     with ExitStack() as servers:
         if model != default:
-            small = servers.enter_context(_running(regatta(scratch, "default-model", DEFAULT_MODEL, _FLAGS)))
+            small = servers.enter_context(started(regatta(scratch, "default-model", DEFAULT_MODEL, FLAGS)))
             contenders[beside] = partial(fixed, beside, small, default)
-        alternate(_WARM_UPS, **contenders)
+        alternate(WARM_UPS, **contenders)
         found = alternate(rounds, **contenders)
-    _post(ours, ("/v1/update_weights", {"model_path": str(model)}))  # Later measurements find no adapter.
+    post(ours, ("/v1/update_weights", {"model_path": str(model)}))  # Later measurements find no adapter.
     checkpoint.unlink()
     return {
         "MiB": {name: round(size / 2**20, 1) for name, size in sizes.items()},

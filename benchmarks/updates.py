@@ -29,13 +29,13 @@ from tests.relay import Relay
 from tests.stack import Stack
 from tests.tiny import write_tiny_model
 
-_FLAGS = "--max-model-len 2048 --num-kv-blocks 256 --no-flower"
-_WARM_UPS = 2
+FLAGS = "--max-model-len 2048 --num-kv-blocks 256 --no-flower"
+WARM_UPS = 2
 """Updates before the timed ones. After two, a worker stages into memory that it has used, as in the rest of a run."""
 _numbers = count(1)
 
 
-def _seconds(work: Callable[[], object], source: Path | None = None) -> float:
+def timed(work: Callable[[], object], source: Path | None = None) -> float:
     """`source` is read into the page cache first, where a trainer that has just written it would have left it."""
     if source:
         shutil.copyfile(source, os.devnull)
@@ -46,12 +46,12 @@ def _seconds(work: Callable[[], object], source: Path | None = None) -> float:
     return time.perf_counter() - start
 
 
-def _post(server: Server, *calls: tuple[str, object]) -> None:
+def post(server: Server, *calls: tuple[str, object]) -> None:
     for route, body in calls:
         server.http.post(route, json=body).raise_for_status()
 
 
-def _make_new(checkpoint: Path) -> None:
+def make_new(checkpoint: Path) -> None:
     """Change the last values, so that the fleet has never seen these weights and must compute their checksum."""
     with checkpoint.open("r+b") as file:
         file.seek(-4, os.SEEK_END)
@@ -64,10 +64,10 @@ def cycle(ours: Server, peer: Server | None, model: Path, scratch: Path, rounds:
 
     def update(new: bool) -> float:
         if new:
-            _make_new(checkpoint)
+            make_new(checkpoint)
         body = {"model_path": str(checkpoint), "version": f"benchmark-{next(_numbers)}"}
         calls = ("/v1/pause", {"mode": "keep"}), ("/v1/update_weights", body), ("/v1/resume", None)
-        return _seconds(partial(_post, ours, *calls), checkpoint)
+        return timed(partial(post, ours, *calls), checkpoint)
 
     def copy() -> None:
         with checkpoint.open("rb") as source, (scratch / "copy").open("wb") as target:
@@ -76,7 +76,7 @@ def cycle(ours: Server, peer: Server | None, model: Path, scratch: Path, rounds:
             os.fsync(target.fileno())
 
     def write() -> float:
-        seconds = _seconds(copy, checkpoint)
+        seconds = timed(copy, checkpoint)
         (scratch / "copy").unlink()
         return seconds
 
@@ -85,11 +85,11 @@ def cycle(ours: Server, peer: Server | None, model: Path, scratch: Path, rounds:
             hashlib.file_digest(file, "sha256")
 
     contenders = {"new weights": partial(update, True), "kept weights": partial(update, False), "synced write": write}
-    contenders["SHA-256"] = partial(_seconds, sha256, checkpoint)
+    contenders["SHA-256"] = partial(timed, sha256, checkpoint)
     if peer:
         calls = ("/pause?mode=keep", None), ("/collective_rpc", {"method": "reload_weights"}), ("/resume", None)
-        contenders["peer"] = partial(_seconds, partial(_post, peer, *calls), model / "model.safetensors")
-    for number in range(_WARM_UPS):
+        contenders["peer"] = partial(timed, partial(post, peer, *calls), model / "model.safetensors")
+    for number in range(WARM_UPS):
         update(new=number == 0)
     found = alternate(rounds, **contenders)
     checkpoint.unlink()
@@ -121,7 +121,7 @@ def step(ours: Server, data_dir: Path, model: Path, rounds: int) -> Figures:
     def publish(client: Client, delta: bool) -> float:
         _train(state)
         before = _stored_files(data_dir)
-        seconds = _seconds(lambda: client.publish(state, delta=delta))
+        seconds = timed(lambda: client.publish(state, delta=delta))
         if delta:
             stored.append(sum(size for file, size in _stored_files(data_dir).items() if file not in before) / size)
         return seconds
@@ -154,11 +154,11 @@ def growth(scratch: Path, rounds: int) -> Figures:
             stacks[name].start(engine="workers.engine:Engine", num_kv_blocks=64)
 
         def update(stack: Stack) -> float:
-            _make_new(stack.model / "model.safetensors")
-            return _seconds(lambda: stack.client.update_weights(stack.model))
+            make_new(stack.model / "model.safetensors")
+            return timed(lambda: stack.client.update_weights(stack.model))
 
         contenders = {name: partial(update, stack) for name, stack in stacks.items()}
-        alternate(_WARM_UPS, **contenders)
+        alternate(WARM_UPS, **contenders)
         measures: dict[str, Callable[[Stack], float]] = {
             "checkpoint, MiB": lambda stack: (stack.model / "model.safetensors").stat().st_size / 2**20,
             "coordinator's peak, MiB": lambda stack: _peak_mebibytes(stack.coordinator.pid),
@@ -176,7 +176,7 @@ def _peak_mebibytes(pid: int) -> float:
 
 
 @contextmanager
-def _running(server: Server) -> Iterator[Server]:
+def started(server: Server) -> Iterator[Server]:
     try:
         server.start()
         yield server
@@ -199,8 +199,8 @@ def main() -> None:
             else:
                 model, peer = find_model(arguments.model), None
                 if name == "cycle" and arguments.peer_command:
-                    peer = servers.enter_context(_running(Server(folder, "peer", arguments.peer_command)))
-                ours = servers.enter_context(_running(regatta(folder, "regatta", arguments.model, _FLAGS)))
+                    peer = servers.enter_context(started(Server(folder, "peer", arguments.peer_command)))
+                ours = servers.enter_context(started(regatta(folder, "regatta", arguments.model, FLAGS)))
                 if name == "cycle":
                     figures = cycle(ours, peer, model, folder, rounds)
                 else:

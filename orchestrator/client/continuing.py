@@ -17,7 +17,7 @@ from orchestrator.client.prompts import plain
 from orchestrator.client.shapes import RolloutResult
 from orchestrator.client.stream import RolloutStream
 from orchestrator.client.tasks import TaskClient
-from orchestrator.errors import InvalidRequest
+from orchestrator.errors import Conflict, InvalidRequest
 from orchestrator.protocol.columns import add_span
 from orchestrator.protocol.operations import GENERATE
 from orchestrator.protocol.rollouts import Rollout
@@ -70,6 +70,10 @@ class _Continuation:
                 self._rollouts.append((together, self._arguments(rollout, together)))
 
     def start(self, client: TaskClient) -> RolloutStream:
+        began_with = self._result["continuation"] if self._rollouts else {}
+        if "policy_id" in began_with and client.find_policy(began_with.get("policy"))[1].id != began_with["policy_id"]:
+            raise Conflict("result: its policy has been dropped, and another one has that name now", "result")
+
         def send(arguments: dict[str, Any]) -> Handle[RolloutResult]:
             handle = client.submit_as(new_task_id(), GENERATE, arguments)
             handle.discard_when_read = True
@@ -126,7 +130,8 @@ def _rollout_of(result: Mapping[str, Any], samples: list[dict[str, Any]]) -> Rol
         raise _refusal("it has an aborted sample but no `continuation`; keep that field with the samples")
     if result.get("prompt_token_ids") is None:
         raise _refusal("it has no prompt_token_ids, which a full Redis leaves out; put the prompt's ids back")
-    rollout = Rollout.parse(plain(result["continuation"]) | {"prompt_token_ids": plain(result["prompt_token_ids"])})
+    fields = {name: plain(value) for name, value in result["continuation"].items() if name != "policy_id"}
+    rollout = Rollout.parse(fields | {"prompt_token_ids": plain(result["prompt_token_ids"])})
     if len(samples) != rollout.n:
         raise _refusal(f"it has {len(samples)} samples, and its rollout had {rollout.n}; keep them all, in order")
     columns = _BY_TOKEN if rollout.return_sampling_mask else _BY_TOKEN[:-1]

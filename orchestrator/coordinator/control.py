@@ -88,7 +88,7 @@ def pause(leader: Leader, claim: Claim, request: Pause) -> Result:
 
 def _drain(leader: Leader, claim: Claim, policy_id: str | None) -> FleetState:
     for view in leader.poll_fleet(claim):
-        if view.state.admits == "none" or _scope(view.state, policy_id).admits != "continued":
+        if _scope(view.state, policy_id).admits != "continued":
             break
         begun = view.begun if policy_id is None else leader.tickets.count_begun(policy_id)
         if begun == 0:
@@ -109,8 +109,7 @@ def resume(leader: Leader, claim: Claim, request: PolicyOperation) -> Result:
 
     target = Target(leader, claim, request)
     state, policy_id = _edit_scope(leader, claim, target, edit)
-    if policy_id is not None:
-        leader.tickets.unpark()
+    leader.tickets.unpark()
     view, fenced = leader.await_workers(claim, state.stamp)
     return _scoped_result(view, fenced, target, overtaken=_scope(view.state, policy_id).pause is not None)
 

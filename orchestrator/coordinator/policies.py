@@ -9,6 +9,8 @@ from orchestrator.protocol.operations import DropPolicy, PinVersion, PolicyOpera
 from orchestrator.protocol.policies import DEFAULT
 from orchestrator.protocol.state import FleetState
 
+_REMEMBERED_DROPS = 64
+
 
 def take_over(leader: Leader, claim: Claim, request: PolicyOperation) -> Result:
     target = Target(leader, claim, request)
@@ -37,7 +39,8 @@ def drop_policy(leader: Leader, claim: Claim, request: DropPolicy) -> Result:
 
     def edit(state: FleetState, effect: Result) -> FleetState:
         effect["lines"] = [line.id for line in target.get(state).lines]
-        return state.without_policy(target.key)
+        earlier = [(name, order) for name, order in state.dropped.items() if name != target.key][-_REMEMBERED_DROPS:]
+        return state.without_policy(target.key).replace(dropped=dict(earlier) | {target.key: claim.order})
 
     _, effect = leader.take_effect(claim, edit)
     leader.tickets.unpark()  # Its pause has ended with it.

@@ -53,6 +53,12 @@ class Target:
         """Return the last run that used a label, even if its version is no longer kept."""
         return next((run for run in range(policy.run, -1, -1) if self.is_used(policy, label, run)), None)
 
+    def had_full(self, policy: Policy, label: str, run: int | None) -> bool:
+        """Return whether the policy has given this label to full weights of its own, in that run or in any."""
+        runs = range(policy.run + 1) if run is None else (run,)
+        stored = {version.name for version in own_versions(policy) if not version.rank}
+        return any((label, run) in stored or self._journal.was_full(policy.id, run, label) for run in runs)
+
     def version(self, policy: Policy, label: str | None, run: int | None, field: str = "version") -> Version:
         """Return a stored version. A label alone means the newest version that has had it."""
         name = label, self.newest_run(policy, label) if label is not None and run is None else run

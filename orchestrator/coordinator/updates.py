@@ -56,6 +56,8 @@ class VersionChange:
         if policy is None:
             if target.name in RESERVED_NAMES:
                 raise InvalidRequest(f"policy: {target.name!r} is reserved; leave it out to mean the default", "policy")
+            if self._claim.order < self._state.dropped.get(target.key, 0):
+                raise Conflict(f"policy {target.name!r} was dropped after this update was accepted", "policy")
             self._check_room_for_a_line()
         elif label and (label, policy.run) != policy.version.name and target.is_used(policy, label, policy.run):
             raise Conflict(f"version {label!r} has been used; pick a new label, or roll back", "version")
@@ -125,7 +127,7 @@ class VersionChange:
         default = self._state.policies[DEFAULT]
         borrowed = [version for version in (policy.stored if policy else ()) if version.policy_id == DEFAULT]
         # A policy's own labels come first. Its adapters may have the same labels as the default's full versions.
-        if policy and any(v.label == label and v.policy_id == policy.id and not v.rank for v in policy.stored):
+        if policy and target.had_full(policy, label, request.base_run):
             owner = policy
         else:
             owner = default.replace(kept=default.kept + borrowed)
@@ -240,7 +242,10 @@ class VersionChange:
         *,
         on_demand: bool = False,
     ) -> Result:
-        kv_policy = kv_cache or self._leader.fleet.view(self._claim).state.next_kv_cache
+        # The pause may be another trainer's, so what it said of the KV does not reach a named policy.
+        is_default = self._target.key == DEFAULT
+        from_pause = self._leader.fleet.view(self._claim).state.next_kv_cache if is_default else "recompute"
+        kv_policy = kv_cache or from_pause
 
         def commit(state: FleetState) -> FleetState:
             current = self._still(policy, state) if policy else Policy(id=version.policy_id, version=version, kept=[])
@@ -250,7 +255,7 @@ class VersionChange:
             state = state.with_policy(self._target.key, current)
             for name in [name for name, other in state.policies.items() if other.on_demand][:-MAX_ON_DEMAND]:
                 state = state.without_policy(name)
-            return state.replace(next_kv_cache="recompute", staging=None)
+            return state.replace(staging=None, next_kv_cache="recompute" if is_default else state.next_kv_cache)
 
         effect = self._effect(version) | {"changed": True, "created": policy is None, "kv_cache": kv_policy, **details}
         effect["previous_version"] = policy and policy.version.label

@@ -58,14 +58,15 @@ def _has_aborted(log: LogReader) -> bool:
     return any(finish_reason == "abort" for finish_reason, _ in log.endings.values())
 
 
-def _outline(task_id: str, rollout: Rollout, log: LogReader) -> dict[str, Any]:
+def _outline(task_id: str, rollout: Rollout, log: LogReader, policy_id: str) -> dict[str, Any]:
     """What a result needs besides its prompt and its log. A packed result holds this in place of its samples."""
     outline: dict[str, Any] = {"n": rollout.n, "prompt_logprobs": rollout.prompt_logprobs is not None}
     if rollout.return_sampling_mask:
         outline["sampling_mask"] = True
     if _has_aborted(log):
         fields = rollout.seeded(task_id).model_dump(exclude={"prompt_token_ids"}, exclude_defaults=True)
-        outline["continuation"] = fields
+        # A policy's name may be dropped and used afresh, with the same labels. Its id tells the two apart.
+        outline["continuation"] = fields | {"policy_id": policy_id} if policy_id else fields
     return outline
 
 
@@ -100,7 +101,7 @@ class Results:
         begun = self._connection.call("begin_ending", claim.script_fields())
         if begun is None:
             raise ClaimLost
-        attempt, reason, lean, record_size = begun
+        attempt, reason, lean, record_size, policy_id = begun
         if attempt == 0 or reason == "ended":  # An earlier record stands, so this is stored only if that one is gone.
             if record_size > CALL_BYTES:
                 self._announce(claim.task_id)  # Its writer may have died before it did so.
@@ -110,7 +111,7 @@ class Results:
                 f"its result could not be stored: {MAX_ENDINGS} processes died, froze or failed while they built it; "
                 "the logs of the workers and the coordinator have the cause"
             )
-        return self._build(claim.envelope, self.pages(claim.task_id), reason, lean=bool(lean))
+        return self._build(claim.envelope, self.pages(claim.task_id), reason, lean=bool(lean), policy_id=policy_id)
 
     def store(self, task_id: str, ending: RolloutEnding, claim_id: str | None) -> bool:
         """Write a rollout's record. Returns False if an earlier ending stands."""
@@ -136,9 +137,11 @@ class Results:
         """
         answer = self._connection.call("expire_one", {"id": task_id}, binary=True)
         if answer and answer[0] == b"caller":
-            _, reason, message, prompt, lean = answer
+            _, reason, message, prompt, lean, policy_id = answer
             envelope = Envelope(json.loads(message), prompt)
-            outcome = self._build(envelope, self.pages(task_id), reason.decode(), lean=bool(lean))
+            outcome = self._build(
+                envelope, self.pages(task_id), reason.decode(), lean=bool(lean), policy_id=policy_id.decode()
+            )
             if isinstance(outcome, RolloutEnding):
                 self.store(task_id, outcome, None)
             else:
@@ -178,7 +181,9 @@ class Results:
         result["samples"] = [_as_lists(sample) for sample in parts.pop("samples")]
         return record | {"result": result | _as_lists(parts)}
 
-    def _build(self, envelope: Envelope, pages: Pages, reason: str | None, *, lean: bool) -> object:
+    def _build(
+        self, envelope: Envelope, pages: Pages, reason: str | None, *, lean: bool, policy_id: str = ""
+    ) -> object:
         try:
             arguments = envelope.arguments()
         except InvalidRequest as error:
@@ -191,10 +196,10 @@ class Results:
             return refusal
         if envelope.name != GENERATE:
             return DeadlineExceeded(f"{envelope.name} timed out after {arguments.timeout:g} s and did not take effect")
-        return self._build_rollout(envelope, arguments, pages, reason, lean=lean)
+        return self._build_rollout(envelope, arguments, pages, reason, lean=lean, policy_id=policy_id)
 
     def _build_rollout(
-        self, envelope: Envelope, rollout: Rollout, pages: Pages, reason: str | None, *, lean: bool
+        self, envelope: Envelope, rollout: Rollout, pages: Pages, reason: str | None, *, lean: bool, policy_id: str
     ) -> RolloutEnding:
         most = LEAN_ITEMS if lean else FOLLOWED_PLAIN_LOGPROBS if STREAM in envelope.headers else PLAIN_LOGPROBS
         log, is_large = LogReader(), False
@@ -216,7 +221,7 @@ class Results:
             last_entry = block(Header("", log.last_commit, 0, [(index, "abort", stop_reason) for index in unfinished]))
             log.feed([last_entry])
         summary["finish_reasons"] = sorted({finish_reason for finish_reason, _ in log.endings.values()})
-        prompt, outline = rollout.prompt_token_ids, _outline(envelope.id, rollout, log)
+        prompt, outline = rollout.prompt_token_ids, _outline(envelope.id, rollout, log, policy_id)
         result: dict[str, object] = {"prompt_token_ids": None if lean and len(prompt) > LEAN_ITEMS else prompt}
         result |= {"packed": outline | {"note": _PACKED_NOTE}} if is_large else _plain_parts(log, outline)
         lag = None if reason else log.last_commit - min(log.first_commits.values(), default=log.last_commit)

@@ -63,7 +63,7 @@ class PolicyOperation(Operation):
 class Pause(PolicyOperation):
     mode: PauseMode = "abort"
     clear_cache: Flag = True
-    """False, with mode `keep`, makes `kv_cache: "keep"` the default of the next update in a pause of the fleet."""
+    """False, with mode `keep`, makes `kv_cache: "keep"` the default of the served model's next update in the pause."""
 
 
 class _VersionChange(PolicyOperation):

@@ -40,6 +40,8 @@ class FleetState(Pausable):
     """By name, oldest first."""
     retired: list[Line] = Field(default=[])
     """Dropped policies and pins. They take no new rollouts, and stay loaded until their last one has ended."""
+    dropped: dict[str, int] = Field(default={})
+    """The acceptance orders of the latest drops, by name, so that an earlier update that runs late cannot undo one."""
     staging: Staging | None = None
     next_kv_cache: KvPolicy = "recompute"
     asleep: list[SleepTag] = Field(default=[])

@@ -18,6 +18,9 @@ from pathlib import Path
 from orchestrator.protocol.state import FleetState, Stamp
 from orchestrator.store.files import write_whole
 
+_ADAPTER_MARK = b"\nadapter"
+"""The end of the file that marks an adapter's label. No label has a newline."""
+
 
 def _durable_part(state: FleetState) -> FleetState:
     """Drop the fields whose change needs no save. `staging` is useless once Redis has lost its update's task."""
@@ -56,9 +59,9 @@ class Journal:
             if self.saved and (state.stamp <= self.saved.stamp or _durable_part(state) == _durable_part(self.saved)):
                 return
             for policy in state.policies.values():
-                for label, run in (version.name for version in policy.kept):
-                    if not self.has_label(policy.id, run, label):
-                        write_whole(self._label_file(policy.id, run, label), [label.encode()])
+                for version in policy.kept:
+                    if not (path := self._label_file(policy.id, version.run, version.label)).exists():
+                        write_whole(path, [version.label.encode(), _ADAPTER_MARK if version.rank else b""])
             text = state.replace(staging=None).model_dump_json(indent=2)
             write_whole(self._states / f"{state.generation}-{state.epoch}.json", [text.encode()])
             self.saved = state
@@ -68,6 +71,11 @@ class Journal:
 
     def has_label(self, policy_id: str, run: int, label: str) -> bool:
         return self._label_file(policy_id, run, label).exists()
+
+    def was_full(self, policy_id: str, run: int, label: str) -> bool:
+        """Return whether the label has been used for full weights."""
+        path = self._label_file(policy_id, run, label)
+        return path.exists() and not path.read_bytes().endswith(_ADAPTER_MARK)
 
     def policies_with_labels(self) -> set[str]:
         return {path.name.partition("-")[0] for path in self._runs.glob("*-*")}

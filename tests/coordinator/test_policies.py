@@ -257,3 +257,72 @@ def test_a_stock_celery_rollout_for_weights_that_are_not_served_fails(fleet, fie
 def test_bad_names_are_refused(_pair, task, arguments, error):
     with pytest.raises(error):
         _pair.client.submit(task, arguments).result()
+
+
+def test_a_policys_wait_pause_outlasts_a_pause_of_the_fleet(fleet, adapters):
+    client = fleet.client
+    client.update_weights(adapters[0], policy="a")
+    fleet.steer("slow")
+    running = start(client, policy="a")
+    await_progress(client, running)
+    pause = client.submit(operations.PAUSE, {"mode": "wait", "policy": "a"})
+    until(lambda: client.find_policy("a")[1].pause)
+    with client.paused():
+        pass
+    await_progress(client, running)
+    assert client.operation(pause.id)["state"] == "STARTED"
+    fleet.reset_faults()
+    assert pause.result()["paused"] and running.result(10)["samples"][0]["finish_reason"] == "length"
+
+
+def test_a_policys_resume_draws_nothing_inside_a_pause_of_the_fleet(fleet, adapters):
+    client = fleet.client
+    client.update_weights(adapters[0], policy="a")
+    fleet.steer("slow")
+    running = start(client, 100, policy="a")
+    await_progress(client, running)
+    client.pause("keep", policy="a")
+    fleet.reset_faults()
+    client.pause("wait")
+    client.resume(policy="a")
+    assert fleet.redis.zcard(f"regatta:queued:parked:{client.find_policy('a')[1].id}") == 1
+    client.resume()
+    assert running.result(30)["samples"][0]["finish_reason"] == "length"
+
+
+def test_a_base_that_is_gone_is_not_replaced_by_the_default_policys_of_that_label(fleet, models, adapters):
+    client, label = fleet.client, fleet.label
+    for policy, first in (("lora", adapters[0]), ("full", models[1])):
+        client.update_weights(first, label, policy=policy)
+        for model in models[1:]:
+            client.update_weights(model, model.name, policy=policy)
+    assert client.update_weights(adapters[1], policy="lora", base=label)["base"] == label
+    with pytest.raises(NotFound, match=f"does not keep version '{label}'"):
+        client.update_weights(adapters[1], policy="full", base=label)
+
+
+def test_what_a_pause_says_of_the_kv_is_for_the_default_policy(fleet, models, adapters):
+    client = fleet.client
+    client.submit(operations.PAUSE, {"mode": "keep", "clear_cache": False}).result()
+    assert client.update_weights(adapters[0], policy="a")["kv_cache"] == "recompute"
+    assert client.update_weights(models[1])["kv_cache"] == "keep"
+
+
+def test_nothing_from_before_a_drop_reaches_the_next_policy_of_that_name(fleet, models, adapters):
+    client = fleet.client
+    client.update_weights(adapters[0], policy="a")
+    fleet.steer("slow")
+    running = start(client, policy="a")
+    await_progress(client, running)
+    running.cancel()
+    fleet.steer("hold_load")
+    ahead = client.submit(operations.UPDATE_WEIGHTS, {"model_path": str(models[1])})
+    late = client.submit(operations.UPDATE_WEIGHTS, {"model_path": str(adapters[1]), "policy": "a"})
+    client.drop_policy("a")
+    fleet.reset_faults()
+    assert ahead.result()["changed"]
+    with pytest.raises(Conflict, match="dropped after this update was accepted"):
+        late.result()
+    assert client.update_weights(adapters[1], policy="a")["version"] == "1"
+    with pytest.raises(Conflict, match="another one has that name now"):
+        client.continue_rollout(running.result())

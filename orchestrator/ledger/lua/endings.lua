@@ -4,8 +4,8 @@ local ACCEPTED_HEADER = '"regatta_accepted"' -- a header of every message that h
 local DRAFT_TTL = 120
 
 -- Counts an attempt to build a rollout's result. Returns the count, why the ticket is closed, whether the ending must
--- free memory, and the record's size. The count is 0 if the record is terminal already, and the answer is nil if the
--- claim is lost.
+-- free memory, the record's size and the policy's id. The count is 0 if the record is terminal already, and the answer
+-- is nil if the claim is lost.
 function commands.begin_ending(task)
   local key = ticket_key(task.id)
   local ticket = call('HMGET', key, 'claim', 'closed', 'lean', 'ending_claim', 'endings')
@@ -16,7 +16,7 @@ function commands.begin_ending(task)
     call('HSET', key, 'ending_claim', task.claim)
   end
   local lean = ticket[2] and (ticket[3] or is_short_of_memory())
-  return { attempt, ticket[2], lean, call('STRLEN', record_key(task.id)) }
+  return { attempt, ticket[2], lean, call('STRLEN', record_key(task.id)), policy_of(task.id) }
 end
 
 -- Stores one piece of a record that is too large for one call. Returns false if the pieces before it have been lost.
@@ -161,7 +161,7 @@ function commands.expire_one(request)
   local ticket = call('HMGET', ticket_key(id), 'closed', 'message', 'prompt', 'lean')
   if not ticket[1] or is_terminal(id) then return false end
   if call('EXISTS', LEADER) == 1 then return { 'coordinator' } end
-  return { 'caller', ticket[1], ticket[2], ticket[3], ticket[4] }
+  return { 'caller', ticket[1], ticket[2], ticket[3], ticket[4], policy_of(id) }
 end
 
 -- Answers what it takes to write the records of those aborted rollouts that have no tokens and no record yet, and how

@@ -24,8 +24,10 @@ function commands.park(request)
 end
 
 -- Returns the rollouts of policies that are no longer paused to the front of their queues, latest first, so that they
--- keep their order. Answers whether more are left.
+-- keep their order. Answers whether more are left. They stay while the fleet is paused or asleep, because a `wait`
+-- pause that has returned would let them go on.
 function commands.unpark()
+  if call('HGET', STATE, 'admits') ~= 'all' then return false end
   for _, policy in ipairs(call('SMEMBERS', PARKED)) do
     local parking = PARKED_QUEUE .. policy
     while policy_admits(policy, ROLLOUTS) do
