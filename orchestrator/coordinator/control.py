@@ -80,8 +80,9 @@ def pause(leader: Leader, claim: Claim, request: Pause) -> Result:
     view, fenced = leader.await_workers(claim, state.stamp)
     scope = _scope(view.state, policy_id)
     if scope.pause is None:
-        subject = f"policy {target.name!r}" if target.is_named else "the fleet"
-        raise Overtaken(f"a later resume overtook this pause; {subject} is running")
+        if target.is_named:
+            raise Overtaken(f"a later resume, take-over or drop of policy {target.name!r} overtook this pause")
+        raise Overtaken("a later resume overtook this pause; the fleet is running")
     overtaken = scope.pause_order != claim.order and scope.pause != request.mode
     return _scoped_result(view, fenced, target, aborted=len(aborted), overtaken=overtaken)
 

@@ -91,7 +91,8 @@ class Coordinator(Consumer):
             return result, ()
         result = VersionChange(self._leader, self._stager, claim).run()
         policy = result.get("policy", self._leader.model_name)  # An earlier release may have begun the operation.
-        logger.info("task %s (%s): serving version %s of %s", claim.task_id, name, result["version"], policy)
+        verb = "pinned" if name == operations.PIN else "serving"
+        logger.info("task %s (%s): %s version %s of %s", claim.task_id, name, verb, result["version"], policy)
         stalls = [worker["stall_ms"] for worker in result["workers"] if worker.get("stall_ms") is not None]
         return result, [("update_stall_seconds", stall / 1000) for stall in stalls]
 

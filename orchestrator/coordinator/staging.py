@@ -103,6 +103,8 @@ class Stager:
             outcomes = [_staging_outcome(worker, staging) for worker in view.workers]
             refused = [outcome for outcome in outcomes if outcome["outcome"] == "refused"]
             late = [outcome["id"] for outcome in outcomes if outcome["outcome"] == "staging"]
+            if not view.state.stays_plain(staging) and all(outcome["outcome"] == "fenced" for outcome in outcomes):
+                late = [worker.id for worker in view.workers]  # They are all starting, and one must say that it fits.
             if refused or (late and view.overdue):
                 self._history.save_worker_outcomes(claim.task_id, outcomes)
                 if refused:

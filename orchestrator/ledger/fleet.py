@@ -109,7 +109,7 @@ def _check_format(found: str | None) -> None:
 
 def _line_fields(state: FleetState) -> dict[str, str]:
     """What the script needs to know of the policies. lua/lines.lua describes the fields."""
-    fields: dict[str, str] = {}
+    fields = {f"line\n{line.id}": "" for line in state.lines}
     for name, policy in state.policies.items():
         if name != DEFAULT:
             fields[f"policy\n{name}"] = policy.id

@@ -91,6 +91,11 @@ class FleetState(Pausable):
         folders = {folder for version in versions for folder in version.folders}
         return folders | {self.staging.folder} if self.staging else folders
 
+    def stays_plain(self, staging: Staging | None) -> bool:
+        """Return whether the default policy's full weights are all that is served, before `staging` and after it."""
+        adds_more = staging is not None and (staging.line != DEFAULT or bool(staging.version and staging.version.base))
+        return len(self.lines) == 1 and not self.version.base and not adds_more
+
     def delta_base(self, policy: str | None) -> Version:
         """The full version that a policy's next delta, or adapter, is made against. A new one takes the default's."""
         return self.policies.get(policy or DEFAULT, self.policies[DEFAULT]).version.full

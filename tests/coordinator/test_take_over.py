@@ -96,12 +96,16 @@ def test_the_routes_and_the_commands_serve_every_run(own, adapters):
     assert command("unpin", "1", "--policy", "<b>", "--run", "0")["run"] == 0
     assert command("drop-policy", "<b>")["unfinished"] == 0
     post("drop_policy", 404, policy="<b>")
+    assert own.http.post("/generate", json={"model": "<b>", "input_ids": PROMPT}).status_code == 404
+    assert own.http.post("/resume", content="[]").status_code == 200
 
 
 def test_what_does_not_fit_is_refused_and_the_rest_outlasts_a_restart(stack, models, adapters):
     copy = (models[0] / "model.safetensors").stat().st_size
-    client = stack.start(weights_memory=int(3.9 * copy)).client
+    client = stack.start(workers=0).client
     client.pin("0")
+    stack.start_worker(weights_memory=int(3.9 * copy))
+    until(lambda: client.status()["workers"])  # It is still starting, and the update waits for its word.
     with pytest.raises(UpdateRefused, match=r"room for the next update.*--weights-memory"):
         client.update_weights(models[1], policy="full")
     client.update_weights(adapters[0], "1", policy="a")

@@ -14,7 +14,8 @@ from orchestrator.store.versions import VersionStore
 from tests.checks import PROMPT, largest_gap
 from tests.relay import Relay
 from tests.stack import free_port, until
-from workers.replica.source import open_source
+from tests.tiny import write_tiny_adapter
+from workers.replica.source import ApiSource, open_source
 
 
 @pytest.fixture
@@ -115,3 +116,17 @@ def test_another_fleets_store_is_not_used(fetch, http, models, tmp_path):
     with pytest.raises(StartupError, match="--data-dir, or --api-url"):
         fetch(None)
     assert fetch(str(http.base_url))
+
+
+def test_an_adapter_leaves_the_base_of_the_next_delta_where_it_is(fleet, http, models, tmp_path):
+    client = fleet.client
+    client.update_weights(write_tiny_adapter(tmp_path / "adapter", models[0]), policy="remote")
+    try:
+        source = ApiSource(http, client.fleet, tmp_path / "downloads")
+        parts = client.find_policy("remote")[1].version.parts
+        for part in parts:
+            with source.open(part, Meter(), verify=True, committed=True) as reader:
+                reader.check()
+        assert {path.name for path in (source.base / "versions").iterdir()} == parts[-1].folders
+    finally:
+        client.drop_policy("remote")

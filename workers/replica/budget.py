@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from orchestrator.protocol.policies import DEFAULT
 from orchestrator.protocol.progress import format_size
 from orchestrator.protocol.state import FleetState, Staging
 from orchestrator.protocol.weights import Version
@@ -17,8 +16,7 @@ _ADVICE = "unpin a version, drop a policy, or start the worker with a larger --w
 def refusal(engine: "Engine", state: FleetState, staging: Staging | None = None) -> str | None:
     """Say why the engine cannot serve `state`, or cannot stage and then serve `staging` as well."""
     versions, new = [line.version for line in state.lines], staging.version if staging else None
-    is_plain = len(versions) == 1 and not versions[0].base
-    if is_plain and (staging is None or new is None or (staging.line == DEFAULT and not new.base)):
+    if state.stays_plain(staging):
         return None  # An engine does not start without room for this.
     if not hasattr(engine, "assign"):
         return f"its --engine class, {type(engine).__name__}, cannot serve adapters, pins or further policies"

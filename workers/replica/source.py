@@ -68,13 +68,14 @@ class StoreSource:
 
 
 class ApiSource:
-    """Keeps the files of the version that it fetched last, so that the next delta is all that it has to fetch.
+    """Keeps the files of each policy's full version, so that the next delta is all that it has to fetch.
 
     Its weights are always verified.
     """
 
     def __init__(self, api: httpx.Client, fleet: Fleet, downloads: Path) -> None:
         self._api = api
+        self._fleet = fleet
         try:
             self.base = self.scratch = _lock_new_folder(downloads)
             fleet.copy_base(self.base)
@@ -103,7 +104,10 @@ class ApiSource:
             raise
 
     def _fetch(self, version: Version, meter: Meter, committed: bool) -> None:
-        self._keep_only({file.folder for file in version.files})
+        state = self._fleet.state()
+        bases = [policy.version.full for policy in state.policies.values()] if state else []
+        others = [base for base in bases if version.rank or base.policy_id != version.policy_id]
+        self._keep_only({file.folder for kept in (version, *others) for file in kept.files})
         places = zip(version.files, file_paths(self._versions, version), strict=True)
         missing = [(file, path) for file, path in places if not (file.folder in self._fetched and path.exists())]
         meter.begin("fetching", sum(file.size for file, _ in missing))

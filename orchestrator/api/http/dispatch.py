@@ -43,3 +43,10 @@ async def run_operation(request: Request, services: Services, task: str, **argum
 
 async def fleet_status(services: Services) -> Status:
     return await services.pools.control.run(services.client.status)
+
+
+async def is_paused(request: Request, services: Services) -> bool:
+    """Return whether the fleet is paused, or the policy that the query names."""
+    name = request.query_params.get("policy")
+    state, policy = await services.pools.control.run(services.client.find_policy, name)
+    return bool(state.pause or (name and policy.pause))

@@ -5,7 +5,7 @@ from pydantic import ConfigDict, Field
 
 from orchestrator.api.http.bodies import Fields, Json, read_object
 from orchestrator.api.http.context import Context
-from orchestrator.api.http.dispatch import await_operation, submit_operation
+from orchestrator.api.http.dispatch import await_operation, is_paused, submit_operation
 from orchestrator.api.http.replies import reply, router_with_errors
 from orchestrator.errors import InvalidRequest, RegattaError
 from orchestrator.protocol import operations
@@ -85,10 +85,9 @@ for _path, _task in _TASKS.items():
     _add_operation(_path, _task)
 
 
-@router.get("/v1/is_paused")
-async def is_paused(request: Request, services: Context) -> Response:
-    state, policy = await services.pools.control.run(services.client.find_policy, request.query_params.get("policy"))
-    return reply(success({"is_paused": bool(state.pause or ("policy" in request.query_params and policy.pause))}))
+@router.get("/v1/is_paused", name="is_paused")
+async def paused(request: Request, services: Context) -> Response:
+    return reply(success({"is_paused": await is_paused(request, services)}))
 
 
 @router.get("/v1/versions")

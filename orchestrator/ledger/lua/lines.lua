@@ -2,6 +2,7 @@
 -- LINES is written together with the fleet state. The words of a field's name are joined by newlines:
 --   policy, <name>                     the policy's id
 --   pin, <policy id>, <run>, <label>   the pin's id. The run is empty in the field that the label alone names
+--   line, <id>                         present while that policy or pin is loaded, even if it has been dropped
 --   admits, <policy id>                'continued' or 'none', while that policy is paused
 -- The default policy's id is empty.
 
@@ -41,6 +42,14 @@ end
 
 local function policy_of(id)
   return call('HGET', ticket_key(id), 'policy') or ''
+end
+
+-- Returns why a worker cannot be given this rollout, if that is so. Its line can be gone only if Redis has come back
+-- with older data than the version store has.
+local function lacks_weights(task)
+  if policy_of(task.id) == UNKNOWN_POLICY then return bind(task) end
+  local line = call('HGET', ticket_key(task.id), 'line')
+  return line and not lookup('line', line) and (task.version and 'not pinned' or 'no policy')
 end
 
 local function policy_admits(policy, queue)

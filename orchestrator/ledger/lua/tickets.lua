@@ -228,7 +228,7 @@ function commands.claim(task, message, pending, prompt)
   end
   mark_dequeued(id, queue)
   if task.holder ~= COORDINATOR then
-    local refusal = policy_of(id) == UNKNOWN_POLICY and bind(task)
+    local refusal = lacks_weights(task)
     if refusal then
       close(id, refusal)
       return { 'dropped' }

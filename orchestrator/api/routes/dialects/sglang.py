@@ -12,7 +12,7 @@ from orchestrator.api.http.replies import openai_error, reply, router_with_error
 from orchestrator.api.routes import health
 from orchestrator.api.routes.dialects.refusals import NO_CHECKER, NO_TRANSFER, refuse
 from orchestrator.api.routes.dialects.sglang_generate import Generate
-from orchestrator.api.routes.dialects.steps import Step, read_fleet_wide, read_scoped, run_steps
+from orchestrator.api.routes.dialects.steps import Step, read_fleet_wide, read_scope, read_scoped, run_steps
 from orchestrator.errors import InvalidRequest, RegattaError
 from orchestrator.protocol import operations
 
@@ -74,7 +74,7 @@ async def pause_generation(request: Request, services: Context) -> Response:
 
 @router.post("/continue_generation")
 async def continue_generation(request: Request, services: Context) -> Response:
-    _, scope = await read_scoped(request, services)
+    scope = await read_scope(request, services)
     await run_operation(request, services, operations.RESUME, **scope)
     return success("the fleet is running")
 

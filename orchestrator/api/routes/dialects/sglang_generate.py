@@ -72,8 +72,10 @@ class Generate(Generation):
         given, sampling = asked.sampling_params | {"custom_params": None}, _Sampling.parse(asked.sampling_params)
         field = "text" if body.get("input_ids") is None and body.get("text") is not None else "input_ids"
         prompts = split_prompts(body.get(field), field, services.settings.max_prompts)
-        if body.get("model") is not None and len(services.client.find_policy()[0].policies) == 1:
-            body = body | {"model": None}  # SGLang ignores this field, and so does a fleet with nothing to choose from.
+        if body.get("model") is not None:
+            state, _ = services.client.find_policy()
+            if len(state.policies) == 1 and str(body["model"]) not in state.dropped:
+                body = body | {"model": None}  # SGLang ignores this field, and here it can name no policy.
         if isinstance(adapters := body.get("lora_path"), list):
             if len(adapters) != len(prompts):
                 raise InvalidRequest(f"lora_path: {len(adapters)} names for {len(prompts)} prompts", "lora_path")

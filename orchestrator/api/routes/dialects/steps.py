@@ -2,7 +2,7 @@
 
 from fastapi import Request
 
-from orchestrator.api.http.bodies import Json, read_object
+from orchestrator.api.http.bodies import Json, parse_object, read_body, read_object
 from orchestrator.api.http.context import Services
 from orchestrator.api.http.dispatch import run_operation, submit_operation
 from orchestrator.errors import InvalidRequest
@@ -17,10 +17,20 @@ async def read_scoped(request: Request, services: Services) -> tuple[Json, Json]
     The other servers have no such field. If it were ignored, a call that names a policy would change another.
     """
     body = await read_object(request, services)
-    names = [name for name in (request.query_params.get("policy"), body.pop("policy", None)) if name is not None]
+    return body, _scope(request, body.pop("policy", None))
+
+
+async def read_scope(request: Request, services: Services) -> Json:
+    """The same for a call that reads nothing else. Its body may be anything, unless it mentions a policy."""
+    body = await read_body(request, services)
+    return _scope(request, parse_object(body).get("policy") if b"policy" in body else None)
+
+
+def _scope(request: Request, in_body: object) -> Json:
+    names = [name for name in (request.query_params.get("policy"), in_body) if name is not None]
     if names and names[0] != names[-1]:
         raise InvalidRequest("policy: the query and the body disagree", "policy")
-    return body, {"policy": names[0]} if names else {}
+    return {"policy": names[0]} if names else {}
 
 
 async def read_fleet_wide(request: Request, services: Services) -> Json:

@@ -19,7 +19,7 @@ from orchestrator.api.generation.models import ServedModel, served_model
 from orchestrator.api.generation.request import generate
 from orchestrator.api.http.bodies import Fields, Json
 from orchestrator.api.http.context import Context, Services
-from orchestrator.api.http.dispatch import fleet_status, run_operation
+from orchestrator.api.http.dispatch import fleet_status, is_paused, run_operation
 from orchestrator.api.http.replies import reply
 from orchestrator.api.routes.dialects.refusals import (
     NO_CHECKER,
@@ -28,7 +28,7 @@ from orchestrator.api.routes.dialects.refusals import (
     ONLY_GENERATION,
     refuse,
 )
-from orchestrator.api.routes.dialects.steps import read_scoped
+from orchestrator.api.routes.dialects.steps import read_scope, read_scoped
 from orchestrator.api.routes.load import Load
 from orchestrator.checkpoints.adapter_config import MAX_RANK
 from orchestrator.client import Client
@@ -142,16 +142,14 @@ async def pause(request: Request, services: Context) -> Response:
 
 @router.post("/resume")
 async def resume(request: Request, services: Context) -> Response:
-    _, scope = await read_scoped(request, services)
+    scope = await read_scope(request, services)
     await run_operation(request, services, operations.RESUME, **scope)
     return reply({"status": "resumed"})
 
 
-@router.get("/is_paused")
-async def is_paused(request: Request, services: Context) -> Response:
-    name = request.query_params.get("policy")
-    state, policy = await services.pools.control.run(services.client.find_policy, name)
-    return reply({"is_paused": bool(state.pause or (name and policy.pause))})
+@router.get("/is_paused", name="is_paused")
+async def paused(request: Request, services: Context) -> Response:
+    return reply({"is_paused": await is_paused(request, services)})
 
 
 @router.post("/abort_requests")
