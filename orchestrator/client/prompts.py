@@ -29,6 +29,7 @@ ROW_FIELDS = frozenset({*PROMPT_FIELDS, *Rollout.model_fields, *ChatOptions.mode
 _UNSUPPORTED = {**UNSUPPORTED, **OTHER_SPELLINGS, "best_of": (1,), "tool_choice": ("none", "auto")}
 _MISPLACED = {
     "enable_thinking": "it belongs in chat_template_kwargs",
+    **dict.fromkeys(("policy", "weight_version"), "to choose the weights, give it to the call and not to a row"),
     **dict.fromkeys(("sampling_params", "extra_body"), "its fields belong in the row itself"),
 }
 _LARGEST_EXACT_FLOAT = 2**53

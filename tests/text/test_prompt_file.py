@@ -199,7 +199,12 @@ def test_a_row_from_pandas_keeps_only_what_a_rollout_takes(model):
 
 @pytest.mark.parametrize(
     ("name", "advice"),
-    [("temprature", "'temperature'"), ("enable_thinking", "chat_template_kwargs"), ("sampling_params", "the row")],
+    [
+        ("temprature", "'temperature'"),
+        ("enable_thinking", "chat_template_kwargs"),
+        ("sampling_params", "the row"),
+        ("policy", "give it to the call"),
+    ],
 )
 def test_a_misspelt_or_misplaced_field_gets_a_warning(model, caplog, name, advice):
     read_row({"prompt": "a", name: 0, "answer": 1}, lambda: model)
