@@ -17,8 +17,8 @@ from orchestrator.settings import DEFAULT_MODEL
 
 def held_out_reward(client: Client, policy: str | None) -> float:
     _, problems = sums.split()
-    rows = [{"messages": problem.messages, "policy": policy} for problem in problems]
-    with client.generate_many(rows, n=2, max_tokens=sums.MAX_TOKENS, seed=2**62) as rollouts:
+    prompts = [problem.messages for problem in problems]
+    with client.generate_many(prompts, policy=policy, n=2, max_tokens=sums.MAX_TOKENS, seed=2**62) as rollouts:
         rewards = [
             sums.reward(problems[index], client.decode(sample["token_ids"]), sample["finish_reason"])
             for index, result in rollouts
