@@ -5,7 +5,7 @@ GPU_PYTHON ?= $(shell PATH="$(CALLERS_PATH)" command -v python3)
 CALLERS_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: run demo demo-trl test test-compose compile-gpu test-gpu bench-gpu chaos bench lint lock environment redis kernels
+.PHONY: run demo demo-trl test test-compose compile-gpu test-gpu bench-gpu chaos bench lint lock environment redis trl kernels
 
 # exec leaves no shell between make and the supervisor, so a SIGTERM that make passes on reaches it.
 run: environment $(if $(REGATTA_REDIS_URL)$(findstring --redis-url,$(ARGS)),,redis)
@@ -15,7 +15,7 @@ demo: environment redis
 	@exec $(BIN)/python -m examples.grpo.train $(ARGS)
 
 # See docs/trainers.md.
-demo-trl: environment redis .tools/trl/installed
+demo-trl: environment redis trl
 	@exec $(BIN)/python -m examples.trl_async --python .tools/trl/bin/python $(ARGS)
 
 test: environment redis kernels
@@ -64,16 +64,8 @@ environment:
 redis:
 	@scripts/setup-redis
 
-# PyTorch and TRL take several gigabytes and Regatta needs neither, so they stay out of .venv.
-.tools/trl/installed: examples/trl_async/requirements.txt | environment
-	@echo "Installing the pinned trainer into $(@D)" >&2
-	@if command -v uv >/dev/null; then \
-		uv venv --quiet --clear --no-project --python $(BIN)/python $(@D) && \
-		uv pip install --python $(@D)/bin/python --requirement $<; \
-	else \
-		$(BIN)/python -m venv --clear $(@D) && $(@D)/bin/python -m pip install --requirement $<; \
-	fi
-	@touch $@
+trl: environment
+	@scripts/setup-trl $(BIN)/python
 
 # The first compilation takes a minute, which would use up the time that a test allows a worker for its start.
 kernels: environment
