@@ -19,7 +19,7 @@ from workers.backends.setup import ITEM_BYTES
 NEED_PEER = [*WORKLOADS, "pause", "stall", "update", "error"]
 NEED_PEER_COMMAND = ["memory", "start"]
 ALONE = ["overheads", "float32", "recompute", "growth", "scale", "backlog", "recovery", "soak"]
-ALONE += ["queue_memory", "slowest_call", "tenfold", "adapter_groups", "adapter_update"]
+ALONE += ["queue_memory", "slowest_call", "tenfold", "adapter_groups", "adapter_update", "adapter_growth"]
 NEED_RELEASE = ["token_cpu"]
 
 
@@ -117,6 +117,7 @@ def _measures(arguments: argparse.Namespace, folder: Path, servers: ExitStack) -
         "growth": lambda: scaling.growth(model, rounds),
         "adapter_groups": lambda: adapters.adapter_groups(ours(), model, folder, rounds),
         "adapter_update": lambda: adapters.adapter_update(ours(), model, folder, rounds),
+        "adapter_growth": lambda: adapters.adapter_growth(ours(), model, folder, rounds),
         "token_cpu": lambda: tokens.token_cpu(folder, model, arguments.release_python, rounds),
         **{one.__name__: partial(one, folder) for one in (tokens.queue_memory, tokens.slowest_call, tokens.tenfold)},
         **{

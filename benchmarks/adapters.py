@@ -1,9 +1,7 @@
 """What LoRA adapters cost through the whole stack, in tokens per second and in the time of an update."""
 
 import shutil
-import statistics
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -14,6 +12,7 @@ from benchmarks.workloads import WORKLOADS, Figures, Request, alternate, compare
 from orchestrator.checkpoints.adapter import linear_shapes
 from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.checkpoints.hub import find_model
+from orchestrator.checkpoints.layout import ADAPTER_FILE
 from orchestrator.settings import DEFAULT_MODEL
 from tests.tiny import write_tiny_adapter
 
@@ -21,6 +20,8 @@ _RANK = 16
 _FIXED_MODULES = [f"model.layers.{layer}.self_attn.q_proj" for layer in range(16)]
 _FIXED_VALUES = 147_456
 """The adapter of a fixed size has this many values in each module: rank 128 on SmolLM2-135M, and 36 on SmolLM2-1.7B."""
+_ADAPTERS_KEPT = 3
+"""After this many adapters, the store has deleted the full versions from before them."""
 _seeds = count()
 
 
@@ -44,47 +45,54 @@ def adapter_groups(ours: Server, model: Path, scratch: Path, rounds: int) -> Fig
     return compare(found, "adapters", "base")
 
 
+def _cycle(server: Server, path: Path, file: Path) -> float:
+    calls = ("/v1/pause", {"mode": "keep"}), ("/v1/update_weights", {"model_path": str(path)}), ("/v1/resume", None)
+    return timed(partial(post, server, *calls), file)
+
+
+def _adapter_cycle(server: Server, base: Path, scratch: Path, rank: int, **config: object) -> float:
+    folder = write_tiny_adapter(scratch / "adapter", base, next(_seeds), rank, **config)
+    return _cycle(server, folder, folder / ADAPTER_FILE)
+
+
+def _take_adapter_off(server: Server, model: Path) -> None:
+    post(server, ("/v1/update_weights", {"model_path": str(model)}))
+
+
 def adapter_update(ours: Server, model: Path, scratch: Path, rounds: int) -> Figures:
-    """Pause, update and resume with an adapter, against the same with the whole checkpoint.
-
-    Beside any model but the default one, a second fleet serves that, and both get an adapter of the same size.
-    """
+    """Pause, update and resume with an adapter, against the same with the whole checkpoint."""
     checkpoint = Path(shutil.copyfile(model / "model.safetensors", scratch / "full.safetensors"))
-    sizes = {"full": checkpoint.stat().st_size}
-
-    def cycle(server: Server, path: Path, file: Path) -> float:
-        calls = ("/v1/pause", {"mode": "keep"}), ("/v1/update_weights", {"model_path": str(path)}), ("/v1/resume", None)
-        return timed(partial(post, server, *calls), file)
 
     def full() -> float:
         make_new(checkpoint)
-        return cycle(ours, checkpoint, checkpoint)
-
-    def adapter(name: str, server: Server, base: Path, rank: int, **config: object) -> float:
-        file = write_tiny_adapter(scratch / "adapter", base, next(_seeds), rank, **config) / "adapter_model.safetensors"
-        sizes[name] = file.stat().st_size
-        return cycle(server, file.parent, file)
-
-    def fixed(name: str, server: Server, base: Path) -> float:
-        rank = round(_FIXED_VALUES / sum(linear_shapes(Architecture.from_folder(base))[_FIXED_MODULES[0]]))
-        return adapter(name, server, base, rank, target_modules=_FIXED_MODULES)
+        return _cycle(ours, checkpoint, checkpoint)
 
     contenders: dict[str, Callable[[], float]] = {
         "full": full,
-        "adapter": partial(adapter, "adapter", ours, model, _RANK),
-        "fixed size": partial(fixed, "fixed size", ours, model),
+        "adapter": partial(_adapter_cycle, ours, model, scratch, _RANK),
     }
-    default, beside = find_model(DEFAULT_MODEL), "fixed size on the default model"
-    with ExitStack() as servers:
-        if model != default:
-            small = servers.enter_context(started(regatta(scratch, "default-model", DEFAULT_MODEL, FLAGS)))
-            contenders[beside] = partial(fixed, beside, small, default)
-        alternate(WARM_UPS, **contenders)
-        found = alternate(rounds, **contenders)
-    post(ours, ("/v1/update_weights", {"model_path": str(model)}))  # Later measurements find no adapter.
+    alternate(WARM_UPS, **contenders)
+    found = alternate(rounds, **contenders)
+    _take_adapter_off(ours, model)
+    files = {"full": checkpoint, "adapter": scratch / "adapter" / ADAPTER_FILE}
+    sizes = {name: round(file.stat().st_size / 2**20, 1) for name, file in files.items()}
     checkpoint.unlink()
-    return {
-        "MiB": {name: round(size / 2**20, 1) for name, size in sizes.items()},
-        "seconds": {name: round(statistics.median(seconds), 2) for name, seconds in found.items()},
-        "adapter against full": compare(found, "adapter", "full"),
-    } | ({"against the default model": compare(found, "fixed size", beside)} if beside in found else {})
+    return {"MiB": sizes} | compare(found, "adapter", "full")
+
+
+def adapter_growth(ours: Server, model: Path, scratch: Path, rounds: int) -> Figures:
+    """The same with an adapter of a fixed size, against a second fleet that serves the default model.
+
+    No whole checkpoint takes turns with these, because deleting one from the store delays the next sync by seconds.
+    """
+
+    def fixed(server: Server, base: Path) -> float:
+        rank = round(_FIXED_VALUES / sum(linear_shapes(Architecture.from_folder(base))[_FIXED_MODULES[0]]))
+        return _adapter_cycle(server, base, scratch, rank, target_modules=_FIXED_MODULES)
+
+    with started(regatta(scratch, "default-model", DEFAULT_MODEL, FLAGS)) as small:
+        contenders = {"model": partial(fixed, ours, model), "default": partial(fixed, small, find_model(DEFAULT_MODEL))}
+        alternate(_ADAPTERS_KEPT, **contenders)
+        found = alternate(rounds, **contenders)
+    _take_adapter_off(ours, model)
+    return compare(found, "model", "default")
