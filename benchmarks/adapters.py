@@ -83,7 +83,7 @@ def adapter_update(ours: Server, model: Path, scratch: Path, rounds: int) -> Fig
 def adapter_growth(ours: Server, model: Path, scratch: Path, rounds: int) -> Figures:
     """The same with an adapter of a fixed size, against a second fleet that serves the default model.
 
-    No whole checkpoint takes turns with these, because deleting one from the store delays the next sync by seconds.
+    No whole checkpoint takes turns with these, because an update soon after one can take seconds longer.
     """
 
     def fixed(server: Server, base: Path) -> float:
