@@ -14,6 +14,7 @@ from orchestrator.client import Client
 from tests.checks import PROMPT, labels, largest_gap, start
 from tests.compose.project import Project, base_images, docker, inspect
 from tests.stack import free_port, until
+from tests.tiny import write_tiny_adapter
 from tests.up import read_exports
 
 pytestmark = pytest.mark.timeout(3600)
@@ -77,6 +78,12 @@ def test_sample_and_update(client, models):
     assert_serves(client, "0", models[0])
     client.publish(models[1], "uploaded")
     assert_serves(client, "uploaded", models[1])
+
+
+def test_an_uploaded_adapter_is_served_beside_its_base(client, models, tmp_path):
+    adapter = write_tiny_adapter(tmp_path, models[1], rank_pattern={"q_proj": 2})
+    client.publish(adapter, "lora", policy="adapted")
+    assert largest_gap(client.generate(PROMPT, max_tokens=8, policy="adapted"), {"lora": (models[1], adapter)}) < 1e-3
 
 
 def test_the_fleet_is_closed(compose, settings):
@@ -158,5 +165,6 @@ def test_down_and_up_keep_the_version_the_secrets_and_the_kernels(compose, setti
     eventually(compose.healthy)
     assert connection(compose) == settings
     assert_serves(client, "cut", models[2])
+    assert labels(client.generate(PROMPT, max_tokens=2, policy="adapted")["samples"][0]) == ["lora"]
     assert kernels() == compiled != ""
     assert "Traceback" not in compose("logs")
