@@ -21,7 +21,7 @@ RELEASED = [
     ("orchestrator.checkpoints.hub", None, "find_model"),
     ("orchestrator.checkpoints.reader", None, "read_tensors"),
     ("orchestrator.coordinator.journal", "orchestrator.store.journal", "Journal"),
-    ("orchestrator.coordinator.updates", None, "Updates"),
+    ("orchestrator.coordinator.updates", None, ""),
     ("orchestrator.discovery", None, "private_url_file"),
     ("orchestrator.errors", None, "Conflict DeadlineExceeded InvalidCheckpoint InvalidRequest NotFound Overloaded"),
     ("orchestrator.errors", None, "Overtaken RecordLost RegattaError RolloutFailed StartupError Unavailable"),

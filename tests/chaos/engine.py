@@ -43,7 +43,8 @@ class RecordingEngine(SteeredEngine):
             time.sleep(0.1)  # The late steps must outlast the update's reply.
             self._late[0] -= 1
             if self._late[0] == 0:
-                self._late[1]()
+                self._late.pop()()
+                self._late = None
         # A long rollout would never end at the slowed pace, so the engine runs at full speed while it holds one.
         began, output, rows = time.monotonic(), (Engine if self._long else SteeredEngine).step_columns(self), []
         for rollout_id, new in output.chunks().items():

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.cli.prompt_file import read_rows
-from orchestrator.client.prompts import read_row
+from orchestrator.client.prompts import _warn_if_misspelt, read_row
 from orchestrator.errors import InvalidRequest
 from orchestrator.text.model_text import ModelText
 from tests.tiny import write_tiny_model
@@ -207,6 +207,7 @@ def test_a_row_from_pandas_keeps_only_what_a_rollout_takes(model):
     ],
 )
 def test_a_misspelt_or_misplaced_field_gets_a_warning(model, caplog, name, advice):
+    _warn_if_misspelt.cache_clear()  # Each warning appears once, and another test may have had it.
     read_row({"prompt": "a", name: 0, "answer": 1}, lambda: model)
     assert [advice in message for message in caplog.messages] == [True]
 
