@@ -100,7 +100,7 @@ class Scheduler:
             # A sequence that was forked has nothing left to compute, and a draw needs its last token's logits.
             sequence.computed = min(sequence.computed, len(sequence.tokens) - 1)
 
-    def invalidate(self, line: str, *, keep_kv: bool) -> None:
+    def invalidate(self, line: str = "", *, keep_kv: bool) -> None:
         """A line's KV no longer matches its weights. Its running sequences go on over that KV, or start again."""
         self.pool.unpublish(line)
         for sequence in reversed([sequence for sequence in self.running if sequence.line == line]):
