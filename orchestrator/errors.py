@@ -50,6 +50,10 @@ class NotFound(RegattaError):
 
     http_status = 404
 
+    @classmethod
+    def policy(cls, name: str | None) -> "NotFound":
+        return cls(f"no policy is called {name!r}; /v1/models lists them", "policy")
+
 
 class Conflict(RegattaError):
     """The request contradicts an earlier one, such as a reused version label."""

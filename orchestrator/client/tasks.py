@@ -162,7 +162,7 @@ class TaskClient:
             raise Unavailable.not_started()
         if found := fleet.state.policies.get(fleet.model.policy_key(name)):
             return fleet.state, found
-        raise NotFound(f"no policy is called {name!r}; /v1/models lists them", "policy")
+        raise NotFound.policy(name)
 
     def pause(
         self, mode: PauseMode = "abort", *, policy: str | None = None, timeout: float | None = None

@@ -42,7 +42,7 @@ class Target:
     def get(self, state: FleetState) -> Policy:
         policy = self.find(state)
         if policy is None:
-            raise NotFound(f"no policy is called {self.name!r}; /v1/models lists them", "policy")
+            raise NotFound.policy(self.name)
         return policy
 
     def is_used(self, policy: Policy, label: str, run: int) -> bool:

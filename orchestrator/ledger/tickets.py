@@ -60,7 +60,7 @@ class Claim:
 def refusal_of(reason: str, envelope: Envelope) -> RegattaError | None:
     """The error for a rollout that names weights which the fleet does not serve, if that is the script's `reason`."""
     if reason == "no policy":
-        return NotFound(f"no policy is called {envelope.arguments().policy!r}; /v1/models lists them", "policy")
+        return NotFound.policy(envelope.arguments().policy)
     if reason == "not pinned":
         rollout = envelope.arguments()
         run = "" if rollout.run is None else f" of run {rollout.run}"

@@ -74,7 +74,7 @@ def pack_rows(
     masks: PackedMasks | None = None,
 ) -> bytes:
     """Pack the columns of token ids, log-probabilities, and the ids and log-probabilities of alternatives."""
-    token_ids, logprobs, top_ids, top_logprobs = columns[:4]
+    token_ids, logprobs, top_ids, top_logprobs = columns
     rows = np.empty(len(token_ids), row_type(width, masks is not None))
     if masks:
         rows["mask_count"], rows["mask_size"] = masks.counts, masks.sizes

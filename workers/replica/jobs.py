@@ -48,7 +48,7 @@ class Jobs:
         """The rollout that runs alone because engines crashed with it. Its isolation ends once it saves a token."""
         self._engine = engine
         self._runs = runs
-        self._in_columns = steps_in_columns(engine)
+        self.in_columns = steps_in_columns(engine)
         self._held: dict[str, _Progress] = {}
         self._unsaved: dict[str, _Progress] = {}
         self._backlog: deque[Job] = deque()
@@ -98,7 +98,7 @@ class Jobs:
         A rollout's first and last tokens are urgent, and so are those of an isolated rollout.
         """
         engine = self._engine
-        changed = self._add_columns(engine.step_columns()) if self._in_columns else self._add_chunks(engine.step())
+        changed = self._add_columns(engine.step_columns()) if self.in_columns else self._add_chunks(engine.step())
         self._unsaved |= changed
         return self.isolated is not None or any(not (one.log_index and one.unfinished) for one in changed.values())
 

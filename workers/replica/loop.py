@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from orchestrator.protocol.operations import CONTINUED, ROLLOUTS
 from orchestrator.protocol.state import FleetState, WorkerReport, WorkerState
 from orchestrator.settings import EngineSettings
-from workers.replica.jobs import Jobs, steps_in_columns
+from workers.replica.jobs import Jobs
 from workers.replica.lease import LeaseKeeper
 from workers.replica.messages import Done, FreeSlots, Job
 from workers.replica.source import Source
@@ -163,7 +163,7 @@ class EngineLoop:
             max_model_len=self._engine.max_model_len,
             dtype=getattr(self._engine, "dtype", None),  # An --engine class need not have this attribute.
             block_size=getattr(getattr(self._engine, "backend", None), "block_size", self._settings.block_size),
-            gives_masks=steps_in_columns(self._engine),
+            gives_masks=self._jobs.in_columns,
             logprobs_mode=self._settings.logprobs_mode or "processed_logprobs",
             counters={name: getattr(stats, name) - getattr(self._counted_from, name) for name in _COUNTERS},
             **{name: getattr(stats, name) for name in _GAUGES},
