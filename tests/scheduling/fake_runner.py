@@ -31,7 +31,7 @@ class FakeRunner:
         """The plan that has run ahead, and its tokens."""
 
     def add(self, prompt, new_tokens, salt=b"", scoring=False, line=""):
-        sequence = Sequence(list(prompt), len(prompt), salt, scoring, line)
+        sequence = Sequence(list(prompt), len(prompt), salt, scoring, line=line)
         self.names[sequence] = len(self.names)
         self.lengths[sequence] = len(prompt) + new_tokens
         self.scheduler.add(sequence)

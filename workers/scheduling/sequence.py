@@ -14,7 +14,7 @@ class Sequence:
     """Sequences share KV only if their salts are equal."""
     scoring: bool = False
     """The logits of every prompt token are wanted, from one version. This ends with the first draw."""
-    line: str = ""
+    line: str = field(default="", kw_only=True)
     """The name of the weights that compute it. Sequences of different lines never share KV."""
     block_table: "array[int]" = field(default_factory=lambda: array("i"))
     """The blocks that hold its KV, packed so that a batch copies them whole. It is empty unless the sequence runs."""
