@@ -82,6 +82,7 @@ class CoordinatorSettings(_Section):
     model: str = Field(default=DEFAULT_MODEL, description="Hugging Face hub id, or a folder.")
     revision: str | None = Field(default=None, description="Branch, tag or commit of a hub model. Default: main.")
     served_model_name: str | None = Field(default=None, description="Name that requests use. Default: --model.")
+    chat_template: Path | None = Field(default=None, description="A Jinja file that replaces the model's template.")
     weights_dir: Path | None = Field(
         default=None, description="The only folder that updates may read; <version> in it is the default checkpoint."
     )

@@ -26,7 +26,7 @@ _NO_SPLIT = "a model runs on one device; use --workers for more replicas"
 _NO_DISAGGREGATION = "every worker does both prefill and decode"
 _NO_MEDIA = "only text models are served"
 _NO_GUIDES = "guided decoding is not supported"
-_NO_PARSERS = "replies are not parsed; read reasoning and tool calls from the text"
+_OWN_PARSER = "the format of tool calls follows from the chat template"
 _OWN_SCHEDULER = "the scheduler needs no such tuning"
 
 _FLAGS = {
@@ -69,12 +69,14 @@ _FLAGS = {
     **_rules("gpu_memory_utilization", "size the KV pool with --memory-share or --num-kv-blocks"),
     **_rules("num_gpu_blocks_override", "use --num-kv-blocks, which counts blocks of --block-size tokens"),
     **_rules("quantization", "weights are not quantised; --dtype chooses their type", ("none",)),
-    **_rules("tokenizer chat_template", "the tokenizer and the chat template come from the folder of --model"),
+    **_rules("tokenizer", "the tokenizer comes from the folder of --model"),
     **_rules("enable_mm", _NO_MEDIA, switch=True),
     **_rules("splitwise_role", _NO_DISAGGREGATION, ("mixed",)),
     **_rules("innode_prefill_ports", _NO_DISAGGREGATION),
     **_rules("guided_decoding_backend", _NO_GUIDES, ("off",)),
-    **_rules("reasoning_parser tool_call_parser tool_parser_plugin", _NO_PARSERS),
+    **_rules("tool_call_parser", _OWN_PARSER, _ANY),
+    **_rules("tool_parser_plugin", _OWN_PARSER),
+    **_rules("reasoning_parser", "reasoning is taken from the text of any chat that has tools or `parse_reasoning`"),
     **_rules("speculative_config", "speculative decoding is not supported"),
     **_rules("early_stop_config", "samples are not stopped for repeating themselves"),
     **_rules("enable_early_stop", "samples are not stopped for repeating themselves", switch=True),

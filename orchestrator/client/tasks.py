@@ -63,7 +63,7 @@ class TaskClient:
         self.pulls = Pulls(self._connection)
         self._history = History(self._connection)
         self._recent: tuple[float, Snapshot] | None = None
-        self._text: tuple[str, ModelText] | None = None
+        self._text: tuple[object, ModelText] | None = None
         self.runs: Runs | None = Runs(self.fleet)
         """The runs that this client began in, which it stamps on its operations. `None` stamps nothing."""
 
@@ -148,11 +148,12 @@ class TaskClient:
 
     def text(self) -> ModelText:
         """The served model's tokenizer and chat template."""
-        state = self.snapshot().state
-        if self._text is None or (state and state.store_id != self._text[0]):
+        fleet = self.snapshot()
+        source = fleet.state and fleet.model and (fleet.state.store_id, fleet.model.chat_template)
+        if self._text is None or (source and source != self._text[0]):
             with tempfile.TemporaryDirectory() as folder:
                 self.fleet.copy_base(Path(folder))
-                self._text = state.store_id if state else "", ModelText(Path(folder))
+                self._text = source, ModelText(Path(folder))
         return self._text[1]
 
     def find_policy(self, policy: str | None = None) -> tuple[FleetState, Policy]:

@@ -1,5 +1,6 @@
 """Leader election among coordinators. The leader is the only writer of the fleet state."""
 
+import hashlib
 import logging
 import threading
 import time
@@ -19,6 +20,7 @@ from orchestrator.protocol.weights import Version
 from orchestrator.settings import CoordinatorSettings
 from orchestrator.store.journal import Journal
 from orchestrator.store.versions import VersionStore
+from orchestrator.text.chat_template import read_template, with_template
 
 POLL_INTERVAL = 0.05
 _LIMITS = {"lease", "max_queued", "max_queued_bytes", "result_ttl", "rollout_timeout"}
@@ -39,6 +41,7 @@ class Leader:
         self.journal = Journal(store.root)
         self.settings = settings
         self.model_name = settings.served_model_name or settings.model
+        self._template = read_template(settings.chat_template) if settings.chat_template else None
         self._stopping = stopping
         self._writing = threading.Lock()
         self._acked = threading.Condition()
@@ -141,6 +144,8 @@ class Leader:
             raise StartupError(f"a policy is called {self.model_name!r} already; give another --served-model-name")
         base = self.store.base
         files = {name: (base / name).read_text("utf-8-sig") for name in BASE_FILES if (base / name).exists()}
+        if self._template:
+            files = with_template(files, self._template)
         model = ModelInfo(
             name=self.model_name,
             vocab_size=architecture.vocab_size,
@@ -148,6 +153,7 @@ class Leader:
             has_tokenizer="tokenizer.json" in files,
             store_dir=str(self.store.root.absolute()),
             weights_dir=str(settings.weights_dir.absolute()) if settings.weights_dir else None,
+            chat_template=hashlib.sha256(self._template.encode()).hexdigest() if self._template else None,
         )
         limits = settings.model_dump(include=_LIMITS)
         self.fleet.configure(model, limits, files)

@@ -28,6 +28,7 @@ from orchestrator.protocol import operations
 from orchestrator.protocol.progress import Meter, as_lines
 from orchestrator.settings import ConnectionSettings, CoordinatorSettings
 from orchestrator.store.versions import VersionStore
+from orchestrator.text.chat_template import read_template
 
 logger = logging.getLogger(__name__)
 
@@ -104,6 +105,8 @@ class Coordinator(Consumer):
 def run_coordinator(redis_url: str, connection: ConnectionSettings, settings: CoordinatorSettings) -> None:
     if settings.weights_dir is not None and settings.weights_dir.is_file():
         raise StartupError(f"--weights-dir {settings.weights_dir} is not a folder")
+    if settings.chat_template:
+        read_template(settings.chat_template)  # A mistake is reported before the model's download.
     store = VersionStore(connection.store_dir)
     meter, redis = Meter("start"), Connection(redis_url)
     with closing(redis), ProgressBoard(redis).showing(meter, as_lines(logger.info)):

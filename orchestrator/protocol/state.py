@@ -180,6 +180,8 @@ class ModelInfo(Record):
     """The only folder that updates by path may read, if the coordinator has one."""
     store_dir: str | None = None
     """Where the coordinator has its version store. A trainer on the same host writes state dicts straight into it."""
+    chat_template: str | None = None
+    """A digest of --chat-template, by which a client notices that a new coordinator has another."""
 
     def policy_key(self, name: str | None) -> str:
         """Turn a policy's name as users give it into its key in the fleet state."""

@@ -35,6 +35,7 @@ from orchestrator.store.versions import VersionStore
 from orchestrator.supervisor import placement, private_redis
 from orchestrator.supervisor.child import Child, Tier
 from orchestrator.supervisor.supervision import lock_data_dir, supervising
+from orchestrator.text.chat_template import read_template
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +56,8 @@ def run_up(
         starting.enter_context(announcing_start(data_dir, meter, as_lines(logger.info)))
         # The quick checks come before the model's download, so that a mistake is reported at once.
         _check_addresses(connection, api, flower_port)
+        if coordinator.chat_template:
+            read_template(coordinator.chat_template)
         external_url = _external_redis_url(connection)
         redis_url, server = (external_url, None) if external_url else private_redis.prepare(data_dir)
         store = VersionStore(connection.store_dir)

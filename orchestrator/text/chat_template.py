@@ -3,25 +3,38 @@
 import json
 import re
 import uuid
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
-from jinja2 import Template, TemplateError, nodes
+from jinja2 import Template, TemplateError, TemplateSyntaxError, meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from orchestrator.checkpoints.files import exists, open_file
-from orchestrator.errors import InvalidRequest
-from orchestrator.text.messages import Message, read_messages, without_developer
+from orchestrator.errors import InvalidRequest, StartupError
+from orchestrator.text.formats import CALL_START, THINK_START, CallFormat
+from orchestrator.text.messages import Message, read_messages, with_calls_in_content, without_developer
 from orchestrator.text.tokenizer_files import TokenizerFiles
 
 _TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 _USUAL_ROLES = {"system", "user", "assistant", "tool"}
 _NAMES_DEVELOPER = re.compile(r"""["']developer["']""")
+
+# A template's format of tool calls is learnt from how it renders this chat.
+_PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer", "description": "A number."}}}
+_TOOLS = [{"type": "function", "function": {"name": "offered", "description": "A tool.", "parameters": _PARAMETERS}}]
+_CALL = {"id": "123456789", "type": "function", "function": {"name": "probed_tool", "arguments": {"a": 1}}}
+_CHAT: list[Message] = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
+_RENDERED_CALL: dict[CallFormat, re.Pattern[str]] = {
+    "hermes": re.compile(CALL_START + r'\s*\{[^<]*"name":\s*"probed_tool"'),
+    "llama": re.compile(r'\{"name":\s*"probed_tool",\s*"parameters":'),
+}
 
 
 class ChatTemplate:
@@ -35,6 +48,33 @@ class ChatTemplate:
         files = TokenizerFiles(folder)
         sources = _from_files(Path(folder)) or _from_config(files.config)
         return cls(sources, files.named_tokens()) if "default" in sources else None
+
+    @cached_property
+    def call_format(self) -> CallFormat | None:
+        """How the model calls a tool, or None if the template has no calls, or has them in an unknown format."""
+        if self._wants_calls_in_content:
+            return "hermes"
+        return next((name for name, call in _RENDERED_CALL.items() if call.search(self._probe)), None)
+
+    @property
+    def has_reasoning(self) -> bool:
+        return any(THINK_START[1:] in source for source in self._sources.values())
+
+    @cached_property
+    def _probe(self) -> str:
+        context = {"documents": None, **self._special_tokens, "tools": _TOOLS, "add_generation_prompt": False}
+        try:
+            return _render(self._source(context), _CHAT, context)
+        except InvalidRequest:
+            return ""
+
+    @property
+    def _wants_calls_in_content(self) -> bool:
+        """SmolLM3's template tells the model how to call a tool, but does not render a message's `tool_calls`."""
+        return CALL_START in self._probe and '"arguments"' in self._probe and "probed_tool" not in self._probe
+
+    def _source(self, context: Mapping[str, Any]) -> str:
+        return self._sources["tool_use" if context["tools"] is not None and "tool_use" in self._sources else "default"]
 
     def render(
         self,
@@ -56,10 +96,10 @@ class ChatTemplate:
             )
         context = {"tools": None, "documents": None, **self._special_tokens, **variables}
         context["add_generation_prompt"] = add_generation_prompt
-        source = self._sources[
-            "tool_use" if context["tools"] is not None and "tool_use" in self._sources else "default"
-        ]
+        source = self._source(context)
         chat = read_messages(messages)
+        if self._wants_calls_in_content:
+            chat = list(map(with_calls_in_content, chat))
         if not _NAMES_DEVELOPER.search(source):
             chat = without_developer(chat)
         _check_roles(source, chat, context)
@@ -127,6 +167,30 @@ def _to_json(value: object, ensure_ascii: bool = False, indent: int | None = Non
 
 def _reject(message: str) -> NoReturn:
     raise TemplateError(message)
+
+
+def read_template(path: Path) -> str:
+    """Read and check the file of --chat-template: Jinja, or JSON that holds it as `chat_template`."""
+    try:
+        content = path.read_bytes()
+        source = content.decode("utf-16" if content.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig")
+        with suppress(ValueError, AttributeError):
+            source = _from_config(json.loads(source)).get("default", "")
+        if "messages" not in meta.find_undeclared_variables(_compile(source).environment.parse(source)):
+            raise ValueError("it is not a template that reads `messages`")
+    except OSError as error:
+        raise StartupError(f"--chat-template {path} cannot be read: {error.strerror}") from None
+    except TemplateSyntaxError as error:
+        raise StartupError(f"--chat-template {path}, line {error.lineno}: {error.message}") from None
+    except ValueError as error:
+        raise StartupError(f"--chat-template {path}: {error}") from None
+    return source
+
+
+def with_template(files: Mapping[str, str], source: str) -> dict[str, str]:
+    """Return a model's files with `source` as their only template. It wins over one in tokenizer_config.json."""
+    others = {name: text for name, text in files.items() if name not in _TEMPLATE_FILES.values()}
+    return others | {_TEMPLATE_FILES["default"]: source}
 
 
 def _from_files(folder: Path) -> dict[str, str]:

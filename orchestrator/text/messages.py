@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from orchestrator.errors import InvalidRequest
+from orchestrator.text.formats import CALL_END, CALL_START, THINK_END, THINK_START
 
 Message = dict[str, Any]
 
@@ -29,6 +30,19 @@ def without_developer(messages: list[Message]) -> list[Message]:
     instructions = [message["content"] for message in messages if message["role"] in ("system", "developer")]
     others = [message for message in messages if message["role"] not in ("system", "developer")]
     return [{"role": "system", "content": "\n\n".join(filter(None, instructions))}, *others]
+
+
+def with_calls_in_content(message: Message) -> Message:
+    """Write a turn that called tools as the model wrote it, for a template that reads only `content`."""
+    if "tool_calls" not in message:
+        return message
+    parts = [f"{THINK_START}\n{message['reasoning']}\n{THINK_END}"] if message.get("reasoning") else []
+    parts += [str(message["content"])] if message["content"] else []
+    for call in message["tool_calls"]:
+        function = call.get("function", call)
+        fields = {"name": function.get("name"), "arguments": function["arguments"]}
+        parts.append(f"{CALL_START}\n{json.dumps(fields, ensure_ascii=False, default=str)}\n{CALL_END}")
+    return message | {"content": "\n".join(parts)}
 
 
 def _message(given: object, place: str) -> Message:

@@ -1,14 +1,21 @@
 """Turns a trainer's text and chats into the served model's token ids. HTTP, the client and files all come here."""
 
+import copy
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
 from orchestrator.errors import InvalidRequest
 from orchestrator.text.chat_template import ChatTemplate
+from orchestrator.text.formats import MARKERS, THINK_END, THINK_START, CallFormat
+from orchestrator.text.replies import Reasoning
 from orchestrator.text.tokenizer import Tokenizer
+
+_PROMPT_END = 64
+"""This many tokens at the end of a prompt are enough to show whether it opens or closes the reasoning."""
 
 
 class ChatOptions(BaseModel):
@@ -41,11 +48,36 @@ class ModelText:
         """Encode the chat in a request's body or a file's row. Only `messages` and `ChatOptions` are looked at."""
         return self._encode_chat(fields.get("messages", []), _options(fields), {})
 
+    def render_chat(self, fields: Mapping[str, Any]) -> str:
+        """Return the text that `read_chat` encodes."""
+        return self._render_chat(fields.get("messages", []), _options(fields), {})
+
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True, prompt: Sequence[int] = ()) -> str:
         """Return the text that the ids add to the text of `prompt`. It is empty for a model without a tokenizer."""
         return self.tokenizer.decode(token_ids, skip_special_tokens, prompt) if self.tokenizer else ""
 
+    @property
+    def call_format(self) -> CallFormat | None:
+        return self.template.call_format if self.template and self.tokenizer else None
+
+    @cached_property
+    def with_markers(self) -> Self:
+        """The same model, except that decoding keeps the markers of calls and reasoning if they are special tokens."""
+        shown = copy.copy(self)
+        shown.tokenizer = self.tokenizer and self.tokenizer.showing(MARKERS)
+        return shown
+
+    def reasoning_after(self, prompt: Sequence[int]) -> Reasoning:
+        if self.template is None or not self.template.has_reasoning:
+            return "none"
+        end = self.decode(prompt[-_PROMPT_END:], skip_special_tokens=False).rstrip()
+        return "open" if end.endswith(THINK_START) else "none" if end.endswith(THINK_END) else "optional"
+
     def _encode_chat(self, messages: Any, options: ChatOptions, variables: dict[str, Any]) -> list[int]:
+        text = self._render_chat(messages, options, variables)
+        return self.encode(text, add_special_tokens=options.add_special_tokens)
+
+    def _render_chat(self, messages: Any, options: ChatOptions, variables: dict[str, Any]) -> str:
         if self.template is None:
             raise InvalidRequest("messages: the model has no chat template; send a prompt", "messages")
         variables = variables | options.chat_template_kwargs
@@ -57,8 +89,7 @@ class ModelText:
             "add_generation_prompt": options.add_generation_prompt,
             "continue_final_message": options.continue_final_message,
         }
-        text = self.template.render(messages, **standard | variables)
-        return self.encode(text, add_special_tokens=options.add_special_tokens)
+        return self.template.render(messages, **standard | variables)
 
 
 def _options(fields: Mapping[str, Any]) -> ChatOptions:

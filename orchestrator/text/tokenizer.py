@@ -1,5 +1,6 @@
 """Text to token ids and back."""
 
+import copy
 import json
 import re
 from collections.abc import Iterable, Sequence
@@ -89,6 +90,17 @@ class Tokenizer:
         """
         shown = [token_id for token_id in ids if self.has_text(token_id, skip_special_tokens)]
         return self.text_after(self._end_of(prompt, skip_special_tokens), shown)
+
+    def showing(self, tokens: Iterable[str]) -> Self:
+        """Return a tokenizer that decodes these tokens even where it skips the other special ones."""
+        shown = copy.copy(self)
+        shown._special = self._special - set(map(self.added_token_id, tokens))
+        return shown
+
+    def added_token_id(self, token: str) -> int | None:
+        """Return the id of a marker such as `<think>`, or None if ordinary tokens spell it."""
+        token_id: int | None = self._backend.token_to_id(token)
+        return token_id if token_id in self._added else None
 
     def stream(self, skip_special_tokens: bool = True, prompt: Sequence[int] = ()) -> "TextStream":
         return TextStream(self, skip_special_tokens, self._end_of(prompt, skip_special_tokens))

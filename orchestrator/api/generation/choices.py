@@ -66,10 +66,11 @@ class Choices(Generation):
 
     def choice(self, delta: Delta) -> Json:
         rollout = self.rollouts[delta.prompt]
+        content = self.content(delta)
         choice = {
             "index": delta.prompt * rollout.n + delta.sample,
-            **self.content(delta),
-            "finish_reason": delta.finish_reason,
+            **content,
+            "finish_reason": content.get("finish_reason", delta.finish_reason),
             "stop_reason": delta.stop_reason,
             "task_id": self.task_ids[delta.prompt],
         }

@@ -1,7 +1,7 @@
 """`/v1/chat/completions`, with the model's own template."""
 
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import replace
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
@@ -12,12 +12,14 @@ from orchestrator.api.generation.fields import SAMPLING, parse_rollout, sampling
 from orchestrator.api.generation.logprobs import chat_logprobs
 from orchestrator.api.generation.models import served_model
 from orchestrator.api.generation.request import generate
+from orchestrator.api.generation.tools import ToolChoice, offers_tools
 from orchestrator.api.http.bodies import Fields, Json
 from orchestrator.api.http.context import Context, Services
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.foreign_fields import UNSUPPORTED, refuse_unsupported
 from orchestrator.protocol.rollouts import MAX_TOP_LOGPROBS
 from orchestrator.text.model_text import ModelText
+from orchestrator.text.replies import ReplyParser, ReplyRules
 
 _IN_METADATA = SAMPLING | UNSUPPORTED.keys() | {"chat_template_kwargs", "prompt_token_ids", "return_token_ids"}
 _IN_METADATA |= {"completion_token_ids", "generated_token_ids"}
@@ -33,16 +35,7 @@ class _Options(Options):
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
     tools: list[Json] | None = None
-    tool_choice: Any = None
-
-
-def _prompt(asked: _Options, body: Json, text: ModelText) -> list[int]:
-    if asked.tool_choice != "none" and (asked.tools or asked.tool_choice not in (None, "auto")):
-        raise InvalidRequest(
-            'tool_choice: tool calls are not parsed; send tools with "none" and read the calls from the text',
-            "tool_choice",
-        )
-    return text.read_chat(body)
+    parse_reasoning: bool | None = None
 
 
 def _with_metadata(body: Json) -> Json:
@@ -56,8 +49,24 @@ def _with_metadata(body: Json) -> Json:
     return fields
 
 
+def _tool_choice(body: Json, text: ModelText, has_ids: bool) -> ToolChoice | None:
+    if has_ids and not text.call_format and body.get("tool_choice") in (None, "auto"):
+        return None  # The caller rendered the tools in a format of its own, and reads the calls itself.
+    if not offers_tools(body):
+        return None
+    if not text.call_format:
+        raise InvalidRequest(
+            "tool_choice: the model's chat template has no tool calls in a known format; "
+            'start the fleet with a --chat-template that has, or send "none" and read the calls from the text',
+            "tool_choice",
+        )
+    return ToolChoice.parse(body)
+
+
 class Chat(Choices):
     id_prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    always_parses = False
+    """Whether reasoning is taken out of the content even in a request that offers no tools."""
 
     def __init__(self, services: Services, body: Json) -> None:
         body = _with_metadata(body)
@@ -72,9 +81,36 @@ class Chat(Choices):
         if body.get("max_completion_tokens") is not None:
             fields["max_tokens"], request_names["max_tokens"] = body["max_completion_tokens"], "max_completion_tokens"
         source = next((name for name in ("prompt_token_ids", "input_ids") if body.get(name) not in (None, [])), None)
-        fields["prompt_token_ids"] = body[source] if source else _prompt(asked, body, served.text)
+        tools = _tool_choice(body, served.text, has_ids=source is not None)
+        fields["prompt_token_ids"] = body[source] if source else self.prompt_ids(body, served.text)
         request_names["prompt_token_ids"] = source or "messages"
-        super().__init__(asked, served, [parse_rollout(services.client, fields, request_names, served.max_model_len)])
+        rollout = parse_rollout(services.client, fields | self.rollout_fields(), request_names, served.max_model_len)
+        self.reply = self._reply_rules(body, tools, served.text, rollout.prompt_token_ids)
+        self._parsers: dict[int, ReplyParser] = {}
+        super().__init__(asked, served, [rollout])
+        if self.reply != ReplyRules():
+            self.rules = replace(self.rules, model=served.text.with_markers)
+
+    def prompt_ids(self, body: Json, text: ModelText) -> list[int]:
+        return text.read_chat(body)
+
+    def rollout_fields(self) -> Json:
+        """The rollout's fields that win over the request's."""
+        return {}
+
+    def _reply_rules(self, body: Json, tools: ToolChoice | None, text: ModelText, prompt: list[int]) -> ReplyRules:
+        wanted = self._asked.parse_reasoning
+        if wanted is None:
+            # SGLang's router sends `separate_reasoning: true` with every request, so only false says anything.
+            wanted = (bool(tools) or self.always_parses) and body.get("separate_reasoning") is not False
+        reasoning = text.reasoning_after(prompt) if wanted else "none"
+        if tools is None:
+            return ReplyRules(reasoning)
+        return ReplyRules(reasoning, text.call_format, [function.name for function in tools.functions], tools.parallel)
+
+    def message(self, delta: Delta) -> Json:
+        """The assistant's message for a whole sample."""
+        return self.reply.message(delta.text, self._key(delta), self._stop(delta))
 
     def events(self, delta: Delta) -> Iterable[Json]:
         # A choice's first event has only the role, because OpenAI's package would count its tokens twice.
@@ -83,14 +119,33 @@ class Chat(Choices):
         yield from super().events(delta._replace(first=False))
 
     def content(self, delta: Delta) -> Json:
-        message: Json = {"role": "assistant", "content": delta.text} if delta.first else {"content": delta.text}
+        message = self._addition(delta) if self.stream else self.message(delta)
+        has_calls = "tool_calls" in message or (delta.sample in self._parsers and self._parsers[delta.sample].num_calls)
         if self._asked.shows_ids:  # FastDeploy's clients look for the ids here.
             message["prompt_token_ids"] = self.rollouts[0].prompt_token_ids if delta.first else None
             message["completion_token_ids"] = delta.tokens.ids_json()
         logprobs = None
         if self._asked.logprobs:
             logprobs = {"content": chat_logprobs(delta.tokens, self.naming)}
-        return {"delta" if self.stream else "message": message, "logprobs": logprobs}
+        fields = {"delta" if self.stream else "message": message, "logprobs": logprobs}
+        return fields | {"finish_reason": "tool_calls"} if has_calls and delta.finish_reason == "stop" else fields
+
+    def _addition(self, delta: Delta) -> Json:
+        """What a stream's event adds to its message."""
+        if delta.first:
+            self._parsers[delta.sample] = ReplyParser(self.reply, self._key(delta))
+            return {"role": "assistant", "content": None if self.reply.calls else ""}
+        parser = self._parsers[delta.sample]
+        added = parser.finish(delta.text, self._stop(delta)) if delta.finish_reason else parser.feed(delta.text)
+        return added if self.reply.calls else {"content": ""} | added
+
+    def _key(self, delta: Delta) -> str:
+        return f"{self.task_ids[0]}/{delta.sample}"
+
+    def _stop(self, delta: Delta) -> str:
+        """The stop string or the stop token that ended a sample, as text."""
+        reason = delta.stop_reason
+        return self.rules.model.decode([reason]) if isinstance(reason, int) else reason or ""
 
     def prompt_fields(self, delta: Delta) -> Json:
         rollout = self.rollouts[0]
