@@ -16,6 +16,7 @@ from typing import Any
 
 from orchestrator.client.prompts import PROMPT_FIELDS, ROW_FIELDS
 from orchestrator.errors import InvalidRequest
+from orchestrator.protocol.constraints import CONSTRAINT_FIELDS, SPELLINGS
 from orchestrator.protocol.foreign_fields import OTHER_SPELLINGS
 
 Row = dict[str, Any]
@@ -26,7 +27,8 @@ Record = tuple[str, list[Any]]
 
 _DELIMITERS = ",\t;|"
 _MAX_TITLE_ROWS = 20
-_FIELDS = ROW_FIELDS.union(OTHER_SPELLINGS)
+_FIELDS = ROW_FIELDS.union(OTHER_SPELLINGS) - (SPELLINGS.keys() - {"guided_choice"})
+"""The cells of these columns are parsed. A schema, a regular expression or a grammar stays the text that it is."""
 _TEXT_FIELDS = ("cache_salt", "logprobs_mode", "fallback_logprobs_mode")
 _COUNTS = ("n", "max_tokens", "min_tokens", "top_k", "seed")
 _COLUMN_NAME = re.compile(r"[^\W\d][\w.-]*|")
@@ -198,7 +200,8 @@ def _rows(records: list[Record], column: str | None) -> Rows:
 
 def _names(header: list[Any], place: str, column: str | None) -> list[str]:
     """Spell the columns that have a meaning here as the fields are spelt, so that `Max Tokens` is `max_tokens`."""
-    spellings = {name: name for name in _FIELDS} | ({_key(column): column} if column else {})
+    # A data set may have a column such as `Response Format` of its own, so a constraint needs its exact name.
+    spellings = {name: name for name in _FIELDS - CONSTRAINT_FIELDS} | ({_key(column): column} if column else {})
     given = [str(cell).strip() for cell in header]
     names = [name if spellings.get(_key(name)) in given else spellings.get(_key(name), name) for name in given]
     seen = set()

@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from orchestrator.errors import InvalidRequest
+from orchestrator.protocol.constraints import CONSTRAINT_FIELDS, GRAMMAR_FIELDS, grammar_field
 from orchestrator.protocol.foreign_fields import OTHER_SPELLINGS, UNSUPPORTED, refuse_unsupported
 from orchestrator.protocol.rollouts import Rollout
 from orchestrator.text.model_text import ChatOptions, ModelText
@@ -20,9 +21,10 @@ Prompt = str | Ids | Sequence[Mapping[str, Any]]
 """Text, token ids or chat messages."""
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
-_NOT_BY_ROW = {"policy", "weight_version", "run", "continues"}
-"""Datasets have columns with these names, so only the call itself chooses its weights."""
-ROW_FIELDS = frozenset({*PROMPT_FIELDS, *Rollout.model_fields, *ChatOptions.model_fields}) - _NOT_BY_ROW
+_NOT_BY_ROW = {"policy", "weight_version", "run", "continues", "session_id"}
+"""Datasets have columns with these names, so only the call itself chooses its weights and its worker."""
+_SAMPLING = frozenset({*Rollout.model_fields, *CONSTRAINT_FIELDS})
+ROW_FIELDS = frozenset({*PROMPT_FIELDS, *_SAMPLING, *ChatOptions.model_fields}) - _NOT_BY_ROW
 """The fields of a row that have a meaning here. The others, such as an answer, belong to the trainer."""
 
 # These are refused instead of being left to the trainer, or a user would think that they worked.
@@ -119,7 +121,11 @@ def read_row(item: Prompt | Mapping[str, Any], text: Callable[[], ModelText]) ->
         ids = encode(_whole(prompt), text, add_special_tokens=given.get("add_special_tokens", True), **options)
     if not ids:
         raise InvalidRequest(f"{field}: is empty", field)
-    sampling = {name: _whole(value) for name, value in given.items() if name in Rollout.model_fields}
+    sampling = {name: _whole(value) for name, value in given.items() if name in _SAMPLING}
+    if chosen := grammar_field(sampling):  # A row's constraint replaces the call's, however either is spelt.
+        sampling |= {name: None for name in GRAMMAR_FIELDS if name != chosen}
+    else:
+        sampling = {name: value for name, value in sampling.items() if name not in GRAMMAR_FIELDS}
     return sampling | {"prompt_token_ids": ids}
 
 

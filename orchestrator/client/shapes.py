@@ -40,6 +40,10 @@ class Sampling(TypedDict, total=False):
     weight_version: str | int | None
     run: int | None
     return_sampling_mask: bool
+    structured_outputs: Mapping[str, Any] | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
+    allowed_token_ids: Sequence[int] | None
+    session_id: str | None
 
 
 class SampleResult(TypedDict):

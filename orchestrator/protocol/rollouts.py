@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from orchestrator.errors import InvalidRequest
+from orchestrator.protocol.constraints import LogitBias, StructuredOutputs, respelled
 from orchestrator.protocol.validation import Checked
 
 MAX_SAMPLES = 1024
@@ -15,6 +16,7 @@ MAX_LOGPROBS = 2**27
 """The most log-probabilities in one result. At 12 bytes each, its log takes 1.5 GiB of Redis's memory."""
 MAX_MASK_IDS = 2**27
 """A rollout ends once its sampling masks hold more ids than this. They take at most 4 bytes each in its log."""
+MAX_ALLOWED_IDS = 2**19
 
 LogprobsMode = Literal["processed_logprobs", "raw_logprobs", "tempered_logprobs"]
 Integer = Annotated[int, Field(strict=True)]
@@ -80,6 +82,15 @@ class Rollout(Arguments):
     """The run that made `weight_version`, if it is not the newest version with that label."""
     return_sampling_mask: bool = Field(default=False, strict=True)
     continues: Continues = Continues()
+    structured_outputs: StructuredOutputs | None = None
+    logit_bias: LogitBias = Field(default={})
+    allowed_token_ids: list[TokenId] | None = Field(default=None, min_length=1, max_length=MAX_ALLOWED_IDS)
+    session_id: Name | None = None
+    """Asks for the worker that served this id last. It changes no token."""
+
+    @classmethod
+    def parse(cls, fields: Mapping[str, Any]) -> Self:
+        return super().parse(respelled(fields))
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -118,10 +129,15 @@ class Rollout(Arguments):
     def prompt_length(self) -> int:
         return len(self.prompt_token_ids) - self.continues.drawn
 
+    @property
+    def is_constrained(self) -> bool:
+        return bool(self.structured_outputs or self.logit_bias or self.allowed_token_ids)
+
     def check_fits(self, *, vocab_size: int, max_model_len: int, has_tokenizer: bool) -> None:
         """Refuse what this model could never run."""
-        for field in ("prompt_token_ids", "stop_token_ids"):
-            largest = max(getattr(self, field), default=0)
+        for field in ("prompt_token_ids", "stop_token_ids", "allowed_token_ids", "logit_bias"):
+            ids = map(int, self.logit_bias) if field == "logit_bias" else getattr(self, field) or ()
+            largest = max(ids, default=0)
             if largest >= vocab_size:
                 raise InvalidRequest(f"{field}: id {largest} is outside the vocabulary of {vocab_size} tokens", field)
         prompt = len(self.prompt_token_ids)
@@ -144,9 +160,11 @@ class Rollout(Arguments):
                 f"n: one rollout can return {MAX_LOGPROBS} log-probabilities at most; lower n, max_tokens or logprobs",
                 "n",
             )
-        # Only the draws show how much top_p and min_p cut, so a worker ends such a rollout if it reaches the limit.
-        if self.return_sampling_mask and self.temperature and self.top_p == 1 and not self.min_p:
-            each = self.top_k if 0 < self.top_k < vocab_size else vocab_size
+        # Only the draws show how much top_p, min_p or a grammar cut, so a worker ends such a rollout at the limit.
+        is_cut = self.top_p < 1 or self.min_p or self.structured_outputs
+        if self.return_sampling_mask and self.temperature and not is_cut:
+            allowed = len(set(self.allowed_token_ids)) if self.allowed_token_ids else vocab_size
+            each = self.top_k if 0 < self.top_k < allowed else allowed
             if tokens * each > MAX_MASK_IDS:
                 raise InvalidRequest(
                     f"return_sampling_mask: one rollout's masks can hold {MAX_MASK_IDS} ids, and these would have "
@@ -155,6 +173,10 @@ class Rollout(Arguments):
                 )
         if self.stop and not has_tokenizer:
             raise InvalidRequest("stop: the model has no tokenizer.json; use stop_token_ids", "stop")
+        if self.structured_outputs and not has_tokenizer:
+            raise InvalidRequest(
+                "structured_outputs: the model has no tokenizer.json; use allowed_token_ids", "structured_outputs"
+            )
 
     def seeded(self, task_id: str) -> Self:
         """Derive a missing seed from the task id, so that any worker continues the same samples."""

@@ -4,11 +4,11 @@ import numpy as np
 from hypothesis import strategies as st
 
 from workers.backends.portable.sampler import sample
-from workers.model.draws import NO_MASK, NO_TOKEN, PROCESSED, RAW, TEMPERED, Draws, greedy_draws
+from workers.model.draws import NO_MASK, NO_TOKEN, PROCESSED, RAW, TEMPERED, Draws, greedy_draws, mask_words
 
 
 @st.composite
-def sampler_cases(draw, vocabularies=(2, 31, 700, 5000), masks=False):
+def sampler_cases(draw, vocabularies=(2, 31, 700, 5000), masks=False, constraints=False):
     """One row of logits, and one draw from it."""
 
     def one_of(*values):
@@ -30,7 +30,16 @@ def sampler_cases(draw, vocabularies=(2, 31, 700, 5000), masks=False):
     amounts = random.choice(np.float32([0, -1, 0.5, np.inf]), len(token_ids))
     masked = masks and table["forced_token"][0] == NO_TOKEN and one_of(True, False)
     table["mask_row"] = 0 if masked else NO_MASK
-    return logits, Draws(np.zeros(1, np.int64), table, token_ids, amounts, int(masked))
+    draws = Draws(np.zeros(1, np.int64), table, token_ids, amounts, int(masked))
+    if constraints and table["forced_token"][0] == NO_TOKEN and one_of(True, True, False):
+        allowed = np.zeros((2, 32 * mask_words(vocab)), bool)
+        allowed[:, :vocab] = random.random((2, vocab)) < one_of(0.5, 0.01, 0.0)
+        allowed[1, random.choice(np.setdiff1d(np.arange(vocab), token_ids))] = True
+        table["allowed_row"] = 1
+        draws = draws._replace(allowed_bits=np.packbits(allowed, axis=1, bitorder="little").view(np.uint32))
+    if constraints:  # About half of the entries become biases, which have no repetition penalty.
+        draws = draws._replace(penalised_ids=np.where(random.random(len(token_ids)) < 0.5, -1 - token_ids, token_ids))
+    return logits, draws
 
 
 def assert_drawn_as_defined(drawn, logits, draws):

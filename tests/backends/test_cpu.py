@@ -65,7 +65,7 @@ def test_any_shape(
 
 
 @settings(max_examples=300, derandomize=True, database=None, deadline=None)
-@given(case=sampler_cases(masks=True))
+@given(case=sampler_cases(masks=True, constraints=True))
 def test_the_sampler(case):
     logits, draws = case
     scratch, jobs = np.zeros(sampler.scratch_floats(logits.shape[1]), np.float32), program.Program()

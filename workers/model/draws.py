@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-NO_TOKEN = NO_MASK = -1
+NO_TOKEN = NO_MASK = ALL_ALLOWED = -1
 PROCESSED, RAW, TEMPERED = range(3)
 """Which distribution a draw reports: the one drawn from, the model's own, or the one before any cut.
 
-The last has the penalties and the temperature, which for a greedy draw counts as 1.
+The last has the allowed tokens, the penalties and the temperature, which for a greedy draw counts as 1.
 """
 MAX_ALTERNATIVES = 128
 """Every back end can list this many top log-probabilities for a draw."""
@@ -39,11 +39,14 @@ DRAW = np.dtype(
         ("repetition_penalty", "f8"),
         # The ids that could have been drawn go to this row of `Drawn.mask_bits`, unless it is NO_MASK.
         ("mask_row", "f8"),
+        # Only the ids in this row of `Draws.allowed_bits` can be drawn, unless it is ALL_ALLOWED.
+        ("allowed_row", "f8"),
     ]
 )
 """Every field is a float64, which holds these integers exactly, so a kernel reads a draw as one row of numbers.
 
-The order of a draw is penalties, temperature, `min_p`, `top_k`, `top_p`. Tokens that tie at a cut are all kept.
+The order of a draw is allowed ids, penalties, temperature, `min_p`, `top_k`, `top_p`. Tokens that tie at a cut are
+all kept.
 """
 
 FIELD = {name: index for index, name in enumerate(DRAW.names or ())}
@@ -55,6 +58,7 @@ def greedy_draws(count: int) -> np.ndarray:
     draws = np.zeros(count, DRAW)
     draws["top_p"] = draws["repetition_penalty"] = 1
     draws["reported"], draws["forced_token"], draws["mask_row"] = RAW, NO_TOKEN, NO_MASK
+    draws["allowed_row"] = ALL_ALLOWED
     return draws
 
 
@@ -70,11 +74,14 @@ class Draws(NamedTuple):
     table: np.ndarray
     """One `DRAW` for each."""
     penalised_ids: np.ndarray = np.empty(0, np.int64)
-    """An id appears at most once in a draw's range."""
+    """An id appears at most once in a draw's range. One that is written as `-1 - id` has no repetition penalty."""
     penalty_amounts: np.ndarray = np.empty(0, np.float32)
-    """Infinity forbids the token."""
+    """Infinity forbids the token, and a negative amount favours it."""
     num_masks: int = 0
     """How many of the draws have a `mask_row`. Those count up from 0 in the order of the draws."""
+    allowed_bits: np.ndarray = np.empty((0, 0), np.uint32)
+    """[at most one row for each draw, `mask_words`], with bits as in `Drawn.mask_bits`. The score of an id whose bit is
+    clear becomes minus infinity. A row leaves at least one id that no penalty forbids, and none past the vocabulary."""
 
     @property
     def num_top_logprobs(self) -> int:

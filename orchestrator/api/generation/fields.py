@@ -8,11 +8,13 @@ from orchestrator.api.generation.translation import LOGPROB_FLAGS, translate, wi
 from orchestrator.api.http.bodies import Fields, Json
 from orchestrator.client import Client
 from orchestrator.errors import InvalidRequest
+from orchestrator.protocol.constraints import CONSTRAINT_FIELDS, asks_nothing, grammar_field
 from orchestrator.protocol.foreign_fields import OTHER_SPELLINGS, UNSUPPORTED, UNSUPPORTED_OVER_HTTP, refuse_unsupported
 from orchestrator.protocol.rollouts import Rollout
 
 _READ_ELSEWHERE = {"prompt_token_ids", "logprobs", "policy", *PIN_FIELDS}
-SAMPLING = frozenset({*Rollout.model_fields, *LOGPROB_FLAGS}) - _READ_ELSEWHERE - {"continues"}
+_NOT_IN_BODIES = {"continues", "session_id"}
+SAMPLING = frozenset({*Rollout.model_fields, *LOGPROB_FLAGS, *CONSTRAINT_FIELDS}) - _READ_ELSEWHERE - _NOT_IN_BODIES
 _ALSO_AT_THE_TOP = ("cache_salt", "skip_special_tokens", "return_sampling_mask")
 _UNSUPPORTED = {name: values for name, values in UNSUPPORTED.items() if name != "lora_path"}
 
@@ -39,7 +41,7 @@ def refuse_misplaced(body: Json) -> None:
     """Refuse a sampling field at the top of the body, on routes that take them inside `sampling_params`."""
     refuse_foreign(body)
     for name in (SAMPLING | OTHER_SPELLINGS.keys()).difference(_ALSO_AT_THE_TOP):
-        if body.get(name) is not None:
+        if not asks_nothing(name, body.get(name)):
             raise InvalidRequest(f"{name}: belongs in sampling_params", name)
 
 
@@ -78,6 +80,8 @@ def parse_rollout(client: Client, fields: Json, request_names: Mapping[str, str]
             rollout = within_context(rollout, context)
         client.check(rollout)
     except InvalidRequest as error:
+        if error.field == "structured_outputs":
+            request_names = {error.field: grammar_field(fields) or error.field, **request_names}
         if error.field is None or error.field not in request_names:
             raise
         name = request_names[error.field]

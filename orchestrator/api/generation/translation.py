@@ -4,6 +4,7 @@ from pydantic import Field, ValidationError
 
 from orchestrator.api.http.bodies import Fields, Json
 from orchestrator.errors import InvalidRequest
+from orchestrator.protocol.constraints import respelled
 from orchestrator.protocol.rollouts import LogprobsMode, Rollout
 
 LOGPROB_FLAGS = ("temp_scaled_logprobs", "top_p_normalized_logprobs")
@@ -37,7 +38,7 @@ def translate(fields: Json) -> Rollout:
         given["stop"] = [one for one in ([stop] if isinstance(stop, str) else stop) if one != ""]
     given = {name: value for name, value in given.items() if value is not None and name not in LOGPROB_FLAGS}
     try:
-        rollout = Rollout.model_validate(given, strict=False)
+        rollout = Rollout.model_validate(respelled(given), strict=False)
     except ValidationError as error:
         raise InvalidRequest.from_validation(error) from None
     if "logprobs" in given and foreign.model_fields_set.intersection(LOGPROB_FLAGS):

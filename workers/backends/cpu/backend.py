@@ -341,6 +341,6 @@ def add_draws(
     pairs = Drawn.blank_pairs(len(draws.table), draws.num_top_logprobs)
     addresses = (array.ctypes.data for array in (draws.table, draws.penalised_ids, draws.penalty_amounts, pairs))
     bits = np.zeros((draws.num_masks, mask_words(vocab_size)), np.uint32) if draws.num_masks else None
-    masks = 0 if bits is None else bits.ctypes.data
-    jobs.add(program.SAMPLE, len(pairs), *addresses, pairs.strides[0], logits, stride, vocab_size, masks)
+    masks = 0 if bits is None else bits.ctypes.data, draws.allowed_bits.ctypes.data
+    jobs.add(program.SAMPLE, len(pairs), *addresses, pairs.strides[0], logits, stride, vocab_size, *masks)
     return pairs, bits

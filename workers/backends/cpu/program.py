@@ -101,7 +101,7 @@ def _perform(address: int, task: int, scratch: Floats) -> None:
     elif kind == PICK:
         pick(task, *arguments[:4])
     elif kind == SAMPLE:
-        sample(task, scratch, *arguments[:9])
+        sample(task, scratch, *arguments[:10])
     elif kind == COPY:
         copy(task, *arguments[:4])
     elif kind == CARRY:

@@ -13,6 +13,7 @@ from workers.backends.cpu.simd import (
     doubles,
     exp,
     floats,
+    if_bit,
     if_less,
     ints,
     kernel,
@@ -35,7 +36,7 @@ UNIFORM, INVERSE_TEMPERATURE, SOURCE = FIELD["uniform"], FIELD["inverse_temperat
 TOP_K, TOP_P, MIN_P = FIELD["top_k"], FIELD["top_p"], FIELD["min_p"]
 REPORTED, NUM_TOP, FORCED = FIELD["reported"], FIELD["num_top_logprobs"], FIELD["forced_token"]
 PENALTY_START, PENALTY_END, REPETITION = FIELD["penalty_start"], FIELD["penalty_end"], FIELD["repetition_penalty"]
-MASK_ROW = FIELD["mask_row"]
+MASK_ROW, ALLOWED_ROW = FIELD["mask_row"], FIELD["allowed_row"]
 
 _RUN = 32 * LANES
 """Sums are float32 within a run and float64 across runs, so that a large term does not swallow the small ones."""
@@ -61,6 +62,15 @@ def _copy(scores: Floats, logits: Floats, vocab: int, size: int) -> bool:
         scores[k] = logits[k] if k < vocab else -np.inf
         finite &= k >= vocab or math.isfinite(scores[k])
     return finite
+
+
+@kernel
+def _forbid(scores: Floats, allowed: int, words: int) -> None:
+    """Give minus infinity to each token whose bit is clear."""
+    for word in range(words):
+        bits = np.int64(bit_words(allowed)[word])
+        for lane in range(0, 32, LANES):
+            store(scores, 32 * word + lane, if_bit(bits >> lane, load(scores, 32 * word + lane), splat(-np.inf)))
 
 
 @kernel
@@ -180,6 +190,7 @@ def sample(
     stride: int,
     vocab: int,
     masks: int,
+    allowed_bits: int,
 ) -> None:
     """Make one draw. Its result is pairs of id and log-probability: the drawn token, then the most likely ones.
 
@@ -192,9 +203,13 @@ def sample(
     if not _copy(scores, logits, vocab, size):
         result[1] = np.nan
         return
-    repetition = np.float32(draw[REPETITION])
+    words = (vocab + 31) // 32
+    if draw[ALLOWED_ROW] >= 0:
+        _forbid(scores, allowed_bits + 4 * words * int(draw[ALLOWED_ROW]), words)
     for entry in range(int(draw[PENALTY_START]), int(draw[PENALTY_END])):
-        penalised = ints(penalised_ids)[entry]
+        penalised, repetition = ints(penalised_ids)[entry], np.float32(draw[REPETITION])
+        if penalised < 0:
+            penalised, repetition = -1 - penalised, np.float32(1)
         score = scores[penalised]
         amount = floats(penalty_amounts)[entry]
         scores[penalised] = (score / repetition if score > 0 else score * repetition) - amount
@@ -217,7 +232,6 @@ def sample(
         _rank(result_address, scores, size, 1)
         token_id = int(result[0])
     if draw[MASK_ROW] >= 0:
-        words = (vocab + 31) // 32
         mask = masks + 4 * words * int(draw[MASK_ROW])
         if scale:
             _mark(mask, scores, words, floor)

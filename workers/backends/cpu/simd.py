@@ -158,6 +158,13 @@ def lanes_at_least(builder: Builder, a: Value, b: Value) -> Value:
     return builder.zext(builder.bitcast(builder.fcmp_ordered(">=", a, b), ir.IntType(LANES)), I64)
 
 
+@primitive(vector_t, int_t, vector_t, vector_t)
+def if_bit(builder: Builder, bits: Value, then: Value, otherwise: Value) -> Value:
+    """Lane i is chosen by bit i."""
+    chosen = builder.bitcast(builder.trunc(bits, ir.IntType(LANES)), ir.VectorType(ir.IntType(1), LANES))
+    return builder.select(chosen, then, otherwise)
+
+
 @primitive(vector_t, vector_t, vector_t)
 def larger(builder: Builder, a: Value, b: Value) -> Value:
     return if_less(builder, a, b, b, a)

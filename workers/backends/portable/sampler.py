@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from workers.model.draws import NO_MASK, NO_TOKEN, RAW, TEMPERED, Drawn, Draws, mask_words
+from workers.model.draws import ALL_ALLOWED, NO_MASK, NO_TOKEN, RAW, TEMPERED, Drawn, Draws, mask_words
 
 
 def sample(logits: np.ndarray, draws: Draws) -> Drawn:
@@ -22,11 +22,7 @@ def _draw(logits: np.ndarray, draw: np.void, draws: Draws, mask: np.ndarray | No
     """The drawn token and then the most likely ones, each with its log-probability. It also fills `mask`."""
     if not np.isfinite(logits).all():
         return [(0, math.nan)]
-    scores, penalties = logits.copy(), slice(int(draw["penalty_start"]), int(draw["penalty_end"]))
-    token_ids, repetition = draws.penalised_ids[penalties], float(draw["repetition_penalty"])
-    seen = scores[token_ids]
-    scores[token_ids] = np.where(seen > 0, seen / repetition, seen * repetition) - draws.penalty_amounts[penalties]
-
+    scores = _scores(logits, draw, draws)
     if draw["inverse_temperature"]:
         logprobs = _log_softmax(_truncate(scores, draw))
         cumulative = np.cumsum(np.exp(logprobs))
@@ -43,6 +39,19 @@ def _draw(logits: np.ndarray, draw: np.void, draws: Draws, mask: np.ndarray | No
         logprobs = _log_softmax(scores.astype(np.float64) * (draw["inverse_temperature"] or 1))
     top = _largest(logits if draw["reported"] == RAW else scores, int(draw["num_top_logprobs"]))
     return [(token, logprobs[token]) for token in (token_id, *top)]
+
+
+def _scores(logits: np.ndarray, draw: np.void, draws: Draws) -> np.ndarray:
+    """The logits of the allowed ids, after their penalties."""
+    scores, penalties = logits.copy(), slice(int(draw["penalty_start"]), int(draw["penalty_end"]))
+    if draw["allowed_row"] != ALL_ALLOWED:
+        allowed = draws.allowed_bits[int(draw["allowed_row"])].view(np.uint8)
+        scores[np.unpackbits(allowed, count=len(scores), bitorder="little") == 0] = -np.inf
+    entries = draws.penalised_ids[penalties]
+    token_ids = np.where(entries < 0, -1 - entries, entries)
+    seen, repetition = scores[token_ids], np.where(entries < 0, 1, draw["repetition_penalty"]).astype(np.float32)
+    scores[token_ids] = np.where(seen > 0, seen / repetition, seen * repetition) - draws.penalty_amounts[penalties]
+    return scores
 
 
 def _truncate(scores: np.ndarray, draw: np.void) -> np.ndarray:
