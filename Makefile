@@ -18,8 +18,10 @@ demo: environment redis
 demo-trl: environment redis trl
 	@exec $(BIN)/python -m examples.trl_async --python .tools/trl/bin/python $(ARGS)
 
+# Many tests wait for a lease or a timer, so it takes three processes to keep two cores busy.
+# NumPy's threads would spin on those cores, in every process that imports it.
 test: environment redis kernels
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # 200 random faults, then a check of all that happened. CI runs one of each kind.
 chaos: environment redis kernels

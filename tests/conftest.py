@@ -6,6 +6,23 @@ import pytest
 from tests.stack import Stack
 from tests.tiny import write_tiny_model
 
+# Files are handed to the pytest processes in order. One of these, started late, would end the run on a single core.
+_LONG = (
+    "tests/backends/test_cpu.py",
+    "tests/ledger/test_replies.py",
+    "tests/chaos/",
+    "tests/supervisor/",
+    "tests/consumer/",
+    "tests/coordinator/",
+    "tests/backends/",
+    "tests/scale/",
+    "tests/releases/",
+)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: next((at for at, path in enumerate(_LONG) if item.nodeid.startswith(path)), len(_LONG)))
+
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):

@@ -5,8 +5,10 @@ import time
 from pathlib import Path
 
 from orchestrator.errors import InvalidCheckpoint
-from tests.stack import POISON
 from workers.engine import Engine
+
+POISON = "poison"
+"""A rollout with this `cache_salt` makes a test's engine raise."""
 
 
 def _is_on(switch):

@@ -19,8 +19,6 @@ from orchestrator.client import Client
 from orchestrator.errors import Unavailable
 
 ROOT = Path(__file__).parent.parent
-POISON = "poison"
-"""A rollout with this `cache_salt` makes a test's engine raise."""
 
 # Each pytest process has its own, below those that the system hands out. Two runs start at different places.
 _PORTS_EACH = 2500

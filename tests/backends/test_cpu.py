@@ -81,6 +81,7 @@ NARROWER = [
 ]
 
 
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize(("name", "features"), NARROWER)
 def test_narrower_vectors(name, features):
     narrow = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}

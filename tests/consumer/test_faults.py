@@ -8,7 +8,8 @@ from orchestrator.errors import RolloutFailed, UpdateRefused
 from orchestrator.protocol import operations
 from orchestrator.protocol.samples import assemble
 from tests.checks import PROMPT, await_progress, labels, largest_gap, start
-from tests.stack import POISON, Stack, until
+from tests.engines import POISON
+from tests.stack import Stack, until
 
 
 @pytest.fixture(scope="module")

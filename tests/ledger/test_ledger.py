@@ -13,13 +13,16 @@ from orchestrator.ledger.tickets import BATCH, ClaimLost
 from orchestrator.protocol import operations
 from tests.checks import start
 from tests.ledger.playing import entry, sync, take
+from tests.scale.recipes import size
 from tests.stack import Stack, until
+
+MAX_QUEUED = size(10 * BATCH, 10_000)
 
 
 @pytest.fixture(scope="module")
 def _bare(tmp_path_factory, models):
     with Stack(tmp_path_factory.mktemp("bare"), models[0]) as stack:
-        yield stack.start(workers=0, coordinator={"max_queued": 10_000, "lease": 60})
+        yield stack.start(workers=0, coordinator={"max_queued": MAX_QUEUED, "lease": 60})
 
 
 @pytest.fixture
@@ -168,11 +171,11 @@ def test_aborted_rollouts_without_tokens_get_their_records_in_batches(bare):
 
 def test_the_queue_is_bounded_and_control_passes_it(bare):
     client = bare.client
-    handles = [start(client, max_tokens=1) for _ in range(10_000)]
+    handles = [start(client, max_tokens=1) for _ in range(MAX_QUEUED)]
     with pytest.raises(Overloaded):
         start(client)
-    assert client.pause("keep")["paused"] and client.status()["queued"] == 10_000
-    assert client.pause("abort")["aborted"] == 10_000
+    assert client.pause("keep")["paused"] and client.status()["queued"] == MAX_QUEUED
+    assert client.pause("abort")["aborted"] == MAX_QUEUED
     assert client.status()["queued"] == 0
     assert {handle.result(120)["samples"][0]["finish_reason"] for handle in handles[::50]} == {"abort"}
 
