@@ -11,18 +11,27 @@ from orchestrator import moved
 if TYPE_CHECKING:
     from orchestrator.client.batch import Batch, pad
     from orchestrator.client.handle import Handle
-    from orchestrator.client.shapes import RolloutResult, SampleResult, Sampling, UpdateResult
+    from orchestrator.client.shapes import (
+        EpisodeResult,
+        RolloutResult,
+        SampleResult,
+        Sampling,
+        Trajectory,
+        UpdateResult,
+    )
     from orchestrator.client.stream import RolloutStream
     from orchestrator.client.trainer import Client
 
 __all__ = [
     "Batch",
     "Client",
+    "EpisodeResult",
     "Handle",
     "RolloutResult",
     "RolloutStream",
     "SampleResult",
     "Sampling",
+    "Trajectory",
     "UpdateResult",
     "pad",
 ]

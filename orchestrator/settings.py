@@ -95,6 +95,11 @@ class CoordinatorSettings(_Section):
     rollout_timeout: float = Field(
         default=21_600, gt=0, description="Seconds after which a rollout ends with the tokens that it has."
     )
+    episode_ttl: int = Field(
+        default=3600, ge=1, le=2**31, description="Seconds for which an episode is kept after its last turn."
+    )
+    max_episodes: int = Field(default=20_000, ge=1, description="Most episodes that may be open at once.")
+    max_episode_bytes: int = Field(default=2**24, ge=1, description="Size beyond which an episode takes no more turns.")
     lease: float = Field(default=5, ge=1, description="Seconds of silence after which a process counts as dead.")
 
 

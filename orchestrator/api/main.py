@@ -14,7 +14,7 @@ from orchestrator.api.app import create_api
 from orchestrator.api.http.context import Services
 from orchestrator.client import Client
 from orchestrator.net.access import check_api_start
-from orchestrator.net.listening import listen
+from orchestrator.net.listening import http_url, listen
 from orchestrator.settings import ApiSettings, ConnectionSettings
 
 _BACKLOG = 8192
@@ -61,8 +61,9 @@ def run_api(redis_url: str, connection: ConnectionSettings, settings: ApiSetting
     with listen(settings.host, settings.port, "--port") as listener, Client(redis_url) as client:
         client.runs = None  # It speaks for every trainer, in any run.
         services = Services(client, settings, connection)
+        address = client.addresses.announce(http_url(settings.host, settings.port))
         # The pools close first, because their last calls may still hand rollouts to the clean-up thread.
-        with closing(services.cleanup), closing(services.pools):
+        with closing(services.cleanup), closing(services.pools), closing(address):
             server = _Server(services)
             _ = client.watcher  # This starts the watcher now. Later, two threads could each start one.
             gc.freeze()  # Garbage collection blocks the event loop, so it should skip what imports have created.

@@ -4,13 +4,15 @@ import asyncio
 import functools
 from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Generic, ParamSpec, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack
 
 from orchestrator.client import continuing
 from orchestrator.client.handle import Handle, abandon_on_interrupt
 from orchestrator.client.prompts import Prompt
 from orchestrator.client.shapes import RolloutResult, Sampling, UpdateResult
-from orchestrator.client.tasks import TaskClient
+
+if TYPE_CHECKING:
+    from orchestrator.client.trainer import Client
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -34,7 +36,7 @@ class AsyncCalls(Generic[P]):
 
     def __init__(
         self,
-        client: TaskClient,
+        client: "Client",
         publish: Callable[P, UpdateResult],
         encode: Callable[[Prompt], list[int]],
         start_rollout: Callable[[str, Prompt | None, Mapping[str, Any]], Handle[RolloutResult]],
@@ -53,6 +55,9 @@ class AsyncCalls(Generic[P]):
         self.sleep = _on_a_thread(client.sleep)
         self.wakeup = _on_a_thread(client.wakeup)
         self.status = _on_a_thread(client.status)
+        self.episode = _on_a_thread(client.episode)
+        self.read_episode = _on_a_thread(client.read_episode)
+        self.end_episode = _on_a_thread(client.end_episode)
 
     async def generate(self, prompt: Prompt | None = None, **sampling: Unpack[Sampling]) -> RolloutResult:
         """Sample, and wait without holding a thread, so that thousands of calls can be gathered."""

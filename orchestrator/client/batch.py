@@ -1,18 +1,22 @@
-"""Rollouts as padded arrays for a loss."""
+"""Rollouts and trajectories as padded arrays for a loss."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.client.shapes import RolloutResult
+from orchestrator.client.shapes import EpisodeResult, RolloutResult, SampleResult, Trajectory
 
 
 @dataclass(frozen=True)
 class Batch:
-    """A row per sample: its prompt, its output, then padding. Every column describes the token in that column."""
+    """A row per sample: its prompt, its output, then padding. Every column describes the token in that column.
+
+    A trajectory is a row too. Its output is the tokens that have their loss in it, and it ends as its last turn did.
+    """
 
     token_ids: NDArray[np.int64]
     attention_mask: NDArray[np.bool_]
@@ -25,7 +29,7 @@ class Batch:
     """The label of the weights that drew each token. Empty outside the output."""
     stale_kv: NDArray[np.bool_]
     rollout: NDArray[np.int64]
-    """For each row, the index of its rollout in the input of `pad`."""
+    """For each row, the index of its rollout, trajectory or episode in the input of `pad`."""
     finish_reasons: NDArray[np.str_]
     """For each row, why its sample ended."""
     runs: NDArray[np.int32]
@@ -36,15 +40,26 @@ class Batch:
     """How many of those ids belong to each token. 0 outside the output, and in a sample without masks."""
 
 
-def pad(results: Iterable[RolloutResult], pad_token_id: int = 0) -> Batch:
-    rows = [
-        (index, result["prompt_token_ids"], sample)
-        for index, result in enumerate(results)
-        for sample in result["samples"]
-    ]
-    shape = len(rows), max((len(prompt) + len(sample["token_ids"]) for _, prompt, sample in rows), default=0)
-    longest_label = max((len(span["version"]) for *_, sample in rows for span in sample["weight_versions"]), default=1)
-    masks: list[list[list[int]]] = [sample.get("sampling_mask", []) for *_, sample in rows]
+class _Row(NamedTuple):
+    source: int
+    """The index in the input of `pad`."""
+    prompt: list[int]
+    """The ids before those of `scored`. A trajectory has them among its own."""
+    scored: SampleResult | Trajectory
+    finish_reason: str
+
+
+def _rows(index: int, given: Any) -> list[_Row]:
+    if "samples" in given:
+        return [_Row(index, given["prompt_token_ids"], sample, sample["finish_reason"]) for sample in given["samples"]]
+    return [_Row(index, [], one, one["turns"][-1]["finish_reason"]) for one in given.get("trajectories", [given])]
+
+
+def pad(results: Iterable[RolloutResult | Trajectory | EpisodeResult], pad_token_id: int = 0) -> Batch:
+    rows = [row for index, result in enumerate(results) for row in _rows(index, result)]
+    shape = len(rows), max((len(row.prompt) + len(row.scored["token_ids"]) for row in rows), default=0)
+    longest_label = max((len(span["version"]) for row in rows for span in row.scored["weight_versions"]), default=1)
+    masks = [cast(list[list[int]], row.scored.get("sampling_mask", [])) for row in rows]
     batch = Batch(
         token_ids=np.full(shape, pad_token_id, np.int64),
         attention_mask=np.zeros(shape, np.bool_),
@@ -52,17 +67,17 @@ def pad(results: Iterable[RolloutResult], pad_token_id: int = 0) -> Batch:
         logprobs=np.zeros(shape, np.float32),
         versions=np.zeros(shape, f"U{longest_label}"),
         stale_kv=np.zeros(shape, np.bool_),
-        rollout=np.array([index for index, *_ in rows], np.int64),
-        finish_reasons=np.array([sample["finish_reason"] for *_, sample in rows], np.str_),
+        rollout=np.array([row.source for row in rows], np.int64),
+        finish_reasons=np.array([row.finish_reason for row in rows], np.str_),
         runs=np.zeros(shape, np.int32),
         sampling_mask=np.fromiter(chain.from_iterable(chain.from_iterable(masks)), np.int32),
         sampling_mask_counts=np.zeros(shape, np.int32),
     )
-    for row, (_, prompt, sample) in enumerate(rows):
+    for row, (_, prompt, sample, _) in enumerate(rows):
         start, end = len(prompt), len(prompt) + len(sample["token_ids"])
         batch.token_ids[row, :end] = prompt + sample["token_ids"]
         batch.attention_mask[row, :end] = True
-        batch.loss_mask[row, start:end] = True
+        batch.loss_mask[row, start:end] = sample.get("loss_mask", True)
         batch.logprobs[row, start:end] = sample["logprobs"]
         batch.sampling_mask_counts[row, start : start + len(masks[row])] = list(map(len, masks[row]))
         for span in sample["weight_versions"]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NotRequired, TypedDict
 
+from orchestrator.protocol.episodes import Branched
 from orchestrator.protocol.operations import KvPolicy, PauseMode, SleepTag
 from orchestrator.protocol.rollouts import LogprobsMode
 from orchestrator.protocol.samples import FinishReason, PromptScores, Span, StopReason, TopLogprobs
@@ -63,6 +64,41 @@ class RolloutResult(TypedDict):
     """Only if it was asked for. `None` if the rollout was aborted before its first token."""
     continuation: NotRequired[dict[str, Any]]
     """Only if a sample was aborted: the rollout's fields and seed, which `continue_rollout` needs."""
+
+
+class EpisodeAddress(TypedDict):
+    id: str
+    base_url: str
+
+
+class TurnResult(TypedDict):
+    """`start` and `end` enclose the turn's drawn tokens in its trajectory."""
+
+    start: int
+    end: int
+    finish_reason: FinishReason
+    stop_reason: StopReason
+    task_id: str
+
+
+class Trajectory(TypedDict):
+    token_ids: list[int]
+    loss_mask: list[int]
+    logprobs: list[float]
+    """0 where `loss_mask` is."""
+    weight_versions: list[Span]
+    turns: list[TurnResult]
+    branched: Branched | None
+    """Why this trajectory began, or `None` for the first."""
+
+
+class EpisodeResult(TypedDict):
+    id: str
+    policy: str | None
+    tags: dict[str, str]
+    max_version_lag: int | None
+    running_turns: int
+    trajectories: list[Trajectory]
 
 
 class _State(TypedDict):

@@ -27,8 +27,10 @@ from orchestrator.client.shapes import (
 )
 from orchestrator.discovery import find_redis_url
 from orchestrator.errors import InvalidRequest, NotFound, Unavailable
+from orchestrator.ledger.addresses import Addresses
 from orchestrator.ledger.connection import Connection
 from orchestrator.ledger.envelope import ALIAS, RUNS, STREAM
+from orchestrator.ledger.episodes import Episodes
 from orchestrator.ledger.fleet import Fleet, Snapshot
 from orchestrator.ledger.history import History
 from orchestrator.ledger.pulls import Pulls
@@ -61,6 +63,8 @@ class TaskClient:
         self.results = Results(self._connection)
         self.fleet = Fleet(self._connection)
         self.pulls = Pulls(self._connection)
+        self.episodes = Episodes(self._connection)
+        self.addresses = Addresses(self._connection)
         self._history = History(self._connection)
         self._recent: tuple[float, Snapshot] | None = None
         self._text: tuple[object, ModelText] | None = None

@@ -6,14 +6,14 @@ from contextlib import ExitStack, suppress
 from typing import Any, TypeVar, Unpack, cast
 from weakref import WeakValueDictionary
 
-from orchestrator.client import continuing
+from orchestrator.client import continuing, episodes
 from orchestrator.client import prompts as prompting
 from orchestrator.client.aio import AsyncCalls
 from orchestrator.client.handle import Handle, abandon_on_interrupt, abandon_rollouts, new_task_id
 from orchestrator.client.pausing import PauseCount, Paused
 from orchestrator.client.prompts import Ids, Prompt
 from orchestrator.client.publishing import Api, Publisher, Weights
-from orchestrator.client.shapes import RolloutResult, Sampling, Status, UpdateResult
+from orchestrator.client.shapes import EpisodeAddress, EpisodeResult, RolloutResult, Sampling, Status, UpdateResult
 from orchestrator.client.stream import RolloutStream
 from orchestrator.client.tasks import TaskClient
 from orchestrator.errors import InvalidRequest, Unavailable
@@ -40,7 +40,8 @@ class Client(TaskClient):
     """A connection to a fleet, safe to share between threads.
 
     Without a URL it uses `REGATTA_REDIS_URL`, or else the Redis that `regatta up` started on this machine.
-    `api_url` and `api_key` (`REGATTA_API_URL`, `REGATTA_API_KEY`) make `publish` upload the weights.
+    `api_url` and `api_key` (`REGATTA_API_URL`, `REGATTA_API_KEY`) make `publish` upload the weights, and episodes
+    use that API.
     `on_progress` gets the phase and bytes of a long update twice a second. By default, lines go to standard error.
     With `policy`, every rollout and operation that names no policy means that one, pauses and aborts included.
     """
@@ -59,7 +60,7 @@ class Client(TaskClient):
         url = api_url or settings.api_url
         key = api_key or (settings.api_key.get_secret_value() if settings.api_key else None)
         self._publisher = Publisher(self, Api(url, key, explicit=api_url is not None) if url else None)
-        self._on_progress = on_progress
+        self._api_url, self._on_progress = url, on_progress
         self.progress = ProgressBoard(self._connection)
         self._pauses: dict[str | None, PauseCount] = {}
         self._streamed: WeakValueDictionary[str, Handle[RolloutResult]] = WeakValueDictionary()
@@ -136,6 +137,23 @@ class Client(TaskClient):
         # The queue travels with the signature, because the app that sends it on may be the trainer's own.
         keywords = rollout.model_dump(exclude_unset=True)
         return self.celery.signature(GENERATE, kwargs=keywords, immutable=True, queue=ROLLOUTS)
+
+    def episode(
+        self, *, policy: str | None = None, tags: Mapping[str, str] | None = None, max_version_lag: int | None = None
+    ) -> EpisodeAddress:
+        """Begin an episode. Its `base_url` is at `api_url`, or else at an API of the fleet that runs on this host."""
+        url = self._api_url or self.addresses.on_this_host()
+        if url is None:
+            raise Unavailable("an episode needs an API, and none runs on this host; give api_url or REGATTA_API_URL")
+        return episodes.begin(self, url, {"policy": policy, "tags": tags, "max_version_lag": max_version_lag})
+
+    def read_episode(self, episode: str | EpisodeAddress) -> EpisodeResult:
+        """The trajectories of the turns that have ended so far."""
+        return episodes.as_result(self.episodes.read(episodes.id_of(episode)))
+
+    def end_episode(self, episode: str | EpisodeAddress) -> EpisodeResult:
+        """Abort an episode's running turns, and return its trajectories. Redis keeps them for only another minute."""
+        return episodes.as_result(self.episodes.end(episodes.id_of(episode)))
 
     def paused(self, mode: PauseMode = "keep", *, policy: str | None = None, timeout: float | None = None) -> Paused:
         """For `with` or `async with`: no token is drawn inside the block. By default rollouts go on after it."""

@@ -47,6 +47,8 @@ class Continues(Arguments):
     drawn: Integer = Field(default=0, ge=0)
     """This many ids at the end of `prompt_token_ids` are the sample's output so far. They count as output in every
     rule, but the result has only the new tokens. Sent this way, they are packed and bounded as any prompt is."""
+    first_commit: Integer | None = Field(default=None, ge=0)
+    """The commit from which `max_version_lag` counts, if earlier turns of an episode drew the first token."""
 
 
 class Rollout(Arguments):

@@ -42,15 +42,15 @@ class ModelText:
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **keywords: Any) -> list[int]:
         """A keyword is one of `ChatOptions`, or else a variable for the template."""
         variables = {name: value for name, value in keywords.items() if name not in ChatOptions.model_fields}
-        return self._encode_chat(messages, _options(keywords), variables)
+        return self._encode_chat(messages, read_options(keywords), variables)
 
     def read_chat(self, fields: Mapping[str, Any]) -> list[int]:
         """Encode the chat in a request's body or a file's row. Only `messages` and `ChatOptions` are looked at."""
-        return self._encode_chat(fields.get("messages", []), _options(fields), {})
+        return self._encode_chat(fields.get("messages", []), read_options(fields), {})
 
     def render_chat(self, fields: Mapping[str, Any]) -> str:
         """Return the text that `read_chat` encodes."""
-        return self._render_chat(fields.get("messages", []), _options(fields), {})
+        return self._render_chat(fields.get("messages", []), read_options(fields), {})
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True, prompt: Sequence[int] = ()) -> str:
         """Return the text that the ids add to the text of `prompt`. It is empty for a model without a tokenizer."""
@@ -92,7 +92,7 @@ class ModelText:
         return self.template.render(messages, **standard | variables)
 
 
-def _options(fields: Mapping[str, Any]) -> ChatOptions:
+def read_options(fields: Mapping[str, Any]) -> ChatOptions:
     try:
         return ChatOptions.model_validate({name: value for name, value in fields.items() if value is not None})
     except ValidationError as error:

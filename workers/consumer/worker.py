@@ -43,6 +43,9 @@ def _with_earlier_tokens(rollout: Rollout, saved: list[Sample]) -> tuple[Rollout
         sample.finish_reason = "abort"
     saved[first].token_ids[:0] = ids[prompt_length:]
     saved[first].logprobs[:0] = [math.nan] * rollout.continues.drawn
+    if rollout.continues.first_commit is not None:
+        for sample in saved:
+            sample.first_commit = rollout.continues.first_commit
     whole = {"prompt_token_ids": ids[:prompt_length], "n": len(saved), "continues": Continues()}
     return rollout.model_copy(update=whole), saved
 

@@ -183,7 +183,7 @@ class Engine:
             self._rollouts[rollout_id] = opened
             self._samples[sequence] = _OpenSample((rollout_id, index), opened, strings, sample.first_commit)
             self._scheduler.add(sequence)
-            if output:
+            if output or sample.first_commit is not None:
                 self._unchecked.append(sequence)
 
     def drop(self, rollout_id: str) -> None:

@@ -67,6 +67,12 @@ class Generation(ABC):
     def last_events(self) -> Iterable[object]:
         return ()
 
+    def accepted(self) -> None:  # noqa: B027
+        """This is called on a thread, once all the rollouts have been submitted. An error cancels them."""
+
+    async def before_sending(self, delta: Delta) -> None:  # noqa: B027
+        """This is awaited for each delta, before the caller is sent any of it."""
+
 
 async def generate(request: Request, services: Services, read: Callable[[Services, Json], Generation]) -> Response:
     """An unknown model is loaded from its folder in --weights-dir, if it has one, and the request begins again."""
@@ -90,6 +96,8 @@ async def _answer(
         generation = read(services, parse_object(body))
         submission.submit(generation.rollouts, generation.aliases, stream=generation.stream)
         generation.task_ids = submission.task_ids
+        if len(generation.task_ids) == len(generation.rollouts):  # There are fewer if the caller has left.
+            generation.accepted()
         return generation
 
     accepting = services.pools.submit.start(accept)
@@ -117,18 +125,28 @@ def _gather(pieces: Iterator[bytes], size: int) -> bytes:
     return b"".join(gathered)
 
 
-def _document(generation: Generation, logs: list[LogReader]) -> Iterator[bytes]:
-    deltas = [
+def _whole_samples(generation: Generation, logs: list[LogReader]) -> list[Delta]:
+    return [
         whole_sample(prompt, index, run, log.prompt, generation.rules, generation.rollouts[prompt].prompt_token_ids)
         for prompt, log in enumerate(logs)
         for index, run in log.take().items()
     ]
+
+
+def _document(generation: Generation, deltas: list[Delta]) -> Iterator[bytes]:
     yield from json_pieces.encode(generation.document(generation.shown(deltas)))
 
 
 async def _whole_reply(services: Services, generation: Generation, logs: list[LogReader]) -> Response:
+    deltas = await services.pools.render.run(_whole_samples, generation, logs)
+    for delta in deltas:
+        await generation.before_sending(delta)
+    return await reply_in_parts(services, _document(generation, deltas))
+
+
+async def reply_in_parts(services: Services, pieces: Iterator[bytes]) -> Response:
     """A large reply is made part by part, as fast as its caller reads it."""
-    next_part = partial(services.pools.render.run, _gather, _document(generation, logs), _REPLY_PART_BYTES)
+    next_part = partial(services.pools.render.run, _gather, pieces, _REPLY_PART_BYTES)
     first = await next_part()
     if len(first) < _REPLY_PART_BYTES:
         return Response(first, media_type="application/json")
@@ -169,6 +187,7 @@ async def _events(generation: Generation, submission: Submission) -> AsyncIterat
             if (prompt, index) not in trackers:
                 trackers[prompt, index] = DeltaTracker(prompt, index, generation.rules, rollout.prompt_token_ids)
             deltas.append(trackers[prompt, index].advance(run, log.prompt))
+            await generation.before_sending(deltas[-1])
         async for part in _parts(event for delta in generation.shown(deltas) for event in generation.events(delta)):
             yield part
     async for part in _parts(generation.last_events()):

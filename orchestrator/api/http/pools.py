@@ -38,13 +38,14 @@ class ThreadPool:
 
 
 class ThreadPools:
-    """The two busy pools have few threads, because those compete with the event loop for the GIL."""
+    """The busy pools have few threads, because those compete with the event loop for the GIL."""
 
     def __init__(self) -> None:
         self.control = ThreadPool("control", 8)
         self.submit = ThreadPool("submit", 2)
         self.render = ThreadPool("render", 1)
+        self.episodes = ThreadPool("episodes", 2)
 
     def close(self) -> None:
-        for pool in (self.control, self.submit, self.render):
+        for pool in (self.control, self.submit, self.render, self.episodes):
             pool.close()

@@ -32,7 +32,7 @@ async def status(services: Context) -> Response:
     return reply(await fleet_status(services))
 
 
-def _model_cards(status: Status) -> list[Json]:
+def model_cards(status: Status) -> list[Json]:
     """There is a card for each policy. The default policy's comes first, under the served model's name."""
     served = status["model"]
     card = {"object": "model", "created": _STARTED, "owned_by": "regatta", "max_model_len": status["max_model_len"]}
@@ -42,12 +42,12 @@ def _model_cards(status: Status) -> list[Json]:
 
 @router.get("/v1/models")
 async def models(services: Context) -> Response:
-    return reply({"object": "list", "data": _model_cards(await fleet_status(services))})
+    return reply({"object": "list", "data": model_cards(await fleet_status(services))})
 
 
 @router.get("/v1/models/{name:path}")
 async def model(name: str, services: Context) -> Response:
-    cards = _model_cards(await fleet_status(services))
+    cards = model_cards(await fleet_status(services))
     for card in cards:
         if name in (card["id"], *ANY_MODEL):
             return reply(card)

@@ -84,7 +84,7 @@ function commands.release(task)
   call('SREM', held_key(ticket[2]), id)
   call('DEL', ticket_key(id))
   if ticket[5] then cap_ttl({ record_key(id) }, tonumber(ticket[5])) end
-  local ttl = ticket[4] and call('PTTL', record_key(id)) or 0
+  local ttl = math.max(ticket[4] and call('PTTL', record_key(id)) or 0, call('PTTL', kept_key(id)))
   if ttl > 0 then call('PEXPIRE', log_key(id), ttl) else call('UNLINK', log_key(id)) end
 end
 
@@ -96,7 +96,7 @@ function commands.delivered(request)
     if field(id, 'name') then
       call('HSET', ticket_key(id), 'ttl', ttl)
     elseif is_terminal(id) then
-      cap_ttl({ record_key(id), log_key(id) }, ttl)
+      cap_ttl({ record_key(id), call('EXISTS', kept_key(id)) == 0 and log_key(id) or nil }, ttl)
     end
   end
 end

@@ -32,6 +32,10 @@ local function held_key(holder) return 'regatta:held:' .. holder end -- set: a h
 local function lost_key(holder) return 'regatta:lost:' .. holder end -- list: claim ids lost since a worker's last sync
 local function alias_key(alias) return 'regatta:alias:' .. alias end -- set: open rollouts with that request_id
 local function operation_key(id) return 'regatta:operation:' .. id end -- hash: an operation's history entry
+local function episode_key(id) return 'regatta:episode:' .. id end -- hash: settings, bytes, and ended once it has
+local function episode_log_key(id) return 'regatta:episode_log:' .. id end -- list; see protocol/episodes.py
+local function turns_key(id) return 'regatta:turns:' .. id end -- zset by stage: the task ids of an episode's turns
+local function kept_key(id) return 'regatta:kept:' .. id end -- while this lives, an episode needs that rollout's log
 
 local ORDER = 'regatta:order' -- counter of acceptances
 local OPEN = 'regatta:open' -- zset by order: rollouts that are not closed
@@ -42,6 +46,7 @@ local DEADLINES = 'regatta:deadlines' -- zset by deadline in ms: tickets that ar
 local QUEUED_BYTES = 'regatta:queued_bytes' -- the sum of `size` over the tickets that are in `rollouts` or parked
 local WAS_FULL = 'regatta:was_full' -- exists for a while after Redis was last seen at its maxmemory
 local PROBE = 'regatta:probe' -- never exists; a write to it shows whether Redis accepts writes
+local EPISODES = 'regatta:episodes' -- zset by expiry in ms: episodes that have not been ended
 local HISTORY = 'regatta:history' -- list of operation ids, newest first
 local STATE = 'regatta:state' -- hash: json (a FleetState), with copies of its stamp and admits for the script
 local LINES = 'regatta:lines' -- hash: what the script needs to know of the state's policies; see lines.lua
@@ -60,6 +65,7 @@ local METRICS = 'regatta:metrics' -- hash: counters and histogram buckets; 'reti
 local CHANGED = 'regatta:changed' -- channel: a task id whose record ended or whose streamed log began
 local WAKE = 'regatta:wake' -- channel: the state changed. With ':<worker>', that worker lost a claim
 local ACKS = 'regatta:acks' -- channel: a worker's report changed in a way that operations wait for
+--    regatta:api:<database>:<host> <URL>, channels that carry nothing: one for each running API (addresses.py)
 
 local ROLLOUTS, CONTINUED, CONTROL, ENDED = 'rollouts', 'rollouts.continued', 'control', 'control.ended'
 local GENERATE = 'regatta.generate'
@@ -69,7 +75,8 @@ local OPERATION_TTL = 86400
 local STRANDED_LEASES = 3 -- how long a rollout waits for a worker that can continue it
 
 -- These defaults apply until a coordinator has published its limits.
-local LIMITS = { lease = 5, max_queued = 20000, max_queued_bytes = 2 ^ 30, result_ttl = 3600, rollout_timeout = 21600 }
+local LIMITS = { lease = 5, max_queued = 20000, max_queued_bytes = 2 ^ 30, result_ttl = 3600, rollout_timeout = 21600,
+  episode_ttl = 3600, max_episodes = 20000, max_episode_bytes = 2 ^ 24 }
 
 local call = redis.call
 local commands = {}

@@ -34,13 +34,13 @@ function commands.save(request)
   return save_all(request.writes, 3, {})
 end
 
--- Returns the entries from index `start` on, until they reach `size` bytes, and whether more follow.
-local function page(id, start, size)
+-- Returns a list's entries from index `start` on, until they reach `size` bytes, and whether more follow.
+local function page(key, start, size)
   local entries, count = {}, 1
-  local length = call('LLEN', log_key(id))
+  local length = call('LLEN', key)
   while size > 0 and start + #entries < length do
     local first, largest = start + #entries, 1
-    for _, entry in ipairs(call('LRANGE', log_key(id), first, first + count - 1)) do
+    for _, entry in ipairs(call('LRANGE', key, first, first + count - 1)) do
       entries[#entries + 1] = entry
       size, largest = size - #entry, math.max(largest, #entry)
       spend(#entry + SCAN_COST)
@@ -51,7 +51,7 @@ local function page(id, start, size)
 end
 
 function commands.read_log(request)
-  local entries, more = page(request.id, request.start, request.size)
+  local entries, more = page(log_key(request.id), request.start, request.size)
   return { entries, more }
 end
 
@@ -62,7 +62,7 @@ function commands.poll(request)
   for i, watch in ipairs(request.watches) do
     local id, entries, more, record = watch[1], {}, false, false
     local status = status_of(id)
-    if watch[2] then entries, more = page(id, watch[2], request.size) end
+    if watch[2] then entries, more = page(log_key(id), watch[2], request.size) end
     if status ~= 'PENDING' and status ~= 'STARTED' and call('STRLEN', record_key(id)) <= SMALL_RECORD then
       record = call('GET', record_key(id))
       spend(record and #record or 0)

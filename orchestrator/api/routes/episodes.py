@@ -1,0 +1,144 @@
+"""`/v1/episodes`, and the OpenAI routes at an episode's `base_url`."""
+
+from functools import partial
+
+import numpy as np
+from fastapi import APIRouter, Request, Response
+
+from orchestrator.api.generation.deltas import Delta
+from orchestrator.api.generation.models import served_model
+from orchestrator.api.generation.request import generate, reply_in_parts
+from orchestrator.api.http.bodies import Json, read_object
+from orchestrator.api.http.context import Context, Services
+from orchestrator.api.http.dispatch import fleet_status
+from orchestrator.api.http.replies import reply
+from orchestrator.api.routes.chat import Chat
+from orchestrator.api.routes.health import model_cards
+from orchestrator.client import Client, episodes
+from orchestrator.errors import Conflict, InvalidRequest
+from orchestrator.protocol import json_pieces, trajectories
+from orchestrator.protocol.episodes import Episode, EpisodeSettings
+from orchestrator.protocol.policies import DEFAULT
+from orchestrator.text.model_text import ModelText
+from orchestrator.text.transcript import Transcript
+
+router = APIRouter()
+
+
+class Turn(Chat):
+    """A chat completion whose prompt reuses the ids of earlier turns, and whose sample the episode keeps."""
+
+    always_parses = True
+    _transcript: Transcript | None = None
+
+    def __init__(self, episode_id: str, services: Services, body: Json) -> None:
+        self._services, self._episodes = services, services.client.episodes
+        self._episode = self._episodes.read_for_turn(episode_id)
+        self._texts: list[str] = []
+        super().__init__(services, _for_policy(services.client, self._episode.settings, body))
+        if self.rollouts[0].n > 1:
+            raise InvalidRequest("n: a turn has one sample; send several requests, which may run at once", "n")
+        if self.rollouts[0].weight_version and self._episode.settings.max_version_lag is not None:
+            raise InvalidRequest("weight_version: the episode's max_version_lag cannot count a pin", "weight_version")
+        if self._transcript is None:
+            raise InvalidRequest("prompt_token_ids: an episode makes the ids itself; send messages", "prompt_token_ids")
+
+    def prompt_ids(self, body: Json, text: ModelText) -> list[int]:
+        self._transcript = Transcript(text, body, self._episode)
+        return self._transcript.prompt_ids
+
+    def rollout_fields(self) -> Json:
+        fields: Json = {"session_id": self._episode.id}
+        if (lag := self._episode.settings.max_version_lag) is not None:
+            fields |= {
+                "max_version_lag": lag,
+                "continues": {"first_commit": self._episodes.first_commit(self._episode)},
+            }
+        return fields
+
+    def accepted(self) -> None:
+        assert self._transcript
+        self._episodes.open_turn(self._episode.id, self.task_ids[0], self._transcript.opening)
+
+    async def before_sending(self, delta: Delta) -> None:
+        """The episode has the turn before the agent sees its end, so the next turn finds it on any API process."""
+        self._texts.append(delta.text)
+        if delta.finish_reason:
+            await self._services.pools.submit.run(self._close, delta._replace(text="".join(self._texts)))
+
+    def _close(self, whole: Delta) -> None:
+        assert self._transcript
+        answer = self._transcript.answer(self.message(whole), whole.text, self._stop(whole))
+        self._episodes.close_turn(self._episode.id, self.task_ids[0], answer)
+
+
+def _for_policy(client: Client, settings: EpisodeSettings, body: Json) -> Json:
+    """The episode chooses the weights. An agent may call its model anything but the name of another policy."""
+    key, state = settings.policy or DEFAULT, client.snapshot().state
+    if state and (key not in state.policies or state.policies[key].id != settings.policy_id):
+        state = client.fleet.state()  # The policy may be newer than the snapshot.
+    if state and (key not in state.policies or state.policies[key].id != settings.policy_id):
+        raise Conflict(f"the episode's policy {key!r} has been dropped", "policy")
+    for field in ("model", "policy", "lora_path"):
+        if state and isinstance(name := body.get(field), str) and name not in (DEFAULT, key) and name in state.policies:
+            raise InvalidRequest(f"{field}: the episode is not for the policy {name!r}; begin one that is", field)
+    if body.get("max_version_lag") is not None and settings.max_version_lag is not None:
+        raise InvalidRequest("max_version_lag: the episode has its own", "max_version_lag")
+    return body | {"model": key, "policy": None, "lora_path": None}
+
+
+def _in_pieces(column: np.ndarray) -> object:
+    return json_pieces.array(len(column), column.__getitem__)
+
+
+def _document(episode: Episode) -> Json:
+    """Trajectories repeat each other's context, so each is only made as it is sent."""
+    paths = trajectories.paths(episode)
+    listed = json_pieces.array(
+        len(paths), lambda rows: [path.to_json(_in_pieces) for path in paths[rows]], json_pieces.PIECE_ITEMS
+    )
+    return trajectories.summary(episode) | {"trajectories": listed}
+
+
+@router.post("/v1/episodes")
+async def begin_episode(request: Request, services: Context) -> Response:
+    """The `base_url` has the address by which this caller reached the API."""
+    fields = await read_object(request, services)
+    return reply(await services.pools.episodes.run(episodes.begin, services.client, str(request.base_url), fields))
+
+
+@router.get("/v1/episodes/{episode_id}")
+async def read_episode(episode_id: str, services: Context) -> Response:
+    document = await services.pools.episodes.run(lambda: _document(services.client.episodes.read(episode_id)))
+    return await reply_in_parts(services, json_pieces.encode(document))
+
+
+@router.delete("/v1/episodes/{episode_id}")
+async def end_episode(episode_id: str, services: Context) -> Response:
+    document = await services.pools.episodes.run(lambda: _document(services.client.episodes.end(episode_id)))
+    return await reply_in_parts(services, json_pieces.encode(document))
+
+
+@router.post(episodes.BASE_PATH + "/chat/completions")
+async def turn(episode_id: str, request: Request, services: Context) -> Response:
+    return await generate(request, services, partial(Turn, episode_id))
+
+
+async def _model_card(episode_id: str, services: Services) -> Json:
+    def find_name() -> str:
+        settings = services.client.episodes.read_for_turn(episode_id).settings
+        return served_model(services.client, _for_policy(services.client, settings, {})).name
+
+    name = await services.pools.episodes.run(find_name)
+    cards = model_cards(await fleet_status(services))
+    return next((card for card in cards if card["id"] == name), cards[0] | {"id": name})
+
+
+@router.get(episodes.BASE_PATH + "/models")
+async def episode_models(episode_id: str, services: Context) -> Response:
+    return reply({"object": "list", "data": [await _model_card(episode_id, services)]})
+
+
+@router.get(episodes.BASE_PATH + "/models/{name:path}")
+async def episode_model(episode_id: str, name: str, services: Context) -> Response:
+    return reply(await _model_card(episode_id, services))

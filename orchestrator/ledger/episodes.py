@@ -1,0 +1,117 @@
+"""Episodes in Redis. lua/episodes.lua holds the transitions."""
+
+import hashlib
+import re
+import threading
+import uuid
+from collections.abc import Iterable
+
+from cachetools import LRUCache
+
+from orchestrator.errors import Conflict, NotFound, Overloaded, RecordLost, RegattaError, Unavailable
+from orchestrator.ledger.connection import CALL_BYTES, Connection, explain_refusal
+from orchestrator.ledger.results import Results
+from orchestrator.protocol.columns import Run
+from orchestrator.protocol.episodes import Answer, Drawn, Episode, EpisodeSettings, Opening, pack
+from orchestrator.protocol.log_reader import LogReader
+
+_CACHE_BYTES = 2**28
+_EPISODE_ID = re.compile(r"[0-9a-f]{32}")
+_REFUSALS: dict[str, tuple[type[RegattaError], str]] = {
+    "unknown": (NotFound, "no episode has the id {!r}; one expires after --episode-ttl, or a minute after its end"),
+    "ended": (NotFound, "episode {} has been ended, and takes no more turns"),
+    "lost": (RecordLost, "Redis has lost the latest part of episode {}; send the request again"),
+    "out of memory": (Unavailable, explain_refusal("maxmemory")),
+    "too many episodes": (Overloaded, "there are --max-episodes episodes already; end those that you have read"),
+    "too many bytes": (Conflict, "episode {} has reached --max-episode-bytes, and takes no more turns"),
+    "too many turns": (Overloaded, "episode {} has 64 running turns already; try again when one has ended"),
+}
+
+
+def _check(answer: str, episode_id: str) -> None:
+    if answer != "done":
+        kind, message = _REFUSALS[answer]
+        raise kind(message.format(episode_id[:64]))
+
+
+def _check_id(episode_id: object) -> None:
+    _check("done" if isinstance(episode_id, str) and _EPISODE_ID.fullmatch(episode_id) else "unknown", str(episode_id))
+
+
+class Episodes:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._results = Results(connection)
+        self._recent: LRUCache[str, Episode] = LRUCache(_CACHE_BYTES, lambda episode: min(episode.size, _CACHE_BYTES))
+        self._lock = threading.Lock()
+
+    def create(self, settings: EpisodeSettings) -> str:
+        episode_id = uuid.uuid4().hex
+        _check(self._connection.call("create_episode", {"id": episode_id}, settings.model_dump_json()), episode_id)
+        return episode_id
+
+    def read(self, episode_id: str) -> Episode:
+        """Read the whole episode, into an object that is the caller's alone."""
+        return self._read(episode_id, None)
+
+    def read_for_turn(self, episode_id: str) -> Episode:
+        """Read only what the episode has gained since this process last served it. Later calls add to the object."""
+        with self._lock:
+            known = self._recent.get(episode_id)
+        episode = self._read(episode_id, known)
+        _check("ended" if episode.has_ended else "done", episode_id)
+        with self._lock:
+            self._recent[episode_id] = episode
+        return episode
+
+    def end(self, episode_id: str) -> Episode:
+        _check_id(episode_id)
+        for turn_id in self._connection.call("end_episode", {"id": episode_id}):
+            self._results.ensure_ending(turn_id)
+        with self._lock:
+            self._recent.pop(episode_id, None)
+        return self.read(episode_id)
+
+    def first_commit(self, episode: Episode) -> int | None:
+        """The commit at which the episode's first token was drawn, by a turn that may still be running."""
+        with episode.lock:
+            running = [turn.id for turn in episode.turns.values() if not turn.drawn]
+        commits = [self._drawn([next(self._results.pages(turn_id))]).first_commit for turn_id in running]
+        return min((commit for commit in (episode.first_commit, *commits) if commit is not None), default=None)
+
+    def open_turn(self, episode_id: str, turn_id: str, opening: Opening) -> None:
+        """Make an accepted rollout a turn. From here on its tokens reach the episode, whichever process dies."""
+        request = {"id": episode_id, "turn": turn_id, "parent": opening.parent}
+        _check(self._connection.call("open_turn", request, pack(turn_id, opening)), episode_id)
+
+    def close_turn(self, episode_id: str, turn_id: str, answer: Answer | None = None) -> None:
+        """Copy the tokens of a turn that has ended."""
+        parts = filter(None, (self._drawn(self._results.pages(turn_id)), answer))
+        request = {"id": episode_id, "turn": turn_id}
+        _check(self._connection.call("close_turn", request, *(pack(turn_id, part) for part in parts)), episode_id)
+
+    def _drawn(self, pages: Iterable[list[bytes]]) -> Drawn:
+        log = LogReader(keep_alternatives=False, keep_masks=False)
+        for entries in pages:
+            log.feed(entries)
+        tokens, spans, finish_reason, stop_reason = log.take().get(0, Run())
+        # The log of a rollout that failed, or whose record is still to be written, has no ending.
+        ending = finish_reason or "abort", stop_reason
+        return Drawn(spans, *ending, log.first_commits.get(0), tokens.token_ids, tokens.logprobs)
+
+    def _read(self, episode_id: str, episode: Episode | None) -> Episode:
+        _check_id(episode_id)
+        while True:
+            start, last = episode.position if episode else (0, b"")
+            request = {"id": episode_id, "start": start, "last": hashlib.sha1(last).hexdigest(), "size": CALL_BYTES}
+            answer = self._connection.call("read_episode", request, binary=True)
+            _check("done" if answer else "unknown", episode_id)
+            settings, has_ended, start, entries, more, finished = answer
+            if episode is None or settings:
+                episode = Episode(episode_id, EpisodeSettings.model_validate_json(settings))
+            episode.feed(start, entries)
+            episode.has_ended = bool(has_ended)
+            if not more and not finished:
+                return episode
+            for turn_id in finished:
+                self.close_turn(episode_id, turn_id.decode())

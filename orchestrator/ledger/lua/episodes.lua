@@ -1,0 +1,105 @@
+-- Episodes. A turn is a rollout, whose log is kept until some process has copied its tokens into the episode.
+
+local MAX_RUNNING_TURNS = 64
+local ENDED_EPISODE_TTL = 60
+local UNCOPIED, COPIED, ANSWERED = 0, 1, 2
+
+local function uncopied_turns(id)
+  return call('ZRANGEBYSCORE', turns_key(id), UNCOPIED, UNCOPIED)
+end
+
+local function has_ended(id)
+  return call('HEXISTS', episode_key(id), 'ended') == 1
+end
+
+-- An episode's life counts from its last turn, so it must first outlast any turn that may still be running.
+local function renew_episode(id)
+  local uncopied, ttl = uncopied_turns(id), ENDED_EPISODE_TTL
+  if not has_ended(id) then
+    ttl = math.ceil(limit('episode_ttl') + (uncopied[1] and limit('rollout_timeout') or 0))
+    call('ZADD', EPISODES, now() + ttl * 1000, id)
+  end
+  for _, key in ipairs({ episode_key(id), episode_log_key(id), turns_key(id) }) do call('EXPIRE', key, ttl) end
+  for _, turn in ipairs(uncopied) do
+    call('SET', kept_key(turn), '', 'EX', ttl)
+    if not field(turn, 'name') then call('EXPIRE', log_key(turn), ttl) end
+  end
+end
+
+local function add_entry(id, entry)
+  call('RPUSH', episode_log_key(id), entry)
+  call('HINCRBY', episode_key(id), 'bytes', #entry)
+end
+
+function commands.create_episode(request, settings)
+  if call('EXISTS', episode_key(request.id)) == 1 then return 'done' end
+  if is_full then return 'out of memory' end
+  local expired = call('ZCOUNT', EPISODES, '-inf', now())
+  if call('ZCARD', EPISODES) - expired >= limit('max_episodes') then return 'too many episodes' end
+  if expired > 0 then call('ZREMRANGEBYRANK', EPISODES, 0, math.min(expired, 100) - 1) end
+  call('HSET', episode_key(request.id), 'settings', settings, 'bytes', #settings)
+  renew_episode(request.id)
+  return 'done'
+end
+
+-- Answers the settings, whether the episode has ended, the index of a page of its log, that page, whether more follow,
+-- and the turns that wait to be copied. A reader that has `start` entries gives the SHA-1 of its last one. It is sent
+-- back to the beginning if that differs, since a restarted Redis may have lost entries and gained others.
+function commands.read_episode(request)
+  local id, start = request.id, request.start
+  if call('EXISTS', episode_key(id)) == 0 then return false end
+  if start > 0 and redis.sha1hex(call('LINDEX', episode_log_key(id), start - 1) or '') ~= request.last then start = 0 end
+  local entries, more = page(episode_log_key(id), start, request.size)
+  local finished = {}
+  for _, turn in ipairs(uncopied_turns(id)) do
+    if not call('ZSCORE', OPEN, turn) then finished[#finished + 1] = turn end
+  end
+  return { start == 0 and call('HGET', episode_key(id), 'settings'), has_ended(id), start, entries, more, finished }
+end
+
+function commands.open_turn(request, entry)
+  local id = request.id
+  if call('EXISTS', episode_key(id)) == 0 then return 'unknown' end
+  if call('ZSCORE', turns_key(id), request.turn) then return 'done' end
+  if has_ended(id) then return 'ended' end
+  if request.parent and tonumber(call('ZSCORE', turns_key(id), request.parent)) ~= ANSWERED then return 'lost' end
+  if call('HGET', episode_key(id), 'bytes') + #entry > limit('max_episode_bytes') then return 'too many bytes' end
+  if #uncopied_turns(id) >= MAX_RUNNING_TURNS then return 'too many turns' end
+  call('ZADD', turns_key(id), UNCOPIED, request.turn)
+  add_entry(id, entry)
+  renew_episode(id)
+  return 'done'
+end
+
+-- Stores a turn's tokens, unless another process has. Only the process that serves the agent has an `answer`.
+function commands.close_turn(request, drawn, answer)
+  local id, turn = request.id, request.turn
+  if call('EXISTS', episode_key(id)) == 0 then return 'unknown' end
+  local stage = tonumber(call('ZSCORE', turns_key(id), turn))
+  if not stage then return 'lost' end
+  if stage == UNCOPIED then
+    call('ZADD', turns_key(id), COPIED, turn)
+    add_entry(id, drawn)
+    call('DEL', kept_key(turn))
+    if not field(turn, 'name') then call('PEXPIRE', log_key(turn), math.max(call('PTTL', record_key(turn)), 1)) end
+  end
+  if answer and stage ~= ANSWERED and not has_ended(id) then
+    call('ZADD', turns_key(id), ANSWERED, turn)
+    add_entry(id, answer)
+  end
+  renew_episode(id)
+  return 'done'
+end
+
+-- Answers the running turns that it has aborted.
+function commands.end_episode(request)
+  local id, closed = request.id, {}
+  if call('EXISTS', episode_key(id)) == 0 then return closed end
+  call('HSET', episode_key(id), 'ended', 1)
+  call('ZREM', EPISODES, id)
+  for _, turn in ipairs(uncopied_turns(id)) do
+    if call('ZSCORE', OPEN, turn) and close(turn, 'abort') then closed[#closed + 1] = turn end
+  end
+  renew_episode(id)
+  return closed
+end

@@ -1,0 +1,154 @@
+"""An episode as it is stored: its settings, and a log that gains up to three entries for each turn.
+
+An entry is a length, a header as JSON, and packed columns. A turn stores only the ids that it adds to its parent's.
+"""
+
+import struct
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Literal, NamedTuple
+
+import numpy as np
+import orjson
+from pydantic import Field
+
+from orchestrator.protocol.rollouts import Arguments, Integer, Name
+from orchestrator.protocol.samples import FinishReason, Span, StopReason
+
+Branched = Literal["retry", "branch", "history", "template", "tools", "unanswered"]
+TagName = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f:]+$")]
+
+_HEADER_SIZE = struct.Struct("<I")
+_ID, _LOGPROB = np.dtype("<i4"), np.dtype("<f8")
+_TURN_BYTES = 2048
+"""About the memory that a turn takes in a reader, besides its columns."""
+
+
+class NewEpisode(Arguments):
+    policy: Name | None = None
+    tags: dict[TagName, Annotated[str, Field(max_length=1024)]] = Field(default={}, max_length=64)
+    max_version_lag: Integer | None = Field(default=None, ge=0, lt=2**31)
+
+
+class EpisodeSettings(NewEpisode):
+    policy_id: str
+    """A policy's name may be dropped and used afresh. Its id tells the two apart."""
+
+
+class Opening(NamedTuple):
+    """A turn's prompt. It is stored as soon as the turn's rollout has been accepted."""
+
+    parent: str | None
+    """The turn whose prompt and drawn ids come before `token_ids`."""
+    reason: Branched
+    """Why the turn begins a trajectory, if it does."""
+    text_size: int
+    text_digest: str
+    """With `text_size`, this identifies the whole prompt as the template rendered it."""
+    options_digest: str
+    closing: list[int]
+    """The ids with which the template ends an assistant's message."""
+    token_ids: np.ndarray
+
+    def columns(self) -> tuple[Sequence[object], bytes]:
+        return self[:-1], self.token_ids.astype(_ID).tobytes()
+
+
+class Drawn(NamedTuple):
+    """A turn's sample, which any process copies from the rollout's log once that has ended."""
+
+    weight_versions: Sequence[Span]
+    finish_reason: FinishReason
+    stop_reason: StopReason
+    first_commit: int | None
+    token_ids: np.ndarray
+    logprobs: np.ndarray
+
+    def columns(self) -> tuple[Sequence[object], bytes]:
+        return self[:-2], self.token_ids.astype(_ID).tobytes() + self.logprobs.astype(_LOGPROB).tobytes()
+
+
+class Answer(NamedTuple):
+    """What the agent was told, in the form in which a later history is compared with it."""
+
+    history_digest: str
+    """This covers the turn's messages and its reply."""
+    text_size: int
+    text_digest: str
+    stop: str
+    """The text of the stop string or stop token, which the ids have and the reply leaves out."""
+    spellings: list[str]
+    """For a reply with tool calls, digests of its text that do not depend on how the JSON is spelt."""
+
+    def columns(self) -> tuple[Sequence[object], bytes]:
+        return self[:], b""
+
+
+def pack(turn_id: str, part: Opening | Drawn | Answer) -> bytes:
+    fields, columns = part.columns()
+    header = orjson.dumps([type(part).__name__, turn_id, *fields])
+    return _HEADER_SIZE.pack(len(header)) + header + columns
+
+
+@dataclass(eq=False)
+class Turn:
+    id: str
+    """The task id of its rollout."""
+    parent: "Turn | None"
+    opening: Opening
+    drawn: Drawn | None = None
+    answer: Answer | None = None
+
+    def token_ids(self) -> np.ndarray:
+        """Return the whole prompt, and then the drawn ids."""
+        parts, turn = [], self
+        while True:
+            parts += [turn.drawn.token_ids, turn.opening.token_ids] if turn.drawn else [turn.opening.token_ids]
+            if turn.parent is None:
+                return np.concatenate(parts[::-1])
+            turn = turn.parent
+
+
+class Episode:
+    """The tree of turns in an episode's log. Feeding it costs time in proportion to the new entries only."""
+
+    def __init__(self, episode_id: str, settings: EpisodeSettings) -> None:
+        self.id, self.settings = episode_id, settings
+        self.turns: dict[str, Turn] = {}
+        """In the order of their acceptance."""
+        self.answered: dict[str, list[Turn]] = {}
+        """By `Answer.history_digest`, oldest first."""
+        self.first_commit: int | None = None
+        self.position = 0, b""
+        """The number of entries so far, and the last one."""
+        self.lock = threading.Lock()
+        """Hold this to go through `turns` while another thread may feed."""
+        self.size = _TURN_BYTES
+        self.has_ended = False
+
+    def feed(self, start: int, entries: list[bytes]) -> None:
+        """Add a page of the log, which begins at index `start`. Another thread may have added some of it already."""
+        with self.lock:
+            for entry in entries[self.position[0] - start :]:
+                self._add(entry)
+                self.position = self.position[0] + 1, entry
+                self.size += len(entry)
+
+    def _add(self, entry: bytes) -> None:
+        start = _HEADER_SIZE.size + _HEADER_SIZE.unpack_from(entry)[0]
+        kind, turn_id, *fields = orjson.loads(entry[_HEADER_SIZE.size : start])
+        if kind == "Opening":
+            opening = Opening._make([*fields, np.frombuffer(entry, _ID, offset=start)])
+            self.turns[turn_id] = Turn(turn_id, self.turns[opening.parent] if opening.parent else None, opening)
+            self.size += _TURN_BYTES
+        elif kind == "Drawn":
+            count = (len(entry) - start) // (_ID.itemsize + _LOGPROB.itemsize)
+            token_ids = np.frombuffer(entry, _ID, count, start)
+            logprobs = np.frombuffer(entry, _LOGPROB, count, start + token_ids.nbytes)
+            drawn = self.turns[turn_id].drawn = Drawn._make([*fields, token_ids, logprobs])
+            if drawn.first_commit is not None and (self.first_commit is None or drawn.first_commit < self.first_commit):
+                self.first_commit = drawn.first_commit
+        else:
+            answer = self.turns[turn_id].answer = Answer._make(fields)
+            self.answered.setdefault(answer.history_digest, []).append(self.turns[turn_id])

@@ -1,0 +1,152 @@
+"""Finds the turn of an episode that an agent's history goes on from, and encodes only what comes after it.
+
+A turn is continued on two conditions. The history must hold its messages and its reply, and the template must still
+render them as the text that the model saw and wrote.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_128_hexdigest
+
+from orchestrator.errors import InvalidRequest
+from orchestrator.protocol.episodes import Answer, Branched, Episode, Opening, Turn
+from orchestrator.text.messages import Message, read_messages
+from orchestrator.text.model_text import ModelText, read_options
+
+_ANCHOR = "\0"
+"""Some tokenizers add a space at the start of a text. A later part of a text is therefore encoded behind this."""
+_MARKER = "5f0c2a7e91b34d68"
+
+
+def _number(text: str) -> float:
+    """Many JSON libraries write 1.0 as 1."""
+    return int(value) if (value := float(text)).is_integer() else value
+
+
+_JSON = json.JSONDecoder(parse_float=_number)
+
+
+class Closing(NamedTuple):
+    """What the template writes after an assistant's message."""
+
+    token_ids: list[int]
+    first_word: str
+    """The rest may depend on what follows the message."""
+
+
+class Transcript:
+    """One request's history. `opening` and `prompt_ids` describe the turn that it asks for."""
+
+    def __init__(self, model: ModelText, fields: Mapping[str, Any], episode: Episode) -> None:
+        self._model, self._closing = model, _closing(model)
+        text = model.render_chat(fields)
+        self._text = _utf8(text)
+        messages = read_messages(fields["messages"])
+        self._digests = list(accumulate(messages, _add_message, initial=""))
+        asked = read_options(fields)
+        options = _digest_json(asked.model_dump())
+        replies = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+        # Where two turns gave the same reply to the same messages, the agent has most likely kept the later.
+        known = [(place, turn) for place in replies for turn in episode.answered.get(self._digests[place + 1], ())]
+        parent, parent_place, new_ids = None, -1, None
+        for place, turn in reversed(known):
+            if (new_ids := self._ids_after(turn)) is not None:
+                parent, parent_place = turn, place
+                break
+        if new_ids is None:
+            new_ids = model.encode(text, add_special_tokens=asked.add_special_tokens)
+        reason: Branched = "branch" if parent and parent_place == replies[-1] else "history"
+        if known and known[-1][0] > parent_place:
+            reason = "template" if known[-1][1].opening.options_digest == options else "tools"
+        size, digest, added = len(self._text), xxh3_128_hexdigest(self._text), np.array(new_ids, np.int32)
+        closing = self._closing.token_ids
+        self.opening = Opening(parent.id if parent else None, reason, size, digest, options, closing, added)
+        self.prompt_ids: list[int] = parent.token_ids().tolist() + new_ids if parent else new_ids
+
+    def answer(self, message: Mapping[str, Any], text: str, stop: str) -> Answer:
+        """Describe the reply: the `message` that was made from the sample's `text`, which `stop` ended."""
+        (reply,) = read_messages([message])
+        spellings = [_spelling(text), _spelling(text + stop)] if "tool_calls" in reply else []
+        data = _utf8(text)
+        return Answer(_add_message(self._digests[-1], reply), len(data), xxh3_128_hexdigest(data), stop, spellings)
+
+    def _ids_after(self, turn: Turn) -> list[int] | None:
+        """Encode the text that follows a turn, unless the template no longer renders that turn as it was."""
+        opening, drawn, answer = turn.opening, turn.drawn, turn.answer
+        if drawn is None or answer is None or not self._has(0, opening.text_size, opening.text_digest):
+            return None
+        start, closer = opening.text_size, self._closing.first_word
+        end = start + answer.text_size
+        if not self._has(start, end, answer.text_digest):
+            end = self._text.find(_utf8(closer), start)
+            if not answer.spellings or end < 0 or _spelling(_as_text(self._text[start:end])) not in answer.spellings:
+                return None
+        rest = _as_text(self._text[end:])
+        if drawn.finish_reason != "stop":
+            return _encode_part(self._model, rest)
+        # The sample has an ending that its text lacks. Nothing but the end of the message may come after that.
+        if answer.stop and rest.startswith(answer.stop + closer):
+            return _encode_part(self._model, rest.removeprefix(answer.stop))
+        token_ids, last_id = _encode_part(self._model, rest), drawn.token_ids[-1]
+        if not isinstance(drawn.stop_reason, str) and token_ids[:1] == [last_id]:
+            return token_ids[1:]
+        return token_ids if rest.startswith(closer) and (answer.stop or last_id not in opening.closing) else None
+
+    def _has(self, start: int, end: int, digest: str) -> bool:
+        return xxh3_128_hexdigest(memoryview(self._text)[start:end]) == digest
+
+
+def _utf8(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
+
+
+def _as_text(data: bytes) -> str:
+    return data.decode(errors="surrogatepass")
+
+
+def _digest_json(value: object) -> str:
+    return xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def _add_message(digest: str, message: Message) -> str:
+    """Only what a model could have written counts. Agents add, drop and rename the other fields, such as ids."""
+    functions = [call.get("function", call) for call in message.get("tool_calls", ())]
+    calls = [(function.get("name"), _JSON.decode(json.dumps(function["arguments"]))) for function in functions]
+    return _digest_json([digest, message["role"], message["content"], message.get("reasoning") or "", calls])
+
+
+def _spelling(text: str) -> str:
+    """Digest a text, but for the spelling of its JSON objects and the space around them."""
+    parts: list[object] = []
+    done, start = 0, text.find("{")
+    while start >= 0:
+        with suppress(ValueError, RecursionError):
+            value, end = _JSON.raw_decode(text, start)
+            parts += [text[done:start].strip(), value]
+            done = end
+        start = text.find("{", max(start + 1, done))
+    return _digest_json([*parts, text[done:].strip()])
+
+
+def _encode_part(model: ModelText, text: str) -> list[int]:
+    anchor, token_ids = (model.encode(one, add_special_tokens=False) for one in (_ANCHOR, _ANCHOR + text))
+    if token_ids[: len(anchor)] == anchor:
+        return token_ids[len(anchor) :]
+    return model.encode(text, add_special_tokens=False)
+
+
+@lru_cache(maxsize=4)
+def _closing(model: ModelText) -> Closing:
+    messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARKER}]
+    try:
+        _, found, text = model.render_chat({"messages": messages, "add_generation_prompt": False}).partition(_MARKER)
+    except InvalidRequest:  # The request's own messages then show whether the template works at all.
+        return Closing([], "")
+    return Closing(_encode_part(model, text), re.split(r"(?<=\S)\s", text)[0]) if found else Closing([], "")
