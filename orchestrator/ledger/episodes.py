@@ -38,6 +38,16 @@ def _check_id(episode_id: object) -> None:
     _check("done" if isinstance(episode_id, str) and _EPISODE_ID.fullmatch(episode_id) else "unknown", str(episode_id))
 
 
+def _drawn(pages: Iterable[list[bytes]]) -> Drawn:
+    log = LogReader(keep_alternatives=False, keep_masks=False)
+    for entries in pages:
+        log.feed(entries)
+    tokens, spans, finish_reason, stop_reason = log.take().get(0, Run())
+    # The log of a rollout that failed, or whose record is still to be written, has no ending.
+    ending = finish_reason or "abort", stop_reason
+    return Drawn(spans, *ending, log.first_commits.get(0), tokens.token_ids, tokens.logprobs)
+
+
 class Episodes:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -76,7 +86,8 @@ class Episodes:
         """The commit at which the episode's first token was drawn, by a turn that may still be running."""
         with episode.lock:
             running = [turn.id for turn in episode.turns.values() if not turn.drawn]
-        commits = [self._drawn([next(self._results.pages(turn_id))]).first_commit for turn_id in running]
+        firsts = (self._connection.call("read_log", {"id": one, "start": 0, "size": 1}, binary=True) for one in running)
+        commits = [_drawn([entries]).first_commit for entries, _ in firsts]
         return min((commit for commit in (episode.first_commit, *commits) if commit is not None), default=None)
 
     def open_turn(self, episode_id: str, turn_id: str, opening: Opening) -> None:
@@ -86,18 +97,9 @@ class Episodes:
 
     def close_turn(self, episode_id: str, turn_id: str, answer: Answer | None = None) -> None:
         """Copy the tokens of a turn that has ended."""
-        parts = filter(None, (self._drawn(self._results.pages(turn_id)), answer))
+        parts = filter(None, (_drawn(self._results.pages(turn_id)), answer))
         request = {"id": episode_id, "turn": turn_id}
         _check(self._connection.call("close_turn", request, *(pack(turn_id, part) for part in parts)), episode_id)
-
-    def _drawn(self, pages: Iterable[list[bytes]]) -> Drawn:
-        log = LogReader(keep_alternatives=False, keep_masks=False)
-        for entries in pages:
-            log.feed(entries)
-        tokens, spans, finish_reason, stop_reason = log.take().get(0, Run())
-        # The log of a rollout that failed, or whose record is still to be written, has no ending.
-        ending = finish_reason or "abort", stop_reason
-        return Drawn(spans, *ending, log.first_commits.get(0), tokens.token_ids, tokens.logprobs)
 
     def _read(self, episode_id: str, episode: Episode | None) -> Episode:
         _check_id(episode_id)

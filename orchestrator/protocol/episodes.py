@@ -65,6 +65,12 @@ class Drawn(NamedTuple):
     token_ids: np.ndarray
     logprobs: np.ndarray
 
+    @property
+    def stop_token(self) -> int | None:
+        """The last id, if drawing it is what ended the sample."""
+        by_token = self.finish_reason == "stop" and not isinstance(self.stop_reason, str)
+        return int(self.token_ids[-1]) if by_token and len(self.token_ids) else None
+
     def columns(self) -> tuple[Sequence[object], bytes]:
         return self[:-2], self.token_ids.astype(_ID).tobytes() + self.logprobs.astype(_LOGPROB).tobytes()
 

@@ -17,12 +17,14 @@ from xxhash import xxh3_128_hexdigest
 
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.episodes import Answer, Branched, Episode, Opening, Turn
+from orchestrator.text.formats import THINK_END, THINK_START
 from orchestrator.text.messages import Message, read_messages
 from orchestrator.text.model_text import ModelText, read_options
 
 _ANCHOR = "\0"
 """Some tokenizers add a space at the start of a text. A later part of a text is therefore encoded behind this."""
 _MARKER = "5f0c2a7e91b34d68"
+_REASONING = re.compile(rf"{THINK_START}(.*?){THINK_END}\n*(.*)", re.DOTALL)
 
 
 def _number(text: str) -> float:
@@ -94,10 +96,13 @@ class Transcript:
         # The sample has an ending that its text lacks. Nothing but the end of the message may come after that.
         if answer.stop and rest.startswith(answer.stop + closer):
             return _encode_part(self._model, rest.removeprefix(answer.stop))
-        token_ids, last_id = _encode_part(self._model, rest), drawn.token_ids[-1]
-        if not isinstance(drawn.stop_reason, str) and token_ids[:1] == [last_id]:
+        token_ids = _encode_part(self._model, rest)
+        if token_ids[:1] == [drawn.stop_token]:
             return token_ids[1:]
-        return token_ids if rest.startswith(closer) and (answer.stop or last_id not in opening.closing) else None
+        # A template that writes something between the text and its end token cannot render what was drawn.
+        return (
+            token_ids if rest.startswith(closer) and (answer.stop or drawn.stop_token not in opening.closing) else None
+        )
 
     def _has(self, start: int, end: int, digest: str) -> bool:
         return xxh3_128_hexdigest(memoryview(self._text)[start:end]) == digest
@@ -119,7 +124,11 @@ def _add_message(digest: str, message: Message) -> str:
     """Only what a model could have written counts. Agents add, drop and rename the other fields, such as ids."""
     functions = [call.get("function", call) for call in message.get("tool_calls", ())]
     calls = [(function.get("name"), _JSON.decode(json.dumps(function["arguments"]))) for function in functions]
-    return _digest_json([digest, message["role"], message["content"], message.get("reasoning") or "", calls])
+    content, reasoning = message["content"], message.get("reasoning") or ""
+    # Some agents send the reasoning back inside the content, where the model wrote it.
+    if not reasoning and message["role"] == "assistant" and (inline := _REASONING.fullmatch(content)):
+        reasoning, content = inline[1].strip("\n"), inline[2]
+    return _digest_json([digest, message["role"], content, reasoning, calls])
 
 
 def _spelling(text: str) -> str:

@@ -147,6 +147,17 @@ def test_each_way_to_leave_a_trajectory_is_named(texts):
     assert retry["token_ids"][:shared] == first["token_ids"][:shared] and not any(retry["loss_mask"][:shared])
 
 
+def test_reasoning_may_come_back_in_either_field_or_in_the_content(texts):
+    script, thought = Scripted(texts["qwen3"], END["qwen3"]), "<think>\nso\n</think>\n\n"
+    messages = [user()]
+    for echo in ({"reasoning": "so"}, {"reasoning_content": "so"}, {"content": thought}, {}):
+        calls = script.turn(messages, thought + call("qwen3"))["tool_calls"]
+        messages += [{"role": "assistant", "tool_calls": calls} | echo, result()]
+    assert script.reasons() == [None]
+    script.turn(messages, "3")
+    assert script.reasons() == [None, "history"]
+
+
 def test_a_stop_string_stays_in_the_ids_once_and_the_closing_follows(texts):
     script, messages = Scripted(texts["qwen2_5"], END["qwen2_5"]), [user()]
     for text, stop in (("one", "<"), (call("qwen2_5").removesuffix("</tool_call>"), "</tool_call>"), ("two", "\n")):
