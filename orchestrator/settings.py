@@ -66,7 +66,7 @@ class ConnectionSettings(_Section):
     api_url: str | None = Field(
         default=None,
         pattern=r"^https?://",
-        description="The fleet's API, through which a worker or trainer without the coordinator's disk moves weights.",
+        description="The fleet's API, for episodes, and to move weights without the coordinator's disk.",
     )
     data_dir: Path = Field(
         default_factory=lambda: Path.home() / ".local/share/regatta",

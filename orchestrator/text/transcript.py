@@ -128,7 +128,9 @@ def _add_message(digest: str, message: Message) -> str:
     # Some agents send the reasoning back inside the content, where the model wrote it.
     if not reasoning and message["role"] == "assistant" and (inline := _REASONING.fullmatch(content)):
         reasoning, content = inline[1].strip("\n"), inline[2]
-    return _digest_json([digest, message["role"], content, reasoning, calls])
+    # The texts are hashed as they are, because escaping a long history would cost more than rendering it.
+    fields = (message["role"], content, reasoning, _digest_json(calls) if calls else "")
+    return xxh3_128_hexdigest(b"\xff".join([digest.encode(), *(_utf8(str(field)) for field in fields)]))
 
 
 def _spelling(text: str) -> str:

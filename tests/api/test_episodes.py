@@ -13,7 +13,7 @@ from orchestrator import Client, pad
 from orchestrator.cli.commands import cli
 from orchestrator.errors import InvalidRequest, NotFound
 from tests.api.calls import expected, generated, post, send, streaming
-from tests.stack import Stack, until
+from tests.stack import ROOT, Stack, until
 from tests.tiny import EOS_TOKEN_ID
 
 CLOSING = [EOS_TOKEN_ID, ord("\n") + 3]
@@ -100,7 +100,7 @@ def test_a_trajectory_has_the_ids_that_were_drawn_across_an_update(http, fleet, 
 
 
 def test_turns_that_run_at_once_each_have_their_loss_in_one_trajectory(http, fleet, models):
-    agent = Agent(episode := fleet.client.episode())
+    agent = Agent(episode := post(http, "/v1/episodes"))
     agent.say("one")
 
     def ask(seed):
@@ -136,7 +136,7 @@ def test_an_episode_keeps_to_its_policy_and_counts_the_lag_from_its_first_token(
     client = fleet.client
     client.update_weights(models[1], "a", policy="side")
     try:
-        agent = Agent(episode := client.episode(policy="side", max_version_lag=1))
+        agent = Agent(episode := post(http, "/v1/episodes", policy="side", max_version_lag=1))
         assert [model.id for model in agent.openai.models.list()] == ["side"]
         assert "not for the policy" in str(post(http, chat(client.episode()), 400, messages=HELLO, model="side"))
         client.update_weights(models[2], "b", policy="side")
@@ -250,3 +250,31 @@ def test_an_episode_survives_what_rollouts_survive_and_has_limits(tmp_path, mode
         assert "--max-episodes" in str(post(other, "/v1/episodes", 429))
         assert other.delete(path(episode)).json()["trajectories"][0] == kept
         post(other, "/v1/episodes")
+
+
+def test_the_example_in_the_docs_runs(http, fleet, monkeypatch):
+    monkeypatch.setenv("REGATTA_REDIS_URL", fleet.redis_url)
+    monkeypatch.setenv("REGATTA_API_URL", str(http.base_url))
+    exec((ROOT / "docs/episodes.md").read_text().split("```python")[1].split("```")[0], names := {})
+    assert len(names["batch"].token_ids) == 1 and names["batch"].loss_mask.any()
+
+
+def test_a_process_forgets_the_turns_that_redis_has_lost(http, fleet):
+    agent = Agent(episode := post(http, "/v1/episodes"))
+    agent.say("one")
+    earlier = {key: fleet.redis.dump(key) for key in fleet.redis.keys(f"regatta:*:{episode['id']}")}
+    agent.say("two")
+    agent.say("three")
+    for key, value in earlier.items():
+        fleet.redis.restore(key, 60_000, value, replace=True)
+    agent.say("four")
+    (trajectory,) = fleet.client.end_episode(episode)["trajectories"]
+    assert drawn_in(trajectory) == [agent.drawn[0], agent.drawn[3]]
+
+
+def test_an_episode_is_read_in_pages(http, fleet, monkeypatch):
+    agent = Agent(episode := post(http, "/v1/episodes"))
+    for text in ("one", "two", "three"):
+        agent.say(text)
+    monkeypatch.setattr("orchestrator.ledger.episodes.CALL_BYTES", 1)
+    assert fleet.client.read_episode(episode) == http.get(path(episode)).json()
