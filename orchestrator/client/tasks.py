@@ -43,6 +43,7 @@ from orchestrator.protocol.operations import KvPolicy, Operation, PauseMode, Pol
 from orchestrator.protocol.policies import Policy
 from orchestrator.protocol.rollouts import Rollout
 from orchestrator.protocol.state import FleetState
+from orchestrator.text.grammars import grammars_of
 from orchestrator.text.model_text import ModelText
 
 T = TypeVar("T")
@@ -148,6 +149,8 @@ class TaskClient:
             max_model_len=fleet.max_model_len,
             has_tokenizer=fleet.model.has_tokenizer,
         )
+        if rollout.structured_outputs and (tokenizer := self.text().tokenizer):
+            grammars_of(tokenizer, fleet.model.vocab_size).check(rollout.structured_outputs)
         return fleet
 
     def text(self) -> ModelText:

@@ -133,6 +133,10 @@ class Tokenizer:
     def has_text(self, token_id: int, skip_special_tokens: bool) -> bool:
         return bool(self._token(token_id)) and not (skip_special_tokens and token_id in self._special)
 
+    def markers(self) -> set[int]:
+        """The special tokens, and added ones such as `<think>`. They give a text its structure and are no part of it."""
+        return self._special | {token_id for token_id in self._added if re.fullmatch("<.+>", self._token(token_id))}
+
     def is_fallback_byte(self, token_id: int) -> bool:
         """Whether this is one of SentencePiece's `<0xNN>` tokens."""
         return self._byte_fallback and _BYTE_TOKEN.fullmatch(self._token(token_id)) is not None

@@ -3,6 +3,7 @@
 import time
 from collections import abc
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,13 +11,14 @@ from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.protocol.samples import Chunk, Sample
 from workers.backends import host, open_backend
 from workers.engine.capacity import check_length, plan_capacity
+from workers.engine.constraints import Allowed, Constraint
 from workers.engine.lines import Line
 from workers.engine.masks import Masks
 from workers.engine.output import Ending, SampleKey, StepOutput
 from workers.engine.runner import NOTHING_DRAWN, Runner, RunningStep
 from workers.engine.sampling import Penalties, sample_settings
 from workers.engine.scoring import Scoring
-from workers.engine.stopping import Stopping, StopStrings, load_tokenizer
+from workers.engine.stopping import Stopping, StopStrings, load_tokenizer, model_end_tokens
 from workers.model.adapters import Adapter
 from workers.model.draws import Drawn
 from workers.model.weights import Weights
@@ -27,6 +29,7 @@ from workers.scheduling.stats import EngineStats
 if TYPE_CHECKING:
     from orchestrator.protocol.rollouts import Rollout
     from orchestrator.settings import EngineSettings
+    from orchestrator.text.grammars import Grammars
     from workers.model.loading import StoredVersion
 
 
@@ -52,6 +55,9 @@ class Engine:
 
     `load` and `load_adapter` may be called from any thread. Everything else belongs to one thread.
     """
+
+    applies_constraints = True
+    """A worker refuses constrained rollouts if its --engine class lacks this, since they would be ignored."""
 
     def __init__(self, settings: "EngineSettings", base: Path) -> None:
         """`base` holds the configuration and the tokenizer. Weights come through `load` and `assign`."""
@@ -154,7 +160,10 @@ class Engine:
         return [name for name, rollout in self._rollouts.items() if (rollout.request.policy or "") == line]
 
     def add(self, rollout_id: str, rollout: "Rollout", saved: abc.Sequence[Sample] = ()) -> None:
-        """`rollout` must fit and have a seed. `saved`, if given, is its `n` samples as another worker left them."""
+        """`rollout` must fit and have a seed. `saved`, if given, is its `n` samples as another worker left them.
+
+        Raises `InvalidRequest`, and changes nothing, if its `structured_outputs` cannot be compiled.
+        """
         if rollout_id in self._rollouts:
             raise ValueError(f"rollout {rollout_id} is in this engine already")
         line = rollout.policy or ""
@@ -164,6 +173,7 @@ class Engine:
             self._abandon_step_ahead()
         prompt, runner = rollout.prompt_token_ids, self._runner
         opened = _OpenRollout(rollout, Stopping(rollout, self.architecture, self.max_model_len, self._tokenizer))
+        constraint = self._constraint(rollout, opened.stopping)
         settings = sample_settings(rollout, self.architecture.vocab_size, self._settings.logprobs_mode)
         salt = (rollout.cache_salt or "").encode(errors="surrogatepass")
         for index, sample in enumerate(saved or [Sample()] * rollout.n):
@@ -175,6 +185,8 @@ class Engine:
             runner.settings[sequence] = settings[index]
             if rollout.return_sampling_mask:
                 runner.masked.add(sequence)
+            if constraint:
+                runner.allowed[sequence] = Allowed(constraint, sequence)
             self._renew_penalties(sequence, opened)
             if rollout.prompt_logprobs is not None and index == 0 and not output:
                 sequence.scoring = True
@@ -183,7 +195,7 @@ class Engine:
             self._rollouts[rollout_id] = opened
             self._samples[sequence] = _OpenSample((rollout_id, index), opened, strings, sample.first_commit)
             self._scheduler.add(sequence)
-            if output or sample.first_commit is not None:
+            if output or constraint or sample.first_commit is not None:
                 self._unchecked.append(sequence)
 
     def drop(self, rollout_id: str) -> None:
@@ -220,6 +232,21 @@ class Engine:
         if not self._has_kv:
             self.backend.allocate_kv(self._scheduler.pool.total)
             self._has_kv = True
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from orchestrator.text.grammars import Grammars  # An engine that meets no grammar runs without llguidance.
+
+        assert self._tokenizer is not None
+        ends = model_end_tokens(self.architecture, self._tokenizer)
+        return Grammars(self._tokenizer, self.architecture.vocab_size, ends)
+
+    def _constraint(self, rollout: "Rollout", stopping: Stopping) -> Constraint | None:
+        structured_outputs = getattr(rollout, "structured_outputs", None)
+        if not (structured_outputs or getattr(rollout, "allowed_token_ids", None)):
+            return None
+        grammar = self._grammars.compile(structured_outputs) if structured_outputs else None
+        return Constraint(rollout, grammar, stopping, self.architecture.vocab_size)
 
     def _serve(self, lines: dict[str, Line]) -> None:
         self._abandon_step_ahead()
@@ -270,7 +297,8 @@ class Engine:
         lag, commit = sample.rollout.request.max_version_lag, self._lines[sequence.line].commit
         if lag is not None and sample.first_commit is not None and commit - sample.first_commit > lag:
             return "abort", "stale"
-        return None
+        allowed = self._runner.allowed.get(sequence)
+        return allowed.dead_end if allowed else None
 
     def _record(self, running: RunningStep, drawn: Drawn, output: StepOutput) -> StepOutput:
         plan, drawing, stale_kv = running.plan, running.drawing, running.stale_kv
@@ -306,18 +334,26 @@ class Engine:
             sample.first_commit = self._lines[sequence.line].commit
         if scoring := runner.scoring.pop(sequence, None):
             output.prompt_scores[sample.key[0]] = scoring.scores
-        if ending := rollout.stopping.after(token_id, length, sample.stop_strings):
+        ending, allowed = rollout.stopping.after(token_id, length, sample.stop_strings), runner.allowed.get(sequence)
+        if allowed and allowed.is_closing:
+            ending = rollout.stopping.closed_by(token_id)
+        elif allowed and not (ending or allowed.is_fixed):
+            allowed.update()
+            ending = allowed.dead_end
+        if ending:
             self._end(sequence, ending, output)
         elif length == rollout.request.min_tokens:
             self._renew_penalties(sequence, rollout)
         elif penalties := runner.penalties.get(sequence):
             penalties.count(token_id)
-        elif sample.stop_strings is None:
+        elif sample.stop_strings is None and (allowed is None or allowed.is_fixed):
             sample.quiet_until = sequence.prompt_length + rollout.stopping.max_tokens
 
     def _renew_penalties(self, sequence: Sequence, rollout: _OpenRollout) -> None:
         self._runner.penalties.pop(sequence, None)
-        if penalties := Penalties.of(rollout.request, sequence, rollout.stopping.forbidden_early):
+        # A constraint applies `min_tokens` itself, because it alone knows whether anything else is left to draw.
+        forbidden = frozenset() if sequence in self._runner.allowed else rollout.stopping.forbidden_early
+        if penalties := Penalties.of(rollout.request, sequence, forbidden):
             self._runner.penalties[sequence] = penalties
 
     def _end(self, sequence: Sequence, ending: Ending, output: StepOutput) -> None:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from workers.engine.constraints import Allowed
 from workers.engine.lines import Line, Pass, split_by_base
-from workers.engine.sampling import Penalties, plan_draws
+from workers.engine.sampling import Penalties, plan_draws, with_allowed
 from workers.engine.scoring import Scoring
 from workers.model.batch import AdaptedRows, Batch
 from workers.model.draws import Drawn
@@ -66,21 +67,24 @@ class Runner:
     def __init__(self, backend: Backend) -> None:
         self.settings: dict[Sequence, bytes] = {}
         self.penalties: dict[Sequence, Penalties] = {}
+        self.allowed: dict[Sequence, Allowed] = {}
         self.scoring: dict[Sequence, Scoring] = {}
         self.masked: set[Sequence] = set()
         self._backend = backend
 
     def may_run_ahead(self, running: RunningStep, next_rows: int) -> bool:
-        """Penalties depend on the token before, and scores cannot be taken back once they are recorded.
+        """Penalties and grammars depend on the token before, and scores cannot be taken back once they are recorded.
 
         A back end can also feed a batch only with the tokens of the batch just before it.
         """
         fits = max(running.rows, next_rows) <= self._backend.rows_ahead
-        return fits and len(running.passes) == 1 and not self.penalties and not self.scoring
+        is_known = not self.penalties and all(allowed.is_fixed for allowed in self.allowed.values())
+        return fits and len(running.passes) == 1 and is_known and not self.scoring
 
     def forget(self, sequence: Sequence) -> None:
         del self.settings[sequence]
         self.penalties.pop(sequence, None)
+        self.allowed.pop(sequence, None)
         self.scoring.pop(sequence, None)
         self.masked.discard(sequence)
 
@@ -101,6 +105,9 @@ class Runner:
         batch = Batch.from_plan(plan, part.weights, after)
         settings = [self.settings[draw[0]] for draw in plan.draws]
         draws = [plan_draws(plan, batch, settings, self.penalties, self.masked)] if settings else []
+        if draws and self.allowed:
+            found = (self.allowed.get(draw[0]) for draw in plan.draws)
+            draws[0] = with_allowed(draws[0], [allowed.bits if allowed else None for allowed in found])
         scored = []
         for first_row, (sequence, start, end) in zip(batch.bounds, plan.work if self.scoring else (), strict=False):
             if sequence.scoring:

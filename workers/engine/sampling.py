@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from workers.model.batch import Batch
-from workers.model.draws import DRAW, FIELD, PROCESSED, RAW, TEMPERED, Draws, greedy_draws
+from workers.model.draws import ALL_ALLOWED, DRAW, FIELD, PROCESSED, RAW, TEMPERED, Draws, greedy_draws
 from workers.scheduling.plan import Plan
 from workers.scheduling.sequence import Sequence
 
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 _COLDEST, _HOTTEST = 1e-30, 1e30
 
 _REPORTED = {"processed_logprobs": PROCESSED, "raw_logprobs": RAW, "tempered_logprobs": TEMPERED}
+_CONSTRAINTS = ("structured_outputs", "allowed_token_ids", "logit_bias")
+"""An object that stands in for a `Rollout` need not have these fields."""
 _SETTINGS = np.dtype([("draw", DRAW), ("stream", "u8"), ("prompt_length", "i8")])
 """What stays the same in all of a sample's draws. Samples keep it as bytes, which a step joins into one array."""
 
@@ -50,7 +52,9 @@ def sample_settings(rollout: "Rollout", vocab_size: int, flag: "LogprobsMode | N
     if rollout.temperature:
         draw["inverse_temperature"] = 1 / min(max(rollout.temperature, _COLDEST), _HOTTEST)
     reported = _REPORTED[rollout.logprobs_mode or flag or rollout.fallback_logprobs_mode]
-    draw["reported"] = RAW if reported == PROCESSED and not rollout.temperature else reported
+    is_constrained = any(getattr(rollout, name, None) for name in _CONSTRAINTS)
+    greedy = TEMPERED if is_constrained else RAW
+    draw["reported"] = greedy if reported == PROCESSED and not rollout.temperature else reported
     draw["top_k"] = rollout.top_k if 0 < rollout.top_k < vocab_size else 0
     draw["top_p"], draw["min_p"] = rollout.top_p, rollout.min_p
     draw["num_top_logprobs"], draw["repetition_penalty"] = rollout.logprobs, rollout.repetition_penalty
@@ -61,7 +65,7 @@ def sample_settings(rollout: "Rollout", vocab_size: int, flag: "LogprobsMode | N
 
 
 class Penalties:
-    """The logits that one sample's next draw lowers. Each new token updates one entry.
+    """The logits that one sample's next draw lowers or raises. Each new token updates one entry.
 
     Presence and frequency count only the output. Repetition counts the prompt too, unless the rollout says otherwise.
     """
@@ -72,6 +76,9 @@ class Penalties:
         self._forbidden = forbidden
         self._places: dict[int, int] = {}
         self._counts: Counter[int] = Counter()
+        self._biases = {int(token_id): bias for token_id, bias in getattr(rollout, "logit_bias", {}).items()}
+        for token_id in self._biases:
+            self._set(token_id, 0.0, repeats=False)
         for token_id in forbidden:
             self._set(token_id, math.inf)
         if rollout.repetition_penalty != 1 and rollout.repetition_includes_prompt:
@@ -85,7 +92,8 @@ class Penalties:
         """`None` if there are none. They must be made anew when the sample reaches `min_tokens`."""
         early = len(sequence.tokens) - sequence.prompt_length < rollout.min_tokens
         forbidden = end_tokens if early else frozenset()
-        return cls(rollout, sequence, forbidden) if forbidden or _penalises(rollout) else None
+        is_needed = forbidden or _penalises(rollout) or getattr(rollout, "logit_bias", None)
+        return cls(rollout, sequence, forbidden) if is_needed else None
 
     def count(self, token_id: int) -> None:
         rollout = self._rollout
@@ -93,17 +101,28 @@ class Penalties:
             self._counts[token_id] += 1
             self._set(token_id, rollout.presence_penalty + rollout.frequency_penalty * self._counts[token_id])
 
-    def _set(self, token_id: int, amount: float) -> None:
+    def _set(self, token_id: int, amount: float, *, repeats: bool = True) -> None:
         place = self._places.setdefault(token_id, len(self._places))
+        entry, amount = token_id if repeats else -1 - token_id, amount - self._biases.get(token_id, 0.0)
         if place == len(self.token_ids):
-            self.token_ids.append(token_id)
+            self.token_ids.append(entry)
             self.amounts.append(amount)
         else:
-            self.amounts[place] = amount
+            self.token_ids[place], self.amounts[place] = entry, amount
 
 
 def _penalises(rollout: "Rollout") -> bool:
     return bool(rollout.presence_penalty or rollout.frequency_penalty or rollout.repetition_penalty != 1)
+
+
+def with_allowed(draws: Draws, allowed: list[np.ndarray | None]) -> Draws:
+    """`allowed` has each draw's row of bits, or `None`. Draws that have the same array share a row."""
+    rows = {id(bits): bits for bits in allowed if bits is not None}
+    if not rows:
+        return draws
+    places = {key: place for place, key in enumerate(rows)}
+    draws.table["allowed_row"] = [places.get(id(bits), ALL_ALLOWED) for bits in allowed]
+    return draws._replace(allowed_bits=np.array(list(rows.values())))
 
 
 def plan_draws(

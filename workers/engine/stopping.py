@@ -21,6 +21,13 @@ def load_tokenizer(base: Path) -> "Tokenizer | None":
     return Tokenizer.from_folder(base)
 
 
+def model_end_tokens(architecture: Architecture, tokenizer: "Tokenizer | None") -> frozenset[int]:
+    # Tuning a base model for chat often changes the tokenizer's end token and leaves config.json as it was.
+    if tokenizer and tokenizer.eos_token_id is not None and tokenizer.eos_token_id < architecture.vocab_size:
+        return frozenset((*architecture.eos_token_ids, tokenizer.eos_token_id))
+    return frozenset(architecture.eos_token_ids)
+
+
 class StopStrings:
     """Watches the text that one sample adds to its prompt."""
 
@@ -61,12 +68,10 @@ class Stopping:
         room = max_model_len - len(rollout.prompt_token_ids)
         self.max_tokens = min(rollout.max_tokens or room, room)
         self._min_tokens = rollout.min_tokens
+        self.model_end_tokens = model_end_tokens(architecture, tokenizer)
         self._reasons: dict[int, int | None] = {token_id: token_id for token_id in rollout.stop_token_ids}
         if not rollout.ignore_eos:
-            self._reasons.update(dict.fromkeys(architecture.eos_token_ids))
-            # Tuning a base model for chat often changes the tokenizer's end token and leaves config.json as it was.
-            if tokenizer and tokenizer.eos_token_id is not None and tokenizer.eos_token_id < architecture.vocab_size:
-                self._reasons[tokenizer.eos_token_id] = None
+            self._reasons.update(dict.fromkeys(self.model_end_tokens))
         self.end_tokens = frozenset(self._reasons)
         # If every token ends the sample, forbidding them all until `min_tokens` would leave nothing to draw.
         self.forbidden_early = self.end_tokens if len(self.end_tokens) < architecture.vocab_size else frozenset()
@@ -77,6 +82,10 @@ class Stopping:
         if not rollout.stop or self._tokenizer is None:
             return None
         return StopStrings(rollout.stop, self._tokenizer, output, rollout.prompt_token_ids, rollout.skip_special_tokens)
+
+    def closed_by(self, token_id: int) -> Ending:
+        """The ending of a sample whose constraint left it only end tokens."""
+        return "stop", self._reasons.get(token_id)
 
     def after(self, token_id: int, length: int, strings: StopStrings | None) -> Ending | None:
         """`length` counts the sample's tokens, this one included."""

@@ -1,0 +1,157 @@
+"""Compiles structured outputs for one model, and follows a sample through them."""
+
+import json
+import logging
+import pickle
+import subprocess
+import sys
+import threading
+from collections.abc import Collection, Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher
+
+from orchestrator.errors import InvalidRequest
+from orchestrator.text import grammar_source
+from orchestrator.text.grammar_source import MARKER, new_matcher, vocabulary
+from orchestrator.text.tokenizer import Tokenizer
+
+CACHED_GRAMMARS = 32
+_CACHED_VERDICTS = 256
+_SMALL = 4096
+"""llguidance bounds neither its time nor its stack, and a long chain of rules kills the process that compiles it. So a
+grammar with more characters than this is first tried in a child process."""
+_ACCEPT_SECONDS, _ENGINE_SECONDS = 2, 6
+"""The processor time of that trial. An engine allows more, so that a slower machine runs what was accepted."""
+_DEAD_END = "NoExtensionBias"
+_building = threading.Lock()
+
+logger = logging.getLogger(__name__)
+
+
+class Grammars:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int] = ()) -> None:
+        """No text matches one of `end_tokens`, or an id that the tokenizer lacks."""
+        markers = tokenizer.markers().union(end_tokens)
+
+        def spelling(token_id: int) -> bytes:
+            spelt = tokenizer.token_bytes(token_id)
+            if token_id in markers:
+                return MARKER + (spelt or b"<[%d]>" % token_id)
+            return b"" if spelt.startswith(MARKER) else spelt  # UTF-8 never has this byte.
+
+        tokens = list(map(spelling, range(vocab_size)))
+        self.vocab_size = vocab_size
+        self._markers = [token for token in tokens if token.startswith(MARKER)]
+        self._vocabulary = vocabulary(tokens)
+        self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
+        self._checked = lru_cache(_CACHED_VERDICTS)(self._check)
+
+    def check(self, structured_outputs: Mapping[str, Any]) -> None:
+        """Raise `InvalidRequest` unless this compiles. Any thread may call it."""
+        self._checked(json.dumps(structured_outputs))
+
+    def compile(self, structured_outputs: Mapping[str, Any]) -> "Grammar":
+        """Raises `InvalidRequest`. All that this returns belongs to one thread."""
+        return self._compiled(json.dumps(structured_outputs))
+
+    def fresh_matcher(self, structured_outputs: Mapping[str, Any]) -> LLMatcher:
+        return new_matcher(self._vocabulary, structured_outputs)
+
+    def _check(self, key: str) -> None:
+        self._compile(key, _ACCEPT_SECONDS)
+
+    def _compile(self, key: str, seconds: int = _ENGINE_SECONDS) -> "Grammar":
+        structured_outputs = json.loads(key)
+        if len(key) > _SMALL:
+            given = pickle.dumps((structured_outputs, self._markers, self.vocab_size, seconds))
+            if subprocess.run(
+                [sys.executable, "-P", grammar_source.__file__], input=given, capture_output=True
+            ).returncode:
+                raise _refusal(f"too complex: it nests too deeply, or takes over {seconds} s to compile")
+        try:
+            matcher = self.fresh_matcher(structured_outputs)
+        except (ValueError, RecursionError) as error:
+            raise _refusal(str(error)) from None
+        matcher.compute_bitmask()
+        if error_text := matcher.get_error():
+            raise _refusal("no output can match it" if error_text.startswith(_DEAD_END) else error_text)
+        return Grammar(self, structured_outputs, matcher)
+
+
+def grammars_of(tokenizer: Tokenizer, vocab_size: int) -> Grammars:
+    """Indexing a vocabulary can take a second, so threads that need the same one wait for the first."""
+    with _building:
+        return _grammars_of(tokenizer, vocab_size)
+
+
+_grammars_of = lru_cache(2)(Grammars)
+
+
+def _refusal(reason: str) -> InvalidRequest:
+    return InvalidRequest(f"structured_outputs: {_shortened(reason)}", "structured_outputs")
+
+
+def _shortened(error: str) -> str:
+    """llguidance quotes the grammar's lines, which may be very long."""
+    lines = error.partition("<backtrace>")[0].replace("<non-verbose/>", "").strip().splitlines()
+    return "\n".join(line if len(line) <= 300 else f"{line[:150]} ... {line[-150:]}" for line in lines[:8])
+
+
+class Grammar:
+    """One compiled grammar. Its cursors share a lexer, which grows as they go and so makes later masks cheaper."""
+
+    def __init__(self, grammars: Grammars, structured_outputs: Mapping[str, Any], start: LLMatcher) -> None:
+        self.vocab_size = grammars.vocab_size
+        self._grammars, self._structured_outputs, self._start = grammars, structured_outputs, start
+
+    def cursor(self) -> "Cursor":
+        return Cursor(self)
+
+    def matcher(self) -> LLMatcher:
+        return self._start.deep_copy()
+
+    def renew(self) -> None:
+        """Give later matchers a new lexer. One that has reached a limit fails for everyone who shares it."""
+        self._start = self._grammars.fresh_matcher(self._structured_outputs)
+
+
+class Cursor:
+    """One sample's place in a grammar. It depends only on the sample's tokens, so any worker can find it again."""
+
+    def __init__(self, grammar: Grammar) -> None:
+        self._grammar = grammar
+        self._matcher = grammar.matcher()
+        self._consumed = 0
+
+    def allowed(self, tokens: list[int], start: int) -> tuple[np.ndarray, bool] | None:
+        """The ids that may follow the output `tokens[start:]` as packed bits, and whether that output is complete.
+
+        The output may only grow from call to call. `None` means that the grammar has reached one of llguidance's
+        limits, or that the output does not follow it.
+        """
+        mask = self._mask(tokens[start + self._consumed :])
+        self._consumed = len(tokens) - start
+        if self._matcher.is_error():
+            # Another sample may have spoilt the shared lexer. Only a failure on a new one is this sample's own.
+            self._grammar.renew()
+            self._matcher = self._grammar.matcher()
+            mask = self._mask(tokens[start:])
+            if (error := self._matcher.get_error()).startswith(_DEAD_END):
+                mask = bytes(len(mask))
+            elif error:
+                logger.warning("a sample ends, since its grammar has failed: %s", _shortened(error))
+                return None
+        word, bit = divmod(self._grammar.vocab_size, 32)
+        bits = np.frombuffer(bytearray(mask), np.uint32)
+        is_complete = bool(bits.item(word) >> bit)
+        if is_complete:
+            bits[word] ^= 1 << bit
+        return bits[: word + bool(bit)], is_complete
+
+    def _mask(self, new: list[int]) -> bytes:
+        if new:
+            self._matcher.consume_tokens(new)
+        return self._matcher.compute_bitmask()
