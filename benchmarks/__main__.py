@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
 
-from benchmarks import adapters, chart, control, fleet, precision, scaling, speed, tokens, updates
+from benchmarks import adapters, chart, constraints, control, fleet, precision, scaling, speed, tokens, updates
 from benchmarks.servers import Server, regatta
 from benchmarks.workloads import WORKLOADS, Figures, alternate, compare, settle
 from orchestrator.checkpoints.architecture import Architecture
@@ -20,6 +20,7 @@ NEED_PEER = [*WORKLOADS, "pause", "stall", "update", "error"]
 NEED_PEER_COMMAND = ["memory", "start"]
 ALONE = ["overheads", "float32", "recompute", "growth", "scale", "backlog", "recovery", "soak"]
 ALONE += ["queue_memory", "slowest_call", "tenfold", "adapter_groups", "adapter_update", "adapter_growth"]
+ALONE += ["schema_groups"]
 NEED_RELEASE = ["token_cpu"]
 
 
@@ -118,6 +119,7 @@ def _measures(arguments: argparse.Namespace, folder: Path, servers: ExitStack) -
         "adapter_groups": lambda: adapters.adapter_groups(ours(), model, folder, rounds),
         "adapter_update": lambda: adapters.adapter_update(ours(), model, folder, rounds),
         "adapter_growth": lambda: adapters.adapter_growth(ours(), model, folder, rounds),
+        "schema_groups": lambda: constraints.schema_groups(ours(), rounds),
         "token_cpu": lambda: tokens.token_cpu(folder, model, arguments.release_python, rounds),
         **{one.__name__: partial(one, folder) for one in (tokens.queue_memory, tokens.slowest_call, tokens.tenfold)},
         **{

@@ -21,9 +21,11 @@ class Request(NamedTuple):
     delay: float = 0.0
     top_p: float = 1.0
     policy: str | None = None
+    schema: dict[str, Any] | None = None
 
     def fields(self) -> dict[str, Any]:
-        return {"n": self.n, "max_tokens": self.max_tokens, "top_p": self.top_p, "temperature": 1.0, "ignore_eos": True}
+        fields = {"n": self.n, "max_tokens": self.max_tokens, "top_p": self.top_p, "temperature": 1.0}
+        return fields | {"ignore_eos": True} | ({"structured_outputs": {"json": self.schema}} if self.schema else {})
 
 
 def prompt(length: int) -> list[int]:

@@ -19,8 +19,6 @@ def sampling_fields(trainer: Any) -> dict[str, Any]:
     """Translate TRL's sampling settings. The client refuses a name in `generation_kwargs` that it does not know."""
     config = trainer.args
     overrides = config.generation_kwargs or {}
-    if config.vllm_structured_outputs_regex is not None:
-        raise ValueError("vllm_structured_outputs_regex: Regatta has no structured outputs")
     if trainer.tools:
         raise ValueError("tools: TRL would sample the later turns itself, not on the fleet")
     if overrides.get("n", 1) != 1:
@@ -32,6 +30,7 @@ def sampling_fields(trainer: Any) -> dict[str, Any]:
         "top_k": config.top_k,
         "min_p": config.min_p,
         "repetition_penalty": config.repetition_penalty,
+        "regex": config.vllm_structured_outputs_regex,
         "stop_token_ids": trainer.eos_token_ids,
         "seed": random.getrandbits(63),  # TRL has seeded this generator from its config.
         # TRL takes no sampling masks from a rollout_func, so its own log-probabilities are over the whole vocabulary.

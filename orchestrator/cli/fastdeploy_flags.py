@@ -25,7 +25,7 @@ _ANY = None
 _NO_SPLIT = "a model runs on one device; use --workers for more replicas"
 _NO_DISAGGREGATION = "every worker does both prefill and decode"
 _NO_MEDIA = "only text models are served"
-_NO_GUIDES = "guided decoding is not supported"
+_OWN_GUIDES = "llguidance is always available, and each request has its own whitespace options"
 _OWN_PARSER = "the format of tool calls follows from the chat template"
 _OWN_SCHEDULER = "the scheduler needs no such tuning"
 
@@ -42,7 +42,7 @@ _FLAGS = {
         _ANY,
         switch=True,
     ),
-    **_rules("guided_decoding_disable_any_whitespace", _NO_GUIDES, _ANY, switch=True),
+    **_rules("guided_decoding_disable_any_whitespace", _OWN_GUIDES, _ANY, switch=True),
     **_rules("graph_optimization_config load_choices", "the back end prepares itself", _ANY),
     **_rules("metrics_port", "/metrics is on --port", _ANY),
     **_rules("engine_worker_queue_port cache_queue_port", "the roles talk through Redis", _ANY),
@@ -73,7 +73,7 @@ _FLAGS = {
     **_rules("enable_mm", _NO_MEDIA, switch=True),
     **_rules("splitwise_role", _NO_DISAGGREGATION, ("mixed",)),
     **_rules("innode_prefill_ports", _NO_DISAGGREGATION),
-    **_rules("guided_decoding_backend", _NO_GUIDES, ("off",)),
+    **_rules("guided_decoding_backend", _OWN_GUIDES, _ANY),
     **_rules("tool_call_parser", _OWN_PARSER, _ANY),
     **_rules("tool_parser_plugin", _OWN_PARSER),
     **_rules("reasoning_parser", "reasoning is taken from the text of any chat that has tools or `parse_reasoning`"),

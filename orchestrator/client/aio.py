@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack
 
 from orchestrator.client import continuing
 from orchestrator.client.handle import Handle, abandon_on_interrupt
-from orchestrator.client.prompts import Prompt
+from orchestrator.client.prompts import Prompt, arguments
 from orchestrator.client.shapes import RolloutResult, Sampling, UpdateResult
+from orchestrator.protocol.constraints import grammar_field
+from orchestrator.protocol.rollouts import Rollout
 
 if TYPE_CHECKING:
     from orchestrator.client.trainer import Client
@@ -62,8 +64,13 @@ class AsyncCalls(Generic[P]):
     async def generate(self, prompt: Prompt | None = None, **sampling: Unpack[Sampling]) -> RolloutResult:
         """Sample, and wait without holding a thread, so that thousands of calls can be gathered."""
         ids = None if prompt is None else await asyncio.to_thread(self._encode, prompt)
+        if grammar_field(sampling):  # Compiling may take seconds. The client remembers the verdict.
+            await asyncio.to_thread(self._check, ids, sampling)
         with abandon_on_interrupt(self._client.tickets) as task_id:
             return await self._start_rollout(task_id, ids, sampling)
+
+    def _check(self, ids: list[int] | None, sampling: Mapping[str, Any]) -> None:
+        self._client.check(Rollout.parse(arguments(ids, sampling, self._client.text)))
 
     async def continue_rollout(self, result: RolloutResult) -> RolloutResult:
         return await continuing.continue_rollout_async(self._client, result)

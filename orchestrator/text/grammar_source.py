@@ -19,7 +19,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 MARKER = b"\xff"
 """In llguidance's vocabulary this byte begins a token that no text matches, and that a grammar has to name."""
 
-_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,40}"
+_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,20}"
 """Without a bound, a weak policy may spend all its tokens on spaces."""
 _LIMITS = LLParserLimits(max_lexer_states=100_000, verbose_errors=False)
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")

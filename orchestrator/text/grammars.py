@@ -113,9 +113,12 @@ class Grammar:
     def matcher(self) -> LLMatcher:
         return self._start.deep_copy()
 
-    def renew(self) -> None:
-        """Give later matchers a new lexer. One that has reached a limit fails for everyone who shares it."""
-        self._start = self._grammars.fresh_matcher(self._structured_outputs)
+    def repair(self) -> None:
+        """A lexer that has reached a limit fails for everyone who shares it. If so, give later matchers a new one."""
+        probe = self.matcher()
+        probe.compute_bitmask()
+        if probe.is_error():
+            self._start = self._grammars.fresh_matcher(self._structured_outputs)
 
 
 class Cursor:
@@ -126,7 +129,7 @@ class Cursor:
         self._matcher = grammar.matcher()
         self._consumed = 0
 
-    def allowed(self, tokens: list[int], start: int) -> tuple[np.ndarray, bool] | None:
+    def allowed(self, tokens: list[int], start: int, *, may_retry: bool) -> tuple[np.ndarray, bool] | None:
         """The ids that may follow the output `tokens[start:]` as packed bits, and whether that output is complete.
 
         The output may only grow from call to call. `None` means that the grammar has reached one of llguidance's
@@ -134,16 +137,16 @@ class Cursor:
         """
         mask = self._mask(tokens[start + self._consumed :])
         self._consumed = len(tokens) - start
-        if self._matcher.is_error():
-            # Another sample may have spoilt the shared lexer. Only a failure on a new one is this sample's own.
-            self._grammar.renew()
+        if may_retry and self._matcher.is_error():
+            # Another sample may have spoilt the shared lexer. Only a failure on a sound one is this sample's own.
+            self._grammar.repair()
             self._matcher = self._grammar.matcher()
             mask = self._mask(tokens[start:])
-            if (error := self._matcher.get_error()).startswith(_DEAD_END):
-                mask = bytes(len(mask))
-            elif error:
-                logger.warning("a sample ends, since its grammar has failed: %s", _shortened(error))
-                return None
+        if (error := self._matcher.get_error()).startswith(_DEAD_END):
+            mask = bytes(len(mask))
+        elif error:
+            logger.warning("a sample ends, since its grammar has failed: %s", _shortened(error))
+            return None
         word, bit = divmod(self._grammar.vocab_size, 32)
         bits = np.frombuffer(bytearray(mask), np.uint32)
         is_complete = bool(bits.item(word) >> bit)

@@ -134,7 +134,7 @@ class Tokenizer:
         return bool(self._token(token_id)) and not (skip_special_tokens and token_id in self._special)
 
     def markers(self) -> set[int]:
-        """The special tokens, and added ones such as `<think>`. They give a text its structure and are no part of it."""
+        """The special tokens, and added ones such as `<think>`. They mark the parts of a text."""
         return self._special | {token_id for token_id in self._added if re.fullmatch("<.+>", self._token(token_id))}
 
     def is_fallback_byte(self, token_id: int) -> bool:

@@ -20,26 +20,29 @@ SAMPLING = "n temperature top_p top_k min_p frequency_penalty presence_penalty r
 OPENAI = SAMPLING + "model seed max_tokens min_tokens logprobs stream stream_options return_token_ids "
 VLLM = {
     "read": OPENAI + "ignore_eos include_stop_str_in_output skip_special_tokens prompt_logprobs request_id cache_salt "
-    "return_tokens_as_token_ids return_weight_versions add_special_tokens ",
-    "refused": "logit_bias use_beam_search watermarking truncate_prompt_tokens allowed_token_ids logprob_token_ids "
-    "bad_words response_format structured_outputs return_token_offsets mm_payload kv_transfer_params "
+    "return_tokens_as_token_ids return_weight_versions add_special_tokens logit_bias allowed_token_ids "
+    "response_format structured_outputs ",
+    "refused": "use_beam_search watermarking truncate_prompt_tokens logprob_token_ids "
+    "bad_words return_token_offsets mm_payload kv_transfer_params "
     "ec_transfer_params vllm_xargs repetition_detection thinking_token_budget ",
     "inert": "user length_penalty spaces_between_special_tokens truncation_side priority session_id "
     "routed_experts_prompt_start return_mm_kwargs stream_interval ",
 }
 SGLANG = {
-    "read": OPENAI + "ignore_eos skip_special_tokens rid extra_key cache_salt lora_path ",
-    "refused": "logit_bias response_format return_hidden_states return_routed_experts return_cached_tokens_details "
-    "return_spec_tokens_details regex ebnf stop_regex no_stop_trim session_params custom_params "
+    "read": OPENAI + "ignore_eos skip_special_tokens rid extra_key cache_salt lora_path logit_bias response_format "
+    "regex ebnf ",
+    "refused": "return_hidden_states return_routed_experts return_cached_tokens_details "
+    "return_spec_tokens_details stop_regex no_stop_trim session_params custom_params "
     "custom_logit_processor watermark bootstrap_host bootstrap_room ",
     "inert": "user routed_experts_start_len session_id images_config mm_processor_kwargs priority bootstrap_port "
     "routed_dp_rank disagg_prefill_dp_rank ",
 }
 FASTDEPLOY = {
     "read": OPENAI + "prompt_logprobs temp_scaled_logprobs top_p_normalized_logprobs request_id "
-    "include_stop_str_in_output prompt_token_ids ",
+    "include_stop_str_in_output prompt_token_ids response_format guided_json guided_regex guided_choice "
+    "guided_grammar ",
     "refused": "include_draft_logprobs disaggregate_info bad_words bad_words_token_ids logits_processors_args "
-    "response_format guided_json guided_regex guided_choice guided_grammar collect_metrics ",
+    "collect_metrics ",
     "inert": "user include_logprobs_decode_token max_streaming_response_tokens mm_hashes trace_context ",
 }
 CHAT_FIELDS = "messages top_logprobs max_completion_tokens tools chat_template_kwargs "
@@ -69,15 +72,15 @@ MODELS = {
         TOKENS,
         nested=True,
         read=SAMPLING + "seed ignore_eos max_tokens min_tokens logprobs prompt_logprobs detokenize skip_special_tokens "
-        "include_stop_str_in_output",
-        refused="watermarking prompt_logprob_token_ids prompt_logprob_start logprob_token_ids structured_outputs "
-        "logit_bias allowed_token_ids extra_args bad_words thinking_token_budget repetition_detection "
+        "include_stop_str_in_output structured_outputs logit_bias allowed_token_ids",
+        refused="watermarking prompt_logprob_token_ids prompt_logprob_start logprob_token_ids "
+        "extra_args bad_words thinking_token_budget repetition_detection "
         "trace_decode_token_ids",
         inert="flat_logprobs spaces_between_special_tokens output_kind stream_interval skip_clone "
         "output_text_buffer_length skip_reading_prefix_cache routed_experts_prompt_start",
     ),
     "SGLang CompletionRequest": model(
-        COMPLETIONS, SGLANG, read="prompt echo", refused="best_of suffix json_schema", inert="custom_labels"
+        COMPLETIONS, SGLANG, read="prompt echo json_schema", refused="best_of suffix", inert="custom_labels"
     ),
     "SGLang ChatCompletionRequest": model(
         CHAT,
@@ -110,9 +113,8 @@ MODELS = {
         GENERATE,
         nested=True,
         read=SAMPLING + "max_new_tokens min_new_tokens ignore_eos skip_special_tokens no_stop_trim sampling_seed "
-        "custom_params",
-        refused="stop_regex beam_width json_schema regex ebnf structural_tag logit_bias watermark "
-        "stop_strs stop_regex_strs",
+        "custom_params json_schema regex ebnf logit_bias",
+        refused="stop_regex beam_width structural_tag watermark stop_strs stop_regex_strs",
         inert="spaces_between_special_tokens stream_interval stop_str_max_len stop_regex_max_len is_normalized "
         "ebnf_full_assistant",
     ),

@@ -109,7 +109,7 @@ def test_refusals_say_why(http, tmp_path):
         ("/generate", asking() | {"lora_path": ["a", "b"]}, "lora_path"),
         ("/generate", asking() | {"rid": ["a", "b"]}, "rid"),
         ("/generate", asking(max_new_tokens=600), "max_new_tokens"),
-        ("/generate", asking(regex="a"), "regex"),
+        ("/generate", asking(regex="("), "regex"),
         ("/generate", asking(custom_params={"thinking_budget": 1}), "custom_params"),
     ]:
         refusal = post(http, path, 400, **body)

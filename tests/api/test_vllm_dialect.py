@@ -132,7 +132,7 @@ def test_what_is_not_supported_says_so(http, fleet):
         (PATH, {}, "token_ids"),
         (PATH, {"token_ids": PROMPT, "sampling_params": []}, "sampling_params"),
         (PATH, {"token_ids": PROMPT, "features": {"mm_hashes": {}}}, "features"),
-        (PATH, {"token_ids": PROMPT, "sampling_params": {"logit_bias": {"1": 2}}}, "logit_bias"),
+        (PATH, {"token_ids": PROMPT, "sampling_params": {"bad_words": ["a"]}}, "bad_words"),
     ]:
         assert named in post(http, path, 400, **body)["error"]["message"]
     assert version(fleet) == old

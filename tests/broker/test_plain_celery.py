@@ -60,7 +60,9 @@ def test_a_task_sent_to_the_wrong_queue_still_runs(stock, queue):
         ({"top_p": 0}, "top_p"),
         ({"seed": 2**63}, "seed"),
         ({"stop_token_ids": [10**30]}, "stop_token_ids"),
-        ({"logit_bias": {"1": 2}}, "logit_bias: not supported"),
+        ({"bad_words": ["a"]}, "bad_words: not supported"),
+        ({"logit_bias": {"300": 2}}, "logit_bias: id 300"),
+        ({"structured_outputs": {"regex": "("}}, "structured_outputs: .*invalid regex"),
         ({"self": 1, "task": 2}, "self: not supported"),
     ],
 )

@@ -1,5 +1,7 @@
 """What a worker writes to a rollout's log, from the steps of a real engine."""
 
+from types import SimpleNamespace
+
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.samples import Sample
 from tests.engine import driving
@@ -56,3 +58,12 @@ def test_a_rollout_ends_when_its_masks_pass_the_limit_on_any_worker(model_a, mon
     endings = [set(log.endings.values()) for log in logs.values()]
     assert endings == [{("abort", "sampling_mask")}, {("abort", "sampling_mask")}, {("length", None)}]
     assert not jobs and not engine.has_work
+
+
+def test_an_engine_class_that_would_ignore_a_constraint_is_never_given_one():
+    added = []
+    jobs = Jobs(SimpleNamespace(add=lambda name, *_: added.append(name)), {"": 0})
+    receive(jobs, "biased", logit_bias={5: 1})
+    receive(jobs, "plain")
+    jobs.admit(None)
+    assert added == ["plain"] and "--engine" in str(jobs.refusals["biased"])

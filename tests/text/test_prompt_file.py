@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from orchestrator.cli.prompt_file import read_rows
 from orchestrator.client.prompts import _warn_if_misspelt, read_row
 from orchestrator.errors import InvalidRequest
+from orchestrator.protocol.rollouts import Rollout
 from orchestrator.text.model_text import ModelText
 from tests.tiny import write_tiny_model
 
@@ -240,3 +241,10 @@ def test_a_damaged_file_gives_rows_or_a_refusal_that_names_it(name, place, patch
         assert rows_of(content[:place] + patch + content[place + 2 :], name)
     except InvalidRequest as error:
         assert str(error).startswith(name)
+
+
+def test_a_table_gives_constraints_only_under_their_exact_names(model):
+    table = 'prompt,regex,guided_choice,logit_bias,Response Format\na,[12],,{5: -1},prose\nb,,"[""x""]",,list\n'
+    first, second = (Rollout.parse(read_row(row, lambda: model)) for row in rows_of(table, "a.csv"))
+    assert (first.structured_outputs, first.logit_bias) == ({"regex": "[12]"}, {"5": -1})
+    assert (second.structured_outputs, second.logit_bias) == ({"choice": ["x"]}, {})

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from workers.replica.messages import Done, Failed, FreeSlots, Job, Launch, Limits, Ping
+from workers.replica.messages import Done, Failed, FreeSlots, Job, Launch, Limits, Ping, Refused
 
 PING_INTERVAL = 0.25
 EXIT_TIMEOUT = 3.0
@@ -21,6 +21,8 @@ class EngineLink:
         self.limits: Limits | None = None
         self.failure: str | None = None
         self.served = False
+        self.refusals: dict[str, Exception] = {}
+        """By claim id. Each is here before its job's `on_done` is called."""
         self._step_timeout = launch.worker.step_timeout
         self._slots = FreeSlots()
         self._sent = 0
@@ -66,6 +68,8 @@ class EngineLink:
                     case Done(claim_ids):
                         for claim_id in claim_ids:
                             self._waiting.pop(claim_id)()
+                    case Refused(claim_id, error):
+                        self.refusals[claim_id] = error
                     case Failed(cause):
                         self.failure = cause
         self._slots = FreeSlots()

@@ -65,7 +65,7 @@ class Worker(Consumer):
         self._backoff_until = self._skip_continued_until = 0.0
         self._reading_log = threading.Event()
         self._refusals: dict[str, Exception] = {}
-        """By claim id, why a rollout never reached the engine."""
+        """By claim id, why a rollout never ran."""
         self._endings: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._link = self._launch()
 
@@ -120,6 +120,11 @@ class Worker(Consumer):
         return self.results.outcome(claim), ()
 
     def _start(self, claim: Claim, link: EngineLink, trace: Callable[[], None]) -> None:
+        def on_done() -> None:
+            if refusal := link.refusals.pop(claim.claim_id, None):
+                self._refusals[claim.claim_id] = refusal
+            self._endings.put(trace)
+
         try:
             rollout: Rollout = claim.envelope.arguments()
             whole, saved = _with_earlier_tokens(rollout, self._saved_samples(claim, rollout))
@@ -128,7 +133,7 @@ class Worker(Consumer):
             job = Job(claim.task_id, claim.claim_id, seeded, saved, claim.log_length, claim.needs_isolation)
             if job.sequences:
                 self._check_fits(claim, job, rollout)
-                link.submit(job, on_done=lambda: self._endings.put(trace))
+                link.submit(job, on_done=on_done)
                 return
         except Exception as error:  # `perform` raises it again inside Celery's tracer, where it is handled.
             self._refusals[claim.claim_id] = error

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from orchestrator.protocol.rollouts import Rollout
     from orchestrator.text.grammars import Grammar
 
+_MAX_FAILURES = 8
+"""Once this many of a rollout's samples have failed in its grammar, no other tries twice, since a try may compile."""
+
 
 def _packed(token_ids: Collection[int], vocab_size: int) -> np.ndarray:
     chosen = np.zeros(32 * mask_words(vocab_size), bool)
@@ -27,6 +30,7 @@ class Constraint:
     def __init__(self, rollout: "Rollout", grammar: "Grammar | None", stopping: Stopping, vocab_size: int) -> None:
         listed = getattr(rollout, "allowed_token_ids", None)
         self.grammar = grammar
+        self.failures = 0
         self.min_tokens = rollout.min_tokens
         self.listed = _packed(listed, vocab_size) if listed else None
         self.ends = _packed(stopping.end_tokens, vocab_size)
@@ -56,8 +60,10 @@ class Allowed:
             assert constraint.listed is not None
             bits, is_complete, self.is_fixed = constraint.listed, True, not is_early
         else:
-            found = self._cursor.allowed(sequence.tokens, sequence.prompt_length)
+            may_retry = constraint.failures < _MAX_FAILURES
+            found = self._cursor.allowed(sequence.tokens, sequence.prompt_length, may_retry=may_retry)
             if found is None:
+                constraint.failures += 1
                 self.dead_end = "abort", "grammar"
                 return
             bits, is_complete = found

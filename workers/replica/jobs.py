@@ -1,5 +1,6 @@
 """The rollouts that an engine holds, and their tokens that are not saved yet."""
 
+import time
 from collections import deque
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import TYPE_CHECKING
 
+from orchestrator.errors import InvalidRequest
 from orchestrator.ledger.fleet import Write
 from orchestrator.protocol.log_format import LogWriter, Source, pack_rows, row_type
 from orchestrator.protocol.masks import PackedMasks
@@ -17,6 +19,9 @@ from workers.replica.messages import Job
 if TYPE_CHECKING:
     from workers.engine import Engine
     from workers.engine.output import StepOutput
+
+_COMPILING_SECONDS = 0.2
+"""After this long, further jobs with a grammar wait for the next step, so that compiling never starves the others."""
 
 
 @dataclass(slots=True)
@@ -46,6 +51,8 @@ class Jobs:
         """The number of sequences received so far."""
         self.isolated: Job | None = None
         """The rollout that runs alone because engines crashed with it. Its isolation ends once it saves a token."""
+        self.refusals: dict[str, InvalidRequest] = {}
+        """By claim id, why the engine would not take a job. The caller drops these."""
         self._engine = engine
         self._runs = runs
         self.in_columns = steps_in_columns(engine)
@@ -81,13 +88,24 @@ class Jobs:
         (`reported_isolated`). If the engine then crashes, Redis counts the crash against that rollout only.
         A job whose policy or pin the engine does not serve yet waits for that, and later jobs pass it.
         """
+        deadline = time.monotonic() + _COMPILING_SECONDS
         while job := next(filter(self._has_line, self._backlog), None):
             if job.needs_isolation and self.isolated is None and not self._engine.has_work and not self._unsaved:
                 self.isolated = job
             if (job.needs_isolation or self.isolated) and not (job is self.isolated and job is reported_isolated):
                 return
-            self._engine.add(job.claim_id, job.rollout, job.saved)
+            if job.rollout.structured_outputs and time.monotonic() > deadline:
+                return
+            try:
+                self._add(job)
+            except InvalidRequest as refusal:
+                self.refusals[job.claim_id] = refusal
             self._backlog.remove(job)
+
+    def _add(self, job: Job) -> None:
+        if job.rollout.is_constrained and not getattr(self._engine, "applies_constraints", False):
+            raise InvalidRequest("this worker's --engine class cannot apply a grammar, allowed_token_ids or logit_bias")
+        self._engine.add(job.claim_id, job.rollout, job.saved)
 
     def _has_line(self, job: Job) -> bool:
         return not job.rollout.policy or job.rollout.policy in self._runs

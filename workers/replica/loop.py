@@ -17,7 +17,7 @@ from orchestrator.protocol.state import FleetState, WorkerReport, WorkerState
 from orchestrator.settings import EngineSettings
 from workers.replica.jobs import Jobs
 from workers.replica.lease import LeaseKeeper
-from workers.replica.messages import Done, FreeSlots, Job
+from workers.replica.messages import Done, FreeSlots, Job, Refused
 from workers.replica.source import Source
 from workers.replica.versions import Versions
 
@@ -91,7 +91,14 @@ class EngineLoop:
                     if job.claim_id in self._lost:
                         self._send_done(self._jobs.drop([job.claim_id]))
         with self._lease.stepping():
-            self._jobs.admit(self._reported_isolated)
+            self._admit()
+
+    def _admit(self) -> None:
+        self._jobs.admit(self._reported_isolated)
+        while self._jobs.refusals:
+            claim_id, error = self._jobs.refusals.popitem()
+            self._lease.send_to_consumer(Refused(claim_id, error))
+            self._send_done(self._jobs.drop([claim_id]))
 
     def _sync(self) -> None:
         """Send a report and apply the fleet state that comes back. Repeat until that leaves the report unchanged."""
@@ -105,7 +112,7 @@ class EngineLoop:
                         lines = {line.id for line in self._state.lines}
                         self._send_done(self._jobs.drop(self._jobs.claims_outside(lines)))
                     self._versions.follow(self._state)
-                self._jobs.admit(self._reported_isolated)
+                self._admit()
             report = self._report()
             if report == self._reported and self._jobs.isolated is self._reported_isolated and not self._fenced:
                 break

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.rollouts import Rollout
 from orchestrator.protocol.samples import Sample
 from orchestrator.settings import ConnectionSettings, EngineSettings, WorkerSettings
@@ -69,6 +70,14 @@ class Done:
     """The engine has finished with these claims: either all their tokens are saved, or the claims were lost."""
 
     claim_ids: list[str]
+
+
+@dataclass(frozen=True)
+class Refused:
+    """The engine will never run this claim's rollout. `Done` follows."""
+
+    claim_id: str
+    error: InvalidRequest
 
 
 @dataclass(frozen=True)
