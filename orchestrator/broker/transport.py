@@ -15,6 +15,7 @@ from celery.backends.redis import RedisBackend
 from celery.exceptions import TimeoutError as CeleryTimeoutError
 from kombu.transport import redis as kombu_redis
 from kombu.utils.json import dumps
+from kombu.utils.scheduling import priority_cycle
 from redis import OutOfMemoryError, Redis
 
 from orchestrator.ledger import records, tickets
@@ -40,10 +41,16 @@ class _Client(Redis):
         return super().pipeline(False, shard_hint)
 
 
+class _WantedQueues(priority_cycle):  # type: ignore[misc]
+    def consume(self, n: int) -> Any:
+        """Kombu would read only `n` lists, one for each declared queue. A worker also reads the list of its offers."""
+        return self.items
+
+
 class Channel(kombu_redis.Channel):  # type: ignore[misc]
     # The ledger knows who holds each task, so Kombu's own redelivery, by visibility timeout, is not wanted.
     ack_emulation = False
-    queue_order_strategy = "priority"
+    queue_order_strategy = _WantedQueues
     _subscribe_at = 0.0
 
     def _put(self, queue: str, message: dict[str, Any], **options: Any) -> None:

@@ -116,6 +116,12 @@ class Envelope:
         return {"run": ""} | {name: _as_text(given[key]) for name, key in names.items() if given.get(key) is not None}
 
     @property
+    def session(self) -> str | None:
+        """A digest of a rollout's `session_id`, so that Redis keeps as little for a long id as for a short one."""
+        given = self._body[1].get("session_id") if self._body else None
+        return hashlib.sha256(_as_text(given).encode()).hexdigest()[:32] if given else None
+
+    @property
     def has_callbacks(self) -> bool:
         """Whether Celery will hand the result to another task."""
         canvas = self._body and self._body[2]
@@ -156,7 +162,8 @@ class Envelope:
         fields = {"id": self.id, "name": self.name, "has_accepted_header": ACCEPTED in self.headers}
         if self.name == GENERATE:
             alias = _as_text(self.headers.get(ALIAS) or "")
-            return fields | {"alias": alias or None, "stream": STREAM in self.headers} | self.named_weights
+            fields |= {"alias": alias or None, "stream": STREAM in self.headers, "session": self.session}
+            return fields | self.named_weights
         given = self._parsed.model_dump(exclude_unset=True) if isinstance(self._parsed, Operation) else {}
         identity = self._parsed.model_dump(exclude={"timeout"}) if isinstance(self._parsed, Operation) else {}
         return fields | {

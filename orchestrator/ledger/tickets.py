@@ -57,6 +57,11 @@ class Claim:
         return {"id": self.task_id, "claim": self.claim_id}
 
 
+def offers_to(worker: str) -> str:
+    """The list of the rollouts that are on offer to a worker, because it served their sessions last."""
+    return f"{ROLLOUTS}\x06\x16{worker}"
+
+
 def refusal_of(reason: str, envelope: Envelope) -> RegattaError | None:
     """The error for a rollout that names weights which the fleet does not serve, if that is the script's `reason`."""
     if reason == "no policy":
@@ -100,8 +105,8 @@ class Tickets:
     ) -> Claim | str:
         """Claim the task of a message that was just popped.
 
-        If that fails, the answer is `dropped` for a duplicate, or `returned` if the message went back to its queue
-        because this holder may not take it now.
+        If that fails, the answer is `returned` if the message went back to its queue because this holder may not take
+        it now. It is `dropped` for a duplicate, and for a rollout that was parked or offered to its session's worker.
         """
         claim_id = uuid.uuid4().hex
         request = envelope.ticket() | {"holder": holder, "term": term, "claim": claim_id, "sequences": sequences}

@@ -16,7 +16,7 @@ from orchestrator.errors import InvalidRequest, StartupError, Unavailable
 from orchestrator.ledger.envelope import Envelope
 from orchestrator.ledger.fleet import Fleet
 from orchestrator.ledger.results import PLAIN_LOGPROBS
-from orchestrator.ledger.tickets import Claim, ClaimLost, Observations
+from orchestrator.ledger.tickets import Claim, ClaimLost, Observations, offers_to
 from orchestrator.protocol import operations
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.rollouts import Continues, Rollout
@@ -85,8 +85,11 @@ class Worker(Consumer):
             time.sleep(wait)
         if self._reading_log.is_set():  # The slots that this rollout needs are not counted yet.
             return ()
-        skips_continued = time.monotonic() < self._skip_continued_until
-        return [name for name in self._link.wanted_queues() if not (skips_continued and name == operations.CONTINUED)]
+        link, skips_continued = self._link, time.monotonic() < self._skip_continued_until
+        wanted = [name for name in link.wanted_queues() if not (skips_continued and name == operations.CONTINUED)]
+        if operations.ROLLOUTS in wanted:  # An offer has been at the front of that queue already, so it comes first.
+            wanted.insert(wanted.index(operations.ROLLOUTS), offers_to(link.worker_id))
+        return wanted
 
     def claim(self, envelope: Envelope) -> Claim | None:
         limits = self._limits = self._link.limits or self._limits

@@ -145,6 +145,7 @@ end
 
 -- Closes tasks that are past their deadlines, and answers whether more may be left.
 function commands.expire()
+  expire_offers()
   local ids, any_closed = call('ZRANGEBYSCORE', DEADLINES, '-inf', now(), 'LIMIT', 0, 500), false
   for _, id in ipairs(ids) do
     if is_spent() then break end
@@ -209,7 +210,7 @@ end
 
 -- A message is lost when its consumer dies between popping and claiming it. Queues are served in order, so only the
 -- oldest tickets are checked. A live consumer may be about to claim a missing message, so it is resent only if the
--- previous sweep missed it too.
+-- previous sweep missed it too. An offer's message comes back by itself when the offer ends.
 function commands.resend_lost(request)
   local missed, missing, lost, queue = {}, {}, {}, request.queue
   for _, id in ipairs(request.missed) do missed[id] = true end
@@ -217,7 +218,8 @@ function commands.resend_lost(request)
     if is_spent() then break end
     local message = field(id, 'message')
     spend(#message)
-    if not nearest_end(queue, message) and not call('LPOS', queue, message, 'RANK', -1) then
+    local is_on_offer = call('ZSCORE', OFFERS, id)
+    if not is_on_offer and not nearest_end(queue, message) and not call('LPOS', queue, message, 'RANK', -1) then
       table.insert((missed[id] or request.at_once) and lost or missing, id)
     end
   end

@@ -53,6 +53,7 @@ function commands.sync(request, report)
   local lost = call('LRANGE', lost_key(worker), 0, -1)
   if #lost > 0 then call('DEL', lost_key(worker)) end
   save_all(request.writes, 4, lost)
+  expire_offers()
   local state = call('HMGET', STATE, 'stamp', 'admits')
   local changed_state = state[1] and state[1] ~= request.stamp and call('HGET', STATE, 'json')
   local num_continued = state[2] == 'continued' and call('LLEN', CONTINUED) or 0
@@ -114,7 +115,7 @@ function commands.view(request)
 end
 
 function commands.status()
-  local queued = call('LLEN', CONTINUED) + count_parked()
+  local queued = call('LLEN', CONTINUED) + count_set_aside()
   for _, list in ipairs(lists_of(ROLLOUTS)) do queued = queued + call('LLEN', list) end
   return { call('HGET', STATE, 'json'), call('HGETALL', CONFIG), call('EXISTS', LEADER), call('HVALS', WORKERS),
     call('ZRANGEBYSCORE', LEASES, '-inf', now()), queued, call('LLEN', CONTROL), call('HGETALL', METRICS),

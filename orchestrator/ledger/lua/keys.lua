@@ -16,6 +16,7 @@ local function ticket_key(id) return 'regatta:ticket:' .. id end -- hash, from a
 --                    or arithmetic (no worker has the arithmetic that drew its tokens), 'no policy' or 'not pinned'
 --   policy, line     the ids of a rollout's policy, and of the policy or pin that draws it; absent for the default
 --   parked_from      the queue that it returns to when its policy resumes
+--   offered_to       the worker that a session's rollout is or was offered to; see sessions.lua
 --   arithmetic       the type that drew a rollout's saved tokens, if its worker named one
 --   stranded         when it was first seen that no worker can continue it, since it last saved a token
 --   lean             set if it was closed while Redis was short of memory, so that its ending must free some
@@ -30,6 +31,8 @@ local function draft_key(name) return 'regatta:draft:' .. name end -- a large re
 local function queued_key(queue) return 'regatta:queued:' .. queue end -- zset by order: tickets that wait there
 local function held_key(holder) return 'regatta:held:' .. holder end -- set: a holder's claimed task ids
 local function lost_key(holder) return 'regatta:lost:' .. holder end -- list: claim ids lost since a worker's last sync
+-- Kombu takes this name for one of the priorities of `rollouts`, and so delivers its messages as that queue's.
+local function offers_key(worker) return 'rollouts\6\22' .. worker end -- list: the messages on offer to a worker
 local function alias_key(alias) return 'regatta:alias:' .. alias end -- set: open rollouts with that request_id
 local function operation_key(id) return 'regatta:operation:' .. id end -- hash: an operation's history entry
 local function episode_key(id) return 'regatta:episode:' .. id end -- hash: settings, bytes, and ended once it has
@@ -42,6 +45,9 @@ local OPEN = 'regatta:open' -- zset by order: rollouts that are not closed
 local BEGUN = 'regatta:begun' -- set: open rollouts that a worker has claimed at some point
 local OPEN_BY_LINE = 'regatta:open_by_line' -- hash: the number of open rollouts of each line but the default policy's
 local PARKED = 'regatta:parked' -- set: the ids of the policies that may have parked rollouts
+local OFFERS = 'regatta:offers' -- zset by the offer's end in ms: rollouts that are on offer to their session's worker
+local SESSIONS = 'regatta:sessions' -- hash: by the digest of a session's id, the worker that served it last
+local SESSION_USES = 'regatta:session_uses' -- zset by the time of their last claim in ms: the same digests
 local DEADLINES = 'regatta:deadlines' -- zset by deadline in ms: tickets that are not closed
 local QUEUED_BYTES = 'regatta:queued_bytes' -- the sum of `size` over the tickets that are in `rollouts` or parked
 local WAS_FULL = 'regatta:was_full' -- exists for a while after Redis was last seen at its maxmemory

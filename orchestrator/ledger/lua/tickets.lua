@@ -62,12 +62,13 @@ local function count_bytes(id, queue, sign)
   if size then call('INCRBY', QUEUED_BYTES, sign * size) end
 end
 
--- Consumers pop from the right, so LPUSH joins the back of the queue and RPUSH its front.
-local function enqueue(id, queue, push)
+-- Consumers pop from the right, so LPUSH joins the back of the queue and RPUSH its front. An offer names the `list`
+-- that takes the message in place of the queue's own.
+local function enqueue(id, queue, push, list)
   local ticket = call('HMGET', ticket_key(id), 'order', 'message')
   call('HSET', ticket_key(id), 'queue', queue)
   if call('ZADD', queued_key(queue), ticket[1], id) == 1 then count_bytes(id, queue, 1) end
-  if not is_parking(queue) then call(push, queue, ticket[2]) end
+  if not is_parking(queue) then call(push, list or queue, ticket[2]) end
   spend(TICKET_COST + 4 * #ticket[2])
 end
 
@@ -95,7 +96,7 @@ local function unassign(id)
   local holder, claim, queue = ticket[1], ticket[2], ticket[3]
   if queue then
     mark_dequeued(id, queue)
-    if not is_parking(queue) then remove_message(queue, field(id, 'message')) end
+    if not is_parking(queue) and not withdraw_offer(id) then remove_message(queue, field(id, 'message')) end
   elseif holder then
     call('SREM', held_key(holder), id)
     if call('ZSCORE', LEASES, holder) and call('RPUSH', lost_key(holder), claim) == 1 then
@@ -140,6 +141,21 @@ local function park(id, policy, from)
   enqueue(id, PARKED_QUEUE .. policy)
 end
 
+-- Returns the offers that were not taken in time to the front of the queue, latest first, so that they keep their
+-- order. Both the workers and the coordinator call this, so it needs neither the worker in question nor a leader.
+local function expire_offers()
+  local ids = call('ZRANGEBYSCORE', OFFERS, '-inf', now(), 'LIMIT', 0, MAX_OFFERS)
+  for i = #ids, 1, -1 do
+    withdraw_offer(ids[i])
+    enqueue(ids[i], ROLLOUTS, 'RPUSH')
+  end
+end
+
+-- Counts the rollouts that wait outside the queues' lists.
+local function count_set_aside()
+  return count_parked() + call('ZCARD', OFFERS)
+end
+
 -- Returns a holder's tasks, latest first, so that pushing each to the front of a queue restores their order.
 local function held_by(holder)
   local ids, order = call('SMEMBERS', held_key(holder)), {}
@@ -155,7 +171,7 @@ end
 local function exceeded_limit(queue, size)
   if queue == CONTROL then return call('LLEN', queue) >= MAX_QUEUED_OPERATIONS and 'full' end
   if is_full then return 'out of memory' end
-  if call('LLEN', queue) + count_parked() >= limit('max_queued') then return 'full' end
+  if call('LLEN', queue) + count_set_aside() >= limit('max_queued') then return 'full' end
   -- An empty queue takes a rollout of any size, since waiting would not help that one.
   local queued = tonumber(call('GET', QUEUED_BYTES)) or 0
   return queued > 0 and queued + size > limit('max_queued_bytes') and 'too many bytes'
@@ -222,6 +238,7 @@ function commands.claim(task, message, pending, prompt)
     if fresh then enqueue(id, queue, 'LPUSH') end
     return { 'dropped' }
   end
+  if task.session then withdraw_offer(id) end
   if not may_take(task, queue) then
     enqueue(id, queue, 'RPUSH')
     return { 'returned' }
@@ -236,6 +253,12 @@ function commands.claim(task, message, pending, prompt)
       park(id, policy_of(id), queue)
       return { 'dropped' }
     end
+    local worker = queue == ROLLOUTS and worker_to_offer(task)
+    if worker then
+      enqueue(id, queue, 'LPUSH', open_offer(id, worker))
+      return { 'dropped' }
+    end
+    if task.session then remember_session(task.session, task.holder) end
   end
   call('HSET', ticket_key(id), 'holder', task.holder, 'claim', task.claim)
   call('SADD', held_key(task.holder), id)
