@@ -1,6 +1,7 @@
 """Answers a request for samples, in any dialect: submit, wait or stream, and stop the rollouts if the caller leaves."""
 
 import asyncio
+import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
@@ -87,6 +88,13 @@ async def generate(request: Request, services: Services, read: Callable[[Service
     raise Overloaded("model: too many adapters are being loaded on demand at once; try again", "model")
 
 
+def _in_session(rollouts: list[Rollout], header: str) -> list[Rollout]:
+    """`X-Session-ID` is only a hint, so a value that would not do as a `session_id` is hashed and not refused."""
+    if len(header) > 200 or not header.isprintable():
+        header = hashlib.sha256(header.encode()).hexdigest()
+    return [rollout.model_copy(update={"session_id": header}) for rollout in rollouts] if header else rollouts
+
+
 async def _answer(
     request: Request, services: Services, read: Callable[[Services, Json], Generation], body: bytes
 ) -> Response:
@@ -94,6 +102,7 @@ async def _answer(
 
     def accept() -> Generation:
         generation = read(services, parse_object(body))
+        generation.rollouts = _in_session(generation.rollouts, request.headers.get("x-session-id", ""))
         submission.submit(generation.rollouts, generation.aliases, stream=generation.stream)
         generation.task_ids = submission.task_ids
         if len(generation.task_ids) == len(generation.rollouts):  # There are fewer if the caller has left.
