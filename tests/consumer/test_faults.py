@@ -50,6 +50,19 @@ def test_work_spreads_evenly_and_no_worker_takes_more_than_it_has_room_for(pair)
     assert pair.total("waiting") == 0
 
 
+def test_a_session_stays_with_its_worker_until_that_is_full(pair):
+    def turn(**fields):
+        handle = start(pair.client, max_tokens=500, session_id="one \u2603 session", **fields)
+        return handle, busy_worker(pair, handle)["id"]
+
+    pair.steer("slow")
+    turns = [turn(n=2) for _ in range(4)]
+    assert len({worker for _, worker in turns}) == 1
+    _, next_worker = turn()
+    assert next_worker != turns[0][1]
+    assert all(pair.client.tickets.record(handle.id)["status"] == "STARTED" for handle, _ in turns)
+
+
 def test_a_worker_that_cannot_stage_fails_the_update_for_all(pair, models):
     client, old = pair.client, pair.client.status()["version"]
     pair.steer("refuse_load", workers=pair.workers[:1])

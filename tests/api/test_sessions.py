@@ -1,0 +1,26 @@
+"""The header X-Session-ID."""
+
+import hashlib
+
+import pytest
+
+from tests.api.test_peer_fields import BODIES, COMPLETIONS
+
+
+def remembered(fleet, session):
+    return fleet.redis.hget("regatta:sessions", hashlib.sha256(session.encode()).hexdigest()[:32])
+
+
+@pytest.mark.parametrize("route", BODIES)
+def test_every_generation_route_notes_the_worker_of_a_session(fleet, http, route):
+    session = f"episode 7 at {route}"
+    assert http.post(route, json=BODIES[route], headers={"X-Session-ID": session}).status_code == 200
+    assert remembered(fleet, session) == fleet.await_workers(1)[0]["id"]
+
+
+@pytest.mark.parametrize(("header", "noted"), [(b"", 0), (b"x" * 5000, 1), (b"a\tb", 1), ("\N{SNOWMAN}".encode(), 1)])
+def test_no_session_id_is_refused_or_changes_a_reply(fleet, http, header, noted):
+    before = fleet.redis.hlen("regatta:sessions")
+    replies = [http.post(COMPLETIONS, json=BODIES[COMPLETIONS], headers=one) for one in ({}, {"X-Session-ID": header})]
+    assert replies[0].json()["choices"] == replies[1].json()["choices"]
+    assert fleet.redis.hlen("regatta:sessions") == before + noted
