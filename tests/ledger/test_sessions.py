@@ -34,6 +34,8 @@ def fleet(_leaderless):
     assert pop(stack, "home") == first.id
     yield stack
     stack.coordinator.send_signal(signal.SIGCONT)
+    for worker in ("home", "other"):
+        stack.client.fleet.evict(worker, crashed=False)
     stack.reset()
     assert not stack.redis.exists(OFFERS, offers_to("home"), offers_to("other"), ROLLOUTS)
     assert int(stack.redis.get("regatta:queued_bytes")) == 0

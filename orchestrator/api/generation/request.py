@@ -89,10 +89,14 @@ async def generate(request: Request, services: Services, read: Callable[[Service
 
 
 def _in_session(rollouts: list[Rollout], header: str) -> list[Rollout]:
-    """`X-Session-ID` is only a hint, so a value that would not do as a `session_id` is hashed and not refused."""
+    """`X-Session-ID` is only a hint, so a value that would not do as a `session_id` is hashed and not refused.
+
+    An episode's turn keeps its own session.
+    """
     if len(header) > 200 or not header.isprintable():
         header = hashlib.sha256(header.encode()).hexdigest()
-    return [rollout.model_copy(update={"session_id": header}) for rollout in rollouts] if header else rollouts
+    named = {"session_id": header}
+    return [one.model_copy(update=named) if header and one.session_id is None else one for one in rollouts]
 
 
 async def _answer(
