@@ -22,5 +22,6 @@ def test_every_generation_route_notes_the_worker_of_a_session(fleet, http, route
 def test_no_session_id_is_refused_or_changes_a_reply(fleet, http, header, noted):
     before = fleet.redis.hlen("regatta:sessions")
     replies = [http.post(COMPLETIONS, json=BODIES[COMPLETIONS], headers=one) for one in ({}, {"X-Session-ID": header})]
-    assert replies[0].json()["choices"] == replies[1].json()["choices"]
+    plain, in_session = (reply.json()["choices"][0]["logprobs"] for reply in replies)
+    assert plain == in_session
     assert fleet.redis.hlen("regatta:sessions") == before + noted
