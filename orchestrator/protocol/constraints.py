@@ -39,7 +39,7 @@ _NEUTRAL = {"response_format": {"type": "text"}, "logit_bias": {}} | dict.fromke
 
 
 def asks_nothing(name: str, value: object) -> bool:
-    return value is None or (name in _NEUTRAL and value == _NEUTRAL[name])
+    return value is None or (isinstance(value, str | dict) and value == _NEUTRAL.get(name))
 
 
 def grammar_field(fields: Mapping[str, Any]) -> str | None:

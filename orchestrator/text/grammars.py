@@ -47,6 +47,7 @@ class Grammars:
         self._markers = [token for token in tokens if token.startswith(MARKER)]
         self._vocabulary = vocabulary(tokens)
         self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
+        self._survives = lru_cache(_CACHED_VERDICTS)(self._try_in_child)
         self._checked = lru_cache(_CACHED_VERDICTS)(self._check)
 
     def check(self, structured_outputs: Mapping[str, Any]) -> None:
@@ -63,14 +64,21 @@ class Grammars:
     def _check(self, key: str) -> None:
         self._compile(key, _ACCEPT_SECONDS)
 
+    def _try_in_child(self, key: str, seconds: int) -> bool:
+        given = pickle.dumps((json.loads(key), self._markers, self.vocab_size, seconds))
+        try:
+            command = [sys.executable, "-P", grammar_source.__file__]
+            child = subprocess.run(command, input=given, capture_output=True)
+        except OSError as error:
+            raise _refusal(f"the process that tries a large grammar could not start: {error}") from None
+        if child.returncode > 0:  # A limit kills the child with a signal, so this is no fault of the grammar's.
+            raise _refusal(f"the process that tries a large grammar failed: {child.stderr[-200:]!r}")
+        return child.returncode == 0
+
     def _compile(self, key: str, seconds: int = _ENGINE_SECONDS) -> "Grammar":
         structured_outputs = json.loads(key)
-        if len(key) > _SMALL:
-            given = pickle.dumps((structured_outputs, self._markers, self.vocab_size, seconds))
-            if subprocess.run(
-                [sys.executable, "-P", grammar_source.__file__], input=given, capture_output=True
-            ).returncode:
-                raise _refusal(f"too complex: it nests too deeply, or takes over {seconds} s to compile")
+        if len(key) > _SMALL and not self._survives(key, seconds):
+            raise _refusal(f"too complex: it nests too deeply, or takes over {seconds} s to compile")
         try:
             matcher = self.fresh_matcher(structured_outputs)
         except (ValueError, RecursionError) as error:
