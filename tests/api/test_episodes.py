@@ -76,7 +76,8 @@ def test_a_trajectory_has_the_ids_that_were_drawn_across_an_update(http, fleet, 
     agent.say("one")
     agent.say("two", stream=True)
     second = fleet.client.update_weights(models[1])["version"]
-    assert agent.say("three", ignore_eos=False, logit_bias={EOS_TOKEN_ID: 100}).finish_reason == "stop"
+    at_once = {"ignore_eos": False, "logit_bias": {EOS_TOKEN_ID: 100}, "logprobs_mode": "raw_logprobs"}
+    assert agent.say("three", **at_once).finish_reason == "stop"
     assert agent.say("four", stop=list("aeiostn"), max_tokens=200, stream=True).finish_reason == "stop"
     agent.say("five")
 
@@ -211,18 +212,19 @@ def test_an_episode_survives_what_rollouts_survive_and_has_limits(tmp_path, mode
         agent.say("one")
 
         # The API dies in mid-turn, and the turn ends with nobody there to read it before its record expires.
-        stack.steer("slow")
-        before = generated(stack)
+        stack.steer("hold_step")
         with send(doomed, chat(episode), messages=agent.messages + HELLO, max_tokens=40, ignore_eos=True):
-            until(lambda: generated(stack) > before + 12 and client.read_episode(episode)["running_turns"])
-            doomed.process.kill()
+            until(lambda: client.read_episode(episode)["running_turns"])
+            doomed.process.destroy()
+        stack.reset_faults()
         until(lambda: not stack.redis.keys("regatta:ticket:*") and not stack.redis.keys("celery-task-meta-*"))
 
-        # The agent asks another API again. That turn spans an update, the engine's death and Redis's.
+        # The agent asks another API again. That turn spans an update and the other processes' deaths.
         agent.openai.base_url = str(other.base_url.join(path(episode, "/v1")))
+        stack.steer("slow")
         before = generated(stack)
         with ThreadPoolExecutor(1) as pool:
-            turn = pool.submit(agent.say, HELLO[0]["content"], stream=True, max_tokens=120)
+            turn = pool.submit(agent.say, HELLO[0]["content"], stream=True, max_tokens=300)
             until(lambda: generated(stack) > before)
             stack.steer("hold_step")
             stack.signal_engine(client.status()["workers"][0], signal.SIGKILL)
