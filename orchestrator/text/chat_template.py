@@ -3,7 +3,6 @@
 import json
 import re
 import uuid
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -173,7 +172,7 @@ def read_template(path: Path) -> str:
     """Read and check the file of --chat-template: Jinja, or JSON that holds it as `chat_template`."""
     try:
         content = path.read_bytes()
-        source = content.decode("utf-16" if content.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig")
+        source = content.decode(json.detect_encoding(content))
         with suppress(ValueError, AttributeError):
             source = _from_config(json.loads(source)).get("default", "")
         if "messages" not in meta.find_undeclared_variables(_compile(source).environment.parse(source)):

@@ -104,3 +104,10 @@ def test_refusals_are_typed_and_name_their_field(client, http):
         ("echo", {"echo": True}),
     ]:
         assert post(http, "/v1/chat/completions", 400, **{"messages": MESSAGES} | body)["error"]["param"] == name
+
+
+def test_tools_need_a_template_that_has_them_unless_the_caller_rendered_the_prompt(http):
+    asked = {"tools": [{"type": "function", "function": {"name": "f"}}], "max_tokens": 1}
+    assert "--chat-template" in post(http, "/v1/chat/completions", 400, messages=MESSAGES, **asked)["error"]["message"]
+    [choice] = post(http, "/v1/chat/completions", prompt_token_ids=[5], **asked)["choices"]
+    assert choice["message"].keys() == {"role", "content"}

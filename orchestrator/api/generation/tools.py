@@ -1,16 +1,23 @@
-"""What a chat's `tools` and `tool_choice` ask for."""
+"""What a chat's `tools` and `tool_choice` ask for, and the grammar that enforces it."""
 
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
 from orchestrator.api.http.bodies import Fields, Json
 from orchestrator.errors import InvalidRequest
+from orchestrator.protocol.constraints import grammar_field
+from orchestrator.protocol.rollouts import Rollout
+from orchestrator.text.formats import THINK_END
+from orchestrator.text.grammar_source import to_lark
+from orchestrator.text.model_text import ModelText
+from orchestrator.text.replies import ReplyRules
+from orchestrator.text.reply_grammar import Schema, arguments_schema, reply_grammar
 
 _CHOICES = '"none", "auto", "required", or {"type": "function", "function": {"name": ...}}'
 
 
-class Function(Fields):
+class _Function(Fields):
     name: Annotated[str, Field(min_length=1)]
     parameters: Json | None = None
     strict: bool | None = None
@@ -18,7 +25,7 @@ class Function(Fields):
 
 class _Tool(Fields):
     type: Literal["function"] = "function"
-    function: Function
+    function: _Function
 
 
 class _Tools(Fields):
@@ -27,37 +34,67 @@ class _Tools(Fields):
 
 
 class ToolChoice(NamedTuple):
-    functions: list[Function]
-    """The tools that may be called."""
-    required: bool
-    parallel: bool
-
-    @classmethod
-    def parse(cls, body: Json) -> Self:
-        asked = _Tools.parse(body)
-        functions = {tool.function.name: tool.function for tool in asked.tools}
-        if len(functions) < len(asked.tools):
-            raise InvalidRequest("tools: two of them have the same name", "tools")
-
-        def offered(named: Any) -> Function:
-            match named:
-                case {"function": {"name": str(name)}} if name in functions:
-                    return functions[name]
-                case {"function": {"name": str(name)}}:
-                    raise InvalidRequest(f"tool_choice: {name[:200]!r} is not among the tools", "tool_choice")
-            raise InvalidRequest(f"tool_choice: must be {_CHOICES}", "tool_choice")
-
-        match choice := body.get("tool_choice"):
-            case None | "auto" | "required":
-                return cls(list(functions.values()), choice == "required", asked.parallel_tool_calls)
-            case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as allowed}}:
-                return cls(list(map(offered, allowed)), mode == "required", asked.parallel_tool_calls)
-        return cls([offered(choice)], required=True, parallel=False)
+    schemas: dict[str, Schema]
+    """The tools that may be called, each with the schema of its arguments."""
+    required: bool = False
+    parallel: bool = True
 
 
-def offers_tools(body: Json) -> bool:
-    """Whether the model may call a tool."""
-    choice = body.get("tool_choice")
-    if not body.get("tools") and choice not in (None, "none", "auto"):
-        raise InvalidRequest('tool_choice: without tools it must be "none" or "auto"', "tool_choice")
-    return bool(body.get("tools")) and choice != "none"
+def tool_choice(body: Json, text: ModelText, has_ids: bool) -> ToolChoice:
+    """`has_ids` says that the request brings its prompt as token ids."""
+    choice = "auto" if body.get("tool_choice") is None else body["tool_choice"]
+    # A caller that rendered tools in a format which the template lacks also reads the calls itself.
+    if choice == "none" or (choice == "auto" and (not body.get("tools") or (has_ids and not text.call_format))):
+        return ToolChoice({})
+    if not body.get("tools"):
+        raise _refusal('without tools it must be "none" or "auto"')
+    if not text.call_format:
+        raise _refusal(
+            "the model's chat template has no tool calls in a known format; start the fleet with a --chat-template "
+            'that has, or send "none" and read the calls from the text'
+        )
+    asked = _Tools.parse(body)
+    functions = [tool.function for tool in asked.tools]
+    schemas = {one.name: arguments_schema(one.parameters, bool(one.strict)) for one in functions}
+    if len(schemas) < len(functions):
+        raise InvalidRequest("tools: two of them have the same name", "tools")
+
+    def chosen(named: Any) -> tuple[str, Schema]:
+        match named:
+            case {"function": {"name": str(name)}}:
+                if name not in schemas:
+                    raise _refusal(f"{name[:200]!r} is not among the tools")
+                return name, schemas[name]
+        raise _refusal(f"must be {_CHOICES}")
+
+    match choice:
+        case "auto" | "required":
+            return ToolChoice(schemas, choice == "required", asked.parallel_tool_calls)
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as allowed}}:
+            return ToolChoice(dict(map(chosen, allowed)), mode == "required", asked.parallel_tool_calls)
+    return ToolChoice(dict([chosen(choice)]), required=True, parallel=False)
+
+
+def plan_reply(
+    body: Json, rollout: Rollout, tools: ToolChoice, text: ModelText, parse_reasoning: bool
+) -> tuple[ReplyRules, str | None]:
+    """Return how to parse the samples, and the grammar that replaces the request's own constraint, if one does.
+
+    OpenAI's `response_format` describes only an answer. Any other constraint describes the whole sample, as in vLLM.
+    """
+    given, constraint = grammar_field(body), rollout.structured_outputs
+    is_whole = given not in (None, "response_format")
+    if is_whole and tools.required:
+        raise InvalidRequest(f"{given}: cannot be combined with a tool_choice that requires a call", given)
+    reasoning = text.reasoning_after(rollout.prompt_token_ids) if parse_reasoning else "none"
+    if is_whole and reasoning == "open" and THINK_END.removeprefix("</") not in str(constraint):
+        reasoning = "none"  # This constraint never ends the reasoning, so what it describes is the answer.
+    rules = ReplyRules(reasoning, text.call_format if tools.schemas else None, tuple(tools.schemas), tools.parallel)
+    answer = to_lark(constraint) if constraint and not is_whole and not tools.required else None
+    if text.tokenizer and rules != ReplyRules() and (answer or tools.required):
+        return rules, reply_grammar(rules, tools.schemas, answer, text.tokenizer)
+    return rules, None
+
+
+def _refusal(reason: str) -> InvalidRequest:
+    return InvalidRequest(f"tool_choice: {reason}", "tool_choice")

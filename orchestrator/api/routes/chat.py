@@ -12,7 +12,7 @@ from orchestrator.api.generation.fields import SAMPLING, parse_rollout, sampling
 from orchestrator.api.generation.logprobs import chat_logprobs
 from orchestrator.api.generation.models import served_model
 from orchestrator.api.generation.request import generate
-from orchestrator.api.generation.tools import ToolChoice, offers_tools
+from orchestrator.api.generation.tools import plan_reply, tool_choice
 from orchestrator.api.http.bodies import Fields, Json
 from orchestrator.api.http.context import Context, Services
 from orchestrator.errors import InvalidRequest
@@ -49,20 +49,6 @@ def _with_metadata(body: Json) -> Json:
     return fields
 
 
-def _tool_choice(body: Json, text: ModelText, has_ids: bool) -> ToolChoice | None:
-    if has_ids and not text.call_format and body.get("tool_choice") in (None, "auto"):
-        return None  # The caller rendered the tools in a format of its own, and reads the calls itself.
-    if not offers_tools(body):
-        return None
-    if not text.call_format:
-        raise InvalidRequest(
-            "tool_choice: the model's chat template has no tool calls in a known format; "
-            'start the fleet with a --chat-template that has, or send "none" and read the calls from the text',
-            "tool_choice",
-        )
-    return ToolChoice.parse(body)
-
-
 class Chat(Choices):
     id_prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
     always_parses = False
@@ -81,11 +67,19 @@ class Chat(Choices):
         if body.get("max_completion_tokens") is not None:
             fields["max_tokens"], request_names["max_tokens"] = body["max_completion_tokens"], "max_completion_tokens"
         source = next((name for name in ("prompt_token_ids", "input_ids") if body.get(name) not in (None, [])), None)
-        tools = _tool_choice(body, served.text, has_ids=source is not None)
+        tools = tool_choice(body, served.text, has_ids=source is not None)
         fields["prompt_token_ids"] = body[source] if source else self.prompt_ids(body, served.text)
         request_names["prompt_token_ids"] = source or "messages"
-        rollout = parse_rollout(services.client, fields | self.rollout_fields(), request_names, served.max_model_len)
-        self.reply = self._reply_rules(body, tools, served.text, rollout.prompt_token_ids)
+        fields |= self.rollout_fields()
+        rollout = parse_rollout(services.client, fields, request_names, served.max_model_len)
+        # SGLang's router sends `separate_reasoning: true` with every request, so only false says anything.
+        usual = (bool(tools.schemas) or self.always_parses) and body.get("separate_reasoning") is not False
+        parse_reasoning = usual if asked.parse_reasoning is None else asked.parse_reasoning
+        self.reply, grammar = plan_reply(body, rollout, tools, served.text, parse_reasoning)
+        if grammar:
+            fields |= {"response_format": None, "structured_outputs": {"grammar": grammar}}
+            request_names["structured_outputs"] = "tools" if tools.schemas else "response_format"
+            rollout = parse_rollout(services.client, fields, request_names, served.max_model_len)
         self._parsers: dict[int, ReplyParser] = {}
         super().__init__(asked, served, [rollout])
         if self.reply != ReplyRules():
@@ -97,16 +91,6 @@ class Chat(Choices):
     def rollout_fields(self) -> Json:
         """The rollout's fields that win over the request's."""
         return {}
-
-    def _reply_rules(self, body: Json, tools: ToolChoice | None, text: ModelText, prompt: list[int]) -> ReplyRules:
-        wanted = self._asked.parse_reasoning
-        if wanted is None:
-            # SGLang's router sends `separate_reasoning: true` with every request, so only false says anything.
-            wanted = (bool(tools) or self.always_parses) and body.get("separate_reasoning") is not False
-        reasoning = text.reasoning_after(prompt) if wanted else "none"
-        if tools is None:
-            return ReplyRules(reasoning)
-        return ReplyRules(reasoning, text.call_format, [function.name for function in tools.functions], tools.parallel)
 
     def message(self, delta: Delta) -> Json:
         """The assistant's message for a whole sample."""

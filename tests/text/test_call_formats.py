@@ -1,0 +1,122 @@
+"""Templates' formats of calls: how they are recognised, rendered back and enforced."""
+
+import json
+
+import pytest
+
+from orchestrator.errors import StartupError
+from orchestrator.text.chat_template import read_template, with_template
+from orchestrator.text.formats import MARKERS
+from orchestrator.text.grammars import Grammars
+from orchestrator.text.model_text import ModelText
+from orchestrator.text.replies import ReplyRules
+from orchestrator.text.reply_grammar import arguments_schema, reply_grammar
+from tests.text.reference.cases import ASK, HERE, RESULT, TOOL
+from tests.tiny import CHAT_TEMPLATE, byte_level_tokenizer
+
+REAL = {name: (HERE / f"templates/{name}.jinja").read_text() for name in ("qwen2_5", "qwen3", "llama3_1")}
+# Like SmolLM3's template, this one describes the calls and then renders only `content`.
+DESCRIBES = '{% if tools %}Write <think> and <tool_call>{"name": .., "arguments": ..}\n{% endif %}' + CHAT_TEMPLATE
+XML = "{% for c in messages[-1].tool_calls %}<tool_call><function={{ c.function.name }}>{% endfor %}"
+CALL = '<tool_call>\n{"name": "add", "arguments": {"b": 2, "a": "é"}}\n</tool_call>'
+BARE = '{"name": "add", "parameters": {"b": 2, "a": "é"}}'
+THOUGHT = "<think>\nAdd <them>.\n</think>\n"
+SCHEMA = {"properties": {"b": {"type": "integer"}, "a": {"type": "string", "format": "unheard-of"}}, "required": ["b"]}
+
+
+def model(folder, template, special=None):
+    """The markers are special tokens, other added tokens, or with `None` ordinary text."""
+    description = byte_level_tokenizer()
+    for token_id, marker in enumerate(() if special is None else MARKERS, 300):
+        added = description["added_tokens"]
+        added.append(added[0] | {"id": token_id, "content": marker, "special": special})
+    (folder / "tokenizer.json").write_text(json.dumps(description))
+    (folder / "chat_template.jinja").write_text(template)
+    return ModelText(folder)
+
+
+def follows(text, grammar, output):
+    cursor, ids = Grammars(text.tokenizer, 304).compile({"grammar": grammar}).cursor(), text.encode(output)
+    for length, token_id in enumerate(ids):
+        if not cursor.allowed(ids[:length], 0, may_retry=False)[0][token_id // 32] >> token_id % 32 & 1:
+            return False
+    return cursor.allowed(ids, 0, may_retry=False)[1]
+
+
+@pytest.mark.parametrize("special", [None, False, True])
+@pytest.mark.parametrize(
+    ("template", "output"),
+    [
+        pytest.param(REAL["qwen2_5"], f"{CALL}\n{CALL}", id="qwen2_5"),
+        pytest.param(REAL["qwen3"], f"{THOUGHT}\n{CALL}\n{CALL}", id="qwen3"),
+        pytest.param(
+            REAL["qwen3"] + "{{ '<think>\n' if add_generation_prompt }}", f"Hm.\n</think>\n\n{CALL}", id="open"
+        ),
+        pytest.param(REAL["llama3_1"], BARE, id="llama3_1"),
+        pytest.param(DESCRIBES, THOUGHT + CALL, id="describes"),
+    ],
+)
+def test_an_enforced_call_is_parsed_and_renders_back_as_it_was_written(tmp_path, template, output, special):
+    text = model(tmp_path, template, special)
+    prompt = text.render_chat({"messages": [ASK], "tools": [TOOL]})
+    rules = ReplyRules(text.reasoning_after(text.encode(prompt)), text.call_format, ["add"])
+    grammar = reply_grammar(rules, {"add": arguments_schema(SCHEMA, strict=False)}, None, text.tokenizer)
+    assert follows(text, grammar, output)
+    for old, new in [('"add"', '"sub"'), ("2", '"2"'), ('"a"', '"c"'), ("}}", "}} "), (output, THOUGHT), (output, "")]:
+        assert not follows(text, grammar, output.replace(old, new)), new
+
+    message = rules.message(text.with_markers.decode(text.encode(output)), "key")
+    assert message["content"] is None and len(message["tool_calls"]) == output.count('"add"')
+    assert text.render_chat({"messages": [ASK, message, RESULT], "tools": [TOOL]}).startswith(prompt + output)
+
+
+def test_special_markers_stay_hidden_from_other_requests(tmp_path):
+    text = model(tmp_path, REAL["qwen3"], special=True)
+    ids = text.encode("<think>a<|end|>")
+    assert (text.with_markers.decode(ids), text.decode(ids)) == ("<think>a", "a")
+
+
+def test_a_tools_name_and_schema_stay_text_in_the_grammar(tmp_path):
+    text, name = model(tmp_path, REAL["llama3_1"]), 'a" | /.*/ \\\n%ignore é'
+    schema = arguments_schema({"properties": {name: {"const": "} | /.*/"}}, "required": [name]}, strict=True)
+    grammar = reply_grammar(ReplyRules("none", "llama"), {name: schema}, None, text.tokenizer)
+    assert follows(text, grammar, json.dumps({"name": name, "parameters": {name: "} | /.*/"}}, ensure_ascii=False))
+    assert not follows(text, grammar, "a")
+
+
+@pytest.mark.parametrize("template", [CHAT_TEMPLATE, XML, "{{ raise_exception(messages) }}"], ids=range(3))
+def test_other_templates_have_no_format(tmp_path, template):
+    text = model(tmp_path, template)
+    assert (text.call_format, text.reasoning_after(text.encode("<think>"))) == (None, "none")
+
+
+def test_a_prompt_that_closed_the_reasoning_leaves_no_room_for_more(tmp_path):
+    text = model(tmp_path, REAL["qwen3"])
+    assert text.reasoning_after(text.encode_chat([ASK], enable_thinking=False)) == "none"
+
+
+def test_a_template_file_replaces_all_of_the_models(tmp_path):
+    path, saved = tmp_path / "template", json.dumps({"chat_template": CHAT_TEMPLATE})
+    for content in (CHAT_TEMPLATE.encode("utf-8-sig"), CHAT_TEMPLATE.encode("utf-16"), saved.encode()):
+        path.write_bytes(content)
+        assert read_template(path) == CHAT_TEMPLATE
+    files = {"config.json": "{}", "chat_template.jinja": "old", "additional_chat_templates/tool_use.jinja": "old"}
+    assert with_template(files, "new") == {"config.json": "{}", "chat_template.jinja": "new"}
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (None, "No such file"),
+        (b"", "messages"),
+        (b"{}", "messages"),
+        (b"a\n{% for %}", "line 2"),
+        (b"a\xe9a", "decode"),
+    ],
+)
+def test_a_bad_template_file_is_refused(tmp_path, content, reason):
+    path = tmp_path / "template"
+    if content is not None:
+        path.write_bytes(content)
+    with pytest.raises(StartupError, match=f"^--chat-template .*{reason}"):
+        read_template(path)
