@@ -30,7 +30,7 @@ class ReplyRules:
 
         The ids of its calls follow from `key`. `stop` is the stop string or token that ended it, if one did.
         """
-        message = {"role": "assistant", "content": None} | ReplyParser(self, key).finish(text, stop)
+        message: Message = {"role": "assistant", "content": None} | ReplyParser(self, key).finish(text, stop)
         for call in message.get("tool_calls", ()):
             del call["index"]
         return message

@@ -16,7 +16,7 @@ _COMBINES = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
 
 def arguments_schema(parameters: Schema | None, strict: bool) -> Schema:
     """A function takes only the parameters that it lists. Unless it is strict, unsupported keywords are ignored."""
-    schema = dict(parameters or {"properties": {}})
+    schema: Schema = dict(parameters or {"properties": {}})
     listed, required = schema.get("properties"), schema.get("required", [])
     is_plain = isinstance(listed, dict) and isinstance(required, list) and _COMBINES.isdisjoint(schema)
     if is_plain and all(str(name) in schema["properties"] for name in required):
@@ -46,11 +46,9 @@ def reply_grammar(rules: ReplyRules, schemas: Mapping[str, Schema], answer: str 
         lines.append(f"answer: %lark {{\n{answer}\n}}")
         endings.append("answer")
 
-    if tokenizer.added_token_id(THINK_END) is None:
-        lines.append(f"thought[lazy]: /(?s:.*)/ {_literal(THINK_END)}")
-    else:  # The parser would also end the reasoning where ordinary tokens spell the marker.
-        lines.append(f"TEXT: /(?s:.*)/ & ~(/(?s:.*)/ {_literal(THINK_END)} /(?s:.*)/)")
-        lines.append(f"thought: TEXT {marker(THINK_END)}")
+    # No text matches a marker that is a token. One that ordinary tokens spell needs a rule that stops at the first.
+    rule = "thought[lazy]" if tokenizer.added_token_id(THINK_END) is None else "thought"
+    lines.append(f"{rule}: /(?s:.*)/ {marker(THINK_END)}")
     reasoning = 'thought "\\n"? "\\n"?'
     start = {"none": "", "open": reasoning, "optional": f"({marker(THINK_START)} {reasoning})?"}[rules.reasoning]
     return "\n".join([f"start: {start} ({' | '.join(endings)})", *lines])

@@ -28,10 +28,12 @@ def eventually(condition):
 def compose(tmp_path_factory, models):
     weights = tmp_path_factory.mktemp("weights")
     shutil.copytree(models[0], weights / "base")
+    (weights / "chat.jinja").write_text("Q: {{ messages[0].content }}\n")
     for path in (weights, *weights.rglob("*")):
         path.chmod(0o755)  # The containers run as another user.
     ports = {f"REGATTA_{name}PORT": free_port() for name in ("", "REDIS_", "FLOWER_")}
     settings = {"REGATTA_HOST_WEIGHTS": weights, "REGATTA_MODEL": "/weights/base", "REGATTA_THREADS": 1}
+    settings["REGATTA_CHAT_TEMPLATE"] = "/weights/chat.jinja"
     compose = Project(base_images() | ports | settings | {"REGATTA_LEASE": 15})
     compose.flower_url = f"http://127.0.0.1:{ports['REGATTA_FLOWER_PORT']}"
     for service in ("worker", "api", "coordinator", "flower", "redis"):  # Together, they would miss the cache.
@@ -78,6 +80,10 @@ def test_sample_and_update(client, models):
     assert_serves(client, "0", models[0])
     client.publish(models[1], "uploaded")
     assert_serves(client, "uploaded", models[1])
+
+
+def test_the_chat_template_is_the_hosts_file(client):
+    assert client.encode([{"role": "user", "content": "a"}]) == client.encode("Q: a")
 
 
 def test_an_uploaded_adapter_is_served_beside_its_base(client, models, tmp_path):

@@ -23,7 +23,8 @@ from tests.up import Up, alive
 @pytest.fixture(scope="module")
 def up(tmp_path_factory, models):
     folder = tmp_path_factory.mktemp("up")
-    with Up(folder, models[0]) as up:
+    (folder / "my chat.jinja").write_text("Q: {{ messages[0].content }}\n")
+    with Up(folder, models[0], chat_template="my chat.jinja") as up:
         up.folder = folder
         yield up.await_ready()
 
@@ -33,6 +34,11 @@ def test_the_printed_request_works(up):
     request = next(line for line in up.log().splitlines() if line.strip().startswith("curl"))
     answer = subprocess.run(request, shell=True, capture_output=True, env=os.environ | {"no_proxy": "*"})
     assert json.loads(answer.stdout)["usage"]["completion_tokens"] > 0
+
+
+def test_the_chat_template_is_the_given_file(up):
+    with up.client() as client:
+        assert client.encode([{"role": "user", "content": "a"}]) == client.encode("Q: a")
 
 
 def test_the_private_redis_is_durable_and_closed_to_others(up):
@@ -139,6 +145,7 @@ def test_a_taken_port(tmp_path, models, option):
     ("options", "cause"),
     [
         ({"model": "./missing"}, "cannot load the model ./missing"),
+        ({"chat_template": "missing"}, "--chat-template missing cannot be read"),
         ({"env": {"PATH": "/nowhere"}}, "apt-get install redis-server"),
         ({"host": "0.0.0.0"}, "REGATTA_API_KEY"),
     ],
