@@ -1,6 +1,7 @@
 """What the fleet tests ask of rollouts."""
 
 from functools import cache, reduce
+from itertools import cycle, islice
 
 import numpy as np
 
@@ -41,7 +42,15 @@ def oracle_of(entry):
     return reduce(PlainLlama.with_adapter, entry[1:], oracle(entry[0])) if isinstance(entry, tuple) else oracle(entry)
 
 
-def largest_gap(result, folders):
+def _within(rows, allowed):
+    """Each row's distribution over its own allowed ids, which `allowed` lists as a cycle."""
+    masked = np.full_like(rows, -np.inf)
+    for place, ids in enumerate(islice(cycle(allowed), len(rows))):
+        masked[place, ids] = rows[place, ids] - np.logaddexp.reduce(rows[place, ids])
+    return masked
+
+
+def largest_gap(result, folders, allowed=None):
     """Between a result's log-probabilities and those of the labelled versions.
 
     `folders` is by label, or by label and run after a take-over. An adapter's entry is its base's folder and its own.
@@ -54,8 +63,8 @@ def largest_gap(result, folders):
             covered = span["end"]
             if not span.get("stale_kv"):
                 places = np.arange(span["start"], span["end"])
-                table = oracle_of(folders[version_key(span)]).logprobs(prompt + ids)
-                wanted = table[len(prompt) - 1 + places, np.array(ids)[places]]
+                table = oracle_of(folders[version_key(span)]).logprobs(prompt + ids)[len(prompt) - 1 :]
+                wanted = (_within(table, allowed) if allowed else table)[places, np.array(ids)[places]]
                 gap = max(gap, np.abs(wanted - np.array(sample["logprobs"])[places]).max())
         assert covered == len(ids) == len(sample["logprobs"])
     return gap

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 
 from tests.chaos.orders import named
+from tests.chaos.trajectories import FIRST_ID_OF_A_CHAT, as_result, episode_problems, turns_of
 from tests.checks import largest_gap, version_key
 
 TOLERANCE = 1e-3
@@ -17,6 +18,11 @@ def _kind(error):
     return OUTDATED if is_outdated else error["exc_type"]
 
 
+def results_by_task(history):
+    succeeded = ((task_id, record["result"]) for task_id, record in history.writes if record["status"] == "SUCCESS")
+    return {task_id: result for task_id, result in succeeded if "samples" in result}
+
+
 def check(history):
     """The violations, and figures that show how much there was to check."""
     endings = defaultdict(list)
@@ -28,11 +34,15 @@ def check(history):
     records = [found[0] for found in endings.values() if found]
     errors = Counter(_kind(record["result"]) for record in records if record["status"] != "SUCCESS")
     violations += [f"{count} tasks failed with {kind}" for kind, count in errors.items() if kind not in EXPECTED]
-    results = [
-        record["result"] for record in records if record["status"] == "SUCCESS" and "samples" in record["result"]
-    ]
-    by_prompt = {tuple(result["prompt_token_ids"]): result for result in results}
-    if len(by_prompt) != len(results):
+    stored = results_by_task(history)
+    results = list(stored.values())
+    # Turns and continuations may rightly repeat a prompt. They are checked as episodes and as joined results.
+    joined = {prompt: asked.joined for prompt, asked in history.notes.rollouts.items() if asked.joined}
+    continued = {prompt[:3] for prompt in joined}
+    prompts = [(tuple(result["prompt_token_ids"]), result) for result in results if result["prompt_token_ids"]]
+    single = [pair for pair in prompts if pair[0][0] != FIRST_ID_OF_A_CHAT and pair[0][:3] not in continued]
+    by_prompt = dict(single) | joined
+    if len(dict(single)) != len(single):
         violations.append("a rollout was run as two tasks")
     unanswered = [
         prompt for prompt, asked in history.notes.rollouts.items() if asked.accepted and prompt not in by_prompt
@@ -45,12 +55,21 @@ def check(history):
         key = (tuple(prompt), sample, position, version)
         began[key] = min(when, began.get(key, math.inf))
     gaps = [0.0]
+
+    def against_weights(result, asked, pin=None):
+        gaps.append(largest_gap(result, history.notes.weights[asked.policy], asked.allowed))
+        if gaps[-1] > TOLERANCE:
+            yield f"a log-probability is {gaps[-1]:.3g} off its version's"
+        yield from _late_tokens(result, {} if pin else history.notes.replaced_at[asked.policy], began)
+
     for prompt, result in by_prompt.items():
         asked = history.notes.rollouts[prompt]
-        gaps.append(largest_gap(result, history.notes.weights[asked.policy]))
-        problems = [*_against_request(result, asked), *_late_tokens(result, asked, began, history)]
-        problems += [f"a log-probability is {gaps[-1]:.3g} off its version's"] if gaps[-1] > TOLERANCE else []
+        problems = [*_against_request(result, asked), *against_weights(result, asked, asked.pin)]
         violations += [f"rollout {prompt[:3]}: {problem}" for problem in problems]
+    for episode_id, played in history.notes.episodes.items():
+        problems = list(episode_problems(played, stored))
+        problems += [one for turn in turns_of(played.readings[-1]) for one in against_weights(as_result(*turn), played)]
+        violations += [f"episode {episode_id}: {problem}" for problem in problems]
 
     samples = [sample for result in results for sample in result["samples"]]
     return violations, {
@@ -60,6 +79,8 @@ def check(history):
         "orders refused after a take-over": errors[OUTDATED],
         "rollouts of pinned versions": sum(bool(history.notes.rollouts[prompt].pin) for prompt in by_prompt),
         "rollouts of other policies": sum(bool(history.notes.rollouts[prompt].policy) for prompt in by_prompt),
+        "constrained rollouts": sum(bool(history.notes.rollouts[prompt].allowed) for prompt in by_prompt),
+        **_episode_figures(list(history.notes.episodes.values())),
         "packed results": sum("packed" in result for result in results),
         "samples of over 400 tokens": sum(len(sample["token_ids"]) > 400 for sample in samples),
         "rollouts": len(results),
@@ -69,6 +90,18 @@ def check(history):
         "samples that span versions": sum(len(sample["weight_versions"]) > 1 for sample in samples),
         "samples aborted": sum(sample["finish_reason"] == "abort" for sample in samples),
         "largest log-probability gap": float(max(gaps)),
+    }
+
+
+def _episode_figures(episodes):
+    trajectories = [trajectory for played in episodes for trajectory in played.readings[-1]["trajectories"]]
+    versions = [set(map(version_key, trajectory["weight_versions"])) for trajectory in trajectories]
+    return {
+        "episodes": len(episodes),
+        "turns answered": sum(len(played.given) for played in episodes),
+        "turns that went on from another": sum(bool(given.parent) for played in episodes for given in played.given),
+        "trajectories by their cause": Counter(trajectory["branched"] or "first" for trajectory in trajectories),
+        "trajectories that span versions": sum(len(found) > 1 for found in versions),
     }
 
 
@@ -87,8 +120,7 @@ def _against_request(result, asked):
             yield "its stream differs from its record"
 
 
-def _late_tokens(result, asked, began, history):
-    replacements = {} if asked.pin else history.notes.replaced_at[asked.policy]
+def _late_tokens(result, replacements, began):
     prompt = tuple(result["prompt_token_ids"])
     for index, sample in enumerate(result["samples"]):
         for span in sample["weight_versions"]:

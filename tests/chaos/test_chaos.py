@@ -2,8 +2,9 @@ import copy
 
 import pytest
 
-from tests.chaos.checker import check
+from tests.chaos.checker import check, results_by_task
 from tests.chaos.run import FAULTS, run_chaos
+from tests.chaos.trajectories import episode_problems
 
 
 @pytest.fixture(scope="module")
@@ -16,6 +17,7 @@ def test_a_short_run_has_no_violation(history):
     assert violations == []
     assert len(figures["faults"]) == len(FAULTS)
     assert figures["updates"] > 3 and figures["samples that span versions"] > 0
+    assert figures["turns that went on from another"] > 0 and figures["constrained rollouts"] > 0
 
 
 def _last_rollout(history):
@@ -51,6 +53,34 @@ def test_the_checker_catches_a_falsified_history(history, falsify, found):
     falsified = copy.deepcopy(history)
     falsify(falsified)
     assert any(found in violation for violation in check(falsified)[0])
+
+
+def lose_a_turn(trajectories, given):
+    for trajectory in trajectories:
+        trajectory["turns"] = [turn for turn in trajectory["turns"] if turn["task_id"] != given.task_id]
+
+
+def repeat_turns(trajectories, given):
+    trajectories += trajectories
+
+
+def change_an_id(trajectories, given):
+    given.token_ids[0] += 1
+
+
+def encode_anew(trajectories, given):
+    given.parent.token_ids.append(0)
+
+
+@pytest.mark.parametrize(
+    ("falsify", "found"),
+    [(lose_a_turn, "is lost"), (repeat_turns, "2 times"), (change_an_id, "was given"), (encode_anew, "turn before")],
+)
+def test_the_checker_catches_a_falsified_episode(history, falsify, found):
+    turns = ((played, given) for played in history.notes.episodes.values() for given in played.given)
+    played, given = copy.deepcopy(next(pair for pair in turns if pair[1].parent and pair[1].token_ids))
+    falsify(played.readings[-1]["trajectories"], given)
+    assert any(found in problem for problem in episode_problems(played, results_by_task(history)))
 
 
 @pytest.mark.parametrize(("plant", "found"), [("mislabel", "log-probability"), ("late_swap", "had returned")])

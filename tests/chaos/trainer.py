@@ -6,6 +6,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -15,12 +16,15 @@ from safetensors.numpy import load_file
 from orchestrator.errors import InvalidRequest, NotFound, RolloutFailed, Unavailable, UpdateRefused
 from orchestrator.protocol import operations
 from orchestrator.protocol.samples import assemble
+from tests.chaos.agent import Agent
+from tests.chaos.constraints import draw_constraint
 from tests.chaos.orders import PATIENCE, Orders, VersionNotes
 from tests.chaos.side_trainer import SIDE
 from tests.deltas import save_model, save_slime_delta, stepped
 
 PASSING = "passing"
 """A policy that is made and dropped again and again, as TRL's adapters are."""
+AGENTS = 3
 LONG_EVERY = 3.0
 """Seconds between two long rollouts, whose results are stored in pieces or stay packed."""
 
@@ -36,12 +40,18 @@ class Asked:
     delivered: list | None = None
     """The token ids of each sample, as far as they arrived."""
     whole: bool = False
+    allowed: list | None = None
+    """Its constraint's mask, as `draw_constraint` gives it."""
+    joined: dict | None = None
+    """The last result that `continue_rollout` was given or gave, if it was to be continued."""
 
 
 @dataclass
 class Notes:
     rollouts: dict = field(default_factory=dict)
     """By prompt, which is different each time."""
+    episodes: dict = field(default_factory=dict)
+    """By id, what an agent saw of each."""
     weights: dict = field(default_factory=dict)
     """By policy and then by version, the folders of its full weights and of any adapter."""
     replaced_at: dict = field(default_factory=dict)
@@ -64,12 +74,14 @@ class Trainer:
         self._versions.intend(SIDE, "1", 0, models[1])
         self._orders.give(operations.UPDATE_WEIGHTS, policy=SIDE, model_path=str(models[1]))
         self._make_passing_policy("0", adapters[0])
-        samplers = [self._sample_with_client] * 4 + [self._sample_over_http] * 3
-        samplers += [self._sample_long, self._sample_with_masks]
-        self._pool = ThreadPoolExecutor(len(samplers) + 1)
+        samplers = [self._sample_with_client, self._sample_over_http] * 2
+        samplers += [self._sample_long, self._sample_with_masks, self._sample_in_parts]
+        self._pool = ThreadPoolExecutor(len(samplers) + AGENTS + 1)
         self._loops = [
             self._pool.submit(self._sample, way, random.Random(f"{seed} {i}")) for i, way in enumerate(samplers)
         ]
+        agent = Agent(self._http, self.notes, self._stopping)
+        self._loops += [self._pool.submit(agent.play, random.Random(f"{seed} agent {i}")) for i in range(AGENTS)]
         self._loops.append(self._pool.submit(self._update, random.Random(seed)))
 
     def stop(self):
@@ -92,7 +104,12 @@ class Trainer:
                 asked.n, asked.max_tokens = chance.choice([2, 10]), chance.randint(410, 460)
             asked.policy = chance.choice([None, None, None, None, SIDE, SIDE, PASSING])
             asked.pin = self._pin if asked.policy is None and chance.random() < 0.25 else None
+            if way == self._sample_in_parts:  # Its weights must still be served when it goes on.
+                asked.policy, asked.pin = chance.choice([None, SIDE]), None
             sampling = {"n": asked.n, "max_tokens": asked.max_tokens, "ignore_eos": True, "policy": asked.policy}
+            if way not in (self._sample_long, self._sample_with_masks):
+                constraint, asked.allowed = draw_constraint(chance)
+                sampling |= constraint
             try:
                 way(prompt, asked, sampling | dict(zip(("weight_version", "run"), asked.pin or (), strict=False)))
             except RolloutFailed:
@@ -129,9 +146,25 @@ class Trainer:
             assert all(token in mask and len(mask) >= 20 for token, mask in pairs)
         self._stopping.wait(1)
 
+    def _sample_in_parts(self, prompt, asked, sampling):
+        handle = self._client.submit(operations.GENERATE, {"prompt_token_ids": prompt, **sampling})
+        asked.accepted = True
+        self._stopping.wait(0.3)
+        with suppress(Unavailable):
+            handle.cancel()
+        asked.joined = handle.result(PATIENCE)
+        asked.delivered = [sample["token_ids"] for sample in asked.joined["samples"]]
+        while "continuation" in asked.joined:
+            try:
+                asked.joined = self._client.continue_rollout(asked.joined)
+                self.notes.counts["continuations"] += 1
+            except Unavailable:
+                time.sleep(0.2)
+
     def _sample_over_http(self, prompt, asked, sampling):
         body = {"prompt": prompt, "stream": True, "return_token_ids": True, "model": sampling.pop("policy"), **sampling}
-        with self._http.stream("POST", "/v1/completions", json=body) as reply:
+        session = {"X-Session-ID": str(prompt[2] % 3)}
+        with self._http.stream("POST", "/v1/completions", json=body, headers=session) as reply:
             if reply.status_code == 503:
                 raise Unavailable("Redis is away")
             if reply.status_code in (400, 404):
