@@ -8,7 +8,19 @@ from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
 
-from benchmarks import adapters, chart, constraints, control, fleet, precision, scaling, speed, tokens, updates
+from benchmarks import (
+    adapters,
+    affinity,
+    chart,
+    constraints,
+    control,
+    fleet,
+    precision,
+    scaling,
+    speed,
+    tokens,
+    updates,
+)
 from benchmarks.servers import Server, regatta
 from benchmarks.workloads import WORKLOADS, Figures, alternate, compare, settle
 from orchestrator.checkpoints.architecture import Architecture
@@ -21,6 +33,7 @@ NEED_PEER_COMMAND = ["memory", "start"]
 ALONE = ["overheads", "float32", "recompute", "growth", "scale", "backlog", "recovery", "soak"]
 ALONE += ["queue_memory", "slowest_call", "tenfold", "adapter_groups", "adapter_update", "adapter_growth"]
 ALONE += ["schema_groups"]
+ALONE += ["prefix_hits"]
 NEED_RELEASE = ["token_cpu"]
 
 
@@ -120,6 +133,7 @@ def _measures(arguments: argparse.Namespace, folder: Path, servers: ExitStack) -
         "adapter_update": lambda: adapters.adapter_update(ours(), model, folder, rounds),
         "adapter_growth": lambda: adapters.adapter_growth(ours(), model, folder, rounds),
         "schema_groups": lambda: constraints.schema_groups(ours(), rounds),
+        "prefix_hits": partial(affinity.prefix_hits, folder),
         "token_cpu": lambda: tokens.token_cpu(folder, model, arguments.release_python, rounds),
         **{one.__name__: partial(one, folder) for one in (tokens.queue_memory, tokens.slowest_call, tokens.tenfold)},
         **{

@@ -109,6 +109,6 @@ class Agent:
 def _unless_error(document):
     """A 500 is a rollout that was given up. The checker counts those from their records."""
     if error := document.get("error"):
-        assert error["code"] == 503 or (error["code"] == 500 and "given up" in error["message"]), error
+        assert error["code"] == 503 or (error["code"] == 500 and "have the cause" in error["message"]), error
         raise _AskAgain
     return document
