@@ -1,10 +1,11 @@
 """How much of the prefix that an episode's earlier turns computed is found again, with four workers."""
 
 import random
+import statistics
 import string
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from benchmarks.workloads import Figures
 from tests.stack import Stack, until
 from tests.tiny import write_tiny_model
 
-WORKERS, SLOTS, TURNS, EPISODES = 4, 16, 8, 192
+WORKERS, SLOTS, TURNS, EPISODES = 4, 8, 8, 96
 LOADS = {"half the slots": WORKERS * SLOTS // 2, "twice the slots": WORKERS * SLOTS * 2}
 """How many agents play at once."""
 
@@ -59,19 +60,24 @@ def _replay(http: httpx.Client, turns: list[Turn]) -> list[Turn]:
 def _count(stack: Stack, agents: int, play: Callable[[Any], list[Turn]], items: list[Any]) -> tuple[Figures, list[Any]]:
     before = stack.client.fleet.snapshot().counters
     with ThreadPoolExecutor(agents) as pool:
-        episodes = list(pool.map(play, items))
+        playing, queued = [pool.submit(play, item) for item in items], []
+        while wait(playing, 0.5).not_done:
+            queued.append(stack.client.fleet.snapshot().queued)
+    episodes = [one.result() for one in playing]
     prompts = sum(len(turn.prompt) for turns in episodes for turn in turns)
     until(lambda: stack.client.fleet.snapshot().counters["prompt_tokens"] - before["prompt_tokens"] >= prompts)
     hits = stack.client.fleet.snapshot().counters["prefix_hit_tokens"] - before["prefix_hit_tokens"]
     reusable = sum(len(turn.prompt) + len(turn.drawn) for turns in episodes for turn in turns[:-1])
-    return {"reusable tokens": reusable, "hits": hits, "share": round(hits / reusable, 4)}, episodes
+    figures = {"reusable tokens": reusable, "hits": hits, "share": round(hits / reusable, 4)}
+    return figures | {"median queued": statistics.median(queued)}, episodes
 
 
 def prefix_hits(folder: Path) -> Figures:
     model, figures = write_tiny_model(folder / "affinity-model", max_position_embeddings=2048), {}
     with Stack(folder / "affinity", model) as stack:
         # The KV holds every running episode on every worker, so a miss is the routing's and never an eviction's.
-        stack.start(workers=WORKERS, engine="workers.engine:Engine", max_num_seqs=SLOTS, num_kv_blocks=16_384)
+        stack.start(workers=WORKERS, max_num_seqs=SLOTS, num_kv_blocks=8192)
+        stack.steer("slow")  # At a tiny model's own pace, the agents could not keep the slots full.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         with httpx.Client(base_url=stack.start_api().base_url, timeout=600, limits=limits, trust_env=False) as http:
             for load, agents in LOADS.items():
