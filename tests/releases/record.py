@@ -10,16 +10,18 @@ import shutil
 import socket
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.checks import await_progress, start
-from tests.stack import Stack
+from tests.stack import Stack, until
 from tests.tiny import write_tiny_adapter, write_tiny_model
 
 SHAPE = {"dtype": "bfloat16", "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 SEEDS = {"0": 0, "step-1": 1}
 LORA = ("1", ("1", 1))
 TOKENS = 100
+REGEX = "([0-4][5-9]){50}"
 _CENTURY = 100 * 365 * 86400
 _READERS = {
     "string": lambda redis, key: redis.get(key),
@@ -33,8 +35,8 @@ _READERS = {
 
 
 def _text(value):
-    """Packed prompts and log entries begin with a small number, and are saved in base64."""
-    return {"base64": base64.b64encode(value).decode()} if b"" < value[:1] < b"\t" else value.decode()
+    """Packed prompts and log entries have a small number in their first bytes, and are saved in base64."""
+    return {"base64": base64.b64encode(value).decode()} if min(value[:4], default=9) < 9 else value.decode()
 
 
 def write_versions(folder):
@@ -59,22 +61,43 @@ def park_a_policy(stack, adapters):
     return {"parked": parked.id, "pinned": start(client, TOKENS, policy="lora", weight_version="1", run=0).id}
 
 
+def take_turn(http, episode_id, messages, max_tokens):
+    body = {"messages": messages, "max_tokens": max_tokens, "ignore_eos": True, "return_token_ids": True}
+    return http.post(f"/v1/episodes/{episode_id}/v1/chat/completions", json=body).json()["choices"][0]
+
+
+def begin_episode(stack, http):
+    """Leaves an episode with one answered turn, and a second that is running."""
+    episode_id = http.post("/v1/episodes", json={"tags": {"task": "7"}}).json()["id"]
+    messages = [{"role": "user", "content": "One"}]
+    messages += [take_turn(http, episode_id, messages, 12)["message"], {"role": "user", "content": "Two"}]
+    ThreadPoolExecutor(1).submit(take_turn, http, episode_id, messages, TOKENS)
+    until(lambda: stack.client.read_episode(episode_id)["running_turns"])
+    return {"episode": stack.client.read_episode(episode_id), "messages": messages}
+
+
 def run(stack, versions):
-    """Leaves a paused fleet with a finished rollout, a begun one and a queued one. Returns what a trainer saw."""
-    client = stack.start(coordinator={"rollout_timeout": _CENTURY}).client
+    """Leaves a paused fleet with finished, begun and queued rollouts, and an episode. Returns what a trainer saw."""
+    client, http = stack.start(coordinator={"rollout_timeout": _CENTURY}).client, stack.start_api()
     finished = start(client, 4, n=2)
     finished.result()
     stack.steer("slow")
     of_policy = park_a_policy(stack, write_adapters(stack.folder, versions["0"]))
+    of_episode = begin_episode(stack, http)
+    constrained = start(client, TOKENS, structured_outputs={"regex": REGEX})
     begun = start(client, TOKENS, n=2)
-    await_progress(client, begun)
+    await_progress(client, begun, constrained)
     client.update_weights(versions["step-1"], "step-1")
     await_progress(client, begun)
     client.pause("keep")
     queued = start(client, TOKENS)
+    http.process.destroy()
     for process in (*stack.workers, stack.coordinator):
         process.stop()
-    return of_policy | {
+    return {
+        **of_policy,
+        **of_episode,
+        "constrained": constrained.id,
         "policies": client.status()["policies"][1:],
         "finished": finished.id,
         "result": finished.result(),

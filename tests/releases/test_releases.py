@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -12,8 +13,10 @@ from orchestrator.errors import Conflict
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.samples import assemble
 from orchestrator.store.versions import FORMAT
+from tests.chaos.trajectories import as_result, turns_of
 from tests.checks import PROMPT, labels, largest_gap
-from tests.releases.record import TOKENS, write_adapters, write_versions
+from tests.releases.record import REGEX, TOKENS, take_turn, write_adapters, write_versions
+from tests.stack import until
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/seen.json"))
 WRITERS = {
@@ -45,6 +48,7 @@ def test_a_run_goes_on_from_its_redis_and_its_store(stack, release, tmp_path):
         WRITERS[kind](stack.redis, key, value)
     saved = assemble(2, LogReader().chunks(client.tickets.log(seen["begun"])))
     stack.start()
+    assert "episode" not in seen or client.read_episode(seen["episode"]) == seen["episode"]
 
     assert client.status()["pause_mode"] == "keep"
     assert (client.versions(), client.operations()) == (seen["versions"], seen["operations"])
@@ -70,8 +74,28 @@ def test_a_run_goes_on_from_its_redis_and_its_store(stack, release, tmp_path):
         assert [len(mask) for mask in parked["samples"][0]["sampling_mask"]] == [3] * TOKENS
         adapters = write_adapters(tmp_path, versions["0"])
         assert max(largest_gap(parked, adapters), largest_gap(pinned, adapters)) < 1e-3
+    if "episode" in seen:
+        (sample,) = Handle(client, seen["constrained"], 60).result()["samples"]
+        assert labels(sample) == ["0", "step-1"] and re.fullmatch(REGEX, client.decode(sample["token_ids"]))
+        check_that_the_episode_goes_on(stack, seen, versions)
 
 
+def check_that_the_episode_goes_on(stack, seen, versions):
+    """Its agent repeats the turn whose API died."""
+    episode = seen["episode"]
+    until(lambda: not stack.client.read_episode(episode)["running_turns"])
+    repeated = take_turn(stack.start_api(), episode["id"], seen["messages"], 4)
+    ended = stack.client.end_episode(episode)
+    (before,), (main, unanswered) = episode["trajectories"], ended["trajectories"]
+    assert main["token_ids"][: len(before["token_ids"])] == before["token_ids"]
+    assert [turn["task_id"] for turn in main["turns"]] == [before["turns"][0]["task_id"], repeated["task_id"]]
+    assert (unanswered["branched"], sum(unanswered["loss_mask"])) == ("unanswered", TOKENS)
+    assert labels(unanswered) == ["0", "step-1"]
+    assert max(largest_gap(as_result(*turn), versions) for turn in turns_of(ended)) < 1e-3
+
+
+# Redis format 4 came with no new format of the store.
+@pytest.mark.parametrize("release", RELEASES[:3], ids=lambda folder: folder.name, indirect=True)
 def test_a_store_alone_brings_back_its_versions_and_its_pause(stack, release, tmp_path):
     client, versions = stack.start().client, write_versions(tmp_path)
     assert client.status()["pause_mode"] == "keep"
