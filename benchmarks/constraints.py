@@ -15,8 +15,11 @@ _FIELDS = {
     "note": {"type": "string"},
 }
 _PERSON = {"type": "object", "properties": _FIELDS, "required": list(_FIELDS), "additionalProperties": False}
-_CREW = {"type": "array", "items": _PERSON, "minItems": 10}
-"""No sample can finish this in the tokens that it has, so both sides draw equally many."""
+_CREW = {"type": "array", "items": _PERSON, "minItems": 10, "x-guidance": {"whitespace_flexible": False}}
+"""No sample can finish this in the tokens that it has, so both sides draw equally many.
+
+Whitespace is off, because after a random prompt the model would spend many tokens on it, and their masks are cheap.
+"""
 
 
 def schema_groups(ours: Server, rounds: int) -> Figures:
