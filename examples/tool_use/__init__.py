@@ -1,0 +1,1 @@
+"""GRPO on an agent that calls a tool, through episodes. Start reading at stock.py."""
