@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from openai import OpenAI
 
-MAX_TOKENS = 20
+MAX_TOKENS = 22
 _TRAINING_ITEMS = """apples chairs pencils spoons hats books candles boxes bottles plates shirts towels nails ropes
     cups forks pillows onions lemons batteries brushes mirrors blankets gloves tables clocks carrots hammers baskets
     socks bowls keys"""
