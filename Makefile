@@ -5,7 +5,7 @@ GPU_PYTHON ?= $(shell PATH="$(CALLERS_PATH)" command -v python3)
 CALLERS_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: run demo demo-trl test test-compose compile-gpu test-gpu bench-gpu chaos bench lint lock environment redis trl kernels
+.PHONY: run demo demo-tools demo-trl test test-compose compile-gpu test-gpu bench-gpu chaos bench lint lock environment redis trl kernels
 
 # exec leaves no shell between make and the supervisor, so a SIGTERM that make passes on reaches it.
 run: environment $(if $(REGATTA_REDIS_URL)$(findstring --redis-url,$(ARGS)),,redis)
@@ -13,6 +13,9 @@ run: environment $(if $(REGATTA_REDIS_URL)$(findstring --redis-url,$(ARGS)),,red
 
 demo: environment redis
 	@exec $(BIN)/python -m examples.grpo.train $(ARGS)
+
+demo-tools: environment redis
+	@exec $(BIN)/python -m examples.tool_use.train $(ARGS)
 
 # See docs/trainers.md.
 demo-trl: environment redis trl

@@ -100,5 +100,5 @@ class Grpo(ABC, Generic[Problem]):
         batch, _ = as_arrays(groups[:PROMPTS_PER_STEP])
         with paddle.no_grad():
             gap = np.abs(self.policy.logprobs(batch).numpy() - batch.logprobs[batch.loss_mask]).max()
-        reward = np.mean([attempt.reward for group in groups for attempt in group])
+        reward = float(np.mean([attempt.reward for group in groups for attempt in group]))
         return {"held_out_reward": round(reward, 3), "logprob_gap": float(f"{gap:.2g}")}

@@ -30,8 +30,8 @@ def test_a_step_favours_the_episodes_that_called_the_tool_well(stack, monkeypatc
         calls = [json.dumps({"name": "count", "parameters": {"item": item}}) for item in problem.stock]
         answer = f"We have {messages[-1]['content']} hats."
         allowed = [answer] if messages[-1]["role"] == "tool" else [[*calls, calls[0][:-1]][asked["seed"] % 3]]
-        asked |= {"max_tokens": 60, "extra_body": {"structured_outputs": {"choice": allowed}}}
-        return create(self, messages=messages, **asked)
+        extra = {"structured_outputs": {"choice": allowed}, "logprobs_mode": "raw_logprobs"}
+        return create(self, messages=messages, extra_body=extra, **asked | {"max_tokens": 60})
 
     monkeypatch.setattr(Completions, "create", create)
     stack.start(coordinator={"chat_template": TEMPLATE}).start_api()

@@ -5,15 +5,18 @@ import json
 from typing import Literal
 
 import openai
+import pydantic
 import pytest
 
-from tests.api.calls import expected
+from tests.plain_llama import logprobs
 from tests.stack import Stack
 from tests.text.reference.cases import HERE
 from tests.tiny import write_tiny_model
 
 Digit = Literal[1, 2, 3, 4, 5, 6, 7, 8, 9]
 QUESTION = "Multiply some digits."
+RAW = {"logprobs_mode": "raw_logprobs"}
+"""The plain implementation knows the log-probabilities only as they are before a grammar's mask."""
 
 
 @pytest.fixture(scope="module")
@@ -35,13 +38,14 @@ def assert_one_trajectory(stack, episode, calls):
         assert f"<tool_response>\n{a * b}\n</tool_response>" in decode(ids[turn["end"] : following["start"]])
     drawn = [place for turn in turns for place in range(turn["start"], turn["end"])]
     assert [place for place, has_loss in enumerate(trajectory["loss_mask"]) if has_loss] == drawn
-    scores = [None, *expected(stack.model, ids[:1], ids[1:]).expected]
-    assert [trajectory["logprobs"][at] for at in drawn] == pytest.approx([scores[at] for at in drawn], abs=1e-3)
+    rows = logprobs(stack.model, ids)
+    expected = [rows[place - 1][ids[place]] for place in drawn]
+    assert [trajectory["logprobs"][place] for place in drawn] == pytest.approx(expected, abs=1e-3)
     return ids[turns[-1]["start"] : turns[-1]["end"]]
 
 
 def test_the_openai_package(qwen):
-    class Multiply(openai.BaseModel):
+    class Multiply(pydantic.BaseModel):
         a: Digit
         b: Digit
 
@@ -52,13 +56,14 @@ def test_the_openai_package(qwen):
     )
     with openai.OpenAI(base_url=episode["base_url"], api_key="none", max_retries=0) as agent:
         asked = {"model": "gpt-4o", "messages": messages, "tools": tools, "parallel_tool_calls": False}
+        asked["extra_body"] = RAW | {"return_token_ids": True}
         for seed in range(2):
             message = agent.chat.completions.parse(**asked, tool_choice="required", seed=seed).choices[0].message
             (call,) = message.tool_calls
             digits = call.function.parsed_arguments
             calls.append((digits.a, digits.b))
             messages += [message, {"role": "tool", "tool_call_id": call.id, "content": str(digits.a * digits.b)}]
-        reply = agent.chat.completions.create(**asked, max_tokens=12, seed=2, extra_body={"return_token_ids": True})
+        reply = agent.chat.completions.create(**asked, max_tokens=12, seed=2)
     assert assert_one_trajectory(qwen, episode, calls) == reply.choices[0].token_ids
 
 
@@ -78,7 +83,7 @@ def test_pydantic_ai(qwen, monkeypatch, streamed):
 
     def settings(_context):
         tool = "multiply" if len(calls) < 2 else "final_result"
-        return {"tool_choice": [tool], "seed": len(calls)}
+        return {"tool_choice": [tool], "seed": len(calls), "extra_body": RAW}
 
     async def run():
         provider = OpenAIProvider(base_url=episode["base_url"], api_key="none")
