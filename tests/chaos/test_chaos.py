@@ -21,10 +21,13 @@ def test_a_short_run_has_no_violation(history):
 
 
 def _last_rollout(history):
+    """Turns and the parts of a continued rollout are left out."""
+    plain = {prompt for prompt, asked in history.notes.rollouts.items() if not asked.joined}
     return next(
         (task_id, record)
         for task_id, record in reversed(history.writes)
         if record["status"] == "SUCCESS" and record["result"].get("samples", [{}])[0].get("finish_reason") == "length"
+        if tuple(record["result"]["prompt_token_ids"]) in plain
     )
 
 
@@ -49,7 +52,8 @@ def repeat_in_stream(history):
     ("falsify", "found"),
     [(end_twice, "ended 2 times"), (never_end, "ended 0 times"), (overspend, "budget"), (repeat_in_stream, "stream")],
 )
-def test_the_checker_catches_a_falsified_history(history, falsify, found):
+def test_the_checker_catches_a_falsified_history(history, falsify, found, monkeypatch):
+    monkeypatch.setattr("tests.chaos.checker.largest_gap", lambda *_: 0.0)  # Scoring is most of the time.
     falsified = copy.deepcopy(history)
     falsify(falsified)
     assert any(found in violation for violation in check(falsified)[0])
