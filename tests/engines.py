@@ -39,6 +39,11 @@ class SteeredEngine(Engine):
         _before_load()
         return super().load_adapter(source)
 
+    def compile_grammar(self, rollout):
+        if rollout.structured_outputs:
+            _hold_while("hold_compile")
+        return super().compile_grammar(rollout)
+
     def add(self, rollout_id, rollout, saved=()):
         if rollout.cache_salt == POISON:
             self._poisoned.add(rollout_id)

@@ -155,7 +155,7 @@ class Stack:
         return worker
 
     def steer(self, switch, on=True, workers=None):
-        """Switch a fault of tests/engines.py: slow (20 ms a step), hold_step, hold_load, refuse_load or raise."""
+        """Switch a fault of tests/engines.py: slow (20 ms a step), hold_{step,load,compile}, refuse_load or raise."""
         for worker in workers or self.workers:
             (worker.steering / switch).touch() if on else (worker.steering / switch).unlink(missing_ok=True)
 

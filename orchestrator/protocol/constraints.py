@@ -35,10 +35,12 @@ SPELLINGS = {
 """Fields that stand for one key of `structured_outputs`."""
 GRAMMAR_FIELDS = ("structured_outputs", "response_format", *SPELLINGS)
 CONSTRAINT_FIELDS = frozenset({*GRAMMAR_FIELDS, "logit_bias", "allowed_token_ids"})
-_NEUTRAL = {"response_format": {"type": "text"}, "logit_bias": {}} | dict.fromkeys(SPELLINGS, "")
+_NEUTRAL = {"logit_bias": {}} | dict.fromkeys(SPELLINGS, "")
 
 
 def asks_nothing(name: str, value: object) -> bool:
+    if name == "response_format" and isinstance(value, dict):
+        return value.get("type") == "text"
     return value is None or (isinstance(value, str | dict) and value == _NEUTRAL.get(name))
 
 

@@ -5,6 +5,7 @@ This file is also the program that tries a large grammar in a process of its own
 
 import json
 import pickle
+import re
 import resource
 import sys
 import threading
@@ -14,7 +15,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 MARKER = b"\xff"
 """In llguidance's vocabulary this byte begins a token that no text matches, and that a grammar has to name."""
@@ -22,6 +23,7 @@ MARKER = b"\xff"
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,20}"
 """Without a bound, a weak policy may spend all its tokens on spaces."""
 _LIMITS = LLParserLimits(max_lexer_states=100_000, verbose_errors=False)
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 _TRIAL_MEMORY, _TRIAL_STACK = 2**31, 2**21
@@ -35,10 +37,11 @@ def to_lark(structured_outputs: Mapping[str, Any]) -> str:
     if "choice" in structured_outputs:
         return "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, structured_outputs["choice"]))
     if "grammar" in structured_outputs:
+        grammar: str = structured_outputs["grammar"]
         try:
-            return any_to_lark(structured_outputs["grammar"])
+            return gbnf_to_lark(grammar) if _GBNF_RULE.search(grammar) else grammar
         except Exception as error:  # The converter raises Exception itself.
-            raise ValueError(f"the grammar has no Lark rule `start`, and is not GBNF either: {error}") from None
+            raise ValueError(f"the grammar is not valid GBNF: {error}") from None
     schema = json.loads(structured_outputs.get("json", '{"type": "object"}'))
     if structured_outputs.get("disable_additional_properties"):
         _close_objects(schema)

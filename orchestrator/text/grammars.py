@@ -26,6 +26,7 @@ grammar with more characters than this is first tried in a child process."""
 _ACCEPT_SECONDS, _ENGINE_SECONDS = 2, 6
 """The processor time of that trial. An engine allows more, so that a slower machine runs what was accepted."""
 _DEAD_END = "NoExtensionBias"
+"""llguidance's error begins with this when no token can continue the output."""
 _building = threading.Lock()
 
 logger = logging.getLogger(__name__)
@@ -47,25 +48,29 @@ class Grammars:
         self._markers = [token for token in tokens if token.startswith(MARKER)]
         self._vocabulary = vocabulary(tokens)
         self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
-        self._survives = lru_cache(_CACHED_VERDICTS)(self._try_in_child)
-        self._checked = lru_cache(_CACHED_VERDICTS)(self._check)
+        self._verdicts = lru_cache(_CACHED_VERDICTS)(self._fault)
 
     def check(self, structured_outputs: Mapping[str, Any]) -> None:
         """Raise `InvalidRequest` unless this compiles. Any thread may call it."""
-        self._checked(json.dumps(structured_outputs))
+        if fault := self._verdicts(json.dumps(structured_outputs)):
+            raise _refusal(fault)
 
     def compile(self, structured_outputs: Mapping[str, Any]) -> "Grammar":
-        """Raises `InvalidRequest`. All that this returns belongs to one thread."""
-        return self._compiled(json.dumps(structured_outputs))
+        """Raises `InvalidRequest`. Any thread may call it, but only one may use the grammars that it returns."""
+        found = self._compiled(json.dumps(structured_outputs), _ENGINE_SECONDS)
+        if isinstance(found, str):
+            raise _refusal(found)
+        return found
 
     def fresh_matcher(self, structured_outputs: Mapping[str, Any]) -> LLMatcher:
         return new_matcher(self._vocabulary, structured_outputs)
 
-    def _check(self, key: str) -> None:
-        self._compile(key, _ACCEPT_SECONDS)
+    def _fault(self, key: str) -> str | None:
+        found = self._compile(key, _ACCEPT_SECONDS)
+        return found if isinstance(found, str) else None
 
-    def _try_in_child(self, key: str, seconds: int) -> bool:
-        given = pickle.dumps((json.loads(key), self._markers, self.vocab_size, seconds))
+    def _survives_trial(self, structured_outputs: Mapping[str, Any], seconds: int) -> bool:
+        given = pickle.dumps((structured_outputs, self._markers, self.vocab_size, seconds))
         try:
             command = [sys.executable, "-P", grammar_source.__file__]
             child = subprocess.run(command, input=given, capture_output=True)
@@ -75,17 +80,18 @@ class Grammars:
             raise _refusal(f"the process that tries a large grammar failed: {child.stderr[-200:]!r}")
         return child.returncode == 0
 
-    def _compile(self, key: str, seconds: int = _ENGINE_SECONDS) -> "Grammar":
+    def _compile(self, key: str, seconds: int) -> "Grammar | str":
+        """A grammar's fault is returned and not raised, so that the caches keep it too."""
         structured_outputs = json.loads(key)
-        if len(key) > _SMALL and not self._survives(key, seconds):
-            raise _refusal(f"too complex: it nests too deeply, or takes over {seconds} s to compile")
+        if len(key) > _SMALL and not self._survives_trial(structured_outputs, seconds):
+            return f"too complex: it nests too deeply, or takes over {seconds} s to compile"
         try:
             matcher = self.fresh_matcher(structured_outputs)
         except (ValueError, RecursionError) as error:
-            raise _refusal(str(error)) from None
+            return _shortened(str(error))
         matcher.compute_bitmask()
         if error_text := matcher.get_error():
-            raise _refusal("no output can match it" if error_text.startswith(_DEAD_END) else error_text)
+            return "no output can match it" if error_text.startswith(_DEAD_END) else _shortened(error_text)
         return Grammar(self, structured_outputs, matcher)
 
 
@@ -99,7 +105,7 @@ _grammars_of = lru_cache(2)(Grammars)
 
 
 def _refusal(reason: str) -> InvalidRequest:
-    return InvalidRequest(f"structured_outputs: {_shortened(reason)}", "structured_outputs")
+    return InvalidRequest(f"structured_outputs: {reason}", "structured_outputs")
 
 
 def _shortened(error: str) -> str:
@@ -157,10 +163,11 @@ class Cursor:
             return None
         word, bit = divmod(self._grammar.vocab_size, 32)
         bits = np.frombuffer(bytearray(mask), np.uint32)
-        is_complete = bool(bits.item(word) >> bit)
-        if is_complete:
+        has_end = bool(bits.item(word) >> bit)
+        if has_end:
             bits[word] ^= 1 << bit
-        return bits[: word + bool(bit)], is_complete
+        # A range of tokens, such as `<[*]>`, also has llguidance's end token, though the output may be incomplete.
+        return bits[: word + bool(bit)], has_end and self._matcher.is_accepting()
 
     def _mask(self, new: list[int]) -> bytes:
         if new:

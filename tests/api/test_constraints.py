@@ -10,6 +10,7 @@ from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.constraints import MAX_GRAMMAR_CHARACTERS
 from tests.api.calls import PROMPT, first_choice, post, stream
 from tests.checks import await_progress, open_rollouts, start
+from tests.stack import until
 
 SCHEMA = {"type": "array", "prefixItems": [{"enum": ["x", "y"]}], "minItems": 1, "maxItems": 1}
 LISTED = r'\[\s*"[xy]"\s*\]'
@@ -19,7 +20,7 @@ SPELLINGS = [
     ({"response_format": {"type": "json_object"}, "logit_bias": {ord("}") + 3: 100}}, r"\{\}"),
     ({"structured_outputs": {"json": SCHEMA, "regex": None, "json_object": False, "_backend": None}}, LISTED),
     ({"json_schema": json.dumps(SCHEMA), "regex": "", "response_format": {"type": "text"}}, LISTED),
-    ({"regex": "[xy]{3}"}, "[xy]{3}"),
+    ({"regex": "[xy]{3}", "response_format": {"type": "text", "json_schema": None}}, "[xy]{3}"),
     ({"ebnf": 'root ::= "x" | "y"'}, "[xy]"),
     ({"guided_choice": ["yes", "no"]}, "yes|no"),
     ({"allowed_token_ids": [A]}, "a{60}"),
@@ -74,6 +75,21 @@ def test_a_bad_or_huge_constraint_is_refused_under_its_own_name_and_never_accept
     with pytest.raises(InvalidRequest, match="surrogate"):
         fleet.client.rollout(PROMPT, regex="\ud800")
     assert not open_rollouts(fleet.client)
+
+
+def test_a_grammar_that_is_being_compiled_holds_up_no_other_rollout_and_no_operation(fleet):
+    client = fleet.client
+    fleet.steer("hold_compile")
+    kept, aborted = (client.rollout(PROMPT, regex="the hat") for _ in range(2))
+    until(lambda: client.tickets.record(aborted.id)["status"] == "STARTED")
+    assert start(client, max_tokens=3).result(60)["samples"][0]["finish_reason"] == "length"
+    client.abort([aborted.id])
+    client.pause("keep")
+    fleet.steer("hold_compile", on=False)
+    client.resume()
+    assert client.decode(kept.result()["samples"][0]["token_ids"]) == "the hat"
+    assert aborted.result()["samples"][0]["token_ids"] == []
+    until(lambda: not fleet.total("running") + fleet.total("waiting"))
 
 
 def test_a_rows_constraint_replaces_the_calls(fleet):

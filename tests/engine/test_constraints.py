@@ -73,6 +73,7 @@ def masks_of(engine, one):
         ({"choice": WORDS}, "|".join(map(re.escape, WORDS))),
         ({"choice": [""]}, ""),
         ({"grammar": 'start: "(" start? ")" | "x"'}, r"\(*x?\)*"),
+        ({"grammar": '?start: "a" rest\n?rest: "::=" | "c"'}, "a(::=|c)"),
         ({"grammar": 'root ::= item ("," item){2}\nitem ::= [a-c]'}, "[a-c],[a-c],[a-c]"),
         ({"json": SCHEMA, "disable_any_whitespace": True}, r'\{"z":".*","a":\d+\}'),
         ({"json": {"const": [1, 2]}, "whitespace_pattern": "_"}, r"\[_?1_?,_?2_?\]"),
@@ -139,6 +140,8 @@ def test_a_mask_has_every_token_that_fits_and_all_end_tokens(tmp_path, vocab_siz
 def test_a_grammar_names_special_tokens_and_text_never_matches_them(engine):
     one = constrained(grammar='start: <|start|> "<|pad|>" <[0]>', fields={"n": 1, "logit_bias": {0: 100}})
     assert generate(engine, one)[0].token_ids == [1, *(byte + 3 for byte in b"<|pad|>"), 0, EOS_TOKEN_ID]
+    any_token = constrained(grammar='start: <[*]> "a"', fields={"n": 1, "stop_token_ids": [B], "ignore_eos": True})
+    assert masks_of(engine, any_token)[0].token_ids[1:2] == [A]
 
 
 def test_a_bias_does_not_bring_on_the_repetition_penalty(model_a, kernels, monkeypatch):

@@ -29,7 +29,7 @@ from workers.scheduling.stats import EngineStats
 if TYPE_CHECKING:
     from orchestrator.protocol.rollouts import Rollout
     from orchestrator.settings import EngineSettings
-    from orchestrator.text.grammars import Grammars
+    from orchestrator.text.grammars import Grammar, Grammars
     from workers.model.loading import StoredVersion
 
 
@@ -53,7 +53,7 @@ class _OpenSample:
 class Engine:
     """Serves lines: policies and pinned versions, each known by an id. The default policy's id is empty.
 
-    `load` and `load_adapter` may be called from any thread. Everything else belongs to one thread.
+    `load`, `load_adapter` and `compile_grammar` may be called from any thread. Everything else belongs to one thread.
     """
 
     applies_constraints = True
@@ -118,6 +118,11 @@ class Engine:
         from workers.model.loading import load_adapter
 
         return load_adapter(source, self.architecture, self.backend)
+
+    def compile_grammar(self, rollout: "Rollout") -> "Grammar | None":
+        """Steps may go on meanwhile. The result is cached, so a later `add` of the rollout does not wait for it."""
+        structured_outputs = getattr(rollout, "structured_outputs", None)
+        return self._grammars.compile(structured_outputs) if structured_outputs else None
 
     def bytes_for_weights(self, stored_size: int) -> int:
         """How much of `weights_memory` a stored version of this size takes once it is loaded."""
@@ -242,10 +247,9 @@ class Engine:
         return Grammars(self._tokenizer, self.architecture.vocab_size, ends)
 
     def _constraint(self, rollout: "Rollout", stopping: Stopping) -> Constraint | None:
-        structured_outputs = getattr(rollout, "structured_outputs", None)
-        if not (structured_outputs or getattr(rollout, "allowed_token_ids", None)):
+        grammar = self.compile_grammar(rollout)
+        if not (grammar or getattr(rollout, "allowed_token_ids", None)):
             return None
-        grammar = self._grammars.compile(structured_outputs) if structured_outputs else None
         return Constraint(rollout, grammar, stopping, self.architecture.vocab_size)
 
     def _serve(self, lines: dict[str, Line]) -> None:

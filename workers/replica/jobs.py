@@ -1,6 +1,5 @@
 """The rollouts that an engine holds, and their tokens that are not saved yet."""
 
-import time
 from collections import deque
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
@@ -19,9 +18,6 @@ from workers.replica.messages import Job
 if TYPE_CHECKING:
     from workers.engine import Engine
     from workers.engine.output import StepOutput
-
-_COMPILING_SECONDS = 0.2
-"""After this long, further jobs with a grammar wait for the next step, so that compiling never starves the others."""
 
 
 @dataclass(slots=True)
@@ -88,13 +84,10 @@ class Jobs:
         (`reported_isolated`). If the engine then crashes, Redis counts the crash against that rollout only.
         A job whose policy or pin the engine does not serve yet waits for that, and later jobs pass it.
         """
-        deadline = time.monotonic() + _COMPILING_SECONDS
         while job := next(filter(self._has_line, self._backlog), None):
             if job.needs_isolation and self.isolated is None and not self._engine.has_work and not self._unsaved:
                 self.isolated = job
             if (job.needs_isolation or self.isolated) and not (job is self.isolated and job is reported_isolated):
-                return
-            if job.rollout.structured_outputs and time.monotonic() > deadline:
                 return
             try:
                 self._add(job)

@@ -5,7 +5,7 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection as Pipe
 from typing import NoReturn
@@ -28,6 +28,8 @@ class LeaseKeeper:
         self.blank_report = WorkerReport(id=launch.worker_id, pid=os.getpid())
         self.inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         """Jobs from the consumer. A `None` asks the loop to sync with Redis."""
+        self.on_job: Callable[[Job], None] = self.inbox.put
+        """This puts a job in the inbox, now or later. It runs on the thread that listens, so it must not block."""
         self.duration = 1.0
         self.renewed_at = self._heard_at = time.monotonic()
         self._pipe, self._sending = pipe, threading.Lock()
@@ -84,7 +86,7 @@ class LeaseKeeper:
                 message = pipe.recv()
                 self._heard_at = time.monotonic()
                 if isinstance(message, Job):
-                    self.inbox.put(message)
+                    self.on_job(message)
         self.exit_process()
 
     def _keep_alive(self) -> None:

@@ -9,6 +9,7 @@ import logging
 import queue
 import time
 from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -57,6 +58,8 @@ class EngineLoop:
         self._sync_at = 0.0
         self._lost: OrderedDict[str, None] = OrderedDict()
         """The ids of recently lost claims. A job may arrive from the consumer after its claim was lost."""
+        self._compiler = ThreadPoolExecutor(1, "grammars")
+        lease.on_job = self._compile_first
 
     def run(self) -> None:
         while True:
@@ -79,6 +82,17 @@ class EngineLoop:
         for_batch = SAVE_INTERVAL * max(self._reported.running / _SMALL_BATCH, 1)
         interval = min(max(for_batch, (_STEPS_PER_SAVE - 0.5) * step_seconds), MAX_SAVE_INTERVAL)
         self._sync_at = min(self._sync_at, 0.0 if at_once else self._lease.renewed_at + interval)
+
+    def _compile_first(self, job: Job) -> None:
+        """A grammar may take seconds to compile, so its job reaches the loop only once the engine has it cached.
+
+        An error is ignored here, because adding the job to the engine raises it again.
+        """
+        if job.rollout.structured_outputs:
+            compiling = self._compiler.submit(lambda: self._engine.compile_grammar(job.rollout))
+            compiling.add_done_callback(lambda _: self._lease.inbox.put(job))
+        else:
+            self._lease.inbox.put(job)
 
     def _receive_jobs(self) -> None:
         wait = 0.0 if self._may_step() else max(0.0, self._sync_at - time.monotonic())
