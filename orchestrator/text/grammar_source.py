@@ -30,10 +30,13 @@ _TRIAL_MEMORY, _TRIAL_STACK = 2**31, 2**21
 
 
 def to_lark(structured_outputs: Mapping[str, Any]) -> str:
-    """Raises `ValueError` for a GBNF grammar that cannot be read. Other faults show when the result is compiled."""
+    """Raises `ValueError` for the faults that would not show when the result is compiled."""
     if "regex" in structured_outputs:
+        regex = structured_outputs["regex"]
+        if regex.replace("\\\\", "").endswith("\\"):  # llguidance would drop it in silence.
+            raise ValueError("the regex ends in a backslash that escapes nothing")
         # As in a JSON schema's patterns, \d and \w mean ASCII characters.
-        return f"start: /{regex_to_lark(structured_outputs['regex'], 'dw')}/"
+        return f"start: /{regex_to_lark(regex, 'dw')}/"
     if "choice" in structured_outputs:
         return "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, structured_outputs["choice"]))
     if "grammar" in structured_outputs:
@@ -42,7 +45,7 @@ def to_lark(structured_outputs: Mapping[str, Any]) -> str:
             return gbnf_to_lark(grammar) if _GBNF_RULE.search(grammar) else grammar
         except Exception as error:  # The converter raises Exception itself.
             raise ValueError(f"the grammar is not valid GBNF: {error}") from None
-    schema = json.loads(structured_outputs.get("json", '{"type": "object"}'))
+    schema = json.loads(structured_outputs.get("json", '{"type": "object"}'), object_hook=_refuse_rounded)
     if structured_outputs.get("disable_additional_properties"):
         _close_objects(schema)
     options = schema.setdefault("x-guidance", {})
@@ -52,6 +55,15 @@ def to_lark(structured_outputs: Mapping[str, Any]) -> str:
         else:
             options["whitespace_pattern"] = structured_outputs.get("whitespace_pattern", _WHITESPACE)
     return f"start: %json {json.dumps(schema)}"
+
+
+def _refuse_rounded(schema: dict[str, Any]) -> dict[str, Any]:
+    """llguidance reads numbers as floats, so it would dictate a neighbour of a large integer."""
+    listed = schema.get("enum")
+    for value in [schema.get("const"), *(listed if isinstance(listed, list) else ())]:
+        if isinstance(value, int) and abs(value) > 2**53:
+            raise ValueError("an integer in const or enum must be at most 2**53 in size; write it as a string")
+    return schema
 
 
 def _close_objects(schema: object) -> None:

@@ -60,6 +60,8 @@ def test_a_bad_or_huge_constraint_is_refused_under_its_own_name_and_never_accept
         ("guided_json", {"type": "array", "uniqueItems": True}, "uniqueItems"),
         ("guided_json", {"title": "a" * MAX_GRAMMAR_CHARACTERS}, "characters"),
         ("response_format", {"type": "json_schema", "json_schema": {"schema": {"type": 5}}}, "type"),
+        ("json_schema", {"items": {"enum": [1, 2**53 + 1]}}, "const or enum"),
+        ("regex", "a\\\\\\", "backslash"),
         ("regex", r"(a)\1", "backreferences"),
         ("ebnf", "root ::= missing", "GBNF"),
         ("ebnf", "start: <|missing|>", "special token"),

@@ -21,6 +21,7 @@ SCHEMA = {
 }
 WORDS = ["the", "the hat", "that", 'a"\\é\N{SAILBOAT}\U0001f600', "th|e"]
 A, B, C = (ord(letter) + 3 for letter in "abc")
+END = {"logit_bias": {EOS_TOKEN_ID: 100}}
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +71,7 @@ def masks_of(engine, one):
     [
         ({"regex": r"\d{3}/\w+\."}, r"[0-9]{3}/[0-9A-Za-z_]+\."),
         ({"regex": "a\n[/]\\/"}, "a\n//"),
+        ({"regex": r"a\\"}, r"a\\"),
         ({"choice": WORDS}, "|".join(map(re.escape, WORDS))),
         ({"choice": [""]}, ""),
         ({"grammar": 'start: "(" start? ")" | "x"'}, r"\(*x?\)*"),
@@ -140,8 +142,8 @@ def test_a_mask_has_every_token_that_fits_and_all_end_tokens(tmp_path, vocab_siz
 def test_a_grammar_names_special_tokens_and_text_never_matches_them(engine):
     one = constrained(grammar='start: <|start|> "<|pad|>" <[0]>', fields={"n": 1, "logit_bias": {0: 100}})
     assert generate(engine, one)[0].token_ids == [1, *(byte + 3 for byte in b"<|pad|>"), 0, EOS_TOKEN_ID]
-    any_token = constrained(grammar='start: <[*]> "a"', fields={"n": 1, "stop_token_ids": [B], "ignore_eos": True})
-    assert masks_of(engine, any_token)[0].token_ids[1:2] == [A]
+    all_but_the_end = constrained(grammar=f'start: <[^{EOS_TOKEN_ID}]> "a"', fields={"n": 1} | END)
+    assert generate(engine, all_but_the_end)[0].token_ids[1:] == [A, EOS_TOKEN_ID]
 
 
 def test_a_bias_does_not_bring_on_the_repetition_penalty(model_a, kernels, monkeypatch):
@@ -157,9 +159,6 @@ def test_a_bias_does_not_bring_on_the_repetition_penalty(model_a, kernels, monke
         scores += [biases.get(token, 0) - 0.5 * output.count(token) for token in listed]
         expected = dict(zip(listed, log_softmax(scores), strict=True))
         assert dict(sample.top_logprobs[place]) == pytest.approx(expected, abs=1e-4)
-
-
-END = {"logit_bias": {EOS_TOKEN_ID: 100}}
 
 
 @pytest.mark.parametrize(
