@@ -35,7 +35,7 @@ SPELLINGS = {
 """Fields that stand for one key of `structured_outputs`."""
 GRAMMAR_FIELDS = ("structured_outputs", "response_format", *SPELLINGS)
 CONSTRAINT_FIELDS = frozenset({*GRAMMAR_FIELDS, "logit_bias", "allowed_token_ids"})
-_NEUTRAL = {"logit_bias": {}} | dict.fromkeys(SPELLINGS, "")
+_NEUTRAL: dict[str, object] = {"logit_bias": {}} | dict.fromkeys(SPELLINGS, "")
 
 
 def asks_nothing(name: str, value: object) -> bool:
