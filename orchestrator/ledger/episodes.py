@@ -97,9 +97,10 @@ class Episodes:
 
     def close_turn(self, episode_id: str, turn_id: str, answer: Answer | None = None) -> None:
         """Copy the tokens of a turn that has ended."""
-        parts = filter(None, (_drawn(self._results.pages(turn_id)), answer))
+        parts: list[Drawn | Answer | None] = [_drawn(self._results.pages(turn_id)), answer]
         request = {"id": episode_id, "turn": turn_id}
-        _check(self._connection.call("close_turn", request, *(pack(turn_id, part) for part in parts)), episode_id)
+        entries = [pack(turn_id, part) for part in parts if part]
+        _check(self._connection.call("close_turn", request, *entries), episode_id)
 
     def _read(self, episode_id: str, episode: Episode | None) -> Episode:
         _check_id(episode_id)
