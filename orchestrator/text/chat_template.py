@@ -31,16 +31,19 @@ _TOOLS = [{"type": "function", "function": {"name": "offered", "description": "A
 _CALL = {"id": "123456789", "type": "function", "function": {"name": "probed_tool", "arguments": {"a": 1}}}
 _CHAT: list[Message] = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
 _RENDERED_CALL: dict[CallFormat, re.Pattern[str]] = {
-    "hermes": re.compile(CALL_START + r'\s*\{[^<]*"name":\s*"probed_tool"'),
+    "hermes": re.compile(CALL_START + r'(\s*)\{[^<]*"name":\s*"probed_tool"'),
     "llama": re.compile(r'\{"name":\s*"probed_tool",\s*"parameters":'),
 }
 
 
 class ChatTemplate:
-    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self, sources: Mapping[str, str], special_tokens: Mapping[str, str], *, keeps_calls: bool = False
+    ) -> None:
         """`sources` has the template named `default`, and perhaps `tool_use` for requests that bring tools."""
         self._sources = sources
         self._special_tokens = special_tokens
+        self._keeps_calls = keeps_calls
 
     @classmethod
     def from_folder(cls, folder: Path | str) -> Self | None:
@@ -54,6 +57,16 @@ class ChatTemplate:
         if self._wants_calls_in_content:
             return "hermes"
         return next((name for name, call in _RENDERED_CALL.items() if call.search(self._probe)), None)
+
+    @property
+    def call_padding(self) -> str:
+        """The white space that the template writes between a call and its markers."""
+        found = _RENDERED_CALL["hermes"].search(self._probe)
+        return found[1] if found else "\n"
+
+    def keeping_calls(self) -> Self:
+        """Return a template that writes a message's calls in its content, where this one would leave them out."""
+        return type(self)(self._sources, self._special_tokens, keeps_calls=True)
 
     @property
     def has_reasoning(self) -> bool:
@@ -97,7 +110,7 @@ class ChatTemplate:
         context["add_generation_prompt"] = add_generation_prompt
         source = self._source(context)
         chat = read_messages(messages)
-        if self._wants_calls_in_content:
+        if self._keeps_calls and self._wants_calls_in_content:
             chat = list(map(with_calls_in_content, chat))
         if not _NAMES_DEVELOPER.search(source):
             chat = without_developer(chat)

@@ -60,10 +60,15 @@ class ModelText:
     def call_format(self) -> CallFormat | None:
         return self.template.call_format if self.template and self.tokenizer else None
 
+    @property
+    def call_padding(self) -> str:
+        return self.template.call_padding if self.template else ""
+
     @cached_property
-    def with_markers(self) -> Self:
-        """The same model, except that decoding keeps the markers of calls and reasoning if they are special tokens."""
+    def for_agents(self) -> Self:
+        """The same model, but its template drops no call, and decoding keeps the markers of calls and reasoning."""
         shown = copy.copy(self)
+        shown.template = self.template and self.template.keeping_calls()
         shown.tokenizer = self.tokenizer and self.tokenizer.showing(MARKERS)
         return shown
 

@@ -24,8 +24,13 @@ def arguments_schema(parameters: Schema | None, strict: bool) -> Schema:
     return schema | {"type": "object", "x-guidance": _AS_TEMPLATES_WRITE | {"lenient": not strict}}
 
 
-def reply_grammar(rules: ReplyRules, schemas: Mapping[str, Schema], answer: str | None, tokenizer: Tokenizer) -> str:
-    """A reply may reason first. It then calls the tools in `schemas`, or else follows the Lark grammar `answer`."""
+def reply_grammar(
+    rules: ReplyRules, schemas: Mapping[str, Schema], answer: str | None, tokenizer: Tokenizer, padding: str = ""
+) -> str:
+    """A reply may reason first. It then calls the tools in `schemas`, or else follows the Lark grammar `answer`.
+
+    `padding` is the white space between a call and its markers.
+    """
 
     def marker(text: str) -> str:
         token_id = tokenizer.added_token_id(text)
@@ -39,8 +44,9 @@ def reply_grammar(rules: ReplyRules, schemas: Mapping[str, Schema], answer: str 
             lines.append(f'tool_{index}: {_literal(opening)} %json {json.dumps(schema)} "}}"')
         tool = " | ".join(f"tool_{index}" for index in range(len(schemas)))
         if rules.calls == "hermes":
-            lines.append(f'call: {marker(CALL_START)} "\\n" ({tool}) "\\n" {marker(CALL_END)}')
-            tool = 'call ("\\n" call)*' if rules.parallel else "call"
+            gap = _literal(padding) if padding else ""
+            lines.append(f"call: {marker(CALL_START)} {gap} ({tool}) {gap} {marker(CALL_END)}")
+            tool = f"call ({gap} call)*" if rules.parallel else "call"
         endings.append(tool)
     if answer is not None:
         lines.append(f"answer: %lark {{\n{answer}\n}}")

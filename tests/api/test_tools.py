@@ -85,7 +85,8 @@ def test_only_a_chat_that_may_call_tools_is_parsed_unless_it_asks(qwen):
         return post(qwen.http, CHAT, **body)["choices"][0]["message"]
 
     says = f"<think>\nHm.\n</think>\n\n{CALL}"
-    for fields in ({}, {"tools": TOOLS, "tool_choice": "none"}, {"tools": [], "separate_reasoning": True}):
+    own_ids = {"tools": TOOLS, "prompt_token_ids": [5, 6]}
+    for fields in ({}, own_ids, {"tools": TOOLS, "tool_choice": "none"}, {"tools": [], "separate_reasoning": True}):
         assert message(**fields) == {"role": "assistant", "content": says}
     separated = {"role": "assistant", "content": CALL, "reasoning": "Hm.", "reasoning_content": "Hm."}
     assert message(parse_reasoning=True) == separated
@@ -104,6 +105,14 @@ def test_a_random_model_makes_the_calls_that_it_must(qwen):
 
     assert max(map(len, names(tool_choice="required"))) > 1
     assert names(tool_choice="required", parallel_tool_calls=False) == {("add",), ("wait",)}
+    [forced] = ask(
+        qwen,
+        tools=TOOLS[1:],
+        tool_choice="required",
+        parallel_tool_calls=False,
+        extra={"prompt_token_ids": [5, 6], "parse_reasoning": False},
+    )
+    assert summary(forced) == (None, None, [("wait", {})], "tool_calls")
     assert names(tool_choice={"type": "function", "function": {"name": "add"}}) == {("add",)}
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}
     assert {name for calls in names(tool_choice=allowed) for name in calls} == {"wait"}

@@ -17,6 +17,9 @@ from tests.tiny import CHAT_TEMPLATE, byte_level_tokenizer
 REAL = {name: (HERE / f"templates/{name}.jinja").read_text() for name in ("qwen2_5", "qwen3", "llama3_1")}
 # Like SmolLM3's template, this one describes the calls and then renders only `content`.
 DESCRIBES = '{% if tools %}Write <think> and <tool_call>{"name": .., "arguments": ..}\n{% endif %}' + CHAT_TEMPLATE
+UNPADDED = CHAT_TEMPLATE.replace(
+    "{{ eos_token }}", "{% for c in message.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
+)
 XML = "{% for c in messages[-1].tool_calls %}<tool_call><function={{ c.function.name }}>{% endfor %}"
 CALL = '<tool_call>\n{"name": "add", "arguments": {"b": 2, "a": "é"}}\n</tool_call>'
 BARE = '{"name": "add", "parameters": {"b": 2, "a": "é"}}'
@@ -53,19 +56,22 @@ def follows(text, grammar, output):
             REAL["qwen3"] + "{{ '<think>\n' if add_generation_prompt }}", f"Hm.\n</think>\n\n{CALL}", id="open"
         ),
         pytest.param(REAL["llama3_1"], BARE, id="llama3_1"),
+        pytest.param(UNPADDED, CALL.replace("\n", "") * 2, id="unpadded"),
         pytest.param(DESCRIBES, THOUGHT + CALL, id="describes"),
     ],
 )
 def test_an_enforced_call_is_parsed_and_renders_back_as_it_was_written(tmp_path, template, output, special):
-    text = model(tmp_path, template, special)
+    text = model(tmp_path, template, special).for_agents
     prompt = text.render_chat({"messages": [ASK], "tools": [TOOL]})
     rules = ReplyRules(text.reasoning_after(text.encode(prompt)), text.call_format, ["add"])
-    grammar = reply_grammar(rules, {"add": arguments_schema(SCHEMA, strict=False)}, None, text.tokenizer)
+    grammar = reply_grammar(
+        rules, {"add": arguments_schema(SCHEMA, strict=False)}, None, text.tokenizer, text.call_padding
+    )
     assert follows(text, grammar, output)
     for old, new in [('"add"', '"sub"'), ("2", '"2"'), ('"a"', '"c"'), ("}}", "}} "), (output, THOUGHT), (output, "")]:
         assert not follows(text, grammar, output.replace(old, new)), new
 
-    message = rules.message(text.with_markers.decode(text.encode(output)), "key")
+    message = rules.message(text.decode(text.encode(output)), "key")
     assert message["content"] is None and len(message["tool_calls"]) == output.count('"add"')
     assert text.render_chat({"messages": [ASK, message, RESULT], "tools": [TOOL]}).startswith(prompt + output)
 
@@ -73,7 +79,14 @@ def test_an_enforced_call_is_parsed_and_renders_back_as_it_was_written(tmp_path,
 def test_special_markers_stay_hidden_from_other_requests(tmp_path):
     text = model(tmp_path, REAL["qwen3"], special=True)
     ids = text.encode("<think>a<|end|>")
-    assert (text.with_markers.decode(ids), text.decode(ids)) == ("<think>a", "a")
+    assert (text.for_agents.decode(ids), text.decode(ids)) == ("<think>a", "a")
+
+
+def test_other_requests_get_only_what_the_template_itself_renders(tmp_path):
+    message = ReplyRules(calls="hermes", names=["add"]).message(CALL, "key")
+    text, chat = model(tmp_path, DESCRIBES), {"messages": [ASK, message, RESULT], "tools": [TOOL]}
+    assert CALL in text.for_agents.render_chat(chat)
+    assert text.render_chat(chat) == text.for_agents.render_chat(chat).replace(CALL, "")
 
 
 def test_a_tools_name_and_schema_stay_text_in_the_grammar(tmp_path):

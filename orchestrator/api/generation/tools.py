@@ -41,10 +41,9 @@ class ToolChoice(NamedTuple):
 
 
 def tool_choice(body: Json, text: ModelText, has_ids: bool) -> ToolChoice:
-    """`has_ids` says that the request brings its prompt as token ids."""
+    """`has_ids` says that the request brings its prompt as token ids. Such a caller reads the model's text itself."""
     choice = "auto" if body.get("tool_choice") is None else body["tool_choice"]
-    # A caller that rendered tools in a format which the template lacks also reads the calls itself.
-    if choice == "none" or (choice == "auto" and (not body.get("tools") or (has_ids and not text.call_format))):
+    if choice == "none" or (choice == "auto" and (has_ids or not body.get("tools"))):
         return ToolChoice({})
     if not body.get("tools"):
         raise _refusal('without tools it must be "none" or "auto"')
@@ -92,7 +91,7 @@ def plan_reply(
     rules = ReplyRules(reasoning, text.call_format if tools.schemas else None, tuple(tools.schemas), tools.parallel)
     answer = to_lark(constraint) if constraint and not is_whole and not tools.required else None
     if text.tokenizer and rules != ReplyRules() and (answer or tools.required):
-        return rules, reply_grammar(rules, tools.schemas, answer, text.tokenizer)
+        return rules, reply_grammar(rules, tools.schemas, answer, text.tokenizer, text.call_padding)
     return rules, None
 
 

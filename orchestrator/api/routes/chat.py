@@ -68,12 +68,14 @@ class Chat(Choices):
             fields["max_tokens"], request_names["max_tokens"] = body["max_completion_tokens"], "max_completion_tokens"
         source = next((name for name in ("prompt_token_ids", "input_ids") if body.get(name) not in (None, [])), None)
         tools = tool_choice(body, served.text, has_ids=source is not None)
-        fields["prompt_token_ids"] = body[source] if source else self.prompt_ids(body, served.text)
+        is_agent = bool(tools.schemas) or self.always_parses
+        text = served.text.for_agents if is_agent else served.text
+        fields["prompt_token_ids"] = body[source] if source else self.prompt_ids(body, text)
         request_names["prompt_token_ids"] = source or "messages"
         fields |= self.rollout_fields()
         rollout = parse_rollout(services.client, fields, request_names, served.max_model_len)
         # SGLang's router sends `separate_reasoning: true` with every request, so only false says anything.
-        usual = (bool(tools.schemas) or self.always_parses) and body.get("separate_reasoning") is not False
+        usual = is_agent and body.get("separate_reasoning") is not False
         parse_reasoning = usual if asked.parse_reasoning is None else asked.parse_reasoning
         self.reply, grammar = plan_reply(body, rollout, tools, served.text, parse_reasoning)
         if grammar:
@@ -83,7 +85,7 @@ class Chat(Choices):
         self._parsers: dict[int, ReplyParser] = {}
         super().__init__(asked, served, [rollout])
         if self.reply != ReplyRules():
-            self.rules = replace(self.rules, model=served.text.with_markers)
+            self.rules = replace(self.rules, model=served.text.for_agents)
 
     def prompt_ids(self, body: Json, text: ModelText) -> list[int]:
         return text.read_chat(body)
