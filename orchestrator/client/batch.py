@@ -47,12 +47,14 @@ class _Row(NamedTuple):
     """The ids before those of `scored`. A trajectory has them among its own."""
     scored: SampleResult | Trajectory
     finish_reason: str
+    has_loss: list[int] | bool = True
 
 
 def _rows(index: int, given: Any) -> list[_Row]:
     if "samples" in given:
         return [_Row(index, given["prompt_token_ids"], sample, sample["finish_reason"]) for sample in given["samples"]]
-    return [_Row(index, [], one, one["turns"][-1]["finish_reason"]) for one in given.get("trajectories", [given])]
+    trajectories = given.get("trajectories", [given])
+    return [_Row(index, [], one, one["turns"][-1]["finish_reason"], one["loss_mask"]) for one in trajectories]
 
 
 def pad(results: Iterable[RolloutResult | Trajectory | EpisodeResult], pad_token_id: int = 0) -> Batch:
@@ -73,11 +75,11 @@ def pad(results: Iterable[RolloutResult | Trajectory | EpisodeResult], pad_token
         sampling_mask=np.fromiter(chain.from_iterable(chain.from_iterable(masks)), np.int32),
         sampling_mask_counts=np.zeros(shape, np.int32),
     )
-    for row, (_, prompt, sample, _) in enumerate(rows):
+    for row, (_, prompt, sample, _, has_loss) in enumerate(rows):
         start, end = len(prompt), len(prompt) + len(sample["token_ids"])
         batch.token_ids[row, :end] = prompt + sample["token_ids"]
         batch.attention_mask[row, :end] = True
-        batch.loss_mask[row, start:end] = sample.get("loss_mask", True)
+        batch.loss_mask[row, start:end] = has_loss
         batch.logprobs[row, start:end] = sample["logprobs"]
         batch.sampling_mask_counts[row, start : start + len(masks[row])] = list(map(len, masks[row]))
         for span in sample["weight_versions"]:

@@ -85,7 +85,7 @@ class Trajectory(TypedDict):
     token_ids: list[int]
     loss_mask: list[int]
     logprobs: list[float]
-    """0 where `loss_mask` is."""
+    """A token that has no loss here has 0."""
     weight_versions: list[Span]
     turns: list[TurnResult]
     branched: Branched | None

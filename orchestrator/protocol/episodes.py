@@ -71,6 +71,10 @@ class Drawn(NamedTuple):
         by_token = self.finish_reason == "stop" and not isinstance(self.stop_reason, str)
         return int(self.token_ids[-1]) if by_token and len(self.token_ids) else None
 
+    def is_closed(self, closing: list[int]) -> bool:
+        """Whether the model drew the end of its message. A request's own stop token may be the line break after it."""
+        return self.stop_token in (closing if self.stop_reason is None else closing[:1])
+
     def columns(self) -> tuple[Sequence[object], bytes]:
         return self[:-2], self.token_ids.astype(_ID).tobytes() + self.logprobs.astype(_LOGPROB).tobytes()
 
@@ -84,8 +88,6 @@ class Answer(NamedTuple):
     text_digest: str
     stop: str
     """The text of the stop string or stop token, which the ids have and the reply leaves out."""
-    spellings: list[str]
-    """For a reply with tool calls, digests of its text that do not depend on how the JSON is spelt."""
 
     def columns(self) -> tuple[Sequence[object], bytes]:
         return self[:], b""

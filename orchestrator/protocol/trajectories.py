@@ -18,7 +18,7 @@ class Path(NamedTuple):
         last, ending = self.turns[-1]
         token_ids = last.token_ids()
         end = len(token_ids) - sum(len(turn.opening.token_ids) + len(drawn.token_ids) for turn, drawn in self.turns)
-        if ending.finish_reason != "abort" and ending.stop_token not in last.opening.closing:
+        if ending.finish_reason != "abort" and not ending.is_closed(last.opening.closing):
             token_ids = np.concatenate([token_ids, np.array(last.opening.closing, token_ids.dtype)])
         loss_mask, logprobs = np.zeros(len(token_ids), np.uint8), np.zeros(len(token_ids))
         spans, turns = [], []

@@ -7,7 +7,6 @@ render them as the text that the model saw and wrote.
 import json
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -27,20 +26,12 @@ _MARKER = "5f0c2a7e91b34d68"
 _REASONING = re.compile(rf"{THINK_START}(.*?){THINK_END}\n*(.*)", re.DOTALL)
 
 
-def _number(text: str) -> float:
-    """Many JSON libraries write 1.0 as 1."""
-    return int(value) if (value := float(text)).is_integer() else value
-
-
-_JSON = json.JSONDecoder(parse_float=_number)
-
-
 class Closing(NamedTuple):
     """What the template writes after an assistant's message."""
 
     token_ids: list[int]
     first_word: str
-    """The rest may depend on what follows the message."""
+    """Its text up to the first blank. A template may write other blanks there when another message follows."""
 
 
 class Transcript:
@@ -53,6 +44,7 @@ class Transcript:
         messages = read_messages(fields["messages"])
         self._digests = list(accumulate(messages, _add_message, initial=""))
         asked = read_options(fields)
+        self._begun = messages[-1] if asked.continue_final_message else None
         options = _digest_json(asked.model_dump())
         replies = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
         # Where two turns gave the same reply to the same messages, the agent has most likely kept the later.
@@ -75,22 +67,23 @@ class Transcript:
     def answer(self, message: Mapping[str, Any], text: str, stop: str) -> Answer:
         """Describe the reply: the `message` that was made from the sample's `text`, which `stop` ended."""
         (reply,) = read_messages([message])
-        spellings = [_spelling(text), _spelling(text + stop)] if "tool_calls" in reply else []
-        data = _utf8(text)
-        return Answer(_add_message(self._digests[-1], reply), len(data), xxh3_128_hexdigest(data), stop, spellings)
+        history, data = self._digests[-1], _utf8(text)
+        if self._begun:  # The agent will send the message that it began and this reply back as one.
+            history, reply = (
+                self._digests[-2],
+                self._begun | reply | {"content": f"{self._begun['content']}{reply['content']}"},
+            )
+        return Answer(_add_message(history, reply), len(data), xxh3_128_hexdigest(data), stop)
 
     def _ids_after(self, turn: Turn) -> list[int] | None:
         """Encode the text that follows a turn, unless the template no longer renders that turn as it was."""
         opening, drawn, answer = turn.opening, turn.drawn, turn.answer
         if drawn is None or answer is None or not self._has(0, opening.text_size, opening.text_digest):
             return None
-        start, closer = opening.text_size, self._closing.first_word
-        end = start + answer.text_size
-        if not self._has(start, end, answer.text_digest):
-            end = self._text.find(_utf8(closer), start)
-            if not answer.spellings or end < 0 or _spelling(_as_text(self._text[start:end])) not in answer.spellings:
-                return None
-        rest = _as_text(self._text[end:])
+        end = opening.text_size + answer.text_size
+        if not self._has(opening.text_size, end, answer.text_digest):
+            return None
+        rest, closer = self._text[end:].decode(errors="surrogatepass"), self._closing.first_word
         if drawn.finish_reason != "stop":
             return _encode_part(self._model, rest)
         # The sample has an ending that its text lacks. Nothing but the end of the message may come after that.
@@ -100,9 +93,7 @@ class Transcript:
         if token_ids[:1] == [drawn.stop_token]:
             return token_ids[1:]
         # A template that writes something between the text and its end token cannot render what was drawn.
-        return (
-            token_ids if rest.startswith(closer) and (answer.stop or drawn.stop_token not in opening.closing) else None
-        )
+        return token_ids if rest.startswith(closer) and not drawn.is_closed(opening.closing) else None
 
     def _has(self, start: int, end: int, digest: str) -> bool:
         return xxh3_128_hexdigest(memoryview(self._text)[start:end]) == digest
@@ -112,18 +103,14 @@ def _utf8(text: str) -> bytes:
     return text.encode(errors="surrogatepass")
 
 
-def _as_text(data: bytes) -> str:
-    return data.decode(errors="surrogatepass")
-
-
 def _digest_json(value: object) -> str:
-    return xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+    return xxh3_128_hexdigest(json.dumps(value).encode())
 
 
 def _add_message(digest: str, message: Message) -> str:
     """Only what a model could have written counts. Agents add, drop and rename the other fields, such as ids."""
     functions = [call.get("function", call) for call in message.get("tool_calls", ())]
-    calls = [(function.get("name"), _JSON.decode(json.dumps(function["arguments"]))) for function in functions]
+    calls = [(function.get("name"), function["arguments"]) for function in functions]
     content, reasoning = message["content"], message.get("reasoning") or ""
     # Some agents send the reasoning back inside the content, where the model wrote it.
     if not reasoning and message["role"] == "assistant" and (inline := _REASONING.fullmatch(content)):
@@ -131,19 +118,6 @@ def _add_message(digest: str, message: Message) -> str:
     # The texts are hashed as they are, because escaping a long history would cost more than rendering it.
     fields = (message["role"], content, reasoning, _digest_json(calls) if calls else "")
     return xxh3_128_hexdigest(b"\xff".join([digest.encode(), *(_utf8(str(field)) for field in fields)]))
-
-
-def _spelling(text: str) -> str:
-    """Digest a text, but for the spelling of its JSON objects and the space around them."""
-    parts: list[object] = []
-    done, start = 0, text.find("{")
-    while start >= 0:
-        with suppress(ValueError, RecursionError):
-            value, end = _JSON.raw_decode(text, start)
-            parts += [text[done:start].strip(), value]
-            done = end
-        start = text.find("{", max(start + 1, done))
-    return _digest_json([*parts, text[done:].strip()])
 
 
 def _encode_part(model: ModelText, text: str) -> list[int]:

@@ -79,7 +79,7 @@ def test_a_trajectory_has_the_ids_that_were_drawn_across_an_update(http, fleet, 
     at_once = {"ignore_eos": False, "logit_bias": {EOS_TOKEN_ID: 100}, "logprobs_mode": "raw_logprobs"}
     assert agent.say("three", **at_once).finish_reason == "stop"
     assert agent.say("four", stop=list("aeiostn"), max_tokens=200, stream=True).finish_reason == "stop"
-    agent.say("five")
+    assert agent.say("five", stop_token_ids=CLOSING[1:], **at_once | {"logit_bias": {CLOSING[1]: 100}}).stop_reason
 
     result = http.get(path(episode)).json()
     (trajectory,) = result["trajectories"]
@@ -92,7 +92,10 @@ def test_a_trajectory_has_the_ids_that_were_drawn_across_an_update(http, fleet, 
     check(trajectory, {first: models[0], second: models[1]})
 
     assert fleet.client.read_episode(episode) == result == http.delete(path(episode)).json()
-    batch = pad([trajectory, result, fleet.client.generate([5, 6], max_tokens=1)])
+    rollout = fleet.client.generate([5, 6], max_tokens=1)
+    rollout["samples"][0]["loss_mask"] = [0]  # This key is the trainer's own.
+    batch = pad([trajectory, result, rollout])
+    assert batch.loss_mask[2].sum() == 1
     assert batch.token_ids[1].tolist() == ids and batch.loss_mask[0].tolist() == trajectory["loss_mask"]
     assert batch.logprobs[0].tolist() == pytest.approx(trajectory["logprobs"])
     assert set(batch.versions[0][batch.loss_mask[0]]) == {first, second} and batch.rollout.tolist() == [0, 1, 2]

@@ -102,7 +102,7 @@ def test_a_trajectory_decodes_to_what_the_template_renders_or_a_new_one_begins(t
             if chance.random() < 0.1:
                 fields = chance.choice([{"tools": TOOLS[:1]}, {"chat_template_kwargs": {"enable_thinking": False}}])
             text = chance.choice(["", "", f"<think>\n{words()}\n</think>\n\n", "<think>\n"]) if name == "qwen3" else ""
-            text += chance.choice([words(), words(), call(name), call(name)[:-4]])
+            text += chance.choice([words(), words(), call(name), call(name), call(name, '{"a":1}'), call(name)[:-4]])
             reply = script.turn(messages, text, "length" if text and chance.random() < 0.3 else "token", **fields)
             histories.append([*messages, reply, result(words()) if "tool_calls" in reply else user(words())])
         trajectories = script.trajectories()
@@ -114,22 +114,32 @@ def test_a_trajectory_decodes_to_what_the_template_renders_or_a_new_one_begins(t
             assert trajectory["token_ids"][turn["start"] : turn["end"]] == script.drawn[turn["task_id"]]
         reasons.update(script.reasons())
         longest = max(longest, *(len(trajectory["turns"]) for trajectory in trajectories))
-    assert longest >= 5 and {None, "retry", "history", "tools"} <= reasons
-    assert ("template" in reasons) == (name != "qwen2_5")
+    assert longest >= 5 and {None, "retry", "history", "template", "tools"} <= reasons
 
 
 @pytest.mark.parametrize("name", END)
-@pytest.mark.parametrize("arguments", [None, '{"b":1.00,"a":"\\u00e9"}'])
-def test_a_call_goes_on_however_the_model_and_the_agent_spell_it(texts, name, arguments):
-    script = Scripted(texts[name], END[name])
-    script.turn([user()], call(name, arguments))
-    function = {"name": "add", "arguments": '{ "a": "\\u00e9", "b": 1 }'}
-    echo = {"role": "assistant", "content": "", "refusal": None, "tool_calls": [{"id": "mine", "function": function}]}
-    script.turn([user(), echo, result()], "3")
-    assert script.reasons() == [None]
-    function["arguments"] = '{"a": "é", "b": 2}'
-    script.turn([user(), echo, result()], "3")
-    assert script.reasons() == [None, "history"]
+def test_a_call_goes_on_only_if_the_template_spells_it_as_the_model_did(texts, name):
+    def reasons(written, sent_back):
+        script, function = Scripted(texts[name], END[name]), {"name": "add", "arguments": sent_back}
+        script.turn([user()], call(name, written))
+        echo = {"role": "assistant", "content": "", "refusal": None, "tool_calls": [{"id": "a", "function": function}]}
+        script.turn([user(), echo, result()], "3")
+        return script.reasons()
+
+    compact = '{"b":1.00,"a":"\\u00e9"}'
+    assert reasons(None, compact) == [None]
+    assert reasons(compact, compact) == [None, "template"]
+    assert reasons(None, '{"a": "é", "b": 1.0}') == [None, "history"]
+
+
+def test_a_reply_to_a_message_that_the_agent_began_goes_on_as_one_message(texts):
+    script, text = Scripted(texts["qwen2_5"], END["qwen2_5"]), "Well,"
+    for more, ending in ((" it", "length"), (" rains", "token")):
+        begun = [user(), {"role": "assistant", "content": text}]
+        text += script.turn(begun, more, ending, continue_final_message=True)["content"]
+    script.turn([user(), {"role": "assistant", "content": text}, user()], "so")
+    (trajectory,) = script.trajectories()
+    assert script.prompt_of(trajectory, trajectory["turns"][2]) == script.rendered["2"]
 
 
 def test_each_way_to_leave_a_trajectory_is_named(texts):

@@ -19,6 +19,7 @@ from orchestrator.errors import Conflict, InvalidRequest
 from orchestrator.protocol import json_pieces, trajectories
 from orchestrator.protocol.episodes import Episode, EpisodeSettings
 from orchestrator.protocol.policies import DEFAULT
+from orchestrator.protocol.state import FleetState
 from orchestrator.text.model_text import ModelText
 from orchestrator.text.transcript import Transcript
 
@@ -75,9 +76,12 @@ class Turn(Chat):
 def _for_policy(client: Client, settings: EpisodeSettings, body: Json) -> Json:
     """The episode chooses the weights. An agent may call its model anything but the name of another policy."""
     key, state = settings.policy or DEFAULT, client.snapshot().state
-    if state and (key not in state.policies or state.policies[key].id != settings.policy_id):
-        state = client.fleet.state()  # The policy may be newer than the snapshot.
-    if state and (key not in state.policies or state.policies[key].id != settings.policy_id):
+
+    def lacks_policy(state: FleetState | None) -> bool:
+        return state is not None and (key not in state.policies or state.policies[key].id != settings.policy_id)
+
+    # The policy may be newer than the snapshot.
+    if lacks_policy(state) and lacks_policy(state := client.fleet.state()):
         raise Conflict(f"the episode's policy {key!r} has been dropped", "policy")
     for field in ("model", "policy", "lora_path"):
         if state and isinstance(name := body.get(field), str) and name not in (DEFAULT, key) and name in state.policies:
