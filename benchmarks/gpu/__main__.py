@@ -5,6 +5,9 @@ import gc
 import statistics
 import sys
 import time
+from collections.abc import Sequence
+from itertools import count, cycle
+from typing import Any
 
 from benchmarks.gpu import models, peer
 from benchmarks.gpu.models import INTERPRETED, prompt, rollout
@@ -17,6 +20,7 @@ from workers.engine import Engine, Weights
 
 # Under the interpreter the workloads only rehearse the code, and their figures mean nothing.
 CONTEXT, STEPS, PROMPTS, REPEATS, ROWS = (20, 3, 2, 1, 64) if INTERPRETED else (512, 512, 32, 50, 2048)
+LONG_PROMPT, LONG_GROUP, ADAPTERS = (140, 2, 2) if INTERPRETED else (4000, 16, 8)
 GROUP = 8
 
 
@@ -40,6 +44,17 @@ def decoding(engine: Engine, sequences: int, bandwidth: float) -> str:
     kv_values = sequences * (CONTEXT + steps / 2) * 2 * model.num_layers * model.num_kv_heads * model.head_dim
     least = steps * 2 * (models.parameters(model) + kv_values) / bandwidth
     return f"{drawn / elapsed:,.0f} tokens/s, {least / elapsed:.0%} of what the bandwidth allows"
+
+
+def groups(
+    engine: Engine, prompts: list[list[int]], n: int, policies: Sequence[str | None] = (None,), **fields: Any
+) -> float:
+    """Tokens a second, with the prompts' time counted in."""
+    start = time.perf_counter()
+    for seed, (ids, policy) in enumerate(zip(prompts, cycle(policies))):
+        engine.add(str(seed), rollout(ids, n=n, max_tokens=STEPS, seed=seed, policy=policy, **fields))
+    _run(engine)
+    return len(prompts) * n * STEPS / (time.perf_counter() - start)
 
 
 def prefill_products(backend: CudaBackend, weights: Weights) -> list[str]:
@@ -68,7 +83,10 @@ def main() -> None:
     peer.give_back()
     print(f"Memory: {bandwidth / 1e9:,.0f} GB/s", flush=True)
     engine = models.start(
-        config, max_num_batched_tokens=ROWS, max_model_len=2048, num_kv_blocks=256 if INTERPRETED else None
+        config,
+        max_num_batched_tokens=ROWS,
+        max_model_len=2048 if INTERPRETED else 8192,
+        num_kv_blocks=256 if INTERPRETED else None,
     )
     for sequences in (1, 4 if INTERPRETED else 64):
         print(f"Decoding {sequences}: {decoding(engine, sequences, bandwidth)}", flush=True)
@@ -86,17 +104,28 @@ def main() -> None:
     bits = bits_agree(engine, 2 * CONTEXT + 77, min(STEPS, 32), crowd=min(PROMPTS, 30))
     print("Bits:", ", ".join(f"{name} {'equal' if equal else 'DIFFERENT'}" for name, equal in bits.items()), flush=True)
 
-    prompts = [prompt(CONTEXT, vocab, 2000 + seed) for seed in range(PROMPTS)]
-    start = time.perf_counter()
-    for seed, ids in enumerate(prompts):
-        engine.add(str(seed), rollout(ids, n=GROUP, max_tokens=STEPS, seed=seed))
-    _run(engine)
-    ours, tokens = time.perf_counter() - start, PROMPTS * GROUP * STEPS
-    print(f"Groups: {tokens / ours:,.0f} tokens/s", flush=True)
+    seeds = count(2000)
+
+    def new_prompts(number: int = PROMPTS, length: int = CONTEXT) -> list[list[int]]:
+        return [prompt(length, vocab, next(seeds)) for _ in range(number)]
+
+    prompts = new_prompts()
+    ours = groups(engine, prompts, GROUP)
+    print(f"Groups: {ours:,.0f} tokens/s", flush=True)
+    print(f"Groups with top_p=0.9: {groups(engine, new_prompts(), GROUP, top_p=0.9) / ours:.0%} of that", flush=True)
+    policies = [f"adapter {number}" for number in range(ADAPTERS)]
+    for policy in policies:
+        engine.assign(policy, engine._weights, models.random_adapter(engine, 16), "0", 0, keep_kv=False)
+    print(
+        f"Groups on {ADAPTERS} adapters: {groups(engine, new_prompts(), GROUP, policies) / ours:.0%} of that",
+        flush=True,
+    )
+    print(f"Long groups: {groups(engine, new_prompts(LONG_GROUP, LONG_PROMPT), LONG_GROUP):,.0f} tokens/s", flush=True)
     engine.release(weights=True, kv_cache=True)
     gc.collect()
-    name, theirs = peer.groups(config, prompts, GROUP, STEPS)
-    print(f"Groups: {theirs / ours:.2f} times {name}, which gives {tokens / theirs:,.0f} tokens/s")
+    name, seconds = peer.groups(config, prompts, GROUP, STEPS)
+    theirs = PROMPTS * GROUP * STEPS / seconds
+    print(f"Groups: {ours / theirs:.2f} times {name}, which gives {theirs:,.0f} tokens/s")
     sys.exit(not all(bits.values()))
 
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from orchestrator.checkpoints.architecture import Architecture
 from workers.engine import Engine, Weights
+from workers.model.adapters import Adapter, group_by_site
 from workers.model.weights import build_weights
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -105,6 +106,21 @@ def random_weights(engine: Engine, seed: int) -> Weights:
     shapes = engine.architecture.tensor_shapes()
     staging = engine.backend.begin_staging()
     return build_weights(lambda name: random_bits(name, shapes[name], engine.dtype, seed), engine.architecture, staging)
+
+
+def random_adapter(engine: Engine, rank: int) -> Adapter:
+    """It changes every product of every layer a little."""
+    tensors: dict[str, Any] = {}
+    for name, shape in engine.architecture.tensor_shapes().items():
+        if name.endswith("_proj.weight"):
+            module, halves = name.removesuffix(".weight"), {"lora_A": (rank, shape[1]), "lora_B": (shape[0], rank)}
+            for half, size in halves.items():
+                tensors[f"{module}.{half}.weight"] = np.resize(
+                    from_bits(_noise(0.01, 0, "float16")[:9973], "float16"), size
+                )
+            tensors[f"{module}.scale"] = 1
+    updates = group_by_site(tensors, engine.architecture)
+    return Adapter(frozenset(updates), engine.backend.stage_adapter(updates))
 
 
 def start(config: dict[str, Any], **changes: Any) -> Engine:

@@ -24,10 +24,10 @@ def bits_agree(engine: Engine, length: int, tokens: int, crowd: int) -> dict[str
     ids = prompt(length, vocab, 0)
     ((alone,),) = finish(engine, rollout(ids, max_tokens=tokens, cache_salt="alone"))
     others = [rollout(prompt(3 + 37 * seed, vocab, seed), n=8, max_tokens=tokens + seed) for seed in range(1, crowd)]
-    # One copy computes its prompt beside the others, and one finds it in the prefix cache.
-    copies = [rollout(ids, max_tokens=tokens, cache_salt=salt) for salt in ("crowd", "alone")]
-    *_, (fresh,), (cached,) = finish(engine, *others, *copies)
+    # One copy computes its prompt beside the others, and one finds it in the prefix cache. Both lead a group.
+    copies = [rollout(ids, n=crowd, max_tokens=tokens, cache_salt=salt) for salt in ("crowd", "alone")]
+    *_, fresh, cached = finish(engine, *others, *copies)
     ((scored,),) = finish(engine, rollout(ids + alone.token_ids, max_tokens=1, prompt_logprobs=0))
     assert scored.prompt_scores is not None
     scores = scored.prompt_scores["logprobs"][length:]
-    return {"in a crowd": alone == fresh == cached, "scored": scores == alone.logprobs}
+    return {"in a crowd": alone == fresh[0] and fresh == cached, "scored": scores == alone.logprobs}

@@ -88,6 +88,16 @@ def test_penalties_count_the_token_before(old):
     assert_alike(*([generate(start(old, kernels=kernels), one)] for kernels in ("cuda", "portable")))
 
 
+def test_grammars_lists_and_biases_mask_as_on_the_portable_back_end(old):
+    asked = [
+        {"structured_outputs": {"regex": "[a-f][0-9][x-z]"}, "n": 2},
+        {"allowed_token_ids": [7, 31, 32], "logit_bias": {31: 2.0, 8: 90.0}, "repetition_penalty": 2.0},
+        {},
+    ]
+    rollouts = [rollout(max_tokens=3, **fields) for fields in asked]
+    assert_alike(*(Run(start(old, kernels=kernels), *rollouts).finish() for kernels in ("cuda", "portable")))
+
+
 def test_logits_that_overflow_raise(old, tmp_path):
     folder = altered(old, tmp_path / "huge", lambda tensors: tensors["model.norm.weight"].fill(3e38))
     with pytest.raises(FloatingPointError):

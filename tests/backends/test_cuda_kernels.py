@@ -13,7 +13,9 @@ from hypothesis import strategies as st
 from tests.backends.sampler_cases import assert_drawn_as_defined, sampler_cases
 from tests.engine.driving import Run, generate, rollout, start
 from tests.tiny import write_tiny_model
-from workers.backends.cuda import workspace
+from workers.backends.cuda import attention, workspace
+from workers.backends.cuda import backend as cuda_backend
+from workers.backends.cuda.attention import plan_attention
 from workers.backends.cuda.step import Addresses, CudaStep, Part
 from workers.backends.portable.backend import PortableStep
 from workers.model import decoder
@@ -114,12 +116,12 @@ def samplers(tmp_path_factory):
 
 
 @settings(max_examples=100, derandomize=True, database=None, deadline=None)
-@given(case=sampler_cases(vocabularies=(700, 31, 3), masks=True))
+@given(case=sampler_cases(vocabularies=(700, 31, 3), masks=True, constraints=True))
 def test_the_sampler(samplers, case):
     logits, draws = case
     backend = samplers[logits.shape[1]]
     view(backend.arrays["logits"], *logits.shape)[...] = logits
-    ((weights, buffer),), part = backend._served.items(), Part("head", 64)
+    ((weights, buffer),), part = backend._served.items(), Part("head", workspace.graph_rows(len(draws.table)))
     backend._graphs[buffer, part] = backend.device.capture(backend.launches(part, weights)[-1:])
     backend._transfers[0].reset()
     result = backend._draw(SimpleNamespace(weights=weights, adapters=()), draws)
@@ -161,7 +163,22 @@ def test_a_scored_token_has_the_bits_that_it_had_when_drawn(alone):
     assert (scores["logprobs"][-4:], scores["top_logprobs"][-4:]) == (drawn.logprobs, drawn.top_logprobs)
 
 
+def test_a_group_reads_its_shared_split_once_and_keeps_its_bits(alone, monkeypatch):
+    folder, one, _ = alone
+    # 33 samples of two heads need a second tile. The neighbour shares blocks with them, but no whole split.
+    prompt, plans = [*one.prompt_token_ids, *range(7)], []
+    crowd = [rollout(prompt[:120] + prompt[:14], max_tokens=2), rollout(prompt, n=33, max_tokens=2)]
+    monkeypatch.setattr(
+        cuda_backend, "plan_attention", lambda *asked: plans.append(plan_attention(*asked)) or plans[-1]
+    )
+    together = Run(start(folder, kernels="cuda", block_size=7), *crowd).finish()
+    first_split = sorted(task[:2] for task in plans[1].tasks.tolist() if task[2] == 0)
+    assert first_split == [[0, 2], [2, 64], [66, 2]]
+    monkeypatch.setattr(attention, "SPARE_PARTIALS", 0)
+    assert Run(start(folder, kernels="cuda"), *crowd).finish() == together
+
+
 def test_decoding_has_the_same_bits_when_its_splits_share_a_program(alone, monkeypatch):
     folder, one, expected = alone
-    monkeypatch.setattr(workspace, "_SPARE_PARTIALS", 0)
+    monkeypatch.setattr(attention, "SPARE_PARTIALS", 0)
     assert generate(start(folder, kernels="cuda"), one) == [expected]

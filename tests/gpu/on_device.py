@@ -4,6 +4,7 @@ docs/gpu.md lists the few packages that it needs. With TRITON_INTERPRET=1 it run
 """
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -21,16 +22,30 @@ LONG = 140 if INTERPRETED else 1100
 TOKENS = 3 if INTERPRETED else 24
 
 
+SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size")
+OTHER_SHAPES = {
+    "Qwen2.5-0.5B": ("qwen2", 896, 4864, 14, 2, 64, 151_936),
+    "SmolLM2-135M": ("llama", 576, 1536, 9, 3, 64, 49_152),
+    "odd": ("qwen2", 330, 333, 3, 3, 70, 1001),
+}
+
+
 def start(name="Qwen3-8B", dtype="bfloat16", **settings):
     gc.collect()
-    config = config_of(name, num_hidden_layers=2, dtype=dtype, rope_scaling=None)
+    changes = {"num_hidden_layers": 2, "dtype": dtype, "rope_scaling": None}
+    if name in OTHER_SHAPES:
+        changes |= dict(zip(("model_type", *SIZES), OTHER_SHAPES[name], strict=True))
+    config = config_of(name if name in models.CONFIGS else "Qwen3-0.6B", **changes)
     limits = {"max_model_len": 2 * LONG, "num_kv_blocks": 64 if INTERPRETED else 4096}
     return config, models.start(config, **limits | settings)
 
 
 @pytest.mark.parametrize(
     ("name", "dtype", "tolerance"),
-    [("Qwen3-0.6B", "float16", 0.03), ("Qwen3-8B", "bfloat16", 0.2), ("Llama-3.1-8B", "bfloat16", 0.2)],
+    [
+        *((name, "float16", 0.03) for name in ("Qwen3-0.6B", *OTHER_SHAPES)),
+        *((name, "bfloat16", 0.2) for name in ("Qwen3-8B", "Llama-3.1-8B")),
+    ],
 )
 def test_log_probabilities_agree_with_plain_arithmetic(name, dtype, tolerance):
     config, engine = start(name, dtype, max_num_batched_tokens=LONG // 2 + 5)
@@ -51,9 +66,11 @@ def test_every_tiling_is_in_use_because_all_round_alike():
     assert engine.backend.tuning == engine.backend.device.tuning
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16"] if INTERPRETED else ["bfloat16", "float16"])
-def test_bits_are_equal_alone_in_a_crowd_and_scored_as_a_prompt(dtype):
-    _, engine = start(dtype=dtype)
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("Qwen3-8B", "bfloat16"), ("Qwen3-0.6B", "float16"), ("Qwen2.5-0.5B", "bfloat16")]
+)
+def test_bits_are_equal_alone_in_a_crowd_and_scored_as_a_prompt(name, dtype):
+    _, engine = start(name, dtype)
     assert bits_agree(engine, LONG, TOKENS, crowd=2 if INTERPRETED else 30) == {"in a crowd": True, "scored": True}
 
 
@@ -123,6 +140,7 @@ def test_the_sampler_draws_what_sampling_defines():
         {"temperature": 0.0, "repetition_penalty": 1.3, "logprobs": 1},
         {"temperature": 0.7, "top_p": 0.8, "presence_penalty": 0.5, "logprobs": 3},
         {"top_k": 9, "return_sampling_mask": True},
+        {"allowed_token_ids": [3, 31, 32, vocab - 1], "logit_bias": {"3": 1.5, "4": 50.0}, "repetition_penalty": 1.2},
         {"top_k": 50, "min_p": 0.02, "logprobs_mode": "raw_logprobs", "min_tokens": 2, "stop_token_ids": [5]},
     ]
     finish(engine, *(rollout(prompt(9, vocab, 0), max_tokens=TOKENS, **fields) for fields in cases))
@@ -142,6 +160,19 @@ def test_an_update_is_staged_on_the_device_or_in_pinned_memory(room, monkeypatch
         assert (staged.staging.pinned is None) == room
         engine.swap(staged, "0", 0, keep_kv=False)
         assert (finish(engine, one) == before) == (seed == 0)
+
+
+def test_staging_on_another_thread_changes_no_bit_while_graphs_are_captured_and_run():
+    config, engine = start()
+    one = rollout(prompt(9, config["vocab_size"], 0), max_tokens=2)
+    before = finish(engine, one)
+    with ThreadPoolExecutor(1) as loader:
+        staged = loader.submit(lambda: [random_weights(engine, seed) for seed in (1, 0)][-1])
+        while not staged.done():
+            engine.backend._graphs.clear()
+            assert finish(engine, one) == before
+    engine.swap(staged.result(), "0", 0, keep_kv=False)
+    assert finish(engine, one) == before
 
 
 def test_sleep_frees_the_device_and_changes_no_bit():

@@ -11,6 +11,7 @@ import numpy as np
 from orchestrator.errors import StartupError, UpdateRefused
 from workers.backends import host
 from workers.backends.cuda.adapters import adapter_tasks, pack_adapter, packed_bytes
+from workers.backends.cuda.attention import plan_attention
 from workers.backends.cuda.device import Device
 from workers.backends.cuda.launch import Launch, Pointer
 from workers.backends.cuda.reservations import Reservation
@@ -19,7 +20,7 @@ from workers.backends.cuda.staging import CudaStaging, staged_bytes
 from workers.backends.cuda.step import Addresses, Part, every_graph
 from workers.backends.cuda.transfers import Transfers
 from workers.backends.cuda.tuning import SINGLE_TILING
-from workers.backends.cuda.workspace import Layout, graph_rows, plan_attention
+from workers.backends.cuda.workspace import Layout, graph_rows
 from workers.backends.setup import Setup
 from workers.backends.tensors import Buffer
 from workers.model.adapters import Updates, head_site
@@ -145,7 +146,7 @@ class CudaBackend:
         self._transfers.rotate()
         self._transfers[0].reset()
         model, rows = self.layout.architecture, len(batch.positions)
-        work = plan_attention(batch, model.num_heads // model.num_kv_heads, self.tuning)
+        work = plan_attention(batch, model.num_heads // model.num_kv_heads, self.block_size, self.tuning.split)
         self._upload(
             batch_counts=np.array([rows, len(work.tasks), len(batch.copies)]),
             token_ids=batch.token_ids,
@@ -182,6 +183,7 @@ class CudaBackend:
             draws=draws.table.view(np.float64),
             penalised_ids=draws.penalised_ids,
             penalty_amounts=draws.penalty_amounts,
+            allowed_bits=draws.allowed_bits.view(np.int32),
         )
         self._replay(Part("head", graph_rows(count), adapted), batch.weights)
         download, masks = self._transfers[0].download, (draws.num_masks, mask_words(model.vocab_size))

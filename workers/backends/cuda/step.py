@@ -121,7 +121,8 @@ class CudaStep:
     def draw(self, rows: Rows, head: Matrix, draws: Draws) -> None:
         arrays, vocab, most = self._arrays, self._model.vocab_size, self._layout.max_draws
         self._project(rows, head, arrays["logits"], products.REPLACE)
-        names = ("draws", "penalised_ids", "penalty_amounts", "logits", "results", "last_drawn", "mask_bits")
+        names: tuple[str, ...] = ("draws", "penalised_ids", "penalty_amounts", "allowed_bits")
+        names += ("logits", "results", "last_drawn", "mask_bits")
         pointers = (rows.height.skip(1), rows.height.skip(2), *(arrays[name] for name in names))
         chunk = min(self._tuning.chunk, max(triton.next_power_of_2(vocab), 32))
         sizes = {"VOCAB": vocab, "CHUNK": chunk, "CHUNKS": max(triton.next_power_of_2(-(-vocab // chunk)), 2)}

@@ -2,22 +2,19 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
-import numpy as np
 import triton
 
 from orchestrator.checkpoints.architecture import Architecture
 from workers.backends.cuda.kernels.adapters import MOST_MODULES, MOST_RANKS
 from workers.backends.cuda.launch import Pointer, aligned, item_bytes
-from workers.backends.cuda.tuning import ADAPTED_ROWS, TILE_QUERIES, Tuning
+from workers.backends.cuda.tuning import ADAPTED_ROWS, TILE_QUERIES
 from workers.backends.setup import Setup
 from workers.model.adapters import head_site
-from workers.model.batch import Batch
 from workers.model.draws import FIELD, MAX_ALTERNATIVES, SCORED_ROWS, mask_words
 
 SMALLEST_GRAPH = 64
-_SPARE_PARTIALS = 2048
+SPARE_PARTIALS = 4096
 """Room for this many partial results of attention, beyond one for each row."""
 
 
@@ -61,7 +58,7 @@ class Layout:
     def arrays(self) -> dict[str, tuple[str, int]]:
         """The type and the greatest length of each array."""
         model, rows, draws = self.architecture, self.max_rows, self.max_draws
-        queries, partials = model.num_heads * model.head_dim, (rows + _SPARE_PARTIALS) * model.num_heads
+        queries, partials = model.num_heads * model.head_dim, (rows + SPARE_PARTIALS) * model.num_heads
         penalties = self.max_sequences * model.vocab_size
         tiles = -(-model.num_heads // model.num_kv_heads // TILE_QUERIES)
         return {
@@ -74,13 +71,14 @@ class Layout:
             "positions": ("int32", rows),
             "table_starts": ("int32", rows),
             "block_tables": ("int32", self.max_sequences * -(-self.max_length // self.block_size)),
-            "tasks": ("int32", 4 * (rows + _SPARE_PARTIALS) * tiles),
+            "tasks": ("int32", 4 * (rows + SPARE_PARTIALS) * tiles),
             "first_partials": ("int32", rows + 1),
             "copies": ("int32", 2 * self.max_sequences),
             "logit_rows": ("int32", draws),
             "draws": ("float64", draws * len(FIELD)),
             "penalised_ids": ("int32", penalties),
             "penalty_amounts": ("float32", penalties),
+            "allowed_bits": ("int32", draws * mask_words(model.vocab_size)),
             "last_drawn": ("int32", draws),
             "results": ("float32", draws * 2 * (1 + MAX_ALTERNATIVES)),
             "mask_bits": ("int32", draws * mask_words(model.vocab_size)),
@@ -109,31 +107,3 @@ class Layout:
             found[name] = Pointer(address, dtype)
             address += aligned(item_bytes(dtype) * length)
         return found
-
-
-class AttentionWork(NamedTuple):
-    """The arguments of the same names of the `attend` kernel."""
-
-    tasks: np.ndarray
-    first_partials: np.ndarray
-
-
-def plan_attention(batch: Batch, group: int, tuning: Tuning) -> AttentionWork:
-    """A decoding sequence gets a task for each split of its context. A prefill has enough tasks without that."""
-    firsts, ends = batch.bounds[:-1], batch.bounds[1:]
-    counts, splits = ends - firsts, batch.positions[ends - 1] // tuning.split + 1
-    parts = np.where(counts == 1, splits, 1)
-    if parts.sum() - len(parts) > _SPARE_PARTIALS:
-        # The longest contexts gain most from splitting, so they get the room.
-        order = np.argsort(-parts)
-        parts[order[(parts[order] - 1).cumsum() > _SPARE_PARTIALS]] = 1
-    task_counts = parts * -(-counts * group // TILE_QUERIES)
-    sequence = np.arange(len(counts)).repeat(task_counts)
-    number = np.arange(len(sequence)) - (task_counts.cumsum() - task_counts)[sequence]
-    tile, part = np.divmod(number, parts[sequence])
-    tasks = np.empty((len(sequence), 4), np.int32)
-    tasks[:, 0] = (firsts * group)[sequence] + tile * TILE_QUERIES
-    tasks[:, 1] = np.minimum((ends * group)[sequence] - tasks[:, 0], TILE_QUERIES)
-    tasks[:, 2] = part
-    tasks[:, 3] = part + (splits - parts + 1)[sequence]
-    return AttentionWork(tasks, np.concatenate([[0], parts.repeat(counts).cumsum()]))

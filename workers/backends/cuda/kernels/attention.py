@@ -126,7 +126,7 @@ def attend(
     """Compute partial results for one KV head. `SCALE` includes the factor that turns exp into exp2.
 
     That head's queries are numbered row by row. A task is four numbers: its first query, how many it has, its first
-    split and the split after its last. Its queries belong to one sequence.
+    split and the split after its last. Its queries belong to one sequence, or to neighbours that share that split.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     kv_head, dims = tl.program_id(0), tl.arange(0, PADDED)[None, :]

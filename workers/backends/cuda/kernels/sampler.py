@@ -18,6 +18,7 @@ _REPORTED, _NUM_TOP = tl.constexpr(FIELD["reported"]), tl.constexpr(FIELD["num_t
 _FORCED, _SOURCE = tl.constexpr(FIELD["forced_token"]), tl.constexpr(FIELD["source"])
 _PENALTY_START, _PENALTY_END = tl.constexpr(FIELD["penalty_start"]), tl.constexpr(FIELD["penalty_end"])
 _REPETITION, _MASK_ROW = tl.constexpr(FIELD["repetition_penalty"]), tl.constexpr(FIELD["mask_row"])
+_ALLOWED_ROW = tl.constexpr(FIELD["allowed_row"])
 
 _INFINITY = tl.constexpr(float("inf"))
 _LOWEST = tl.constexpr(float(np.finfo(np.float32).min) / 2)
@@ -30,6 +31,7 @@ def sample(
     table: tl.tensor,
     penalised_ids: tl.tensor,
     penalty_amounts: tl.tensor,
+    allowed_bits: tl.tensor,
     all_logits: tl.tensor,
     results: tl.tensor,
     last_drawn: tl.tensor,
@@ -39,7 +41,7 @@ def sample(
     CHUNK: tl.constexpr,
     CHUNKS: tl.constexpr,
 ) -> None:
-    """`results` is as `Drawn.from_pairs` takes it. Penalised copies of logits go in the rows from `SPARE_ROW` on."""
+    """`results` is as `Drawn.from_pairs` takes it. Logits are masked or penalised in the rows from `SPARE_ROW` on."""
     width = tl.load(top_count)
     for index in range(tl.program_id(0), tl.load(draw_count), tl.num_programs(0)):
         draw, result = table + index * _DRAW_SIZE, results + index * 2 * (1 + width)
@@ -49,9 +51,10 @@ def sample(
         token = 0
         if finite:
             peak, scores_row = raw_peak, row
-            if tl.load(draw + _PENALTY_END) > tl.load(draw + _PENALTY_START):
+            if (tl.load(draw + _PENALTY_END) > tl.load(draw + _PENALTY_START)) | (tl.load(draw + _ALLOWED_ROW) >= 0):
                 scores_row = (SPARE_ROW + tl.program_id(0)).to(tl.int64)
-                _penalise(all_logits + scores_row * VOCAB, logits, draw, penalised_ids, penalty_amounts, VOCAB, CHUNK)
+                _copy_allowed(all_logits + scores_row * VOCAB, logits, draw, allowed_bits, VOCAB, CHUNK)
+                _penalise(all_logits + scores_row * VOCAB, draw, penalised_ids, penalty_amounts, CHUNK)
                 peak, _ = _peak(all_logits + scores_row * VOCAB, VOCAB, CHUNK)
             scores = all_logits + scores_row * VOCAB
             scale = tl.load(draw + _INVERSE_TEMPERATURE).to(tl.float32)
@@ -112,27 +115,36 @@ def _peak(scores: tl.tensor, VOCAB: tl.constexpr, CHUNK: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def _penalise(
+def _copy_allowed(
     scores: tl.tensor,
     logits: tl.tensor,
     draw: tl.tensor,
-    penalised_ids: tl.tensor,
-    penalty_amounts: tl.tensor,
+    allowed_bits: tl.tensor,
     VOCAB: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
+    row = tl.load(draw + _ALLOWED_ROW).to(tl.int32)
+    masked = tl.where(row < 0, 0, VOCAB)
     # A barrier separates each writing of `scores` from the threads that read or wrote it before.
     tl.debug_barrier()
     for number in range(tl.cdiv(VOCAB, CHUNK)):
         ids, values = _chunk(logits, number, VOCAB, CHUNK)
-        tl.store(scores + ids, values, ids < VOCAB)
+        words = tl.load(allowed_bits + row * ((VOCAB + 31) // 32) + ids // 32, ids < masked, -1)
+        tl.store(scores + ids, tl.where((words >> (ids % 32)) & 1 == 1, values, -_INFINITY), ids < VOCAB)
     tl.debug_barrier()
+
+
+@triton.jit
+def _penalise(
+    scores: tl.tensor, draw: tl.tensor, penalised_ids: tl.tensor, penalty_amounts: tl.tensor, CHUNK: tl.constexpr
+) -> None:
     repetition, end = tl.load(draw + _REPETITION).to(tl.float32), tl.load(draw + _PENALTY_END).to(tl.int32)
     for start in range(tl.load(draw + _PENALTY_START).to(tl.int32), end, CHUNK // 4):
         entries = start + tl.arange(0, CHUNK // 4)
-        penalised = tl.load(penalised_ids + entries, entries < end, 0)
-        seen = tl.load(logits + penalised)
-        repeated = tl.where(seen > 0, seen / repetition, seen * repetition)
+        written = tl.load(penalised_ids + entries, entries < end, 0)
+        penalised = tl.where(written < 0, -1 - written, written)
+        seen = tl.load(scores + penalised)
+        repeated = tl.where(written < 0, seen, tl.where(seen > 0, seen / repetition, seen * repetition))
         tl.store(scores + penalised, repeated - tl.load(penalty_amounts + entries, entries < end, 0.0), entries < end)
     tl.debug_barrier()
 
