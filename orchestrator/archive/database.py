@@ -1,0 +1,96 @@
+"""The archive's file: where it lies, its tables, its format number and its errors."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from orchestrator.errors import Unavailable
+
+FORMAT = 1
+APPLICATION_ID = int.from_bytes(b"Rgta")
+BUSY_SECONDS = 2.0
+"""How long a connection waits for a lock that another one holds."""
+
+TABLES = (
+    # `number` counts the rollouts as they are archived, and is never used again. records.py packs the rest.
+    """CREATE TABLE rollouts (
+        number INTEGER PRIMARY KEY AUTOINCREMENT,
+        id TEXT NOT NULL UNIQUE,
+        heading TEXT NOT NULL,
+        settings TEXT NOT NULL,
+        columns BLOB NOT NULL
+    )""",
+    # `numbers` is a float64 for each sample.
+    """CREATE TABLE scores (
+        number INTEGER NOT NULL,
+        name TEXT NOT NULL,
+        mean REAL NOT NULL,
+        numbers BLOB NOT NULL,
+        PRIMARY KEY (number, name)
+    ) WITHOUT ROWID""",
+    # index.py describes these lists.
+    """CREATE TABLE postings (
+        list INTEGER NOT NULL,
+        rank REAL NOT NULL,
+        number INTEGER NOT NULL,
+        PRIMARY KEY (list, rank, number)
+    ) WITHOUT ROWID""",
+    # These are digests of the ids in the last batch, which comes again if its sender died before acknowledging it.
+    "CREATE TABLE last_batch (digest INTEGER PRIMARY KEY, fitted INTEGER NOT NULL)",
+)
+
+_ADVICE = "move its folder away to begin a new archive"
+
+
+class ArchiveUnavailable(Unavailable):
+    """The archive's file is damaged, too new, locked, or on a disk that fails."""
+
+
+def archive_path(data_dir: Path) -> Path:
+    return data_dir / "archive" / "rollouts.sqlite3"
+
+
+def disk_bytes(path: Path) -> int:
+    """The size of the archive's file, and of the two that SQLite keeps beside it."""
+    return sum(file_bytes(path, suffix) for suffix in ("", "-wal", "-shm"))
+
+
+def file_bytes(path: Path, suffix: str) -> int:
+    try:
+        return path.with_name(path.name + suffix).stat().st_size
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
+
+
+def pragma(db: sqlite3.Connection, name: str) -> int:
+    value: int = db.execute(f"PRAGMA {name}").fetchone()[0]
+    return value
+
+
+def has_tables(db: sqlite3.Connection, path: Path) -> bool:
+    """Return False for a new file, and refuse one that this release cannot read."""
+    application, found, tables = db.execute(
+        "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if not (application or found or tables):
+        return False
+    if application == APPLICATION_ID and found == FORMAT:
+        return True
+    if found > FORMAT:
+        raise ArchiveUnavailable(
+            f"the archive {path} has format {found}, and this Regatta reads up to {FORMAT}; "
+            f"upgrade regatta-rl, or {_ADVICE}"
+        )
+    raise ArchiveUnavailable(f"{path} is another program's database; {_ADVICE}")
+
+
+@contextmanager
+def naming_faults(path: Path) -> Iterator[None]:
+    """Turn the errors of SQLite and of the disk into `ArchiveUnavailable`."""
+    try:
+        yield
+    except (sqlite3.DatabaseError, OSError) as error:
+        if getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            raise ArchiveUnavailable(f"the archive {path} is damaged ({error}); {_ADVICE}") from error
+        raise ArchiveUnavailable(f"the archive {path} cannot be used: {error}") from error

@@ -1,0 +1,89 @@
+"""Finds the rollouts that pass some filters, in order of time or of a score.
+
+A *term* is one thing that a filter can ask for, such as a tag or a version. Each term has a sorted list of the rollouts
+that have it, and another such list for each score's name. A page reads only a stretch of the lists of its terms.
+"""
+
+import json
+import sqlite3
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from xxhash import xxh3_64_digest
+
+from orchestrator.archive.records import Heading
+from orchestrator.protocol.policies import DEFAULT, RESERVED_NAMES
+
+Term = tuple[str | int, ...]
+EVERY: Term = ()
+"""The term that every rollout has."""
+
+_STRIDE = 128
+
+
+class Place(NamedTuple):
+    """Where a rollout stands in a list."""
+
+    rank: float
+    """The mean of its score, or 0 in a list that is in order of time."""
+    number: int
+
+
+def digest(*parts: object) -> int:
+    return int.from_bytes(xxh3_64_digest(json.dumps(parts).encode()), signed=True)
+
+
+def terms_of(heading: Heading) -> set[Term]:
+    terms = {EVERY, ("policy", heading.policy), *(("tag", *tag) for tag in heading.tags.items())}
+    if heading.policy_id == DEFAULT:
+        terms.add(("policy", RESERVED_NAMES[0]))
+    named = {"episode": heading.episode, "request_id": heading.request_id, "finish_reason": heading.error and "error"}
+    terms |= {(name, value) for name, value in named.items() if value}
+    for sample in heading.samples:
+        terms.add(("finish_reason", sample.finish_reason or ""))
+        for span in sample.weight_versions:
+            label, run = span["version"], span.get("run", 0)
+            terms |= {("version", label), ("run", run), ("version", label, run)}
+    return terms
+
+
+def post(db: sqlite3.Connection, terms: set[Term], score: str | None, place: Place) -> None:
+    db.executemany("INSERT INTO postings VALUES (?, ?, ?)", [(digest(score, *term), *place) for term in terms])
+
+
+def withdraw(db: sqlite3.Connection, terms: set[Term], score: str | None, place: Place) -> None:
+    rows = [(digest(score, *term), *place) for term in terms]
+    db.executemany("DELETE FROM postings WHERE list = ? AND rank = ? AND number = ?", rows)
+
+
+def walk(
+    db: sqlite3.Connection,
+    terms: Sequence[Term],
+    score: str | None = None,
+    after: Place | None = None,
+    *,
+    descending: bool = False,
+) -> Iterator[Place]:
+    """Yield the places of the rollouts that have all the terms, and the score if one is named.
+
+    Each round reads a stride of the list that gets furthest with one, and looks its entries up in the other lists.
+    The work thus follows whichever term is the rarest at that point, and needs no statistics.
+    """
+    lists = [digest(score, *term) for term in terms or [EVERY]]
+    beyond, direction, furthest = ("<", "DESC", min) if descending else (">", "ASC", max)
+    stretch = (
+        f"FROM postings AS own WHERE list = ? AND (rank, number) {beyond} (?, ?) "
+        f"ORDER BY rank {direction}, number {direction}"
+    )
+    is_listed = "EXISTS (SELECT 1 FROM postings WHERE list = ? AND rank = own.rank AND number = own.number)"
+    is_in_others = " AND ".join([is_listed] * (len(lists) - 1)) or "1"
+    end = Place(float("-inf" if descending else "inf"), 0)
+    after = after or Place(-end.rank, 0)
+    while after != end:
+        reach = f"SELECT rank, number {stretch} LIMIT 1 OFFSET {_STRIDE - 1}"
+        reached, chosen = furthest((db.execute(reach, (one, *after)).fetchone() or end, one) for one in lists)
+        others = list(lists)
+        others.remove(chosen)
+        rows = db.execute(f"SELECT rank, number, {is_in_others} {stretch} LIMIT {_STRIDE}", (*others, chosen, *after))
+        yield from [Place(rank, number) for rank, number, passes in rows if passes]
+        after = Place(*reached)

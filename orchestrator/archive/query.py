@@ -1,0 +1,85 @@
+"""Which rollouts a page of the archive lists, in which order, and from where."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import ConfigDict, Field, field_validator
+
+from orchestrator.archive.index import Place, Term
+from orchestrator.protocol.policies import RESERVED_NAMES
+from orchestrator.protocol.rollouts import Label, Name
+from orchestrator.protocol.validation import Checked
+
+MAX_LIMIT = 1000
+
+_CURSOR = re.compile(r"at~(\d{1,18})(?:~(-?\d+(?:\.\d+)?(?:e-?\d+)?))?", re.ASCII)
+
+
+class Cursor(NamedTuple):
+    """The place of a page's last rollout. It stays valid after that rollout has been evicted."""
+
+    place: Place
+    is_scored: bool
+    """Whether the place is among the rollouts that have the score by which the list is sorted."""
+
+    def __str__(self) -> str:
+        rank, number = self.place
+        return f"at~{number}~{rank!r}".replace("+", "") if self.is_scored else f"at~{number}"
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        match = _CURSOR.fullmatch(text)
+        if match is None or math.isinf(rank := float(match[2] or 0)):
+            return None
+        return cls(Place(rank, int(match[1])), match[2] is not None)
+
+
+class Query(Checked):
+    """A rollout must pass every filter. It has a version, a run or a finish reason if any of its samples has."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    tag: list[str] = Field(default=[], max_length=64)
+    """Each is `name:text`."""
+    policy: Name | None = None
+    version: Label | None = None
+    run: int | None = Field(default=None, ge=0, lt=2**31)
+    finish_reason: Literal["stop", "length", "abort", "error"] | None = None
+    episode: str | None = None
+    request_id: str | None = None
+    sort: Annotated[str, Field(pattern=r"^-?[^-]")] | None = None
+    """A score's name, or `-name` for the highest first. Rollouts without that score follow, in `order`."""
+    order: Literal["oldest", "newest"] = "oldest"
+    after: str | None = None
+    """A page's `next`, or a rollout's id."""
+    limit: int = Field(default=100, ge=1)
+    """A page has at most `MAX_LIMIT` rollouts, even if this is more."""
+
+    @classmethod
+    def parse(cls, fields: Mapping[str, Any]) -> Self:
+        """`None` and the empty text select the default."""
+        return cls.check({name: value for name, value in fields.items() if value not in (None, "")})
+
+    @field_validator("tag")
+    @classmethod
+    def _tags_have_names(cls, tags: list[str]) -> list[str]:
+        if any(tag.find(":") < 1 for tag in tags if tag):
+            raise ValueError("write each as name:text")
+        return [tag for tag in tags if tag]
+
+    @property
+    def score(self) -> str | None:
+        return self.sort and self.sort.removeprefix("-")
+
+    def terms(self) -> list[Term]:
+        terms: list[Term] = [("tag", *tag.split(":", 1)) for tag in self.tag]
+        policy = RESERVED_NAMES[0] if self.policy in RESERVED_NAMES else self.policy
+        named: dict[str, str | int | None] = {"policy": policy, "finish_reason": self.finish_reason}
+        named |= {"episode": self.episode, "request_id": self.request_id}
+        if self.version is not None and self.run is not None:
+            terms.append(("version", self.version, self.run))
+        else:
+            named |= {"version": self.version, "run": self.run}
+        return terms + [(name, value) for name, value in named.items() if value is not None]

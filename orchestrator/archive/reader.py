@@ -1,0 +1,173 @@
+"""Reads the archive. Any thread of any process may, and no read makes the writer wait for long."""
+
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from orchestrator.archive import index
+from orchestrator.archive.database import BUSY_SECONDS, file_bytes, has_tables, naming_faults
+from orchestrator.archive.index import Place
+from orchestrator.archive.query import MAX_LIMIT, Cursor, Query
+from orchestrator.archive.records import ID, LOGPROB, EndedRollout, Heading, Scores
+from orchestrator.errors import InvalidRequest, NotFound
+
+PAGE_BYTES = 2**23
+"""A page ends once it has read this much, so it has at least one rollout."""
+PREVIEW_TOKENS = 48
+
+T = TypeVar("T")
+
+
+class Archived(NamedTuple):
+    rollout: EndedRollout
+    scores: Scores
+
+
+class Summary(NamedTuple):
+    heading: Heading
+    scores: Scores
+    prompt_end: list[int]
+    output_start: list[int]
+    """The first ids of sample 0."""
+
+
+class Page(NamedTuple, Generic[T]):
+    rollouts: list[T]
+    next: str | None
+    """The `after` of the next page, unless this is the last."""
+
+
+class Reader:
+    """Each call opens the file anew, and sees it as it was at one moment. A missing file is an empty archive."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def get(self, rollout_id: str) -> Archived:
+        """`rollout_id` is a task's id, or the id of an HTTP reply to one prompt."""
+        with self._snapshot() as db:
+            if db is None:
+                raise _not_found(rollout_id)
+            return _whole(db, number_of(db, rollout_id))[0]
+
+    def page(self, query: Query) -> Page[Archived]:
+        return self._page(query, _whole)
+
+    def summaries(self, query: Query) -> Page[Summary]:
+        return self._page(query, _summary)
+
+    def scan(self, query: Query) -> Iterator[Archived]:
+        """Yield the rollouts of every page. The file is not held open between two pages."""
+        while True:
+            rollouts, after = self.page(query)
+            yield from rollouts
+            if after is None:
+                return
+            query = query.model_copy(update={"after": after})
+
+    def _page(self, query: Query, read: Callable[[sqlite3.Connection, int], tuple[T, int]]) -> Page[T]:
+        rollouts: list[T] = []
+        size, last = 0, None
+        with self._snapshot() as db:
+            for cursor in _matches(db, query) if db else ():
+                if len(rollouts) == min(query.limit, MAX_LIMIT) or size >= PAGE_BYTES:
+                    return Page(rollouts, str(last))
+                assert db
+                rollout, its_size = read(db, cursor.place.number)
+                rollouts.append(rollout)
+                size, last = size + its_size, cursor
+        return Page(rollouts, None)
+
+    @contextmanager
+    def _snapshot(self) -> Iterator[sqlite3.Connection | None]:
+        with naming_faults(self.path):
+            if not file_bytes(self.path, ""):
+                yield None
+                return
+            uri = f"{self.path.absolute().as_uri()}?mode=ro"
+            with closing(sqlite3.connect(uri, BUSY_SECONDS, isolation_level=None, uri=True)) as db:
+                db.execute("BEGIN")
+                yield db if has_tables(db, self.path) else None
+
+
+def number_of(db: sqlite3.Connection, rollout_id: str) -> int:
+    if row := db.execute("SELECT number FROM rollouts WHERE id = ?", (rollout_id,)).fetchone():
+        return int(row[0])
+    places = list(islice(index.walk(db, [("request_id", rollout_id)]), 2))
+    if len(places) > 1:
+        raise InvalidRequest(
+            f"id: the request {rollout_id!r} has several rollouts; /v1/rollouts?request_id= lists their own ids", "id"
+        )
+    if not places:
+        raise _not_found(rollout_id)
+    return places[0].number
+
+
+def heading_of(db: sqlite3.Connection, number: int) -> Heading:
+    return Heading.unpack(db.execute("SELECT heading FROM rollouts WHERE number = ?", (number,)).fetchone()[0])
+
+
+def scores_of(db: sqlite3.Connection, number: int) -> dict[str, list[float]]:
+    rows = db.execute("SELECT name, numbers FROM scores WHERE number = ?", (number,))
+    return {name: np.frombuffer(numbers, LOGPROB).tolist() for name, numbers in rows}
+
+
+def _not_found(rollout_id: str) -> NotFound:
+    return NotFound(
+        f"the archive has no rollout {rollout_id!r}: it has not ended yet, was evicted or missed, or never existed",
+        "id",
+    )
+
+
+def _whole(db: sqlite3.Connection, number: int) -> tuple[Archived, int]:
+    row = db.execute("SELECT heading, settings, columns FROM rollouts WHERE number = ?", (number,)).fetchone()
+    rollout = EndedRollout.unpack(Heading.unpack(row[0]), *row[1:])
+    return Archived(rollout, scores_of(db, number)), sum(map(len, row))
+
+
+def _summary(db: sqlite3.Connection, number: int) -> tuple[Summary, int]:
+    (text,) = db.execute("SELECT heading FROM rollouts WHERE number = ?", (number,)).fetchone()
+    heading = Heading.unpack(text)
+    before = min(heading.prompt_length, PREVIEW_TOKENS)
+    after = min(heading.samples[0].length, PREVIEW_TOKENS) if heading.samples else 0
+    with db.blobopen("rollouts", "columns", number, readonly=True) as columns:
+        columns.seek((heading.prompt_length - before) * ID.itemsize)
+        ids = np.frombuffer(columns.read((before + after) * ID.itemsize), ID).tolist()
+    return Summary(heading, scores_of(db, number), ids[:before], ids[before:]), len(text)
+
+
+def _mean_of(db: sqlite3.Connection, number: int, score: str | None) -> float | None:
+    row = db.execute("SELECT mean FROM scores WHERE number = ? AND name = ?", (number, score)).fetchone()
+    return row[0] if row else None
+
+
+def _start(db: sqlite3.Connection, query: Query) -> Cursor | None:
+    if query.after is None:
+        return None
+    if cursor := Cursor.parse(query.after):
+        if cursor.is_scored and query.sort is None:
+            raise InvalidRequest("after: this comes from a sorted list, so give the same sort", "after")
+        return cursor
+    try:
+        number = number_of(db, query.after)
+    except NotFound:
+        raise InvalidRequest("after: give a page's `next`, or the id of a rollout in the archive", "after") from None
+    rank = _mean_of(db, number, query.score)
+    return Cursor(Place(rank or 0.0, number), rank is not None)
+
+
+def _matches(db: sqlite3.Connection, query: Query) -> Iterator[Cursor]:
+    terms, score, start = query.terms(), query.score, _start(db, query)
+    after = start.place if start else None
+    if score and (start is None or start.is_scored):
+        for place in index.walk(db, terms, score, after, descending=query.sort != score):
+            yield Cursor(place, True)
+        after = None
+    for place in index.walk(db, terms, None, after, descending=query.order == "newest"):
+        if score is None or _mean_of(db, place.number, score) is None:
+            yield Cursor(place, False)

@@ -1,0 +1,58 @@
+"""Keeps the archive's files within a number of bytes.
+
+SQLite writes a transaction to its write-ahead log (WAL) first, and a checkpoint later copies that into the database.
+The bound is therefore shared out between the database, the WAL and the WAL's index.
+"""
+
+import sqlite3
+from pathlib import Path
+
+from orchestrator.archive.database import ArchiveUnavailable, file_bytes, pragma
+
+_WAL_INDEX_BYTES = 2**15
+_WAL_BYTES_PER_INDEX = 2**22
+"""The WAL's index takes another `_WAL_INDEX_BYTES` for about 4,000 pages, which hold at least this much."""
+_MOST_WAL_BYTES = 2**25
+
+
+def page_size_for(max_bytes: int) -> int:
+    """Every table takes at least a page, which matters in a small archive."""
+    return 4096 if max_bytes >= 2**24 else 1024
+
+
+class Space:
+    def __init__(self, db: sqlite3.Connection, path: Path, max_bytes: int) -> None:
+        self._db, self._path = db, path
+        self.page_size = pragma(db, "page_size")
+        wal_bytes = min(max_bytes // 8, _MOST_WAL_BYTES)
+        index_bytes = _WAL_INDEX_BYTES * (1 + wal_bytes // _WAL_BYTES_PER_INDEX)
+        self.capacity = max(max_bytes - wal_bytes - index_bytes, 0)
+        """The most bytes in the database itself."""
+        self.step = max(wal_bytes // 3, self.page_size)
+        """About how much a transaction may write, and how long the WAL may be when it begins."""
+
+    def used(self) -> int:
+        return (pragma(self._db, "page_count") - pragma(self._db, "freelist_count")) * self.page_size
+
+    def can_shrink(self) -> bool:
+        is_too_large = pragma(self._db, "page_count") * self.page_size > self.capacity
+        return is_too_large and pragma(self._db, "freelist_count") > 0
+
+    def shrink(self) -> None:
+        """Give up to a step of free pages back to the disk. Those within the capacity stay, to be used again."""
+        for _ in range(self.step // self.page_size):
+            if not self.can_shrink():
+                return
+            self._db.execute("PRAGMA incremental_vacuum(1)").fetchall()
+
+    def empty_wal(self) -> bool:
+        """Make a checkpoint if one is due, between two transactions. Returns False if a reader prevents it."""
+        is_due = file_bytes(self._path, "-wal") > self.step or file_bytes(self._path, "") > self.capacity
+        return not is_due or not pragma(self._db, "wal_checkpoint(TRUNCATE)")
+
+    def require_empty_wal(self) -> None:
+        if not self.empty_wal():
+            raise ArchiveUnavailable(
+                f"another program holds a transaction open on the archive {self._path}, "
+                "so writing more would exceed --archive-bytes"
+            )

@@ -1,0 +1,29 @@
+"""Ended rollouts for tests that need no fleet."""
+
+import numpy as np
+
+from orchestrator.archive.query import Query
+from orchestrator.archive.records import EndedRollout
+from orchestrator.protocol.columns import Run, Scored
+
+
+def sample(token_ids, version="0", finish_reason="length", stop_reason=None, **span):
+    tokens = Scored.unscored(token_ids)
+    tokens.logprobs = -1 / (3 + np.arange(len(tokens)))
+    spans = [{"version": version, "start": 0, "end": len(tokens), **span}] if len(tokens) else []
+    return Run(tokens, spans, finish_reason, stop_reason)
+
+
+def ended(name, *, length=4, n=2, version="0", **fields):
+    usual = {
+        "ended_at": 1_800_000_000.25,
+        "policy": "tiny",
+        "settings": {"n": n, "seed": 7},
+        "prompt_token_ids": np.array([5, 6, 7]),
+        "samples": [sample(np.arange(length) % 200 + index, version) for index in range(n)],
+    }
+    return EndedRollout(id=str(name), **usual | fields)
+
+
+def listed(reader, **query):
+    return [rollout.id for rollout, _ in reader.scan(Query.parse(query))]
