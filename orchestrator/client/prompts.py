@@ -21,7 +21,7 @@ Prompt = str | Ids | Sequence[Mapping[str, Any]]
 """Text, token ids or chat messages."""
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
-_NOT_BY_ROW = {"policy", "weight_version", "run", "continues", "session_id"}
+_NOT_BY_ROW = {"policy", "weight_version", "run", "continues", "rescore", "session_id"}
 """Datasets have columns with these names, so only the call itself chooses its weights and its worker."""
 _SAMPLING = frozenset({*Rollout.model_fields, *CONSTRAINT_FIELDS})
 ROW_FIELDS = frozenset({*PROMPT_FIELDS, *_SAMPLING, *ChatOptions.model_fields}) - _NOT_BY_ROW

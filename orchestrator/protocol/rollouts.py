@@ -51,6 +51,23 @@ class Continues(Arguments):
     """The commit from which `max_version_lag` counts, if earlier turns of an episode drew the first token."""
 
 
+class Rescore(Arguments):
+    """Marks a rollout as an audit's question about a sample that was drawn earlier, with the same sampling fields.
+
+    `prompt_token_ids` is that sample's prompt and output. The result's `prompt_logprobs` has `None`, and then the
+    log-probabilities of the output from `start` on. Where a token could not have been drawn, that is `None` too.
+    """
+
+    prompt_length: Integer = Field(ge=1)
+    start: Integer = Field(default=0, ge=0)
+    last_token_id: TokenId
+    """The last token to score comes apart from the others, because a sample may fill all of `max_model_len`."""
+    min_tokens: Integer = Field(default=0, ge=0)
+    """The sample's own, since this rollout ends after one token."""
+    arithmetic: Name | None = None
+    """Only a worker that computes in this type may answer."""
+
+
 class Rollout(Arguments):
     prompt_token_ids: list[TokenId] = Field(min_length=1)
     n: Integer = Field(default=1, ge=1, le=MAX_SAMPLES)
@@ -89,6 +106,7 @@ class Rollout(Arguments):
     allowed_token_ids: list[TokenId] | None = Field(default=None, min_length=1, max_length=MAX_ALLOWED_IDS)
     session_id: Name | None = None
     """Asks for the worker that served this id last. It changes no token."""
+    rescore: Rescore | None = None
 
     @classmethod
     def parse(cls, fields: Mapping[str, Any]) -> Self:
@@ -122,6 +140,14 @@ class Rollout(Arguments):
             raise ValueError("prompt_logprobs: a prompt is scored only with the first token of sample 0")
         return self
 
+    @model_validator(mode="after")
+    def _rescores_its_own_tokens(self) -> Self:
+        if self.rescore and self.rescore.prompt_length + self.rescore.start > len(self.prompt_token_ids):
+            raise ValueError("rescore: the first token to score lies beyond prompt_token_ids")
+        if self.rescore and (self.n, self.max_tokens, self.logprobs, self.prompt_logprobs) != (1, 1, 0, 0):
+            raise ValueError("rescore: n and max_tokens must be 1, and logprobs and prompt_logprobs 0")
+        return self
+
     @property
     def indexes(self) -> range:
         """The numbers that the samples have in the engine and in the log."""
@@ -142,6 +168,8 @@ class Rollout(Arguments):
             largest = max(ids, default=0)
             if largest >= vocab_size:
                 raise InvalidRequest(f"{field}: id {largest} is outside the vocabulary of {vocab_size} tokens", field)
+        if self.rescore and self.rescore.last_token_id >= vocab_size:
+            raise InvalidRequest(f"rescore: last_token_id is outside the vocabulary of {vocab_size} tokens", "rescore")
         prompt = len(self.prompt_token_ids)
         if prompt >= max_model_len:
             raise InvalidRequest(

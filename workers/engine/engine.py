@@ -3,7 +3,7 @@
 import time
 from collections import abc
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,7 +17,7 @@ from workers.engine.masks import Masks
 from workers.engine.output import Ending, SampleKey, StepOutput
 from workers.engine.runner import NOTHING_DRAWN, Runner, RunningStep
 from workers.engine.sampling import Penalties, sample_settings
-from workers.engine.scoring import Scoring
+from workers.engine.scoring import Rescoring, Scoring
 from workers.engine.stopping import Stopping, StopStrings, load_tokenizer, model_end_tokens
 from workers.model.adapters import Adapter
 from workers.model.draws import Drawn
@@ -58,6 +58,8 @@ class Engine:
 
     applies_constraints = True
     """A worker refuses constrained rollouts if its --engine class lacks this, since they would be ignored."""
+    rescores = True
+    """The same for an audit's rollouts."""
 
     def __init__(self, settings: "EngineSettings", base: Path) -> None:
         """`base` holds the configuration and the tokenizer. Weights come through `load` and `assign`."""
@@ -194,8 +196,8 @@ class Engine:
                 runner.allowed[sequence] = Allowed(constraint, sequence)
             self._renew_penalties(sequence, opened)
             if rollout.prompt_logprobs is not None and index == 0 and not output:
-                sequence.scoring = True
-                runner.scoring[sequence] = Scoring(prompt, rollout.prompt_logprobs)
+                scoring = runner.scoring[sequence] = self._scoring(rollout, settings[0], opened.stopping)
+                sequence.scoring, sequence.scored_from = True, scoring.first_position
             opened.unfinished[index] = sequence
             self._rollouts[rollout_id] = opened
             self._samples[sequence] = _OpenSample((rollout_id, index), opened, strings, sample.first_commit)
@@ -251,6 +253,11 @@ class Engine:
         if not (grammar or getattr(rollout, "allowed_token_ids", None)):
             return None
         return Constraint(rollout, grammar, stopping, self.architecture.vocab_size)
+
+    def _scoring(self, rollout: "Rollout", settings: bytes, stopping: Stopping) -> Scoring:
+        if getattr(rollout, "rescore", None):
+            return Rescoring(rollout, settings, partial(self._constraint, stopping=stopping), stopping.forbidden_early)
+        return Scoring(rollout.prompt_token_ids, rollout.prompt_logprobs or 0)
 
     def _serve(self, lines: dict[str, Line]) -> None:
         self._abandon_step_ahead()

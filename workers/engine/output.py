@@ -26,7 +26,7 @@ class StepOutput(NamedTuple):
     endings: dict[SampleKey, Ending]
     """The samples that have ended, with or without a last token."""
     prompt_scores: dict[str, Drawn]
-    """By rollout, in the step in which its sample 0 draws a first token. Row i is for the prompt's token i + 1."""
+    """By rollout, in the step in which its sample 0 draws a first token. These are `Scoring.scores`."""
     sources: Mapping[str, tuple[str, int]] = MappingProxyType({})
     """The version and the commit of each rollout in this output that is not of the default line."""
     masks: Masks | None = None

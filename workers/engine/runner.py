@@ -45,10 +45,12 @@ class RunningStep:
         """The result of the plan's draws. Prompts' scores go to their `Scoring`."""
         drawn = []
         for (_, scored), results in zip(self.passes, self._finish(), strict=True):
-            if not all(np.isfinite(result.logprobs).all() for result in results):
-                raise FloatingPointError("the model produced logits that are NaN or infinite")
             if len(results) > len(scored):
                 drawn.append(results.pop(0))
+            # A given token that could not have been drawn has minus infinity, which is no fault of the model.
+            are_scored = all((result.logprobs < np.inf).all() for result in results)
+            if not (are_scored and all(np.isfinite(result.logprobs).all() for result in drawn)):
+                raise FloatingPointError("the model produced logits that are NaN or infinite")
             for (scoring, position), result in zip(scored, results, strict=True):
                 scoring.scores.put(position, result)
         return Drawn.joined(drawn) if drawn else NOTHING_DRAWN

@@ -2,9 +2,9 @@
 
 import math
 from array import array
-from collections import Counter
+from collections import Counter, abc
 from operator import itemgetter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -64,6 +64,18 @@ def sample_settings(rollout: "Rollout", vocab_size: int, flag: "LogprobsMode | N
     return [row.tobytes() for row in settings]
 
 
+def draw_table(settings: list[bytes]) -> np.ndarray:
+    """A draw for each of these samples' settings."""
+    # NumPy copies rows of plain numbers much faster than records.
+    numbers = np.frombuffer(b"".join(settings), np.float64).reshape(len(settings), -1)
+    return numbers[:, : len(FIELD)].flatten().view(DRAW)
+
+
+class CopiedPenalties(NamedTuple):
+    token_ids: "array[int]"
+    amounts: "array[float]"
+
+
 class Penalties:
     """The logits that one sample's next draw lowers or raises. Each new token updates one entry.
 
@@ -101,6 +113,10 @@ class Penalties:
             self._counts[token_id] += 1
             self._set(token_id, rollout.presence_penalty + rollout.frequency_penalty * self._counts[token_id])
 
+    def copied(self) -> CopiedPenalties:
+        """The next draw's penalties, which later tokens do not change."""
+        return CopiedPenalties(self.token_ids[:], self.amounts[:])
+
     def _set(self, token_id: int, amount: float, *, repeats: bool = True) -> None:
         place = self._places.setdefault(token_id, len(self._places))
         entry, amount = token_id if repeats else -1 - token_id, amount - self._biases.get(token_id, 0.0)
@@ -125,13 +141,21 @@ def with_allowed(draws: Draws, allowed: list[np.ndarray | None]) -> Draws:
     return draws._replace(allowed_bits=np.array(list(rows.values())))
 
 
+def with_penalties(draws: Draws, found: abc.Sequence[Penalties | CopiedPenalties | None]) -> Draws:
+    """`found` has each draw's penalties, or `None`."""
+    lengths = np.array([len(one.token_ids) if one else 0 for one in found])
+    draws.table["penalty_end"] = lengths.cumsum()
+    draws.table["penalty_start"] = draws.table["penalty_end"] - lengths
+    token_ids = np.frombuffer(b"".join(one.token_ids for one in found if one), np.int64)
+    amounts = np.frombuffer(b"".join(one.amounts for one in found if one), np.float32)
+    return draws._replace(penalised_ids=token_ids, penalty_amounts=amounts)
+
+
 def plan_draws(
     plan: Plan, batch: Batch, settings: list[bytes], penalties: dict[Sequence, Penalties], masked: set[Sequence]
 ) -> Draws:
     """`settings` has an entry for each of the plan's draws."""
-    samples = np.frombuffer(b"".join(settings), _SETTINGS)
-    # NumPy copies rows of plain numbers much faster than records.
-    table = samples.view(np.float64).reshape(len(samples), -1)[:, : len(FIELD)].flatten().view(DRAW)
+    samples, table = np.frombuffer(b"".join(settings), _SETTINGS), draw_table(settings)
     last_rows = batch.bounds[1:][np.fromiter(map(itemgetter(1), plan.draws), np.int64)] - 1
     # Draws from the same row are neighbours in a plan.
     is_new = np.append(True, last_rows[1:] != last_rows[:-1])
@@ -140,12 +164,5 @@ def plan_draws(
     asking = [index for index, draw in enumerate(plan.draws) if draw[0] in masked] if masked else []
     if asking:
         table["mask_row"][asking] = range(len(asking))
-    if not penalties:
-        return Draws(logit_rows, table, num_masks=len(asking))
-    found = [penalties.get(sequence) for sequence, _ in plan.draws]
-    lengths = np.array([len(one.token_ids) if one else 0 for one in found])
-    table["penalty_end"] = lengths.cumsum()
-    table["penalty_start"] = table["penalty_end"] - lengths
-    token_ids = np.frombuffer(b"".join(one.token_ids for one in found if one), np.int64)
-    amounts = np.frombuffer(b"".join(one.amounts for one in found if one), np.float32)
-    return Draws(logit_rows, table, token_ids, amounts, len(asking))
+    draws = Draws(logit_rows, table, num_masks=len(asking))
+    return with_penalties(draws, [penalties.get(sequence) for sequence, _ in plan.draws]) if penalties else draws

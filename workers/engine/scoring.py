@@ -1,27 +1,95 @@
-"""The model's own log-probabilities of a prompt, gathered as the prompt is computed."""
+"""Log-probabilities of given tokens, gathered as a prompt is computed."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from workers.engine.constraints import Allowed, Constraint
+from workers.engine.sampling import Penalties, draw_table, with_allowed, with_penalties
 from workers.model.draws import SCORED_ROWS, Drawn, Draws, greedy_draws
+from workers.scheduling.sequence import Sequence
+
+if TYPE_CHECKING:
+    from orchestrator.protocol.rollouts import Rollout
 
 
 class Scoring:
-    def __init__(self, prompt: list[int], num_top_logprobs: int) -> None:
-        self.scores = Drawn.from_pairs(Drawn.blank_pairs(len(prompt) - 1, num_top_logprobs))
-        """Row i is for the prompt's token i + 1. A prompt that starts again overwrites what it had."""
-        self._next_tokens = np.array(prompt[1:], np.int64)
-        self._num_top_logprobs = num_top_logprobs
+    """The model's own log-probabilities of `tokens[start:]`."""
+
+    def __init__(self, tokens: list[int], num_top_logprobs: int, start: int = 1) -> None:
+        self.scores = Drawn.from_pairs(Drawn.blank_pairs(len(tokens) - start, num_top_logprobs))
+        """Row i is for token `start + i`. A prompt that starts again overwrites what it had."""
+        self.first_position = start - 1
+        """The first position whose logits are needed."""
+        self._tokens = tokens
+        self._draw = greedy_draws(1)
+        self._draw["num_top_logprobs"] = num_top_logprobs
 
     def draws(self, start: int, end: int, first_row: int) -> dict[int, Draws]:
-        """What scores the tokens that follow positions `start` to `end`, by first position.
+        """What scores the tokens that follow positions `start` to `end`, by their first row of `scores`.
 
         Position `start` is row `first_row` of the batch.
         """
-        found = {}
-        for position in range(start, min(end, len(self._next_tokens)), SCORED_ROWS):
-            tokens = self._next_tokens[position : min(position + SCORED_ROWS, end)]
-            table = greedy_draws(len(tokens))
-            table["forced_token"], table["source"] = tokens, np.arange(len(tokens))
-            table["num_top_logprobs"] = self._num_top_logprobs
-            found[position] = Draws(first_row + position - start + np.arange(len(tokens)), table)
+        found, end = {}, min(end, len(self._tokens) - 1)
+        for position in range(max(start, self.first_position), end, SCORED_ROWS):
+            tokens = self._tokens[position + 1 : min(position + SCORED_ROWS, end) + 1]
+            table, places = self._draw.repeat(len(tokens)), np.arange(len(tokens))
+            table["forced_token"], table["source"] = tokens, places
+            draws = Draws(first_row + position - start + places, table)
+            found[position - self.first_position] = self._adjusted(draws, position + 1)
         return found
+
+    def _adjusted(self, draws: Draws, first_token: int) -> Draws:
+        return draws
+
+
+class Rescoring(Scoring):
+    """The log-probabilities that a sample's tokens had when they were drawn, under all its rollout's settings.
+
+    It feeds the tokens, one at a time, to the same classes that give a running sample its penalties and allowed ids.
+    """
+
+    def __init__(
+        self,
+        request: "Rollout",
+        settings: bytes,
+        constraint_of: Callable[["Rollout"], Constraint | None],
+        forbidden_early: frozenset[int],
+    ) -> None:
+        """`settings` is from `sample_settings`."""
+        rescore, prompt = request.rescore, request.prompt_token_ids
+        assert rescore is not None
+        super().__init__([*prompt, rescore.last_token_id], 0, rescore.prompt_length + rescore.start)
+        as_drawn = {"prompt_token_ids": prompt[: rescore.prompt_length], "min_tokens": rescore.min_tokens}
+        self._rollout = request.model_copy(update=as_drawn)
+        self._draw = draw_table([settings])
+        self._constraint = constraint_of(self._rollout)
+        self._forbidden_early = frozenset() if self._constraint else forbidden_early
+        self._begin_at(self.first_position + 1)
+
+    def _begin_at(self, length: int) -> None:
+        self._sequence = sequence = Sequence(self._tokens[:length], len(self._rollout.prompt_token_ids))
+        self._penalties = Penalties.of(self._rollout, sequence, self._forbidden_early)
+        self._allowed = self._constraint and Allowed(self._constraint, sequence)
+
+    def _advance(self) -> None:
+        sequence, allowed = self._sequence, self._allowed
+        sequence.tokens.append(self._tokens[len(sequence.tokens)])
+        if len(sequence.tokens) - sequence.prompt_length == self._rollout.min_tokens:
+            self._penalties = Penalties.of(self._rollout, sequence, self._forbidden_early)
+        elif self._penalties:
+            self._penalties.count(sequence.tokens[-1])
+        if allowed and not (allowed.is_fixed or allowed.dead_end):
+            allowed.update()
+
+    def _adjusted(self, draws: Draws, first_token: int) -> Draws:
+        if len(self._sequence.tokens) != first_token:  # The prompt has started again.
+            self._begin_at(first_token)
+        penalties, bits = [], []
+        for _ in draws.table:
+            penalties.append(self._penalties and self._penalties.copied())
+            # Only a token that the constraint forbids leads to a dead end, and that token's own score shows it.
+            bits.append(self._allowed.bits if self._allowed and not self._allowed.dead_end else None)
+            self._advance()
+        return with_allowed(with_penalties(draws, penalties), bits)

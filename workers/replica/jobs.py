@@ -98,6 +98,8 @@ class Jobs:
     def _add(self, job: Job) -> None:
         if job.rollout.is_constrained and not getattr(self._engine, "applies_constraints", False):
             raise InvalidRequest("this worker's --engine class cannot apply a grammar, allowed_token_ids or logit_bias")
+        if job.rollout.rescore and not getattr(self._engine, "rescores", False):
+            raise InvalidRequest("this worker's --engine class cannot score a sample again")
         self._engine.add(job.claim_id, job.rollout, job.saved)
 
     def _has_line(self, job: Job) -> bool:

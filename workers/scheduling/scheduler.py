@@ -143,7 +143,9 @@ class Scheduler:
     def _admit_over_cached_prefix(self, sequence: Sequence) -> bool:
         hits: list[int] = []
         # The last token is always computed, because the draw needs its logits.
-        for index in range(0 if sequence.scoring else (len(sequence.tokens) - 1) // self._block_size):
+        for index in range(
+            (sequence.scored_from if sequence.scoring else len(sequence.tokens) - 1) // self._block_size
+        ):
             block = self.pool.find(sequence.line, sequence.digest(index, self._block_size))
             if block is None:
                 break

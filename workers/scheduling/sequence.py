@@ -13,7 +13,9 @@ class Sequence:
     salt: bytes = b""
     """Sequences share KV only if their salts are equal."""
     scoring: bool = False
-    """The logits of every prompt token are wanted, from one version. This ends with the first draw."""
+    """The logits of the prompt's tokens are wanted, from one version. This ends with the first draw."""
+    scored_from: int = field(default=0, kw_only=True)
+    """The first position whose logits are wanted."""
     line: str = field(default="", kw_only=True)
     """The name of the weights that compute it. Sequences of different lines never share KV."""
     block_table: "array[int]" = field(default_factory=lambda: array("i"))

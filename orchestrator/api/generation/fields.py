@@ -13,7 +13,7 @@ from orchestrator.protocol.foreign_fields import OTHER_SPELLINGS, UNSUPPORTED, U
 from orchestrator.protocol.rollouts import Rollout
 
 _READ_ELSEWHERE = {"prompt_token_ids", "logprobs", "policy", *PIN_FIELDS}
-_NOT_IN_BODIES = {"continues", "session_id"}
+_NOT_IN_BODIES = {"continues", "rescore", "session_id"}
 SAMPLING = frozenset({*Rollout.model_fields, *LOGPROB_FLAGS, *CONSTRAINT_FIELDS}) - _READ_ELSEWHERE - _NOT_IN_BODIES
 _ALSO_AT_THE_TOP = ("cache_salt", "skip_special_tokens", "return_sampling_mask")
 _UNSUPPORTED = {name: values for name, values in UNSUPPORTED.items() if name != "lora_path"}

@@ -59,7 +59,7 @@ class Layout:
         """The type and the greatest length of each array."""
         model, rows, draws = self.architecture, self.max_rows, self.max_draws
         queries, partials = model.num_heads * model.head_dim, (rows + SPARE_PARTIALS) * model.num_heads
-        penalties = self.max_sequences * model.vocab_size
+        penalties = draws * model.vocab_size
         tiles = -(-model.num_heads // model.num_kv_heads // TILE_QUERIES)
         return {
             "batch_counts": ("int32", 3),  # Rows, attention tasks and block copies.
