@@ -9,7 +9,17 @@ from starlette.requests import ClientDisconnect
 from orchestrator.api.http.access import AccessMiddleware
 from orchestrator.api.http.context import Services
 from orchestrator.api.http.replies import openai_error, reply
-from orchestrator.api.routes import chat, completions, control, episodes, health, metrics, status_page, weights
+from orchestrator.api.routes import (
+    chat,
+    completions,
+    control,
+    episodes,
+    health,
+    metrics,
+    rollouts,
+    status_page,
+    weights,
+)
 from orchestrator.api.routes.dialects import fastdeploy, lora, sglang, slime, tokenize, vllm, vllm_engine
 from orchestrator.errors import RegattaError
 
@@ -37,7 +47,7 @@ def create_api(services: Services) -> FastAPI:
         return Response(status_code=_CLIENT_CLOSED)
 
     dialects = (vllm, vllm_engine, sglang, slime, lora, fastdeploy, tokenize)
-    for routes in (completions, chat, episodes, control, health, *dialects, status_page, metrics, weights):
+    for routes in (completions, chat, episodes, rollouts, control, health, *dialects, status_page, metrics, weights):
         app.include_router(routes.router)
     app.add_middleware(AccessMiddleware, key=services.connection.api_key, host=services.settings.host)
     return app

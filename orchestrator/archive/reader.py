@@ -50,7 +50,7 @@ class Reader:
 
     def get(self, rollout_id: str) -> Archived:
         """`rollout_id` is a task's id, or the id of an HTTP reply to one prompt."""
-        with self._snapshot() as db:
+        with self.snapshot() as db:
             if db is None:
                 raise _not_found(rollout_id)
             return _whole(db, number_of(db, rollout_id))[0]
@@ -73,7 +73,7 @@ class Reader:
     def _page(self, query: Query, read: Callable[[sqlite3.Connection, int], tuple[T, int]]) -> Page[T]:
         rollouts: list[T] = []
         size, last = 0, None
-        with self._snapshot() as db:
+        with self.snapshot() as db:
             for cursor in _matches(db, query) if db else ():
                 if len(rollouts) == min(query.limit, MAX_LIMIT) or size >= PAGE_BYTES:
                     return Page(rollouts, str(last))
@@ -84,7 +84,8 @@ class Reader:
         return Page(rollouts, None)
 
     @contextmanager
-    def _snapshot(self) -> Iterator[sqlite3.Connection | None]:
+    def snapshot(self) -> Iterator[sqlite3.Connection | None]:
+        """A read transaction, or `None` if there is no archive yet. While it lasts, the WAL cannot be emptied."""
         with naming_faults(self.path):
             if not file_bytes(self.path, ""):
                 yield None

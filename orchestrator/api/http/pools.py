@@ -45,7 +45,8 @@ class ThreadPools:
         self.submit = ThreadPool("submit", 2)
         self.render = ThreadPool("render", 1)
         self.episodes = ThreadPool("episodes", 2)
+        self.archive = ThreadPool("archive", 2)
 
     def close(self) -> None:
-        for pool in (self.control, self.submit, self.render, self.episodes):
+        for pool in (self.control, self.submit, self.render, self.episodes, self.archive):
             pool.close()

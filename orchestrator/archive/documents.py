@@ -1,0 +1,92 @@
+"""Archived rollouts as JSON, for `json_pieces.encode`. Text is left out if the model has no tokenizer."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from orchestrator.archive.reader import Archived, Page, Summary
+from orchestrator.archive.records import EndedRollout, Heading, Scores
+from orchestrator.protocol import json_pieces
+from orchestrator.protocol.rollouts import Rollout
+from orchestrator.text.tokenizer import Tokenizer
+
+Json = dict[str, Any]
+
+
+def page(found: Page[Archived], tokenizer: Tokenizer | None = None) -> Json:
+    rollouts = [whole(one, tokenizer) for one in found.rollouts]
+    weights = [len(rollout.prompt_token_ids) + _sizes(rollout).sum() for rollout, _ in found.rollouts]
+    return {"rollouts": json_pieces.ragged_array(np.array(weights), rollouts.__getitem__), "next": found.next}
+
+
+def whole(archived: Archived, tokenizer: Tokenizer | None = None, *, pieces: bool = False) -> Json:
+    """With a tokenizer it has text, and with `pieces` also the text of each token."""
+    rollout, scores = archived
+    prompt, samples = rollout.prompt_token_ids, [sample.to_json() for sample in rollout.samples]
+    settings = _default_settings() | dict(rollout.settings) | {"arithmetic": rollout.arithmetic}
+    document = _common(rollout, scores) | {"settings": settings}
+    if tokenizer:
+        prompt_ids = prompt.tolist()
+        document["prompt"] = tokenizer.decode(prompt_ids, skip_special_tokens=False)
+        if pieces:
+            document["prompt_pieces"] = _pieces(tokenizer, prompt_ids, [])
+        for index, sample in enumerate(rollout.samples):
+            ids = sample.tokens.token_ids.tolist()
+            samples[index] = {"text": tokenizer.decode(ids, settings["skip_special_tokens"], prompt_ids)} | samples[
+                index
+            ]
+            if pieces:
+                samples[index]["pieces"] = _pieces(tokenizer, ids, prompt_ids)
+    return document | {
+        "prompt_token_ids": json_pieces.array(len(prompt), prompt.__getitem__),
+        "samples": json_pieces.ragged_array(_sizes(rollout), samples.__getitem__),
+    }
+
+
+def summaries(found: Page[Summary], tokenizer: Tokenizer | None) -> Json:
+    rows = [_summary(one, tokenizer) for one in found.rollouts]
+    weights = np.array([20 * len(row["samples"]) for row in rows])
+    return {"rollouts": json_pieces.ragged_array(weights, rows.__getitem__), "next": found.next}
+
+
+def _summary(summary: Summary, tokenizer: Tokenizer | None) -> Json:
+    heading, scores, prompt_end, output_start = summary
+    samples: list[Json] = [
+        {
+            "length": sample.length,
+            "finish_reason": sample.finish_reason,
+            "versions": [span["version"] for span in sample.weight_versions],
+        }
+        for sample in heading.samples
+    ]
+    row = _common(heading, scores) | {"prompt_length": heading.prompt_length, "samples": samples}
+    if tokenizer:
+        row["prompt_preview"] = tokenizer.decode(prompt_end)
+        if samples:
+            samples[0]["preview"] = tokenizer.decode(output_start, prompt=prompt_end)
+    return row
+
+
+def _common(rollout: EndedRollout | Heading, scores: Scores) -> Json:
+    names = ("id", "tags", "policy", "ended_at", "episode", "request_id", "error")
+    return {name: getattr(rollout, name) for name in names} | {"scores": scores}
+
+
+def _sizes(rollout: EndedRollout) -> np.ndarray:
+    return np.array([2 * len(sample.tokens) for sample in rollout.samples])
+
+
+@cache
+def _default_settings() -> Json:
+    """Tags and the episode are shown beside the settings."""
+    return Rollout(prompt_token_ids=[0]).model_dump(exclude={"prompt_token_ids", "tags", "episode", "policy"})
+
+
+def _pieces(tokenizer: Tokenizer, ids: list[int], prompt: list[int]) -> object:
+    """Special tokens are spelled out. A character of several tokens is in the piece of the token that completes it."""
+    stream = tokenizer.stream(skip_special_tokens=False, prompt=prompt)
+    pieces = [stream.push(token_id) for token_id in ids]
+    if pieces:
+        pieces[-1] += stream.finish()
+    return json_pieces.array(len(pieces), pieces.__getitem__)
