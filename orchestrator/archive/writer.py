@@ -72,23 +72,20 @@ class Writer:
                         too_large.append(rollout.id)
         return too_large
 
-    def add_scores(self, rollout_id: str, scores: Scores) -> None:
+    def add_scores(self, rollout_id: str, scores: Scores) -> int:
         """Give a rollout all of these scores, or none. A name that it has already is replaced.
 
-        Raises `NotFound` or `InvalidRequest`.
+        An episode's id means each of its turns that did not fail. Returns the number of rollouts, or raises `NotFound`
+        or `InvalidRequest`.
         """
         with self._transaction() as (db, _):
-            number = number_of(db, rollout_id)
-            heading, before = heading_of(db, number), scores_of(db, number)
-            _check_scores(heading, before, scores)
-            terms = index.terms_of(heading)
-            _unrank(db, number, terms, [name for name in scores if name in before])
-            for name, numbers in scores.items():
-                rank, packed = mean(numbers), np.array(numbers, LOGPROB).tobytes()
-                db.execute("REPLACE INTO scores VALUES (?, ?, ?, ?)", (number, name, rank, packed))
-                index.post(db, terms, name, Place(rank, number))
-                if self._observer:
-                    self._observer.scored(db, heading, name, before.get(name), numbers)
+            turns = [(turn.number, heading_of(db, turn.number)) for turn in index.walk(db, [("episode", rollout_id)])]
+            found = [(number, heading) for number, heading in turns if heading.samples] or turns
+            if not found:
+                found = [(number := number_of(db, rollout_id), heading_of(db, number))]
+            for number, heading in found:
+                self._score(db, number, heading, scores)
+        return len(found)
 
     def usage(self) -> Usage:
         with self.connection() as db:
@@ -135,6 +132,17 @@ class Writer:
             db.execute("ROLLBACK TO rollout")
         db.execute("RELEASE rollout")
         return fitted, written
+
+    def _score(self, db: sqlite3.Connection, number: int, heading: Heading, scores: Scores) -> None:
+        before, terms = scores_of(db, number), index.terms_of(heading)
+        _check_scores(heading, before, scores)
+        _unrank(db, number, terms, [name for name in scores if name in before])
+        for name, numbers in scores.items():
+            rank, packed = mean(numbers), np.array(numbers, LOGPROB).tobytes()
+            db.execute("REPLACE INTO scores VALUES (?, ?, ?, ?)", (number, name, rank, packed))
+            index.post(db, terms, name, Place(rank, number))
+            if self._observer:
+                self._observer.scored(db, heading, name, before.get(name), numbers)
 
     @contextmanager
     def _transaction(self) -> Iterator[tuple[sqlite3.Connection, Space]]:
