@@ -66,6 +66,42 @@ class RolloutResult(TypedDict):
     """Only if a sample was aborted: the rollout's fields and seed, which `continue_rollout` needs."""
 
 
+class RolloutFilters(TypedDict, total=False):
+    """The fields of `orchestrator.archive.query.Query`. Here `limit` counts over all pages, and has no default."""
+
+    policy: str | None
+    version: str | int | None
+    run: int | None
+    finish_reason: str | None
+    episode: str | None
+    request_id: str | None
+    sort: str | None
+    order: str
+    after: str | None
+    limit: int | None
+
+
+class ArchivedSample(SampleResult):
+    text: NotRequired[str]
+    pieces: NotRequired[list[str]]
+
+
+class ArchivedRollout(TypedDict):
+    id: str
+    tags: dict[str, str]
+    policy: str
+    ended_at: float
+    episode: str | None
+    request_id: str | None
+    error: str | None
+    scores: dict[str, list[float]]
+    settings: dict[str, Any]
+    prompt: NotRequired[str]
+    prompt_pieces: NotRequired[list[str]]
+    prompt_token_ids: list[int]
+    samples: list[ArchivedSample]
+
+
 class EpisodeAddress(TypedDict):
     id: str
     base_url: str

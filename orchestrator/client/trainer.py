@@ -1,19 +1,28 @@
 """What a training loop calls."""
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, TypeVar, Unpack, cast
 from weakref import WeakValueDictionary
 
-from orchestrator.client import continuing, episodes
+from orchestrator.client import continuing, episodes, rollouts
 from orchestrator.client import prompts as prompting
 from orchestrator.client.aio import AsyncCalls
 from orchestrator.client.handle import Handle, abandon_on_interrupt, abandon_rollouts, new_task_id
 from orchestrator.client.pausing import PauseCount, Paused
 from orchestrator.client.prompts import Ids, Prompt
 from orchestrator.client.publishing import Api, Publisher, Weights
-from orchestrator.client.shapes import EpisodeAddress, EpisodeResult, RolloutResult, Sampling, Status, UpdateResult
+from orchestrator.client.shapes import (
+    ArchivedRollout,
+    EpisodeAddress,
+    EpisodeResult,
+    RolloutFilters,
+    RolloutResult,
+    Sampling,
+    Status,
+    UpdateResult,
+)
 from orchestrator.client.stream import RolloutStream
 from orchestrator.client.tasks import TaskClient
 from orchestrator.errors import InvalidRequest, Unavailable
@@ -60,7 +69,7 @@ class Client(TaskClient):
         url = api_url or settings.api_url
         key = api_key or (settings.api_key.get_secret_value() if settings.api_key else None)
         self._publisher = Publisher(self, Api(url, key, explicit=api_url is not None) if url else None)
-        self._api_url, self._on_progress = url, on_progress
+        self._api_url, self._api_key, self._on_progress = url, key, on_progress
         self.progress = ProgressBoard(self._connection)
         self._pauses: dict[str | None, PauseCount] = {}
         self._streamed: WeakValueDictionary[str, Handle[RolloutResult]] = WeakValueDictionary()
@@ -142,9 +151,7 @@ class Client(TaskClient):
         self, *, policy: str | None = None, tags: Mapping[str, str] | None = None, max_version_lag: int | None = None
     ) -> EpisodeAddress:
         """Begin an episode. Its `base_url` is at `api_url`, or else at an API of the fleet that runs on this host."""
-        url = self._api_url or self.addresses.on_this_host()
-        if url is None:
-            raise Unavailable("an episode needs an API, and none runs on this host; give api_url or REGATTA_API_URL")
+        url = self._find_api("an episode")
         return episodes.begin(self, url, {"policy": policy, "tags": tags, "max_version_lag": max_version_lag})
 
     def read_episode(self, episode: str | EpisodeAddress) -> EpisodeResult:
@@ -154,6 +161,20 @@ class Client(TaskClient):
     def end_episode(self, episode: str | EpisodeAddress) -> EpisodeResult:
         """Abort an episode's running turns, and return its trajectories. Redis keeps them for only another minute."""
         return episodes.as_result(self.episodes.end(episodes.id_of(episode)))
+
+    def list_rollouts(
+        self, *, tags: Mapping[str, object] | None = None, text: bool = False, **filters: Unpack[RolloutFilters]
+    ) -> Iterator[ArchivedRollout]:
+        """The archived rollouts that pass every filter, oldest first. `text=True` adds prompts and samples as text."""
+        query = rollouts.query_of(tags, {"policy": self.policy, **filters})
+        return rollouts.follow(self.remote_archive(text=text).page, query)
+
+    def read_rollout(self, rollout: str | Handle[RolloutResult], *, text: bool = False) -> ArchivedRollout:
+        """One archived rollout, by its id, its handle or the id of its HTTP reply."""
+        return self.remote_archive(text=text).get(rollout.id if isinstance(rollout, Handle) else rollout)
+
+    def remote_archive(self, *, text: bool) -> rollouts.RemoteArchive:
+        return rollouts.RemoteArchive(self._find_api("reading the archive"), self._api_key, text=text)
 
     def paused(self, mode: PauseMode = "keep", *, policy: str | None = None, timeout: float | None = None) -> Paused:
         """For `with` or `async with`: no token is drawn inside the block. By default rollouts go on after it."""
@@ -229,6 +250,11 @@ class Client(TaskClient):
         if task in (UPDATE_WEIGHTS, ROLLBACK, PIN):
             return cast(T, self._follow(task, arguments, self._listener()))
         return super()._run_operation(_shape, task, **arguments)
+
+    def _find_api(self, user: str) -> str:
+        if url := self._api_url or self.addresses.on_this_host():
+            return url
+        raise Unavailable(f"{user} needs an API, and none runs on this host; give api_url or REGATTA_API_URL")
 
     def _listener(self) -> Listener:
         return self._on_progress or as_lines(lambda line: print(f"regatta: {line}", file=sys.stderr, flush=True))

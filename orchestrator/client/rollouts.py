@@ -1,0 +1,53 @@
+"""Reads the archive, through an API."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, cast
+from urllib.parse import quote
+
+from orchestrator.archive.query import MAX_LIMIT, Query
+from orchestrator.client.shapes import ArchivedRollout
+from orchestrator.errors import InvalidRequest
+from orchestrator.net.transfers import checked, open_api, with_retries
+from orchestrator.protocol import json_pieces
+
+_TIMEOUT = 120.0
+
+ReadPage = Callable[[Query], Mapping[str, Any]]
+
+
+def query_of(tags: Mapping[str, object] | None, filters: Mapping[str, Any]) -> Query:
+    """Without a `limit`, the query is for every rollout."""
+    if not isinstance(tags, Mapping | None) or any(":" in str(name) for name in tags or ()):
+        raise InvalidRequest("tags: give a dict of names and texts; a name has no colon", "tags")
+    limit = 2**63 if filters.get("limit") is None else filters["limit"]
+    return Query.parse({"tag": [f"{name}:{text}" for name, text in (tags or {}).items()], **filters, "limit": limit})
+
+
+def follow(read_page: ReadPage, query: Query) -> Iterator[ArchivedRollout]:
+    """Yield up to `query.limit` rollouts, reading each page only when it is needed."""
+    left, after = query.limit, query.after
+    while left > 0:
+        page = read_page(query.model_copy(update={"after": after, "limit": min(left, MAX_LIMIT)}))
+        yield from page["rollouts"]
+        left, after = left - len(page["rollouts"]), page["next"]
+        if after is None:
+            return
+
+
+class RemoteArchive:
+    def __init__(self, url: str, key: str | None, *, text: bool) -> None:
+        self._url, self._key, self._view = url, key, {"view": "text"} if text else {}
+
+    def page(self, query: Query) -> Mapping[str, Any]:
+        return self._get("/v1/rollouts", query.model_dump(exclude_defaults=True))
+
+    def get(self, rollout_id: str) -> ArchivedRollout:
+        if not isinstance(rollout_id, str) or not rollout_id:
+            raise InvalidRequest("rollout: give a rollout's id or its handle", "rollout")
+        escaped = quote(rollout_id, safe="").replace(".", "%2E")  # A bare ".." would name another route.
+        return cast(ArchivedRollout, self._get(f"/v1/rollouts/{escaped}", {}))
+
+    def _get(self, path: str, fields: dict[str, Any]) -> Mapping[str, Any]:
+        with open_api(self._url, self._key, timeout=_TIMEOUT) as api:
+            reply = with_retries(api, lambda: checked(api, api.get(path, params=fields | self._view)), lambda _: False)
+        return cast(Mapping[str, Any], json_pieces.decode(reply.content))
