@@ -10,7 +10,7 @@ from orchestrator.broker import transport
 from orchestrator.ledger.connection import SOCKET_TIMEOUT
 from orchestrator.ledger.envelope import describe
 from orchestrator.ledger.urls import celery_url
-from orchestrator.protocol.operations import ARGUMENTS, CONTINUED, CONTROL, ENDED, ROLLOUTS, queue_for
+from orchestrator.protocol.operations import ARGUMENTS, CONTINUED, CONTROL, ENDED, ROLLOUTS, SCORES, queue_for
 
 
 class _App(Celery):  # type: ignore[misc]
@@ -61,7 +61,9 @@ def create_app(redis_url: str, *, body: Callable[..., Any] | None = None, **task
         result_backend_thread_safe=True,
         redis_max_connections=4096,
         accept_content=["json"],
-        task_queues=[Queue(name, routing_key=name, exchange=name) for name in (CONTROL, ENDED, CONTINUED, ROLLOUTS)],
+        task_queues=[
+            Queue(name, routing_key=name, exchange=name) for name in (CONTROL, ENDED, SCORES, CONTINUED, ROLLOUTS)
+        ],
         task_routes={name: {"queue": queue_for(name)} for name in ARGUMENTS},
         task_acks_late=True,
         task_send_sent_event=True,

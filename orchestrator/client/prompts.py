@@ -4,16 +4,16 @@ import difflib
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.constraints import CONSTRAINT_FIELDS, GRAMMAR_FIELDS, grammar_field
 from orchestrator.protocol.foreign_fields import OTHER_SPELLINGS, UNSUPPORTED, refuse_unsupported
-from orchestrator.protocol.rollouts import Rollout
+from orchestrator.protocol.rollouts import Rollout, Tags
 from orchestrator.text.model_text import ChatOptions, ModelText
 
 Ids = Sequence[int] | np.ndarray
@@ -21,7 +21,7 @@ Prompt = str | Ids | Sequence[Mapping[str, Any]]
 """Text, token ids or chat messages."""
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
-_NOT_BY_ROW = {"policy", "weight_version", "run", "continues", "rescore", "session_id"}
+_NOT_BY_ROW = {"policy", "weight_version", "run", "continues", "rescore", "session_id", "episode"}
 """Datasets have columns with these names, so only the call itself chooses its weights and its worker."""
 _SAMPLING = frozenset({*Rollout.model_fields, *CONSTRAINT_FIELDS})
 ROW_FIELDS = frozenset({*PROMPT_FIELDS, *_SAMPLING, *ChatOptions.model_fields}) - _NOT_BY_ROW
@@ -35,8 +35,10 @@ _MISPLACED = {
     **dict.fromkeys(("sampling_params", "extra_body"), "its fields belong in the row itself"),
 }
 _LARGEST_EXACT_FLOAT = 2**53
+_TAGS: TypeAdapter[dict[str, str]] = TypeAdapter(Tags)
 
 logger = logging.getLogger(__name__)
+_warn_once = cache(logger.warning)
 
 
 def plain(value: Any) -> Any:
@@ -105,6 +107,7 @@ def read_row(item: Prompt | Mapping[str, Any], text: Callable[[], ModelText]) ->
         given = {name: plain(value) for name, value in row.items() if name in ROW_FIELDS or name in _UNSUPPORTED}
     except RecursionError:
         raise InvalidRequest("the row is nested too deeply") from None
+    given["tags"] = _tags_of(given.get("tags"))
     given = {name: value for name, value in given.items() if not is_gap(value)}
     refuse_unsupported({name: value for name, value in given.items() if name not in ROW_FIELDS}, _UNSUPPORTED)
     for name in row.keys() - ROW_FIELDS:
@@ -127,6 +130,23 @@ def read_row(item: Prompt | Mapping[str, Any], text: Callable[[], ModelText]) ->
     else:
         sampling = {name: value for name, value in sampling.items() if name not in GRAMMAR_FIELDS}
     return sampling | {"prompt_token_ids": ids}
+
+
+def for_row(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """A row's own fields replace those of the call, but its tags are added to the call's."""
+    both = isinstance(shared.get("tags"), dict) and "tags" in own
+    return {**shared, **own, **({"tags": shared["tags"] | own["tags"]} if both else {})}
+
+
+def _tags_of(column: object) -> dict[str, str] | None:
+    """Datasets have columns of this name, such as lists of topics. One that would not do as tags is left alone."""
+    if not isinstance(column, dict):
+        return None
+    try:
+        return _TAGS.validate_python({name: text for name, text in column.items() if not is_gap(text)})
+    except ValidationError:
+        _warn_once("a row's tags are not kept with its rollout; they must be at most 64 names, each with a text")
+        return None
 
 
 def _is_chat(prompt: object) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NotRequired, TypedDict
 
+from orchestrator.ledger.backlog import ArchiveState
 from orchestrator.protocol.episodes import Branched
 from orchestrator.protocol.operations import KvPolicy, PauseMode, SleepTag
 from orchestrator.protocol.rollouts import LogprobsMode
@@ -45,6 +46,7 @@ class Sampling(TypedDict, total=False):
     logit_bias: Mapping[int, float] | Mapping[str, float] | None
     allowed_token_ids: Sequence[int] | None
     session_id: str | None
+    tags: Mapping[str, str] | None
 
 
 class SampleResult(TypedDict):
@@ -186,6 +188,7 @@ class Status(_State):
     problem: str | None
     queued: int
     generated_tokens: int
+    archive: ArchiveState
     progress: list[Mapping[str, Any]]
     """The phase and bytes of each long upload, update or load that is under way."""
 

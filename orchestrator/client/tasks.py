@@ -273,6 +273,7 @@ class TaskClient:
             "queued": fleet.queued,
             "generated_tokens": fleet.counters.get("generated_tokens", 0),
             "workers": [worker.summary() for worker in fleet.workers],
+            "archive": fleet.archive,
         }
         return cast(Status, status)
 

@@ -128,7 +128,7 @@ class Client(TaskClient):
 
         def prepare(index: int, item: Prompt | Mapping[str, Any]) -> Callable[[], Handle[RolloutResult]]:
             own = prompting.read_row(item, self.text)
-            arguments = shared | {"seed": None if seed is None else (seed + index) % 2**63} | own
+            arguments = prompting.for_row(shared | {"seed": None if seed is None else (seed + index) % 2**63}, own)
 
             def send() -> Handle[RolloutResult]:
                 handle = self._send_rollout(new_task_id(), arguments)

@@ -24,7 +24,7 @@ from orchestrator.text.chat_template import read_template, with_template
 
 POLL_INTERVAL = 0.05
 _LIMITS = {"lease", "max_queued", "max_queued_bytes", "result_ttl", "rollout_timeout"}
-_LIMITS |= {"episode_ttl", "max_episodes", "max_episode_bytes"}
+_LIMITS |= {"episode_ttl", "max_episodes", "max_episode_bytes", "archive_bytes"}
 
 logger = logging.getLogger(__name__)
 

@@ -7,12 +7,15 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from typing import Any
 
+from orchestrator.archive.database import archive_path
 from orchestrator.broker.consumer import Consumer
 from orchestrator.checkpoints.hub import at_revision
 from orchestrator.coordinator import control, policies
+from orchestrator.coordinator.archiver import Archiver
 from orchestrator.coordinator.leader import Leader
 from orchestrator.coordinator.maintenance import Maintenance
 from orchestrator.coordinator.spent_uploads import SpentUploads
@@ -45,7 +48,7 @@ _CONTROL: dict[str, Callable[[Leader, Claim, Any], control.Result]] = {
 
 
 class Coordinator(Consumer):
-    queues = (operations.CONTROL, operations.ENDED)
+    queues = (operations.CONTROL, operations.ENDED, operations.SCORES)
 
     def __init__(self, redis_url: str, store: VersionStore, settings: CoordinatorSettings) -> None:
         super().__init__(redis_url, f"coordinator-{os.getpid()}@{socket.gethostname()}")
@@ -54,15 +57,20 @@ class Coordinator(Consumer):
         history = History(self.connection)
         self._stager = Stager(self._leader, history, board)
         self._uploads = SpentUploads(store.root, self._leader.fleet, history)
+        self._archiver = Archiver(self._leader, self.connection, archive_path(store.root.parent))
+        self._score_threads = ThreadPoolExecutor(8, "scores")
         self._update_queue: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
     def serve(self) -> None:
         threading.Thread(target=self._run_updates, name="updates", daemon=True).start()
         maintenance = Maintenance(self._leader, self._stager, self._uploads, on_lead=self.wake, on_fatal=self.stop)
         lease_thread = maintenance.start(self.stopping)
+        self._archiver.start()
         try:
             self.run()
         finally:
+            self._score_threads.shutdown(wait=False, cancel_futures=True)
+            self._archiver.stop()
             lease_thread.join(5)
             with suppress(Unavailable):  # If Redis is down, the lease simply expires.
                 self._leader.fleet.release_leadership(self._leader.term)
@@ -79,6 +87,9 @@ class Coordinator(Consumer):
     def schedule(self, claim: Claim, trace: Callable[[], None]) -> None:
         if claim.closed:
             trace()  # Its record's size is bounded. Building it here lets new operations be read between two endings.
+        elif claim.envelope.name == operations.RECORD_SCORES:
+            self._archiver.scores.accept(claim)
+            self._score_threads.submit(trace)
         elif claim.envelope.name in _CONTROL:
             threading.Thread(target=trace, daemon=True).start()
         else:
@@ -86,6 +97,8 @@ class Coordinator(Consumer):
 
     def perform(self, claim: Claim) -> tuple[object, Observations]:
         name = claim.envelope.name
+        if name == operations.RECORD_SCORES:
+            return self._archiver.scores.answer(claim), ()
         if name in _CONTROL:
             result = _CONTROL[name](self._leader, claim, claim.envelope.arguments())
             logger.debug("task %s (%s) is in force", claim.task_id, name)

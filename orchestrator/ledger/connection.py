@@ -32,7 +32,7 @@ OUTAGE_LOG_INTERVAL = 30.0
 CALL_BYTES = 2**20
 """About the most bytes that one call carries in either direction. Redis serves nobody else meanwhile."""
 
-_PARTS = ("keys", "lines", "sessions", "tickets", "logs", "endings", "policies", "episodes", "fleet", "main")
+_PARTS = ("keys", "lines", "sessions", "tickets", "logs", "backlog", "endings", "policies", "episodes", "fleet", "main")
 _SOURCE = "\n".join((files(__package__) / f"lua/{part}.lua").read_text() for part in _PARTS)
 _SCRIPT = Script(None, _SOURCE.encode())  # type: ignore[arg-type]
 _REFUSALS = ("MISCONF", "OOM", "READONLY", "BUSY", "LOADING")

@@ -163,6 +163,8 @@ class Envelope:
         if self.name == GENERATE:
             alias = _as_text(self.headers.get(ALIAS) or "")
             fields |= {"alias": alias or None, "stream": STREAM in self.headers, "session": self.session}
+            # An audit's own rollouts only score what the archive has already.
+            fields["unarchived"] = self._body is not None and self._body[1].get("rescore") is not None
             return fields | self.named_weights
         given = self._parsed.model_dump(exclude_unset=True) if isinstance(self._parsed, Operation) else {}
         identity = self._parsed.model_dump(exclude={"timeout"}) if isinstance(self._parsed, Operation) else {}

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from orchestrator.checkpoints.hub import BASE_FILES
 from orchestrator.errors import DeadlineExceeded, StartupError, Unavailable
+from orchestrator.ledger.backlog import ArchiveState, archive_state
 from orchestrator.ledger.connection import CALL_BYTES, FORMAT, Connection, explain_refusal
 from orchestrator.ledger.tickets import Claim, ClaimLost
 from orchestrator.protocol.policies import DEFAULT
@@ -71,6 +72,7 @@ class Snapshot:
     counters: dict[str, int]
     """Totals over all workers, including those that have left."""
     metrics: dict[str, str]
+    archive: ArchiveState
     write_refusal: str | None = None
     """Why Redis refuses writes, if it does."""
 
@@ -139,7 +141,8 @@ class Fleet:
         self._connection = connection
 
     def snapshot(self) -> Snapshot:
-        state, config, leader, texts, expired, queued, operations, metrics, refusal = self._connection.call("status")
+        *fleet, backlog = self._connection.call("status")
+        state, config, leader, texts, expired, queued, operations, metrics, refusal = fleet
         config, metrics, reports = _pairs(config), _pairs(metrics), _reports(texts)
         _check_format(config.get("format"))
         counters = {name[8:]: int(count) for name, count in metrics.items() if name.startswith("retired|")}
@@ -156,6 +159,7 @@ class Fleet:
             queued_operations=operations,
             counters=counters,
             metrics=metrics,
+            archive=archive_state(int(config.get("archive_bytes", 0)), *backlog),
             write_refusal=refusal and explain_refusal(refusal),
         )
 

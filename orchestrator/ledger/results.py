@@ -86,8 +86,8 @@ class Results:
         self._connection = connection
         self._tickets = Tickets(connection)
 
-    def pages(self, task_id: str) -> Iterator[list[bytes]]:
-        start, more = 0, True
+    def pages(self, task_id: str, start: int = 0) -> Iterator[list[bytes]]:
+        more = True
         while more:
             entries, more = self._tickets.log_page(task_id, start)
             start += len(entries)
@@ -224,7 +224,7 @@ class Results:
         prompt, outline = rollout.prompt_token_ids, _outline(envelope.id, rollout, log, policy_id)
         result: dict[str, object] = {"prompt_token_ids": None if lean and len(prompt) > LEAN_ITEMS else prompt}
         result |= {"packed": outline | {"note": _PACKED_NOTE}} if is_large else _plain_parts(log, outline)
-        lag = None if reason else log.last_commit - min(log.first_commits.values(), default=log.last_commit)
+        lag = None if reason else log.version_lag
         return RolloutEnding(result, summary, last_entry, lag, LEAN_TTL if lean and "packed" in result else None)
 
     def _announce(self, task_id: str) -> None:

@@ -10,7 +10,7 @@ from orchestrator.errors import Conflict, InvalidRequest, NotFound, Overloaded, 
 from orchestrator.ledger import records
 from orchestrator.ledger.connection import CALL_BYTES, Connection, explain_refusal, run_script
 from orchestrator.ledger.envelope import Envelope
-from orchestrator.protocol.operations import CONTINUED, CONTROL, ENDED, ROLLOUTS, queue_for
+from orchestrator.protocol.operations import CONTINUED, CONTROL, ENDED, ROLLOUTS, SCORES, queue_for
 
 COORDINATOR = "coordinator"
 BATCH = 200
@@ -102,6 +102,7 @@ class Tickets:
         term: str | None = None,
         sequences: int = 0,
         arithmetic: str | None = None,
+        logprobs_mode: str | None = None,
     ) -> Claim | str:
         """Claim the task of a message that was just popped.
 
@@ -110,7 +111,7 @@ class Tickets:
         """
         claim_id = uuid.uuid4().hex
         request = envelope.ticket() | {"holder": holder, "term": term, "claim": claim_id, "sequences": sequences}
-        request["arithmetic"] = arithmetic
+        request |= {"arithmetic": arithmetic, "logprobs_mode": logprobs_mode}
         answer, *ticket = self._connection.call("claim", request, *envelope.blobs(), binary=True)
         if answer != b"granted":
             return str(answer.decode())
@@ -278,5 +279,5 @@ class Tickets:
         the next call as `missed`.
         """
         request = {"missed": missed, "at_once": at_once}
-        queues = (CONTROL, CONTINUED, ROLLOUTS, ENDED)
+        queues = (CONTROL, CONTINUED, ROLLOUTS, ENDED, SCORES)
         return [one for queue in queues for one in self._connection.call("resend_lost", request | {"queue": queue})]

@@ -7,17 +7,16 @@ import struct
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import orjson
 from pydantic import Field
 
-from orchestrator.protocol.rollouts import Arguments, Integer, Name
+from orchestrator.protocol.rollouts import Arguments, Integer, Name, Tags
 from orchestrator.protocol.samples import FinishReason, Span, StopReason
 
 Branched = Literal["retry", "branch", "history", "template", "tools", "unanswered"]
-TagName = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f:]+$")]
 
 _HEADER_SIZE = struct.Struct("<I")
 _ID, _LOGPROB = np.dtype("<i4"), np.dtype("<f8")
@@ -27,7 +26,7 @@ _TURN_BYTES = 2048
 
 class NewEpisode(Arguments):
     policy: Name | None = None
-    tags: dict[TagName, Annotated[str, Field(max_length=1024)]] = Field(default={}, max_length=64)
+    tags: Tags = Field(default={})
     max_version_lag: Integer | None = Field(default=None, ge=0, lt=2**31)
 
 

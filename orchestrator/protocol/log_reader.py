@@ -41,6 +41,11 @@ class LogReader:
         self._prompt_source = "", 0
         self._untaken: dict[int, _Untaken] = {}
 
+    @property
+    def version_lag(self) -> int:
+        """The number of commits between the first token and the last."""
+        return self.last_commit - min(self.first_commits.values(), default=self.last_commit)
+
     def feed(self, entries: Iterable[bytes]) -> None:
         for header, same in groupby(blocks(entries), itemgetter(0)):
             _, pieces, mask_words = zip(*same, strict=True)

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from orchestrator.protocol.rollouts import Arguments, Label, Name, Number, Rollout, RunNumber
+from orchestrator.protocol.rollouts import MAX_SAMPLES, Arguments, Label, Name, Number, Rollout, RunNumber
 
 ROLLOUTS = "rollouts"
 CONTROL = "control"
@@ -15,6 +15,8 @@ ENDED = "control.ended"
 
 The coordinator writes their records, runs their Celery callbacks and reports them to Flower.
 """
+SCORES = "control.scores"
+"""The queue of `record_scores`. The coordinator reads it last, so that scores hold up no operation."""
 
 GENERATE = "regatta.generate"
 PAUSE = "regatta.pause"
@@ -28,6 +30,7 @@ PIN = "regatta.pin"
 UNPIN = "regatta.unpin"
 DROP_POLICY = "regatta.drop_policy"
 TAKE_OVER = "regatta.take_over"
+RECORD_SCORES = "regatta.record_scores"
 
 DEFAULT_TIMEOUT = 600.0
 MAX_TIMEOUT = 86_400.0
@@ -36,6 +39,7 @@ PauseMode = Literal["abort", "keep", "wait"]
 KvPolicy = Literal["recompute", "keep"]
 SleepTag = Literal["weight", "kv_cache"]
 Flag = Annotated[bool, Field(strict=True)]
+ScoreName = Annotated[str, Field(min_length=1, max_length=200)]
 
 
 def _left_out_while(default: Any) -> Any:
@@ -149,6 +153,24 @@ class Sleep(Operation):
         return [tag.strip() for tag in tags.split(",")] if isinstance(tags, str) else tags
 
 
+class RecordScores(Operation):
+    id: str = Field(min_length=1, max_length=1024)
+    """A rollout's id, the id of its HTTP reply, or an episode's id."""
+    scores: dict[ScoreName, Annotated[list[Number], Field(min_length=1, max_length=MAX_SAMPLES)]] = Field(
+        min_length=1, max_length=64
+    )
+    run: None = _left_out_while(None)
+    """Scores are taken from a trainer of any run."""
+
+    @field_validator("scores")
+    @classmethod
+    def _names_can_be_sorted_by(cls, scores: dict[str, list[float]]) -> dict[str, list[float]]:
+        for name in scores:
+            if name.startswith("-") or not name.isprintable():
+                raise ValueError(f"a name must be printable, and may not begin with a minus sign: {name!r}")
+        return scores
+
+
 ARGUMENTS: dict[str, type[Arguments]] = {
     GENERATE: Rollout,
     PAUSE: Pause,
@@ -162,8 +184,9 @@ ARGUMENTS: dict[str, type[Arguments]] = {
     UNPIN: PinVersion,
     DROP_POLICY: DropPolicy,
     TAKE_OVER: PolicyOperation,
+    RECORD_SCORES: RecordScores,
 }
 
 
 def queue_for(task: str) -> str:
-    return ROLLOUTS if task == GENERATE else CONTROL
+    return {GENERATE: ROLLOUTS, RECORD_SCORES: SCORES}.get(task, CONTROL)

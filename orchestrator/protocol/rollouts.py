@@ -26,6 +26,8 @@ Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f
 Label = Annotated[Name, BeforeValidator(lambda label: str(label) if type(label) is int else label)]
 """A version's label. A step's number counts as one."""
 RunNumber = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
+TagName = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f:]+$")]
+Tags = Annotated[dict[TagName, Annotated[str, Field(max_length=1024)]], Field(max_length=64)]
 
 
 class Arguments(Checked):
@@ -106,6 +108,10 @@ class Rollout(Arguments):
     allowed_token_ids: list[TokenId] | None = Field(default=None, min_length=1, max_length=MAX_ALLOWED_IDS)
     session_id: Name | None = None
     """Asks for the worker that served this id last. It changes no token."""
+    tags: Tags = Field(default={})
+    """The archive keeps these with the rollout. They change no token."""
+    episode: str | None = Field(default=None, pattern=r"^[0-9a-f]{32}$")
+    """The id of the episode whose turn this is. The API sets it."""
     rescore: Rescore | None = None
 
     @classmethod

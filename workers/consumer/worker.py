@@ -61,6 +61,7 @@ class Worker(Consumer):
         self._fleet = Fleet(self.connection)
         # Release 0.1 noted no arithmetic with a rollout's tokens. It had no --compute, so that flag means a difference.
         self._unnamed_arithmetic = None if engine.compute == "float32" else "float32"
+        self._logprobs_mode = engine.logprobs_mode
         self._limits: Limits | None = None
         self._backoff_until = self._skip_continued_until = 0.0
         self._reading_log = threading.Event()
@@ -95,7 +96,11 @@ class Worker(Consumer):
         limits = self._limits = self._link.limits or self._limits
         arithmetic = limits.arithmetic if limits else None
         claim = self.tickets.claim(
-            envelope, self._link.worker_id, sequences=envelope.num_samples, arithmetic=arithmetic
+            envelope,
+            self._link.worker_id,
+            sequences=envelope.num_samples,
+            arithmetic=arithmetic,
+            logprobs_mode=self._logprobs_mode,
         )
         if claim == "returned" or (isinstance(claim, Claim) and claim.peer_has_less_load):
             self._backoff_until = time.monotonic() + CLAIM_BACKOFF

@@ -13,9 +13,9 @@ from orchestrator.protocol.foreign_fields import OTHER_SPELLINGS, UNSUPPORTED, U
 from orchestrator.protocol.rollouts import Rollout
 
 _READ_ELSEWHERE = {"prompt_token_ids", "logprobs", "policy", *PIN_FIELDS}
-_NOT_IN_BODIES = {"continues", "rescore", "session_id"}
+_NOT_IN_BODIES = {"continues", "rescore", "session_id", "episode"}
 SAMPLING = frozenset({*Rollout.model_fields, *LOGPROB_FLAGS, *CONSTRAINT_FIELDS}) - _READ_ELSEWHERE - _NOT_IN_BODIES
-_ALSO_AT_THE_TOP = ("cache_salt", "skip_special_tokens", "return_sampling_mask")
+_ALSO_AT_THE_TOP = ("cache_salt", "skip_special_tokens", "return_sampling_mask", "tags")
 _UNSUPPORTED = {name: values for name, values in UNSUPPORTED.items() if name != "lora_path"}
 
 
@@ -35,6 +35,11 @@ def cache_salt(body: Json) -> Json:
     salts = _Salts.parse(body)
     salt = "\0".join(filter(None, (salts.cache_salt, salts.extra_key)))
     return {"cache_salt": salt} if salt else {}
+
+
+def at_the_top(body: Json) -> Json:
+    """The rollout's fields that come beside `sampling_params`, on routes that have those."""
+    return cache_salt(body) | {"tags": body.get("tags")}
 
 
 def refuse_misplaced(body: Json) -> None:

@@ -23,6 +23,7 @@ from orchestrator.text.replies import ReplyParser, ReplyRules
 
 _IN_METADATA = SAMPLING | UNSUPPORTED.keys() | {"chat_template_kwargs", "prompt_token_ids", "return_token_ids"}
 _IN_METADATA |= {"completion_token_ids", "generated_token_ids"}
+_IN_METADATA -= {"tags"}  # Proxies and agents keep labels of their own there, in other shapes.
 
 router = APIRouter()
 
@@ -72,7 +73,7 @@ class Chat(Choices):
         text = served.text.for_agents if is_agent else served.text
         fields["prompt_token_ids"] = body[source] if source else self.prompt_ids(body, text)
         request_names["prompt_token_ids"] = source or "messages"
-        fields |= self.rollout_fields()
+        fields |= self.rollout_fields(body)
         rollout = parse_rollout(services.client, fields, request_names, served.max_model_len)
         # SGLang's router sends `separate_reasoning: true` with every request, so only false says anything.
         usual = is_agent and body.get("separate_reasoning") is not False
@@ -90,7 +91,7 @@ class Chat(Choices):
     def prompt_ids(self, body: Json, text: ModelText) -> list[int]:
         return text.read_chat(body)
 
-    def rollout_fields(self) -> Json:
+    def rollout_fields(self, body: Json) -> Json:
         """The rollout's fields that win over the request's."""
         return {}
 

@@ -48,8 +48,10 @@ class Turn(Chat):
         self._transcript = Transcript(text, body, self._episode)
         return self._transcript.prompt_ids
 
-    def rollout_fields(self) -> Json:
-        fields: Json = {"session_id": self._episode.id}
+    def rollout_fields(self, body: Json) -> Json:
+        fields: Json = {"session_id": self._episode.id, "episode": self._episode.id}
+        if isinstance(own := body.get("tags") or {}, dict):  # The rollout's check refuses anything else.
+            fields["tags"] = own | self._episode.settings.tags
         if (lag := self._episode.settings.max_version_lag) is not None:
             fields |= {
                 "max_version_lag": lag,

@@ -40,9 +40,11 @@ local function finish(task, record, last_entry)
     return 'refused'
   end
   if task.draft and call('STRLEN', draft_key(task.draft)) ~= task.size and not is_terminal(id) then return 'refused' end
-  if name and task.terminal then mark_closed(id, 'ended') end
-  if is_terminal(id) then return 'kept' end
-  local operation = name and name ~= GENERATE
+  if is_terminal(id) then
+    if name and task.terminal then mark_ended(id) end
+    return 'kept'
+  end
+  local operation = name and is_operation(name)
   local ttl = operation and OPERATION_TTL or math.min(limit('result_ttl'), task.ttl or 1e9)
   if task.draft then
     call('RENAME', draft_key(task.draft), record_key(id))
@@ -55,6 +57,7 @@ local function finish(task, record, last_entry)
   if name and task.terminal then
     if last_entry and last_entry ~= '' then call('RPUSH', log_key(id), last_entry) end
     if task.keep_log then call('HSET', ticket_key(id), 'stream', 1) end
+    mark_ended(id)
     call('HINCRBY', METRICS, 'tasks|' .. name .. '|' .. status_of(id), 1)
     observe('task_seconds|' .. name, (now() - ticket[4]) / 1000)
     for _, sample in ipairs(task.observations or {}) do observe(sample[1] .. '|', sample[2]) end
@@ -80,12 +83,11 @@ function commands.release(task)
   local ticket = call('HMGET', ticket_key(id), 'claim', 'holder', 'closed', 'stream', 'ttl')
   if ticket[1] ~= task.claim then return end
   if ticket[3] ~= 'ended' and not is_terminal(id) then return requeue(id) end
-  mark_closed(id, 'ended')
+  mark_ended(id)
   call('SREM', held_key(ticket[2]), id)
   call('DEL', ticket_key(id))
   if ticket[5] then cap_ttl({ record_key(id) }, tonumber(ticket[5])) end
-  local ttl = math.max(ticket[4] and call('PTTL', record_key(id)) or 0, call('PTTL', kept_key(id)))
-  if ttl > 0 then call('PEXPIRE', log_key(id), ttl) else call('UNLINK', log_key(id)) end
+  retire_log(id, ticket[4])
 end
 
 -- Shortens the life of records and their logs once the caller has received them, or has left. The shorter life
@@ -146,6 +148,7 @@ end
 -- Closes tasks that are past their deadlines, and answers whether more may be left.
 function commands.expire()
   expire_offers()
+  trim_backlog()
   local ids, any_closed = call('ZRANGEBYSCORE', DEADLINES, '-inf', now(), 'LIMIT', 0, 500), false
   for _, id in ipairs(ids) do
     if is_spent() then break end
@@ -204,7 +207,7 @@ function commands.adopt(task, message, pending, prompt, original)
   if call('EXISTS', ticket_key(task.id)) == 1 or is_terminal(task.id) then return false end
   open_ticket(task, message, pending, prompt)
   if task.reason and task.name == GENERATE then return close(task.id, task.reason) end
-  enqueue(task.id, queue_for(task), 'LPUSH')
+  enqueue(task.id, queue_for(task.name), 'LPUSH')
   return false
 end
 

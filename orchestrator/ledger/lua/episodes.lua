@@ -22,7 +22,7 @@ local function renew_episode(id)
   for _, key in ipairs({ episode_key(id), episode_log_key(id), turns_key(id) }) do call('EXPIRE', key, ttl) end
   for _, turn in ipairs(uncopied) do
     call('SET', kept_key(turn), '', 'EX', ttl)
-    if not field(turn, 'name') then call('EXPIRE', log_key(turn), ttl) end
+    if not is_log_held(turn) then call('EXPIRE', log_key(turn), ttl) end
   end
 end
 
@@ -81,7 +81,7 @@ function commands.close_turn(request, drawn, answer)
     call('ZADD', turns_key(id), COPIED, turn)
     add_entry(id, drawn)
     call('DEL', kept_key(turn))
-    if not field(turn, 'name') then call('PEXPIRE', log_key(turn), math.max(call('PTTL', record_key(turn)), 1)) end
+    retire_log(turn, true)
   end
   if answer and stage ~= ANSWERED and not has_ended(id) then
     call('ZADD', turns_key(id), ANSWERED, turn)

@@ -119,5 +119,5 @@ function commands.status()
   for _, list in ipairs(lists_of(ROLLOUTS)) do queued = queued + call('LLEN', list) end
   return { call('HGET', STATE, 'json'), call('HGETALL', CONFIG), call('EXISTS', LEADER), call('HVALS', WORKERS),
     call('ZRANGEBYSCORE', LEASES, '-inf', now()), queued, call('LLEN', CONTROL), call('HGETALL', METRICS),
-    write_refusal }
+    write_refusal, backlog_status() }
 end

@@ -1,8 +1,8 @@
 -- Every key of Redis format 4, and the helpers that the other files share.
 -- The files of this folder are joined into one script. ARGV[1] names a command, ARGV[2] holds its small arguments
 -- as JSON, and large strings follow so that they are never escaped.
--- Earlier formats are still read. Format 3 has no episodes, sessions or constraints. Format 2 also has only the default
--- policy. In format 1, messages also hold their prompts, and log entries are JSON.
+-- Earlier formats are still read. Format 3 has no episodes, sessions, constraints or backlog. Format 2 also has only
+-- the default policy. In format 1, messages also hold their prompts, and log entries are JSON.
 
 local function record_key(id) return 'celery-task-meta-' .. id end -- Celery's result record: the truth about a task
 local function ticket_key(id) return 'regatta:ticket:' .. id end -- hash, from acceptance until callbacks have run:
@@ -18,6 +18,8 @@ local function ticket_key(id) return 'regatta:ticket:' .. id end -- hash, from a
 --   parked_from      the queue that it returns to when its policy resumes
 --   offered_to       the worker that a session's rollout is or was offered to; see sessions.lua
 --   arithmetic       the type that drew a rollout's saved tokens, if its worker named one
+--   logprobs_mode    that worker's --logprobs-mode, if it has one
+--   unarchived       set on a rollout that stays out of the backlog
 --   stranded         when it was first seen that no worker can continue it, since it last saved a token
 --   lean             set if it was closed while Redis was short of memory, so that its ending must free some
 --   endings          how many times a holder has begun to build its result
@@ -27,6 +29,8 @@ local function ticket_key(id) return 'regatta:ticket:' .. id end -- hash, from a
 --   alias, stream    a rollout's request_id, and whether a caller reads its log, which then outlives the ticket
 --   ttl              a shorter life for its record after the release, because its caller has read it or left
 local function log_key(id) return 'regatta:log:' .. id end -- list: a rollout's tokens; see protocol/log_format.py
+local function ended_key(id) return 'regatta:ended:' .. id end -- hash, while a rollout is in the backlog: some fields of
+--   its ticket, its `size` with the log, when it `ended` in ms, and the record of its `failure`; see backlog.lua
 local function draft_key(name) return 'regatta:draft:' .. name end -- a large record while it arrives in pieces
 local function queued_key(queue) return 'regatta:queued:' .. queue end -- zset by order: tickets that wait there
 local function held_key(holder) return 'regatta:held:' .. holder end -- set: a holder's claimed task ids
@@ -53,6 +57,11 @@ local QUEUED_BYTES = 'regatta:queued_bytes' -- the sum of `size` over the ticket
 local WAS_FULL = 'regatta:was_full' -- exists for a while after Redis was last seen at its maxmemory
 local PROBE = 'regatta:probe' -- never exists; a write to it shows whether Redis accepts writes
 local EPISODES = 'regatta:episodes' -- zset by expiry in ms: episodes that have not been ended
+local BACKLOG = 'regatta:backlog' -- list, oldest first: the ended rollouts that the archive does not have yet
+local BACKLOG_BYTES = 'regatta:backlog_bytes' -- the sum of their sizes
+local MISSED = 'regatta:missed' -- hash: by cause, the number of rollouts that the archive has missed
+local MISSED_IDS = 'regatta:missed_ids' -- list, newest first: the ids and aliases of the latest of them
+local ARCHIVE = 'regatta:archive' -- JSON from the coordinator: the archive's size, and its fault if it has one
 local HISTORY = 'regatta:history' -- list of operation ids, newest first
 local STATE = 'regatta:state' -- hash: json (a FleetState), with copies of its stamp and admits for the script
 local LINES = 'regatta:lines' -- hash: what the script needs to know of the state's policies; see lines.lua
@@ -74,7 +83,8 @@ local ACKS = 'regatta:acks' -- channel: a worker's report changed in a way that 
 --    regatta:api:<database>:<host> <URL>, channels that carry nothing: one for each running API (addresses.py)
 
 local ROLLOUTS, CONTINUED, CONTROL, ENDED = 'rollouts', 'rollouts.continued', 'control', 'control.ended'
-local GENERATE = 'regatta.generate'
+local SCORES = 'control.scores'
+local GENERATE, RECORD_SCORES = 'regatta.generate', 'regatta.record_scores'
 local COORDINATOR = 'coordinator' -- the holder of whatever the leader has claimed
 local HISTORY_LENGTH = 200
 local OPERATION_TTL = 86400
@@ -82,7 +92,7 @@ local STRANDED_LEASES = 3 -- how long a rollout waits for a worker that can cont
 
 -- These defaults apply until a coordinator has published its limits.
 local LIMITS = { lease = 5, max_queued = 20000, max_queued_bytes = 2 ^ 30, result_ttl = 3600, rollout_timeout = 21600,
-  episode_ttl = 3600, max_episodes = 20000, max_episode_bytes = 2 ^ 24 }
+  episode_ttl = 3600, max_episodes = 20000, max_episode_bytes = 2 ^ 24, archive_bytes = 0 }
 
 local call = redis.call
 local commands = {}

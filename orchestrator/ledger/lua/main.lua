@@ -15,6 +15,9 @@ end
 local probed = redis.pcall('SET', PROBE, '', 'XX')
 write_refusal = type(probed) == 'table' and probed.err or false
 is_full = write_refusal and string.find(write_refusal, 'OOM', 1, true) ~= nil
-if is_full and type(redis.pcall('DEL', PROBE)) == 'number' then call('SET', WAS_FULL, 1, 'EX', 30) end
+if is_full and type(redis.pcall('DEL', PROBE)) == 'number' then
+  call('SET', WAS_FULL, 1, 'EX', 30)
+  trim_backlog()
+end
 
 return commands[ARGV[1]](cjson.decode(ARGV[2]), ARGV[3], ARGV[4], ARGV[5], ARGV[6])

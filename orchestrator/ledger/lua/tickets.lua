@@ -1,6 +1,6 @@
 -- Accepting, queueing and claiming tasks. A ticket is always in one queue or with one holder.
 
-local MAX_QUEUED_OPERATIONS = 1000
+local MAX_QUEUED_OPERATIONS, MAX_QUEUED_SCORES = 1000, 20000
 local ISOLATE_AFTER_CRASHES, FAIL_AFTER_CRASHES = 2, 4
 local TICKET_OVERHEAD = 1024 -- about the bytes that a queued rollout takes besides its prompt and its messages
 
@@ -17,6 +17,15 @@ local function is_terminal(id)
   return status == 'SUCCESS' or status == 'FAILURE' or status == 'REVOKED'
 end
 
+local function queue_for(name)
+  return name == GENERATE and ROLLOUTS or name == RECORD_SCORES and SCORES or CONTROL
+end
+
+-- Only operations enter the history, and have their records kept for long.
+local function is_operation(name)
+  return queue_for(name) == CONTROL
+end
+
 local function cap_ttl(keys, ttl)
   for _, key in ipairs(keys) do
     if call('TTL', key) > ttl then call('EXPIRE', key, ttl) end
@@ -31,7 +40,7 @@ end
 local function open_ticket(task, message, pending, prompt)
   local id, rollout = task.id, task.name == GENERATE
   local timeout = task.timeout or limit('rollout_timeout')
-  local ttl = math.ceil(timeout + (rollout and limit('result_ttl') or OPERATION_TTL))
+  local ttl = math.ceil(timeout + (is_operation(task.name) and OPERATION_TTL or limit('result_ttl')))
   local order = call('INCR', ORDER)
   call('SET', record_key(id), pending, 'NX', 'EX', ttl)
   call('UNLINK', log_key(id))
@@ -42,11 +51,12 @@ local function open_ticket(task, message, pending, prompt)
     call('HSET', ticket_key(id), 'prompt', prompt, 'size', size_of(message, prompt))
     bind(task)
     if task.stream then call('HSET', ticket_key(id), 'stream', 1) end
+    if task.unarchived then call('HSET', ticket_key(id), 'unarchived', 1) end
     if task.alias then
       call('HSET', ticket_key(id), 'alias', task.alias)
       call('SADD', alias_key(task.alias), id)
     end
-  else
+  elseif is_operation(task.name) then
     call('HSET', operation_key(id), 'name', task.name, 'arguments', task.arguments, 'digest', task.digest,
       'accepted', now())
     call('EXPIRE', operation_key(id), ttl)
@@ -123,14 +133,14 @@ local function close(id, reason)
   unassign(id)
   mark_closed(id, reason)
   if is_short_of_memory() then call('HSET', ticket_key(id), 'lean', 1) end
-  enqueue(id, ENDED, ticket[1] == GENERATE and 'LPUSH' or 'RPUSH')
+  enqueue(id, ENDED, is_operation(ticket[1]) and 'RPUSH' or 'LPUSH')
   return true
 end
 
 local function requeue(id)
   unassign(id)
   local ticket = call('HMGET', ticket_key(id), 'name', 'closed')
-  enqueue(id, ticket[2] and ENDED or ticket[1] == GENERATE and CONTINUED or CONTROL, 'RPUSH')
+  enqueue(id, ticket[2] and ENDED or ticket[1] == GENERATE and CONTINUED or queue_for(ticket[1]), 'RPUSH')
 end
 
 -- Sets aside a rollout that is in no queue and has no holder. A `wait` pause of the fleet does not wait for it.
@@ -164,13 +174,10 @@ local function held_by(holder)
   return ids
 end
 
-local function queue_for(task)
-  return task.name == GENERATE and ROLLOUTS or CONTROL
-end
-
 local function exceeded_limit(queue, size)
   if queue == CONTROL then return call('LLEN', queue) >= MAX_QUEUED_OPERATIONS and 'full' end
   if is_full then return 'out of memory' end
+  if queue == SCORES then return call('LLEN', queue) >= MAX_QUEUED_SCORES and 'full' end
   if call('LLEN', queue) + count_set_aside() >= limit('max_queued') then return 'full' end
   -- An empty queue takes a rollout of any size, since waiting would not help that one.
   local queued = tonumber(call('GET', QUEUED_BYTES)) or 0
@@ -183,7 +190,7 @@ function commands.accept(task, message, pending, prompt)
     local digest = call('HGET', operation_key(task.id), 'digest')
     return digest and digest ~= task.digest and 'different' or 'repeated'
   end
-  local queue = queue_for(task)
+  local queue = queue_for(task.name)
   local refusal = task.bounded and exceeded_limit(queue, size_of(message, prompt))
   if refusal then return refusal end
   if task.bounded and queue == ROLLOUTS and call('EXISTS', STATE) == 1 then
@@ -212,7 +219,7 @@ local function granted(task)
   local needs_isolation = (tonumber(ticket[4]) or 0) >= ISOLATE_AFTER_CRASHES
   local log_length = call('LLEN', log_key(task.id))
   if log_length == 0 and task.holder ~= COORDINATOR then
-    call('HSET', ticket_key(task.id), 'arithmetic', task.arithmetic or '')
+    call('HSET', ticket_key(task.id), 'arithmetic', task.arithmetic or '', 'logprobs_mode', task.logprobs_mode or '')
   end
   return { 'granted', ticket[1], ticket[2], ticket[3], needs_isolation, peer_has_less_load, log_length, ticket[5],
     ticket[6], ticket[7] }
@@ -228,13 +235,13 @@ function commands.claim(task, message, pending, prompt)
   if fresh then
     if task.has_accepted_header or is_terminal(id) then return { 'dropped' } end
     open_ticket(task, message, pending, prompt)
-    queue = queue_for(task)
+    queue = queue_for(task.name)
   elseif not queue or is_parking(queue) then
     return { 'dropped' }
   elseif queue ~= ENDED and is_terminal(id) and close(id, 'revoked') then
     return { 'dropped' }
   end
-  if (queue == CONTROL or queue == ENDED) ~= (task.holder == COORDINATOR) then
+  if (queue == ROLLOUTS or queue == CONTINUED) == (task.holder == COORDINATOR) then
     if fresh then enqueue(id, queue, 'LPUSH') end
     return { 'dropped' }
   end

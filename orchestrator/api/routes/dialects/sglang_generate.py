@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field
 
 from orchestrator.api.generation.deltas import Delta, TextRules
 from orchestrator.api.generation.fields import (
-    cache_salt,
+    at_the_top,
     default_max_tokens,
     parse_rollout,
     refuse_misplaced,
@@ -82,7 +82,7 @@ class Generate(Generation):
             models = [served_model(services.client, given, body | {"lora_path": name}) for name in adapters]
         else:
             models = [served_model(services.client, given, body)] * len(prompts)
-        fields = cache_salt(body) | sampling_fields(given, [*_SGLANG_NAMES.values(), "no_stop_trim"])
+        fields = at_the_top(body) | sampling_fields(given, [*_SGLANG_NAMES.values(), "no_stop_trim"])
         fields |= {ours: given[theirs] for ours, theirs in _SGLANG_NAMES.items() if theirs in given}
         fields |= {name: default for name, default in _SGLANG_DEFAULTS.items() if fields.get(name) is None}
         if sampling.sampling_seed == -1:  # To SGLang this is a seed like any other, and not a random one.

@@ -9,7 +9,7 @@ from pydantic import AliasChoices, ConfigDict, Field
 from orchestrator.api.generation.choices import Choices, Options
 from orchestrator.api.generation.deltas import Delta
 from orchestrator.api.generation.fields import (
-    cache_salt,
+    at_the_top,
     parse_rollout,
     refuse_misplaced,
     sampling_fields,
@@ -103,7 +103,7 @@ class _Tokens(Choices):
         if self._asked.output_mode == "text" and not self._asked.detokenize:
             raise InvalidRequest("detokenize: output_mode text needs it to be true", "detokenize")
         self._scoring = sampling.get("logprobs") is not None
-        fields = cache_salt(body) | sampling_fields(sampling) | served.weights
+        fields = at_the_top(body) | sampling_fields(sampling) | served.weights
         fields |= {"prompt_token_ids": body.get("token_ids"), "logprobs": sampling.get("logprobs")}
         if not self._asked.skip_special_tokens:
             fields["skip_special_tokens"] = False

@@ -1,0 +1,113 @@
+"""The ended rollouts that wait for the archive, and the archive's state. lua/backlog.lua holds the transitions."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain
+from typing import TypedDict
+
+from orchestrator.ledger.connection import CALL_BYTES, Connection
+from orchestrator.ledger.envelope import Envelope
+from orchestrator.ledger.results import Results
+from orchestrator.ledger.tickets import BATCH
+
+MISS_CAUSES = ("backlog_full", "redis_memory", "too_large", "lost", "turned_off")
+
+
+class ArchiveState(TypedDict):
+    max_bytes: int
+    """`--archive-bytes`. The archive is off if this is 0."""
+    bytes: int
+    rollouts: int
+    backlog: int
+    """The number of ended rollouts that wait in Redis."""
+    backlog_bytes: int
+    lag_seconds: float
+    """How long the oldest of them has waited."""
+    missed: dict[str, int]
+    """By cause, the number of rollouts that were never archived."""
+    error: str | None
+    """Why the archive cannot be written now."""
+
+
+def archive_state(
+    max_bytes: int, published: str | None, backlog: int, backlog_bytes: int, lag_ms: int, missed: list[str]
+) -> ArchiveState:
+    size, rollouts, error = json.loads(published) if published and max_bytes else (0, 0, None)
+    counts = zip(missed[::2], map(int, missed[1::2]), strict=True)
+    return ArchiveState(
+        max_bytes=max_bytes,
+        bytes=size,
+        rollouts=rollouts,
+        backlog=backlog,
+        backlog_bytes=backlog_bytes,
+        lag_seconds=max(lag_ms, 0) / 1000,
+        missed={cause: count for cause, count in counts if count > 0},
+        error=error,
+    )
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An ended rollout, as the backlog has it."""
+
+    id: str
+    envelope: Envelope
+    ended_at: float
+    policy_id: str
+    alias: str | None
+    was_closed: bool
+    """Whether it was ended from outside, as by an abort."""
+    arithmetic: str | None
+    logprobs_mode: str | None
+    """The `--logprobs-mode` of the worker that began it."""
+    failure: str | None
+    """The start of its record, if that is not a success."""
+    pages: Iterator[list[bytes]]
+    """Its log, which is read from Redis as it is needed."""
+
+
+class Backlog:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._results = Results(connection)
+
+    def oldest(self) -> tuple[list[Entry], int]:
+        """Return some of the oldest entries, which stay until they are acknowledged, and the backlog's length."""
+        length, rows = self._connection.call("read_backlog", {"count": BATCH, "size": CALL_BYTES // 4}, binary=True)
+        return [self._entry(*row) for row in rows], length
+
+    def acknowledge(self, outcomes: Mapping[str, str | None]) -> None:
+        """Remove rollouts from the backlog. Each id has `None` if it is archived, and otherwise the cause of a miss."""
+        rows = [(task_id, cause) if cause else (task_id,) for task_id, cause in outcomes.items()]
+        self._connection.call("acknowledge", {"outcomes": rows})
+
+    def publish(self, size: int, rollouts: int, error: str | None) -> None:
+        self._connection.write(("SET", "regatta:archive", json.dumps([size, rollouts, error])))
+
+    def is_unfinished(self, name: str) -> bool:
+        """Return whether a rollout with this id or alias, or a turn of the episode with this id, has yet to end."""
+        return bool(self._connection.call("is_unfinished", {"id": name}))
+
+    def remembers(self, name: str) -> bool:
+        """Return whether Redis shows that a rollout or an episode has had this id, even if the archive lacks it."""
+        return bool(self._connection.call("remembers", {"id": name}))
+
+    def _entry(self, raw_id: bytes, flat: list[bytes], page: list[bytes], more: int | None = None) -> Entry:
+        task_id, fields = raw_id.decode(), dict(zip(flat[::2], flat[1::2], strict=True))
+
+        def text(name: str) -> str | None:
+            return fields.get(name.encode(), b"").decode(errors="replace") or None
+
+        return Entry(
+            id=task_id,
+            envelope=Envelope(json.loads(fields[b"message"]), fields.get(b"prompt")),
+            ended_at=int(fields[b"ended"]) / 1000,
+            policy_id=text("policy") or "",
+            alias=text("alias"),
+            was_closed=b"closed" in fields,
+            arithmetic=text("arithmetic"),
+            logprobs_mode=text("logprobs_mode"),
+            failure=text("failure"),
+            pages=chain([page], self._results.pages(task_id, len(page)) if more else ()),
+        )

@@ -1,0 +1,146 @@
+-- The backlog holds ended rollouts until the archive has them. A rollout that finds no room is counted as missed.
+
+local MAX_BACKLOG, MAX_BACKLOG_BYTES = 50000, 2 ^ 28
+local MAX_MISSED_IDS = 10000
+local ENTRY_OVERHEAD = 512 -- about the bytes that an entry takes besides its message, its prompt and its log
+
+-- Returns whether a rollout's ticket or its place in the backlog keeps its log from expiring.
+local function is_log_held(id)
+  return call('EXISTS', ticket_key(id), ended_key(id)) > 0
+end
+
+-- A log that is no longer held lasts as long as its caller or its episode may read it.
+local function retire_log(id, is_read)
+  if is_log_held(id) then return end
+  local ttl = math.max(is_read and call('PTTL', record_key(id)) or 0, call('PTTL', kept_key(id)))
+  if ttl > 0 then call('PEXPIRE', log_key(id), ttl) else call('UNLINK', log_key(id)) end
+end
+
+local function backlog_bytes()
+  return tonumber(call('GET', BACKLOG_BYTES)) or 0
+end
+
+-- Returns the bytes that the backlog may take now, and the cause of a miss beyond them. Under a maxmemory it gets a
+-- quarter of what everything else leaves, so that it is not what fills Redis.
+local function backlog_room()
+  if limit('archive_bytes') == 0 then return 0, 'turned_off' end
+  local info = call('INFO', 'memory')
+  local most, used = tonumber(string.match(info, '\nmaxmemory:(%d+)')) or 0, string.match(info, '\nused_memory:(%d+)')
+  local share = most > 0 and (most - used + backlog_bytes()) / 4 or math.huge
+  if share < MAX_BACKLOG_BYTES then return share, 'redis_memory' end
+  return MAX_BACKLOG_BYTES, 'backlog_full'
+end
+
+local function count_miss(cause, id, alias)
+  call('HINCRBY', MISSED, cause, 1)
+  call('LPUSH', MISSED_IDS, id)
+  if alias then call('LPUSH', MISSED_IDS, alias) end
+  call('LTRIM', MISSED_IDS, 0, MAX_MISSED_IDS - 1)
+end
+
+-- Takes a rollout out of the backlog, as missed if there is a cause. The search begins at the oldest if `direction` is
+-- 1, and at the newest if it is -1. Returns false if the rollout was not there.
+local function leave_backlog(id, direction, cause)
+  local entry = call('HMGET', ended_key(id), 'size', 'stream', 'alias')
+  if not entry[1] then return false end
+  call('UNLINK', ended_key(id))
+  call('LREM', BACKLOG, direction, id)
+  call('DECRBY', BACKLOG_BYTES, entry[1])
+  retire_log(id, entry[2])
+  if cause then count_miss(cause, id, entry[3]) end
+  return true
+end
+
+-- Gives up some of the newest entries if the backlog's room has shrunk. The oldest may be on their way to the disk.
+local function trim_backlog()
+  if call('EXISTS', BACKLOG) == 0 then return end
+  local room, cause = backlog_room()
+  for _ = 1, 128 do
+    local id = backlog_bytes() > room and call('LINDEX', BACKLOG, -1)
+    if not id then return end
+    leave_backlog(id, -1, cause)
+  end
+end
+
+local ENTRY_FIELDS = { 'message', 'prompt', 'policy', 'alias', 'stream', 'closed', 'arithmetic', 'logprobs_mode' }
+
+local function enter_backlog(id)
+  if limit('archive_bytes') == 0 or field(id, 'unarchived') then return end
+  local ticket, failure = call('HMGET', ticket_key(id), unpack(ENTRY_FIELDS)), false
+  if status_of(id) ~= 'SUCCESS' then failure = call('GETRANGE', record_key(id), 0, SMALL_RECORD) end
+  local size = ENTRY_OVERHEAD + #ticket[1] + #(ticket[2] or '') + #(failure or '')
+    + (call('MEMORY', 'USAGE', log_key(id), 'SAMPLES', 0) or 0)
+  local room, cause = backlog_room()
+  if size > MAX_BACKLOG_BYTES then return count_miss('too_large', id, ticket[4]) end
+  if backlog_bytes() + size > room then return count_miss(cause, id, ticket[4]) end
+  if call('LLEN', BACKLOG) >= MAX_BACKLOG then return count_miss('backlog_full', id, ticket[4]) end
+  leave_backlog(id, 1, 'lost') -- A stock Celery app may have used this id before.
+  local entry = { 'size', size, 'ended', now(), 'failure', failure or '' }
+  for i, name in ipairs(ENTRY_FIELDS) do
+    if ticket[i] then
+      table.insert(entry, name)
+      table.insert(entry, ticket[i])
+    end
+  end
+  call('HSET', ended_key(id), unpack(entry))
+  call('RPUSH', BACKLOG, id)
+  call('INCRBY', BACKLOG_BYTES, size)
+end
+
+-- Notes that a task's record is terminal. A rollout enters the backlog here, and so only once.
+local function mark_ended(id)
+  local ticket = call('HMGET', ticket_key(id), 'name', 'closed')
+  if ticket[1] == GENERATE and ticket[2] ~= 'ended' then enter_backlog(id) end
+  mark_closed(id, 'ended')
+end
+
+-- Answers the backlog's length, and for some of its oldest rollouts: the id, the entry, a page of the log, and whether
+-- more pages follow.
+function commands.read_backlog(request)
+  local rows = {}
+  for i, id in ipairs(call('LRANGE', BACKLOG, 0, request.count - 1)) do
+    local entry = call('HGETALL', ended_key(id))
+    for _, part in ipairs(entry) do spend(#part) end
+    rows[i] = { id, entry, page(log_key(id), 0, request.size) }
+    if is_spent() then break end
+  end
+  return { call('LLEN', BACKLOG), rows }
+end
+
+-- Each outcome is a rollout's id and, if the archive could not take it, the cause.
+function commands.acknowledge(request)
+  for _, outcome in ipairs(request.outcomes) do
+    local id, cause = outcome[1], outcome[2]
+    -- The backlog may have given up a rollout that was being written. It was not missed after all.
+    if not leave_backlog(id, 1, cause) and not cause and call('LREM', MISSED_IDS, 1, id) == 1 then
+      call('HINCRBY', MISSED, 'redis_memory', -1)
+    end
+  end
+end
+
+local function is_unfinished(id)
+  local ticket = call('HMGET', ticket_key(id), 'name', 'closed')
+  return ticket[1] == GENERATE and ticket[2] ~= 'ended'
+end
+
+-- Answers whether a rollout with this id or alias, or a turn of the episode with this id, has yet to end.
+function commands.is_unfinished(request)
+  local id = request.id
+  for _, turn in ipairs(call('ZRANGE', turns_key(id), 0, -1)) do
+    if is_unfinished(turn) then return true end
+  end
+  return is_unfinished(id) or call('EXISTS', alias_key(id)) == 1
+end
+
+-- Answers whether Redis still knows of a rollout or an episode with this id.
+function commands.remembers(request)
+  local id = request.id
+  local has_record = call('EXISTS', record_key(id)) == 1 and call('EXISTS', operation_key(id)) == 0
+  return has_record or call('EXISTS', episode_key(id)) == 1 or call('LPOS', MISSED_IDS, id) ~= false
+end
+
+local function backlog_status()
+  local oldest = call('LINDEX', BACKLOG, 0)
+  local lag = oldest and now() - call('HGET', ended_key(oldest), 'ended') or 0
+  return { call('GET', ARCHIVE), call('LLEN', BACKLOG), backlog_bytes(), lag, call('HGETALL', MISSED) }
+end
