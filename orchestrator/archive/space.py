@@ -24,10 +24,10 @@ class Space:
     def __init__(self, db: sqlite3.Connection, path: Path, max_bytes: int) -> None:
         self._db, self._path = db, path
         self.page_size = pragma(db, "page_size")
-        wal_bytes = min(max_bytes // 8, _MOST_WAL_BYTES)
+        wal_bytes = min(max_bytes // (8 if max_bytes >= 2**20 else 4), _MOST_WAL_BYTES)
         index_bytes = _WAL_INDEX_BYTES * (1 + wal_bytes // _WAL_BYTES_PER_INDEX)
-        self.capacity = max(max_bytes - wal_bytes - index_bytes, 0)
-        """The most bytes in the database itself."""
+        self.capacity = max(max_bytes - wal_bytes - index_bytes, max_bytes // 2)
+        """The most bytes in the database itself. Below 128 KiB, keeping some rollouts comes before the bound."""
         self.step = max(wal_bytes // 3, self.page_size)
         """About how much a transaction may write, and how long the WAL may be when it begins."""
 

@@ -1,0 +1,214 @@
+"""What the archive keeps, within which bytes, and what a fault does to it."""
+
+import math
+import shutil
+import sqlite3
+import sys
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from orchestrator.archive import database
+from orchestrator.archive.database import ArchiveUnavailable, disk_bytes
+from orchestrator.archive.space import Space
+from orchestrator.errors import InvalidRequest, NotFound
+from tests.archive.making import ended, listed, sample
+
+
+class Witness:
+    """An observer whose notes share the writer's transactions."""
+
+    fault = None
+
+    def prepare(self, db, max_bytes):
+        db.execute("CREATE TABLE IF NOT EXISTS seen (note)")
+
+    def added(self, db, rollout):
+        db.execute("INSERT INTO seen VALUES (?)", (rollout.id,))
+        if rollout.id == self.fault:
+            self.fault = None
+            raise OSError("No space left on device")
+
+    def scored(self, db, heading, name, old, new):
+        db.execute("INSERT INTO seen VALUES (?)", (f"{heading.id} {name} {old} {new}",))
+
+
+def notes(writer):
+    with writer.connection() as db:
+        return [note for (note,) in db.execute("SELECT note FROM seen")]
+
+
+@pytest.fixture
+def peaks(path, monkeypatch):
+    """The bytes on the disk just before and after each chance of a checkpoint, when they are at their most."""
+    found, empty_wal = [], Space.empty_wal
+
+    def measured(space):
+        wal = database.file_bytes(path, "-wal")
+        found.append(disk_bytes(path))
+        emptied = empty_wal(space)
+        found.append(disk_bytes(path) - database.file_bytes(path, "-wal") + wal)
+        return emptied
+
+    monkeypatch.setattr(Space, "empty_wal", measured)
+    return found
+
+
+def test_a_rollout_comes_back_bit_for_bit(writer, reader):
+    samples = [sample([2**31 - 1, 0], "007", "stop", "\0é", run=2, stale_kv=True), sample([], finish_reason="abort")]
+    samples[0].tokens.logprobs[:] = [-5e-324, -0.0]
+    settings = {"n": 2, "seed": 2**63 - 1, "logit_bias": {"3": -0.1}}
+    rollout = ended("a", samples=samples, settings=settings, tags={"'; --": "🙂"}, arithmetic="bfloat16", version_lag=0)
+    writer.add([rollout, ended("b", samples=[], prompt_token_ids=np.array([]), error="no file \udcff")])
+
+    found = reader.get("a").rollout
+    assert (found.heading(), found.pack()) == (rollout.heading(), rollout.pack())
+    assert found.samples[0].tokens.logprobs.tobytes() == samples[0].tokens.logprobs.tobytes()
+    assert found.rollout().model_dump(exclude_defaults=True) == settings | {"prompt_token_ids": [5, 6, 7]}
+    assert reader.get("b").rollout.error == "no file ?"
+    assert listed(reader, finish_reason="error") == ["b"]
+
+
+@pytest.mark.parametrize(("bound", "length", "count"), [(2**17, 10, 100), (2**20, 500, 200), (2**24, 8000, 200)])
+def test_the_files_never_pass_the_bound_and_the_oldest_go(open_writer, reader, peaks, bound, length, count):
+    writer = open_writer(bound)
+    for start in range(0, count, 20):
+        assert writer.add([ended(start + at, length=length, tags={"step": str(start)}) for at in range(20)]) == []
+        writer.add_scores(str(start + 19), {"reward": [0, 1]})
+    kept = writer.usage().rollouts
+    assert 5 < kept < count
+    assert listed(reader) == [str(number) for number in range(count - kept, count)]
+    assert 0.8 * bound < max(peaks) <= bound
+
+
+def test_a_lowered_bound_gives_the_disk_back_and_leaves_no_index_behind(open_writer, reader, path):
+    with closing(open_writer(2**22)) as writer:
+        writer.add([ended(number, length=1000, tags={"own": str(number)}) for number in range(100)])
+        writer.add_scores("0", {"reward": [0, 1]})
+        assert writer.usage().bytes > 2_000_000
+    writer = open_writer(200_000)
+    assert writer.usage().bytes == disk_bytes(path) <= 200_000
+    assert listed(reader)[-3:] == ["97", "98", "99"]
+    with writer.connection() as db:
+        for table in ("postings", "scores"):
+            assert not db.execute(f"SELECT * FROM {table} WHERE number NOT IN (SELECT number FROM rollouts)").fetchall()
+
+
+def test_a_rollout_that_cannot_fit_evicts_nothing(open_writer, reader):
+    writer, verdicts = open_writer(200_000), set()
+    for length in range(4200, 5000, 50):  # The last ones are larger than the database may be, and some only just fit.
+        writer.add([ended(f"before {length}")])
+        before, too_large = listed(reader), writer.add([ended(length, length=length)])
+        assert listed(reader) == before if too_large else listed(reader)[-1] == str(length)
+        assert writer.usage().rollouts == len(listed(reader))
+        verdicts.add(bool(too_large))
+    assert verdicts == {False, True}
+
+
+def test_a_batch_that_comes_again_counts_once_even_if_it_was_evicted(open_writer, reader):
+    batch = [ended("huge", length=50_000), *(ended(number, length=1000) for number in range(10))]
+    with closing(open_writer(150_000, Witness())) as writer:
+        assert writer.add(batch) == ["huge"]
+    before, writer = listed(reader), open_writer(150_000, Witness())
+    assert "0" not in before
+    assert writer.add(batch) == ["huge"]
+    assert listed(reader) == before
+    writer.add([*batch, ended("new"), ended("new")])
+    writer.add([ended("other")])
+    writer.add([ended("new")])
+    assert notes(writer) == [*(rollout.id for rollout in batch), "new", "other"]
+
+
+def test_a_write_that_fails_can_be_made_again(open_writer, reader):
+    witness, batch = Witness(), [ended(number) for number in range(3)]
+    writer, witness.fault = open_writer(observer=witness), "1"
+    with pytest.raises(ArchiveUnavailable, match="No space"):
+        writer.add(batch)
+    assert listed(reader) == []
+    writer.add(batch)
+    assert listed(reader) == notes(writer) == ["0", "1", "2"]
+
+
+def test_scores_are_added_all_or_none_and_a_name_is_replaced(open_writer, reader):
+    writer, most = open_writer(observer=Witness()), sys.float_info.max
+    writer.add([ended("a", n=3), ended("failed", samples=[], error="died")])
+    writer.add_scores("a", {"reward": [0, 1, 1], "gap": [most] * 3})
+    writer.add_scores("a", {"reward": [2, 3, 4]})
+    for bad in ([1], [1, 2, math.nan], [1, 2, math.inf]):
+        with pytest.raises(InvalidRequest, match="gap"):
+            writer.add_scores("a", {"reward": [9, 9, 9], "gap": bad})
+    with pytest.raises(InvalidRequest, match="64 scores"):
+        writer.add_scores("a", {str(name): [0, 0, 0] for name in range(63)})
+    with pytest.raises(InvalidRequest, match="failed"):
+        writer.add_scores("failed", {"reward": []})
+    with pytest.raises(NotFound):
+        writer.add_scores("b", {"reward": [1]})
+    assert reader.get("a").scores == {"reward": [2, 3, 4], "gap": [most] * 3}
+    assert listed(reader, sort="-gap", limit=1) == ["a", "failed"]
+    assert notes(writer)[-1] == "a reward [0.0, 1.0, 1.0] [2, 3, 4]"
+
+
+def test_an_episodes_id_scores_each_turn_that_has_a_sample(writer, reader):
+    writer.add([ended(0, n=1, episode="e"), ended(1, samples=[], episode="e", error="died"), ended(2, n=1, episode="e")])
+    assert writer.add_scores("e", {"reward": [1]}) == 2
+    assert [reader.get(name).scores for name in "012"] == [{"reward": [1]}, {}, {"reward": [1]}]
+
+
+def test_a_reader_that_never_leaves_stops_the_writes_at_the_bound(open_writer, reader, path, monkeypatch):
+    monkeypatch.setattr(database, "BUSY_SECONDS", 0)
+    writer, batch = open_writer(2**20), [ended(number, length=500) for number in range(1, 200)]
+    writer.add([ended(0)])
+    with reader.snapshot(), pytest.raises(ArchiveUnavailable, match="holds a transaction open"):
+        writer.add(batch)
+    assert disk_bytes(path) <= 2**20
+    writer.add(batch)
+    assert listed(reader)[-1] == "199"
+
+
+def garbage(path):
+    path.write_bytes(b"no database " * 1000)
+
+
+def truncated(path):
+    path.write_bytes(path.read_bytes()[:5000])
+
+
+def newer(path):
+    with closing(sqlite3.connect(path)) as db:
+        db.execute(f"PRAGMA user_version = {database.FORMAT + 1}")
+
+
+def foreign(path):
+    path.unlink()
+    with closing(sqlite3.connect(path)) as db:
+        db.execute("CREATE TABLE mine (x)")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [(garbage, "damaged"), (truncated, "damaged"), (newer, "has format 2"), (foreign, "another program's")],
+)
+def test_a_file_that_cannot_be_read_is_named_and_left_alone(writer, reader, path, spoil, cause):
+    writer.add([ended(0)])
+    writer.close()
+    spoil(path)
+    content = path.read_bytes()
+    for call in (lambda: writer.add([ended(1)]), lambda: listed(reader)):
+        with pytest.raises(ArchiveUnavailable, match=cause):
+            call()
+    assert path.read_bytes() == content
+    path.parent.rename(path.parent.with_name("old"))
+    writer.add([ended(1)])
+    assert listed(reader) == ["1"]
+
+
+@pytest.mark.parametrize("remove", [lambda path: shutil.rmtree(path.parent), lambda path: path.unlink()])
+def test_an_archive_that_is_removed_begins_again(writer, reader, path, remove):
+    assert listed(reader) == [] and not path.parent.exists()
+    writer.add([ended(0)])
+    remove(path)
+    assert listed(reader) == []
+    writer.add([ended(1)])
+    assert listed(reader) == ["1"]
+    assert path.parent.stat().st_mode & 0o077 == 0
