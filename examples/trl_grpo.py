@@ -3,7 +3,9 @@
 Run it as `python -m examples.trl_grpo`. It replaces the fleet's weights.
 """
 
+import functools
 import random
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -32,6 +34,7 @@ def sampling_fields(trainer: Any) -> dict[str, Any]:
         "repetition_penalty": config.repetition_penalty,
         "regex": config.vllm_structured_outputs_regex,
         "stop_token_ids": trainer.eos_token_ids,
+        "tags": {"step": str(trainer.state.global_step)},
         "seed": random.getrandbits(63),  # TRL has seeded this generator from its config.
         # TRL takes no sampling masks from a rollout_func, so its own log-probabilities are over the whole vocabulary.
         "logprobs_mode": "tempered_logprobs",
@@ -60,7 +63,9 @@ class RegattaRollouts:
             "prompt_ids": [result["prompt_token_ids"] for result in results],
             "completion_ids": [sample["token_ids"] for sample in samples],
             "logprobs": [sample["logprobs"] for sample in samples],
-            "finish_reason": [sample["finish_reason"] for sample in samples],  # TRL hands this to the reward.
+            # TRL hands any other field to the reward.
+            "finish_reason": [sample["finish_reason"] for sample in samples],
+            "rollout_id": list(map(self._client.rollout_id, results)),
         }
 
 
@@ -83,6 +88,19 @@ def correct_sum(completions: list[Any], problem: list[list[int]], finish_reason:
         sums.reward(sums.Problem(*pair), messages[0]["content"], reason)
         for messages, pair, reason in zip(completions, problem, finish_reason, strict=True)
     ]
+
+
+def recording(client: Client, reward: Callable[..., list[float]]) -> Callable[..., list[float]]:
+    """Make a reward function also give its rewards to the fleet's archive, under the function's name."""
+
+    @functools.wraps(reward)
+    def recorded(**columns: Any) -> list[float]:
+        rewards = reward(**columns)
+        for rollout_id, number in zip(columns["rollout_id"], rewards, strict=True):
+            client.record_scores(rollout_id, {reward.__name__: [number]}, wait=False)
+        return rewards
+
+    return recorded
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
@@ -112,7 +130,7 @@ def main(model: str, steps: int, **sampling: Any) -> None:
             model=model,
             args=config,
             train_dataset=Dataset.from_list([{"prompt": each.messages, "problem": list(each)} for each in training]),
-            reward_funcs=correct_sum,
+            reward_funcs=recording(client, correct_sum),
             rollout_func=RegattaRollouts(client),
         ).train()
         click.echo(f"The fleet is on version {client.status()['version']}.")

@@ -5,6 +5,7 @@ import signal
 
 from orchestrator.cli import main
 from orchestrator.coordinator.main import Coordinator
+from orchestrator.ledger.backlog import Backlog
 from orchestrator.ledger.fleet import Fleet
 from orchestrator.ledger.tickets import Tickets
 from orchestrator.store.journal import Journal
@@ -19,9 +20,11 @@ POINTS = {
     "swapped": (Tickets, "finish", lambda *_, **__: True),
     "answered": (Tickets, "release", lambda *_, **__: True),
 }
+"""The points of an update."""
+_OTHERS = {"archived": (Backlog, "acknowledge", lambda *_, **__: True)}
 
 if __name__ == "__main__":
-    owner, name, is_due = POINTS[os.environ["DIE_AT"]]
+    owner, name, is_due = (POINTS | _OTHERS)[os.environ["DIE_AT"]]
     original = getattr(owner, name)
 
     def die_first(*args, **kwargs):

@@ -1,6 +1,6 @@
 """`python -m tests.stalled_disk ARGUMENTS` runs `regatta` on a disk that can stall.
 
-Opening a safetensors file blocks for as long as a file named `stalled` lies beside it.
+Opening a safetensors file or an SQLite file blocks for as long as a file named `stalled` lies beside it.
 """
 
 import os
@@ -12,7 +12,8 @@ from orchestrator.cli import main
 
 
 def _stall(event, arguments):
-    if event == "open" and isinstance(arguments[0], str | Path) and str(arguments[0]).endswith(".safetensors"):
+    is_open = event == "open" and isinstance(arguments[0], str | Path)
+    if event == "sqlite3.connect" or (is_open and str(arguments[0]).endswith(".safetensors")):
         while os.access(Path(arguments[0]).with_name("stalled"), os.F_OK):
             time.sleep(0.02)
 

@@ -45,8 +45,11 @@ class Grpo(ABC, Generic[Problem]):
         self.optimizer = paddle.optimizer.Adam(parameters=list(policy.trained.values()), grad_clip=clipping)
 
     @abstractmethod
-    def sample(self, problems: list[Problem], n: int, seed: int, in_flight: int) -> Generator[Group]:
-        """Yield `n` attempts at each problem. Each group that is taken starts another, so that `in_flight` run."""
+    def sample(self, problems: list[Problem], n: int, seed: int, in_flight: int, split: str) -> Generator[Group]:
+        """Yield `n` attempts at each problem. Each group that is taken starts another, so that `in_flight` run.
+
+        The fleet's archive gets each attempt's reward, and `split` as a tag.
+        """
 
     def run(self, steps: int, evaluate_every: int, learning_rate: float, seed: int) -> Iterator[dict[str, Any]]:
         """Yields a report at the start, after each `evaluate_every` steps and at the end."""
@@ -61,7 +64,7 @@ class Grpo(ABC, Generic[Problem]):
             step_of[self.client.publish(weights, f"seed-{seed}-step-{step}")["version"]] = step
 
         # The fleet samples the next batch while this one is trained on.
-        groups = self.sample(problems, GROUP_SIZE, seed << 32, in_flight=PROMPTS_PER_STEP)
+        groups = self.sample(problems, GROUP_SIZE, seed << 32, in_flight=PROMPTS_PER_STEP, split="training")
         with closing(groups), ThreadPoolExecutor(1) as background:
             publishing = None
             for step in range(1, steps + 1):
@@ -96,7 +99,7 @@ class Grpo(ABC, Generic[Problem]):
 
     def evaluate(self) -> dict[str, float]:
         """The fleet has the trainer's weights now, so both must give a token the same log-probability."""
-        groups = list(self.sample(self.held_out, n=2, seed=2**62, in_flight=4 * PROMPTS_PER_STEP))
+        groups = list(self.sample(self.held_out, n=2, seed=2**62, in_flight=4 * PROMPTS_PER_STEP, split="held_out"))
         batch, _ = as_arrays(groups[:PROMPTS_PER_STEP])
         with paddle.no_grad():
             gap = np.abs(self.policy.logprobs(batch).numpy() - batch.logprobs[batch.loss_mask]).max()

@@ -23,18 +23,21 @@ class Trainer(Grpo[sums.Problem]):
         super().__init__(client, policy, *sums.split())
         self.reward = reward
 
-    def sample(self, problems: list[sums.Problem], n: int, seed: int, in_flight: int) -> Generator[Group]:
+    def sample(self, problems: list[sums.Problem], n: int, seed: int, in_flight: int, split: str) -> Generator[Group]:
         prompts = (problem.messages for problem in problems)
         with self.client.generate_many(
-            prompts, max_in_flight=in_flight, n=n, max_tokens=sums.MAX_TOKENS, seed=seed
+            prompts, max_in_flight=in_flight, n=n, max_tokens=sums.MAX_TOKENS, seed=seed, tags={"split": split}
         ) as rollouts:
             for index, result in rollouts:
+                samples = result["samples"]
+                rewards = [
+                    self.reward(problems[index], self.client.decode(each["token_ids"]), each["finish_reason"])
+                    for each in samples
+                ]
+                self.client.record_scores(result, {"reward": rewards}, wait=False)
                 yield [
-                    Attempt(
-                        {**result, "samples": [each]},
-                        self.reward(problems[index], self.client.decode(each["token_ids"]), each["finish_reason"]),
-                    )
-                    for each in result["samples"]
+                    Attempt({**result, "samples": [each]}, reward)
+                    for each, reward in zip(samples, rewards, strict=True)
                 ]
 
 

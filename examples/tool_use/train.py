@@ -28,16 +28,18 @@ class Trainer(Grpo[stock.Problem]):
         super().__init__(client, policy, *stock.split())
         self.http = DefaultHttpxClient(trust_env=False)  # All episodes share its connections, which skip any proxy.
 
-    def attempt(self, problem: stock.Problem, seed: int) -> Attempt:
-        episode = self.client.episode()
+    def attempt(self, problem: stock.Problem, seed: int, split: str) -> Attempt:
+        episode = self.client.episode(tags={"split": split, "item": problem.item})
         key = os.environ.get("REGATTA_API_KEY") or "unused"
         answer = stock.solve(OpenAI(base_url=episode["base_url"], api_key=key, http_client=self.http), problem, seed)
-        return Attempt(self.client.end_episode(episode), stock.reward(problem, answer))
+        attempt = Attempt(self.client.end_episode(episode), stock.reward(problem, answer))
+        self.client.record_scores(episode, {"reward": [attempt.reward]}, wait=False)
+        return attempt
 
-    def sample(self, problems: list[stock.Problem], n: int, seed: int, in_flight: int) -> Generator[Group]:
+    def sample(self, problems: list[stock.Problem], n: int, seed: int, in_flight: int, split: str) -> Generator[Group]:
         with ThreadPoolExecutor(in_flight * n) as agents:
             groups = (
-                [agents.submit(self.attempt, problem, seed + index * n + each) for each in range(n)]
+                [agents.submit(self.attempt, problem, seed + index * n + each, split) for each in range(n)]
                 for index, problem in enumerate(problems)
             )
             running = deque(islice(groups, in_flight))

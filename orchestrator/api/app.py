@@ -17,6 +17,7 @@ from orchestrator.api.routes import (
     health,
     metrics,
     rollouts,
+    scores,
     status_page,
     weights,
 )
@@ -46,6 +47,7 @@ def create_api(services: Services) -> FastAPI:
     async def client_disconnected(*_: object) -> Response:
         return Response(status_code=_CLIENT_CLOSED)
 
+    app.include_router(scores.router)
     dialects = (vllm, vllm_engine, sglang, slime, lora, fastdeploy, tokenize)
     for routes in (completions, chat, episodes, rollouts, control, health, *dialects, status_page, metrics, weights):
         app.include_router(routes.router)

@@ -1,26 +1,24 @@
 """The commands for episodes."""
 
 import json
+from typing import Any
 
 import click
 
-from orchestrator.cli.options import with_settings
+from orchestrator.cli.options import tags_option, with_settings
 from orchestrator.cli.remote import connect
 from orchestrator.settings import ConnectionSettings
 
 
 @click.command()
 @click.option("--policy", help="The policy that draws its turns. Default: the served model.")
-@click.option("--tag", multiple=True, metavar="NAME:TEXT", help="A tag to keep with it. May be repeated.")
+@tags_option
 @click.option("--max-version-lag", type=int, help="The most updates that its tokens may span.")
 @with_settings(ConnectionSettings)
-def episode(connection: ConnectionSettings, policy: str | None, tag: list[str], max_version_lag: int | None) -> None:
+def episode(connection: ConnectionSettings, **arguments: Any) -> None:
     """Begin an episode, and print its id and the base_url for an agent."""
-    tags = {name: text for name, colon, text in (one.partition(":") for one in tag) if colon}
-    if len(tags) < len(tag):
-        raise click.UsageError("each --tag is NAME:TEXT, with a name of its own")
     with connect(connection) as client:
-        click.echo(json.dumps(client.episode(policy=policy, tags=tags, max_version_lag=max_version_lag)))
+        click.echo(json.dumps(client.episode(**arguments)))
 
 
 @click.command("read-episode")

@@ -13,12 +13,12 @@ from typing import Any, TextIO, get_args
 import click
 from pydantic_core import to_jsonable_python
 
-from orchestrator.cli.options import with_settings
+from orchestrator.cli.options import tags_option, with_settings
 from orchestrator.cli.prompt_file import OTHER_SUFFIXES, SUFFIXES, Format, read_rows
 from orchestrator.cli.prompt_tables import Row, Rows
 from orchestrator.cli.remote import connect
 from orchestrator.client import Client
-from orchestrator.client.prompts import PROMPT_FIELDS, read_row
+from orchestrator.client.prompts import PROMPT_FIELDS, for_row, read_row
 from orchestrator.client.shapes import RolloutResult
 from orchestrator.client.stream import RolloutStream
 from orchestrator.errors import InvalidRequest, RegattaError
@@ -49,6 +49,7 @@ _INTERRUPTED = 130
 @click.option("--policy", help="The policy that samples. Default: the served model.")
 @click.option("--weight-version", help="A pinned version of that policy. Default: the one that it serves.")
 @click.option("--run", type=int, help="The run that made --weight-version. Default: the last that used the label.")
+@tags_option
 @click.option("--max-in-flight", type=click.IntRange(1), default=256, show_default=True, help="Rollouts at a time.")
 @with_settings(ConnectionSettings)
 def generate(
@@ -117,7 +118,7 @@ def _prepare(client: Client, row: Row, sampling: Row, column: str | None, chat: 
         asked = asked | {"prompt": [{"role": "user", "content": asked["prompt"]}]}
     try:
         own = read_row(asked, client.text)
-        client.check(Rollout.parse(sampling | own))
+        client.check(Rollout.parse(for_row(sampling, own)))
         return own, _as_json(row)
     except RegattaError as error:
         raise type(error)(f"{place}: {error}") from None

@@ -16,6 +16,18 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def _as_tags(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> dict[str, str] | None:
+    tags = {name: text for name, colon, text in (one.partition(":") for one in given) if colon}
+    if len(tags) < len(given):
+        raise click.UsageError("each --tag is NAME:TEXT, with a name of its own")
+    return tags or None
+
+
+tags_option = click.option(
+    "--tag", "tags", multiple=True, metavar="NAME:TEXT", callback=_as_tags, help="Kept in the archive. May be repeated."
+)
+
+
 def _option(name: str, field: FieldInfo) -> Callable[[Any], Any]:
     if field.annotation is bool:
         return click.option(flag(name), is_flag=True, default=None, help=field.description)

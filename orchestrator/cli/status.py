@@ -17,6 +17,7 @@ from orchestrator.client.overview import duration, overview
 from orchestrator.discovery import find_redis_url, find_start
 from orchestrator.errors import StartupError, Unavailable
 from orchestrator.net import transfers
+from orchestrator.protocol.progress import format_size
 from orchestrator.settings import ConnectionSettings
 
 View = dict[str, Any]
@@ -122,6 +123,7 @@ def render(view: View, rates: Sequence[float]) -> str:
     running, waiting = (sum(worker[name] for worker in view["workers"]) for name in ("running", "waiting"))
     load = f"{running:,} running, {waiting:,} waiting, {view['queued']:,} queued"
     lines.append(f"{load}, {rates[-1]:,.0f} tokens/s  {_sparkline(rates)}".rstrip() if rates else load)
+    lines += _archive_lines(view["archive"]) if "archive" in view else []  # An earlier release's API has none.
     lines += _table(("POLICY", "STATE", "VERSION", "RUN", "PINS"), list(map(_policy_row, view["policy_lines"])))
     lines += _table(
         ("WORKER", "STATE", "VERSION", "COMPUTE", "RUNNING", "WAITING", "PREEMPTIONS", "KV BLOCKS", "STALL", "KV WAIT"),
@@ -134,6 +136,17 @@ def render(view: View, rates: Sequence[float]) -> str:
     # Characters that the terminal's encoding lacks are replaced, since printing them would raise.
     encoding = sys.stdout.encoding or "utf-8"
     return "\n".join(lines).encode(encoding, "replace").decode(encoding)
+
+
+def _archive_lines(archive: View) -> list[str]:
+    if not archive["max_bytes"]:
+        return ["archive off"]
+    size = f"{format_size(archive['bytes'])} of {format_size(archive['max_bytes'])}"
+    parts = [f"archive: {archive['rollouts']:,} rollouts, {size}"]
+    if archive["backlog"]:
+        parts.append(f"{archive['backlog']:,} waiting for up to {duration(archive['lag_seconds'] * 1000)}")
+    parts += [click.style(f"{count:,} missed ({cause})", "yellow") for cause, count in archive["missed"].items()]
+    return [", ".join(parts), *([click.style(_escaped(archive["error"]), "red")] if archive["error"] else [])]
 
 
 def _policy_row(policy: View) -> list[str]:

@@ -57,6 +57,7 @@ class AsyncCalls(Generic[P]):
         self.sleep = _on_a_thread(client.sleep)
         self.wakeup = _on_a_thread(client.wakeup)
         self.status = _on_a_thread(client.status)
+        self.record_scores = _on_a_thread(client.record_scores)
         self.episode = _on_a_thread(client.episode)
         self.read_episode = _on_a_thread(client.read_episode)
         self.end_episode = _on_a_thread(client.end_episode)

@@ -30,7 +30,7 @@ def continue_rollout(client: TaskClient, result: RolloutResult) -> RolloutResult
     with continuation.start(client) as rollouts:
         for index, rest in rollouts:
             continuation.join(index, rest)
-    return continuation.whole()
+    return continuation.whole(client)
 
 
 async def continue_rollout_async(client: TaskClient, result: RolloutResult) -> RolloutResult:
@@ -44,7 +44,7 @@ async def continue_rollout_async(client: TaskClient, result: RolloutResult) -> R
             continuation.join(index, rest)
     finally:
         starting.add_done_callback(_cancel_started)
-    return continuation.whole()
+    return continuation.whole(client)
 
 
 def _cancel_started(starting: Future[RolloutStream]) -> None:
@@ -87,10 +87,13 @@ class _Continuation:
         if "prompt_logprobs" in rest:
             self._result["prompt_logprobs"] = rest["prompt_logprobs"]
 
-    def whole(self) -> RolloutResult:
+    def whole(self, client: TaskClient) -> RolloutResult:
         if not any(map(_is_aborted, self._samples)):
             self._result.pop("continuation", None)
-        return cast(RolloutResult, self._result | {"samples": self._samples})
+        whole = self._result | {"samples": self._samples}
+        if task_id := client.receipts.find(self._result):  # The first rollout has all the samples, so it takes scores.
+            client.receipts.note(whole, task_id)
+        return cast(RolloutResult, whole)
 
     def _arguments(self, rollout: Rollout, places: list[int]) -> dict[str, Any]:
         drawn = plain(self._samples[places[0]]["token_ids"])

@@ -12,6 +12,7 @@ import numpy as np
 from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_fixed
 from typing_extensions import TypeVar
 
+from orchestrator.client.receipts import Receipts
 from orchestrator.client.shapes import Result
 from orchestrator.errors import RecordLost, RegattaError, Unavailable
 from orchestrator.ledger import records
@@ -39,6 +40,7 @@ class LedgerAccess(Protocol):
 
     tickets: Tickets
     results: Results
+    receipts: Receipts
 
     @property
     def watcher(self) -> Watcher: ...
@@ -83,6 +85,7 @@ class Handle(Generic[T]):
         """Return the result in a record from `watch`, or raise its error."""
         if self._record is None:
             self._record = self._completed(record)
+            self._client.receipts.note(self._record["result"], self.id)
             if self.discard_when_read:
                 with suppress(Unavailable):  # The result is here, and the record expires anyway.
                     self.discard()

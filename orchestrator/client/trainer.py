@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 from orchestrator.client import continuing, episodes, rollouts
 from orchestrator.client import prompts as prompting
+from orchestrator.client import scores as scoring
 from orchestrator.client.aio import AsyncCalls
 from orchestrator.client.handle import Handle, abandon_on_interrupt, abandon_rollouts, new_task_id
 from orchestrator.client.pausing import PauseCount, Paused
@@ -40,6 +41,7 @@ from orchestrator.protocol.operations import (
 )
 from orchestrator.protocol.progress import Listener, Meter, Progress, as_lines, reporting
 from orchestrator.protocol.rollouts import Rollout
+from orchestrator.protocol.scores import ScoresResult
 from orchestrator.settings import ConnectionSettings
 
 T = TypeVar("T")
@@ -175,6 +177,18 @@ class Client(TaskClient):
 
     def remote_archive(self, *, text: bool) -> rollouts.RemoteArchive:
         return rollouts.RemoteArchive(self._find_api("reading the archive"), self._api_key, text=text)
+
+    def record_scores(self, rollout: scoring.Scorable, scores: scoring.Scores, *, wait: bool = True) -> ScoresResult:
+        """Give the archive a number for each sample under each name, such as `{"reward": [1, 0]}`.
+
+        `rollout` is an id, a handle, a result of this client's, or an episode, each of whose turns gets the one number.
+        An archive that is off, broken or behind raises nothing; the answer has `recorded` false, and the reason.
+        """
+        return scoring.record(self, rollout, scores, wait=wait)
+
+    def rollout_id(self, result: RolloutResult) -> str:
+        """The id of the rollout whose result this is, if it is among the last 32,768 that this client returned."""
+        return scoring.id_of(self, result)
 
     def paused(self, mode: PauseMode = "keep", *, policy: str | None = None, timeout: float | None = None) -> Paused:
         """For `with` or `async with`: no token is drawn inside the block. By default rollouts go on after it."""

@@ -126,7 +126,8 @@ def _ended_rollout(entry: Entry, model_name: str, store_id: str) -> EndedRollout
     try:
         rollout: Rollout = entry.envelope.arguments().seeded(entry.id)
     except InvalidRequest as error:
-        return EndedRollout(**facts | {"error": error.message}, settings={}, prompt_token_ids=np.empty(0, ID))
+        facts["error"] = error.message
+        return EndedRollout(**facts, settings={}, prompt_token_ids=np.empty(0, ID))
     settings = rollout.model_dump(exclude={"prompt_token_ids", "tags", "episode"}, exclude_defaults=True)
     settings["logprobs_mode"] = rollout.logprobs_mode or entry.logprobs_mode or rollout.fallback_logprobs_mode
     facts |= {"settings": settings, "tags": rollout.tags, "episode": rollout.episode}

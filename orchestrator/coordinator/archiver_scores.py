@@ -7,8 +7,6 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
-from orchestrator.archive import index
-from orchestrator.archive.reader import heading_of
 from orchestrator.archive.writer import Writer
 from orchestrator.errors import InvalidRequest, NotFound
 from orchestrator.ledger.backlog import Backlog
@@ -88,16 +86,9 @@ class PendingScores:
 
     def _write(self, asked: RecordScores) -> ScoresResult:
         try:
-            for rollout_id in self._turns(asked.id) or [asked.id]:
-                self._writer.add_scores(rollout_id, asked.scores)
+            self._writer.add_scores(asked.id, asked.scores)
         except NotFound:
             if not self._backlog.remembers(asked.id):
                 raise
             return not_recorded(asked.id, "the archive has missed it, or has evicted it already")
         return ScoresResult(id=asked.id, recorded=True, reason=None)
-
-    def _turns(self, episode_id: str) -> list[str]:
-        """The archived turns that have a sample, if this is an episode's id."""
-        with self._writer.connection() as db:
-            turns = [heading_of(db, place.number) for place in index.walk(db, [("episode", episode_id)])]
-        return [turn.id for turn in turns if turn.samples]

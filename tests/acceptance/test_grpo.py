@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import psutil
 import pytest
 
@@ -22,7 +23,7 @@ def test_only_a_finished_and_correct_reply_is_rewarded():
     assert [sums.reward(sums.Problem(7, 5), *reply) for reply in replies] == [1, 0, 0, 0, 0]
 
 
-def test_the_trainer_learns_from_lagging_samples(fleet, models):
+def test_the_trainer_learns_from_lagging_samples(fleet, http, models):
     from examples.grpo.policy import Policy
     from examples.grpo.train import Trainer
 
@@ -36,6 +37,13 @@ def test_the_trainer_learns_from_lagging_samples(fleet, models):
     assert last["mean_lag"] > 0
     assert max(first["logprob_gap"], last["logprob_gap"]) <= 1e-3
     assert fleet.client.status()["version"] == "seed-0-step-8"
+
+    def archived_reward():
+        query = {"tag": "split:held_out", "version": "seed-0-step-8", "limit": 1000}
+        scores = [rollout["scores"] for rollout in http.get("/v1/rollouts", params=query).json()["rollouts"]]
+        return len(scores) == len(trainer.held_out) and all(scores) and np.mean([one["reward"] for one in scores])
+
+    assert until(archived_reward) == pytest.approx(last["held_out_reward"], abs=1e-3)
 
 
 def test_the_demo_runs_on_a_fleet_of_its_own(models, tmp_path):

@@ -6,6 +6,7 @@ import numpy as np
 from openai.resources.chat import Completions
 
 from examples.tool_use import stock
+from tests.stack import until
 
 
 def test_held_out_items_are_never_trained_on_and_no_question_tells_a_count():
@@ -37,13 +38,18 @@ def test_a_step_favours_the_episodes_that_called_the_tool_well(stack, monkeypatc
     stack.start(coordinator={"chat_template": TEMPLATE}).start_api()
     trainer = Trainer(stack.client, Policy(stack.model, trained_layers=2))
     problem = stock.Problem("Hats?", "hats", {"hats": 123, "cups": 456})
-    groups = list(trainer.sample([problem] * 2, n=4, seed=0, in_flight=1))
+    groups = list(trainer.sample([problem] * 2, n=4, seed=0, in_flight=1, split="training"))
 
     outcomes = set()
     for result, reward in (attempt for group in groups for attempt in group):
         (trajectory,) = result["trajectories"]
         outcomes.add((len(trajectory["turns"]), "tool\n123" in stack.client.decode(trajectory["token_ids"]), reward))
     assert outcomes == {(2, True, 1), (2, False, 0), (1, False, 0)}
+
+    episode, reward = groups[0][0]
+    until(lambda: all(turn["scores"] == {"reward": [reward]} for turn in stack.client.rollouts(episode=episode["id"])))
+    turns = list(stack.client.rollouts(episode=episode["id"], tags={"split": "training"}))
+    assert len(turns) == len(episode["trajectories"][0]["turns"])
 
     batch, rewards = as_arrays(groups)
     before = trainer.policy.logprobs(batch).numpy()

@@ -14,7 +14,9 @@ from tests.archive.making import ended, listed, sample
 
 def random_rollout(chance, name):
     samples = [
-        sample([1], str(chance.randrange(3)), chance.choice(["stop", "stop", "length"]), **chance.choice([{}, {"run": 1}]))
+        sample(
+            [1], str(chance.randrange(3)), chance.choice(["stop", "stop", "length"]), **chance.choice([{}, {"run": 1}])
+        )
         for _ in range(2)
     ]
     tags = {name: chance.choice(["x", "x:y", ""]) for name in "ab" if chance.random() < 0.8}

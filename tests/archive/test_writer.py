@@ -150,7 +150,9 @@ def test_scores_are_added_all_or_none_and_a_name_is_replaced(open_writer, reader
 
 
 def test_an_episodes_id_scores_each_turn_that_has_a_sample(writer, reader):
-    writer.add([ended(0, n=1, episode="e"), ended(1, samples=[], episode="e", error="died"), ended(2, n=1, episode="e")])
+    writer.add(
+        [ended(0, n=1, episode="e"), ended(1, samples=[], episode="e", error="died"), ended(2, n=1, episode="e")]
+    )
     assert writer.add_scores("e", {"reward": [1]}) == 2
     assert [reader.get(name).scores for name in "012"] == [{"reward": [1]}, {}, {"reward": [1]}]
 

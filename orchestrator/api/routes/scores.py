@@ -1,0 +1,31 @@
+"""`POST /v1/rollouts/{id}/scores`."""
+
+import asyncio
+from functools import partial
+
+from fastapi import APIRouter, Request, Response
+
+from orchestrator.api.http.bodies import Fields, read_object
+from orchestrator.api.http.context import Context
+from orchestrator.api.http.replies import reply
+from orchestrator.client import Handle, scores
+from orchestrator.protocol.scores import not_recorded
+
+router = APIRouter()
+
+
+class _Query(Fields):
+    wait: bool = True
+
+
+@router.post("/v1/rollouts/{rollout_id:path}/scores")
+async def record_scores(rollout_id: str, request: Request, services: Context) -> Response:
+    wait, given = _Query.parse(request.query_params).wait, await read_object(request, services)
+    sent = await services.pools.episodes.run(partial(scores.send, services.client, rollout_id, given, wait=wait))
+    if not isinstance(sent, Handle):
+        return reply(sent)
+    try:
+        async with services.waits.interruptible(request.receive):
+            return reply(await asyncio.wait_for(sent, scores.MAX_WAIT))
+    except TimeoutError:
+        return reply(not_recorded(rollout_id, scores.NO_ANSWER))

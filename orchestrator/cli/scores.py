@@ -1,0 +1,32 @@
+"""`regatta record-scores`."""
+
+import json
+import sys
+
+import click
+
+from orchestrator.cli.options import with_settings
+from orchestrator.cli.remote import connect
+from orchestrator.settings import ConnectionSettings
+
+
+@click.command("record-scores")
+@click.argument("rollout_id")
+@click.argument("scores", nargs=-1, required=True, metavar="NAME=NUMBERS...")
+@with_settings(ConnectionSettings)
+def record_scores(connection: ConnectionSettings, rollout_id: str, scores: list[str]) -> None:
+    """Give an archived rollout or episode a number for each sample, as in reward=1,0,0.5.
+
+    Exits 1 unless the archive has them afterwards.
+    """
+    try:
+        named = (one.rpartition("=") for one in scores)
+        given = {name: list(map(float, numbers.split(","))) for name, _, numbers in named if name}
+    except ValueError:
+        given = {}
+    if len(given) < len(scores):
+        raise click.UsageError("each score is NAME=NUMBER,NUMBER,..., with a name of its own")
+    with connect(connection) as client:
+        answer = client.record_scores(rollout_id, given)
+    click.echo(json.dumps(answer))
+    sys.exit(0 if answer["recorded"] else 1)

@@ -1,0 +1,164 @@
+"""An archive that is off, broken, stuck or small. The test plays the worker."""
+
+import pytest
+
+from orchestrator.archive.database import archive_path
+from orchestrator.archive.query import Query
+from orchestrator.archive.reader import Reader
+from orchestrator.cli.status import render
+from orchestrator.client.overview import overview
+from orchestrator.ledger.fleet import Write
+from orchestrator.protocol.log_format import encode_chunks
+from orchestrator.protocol.samples import Chunk
+from tests.checks import PROMPT, start
+from tests.ledger.playing import sync, take
+from tests.scale.recipes import used_memory
+from tests.stack import Stack, until
+
+REWARD = {"reward": [1.0]}
+
+
+def end(stack, entries=1, tokens=1, stream=False, **claim_options):
+    """Run a rollout whose log has this many entries, of this many tokens each."""
+    client = stack.client
+    handle = start(client, stream=stream)
+    claim = take(stack, "worker", **claim_options)
+    for index in range(entries):
+        ending = "length" if index == entries - 1 else None
+        chunk = Chunk(0, [index] * tokens, [-1.0] * tokens, [], "0", 0, finish_reason=ending)
+        sync(stack, "worker", Write(claim.task_id, claim.claim_id, index, encode_chunks([chunk])))
+    client.results.store(handle.id, client.results.outcome(claim), claim.claim_id)
+    client.tickets.release(claim)
+    return handle
+
+
+def state(stack):
+    return stack.client.status()["archive"]
+
+
+def archived(stack):
+    until(lambda: not state(stack)["backlog"])
+    return {rollout.id: (rollout, scores) for rollout, scores in Reader(archive_path(stack.data_dir)).scan(Query())}
+
+
+def damage(stack):
+    path = archive_path(stack.data_dir)
+    until(lambda: state(stack)["bytes"])
+    text = stack.folder / "text"
+    text.write_text("This is no database. " * 100)
+    for suffix in ("-wal", "-shm"):  # SQLite would read the old pages from these.
+        path.with_name(path.name + suffix).unlink(missing_ok=True)
+    text.replace(path)
+    return until(lambda: state(stack)["error"])
+
+
+def repair(stack):
+    archive_path(stack.data_dir).unlink()
+    until(lambda: not state(stack)["error"])
+
+
+@pytest.fixture(scope="module")
+def _bare(tmp_path_factory, models):
+    with Stack(tmp_path_factory.mktemp("bare"), models[0]) as stack:
+        yield stack.start(0, {"archive_bytes": 2**20, "lease": 60, "module": "tests.stalled_disk"})
+
+
+@pytest.fixture
+def bare(_bare):
+    yield _bare
+    _bare.redis.config_set("maxmemory", 0)
+    _bare.redis.delete("regatta:missed", "regatta:was_full")
+
+
+def test_a_broken_archive_shows_its_fault_and_catches_up_when_it_is_repaired(bare):
+    error = damage(bare)
+    long, followed = end(bare, entries=8, tokens=4000), end(bare, stream=True)
+    for handle in (long, followed):
+        handle.discard()
+    answer = bare.client.record_scores(long, REWARD)
+    assert not answer["recorded"] and error in answer["reason"]
+    shown = render(overview(bare.client), [])
+    assert "2 waiting" in shown and error in shown
+    assert bare.redis.ttl(f"regatta:log:{followed.id}") == -1
+
+    repair(bare)
+    rollout, scores = archived(bare)[long.id]
+    assert rollout.samples[0].tokens.token_ids.tolist() == long.result()["samples"][0]["token_ids"]
+    assert scores == REWARD
+    assert {"rollouts": 2, "backlog_bytes": 0, "missed": {}}.items() <= state(bare).items()
+    assert not bare.redis.exists(f"regatta:log:{long.id}") and 0 < bare.redis.ttl(f"regatta:log:{followed.id}") <= 60
+
+
+def test_the_backlog_leaves_redis_its_memory_and_counts_what_it_misses(bare):
+    damage(bare)
+    bare.redis.config_set("maxmemory", used_memory(bare) + 4 * 2**20)
+    handles = []
+    for _ in range(40):  # Together, their logs would fill Redis.
+        handles.append(end(bare, tokens=8000))
+        bare.redis.delete(f"celery-task-meta-{handles[-1].id}")
+    before = state(bare)
+    assert not bare.redis.exists("regatta:was_full")
+    assert 0 < before["backlog"] == 40 - before["missed"]["redis_memory"] < 40
+
+    bare.redis.config_set("maxmemory", 1)
+    until(lambda: not state(bare)["backlog"])
+    assert state(bare)["missed"] == {"redis_memory": 40}
+    assert not bare.redis.exists(*(f"regatta:log:{handle.id}" for handle in handles))
+    bare.redis.config_set("maxmemory", 0)
+    repair(bare)
+    assert "has missed it" in bare.client.record_scores(handles[0].id, REWARD)["reason"]
+
+
+def test_a_rollout_that_is_too_large_or_has_lost_its_tokens_holds_up_no_other(bare):
+    damage(bare)
+    large, lost, good = end(bare, entries=10, tokens=10_000), end(bare), end(bare)
+    bare.redis.delete(f"regatta:log:{lost.id}")
+    repair(bare)
+    assert archived(bare).keys() == {good.id}
+    assert state(bare)["missed"] == {"too_large": 1, "lost": 1}
+    assert "has missed it" in bare.client.record_scores(large.id, REWARD)["reason"]
+
+
+def test_the_archive_notes_how_the_worker_drew(bare):
+    handle = end(bare, arithmetic="bfloat16", logprobs_mode="raw_logprobs")
+    rollout, _ = archived(bare)[handle.id]
+    assert (rollout.arithmetic, rollout.settings["logprobs_mode"]) == ("bfloat16", "raw_logprobs")
+
+
+def test_a_disk_that_hangs_holds_up_no_operation_and_no_trainer(bare):
+    stalled = archive_path(bare.data_dir).with_name("stalled")
+    archived(bare)
+    stalled.touch()
+    for path in stalled.parent.glob("rollouts.*"):  # The archiver then opens the file anew.
+        path.unlink()
+    handles = [end(bare) for _ in range(3)]
+    bare.client.fleet.evict("worker", crashed=False)
+    for handle in handles:
+        assert "the archive is behind" in bare.client.record_scores(handle, REWARD)["reason"]
+    assert bare.client.pause("keep")["paused"] and not bare.client.resume()["paused"]
+    assert state(bare)["backlog"] == 3
+    stalled.unlink()
+    until(lambda: [scores for _, scores in archived(bare).values()] == [REWARD] * 3)
+
+
+def test_a_crash_between_the_commit_and_the_acknowledgement_archives_nothing_twice(stack):
+    stack.start(0, {"module": "tests.dying_coordinator", "env": {"DIE_AT": "archived"}, "lease": 1})
+    handle = end(stack)
+    stack.coordinator.wait(60)
+    assert Reader(archive_path(stack.data_dir)).get(handle.id) and state(stack)["backlog"] == 1
+    until(lambda: not stack.client.snapshot().has_leader)
+    assert "no coordinator" in stack.client.record_scores(handle, REWARD)["reason"]
+    stack.start_coordinator()
+    until(lambda: archived(stack)[handle.id][1] == REWARD)
+    assert (state(stack)["rollouts"], state(stack)["missed"]) == (1, {})
+
+
+def test_an_archive_that_is_off_keeps_nothing(stack):
+    stack.start(0, {"archive_bytes": 0})
+    handle = end(stack)
+    assert handle.result()["prompt_token_ids"] == PROMPT
+    task = stack.client.submit("regatta.record_scores", {"id": handle.id, "scores": REWARD})
+    for answer in (stack.client.record_scores(handle, REWARD), task.result()):
+        assert not answer["recorded"] and "--archive-bytes 0" in answer["reason"]
+    assert not stack.redis.keys("regatta:backlog*") + stack.redis.keys("regatta:log:*")
+    assert not archive_path(stack.data_dir).parent.exists() and state(stack)["missed"] == {}
