@@ -15,6 +15,7 @@ from benchmarks import (
     constraints,
     control,
     fleet,
+    paging,
     precision,
     scaling,
     speed,
@@ -34,6 +35,7 @@ ALONE = ["overheads", "float32", "recompute", "growth", "scale", "backlog", "rec
 ALONE += ["queue_memory", "slowest_call", "tenfold", "adapter_groups", "adapter_update", "adapter_growth"]
 ALONE += ["schema_groups"]
 ALONE += ["prefix_hits"]
+ALONE += ["archive_pages"]
 NEED_RELEASE = ["token_cpu"]
 
 
@@ -134,6 +136,7 @@ def _measures(arguments: argparse.Namespace, folder: Path, servers: ExitStack) -
         "adapter_growth": lambda: adapters.adapter_growth(ours(), model, folder, rounds),
         "schema_groups": lambda: constraints.schema_groups(ours(), rounds),
         "prefix_hits": partial(affinity.prefix_hits, folder),
+        "archive_pages": partial(paging.archive_pages, folder, rounds),
         "token_cpu": lambda: tokens.token_cpu(folder, model, arguments.release_python, rounds),
         **{one.__name__: partial(one, folder) for one in (tokens.queue_memory, tokens.slowest_call, tokens.tenfold)},
         **{

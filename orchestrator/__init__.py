@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from orchestrator.client.batch import Batch, pad
     from orchestrator.client.handle import Handle
     from orchestrator.client.shapes import (
+        ArchivedRollout,
         EpisodeResult,
         RolloutResult,
         SampleResult,
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from orchestrator.client.trainer import Client
 
 __all__ = [
+    "ArchivedRollout",
     "Batch",
     "Client",
     "EpisodeResult",

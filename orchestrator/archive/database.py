@@ -1,5 +1,6 @@
 """The archive's file: where it lies, its tables, its format number and its errors."""
 
+import json
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -90,7 +91,8 @@ def naming_faults(path: Path) -> Iterator[None]:
     """Turn the errors of SQLite and of the disk into `ArchiveUnavailable`."""
     try:
         yield
-    except (sqlite3.DatabaseError, OSError) as error:
-        if getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+    except (sqlite3.DatabaseError, OSError, json.JSONDecodeError) as error:
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB) or isinstance(error, json.JSONDecodeError):
             raise ArchiveUnavailable(f"the archive {path} is damaged ({error}); {_ADVICE}") from error
         raise ArchiveUnavailable(f"the archive {path} cannot be used: {error}") from error

@@ -79,8 +79,7 @@ def _sizes(rollout: EndedRollout) -> np.ndarray:
 
 @cache
 def _default_settings() -> Json:
-    """Tags and the episode are shown beside the settings."""
-    return Rollout(prompt_token_ids=[0]).model_dump(exclude={"prompt_token_ids", "tags", "episode", "policy"})
+    return Rollout(prompt_token_ids=[0]).model_dump(exclude={"prompt_token_ids", "tags", "episode", "rescore"})
 
 
 def _pieces(tokenizer: Tokenizer, ids: list[int], prompt: list[int]) -> object:

@@ -120,7 +120,7 @@ def scores_of(db: sqlite3.Connection, number: int) -> dict[str, list[float]]:
 
 def _not_found(rollout_id: str) -> NotFound:
     return NotFound(
-        f"the archive has no rollout {rollout_id!r}: it has not ended yet, was evicted or missed, or never existed",
+        f"the archive has no rollout {rollout_id!r}: it has not ended, was evicted, or was never archived",
         "id",
     )
 

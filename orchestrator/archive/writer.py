@@ -89,6 +89,7 @@ class Writer:
 
     def usage(self) -> Usage:
         with self.connection() as db:
+            db.execute("PRAGMA shrink_memory")  # Cached pages would hide a file that has been damaged meanwhile.
             # Only the oldest rollouts are ever evicted, so the numbers have no gaps.
             (count,) = db.execute(
                 "SELECT (SELECT max(number) FROM rollouts) - (SELECT min(number) FROM rollouts) + 1"

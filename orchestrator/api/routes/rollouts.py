@@ -1,5 +1,8 @@
 """`GET /v1/rollouts`, which reads the archive from the coordinator's disk."""
 
+import asyncio
+import time
+from contextlib import suppress
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -7,11 +10,15 @@ from fastapi import APIRouter, Request, Response
 from orchestrator.api.generation.request import reply_in_parts
 from orchestrator.api.http.context import Context, Services
 from orchestrator.archive import documents
-from orchestrator.archive.database import archive_path
+from orchestrator.archive.database import archive_path, file_bytes
 from orchestrator.archive.query import Query
 from orchestrator.archive.reader import Reader
-from orchestrator.errors import InvalidRequest
+from orchestrator.errors import InvalidRequest, Unavailable
+from orchestrator.ledger.backlog import ArchiveState
 from orchestrator.protocol import json_pieces
+
+_MOST_LAG = 2.0
+"""A read does not wait for an archive that is more than this many seconds behind."""
 
 router = APIRouter()
 
@@ -19,6 +26,26 @@ router = APIRouter()
 def archive_of(services: Services) -> Reader:
     """Its calls block, so they belong in `services.pools.archive`."""
     return Reader(archive_path(services.connection.data_dir))
+
+
+def _state(services: Services) -> ArchiveState | None:
+    """The file can still be read while Redis is away."""
+    with suppress(Unavailable):
+        return services.client.fleet.snapshot().archive
+    return None
+
+
+async def _catch_up(services: Services) -> None:
+    """Wait for the rollouts that have ended so far, so that a caller finds the one whose result it has just got."""
+    start, path = time.monotonic(), archive_path(services.connection.data_dir)
+    while True:
+        waited = time.monotonic() - start
+        state = await services.pools.archive.run(_state, services)
+        if state is None or state["error"] or not (state["backlog"] and waited <= state["lag_seconds"] < _MOST_LAG):
+            break
+        await asyncio.sleep(0.04)
+    if state and state["rollouts"] and not await services.pools.archive.run(file_bytes, path, ""):
+        raise Unavailable(f"this API finds no archive at {path}; it needs the coordinator's --data-dir")
 
 
 def _view(request: Request, *known: str) -> str:
@@ -43,6 +70,8 @@ def _query(request: Request) -> Query:
 @router.get("/v1/rollouts")
 async def list_rollouts(request: Request, services: Context) -> Response:
     query, view = _query(request), _view(request, "text", "summary")
+    if query.after is None:
+        await _catch_up(services)
 
     def read() -> documents.Json:
         tokenizer = None if view == "ids" else services.client.text().tokenizer
@@ -56,6 +85,7 @@ async def list_rollouts(request: Request, services: Context) -> Response:
 @router.get("/v1/rollouts/{rollout_id:path}")
 async def read_rollout(rollout_id: str, request: Request, services: Context) -> Response:
     view = _view(request, "text")
+    await _catch_up(services)
 
     def read() -> documents.Json:
         tokenizer = None if view == "ids" else services.client.text().tokenizer
