@@ -24,7 +24,7 @@ def whole(archived: Archived, tokenizer: Tokenizer | None = None, *, pieces: boo
     """With a tokenizer it has text, and with `pieces` also the text of each token."""
     rollout, scores = archived
     prompt, samples = rollout.prompt_token_ids, [sample.to_json() for sample in rollout.samples]
-    settings = _default_settings() | dict(rollout.settings) | {"arithmetic": rollout.arithmetic}
+    settings: Json = _default_settings() | dict(rollout.settings) | {"arithmetic": rollout.arithmetic}
     document = _common(rollout, scores) | {"settings": settings}
     if tokenizer:
         prompt_ids = prompt.tolist()

@@ -14,6 +14,7 @@ from orchestrator.protocol.validation import Checked
 
 MAX_LIMIT = 1000
 
+_Text = Annotated[str, Field(max_length=4096)]
 _CURSOR = re.compile(r"at~(\d{1,18})(?:~(-?\d+(?:\.\d+)?(?:e-?\d+)?))?", re.ASCII)
 
 
@@ -41,18 +42,18 @@ class Query(Checked):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    tag: list[str] = Field(default=[], max_length=64)
+    tag: list[_Text] = Field(default=[], max_length=64)
     """Each is `name:text`."""
     policy: Name | None = None
     version: Label | None = None
     run: int | None = Field(default=None, ge=0, lt=2**31)
     finish_reason: Literal["stop", "length", "abort", "error"] | None = None
-    episode: str | None = None
-    request_id: str | None = None
+    episode: _Text | None = None
+    request_id: _Text | None = None
     sort: Annotated[str, Field(pattern=r"^-?[^-]")] | None = None
     """A score's name, or `-name` for the highest first. Rollouts without that score follow, in `order`."""
     order: Literal["oldest", "newest"] = "oldest"
-    after: str | None = None
+    after: _Text | None = None
     """A page's `next`, or a rollout's id."""
     limit: int = Field(default=100, ge=1)
     """A page has at most `MAX_LIMIT` rollouts, even if this is more."""

@@ -42,8 +42,8 @@ class RemoteArchive:
         return self._get("/v1/rollouts", query.model_dump(exclude_defaults=True))
 
     def get(self, rollout_id: str) -> ArchivedRollout:
-        if not isinstance(rollout_id, str) or not rollout_id:
-            raise InvalidRequest("rollout: give a rollout's id or its handle", "rollout")
+        if not rollout_id:
+            raise InvalidRequest("rollout: the id is empty", "rollout")
         escaped = quote(rollout_id, safe="").replace(".", "%2E")  # A bare ".." would name another route.
         return cast(ArchivedRollout, self._get(f"/v1/rollouts/{escaped}", {}))
 

@@ -171,9 +171,9 @@ class Client(TaskClient):
         query = rollouts.query_of(tags, {"policy": self.policy, **filters})
         return rollouts.follow(self.remote_archive(text=text).page, query)
 
-    def read_rollout(self, rollout: str | Handle[RolloutResult], *, text: bool = False) -> ArchivedRollout:
-        """One archived rollout, by its id, its handle or the id of its HTTP reply."""
-        return self.remote_archive(text=text).get(rollout.id if isinstance(rollout, Handle) else rollout)
+    def read_rollout(self, rollout: scoring.Scorable, *, text: bool = False) -> ArchivedRollout:
+        """One archived rollout, by its id, its handle, its result or the id of its HTTP reply."""
+        return self.remote_archive(text=text).get(scoring.id_of(self, rollout))
 
     def remote_archive(self, *, text: bool) -> rollouts.RemoteArchive:
         return rollouts.RemoteArchive(self._find_api("reading the archive"), self._api_key, text=text)

@@ -35,7 +35,7 @@ def test_a_result_is_listed_as_soon_as_it_has_arrived(client, http, mine):
     assert (result | {"id": handle.id, "tags": mine, "policy": "tiny", "scores": {}}).items() <= found.items()
     wanted = {"temperature": 0.5, "top_p": 1, "seed": 3, "logprobs_mode": "processed_logprobs"}
     assert wanted.items() <= found["settings"].items()
-    assert client.read_rollout(handle) == found
+    assert client.read_rollout(handle) == client.read_rollout(result) == found
     assert list(client.list_rollouts(tags=mine, version=version, policy="tiny")) == [found]
 
     (summary,) = http.get("/v1/rollouts", params={"tag": f"test:{mine['test']}", "view": "summary"}).json()["rollouts"]

@@ -116,6 +116,7 @@ def test_a_replys_id_names_a_rollout_only_if_it_had_one(writer, reader):
         {"sort": "-"},
         {"order": "best"},
         {"after": "nothing"},
+        {"after": "\udcff"},
         {"after": "at~1~0.5"},
         {"after": "at~" + "9" * 30},
         {"tags": "a:b"},
