@@ -16,6 +16,7 @@ from orchestrator.api.routes import (
     episodes,
     health,
     metrics,
+    policy_health,
     rollouts,
     scores,
     status_page,
@@ -49,7 +50,8 @@ def create_api(services: Services) -> FastAPI:
 
     app.include_router(scores.router)
     dialects = (vllm, vllm_engine, sglang, slime, lora, fastdeploy, tokenize)
-    for routes in (completions, chat, episodes, rollouts, control, health, *dialects, status_page, metrics, weights):
+    monitoring = (status_page, metrics, policy_health)
+    for routes in (completions, chat, episodes, rollouts, control, health, *dialects, *monitoring, weights):
         app.include_router(routes.router)
     app.add_middleware(AccessMiddleware, key=services.connection.api_key, host=services.settings.host)
     return app

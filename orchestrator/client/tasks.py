@@ -34,6 +34,7 @@ from orchestrator.ledger.envelope import ALIAS, RUNS, STREAM
 from orchestrator.ledger.episodes import Episodes
 from orchestrator.ledger.fleet import Fleet, Snapshot
 from orchestrator.ledger.history import History
+from orchestrator.ledger.policy_health import HealthBoard
 from orchestrator.ledger.pulls import Pulls
 from orchestrator.ledger.results import Results
 from orchestrator.ledger.shielding import shielded
@@ -68,6 +69,7 @@ class TaskClient:
         self.pulls = Pulls(self._connection)
         self.episodes = Episodes(self._connection)
         self.addresses = Addresses(self._connection)
+        self.health_board = HealthBoard(self._connection)
         self._history = History(self._connection)
         self._recent: tuple[float, Snapshot] | None = None
         self._text: tuple[object, ModelText] | None = None

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from orchestrator.archive import health
 from orchestrator.archive.database import ArchiveUnavailable
 from orchestrator.archive.records import ID, EndedRollout
 from orchestrator.archive.writer import Usage, Writer
@@ -18,6 +19,7 @@ from orchestrator.errors import InvalidRequest, RecordLost, Unavailable
 from orchestrator.ledger import records
 from orchestrator.ledger.backlog import Backlog, Entry
 from orchestrator.ledger.connection import Connection
+from orchestrator.ledger.policy_health import HealthBoard
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.rollouts import Rollout
 
@@ -32,7 +34,8 @@ class Archiver:
     def __init__(self, leader: Leader, connection: Connection, path: Path) -> None:
         self._leader = leader
         self._backlog = Backlog(connection)
-        self._writer = Writer(path, leader.settings.archive_bytes)
+        self._writer = Writer(path, leader.settings.archive_bytes, health.Health())
+        self._health_board = HealthBoard(connection)
         self._usage = Usage(0, 0)
         self._error: str | None = None
         self._stopping = threading.Event()
@@ -71,6 +74,8 @@ class Archiver:
                 self._drain()
                 self.scores.record(self._drain)
                 self._usage = self._writer.usage()
+                with self._writer.connection() as db:
+                    self._health_board.publish(health.newest(db))
         except ArchiveUnavailable as fault:
             error = fault.message
         except Unavailable:

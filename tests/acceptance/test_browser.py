@@ -1,51 +1,18 @@
-"""The status page and Flower in headless Chromium. `pytest --basetemp DIR` keeps the screenshots in DIR."""
+"""The status page and Flower in a browser."""
 
-import os
 import re
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-from shutil import which
 
 import httpx
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from orchestrator.errors import InvalidCheckpoint
+from tests.acceptance.conftest import KEY, MARKUP
 from tests.checks import await_progress, start
 from tests.stack import free_port, until
-
-CHROMIUM = next(filter(None, map(which, ("chromium", "chromium-browser", "google-chrome"))), None)
-KEY = "a key"
-MARKUP = "<img src=x onerror=alert(1)>"
-
-pytestmark = pytest.mark.skipif(
-    CHROMIUM is None and "CI" not in os.environ, reason="needs Chromium on PATH: apt-get install chromium"
-)
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    assert CHROMIUM, "CI must install Chromium"
-    with sync_playwright() as playwright:
-        # Nothing but the test's own servers can be reached.
-        rules = "--host-resolver-rules=MAP other.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=[rules, "--no-proxy-server"])
-
-
-@pytest.fixture
-def page(browser, tmp_path):
-    """Fails its test on a script error or a breach of the content security policy."""
-    credentials = {"username": "anyone", "password": KEY}
-    with browser.new_context(viewport={"width": 1920, "height": 900}, http_credentials=credentials) as context:
-        page, errors = context.new_page(), []
-        page.set_default_timeout(60_000)
-        page.on("pageerror", errors.append)
-        page.on("console", lambda message: "Content Security Policy" in message.text and errors.append(message.text))
-        yield page
-        page.screenshot(path=tmp_path / "last.png", full_page=True)
-        assert errors == []
 
 
 def test_the_status_page_follows_a_busy_fleet(page, fleet, http, models, tmp_path):
@@ -62,8 +29,9 @@ def test_the_status_page_follows_a_busy_fleet(page, fleet, http, models, tmp_pat
     expect(page.locator("#rate")).to_have_text(re.compile(r"^[1-9]"))
     expect(page.locator("#queued")).to_have_text(re.compile(r"^[1-9]"))
     expect(page.locator("#workers tr")).to_have_text(re.compile(r"serving.*[1-9]\d* of 512"))
+    expect(page.locator("#archive")).to_have_text(re.compile(r"keeping.* of 1 GiB"))
     assert page.locator("#line").bounding_box()["width"] > 0
-    assert page.locator(".meter span").bounding_box()["width"] > 0
+    assert page.locator("#workers .meter span").bounding_box()["width"] > 0
 
     fleet.client.update_weights(models[1], MARKUP)
     with pytest.raises(InvalidCheckpoint):
@@ -76,7 +44,7 @@ def test_the_status_page_follows_a_busy_fleet(page, fleet, http, models, tmp_pat
     expect(operations.nth(1)).to_contain_text(re.compile(rf"failed.*{re.escape(MARKUP)} does not exist"))
     expect(operations.nth(2)).to_contain_text(re.compile(rf"done.*→ {re.escape(MARKUP)}, ingest .*, stall [\d.]+ m?s"))
     assert page.locator("img").count() == 0
-    assert {httpx.URL(url).path for url in requested} == {"/", "/v1/overview"}
+    assert {httpx.URL(url).path for url in requested} == {"/", "/v1/overview", "/v1/policy_health"}
 
     backgrounds = set()
     for scheme in ("light", "dark"):
@@ -89,7 +57,7 @@ def test_the_status_page_follows_a_busy_fleet(page, fleet, http, models, tmp_pat
 
 
 def test_the_status_page_asks_for_the_key_and_reports_outages(page, stack, tmp_path):
-    stack.start_coordinator()
+    stack.start_coordinator(archive_bytes=0)
     http = stack.start_api(api_key=KEY)
     page.goto(str(http.base_url))
     problem = page.get_by_role("alert")
@@ -100,6 +68,7 @@ def test_the_status_page_asks_for_the_key_and_reports_outages(page, stack, tmp_p
         page.screenshot(path=tmp_path / f"{answer}.png")
     page.reload()
     expect(page.locator("#workers")).to_have_text("No worker is alive.")
+    expect(page.locator("#archive")).to_contain_text("The archive is off")
     assert page.url.rstrip("/") == str(http.base_url).rstrip("/")
 
     stack.redis_server.stop()

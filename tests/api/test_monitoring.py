@@ -33,8 +33,8 @@ def test_metrics_count_what_happened_alike_from_every_api(fleet, http, keyed, mo
     # A worker that was already asking for work when the pause came pops it, and puts it back.
     until(lambda: fleet.client.status()["queued"] == 1)
     worker = fleet.client.status()["workers"][0]
-    busy = scrape(http)
-    assert busy == scrape(keyed)
+    # The archive may still be taking in the rollouts of the test before.
+    busy = until(lambda: (scraped := scrape(http)) == scrape(keyed) and scraped)
     assert (busy["regatta_paused",], busy["regatta_queued_rollouts",], busy["regatta_workers", "paused"]) == (1, 1, 1)
     assert busy["regatta_running_sequences", worker["id"]] == 2
     assert busy["regatta_kv_blocks_used", worker["id"]] == worker["kv_blocks_used"] > 0

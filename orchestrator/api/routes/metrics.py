@@ -1,4 +1,4 @@
-"""Prometheus metrics. They all come from one snapshot of Redis, so every API process reports the same values."""
+"""Prometheus metrics. They all come from Redis, so every API process reports the same values."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,7 +11,9 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from orchestrator.api.http.context import Context
+from orchestrator.api.routes.archive_metrics import archive_metrics, policy_metrics
 from orchestrator.api.routes.load import Load
+from orchestrator.archive.health import VersionHealth
 from orchestrator.ledger.fleet import Snapshot
 from orchestrator.protocol.operations import ARGUMENTS, GENERATE
 
@@ -53,21 +55,25 @@ _HISTOGRAMS: dict[str, tuple[str, str, Sequence[float]]] = {
 
 @router.get("/metrics")
 def metrics(services: Context) -> Response:
-    text = generate_latest(FleetMetrics(services.client.fleet.snapshot()))
-    return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    fleet = services.client.fleet.snapshot()
+    versions = services.client.health_board.read() if fleet.archive["max_bytes"] else []
+    return Response(generate_latest(FleetMetrics(fleet, versions)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @dataclass(frozen=True, eq=False)
 class FleetMetrics(Collector):
-    """Every series is there from the start, at zero, so that `rate` sees its first increase."""
+    """Every counter is there from the start, at zero, so that `rate` sees its first increase."""
 
     fleet: Snapshot
+    versions: Sequence[VersionHealth] = ()
 
     def collect(self) -> Iterator[Metric]:
         yield from self._gauges()
         yield from self._workers()
         yield from self._counters()
         yield from self._histograms()
+        yield from archive_metrics(self.fleet.archive)
+        yield from policy_metrics(self.versions)
         yield from self._as_vllm()
 
     def _gauges(self) -> Iterator[Metric]:

@@ -15,18 +15,19 @@ from orchestrator.client.overview import overview
 router = APIRouter()
 
 
-def _read(name: str) -> str:
-    return (files(__package__) / "static" / name).read_text("utf-8")
+def _read(*names: str) -> str:
+    return "\n".join((files(__package__) / "static" / name).read_text("utf-8") for name in names)
 
 
 def _csp_hash(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
-_STYLE, _SCRIPT = _read("status.css"), _read("status.js")
+_STYLE = _read("status.css", "samples.css")
+_SCRIPT = _read("dom.js", "requests.js", "fleet.js", "plots.js", "tokens.js", "reader.js", "samples.js", "main.js")
 _PAGE = Template(_read("status.html")).substitute(style=_STYLE, script=_SCRIPT)
 _HEADERS = {
-    # Trusted types make the browser refuse to parse any string as markup, so a label can only ever be text.
+    # Trusted types make the browser refuse to parse any string as markup, so a label or a sample is only ever text.
     "Content-Security-Policy": (
         f"default-src 'none'; style-src {_csp_hash(_STYLE)}; script-src {_csp_hash(_SCRIPT)}; connect-src 'self'; "
         "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "

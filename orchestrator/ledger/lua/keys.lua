@@ -68,6 +68,7 @@ local LINES = 'regatta:lines' -- hash: what the script needs to know of the stat
 local CONFIG = 'regatta:config' -- hash from the coordinator: format, model (a ModelInfo), its name, the limits below
 --    regatta:files, a hash from the coordinator too: the model's configuration, tokenizer and chat template
 --    regatta:progress, a hash that expires: the phase and bytes of each long start, upload or update (progress.py)
+--    regatta:policy_health, JSON from the coordinator: the figures of the newest versions (policy_health.py)
 --    regatta:pulled:<hash>, strings that expire: the folder that slime's /pull_weights named (pulls.py)
 local LEADER = 'regatta:leader' -- the leading coordinator's term, a random id; it expires with the lease
 local SERVER = 'regatta:server' -- the run_id of the Redis process that the leader last saw

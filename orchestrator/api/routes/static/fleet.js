@@ -1,57 +1,22 @@
-const INTERVAL_MS = 1000;
-const SPANS = [[30, "30 s"], [60, "1 min"], [120, "2 min"], [300, "5 min"], [900, "15 min"]];
-const TONES = { serving: "good", done: "good", unhealthy: "bad", unreachable: "bad", failed: "bad" };
+// The machinery: throughput, policies, workers, the archive's state and recent operations.
 
-const byId = (id) => document.getElementById(id);
-const count = (number) => Math.round(number).toLocaleString("en");
-const duration = (ms) => (ms >= 1000 ? `${(ms / 1000).toFixed(1)} s` : `${ms >= 1 ? Math.round(ms) : ms} ms`);
+const SPANS = [[30, "30 s"], [60, "1 min"], [120, "2 min"], [300, "5 min"], [900, "15 min"]];
 
 // The API keeps no history, so the chart is drawn from this page's own polls.
 let points = [];
 let before = null;
 
-function ago(seconds) {
-  const [size, unit] = seconds >= 3600 ? [3600, "h"] : seconds >= 60 ? [60, "min"] : [1, "s"];
-  return `${Math.max(0, Math.floor(seconds / size))} ${unit} ago`;
-}
-
-// Strings among the children become text nodes, never markup.
-function element(tag, className, ...children) {
-  const node = document.createElement(tag);
-  node.className = className;
-  node.append(...children);
-  return node;
-}
-
-const cell = (className, ...children) => element("td", className, ...children);
-const badge = (state) => element("span", `badge ${TONES[state] ?? ""}`, state);
-
-// Only what has changed is replaced, so that an error message can be selected and copied.
-function fill(id, rows, whenEmpty) {
-  const body = byId(id);
-  if (!rows.length) rows = [element("tr", "", Object.assign(cell("empty", whenEmpty), { colSpan: 10 }))];
-  if (body.rows.length !== rows.length) return body.replaceChildren(...rows);
-  rows.forEach((row, index) => {
-    const shown = body.rows[index];
-    if (shown.title !== row.title) return shown.replaceWith(row);
-    [...row.cells].forEach((fresh, column) => {
-      if (!shown.cells[column].isEqualNode(fresh)) shown.cells[column].replaceWith(fresh);
-    });
-  });
-}
-
 function workerRow(worker) {
   const share = worker.kv_blocks_total ? worker.kv_blocks_used / worker.kv_blocks_total : 0;
-  const bar = element("span", "");
-  bar.style.width = `${100 * share}%`;
+  const bar = meter(share);
+  bar.classList.toggle("full", share > 0.9);
   const row = element(
     "tr", "",
     cell("", worker.id),
     cell("", badge(worker.state)),
     ...[worker.version, worker.dtype].map((name) => cell("", name ?? "–")),
     ...[worker.running, worker.waiting, worker.preemptions].map((number) => cell("number", count(number))),
-    cell("kv", element("span", share > 0.9 ? "meter full" : "meter", bar),
-      `${count(worker.kv_blocks_used)} of ${count(worker.kv_blocks_total)}`),
+    cell("kv", bar, `${count(worker.kv_blocks_used)} of ${count(worker.kv_blocks_total)}`),
     ...[worker.stall_ms, worker.kv_wait_ms].map((ms) => cell("number", ms === null ? "–" : duration(ms))),
   );
   return Object.assign(row, { title: `Engine process ${worker.pid}` });
@@ -93,11 +58,6 @@ function record(fleet) {
   points = points.filter((point) => poll.at - point.from <= SPANS.at(-1)[0]);
 }
 
-function roundUp(value) {
-  const unit = 10 ** Math.floor(Math.log10(value));
-  return [1, 2, 4, 6, 8, 10].find((step) => step * unit >= value) * unit;
-}
-
 function drawChart(now) {
   const [span, spanName] = SPANS.find(([seconds]) => now - (points[0]?.from ?? now) <= seconds);
   const top = roundUp(Math.max(10, ...points.map((point) => point.rate)));
@@ -117,21 +77,22 @@ function drawChart(now) {
   byId("span-start").textContent = `${spanName} ago`;
 }
 
-function setText(id, text) {
-  if (byId(id).textContent !== text) byId(id).textContent = text;
+function showArchive(archive) {
+  const missed = Object.entries(archive.missed).filter(([, number]) => number);
+  const total = missed.reduce((sum, [, number]) => sum + number, 0);
+  const causes = missed.map(([cause, number]) => `${count(number)} ${cause.replaceAll("_", " ")}`).join(", ");
+  const row = element(
+    "tr", "",
+    cell("", badge(archive.error ? "failed" : "keeping")),
+    cell("kv", meter(archive.bytes / archive.max_bytes), `${byteSize(archive.bytes)} of ${byteSize(archive.max_bytes)}`),
+    ...[archive.rollouts, archive.backlog, total].map((number) => cell("number", count(number))),
+    cell("details", causes && `Missed: ${causes}`, archive.error ? element("span", "error", archive.error) : ""),
+  );
+  fill("archive", archive.max_bytes ? [row] : [], "The archive is off, so no rollouts are kept. --archive-bytes turns it on.");
+  setText("gaps", total ? `The archive has missed ${counted(total, "rollout")}: ${causes}.` : "");
 }
 
-function announce(state, problem, detail) {
-  setText("state", detail ? `${state} (${detail})` : state);
-  setText("problem", problem ?? "");
-  byId("state").className = badge(state).className;
-  byId("problem").hidden = !problem;
-  byId("fleet").classList.toggle("stale", state === "unreachable");
-  document.title = `Regatta: ${state}`;
-}
-
-function show(fleet) {
-  announce(fleet.state, fleet.problem, fleet.state === "paused" && fleet.pause_mode);
+function showFleet(fleet) {
   setText("model", fleet.model);
   setText("version", fleet.version);
   setText("running", count(fleet.workers.reduce((sum, worker) => sum + worker.running, 0)));
@@ -144,39 +105,5 @@ function show(fleet) {
   byId("policy-card").hidden = !fleet.policy_lines.length;
   fill("workers", fleet.workers.map(workerRow), "No worker is alive.");
   fill("operations", fleet.operations.map((operation) => operationRow(operation, fleet.now)), "None yet.");
-  byId("fleet").hidden = false;
+  showArchive(fleet.archive);
 }
-
-function askForKey(refused) {
-  sessionStorage.removeItem("key");
-  announce("locked", refused ? "The fleet refused that key." : null);
-  byId("fleet").hidden = true;
-  byId("unlock").hidden = false;
-  byId("key").focus();
-}
-
-async function refresh() {
-  const key = sessionStorage.getItem("key");
-  let problem = "the API does not answer";
-  const response = await fetch("v1/overview", {
-    headers: key ? { Authorization: `Bearer ${key}` } : {},
-    cache: "no-store",
-    signal: AbortSignal.timeout(10 * INTERVAL_MS),
-  }).catch(() => null);
-  if (response?.status === 401) return askForKey(key !== null);
-  setTimeout(refresh, INTERVAL_MS);
-  const body = await response?.json().catch(() => null);
-  if (response?.ok && body) return show(body);
-  if (response) problem = body?.error?.message ?? body?.error_message ?? `the API answered ${response.status}`;
-  before = null;
-  announce("unreachable", `The fleet is unreachable: ${problem}`);
-}
-
-byId("unlock").addEventListener("submit", (event) => {
-  event.preventDefault();
-  sessionStorage.setItem("key", byId("key").value.trim());
-  event.target.reset();
-  event.target.hidden = true;
-  refresh();
-});
-refresh();

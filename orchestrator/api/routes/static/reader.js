@@ -1,0 +1,110 @@
+// One rollout with its samples side by side, or an episode turn by turn.
+
+const TURNS_AT_ONCE = 10;
+
+const readRollout = (id, signal) => get(`v1/rollouts/${encodeURIComponent(id)}`, { view: "text" }, signal);
+const scoreChip = (name, value) => element("span", "chip score", `${name} ${figure(value)}`);
+
+function tagChips(tags) {
+  return Object.entries(tags).map(([name, text]) => {
+    const tag = `${name}:${text}`;
+    const chip = button("chip", tag, () => filterBy({ tag: [...new Set([...place().getAll("tag"), tag])] }));
+    return Object.assign(chip, { title: `List the rollouts with ${tag}` });
+  });
+}
+
+function sampleCard(rollout, index) {
+  const sample = rollout.samples[index];
+  const { box, jumps } = sampleText(sample);
+  const facts = [counted(sample.token_ids.length, "token")];
+  if (sample.token_ids.length) facts.push(`mean log-probability ${figure(mean(sample.logprobs))}`);
+  if (sample.stop_reason !== null) facts.push(`ended by ${JSON.stringify(sample.stop_reason)}`);
+  const scores = Object.entries(rollout.scores).map(([name, values]) => scoreChip(name, values[index]));
+  return element(
+    "article", "sample",
+    element("div", "row", element("h3", "", `Sample ${index}`), badge(sample.finish_reason), ...scores),
+    box,
+    element("div", "row facts", ...jumps, facts.join(", ")),
+  );
+}
+
+// The samples follow the list's order, so that the worst of a group comes first when the worst groups do.
+function sampleCards(rollout) {
+  const indexes = [...rollout.samples.keys()];
+  const sort = place().get("sort") ?? "";
+  const [name, sign] = sort.startsWith("-") ? [sort.slice(1), -1] : [sort, 1];
+  if (Object.hasOwn(rollout.scores, name)) indexes.sort((a, b) => sign * (rollout.scores[name][a] - rollout.scores[name][b]));
+  if (rollout.error) return element("p", "alert", `This rollout failed: ${rollout.error}`);
+  return element("div", "group", ...indexes.map((index) => sampleCard(rollout, index)));
+}
+
+// `seen` is the number of tokens at the prompt's start that the turn before has already shown.
+function promptBox(rollout, seen = 0) {
+  const ids = rollout.prompt_token_ids;
+  const size = seen ? `${counted(ids.length - seen, "token")} after ${count(seen)} from earlier turns` : counted(ids.length, "token");
+  const text = textBox(piecesOf(ids, rollout.prompt_pieces).slice(seen));
+  return element("div", "prompt", element("h3", "", "Prompt", element("small", "", size)), text);
+}
+
+function groupView(rollout) {
+  const settings = Object.entries(rollout.settings).map(([name, value]) => `${name}: ${JSON.stringify(value)}`);
+  const when = new Date(1000 * rollout.ended_at).toLocaleString();
+  return [
+    element(
+      "div", "row",
+      element("h2", "", `Rollout ${rollout.id}`, element("small", "", `${rollout.policy}, ${when}`)),
+      ...tagChips(rollout.tags),
+      rollout.episode ? link("action", { turns: rollout.episode }, "Read the episode") : "",
+    ),
+    element("details", "", element("summary", "", "Settings"), element("div", "text", settings.join("\n"))),
+    promptBox(rollout),
+    sampleCards(rollout),
+  ];
+}
+
+// Returns how many tokens at the start of a turn's prompt repeat an earlier turn's prompt and reply.
+function repeated(turn, earlier) {
+  const lengths = (earlier?.samples ?? []).map((sample) => {
+    const ids = earlier.prompt_token_ids.concat(sample.token_ids);
+    const differs = ids.findIndex((id, index) => id !== turn.prompt_token_ids[index]);
+    return differs < 0 ? ids.length : differs;
+  });
+  return Math.max(0, ...lengths);
+}
+
+async function episodeView(episode, signal) {
+  const turns = element("div", "turns");
+  const more = button("quiet", "More turns", () => addTurns().catch((error) => showReaderProblem(error, signal)));
+  let [after, earlier] = [null, null];
+  async function addTurns() {
+    more.hidden = true;
+    const query = { episode, view: "summary", limit: TURNS_AT_ONCE, ...(after && { after }) };
+    const page = await get("v1/rollouts", query, signal);
+    for (const turn of await Promise.all(page.rollouts.map(({ id }) => readRollout(id, signal)))) {
+      const title = element("h2", "", link("", { turns: null, id: turn.id }, `Turn ${turns.children.length + 1}`));
+      turns.append(element("section", "turn", title, promptBox(turn, repeated(turn, earlier)), sampleCards(turn)));
+      earlier = turn;
+    }
+    [after, more.hidden] = [page.next, !page.next];
+  }
+  await addTurns();
+  if (!earlier) throw new Error(`the archive has no turn of episode ${episode}`);
+  return [element("div", "row", element("h2", "", `Episode ${episode}`), ...tagChips(earlier.tags)), turns, more];
+}
+
+function showReaderProblem(error, signal) {
+  if (!signal.aborted) byId("reading").replaceChildren(element("p", "alert", `It cannot be shown: ${error.message}`));
+}
+
+const showReader = latestOnly(async (signal, id, episode) => {
+  byId("reader").hidden = !id && !episode;
+  byId("reading").ariaBusy = true;
+  blockObserver.disconnect();
+  try {
+    const parts = episode ? await episodeView(episode, signal) : id ? groupView(await readRollout(id, signal)) : [];
+    if (!signal.aborted) byId("reading").replaceChildren(...parts);
+  } catch (error) {
+    showReaderProblem(error, signal);
+  }
+  if (!signal.aborted) byId("reading").ariaBusy = false;
+});

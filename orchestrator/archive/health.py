@@ -1,0 +1,230 @@
+"""The policy's health: sums for each version, which the writer's transactions update and which outlive the rollouts."""
+
+import json
+import sqlite3
+import time
+from collections import Counter
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple, TypedDict
+
+import numpy as np
+
+from orchestrator.archive.records import EndedRollout, Heading
+
+MAX_VERSIONS = 20_000
+BYTES_PER_VERSION = 8192
+"""A small archive keeps one version for this much of its bound. A version's row takes a few hundred bytes."""
+MAX_SCORE_NAMES = 16
+"""A version has means of the first so many names. The rollouts themselves keep all their scores."""
+NEWEST_POLICIES, NEWEST_VERSIONS = 16, 4
+PAGE_VERSIONS = 1000
+_RECENT_VERSIONS = 256
+"""`newest` chooses among this many, so its cost does not grow with the history."""
+
+
+class _Sums(NamedTuple):
+    rollouts: int = 0
+    samples: int = 0
+    """Those that were not aborted. An aborted sample's length says nothing about the policy."""
+    length: int = 0
+    cut_off: int = 0
+    tokens: int = 0
+    negative_logprob: float = 0
+    groups: int = 0
+    alike: int = 0
+    with_lag: int = 0
+    lag: int = 0
+
+
+_KEY = "policy, policy_id, run, version"
+# `id` and `changed` are stamps from `_next_stamp`. `since` is the number of the first rollout that the row counts.
+# `sums` and `scores` are JSON. A score's name has its exact sum, and its numbers of samples, groups and tied groups.
+_TABLE = f"""CREATE TABLE IF NOT EXISTS health (
+    id INTEGER PRIMARY KEY,
+    changed INTEGER NOT NULL UNIQUE,
+    since INTEGER NOT NULL,
+    ended_at REAL NOT NULL,
+    policy TEXT NOT NULL,
+    policy_id TEXT NOT NULL,
+    run INTEGER NOT NULL,
+    version TEXT NOT NULL,
+    sums TEXT NOT NULL,
+    scores TEXT NOT NULL,
+    UNIQUE ({_KEY})
+)"""
+_SHOWN = "changed, id, ended_at, policy, run, version, sums, scores"
+
+
+class ScoreHealth(TypedDict):
+    mean: float
+    samples: int
+    tied_share: float | None
+    """The share of groups whose samples all got the same number."""
+
+
+class VersionHealth(TypedDict):
+    """A figure is `None` while there is nothing to take its mean over."""
+
+    id: int
+    """It orders the versions by their first rollout."""
+    policy: str
+    run: int
+    version: str
+    ended_at: float
+    """When its latest rollout ended."""
+    rollouts: int
+    samples: int
+    output_length: float | None
+    cut_off_share: float | None
+    negative_logprob: float | None
+    alike_share: float | None
+    version_lag: float | None
+    scores: dict[str, ScoreHealth]
+
+
+class Health:
+    """The writer's observer."""
+
+    def __init__(self) -> None:
+        self._max_versions = MAX_VERSIONS
+
+    def prepare(self, db: sqlite3.Connection, max_bytes: int) -> None:
+        db.execute(_TABLE)
+        self._max_versions = min(max(max_bytes // BYTES_PER_VERSION, NEWEST_VERSIONS), MAX_VERSIONS)
+        self._trim(db)
+
+    def added(self, db: sqlite3.Connection, rollout: EndedRollout) -> None:
+        key, settings = _key_of(rollout.heading()), rollout.settings
+        only_scores_prompt = settings.get("max_tokens") == 1 and settings.get("prompt_logprobs") is not None
+        if key is None or only_scores_prompt:
+            return
+        stamp, sums = _next_stamp(db), _sums_of(rollout)
+        if row := db.execute(f"SELECT id, sums FROM health WHERE ({_KEY}) = (?, ?, ?, ?)", key).fetchone():
+            totals = json.dumps([old + new for old, new in zip(json.loads(row[1]), sums, strict=True)])
+            changes = stamp, rollout.ended_at, totals, row[0]
+            db.execute("UPDATE health SET changed = ?, ended_at = ?, sums = ? WHERE id = ?", changes)
+            return
+        (since,) = db.execute("SELECT coalesce(max(number), 0) + 1 FROM rollouts").fetchone()
+        row = stamp, stamp, since, rollout.ended_at, *key, json.dumps(sums)
+        db.execute("INSERT INTO health VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, '{}')", row)
+        self._trim(db)
+
+    def scored(
+        self, db: sqlite3.Connection, heading: Heading, name: str, old: Sequence[float] | None, new: Sequence[float]
+    ) -> None:
+        # A version's row may have been trimmed and begun again. It then has no share of this rollout to replace.
+        counts_it = f"({_KEY}) = (?, ?, ?, ?) AND since <= (SELECT number FROM rollouts WHERE id = ?)"
+        key = _key_of(heading)
+        row = key and db.execute(f"SELECT id, scores FROM health WHERE {counts_it}", (*key, heading.id)).fetchone()
+        if not row:
+            return
+        scores = json.loads(row[1])
+        if name not in scores and len(scores) >= MAX_SCORE_NAMES:
+            return
+        # Fractions are exact, so a huge score neither overflows the sum nor leaves a trace once it is replaced.
+        total, *counts = scores.get(name, ("0", 0, 0, 0))
+        shares = zip((Fraction(total), *counts), _share_of(new), _share_of(old or ()), strict=True)
+        total, *counts = (before + added - removed for before, added, removed in shares)
+        scores[name] = str(total), *counts
+        changes = _next_stamp(db), json.dumps(scores), row[0]
+        db.execute("UPDATE health SET changed = ?, scores = ? WHERE id = ?", changes)
+
+    def _trim(self, db: sqlite3.Connection) -> None:
+        first_unwanted = "SELECT changed FROM health ORDER BY changed DESC LIMIT 1 OFFSET ?"
+        db.execute(f"DELETE FROM health WHERE changed <= ({first_unwanted})", (self._max_versions,))
+
+
+def newest(db: sqlite3.Connection) -> list[VersionHealth]:
+    """The versions that drew rollouts last: a few for each of the latest policies, and none twice under one name."""
+    recent = db.execute(f"SELECT {_SHOWN} FROM health ORDER BY changed DESC LIMIT {_RECENT_VERSIONS}")
+    chosen: dict[tuple[str, int, str], VersionHealth] = {}
+    counts: Counter[str] = Counter()
+    for row in sorted(recent, key=lambda row: row[2], reverse=True):
+        policy, labels = row[3], row[3:6]
+        has_room = counts[policy] < NEWEST_VERSIONS if policy in counts else len(counts) < NEWEST_POLICIES
+        if has_room and labels not in chosen:
+            chosen[labels] = _shown(*row[1:])
+            counts[policy] += 1
+    return list(chosen.values())
+
+
+def changes(db: sqlite3.Connection | None, after: int) -> dict[str, Any]:
+    """A page of the versions whose figures have changed since the page whose `next` was `after`."""
+    rows = []
+    if db and db.execute("SELECT 1 FROM sqlite_master WHERE name = 'health'").fetchone():
+        query = f"SELECT {_SHOWN} FROM health WHERE changed > ? ORDER BY changed LIMIT {PAGE_VERSIONS}"
+        rows = db.execute(query, (after,)).fetchall()
+    versions = [_shown(*row[1:]) for row in rows]
+    return {"versions": versions, "next": rows[-1][0] if rows else after, "more": len(rows) == PAGE_VERSIONS}
+
+
+def _key_of(heading: Heading) -> tuple[str, str, int, str] | None:
+    """A whole rollout counts under the version that drew the last token of its longest sample, if it has a token."""
+    longest = max(heading.samples, key=lambda sample: sample.length, default=None)
+    if longest is None or not longest.weight_versions:
+        return None
+    span = longest.weight_versions[-1]
+    return heading.policy, heading.policy_id, span.get("run", 0), span["version"]
+
+
+def _next_stamp(db: sqlite3.Connection) -> int:
+    """Stamps always grow. They follow the clock, so that a reader's cursor also holds in a file that replaces this."""
+    (latest,) = db.execute("SELECT coalesce(max(changed), 0) FROM health").fetchone()
+    return max(int(latest) + 1, time.time_ns() // 1000)
+
+
+def _sums_of(rollout: EndedRollout) -> _Sums:
+    samples = rollout.samples
+    finished = [sample for sample in samples if sample.finish_reason != "abort"]
+    drawn_before = rollout.settings.get("continues", {}).get("drawn", 0)
+    logprobs = np.concatenate([sample.tokens.logprobs for sample in samples])
+    logprobs = logprobs[np.isfinite(logprobs)]
+    is_group = len(finished) == len(samples) > 1
+    first = samples[0].tokens.token_ids
+    return _Sums(
+        rollouts=1,
+        samples=len(finished),
+        length=sum(drawn_before + len(sample.tokens) for sample in finished),
+        cut_off=sum(sample.finish_reason == "length" for sample in finished),
+        tokens=len(logprobs),
+        negative_logprob=0.0 - float(logprobs.sum()),
+        groups=int(is_group),
+        alike=int(is_group and all(np.array_equal(sample.tokens.token_ids, first) for sample in samples[1:])),
+        with_lag=int(rollout.version_lag is not None),
+        lag=rollout.version_lag or 0,
+    )
+
+
+def _share_of(numbers: Sequence[float]) -> tuple[Fraction, int, int, int]:
+    is_group = len(numbers) > 1
+    total = sum(map(Fraction, numbers), Fraction())
+    return total, len(numbers), int(is_group), int(is_group and min(numbers) == max(numbers))
+
+
+def _ratio(total: float, count: int) -> float | None:
+    return total / count if count else None
+
+
+def _shown(
+    row_id: int, ended_at: float, policy: str, run: int, version: str, packed: str, scores: str
+) -> VersionHealth:
+    sums = _Sums(*json.loads(packed))
+    return VersionHealth(
+        id=row_id,
+        policy=policy,
+        run=run,
+        version=version,
+        ended_at=ended_at,
+        rollouts=sums.rollouts,
+        samples=sums.samples,
+        output_length=_ratio(sums.length, sums.samples),
+        cut_off_share=_ratio(sums.cut_off, sums.samples),
+        negative_logprob=_ratio(sums.negative_logprob, sums.tokens),
+        alike_share=_ratio(sums.alike, sums.groups),
+        version_lag=_ratio(sums.lag, sums.with_lag),
+        scores={
+            name: ScoreHealth(mean=float(Fraction(total) / samples), samples=samples, tied_share=_ratio(tied, groups))
+            for name, (total, samples, groups, tied) in json.loads(scores).items()
+        },
+    )
