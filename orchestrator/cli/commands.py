@@ -6,7 +6,7 @@ import click
 
 from orchestrator.cli import roles
 
-_CLIENT_MODULES = ("episodes", "generate", "remote", "rollouts", "scores", "status")
+_CLIENT_MODULES = ("audit", "episodes", "generate", "remote", "rollouts", "scores", "status")
 
 
 class _Commands(click.Group):

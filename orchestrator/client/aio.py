@@ -51,6 +51,7 @@ class AsyncCalls(Generic[P]):
         self.unpin = _on_a_thread(client.unpin)
         self.drop_policy = _on_a_thread(client.drop_policy)
         self.take_over = _on_a_thread(client.take_over)
+        self.audit = _on_a_thread(client.audit)
         self.pause = _on_a_thread(client.pause)
         self.resume = _on_a_thread(client.resume)
         self.abort = _on_a_thread(client.abort)

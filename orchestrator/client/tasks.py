@@ -41,6 +41,7 @@ from orchestrator.ledger.shielding import shielded
 from orchestrator.ledger.tickets import Tickets
 from orchestrator.ledger.watcher import Watcher
 from orchestrator.protocol import operations
+from orchestrator.protocol.audits import AuditResult
 from orchestrator.protocol.operations import KvPolicy, Operation, PauseMode, PolicyOperation, SleepTag
 from orchestrator.protocol.policies import Policy
 from orchestrator.protocol.rollouts import Rollout
@@ -263,6 +264,26 @@ class TaskClient:
 
     def wakeup(self, tags: Sequence[SleepTag] | None = None, *, timeout: float | None = None) -> StateResult:
         return self._run_operation(StateResult, operations.WAKEUP, tags=tags, timeout=timeout)
+
+    def audit(
+        self,
+        version: str | int | None = None,
+        *,
+        policy: str | None = None,
+        run: int | None = None,
+        last: int | None = None,
+        tolerance: float | None = None,
+        patience: float | None = None,
+        timeout: float | None = None,
+    ) -> AuditResult:
+        """Score the newest archived rollouts again, on the versions that they name. Ctrl-C stops the audit."""
+        arguments = {"version": version, "policy": policy, "run": run, "last": last, "tolerance": tolerance}
+        handle = self.submit(operations.AUDIT, arguments | {"patience": patience, "timeout": timeout})
+        try:
+            return cast(AuditResult, handle.result())
+        except KeyboardInterrupt:
+            shielded(lambda: self.celery.backend.mark_as_revoked(handle.id))
+            raise
 
     def status(self) -> Status:
         fleet = self.fleet.snapshot()

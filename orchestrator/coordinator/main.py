@@ -55,14 +55,17 @@ class Coordinator(Consumer):
         self._leader = Leader(self.connection, store, settings, self.stopping)
         board = ProgressBoard(Connection(redis_url))  # This connection does not wait for a Redis that is away.
         history = History(self.connection)
+        self._redis_url = redis_url
         self._stager = Stager(self._leader, history, board)
         self._uploads = SpentUploads(store.root, self._leader.fleet, history)
         self._archiver = Archiver(self._leader, self.connection, archive_path(store.root.parent))
         self._score_threads = ThreadPoolExecutor(8, "scores")
         self._update_queue: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._audit_queue: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
     def serve(self) -> None:
-        threading.Thread(target=self._run_updates, name="updates", daemon=True).start()
+        for name, jobs in (("updates", self._update_queue), ("audits", self._audit_queue)):
+            threading.Thread(target=_run_in_turn, args=(jobs,), name=name, daemon=True).start()
         maintenance = Maintenance(self._leader, self._stager, self._uploads, on_lead=self.wake, on_fatal=self.stop)
         lease_thread = maintenance.start(self.stopping)
         self._archiver.start()
@@ -90,6 +93,8 @@ class Coordinator(Consumer):
         elif claim.envelope.name == operations.RECORD_SCORES:
             self._archiver.scores.accept(claim)
             self._score_threads.submit(trace)
+        elif claim.envelope.name == operations.AUDIT:
+            self._audit_queue.put(trace)
         elif claim.envelope.name in _CONTROL:
             threading.Thread(target=trace, daemon=True).start()
         else:
@@ -99,6 +104,11 @@ class Coordinator(Consumer):
         name = claim.envelope.name
         if name == operations.RECORD_SCORES:
             return self._archiver.scores.answer(claim), ()
+        if name == operations.AUDIT:
+            # An audit is a client of the fleet. Importing the client here keeps it out of the coordinator's start.
+            from orchestrator.coordinator.audit.operation import AuditRun
+
+            return AuditRun(self._leader, self._stager, self._update_queue, claim).outcome(self._redis_url), ()
         if name in _CONTROL:
             result = _CONTROL[name](self._leader, claim, claim.envelope.arguments())
             logger.debug("task %s (%s) is in force", claim.task_id, name)
@@ -110,9 +120,10 @@ class Coordinator(Consumer):
         stalls = [worker["stall_ms"] for worker in result["workers"] if worker.get("stall_ms") is not None]
         return result, [("update_stall_seconds", stall / 1000) for stall in stalls]
 
-    def _run_updates(self) -> None:
-        while True:
-            self._update_queue.get()()
+
+def _run_in_turn(jobs: queue.SimpleQueue[Callable[[], None]]) -> None:
+    while True:
+        jobs.get()()
 
 
 def run_coordinator(redis_url: str, connection: ConnectionSettings, settings: CoordinatorSettings) -> None:

@@ -94,6 +94,10 @@ class Maintenance:
             logger.info("Redis accepts writes again")
         self._refusal = refusal
 
+    def _has_ended(self, operation: str) -> bool:
+        record = self._leader.tickets.record(operation)
+        return record is None or record["status"] in TERMINAL
+
     def _sweep(self) -> None:
         leader = self._leader
         state = leader.fleet.state() if leader.leading else None
@@ -103,10 +107,10 @@ class Maintenance:
         self._missed = leader.tickets.resend_lost(self._missed)
         leader.tickets.reroute(CELERY_DEFAULT_QUEUE)  # A stock Celery app sends here when it names no queue.
         leader.save(state)
-        if state.staging:
-            record = leader.tickets.record(state.staging.operation)
-            if record is None or record["status"] in TERMINAL:
-                self._stager.withdraw(state.staging.attempt)
+        if state.staging and self._has_ended(state.staging.operation):
+            self._stager.withdraw(state.staging.attempt)
+        if state.loan and self._has_ended(state.loan.operation):
+            self._stager.end_loan(state.loan.id)
         leader.tickets.unpark()
         unload_retired(leader, state)
         self._stager.prune()

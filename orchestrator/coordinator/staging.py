@@ -59,6 +59,15 @@ class Stager:
             withdrawn = state.staging
             self._leader.change(lambda state: state.replace(staging=None) if state.staging == withdrawn else state)
 
+    def end_loan(self, loan_id: str) -> None:
+        """Have the workers unload an audit's version at once. They drop its rollouts."""
+
+        def has_it(state: FleetState | None) -> bool:
+            return bool(state and state.loan and state.loan.id == loan_id)
+
+        if has_it(self._leader.fleet.state()):
+            self._leader.change(lambda state: state.replace(loan=None) if has_it(state) else state)
+
     def prune(self) -> None:
         """Delete the store's folders that neither the state nor a loading worker uses, and dropped policies' labels."""
         # Folders are listed before the state is read, and a folder that has left the state never returns to it. So no
@@ -99,6 +108,8 @@ class Stager:
                 loads = [worker.progress for worker in view.workers if worker.progress]
                 done, total = sum(load.done_bytes for load in loads), sum(load.total_bytes or 0 for load in loads)
                 read.meter.begin("staging on the workers", total, done)
+            if view.state.loan and any(worker.needs_room for worker in view.workers):
+                self.end_loan(view.state.loan.id)
             seen_workers.update(worker.id for worker in view.workers)
             outcomes = [_staging_outcome(worker, staging) for worker in view.workers]
             refused = [outcome for outcome in outcomes if outcome["outcome"] == "refused"]
@@ -122,9 +133,12 @@ class Stager:
         policy = view.state.policies.get(target.key)
         return effect | {"paused": bool(view.state.pause or (policy and policy.pause)), "workers": workers}
 
+    def seconds_left(self, claim: Claim) -> float:
+        return self._history.seconds_left(claim.task_id)
+
     def _seconds_left(self, claim: Claim, target: Target) -> float:
         target.find(self._leader.fleet.view(claim).state)  # These raise if the claim or the run has been lost.
-        return self._history.seconds_left(claim.task_id)
+        return self.seconds_left(claim)
 
 
 def _staging_outcome(worker: WorkerReport, staging: Staging) -> Result:

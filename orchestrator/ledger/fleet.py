@@ -112,6 +112,8 @@ def _check_format(found: str | None) -> None:
 def _line_fields(state: FleetState) -> dict[str, str]:
     """What the script needs to know of the policies. lua/lines.lua describes the fields."""
     fields = {f"line\n{line.id}": "" for line in state.lines}
+    if loan := state.loan:
+        fields |= {f"line\n{loan.id}": "", f"policy\n{loan.policy_name}": loan.id}
     for name, policy in state.policies.items():
         if name != DEFAULT:
             fields[f"policy\n{name}"] = policy.id

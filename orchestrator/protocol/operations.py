@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from orchestrator.protocol.rollouts import MAX_SAMPLES, Arguments, Label, Name, Number, Rollout, RunNumber
+from orchestrator.protocol.rollouts import MAX_SAMPLES, Arguments, Integer, Label, Name, Number, Rollout, RunNumber
 
 ROLLOUTS = "rollouts"
 CONTROL = "control"
@@ -30,6 +30,7 @@ PIN = "regatta.pin"
 UNPIN = "regatta.unpin"
 DROP_POLICY = "regatta.drop_policy"
 TAKE_OVER = "regatta.take_over"
+AUDIT = "regatta.audit"
 RECORD_SCORES = "regatta.record_scores"
 
 DEFAULT_TIMEOUT = 600.0
@@ -127,6 +128,22 @@ class PinVersion(PolicyOperation):
         return None
 
 
+class Audit(PolicyOperation):
+    """`policy`, `version` and `run` choose what to check. Each that is left out means all."""
+
+    version: Label | None = None
+    last: Integer = Field(default=200, ge=1, le=100_000)
+    """How many of the newest matching rollouts to check."""
+    tolerance: Number | None = Field(default=None, ge=0)
+    """The largest difference that passes. By default it is 0, unless a worker's back end is not bit-exact."""
+    patience: Number = Field(default=15.0, ge=0)
+    """Seconds to wait for a fleet that is paused, asleep or without workers, before the rest is skipped."""
+
+    @property
+    def senders_run(self) -> None:
+        return None
+
+
 class DropPolicy(PolicyOperation):
     policy: Name
 
@@ -184,6 +201,7 @@ ARGUMENTS: dict[str, type[Arguments]] = {
     UNPIN: PinVersion,
     DROP_POLICY: DropPolicy,
     TAKE_OVER: PolicyOperation,
+    AUDIT: Audit,
     RECORD_SCORES: RecordScores,
 }
 

@@ -49,6 +49,20 @@ class Pin(Line):
     """A later run has used its label, so the label alone no longer names it."""
 
 
+class Loan(Line):
+    """A version that an audit has loaded. Unlike a pin it may go at any moment, even while it has rollouts.
+
+    A worker serves it only if that worker staged it, so it never delays a start or a wake-up.
+    """
+
+    operation: str
+
+    @property
+    def policy_name(self) -> str:
+        """What its rollouts give as their `policy`. So no real policy's pause, abort or take-over touches them."""
+        return f"audit {self.id}"
+
+
 class Policy(Line, Pausable):
     kept: list[Version]
     pins: list[Pin] = Field(default=[])

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from orchestrator.protocol.operations import KvPolicy, SleepTag
-from orchestrator.protocol.policies import DEFAULT, Admits, Line, Pausable, Policy
+from orchestrator.protocol.policies import DEFAULT, Admits, Line, Loan, Pausable, Policy
 from orchestrator.protocol.progress import Progress
 from orchestrator.protocol.weights import Record, Version
 
@@ -25,6 +25,7 @@ class Staging(Record):
     line: str = DEFAULT
     """The id of the line that will serve it, which may be a new one."""
     is_pin: bool = False
+    is_loan: bool = False
 
 
 class FleetState(Pausable):
@@ -43,6 +44,7 @@ class FleetState(Pausable):
     dropped: dict[str, int] = Field(default={})
     """The acceptance orders of the latest drops, by name, so that an earlier update that runs late cannot undo one."""
     staging: Staging | None = None
+    loan: Loan | None = None
     next_kv_cache: KvPolicy = "recompute"
     asleep: list[SleepTag] = Field(default=[])
     sleep_order: int = 0
@@ -78,7 +80,7 @@ class FleetState(Pausable):
 
     @property
     def lines(self) -> list[Line]:
-        """Everything that an engine serves."""
+        """Everything that an engine must serve. An audit's loan is not among them."""
         return [line for policy in self.policies.values() for line in policy.lines] + self.retired
 
     @property
@@ -86,8 +88,7 @@ class FleetState(Pausable):
         """The store's folders that must stay."""
         versions = [version for policy in self.policies.values() for version in policy.kept]
         versions += [line.version for line in self.lines]
-        if self.staging and self.staging.version:
-            versions.append(self.staging.version)
+        versions += [other.version for other in (self.staging, self.loan) if other and other.version]
         folders = {folder for version in versions for folder in version.folders}
         return folders | {self.staging.folder} if self.staging else folders
 
@@ -125,6 +126,8 @@ class StageOutcome(Record):
     attempt: str
     stage_ms: float
     error: str | None = None
+    is_over_budget: bool = False
+    """The error comes from the worker's --weights-memory, and nothing was read."""
 
 
 class WorkerReport(Record):
@@ -138,6 +141,8 @@ class WorkerReport(Record):
     loading: str | None = None
     """The store folder that the worker is loading weights from."""
     staged: StageOutcome | None = None
+    needs_room: bool = False
+    """It cannot begin to stage until an audit's loan has gone."""
     stall_ms: float | None = None
     """How long the last swap of weights kept the engine from stepping."""
     kv_wait_ms: float | None = None
@@ -149,6 +154,8 @@ class WorkerReport(Record):
     """The type of the engine's arithmetic, such as "float32", or `None` if the engine does not say."""
     logprobs_mode: str | None = None
     gives_masks: bool = True
+    is_bit_exact: bool = False
+    """Its back end gives a token the same log-probability in any batch."""
     running: int = 0
     waiting: int = 0
     peak_running: int = 0
@@ -168,7 +175,8 @@ class WorkerReport(Record):
         return self.state == "starting" or self.stamp >= stamp
 
     def summary(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"stamp", "loading", "staged", "counters", "gives_masks"})
+        internal = {"stamp", "loading", "staged", "needs_room", "counters", "gives_masks", "is_bit_exact"}
+        return self.model_dump(exclude=internal)
 
 
 class ModelInfo(Record):

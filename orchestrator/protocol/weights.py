@@ -59,6 +59,13 @@ class Version(StoredWeights):
     parent_run: int = Field(default=0, exclude_if=_is_empty)
     base: "Version | None" = Field(default=None, exclude_if=_is_empty)
     """The full version under an adapter."""
+    is_own_copy: bool = Field(default=False, exclude_if=_is_empty)
+    """Workers read it from the store again, even if another line has these weights loaded. An audit asks for this."""
+
+    @property
+    def key(self) -> str:
+        """Versions with the same key share one copy in a worker's memory."""
+        return f"{self.folder}, own copy" if self.is_own_copy else self.folder
 
     @property
     def name(self) -> tuple[str, int]:

@@ -10,6 +10,7 @@ from orchestrator.errors import StartupError, UpdateRefused
 from orchestrator.protocol.rollouts import MAX_TOP_LOGPROBS
 from orchestrator.settings import EngineSettings
 from tests.engine.driving import Run, expected_logprobs, generate, rollout, start
+from tests.engine.test_rescoring import PENALTIES, rescored
 from tests.engine.test_updates import altered
 from tests.tiny import write_tiny_model
 from workers.backends import table
@@ -37,6 +38,13 @@ def assert_alike(ours, theirs):
     for mine, expected in zip(sum(ours, []), sum(theirs, []), strict=True):  # noqa: RUF017
         assert (mine.token_ids, mine.weight_versions) == (expected.token_ids, expected.weight_versions)
         assert mine.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+
+
+def test_a_sample_is_scored_again_to_the_bit_with_room_for_every_rows_penalties(old):
+    engine, biases = start(old, kernels="cuda", max_num_seqs=1), dict.fromkeys(range(3, 200), 0.5)
+    one = rollout(max_tokens=3, top_k=20, logit_bias=biases, allowed_token_ids=list(range(99)), **PENALTIES)
+    (sample,) = generate(engine, one)
+    assert rescored(engine, one, sample.token_ids) == sample.logprobs
 
 
 def test_decoding_replays_graphs_and_queues_the_next_step_before_it_waits(old, monkeypatch):

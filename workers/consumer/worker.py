@@ -168,6 +168,8 @@ class Worker(Consumer):
         drawn = max(len(sample.token_ids) for sample in job.saved if sample.finish_reason is None)
         needed = rollout.prompt_length + (rollout.max_tokens or max(drawn + 1, rollout.min_tokens))
         saved_in = (claim.arithmetic or self._unnamed_arithmetic) if claim.log_length else None
+        if rollout.rescore:
+            saved_in = rollout.rescore.arithmetic
 
         def agrees(arithmetic: str | None) -> bool:
             return saved_in is None or arithmetic in (None, saved_in)
@@ -185,6 +187,8 @@ class Worker(Consumer):
                     logger.warning("task %s needs %s; no worker has that, so it ends as it is", claim.task_id, need)
                     self._skip_continued_until = 0
                 raise ClaimLost
+        if not agrees(limits.arithmetic):
+            raise InvalidRequest(f"rescore: no worker computes in {saved_in}", "rescore")
         if not claim.log_length:
             rollout.check_fits(
                 vocab_size=limits.vocab_size, max_model_len=limits.max_model_len, has_tokenizer=limits.has_tokenizer

@@ -94,6 +94,8 @@ class Backend(Protocol):
 
     dtype: str
     """The type of its arithmetic."""
+    is_bit_exact: bool
+    """Whether a token's log-probability has the same bits in any batch, drawn or scored."""
     block_size: int
     precision: Precision
 

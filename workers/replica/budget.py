@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from orchestrator.protocol.policies import Line
 from orchestrator.protocol.progress import format_size
 from orchestrator.protocol.state import FleetState, Staging
 from orchestrator.protocol.weights import Version
@@ -23,18 +24,8 @@ def refusal(engine: "Engine", state: FleetState, staging: Staging | None = None)
     budget, at_once = engine.weights_memory, _loaded_bytes(engine, [*versions, new] if new else versions)
     if at_once > budget:
         return f"the weights would take {format_size(at_once)}, and there is room for {format_size(budget)}; {_ADVICE}"
-    if staging is None or new is None:
-        return None
-    served = {policy.id: policy.version for policy in state.policies.values()}
-    pinned = [pin.version for policy in state.policies.values() for pin in policy.pins]
-    retired = [line.version for line in state.retired]
-    before = _reserved_bytes(engine, list(served.values()), pinned, retired)
-    if staging.is_pin:
-        pinned.append(new)
-    else:
-        served[staging.line] = new
-    after = _reserved_bytes(engine, list(served.values()), pinned, retired)
-    if after > max(budget, before):
+    after = _reserved_bytes(engine, state, staging)
+    if after > max(budget, _reserved_bytes(engine, state, None)):
         return (
             f"the served weights, pins and adapters, with room for the next update, would take {format_size(after)}, "
             f"and there is room for {format_size(budget)}; {_ADVICE}"
@@ -42,20 +33,37 @@ def refusal(engine: "Engine", state: FleetState, staging: Staging | None = None)
     return None
 
 
+def is_in_the_way(engine: "Engine", state: FleetState, staging: Staging, loan: Line) -> bool:
+    """Return whether an audit's loan must go before `staging` begins. `refusal` does not count it."""
+    with_loan = state.retiring([loan])
+    is_short_later = _reserved_bytes(engine, with_loan, staging) > engine.weights_memory
+    return is_short_later or refusal(engine, with_loan, staging) is not None
+
+
 def _bytes(engine: "Engine", part: Version) -> int:
     return engine.bytes_for_adapter(part.size) if part.rank else engine.bytes_for_weights(part.size)
 
 
 def _loaded_bytes(engine: "Engine", versions: Iterable[Version]) -> int:
-    parts = {part.folder: part for version in versions for part in version.parts}
+    parts = {part.key: part for version in versions for part in version.parts}
     return sum(_bytes(engine, part) for part in parts.values())
 
 
-def _reserved_bytes(engine: "Engine", served: list[Version], pinned: list[Version], retired: list[Version]) -> int:
-    """Return what it takes for every policy's next update to fit.
+def _reserved_bytes(engine: "Engine", state: FleetState, staging: Staging | None) -> int:
+    """Return what it takes for every policy's next update to fit, once `staging` is committed.
 
     A pin shares the weights that a policy serves only until that policy moves on, so it counts as a copy of its own.
+    A loan does not, because it gives way.
     """
+    by_policy = {policy.id: policy.version for policy in state.policies.values()}
+    pinned = [pin.version for policy in state.policies.values() for pin in policy.pins]
+    retired = [line.version for line in state.retired]
+    if staging and staging.version:
+        if staging.is_pin or staging.is_loan:
+            (pinned if staging.is_pin else retired).append(staging.version)
+        else:
+            by_policy[staging.line] = staging.version
+    served = list(by_policy.values())
     pinned_folders = {part.folder for version in pinned for part in version.parts}
     bases = {version.base.folder for version in served if version.base}
     left_behind = [version for version in served if version.folder in pinned_folders - bases]

@@ -82,9 +82,10 @@ class Jobs:
 
         A job that needs isolation waits until the engine is empty and Redis has been told that the job runs alone
         (`reported_isolated`). If the engine then crashes, Redis counts the crash against that rollout only.
-        A job whose policy or pin the engine does not serve yet waits for that, and later jobs pass it.
+        A job whose policy or pin the engine does not serve yet waits for that, and later jobs pass it. An audit's
+        job is refused instead, since its line may never come.
         """
-        while job := next(filter(self._has_line, self._backlog), None):
+        while job := next((job for job in self._backlog if self._has_line(job) or job.rollout.rescore), None):
             if job.needs_isolation and self.isolated is None and not self._engine.has_work and not self._unsaved:
                 self.isolated = job
             if (job.needs_isolation or self.isolated) and not (job is self.isolated and job is reported_isolated):
@@ -100,6 +101,8 @@ class Jobs:
             raise InvalidRequest("this worker's --engine class cannot apply a grammar, allowed_token_ids or logit_bias")
         if job.rollout.rescore and not getattr(self._engine, "rescores", False):
             raise InvalidRequest("this worker's --engine class cannot score a sample again")
+        if not self._has_line(job):
+            raise InvalidRequest("policy: this worker has not loaded the version to audit", "policy")
         self._engine.add(job.claim_id, job.rollout, job.saved)
 
     def _has_line(self, job: Job) -> bool:

@@ -39,7 +39,7 @@ class Load:
 
     def holds(self, version: Version) -> bool:
         """Return whether this load gives that version's weights. A staged version has no checksum to compare yet."""
-        return self.version.folder == version.folder and not (self.check_only or self.meter.abandoned)
+        return self.version.key == version.key and not (self.check_only or self.meter.abandoned)
 
     def start(
         self, engine: "Engine", source: Source, after: "Load | None", listener: Listener, on_done: Callable[[], None]

@@ -35,6 +35,8 @@ MAX_SAVE_INTERVAL = 0.2
 _SMALL_BATCH = 50
 _STEPS_PER_SAVE = 4
 _MAX_LOST_CLAIMS = 4096
+_AWAITED = ("state", "stamp", "staged", "needs_room")
+"""The fields of a report whose changes operations wait for."""
 _GAUGES = ("running", "waiting", "peak_running", "preemptions", "kv_blocks_used", "kv_blocks_total")
 _COUNTERS = ("generated_tokens", "prompt_tokens", "prefix_hit_tokens", "preemptions")
 
@@ -123,7 +125,7 @@ class EngineLoop:
                 if self._state is not None:
                     if not self._versions.is_current(self._state) or self._jobs.is_blocked:
                         # A job can arrive after its claim was lost and its policy was dropped. No step would end it.
-                        lines = {line.id for line in self._state.lines}
+                        lines = {line.id for line in (*self._state.lines, self._state.loan) if line}
                         self._send_done(self._jobs.drop(self._jobs.claims_outside(lines)))
                     self._versions.follow(self._state)
                 self._admit()
@@ -141,7 +143,7 @@ class EngineLoop:
             writes=self._jobs.take_writes(),
             load=report.running + report.waiting if report.state == "serving" and self._free() else None,
             isolated=isolated.task_id if isolated else None,
-            announce=any(getattr(report, name) != getattr(before, name) for name in ("state", "stamp", "staged")),
+            announce=any(getattr(report, name) != getattr(before, name) for name in _AWAITED),
         )
         self._lease.renewed_at = time.monotonic()
         self._reported, self._reported_isolated, self._num_continued = report, isolated, synced.num_continued
@@ -176,14 +178,15 @@ class EngineLoop:
         return "draining" if state.pause == "wait" and self._jobs else "paused"
 
     def _report(self) -> WorkerReport:
-        stats = self._engine.stats()
+        stats, backend = self._engine.stats(), getattr(self._engine, "backend", None)
         return self._lease.blank_report.replace(
             state=self._worker_state(),
             stamp=self._state.stamp if self._state else self._lease.blank_report.stamp,
             **self._versions.report_fields(),
             max_model_len=self._engine.max_model_len,
             dtype=getattr(self._engine, "dtype", None),  # An --engine class need not have this attribute.
-            block_size=getattr(getattr(self._engine, "backend", None), "block_size", self._settings.block_size),
+            block_size=getattr(backend, "block_size", self._settings.block_size),
+            is_bit_exact=getattr(backend, "is_bit_exact", False),
             gives_masks=self._jobs.in_columns,
             logprobs_mode=self._settings.logprobs_mode or "processed_logprobs",
             counters={name: getattr(stats, name) - getattr(self._counted_from, name) for name in _COUNTERS},

@@ -31,6 +31,7 @@ class Versions:
         self.runs: dict[str, int] = {}
         """For each line that the engine has weights for, the run that made its version."""
         self.staged: StageOutcome | None = None
+        self.needs_room = False
         self.stall_ms: float | None = None
         self._engine = engine
         self._source = source
@@ -38,9 +39,11 @@ class Versions:
         self._lines: dict[str, Line] = {}
         """What the engine was last given for each line. This outlasts a sleep."""
         self._parts: dict[str, Any] = {}
-        """Loaded weights and adapters, by their folder in the store. Lines with the same folder share one copy."""
+        """Loaded weights and adapters, by their `Version.key`."""
         self._followed: FleetState | None = None
         self._attempt: tuple[str, bool] | None = None
+        self._staged_loan: str | None = None
+        """The id of the last loan whose weights this engine loaded."""
         self._checked: set[str] = set()
         self._stage_ms = 0.0
         self._load: Load | None = None
@@ -59,6 +62,7 @@ class Versions:
             "loading": loading,
             "progress": self._progress if loading else None,
             "staged": self.staged,
+            "needs_room": self.needs_room,
             "stall_ms": self.stall_ms,
             "kv_wait_ms": getattr(self._engine, "kv_wait_ms", None),  # An --engine class need not have this attribute.
         }
@@ -84,7 +88,7 @@ class Versions:
     def _drop_weights(self) -> None:
         if self._parts:
             self._disposer.submit(lambda: None).result()  # The version before may still be on its way out.
-        self._followed = None
+        self._followed = self._staged_loan = None
         self._parts.clear()
         self.runs.clear()
         if self._load and not self._load.check_only:
@@ -94,13 +98,15 @@ class Versions:
 
     def _catch_up(self, state: FleetState) -> None:
         lines = {line.id: line for line in state.lines}
-        wanted = {part.folder: part for line in lines.values() for part in line.version.parts}
+        if (loan := state.loan) and loan.id == self._staged_loan:
+            lines[loan.id] = loan
+        wanted = {part.key: part for line in lines.values() for part in line.version.parts}
         staged = state.staging.version.parts if state.staging and state.staging.version else []
-        unwanted = self._parts.keys() - wanted.keys() - {part.folder for part in staged}
-        missing = [part for folder, part in wanted.items() if folder not in self._parts]
+        unwanted = self._parts.keys() - wanted.keys() - {part.key for part in staged}
+        missing = [part for key, part in wanted.items() if key not in self._parts]
         if (missing or lines.keys() - self._lines.keys()) and (cause := budget.refusal(self._engine, state)):
             raise StartupError(f"this worker cannot serve the fleet's policies: {cause}")
-        old = [self._parts.pop(folder) for folder in unwanted]
+        old = [self._parts.pop(key) for key in unwanted]
         old += [self._unassign(line_id) for line_id in self._lines.keys() - lines.keys()]
         if all(map(self._load_committed, missing)):
             changed = [line for line in lines.values() if not self._serves(line)]
@@ -120,10 +126,10 @@ class Versions:
         self._lines[line.id], self.runs[line.id] = line, version.run
         # `kv_cache` describes the last commit only, so an engine that skipped a commit must recompute its KV.
         keep_kv = line.kv_cache == "keep" and line.commit == (before.commit if before else 0) + 1
-        weights = self._parts[version.full.folder]
+        weights = self._parts[version.full.key]
         if line.id == DEFAULT and not version.base:  # An --engine class may have only this method.
             return self._engine.swap(weights, version.label, line.commit, keep_kv=keep_kv)
-        adapter = self._parts[version.folder] if version.base else None
+        adapter = self._parts[version.key] if version.base else None
         return self._engine.assign(line.id, weights, adapter, version.label, line.commit, keep_kv=keep_kv)
 
     def _unassign(self, line_id: str) -> object:
@@ -145,22 +151,25 @@ class Versions:
 
     def _stage(self, state: FleetState, *, check_only: bool) -> None:
         """A sleeping worker only checks the weights. It loads the committed versions when it wakes."""
-        staging = state.staging
+        staging, loan, self.needs_room = state.staging, state.loan, False
         if staging is None or staging.version is None:
             self._attempt = None
             if not check_only or (self._load and self._load.check_only):  # Any other is being dropped already.
                 self._replace_load(None)
             return
         if self._attempt != (staging.attempt, check_only):
+            if loan and loan.id in self.runs and budget.is_in_the_way(self._engine, state, staging, loan):
+                self.needs_room = True
+                return
             self._attempt, self.staged, self._stage_ms = (staging.attempt, check_only), None, 0.0
-            self._checked = {part.folder for line in state.lines for part in line.version.parts}
+            self._checked = {part.key for line in state.lines for part in line.version.parts}
             if cause := budget.refusal(self._engine, state, staging):
-                self._end_staging(staging, cause)
+                self._end_staging(staging, cause, is_over_budget=True)
         for part in staging.version.parts:
-            if self.staged or part.folder in (self._checked if check_only else self._parts):
+            if self.staged or part.key in (self._checked if check_only else self._parts):
                 continue
-            load, wanted = self._load, (part.folder, staging.attempt, check_only)
-            if load is None or load.meter.abandoned or (load.version.folder, load.attempt, load.check_only) != wanted:
+            load, wanted = self._load, (part.key, staging.attempt, check_only)
+            if load is None or load.meter.abandoned or (load.version.key, load.attempt, load.check_only) != wanted:
                 load = self._start(Load(part, staging.attempt, verify=staging.verify_checksum, check_only=check_only))
             if not load.done.is_set():
                 return
@@ -171,17 +180,21 @@ class Versions:
                 self._end_staging(staging, load.error)
         if self.staged is None:
             self._end_staging(staging, None)
+            if staging.is_loan and not check_only:
+                self._staged_loan = staging.line
 
-    def _end_staging(self, staging: Staging, error: str | None) -> None:
-        self.staged = StageOutcome(attempt=staging.attempt, stage_ms=round(self._stage_ms, 3), error=error)
-        if error is not None:
+    def _end_staging(self, staging: Staging, error: str | None, *, is_over_budget: bool = False) -> None:
+        self.staged = StageOutcome(
+            attempt=staging.attempt, stage_ms=round(self._stage_ms, 3), error=error, is_over_budget=is_over_budget
+        )
+        if error is not None and not (staging.is_loan and is_over_budget):
             logger.warning("task %s: cannot stage its weights: %s", staging.operation, error)
 
     def _keep(self, load: Load) -> None:
         if load.check_only:
-            self._checked.add(load.version.folder)
+            self._checked.add(load.version.key)
         else:
-            self._parts[load.version.folder], load.weights = load.weights, None
+            self._parts[load.version.key], load.weights = load.weights, None
         self._replace_load(None)
 
     def _start(self, load: Load) -> Load:

@@ -22,6 +22,7 @@ _TASKS = {
     "/v1/unpin": operations.UNPIN,
     "/v1/drop_policy": operations.DROP_POLICY,
     "/v1/take_over": operations.TAKE_OVER,
+    "/v1/audit": operations.AUDIT,
 }
 
 
@@ -37,6 +38,9 @@ class _OperationQuery(Fields):
     abort_all: bool | None = None
     run: int | None = None
     base_run: int | None = None
+    last: int | None = None
+    tolerance: float | None = None
+    patience: float | None = None
 
 
 class _Page(Fields):

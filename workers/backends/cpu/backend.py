@@ -66,6 +66,8 @@ class _Recording(NamedTuple):
 
 
 class CpuBackend:
+    is_bit_exact = True
+
     def __init__(self, setup: Setup) -> None:
         self.architecture = setup.architecture
         self.dtype: str = setup.settings.compute

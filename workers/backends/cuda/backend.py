@@ -40,6 +40,7 @@ logger = logging.getLogger(__name__)
 
 class CudaBackend:
     rows_ahead = math.inf
+    is_bit_exact = True
 
     def __init__(self, setup: Setup, device: Device) -> None:
         self.device = device

@@ -66,6 +66,7 @@ class PortableStaging:
 
 class PortableBackend:
     dtype = "float32"
+    is_bit_exact = False
     rows_ahead: float = 0
 
     def __init__(self, setup: Setup) -> None:

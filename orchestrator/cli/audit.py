@@ -1,0 +1,77 @@
+"""`regatta audit`."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from orchestrator.cli.options import with_settings
+from orchestrator.cli.remote import connect
+from orchestrator.protocol.audits import AuditResult, Counts, NamedVersion
+from orchestrator.settings import ConnectionSettings
+
+
+@click.command()
+@click.option("--version", help="Check only the tokens that this version drew.")
+@click.option("--run", type=int, help="Check only the versions that this run made.")
+@click.option("--policy", help="Check only this policy's rollouts.")
+@click.option("--last", type=int, help="How many of the newest matching rollouts to check. Default: 200.")
+@click.option("--tolerance", type=float, help="The largest difference that passes. Default: 0, or 0.001 on portable.")
+@click.option("--patience", type=float, help="Seconds to wait while the fleet is paused or asleep. Default: 15.")
+@click.option("--timeout", type=float, help="Seconds after which it reports what it has checked so far. Default: 600.")
+@click.option("--json", "as_json", is_flag=True, help="Print the whole result as JSON.")
+@with_settings(ConnectionSettings)
+def audit(connection: ConnectionSettings, as_json: bool, **arguments: Any) -> None:
+    """Score archived samples again on the versions that they name.
+
+    Exits with 1 if a log-probability differs, or if none could be checked.
+    """
+    with connect(connection) as client:
+        if not client.fleet.snapshot().has_leader:
+            click.echo("regatta: waiting for a coordinator", err=True)
+        result = client.audit(**arguments)
+    click.echo(json.dumps(result, indent=2) if as_json else "\n".join(_lines(result)))
+    click.get_current_context().exit(0 if result["passed"] else 1)
+
+
+def _lines(result: AuditResult) -> Iterator[str]:
+    for found in result["versions"]:
+        source = "" if found["reloaded"] else ", on the weights in memory (no room to load them again)"
+        largest = _gap(found["largest_difference"])
+        yield f"{_name(found)}: {_amount(found['checked'])}, largest difference {largest}{source}"
+    for skipped in result["skipped"]:
+        yield f"Skipped {_amount(skipped)} ({skipped['reason']}): {skipped['detail']}"
+        yield f"  Among them: {'; '.join(map(_name, skipped['versions']))}"
+    if worst := result["worst"]:
+        now = "could not have been drawn" if worst["rescored"] is None else f"now has {worst['rescored']!r}"
+        yield f"The largest difference is in rollout {worst['id']}, sample {worst['sample']}, on {_name(worst)}:"
+        yield f"  Token {worst['token_id']} at position {worst['position']} had {worst['archived']!r}, and {now}."
+    yield _verdict(result)
+
+
+def _verdict(result: AuditResult) -> str:
+    checked, largest = result["checked"], result["largest_difference"]
+    if not checked["tokens"]:
+        cause = "every sample was skipped" if result["skipped"] else "the archive has no such sample"
+        return f"FAILED: nothing was checked, since {cause}."
+    if result["passed"]:
+        note = f"within the tolerance of {result['tolerance']:g}" if largest else "no bit has changed"
+        return f"Passed: {_amount(checked)} checked. The largest difference is {_gap(largest)} ({note})."
+    return (
+        f"FAILED: {result['different']['tokens']:,} of {_amount(checked)} differ by more than {result['tolerance']:g}. "
+        f"The largest difference is {_gap(largest)}."
+    )
+
+
+def _name(named: NamedVersion) -> str:
+    return f"{named['policy']} version {named['version']}" + (f" of run {named['run']}" if named["run"] else "")
+
+
+def _amount(counts: Counts) -> str:
+    tokens, samples = counts["tokens"], counts["samples"]
+    return f"{tokens:,} token{'s' * (tokens != 1)} in {samples:,} sample{'s' * (samples != 1)}"
+
+
+def _gap(gap: float | None) -> str:
+    return "infinite" if gap is None else f"{gap:.3g}"

@@ -1,0 +1,1 @@
+"""`regatta.audit`: archived samples are scored again on the versions that they name."""

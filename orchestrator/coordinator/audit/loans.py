@@ -1,0 +1,109 @@
+"""Loads a stored version for an audit. It takes its turn among the updates, and gives way to them."""
+
+import math
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from queue import SimpleQueue
+
+from orchestrator.coordinator.audit.findings import Skip
+from orchestrator.coordinator.audit.spans import VersionName
+from orchestrator.coordinator.leader import Leader
+from orchestrator.coordinator.staging import Stager
+from orchestrator.coordinator.targets import own_versions
+from orchestrator.errors import Conflict, Unavailable
+from orchestrator.ledger.tickets import Claim, ClaimLost
+from orchestrator.protocol.policies import Loan
+from orchestrator.protocol.state import FleetState, Staging, Stamp
+from orchestrator.protocol.weights import Version
+
+LONGEST_HOLD_UP = 1.0
+"""Seconds for which an update waits for an audit's load, which is then given up and begun again afterwards."""
+
+Jobs = SimpleQueue[Callable[[], None]]
+
+
+class _GaveWay(Exception):
+    """The load was given up for now."""
+
+
+def stored_version(state: FleetState, name: VersionName) -> Version:
+    """Raises `Skip` if the store no longer has it."""
+    policies = state.policies.values() if name.store_id == state.store_id else ()
+    for version in (one for policy in policies if policy.id == name.policy_id for one in own_versions(policy)):
+        if version.name == (name.version, name.run):
+            return version
+    raise Skip("not_kept", "the store no longer keeps the version; see --keep-versions")
+
+
+class Borrowing(Future[Loan | None]):
+    """The result is `None` if the load gave way, and `Skip` is raised if the version cannot be had."""
+
+    def __init__(self, leader: Leader, stager: Stager, updates: Jobs, claim: Claim, name: VersionName) -> None:
+        super().__init__()
+        self._leader, self._stager, self._updates, self._claim, self._name = leader, stager, updates, claim, name
+        self._give_way_at = math.inf
+        self._loan_id = uuid.uuid4().hex
+        self.stamp: Stamp = (0, 0)
+        """The fleet state in which the loan began."""
+        updates.put(self._run)
+
+    def give_up(self) -> None:
+        """Stop the load, or end the loan."""
+        self._give_way_at = 0.0
+        if not self.cancel():
+            self.add_done_callback(self._end)
+
+    def _end(self, _: object) -> None:
+        with suppress(ClaimLost, Unavailable):  # The leader's sweep ends it instead.
+            self._stager.end_loan(self._loan_id)
+
+    def _run(self) -> None:
+        if self.set_running_or_notify_cancel():
+            try:
+                self.set_result(self._borrow())
+            except (_GaveWay, Conflict):  # A conflict means that the version has just left the store.
+                self.set_result(None)
+            except Exception as error:
+                self.set_exception(error)
+
+    def _borrow(self) -> Loan:
+        state = self._leader.fleet.view(self._claim).state
+        version = stored_version(state, self._name)
+        if state.loan:  # An earlier leader has left it.
+            self._stager.end_loan(state.loan.id)
+        base = version.base and version.base.replace(is_own_copy=True)
+        try:
+            return self._load(version.replace(is_own_copy=True, base=base))
+        except Skip as skip:
+            loaded = {part.folder for line in state.lines for part in line.version.parts}
+            if skip.reason != "no_room" or version.full.folder not in loaded:
+                raise
+        return self._load(version)
+
+    def _load(self, version: Version) -> Loan:
+        claim, attempt = self._claim, uuid.uuid4().hex
+        loan = Loan(id=self._loan_id, version=version, operation=claim.task_id)
+        staging = Staging(
+            operation=claim.task_id, attempt=attempt, folder=version.folder, version=version, line=loan.id, is_loan=True
+        )
+        with self._stager.published(claim, staging):
+            self._await_staged(attempt)
+            self.stamp = self._leader.change(lambda state: state.replace(staging=None, loan=loan), claim).stamp
+        return loan
+
+    def _await_staged(self, attempt: str) -> None:
+        for view in self._leader.poll_fleet(self._claim):
+            workers = [worker for worker in view.workers if worker.state != "starting"]
+            outcomes = [worker.staged for worker in workers if worker.staged and worker.staged.attempt == attempt]
+            for outcome in outcomes:
+                if outcome.error:
+                    raise Skip("no_room" if outcome.is_over_budget else "load_failed", outcome.error)
+            if not self._updates.empty():
+                self._give_way_at = min(self._give_way_at, time.monotonic() + LONGEST_HOLD_UP)
+            if time.monotonic() >= self._give_way_at or view.state.asleep or not workers:
+                raise _GaveWay
+            if len(outcomes) == len(workers):
+                return

@@ -1,0 +1,140 @@
+"""One audit. It changes nothing that must last, so a later leader simply runs it again from the start."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import islice
+
+from orchestrator.archive.database import ArchiveUnavailable, archive_path
+from orchestrator.archive.query import Query
+from orchestrator.archive.reader import Reader
+from orchestrator.archive.records import Heading
+from orchestrator.client.tasks import TaskClient
+from orchestrator.coordinator.audit.findings import Findings, Skip
+from orchestrator.coordinator.audit.loans import Borrowing, Jobs, stored_version
+from orchestrator.coordinator.audit.questions import LoanLost, Questions
+from orchestrator.coordinator.audit.spans import ArchivedSpan, VersionName, spans_of
+from orchestrator.coordinator.leader import Leader
+from orchestrator.coordinator.staging import Stager
+from orchestrator.errors import Conflict, Unavailable
+from orchestrator.ledger.fleet import FleetView
+from orchestrator.ledger.tickets import Claim
+from orchestrator.protocol.audits import AuditResult
+from orchestrator.protocol.operations import Audit
+from orchestrator.protocol.scores import ARCHIVE_OFF, PATIENCE
+
+MAX_AT_ONCE = 32
+"""The most rollouts that an audit has open, so that a trainer's own wait behind only a few."""
+_MARGIN = 2.0
+"""An audit stops this many seconds before its deadline, so that it can still report what it has found."""
+
+
+class AuditRun:
+    def __init__(self, leader: Leader, stager: Stager, updates: Jobs, claim: Claim) -> None:
+        self._leader, self._stager, self._updates, self._claim = leader, stager, updates, claim
+        self._reader = Reader(archive_path(leader.store.root.parent))
+        self._request: Audit = claim.envelope.arguments()
+        self._findings = Findings(self._request.tolerance)
+        seconds = stager.seconds_left(claim)
+        self._stop_at = time.monotonic() + max(seconds - _MARGIN, seconds / 2)
+        self._unhindered_at = time.monotonic()
+        self._at_once = min(MAX_AT_ONCE, max(leader.settings.max_queued // 4, 1))
+
+    def outcome(self, redis_url: str) -> AuditResult | Unavailable:
+        """An unreadable archive's error is returned, because a task that raises `Unavailable` is run again."""
+        try:
+            return self._run(redis_url)
+        except ArchiveUnavailable as fault:
+            return Unavailable(fault.message)
+
+    def _run(self, redis_url: str) -> AuditResult:
+        if not self._leader.settings.archive_bytes:
+            raise Conflict(f"there is nothing to audit: {ARCHIVE_OFF}")
+        self._await_archiver()
+        with TaskClient(redis_url) as client:
+            for name, spans in self._plan().items():
+                questions = Questions(client, self._reader, self._findings, spans)
+                try:
+                    while questions:
+                        self._check_on_a_loan(name, questions)
+                except Skip as skip:
+                    self._findings.skip(questions.unasked, skip.reason, skip.detail)
+        return self._findings.result()
+
+    def _await_archiver(self) -> None:
+        """Let the rollouts that have just ended reach the archive."""
+        began = time.monotonic()
+        for _ in self._leader.poll_fleet(self._claim):
+            archive, waited = self._leader.fleet.snapshot().archive, time.monotonic() - began
+            if not archive["backlog"] or archive["lag_seconds"] < waited or archive["error"] or waited > PATIENCE:
+                return
+
+    def _plan(self) -> dict[VersionName, list[ArchivedSpan]]:
+        """The spans of each version. The newest comes first, since a fast trainer would outrun any other order."""
+        request, plan = self._request, defaultdict[VersionName, list[ArchivedSpan]](list)
+        for heading in islice(self._headings(), request.last):
+            for span in reversed(list(spans_of(heading))):
+                if request.version not in (None, span.version.version) or request.run not in (None, span.version.run):
+                    continue
+                if span.is_stale:
+                    self._findings.skip([span], "stale_kv", "they were drawn over KV that older weights had computed")
+                else:
+                    plan[span.version].append(span)
+        return plan
+
+    def _headings(self) -> Iterator[Heading]:
+        query = Query.parse(self._request.model_dump(include={"policy", "version", "run"}) | {"order": "newest"})
+        while True:
+            summaries, after = self._reader.summaries(query)
+            yield from (summary.heading for summary in summaries)
+            if after is None:
+                return
+            query = query.model_copy(update={"after": after})
+
+    def _check_on_a_loan(self, name: VersionName, questions: Questions) -> None:
+        """Return once every span has its answer, or the version has to be loaded again."""
+        borrowing = None
+        try:
+            for view in self._leader.poll_fleet(self._claim):
+                workers = [worker for worker in view.workers if worker.state != "starting"]
+                self._findings.may_round |= not all(worker.is_bit_exact for worker in workers)
+                if borrowing is None:
+                    stored_version(view.state, name)
+                if not self._may_go_on(view):
+                    continue
+                borrowing = borrowing or Borrowing(self._leader, self._stager, self._updates, self._claim, name)
+                if not borrowing.done():
+                    continue
+                if (loan := borrowing.result()) is None:
+                    return
+                questions.collect(loan)
+                if view.state.stamp >= borrowing.stamp and view.state.loan != loan:
+                    return
+                if all(worker.stamp >= borrowing.stamp for worker in workers):
+                    questions.ask(loan, {worker.dtype for worker in workers}, self._at_once)
+                if not questions:
+                    return
+        except LoanLost:
+            pass
+        finally:
+            questions.withdraw()
+            if borrowing:
+                borrowing.give_up()
+
+    def _may_go_on(self, view: FleetView) -> bool:
+        """Return whether the fleet takes rollouts now. Raise `Skip` once it has not for too long, or time is up."""
+        now = time.monotonic()
+        if view.state.asleep:
+            obstacle = Skip("asleep", "the fleet is asleep")
+        elif view.state.pause:
+            obstacle = Skip("paused", "the fleet is paused")
+        elif all(worker.state == "starting" for worker in view.workers):
+            obstacle = Skip("no_worker", "no worker is ready")
+        elif now < self._stop_at:
+            self._unhindered_at = now
+            return True
+        else:
+            raise Skip("timeout", "the audit ran out of time; give it a longer timeout, or fewer rollouts")
+        if now >= min(self._stop_at, self._unhindered_at + self._request.patience):
+            raise obstacle
+        return False

@@ -1,0 +1,99 @@
+"""The rollouts by which an audit has the workers score the spans of one version."""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from orchestrator.archive.reader import Reader
+from orchestrator.archive.records import EndedRollout
+from orchestrator.client.handle import Handle, abandon_rollouts
+from orchestrator.client.tasks import TaskClient
+from orchestrator.coordinator.audit.findings import Findings
+from orchestrator.coordinator.audit.spans import ArchivedSpan
+from orchestrator.errors import Conflict, InvalidRequest, NotFound, Overloaded, RolloutFailed
+from orchestrator.ledger.records import Record
+from orchestrator.protocol.operations import GENERATE
+from orchestrator.protocol.policies import Loan
+
+
+class LoanLost(Exception):
+    """A worker does not have the version, because it joined or woke after the loan began, or the loan has ended."""
+
+
+class _Asked(NamedTuple):
+    span: ArchivedSpan
+    token_ids: np.ndarray
+    logprobs: np.ndarray
+    handle: Handle
+    record: Future[Record]
+
+
+class Questions:
+    def __init__(self, client: TaskClient, reader: Reader, findings: Findings, spans: list[ArchivedSpan]) -> None:
+        self.unasked = deque(spans)
+        self._client, self._findings = client, findings
+        self._asked: list[_Asked] = []
+        self._read: Callable[[str], EndedRollout] = lru_cache(1)(lambda rollout_id: reader.get(rollout_id).rollout)
+
+    def __len__(self) -> int:
+        return len(self.unasked) + len(self._asked)
+
+    def ask(self, loan: Loan, arithmetics: set[str | None], at_once: int) -> None:
+        """`arithmetics` has the type that each worker computes in, or `None` for one that does not say."""
+        while self.unasked and len(self._asked) < at_once:
+            span = self.unasked[0]
+            if span.arithmetic and not arithmetics & {span.arithmetic, None}:
+                self._findings.skip([span], "arithmetic", f"no worker computes in {span.arithmetic}, which drew them")
+            else:
+                try:
+                    self._send(span, loan)
+                except Overloaded:
+                    return
+            self.unasked.popleft()
+
+    def collect(self, loan: Loan) -> None:
+        """Compare the answers that have come. A question that was aborted is asked again."""
+        is_lost = False
+        for asked in [asked for asked in self._asked if asked.record.done()]:
+            try:
+                scores = asked.handle.read(asked.record.result())["prompt_logprobs"]
+            except (InvalidRequest, NotFound, Conflict, RolloutFailed) as error:
+                if error.field == "policy":
+                    is_lost = True
+                    continue
+                self._findings.skip([asked.span], "refused", error.message)
+            else:
+                if scores is None:
+                    self.unasked.appendleft(asked.span)
+                else:
+                    self._findings.compare(*asked[:3], scores["logprobs"][1:], reloaded=loan.version.is_own_copy)
+            self._asked = [other for other in self._asked if other is not asked]
+        if is_lost:
+            raise LoanLost
+
+    def withdraw(self) -> None:
+        """Abort the questions that have no answer yet. They count as unasked again."""
+        asked, self._asked = self._asked, []
+        self.unasked.extendleft(one.span for one in reversed(asked))
+        for one in asked:
+            one.record.cancel()
+        abandon_rollouts(self._client.tickets, [one.handle.id for one in asked])
+
+    def _send(self, span: ArchivedSpan, loan: Loan) -> None:
+        try:
+            rollout = self._read(span.rollout_id)
+            handle = self._client.submit(GENERATE, span.question(rollout) | {"policy": loan.policy_name})
+        except NotFound as error:
+            if error.field == "policy":
+                raise LoanLost from None
+            self._findings.skip([span], "evicted", "they left the archive during the audit")
+        except InvalidRequest as error:
+            self._findings.skip([span], "refused", error.message)
+        else:
+            handle.discard_when_read = True
+            token_ids, logprobs = span.columns(rollout)
+            self._asked.append(_Asked(span, token_ids.copy(), logprobs.copy(), handle, handle.watch()))

@@ -1,0 +1,63 @@
+"""The unit of an audit's work: a sample's consecutive tokens that one version drew."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from orchestrator.archive.records import EndedRollout, Heading
+from orchestrator.protocol.rollouts import Rollout
+
+_WITHOUT_EFFECT_ON_SCORES = {
+    *("prompt_token_ids", "min_tokens", "stop", "return_sampling_mask", "continues", "cache_salt", "session_id"),
+    *("max_version_lag", "policy", "weight_version", "run", "tags", "episode"),
+}
+
+
+class VersionName(NamedTuple):
+    policy: str
+    version: str
+    run: int
+    policy_id: str
+    store_id: str
+
+
+class ArchivedSpan(NamedTuple):
+    rollout_id: str
+    sample: int
+    start: int
+    end: int
+    version: VersionName
+    is_stale: bool
+    arithmetic: str | None
+
+    def columns(self, rollout: EndedRollout) -> tuple[np.ndarray, np.ndarray]:
+        """Its token ids and their archived log-probabilities."""
+        tokens = rollout.samples[self.sample].tokens[self.start : self.end]
+        return tokens.token_ids, tokens.logprobs
+
+    def question(self, rollout: EndedRollout) -> dict[str, Any]:
+        output = rollout.samples[self.sample].tokens.token_ids[: self.end].tolist()
+        return rescoring(rollout.rollout(), output, self.start, self.arithmetic)
+
+
+def spans_of(heading: Heading) -> Iterator[ArchivedSpan]:
+    for index, sample in enumerate(heading.samples):
+        for span in sample.weight_versions:
+            name = VersionName(heading.policy, span["version"], span.get("run", 0), heading.policy_id, heading.store_id)
+            is_stale = span.get("stale_kv", False)
+            yield ArchivedSpan(heading.id, index, span["start"], span["end"], name, is_stale, heading.arithmetic)
+
+
+def rescoring(rollout: Rollout, output: list[int], start: int = 0, arithmetic: str | None = None) -> dict[str, Any]:
+    """The arguments of the rollout that scores `output[start:]`, where `output` begins a sample of `rollout`."""
+    rescore = {
+        "prompt_length": rollout.prompt_length,
+        "start": rollout.continues.drawn + start,
+        "last_token_id": output[-1],
+        "min_tokens": rollout.min_tokens,
+        "arithmetic": arithmetic,
+    }
+    settings = rollout.model_dump(exclude=_WITHOUT_EFFECT_ON_SCORES, exclude_defaults=True)
+    settings |= {"n": 1, "max_tokens": 1, "logprobs": 0, "prompt_logprobs": 0, "rescore": rescore}
+    return settings | {"prompt_token_ids": rollout.prompt_token_ids + output[:-1]}

@@ -1,0 +1,218 @@
+"""Audits of a fleet whose worker has room for three copies of the weights."""
+
+import json
+import signal
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from orchestrator.archive.database import archive_path
+from orchestrator.errors import InvalidRequest
+from orchestrator.protocol.operations import AUDIT, GENERATE, UPDATE_WEIGHTS
+from tests.checks import PROMPT, await_progress
+from tests.cli import test_commands as commands
+from tests.stack import Stack, until
+
+COORDINATOR = {"served_model_name": "tiny", "keep_versions": 3, "lease": 2}
+DIGITS = {"structured_outputs": {"regex": "[0-9]{50}"}}
+
+
+@pytest.fixture(scope="module")
+def _fleet(tmp_path_factory, models):
+    with Stack(tmp_path_factory.mktemp("audit"), models[0]) as stack:
+        room = int(3.5 * (models[0] / "model.safetensors").stat().st_size)
+        yield stack.start(coordinator=COORDINATOR, weights_memory=room, logprobs_mode="tempered_logprobs")
+
+
+@pytest.fixture
+def fleet(_fleet, models):
+    """It serves `models[0]` as `fleet.label`, which has drawn nothing yet. An audit must leave nothing behind."""
+    _fleet.reset()
+    _fleet.client.update_weights(models[2])
+    _fleet.label = _fleet.client.update_weights(models[0])["version"]
+    yield _fleet
+    _fleet.reset_faults()
+    until(lambda: not (state(_fleet).loan or state(_fleet).staging or _fleet.redis.zcard("regatta:open")))
+    for pin in _fleet.client.status()["policies"][0]["pins"]:
+        _fleet.client.unpin(**pin)
+
+
+def state(fleet):
+    return fleet.client.fleet.state()
+
+
+def draw(fleet, **fields):
+    handle = fleet.client.rollout(PROMPT, **{"n": 2, "max_tokens": 6, "ignore_eos": True} | fields)
+    handle.result()
+    return handle.id
+
+
+def skips(result):
+    return {skipped["reason"]: skipped["tokens"] for skipped in result["skipped"]}
+
+
+def assert_exact(result, tokens):
+    assert (result["passed"], result["checked"]["tokens"], result["largest_difference"]) == (True, tokens, 0.0), result
+
+
+def held_audit(fleet):
+    """An audit that has its version loaded, and whose 12 tokens wait for their grammar until the fault is reset."""
+    fleet.steer("hold_compile")
+    audit = fleet.client.submit(AUDIT, {"version": fleet.label})
+    until(lambda: fleet.redis.scard("regatta:begun") == 2)
+    return audit
+
+
+def edit_archive(fleet, rollout_id, column, edit):
+    until(lambda: not fleet.client.status()["archive"]["backlog"])
+    with closing(sqlite3.connect(archive_path(fleet.data_dir), timeout=30)) as db, db:
+        (old,) = db.execute(f"SELECT {column} FROM rollouts WHERE id = ?", (rollout_id,)).fetchone()
+        db.execute(f"UPDATE rollouts SET {column} = ? WHERE id = ?", (edit(old), rollout_id))
+
+
+def test_every_kind_of_sample_is_checked_or_skipped_for_a_reason(fleet, models, adapters):
+    client, settings = fleet.client, {"temperature": 0.7, "top_p": 0.8, "frequency_penalty": 0.5, "min_tokens": 3}
+    draw(fleet)
+    client.update_weights(models[1])
+    draw(fleet, **settings, **DIGITS, logprobs_mode="processed_logprobs")
+
+    fleet.steer("slow")
+    handle = client.rollout(PROMPT, max_tokens=400, ignore_eos=True, **settings)
+    for model, kv_cache in ((models[2], "recompute"), (models[0], "keep"), (None, None)):
+        await_progress(client, handle)
+        client.update_weights(model, kv_cache=kv_cache) if model else handle.cancel()
+    fleet.reset_faults()
+    _, _, stale = handle.result()["samples"][0]["weight_versions"]
+    client.continue_rollout(handle.result())
+    client.update_weights(adapters[0], "1", policy="side")
+    draw(fleet, policy="side", **settings)
+    client.pause(policy="side")
+
+    result = client.audit(last=5)
+    assert skips(result) == {"not_kept": 12, "stale_kv": stale["end"] - stale["start"]}
+    assert_exact(result, 12 + 12 + 400 - skips(result)["stale_kv"])
+    assert (result["checked"]["rollouts"], result["tolerance"], result["worst"]) == (4, 0, None)
+    assert [found["reloaded"] for found in result["versions"]] == [True] * 4
+    assert_exact(client.audit(policy="tiny", last=1), 400 - stale["end"])
+    assert_exact(client.audit(last=1), 12)  # The audits' own rollouts were not archived.
+    assert client.status()["policies"][1]["paused"]
+    client.drop_policy("side")
+    client.update_weights(adapters[1], "1", policy="side")
+    assert skips(client.audit(policy="side")) == {"not_kept": 12}
+    client.drop_policy("side")
+
+
+def test_the_command_finds_one_changed_bit(fleet):
+    rollout_id = draw(fleet)
+    assert commands.run(fleet, "audit", "--last", 1)[0] == 0
+    edit_archive(fleet, rollout_id, "columns", lambda old: old[:-8] + bytes([old[-8] ^ 1]) + old[-7:])
+    status, output, _ = commands.run(fleet, "audit", "--version", fleet.label)
+    assert status == 1 and f"rollout {rollout_id}, sample 1" in output and "position 5" in output
+    assert "FAILED: 1 of 12 tokens" in output
+    assert fleet.client.audit(fleet.label, tolerance=1e-12)["passed"]
+
+
+def test_an_audit_that_checks_nothing_fails(fleet):
+    status, output, _ = commands.run(fleet, "audit", "--version", fleet.label, "--json")
+    assert (status, json.loads(output)["checked"]["tokens"]) == (1, 0)
+    edit_archive(fleet, draw(fleet), "heading", lambda old: old.replace('"float32"', '"bfloat16"'))
+    result = fleet.client.audit(fleet.label)
+    assert (result["passed"], result["largest_difference"], skips(result)) == (False, None, {"arithmetic": 12})
+    rescore = {"prompt_length": 1, "last_token_id": 5, "arithmetic": "bfloat16"}
+    question = {"prompt_token_ids": [4], "max_tokens": 1, "prompt_logprobs": 0, "rescore": rescore}
+    with pytest.raises(InvalidRequest, match="no worker computes in bfloat16"):
+        fleet.client.submit(GENERATE, question).result()
+
+
+def test_a_version_that_does_not_fit_is_skipped_and_one_in_memory_is_used(fleet, models):
+    client = fleet.client
+    draw(fleet)
+    pinned = client.update_weights(models[1])["version"]
+    client.pin(pinned)
+    draw(fleet)
+    result = client.audit(last=2)
+    assert_exact(result, 12)
+    assert skips(result) == {"no_room": 12} and "--weights-memory" in result["skipped"][0]["detail"]
+    assert [(found["version"], found["reloaded"]) for found in result["versions"]] == [(pinned, False)]
+    assert client.status()["policies"][0]["pins"] == [{"version": pinned, "run": 0}]
+
+
+def test_a_loan_outlasts_updates_that_fit_and_gives_way_to_a_pin_that_does_not(fleet, models):
+    draw(fleet, **DIGITS)
+    audit = held_audit(fleet)
+    loan = state(fleet).loan
+    served = fleet.client.update_weights(models[1])["version"]
+    assert state(fleet).loan == loan
+    fleet.client.pin(served)
+    fleet.reset_faults()
+    assert skips(audit.result()) == {"no_room": 12}
+
+
+def test_a_load_that_takes_long_gives_way_to_an_update(fleet, models):
+    draw(fleet)
+    fleet.steer("hold_load")
+    audit = fleet.client.submit(AUDIT, {"last": 1})
+    until(lambda: state(fleet).staging)
+    update = fleet.client.submit(UPDATE_WEIGHTS, {"model_path": str(models[1])})
+    until(lambda: (staging := state(fleet).staging) and staging.operation == update.id)
+    fleet.reset_faults()
+    assert update.result()["changed"]
+    assert_exact(audit.result(), 12)
+
+
+def test_a_fleet_that_cannot_score_is_left_as_it_is(fleet):
+    client = fleet.client
+    draw(fleet)
+    fleet.steer("refuse_load")
+    assert skips(client.audit(last=1)) == {"load_failed": 12}
+    fleet.reset_faults()
+    client.pause()
+    assert skips(client.audit(last=1, patience=0)) == {"paused": 12}
+    client.sleep()
+    assert skips(client.audit(last=1, patience=0)) == {"asleep": 12}
+    assert state(fleet).pause and state(fleet).asleep
+
+
+def test_an_audit_goes_on_after_an_abort_and_a_sleep(fleet):
+    client = fleet.client
+    draw(fleet, **DIGITS)
+    audit = held_audit(fleet)
+    assert client.pause("abort")["aborted"] == 2
+    client.sleep()
+    fleet.reset()
+    assert_exact(audit.result(), 12)
+
+
+def test_an_audit_that_runs_out_of_time_says_so_and_one_that_is_interrupted_stops(fleet):
+    draw(fleet, **DIGITS)
+    fleet.steer("hold_compile")
+    assert skips(fleet.client.audit(last=1, timeout=2)) == {"timeout": 12}
+    until(lambda: not state(fleet).loan)
+    command = commands.start(fleet, "audit", "--last", 1)
+    loan = until(lambda: state(fleet).loan)
+    command.send_signal(signal.SIGINT)
+    command.communicate()
+    until(lambda: not state(fleet).loan)
+    assert fleet.client.operation(loan.operation)["state"] == "REVOKED"
+
+
+def test_the_next_coordinator_finishes_an_audit(fleet):
+    draw(fleet, **DIGITS)
+    audit = held_audit(fleet)
+    fleet.coordinator.destroy()
+    fleet.start_coordinator(**COORDINATOR)
+    fleet.reset_faults()
+    assert_exact(audit.result(), 12)
+
+
+def test_a_worker_that_joins_loads_no_loan_and_a_back_end_that_rounds_gets_a_tolerance(fleet, models):
+    """This replaces the fleet's worker, so it comes last."""
+    draw(fleet, **DIGITS)
+    audit = held_audit(fleet)
+    fleet.start_worker(kernels="portable", weights_memory=int(2.5 * (models[0] / "model.safetensors").stat().st_size))
+    fleet.await_workers(2)
+    fleet.workers[0].stop()
+    result = audit.result()
+    assert (result["passed"], result["checked"]["tokens"], result["tolerance"]) == (True, 12, 1e-3)
+    assert not result["versions"][0]["reloaded"]
