@@ -11,6 +11,7 @@ from pathlib import Path
 from benchmarks import (
     adapters,
     affinity,
+    archiving,
     chart,
     constraints,
     control,
@@ -36,6 +37,7 @@ ALONE += ["queue_memory", "slowest_call", "tenfold", "adapter_groups", "adapter_
 ALONE += ["schema_groups"]
 ALONE += ["prefix_hits"]
 ALONE += ["archive_pages"]
+ALONE += ["archive_groups", "archive_pace"]
 NEED_RELEASE = ["token_cpu"]
 
 
@@ -135,6 +137,8 @@ def _measures(arguments: argparse.Namespace, folder: Path, servers: ExitStack) -
         "adapter_update": lambda: adapters.adapter_update(ours(), model, folder, rounds),
         "adapter_growth": lambda: adapters.adapter_growth(ours(), model, folder, rounds),
         "schema_groups": lambda: constraints.schema_groups(ours(), rounds),
+        "archive_groups": partial(archiving.archive_groups, folder, arguments.model, flags, rounds),
+        "archive_pace": partial(archiving.archive_pace, folder),
         "prefix_hits": partial(affinity.prefix_hits, folder),
         "archive_pages": partial(paging.archive_pages, folder, rounds),
         "token_cpu": lambda: tokens.token_cpu(folder, model, arguments.release_python, rounds),

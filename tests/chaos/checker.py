@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 
+from tests.chaos.archive import archive_problems
 from tests.chaos.orders import named
 from tests.chaos.trajectories import FIRST_ID_OF_A_CHAT, as_result, episode_problems, turns_of
 from tests.checks import largest_gap, version_key
@@ -36,6 +37,7 @@ def check(history):
     violations += [f"{count} tasks failed with {kind}" for kind, count in errors.items() if kind not in EXPECTED]
     stored = results_by_task(history)
     results = list(stored.values())
+    violations += archive_problems(history.archive, stored, history.notes.scores)
     # Turns and continuations may rightly repeat a prompt. They are checked as episodes and as joined results.
     joined = {prompt: asked.joined for prompt, asked in history.notes.rollouts.items() if asked.joined}
     continued = {prompt[:3] for prompt in joined}
@@ -85,6 +87,9 @@ def check(history):
         "samples of over 400 tokens": sum(len(sample["token_ids"]) > 400 for sample in samples),
         "rollouts": len(results),
         "rollouts given up": errors["RolloutFailed"],
+        "rollouts archived": len(history.archive.rollouts),
+        "rollouts that the archive missed": sum(history.archive.missed.values()),
+        "rollouts scored": len(history.notes.scores),
         "tokens": sum(len(sample["token_ids"]) for sample in samples),
         "tokens drawn twice": len(history.draws) - len({key[:3] for key in began}),
         "samples that span versions": sum(len(sample["weight_versions"]) > 1 for sample in samples),

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import psutil
 
 from orchestrator.protocol.log_reader import LogReader
+from tests.chaos.archive import Kept, read_archive
 from tests.chaos.orders import PATIENCE
 from tests.chaos.trainer import Notes, Trainer
 from tests.stack import Stack, free_port, until
@@ -31,6 +32,7 @@ class History:
     """(prompt, sample, position, version, when its step began) for each token that any engine drew."""
     faults: Counter
     tracebacks: list
+    archive: Kept
 
 
 class Saboteur:
@@ -146,8 +148,9 @@ def run_chaos(folder, faults, seed, workers=3, plant=None, progress=lambda _: No
             trainer.stop()
         with suppress(AssertionError):  # The checker names what is left.
             until(lambda: not stack.redis.keys("regatta:ticket:*"), timeout=60, interval=0.2)
+        archive = read_archive(stack)
         tracebacks = [process.log_path.name for process in stack.processes if "Traceback" in process.log()]
-    return History(trainer.notes, _record_writes(stack), _draws(folder), struck, tracebacks)
+    return History(trainer.notes, _record_writes(stack), _draws(folder), struck, tracebacks, archive)
 
 
 def _record_writes(stack):

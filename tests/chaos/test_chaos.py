@@ -2,6 +2,7 @@ import copy
 
 import pytest
 
+from tests.chaos.archive import archive_problems
 from tests.chaos.checker import check, results_by_task
 from tests.chaos.run import FAULTS, run_chaos
 from tests.chaos.trajectories import episode_problems
@@ -18,6 +19,7 @@ def test_a_short_run_has_no_violation(history):
     assert len(figures["faults"]) == len(FAULTS)
     assert figures["updates"] > 3 and figures["samples that span versions"] > 0
     assert figures["turns that went on from another"] > 0 and figures["constrained rollouts"] > 0
+    assert figures["rollouts archived"] > figures["rollouts that the archive missed"]
 
 
 def _last_rollout(history):
@@ -85,6 +87,20 @@ def test_the_checker_catches_a_falsified_episode(history, falsify, found):
     played, given = copy.deepcopy(next(pair for pair in turns if pair[1].parent and pair[1].token_ids))
     falsify(played.readings[-1]["trajectories"], given)
     assert any(found in problem for problem in episode_problems(played, results_by_task(history)))
+
+
+@pytest.mark.parametrize(
+    ("falsify", "found"),
+    [
+        (lambda kept, rollout: kept.rollouts.append(rollout), "2 times"),
+        (lambda kept, rollout: kept.rollouts.remove(rollout), "nor counted"),
+        (lambda kept, rollout: rollout["samples"][0]["logprobs"].append(0.0), "otherwise"),
+    ],
+)
+def test_the_checker_catches_a_falsified_archive(history, falsify, found):
+    kept = copy.deepcopy(history.archive)
+    falsify(kept, next(one for one in kept.rollouts if one["samples"] and one["id"] not in kept.missed_ids))
+    assert any(found in problem for problem in archive_problems(kept, results_by_task(history), {}))
 
 
 @pytest.mark.parametrize(("plant", "found"), [("mislabel", "log-probability"), ("late_swap", "had returned")])

@@ -56,6 +56,8 @@ class Notes:
     """By policy and then by version, the folders of its full weights and of any adapter."""
     replaced_at: dict = field(default_factory=dict)
     """In the same way, when the next update returned."""
+    scores: dict = field(default_factory=dict)
+    """By task id, the scores that the fleet said it had recorded."""
     counts: Counter = field(default_factory=Counter)
 
 
@@ -144,6 +146,9 @@ class Trainer:
         for sample in handle.result(PATIENCE)["samples"]:
             pairs = zip(sample["token_ids"], sample["sampling_mask"], strict=True)
             assert all(token in mask and len(mask) >= 20 for token, mask in pairs)
+        scores = {"reward": [prompt[2] + index / 4 for index in range(asked.n)]}
+        if self._client.record_scores(handle, scores)["recorded"]:
+            self.notes.scores[handle.id] = scores
         self._stopping.wait(1)
 
     def _sample_in_parts(self, prompt, asked, sampling):

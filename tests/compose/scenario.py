@@ -34,6 +34,7 @@ def compose(tmp_path_factory, models):
     ports = {f"REGATTA_{name}PORT": free_port() for name in ("", "REDIS_", "FLOWER_")}
     settings = {"REGATTA_HOST_WEIGHTS": weights, "REGATTA_MODEL": "/weights/base", "REGATTA_THREADS": 1}
     settings["REGATTA_CHAT_TEMPLATE"] = "/weights/chat.jinja"
+    settings["REGATTA_ARCHIVE_BYTES"] = 2**28
     compose = Project(base_images() | ports | settings | {"REGATTA_LEASE": 15})
     compose.flower_url = f"http://127.0.0.1:{ports['REGATTA_FLOWER_PORT']}"
     for service in ("worker", "api", "coordinator", "flower", "redis"):  # Together, they would miss the cache.
@@ -82,6 +83,15 @@ def test_sample_and_update(client, models):
     assert_serves(client, "uploaded", models[1])
 
 
+def test_the_api_reads_what_the_coordinator_archives(compose, client):
+    result = client.generate(PROMPT, n=2, max_tokens=8, tags={"test": "compose"})
+    assert client.record_scores(result, {"reward": [1, 0]})["recorded"]
+    (rollout,) = client.rollouts(tags={"test": "compose"})
+    assert (rollout["samples"], rollout["scores"]) == (result["samples"], {"reward": [1, 0]})
+    assert rollout["id"] in compose("exec", "-T", "api", "regatta", "rollouts", "--tag", "test:compose")
+    assert {"max_bytes": 2**28, "missed": {}, "error": None}.items() <= client.status()["archive"].items()
+
+
 def test_the_chat_template_is_the_hosts_file(client):
     assert client.encode([{"role": "user", "content": "a"}]) == client.encode("Q: a")
 
@@ -98,6 +108,8 @@ def test_the_fleet_is_closed(compose, settings):
         request = {"prompt": PROMPT, "max_tokens": 2}
         assert http.post(completions, json=request).status_code == 401
         assert http.post(completions, json=request, headers={"Authorization": f"Bearer {key}"}).status_code == 200
+        assert http.get(settings["REGATTA_API_URL"] + "/v1/rollouts").status_code == 401
+        assert http.post(settings["REGATTA_API_URL"] + "/v1/rollouts/any/scores", json={"r": [1]}).status_code == 401
         assert http.get(f"{compose.flower_url}/metrics").status_code == 401
         eventually(lambda: "regatta.generate" in http.get(f"{compose.flower_url}/api/tasks", auth=("", key)).text)
     shown = compose("logs")
@@ -172,5 +184,6 @@ def test_down_and_up_keep_the_version_the_secrets_and_the_kernels(compose, setti
     assert connection(compose) == settings
     assert_serves(client, "cut", models[2])
     assert labels(client.generate(PROMPT, max_tokens=2, policy="adapted")["samples"][0]) == ["lora"]
+    assert [rollout["scores"] for rollout in client.rollouts(tags={"test": "compose"})] == [{"reward": [1, 0]}]
     assert kernels() == compiled != ""
     assert "Traceback" not in compose("logs")

@@ -1,0 +1,71 @@
+"""Checks that each rollout of a chaos run is in the archive as it ended, or was counted as missed."""
+
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+
+from orchestrator.archive.database import archive_path
+from orchestrator.archive.query import Query
+from orchestrator.archive.reader import Reader
+from tests.stack import until
+
+_COMPARED = ("token_ids", "logprobs", "weight_versions", "finish_reason", "stop_reason")
+
+
+@dataclass
+class Kept:
+    rollouts: list
+    """Each has its `id`, `prompt_token_ids`, `samples`, `error` and `scores`."""
+    accepted: set
+    """The ids of the rollouts that belong in the archive, from Redis's append-only file."""
+    missed: dict
+    missed_ids: set
+
+
+def read_archive(stack):
+    with suppress(AssertionError):  # The checker names what is left.
+        until(lambda: not stack.client.status()["archive"]["backlog"], timeout=60)
+    accepted = set()
+    for write in stack.redis_writes():
+        match write:
+            case [b"ZADD", b"regatta:open", _, task_id]:
+                accepted.add(task_id.decode())
+            case [b"HSET", ticket, b"unarchived", _]:
+                accepted.remove(ticket.decode().removeprefix("regatta:ticket:"))
+    rollouts = [_as_result(*found) for found in Reader(archive_path(stack.data_dir)).scan(Query())]
+    missed_ids = set(stack.redis.lrange("regatta:missed_ids", 0, -1))
+    return Kept(rollouts, accepted, stack.client.status()["archive"]["missed"], missed_ids)
+
+
+def _as_result(rollout, scores):
+    samples = [
+        dict(zip(_COMPARED, (tokens.token_ids.tolist(), tokens.logprobs.tolist(), *rest), strict=True))
+        for tokens, *rest in rollout.samples
+    ]
+    result = {"prompt_token_ids": rollout.prompt_token_ids.tolist(), "samples": samples}
+    return result | {"id": rollout.id, "error": rollout.error, "scores": scores}
+
+
+def archive_problems(kept, results, scores):
+    """`results` has those of the rollouts that succeeded, and `scores` those that the trainer was told are recorded."""
+    times = Counter(rollout["id"] for rollout in kept.rollouts)
+    yield from (f"task {task_id} is archived {count} times" for task_id, count in times.items() if count > 1)
+    yield from (f"task {task_id} does not belong in the archive" for task_id in times.keys() - kept.accepted)
+    absent = kept.accepted - times.keys()
+    yield from (f"task {task_id} is neither archived nor counted as missed" for task_id in absent - kept.missed_ids)
+    # A full Redis may give up a rollout whose coordinator died between archiving it and saying so.
+    if not len(absent) <= sum(kept.missed.values()) <= len(kept.missed_ids & kept.accepted):
+        yield f"the archive lacks {len(absent)} rollouts, and has counted {kept.missed}"
+    if kept.missed.keys() - {"redis_memory"}:
+        yield f"the archive missed rollouts while Redis had room: {kept.missed}"
+    for rollout in kept.rollouts:
+        result = results.get(rollout["id"])
+        samples = [{name: sample[name] for name in _COMPARED} for sample in result["samples"]] if result else []
+        prompt = result and result["prompt_token_ids"]  # A full Redis leaves a long prompt out of a record.
+        is_same = rollout["samples"] == samples and prompt in (None, rollout["prompt_token_ids"])
+        if not is_same or bool(rollout["error"]) == bool(result):
+            yield f"task {rollout['id']} is archived otherwise than it ended"
+    archived_scores = {rollout["id"]: rollout["scores"] for rollout in kept.rollouts}
+    for task_id, given in scores.items():
+        if archived_scores.get(task_id) != given:
+            yield f"the archive has lost the scores of task {task_id}"
