@@ -33,7 +33,8 @@ class SteeredEngine(Engine):
 
     def load(self, folder):
         _before_load()
-        return super().load(folder)
+        wrong = Path(os.environ["STEERING"]) / "wrong_weights"
+        return super().load(wrong.resolve() if wrong.exists() else folder)
 
     def load_adapter(self, source):
         _before_load()

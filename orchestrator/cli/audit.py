@@ -11,6 +11,8 @@ from orchestrator.cli.remote import connect
 from orchestrator.protocol.audits import AuditResult, Counts, NamedVersion
 from orchestrator.settings import ConnectionSettings
 
+_FILTERS = ("version", "run", "policy")
+
 
 @click.command()
 @click.option("--version", help="Check only the tokens that this version drew.")
@@ -28,36 +30,43 @@ def audit(connection: ConnectionSettings, as_json: bool, **arguments: Any) -> No
     Exits with 1 if a log-probability differs, or if none could be checked.
     """
     with connect(connection) as client:
-        if not client.fleet.snapshot().has_leader:
+        fleet = client.fleet.snapshot()
+        if not fleet.has_leader:
             click.echo("regatta: waiting for a coordinator", err=True)
+        elif fleet.state and (fleet.state.asleep or fleet.state.pause):
+            click.echo(f"regatta: waiting for the fleet to {'wake' if fleet.state.asleep else 'resume'}", err=True)
         result = client.audit(**arguments)
-    click.echo(json.dumps(result, indent=2) if as_json else "\n".join(_lines(result)))
+    click.echo(
+        json.dumps(result, indent=2) if as_json else "\n".join([*_findings(result), _verdict(result, arguments)])
+    )
     click.get_current_context().exit(0 if result["passed"] else 1)
 
 
-def _lines(result: AuditResult) -> Iterator[str]:
+def _findings(result: AuditResult) -> Iterator[str]:
     for found in result["versions"]:
         source = "" if found["reloaded"] else ", on the weights in memory (no room to load them again)"
         largest = _gap(found["largest_difference"])
         yield f"{_name(found)}: {_amount(found['checked'])}, largest difference {largest}{source}"
     for skipped in result["skipped"]:
         yield f"Skipped {_amount(skipped)} ({skipped['reason']}): {skipped['detail']}"
-        yield f"  Among them: {'; '.join(map(_name, skipped['versions']))}"
+        yield f"  They include tokens of {'; '.join(map(_name, skipped['versions']))}."
     if worst := result["worst"]:
         now = "could not have been drawn" if worst["rescored"] is None else f"now has {worst['rescored']!r}"
         yield f"The largest difference is in rollout {worst['id']}, sample {worst['sample']}, on {_name(worst)}:"
         yield f"  Token {worst['token_id']} at position {worst['position']} had {worst['archived']!r}, and {now}."
-    yield _verdict(result)
 
 
-def _verdict(result: AuditResult) -> str:
+def _verdict(result: AuditResult, arguments: dict[str, Any]) -> str:
     checked, largest = result["checked"], result["largest_difference"]
     if not checked["tokens"]:
-        cause = "every sample was skipped" if result["skipped"] else "the archive has no such sample"
+        chosen = [f" of {name} {arguments[name]!r}" for name in _FILTERS if arguments[name] is not None]
+        cause = "every token was skipped" if result["skipped"] else f"the archive has no tokens{''.join(chosen)}"
         return f"FAILED: nothing was checked, since {cause}."
     if result["passed"]:
         note = f"within the tolerance of {result['tolerance']:g}" if largest else "no bit has changed"
-        return f"Passed: {_amount(checked)} checked. The largest difference is {_gap(largest)} ({note})."
+        skipped = sum(one["tokens"] for one in result["skipped"])
+        rest = f", and {skipped:,} skipped" if skipped else ""
+        return f"Passed: {_amount(checked)} checked{rest}. The largest difference is {_gap(largest)} ({note})."
     return (
         f"FAILED: {result['different']['tokens']:,} of {_amount(checked)} differ by more than {result['tolerance']:g}. "
         f"The largest difference is {_gap(largest)}."

@@ -78,7 +78,7 @@ class Stager:
         saved = journal.saved
         if fleet.state is None or saved is None or fleet.state.stamp < saved.stamp:
             return
-        used = fleet.state.folders | saved.replace(staging=None).folders
+        used = fleet.state.folders | saved.without_operations().folders
         used |= {worker.loading for worker in fleet.workers if worker.loading}
         for folder in set(folders) - used:
             with suppress(OSError):  # An earlier leader that was frozen may still be writing there.

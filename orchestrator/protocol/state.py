@@ -15,7 +15,7 @@ Stamp = tuple[int, int]
 
 
 class Staging(Record):
-    """The update or the pin in progress. Its folder is safe from pruning; workers load it once `version` is set."""
+    """The update, pin or loan in progress. Its folder is safe from pruning; workers load it once `version` is set."""
 
     operation: str
     attempt: str
@@ -107,6 +107,10 @@ class FleetState(Pausable):
     def without_policy(self, name: str) -> Self:
         others = {other: policy for other, policy in self.policies.items() if other != name}
         return self.replace(policies=others).retiring(self.policies[name].lines)
+
+    def without_operations(self) -> Self:
+        """The state that is saved. A staging or a loan is useless once Redis has lost its operation's task."""
+        return self.replace(staging=None, loan=None)
 
     def retiring(self, lines: list[Line]) -> Self:
         bare = [Line(id=line.id, version=line.version, commit=line.commit, kv_cache=line.kv_cache) for line in lines]

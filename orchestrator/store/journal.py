@@ -23,8 +23,8 @@ _ADAPTER_MARK = b"\nadapter"
 
 
 def _durable_part(state: FleetState) -> FleetState:
-    """Drop the fields whose change needs no save. `staging` is useless once Redis has lost its update's task."""
-    return state.replace(staging=None, epoch=0)
+    """Drop the fields whose change needs no save."""
+    return state.without_operations().replace(epoch=0)
 
 
 class Journal:
@@ -62,7 +62,7 @@ class Journal:
                 for version in policy.kept:
                     if not (path := self._label_file(policy.id, version.run, version.label)).exists():
                         write_whole(path, [version.label.encode(), _ADAPTER_MARK if version.rank else b""])
-            text = state.replace(staging=None).model_dump_json(indent=2)
+            text = state.without_operations().model_dump_json(indent=2)
             write_whole(self._states / f"{state.generation}-{state.epoch}.json", [text.encode()])
             self.saved = state
             for stamp, path in self._files().items():

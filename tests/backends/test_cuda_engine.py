@@ -45,6 +45,7 @@ def test_a_sample_is_scored_again_to_the_bit_with_room_for_every_rows_penalties(
     one = rollout(max_tokens=3, top_k=20, logit_bias=biases, allowed_token_ids=list(range(99)), **PENALTIES)
     (sample,) = generate(engine, one)
     assert rescored(engine, one, sample.token_ids) == sample.logprobs
+    assert rescored(engine, one, [200]) == rescored(engine, rollout(top_p=1e-6), [200]) == [float("-inf")]
 
 
 def test_decoding_replays_graphs_and_queues_the_next_step_before_it_waits(old, monkeypatch):

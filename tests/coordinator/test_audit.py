@@ -6,12 +6,15 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+from safetensors.numpy import load_file
 
 from orchestrator.archive.database import archive_path
-from orchestrator.errors import InvalidRequest
+from orchestrator.errors import Conflict, InvalidRequest
 from orchestrator.protocol.operations import AUDIT, GENERATE, UPDATE_WEIGHTS
+from orchestrator.store.journal import Journal
 from tests.checks import PROMPT, await_progress
 from tests.cli import test_commands as commands
+from tests.deltas import save_slime_delta, stepped
 from tests.stack import Stack, until
 
 COORDINATOR = {"served_model_name": "tiny", "keep_versions": 3, "lease": 2}
@@ -26,11 +29,11 @@ def _fleet(tmp_path_factory, models):
 
 
 @pytest.fixture
-def fleet(_fleet, models):
+def fleet(_fleet, models, request):
     """It serves `models[0]` as `fleet.label`, which has drawn nothing yet. An audit must leave nothing behind."""
     _fleet.reset()
     _fleet.client.update_weights(models[2])
-    _fleet.label = _fleet.client.update_weights(models[0])["version"]
+    _fleet.label = _fleet.client.update_weights(models[0], request.node.name)["version"]
     yield _fleet
     _fleet.reset_faults()
     until(lambda: not (state(_fleet).loan or state(_fleet).staging or _fleet.redis.zcard("regatta:open")))
@@ -103,6 +106,42 @@ def test_every_kind_of_sample_is_checked_or_skipped_for_a_reason(fleet, models, 
     client.drop_policy("side")
 
 
+def test_turns_deltas_and_two_runs_with_one_label_over_http(fleet, models, tmp_path):
+    client, http, served = fleet.client, fleet.start_api(), load_file(models[0] / "model.safetensors")
+    delta = save_slime_delta(served, stepped(served, 1), tmp_path, 1, base=fleet.label)
+    client.update_weights(delta, "twice")
+    draw(fleet, logit_bias={7: 3}, allowed_token_ids=list(range(50)), min_p=0.1)
+    run = client.take_over()["run"]
+    client.update_weights(models[1], "twice")
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5, "ignore_eos": True, "top_k": 9}
+    url = http.post("/v1/episodes").json()["base_url"]
+    for _ in range(2):
+        reply = http.post(f"{url}/chat/completions", json=chat).json()
+        chat["messages"] += [reply["choices"][0]["message"], {"role": "user", "content": "More"}]
+
+    result = http.post("/v1/audit", json={"version": "twice"}).json()["result"]
+    assert_exact(result, 12 + 10)
+    assert [found["run"] for found in result["versions"]] == [run, run - 1]
+    assert_exact(http.post(f"/v1/audit?version=twice&run={run - 1}&policy=default&last=1").json()["result"], 12)
+    for bad in ("last=0", "last=many", "version=", "tolerance=-1", "patience=nan", "lats=3"):
+        reply = http.post(f"/v1/audit?{bad}")
+        assert reply.status_code == 400 and bad.partition("=")[0] in reply.json()["error_message"]
+    http.process.stop()
+
+
+def test_wrong_weights_under_the_label_that_is_still_served_are_found(fleet, models):
+    (fleet.workers[0].steering / "wrong_weights").symlink_to(models[2])
+    label = fleet.client.update_weights(models[1], "wrong")["version"]
+    fleet.reset_faults()
+    draw(fleet)
+    result = fleet.client.audit(label)
+    assert (result["passed"], result["different"]["tokens"], result["worst"]["version"]) == (False, 12, label)
+    assert result["largest_difference"] == abs(result["worst"]["archived"] - result["worst"]["rescored"]) > 0.1
+    draw(fleet, top_k=1, logprobs_mode="processed_logprobs")
+    status, output, _ = commands.run(fleet, "audit", "--version", label, "--tolerance", 100)
+    assert status == 1 and "could not have been drawn" in output and "difference is infinite" in output
+
+
 def test_the_command_finds_one_changed_bit(fleet):
     rollout_id = draw(fleet)
     assert commands.run(fleet, "audit", "--last", 1)[0] == 0
@@ -114,8 +153,8 @@ def test_the_command_finds_one_changed_bit(fleet):
 
 
 def test_an_audit_that_checks_nothing_fails(fleet):
-    status, output, _ = commands.run(fleet, "audit", "--version", fleet.label, "--json")
-    assert (status, json.loads(output)["checked"]["tokens"]) == (1, 0)
+    status, output, _ = commands.run(fleet, "audit", "--version", "nope")
+    assert (status, output) == (1, "FAILED: nothing was checked, since the archive has no tokens of version 'nope'.\n")
     edit_archive(fleet, draw(fleet), "heading", lambda old: old.replace('"float32"', '"bfloat16"'))
     result = fleet.client.audit(fleet.label)
     assert (result["passed"], result["largest_difference"], skips(result)) == (False, None, {"arithmetic": 12})
@@ -135,7 +174,7 @@ def test_a_version_that_does_not_fit_is_skipped_and_one_in_memory_is_used(fleet,
     assert_exact(result, 12)
     assert skips(result) == {"no_room": 12} and "--weights-memory" in result["skipped"][0]["detail"]
     assert [(found["version"], found["reloaded"]) for found in result["versions"]] == [(pinned, False)]
-    assert client.status()["policies"][0]["pins"] == [{"version": pinned, "run": 0}]
+    assert [pin["version"] for pin in client.status()["policies"][0]["pins"]] == [pinned]
 
 
 def test_a_loan_outlasts_updates_that_fit_and_gives_way_to_a_pin_that_does_not(fleet, models):
@@ -144,6 +183,7 @@ def test_a_loan_outlasts_updates_that_fit_and_gives_way_to_a_pin_that_does_not(f
     loan = state(fleet).loan
     served = fleet.client.update_weights(models[1])["version"]
     assert state(fleet).loan == loan
+    assert Journal(fleet.data_dir / "store").load().loan is None
     fleet.client.pin(served)
     fleet.reset_faults()
     assert skips(audit.result()) == {"no_room": 12}
@@ -168,7 +208,8 @@ def test_a_fleet_that_cannot_score_is_left_as_it_is(fleet):
     assert skips(client.audit(last=1)) == {"load_failed": 12}
     fleet.reset_faults()
     client.pause()
-    assert skips(client.audit(last=1, patience=0)) == {"paused": 12}
+    status, output, errors = commands.run(fleet, "audit", "--last", 1, "--patience", 0, "--json")
+    assert (status, skips(json.loads(output))) == (1, {"paused": 12}) and "resume" in errors
     client.sleep()
     assert skips(client.audit(last=1, patience=0)) == {"asleep": 12}
     assert state(fleet).pause and state(fleet).asleep
@@ -216,3 +257,9 @@ def test_a_worker_that_joins_loads_no_loan_and_a_back_end_that_rounds_gets_a_tol
     result = audit.result()
     assert (result["passed"], result["checked"]["tokens"], result["tolerance"]) == (True, 12, 1e-3)
     assert not result["versions"][0]["reloaded"]
+
+
+def test_an_archive_that_is_off_cannot_be_audited(stack):
+    stack.start(workers=0, coordinator={"archive_bytes": 0})
+    with pytest.raises(Conflict, match="--archive-bytes"):
+        stack.client.audit()

@@ -1,7 +1,5 @@
 """Loads a stored version for an audit. It takes its turn among the updates, and gives way to them."""
 
-import math
-import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -18,9 +16,6 @@ from orchestrator.ledger.tickets import Claim, ClaimLost
 from orchestrator.protocol.policies import Loan
 from orchestrator.protocol.state import FleetState, Staging, Stamp
 from orchestrator.protocol.weights import Version
-
-LONGEST_HOLD_UP = 1.0
-"""Seconds for which an update waits for an audit's load, which is then given up and begun again afterwards."""
 
 Jobs = SimpleQueue[Callable[[], None]]
 
@@ -39,12 +34,16 @@ def stored_version(state: FleetState, name: VersionName) -> Version:
 
 
 class Borrowing(Future[Loan | None]):
-    """The result is `None` if the load gave way, and `Skip` is raised if the version cannot be had."""
+    """The result is `None` if the load gave way, and `Skip` is raised if the version cannot be had.
+
+    Workers read a copy of their own from the store, because the weights that they serve under its label are what the
+    audit doubts. Only if that does not fit do they share a copy that they have.
+    """
 
     def __init__(self, leader: Leader, stager: Stager, updates: Jobs, claim: Claim, name: VersionName) -> None:
         super().__init__()
         self._leader, self._stager, self._updates, self._claim, self._name = leader, stager, updates, claim, name
-        self._give_way_at = math.inf
+        self._is_given_up = False
         self._loan_id = uuid.uuid4().hex
         self.stamp: Stamp = (0, 0)
         """The fleet state in which the loan began."""
@@ -52,7 +51,7 @@ class Borrowing(Future[Loan | None]):
 
     def give_up(self) -> None:
         """Stop the load, or end the loan."""
-        self._give_way_at = 0.0
+        self._is_given_up = True
         if not self.cancel():
             self.add_done_callback(self._end)
 
@@ -101,9 +100,9 @@ class Borrowing(Future[Loan | None]):
             for outcome in outcomes:
                 if outcome.error:
                     raise Skip("no_room" if outcome.is_over_budget else "load_failed", outcome.error)
-            if not self._updates.empty():
-                self._give_way_at = min(self._give_way_at, time.monotonic() + LONGEST_HOLD_UP)
-            if time.monotonic() >= self._give_way_at or view.state.asleep or not workers:
+            if self._is_given_up or view.state.asleep or not workers:
                 raise _GaveWay
             if len(outcomes) == len(workers):
                 return
+            if not self._updates.empty():
+                raise _GaveWay
