@@ -139,10 +139,8 @@ def render(view: View, rates: Sequence[float]) -> str:
 
 
 def _archive_lines(archive: View) -> list[str]:
-    if not archive["max_bytes"]:
-        return ["archive off"]
     size = f"{format_size(archive['bytes'])} of {format_size(archive['max_bytes'])}"
-    parts = [f"archive: {archive['rollouts']:,} rollouts, {size}"]
+    parts = [f"archive: {archive['rollouts']:,} rollouts, {size}" if archive["max_bytes"] else "archive off"]
     if archive["backlog"]:
         parts.append(f"{archive['backlog']:,} waiting for up to {duration(archive['lag_seconds'] * 1000)}")
     parts += [click.style(f"{count:,} missed ({cause})", "yellow") for cause, count in archive["missed"].items()]

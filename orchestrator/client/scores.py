@@ -41,7 +41,7 @@ def send(client: TaskClient, rollout_id: str, scores: object, *, wait: bool) -> 
     RecordScores.parse(arguments)
     try:
         fleet = client.snapshot()
-        if fleet.model and not fleet.archive["max_bytes"]:
+        if not fleet.archive["max_bytes"]:
             return not_recorded(rollout_id, ARCHIVE_OFF)
         handle = client.submit(RECORD_SCORES, arguments)
     except (Overloaded, Unavailable) as error:

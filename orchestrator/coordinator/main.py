@@ -15,7 +15,7 @@ from orchestrator.archive.database import archive_path
 from orchestrator.broker.consumer import Consumer
 from orchestrator.checkpoints.hub import at_revision
 from orchestrator.coordinator import control, policies
-from orchestrator.coordinator.archiver import Archiver
+from orchestrator.coordinator.archive_feed.archiver import Archiver
 from orchestrator.coordinator.leader import Leader
 from orchestrator.coordinator.maintenance import Maintenance
 from orchestrator.coordinator.spent_uploads import SpentUploads

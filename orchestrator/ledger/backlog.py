@@ -52,7 +52,8 @@ class Entry:
     """An ended rollout, as the backlog has it."""
 
     id: str
-    envelope: Envelope
+    envelope: Envelope | None
+    """It is `None` if Redis needed the memory after an archiver had read the entry."""
     ended_at: float
     policy_id: str
     alias: str | None
@@ -101,7 +102,7 @@ class Backlog:
 
         return Entry(
             id=task_id,
-            envelope=Envelope(json.loads(fields[b"message"]), fields.get(b"prompt")),
+            envelope=Envelope(json.loads(fields[b"message"]), fields.get(b"prompt")) if b"message" in fields else None,
             ended_at=int(fields[b"ended"]) / 1000,
             policy_id=text("policy") or "",
             alias=text("alias"),

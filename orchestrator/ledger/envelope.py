@@ -116,6 +116,14 @@ class Envelope:
         return {"run": ""} | {name: _as_text(given[key]) for name, key in names.items() if given.get(key) is not None}
 
     @property
+    def tags(self) -> dict[str, str]:
+        """A rollout's tags, which are known even if another argument is not valid."""
+        try:
+            return Rollout.parse({"prompt_token_ids": [0], "tags": self._body and self._body[1].get("tags")}).tags
+        except InvalidRequest:
+            return {}
+
+    @property
     def session(self) -> str | None:
         """A digest of a rollout's `session_id`, so that Redis keeps as little for a long id as for a short one."""
         given = self._body[1].get("session_id") if self._body else None

@@ -161,7 +161,7 @@ class Fleet:
             queued_operations=operations,
             counters=counters,
             metrics=metrics,
-            archive=archive_state(int(config.get("archive_bytes", 0)), *backlog),
+            archive=archive_state(int(config.get("archive_bytes", 2**30)), *backlog),
             write_refusal=refusal and explain_refusal(refusal),
         )
 

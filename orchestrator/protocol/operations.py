@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator, model_validator
 
+from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.rollouts import MAX_SAMPLES, Arguments, Integer, Label, Name, Number, Rollout, RunNumber
 
 ROLLOUTS = "rollouts"
@@ -179,9 +180,13 @@ class RecordScores(Operation):
     run: None = _left_out_while(None)
     """Scores are taken from a trainer of any run."""
 
-    @field_validator("scores")
+    @field_validator("scores", mode="wrap")
     @classmethod
-    def _names_can_be_sorted_by(cls, scores: dict[str, list[float]]) -> dict[str, list[float]]:
+    def _names_the_bad_score(cls, given: object, check: ValidatorFunctionWrapHandler) -> dict[str, list[float]]:
+        try:
+            scores: dict[str, list[float]] = check(given)
+        except ValidationError as error:
+            raise ValueError(InvalidRequest.from_validation(error).message[-400:]) from None
         for name in scores:
             if name.startswith("-") or not name.isprintable():
                 raise ValueError(f"a name must be printable, and may not begin with a minus sign: {name!r}")

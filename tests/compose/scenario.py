@@ -86,7 +86,7 @@ def test_sample_and_update(client, models):
 def test_the_api_reads_what_the_coordinator_archives(compose, client):
     result = client.generate(PROMPT, n=2, max_tokens=8, tags={"test": "compose"})
     assert client.record_scores(result, {"reward": [1, 0]})["recorded"]
-    (rollout,) = client.rollouts(tags={"test": "compose"})
+    (rollout,) = client.list_rollouts(tags={"test": "compose"})
     assert (rollout["samples"], rollout["scores"]) == (result["samples"], {"reward": [1, 0]})
     assert rollout["id"] in compose("exec", "-T", "api", "regatta", "rollouts", "--tag", "test:compose")
     assert {"max_bytes": 2**28, "missed": {}, "error": None}.items() <= client.status()["archive"].items()
@@ -184,6 +184,6 @@ def test_down_and_up_keep_the_version_the_secrets_and_the_kernels(compose, setti
     assert connection(compose) == settings
     assert_serves(client, "cut", models[2])
     assert labels(client.generate(PROMPT, max_tokens=2, policy="adapted")["samples"][0]) == ["lora"]
-    assert [rollout["scores"] for rollout in client.rollouts(tags={"test": "compose"})] == [{"reward": [1, 0]}]
+    assert [rollout["scores"] for rollout in client.list_rollouts(tags={"test": "compose"})] == [{"reward": [1, 0]}]
     assert kernels() == compiled != ""
     assert "Traceback" not in compose("logs")

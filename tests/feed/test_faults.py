@@ -1,7 +1,10 @@
 """An archive that is off, broken, stuck or small. The test plays the worker."""
 
+import shutil
+
 import pytest
 
+from orchestrator.api.routes.archive_metrics import archive_metrics
 from orchestrator.archive.database import archive_path
 from orchestrator.archive.query import Query
 from orchestrator.archive.reader import Reader
@@ -11,7 +14,7 @@ from orchestrator.ledger.fleet import Write
 from orchestrator.protocol.log_format import encode_chunks
 from orchestrator.protocol.samples import Chunk
 from tests.checks import PROMPT, start
-from tests.ledger.playing import sync, take
+from tests.ledger.playing import entry, sync, take
 from tests.scale.recipes import used_memory
 from tests.stack import Stack, until
 
@@ -50,6 +53,14 @@ def damage(stack):
         path.with_name(path.name + suffix).unlink(missing_ok=True)
     text.replace(path)
     return until(lambda: state(stack)["error"])
+
+
+def stall(stack):
+    stalled = archive_path(stack.data_dir).with_name("stalled")
+    stalled.touch()
+    for path in stalled.parent.glob("rollouts.*"):  # The archiver then opens the file anew.
+        path.unlink(missing_ok=True)
+    return stalled
 
 
 def repair(stack):
@@ -105,6 +116,9 @@ def test_the_backlog_leaves_redis_its_memory_and_counts_what_it_misses(bare):
     assert state(bare)["missed"] == {"redis_memory": 40}
     assert not bare.redis.exists(*(f"regatta:log:{handle.id}" for handle in handles))
     bare.redis.config_set("maxmemory", 0)
+    assert "40 missed (redis_memory)" in render(overview(bare.client), [])
+    (missed,) = (one for one in archive_metrics(state(bare)) if one.name == "regatta_archive_missed")
+    assert {one.labels["cause"]: one.value for one in missed.samples if one.value} == {"redis_memory": 40}
     repair(bare)
     assert "has missed it" in bare.client.record_scores(handles[0].id, REWARD)["reason"]
 
@@ -119,6 +133,27 @@ def test_a_rollout_that_is_too_large_or_has_lost_its_tokens_holds_up_no_other(ba
     assert "has missed it" in bare.client.record_scores(large.id, REWARD)["reason"]
 
 
+def test_a_rollout_that_is_aborted_with_an_impossible_id_holds_up_no_other(bare):
+    task = bare.client.celery.send_task("regatta.generate", kwargs={"prompt_token_ids": [2**40], "tags": {"a": "b"}})
+    bare.client.abort(abort_all=True)
+    bare.client.handle(task.id).result()
+    good = end(bare)
+    kept = archived(bare)
+    assert good.id in kept and kept[task.id][0].tags == {"a": "b"}
+
+
+def test_a_rollout_that_times_out_is_archived_with_the_tokens_that_it_had(bare):
+    handle = start(bare.client, tags={"a": "b"})
+    sync(bare, "worker", entry(take(bare, "worker"), 0))
+    bare.redis.zadd("regatta:deadlines", {handle.id: 0})
+    handle.result()
+    rollout, _ = archived(bare)[handle.id]
+    assert rollout.tags == {"a": "b"}
+    assert [(len(one.tokens), one.finish_reason, one.stop_reason) for one in rollout.samples] == [
+        (1, "abort", "timeout")
+    ]
+
+
 def test_the_archive_notes_how_the_worker_drew(bare):
     handle = end(bare, arithmetic="bfloat16", logprobs_mode="raw_logprobs")
     rollout, _ = archived(bare)[handle.id]
@@ -126,11 +161,8 @@ def test_the_archive_notes_how_the_worker_drew(bare):
 
 
 def test_a_disk_that_hangs_holds_up_no_operation_and_no_trainer(bare):
-    stalled = archive_path(bare.data_dir).with_name("stalled")
     archived(bare)
-    stalled.touch()
-    for path in stalled.parent.glob("rollouts.*"):  # The archiver then opens the file anew.
-        path.unlink()
+    stalled = stall(bare)
     handles = [end(bare) for _ in range(3)]
     bare.client.fleet.evict("worker", crashed=False)
     for handle in handles:
@@ -141,11 +173,27 @@ def test_a_disk_that_hangs_holds_up_no_operation_and_no_trainer(bare):
     until(lambda: [scores for _, scores in archived(bare).values()] == [REWARD] * 3)
 
 
+def test_a_coordinator_stops_on_a_disk_that_hangs_and_leaves_its_scores_to_the_next(stack):
+    stack.start(0, {"module": "tests.stalled_disk", "lease": 60})
+    until(lambda: state(stack)["bytes"])
+    stalled = stall(stack)
+    handle = end(stack)
+    task = stack.client.submit("regatta.record_scores", {"id": handle.id, "scores": REWARD})
+    until(lambda: stack.redis.sismember("regatta:held:coordinator", task.id))
+    assert stack.coordinator.stop() == 0
+    stalled.unlink()
+    stack.start_coordinator()
+    assert task.result()["recorded"] and archived(stack)[handle.id][1] == REWARD
+
+
 def test_a_crash_between_the_commit_and_the_acknowledgement_archives_nothing_twice(stack):
     stack.start(0, {"module": "tests.dying_coordinator", "env": {"DIE_AT": "archived"}, "lease": 1})
     handle = end(stack)
     stack.coordinator.wait(60)
     assert Reader(archive_path(stack.data_dir)).get(handle.id) and state(stack)["backlog"] == 1
+    stack.redis.config_set("maxmemory", 1)  # Redis gives up its copy, and cannot know that the archive has one.
+    assert state(stack)["backlog_bytes"] == 0 and not stack.redis.exists(f"regatta:log:{handle.id}")
+    stack.redis.config_set("maxmemory", 0)
     until(lambda: not stack.client.snapshot().has_leader)
     assert "no coordinator" in stack.client.record_scores(handle, REWARD)["reason"]
     stack.start_coordinator()
@@ -153,12 +201,26 @@ def test_a_crash_between_the_commit_and_the_acknowledgement_archives_nothing_twi
     assert (state(stack)["rollouts"], state(stack)["missed"]) == (1, {})
 
 
-def test_an_archive_that_is_off_keeps_nothing(stack):
-    stack.start(0, {"archive_bytes": 0})
+def test_a_backlog_gives_way_to_new_work_and_an_archive_that_is_turned_off_keeps_nothing(stack):
+    stack.start(0, {"lease": 60}).coordinator.stop()
+    for _ in range(40):
+        stack.redis.delete(f"celery-task-meta-{end(stack, tokens=8000).id}")
+    stack.redis.config_set("maxmemory", used_memory(stack) - 2**20)
+    start(stack.client).cancel()
+    assert not stack.redis.exists("regatta:was_full")
+    stack.redis.config_set("maxmemory", 0)
+    before = state(stack)
+    assert 0 < before["backlog"] == 41 - before["missed"]["redis_memory"] < 40
+
+    shutil.rmtree(archive_path(stack.data_dir).parent, ignore_errors=True)
+    stack.start_coordinator(archive_bytes=0)
+    until(lambda: not state(stack)["backlog"] and not stack.redis.keys("regatta:ticket:*"))
     handle = end(stack)
     assert handle.result()["prompt_token_ids"] == PROMPT
     task = stack.client.submit("regatta.record_scores", {"id": handle.id, "scores": REWARD})
     for answer in (stack.client.record_scores(handle, REWARD), task.result()):
         assert not answer["recorded"] and "--archive-bytes 0" in answer["reason"]
-    assert not stack.redis.keys("regatta:backlog*") + stack.redis.keys("regatta:log:*")
-    assert not archive_path(stack.data_dir).parent.exists() and state(stack)["missed"] == {}
+    left = ("backlog", "log:*", "ended:*", "missed_ids", "archive", "policy_health")
+    assert not [key for pattern in left for key in stack.redis.keys(f"regatta:{pattern}")]
+    assert not archive_path(stack.data_dir).parent.exists()
+    assert state(stack)["missed"] == before["missed"] | {"turned_off": before["backlog"]}

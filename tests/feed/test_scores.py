@@ -1,5 +1,6 @@
 """`record_scores`, on an archive that works."""
 
+import asyncio
 import copy
 import json
 import math
@@ -33,6 +34,22 @@ def test_scores_show_as_soon_as_the_call_returns_and_are_no_operation(fleet, htt
     assert client.operations() == history
 
 
+def test_arrays_of_any_type_are_taken_and_another_api_reads_them_at_once(fleet, keyed):
+    client, given = fleet.client, np.array([1, 0])
+    scores = {str(kind): given.astype(kind) for kind in ("float16", "float32", "int64", "bool")}
+    scores |= {"items": list(given.astype("float32")), "tuple": (1, 0.0)}
+
+    async def train():
+        result = await client.aio.generate(PROMPT, n=2, max_tokens=1)
+        return await client.aio.record_scores(result, scores)
+
+    answer = asyncio.run(train())
+    assert scores_of(keyed, answer["id"]) == {name: [1, 0] for name in scores}
+    for bad in (np.ones((2, 1)), np.array([1, np.nan]), np.ones(3), iter([1, 0]), "10"):
+        with pytest.raises(InvalidRequest, match="reward"):
+            client.record_scores(answer["id"], {"reward": bad})
+
+
 def test_equal_results_are_told_apart(fleet, http):
     results = [result for _, result in fleet.client.generate_many([PROMPT] * 3, max_tokens=2, temperature=0)]
     assert results[0] == results[1] and type(results[0]) is dict
@@ -47,7 +64,7 @@ def test_bad_scores_are_refused_whole(fleet, http):
     handle = fleet.client.rollout(PROMPT, n=2, max_tokens=1)
     handle.result()
     good = {"good": [1, 2]}
-    bad = [{"r": [1]}, {"r": [1, math.nan]}, {"r": [1, math.inf]}, {"r": [1, "2"]}, {"r": [1, None]}, {"r": 1}]
+    bad = [{"r": [1]}, {"r": [1, math.nan]}, {"r": [1, math.inf]}, {"r": [1, "2"]}, {"r": [1, True]}, {"r": 1}]
     for body in [{}, [1, 2], *(good | one for one in (*bad, {"-r": [1, 2]}, {"": [1, 2]}, {"a\nb": [1, 2]}))]:
         assert http.post(f"/v1/rollouts/{handle.id}/scores", content=json.dumps(body)).status_code == 400, body
     assert scores_of(http, handle.id) == {}

@@ -97,10 +97,10 @@ def test_a_continued_rollout_keeps_its_tags_and_its_scores_go_to_the_first_part(
 
 
 @pytest.mark.parametrize("arguments", [{"prompt_token_ids": [2**70]}, {"prompt_token_ids": [2**40]}, {"n": "two"}])
-def test_a_failed_rollout_is_archived_with_its_error(fleet, http, arguments):
-    task = fleet.client.celery.send_task("regatta.generate", kwargs=arguments)
+def test_a_failed_rollout_is_archived_with_its_error(fleet, http, mark, arguments):
+    task = fleet.client.celery.send_task("regatta.generate", kwargs=arguments | {"tags": mark})
     with pytest.raises(InvalidRequest) as raised:
         fleet.client.handle(task.id).result()
     until(lambda: http.get(f"/v1/rollouts/{task.id}").status_code == 200)
     rollout = http.get(f"/v1/rollouts/{task.id}").json()
-    assert (rollout["error"], rollout["samples"]) == (raised.value.message, [])
+    assert (rollout["error"], rollout["samples"], rollout["tags"]) == (raised.value.message, [], mark)

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.archive.database import archive_path
+from orchestrator.archive.reader import Reader
 from orchestrator.client import Handle
 from orchestrator.errors import Conflict
 from orchestrator.protocol.log_reader import LogReader
@@ -63,6 +65,11 @@ def test_a_run_goes_on_from_its_redis_and_its_store(stack, release, tmp_path):
         assert after["token_ids"][: len(before.token_ids)] == before.token_ids
     versions = write_versions(tmp_path)
     assert max(largest_gap(begun, versions), largest_gap(queued, versions)) < 1e-3
+
+    for name, result in (("begun", begun), ("queued", queued)):
+        assert client.record_scores(seen[name], {"reward": [1] * len(result["samples"])})["recorded"]
+        archived = Reader(archive_path(stack.data_dir)).get(seen[name]).rollout.samples
+        assert [one.tokens.logprobs.tolist() for one in archived] == [one["logprobs"] for one in result["samples"]]
 
     assert client.status()["policies"][1:] == seen.get("policies", [])
     if "policies" in seen:

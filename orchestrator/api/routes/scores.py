@@ -9,6 +9,7 @@ from orchestrator.api.http.bodies import Fields, read_object
 from orchestrator.api.http.context import Context
 from orchestrator.api.http.replies import reply
 from orchestrator.client import Handle, scores
+from orchestrator.errors import RecordLost
 from orchestrator.protocol.scores import not_recorded
 
 router = APIRouter()
@@ -27,5 +28,7 @@ async def record_scores(rollout_id: str, request: Request, services: Context) ->
     try:
         async with services.waits.interruptible(request.receive):
             return reply(await asyncio.wait_for(sent, scores.MAX_WAIT))
+    except RecordLost as error:
+        return reply(not_recorded(rollout_id, error.message))
     except TimeoutError:
         return reply(not_recorded(rollout_id, scores.NO_ANSWER))

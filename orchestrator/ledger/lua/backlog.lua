@@ -3,30 +3,36 @@
 local MAX_BACKLOG, MAX_BACKLOG_BYTES = 50000, 2 ^ 28
 local MAX_MISSED_IDS = 10000
 local ENTRY_OVERHEAD = 512 -- about the bytes that an entry takes besides its message, its prompt and its log
+local TRIM_STEP = 256 -- the most entries that one call gives up; it is more than the archiver takes at once
 
 -- Returns whether a rollout's ticket or its place in the backlog keeps its log from expiring.
 local function is_log_held(id)
-  return call('EXISTS', ticket_key(id), ended_key(id)) > 0
+  return call('EXISTS', ticket_key(id)) == 1 or call('HEXISTS', ended_key(id), 'message') == 1
 end
 
 -- A log that is no longer held lasts as long as its caller or its episode may read it.
 local function retire_log(id, is_read)
   if is_log_held(id) then return end
   local ttl = math.max(is_read and call('PTTL', record_key(id)) or 0, call('PTTL', kept_key(id)))
-  if ttl > 0 then call('PEXPIRE', log_key(id), ttl) else call('UNLINK', log_key(id)) end
+  if ttl > 0 then return call('PEXPIRE', log_key(id), ttl) end
+  call(is_full and 'DEL' or 'UNLINK', log_key(id)) -- A full Redis needs the memory before its next command.
 end
 
 local function backlog_bytes()
   return tonumber(call('GET', BACKLOG_BYTES)) or 0
 end
 
--- Returns the bytes that the backlog may take now, and the cause of a miss beyond them. Under a maxmemory it gets a
--- quarter of what everything else leaves, so that it is not what fills Redis.
-local function backlog_room()
-  if limit('archive_bytes') == 0 then return 0, 'turned_off' end
+-- Returns the bytes that Redis would have left under its maxmemory if there were no backlog.
+local function spare_memory()
   local info = call('INFO', 'memory')
-  local most, used = tonumber(string.match(info, '\nmaxmemory:(%d+)')) or 0, string.match(info, '\nused_memory:(%d+)')
-  local share = most > 0 and (most - used + backlog_bytes()) / 4 or math.huge
+  local function figure(name) return tonumber(string.match(info, '\n' .. name .. ':(%d+)')) or 0 end
+  if figure('maxmemory') == 0 then return math.huge end
+  return figure('maxmemory') - figure('used_memory') + figure('mem_not_counted_for_evict') + backlog_bytes()
+end
+
+-- Returns the bytes that the backlog may take now, and the cause of a miss beyond them.
+local function backlog_room()
+  local share = spare_memory() / 4
   if share < MAX_BACKLOG_BYTES then return share, 'redis_memory' end
   return MAX_BACKLOG_BYTES, 'backlog_full'
 end
@@ -39,27 +45,43 @@ local function count_miss(cause, id, alias)
 end
 
 -- Takes a rollout out of the backlog, as missed if there is a cause. The search begins at the oldest if `direction` is
--- 1, and at the newest if it is -1. Returns false if the rollout was not there.
+-- 1, and at the newest if it is -1.
 local function leave_backlog(id, direction, cause)
-  local entry = call('HMGET', ended_key(id), 'size', 'stream', 'alias')
-  if not entry[1] then return false end
-  call('UNLINK', ended_key(id))
+  local entry = call('HMGET', ended_key(id), 'size', 'stream', 'alias', 'given_up')
+  if not entry[1] then return end
+  call('DEL', ended_key(id))
   call('LREM', BACKLOG, direction, id)
   call('DECRBY', BACKLOG_BYTES, entry[1])
   retire_log(id, entry[2])
-  if cause then count_miss(cause, id, entry[3]) end
-  return true
+  if cause then count_miss(entry[4] or cause, id, entry[3]) end
 end
 
--- Gives up some of the newest entries if the backlog's room has shrunk. The oldest may be on their way to the disk.
+-- Frees a rollout's memory. One that the archiver has taken may be on the disk already, so its entry stays, empty,
+-- until the archiver says whether it was missed.
+local function give_up(id, cause)
+  local entry = call('HMGET', ended_key(id), 'taken', 'size', 'stream')
+  if not entry[1] then return leave_backlog(id, -1, cause) end
+  call('HDEL', ended_key(id), 'message', 'prompt', 'failure')
+  call('HSET', ended_key(id), 'size', 0, 'given_up', cause)
+  call('DECRBY', BACKLOG_BYTES, entry[2])
+  retire_log(id, entry[3])
+end
+
+-- Gives up the newest entries while the backlog is larger than its room, which shrinks as Redis fills.
 local function trim_backlog()
-  if call('EXISTS', BACKLOG) == 0 then return end
+  if backlog_bytes() == 0 then return end
   local room, cause = backlog_room()
-  for _ = 1, 128 do
-    local id = backlog_bytes() > room and call('LINDEX', BACKLOG, -1)
-    if not id then return end
-    leave_backlog(id, -1, cause)
+  local ids = backlog_bytes() > room and call('LRANGE', BACKLOG, -TRIM_STEP, -1) or {}
+  for i = #ids, 1, -1 do
+    if backlog_bytes() <= math.max(room, 0) then break end
+    give_up(ids[i], cause)
   end
+end
+
+-- Removes what an archive that has been turned off left in Redis, except for the counts of its misses.
+local function clear_backlog()
+  for _, id in ipairs(call('LRANGE', BACKLOG, 0, TRIM_STEP - 1)) do leave_backlog(id, 1, 'turned_off') end
+  call('DEL', MISSED_IDS, ARCHIVE, POLICY_HEALTH)
 end
 
 local ENTRY_FIELDS = { 'message', 'prompt', 'policy', 'alias', 'stream', 'closed', 'arithmetic', 'logprobs_mode' }
@@ -100,6 +122,7 @@ function commands.read_backlog(request)
   local rows = {}
   for i, id in ipairs(call('LRANGE', BACKLOG, 0, request.count - 1)) do
     local entry = call('HGETALL', ended_key(id))
+    call('HSETNX', ended_key(id), 'taken', 1)
     for _, part in ipairs(entry) do spend(#part) end
     rows[i] = { id, entry, page(log_key(id), 0, request.size) }
     if is_spent() then break end
@@ -109,13 +132,7 @@ end
 
 -- Each outcome is a rollout's id and, if the archive could not take it, the cause.
 function commands.acknowledge(request)
-  for _, outcome in ipairs(request.outcomes) do
-    local id, cause = outcome[1], outcome[2]
-    -- The backlog may have given up a rollout that was being written. It was not missed after all.
-    if not leave_backlog(id, 1, cause) and not cause and call('LREM', MISSED_IDS, 1, id) == 1 then
-      call('HINCRBY', MISSED, 'redis_memory', -1)
-    end
-  end
+  for _, outcome in ipairs(request.outcomes) do leave_backlog(outcome[1], 1, outcome[2]) end
 end
 
 local function is_unfinished(id)

@@ -148,7 +148,7 @@ end
 -- Closes tasks that are past their deadlines, and answers whether more may be left.
 function commands.expire()
   expire_offers()
-  trim_backlog()
+  if limit('archive_bytes') == 0 then clear_backlog() else trim_backlog() end
   local ids, any_closed = call('ZRANGEBYSCORE', DEADLINES, '-inf', now(), 'LIMIT', 0, 500), false
   for _, id in ipairs(ids) do
     if is_spent() then break end

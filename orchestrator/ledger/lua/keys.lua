@@ -30,7 +30,8 @@ local function ticket_key(id) return 'regatta:ticket:' .. id end -- hash, from a
 --   ttl              a shorter life for its record after the release, because its caller has read it or left
 local function log_key(id) return 'regatta:log:' .. id end -- list: a rollout's tokens; see protocol/log_format.py
 local function ended_key(id) return 'regatta:ended:' .. id end -- hash, while a rollout is in the backlog: some fields of
---   its ticket, its `size` with the log, when it `ended` in ms, and the record of its `failure`; see backlog.lua
+--   its ticket, its `size` with the log, when it `ended` in ms, the record of its `failure`, whether the archiver
+--   has `taken` it, and why it was `given_up` after that; see backlog.lua
 local function draft_key(name) return 'regatta:draft:' .. name end -- a large record while it arrives in pieces
 local function queued_key(queue) return 'regatta:queued:' .. queue end -- zset by order: tickets that wait there
 local function held_key(holder) return 'regatta:held:' .. holder end -- set: a holder's claimed task ids
@@ -62,13 +63,13 @@ local BACKLOG_BYTES = 'regatta:backlog_bytes' -- the sum of their sizes
 local MISSED = 'regatta:missed' -- hash: by cause, the number of rollouts that the archive has missed
 local MISSED_IDS = 'regatta:missed_ids' -- list, newest first: the ids and aliases of the latest of them
 local ARCHIVE = 'regatta:archive' -- JSON from the coordinator: the archive's size, and its fault if it has one
+local POLICY_HEALTH = 'regatta:policy_health' -- JSON from the coordinator: the figures of the newest versions
 local HISTORY = 'regatta:history' -- list of operation ids, newest first
 local STATE = 'regatta:state' -- hash: json (a FleetState), with copies of its stamp and admits for the script
 local LINES = 'regatta:lines' -- hash: what the script needs to know of the state's policies; see lines.lua
 local CONFIG = 'regatta:config' -- hash from the coordinator: format, model (a ModelInfo), its name, the limits below
 --    regatta:files, a hash from the coordinator too: the model's configuration, tokenizer and chat template
 --    regatta:progress, a hash that expires: the phase and bytes of each long start, upload or update (progress.py)
---    regatta:policy_health, JSON from the coordinator: the figures of the newest versions (policy_health.py)
 --    regatta:pulled:<hash>, strings that expire: the folder that slime's /pull_weights named (pulls.py)
 local LEADER = 'regatta:leader' -- the leading coordinator's term, a random id; it expires with the lease
 local SERVER = 'regatta:server' -- the run_id of the Redis process that the leader last saw
@@ -93,7 +94,7 @@ local STRANDED_LEASES = 3 -- how long a rollout waits for a worker that can cont
 
 -- These defaults apply until a coordinator has published its limits.
 local LIMITS = { lease = 5, max_queued = 20000, max_queued_bytes = 2 ^ 30, result_ttl = 3600, rollout_timeout = 21600,
-  episode_ttl = 3600, max_episodes = 20000, max_episode_bytes = 2 ^ 24, archive_bytes = 0 }
+  episode_ttl = 3600, max_episodes = 20000, max_episode_bytes = 2 ^ 24, archive_bytes = 2 ^ 30 }
 
 local call = redis.call
 local commands = {}

@@ -1,31 +1,28 @@
 """The thread that moves ended rollouts from the backlog into the archive. No other thread waits for its disk."""
 
-import json
 import logging
 import threading
+import time
 from contextlib import closing
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from orchestrator.archive import health
 from orchestrator.archive.database import ArchiveUnavailable
-from orchestrator.archive.records import ID, EndedRollout
+from orchestrator.archive.records import EndedRollout
 from orchestrator.archive.writer import Usage, Writer
-from orchestrator.coordinator.archiver_scores import PendingScores
+from orchestrator.coordinator.archive_feed.entries import ended_rollout
+from orchestrator.coordinator.archive_feed.scores import PendingScores
 from orchestrator.coordinator.leader import Leader
-from orchestrator.errors import InvalidRequest, RecordLost, Unavailable
-from orchestrator.ledger import records
+from orchestrator.errors import RecordLost, Unavailable
 from orchestrator.ledger.backlog import Backlog, Entry
 from orchestrator.ledger.connection import Connection
 from orchestrator.ledger.policy_health import HealthBoard
-from orchestrator.protocol.log_reader import LogReader
-from orchestrator.protocol.rollouts import Rollout
 
 PASS_INTERVAL = 0.25
 """Seconds between two passes over the backlog, unless scores arrive. Larger batches cost less for each rollout."""
 RETRY_INTERVAL = 1.0
+IDLE_REPORT_INTERVAL = 1.0
+"""An idle archive is still looked at this often, so that a fault shows, and a Redis that lost its data is told."""
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +35,8 @@ class Archiver:
         self._health_board = HealthBoard(connection)
         self._usage = Usage(0, 0)
         self._error: str | None = None
+        self._reported_at = -IDLE_REPORT_INTERVAL
+        self._has_news = False
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="archiver", daemon=True)
         self.scores = PendingScores(self._backlog, self._writer)
@@ -49,9 +48,9 @@ class Archiver:
     def stop(self) -> None:
         """What is left in the backlog waits for the next leader. A disk that hangs does not hold up the exit."""
         self._stopping.set()
-        self.scores.arrived.set()
+        self.scores.close()
         if self._thread.is_alive():
-            self._thread.join(2)
+            self._thread.join(PASS_INTERVAL)
 
     def _run(self) -> None:
         with closing(self._writer):
@@ -64,18 +63,18 @@ class Archiver:
                     pass  # Redis is away, and this process is stopping.
                 if self._error:
                     self._stopping.wait(RETRY_INTERVAL)
-                else:
+                elif not self._stopping.is_set():
                     self.scores.arrived.wait(PASS_INTERVAL)
 
     def _pass(self) -> None:
         error = None
         try:
             with self.scores.writing():
-                self._drain()
-                self.scores.record(self._drain)
-                self._usage = self._writer.usage()
-                with self._writer.connection() as db:
-                    self._health_board.publish(health.newest(db))
+                if self._error:
+                    self._writer.usage()  # No log is read for a file that still cannot be opened.
+                if self.scores.record(after=self._drain):
+                    self._has_news = True
+                self._report()
         except ArchiveUnavailable as fault:
             error = fault.message
         except Unavailable:
@@ -88,22 +87,33 @@ class Archiver:
             logger.error("%s; ended rollouts wait in Redis while there is room", error)
         elif self._error and not error:
             logger.info("the archive can be written again")
-        self._error = self.scores.fault = error
-        self._publish()
+        before, self._error = self._error, error
+        self.scores.note_fault(error)
+        if error or before:
+            self._backlog.publish(*self._usage, error)
 
-    def _publish(self) -> None:
+    def _report(self) -> None:
+        """Scores may start hundreds of passes a second, and only a few of those report."""
+        if time.monotonic() - self._reported_at >= (PASS_INTERVAL if self._has_news else IDLE_REPORT_INTERVAL):
+            self._publish_usage()
+            with self._writer.connection() as db:
+                self._health_board.publish(health.newest(db))
+            self._reported_at, self._has_news = time.monotonic(), False
+
+    def _publish_usage(self) -> None:
+        self._usage = self._writer.usage()
         self._backlog.publish(*self._usage, self._error)
 
     def _drain(self) -> None:
         """Archive at least the rollouts that have ended so far. Each leaves the backlog only after the commit."""
         entries, left = self._backlog.oldest()
         while entries:
-            outcomes: dict[str, str | None] = dict.fromkeys((entry.id for entry in entries), "lost")
             batch = [rollout for entry in entries if (rollout := self._read(entry))]
-            outcomes |= dict.fromkeys(rollout.id for rollout in batch)
-            outcomes |= dict.fromkeys(self._writer.add(batch), "too_large")
-            self._usage = self._writer.usage()
-            self._publish()
+            outcomes = self._add(batch) if batch else {}
+            # An earlier leader may have archived these, and died before it could say so.
+            outcomes |= {entry.id: self._loss_of(entry.id) for entry in entries if entry.id not in outcomes}
+            self._has_news = True
+            self._publish_usage()
             self._backlog.acknowledge(outcomes)
             left -= len(entries)
             entries = self._backlog.oldest()[0] if left > 0 else []
@@ -111,50 +121,20 @@ class Archiver:
     def _read(self, entry: Entry) -> EndedRollout | None:
         """One rollout that cannot be read must not hold up all the others."""
         try:
-            return _ended_rollout(entry, self._leader.model_name, self._leader.journal.store_id)
-        except (RecordLost, ValueError, LookupError, TypeError) as error:
-            logger.warning("task %s cannot be archived: %r", entry.id, error)
-            return None
+            return ended_rollout(entry, self._leader.model_name, self._leader.journal.store_id)
+        except RecordLost as error:
+            logger.warning("task %s cannot be archived: %s", entry.id, error)
+        except Unavailable:
+            raise
+        except Exception:
+            logger.exception("task %s cannot be archived", entry.id)
+        return None
 
+    def _add(self, batch: list[EndedRollout]) -> dict[str, str | None]:
+        """Return `None` for each rollout that the archive now has, and the cause for each that it refused."""
+        too_large = self._writer.add(batch)
+        return {rollout.id: "too_large" if rollout.id in too_large else None for rollout in batch}
 
-def _ended_rollout(entry: Entry, model_name: str, store_id: str) -> EndedRollout:
-    facts: dict[str, Any] = {
-        "id": entry.id,
-        "ended_at": entry.ended_at,
-        "policy": entry.envelope.named_weights.get("policy", model_name)[:200],
-        "policy_id": entry.policy_id,
-        "store_id": store_id,
-        "request_id": entry.alias,
-        "arithmetic": entry.arithmetic,
-        "error": entry.failure and _error_of(entry.failure),
-    }
-    try:
-        rollout: Rollout = entry.envelope.arguments().seeded(entry.id)
-    except InvalidRequest as error:
-        facts["error"] = error.message
-        return EndedRollout(**facts, settings={}, prompt_token_ids=np.empty(0, ID))
-    settings = rollout.model_dump(exclude={"prompt_token_ids", "tags", "episode"}, exclude_defaults=True)
-    settings["logprobs_mode"] = rollout.logprobs_mode or entry.logprobs_mode or rollout.fallback_logprobs_mode
-    facts |= {"settings": settings, "tags": rollout.tags, "episode": rollout.episode}
-    if entry.failure:
-        # It may have failed for an id that is outside any vocabulary.
-        ids = rollout.prompt_token_ids if max(rollout.prompt_token_ids) <= np.iinfo(ID).max else []
-        return EndedRollout(**facts, prompt_token_ids=np.array(ids, ID))
-    log = LogReader(keep_alternatives=False, keep_masks=False)
-    for page in entry.pages:
-        log.feed(page)
-    if len(log.endings) < rollout.n:
-        raise RecordLost("Redis has lost its tokens")
-    return EndedRollout(
-        **facts,
-        prompt_token_ids=np.array(rollout.prompt_token_ids, ID),
-        samples=list(log.take().values()),
-        version_lag=None if entry.was_closed else log.version_lag,
-    )
-
-
-def _error_of(record: str) -> str:
-    try:
-        return str(records.error_of(json.loads(record)))
-    except (ValueError, LookupError, TypeError):  # The record is cut short, or a stock Celery app wrote its own.
-        return "the task failed"
+    def _loss_of(self, rollout_id: str) -> str | None:
+        with self._writer.connection() as db:
+            return None if db.execute("SELECT 1 FROM rollouts WHERE id = ?", (rollout_id,)).fetchone() else "lost"

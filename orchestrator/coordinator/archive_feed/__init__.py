@@ -1,0 +1,1 @@
+"""Carries ended rollouts and their scores from Redis into the archive."""

@@ -1,0 +1,56 @@
+"""Turns an entry of the backlog into what the archive keeps."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from orchestrator.archive.records import ID, EndedRollout
+from orchestrator.errors import InvalidRequest, RecordLost
+from orchestrator.ledger import records
+from orchestrator.ledger.backlog import Entry
+from orchestrator.protocol.log_reader import LogReader
+from orchestrator.protocol.rollouts import Rollout
+
+
+def ended_rollout(entry: Entry, model_name: str, store_id: str) -> EndedRollout:
+    """This reads the rollout's log from Redis, and raises `RecordLost` if that is no longer whole."""
+    if entry.envelope is None:
+        raise RecordLost("Redis needed its memory")
+    facts: dict[str, Any] = {
+        "id": entry.id,
+        "ended_at": entry.ended_at,
+        "policy": entry.envelope.named_weights.get("policy", model_name)[:200],
+        "policy_id": entry.policy_id,
+        "store_id": store_id,
+        "request_id": entry.alias,
+        "arithmetic": entry.arithmetic,
+        "error": entry.failure and _error_of(entry.failure),
+    }
+    try:
+        rollout: Rollout = entry.envelope.arguments().seeded(entry.id)
+    except InvalidRequest as error:
+        facts |= {"error": error.message, "tags": entry.envelope.tags}
+        return EndedRollout(**facts, settings={}, prompt_token_ids=np.empty(0, ID))
+    settings = rollout.model_dump(exclude={"prompt_token_ids", "tags", "episode"}, exclude_defaults=True)
+    settings["logprobs_mode"] = rollout.logprobs_mode or entry.logprobs_mode or rollout.fallback_logprobs_mode
+    # A stock Celery app can send an id that is outside any vocabulary.
+    ids = rollout.prompt_token_ids if max(rollout.prompt_token_ids) <= np.iinfo(ID).max else []
+    facts |= {"settings": settings, "tags": rollout.tags, "episode": rollout.episode}
+    facts["prompt_token_ids"] = np.array(ids, ID)
+    if entry.failure:
+        return EndedRollout(**facts)
+    log = LogReader(keep_alternatives=False, keep_masks=False)
+    for page in entry.pages:
+        log.feed(page)
+    if len(log.endings) < rollout.n:
+        raise RecordLost("Redis has lost its tokens")
+    lag = None if entry.was_closed else log.version_lag
+    return EndedRollout(**facts, samples=list(log.take().values()), version_lag=lag)
+
+
+def _error_of(record: str) -> str:
+    try:
+        return str(records.error_of(json.loads(record)))
+    except (ValueError, LookupError, TypeError):  # The record is cut short, or a stock Celery app wrote its own.
+        return "the task failed"
