@@ -42,13 +42,14 @@ def engine(model_a, request):
 
 
 @pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
-def test_under_any_settings_and_from_any_token(engine, settings, monkeypatch):
+def test_under_any_settings_and_from_any_token(engine, settings, monkeypatch, caplog):
     monkeypatch.setattr(scoring, "SCORED_ROWS", 4)
     one, tolerance = rollout(max_tokens=16, **settings), 0 if engine.backend.is_bit_exact else 1e-4
     (sample,) = generate(engine, one)
     for first in {0, len(sample.token_ids) // 3, len(sample.token_ids) - 1}:
         expected = pytest.approx(sample.logprobs[first:], abs=tolerance, rel=0)
         assert rescored(engine, one, sample.token_ids, first) == expected
+    assert "grammar has failed" not in caplog.text
 
 
 def test_a_token_that_could_not_have_been_drawn_scores_minus_infinity_and_harms_no_other_sample(engine):

@@ -91,5 +91,7 @@ class Rescoring(Scoring):
             penalties.append(self._penalties and self._penalties.copied())
             # Only a token that the constraint forbids leads to a dead end, and that token's own score shows it.
             bits.append(self._allowed.bits if self._allowed and not self._allowed.dead_end else None)
-            self._advance()
+            # No draw follows the last token. It may be an end token, which a grammar would refuse.
+            if len(self._sequence.tokens) + 1 < len(self._tokens):
+                self._advance()
         return with_allowed(with_penalties(draws, penalties), bits)
