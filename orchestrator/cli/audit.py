@@ -8,7 +8,7 @@ import click
 
 from orchestrator.cli.options import with_settings
 from orchestrator.cli.remote import connect
-from orchestrator.protocol.audits import AuditResult, Counts, NamedVersion
+from orchestrator.protocol.audits import LISTED_VERSIONS, AuditResult, Counts, NamedVersion
 from orchestrator.settings import ConnectionSettings
 
 _FILTERS = ("version", "run", "policy")
@@ -44,12 +44,14 @@ def audit(connection: ConnectionSettings, as_json: bool, **arguments: Any) -> No
 
 def _findings(result: AuditResult) -> Iterator[str]:
     for found in result["versions"]:
-        source = "" if found["reloaded"] else ", on the weights in memory (no room to load them again)"
         largest = _gap(found["largest_difference"])
-        yield f"{_name(found)}: {_amount(found['checked'])}, largest difference {largest}{source}"
+        yield f"Checked {_amount(found['checked'])} on {_name(found)}: largest difference {largest}"
+        if not found["reloaded"]:
+            yield "  There was no room to load it again, so the workers used the weights that they had."
     for skipped in result["skipped"]:
+        more = ", and perhaps others" if len(skipped["versions"]) == LISTED_VERSIONS else ""
         yield f"Skipped {_amount(skipped)} ({skipped['reason']}): {skipped['detail']}"
-        yield f"  They include tokens of {'; '.join(map(_name, skipped['versions']))}."
+        yield f"  They name {', '.join(map(_name, skipped['versions']))}{more}."
     if worst := result["worst"]:
         now = "could not have been drawn" if worst["rescored"] is None else f"now has {worst['rescored']!r}"
         yield f"The largest difference is in rollout {worst['id']}, sample {worst['sample']}, on {_name(worst)}:"
@@ -74,7 +76,8 @@ def _verdict(result: AuditResult, arguments: dict[str, Any]) -> str:
 
 
 def _name(named: NamedVersion) -> str:
-    return f"{named['policy']} version {named['version']}" + (f" of run {named['run']}" if named["run"] else "")
+    run = f" (run {named['run']})" if named["run"] else ""
+    return f"version {named['version']}{run} of {named['policy']}"
 
 
 def _amount(counts: Counts) -> str:

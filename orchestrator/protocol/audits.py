@@ -2,6 +2,8 @@
 
 from typing import Literal, TypedDict
 
+LISTED_VERSIONS = 10
+
 SkipReason = Literal[
     "not_kept",
     "stale_kv",
@@ -53,7 +55,7 @@ class Skipped(Counts):
     reason: SkipReason
     detail: str
     versions: list[NamedVersion]
-    """The first few."""
+    """The first `LISTED_VERSIONS`."""
 
 
 class AuditResult(TypedDict):

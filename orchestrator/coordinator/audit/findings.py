@@ -9,6 +9,7 @@ import numpy as np
 
 from orchestrator.coordinator.audit.spans import ArchivedSpan, VersionName
 from orchestrator.protocol.audits import (
+    LISTED_VERSIONS,
     AuditResult,
     Counts,
     Difference,
@@ -20,7 +21,6 @@ from orchestrator.protocol.audits import (
 
 ROUNDING = 1e-3
 """The default tolerance where a back end does not promise equal bits."""
-_LISTED_VERSIONS = 10
 
 
 @dataclass
@@ -125,7 +125,7 @@ class Findings:
                     reason=reason,
                     detail=self._details[reason],
                     **tally.counts(),
-                    versions=[_named(name) for name in list(tally.versions)[:_LISTED_VERSIONS]],
+                    versions=[_named(name) for name in list(tally.versions)[:LISTED_VERSIONS]],
                 )
                 for reason, tally in self._skipped.items()
             ],
