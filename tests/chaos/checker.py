@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 
 from tests.chaos.archive import archive_problems
+from tests.chaos.audit import audit_problems
 from tests.chaos.orders import named
 from tests.chaos.trajectories import FIRST_ID_OF_A_CHAT, as_result, episode_problems, turns_of
 from tests.checks import largest_gap, version_key
@@ -21,7 +22,9 @@ def _kind(error):
 
 def results_by_task(history):
     succeeded = ((task_id, record["result"]) for task_id, record in history.writes if record["status"] == "SUCCESS")
-    return {task_id: result for task_id, result in succeeded if "samples" in result}
+    return {
+        task_id: result for task_id, result in succeeded if "samples" in result and task_id not in history.questions
+    }
 
 
 def check(history):
@@ -32,12 +35,13 @@ def check(history):
     violations = [f"task {task_id} ended {len(found)} times" for task_id, found in endings.items() if len(found) != 1]
     violations += [f"{name} has a traceback" for name in history.tracebacks]
 
-    records = [found[0] for found in endings.values() if found]
+    records = [found[0] for task_id, found in endings.items() if found and task_id not in history.questions]
     errors = Counter(_kind(record["result"]) for record in records if record["status"] != "SUCCESS")
     violations += [f"{count} tasks failed with {kind}" for kind, count in errors.items() if kind not in EXPECTED]
     stored = results_by_task(history)
     results = list(stored.values())
     violations += archive_problems(history.archive, stored, history.notes.scores)
+    violations += audit_problems(history.audits)
     # Turns and continuations may rightly repeat a prompt. They are checked as episodes and as joined results.
     joined = {prompt: asked.joined for prompt, asked in history.notes.rollouts.items() if asked.joined}
     continued = {prompt[:3] for prompt in joined}
@@ -90,6 +94,8 @@ def check(history):
         "rollouts archived": len(history.archive.rollouts),
         "rollouts that the archive missed": sum(history.archive.missed.values()),
         "rollouts scored": len(history.notes.scores),
+        "audits": len(history.audits),
+        "tokens audited": sum(result["checked"]["tokens"] for result in history.audits),
         "tokens": sum(len(sample["token_ids"]) for sample in samples),
         "tokens drawn twice": len(history.draws) - len({key[:3] for key in began}),
         "samples that span versions": sum(len(sample["weight_versions"]) > 1 for sample in samples),

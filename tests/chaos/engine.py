@@ -21,7 +21,7 @@ class RecordingEngine(SteeredEngine):
 
     def add(self, rollout_id, rollout, saved=()):
         lengths = Counter({index: len(sample.token_ids) for index, sample in enumerate(saved)})
-        self._drawn[rollout_id] = rollout.prompt_token_ids, lengths
+        self._drawn[rollout_id] = None if rollout.rescore else rollout.prompt_token_ids, lengths
         if rollout.logprobs:
             self._long.add(rollout_id)
         super().add(rollout_id, rollout, saved)
@@ -49,7 +49,7 @@ class RecordingEngine(SteeredEngine):
         began, output, rows = time.monotonic(), (Engine if self._long else SteeredEngine).step_columns(self), []
         for rollout_id, new in output.chunks().items():
             prompt, lengths = self._drawn[rollout_id]
-            for chunk in new:
+            for chunk in new if prompt else ():
                 for _ in chunk.token_ids:
                     rows.append([prompt, chunk.sample, lengths[chunk.sample], chunk.version, began])
                     lengths[chunk.sample] += 1

@@ -13,6 +13,7 @@ import psutil
 
 from orchestrator.protocol.log_reader import LogReader
 from tests.chaos.archive import Kept, read_archive
+from tests.chaos.audit import Auditor, questions_of
 from tests.chaos.orders import PATIENCE
 from tests.chaos.trainer import Notes, Trainer
 from tests.stack import Stack, free_port, until
@@ -33,6 +34,9 @@ class History:
     faults: Counter
     tracebacks: list
     archive: Kept
+    audits: list
+    questions: set
+    """The ids of the audits' own rollouts."""
 
 
 class Saboteur:
@@ -128,7 +132,7 @@ def run_chaos(folder, faults, seed, workers=3, plant=None, progress=lambda _: No
         saboteur = Saboteur(stack, workers, plant)
         stack.await_workers(workers)
         trainer = Trainer(stack.client, saboteur.api_url, models, adapters, folder, seed)
-        counts = trainer.notes.counts
+        counts, auditor = trainer.notes.counts, Auditor(stack.client, saboteur.api_url, seed)
         try:
             saboteur.start_side_trainer()
             deck = []
@@ -144,13 +148,16 @@ def run_chaos(folder, faults, seed, workers=3, plant=None, progress=lambda _: No
             updates = counts["updates"]
             with suppress(AssertionError):  # `stop` has the better message.
                 until(lambda: counts["updates"] > updates + 3)
+            auditor.stop()
             saboteur.stop_side_trainer()
             trainer.stop()
+        audits = auditor.finish()
         with suppress(AssertionError):  # The checker names what is left.
             until(lambda: not stack.redis.keys("regatta:ticket:*"), timeout=60, interval=0.2)
         archive = read_archive(stack)
+        questions = questions_of(stack, archive)
         tracebacks = [process.log_path.name for process in stack.processes if "Traceback" in process.log()]
-    return History(trainer.notes, _record_writes(stack), _draws(folder), struck, tracebacks, archive)
+    return History(trainer.notes, _record_writes(stack), _draws(folder), struck, tracebacks, archive, audits, questions)
 
 
 def _record_writes(stack):

@@ -22,6 +22,12 @@ def test_a_short_run_has_no_violation(history):
     assert figures["rollouts archived"] > figures["rollouts that the archive missed"]
 
 
+def test_the_audit_of_an_honest_fleet_finds_no_bit_changed(history):
+    last = history.audits[-1]
+    assert (last["passed"], last["tolerance"], last["largest_difference"]) == (True, 0, 0)
+    assert len(history.audits) > 1 and not any(result["largest_difference"] for result in history.audits)
+
+
 def _last_rollout(history):
     """Turns and the parts of a continued rollout are left out."""
     plain = {prompt for prompt, asked in history.notes.rollouts.items() if not asked.joined}
@@ -29,7 +35,7 @@ def _last_rollout(history):
         (task_id, record)
         for task_id, record in reversed(history.writes)
         if record["status"] == "SUCCESS" and record["result"].get("samples", [{}])[0].get("finish_reason") == "length"
-        if tuple(record["result"]["prompt_token_ids"]) in plain
+        if tuple(record["result"]["prompt_token_ids"]) in plain and task_id not in history.questions
     )
 
 
@@ -105,5 +111,7 @@ def test_the_checker_catches_a_falsified_archive(history, falsify, found):
 
 @pytest.mark.parametrize(("plant", "found"), [("mislabel", "log-probability"), ("late_swap", "had returned")])
 def test_the_checker_catches_a_bug_planted_in_the_engine(tmp_path, plant, found):
-    violations, _ = check(run_chaos(tmp_path, faults=0, seed=2, workers=1, plant=plant))
-    assert any(found in violation for violation in violations)
+    history = run_chaos(tmp_path, faults=0, seed=2, workers=1, plant=plant)
+    assert any(found in violation for violation in check(history)[0])
+    # A late swap still gives each token its true label, so only the other bug is the audit's to find.
+    assert any(result["different"]["tokens"] for result in history.audits) == (plant == "mislabel")
