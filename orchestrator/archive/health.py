@@ -20,7 +20,7 @@ MAX_SCORE_NAMES = 16
 NEWEST_POLICIES, NEWEST_VERSIONS = 16, 4
 PAGE_VERSIONS = 1000
 _RECENT_VERSIONS = 256
-"""`newest` chooses among this many, so its cost does not grow with the history."""
+"""`newest` chooses among this many of the latest versions, so its cost does not grow with the history."""
 
 
 class _Sums(NamedTuple):
@@ -91,6 +91,7 @@ class Health:
 
     def prepare(self, db: sqlite3.Connection, max_bytes: int) -> None:
         db.execute(_TABLE)
+        db.execute("CREATE INDEX IF NOT EXISTS health_by_end ON health (ended_at)")
         self._max_versions = min(max(max_bytes // BYTES_PER_VERSION, NEWEST_VERSIONS), MAX_VERSIONS)
         self._trim(db)
 
@@ -137,10 +138,9 @@ class Health:
 
 def newest(db: sqlite3.Connection) -> list[VersionHealth]:
     """The versions that drew rollouts last: a few for each of the latest policies, and none twice under one name."""
-    recent = db.execute(f"SELECT {_SHOWN} FROM health ORDER BY changed DESC LIMIT {_RECENT_VERSIONS}")
     chosen: dict[tuple[str, int, str], VersionHealth] = {}
     counts: Counter[str] = Counter()
-    for row in sorted(recent, key=lambda row: row[2], reverse=True):
+    for row in db.execute(f"SELECT {_SHOWN} FROM health ORDER BY ended_at DESC LIMIT {_RECENT_VERSIONS}"):
         policy, labels = row[3], row[3:6]
         has_room = counts[policy] < NEWEST_VERSIONS if policy in counts else len(counts) < NEWEST_POLICIES
         if has_room and labels not in chosen:

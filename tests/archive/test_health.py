@@ -125,7 +125,8 @@ def test_a_long_history_is_read_once_and_prometheus_gets_only_its_end(opened):
     writer, clock = opened(), count()
     writer.add([ended(step, version=str(step), ended_at=next(clock)) for step in range(1200)])
     writer.add([ended("rolled back", version="400", ended_at=next(clock))])
-    writer.add_scores("3", {"reward": [0, 0]})
+    for step in range(300):  # Scores that come late do not make their versions new.
+        writer.add_scores(str(step), {"reward": [0, 0]})
     assert {one.labels["version"] for one in series(writer)} == {"1197", "1198", "1199", "400"}
 
     first = changes(writer)
