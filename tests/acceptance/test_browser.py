@@ -70,6 +70,8 @@ def test_the_status_page_asks_for_the_key_and_reports_outages(page, stack, tmp_p
     expect(page.locator("#workers")).to_have_text("No worker is alive.")
     expect(page.locator("#archive")).to_contain_text("The archive is off")
     assert page.url.rstrip("/") == str(http.base_url).rstrip("/")
+    page.get_by_role("link", name="Samples").click()
+    expect(page.locator("#gaps")).to_contain_text("The archive is off")
 
     stack.redis_server.stop()
     expect(problem).to_contain_text("The fleet is unreachable: Redis at")

@@ -1,4 +1,5 @@
 from itertools import count
+from statistics import fmean
 
 import numpy as np
 import pytest
@@ -10,7 +11,10 @@ from orchestrator.archive import health
 from orchestrator.archive.reader import Reader
 from orchestrator.archive.writer import Writer
 from orchestrator.protocol.columns import Run
+from tests.api.test_monitoring import scrape
 from tests.archive.making import ended, listed, sample
+from tests.checks import await_progress, start
+from tests.stack import until
 
 
 @pytest.fixture
@@ -162,3 +166,44 @@ def test_a_version_that_is_counted_afresh_ignores_scores_of_its_earlier_rollouts
     writer.add_scores("late", {"reward": [1, 2]})
     writer.add_scores("early", {"reward": [5, 5]})
     assert history(writer)[-1]["scores"] == {"reward": {"mean": 1.5, "samples": 2, "tied_share": 0}}
+
+
+def test_a_fleets_figures_are_those_of_its_archived_rollouts(fleet, http, models):
+    client, tags, labels = fleet.client, {"test": "health"}, ["health 1", "health 2", "health 3"]
+    client.update_weights(models[0], labels[0])
+    start(client, max_tokens=5, n=3, temperature=0, tags=tags).result()
+    fleet.steer("slow")
+    crossing = start(client, max_tokens=300, n=2, tags=tags)
+    for label, model in zip(labels[1:], models[1:], strict=True):
+        await_progress(client, crossing)
+        client.update_weights(model, label)
+        stops = {"stop_token_ids": list(range(0, 250, 5)), "seed": 1}
+        start(client, max_tokens=4, n=8, tags=tags, **stops).result()
+    fleet.steer("slow", on=False)
+    crossing.result()
+    for number, rollout in enumerate(http.get("/v1/rollouts?tag=test:health").json()["rollouts"]):
+        client.record_scores(rollout["id"], {"reward": [number * index for index in range(len(rollout["samples"]))]})
+
+    def versions_of(rollout):
+        return [labels.index(span["version"]) for one in rollout["samples"] for span in one["weight_versions"]]
+
+    archived = http.get("/v1/rollouts?tag=test:health").json()["rollouts"]
+    expected = {}
+    for number, label in enumerate(labels):
+        rollouts = [rollout for rollout in archived if max(versions_of(rollout)) == number]
+        samples = [one for rollout in rollouts for one in rollout["samples"]]
+        figures = {
+            "output_length": [len(one["token_ids"]) for one in samples],
+            "cut_off_share": [one["finish_reason"] == "length" for one in samples],
+            "negative_logprob": [-logprob for one in samples for logprob in one["logprobs"]],
+            "alike_share": [len({tuple(one["token_ids"]) for one in group["samples"]}) == 1 for group in rollouts],
+            "version_lag": [number - min(versions_of(rollout)) for rollout in rollouts],
+        }
+        for name, values in figures.items():
+            expected[f"regatta_policy_{name}", "tiny", "0", label] = fmean(values)
+        rewards = [reward for rollout in rollouts for reward in rollout["scores"]["reward"]]
+        expected["regatta_policy_score_mean", "tiny", "0", "reward", label] = fmean(rewards)
+    assert expected["regatta_policy_version_lag", "tiny", "0", labels[2]] == 1
+    assert expected["regatta_policy_alike_share", "tiny", "0", labels[0]] == 1
+    assert 0 < expected["regatta_policy_cut_off_share", "tiny", "0", labels[1]] < 1
+    until(lambda: {key: value for key, value in scrape(http).items() if key in expected} == pytest.approx(expected))

@@ -24,7 +24,9 @@ def _csp_hash(text: str) -> str:
 
 
 _STYLE = _read("status.css", "samples.css")
-_SCRIPT = _read("dom.js", "requests.js", "fleet.js", "plots.js", "tokens.js", "reader.js", "samples.js", "main.js")
+_SCRIPT = _read(
+    "dom.js", "requests.js", "fleet.js", "plot.js", "health.js", "tokens.js", "reader.js", "samples.js", "main.js"
+)
 _PAGE = Template(_read("status.html")).substitute(style=_STYLE, script=_SCRIPT)
 _HEADERS = {
     # Trusted types make the browser refuse to parse any string as markup, so a label or a sample is only ever text.

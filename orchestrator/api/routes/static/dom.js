@@ -1,19 +1,20 @@
 // Helpers that every part of the page uses. status_page.py joins the scripts of this folder into one module.
 
-const TONES = { serving: "good", done: "good", stop: "good", unhealthy: "bad", unreachable: "bad", failed: "bad" };
+const TONES = { serving: "good", done: "good", keeping: "good", stop: "good", unhealthy: "bad", unreachable: "bad", failed: "bad" };
 
 const byId = (id) => document.getElementById(id);
 const count = (number) => Math.round(number).toLocaleString("en");
 const duration = (ms) => (ms >= 1000 ? `${(ms / 1000).toFixed(1)} s` : `${ms >= 1 ? Math.round(ms) : ms} ms`);
 const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 const mean = (numbers) => numbers.reduce((sum, number) => sum + number / numbers.length, 0);
-const percent = (share) => `${Number((100 * share).toPrecision(3))}%`;
+const clamp = (number, least, most) => Math.max(least, Math.min(most, number));
+const percent = (share, digits = 3) => `${Number((100 * share).toPrecision(digits))}%`;
 const versionName = ({ version, run }) => (run ? `${version} of run ${run}` : version);
 
-function figure(number) {
+function figure(number, digits = 3) {
   const size = Math.abs(number);
   if (size >= 1e7 || (size > 0 && size < 1e-3)) return number.toExponential(1);
-  return size >= 1000 ? count(number) : String(Number(number.toPrecision(3)));
+  return size >= 1000 ? count(number) : String(Number(number.toPrecision(digits)));
 }
 
 function byteSize(bytes) {
@@ -75,15 +76,18 @@ function fill(id, rows, whenEmpty) {
 
 function roundUp(value) {
   const unit = 10 ** Math.floor(Math.log10(value));
-  return [1, 2, 4, 6, 8, 10].find((step) => step * unit >= value) * unit;
+  return Math.min(Number.MAX_VALUE, ([1, 2, 4, 6, 8].find((step) => step * unit >= value) ?? 10) * unit);
 }
 
-function showTip(event, ...lines) {
+// The browser has its own uses for such keys: Alt and the left arrow go back, and Ctrl and plus enlarge the page.
+const hasModifier = (event) => event.altKey || event.ctrlKey || event.metaKey;
+
+function showTip({ clientX, clientY }, ...lines) {
   const tip = byId("tip");
   tip.replaceChildren(...lines.map((line) => element("div", "", line)));
   tip.hidden = false;
-  tip.style.left = `${Math.max(0, Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 20))}px`;
-  tip.style.top = `${Math.min(event.clientY + 18, innerHeight - tip.offsetHeight)}px`;
+  tip.style.left = `${clamp(clientX + 14, 0, innerWidth - tip.offsetWidth - 20)}px`;
+  tip.style.top = `${clientY + 18 + tip.offsetHeight > innerHeight ? clientY - 18 - tip.offsetHeight : clientY + 18}px`;
 }
 
 function hideTip() {

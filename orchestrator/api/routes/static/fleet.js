@@ -1,6 +1,7 @@
 // The machinery: throughput, policies, workers, the archive's state and recent operations.
 
 const SPANS = [[30, "30 s"], [60, "1 min"], [120, "2 min"], [300, "5 min"], [900, "15 min"]];
+const ARCHIVE_IS_OFF = "The archive is off, so no rollouts are kept. --archive-bytes turns it on.";
 
 // The API keeps no history, so the chart is drawn from this page's own polls.
 let points = [];
@@ -77,10 +78,14 @@ function drawChart(now) {
   byId("span-start").textContent = `${spanName} ago`;
 }
 
-function showArchive(archive) {
+function missedBy(archive) {
   const missed = Object.entries(archive.missed).filter(([, number]) => number);
   const total = missed.reduce((sum, [, number]) => sum + number, 0);
-  const causes = missed.map(([cause, number]) => `${count(number)} ${cause.replaceAll("_", " ")}`).join(", ");
+  return { total, causes: missed.map(([cause, number]) => `${count(number)} ${cause.replaceAll("_", " ")}`).join(", ") };
+}
+
+function showArchive(archive) {
+  const { total, causes } = missedBy(archive);
   const row = element(
     "tr", "",
     cell("", badge(archive.error ? "failed" : "keeping")),
@@ -88,8 +93,7 @@ function showArchive(archive) {
     ...[archive.rollouts, archive.backlog, total].map((number) => cell("number", count(number))),
     cell("details", causes && `Missed: ${causes}`, archive.error ? element("span", "error", archive.error) : ""),
   );
-  fill("archive", archive.max_bytes ? [row] : [], "The archive is off, so no rollouts are kept. --archive-bytes turns it on.");
-  setText("gaps", total ? `The archive has missed ${counted(total, "rollout")}: ${causes}.` : "");
+  fill("archive", archive.max_bytes ? [row] : [], ARCHIVE_IS_OFF);
 }
 
 function showFleet(fleet) {

@@ -44,12 +44,13 @@ async function refresh() {
   if (!fleet) return;
   announce(fleet.state, fleet.problem, fleet.state === "paused" && fleet.pause_mode);
   showFleet(fleet);
+  showGaps(fleet.archive);
   if (byId("fleet").hidden) showPlace();
   byId("fleet").hidden = false;
   // The plots come from the archive's disk, which may be slow, so the next poll does not wait for them.
   if (fleet.archive.max_bytes && performance.now() >= healthDue) {
     healthDue = Infinity;
-    await followHealth();
+    if (await followHealth()) noteNewRollouts();
     healthDue = performance.now() + HEALTH_INTERVAL_MS;
   }
 }
@@ -61,5 +62,5 @@ byId("unlock").addEventListener("submit", (event) => {
   event.target.hidden = true;
   refresh();
 });
-addEventListener("hashchange", showPlace);
+addEventListener("hashchange", () => byId("fleet").hidden || showPlace());
 refresh();

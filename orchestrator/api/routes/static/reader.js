@@ -17,14 +17,14 @@ function sampleCard(rollout, index) {
   const sample = rollout.samples[index];
   const { box, jumps } = sampleText(sample);
   const facts = [counted(sample.token_ids.length, "token")];
-  if (sample.token_ids.length) facts.push(`mean log-probability ${figure(mean(sample.logprobs))}`);
+  if (sample.token_ids.length) facts.push(`mean logprob ${figure(mean(sample.logprobs))}`);
   if (sample.stop_reason !== null) facts.push(`ended by ${JSON.stringify(sample.stop_reason)}`);
   const scores = Object.entries(rollout.scores).map(([name, values]) => scoreChip(name, values[index]));
   return element(
     "article", "sample",
     element("div", "row", element("h3", "", `Sample ${index}`), badge(sample.finish_reason), ...scores),
     box,
-    element("div", "row facts", ...jumps, facts.join(", ")),
+    element("div", "row", element("span", "facts", facts.join(", ")), element("span", "row", ...jumps)),
   );
 }
 
@@ -35,15 +35,17 @@ function sampleCards(rollout) {
   const [name, sign] = sort.startsWith("-") ? [sort.slice(1), -1] : [sort, 1];
   if (Object.hasOwn(rollout.scores, name)) indexes.sort((a, b) => sign * (rollout.scores[name][a] - rollout.scores[name][b]));
   if (rollout.error) return element("p", "alert", `This rollout failed: ${rollout.error}`);
-  return element("div", "group", ...indexes.map((index) => sampleCard(rollout, index)));
+  const isLong = rollout.samples.some((sample) => sample.token_ids.length > BLOCK_TOKENS);
+  return element("div", isLong ? "group long" : "group", ...indexes.map((index) => sampleCard(rollout, index)));
 }
 
 // `seen` is the number of tokens at the prompt's start that the turn before has already shown.
 function promptBox(rollout, seen = 0) {
   const ids = rollout.prompt_token_ids;
-  const size = seen ? `${counted(ids.length - seen, "token")} after ${count(seen)} from earlier turns` : counted(ids.length, "token");
-  const text = textBox(piecesOf(ids, rollout.prompt_pieces).slice(seen));
-  return element("div", "prompt", element("h3", "", "Prompt", element("small", "", size)), text);
+  const size = counted(ids.length - seen, seen ? "new token" : "token");
+  const text = element("div", "text", element("div", "", piecesOf(ids, rollout.prompt_pieces).slice(seen).join("")));
+  text.tabIndex = 0;
+  return element("div", "prompt", element("h3", "", "Prompt ", element("small", "", size)), text);
 }
 
 function groupView(rollout) {
@@ -52,13 +54,13 @@ function groupView(rollout) {
   return [
     element(
       "div", "row",
-      element("h2", "", `Rollout ${rollout.id}`, element("small", "", `${rollout.policy}, ${when}`)),
+      element("h2", "", "Rollout ", element("small", "", `${rollout.id}, ${rollout.policy}, ${when}`)),
       ...tagChips(rollout.tags),
       rollout.episode ? link("action", { turns: rollout.episode }, "Read the episode") : "",
     ),
-    element("details", "", element("summary", "", "Settings"), element("div", "text", settings.join("\n"))),
     promptBox(rollout),
     sampleCards(rollout),
+    element("details", "", element("summary", "", "Settings"), element("div", "text", settings.join("\n"))),
   ];
 }
 
@@ -77,7 +79,8 @@ async function episodeView(episode, signal) {
   const more = button("quiet", "More turns", () => addTurns().catch((error) => showReaderProblem(error, signal)));
   let [after, earlier] = [null, null];
   async function addTurns() {
-    more.hidden = true;
+    more.disabled = true;
+    const shown = turns.children.length;
     const query = { episode, view: "summary", limit: TURNS_AT_ONCE, ...(after && { after }) };
     const page = await get("v1/rollouts", query, signal);
     for (const turn of await Promise.all(page.rollouts.map(({ id }) => readRollout(id, signal)))) {
@@ -85,11 +88,12 @@ async function episodeView(episode, signal) {
       turns.append(element("section", "turn", title, promptBox(turn, repeated(turn, earlier)), sampleCards(turn)));
       earlier = turn;
     }
-    [after, more.hidden] = [page.next, !page.next];
+    if (after) turns.children[shown]?.querySelector("a").focus();
+    [after, more.hidden, more.disabled] = [page.next, !page.next, false];
   }
   await addTurns();
   if (!earlier) throw new Error(`the archive has no turn of episode ${episode}`);
-  return [element("div", "row", element("h2", "", `Episode ${episode}`), ...tagChips(earlier.tags)), turns, more];
+  return [element("div", "row", element("h2", "", "Episode ", element("small", "", episode)), ...tagChips(earlier.tags)), turns, more];
 }
 
 function showReaderProblem(error, signal) {
@@ -98,7 +102,9 @@ function showReaderProblem(error, signal) {
 
 const showReader = latestOnly(async (signal, id, episode) => {
   byId("reader").hidden = !id && !episode;
+  if (!byId("reading").hasChildNodes()) byId("reading").append(element("p", "facts", "Loading…"));
   byId("reading").ariaBusy = true;
+  hideTip();
   blockObserver.disconnect();
   try {
     const parts = episode ? await episodeView(episode, signal) : id ? groupView(await readRollout(id, signal)) : [];

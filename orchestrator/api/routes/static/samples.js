@@ -19,9 +19,9 @@ function showChoices() {
   const policies = new Set([...policyNames(), ...listed.rollouts.map((rollout) => rollout.policy), policy]);
   policies.delete("");
   setOptions("policy-filter", [["", "Any"], ...[...policies].map((name) => [name, name])], policy);
-  const scores = new Set(scoreNames([...healthRows.values(), ...listed.rollouts]));
+  const scores = new Set([...latestScoreNames(plotted.rows), ...listed.rollouts.flatMap((one) => Object.keys(one.scores))]);
   if (sort) scores.add(sort.replace(/^-/, ""));
-  const byScore = [...scores].flatMap((name) => [[`sort=${name}`, `Lowest ${name}`], [`sort=-${name}`, `Highest ${name}`]]);
+  const byScore = [...scores].sort().flatMap((name) => [[`sort=${name}`, `Lowest ${name}`], [`sort=-${name}`, `Highest ${name}`]]);
   const orders = [["order=newest", "Newest"], ["order=oldest", "Oldest"], ...byScore];
   setOptions("order", orders, sort ? `sort=${sort}` : `order=${query.get("order")}`);
 }
@@ -44,17 +44,15 @@ function listEntry(rollout) {
   const versions = [...new Set(samples.flatMap((sample) => sample.versions))];
   const endings = new Set(rollout.error ? ["failed"] : samples.map((sample) => sample.finish_reason));
   endings.delete("stop");
-  const facts = [
-    ...(versions.length ? [`version ${versions.join(" → ")}`] : []),
-    ...(samples.length ? [`${samples.length} × ${counted(Math.round(mean(samples.map((sample) => sample.length))), "token")}`] : []),
-    ...(rollout.episode ? ["a turn"] : []),
-  ];
+  const size = samples.length ? `${samples.length} × ${counted(Math.round(mean(samples.map((sample) => sample.length))), "token")}` : "";
+  const drawnBy = versions.length > 1 ? `${versions[0]} → ${versions.at(-1)}` : versions.map((name) => `version ${name}`).join("");
   const scores = Object.entries(rollout.scores).map(([name, values]) => scoreChip(name, mean(values)));
   const entry = link(
     "entry", { id: rollout.id, turns: null },
-    element("div", "row", ...scores, ...[...endings].map(badge), element("span", "facts", facts.join(", "))),
-    element("div", "preview", rollout.prompt_preview ?? `Rollout ${rollout.id}`),
+    element("div", "row", ...scores, ...[...endings].map(badge)),
+    element("div", "preview end", element("bdi", "", rollout.prompt_preview ?? `Rollout ${rollout.id}`)),
     element("div", "preview facts", rollout.error ?? samples[0]?.preview ?? ""),
+    element("div", "origin facts", element("span", "preview", drawnBy), rollout.episode ? `a turn, ${size}` : size),
   );
   entry.dataset.id = rollout.id;
   return entry;
@@ -63,7 +61,10 @@ function listEntry(rollout) {
 // The first of the list is open until another is chosen.
 function openChosen() {
   const [id, episode] = [place().get("id") ?? listed.rollouts[0]?.id, place().get("turns")];
-  for (const entry of byId("entries").children) entry.ariaCurrent = entry.dataset.id === id;
+  const entries = [...byId("entries").children];
+  const current = entries.find((entry) => entry.dataset.id === id);
+  // The Tab key stops at one entry and goes on to the samples. The arrow keys reach the other entries.
+  for (const entry of entries) [entry.ariaCurrent, entry.tabIndex] = [entry === current, entry === (current ?? entries[0]) ? 0 : -1];
   const wanted = JSON.stringify([id, episode, listed.query]);
   if (wanted !== reading) showReader(id, episode);
   reading = wanted;
@@ -72,13 +73,15 @@ function openChosen() {
 const loadList = latestOnly(async (signal, after = null) => {
   const query = listQuery();
   if (!after) listed = { query: String(query), rollouts: [], next: null };
-  byId("more").hidden = true;
+  byId("more").disabled = true;
   byId("entries").ariaBusy = true;
   let [page, note] = [{ rollouts: [], next: after }, ""];
   try {
     const paging = { view: "summary", limit: PAGE_ROLLOUTS, ...(after && { after }) };
     page = await get("v1/rollouts", [...query, ...Object.entries(paging)], signal);
-    if (!after && !page.rollouts.length) note = "The archive has no such rollout. It drops the oldest as it fills.";
+    const isFiltered = [...query.keys()].some((name) => !["sort", "order"].includes(name));
+    const none = isFiltered ? "No archived rollout passes these filters. The oldest are dropped as the archive fills." : "The archive is empty.";
+    if (!after && !page.rollouts.length) note = none;
   } catch (error) {
     note = `The list cannot be shown: ${error.message}`;
   }
@@ -86,9 +89,12 @@ const loadList = latestOnly(async (signal, after = null) => {
   listed.rollouts.push(...page.rollouts);
   listed.next = page.next;
   if (!after) byId("entries").replaceChildren();
-  byId("entries").append(...page.rollouts.map(listEntry));
+  const entries = page.rollouts.map(listEntry);
+  byId("entries").append(...entries);
+  if (after) entries[0]?.focus();
+  else byId("list").scrollTop = 0;
   byId("entries").ariaBusy = false;
-  byId("more").hidden = !page.next;
+  Object.assign(byId("more"), { hidden: !page.next, disabled: false });
   setText("list-note", note);
   showChoices();
   openChosen();
@@ -96,8 +102,24 @@ const loadList = latestOnly(async (signal, after = null) => {
 
 function showSamples() {
   showFilters();
-  if (String(listQuery()) === listed.query) openChosen();
+  if (String(listQuery()) === listed.query && listed.rollouts.length) openChosen();
   else loadList();
+}
+
+// Nobody is reading an empty list, so it need not hold still.
+function noteNewRollouts() {
+  showChoices();
+  if (showsSamples() && !listed.rollouts.length && byId("entries").ariaBusy !== "true") loadList();
+}
+
+// Says why rollouts may be missing from the list.
+function showGaps(archive) {
+  const { total, causes } = missedBy(archive);
+  const gaps = [
+    archive.error && `New rollouts are not being kept: ${archive.error}.`,
+    total && `The archive has missed ${counted(total, "rollout")}: ${causes}.`,
+  ];
+  setText("gaps", archive.max_bytes ? gaps.filter(Boolean).join(" ") : ARCHIVE_IS_OFF);
 }
 
 byId("policy-filter").onchange = ({ target }) => filterBy({ policy: target.value, run: null });
@@ -111,6 +133,13 @@ byId("tag-filter").onchange = ({ target }) => {
 byId("order").onchange = ({ target }) => {
   const [name, ...value] = target.value.split("=");
   filterBy({ sort: null, order: null, [name]: value.join("=") });
+};
+byId("entries").onkeydown = (event) => {
+  const entry = { ArrowUp: event.target.previousSibling, ArrowDown: event.target.nextSibling }[event.key];
+  if (!entry || hasModifier(event)) return;
+  event.preventDefault();
+  entry.focus();
+  entry.click();
 };
 byId("more").onclick = () => loadList(listed.next);
 byId("refresh").onclick = () => {
