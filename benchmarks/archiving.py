@@ -37,7 +37,12 @@ def archive_groups(folder: Path, model: str, flags: str, rounds: int) -> Figures
             running.callback(server.stop)
             server.start()
             tokens_per_second(server.http, WORKLOADS["groups"]())
-        return compare(alternate(rounds, **{name: partial(rate, one) for name, one in servers.items()}), "on", "off")
+        rates = alternate(rounds, **{name: partial(rate, one) for name, one in servers.items()})
+        archive = servers["on"].http.get("/v1/status").raise_for_status().json()["archive"]
+        return compare(rates, "on", "off") | {
+            "archived": archive["rollouts"],
+            "missed": sum(archive["missed"].values()),
+        }
 
 
 def archive_pace(folder: Path, seconds: float = 20) -> Figures:

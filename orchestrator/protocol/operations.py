@@ -185,7 +185,7 @@ class RecordScores(Operation):
     def _names_the_bad_score(cls, given: object, check: ValidatorFunctionWrapHandler) -> dict[str, list[float]]:
         try:
             scores: dict[str, list[float]] = check(given)
-        except ValidationError as error:
+        except ValidationError as error:  # The message begins with the name, which may be what is too long.
             raise ValueError(InvalidRequest.from_validation(error).message[-400:]) from None
         for name in scores:
             if name.startswith("-") or not name.isprintable():

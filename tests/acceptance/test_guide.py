@@ -1,4 +1,4 @@
-"""Runs the snippets of docs/training.md, with the reward worker that it describes."""
+"""Runs the snippets of docs/training.md and docs/scores.md, with the reward worker that they describe."""
 
 import re
 import sys
@@ -7,17 +7,18 @@ import pytest
 from celery import chord, group
 
 from tests.checks import PROMPT
-from tests.stack import ROOT, Process, clean_environment
+from tests.stack import ROOT, Process, clean_environment, until
 
 GUIDE = (ROOT / "docs/training.md").read_text()
 SNIPPETS = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)
 REWARDS = next(snippet for snippet in SNIPPETS if snippet.startswith("# rewards.py"))
+SCORING, SCORING_TASK = re.findall(r"```python\n(.*?)```", (ROOT / "docs/scores.md").read_text(), re.DOTALL)
 
 
 @pytest.fixture(scope="module")
 def rewards(_shared_fleet, tmp_path_factory):
     folder = tmp_path_factory.mktemp("rewards")
-    (folder / "rewards.py").write_text(REWARDS)
+    (folder / "rewards.py").write_text(REWARDS + SCORING_TASK)
     command = re.search(r"^celery .*", GUIDE, re.MULTILINE)[0].split()
     environment = clean_environment() | {"REGATTA_REDIS_URL": _shared_fleet.redis_url, "PYTHONPATH": str(ROOT)}
     options = ["--queues=celery,named", "--concurrency=1", "--without-mingle"]
@@ -62,3 +63,13 @@ def test_a_reward_follows_a_cancelled_rollout_to_a_named_queue(fleet, rewards):
 def test_a_rollout_follows_a_trainers_task(fleet, rewards):
     rollout = fleet.client.signature(PROMPT, max_tokens=2, ignore_eos=True)
     assert (rewards.total.s([[1]]) | rollout | rewards.score.s()).delay().get(timeout=60) == [2]
+
+
+def test_a_trainer_and_a_task_record_scores(fleet, http, rewards):
+    names = {}
+    exec(SCORING, names)
+    with names["client"] as client:
+        scores = http.get(f"/v1/rollouts/{client.rollout_id(names['result'])}").json()["scores"]
+    assert scores == {"reward": names["rewards"]}
+    scored = (fleet.client.signature(PROMPT, n=2, max_tokens=3, ignore_eos=True) | rewards.reward.s()).delay()
+    assert until(lambda: http.get(f"/v1/rollouts/{scored.parent.id}").json().get("scores")) == {"length": [3, 3]}

@@ -203,6 +203,7 @@ def test_a_crash_between_the_commit_and_the_acknowledgement_archives_nothing_twi
 
 def test_a_backlog_gives_way_to_new_work_and_an_archive_that_is_turned_off_keeps_nothing(stack):
     stack.start(0, {"lease": 60}).coordinator.stop()
+    stack.redis.hdel("regatta:config", "archive_bytes")  # So it is after an upgrade, until a coordinator leads.
     for _ in range(40):
         stack.redis.delete(f"celery-task-meta-{end(stack, tokens=8000).id}")
     stack.redis.config_set("maxmemory", used_memory(stack) - 2**20)
