@@ -19,6 +19,8 @@ from orchestrator.protocol import json_pieces
 from orchestrator.protocol.columns import Run, Scored
 
 _GROUP, _GROUPS_EACH_STEP, _TOKENS, _PAGE = 8, 125, 32, 50
+_NEVER_TOGETHER = "never_together"
+"""Two common filters that no rollout passes together. This reads all of one's index, so it is reported apart."""
 
 
 def _group(chance: random.Random, step: int, number: int) -> EndedRollout:
@@ -60,6 +62,9 @@ def _queries(reader: Reader, steps: int) -> dict[str, Query]:
         "finish_reason": {"finish_reason": "length", "after": reader.page(Query(version=middle, limit=1)).next},
         "three_filters": {"tag": ["split:eval", "task:code"], "policy": "side"},
         "no_match": {"tag": ["task:none"], "finish_reason": "stop"},
+        "rare_and_common": {"tag": ["split:train"], "version": str(steps - 1), "finish_reason": "stop"},
+        _NEVER_TOGETHER: {"tag": ["task:math", "task:code"]},
+        "no_such_score": {"sort": "gap", "policy": "main"},
         "worst": {"sort": "reward"},
         "worst_of_version": {"sort": "reward", "version": middle, "policy": "main"},
         "best_cut_off": {"sort": "-reward", "finish_reason": "length", "tag": ["task:math"]},
@@ -86,4 +91,5 @@ def archive_pages(folder: Path, rounds: int, samples: int = 1_000_000) -> Figure
             pages.setdefault(name, {})[size] = partial(_page_ms, reader, query)
     settle()
     figures = {name: compare(alternate(rounds, **sizes), "large", "small") for name, sizes in pages.items()}
-    return {"worst_ratio": max(one["ratio"] for one in figures.values()), **figures}
+    worst = max(one["ratio"] for name, one in figures.items() if name != _NEVER_TOGETHER)
+    return {"worst_ratio": worst, **figures}

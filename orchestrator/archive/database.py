@@ -42,10 +42,23 @@ TABLES = (
 )
 
 _ADVICE = "move its folder away to begin a new archive"
+_NEEDS_ACCESS = "this user must be allowed to read and write its folder and the files there"
+_REMEDIES = {
+    sqlite3.SQLITE_BUSY: "close the other program that is writing to it",
+    sqlite3.SQLITE_FULL: "free some space on its disk",
+    sqlite3.SQLITE_READONLY: _NEEDS_ACCESS,
+    sqlite3.SQLITE_CANTOPEN: _NEEDS_ACCESS,
+}
 
 
 class ArchiveUnavailable(Unavailable):
     """The archive's file is damaged, too new, locked, or on a disk that fails."""
+
+
+class _BadRow(sqlite3.DatabaseError):
+    """SQLite has no checksums, so it does not notice all damage."""
+
+    sqlite_errorcode = sqlite3.SQLITE_CORRUPT
 
 
 def archive_path(data_dir: Path) -> Path:
@@ -55,6 +68,11 @@ def archive_path(data_dir: Path) -> Path:
 def disk_bytes(path: Path) -> int:
     """The size of the archive's file, and of the two that SQLite keeps beside it."""
     return sum(file_bytes(path, suffix) for suffix in ("", "-wal", "-shm"))
+
+
+def is_there(path: Path) -> bool:
+    with naming_faults(path):
+        return file_bytes(path, "") > 0
 
 
 def file_bytes(path: Path, suffix: str) -> int:
@@ -91,8 +109,22 @@ def naming_faults(path: Path) -> Iterator[None]:
     """Turn the errors of SQLite and of the disk into `ArchiveUnavailable`."""
     try:
         yield
-    except (sqlite3.DatabaseError, OSError, json.JSONDecodeError) as error:
-        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-        if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB) or isinstance(error, json.JSONDecodeError):
-            raise ArchiveUnavailable(f"the archive {path} is damaged ({error}); {_ADVICE}") from error
-        raise ArchiveUnavailable(f"the archive {path} cannot be used: {error}") from error
+    except (sqlite3.DatabaseError, OSError, json.JSONDecodeError, UnicodeDecodeError) as error:
+        # An error that has no code and is not the disk's is about text in the file that cannot be decoded.
+        usual = sqlite3.SQLITE_IOERR if isinstance(error, OSError) else sqlite3.SQLITE_CORRUPT
+        code = sqlite3.SQLITE_CANTOPEN if isinstance(error, PermissionError) else usual
+        code = getattr(error, "sqlite_errorcode", code) & 0xFF
+        if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            cause = str(error).partition(" with text ")[0]  # The rest would quote a row, which may hold a prompt.
+            raise ArchiveUnavailable(f"the archive {path} is damaged ({cause}); {_ADVICE}") from error
+        remedy = _REMEDIES.get(code, f"check its disk, or {_ADVICE}")
+        raise ArchiveUnavailable(f"the archive {path} cannot be used ({error}); {remedy}") from error
+
+
+@contextmanager
+def unpacking() -> Iterator[None]:
+    """A row that is missing or makes no sense is damage too."""
+    try:
+        yield
+    except (TypeError, ValueError, LookupError) as error:
+        raise _BadRow("a rollout's row cannot be read") from error

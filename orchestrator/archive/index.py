@@ -63,8 +63,9 @@ def walk(
     after: Place | None = None,
     *,
     descending: bool = False,
+    without: str | None = None,
 ) -> Iterator[Place]:
-    """Yield the places of the rollouts that have all the terms, and the score if one is named.
+    """Yield the places of the rollouts that have all the terms and the `score`, and lack the score `without`.
 
     Each round reads a stride of the list that gets furthest with one, and looks its entries up in the other lists.
     The work thus follows whichever term is the rarest at that point, and needs no statistics.
@@ -72,11 +73,13 @@ def walk(
     lists = [digest(score, *term) for term in terms or [EVERY]]
     beyond, direction, furthest = ("<", "DESC", min) if descending else (">", "ASC", max)
     stretch = (
-        f"FROM postings AS own WHERE list = ? AND (rank, number) {beyond} (?, ?) "
-        f"ORDER BY rank {direction}, number {direction}"
+        f"FROM postings WHERE list = ? AND (rank, number) {beyond} (?, ?) ORDER BY rank {direction}, number {direction}"
     )
     is_listed = "EXISTS (SELECT 1 FROM postings WHERE list = ? AND rank = own.rank AND number = own.number)"
-    is_in_others = " AND ".join([is_listed] * (len(lists) - 1)) or "1"
+    lacks_score = "NOT EXISTS (SELECT 1 FROM scores WHERE number = own.number AND name = ?)"
+    unwanted = [without] if without else []
+    conditions = " AND ".join([is_listed] * (len(lists) - 1) + [lacks_score] * len(unwanted)) or "1"
+    passing = f"SELECT * FROM (SELECT rank, number {stretch} LIMIT {_STRIDE}) AS own WHERE {conditions}"
     end = Place(float("-inf" if descending else "inf"), 0)
     after = after or Place(-end.rank, 0)
     while after != end:
@@ -84,6 +87,6 @@ def walk(
         reached, chosen = furthest((db.execute(reach, (one, *after)).fetchone() or end, one) for one in lists)
         others = list(lists)
         others.remove(chosen)
-        rows = db.execute(f"SELECT rank, number, {is_in_others} {stretch} LIMIT {_STRIDE}", (*others, chosen, *after))
-        yield from [Place(rank, number) for rank, number, passes in rows if passes]
+        rows = db.execute(passing, (chosen, *after, *others, *unwanted))
+        yield from sorted(map(Place._make, rows), reverse=descending)
         after = Place(*reached)

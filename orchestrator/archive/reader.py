@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from orchestrator.archive import index
-from orchestrator.archive.database import BUSY_SECONDS, file_bytes, has_tables, naming_faults
+from orchestrator.archive.database import BUSY_SECONDS, has_tables, is_there, naming_faults, unpacking
 from orchestrator.archive.index import Place
 from orchestrator.archive.query import MAX_LIMIT, Cursor, Query
 from orchestrator.archive.records import ID, LOGPROB, EndedRollout, Heading, Scores
@@ -87,7 +87,7 @@ class Reader:
     def snapshot(self) -> Iterator[sqlite3.Connection | None]:
         """A read transaction, or `None` if there is no archive yet. While it lasts, the WAL cannot be emptied."""
         with naming_faults(self.path):
-            if not file_bytes(self.path, ""):
+            if not is_there(self.path):
                 yield None
                 return
             uri = f"{self.path.absolute().as_uri()}?mode=ro"
@@ -109,10 +109,12 @@ def number_of(db: sqlite3.Connection, rollout_id: str) -> int:
     return places[0].number
 
 
+@unpacking()
 def heading_of(db: sqlite3.Connection, number: int) -> Heading:
     return Heading.unpack(db.execute("SELECT heading FROM rollouts WHERE number = ?", (number,)).fetchone()[0])
 
 
+@unpacking()
 def scores_of(db: sqlite3.Connection, number: int) -> dict[str, list[float]]:
     rows = db.execute("SELECT name, numbers FROM scores WHERE number = ?", (number,))
     return {name: np.frombuffer(numbers, LOGPROB).tolist() for name, numbers in rows}
@@ -125,12 +127,15 @@ def _not_found(rollout_id: str) -> NotFound:
     )
 
 
+@unpacking()
 def _whole(db: sqlite3.Connection, number: int) -> tuple[Archived, int]:
     row = db.execute("SELECT heading, settings, columns FROM rollouts WHERE number = ?", (number,)).fetchone()
     rollout = EndedRollout.unpack(Heading.unpack(row[0]), *row[1:])
-    return Archived(rollout, scores_of(db, number)), sum(map(len, row))
+    scores = scores_of(db, number)
+    return Archived(rollout, scores), sum(map(len, row)) + _bytes_of(scores)
 
 
+@unpacking()
 def _summary(db: sqlite3.Connection, number: int) -> tuple[Summary, int]:
     (text,) = db.execute("SELECT heading FROM rollouts WHERE number = ?", (number,)).fetchone()
     heading = Heading.unpack(text)
@@ -139,12 +144,12 @@ def _summary(db: sqlite3.Connection, number: int) -> tuple[Summary, int]:
     with db.blobopen("rollouts", "columns", number, readonly=True) as columns:
         columns.seek((heading.prompt_length - before) * ID.itemsize)
         ids = np.frombuffer(columns.read((before + after) * ID.itemsize), ID).tolist()
-    return Summary(heading, scores_of(db, number), ids[:before], ids[before:]), len(text)
+    scores = scores_of(db, number)
+    return Summary(heading, scores, ids[:before], ids[before:]), len(text) + _bytes_of(scores)
 
 
-def _mean_of(db: sqlite3.Connection, number: int, score: str | None) -> float | None:
-    row = db.execute("SELECT mean FROM scores WHERE number = ? AND name = ?", (number, score)).fetchone()
-    return row[0] if row else None
+def _bytes_of(scores: Scores) -> int:
+    return sum(len(name) + LOGPROB.itemsize * len(numbers) for name, numbers in scores.items())
 
 
 def _start(db: sqlite3.Connection, query: Query) -> Cursor | None:
@@ -158,8 +163,8 @@ def _start(db: sqlite3.Connection, query: Query) -> Cursor | None:
         number = number_of(db, query.after)
     except NotFound:
         raise InvalidRequest("after: give a page's `next`, or the id of a rollout in the archive", "after") from None
-    rank = _mean_of(db, number, query.score)
-    return Cursor(Place(rank or 0.0, number), rank is not None)
+    mean = db.execute("SELECT mean FROM scores WHERE number = ? AND name = ?", (number, query.score)).fetchone()
+    return Cursor(Place(mean[0] if mean else 0.0, number), mean is not None)
 
 
 def _matches(db: sqlite3.Connection, query: Query) -> Iterator[Cursor]:
@@ -169,6 +174,5 @@ def _matches(db: sqlite3.Connection, query: Query) -> Iterator[Cursor]:
         for place in index.walk(db, terms, score, after, descending=query.sort != score):
             yield Cursor(place, True)
         after = None
-    for place in index.walk(db, terms, None, after, descending=query.order == "newest"):
-        if score is None or _mean_of(db, place.number, score) is None:
-            yield Cursor(place, False)
+    for place in index.walk(db, terms, None, after, descending=query.order == "newest", without=score):
+        yield Cursor(place, False)

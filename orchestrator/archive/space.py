@@ -28,31 +28,42 @@ class Space:
         index_bytes = _WAL_INDEX_BYTES * (1 + wal_bytes // _WAL_BYTES_PER_INDEX)
         self.capacity = max(max_bytes - wal_bytes - index_bytes, max_bytes // 2)
         """The most bytes in the database itself. Below 128 KiB, keeping some rollouts comes before the bound."""
-        self.step = max(wal_bytes // 3, self.page_size)
-        """About how much a transaction may write, and how long the WAL may be when it begins."""
+        self.largest = min(max_bytes // 4, db.getlimit(sqlite3.SQLITE_LIMIT_LENGTH) // 2)
+        """The most bytes in one rollout. While it is written it takes room twice, in the WAL and in the database."""
+        self._step = max(wal_bytes // 4, self.page_size)
+        self._max_bytes = max_bytes
+
+    @property
+    def step(self) -> int:
+        """About how much a transaction may write, and how long the WAL may be when it begins.
+
+        A file that is far above a lowered bound would take hours to shrink in that bound's small steps.
+        """
+        excess = file_bytes(self._path, "") - self._max_bytes
+        return max(self._step, min(excess // 64, _MOST_WAL_BYTES // 4))
 
     def used(self) -> int:
         return (pragma(self._db, "page_count") - pragma(self._db, "freelist_count")) * self.page_size
 
-    def can_shrink(self) -> bool:
-        is_too_large = pragma(self._db, "page_count") * self.page_size > self.capacity
+    def can_shrink(self, spare: int) -> bool:
+        is_too_large = pragma(self._db, "page_count") * self.page_size + spare > self.capacity
         return is_too_large and pragma(self._db, "freelist_count") > 0
 
-    def shrink(self) -> None:
-        """Give up to a step of free pages back to the disk. Those within the capacity stay, to be used again."""
+    def shrink(self, spare: int) -> None:
+        """Give up to a step of free pages back to the disk, until the file is `spare` bytes below the capacity."""
         for _ in range(self.step // self.page_size):
-            if not self.can_shrink():
+            if not self.can_shrink(spare):
                 return
             self._db.execute("PRAGMA incremental_vacuum(1)").fetchall()
 
-    def empty_wal(self) -> bool:
+    def empty_wal(self, spare: int = 0) -> bool:
         """Make a checkpoint if one is due, between two transactions. Returns False if a reader prevents it."""
-        is_due = file_bytes(self._path, "-wal") > self.step or file_bytes(self._path, "") > self.capacity
+        is_due = file_bytes(self._path, "-wal") > self.step or file_bytes(self._path, "") + spare > self.capacity
         return not is_due or not pragma(self._db, "wal_checkpoint(TRUNCATE)")
 
-    def require_empty_wal(self) -> None:
-        if not self.empty_wal():
+    def require_empty_wal(self, spare: int = 0) -> None:
+        if not self.empty_wal(spare):
             raise ArchiveUnavailable(
                 f"another program holds a transaction open on the archive {self._path}, "
-                "so writing more would exceed --archive-bytes"
+                "so writing more would exceed --archive-bytes; close that program"
             )

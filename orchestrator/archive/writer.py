@@ -4,9 +4,9 @@ import math
 import sqlite3
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -41,6 +41,21 @@ class Usage(NamedTuple):
     rollouts: int
 
 
+class _Row(NamedTuple):
+    """A rollout, packed for the table `rollouts`."""
+
+    rollout: EndedRollout
+    digest: int
+    parts: tuple[str, str, bytes]
+    size: int
+
+    @classmethod
+    def of(cls, rollout: EndedRollout) -> Self:
+        heading, (settings, columns) = rollout.heading().pack(), rollout.pack()
+        size = len((heading + settings).encode()) + len(columns)
+        return cls(rollout, index.digest(rollout.id), (heading, settings, columns), size)
+
+
 class Writer:
     """It opens the file at its first call, and again after any fault, so it recovers once the cause has gone.
 
@@ -53,23 +68,26 @@ class Writer:
         self._inode = 0
 
     def add(self, batch: Sequence[EndedRollout]) -> list[str]:
-        """Archive the rollouts that are new, and return the ids of those that are larger than the whole archive.
+        """Archive the rollouts that are new, and return the ids of those that are too large for this archive.
 
         The last batch may be sent again, whole or with more after it. That changes nothing and gives the same answer.
         """
-        digests = [index.digest(rollout.id) for rollout in batch]
-        left, too_large = deque(zip(batch, digests, strict=True)), []
+        left, too_large = deque(map(_Row.of, batch)), []
         while left:
+            self._clear_room_for(left[0])
             with self._transaction() as (db, space):
                 if len(left) == len(batch):
-                    db.execute(f"DELETE FROM last_batch WHERE digest NOT IN ({','.join(map(str, digests))})")
-                written = 0
-                while left and written < space.step:
-                    rollout, digest = left.popleft()
-                    fitted, size = self._add_once(db, space, rollout, digest)
+                    digests = ",".join(str(row.digest) for row in left)
+                    db.execute(f"DELETE FROM last_batch WHERE digest NOT IN ({digests})")
+                written, step = 0, space.step
+                while True:
+                    row = left.popleft()
+                    fitted, size = self._add_once(db, space, row)
                     written += size
                     if not fitted:
-                        too_large.append(rollout.id)
+                        too_large.append(row.rollout.id)
+                    if not left or written + left[0].size > step:
+                        break
         return too_large
 
     def add_scores(self, rollout_id: str, scores: Scores) -> int:
@@ -107,24 +125,29 @@ class Writer:
             self._open[0].close()
             self._open = None
 
-    def _add_once(self, db: sqlite3.Connection, space: Space, rollout: EndedRollout, digest: int) -> tuple[bool, int]:
+    def _clear_room_for(self, row: _Row) -> None:
+        """A rollout that is larger than a step overfills the WAL, so the database gives up that much beforehand."""
+        with self._opened() as (db, space):
+            if space.step < row.size <= space.largest and _verdict(db, row) is None:
+                spare = 2 * row.size - space.step
+                _fit(db, space, spare)
+                space.require_empty_wal(spare)
+
+    def _add_once(self, db: sqlite3.Connection, space: Space, row: _Row) -> tuple[bool, int]:
         """Return whether the rollout fitted, and about how many bytes this call wrote."""
-        if seen := db.execute("SELECT fitted FROM last_batch WHERE digest = ?", (digest,)).fetchone():
-            return bool(seen[0]), 0
-        if db.execute("SELECT 1 FROM rollouts WHERE id = ?", (rollout.id,)).fetchone():
-            db.execute("INSERT INTO last_batch VALUES (?, 1)", (digest,))
-            return True, 0
-        db.execute("INSERT INTO last_batch VALUES (?, 0)", (digest,))
+        rollout, digest, parts, size = row
+        verdict = _verdict(db, row)
+        db.execute("INSERT OR IGNORE INTO last_batch VALUES (?, ?)", (digest, bool(verdict)))
+        if verdict is not None:
+            return verdict, 0
         if self._observer:
             self._observer.added(db, rollout)
-        heading = rollout.heading()
-        row = heading.pack(), *rollout.pack()
-        size, terms = sum(map(len, row)), index.terms_of(heading)
-        if size > min(space.capacity, db.getlimit(sqlite3.SQLITE_LIMIT_LENGTH) // 2):
+        if size > space.largest:
             return False, 0
+        terms = index.terms_of(Heading.unpack(parts[0]))  # Eviction will find the terms of the text that is stored.
         db.execute("SAVEPOINT rollout")
         written = _make_room(db, space, size)
-        number = db.execute("INSERT INTO rollouts VALUES (NULL, ?, ?, ?, ?)", (rollout.id, *row)).lastrowid or 0
+        number = db.execute("INSERT INTO rollouts VALUES (NULL, ?, ?, ?, ?)", (rollout.id, *parts)).lastrowid or 0
         index.post(db, terms, None, Place(0, number))
         db.execute("UPDATE last_batch SET fitted = 1 WHERE digest = ?", (digest,))
         written += _make_room(db, space, 0) + size + len(terms) * space.page_size
@@ -157,7 +180,10 @@ class Writer:
         try:
             with database.naming_faults(self.path):
                 if self._open and not (self.path.exists() and self.path.stat().st_ino == self._inode):
-                    self.close()  # Someone has removed the file, or moved it away.
+                    # The file was moved or removed. It gets what its WAL holds, which must not reach a new file.
+                    with suppress(sqlite3.DatabaseError):
+                        database.pragma(self._open[0], "wal_checkpoint(TRUNCATE)")
+                    self.close()
                 yield self._open or self._connect()
         except database.ArchiveUnavailable:
             self.close()
@@ -199,14 +225,21 @@ def _writing(db: sqlite3.Connection, space: Space) -> Iterator[None]:
         yield
 
 
-def _fit(db: sqlite3.Connection, space: Space) -> None:
-    """Come within the bound. If that has been lowered, this takes many transactions, so that the WAL stays short."""
-    while space.used() > space.capacity and db.execute("SELECT 1 FROM rollouts").fetchone():
+def _verdict(db: sqlite3.Connection, row: _Row) -> bool | None:
+    """Whether the rollout fitted when it came before, or `None` if it is new."""
+    if seen := db.execute("SELECT fitted FROM last_batch WHERE digest = ?", (row.digest,)).fetchone():
+        return bool(seen[0])
+    return True if db.execute("SELECT 1 FROM rollouts WHERE id = ?", (row.rollout.id,)).fetchone() else None
+
+
+def _fit(db: sqlite3.Connection, space: Space, spare: int = 0) -> None:
+    """Come within the capacity, with `spare` bytes left. This may take many transactions, to keep the WAL short."""
+    while space.used() + spare > space.capacity and db.execute("SELECT 1 FROM rollouts").fetchone():
         with _writing(db, space):
-            _make_room(db, space, 0, space.step)
-    while space.can_shrink():
+            _make_room(db, space, spare, space.step)
+    while space.can_shrink(spare):
         with _writing(db, space):
-            space.shrink()
+            space.shrink(spare)
     space.empty_wal()
 
 

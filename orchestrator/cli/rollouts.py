@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import click
 
 from orchestrator.archive import documents
-from orchestrator.archive.database import archive_path
+from orchestrator.archive.database import archive_path, is_there
 from orchestrator.archive.query import Query
 from orchestrator.archive.reader import Reader
 from orchestrator.cli import json_lines
@@ -71,7 +71,7 @@ def _source(connection: ConnectionSettings) -> ReadPage:
 
 
 def _on_disk(data_dir: Path, store: VersionStore) -> ReadPage:
-    if not archive_path(data_dir).exists() and not store.initialised:
+    if not is_there(archive_path(data_dir)) and not store.initialised:
         raise NotFound(f"no fleet has run in {data_dir}: give its --data-dir, or set REGATTA_API_URL")
     reader, tokenizer = Reader(archive_path(data_dir)), Tokenizer.from_folder(store.base)
 

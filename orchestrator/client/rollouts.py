@@ -44,6 +44,8 @@ class RemoteArchive:
     def get(self, rollout_id: str) -> ArchivedRollout:
         if not rollout_id:
             raise InvalidRequest("rollout: the id is empty", "rollout")
+        if rollout_id.encode(errors="replace").decode() != rollout_id:
+            raise InvalidRequest("rollout: the id is not valid Unicode", "rollout")
         escaped = quote(rollout_id, safe="").replace(".", "%2E")  # A bare ".." would name another route.
         return cast(ArchivedRollout, self._get(f"/v1/rollouts/{escaped}", {}))
 

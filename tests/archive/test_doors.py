@@ -43,6 +43,32 @@ def test_a_result_is_listed_as_soon_as_it_has_arrived(client, http, mine):
     assert summary["prompt_preview"] == client.decode(PROMPT)
 
 
+def test_a_list_can_go_on_after_a_rollout_that_has_just_ended(client):
+    first, second = (client.rollout_id(client.generate(PROMPT, max_tokens=1)) for _ in range(2))
+    assert [found["id"] for found in client.list_rollouts(after=first)] == [second]
+
+
+def test_a_tag_is_only_ever_text(client, mine):
+    texts = ["", " ", "a", "a\0", "a\0b", "%", "_", "a:b", "' OR 1=1 --", '"\\', "é🙂\n", "e\u0301", "é", "1", "01"]
+    name = "%'\" é&="
+    handles = [client.rollout(PROMPT, max_tokens=1, tags=mine | {name: text}) for text in texts]
+    for handle in handles:
+        handle.result()
+    for handle, text in zip(handles, texts, strict=True):
+        (found,) = client.list_rollouts(tags=mine | {name: text})
+        assert (found["id"], found["tags"][name]) == (handle.id, text)
+
+
+def test_text_that_is_not_unicode_is_refused(client):
+    with pytest.raises(InvalidRequest, match="tag"):
+        client.rollout(PROMPT, tags={"a": "\udcff"})
+    for filters in ({"tags": {"a": "\udcff"}}, {"sort": "\udcff"}, {"episode": "\udcff"}):
+        with pytest.raises(InvalidRequest):
+            client.list_rollouts(**filters)
+    with pytest.raises(InvalidRequest):
+        client.read_rollout("\udcff")
+
+
 def test_the_pieces_of_a_text_add_up_to_it(client):
     prompt = client.encode("é, 🙂 <b>")
     result = client.generate(prompt, n=2, max_tokens=40, ignore_eos=True)

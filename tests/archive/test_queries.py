@@ -1,6 +1,8 @@
 """Filters, orders and cursors, against a list in memory."""
 
 import random
+import sqlite3
+from itertools import count
 from statistics import fmean
 
 import pytest
@@ -82,6 +84,66 @@ def test_a_cursor_outlives_its_rollout_and_goes_on_to_later_ones(open_writer, re
         reader.get("1")
 
 
+@pytest.mark.parametrize("fields", [{}, {"order": "newest"}, {"sort": "reward"}, {"sort": "-reward", "tag": ["a:b"]}])
+def test_a_list_has_each_rollout_once_while_others_come_go_and_are_scored(open_writer, reader, fields):
+    chance, writer, names = random.Random(1), open_writer(200_000), count()
+
+    def add(how_many):
+        batch = [ended(next(names), length=40, tags={"a": "b"}) for _ in range(how_many)]
+        writer.add(batch)
+        for rollout in batch[::2]:
+            writer.add_scores(rollout.id, {"reward": [chance.randrange(3)] * 2})
+
+    for _ in range(5):
+        add(20)
+    at_first, seen, after = listed(reader, **fields), [], None
+    while after or not seen:
+        rollouts, after = reader.page(Query.parse(fields | {"after": after, "limit": 7}))
+        seen += [rollout.id for rollout, _ in rollouts]
+        add(2)
+        writer.add_scores(chance.choice(listed(reader)[20:]), {"gap": [0, 1]})
+    stayed = set(at_first) & set(listed(reader))
+    assert 20 < len(stayed) < len(at_first)
+    assert len(set(seen)) == len(seen)
+    assert [name for name in seen if name in stayed] == [name for name in at_first if name in stayed]
+
+
+def test_a_page_takes_no_more_work_in_a_larger_archive(writer, reader, monkeypatch):
+    """Work is counted in SQLite's instructions. `python -m benchmarks archive_pages` has the times."""
+    monkeypatch.setattr(index, "_STRIDE", 8)
+    queries = [
+        {"tag": ["step:2"], "finish_reason": "length"},
+        {"tag": ["half:0"], "policy": "tiny", "order": "newest"},
+        {"tag": ["half:0", "step:none"]},
+        {"tag": ["step:1"], "version": "3"},
+        {"sort": "-reward", "tag": ["half:1"], "run": 0},
+        {"sort": "reward", "version": "0", "policy": "default", "limit": 100},
+        {"sort": "none", "after": "50"},
+    ]
+    connect, instructions = sqlite3.connect, count()
+
+    def counting(*arguments, **options):
+        db = connect(*arguments, **options)
+        db.set_progress_handler(lambda: next(instructions) < 0, 10)
+        return db
+
+    def work_after_adding(numbers):
+        writer.add(
+            [ended(at, version=str(at // 20), tags={"step": str(at // 20), "half": str(at % 2)}) for at in numbers]
+        )
+        for number in numbers:
+            writer.add_scores(str(number), {"reward": [number % 20, 0]})
+        for fields in queries:
+            start = next(instructions)
+            reader.page(Query.parse({"limit": 10} | fields))
+            yield next(instructions) - start
+
+    monkeypatch.setattr(sqlite3, "connect", counting)
+    small = list(work_after_adding(range(100)))
+    for fields, before, after in zip(queries, small, work_after_adding(range(100, 1000)), strict=True):
+        assert 5 < after < 2 * before, fields
+
+
 def test_a_full_last_page_has_no_next(writer, reader):
     writer.add([ended(0), ended(1)])
     assert reader.page(Query(limit=2)).next is None
@@ -95,6 +157,13 @@ def test_a_page_ends_at_its_bytes_but_has_one_rollout_at_least(writer, reader, m
     summaries = reader.summaries(Query()).rollouts
     assert len(summaries) == 4
     assert (summaries[0].prompt_end, summaries[0].output_start) == ([5, 6, 7], list(range(reading.PREVIEW_TOKENS)))
+
+
+def test_scores_count_towards_a_pages_bytes(writer, reader, monkeypatch):
+    monkeypatch.setattr(reading, "PAGE_BYTES", 10_000)
+    writer.add([ended(0, n=32), ended(1)])
+    writer.add_scores("0", {str(name): [0] * 32 for name in range(64)})
+    assert [len(read(Query()).rollouts) for read in (reader.page, reader.summaries)] == [1, 1]
 
 
 def test_a_replys_id_names_a_rollout_only_if_it_had_one(writer, reader):

@@ -11,6 +11,8 @@ import pytest
 
 from orchestrator.archive import database
 from orchestrator.archive.database import ArchiveUnavailable, disk_bytes
+from orchestrator.archive.query import Query
+from orchestrator.archive.reader import Reader
 from orchestrator.archive.space import Space
 from orchestrator.errors import InvalidRequest, NotFound
 from tests.archive.making import ended, listed, sample
@@ -44,10 +46,10 @@ def peaks(path, monkeypatch):
     """The bytes on the disk just before and after each chance of a checkpoint, when they are at their most."""
     found, empty_wal = [], Space.empty_wal
 
-    def measured(space):
+    def measured(space, *spare):
         wal = database.file_bytes(path, "-wal")
         found.append(disk_bytes(path))
-        emptied = empty_wal(space)
+        emptied = empty_wal(space, *spare)
         found.append(disk_bytes(path) - database.file_bytes(path, "-wal") + wal)
         return emptied
 
@@ -82,8 +84,25 @@ def test_the_files_never_pass_the_bound_and_the_oldest_go(open_writer, reader, p
     assert 0.8 * bound < max(peaks) <= bound
 
 
+@pytest.mark.parametrize("is_read", [False, True])
+def test_nor_do_they_while_a_large_rollout_is_written(open_writer, reader, peaks, monkeypatch, is_read):
+    monkeypatch.setattr(database, "BUSY_SECONDS", 0)
+    writer, batch = open_writer(2**20), [ended("small"), ended("large", length=10_500), ended("last")]
+    writer.add([ended(number, length=1000) for number in range(50)])
+    if is_read:
+        with reader.snapshot(), pytest.raises(ArchiveUnavailable, match="holds a transaction open"):
+            writer.add(batch)
+    assert writer.add(batch) == []
+    kept = listed(reader)
+    assert kept[-4:] == ["49", "small", "large", "last"]
+    assert max(peaks) <= 2**20
+    writer.add(batch[1:])
+    assert listed(reader) == kept
+
+
 def test_a_lowered_bound_gives_the_disk_back_and_leaves_no_index_behind(open_writer, reader, path):
     with closing(open_writer(2**22)) as writer:
+        writer.add([ended("odd", request_id="\udcff")])
         writer.add([ended(number, length=1000, tags={"own": str(number)}) for number in range(100)])
         writer.add_scores("0", {"reward": [0, 1]})
         assert writer.usage().bytes > 2_000_000
@@ -97,7 +116,7 @@ def test_a_lowered_bound_gives_the_disk_back_and_leaves_no_index_behind(open_wri
 
 def test_a_rollout_that_cannot_fit_evicts_nothing(open_writer, reader):
     writer, verdicts = open_writer(200_000), set()
-    for length in range(4200, 5000, 50):  # The last ones are larger than the database may be, and some only just fit.
+    for length in range(1950, 2200, 25):  # The last ones take more than a quarter of the bound.
         writer.add([ended(f"before {length}")])
         before, too_large = listed(reader), writer.add([ended(length, length=length)])
         assert listed(reader) == before if too_large else listed(reader)[-1] == str(length)
@@ -203,6 +222,49 @@ def test_a_file_that_cannot_be_read_is_named_and_left_alone(writer, reader, path
     path.parent.rename(path.parent.with_name("old"))
     writer.add([ended(1)])
     assert listed(reader) == ["1"]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "UPDATE rollouts SET heading = '{}'",
+        "UPDATE rollouts SET heading = CAST(CAST('a secret' AS BLOB) || x'ff' AS TEXT)",
+        "UPDATE rollouts SET columns = x'00'",
+        "UPDATE scores SET numbers = x'00'",
+        "DELETE FROM rollouts",
+    ],
+)
+def test_damage_that_sqlite_does_not_notice_is_named_too(writer, reader, damage):
+    writer.add([ended(0)])
+    writer.add_scores("0", {"reward": [0, 1]})
+    with writer.connection() as db:
+        db.execute(damage)
+    for read in (reader.page, reader.summaries):
+        with pytest.raises(ArchiveUnavailable, match=r"is damaged .* move its folder") as fault:
+            read(Query())
+        assert "secret" not in fault.value.message
+
+
+def test_a_locked_file_is_still_read_and_is_written_once_it_is_free(writer, reader, path, monkeypatch):
+    monkeypatch.setattr(database, "BUSY_SECONDS", 0)
+    writer.add([ended(0)])
+    with closing(sqlite3.connect(path)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        with pytest.raises(ArchiveUnavailable, match=r"locked.*close the other program"):
+            writer.add([ended(1)])
+        assert listed(reader) == ["0"]
+    writer.add([ended(1)])
+    assert listed(reader) == ["0", "1"]
+
+
+def test_a_file_that_is_moved_away_is_whole_and_can_be_put_back(writer, reader, path):
+    writer.add([ended(0), ended(1)])
+    saved = path.rename(path.with_name("saved"))
+    writer.add([ended("meanwhile")])
+    assert listed(Reader(saved)) == ["0", "1"]
+    saved.rename(path)
+    writer.add([ended(2)])
+    assert listed(reader) == ["0", "1", "2"]
 
 
 @pytest.mark.parametrize("remove", [lambda path: shutil.rmtree(path.parent), lambda path: path.unlink()])

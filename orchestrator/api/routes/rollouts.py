@@ -10,8 +10,8 @@ from fastapi import APIRouter, Request, Response
 from orchestrator.api.generation.request import reply_in_parts
 from orchestrator.api.http.context import Context, Services
 from orchestrator.archive import documents
-from orchestrator.archive.database import archive_path, file_bytes
-from orchestrator.archive.query import Query
+from orchestrator.archive.database import archive_path, is_there
+from orchestrator.archive.query import Cursor, Query
 from orchestrator.archive.reader import Reader
 from orchestrator.errors import InvalidRequest, Unavailable
 from orchestrator.ledger.backlog import ArchiveState
@@ -44,7 +44,7 @@ async def _catch_up(services: Services) -> None:
         if state is None or state["error"] or not (state["backlog"] and waited <= state["lag_seconds"] < _MOST_LAG):
             break
         await asyncio.sleep(0.04)
-    if state and state["rollouts"] and not await services.pools.archive.run(file_bytes, path, ""):
+    if state and state["rollouts"] and not await services.pools.archive.run(is_there, path):
         raise Unavailable(f"this API finds no archive at {path}; it needs the coordinator's --data-dir")
 
 
@@ -70,7 +70,7 @@ def _query(request: Request) -> Query:
 @router.get("/v1/rollouts")
 async def list_rollouts(request: Request, services: Context) -> Response:
     query, view = _query(request), _view(request, "text", "summary")
-    if query.after is None:
+    if Cursor.parse(query.after or "") is None:  # The later pages of a list need not wait again.
         await _catch_up(services)
 
     def read() -> documents.Json:
