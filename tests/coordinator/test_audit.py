@@ -67,6 +67,16 @@ def held_audit(fleet):
     return audit
 
 
+def frozen_audit(fleet):
+    """An audit of 12 tokens whose rollouts are inside the engine, which is paused."""
+    draw(fleet, **DIGITS)
+    audit = held_audit(fleet)
+    fleet.client.pause("keep")
+    fleet.reset_faults()
+    until(lambda: fleet.total("waiting") == 2)
+    return audit
+
+
 def edit_archive(fleet, rollout_id, column, edit):
     until(lambda: not fleet.client.status()["archive"]["backlog"])
     with closing(sqlite3.connect(archive_path(fleet.data_dir), timeout=30)) as db, db:
@@ -215,14 +225,14 @@ def test_a_fleet_that_cannot_score_is_left_as_it_is(fleet):
     assert state(fleet).pause and state(fleet).asleep
 
 
-def test_an_audit_goes_on_after_an_abort_and_a_sleep(fleet):
-    client = fleet.client
-    draw(fleet, **DIGITS)
-    audit = held_audit(fleet)
-    assert client.pause("abort")["aborted"] == 2
-    client.sleep()
-    fleet.reset()
+@pytest.mark.parametrize("interruption", ["abort", "sleep"])
+def test_an_audit_goes_on_after_an_abort_or_a_sleep_and_the_engine_lives(fleet, interruption):
+    client, audit, (worker,) = fleet.client, frozen_audit(fleet), fleet.await_workers(1)
+    client.sleep() if interruption == "sleep" else client.abort(abort_all=True)
+    client.wakeup()
+    client.resume()
     assert_exact(audit.result(), 12)
+    assert fleet.await_workers(1)[0]["pid"] == worker["pid"]
 
 
 def test_an_audit_that_runs_out_of_time_says_so_and_one_that_is_interrupted_stops(fleet):
@@ -245,6 +255,14 @@ def test_the_next_coordinator_finishes_an_audit(fleet):
     fleet.start_coordinator(**COORDINATOR)
     fleet.reset_faults()
     assert_exact(audit.result(), 12)
+
+
+def test_an_audit_that_ends_without_its_coordinator_leaves_no_rollout_open(fleet):
+    audit = frozen_audit(fleet)
+    fleet.coordinator.destroy()
+    fleet.client.celery.backend.mark_as_revoked(audit.id)
+    fleet.start_coordinator(**COORDINATOR)
+    until(lambda: not (state(fleet).loan or fleet.redis.zcard("regatta:open")), timeout=20)
 
 
 def test_a_worker_that_joins_loads_no_loan_and_a_back_end_that_rounds_gets_a_tolerance(fleet, models):

@@ -30,6 +30,11 @@ class _Progress:
     indexes: list[int]
     """The samples that were unfinished when the job came."""
     num_mask_ids: int
+    is_rescore: bool
+
+
+def _no_loan() -> InvalidRequest:
+    return InvalidRequest("policy: this worker does not have the version to audit", "policy")
 
 
 def steps_in_columns(engine: "Engine") -> bool:
@@ -67,13 +72,20 @@ class Jobs:
         """The claim ids of the jobs whose line is neither the default one nor in `lines`."""
         return [claim_id for claim_id, one in self._held.items() if one.line and one.line not in lines]
 
+    def refuse_audits_outside(self, lines: Container[str]) -> None:
+        """A loan, unlike any other line, may go while its rollouts are open. Only a refusal ends them."""
+        for claim_id in self.claims_outside(lines):
+            if self._held[claim_id].is_rescore:
+                self.refusals[claim_id] = _no_loan()
+
     def receive(self, job: Job) -> None:
         self.received += job.sequences
         rollout, saved = job.rollout, job.saved
         log = LogWriter(rollout.logprobs, has_masks=rollout.return_sampling_mask)
         indexes = [index for index, sample in enumerate(saved) if sample.finish_reason is None]
+        line, is_rescore = rollout.policy or "", rollout.rescore is not None
         self._held[job.claim_id] = _Progress(
-            job.task_id, rollout.policy or "", job.log_length, len(indexes), log, indexes, saved[0].num_mask_ids
+            job.task_id, line, job.log_length, len(indexes), log, indexes, saved[0].num_mask_ids, is_rescore
         )
         self._backlog.append(job)
 
@@ -102,7 +114,7 @@ class Jobs:
         if job.rollout.rescore and not getattr(self._engine, "rescores", False):
             raise InvalidRequest("this worker's --engine class cannot score a sample again")
         if not self._has_line(job):
-            raise InvalidRequest("policy: this worker has not loaded the version to audit", "policy")
+            raise _no_loan()
         self._engine.add(job.claim_id, job.rollout, job.saved)
 
     def _has_line(self, job: Job) -> bool:

@@ -111,6 +111,9 @@ class EngineLoop:
 
     def _admit(self) -> None:
         self._jobs.admit(self._reported_isolated)
+        self._send_refusals()
+
+    def _send_refusals(self) -> None:
         while self._jobs.refusals:
             claim_id, error = self._jobs.refusals.popitem()
             self._lease.send_to_consumer(Refused(claim_id, error))
@@ -124,8 +127,10 @@ class EngineLoop:
             with self._lease.stepping():
                 if self._state is not None:
                     if not self._versions.is_current(self._state) or self._jobs.is_blocked:
+                        lines = self._versions.lines_of(self._state)
+                        self._jobs.refuse_audits_outside(lines)
+                        self._send_refusals()
                         # A job can arrive after its claim was lost and its policy was dropped. No step would end it.
-                        lines = {line.id for line in (*self._state.lines, self._state.loan) if line}
                         self._send_done(self._jobs.drop(self._jobs.claims_outside(lines)))
                     self._versions.follow(self._state)
                 self._admit()

@@ -70,6 +70,11 @@ class Versions:
     def is_current(self, state: FleetState) -> bool:
         return state is self._followed
 
+    def lines_of(self, state: FleetState) -> dict[str, Line]:
+        """What this engine is to serve, by id. That includes an audit's loan only while it has the loan's weights."""
+        loans = [state.loan] if state.loan and state.loan.id == self._staged_loan else []
+        return {line.id: line for line in (*state.lines, *loans)}
+
     def follow(self, state: FleetState) -> None:
         """Take the next step towards `state`, without waiting for a load."""
         if "weight" in state.asleep:
@@ -97,9 +102,7 @@ class Versions:
                 self._load = None
 
     def _catch_up(self, state: FleetState) -> None:
-        lines = {line.id: line for line in state.lines}
-        if (loan := state.loan) and loan.id == self._staged_loan:
-            lines[loan.id] = loan
+        lines = self.lines_of(state)
         wanted = {part.key: part for line in lines.values() for part in line.version.parts}
         staged = state.staging.version.parts if state.staging and state.staging.version else []
         unwanted = self._parts.keys() - wanted.keys() - {part.key for part in staged}
