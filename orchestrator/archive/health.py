@@ -125,9 +125,9 @@ class Health:
             return
         # Fractions are exact, so a huge score neither overflows the sum nor leaves a trace once it is replaced.
         total, *counts = scores.get(name, ("0", 0, 0, 0))
-        shares = zip((Fraction(total), *counts), _share_of(new), _share_of(old or ()), strict=True)
-        total, *counts = (before + added - removed for before, added, removed in shares)
-        scores[name] = str(total), *counts
+        shares = zip(counts, _counts_of(new), _counts_of(old or ()), strict=True)
+        total = Fraction(total) + sum(map(Fraction, new)) - sum(map(Fraction, old or ()))
+        scores[name] = str(total), *(before + added - removed for before, added, removed in shares)
         changes = _next_stamp(db), json.dumps(scores), row[0]
         db.execute("UPDATE health SET changed = ?, scores = ? WHERE id = ?", changes)
 
@@ -196,10 +196,10 @@ def _sums_of(rollout: EndedRollout) -> _Sums:
     )
 
 
-def _share_of(numbers: Sequence[float]) -> tuple[Fraction, int, int, int]:
+def _counts_of(numbers: Sequence[float]) -> tuple[int, int, int]:
+    """Return what one rollout's score adds to the numbers of samples, groups and tied groups."""
     is_group = len(numbers) > 1
-    total = sum(map(Fraction, numbers), Fraction())
-    return total, len(numbers), int(is_group), int(is_group and min(numbers) == max(numbers))
+    return len(numbers), int(is_group), int(is_group and min(numbers) == max(numbers))
 
 
 def _ratio(total: float, count: int) -> float | None:

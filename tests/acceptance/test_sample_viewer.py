@@ -42,7 +42,7 @@ def test_the_worst_group_is_found_and_read_as_text(page, fleet, keyed, models, t
     early = start(client, max_tokens=3, n=2, tags=tags)
     early.result()
     fleet.steer("slow")
-    swapped = start(client, max_tokens=150, n=3, seed=1, tags=tags)
+    swapped = start(client, max_tokens=390, n=3, seed=1, tags=tags)
     await_progress(client, swapped)
     client.pause("keep")
     client.update_weights(models[1], "<i>viewer 2")
@@ -67,14 +67,15 @@ def test_the_worst_group_is_found_and_read_as_text(page, fleet, keyed, models, t
     text, worst = page.locator(".sample .text").first, result["samples"][1]
     expect(text.locator(".token").first).to_be_attached()
     starts, ends, shades = np.array(text.locator(".token").evaluate_all(SHADES)).T
-    assert [*starts, 150] == [0, *ends]
+    assert [*starts, 390] == [0, *ends]
     shades = shades[np.argsort(np.add.reduceat(worst["logprobs"], starts.astype(int)))]
     assert shades[0] > shades[-1] and (np.diff(shades) <= 0).all()
     [[(first, end), label]] = text.evaluate(SWAPS)
     assert first <= worst["weight_versions"][1]["start"] < end and label == '"▸ <i>viewer 2"'
-    token = text.locator(".token").filter(has_text=re.compile("^[a-z]$")).last
-    token.hover()
-    index = token.evaluate("token => token.start")
+    is_letters = [bool(re.fullmatch("[a-z]+", piece)) for piece in text.locator(".token").all_text_contents()]
+    place = int(np.flatnonzero((ends - starts == 1) & is_letters)[-1])
+    text.locator(".token").nth(place).hover()
+    index = int(starts[place])
     shown = rf"id {worst['token_ids'][index]}log-probability (\S+) .*token {index + 1}, from version <i>viewer 2"
     logprob = float(re.search(shown, page.get_by_role("tooltip").text_content())[1])
     assert math.isclose(logprob, worst["logprobs"][index], rel_tol=0.01)
@@ -221,7 +222,7 @@ def test_a_long_run_is_followed_from_an_empty_archive_to_a_broken_one(page, stac
     page.goto(f"{http.base_url}#samples?finish_reason=error")
     expect(page.locator("#reading")).to_contain_text(f"This rollout failed: {MARKUP}")
     page.goto(f"{http.base_url}#samples?id=gone")
-    expect(page.locator("#reading")).to_contain_text("the archive has no rollout 'gone'")
+    expect(page.locator("#reading .alert")).to_contain_text("'gone'")
 
     for folder in (data_dir, stack.data_dir):
         archive_path(folder).with_name("junk").write_bytes(b"junk" * 4096)

@@ -173,10 +173,12 @@ def test_a_fleets_figures_are_those_of_its_archived_rollouts(fleet, http, models
     client.update_weights(models[0], labels[0])
     start(client, max_tokens=5, n=3, temperature=0, tags=tags).result()
     fleet.steer("slow")
-    crossing = start(client, max_tokens=300, n=2, tags=tags)
+    crossing = start(client, n=2, tags=tags)
     for label, model in zip(labels[1:], models[1:], strict=True):
         await_progress(client, crossing)
+        client.pause("keep")
         client.update_weights(model, label)
+        client.resume()
         stops = {"stop_token_ids": list(range(0, 250, 5)), "seed": 1}
         start(client, max_tokens=4, n=8, tags=tags, **stops).result()
     fleet.steer("slow", on=False)

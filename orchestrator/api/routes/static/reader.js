@@ -3,7 +3,8 @@
 const TURNS_AT_ONCE = 10;
 
 const readRollout = (id, signal) => get(`v1/rollouts/${encodeURIComponent(id)}`, { view: "text" }, signal);
-const scoreChip = (name, value) => element("span", "chip score", `${name} ${figure(value)}`);
+const scoreChip = (name, value) =>
+  Object.assign(element("span", "chip score", element("span", "preview", name), ` ${figure(value)}`), { title: `${name}: ${value}` });
 
 function tagChips(tags) {
   return Object.entries(tags).map(([name, text]) => {
