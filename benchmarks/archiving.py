@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.gpu_pace import FULL_BATCH
 from benchmarks.servers import Server, regatta
 from benchmarks.workloads import WORKLOADS, Figures, alternate, compare, settle, tokens_per_second
 from tests.scale.recipes import COLUMNS, long_prompt, paced_fleet, write_long_model
@@ -49,7 +50,8 @@ def archive_pace(folder: Path, seconds: float = 20) -> Figures:
     """A trainer scores every rollout of an engine that draws 20,000 tokens a second, with the archive and without."""
     model, figures = write_long_model(folder / "archive-pace-model"), {}
     for name, (n, max_tokens) in SHAPES.items():
-        count = max(round(seconds * PACE / (n * max_tokens)), 1)
+        # The engine has its pace only with a full batch, so the rollouts fill a whole number of batches.
+        count = max(round(seconds * PACE / (FULL_BATCH * max_tokens)), 1) * FULL_BATCH // n
         on, off = (
             _paced(folder / f"archive-pace-{n}-{size}", model, size, n, max_tokens, count)
             for size in (SMALL_ARCHIVE, 0)
@@ -64,7 +66,7 @@ def _paced(folder: Path, model: Path, archive_bytes: int, n: int, max_tokens: in
         prompts: Iterator[list[int]] = islice(repeat(long_prompt(128)), count)
         settle()
         cpu, began = sum(coordinator.cpu_times()[:2]), time.perf_counter()
-        for _, result in client.generate_many(prompts, max_in_flight=512 // n, n=n, max_tokens=max_tokens):
+        for _, result in client.generate_many(prompts, max_in_flight=2 * FULL_BATCH // n, n=n, max_tokens=max_tokens):
             client.record_scores(result, {"reward": [1.0] * n}, wait=False)
             lag = max(lag, client.snapshot().archive["lag_seconds"])
         elapsed = time.perf_counter() - began

@@ -47,8 +47,12 @@ def test_a_step_favours_the_episodes_that_called_the_tool_well(stack, monkeypatc
     assert outcomes == {(2, True, 1), (2, False, 0), (1, False, 0)}
 
     episode, reward = groups[0][0]
-    until(lambda: all(turn["scores"] == {"reward": [reward]} for turn in stack.client.rollouts(episode=episode["id"])))
-    turns = list(stack.client.rollouts(episode=episode["id"], tags={"split": "training"}))
+    until(
+        lambda: all(
+            turn["scores"] == {"reward": [reward]} for turn in stack.client.list_rollouts(episode=episode["id"])
+        )
+    )
+    turns = list(stack.client.list_rollouts(episode=episode["id"], tags={"split": "training"}))
     assert len(turns) == len(episode["trajectories"][0]["turns"])
 
     batch, rewards = as_arrays(groups)
