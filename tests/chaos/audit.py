@@ -38,10 +38,12 @@ def questions_of(stack, kept):
 
 def audit_problems(audits):
     for result in audits:
+        # A fault may also kill every engine that takes one of an audit's rollouts, which is then refused.
+        faults = () if result is audits[-1] else ("paused", "asleep", "no_worker", "refused")
         if result["worst"]:
             yield f"an audit found a difference: {result['worst']}"
         for skipped in result["skipped"]:
-            if skipped["reason"] not in ("not_kept", "stale_kv", "paused", "asleep", "no_worker"):
+            if skipped["reason"] not in ("not_kept", "stale_kv", *faults):
                 yield f"an audit skipped tokens: {skipped}"
     if not audits[-1]["checked"]["tokens"]:
         yield f"the last audit checked nothing: {audits[-1]}"

@@ -214,9 +214,12 @@ def test_a_load_that_takes_long_gives_way_to_an_update(fleet, models):
 def test_a_fleet_that_cannot_score_is_left_as_it_is(fleet):
     client = fleet.client
     draw(fleet)
-    fleet.steer("refuse_load")
-    assert skips(client.audit(last=1)) == {"load_failed": 12}
-    fleet.reset_faults()
+    (stored,) = (fleet.data_dir / "store").rglob(f"{state(fleet).version.folder}/*.safetensors")
+    whole = stored.read_bytes()
+    stored.write_bytes(whole[:-4] + bytes([whole[-4] ^ 1]) + whole[-3:])
+    result = client.audit(last=1)
+    stored.write_bytes(whole)
+    assert skips(result) == {"load_failed": 12} and "checksum" in result["skipped"][0]["detail"]
     client.pause()
     status, output, errors = commands.run(fleet, "audit", "--last", 1, "--patience", 0, "--json")
     assert (status, skips(json.loads(output))) == (1, {"paused": 12}) and "resume" in errors
