@@ -50,7 +50,7 @@ class Query(Checked):
     finish_reason: Literal["stop", "length", "abort", "error"] | None = None
     episode: _Text | None = None
     request_id: _Text | None = None
-    sort: Annotated[str, Field(pattern=r"^-?[^-]")] | None = None
+    sort: _Text | None = None
     """A score's name, or `-name` for the highest first. Rollouts without that score follow, in `order`."""
     order: Literal["oldest", "newest"] = "oldest"
     after: _Text | None = None
@@ -69,6 +69,13 @@ class Query(Checked):
         if any(tag.find(":") < 1 for tag in tags if tag):
             raise ValueError("write each as name:text")
         return [tag for tag in tags if tag]
+
+    @field_validator("sort")
+    @classmethod
+    def _sort_has_a_name(cls, sort: str | None) -> str | None:
+        if sort is not None and sort.removeprefix("-")[:1] in ("", "-"):
+            raise ValueError("give a score's name, or -name for the highest first")
+        return sort
 
     @property
     def score(self) -> str | None:

@@ -13,6 +13,8 @@ _WAL_INDEX_BYTES = 2**15
 _WAL_BYTES_PER_INDEX = 2**22
 """The WAL's index takes another `_WAL_INDEX_BYTES` for about 4,000 pages, which hold at least this much."""
 _MOST_WAL_BYTES = 2**25
+_MAP_BYTES_PER_PAGE = 5
+"""SQLite's pointer map, by which it can shrink a file, has this much for every page."""
 
 
 def page_size_for(max_bytes: int) -> int:
@@ -43,7 +45,10 @@ class Space:
         return max(self._step, min(excess // 64, _MOST_WAL_BYTES // 4))
 
     def used(self) -> int:
-        return (pragma(self._db, "page_count") - pragma(self._db, "freelist_count")) * self.page_size
+        """The size that the database would have without its free pages, and the pages that keep track of those."""
+        free = pragma(self._db, "freelist_count")
+        map_pages = free // (self.page_size // _MAP_BYTES_PER_PAGE)
+        return (pragma(self._db, "page_count") - free - map_pages) * self.page_size
 
     def can_shrink(self, spare: int) -> bool:
         is_too_large = pragma(self._db, "page_count") * self.page_size + spare > self.capacity

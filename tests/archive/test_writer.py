@@ -114,6 +114,15 @@ def test_a_lowered_bound_gives_the_disk_back_and_leaves_no_index_behind(open_wri
             assert not db.execute(f"SELECT * FROM {table} WHERE number NOT IN (SELECT number FROM rollouts)").fetchall()
 
 
+def test_a_bound_that_is_lowered_far_keeps_as_many_as_fit(open_writer, reader):
+    with closing(open_writer(2**23)) as writer:
+        writer.usage()  # A small archive has small pages, and so a large pointer map.
+    with closing(open_writer(2**26)) as writer:
+        writer.add([ended(number, length=40_000) for number in range(25)])
+        writer.add([ended(f"small {number}", length=200) for number in range(30)])
+    assert 15 < open_writer(200_000).usage().rollouts < 30
+
+
 def test_a_rollout_that_cannot_fit_evicts_nothing(open_writer, reader):
     writer, verdicts = open_writer(200_000), set()
     for length in range(1950, 2200, 25):  # The last ones take more than a quarter of the bound.

@@ -45,7 +45,9 @@ async def _catch_up(services: Services) -> None:
             break
         await asyncio.sleep(0.04)
     if state and state["rollouts"] and not await services.pools.archive.run(is_there, path):
-        raise Unavailable(f"this API finds no archive at {path}; it needs the coordinator's --data-dir")
+        raise Unavailable(
+            f"this API finds no archive at {path}; unless it was just removed, use the coordinator's --data-dir"
+        )
 
 
 def _view(request: Request, *known: str) -> str:
