@@ -77,7 +77,7 @@ def begin_episode(stack, http):
 
 
 def run(stack, versions):
-    """Leaves a paused fleet with finished, begun and queued rollouts, and an episode. Returns what a trainer saw."""
+    """Leaves a paused fleet with rollouts at every stage, and an episode. Returns what a trainer saw."""
     client, http = stack.start(coordinator={"rollout_timeout": _CENTURY}).client, stack.start_api()
     finished = start(client, 4, n=2)
     finished.result()
@@ -86,7 +86,8 @@ def run(stack, versions):
     of_episode = begin_episode(stack, http)
     constrained = start(client, TOKENS, structured_outputs={"regex": REGEX})
     begun = start(client, TOKENS, n=2)
-    await_progress(client, begun, constrained)
+    unarchived = start(client, TOKENS, tags={"task": "8"})
+    await_progress(client, begun, constrained, unarchived)
     client.update_weights(versions["step-1"], "step-1")
     await_progress(client, begun)
     client.pause("keep")
@@ -94,10 +95,12 @@ def run(stack, versions):
     http.process.destroy()
     for process in (*stack.workers, stack.coordinator):
         process.stop()
+    unarchived.cancel()  # With no coordinator, it stays in the backlog.
     return {
         **of_policy,
         **of_episode,
         "constrained": constrained.id,
+        "unarchived": {"id": unarchived.id, "result": unarchived.result()},
         "policies": client.status()["policies"][1:],
         "finished": finished.id,
         "result": finished.result(),

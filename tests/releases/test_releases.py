@@ -20,7 +20,7 @@ from tests.checks import PROMPT, labels, largest_gap
 from tests.releases.record import REGEX, TOKENS, take_turn, write_adapters, write_versions
 from tests.stack import until
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/seen.json"))
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("format-*/seen.json"))
 WRITERS = {
     "string": lambda redis, key, value: redis.set(key, value),
     "hash": lambda redis, key, value: redis.hset(key, mapping=value),
@@ -66,10 +66,10 @@ def test_a_run_goes_on_from_its_redis_and_its_store(stack, release, tmp_path):
     versions = write_versions(tmp_path)
     assert max(largest_gap(begun, versions), largest_gap(queued, versions)) < 1e-3
 
-    for name, result in (("begun", begun), ("queued", queued)):
-        assert client.record_scores(seen[name], {"reward": [1] * len(result["samples"])})["recorded"]
-        archived = Reader(archive_path(stack.data_dir)).get(seen[name]).rollout.samples
-        assert [one.tokens.logprobs.tolist() for one in archived] == [one["logprobs"] for one in result["samples"]]
+    check_archived(stack, seen["begun"], begun)
+    check_archived(stack, seen["queued"], queued)
+    if unarchived := seen.get("unarchived"):
+        check_archived(stack, unarchived["id"], unarchived["result"], {"task": "8"})
 
     assert client.status()["policies"][1:] == seen.get("policies", [])
     if "policies" in seen:
@@ -85,6 +85,13 @@ def test_a_run_goes_on_from_its_redis_and_its_store(stack, release, tmp_path):
         (sample,) = Handle(client, seen["constrained"], 60).result()["samples"]
         assert labels(sample) == ["0", "step-1"] and re.fullmatch(REGEX, client.decode(sample["token_ids"]))
         check_that_the_episode_goes_on(stack, seen, versions)
+
+
+def check_archived(stack, task_id, result, tags=None):
+    assert stack.client.record_scores(task_id, {"reward": [1] * len(result["samples"])})["recorded"]
+    rollout = Reader(archive_path(stack.data_dir)).get(task_id).rollout
+    assert [one.tokens.logprobs.tolist() for one in rollout.samples] == [one["logprobs"] for one in result["samples"]]
+    assert rollout.tags == (tags or {})
 
 
 def check_that_the_episode_goes_on(stack, seen, versions):

@@ -56,7 +56,8 @@ def draw(stack, tokens, **sampling):
 
 
 def await_settled(stack):
-    until(lambda: not stack.redis.exists("regatta:queued:control.ended", "regatta:held:coordinator"), timeout=600)
+    unsettled = ("regatta:queued:control.ended", "regatta:held:coordinator", "regatta:backlog")
+    until(lambda: not stack.redis.exists(*unsettled), timeout=600)
 
 
 def used_memory(stack):

@@ -167,8 +167,8 @@ def test_a_stream_is_read_from_redis_at_its_readers_pace(paced):
         choices = json.loads(next(lines)[6:])["choices"]
         until(lambda: paced.redis.pttl(f"regatta:log:{choices[0]['task_id']}") > 0, timeout=600, interval=0.2)
         log_bytes = paced.redis.memory_usage(f"regatta:log:{choices[0]['task_id']}", samples=0)
-        # The worker has read the log once, to end the rollout. The API has read what the sockets can hold.
-        assert paced.redis.info("stats")["total_net_output_bytes"] - sent_before < 1.4 * log_bytes
+        # The worker and the archiver have each read the log once. The API has read what the sockets can hold.
+        assert paced.redis.info("stats")["total_net_output_bytes"] - sent_before < 2.4 * log_bytes
         assert api.memory_info().rss - memory_before < 40 * 2**20
         tokens = [token for line in lines for one in json.loads(line[6:])["choices"] for token in one["token_ids"]]
     assert len(choices[0]["token_ids"]) + len(tokens) == 16 * asked["max_tokens"]
