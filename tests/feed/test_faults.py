@@ -83,7 +83,7 @@ def bare(_bare):
 
 def test_a_broken_archive_shows_its_fault_and_catches_up_when_it_is_repaired(bare):
     error = damage(bare)
-    long, followed = end(bare, entries=8, tokens=4000), end(bare, stream=True)
+    long, followed = end(bare, entries=16, tokens=1300), end(bare, stream=True)
     for handle in (long, followed):
         handle.discard()
     answer = bare.client.record_scores(long, REWARD)
