@@ -48,7 +48,7 @@ class Grpo(ABC, Generic[Problem]):
     def sample(self, problems: list[Problem], n: int, seed: int, in_flight: int, split: str) -> Generator[Group]:
         """Yield `n` attempts at each problem. Each group that is taken starts another, so that `in_flight` run.
 
-        The fleet's archive gets each attempt's reward, and `split` as a tag.
+        The fleet's archive gets `split` as a tag, and each attempt's reward as `{split}_reward`, plotted apart.
         """
 
     def run(self, steps: int, evaluate_every: int, learning_rate: float, seed: int) -> Iterator[dict[str, Any]]:

@@ -34,7 +34,7 @@ class Trainer(Grpo[sums.Problem]):
                     self.reward(problems[index], self.client.decode(each["token_ids"]), each["finish_reason"])
                     for each in samples
                 ]
-                self.client.record_scores(result, {"reward": rewards}, wait=False)
+                self.client.record_scores(result, {f"{split}_reward": rewards}, wait=False)
                 yield [
                     Attempt({**result, "samples": [each]}, reward)
                     for each, reward in zip(samples, rewards, strict=True)

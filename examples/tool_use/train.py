@@ -33,7 +33,7 @@ class Trainer(Grpo[stock.Problem]):
         key = os.environ.get("REGATTA_API_KEY") or "unused"
         answer = stock.solve(OpenAI(base_url=episode["base_url"], api_key=key, http_client=self.http), problem, seed)
         attempt = Attempt(self.client.end_episode(episode), stock.reward(problem, answer))
-        self.client.record_scores(episode, {"reward": [attempt.reward]}, wait=False)
+        self.client.record_scores(episode, {f"{split}_reward": [attempt.reward]}, wait=False)
         return attempt
 
     def sample(self, problems: list[stock.Problem], n: int, seed: int, in_flight: int, split: str) -> Generator[Group]:

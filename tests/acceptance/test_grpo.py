@@ -40,8 +40,9 @@ def test_the_trainer_learns_from_lagging_samples(fleet, http, models):
 
     def archived_reward():
         query = {"tag": "split:held_out", "version": "seed-0-step-8", "limit": 1000}
-        scores = [rollout["scores"] for rollout in http.get("/v1/rollouts", params=query).json()["rollouts"]]
-        return len(scores) == len(trainer.held_out) and all(scores) and np.mean([one["reward"] for one in scores])
+        rollouts = http.get("/v1/rollouts", params=query).json()["rollouts"]
+        rewards = [rollout["scores"].get("held_out_reward") for rollout in rollouts]
+        return len(rewards) == len(trainer.held_out) and all(rewards) and np.mean(rewards)
 
     assert until(archived_reward) == pytest.approx(last["held_out_reward"], abs=1e-3)
 

@@ -49,7 +49,8 @@ def test_a_step_favours_the_episodes_that_called_the_tool_well(stack, monkeypatc
     episode, reward = groups[0][0]
     until(
         lambda: all(
-            turn["scores"] == {"reward": [reward]} for turn in stack.client.list_rollouts(episode=episode["id"])
+            turn["scores"] == {"training_reward": [reward]}
+            for turn in stack.client.list_rollouts(episode=episode["id"])
         )
     )
     turns = list(stack.client.list_rollouts(episode=episode["id"], tags={"split": "training"}))
