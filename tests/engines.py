@@ -48,6 +48,8 @@ class SteeredEngine(Engine):
     def add(self, rollout_id, rollout, saved=()):
         if rollout.cache_salt == POISON:
             self._poisoned.add(rollout_id)
+        if _is_on("no_scores"):
+            rollout = rollout.model_copy(update={"prompt_logprobs": None})
         super().add(rollout_id, rollout, saved)
 
     def drop(self, rollout_id):

@@ -20,7 +20,7 @@ _FILTERS = ("version", "run", "policy")
 @click.option("--policy", help="Check only this policy's rollouts.")
 @click.option("--last", type=int, help="How many of the newest matching rollouts to check. Default: 200.")
 @click.option("--tolerance", type=float, help="The largest difference that passes. Default: 0, or 0.001 on portable.")
-@click.option("--patience", type=float, help="Seconds to wait while the fleet is paused or asleep. Default: 15.")
+@click.option("--patience", type=float, help="Seconds to wait for a paused, sleeping or busy fleet. Default: 15.")
 @click.option("--timeout", type=float, help="Seconds after which it reports what it has checked so far. Default: 600.")
 @click.option("--json", "as_json", is_flag=True, help="Print the whole result as JSON.")
 @with_settings(ConnectionSettings)
@@ -47,7 +47,7 @@ def _findings(result: AuditResult) -> Iterator[str]:
         largest = _gap(found["largest_difference"])
         yield f"Checked {_amount(found['checked'])} on {_name(found)}: largest difference {largest}"
         if not found["reloaded"]:
-            yield "  There was no room to load it again, so the workers used the weights that they had."
+            yield "  There was no room or no time to load it again, so the workers used the weights that they had."
     for skipped in result["skipped"]:
         more = ", and perhaps others" if len(skipped["versions"]) == LISTED_VERSIONS else ""
         yield f"Skipped {_amount(skipped)} ({skipped['reason']}): {skipped['detail']}"

@@ -73,6 +73,9 @@ def _details(arguments: Mapping[str, Any], result: Mapping[str, Any], workers: l
         details.append(f"{result['version']} unchanged")
     elif arguments.get("version"):
         details.append(f"version {arguments['version']}")
+    if "passed" in result:
+        checked, different = result["checked"]["tokens"], result["different"]["tokens"]
+        details.append(f"{'passed' if result['passed'] else 'FAILED'}: {different:,} of {checked:,} tokens differ")
     if result.get("base") and result.get("changed"):
         details.append(f"adapter over {result['base']}")
     if result.get("delta"):

@@ -280,7 +280,7 @@ class TaskClient:
         arguments = {"version": version, "policy": policy, "run": run, "last": last, "tolerance": tolerance}
         handle = self.submit(operations.AUDIT, arguments | {"patience": patience, "timeout": timeout})
         try:
-            return cast(AuditResult, handle.result())
+            return cast(AuditResult, self._await_audit(handle))
         except KeyboardInterrupt:
             shielded(lambda: self.celery.backend.mark_as_revoked(handle.id))
             raise
@@ -345,6 +345,9 @@ class TaskClient:
         if self.policy is None or is_named or "policy" not in operations.ARGUMENTS[task].model_fields:
             return arguments
         return {**arguments, "policy": self.policy}
+
+    def _await_audit(self, handle: Handle) -> object:
+        return handle.result()
 
     def _run_operation(self, _shape: type[T], task: str, **arguments: Any) -> T:
         return cast(T, self.submit(task, arguments).result())

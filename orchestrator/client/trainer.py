@@ -226,7 +226,7 @@ class Client(TaskClient):
             def update(source: dict[str, str]) -> UpdateResult:
                 showing.close()  # The coordinator reports from here on, unless the whole has to be sent after all.
                 try:
-                    return self._follow(UPDATE_WEIGHTS, source | options, listener)
+                    return cast(UpdateResult, self._follow(self.submit(UPDATE_WEIGHTS, source | options), listener))
                 finally:
                     showing.enter_context(self.progress.showing(meter, listener))
 
@@ -262,8 +262,11 @@ class Client(TaskClient):
 
     def _run_operation(self, _shape: type[T], task: str, **arguments: Any) -> T:
         if task in (UPDATE_WEIGHTS, ROLLBACK, PIN):
-            return cast(T, self._follow(task, arguments, self._listener()))
+            return cast(T, self._follow(self.submit(task, arguments), self._listener()))
         return super()._run_operation(_shape, task, **arguments)
+
+    def _await_audit(self, handle: Handle) -> object:
+        return self._follow(handle, self._listener())
 
     def _find_api(self, user: str) -> str:
         if url := self._api_url or self.addresses.on_this_host():
@@ -273,9 +276,8 @@ class Client(TaskClient):
     def _listener(self) -> Listener:
         return self._on_progress or as_lines(lambda line: print(f"regatta: {line}", file=sys.stderr, flush=True))
 
-    def _follow(self, task: str, arguments: Mapping[str, Any], listener: Listener) -> UpdateResult:
-        """Run an update, a rollback or a pin, and pass on the progress that the coordinator reports."""
-        handle = self.submit(task, arguments)
+    def _follow(self, handle: Handle, listener: Listener) -> object:
+        """Wait for an operation's result, and pass on the progress that the coordinator reports."""
 
         def read() -> Progress | None:
             with suppress(Unavailable):
@@ -283,7 +285,7 @@ class Client(TaskClient):
             return None
 
         with reporting(read, listener):
-            return cast(UpdateResult, handle.result())
+            return handle.result()
 
     def _end_open_blocks(self) -> None:
         unread = [handle.id for reference in reversed(self._streamed.valuerefs()) if (handle := reference())]

@@ -18,7 +18,7 @@ from orchestrator.ledger.fleet import FleetView
 from orchestrator.ledger.tickets import Claim
 from orchestrator.protocol.operations import TAKE_OVER, Abort, Pause, PolicyOperation, Sleep
 from orchestrator.protocol.policies import Pausable
-from orchestrator.protocol.state import FleetState
+from orchestrator.protocol.state import FleetState, WorkerReport
 
 Result = dict[str, Any]
 
@@ -179,10 +179,14 @@ def _set_asleep(leader: Leader, claim: Claim, request: Sleep, *, asleep: bool) -
         tags = set(state.asleep) | set(request.tags) if asleep else set(state.asleep) - set(request.tags)
         return state.replace(asleep=sorted(tags), sleep_order=claim.order)
 
-    # The wait includes any load of weights, because until it ends a worker has neither slept nor woken fully.
+    def is_ready(worker: WorkerReport, state: FleetState) -> bool:
+        """Until a load of weights ends, a worker has neither slept nor woken fully. No wake-up waits for an audit's."""
+        is_for_an_audit = not asleep and state.staging is not None and state.staging.is_loan
+        return worker.state != "starting" and (not worker.loading or is_for_an_audit)
+
     had_workers = bool(leader.fleet.view(claim).workers)
     stamp = _edit_scope(leader, claim, Target(leader, claim, request), edit)[0].stamp
-    view, fenced = leader.await_workers(claim, stamp, lambda w, _: w.state != "starting" and not w.loading)
+    view, fenced = leader.await_workers(claim, stamp, is_ready)
     if view.overdue and any(worker.state == "starting" for worker in view.workers):
         raise DeadlineExceeded("the operation took effect, but a worker was still loading weights at its deadline")
     if not asleep and had_workers and not view.workers:

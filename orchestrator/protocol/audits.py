@@ -15,6 +15,7 @@ SkipReason = Literal[
     "paused",
     "asleep",
     "no_worker",
+    "busy",
     "timeout",
 ]
 

@@ -138,7 +138,7 @@ class Audit(PolicyOperation):
     tolerance: Number | None = Field(default=None, ge=0)
     """The largest difference that passes. By default it is 0, unless a worker's back end is not bit-exact."""
     patience: Number = Field(default=15.0, ge=0)
-    """Seconds to wait for a fleet that is paused, asleep or without workers, before the rest is skipped."""
+    """Seconds to wait for a fleet that is paused, asleep, without workers or busy with updates."""
 
     @property
     def senders_run(self) -> None:

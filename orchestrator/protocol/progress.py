@@ -17,7 +17,7 @@ class Progress(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     subject: str
-    """What is making progress: `start`, `publish`, `upload`, `update`, `rollback` or a worker."""
+    """What is making progress: `start`, `publish`, `upload`, `update`, `rollback`, `audit` or a worker."""
     phase: str
     done_bytes: int = 0
     total_bytes: int | None = None

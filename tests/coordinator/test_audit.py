@@ -9,8 +9,10 @@ import pytest
 from safetensors.numpy import load_file
 
 from orchestrator.archive.database import archive_path
+from orchestrator.client import Client
+from orchestrator.client.overview import overview
 from orchestrator.errors import Conflict, InvalidRequest
-from orchestrator.protocol.operations import AUDIT, GENERATE, UPDATE_WEIGHTS
+from orchestrator.protocol.operations import AUDIT, GENERATE, UPDATE_WEIGHTS, WAKEUP
 from orchestrator.store.journal import Journal
 from tests.checks import PROMPT, await_progress
 from tests.cli import test_commands as commands
@@ -159,6 +161,7 @@ def test_the_command_finds_one_changed_bit(fleet):
     status, output, _ = commands.run(fleet, "audit", "--version", fleet.label)
     assert status == 1 and f"rollout {rollout_id}, sample 1" in output and "position 5" in output
     assert "FAILED: 1 of 12 tokens" in output
+    assert overview(fleet.client)["operations"][0]["details"].endswith("FAILED: 1 of 12 tokens differ")
     assert fleet.client.audit(fleet.label, tolerance=1e-12)["passed"]
 
 
@@ -209,6 +212,69 @@ def test_a_load_that_takes_long_gives_way_to_an_update(fleet, models):
     fleet.reset_faults()
     assert update.result()["changed"]
     assert_exact(audit.result(), 12)
+
+
+def relabel(fleet, label):
+    """Update during an audit's load. This kind of update reads nothing, so `hold_load` does not hold it."""
+    until(lambda: (staging := state(fleet).staging) and staging.is_loan)
+    fleet.client.submit(UPDATE_WEIGHTS, {"relabel": True, "version": label}).result()
+
+
+def test_updates_that_leave_no_time_for_a_load_are_named_and_loaded_weights_are_still_checked(fleet, models):
+    client = fleet.client
+    draw(fleet)
+    client.update_weights(models[1])
+    fleet.steer("hold_load")
+    audit = client.submit(AUDIT, {"last": 1, "patience": 0})
+    relabel(fleet, "first")
+    relabel(fleet, "second")
+    assert skips(audit.result()) == {"busy": 12}
+
+    draw(fleet)
+    audit = client.submit(AUDIT, {"last": 1})
+    relabel(fleet, "third")
+    assert_exact(audit.result(), 12)
+    assert not audit.result()["versions"][0]["reloaded"]
+
+
+def test_a_version_that_updates_push_out_of_the_store_is_skipped_because_of_them(fleet, models):
+    draw(fleet)
+    fleet.client.update_weights(models[1])
+    fleet.steer("hold_load")
+    audit = fleet.client.submit(AUDIT, {"last": 1, "patience": 600})
+    relabel(fleet, "fourth")
+    relabel(fleet, "fifth")
+    assert skips(audit.result()) == {"busy": 12}
+
+
+def test_a_wake_up_does_not_wait_for_an_audits_load(fleet):
+    draw(fleet)
+    fleet.steer("hold_load")
+    audit = fleet.client.submit(AUDIT, {"last": 1})
+    until(lambda: any(worker.loading for worker in fleet.client.fleet.snapshot().workers))
+    wake = fleet.client.submit(WAKEUP, {"timeout": 600})
+    assert not wake.result(timeout=30)["asleep"]
+    fleet.reset_faults()
+    assert_exact(audit.result(), 12)
+
+
+def test_an_engine_that_gives_no_scores_is_not_asked_for_ever(fleet):
+    draw(fleet)
+    fleet.steer("no_scores")
+    assert skips(fleet.client.audit(last=1, timeout=60)) == {"refused": 12}
+
+
+def test_a_long_audit_shows_its_progress(fleet):
+    draw(fleet, **DIGITS)
+    draw(fleet)
+    fleet.steer("hold_compile")
+
+    def release(progress):
+        if str(progress) == "audit: 12 of 24 tokens checked or skipped":
+            fleet.reset_faults()
+
+    with Client(fleet.redis_url, on_progress=release) as client:
+        assert_exact(client.audit(last=2, timeout=60), 24)
 
 
 def test_a_fleet_that_cannot_score_is_left_as_it_is(fleet):

@@ -26,6 +26,8 @@ def test_an_engine_written_from_scratch(stack, models):
     assert choice["token_ids"] == [0, 0] and "sampling_mask" not in choice
     with pytest.raises(UpdateRefused, match="LightEngine, cannot serve adapters, pins or further policies"):
         stack.client.pin("next")
+    (skipped,) = stack.client.audit()["skipped"]
+    assert (skipped["reason"], skipped["tokens"]) == ("load_failed", 14) and "LightEngine" in skipped["detail"]
 
 
 def test_a_subclass_of_the_real_engine(stack, models, tmp_path):
@@ -35,3 +37,5 @@ def test_a_subclass_of_the_real_engine(stack, models, tmp_path):
         assert largest_gap(result, {"0": models[0], "next": models[1]}) < 1e-3
     assert {line.split()[-1] for line in steps.read_text().splitlines()} == {"0", "next"}
     assert stack.client.status()["workers"][0]["dtype"] == "float32"
+    audit = stack.client.audit()
+    assert (audit["checked"]["tokens"], audit["largest_difference"]) == (12, 0)

@@ -167,7 +167,7 @@ class Versions:
             self._attempt, self.staged, self._stage_ms = (staging.attempt, check_only), None, 0.0
             self._checked = {part.key for line in state.lines for part in line.version.parts}
             if cause := budget.refusal(self._engine, state, staging):
-                self._end_staging(staging, cause, is_over_budget=True)
+                self._end_staging(staging, cause, is_over_budget=hasattr(self._engine, "assign"))
         for part in staging.version.parts:
             if self.staged or part.key in (self._checked if check_only else self._parts):
                 continue

@@ -68,6 +68,11 @@ class Findings:
     def tolerance(self) -> float:
         return self._tolerance if self._tolerance is not None else ROUNDING if self.may_round else 0.0
 
+    @property
+    def tokens(self) -> int:
+        """How many have been checked or skipped."""
+        return sum(tally.tokens for tally in (self._all.checked, *self._skipped.values()))
+
     def compare(
         self,
         span: ArchivedSpan,

@@ -1,5 +1,6 @@
 """Loads a stored version for an audit. It takes its turn among the updates, and gives way to them."""
 
+import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -19,9 +20,16 @@ from orchestrator.protocol.weights import Version
 
 Jobs = SimpleQueue[Callable[[], None]]
 
+_SHARING_TIME = 1.0
+"""The most seconds that an update waits for a load of shared weights, which reads only an adapter or nothing."""
 
-class _GaveWay(Exception):
-    """The load was given up for now."""
+
+class Displaced(Exception):
+    """The load gave way to an update, a rollback or a pin."""
+
+
+class _GaveUp(Exception):
+    """The load is not wanted any more, or no worker can make it now."""
 
 
 def stored_version(state: FleetState, name: VersionName) -> Version:
@@ -34,16 +42,18 @@ def stored_version(state: FleetState, name: VersionName) -> Version:
 
 
 class Borrowing(Future[Loan | None]):
-    """The result is `None` if the load gave way, and `Skip` is raised if the version cannot be had.
+    """The result is `None` if the load was given up. It raises `Displaced`, or `Skip` if the version cannot be had.
 
     Workers read a copy of their own from the store, because the weights that they serve under its label are what the
-    audit doubts. Only if that does not fit do they share a copy that they have.
+    audit doubts. They share a copy that they have only if there is no room for another, or no time (`is_hurried`).
     """
 
-    def __init__(self, leader: Leader, stager: Stager, updates: Jobs, claim: Claim, name: VersionName) -> None:
+    def __init__(
+        self, leader: Leader, stager: Stager, updates: Jobs, claim: Claim, name: VersionName, *, is_hurried: bool
+    ) -> None:
         super().__init__()
         self._leader, self._stager, self._updates, self._claim, self._name = leader, stager, updates, claim, name
-        self._is_given_up = False
+        self._is_hurried, self._is_given_up = is_hurried, False
         self._loan_id = uuid.uuid4().hex
         self.stamp: Stamp = (0, 0)
         """The fleet state in which the loan began."""
@@ -63,7 +73,7 @@ class Borrowing(Future[Loan | None]):
         if self.set_running_or_notify_cancel():
             try:
                 self.set_result(self._borrow())
-            except (_GaveWay, Conflict):  # A conflict means that the version has just left the store.
+            except (_GaveUp, Conflict):  # A conflict means that the version has just left the store.
                 self.set_result(None)
             except Exception as error:
                 self.set_exception(error)
@@ -73,13 +83,14 @@ class Borrowing(Future[Loan | None]):
         version = stored_version(state, self._name)
         if state.loan:  # An earlier leader has left it.
             self._stager.end_loan(state.loan.id)
-        base = version.base and version.base.replace(is_own_copy=True)
-        try:
-            return self._load(version.replace(is_own_copy=True, base=base))
-        except Skip as skip:
-            loaded = {part.folder for line in state.lines for part in line.version.parts}
-            if skip.reason != "no_room" or version.full.folder not in loaded:
-                raise
+        can_share = version.full.folder in {line.version.full.folder for line in state.lines}
+        if not (can_share and self._is_hurried):
+            base = version.base and version.base.replace(is_own_copy=True)
+            try:
+                return self._load(version.replace(is_own_copy=True, base=base))
+            except Skip as skip:
+                if not (can_share and skip.reason == "no_room"):
+                    raise
         return self._load(version)
 
     def _load(self, version: Version) -> Loan:
@@ -89,11 +100,12 @@ class Borrowing(Future[Loan | None]):
             operation=claim.task_id, attempt=attempt, folder=version.folder, version=version, line=loan.id, is_loan=True
         )
         with self._stager.published(claim, staging):
-            self._await_staged(attempt)
+            self._await_staged(attempt, 0.0 if version.is_own_copy else _SHARING_TIME)
             self.stamp = self._leader.change(lambda state: state.replace(staging=None, loan=loan), claim).stamp
         return loan
 
-    def _await_staged(self, attempt: str) -> None:
+    def _await_staged(self, attempt: str, seconds_before_giving_way: float) -> None:
+        give_way_from = time.monotonic() + seconds_before_giving_way
         for view in self._leader.poll_fleet(self._claim):
             workers = [worker for worker in view.workers if worker.state != "starting"]
             outcomes = [worker.staged for worker in workers if worker.staged and worker.staged.attempt == attempt]
@@ -101,8 +113,8 @@ class Borrowing(Future[Loan | None]):
                 if outcome.error:
                     raise Skip("no_room" if outcome.is_over_budget else "load_failed", outcome.error)
             if self._is_given_up or view.state.asleep or not workers:
-                raise _GaveWay
+                raise _GaveUp
             if len(outcomes) == len(workers):
                 return
-            if not self._updates.empty():
-                raise _GaveWay
+            if not self._updates.empty() and time.monotonic() >= give_way_from:
+                raise Displaced

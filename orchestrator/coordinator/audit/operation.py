@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 from orchestrator.archive.database import ArchiveUnavailable, archive_path
@@ -11,7 +11,7 @@ from orchestrator.archive.reader import Reader
 from orchestrator.archive.records import Heading
 from orchestrator.client.tasks import TaskClient
 from orchestrator.coordinator.audit.findings import Findings, Skip
-from orchestrator.coordinator.audit.loans import Borrowing, Jobs, stored_version
+from orchestrator.coordinator.audit.loans import Borrowing, Displaced, Jobs, stored_version
 from orchestrator.coordinator.audit.questions import LoanLost, Questions
 from orchestrator.coordinator.audit.spans import ArchivedSpan, VersionName, spans_of
 from orchestrator.coordinator.leader import Leader
@@ -21,12 +21,14 @@ from orchestrator.ledger.fleet import FleetView
 from orchestrator.ledger.tickets import Claim
 from orchestrator.protocol.audits import AuditResult
 from orchestrator.protocol.operations import Audit
+from orchestrator.protocol.progress import Meter
 from orchestrator.protocol.scores import ARCHIVE_OFF, PATIENCE
 
 MAX_AT_ONCE = 32
 """The most rollouts that an audit has open, so that a trainer's own wait behind only a few."""
 _MARGIN = 2.0
 """An audit stops this many seconds before its deadline, so that it can still report what it has found."""
+_BUSY = "updates followed one another too closely for the version to be loaded between them"
 
 
 class AuditRun:
@@ -38,25 +40,33 @@ class AuditRun:
         seconds = stager.seconds_left(claim)
         self._stop_at = time.monotonic() + max(seconds - _MARGIN, seconds / 2)
         self._unhindered_at = time.monotonic()
+        self._displaced_since: float | None = None
+        """When a load first gave way to an update, unless one has succeeded since."""
         self._at_once = min(MAX_AT_ONCE, max(leader.settings.max_queued // 4, 1))
 
     def outcome(self, redis_url: str) -> AuditResult | Unavailable:
         """An unreadable archive's error is returned, because a task that raises `Unavailable` is run again."""
         try:
-            return self._run(redis_url)
+            with self._stager.metered(self._claim, "audit") as meter:
+                return self._run(redis_url, meter)
         except ArchiveUnavailable as fault:
             return Unavailable(fault.message)
 
-    def _run(self, redis_url: str) -> AuditResult:
+    def _run(self, redis_url: str, meter: Meter) -> AuditResult:
         if not self._leader.settings.archive_bytes:
             raise Conflict(f"there is nothing to audit: {ARCHIVE_OFF}")
         self._await_archiver()
+        plan = self._plan()
+        total = self._findings.tokens + sum(span.end - span.start for spans in plan.values() for span in spans)
+
+        def show_progress() -> None:
+            meter.begin(f"{self._findings.tokens:,} of {total:,} tokens checked or skipped")
+
         with TaskClient(redis_url) as client:
-            for name, spans in self._plan().items():
+            for name, spans in plan.items():
                 questions = Questions(client, self._reader, self._findings, spans)
                 try:
-                    while questions:
-                        self._check_on_a_loan(name, questions)
+                    self._check(name, questions, show_progress)
                 except Skip as skip:
                     self._findings.skip(questions.unasked, skip.reason, skip.detail)
         return self._findings.result()
@@ -91,22 +101,44 @@ class AuditRun:
                 return
             query = query.model_copy(update={"after": after})
 
-    def _check_on_a_loan(self, name: VersionName, questions: Questions) -> None:
+    def _check(self, name: VersionName, questions: Questions, show_progress: Callable[[], None]) -> None:
+        """Load the version as often as it takes. Raise `Skip` for the spans that are left without an answer."""
+        is_hurried = False
+        while questions:
+            try:
+                self._check_on_a_loan(name, questions, show_progress, is_hurried=is_hurried)
+            except Displaced:
+                self._displaced_since = self._displaced_since or time.monotonic()
+                if is_hurried and time.monotonic() >= self._displaced_since + self._request.patience:
+                    raise Skip("busy", _BUSY) from None
+                is_hurried = True
+            except Skip as skip:
+                if is_hurried and self._displaced_since and skip.reason in ("not_kept", "timeout"):
+                    raise Skip("busy", _BUSY) from None
+                raise
+
+    def _check_on_a_loan(
+        self, name: VersionName, questions: Questions, show_progress: Callable[[], None], *, is_hurried: bool
+    ) -> None:
         """Return once every span has its answer, or the version has to be loaded again."""
         borrowing = None
         try:
             for view in self._leader.poll_fleet(self._claim):
+                show_progress()
                 workers = [worker for worker in view.workers if worker.state != "starting"]
                 self._findings.may_round |= not all(worker.is_bit_exact for worker in workers)
                 if borrowing is None:
                     stored_version(view.state, name)
                 if not self._may_go_on(view):
                     continue
-                borrowing = borrowing or Borrowing(self._leader, self._stager, self._updates, self._claim, name)
+                borrowing = borrowing or Borrowing(
+                    self._leader, self._stager, self._updates, self._claim, name, is_hurried=is_hurried
+                )
                 if not borrowing.done():
                     continue
                 if (loan := borrowing.result()) is None:
                     return
+                self._displaced_since = None
                 questions.collect(loan)
                 if view.state.stamp >= borrowing.stamp and view.state.loan != loan:
                     return

@@ -60,17 +60,21 @@ class Questions:
         is_lost = False
         for asked in [asked for asked in self._asked if asked.record.done()]:
             try:
-                scores = asked.handle.read(asked.record.result())["prompt_logprobs"]
+                result = asked.handle.read(asked.record.result())
             except (InvalidRequest, NotFound, Conflict, RolloutFailed) as error:
                 if error.field == "policy":
                     is_lost = True
                     continue
                 self._findings.skip([asked.span], "refused", error.message)
             else:
-                if scores is None:
+                scores, (sample,) = result["prompt_logprobs"], result["samples"]
+                if scores:
+                    self._findings.compare(*asked[:3], scores["logprobs"][1:], reloaded=loan.version.is_own_copy)
+                elif sample["finish_reason"] == "abort" and sample["stop_reason"] in (None, "timeout"):
                     self.unasked.appendleft(asked.span)
                 else:
-                    self._findings.compare(*asked[:3], scores["logprobs"][1:], reloaded=loan.version.is_own_copy)
+                    cause = sample["stop_reason"] or sample["finish_reason"]
+                    self._findings.skip([asked.span], "refused", f"a worker ended without scoring them ({cause})")
             self._asked = [other for other in self._asked if other is not asked]
         if is_lost:
             raise LoanLost
