@@ -66,11 +66,11 @@ class ConnectionSettings(_Section):
     api_url: str | None = Field(
         default=None,
         pattern=r"^https?://",
-        description="The fleet's API, for episodes, and to move weights without the coordinator's disk.",
+        description="The fleet's API, for episodes, the archive, and weights without the coordinator's disk.",
     )
     data_dir: Path = Field(
         default_factory=lambda: Path.home() / ".local/share/regatta",
-        description="Folder for the version store and the private Redis. Default: ~/.local/share/regatta.",
+        description="Folder for versions, the archive and the private Redis. Default: ~/.local/share/regatta.",
     )
 
     @property

@@ -33,7 +33,7 @@ class _Commands(click.Group):
 def cli() -> None:
     """A rollout server for reinforcement learning on language models.
 
-    Every option is also an environment variable: --max-num-seqs is REGATTA_MAX_NUM_SEQS.
+    Every setting is also an environment variable: --max-num-seqs is REGATTA_MAX_NUM_SEQS.
     """
 
 
