@@ -1,6 +1,5 @@
 """The archive's file: where it lies, its tables, its format number and its errors."""
 
-import json
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -109,7 +108,7 @@ def naming_faults(path: Path) -> Iterator[None]:
     """Turn the errors of SQLite and of the disk into `ArchiveUnavailable`."""
     try:
         yield
-    except (sqlite3.DatabaseError, OSError, json.JSONDecodeError, UnicodeDecodeError) as error:
+    except (sqlite3.DatabaseError, OSError, UnicodeDecodeError) as error:
         # An error that has no code and is not the disk's is about text in the file that cannot be decoded.
         usual = sqlite3.SQLITE_IOERR if isinstance(error, OSError) else sqlite3.SQLITE_CORRUPT
         code = sqlite3.SQLITE_CANTOPEN if isinstance(error, PermissionError) else usual
@@ -126,5 +125,5 @@ def unpacking() -> Iterator[None]:
     """A row that is missing or makes no sense is damage too."""
     try:
         yield
-    except (TypeError, ValueError, LookupError) as error:
-        raise _BadRow("a rollout's row cannot be read") from error
+    except (TypeError, ValueError, LookupError, ArithmeticError) as error:
+        raise _BadRow("a row cannot be read") from error

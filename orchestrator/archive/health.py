@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
+from orchestrator.archive.database import unpacking
 from orchestrator.archive.records import EndedRollout, Heading
 
 MAX_VERSIONS = 20_000
@@ -102,7 +103,8 @@ class Health:
             return
         stamp, sums = _next_stamp(db), _sums_of(rollout)
         if row := db.execute(f"SELECT id, sums FROM health WHERE ({_KEY}) = (?, ?, ?, ?)", key).fetchone():
-            totals = json.dumps([old + new for old, new in zip(json.loads(row[1]), sums, strict=True)])
+            with unpacking():
+                totals = json.dumps([old + new for old, new in zip(json.loads(row[1]), sums, strict=True)])
             changes = stamp, rollout.ended_at, totals, row[0]
             db.execute("UPDATE health SET changed = ?, ended_at = ?, sums = ? WHERE id = ?", changes)
             return
@@ -111,6 +113,7 @@ class Health:
         db.execute("INSERT INTO health VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, '{}')", row)
         self._trim(db)
 
+    @unpacking()
     def scored(
         self, db: sqlite3.Connection, heading: Heading, name: str, old: Sequence[float] | None, new: Sequence[float]
     ) -> None:
@@ -206,6 +209,7 @@ def _ratio(total: float, count: int) -> float | None:
     return total / count if count else None
 
 
+@unpacking()
 def _shown(
     row_id: int, ended_at: float, policy: str, run: int, version: str, packed: str, scores: str
 ) -> VersionHealth:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from orchestrator.protocol.columns import Run, Scored
 from orchestrator.protocol.rollouts import Rollout
@@ -70,10 +71,13 @@ class Heading(_Facts):
         known = {name: value for name, value in self.facts().items() if value is not None}
         return _as_json(known | {"prompt_length": self.prompt_length, "samples": self.samples})
 
-    @classmethod
-    def unpack(cls, text: str) -> Self:
-        known = json.loads(text)
-        return cls(**known | {"samples": [Outline(*sample) for sample in known["samples"]]})
+    @staticmethod
+    def unpack(text: str) -> "Heading":
+        """Every field is checked, so that damage shows here and not where the field is used."""
+        return _HEADING.validate_json(text, extra="forbid")
+
+
+_HEADING = TypeAdapter(Heading)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

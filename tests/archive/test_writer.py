@@ -238,6 +238,8 @@ def test_a_file_that_cannot_be_read_is_named_and_left_alone(writer, reader, path
     [
         "UPDATE rollouts SET heading = '{}'",
         "UPDATE rollouts SET heading = CAST(CAST('a secret' AS BLOB) || x'ff' AS TEXT)",
+        "UPDATE rollouts SET heading = replace(heading, 'version', 'versiom')",
+        "UPDATE rollouts SET heading = replace(heading, '\"tags\":{}', '\"tags\":[]')",
         "UPDATE rollouts SET columns = x'00'",
         "UPDATE scores SET numbers = x'00'",
         "DELETE FROM rollouts",

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from orchestrator.api.routes.archive_metrics import archive_metrics
+from orchestrator.archive import health
 from orchestrator.archive.database import archive_path
 from orchestrator.archive.query import Query
 from orchestrator.archive.reader import Reader
@@ -21,10 +22,10 @@ from tests.stack import Stack, until
 REWARD = {"reward": [1.0]}
 
 
-def end(stack, entries=1, tokens=1, stream=False, **claim_options):
+def end(stack, entries=1, tokens=1, stream=False, tags=None, **claim_options):
     """Run a rollout whose log has this many entries, of this many tokens each."""
     client = stack.client
-    handle = start(client, stream=stream)
+    handle = start(client, stream=stream, tags=tags)
     claim = take(stack, "worker", **claim_options)
     for index in range(entries):
         ending = "length" if index == entries - 1 else None
@@ -71,7 +72,7 @@ def repair(stack):
 @pytest.fixture(scope="module")
 def _bare(tmp_path_factory, models):
     with Stack(tmp_path_factory.mktemp("bare"), models[0]) as stack:
-        yield stack.start(0, {"archive_bytes": 2**20, "lease": 60, "module": "tests.stalled_disk"})
+        yield stack.start(0, {"archive_bytes": 2**20, "lease": 60, "module": "tests.feed.faulty_archive"})
 
 
 @pytest.fixture
@@ -131,6 +132,18 @@ def test_a_rollout_that_is_too_large_or_has_lost_its_tokens_holds_up_no_other(ba
     assert archived(bare).keys() == {good.id}
     assert state(bare)["missed"] == {"too_large": 1, "lost": 1}
     assert "has missed it" in bare.client.record_scores(large.id, REWARD)["reason"]
+
+
+def test_a_rollout_or_a_score_that_the_writer_fails_on_holds_up_no_other(bare):
+    damage(bare)
+    before, _, after = end(bare), end(bare, tags={"bug": ""}), end(bare)
+    repair(bare)
+    assert "the archiver failed" in bare.client.record_scores(before, REWARD | {"bug": [1.0]})["reason"]
+    assert bare.client.record_scores(after, REWARD)["recorded"]
+    assert {name: scores for name, (_, scores) in archived(bare).items()} == {before.id: {}, after.id: REWARD}
+    assert (state(bare)["missed"], state(bare)["error"]) == ({"lost": 1}, None)
+    with Reader(archive_path(bare.data_dir)).snapshot() as db:
+        assert [(one["rollouts"], one["scores"].keys()) for one in health.newest(db)] == [(2, {"reward"})]
 
 
 def test_a_rollout_that_is_aborted_with_an_impossible_id_holds_up_no_other(bare):

@@ -131,8 +131,19 @@ class Archiver:
         return None
 
     def _add(self, batch: list[EndedRollout]) -> dict[str, str | None]:
-        """Return `None` for each rollout that the archive now has, and the cause for each that it refused."""
-        too_large = self._writer.add(batch)
+        """Return `None` for each rollout that the archive now has, and the cause for each that is too large.
+
+        A rollout that the writer fails on is left out, so that it holds up no other.
+        """
+        try:
+            too_large = self._writer.add(batch)
+        except Unavailable:
+            raise
+        except Exception:
+            if len(batch) > 1:
+                return {name: cause for rollout in batch for name, cause in self._add([rollout]).items()}
+            logger.exception("task %s cannot be archived", batch[0].id)
+            return {}
         return {rollout.id: "too_large" if rollout.id in too_large else None for rollout in batch}
 
     def _loss_of(self, rollout_id: str) -> str | None:

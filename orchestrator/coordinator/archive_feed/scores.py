@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from orchestrator.archive.writer import Writer
-from orchestrator.errors import InvalidRequest, NotFound
+from orchestrator.errors import InvalidRequest, NotFound, Unavailable
 from orchestrator.ledger.backlog import Backlog
 from orchestrator.ledger.tickets import Claim, ClaimLost
 from orchestrator.protocol.operations import RecordScores
@@ -120,4 +120,9 @@ class PendingScores:
             if isinstance(error, NotFound) and self._backlog.remembers(asked.id):
                 return not_recorded(asked.id, "the archive has missed it, or has evicted it already")
             return error
+        except Unavailable:
+            raise
+        except Exception as error:  # Trying again would hold up every later score.
+            logger.exception("the scores of %r cannot be archived", asked.id)
+            return not_recorded(asked.id, f"the archiver failed: {error!r}")
         return ScoresResult(id=asked.id, recorded=True, reason=None)
