@@ -42,7 +42,7 @@ def test_the_worst_group_is_found_and_read_as_text(page, fleet, keyed, models, t
     early = start(client, max_tokens=3, n=2, tags=tags)
     early.result()
     fleet.steer("slow")
-    swapped = start(client, max_tokens=390, n=3, seed=1, tags=tags)
+    swapped = start(client, max_tokens=390, n=3, seed=2**62 + 1, tags=tags)
     await_progress(client, swapped)
     client.pause("keep")
     client.update_weights(models[1], "<i>viewer 2")
@@ -61,6 +61,7 @@ def test_the_worst_group_is_found_and_read_as_text(page, fleet, keyed, models, t
     page.get_by_label("Order").select_option(label=f"Lowest {MARKUP}")
     expect_listed(page, [swapped.id, forced_id, early.id, untagged.id])
     expect(page.locator(".sample h3")).to_have_text(["Sample 1", "Sample 2", "Sample 0"])
+    expect(page.locator("#reading details")).to_contain_text(f"seed: {2**62 + 1}")
     cards = [card.bounding_box() for card in page.locator(".sample").all()]
     assert cards[0]["y"] == cards[1]["y"] and cards[0]["x"] < cards[1]["x"]
 

@@ -50,7 +50,7 @@ function promptBox(rollout, seen = 0) {
 }
 
 function groupView(rollout) {
-  const settings = Object.entries(rollout.settings).map(([name, value]) => `${name}: ${JSON.stringify(value)}`);
+  const settings = Object.entries(rollout.settings).map(([name, value]) => `${name}: ${name === "seed" ? value : JSON.stringify(value)}`);
   const when = new Date(1000 * rollout.ended_at).toLocaleString();
   return [
     element(

@@ -2,6 +2,9 @@
 
 class Locked extends Error {}
 
+// A number here holds 53 bits and a seed has 63, so a seed is read as text.
+const parse = (text) => JSON.parse(text.replace(/(?<=[{,]"seed":)\d+(?=[,}])/g, '"$&"'));
+
 // Throws an error whose message can be shown as it is.
 async function get(path, query, signal = AbortSignal.timeout(10_000)) {
   const key = sessionStorage.getItem("key");
@@ -10,7 +13,7 @@ async function get(path, query, signal = AbortSignal.timeout(10_000)) {
   const response = await fetch(address, { headers, cache: "no-store", signal }).catch(() => null);
   if (!response) throw new Error("the API does not answer");
   if (response.status === 401) throw new Locked("the fleet needs its key");
-  const body = await response.json().catch(() => null);
+  const body = await response.text().then(parse).catch(() => null);
   if (response.ok && body) return body;
   throw new Error(body?.error?.message ?? body?.error_message ?? `the API answered ${response.status}`);
 }
