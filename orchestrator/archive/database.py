@@ -116,7 +116,7 @@ def naming_faults(path: Path) -> Iterator[None]:
         if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
             cause = str(error).partition(" with text ")[0]  # The rest would quote a row, which may hold a prompt.
             raise ArchiveUnavailable(f"the archive {path} is damaged ({cause}); {_ADVICE}") from error
-        remedy = _REMEDIES.get(code, f"check its disk, or {_ADVICE}")
+        remedy = _REMEDIES.get(code, "check that its disk works and has free space")
         raise ArchiveUnavailable(f"the archive {path} cannot be used ({error}); {remedy}") from error
 
 

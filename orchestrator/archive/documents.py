@@ -33,9 +33,8 @@ def whole(archived: Archived, tokenizer: Tokenizer | None = None, *, pieces: boo
             document["prompt_pieces"] = _pieces(tokenizer, prompt_ids, [])
         for index, sample in enumerate(rollout.samples):
             ids = sample.tokens.token_ids.tolist()
-            samples[index] = {"text": tokenizer.decode(ids, settings["skip_special_tokens"], prompt_ids)} | samples[
-                index
-            ]
+            text = tokenizer.decode(ids, settings["skip_special_tokens"], prompt_ids)
+            samples[index] = {"text": text} | samples[index]
             if pieces:
                 samples[index]["pieces"] = _pieces(tokenizer, ids, prompt_ids)
     return document | {

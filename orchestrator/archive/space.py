@@ -4,7 +4,10 @@ SQLite writes a transaction to its write-ahead log (WAL) first, and a checkpoint
 The bound is therefore shared out between the database, the WAL and the WAL's index.
 """
 
+import logging
+import shutil
 import sqlite3
+from functools import cache
 from pathlib import Path
 
 from orchestrator.archive.database import ArchiveUnavailable, file_bytes, pragma
@@ -15,6 +18,12 @@ _WAL_BYTES_PER_INDEX = 2**22
 _MOST_WAL_BYTES = 2**25
 _MAP_BYTES_PER_PAGE = 5
 """SQLite's pointer map, by which it can shrink a file, has this much for every page."""
+DISK_RESERVE = 2**29
+"""The archive leaves this much of its disk free. Redis may be there too, and the fleet stops if that cannot write."""
+LEAST_ROOM = 2**24
+"""The archive may grow to this size however little is free."""
+
+_warn_once = cache(logging.getLogger(__name__).warning)
 
 
 def page_size_for(max_bytes: int) -> int:
@@ -28,9 +37,9 @@ class Space:
         self.page_size = pragma(db, "page_size")
         wal_bytes = min(max_bytes // (8 if max_bytes >= 2**20 else 4), _MOST_WAL_BYTES)
         index_bytes = _WAL_INDEX_BYTES * (1 + wal_bytes // _WAL_BYTES_PER_INDEX)
-        self.capacity = max(max_bytes - wal_bytes - index_bytes, max_bytes // 2)
+        self.capacity = self._full_capacity = max(max_bytes - wal_bytes - index_bytes, max_bytes // 2)
         """The most bytes in the database itself. Below 128 KiB, keeping some rollouts comes before the bound."""
-        self.largest = min(max_bytes // 4, db.getlimit(sqlite3.SQLITE_LIMIT_LENGTH) // 2)
+        self.largest = self._full_largest = min(max_bytes // 4, db.getlimit(sqlite3.SQLITE_LIMIT_LENGTH) // 2)
         """The most bytes in one rollout. While it is written it takes room twice, in the WAL and in the database."""
         self._step = max(wal_bytes // 4, self.page_size)
         self._max_bytes = max_bytes
@@ -43,6 +52,14 @@ class Space:
         """
         excess = file_bytes(self._path, "") - self._max_bytes
         return max(self._step, min(excess // 64, _MOST_WAL_BYTES // 4))
+
+    def heed_free_disk(self) -> None:
+        """Lower the capacity to what the disk can spare, but not below the database's present size."""
+        spare = max(shutil.disk_usage(self._path).free - DISK_RESERVE, 0)
+        room = max(pragma(self._db, "page_count") * self.page_size + spare, LEAST_ROOM)
+        if room < self._full_capacity:
+            _warn_once("the disk of %s is short of space, so the archive stays below --archive-bytes", self._path)
+        self.capacity, self.largest = min(room, self._full_capacity), min(room // 4, self._full_largest)
 
     def used(self) -> int:
         """The size that the database would have without its free pages, and the pages that keep track of those."""

@@ -73,6 +73,8 @@ class Writer:
         The last batch may be sent again, whole or with more after it. That changes nothing and gives the same answer.
         """
         left, too_large = deque(map(_Row.of, batch)), []
+        with self._opened() as (_, space):
+            space.heed_free_disk()
         while left:
             self._clear_room_for(left[0])
             with self._transaction() as (db, space):

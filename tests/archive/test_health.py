@@ -8,6 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from orchestrator.api.routes.archive_metrics import policy_metrics
 from orchestrator.archive import health
+from orchestrator.archive.database import ArchiveUnavailable
 from orchestrator.archive.reader import Reader
 from orchestrator.archive.writer import Writer
 from orchestrator.protocol.columns import Run
@@ -49,6 +50,16 @@ def series(writer):
 
     families = text_string_to_metric_families(generate_latest(Collector()).decode())
     return [one for family in families for one in family.samples]
+
+
+def test_a_damaged_row_is_named_as_damage(opened):
+    writer = opened()
+    writer.add([ended(0)])
+    with writer.connection() as db:
+        db.execute("""UPDATE health SET sums = '[1]', scores = '{"reward": ["1/0", 2, 1, 0]}'""")
+    for call in (changes, lambda _: writer.add([ended(1)]), lambda _: writer.add_scores("0", {"reward": [0, 1]})):
+        with pytest.raises(ArchiveUnavailable, match="is damaged"):
+            call(writer)
 
 
 def test_each_figure_is_a_mean_over_what_it_describes(opened):

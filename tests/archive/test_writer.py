@@ -1,15 +1,17 @@
 """What the archive keeps, within which bytes, and what a fault does to it."""
 
 import math
+import resource
 import shutil
 import sqlite3
 import sys
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from orchestrator.archive import database
+from orchestrator.archive import database, space
 from orchestrator.archive.database import ArchiveUnavailable, disk_bytes
 from orchestrator.archive.query import Query
 from orchestrator.archive.reader import Reader
@@ -156,6 +158,42 @@ def test_a_write_that_fails_can_be_made_again(open_writer, reader):
     assert listed(reader) == []
     writer.add(batch)
     assert listed(reader) == notes(writer) == ["0", "1", "2"]
+
+
+def test_an_archive_leaves_the_last_of_its_disk_and_grows_when_there_is_more(writer, reader, path, monkeypatch):
+    disk = SimpleNamespace(spare=2**20)
+    monkeypatch.setattr(space, "LEAST_ROOM", 2**19)
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda _: SimpleNamespace(free=space.DISK_RESERVE + disk.spare - disk_bytes(path))
+    )
+
+    def size_after(numbers):
+        for number in numbers:
+            assert writer.add([ended(number, length=2000)]) == []
+        writer.close()
+        return disk_bytes(path)
+
+    size, kept = size_after(range(40)), listed(reader)
+    assert 2**18 < size <= 2**20 and kept[-1] == "39"
+    disk.spare = -(2**28)  # Another program has taken the rest, which evicts nothing.
+    assert writer.add([ended("large", length=20_000)]) == ["large"] and listed(reader) == kept
+    assert size_after(range(40, 80)) <= max(size, 2**19) and len(listed(reader)) >= len(kept) - 1
+    disk.spare = 2**30
+    assert size_after(range(80, 120)) > 2**21
+
+
+def test_a_disk_that_takes_no_byte_is_named_and_nothing_is_lost(writer, reader):
+    writer.add([ended(0)])
+    writer.close()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+    try:
+        with pytest.raises(ArchiveUnavailable, match=r"has free space$"):
+            writer.add([ended(1)])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    writer.add([ended(1)])
+    assert listed(reader) == ["0", "1"]
 
 
 def test_scores_are_added_all_or_none_and_a_name_is_replaced(open_writer, reader):

@@ -1,6 +1,7 @@
 """An archive that is off, broken, stuck or small. The test plays the worker."""
 
 import shutil
+from contextlib import closing
 
 import pytest
 
@@ -9,11 +10,13 @@ from orchestrator.archive import health
 from orchestrator.archive.database import archive_path
 from orchestrator.archive.query import Query
 from orchestrator.archive.reader import Reader
+from orchestrator.archive.writer import Writer
 from orchestrator.cli.status import render
 from orchestrator.client.overview import overview
 from orchestrator.ledger.fleet import Write
 from orchestrator.protocol.log_format import encode_chunks
 from orchestrator.protocol.samples import Chunk
+from tests.archive.making import ended
 from tests.checks import PROMPT, start
 from tests.ledger.playing import entry, sync, take
 from tests.scale.recipes import used_memory
@@ -99,6 +102,20 @@ def test_a_broken_archive_shows_its_fault_and_catches_up_when_it_is_repaired(bar
     assert scores == REWARD
     assert {"rollouts": 2, "backlog_bytes": 0, "missed": {}}.items() <= state(bare).items()
     assert not bare.redis.exists(f"regatta:log:{long.id}") and 0 < bare.redis.ttl(f"regatta:log:{followed.id}") <= 60
+
+
+def test_an_archive_that_takes_no_rollout_still_shows_how_many_it_has(bare):
+    count = len(archived(bare))
+    with closing(Writer(archive_path(bare.data_dir), 2**20)) as writer:
+        with writer.connection() as db:
+            refusal = "WHEN NEW.id != 'own' BEGIN SELECT RAISE(ABORT, 'refused'); END"
+            db.execute(f"CREATE TRIGGER refuse BEFORE INSERT ON rollouts {refusal}")
+        end(bare)
+        until(lambda: state(bare)["error"])
+        writer.add([ended("own")])
+    until(lambda: state(bare)["rollouts"] == count + 1)
+    repair(bare)
+    assert len(archived(bare)) == 1
 
 
 def test_the_backlog_leaves_redis_its_memory_and_counts_what_it_misses(bare):

@@ -71,7 +71,7 @@ class Archiver:
         try:
             with self.scores.writing():
                 if self._error:
-                    self._writer.usage()  # No log is read for a file that still cannot be opened.
+                    self._usage = self._writer.usage()  # No log is read for a file that still cannot be opened.
                 if self.scores.record(after=self._drain):
                     self._has_news = True
                 self._report()
