@@ -75,7 +75,8 @@ def _details(arguments: Mapping[str, Any], result: Mapping[str, Any], workers: l
         details.append(f"version {arguments['version']}")
     if "passed" in result:
         checked, different = result["checked"]["tokens"], result["different"]["tokens"]
-        details.append(f"{'passed' if result['passed'] else 'FAILED'}: {different:,} of {checked:,} tokens differ")
+        found = f"{different:,} of {checked:,} tokens differ" if checked else "nothing was checked"
+        details.append(f"{'passed' if result['passed'] else 'FAILED'}: {found}")
     if result.get("base") and result.get("changed"):
         details.append(f"adapter over {result['base']}")
     if result.get("delta"):

@@ -168,6 +168,7 @@ def test_the_command_finds_one_changed_bit(fleet):
 def test_an_audit_that_checks_nothing_fails(fleet):
     status, output, _ = commands.run(fleet, "audit", "--version", "nope")
     assert (status, output) == (1, "FAILED: nothing was checked, since the archive has no tokens of version 'nope'.\n")
+    assert overview(fleet.client)["operations"][0]["details"] == "version nope, FAILED: nothing was checked"
     edit_archive(fleet, draw(fleet), "heading", lambda old: old.replace('"float32"', '"bfloat16"'))
     result = fleet.client.audit(fleet.label)
     assert (result["passed"], result["largest_difference"], skips(result)) == (False, None, {"arithmetic": 12})
