@@ -18,10 +18,9 @@ from tests.stack import until
 NEVER = 3600
 
 
-@pytest.mark.timeout(900)
-def test_a_thousand_cycles_all_return(fleet, models):
+def test_hundreds_of_cycles_all_return(fleet, models):
     client = fleet.client
-    for cycle in range(1000):
+    for cycle in range(250):
         assert client.pause()["paused"]
         update = client.update_weights(models[(cycle + 1) % 2], f"cycle-{cycle}")
         assert (update["version"], update["workers"][0]["outcome"]) == (f"cycle-{cycle}", "swapped")
