@@ -31,7 +31,7 @@ from workers.backends.cpu.simd import (
     store,
 )
 from workers.backends.cpu.strips import add_values, multiply_keys, new_integers
-from workers.backends.cpu.target import LANES, LINE, STRIP_ROWS, STRIPS
+from workers.backends.cpu.target import LANES, LINE, SLOWEST_PACE, STRIP_ROWS, STRIPS
 from workers.backends.cpu.target import STRIPS_WIDTH as _WIDTH
 
 _MOST_ROWS, _MOST_QUERIES = 8, 64
@@ -55,8 +55,18 @@ _Scores = tuple[Floats, int, int, int]
 
 
 @kernel
-def _ahead(reads: _Reads, unread: int, lines: int, shape: _Shape) -> Floats:
-    """Where the next tile should prefetch its `lines` from. `unread` is the first entry of the list that is not in use.
+def _pace(tiles: int) -> int:
+    """Words to prefetch from a run for each term, when this many tiles of queries read the same blocks.
+
+    It outruns their reading, which gains a lead for the blocks of single rows. But prefetches that come faster than
+    memory answers them hold up the arithmetic, so more tiles each take fewer words.
+    """
+    return max(LINE // ((tiles + 1) // 2), SLOWEST_PACE)
+
+
+@kernel
+def _ahead(reads: _Reads, unread: int, words: int, shape: _Shape) -> Floats:
+    """Where the next tile should prefetch its `words` from. `unread` is the first entry of the list that is not in use.
 
     If there is nothing to fetch, that is a block which is in use, and so in the cache.
     """
@@ -65,7 +75,7 @@ def _ahead(reads: _Reads, unread: int, lines: int, shape: _Shape) -> Floats:
     block_words = block_size * head_dim >> (per_word - 1)
     if entry >= length or (entry - unread) * block_words > _MOST_AHEAD:
         return skip(pool, ints(offsets)[unread - 1])
-    further = done + lines * LINE
+    further = done + words
     fetched[0], fetched[1] = (entry, further) if further < block_words else (entry + 1, 0)
     return skip(pool, ints(offsets)[entry] + done)
 
@@ -77,7 +87,7 @@ def _score(scores: _Scores, queries: Floats, reads: _Reads, entry: int, shape: _
     offsets, positions = new_integers(), new_integers()
     tiles, terms = (count + STRIP_ROWS - 1) // STRIP_ROWS, head_dim >> (per_word - 1)
     start = slot = 0
-    unread = entry
+    unread, pace = entry, _pace(tiles)
     while start + slot < length:
         for strip in range(STRIPS):  # Each strip's scores overwrite the spare lanes of the one before it.
             if start + slot < length:
@@ -90,9 +100,11 @@ def _score(scores: _Scores, queries: Floats, reads: _Reads, entry: int, shape: _
         query = 0
         for done in range(tiles):
             some = (count - query) // (tiles - done)
-            ahead = _ahead(reads, unread, terms, shape), _ahead(reads, unread, terms, shape)
+            ahead = _ahead(reads, unread, terms * pace, shape), _ahead(reads, unread, terms * pace, shape)
             target, source = skip(first, query * stride), skip(queries, query * terms)
-            multiply_keys(target, stride, positions, source, some, terms, per_word, pool, offsets, block_size, ahead)
+            multiply_keys(
+                target, stride, positions, source, some, terms, per_word, pool, offsets, block_size, ahead, pace
+            )
             query += some
     return unread
 
@@ -105,7 +117,7 @@ def _exponentiate(scores: Floats, length: int, padded: int, reads: _Reads, entry
     """
     block_size, head_dim, per_word = shape
     scale, lines = 1 / math.sqrt(head_dim), min(length // LANES * 2, block_size * head_dim // LINE >> (per_word - 1))
-    ahead = _ahead(reads, entry, lines, shape)
+    ahead = _ahead(reads, entry, lines * LINE, shape)
     store(scores, length, splat(-np.inf))
     peaks = splat(-np.inf)
     for k in range(0, length, LANES):
@@ -131,6 +143,7 @@ def _mix(sums: Floats, height: int, weights: _Scores, reads: _Reads, entry: int,
     (first, stride, count, length), (pool, listed, _, _), (block_size, head_dim, per_word) = weights, reads, shape
     tiles, block_terms = (count + STRIP_ROWS - 1) // STRIP_ROWS, block_size >> (per_word - 1)
     all_terms, at_once = (length + per_word - 1) >> (per_word - 1), max(_MIXED_POSITIONS // block_size, 1) * block_terms
+    pace = _pace(tiles)
     for start in range(0, all_terms, at_once):
         terms, offsets, query = min(at_once, all_terms - start), ints(listed + 8 * entry), 0
         entry += (terms + block_terms - 1) // block_terms
@@ -138,8 +151,10 @@ def _mix(sums: Floats, height: int, weights: _Scores, reads: _Reads, entry: int,
             some, source = (count - query) // (tiles - done), skip(first, query * stride + start)
             for column in range(0, head_dim, _WIDTH):
                 tile, values = skip(sums, column * height + query * _WIDTH), skip(pool, column)
-                ahead = _ahead(reads, entry, terms, shape), _ahead(reads, entry, terms, shape)
-                add_values(tile, source, stride, some, terms, per_word, values, offsets, block_terms, head_dim, ahead)
+                ahead = _ahead(reads, entry, terms * pace, shape), _ahead(reads, entry, terms * pace, shape)
+                add_values(
+                    tile, source, stride, some, terms, per_word, values, offsets, block_terms, head_dim, ahead, pace
+                )
             query += some
     return entry
 

@@ -1,7 +1,4 @@
-"""The innermost loops of attention. For each term they prefetch a cache line from each of the two runs in `ahead`.
-
-That is faster than several tiles of queries use shared blocks, so it gains a lead for the blocks of single rows.
-"""
+"""The innermost loops of attention. For each term they prefetch `pace` words from each of the two runs in `ahead`."""
 
 from numba import types
 from numba.core import cgutils
@@ -9,10 +6,10 @@ from numba.core import cgutils
 from workers.backends.cpu import simd
 from workers.backends.cpu.simd import I64, Builder, Value, floats_t, int_t, ints_t, void_t
 from workers.backends.cpu.sums import Cursor, Sums, specialise
-from workers.backends.cpu.target import LANES, LINE, STRIP_ROWS, STRIPS, STRIPS_WIDTH
+from workers.backends.cpu.target import LANES, STRIP_ROWS, STRIPS, STRIPS_WIDTH
 
 _HEIGHTS = range(1, STRIP_ROWS + 1)
-_ahead_t = types.UniTuple(floats_t, 2)
+_PREFETCHING = types.UniTuple(floats_t, 2), int_t
 
 
 @simd.primitive(ints_t)
@@ -21,7 +18,7 @@ def new_integers(builder: Builder) -> Value:
     return cgutils.alloca_once(builder, I64, STRIPS)
 
 
-@simd.primitive(void_t, floats_t, int_t, ints_t, floats_t, int_t, int_t, int_t, floats_t, ints_t, int_t, _ahead_t)
+@simd.primitive(void_t, floats_t, int_t, ints_t, floats_t, int_t, int_t, int_t, floats_t, ints_t, int_t, *_PREFETCHING)
 def multiply_keys(
     builder: Builder,
     scores: Value,
@@ -35,6 +32,7 @@ def multiply_keys(
     offsets: Value,
     step: Value,
     ahead: Value,
+    pace: Value,
 ) -> None:
     """Multiply queries[count, terms] by strips of keys. Term k of strip s is at `offsets[s] + k * step` in the pool.
 
@@ -48,14 +46,14 @@ def multiply_keys(
         sums, strips = Sums(builder, height, STRIPS, queries, terms), listed(offsets)
         keys, coming = Cursor(builder, pool), _cursors(builder, ahead)
         with cgutils.for_range(builder, terms):
-            _add_term(builder, sums, [keys.at(strip) for strip in strips], packed, coming)
+            _add_term(builder, sums, [keys.at(strip) for strip in strips], packed, coming, pace)
             keys.advance(step)
         sums.scatter(scores, stride, listed(positions))
 
     specialise(builder, product, (per_word, (1, 2)), (count, _HEIGHTS))
 
 
-@simd.primitive(void_t, floats_t, floats_t, int_t, int_t, int_t, int_t, floats_t, ints_t, int_t, int_t, _ahead_t)
+@simd.primitive(void_t, floats_t, floats_t, int_t, int_t, int_t, int_t, floats_t, ints_t, int_t, int_t, *_PREFETCHING)
 def add_values(
     builder: Builder,
     tile: Value,
@@ -69,6 +67,7 @@ def add_values(
     block_terms: Value,
     step: Value,
     ahead: Value,
+    pace: Value,
 ) -> None:
     """tile[count, STRIPS_WIDTH] += weights[count, terms] @ values.
 
@@ -84,7 +83,8 @@ def add_values(
             with cgutils.for_range(
                 builder, builder.select(builder.icmp_signed("<", left, block_terms), left, block_terms)
             ):
-                _add_term(builder, sums, [values.at(at) for at in range(0, STRIPS_WIDTH, LANES)], packed, coming)
+                places = [values.at(at) for at in range(0, STRIPS_WIDTH, LANES)]
+                _add_term(builder, sums, places, packed, coming, pace)
                 values.advance(step)
         sums.store(tile)
 
@@ -95,9 +95,11 @@ def _cursors(builder: Builder, pointers: Value) -> list[Cursor]:
     return [Cursor(builder, pointer) for pointer in cgutils.unpack_tuple(builder, pointers)]
 
 
-def _add_term(builder: Builder, sums: Sums, places: list[Value], per_word: int, coming: list[Cursor]) -> None:
+def _add_term(
+    builder: Builder, sums: Sums, places: list[Value], per_word: int, coming: list[Cursor], pace: Value
+) -> None:
     for run in coming:
         simd.prefetch(builder, run.at())
-        run.advance(LINE)
+        run.advance(pace)
     sums.add_words(0, places, per_word)
     sums.advance(1)

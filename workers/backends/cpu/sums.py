@@ -10,7 +10,7 @@ from numba.core import cgutils
 
 from workers.backends.cpu import pairs, simd
 from workers.backends.cpu.simd import I64, VECTOR, Builder, Value
-from workers.backends.cpu.target import LANES, MULTIPLIES_PAIRS
+from workers.backends.cpu.target import LANES, MULTIPLIES_PAIRS, REGISTERS
 
 _ROWS_PER_CURSOR = 3
 """One pointer serves three rows, because an x86 address can add a stride once or twice at no cost."""
@@ -50,19 +50,22 @@ class Sums:
 
     def add(self, k: int, vectors: list[Value]) -> None:
         """Add float32 vectors to each row of sums, times the input that is `k` words past that row's cursor."""
-        self._add(k, vectors, simd.multiply_add)
+        self._add(k, vectors.__getitem__, simd.multiply_add)
 
     def add_words(self, k: int, places: list[Value], per_word: int) -> None:
         """The same for the vectors at `places`. Their words and the inputs' hold `per_word` values each."""
         builder = self._builder
-        loaded = partial(self._loaded, places)
+
+        def loaded(column: int) -> Value:
+            return simd.load(builder, places[column], I64(0))
+
         if per_word == 1:
-            self.add(k, loaded())
+            self._add(k, loaded, simd.multiply_add)
         elif MULTIPLIES_PAIRS:
-            self._add(k, loaded(), pairs.multiply_add)
+            self._add(k, loaded, pairs.multiply_add)
         else:
             for half in (partial(pairs.upper, builder, mask=self._mask), partial(pairs.lower, builder)):
-                self._add(k, [half(words) for words in loaded()], pairs.multiply_add_half, half)
+                self._add(k, loaded, pairs.multiply_add_half, half)
 
     def advance(self, terms: int) -> None:
         for cursor in self._cursors:
@@ -85,24 +88,37 @@ class Sums:
                 builder, target, builder.add(builder.mul(stride, I64(row)), offsets[column]), builder.load(total)
             )
 
-    def _loaded(self, places: list[Value]) -> list[Value]:
-        return [simd.load(self._builder, place, I64(0)) for place in places]
-
     def _add(
         self,
         k: int,
-        vectors: list[Value],
+        vector_of: Callable[[int], Value],
         multiply_add: Callable[..., Value],
-        prepare: Callable[[Value], Value] = lambda factor: factor,
+        prepare: Callable[[Value], Value] = lambda operand: operand,
     ) -> None:
-        builder = self._builder
-        for row in range(self._height):
+        """`vector_of` emits what gives a column's vector. `prepare` is applied to both operands of each product."""
+        builder, rows, columns = self._builder, range(self._height), range(self._width)
+
+        def factor_of(row: int) -> Value:
             cursor, below = divmod(row, _ROWS_PER_CURSOR)
             place = self._cursors[cursor].at(builder.mul(self._stride, I64(below)), k)
-            factor = prepare(simd.splat(builder, builder.load(place)))
-            for vector, total in zip(vectors, self._totals[row * self._width :], strict=False):
-                added = multiply_add(builder, factor, vector, builder.load(total))
-                builder.store(simd.pin_order(builder, added), total)
+            return prepare(simd.splat(builder, builder.load(place)))
+
+        def add(total: Value, factor: Value, vector: Value) -> None:
+            builder.store(simd.pin_order(builder, multiply_add(builder, factor, vector, builder.load(total))), total)
+
+        # One side's operands stay in registers, and the other's pass through a single one.
+        if len(self._totals) + self._width < REGISTERS:
+            vectors = [prepare(vector_of(column)) for column in columns]
+            for row in rows:
+                factor = factor_of(row)
+                for column in columns:
+                    add(self._totals[row * self._width + column], factor, vectors[column])
+        else:
+            factors = [factor_of(row) for row in rows]
+            for column in columns:
+                vector = prepare(vector_of(column))
+                for row in rows:
+                    add(self._totals[row * self._width + column], factors[row], vector)
 
 
 def specialise(builder: Builder, emit: Callable[..., None], *choices: tuple[Value, Iterable[int]]) -> None:

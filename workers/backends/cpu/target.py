@@ -8,7 +8,8 @@ from numba.core.codegen import get_host_cpu_features
 _FEATURES = set((get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(","))
 X86 = platform.machine().lower() in ("x86_64", "amd64")
 _ARM = platform.machine().lower() in ("aarch64", "arm64")
-_REGISTERS = 32 if "+avx512f" in _FEATURES or not X86 else 16
+REGISTERS = 32 if "+avx512f" in _FEATURES or not X86 else 16
+"""Vector registers."""
 
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
 """float32 values in a vector."""
@@ -29,13 +30,15 @@ STREAMS, BUNDLE = 4, 4
 A step of few rows is limited by memory, which a core reads much faster from several runs at once than from one."""
 PREFETCH_STEP = 1 if MULTIPLIES_PAIRS else 2
 """A tile of rows prefetches one in this many streams. Taking them all was measured to pay on Zen 4."""
-PANEL_ROWS = 13 if _REGISTERS == 32 else 6
+PANEL_ROWS = 13 if REGISTERS == 32 else 6
 """This many rows are multiplied by a panel at once. Each takes two registers, and the operands take the rest."""
 RANK_ROWS = 8
 """This many rows are multiplied by one vector of an adapter's matrix at once. Each takes one register."""
 
-STRIPS = 4 if _REGISTERS == 32 else 2
+STRIPS = 4
 """Vectors of keys or values that attention reads at once."""
-STRIP_ROWS = 6
+STRIP_ROWS = 6 if REGISTERS == 32 else 3
 """Queries that attention multiplies by them at once."""
 STRIPS_WIDTH = STRIPS * LANES
+SLOWEST_PACE = LINE if REGISTERS == 32 else LINE // 4
+"""Attention prefetches at least this many words of a run for each term. A slower pace was measured to pay on Zen 3."""
