@@ -92,10 +92,11 @@ def test_a_weight_that_rounds_to_infinity_is_refused(model_a, tmp_path):
 @pytest.mark.skipif(not target.X86, reason="it compiles for an x86 processor")
 def test_a_processor_with_the_instruction_gets_it_in_every_product():
     code = """
-from numba import int64
+from numba import int64, types
 from workers.backends.cpu import attention, dense, simd
-for kernel, integers in ((dense.project, 18), (attention.attend, 15)):
-    kernel.compile((int64, simd.floats_t, *[int64] * integers))
+then = types.Tuple((simd.floats_t, int64))
+for kernel, arguments in ((dense.project, [then, *[int64] * 18]), (attention.attend, [int64] * 15)):
+    kernel.compile((int64, simd.floats_t, *arguments))
     print(*kernel.inspect_asm().values())
 """
     zen4 = {"NUMBA_CPU_NAME": "znver4", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512bf16"}

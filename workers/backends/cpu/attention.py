@@ -219,8 +219,8 @@ def attend(
     target: int,
     target_stride: int,
 ) -> None:
-    """`span` is the number of rows in a task."""
-    head, piece = divmod(task, (rows + span - 1) // span)
+    """`span` is the number of rows in a task. Tasks are in the order of their rows, as a product's bands are."""
+    piece, head = divmod(task, kv_heads)
     row, end = piece * span, min((piece + 1) * span, rows)
     shape, terms = (block_size, head_dim, per_word), head_dim // per_word
     padded_dim, fetched = head_dim + -head_dim % _WIDTH, new_integers()

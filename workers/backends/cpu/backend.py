@@ -206,8 +206,9 @@ class CpuStep:
     def norm(self, rows: Rows, weight: Tensor) -> Rows:
         address, stride, height, width = rows
         out = self._operand("norm", height, width)
-        arrays = (out.address, out.stride, address, stride, weight.data_ptr())
-        self._program.add(program.NORM, height, *arrays, width, self._epsilon, self._backend.per_word)
+        span = -(-height // self._backend.team.size)
+        arrays = (height, span, out.address, out.stride, address, stride, weight.data_ptr())
+        self._program.add(program.NORM, -(-height // span), *arrays, width, self._epsilon, self._backend.per_word)
         return out
 
     def adapted(self, matrix: Packed, site: int) -> _Adapted:

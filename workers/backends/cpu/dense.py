@@ -2,7 +2,7 @@
 
 from workers.backends.cpu.lora import expand
 from workers.backends.cpu.pairs import half_of, put
-from workers.backends.cpu.simd import Floats, exp, floats, ints, kernel, load, prefetch, skip, splat, store
+from workers.backends.cpu.simd import Floats, exp, floats, ints, kernel, load, prefetch_to_write, skip, splat, store
 from workers.backends.cpu.target import BUNDLE, LANES, LINE, PANEL, PANEL_ROWS, PREFETCH_STEP, STREAMS
 from workers.backends.cpu.tiles import PAIRS, multiply_panel, panel_word, words_per_turn
 
@@ -20,6 +20,8 @@ SCRATCH_FLOATS = _MOST_PANELS * _BAND * PANEL
 
 _Matrix = tuple[int, int, int]
 """A packed matrix's address, the turns in each of its panels, and its form."""
+PanelAt = tuple[Floats, int]
+"""A place in a panel's first stream, and the words from one stream to the next."""
 
 _words_per_turn = kernel(words_per_turn)
 
@@ -37,6 +39,19 @@ def _stream(matrix: _Matrix, panel: int, stream: int, turn: int) -> Floats:
     panels, turns, form = matrix
     run = (panel // BUNDLE * STREAMS + stream) * BUNDLE + panel % BUNDLE
     return skip(floats(panels), (run * turns + turn) * _words_per_turn(form))
+
+
+@kernel
+def _panel_at(matrix: _Matrix, panel: int, turn: int) -> PanelAt:
+    _, turns, form = matrix
+    return _stream(matrix, panel, 0, turn), BUNDLE * turns * _words_per_turn(form)
+
+
+@kernel
+def first_read(task: int, arguments: tuple[int, ...]) -> PanelAt:
+    """Where a task of `project` begins to read its matrix. `arguments` are that kernel's, from `target` on."""
+    parts, _, panels, turns, form, num_panels = arguments[6:12]
+    return _panel_at((panels, turns, form), task % parts * num_panels // parts, 0)
 
 
 @kernel
@@ -71,6 +86,7 @@ def _finish(
 def project(
     task: int,
     scratch: Floats,
+    then: PanelAt,
     target: int,
     target_stride: int,
     source: int,
@@ -90,11 +106,13 @@ def project(
     adapters: int,
     site: int,
 ) -> None:
-    """Multiply one band of rows by one part of the matrix's panels. `shrunk` is what `lora.shrink` made, or 0."""
+    """Multiply one band of rows by one part of the matrix's panels. `shrunk` is what `lora.shrink` made, or 0.
+
+    `then` is the `first_read` of the task that this thread expects next.
+    """
     top, part = task // parts * band, task % parts
     first, end, height = part * num_panels // parts, (part + 1) * num_panels // parts, min(band, rows - top)
-    matrix, apart = (panels, all_turns, form), BUNDLE * all_turns * _words_per_turn(form)
-    per_word = 2 if form == PAIRS else 1
+    matrix, per_word = (panels, all_turns, form), 2 if form == PAIRS else 1
     tiles, width = (height + PANEL_ROWS - 1) // PANEL_ROWS, LANES // per_word if action == GATE else PANEL
     # Each tile prefetches its share of the next weights, so that memory is read while the arithmetic runs.
     shares = max(tiles // PREFETCH_STEP, 1)
@@ -103,20 +121,19 @@ def project(
         start, stop = piece * all_turns // pieces, (piece + 1) * all_turns // pieces
         turns, is_last = stop - start, stop == all_turns
         for panel in range(first, end):
-            following, turn = (panel + 1, start) if panel + 1 < end else (end, 0) if is_last else (first, stop)
-            weights, row = _stream(matrix, panel, 0, start), 0
+            following, turn = (panel + 1, start) if panel + 1 < end else (first, stop)
+            coming, gap = then if is_last and panel + 1 == end else _panel_at(matrix, following, turn)
+            (weights, apart), row = _panel_at(matrix, panel, start), 0
             for done in range(tiles):
                 count = (height - row) // (tiles - done)
                 tile = skip(scratch, ((panel - first) * band + row) * PANEL if pieces > 1 else 0)
                 inputs = skip(floats(source), (top + row) * stride + start * STREAMS)
                 outputs = skip(floats(target), (top + row) * target_stride)
-                ahead = skip(
-                    _stream(matrix, following, done % PREFETCH_STEP, turn), done // PREFETCH_STEP * pace * turns
-                )
+                ahead = skip(coming, done % PREFETCH_STEP * gap + done // PREFETCH_STEP * pace * turns)
                 for offset in range(count if is_last else 0):  # The outputs may be in another core's cache, or in none.
                     for k in range(panel * width, (panel + 1) * width, LINE):
-                        prefetch(skip(outputs, offset * target_stride + k))
-                multiply_panel(tile, start, count, inputs, stride, turns, weights, apart, form, ahead, pace)
+                        prefetch_to_write(skip(outputs, offset * target_stride + k))
+                multiply_panel(tile, start, count, inputs, stride, turns, weights, apart, form, ahead, gap, pace)
                 if is_last and shrunk:
                     low, high = (panel, num_panels + panel) if action == GATE else (2 * panel, 2 * panel + 1)
                     expand(tile, top + row, count, low, high, per_word, (shrunk, shrunk_stride, adapters, site))

@@ -55,7 +55,7 @@ def rotate_and_store(
         index, slot = divmod(ints(positions)[row], block_size)
         return skip(floats(pool), (ints(blocks)[ints(tables)[row] + index] * kv_heads + head) * 2 * block_words), slot
 
-    head, piece = divmod(task, (rows + span - 1) // span)
+    piece, head = divmod(task, kv_heads)
     for row in range(piece * span, min((piece + 1) * span, rows)):
         is_last = row + 1 == rows or ints(tables)[row + 1] != ints(tables)[row]
         # A key goes into as many cache lines as it has words, and a store waits for each. So the next row's are

@@ -1,8 +1,8 @@
 """Runs a step's kernels on a team of threads, in one native call each.
 
 A program is a list of jobs, and a job is a kernel, its arguments and a number of tasks. Each thread starts on its own
-share of a job's tasks and then takes from the others' shares, so a thread that has lost its core holds up the team by
-one task at most. Threads that have no program are blocked and use no processor time.
+share of a job's tasks and then takes from the ends of the others' shares, so a thread that has lost its core holds up
+the team by one task at most. Threads that have no program are blocked and use no processor time.
 """
 
 import hashlib
@@ -17,13 +17,23 @@ import numpy as np
 from numba import njit, types
 
 from workers.backends.cpu.attention import attend
-from workers.backends.cpu.dense import embed, project
+from workers.backends.cpu.dense import embed, first_read, project
 from workers.backends.cpu.kv import rotate_and_store
 from workers.backends.cpu.lora import shrink
 from workers.backends.cpu.pairs import flush_subnormals, restore_mode
 from workers.backends.cpu.rows import carry, copy, norm, pick
 from workers.backends.cpu.sampler import sample
-from workers.backends.cpu.simd import Floats, fetch_add, floats, ints, kernel, load_acquire, short_sleep, spin_pause
+from workers.backends.cpu.simd import (
+    Floats,
+    Ints,
+    fetch_add,
+    floats,
+    ints,
+    kernel,
+    load_acquire,
+    short_sleep,
+    spin_pause,
+)
 from workers.backends.cpu.target import X86
 from workers.model.draws import FIELD, PROCESSED, RAW
 
@@ -34,6 +44,8 @@ _JOB_SIZE = 2 + _ARGUMENTS
 _PADDING = (0,) * _ARGUMENTS
 _LINE = 8
 """int64 values in a cache line. Each counter has a line to itself."""
+_FROM_END = 1 << 32
+"""A share's counter goes up by 1 for a task that is taken from its start, and by this for one from its end."""
 _SPINS = 8_000 if X86 else 100_000
 """A thread spins for about as long as a task takes. If it is still waiting, it sleeps so that others get its core."""
 
@@ -82,12 +94,18 @@ class ThreadTeam:
 
 
 @kernel
-def _perform(address: int, task: int, scratch: Floats) -> None:
-    kind, w = ints(address)[0], ints(address + 16)
+def _arguments(address: int) -> tuple[int, ...]:
+    w = ints(address + 16)
     first = (w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8])
-    arguments = (*first, w[9], w[10], w[11], w[12], w[13], w[14], w[15], w[16], w[17])
+    return (*first, w[9], w[10], w[11], w[12], w[13], w[14], w[15], w[16], w[17])
+
+
+@kernel
+def _perform(address: int, task: int, scratch: Floats, then: tuple[int, int]) -> None:
+    """For a product, `then` is the job and the task whose weights it prefetches last."""
+    kind, arguments = ints(address)[0], _arguments(address)
     if kind == PROJECT:
-        project(task, scratch, *arguments)
+        project(task, scratch, first_read(then[1], _arguments(then[0])), *arguments)
     elif kind == SHRINK:
         shrink(task, scratch, *arguments[:9])
     elif kind == ATTEND:
@@ -95,7 +113,7 @@ def _perform(address: int, task: int, scratch: Floats) -> None:
     elif kind == ROTATE_AND_STORE:
         rotate_and_store(task, *arguments[:17])
     elif kind == NORM:
-        norm(task, *arguments[:8])
+        norm(task, *arguments[:10])
     elif kind == EMBED:
         embed(task, *arguments[:7])
     elif kind == PICK:
@@ -106,6 +124,44 @@ def _perform(address: int, task: int, scratch: Floats) -> None:
         copy(task, *arguments[:4])
     elif kind == CARRY:
         carry(*arguments[:4])
+
+
+@kernel
+def _job(jobs: Any, index: int) -> int:
+    return int(np.int64(jobs.ctypes.data) + 8 * _JOB_SIZE * index)
+
+
+@kernel
+def _next_product(jobs: Any, index: int) -> int:
+    """The index of the first product after a job, or the job's own if there is none."""
+    for later in range(index + 1, len(jobs)):
+        if jobs[later, 0] == PROJECT:
+            return later
+    return index
+
+
+@kernel
+def _take_tasks(jobs: Any, index: int, counters: Ints, threads: int, thread: int, scratch: Floats) -> None:
+    """Perform a job's tasks until none is left to take. `counters` has one for each share, then the finished tasks."""
+    job, tasks, finished = _job(jobs, index), jobs[index, 1], threads * _LINE
+    product = _next_product(jobs, index)
+    beyond = _job(jobs, product), jobs[product, 1] * thread // threads
+    for turn in range(threads):
+        if load_acquire(counters, finished) == tasks:
+            break
+        share = (thread + turn) % threads
+        first, end, done = tasks * share // threads, tasks * (share + 1) // threads, 0
+        for _ in range(first, end):
+            from_end, from_start = divmod(fetch_add(counters, share * _LINE, _FROM_END if turn else 1), _FROM_END)
+            left = end - first - from_start - from_end
+            if left <= 0:
+                break
+            task, step = (end - 1 - from_end, -1) if turn else (first + from_start, 1)
+            # The share's owner will probably take its last task before another thread can.
+            _perform(job, task, scratch, (job, task + step) if left > (2 if turn else 1) else beyond)
+            done += 1
+        if done:
+            fetch_add(counters, finished, done)
 
 
 @cache
@@ -121,24 +177,10 @@ def compiled() -> Callable[..., None]:
     ) -> int:
         mode = flush_subnormals() if flushes else 0
         for index in range(len(jobs)):
-            job, tasks = np.int64(jobs.ctypes.data) + 8 * _JOB_SIZE * index, jobs[index, 1]
             counters = ints(np.int64(all_counters.ctypes.data) + all_counters.strides[0] * index)
-            finished = threads * _LINE
-            for turn in range(threads):
-                if load_acquire(counters, finished) == tasks:
-                    break
-                share = (thread + turn) % threads
-                first, end, done = tasks * share // threads, tasks * (share + 1) // threads, 0
-                for _ in range(first, end):
-                    task = first + fetch_add(counters, share * _LINE, 1)
-                    if task >= end:
-                        break
-                    _perform(int(job), task, floats(scratch))
-                    done += 1
-                if done:
-                    fetch_add(counters, finished, done)
+            _take_tasks(jobs, index, counters, threads, thread, floats(scratch))
             spins = 0
-            while load_acquire(counters, finished) < tasks:
+            while load_acquire(counters, threads * _LINE) < jobs[index, 1]:
                 spins += 1
                 if spins < _SPINS:
                     spin_pause()

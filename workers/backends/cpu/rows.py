@@ -62,7 +62,9 @@ def normalise(target: Floats, source: Floats, weight: Floats, width: int, epsilo
 
 @kernel
 def norm(
-    row: int,
+    task: int,
+    rows: int,
+    span: int,
     target: int,
     target_stride: int,
     source: int,
@@ -72,5 +74,7 @@ def norm(
     epsilon: int,
     per_word: int,
 ) -> None:
-    outputs, inputs = skip(floats(target), row * target_stride), skip(floats(source), row * stride)
-    normalise(outputs, inputs, floats(weight), width, doubles(epsilon)[0], per_word)
+    """`span` is the number of rows in a task. Taking a task waits for all earlier stores, so one row is too little."""
+    for row in range(task * span, min((task + 1) * span, rows)):
+        outputs, inputs = skip(floats(target), row * target_stride), skip(floats(source), row * stride)
+        normalise(outputs, inputs, floats(weight), width, doubles(epsilon)[0], per_word)

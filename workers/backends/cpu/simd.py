@@ -119,10 +119,21 @@ def store(builder: Builder, pointer: Value, index: Value, vector: Value) -> None
     builder.store(vector, _vector_at(builder, pointer, index), align=4)
 
 
+def _prefetch(builder: Builder, pointer: Value, *, writes: int, locality: int) -> None:
+    line = builder.bitcast(pointer, I8.as_pointer())
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(writes), I32(locality), I32(1))
+
+
 @primitive(void_t, floats_t)
 def prefetch(builder: Builder, pointer: Value) -> None:
     """Fetch a line into the second-level cache. Any address will do, because a prefetch never faults."""
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(pointer, I8.as_pointer()), I32(0), I32(2), I32(1))
+    _prefetch(builder, pointer, writes=0, locality=2)
+
+
+@primitive(void_t, floats_t)
+def prefetch_to_write(builder: Builder, pointer: Value) -> None:
+    """Also take the line from the other cores' caches, so that a store need not wait for that."""
+    _prefetch(builder, pointer, writes=1, locality=3)
 
 
 @primitive(vector_t, float_t)

@@ -22,7 +22,7 @@ def words_per_turn(form: int) -> int:
     return PANEL if form in (FLOAT32, PAIRS) else LANES
 
 
-@simd.primitive(void_t, floats_t, int_t, int_t, floats_t, int_t, int_t, floats_t, int_t, int_t, floats_t, int_t)
+@simd.primitive(void_t, floats_t, int_t, int_t, floats_t, int_t, int_t, floats_t, int_t, int_t, floats_t, int_t, int_t)
 def multiply_panel(
     builder: Builder,
     tile: Value,
@@ -35,12 +35,13 @@ def multiply_panel(
     apart: Value,
     form: Value,
     ahead: Value,
+    ahead_apart: Value,
     pace: Value,
 ) -> None:
     """tile[count, PANEL] = rows @ panel, or if `begun` is not 0, += that. The panel's streams are `apart` words apart.
 
     A turn takes one word from every stream, so rows are read up to a multiple of `STREAMS` words and must be finite
-    that far. Streams are prefetched from `ahead` on, at `pace` words in each turn.
+    that far. Streams that are `ahead_apart` words apart are prefetched from `ahead` on, at `pace` words in each turn.
     """
     mask = pairs.upper_mask(builder)
 
@@ -52,7 +53,7 @@ def multiply_panel(
         with cgutils.for_range(builder, turns):
             for line in range(0, words_per_turn(stored), LINE):
                 for stream in range(0, STREAMS, PREFETCH_STEP):
-                    simd.prefetch(builder, coming.at(builder.mul(apart, I64(stream)), line))
+                    simd.prefetch(builder, coming.at(builder.mul(ahead_apart, I64(stream)), line))
             for stream in range(STREAMS):
                 offset = builder.mul(apart, I64(stream))
                 if stored == PAIRS:
