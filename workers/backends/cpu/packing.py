@@ -60,8 +60,8 @@ def pack(arena: Arena, weight: np.ndarray, bias: np.ndarray | None, *, gated: bo
     count, turns = len(halves[0]), -(-weight.shape[1] // STREAMS)
     sources = np.stack(halves, axis=2 if weight.dtype == memory.BFLOAT16 else 1).reshape(count, 2 * LANES)
     panels = arena.take((-(-count // BUNDLE), STREAMS, BUNDLE, turns, 2 * LANES), weight.dtype)
-    rows = _padded_rows(weight.view(bits), STREAMS)
-    _deal(panels.view(bits).reshape(-1), rows.reshape(-1).view(np.uint64), padded(sources, BUNDLE), turns)
+    words = _padded_rows(weight.view(bits), STREAMS).reshape(-1).view(np.uint64)
+    _deal(panels.view(bits).reshape(-1), words, padded(sources, BUNDLE), turns, STREAMS, BUNDLE)
 
     bias_tensor = None if bias is None else pack_vector(arena, np.stack(_halves(bias, gated), axis=1))
     outputs = len(weight) // 2 if gated else len(weight)
@@ -69,17 +69,19 @@ def pack(arena: Arena, weight: np.ndarray, bias: np.ndarray | None, *, gated: bo
 
 
 @njit(nogil=True)  # type: ignore[misc, untyped-decorator, unused-ignore]
-def _deal(panels: np.ndarray, words: np.ndarray, sources: np.ndarray, turns: int) -> None:
+def _deal(panels: np.ndarray, words: np.ndarray, sources: np.ndarray, turns: int, streams: int, bundle: int) -> None:
     """Copy each output's row into its column of a panel, a few cache lines at a time.
 
     Rows are transposed as 64-bit words, which moves several inputs at once. Vector code then shifts each stream's
     values out of the words. The indexes are unsigned, which spares Numba's test for negative ones.
+
+    Numba's cache notices changes only in this file, so the layout's sizes come as arguments.
     """
     width, per_word = sources.shape[1], 8 // panels.itemsize
-    run, parts = turns * width, STREAMS // per_word
+    run, parts = turns * width, streams // per_word
     block = np.empty((parts, _TURNS_AT_ONCE * width), np.uint64)
     for panel in range(len(sources)):
-        start = (panel // BUNDLE * BUNDLE * STREAMS + panel % BUNDLE) * run
+        start = (panel // bundle * bundle * streams + panel % bundle) * run
         for first in range(0, turns, _TURNS_AT_ONCE):
             length = min(_TURNS_AT_ONCE, turns - first)
             for part in range(parts):
@@ -90,9 +92,9 @@ def _deal(panels: np.ndarray, words: np.ndarray, sources: np.ndarray, turns: int
                     for turn in range(length):
                         word = words[uint64(row + turn * parts)] if output else uint64(0)
                         transposed[uint64(turn * width + column)] = word
-            for stream in range(STREAMS):
+            for stream in range(streams):
                 transposed, shift = block[stream // per_word], uint64(stream % per_word * 8 * panels.itemsize)
-                target = panels[start + stream * BUNDLE * run + first * width :]
+                target = panels[start + stream * bundle * run + first * width :]
                 for index in range(length * width):
                     target[uint64(index)] = transposed[uint64(index)] >> shift
 
