@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import signal
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -152,6 +153,7 @@ def _measures(arguments: argparse.Namespace, folder: Path, servers: ExitStack) -
 
 def main() -> None:
     arguments, figures = _parse(), {}
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # The servers are then stopped, as after a Ctrl-C.
     with tempfile.TemporaryDirectory(prefix="regatta-benchmark-") as folder, ExitStack() as servers:
         measures = _measures(arguments, Path(folder), servers)
         for name in arguments.measures:

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import shutil
+import signal
 import statistics
 import tempfile
 import time
@@ -191,6 +192,7 @@ def main() -> None:
     parser.add_argument("--peer-command", help="starts vLLM on 127.0.0.1, for cycle; {port} is filled in")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # The servers are then stopped, as after a Ctrl-C.
     for name in arguments.measures:
         with tempfile.TemporaryDirectory(prefix="regatta-benchmark-") as scratch, ExitStack() as servers:
             folder, rounds = Path(scratch), arguments.rounds
