@@ -25,7 +25,7 @@ from orchestrator.errors import Unavailable
 from orchestrator.ledger.shielding import shielded
 from orchestrator.ledger.urls import public_url, redis_py_url
 
-FORMAT = 4
+FORMAT = 5
 SOCKET_TIMEOUT = 2.0
 RETRY_INTERVAL = 0.1
 OUTAGE_LOG_INTERVAL = 30.0

@@ -84,6 +84,8 @@ def accept(client: Any, envelope: Envelope, *, bounded: bool) -> None:
         raise Overloaded("the queued rollouts take all of --max-queued-bytes; try again shortly")
     if answer == b"out of memory":
         raise Unavailable(explain_refusal("maxmemory"))
+    if answer == b"log lost":
+        raise Unavailable("Redis lost the tokens of the rollout to continue before it was accepted; try again")
     if answer == b"different":
         raise Conflict("this idempotency key or task id was used for a different request")
     if refusal := refusal_of(answer.decode(), envelope):

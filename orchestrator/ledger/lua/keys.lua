@@ -1,4 +1,4 @@
--- Every key of Redis format 4, and the helpers that the other files share.
+-- Every key of Redis format 5, and the helpers that the other files share.
 -- The files of this folder are joined into one script. ARGV[1] names a command, ARGV[2] holds its small arguments
 -- as JSON, and large strings follow so that they are never escaped.
 -- Earlier formats are still read. Format 3 has no episodes, sessions, constraints or backlog. Format 2 also has only

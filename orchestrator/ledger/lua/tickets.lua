@@ -32,9 +32,9 @@ local function cap_ttl(keys, ttl)
   end
 end
 
--- The ticket and the queue each hold the message.
-local function size_of(message, prompt)
-  return 2 * #message + #prompt + TICKET_OVERHEAD
+-- The ticket and the queue each hold the message. A continued rollout also brings its log.
+local function size_of(task, message, prompt)
+  return 2 * #message + #prompt + (task.log_bytes or 0) + TICKET_OVERHEAD
 end
 
 local function open_ticket(task, message, pending, prompt)
@@ -43,12 +43,15 @@ local function open_ticket(task, message, pending, prompt)
   local ttl = math.ceil(timeout + (is_operation(task.name) and OPERATION_TTL or limit('result_ttl')))
   local order = call('INCR', ORDER)
   call('SET', record_key(id), pending, 'NX', 'EX', ttl)
-  call('UNLINK', log_key(id))
+  call(task.log_length and 'PERSIST' or 'UNLINK', log_key(id))
   call('HSET', ticket_key(id), 'name', task.name, 'message', message, 'order', order, 'accepted', now())
   call('ZADD', DEADLINES, now() + math.ceil(timeout * 1000), id)
   if rollout then
     call('ZADD', OPEN, order, id)
-    call('HSET', ticket_key(id), 'prompt', prompt, 'size', size_of(message, prompt))
+    call('HSET', ticket_key(id), 'prompt', prompt, 'size', size_of(task, message, prompt))
+    for _, name in ipairs({ 'arithmetic', 'logprobs_mode' }) do
+      if task.log_length and task[name] then call('HSET', ticket_key(id), name, task[name]) end
+    end
     bind(task)
     if task.stream then call('HSET', ticket_key(id), 'stream', 1) end
     if task.unarchived then call('HSET', ticket_key(id), 'unarchived', 1) end
@@ -190,8 +193,9 @@ function commands.accept(task, message, pending, prompt)
     local digest = call('HGET', operation_key(task.id), 'digest')
     return digest and digest ~= task.digest and 'different' or 'repeated'
   end
+  if task.log_length and call('LLEN', log_key(task.id)) ~= task.log_length then return 'log lost' end
   local queue = queue_for(task.name)
-  local refusal = task.bounded and exceeded_limit(queue, size_of(message, prompt))
+  local refusal = task.bounded and exceeded_limit(queue, size_of(task, message, prompt))
   if refusal then return refusal end
   if task.bounded and queue == ROLLOUTS and call('EXISTS', STATE) == 1 then
     local policy, reason = resolve(task)
@@ -218,7 +222,7 @@ local function granted(task)
   end
   local needs_isolation = (tonumber(ticket[4]) or 0) >= ISOLATE_AFTER_CRASHES
   local log_length = call('LLEN', log_key(task.id))
-  if log_length == 0 and task.holder ~= COORDINATOR then
+  if (log_length == 0 or not ticket[6]) and task.holder ~= COORDINATOR then
     call('HSET', ticket_key(task.id), 'arithmetic', task.arithmetic or '', 'logprobs_mode', task.logprobs_mode or '')
   end
   return { 'granted', ticket[1], ticket[2], ticket[3], needs_isolation, peer_has_less_load, log_length, ticket[5],
