@@ -21,12 +21,17 @@ def start(client, max_tokens=400, prompt=PROMPT, alias=None, stream=False, **sam
 
 def await_progress(client, *handles):
     """Wait until each has saved two more entries, so that at least one was drawn after this call."""
-    before = [len(client.tickets.log(handle.id)) for handle in handles]
-    until(lambda: all(len(client.tickets.log(h.id)) > n + 1 for h, n in zip(handles, before, strict=True)))
+    before = [len(client.tickets.log(handle.task_id)) for handle in handles]
+    until(lambda: all(len(client.tickets.log(h.task_id)) > n + 1 for h, n in zip(handles, before, strict=True)))
 
 
 def open_rollouts(client):
     return client.tickets.open_rollouts(before=2**53)[0]
+
+
+def without_id(result):
+    """What two rollouts with the same settings and seed have in common."""
+    return {name: value for name, value in result.items() if name != "id"}
 
 
 def labels(sample):

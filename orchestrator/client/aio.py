@@ -3,11 +3,11 @@
 import asyncio
 import functools
 from collections.abc import Callable, Coroutine, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack
 
 from orchestrator.client import continuing
-from orchestrator.client.handle import Handle, abandon_on_interrupt
+from orchestrator.client.handle import Handle, abandon_on_interrupt, abandon_rollouts
 from orchestrator.client.prompts import Prompt, arguments
 from orchestrator.client.shapes import RolloutResult, Sampling, UpdateResult
 from orchestrator.protocol.constraints import grammar_field
@@ -20,15 +20,18 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _on_a_thread(call: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
-    """Give each call its own thread. In a full pool, a resume could queue behind calls that are waiting for it."""
+def _start_thread(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+    """Give a call its own thread. In a full pool, a resume could queue behind calls that are waiting for it."""
+    thread = ThreadPoolExecutor(1, "regatta")
+    future = thread.submit(call, *args, **kwargs)
+    thread.shutdown(wait=False)
+    return future
 
+
+def _on_a_thread(call: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
     @functools.wraps(call)
     async def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        thread = ThreadPoolExecutor(1, "regatta")
-        future = thread.submit(call, *args, **kwargs)
-        thread.shutdown(wait=False)
-        return await asyncio.wrap_future(future)
+        return await asyncio.wrap_future(_start_thread(call, *args, **kwargs))
 
     return run
 
@@ -65,6 +68,8 @@ class AsyncCalls(Generic[P]):
 
     async def generate(self, prompt: Prompt | None = None, **sampling: Unpack[Sampling]) -> RolloutResult:
         """Sample, and wait without holding a thread, so that thousands of calls can be gathered."""
+        if sampling.get("continues") is not None:
+            return await self._continue(prompt, sampling)
         ids = None if prompt is None else await asyncio.to_thread(self._encode, prompt)
         if grammar_field(sampling):  # Compiling may take seconds. The client remembers the verdict.
             await asyncio.to_thread(self._check, ids, sampling)
@@ -75,4 +80,16 @@ class AsyncCalls(Generic[P]):
         self._client.check(Rollout.parse(arguments(ids, sampling, self._client.text)))
 
     async def continue_rollout(self, result: RolloutResult) -> RolloutResult:
-        return await continuing.continue_rollout_async(self._client, result)
+        return await self.generate(continues=result) if continuing.can_continue(result) else result.copy()
+
+    async def _continue(self, prompt: Prompt | None, sampling: Mapping[str, Any]) -> RolloutResult:
+        """Sending takes time in proportion to the earlier tokens, so it is kept off the event loop."""
+        tickets = self._client.tickets
+        with abandon_on_interrupt(tickets) as task_id:
+            sending = _start_thread(self._start_rollout, task_id, prompt, sampling)
+            try:
+                handle = await asyncio.wrap_future(sending)
+            except asyncio.CancelledError:  # The thread may still send the task.
+                sending.add_done_callback(lambda _: abandon_rollouts(tickets, [task_id]))
+                raise
+            return await handle

@@ -6,13 +6,12 @@ import uuid
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from typing import Any, Generic, Protocol
+from typing import Any, Generic, Protocol, Self
 
 import numpy as np
 from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_fixed
 from typing_extensions import TypeVar
 
-from orchestrator.client.receipts import Receipts
 from orchestrator.client.shapes import Result
 from orchestrator.errors import RecordLost, RegattaError, Unavailable
 from orchestrator.ledger import records
@@ -40,7 +39,6 @@ class LedgerAccess(Protocol):
 
     tickets: Tickets
     results: Results
-    receipts: Receipts
 
     @property
     def watcher(self) -> Watcher: ...
@@ -50,13 +48,21 @@ class Handle(Generic[T]):
     """An accepted task. Call `result()`, or await it."""
 
     def __init__(self, client: LedgerAccess, task_id: str, timeout: float, prompt: Sequence[int] | None = None) -> None:
-        self.id = task_id
+        self.id = self.task_id = task_id
+        """The two differ only for a continued rollout, which keeps the `id` of its first task."""
         self.discard_when_read = False
         self._client = client
         self._deadline = time.monotonic() + timeout
         self._record: records.Record | None = None
         # A record that was written while Redis was short of memory leaves a long prompt out.
         self._prompt = None if prompt is None else np.array(prompt, np.int32)
+
+    @classmethod
+    def of_result(cls, client: LedgerAccess, result: Result) -> Self:
+        """A handle for a rollout that has nothing left to draw. It has no task, so cancelling it does nothing."""
+        handle = cls(client, new_task_id(), 0)
+        handle.id, handle._record = result.get("id", handle.id), {"status": "SUCCESS", "result": result}
+        return handle
 
     def result(self, timeout: float | None = None) -> T:
         """Return the task's result or raise its error. A `TimeoutError` after `timeout` seconds leaves it running."""
@@ -65,7 +71,9 @@ class Handle(Generic[T]):
         try:
             record = FutureWait(self.watch).result(timeout)
         except TimeoutError:
-            raise TimeoutError(f"task {self.id} has not ended after {timeout} s; wait again, or cancel it") from None
+            raise TimeoutError(
+                f"task {self.task_id} has not ended after {timeout} s; wait again, or cancel it"
+            ) from None
         return self.read(record)
 
     def __await__(self) -> Generator[Any, None, T]:
@@ -79,13 +87,12 @@ class Handle(Generic[T]):
 
     def follow(self, follower: Follower | None) -> Future[records.Record]:
         """The same as `watch`, but the follower gets the log as it is stored."""
-        return shielded(lambda: self._client.watcher.watch(self.id, deadline=self._deadline, follower=follower))
+        return shielded(lambda: self._client.watcher.watch(self.task_id, deadline=self._deadline, follower=follower))
 
     def read(self, record: records.Record) -> T:
         """Return the result in a record from `watch`, or raise its error."""
         if self._record is None:
             self._record = self._completed(record)
-            self._client.receipts.note(self._record["result"], self.id)
             if self.discard_when_read:
                 with suppress(Unavailable):  # The result is here, and the record expires anyway.
                     self.discard()
@@ -99,28 +106,30 @@ class Handle(Generic[T]):
     def _completed(self, record: records.Record) -> records.Record:
         if is_packed(record):
             record = _THROUGH_OUTAGES(self._client.results.expand, record)
-        if self._prompt is not None and record["status"] == "SUCCESS" and not record["result"]["prompt_token_ids"]:
-            record["result"]["prompt_token_ids"] = self._prompt.tolist()
+        if isinstance(result := record["result"], dict) and {"prompt_token_ids", "samples"} <= result.keys():
+            result.setdefault("id", self.id)  # Redis format 4 stored none.
+            if self._prompt is not None and not result["prompt_token_ids"]:
+                result["prompt_token_ids"] = self._prompt.tolist()
         return record
 
     def cancel(self) -> bool:
         """End a rollout now, with the tokens that it has. Returns False if it had ended or is not a rollout."""
 
         def cancel() -> bool:
-            closed, _ = self._client.tickets.abort([self.id])
+            closed, _ = self._client.tickets.abort([self.task_id])
             if closed:
-                self._client.results.ensure_ending(self.id)
+                self._client.results.ensure_ending(self.task_id)
             return bool(closed)
 
         return shielded(cancel)
 
     def discard(self) -> None:
         """Say that the result has been read, so that Redis keeps it for only another minute."""
-        self._client.tickets.delivered([self.id], DELIVERED_TTL)
+        self._client.tickets.delivered([self.task_id], DELIVERED_TTL)
 
     def abandon(self) -> None:
         """Cancel a rollout that nobody will read. This is for clean-up, so it ignores a Redis outage."""
-        abandon_rollouts(self._client.tickets, [self.id])
+        abandon_rollouts(self._client.tickets, [self.task_id])
 
 
 def new_task_id() -> str:

@@ -23,15 +23,10 @@ QUEUED = "the scores are queued"
 NO_ANSWER = f"the coordinator has not answered; {QUEUED}"
 
 
-def id_of(client: TaskClient, rollout: Scorable) -> str:
-    if isinstance(rollout, Mapping):
-        found = client.receipts.find(rollout) or rollout.get("id")
-    else:
-        found = getattr(rollout, "id", rollout)
+def id_of(rollout: Scorable) -> str:
+    found = rollout.get("id") if isinstance(rollout, Mapping) else getattr(rollout, "id", rollout)
     if not isinstance(found, str):
-        raise InvalidRequest(
-            "rollout: give an id, a handle, an episode, or a recent result just as this client returned it", "rollout"
-        )
+        raise InvalidRequest("rollout: give an id, a handle, or a result or an episode with its `id`", "rollout")
     return found
 
 
@@ -54,7 +49,7 @@ def send(client: TaskClient, rollout_id: str, scores: object, *, wait: bool) -> 
 
 
 def record(client: TaskClient, rollout: Scorable, scores: Scores, *, wait: bool) -> ScoresResult:
-    rollout_id, given = id_of(client, rollout), plain(scores)
+    rollout_id, given = id_of(rollout), plain(scores)
     if isinstance(given, dict):
         given = {name: _as_numbers(numbers) for name, numbers in given.items()}
     sent = send(client, rollout_id, given, wait=wait)

@@ -47,6 +47,7 @@ class Sampling(TypedDict, total=False):
     allowed_token_ids: Sequence[int] | None
     session_id: str | None
     tags: Mapping[str, str] | None
+    continues: "RolloutResult | None"
 
 
 class SampleResult(TypedDict):
@@ -60,12 +61,13 @@ class SampleResult(TypedDict):
 
 
 class RolloutResult(TypedDict):
+    id: str
     prompt_token_ids: list[int]
     samples: list[SampleResult]
     prompt_logprobs: NotRequired[PromptScores | None]
     """Only if it was asked for. `None` if the rollout was aborted before its first token."""
     continuation: NotRequired[dict[str, Any]]
-    """Only if a sample was aborted: the rollout's fields and seed, which `continue_rollout` needs."""
+    """Only if an aborted sample can go on: the rollout's fields and seed, which `continue_rollout` needs."""
 
 
 class RolloutFilters(TypedDict, total=False):

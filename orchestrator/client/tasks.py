@@ -14,7 +14,6 @@ from kombu.exceptions import OperationalError
 
 from orchestrator.broker.app import create_app
 from orchestrator.client.handle import Handle, new_task_id
-from orchestrator.client.receipts import Receipts
 from orchestrator.client.runs import Runs
 from orchestrator.client.shapes import (
     AbortResult,
@@ -65,7 +64,6 @@ class TaskClient:
         self.celery = create_app(url)
         self.tickets = Tickets(self._connection)
         self.results = Results(self._connection)
-        self.receipts = Receipts()
         self.fleet = Fleet(self._connection)
         self.pulls = Pulls(self._connection)
         self.episodes = Episodes(self._connection)

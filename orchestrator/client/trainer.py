@@ -93,7 +93,7 @@ class Client(TaskClient):
         )
 
     def rollout(self, prompt: Prompt | None = None, **sampling: Unpack[Sampling]) -> Handle[RolloutResult]:
-        """Start sampling, and do not wait."""
+        """Start sampling, and do not wait. `continues=result` goes on with an earlier result's aborted samples."""
         with abandon_on_interrupt(self.tickets) as task_id:
             return self._start_rollout(task_id, prompt, sampling)
 
@@ -104,7 +104,7 @@ class Client(TaskClient):
 
     def continue_rollout(self, result: RolloutResult) -> RolloutResult:
         """Go on with a result's aborted samples, and wait. Ctrl-C cancels them."""
-        return continuing.continue_rollout(self, result)
+        return self.generate(continues=result) if continuing.can_continue(result) else result.copy()
 
     def generate_many(
         self, prompts: Iterable[Prompt | Mapping[str, Any]], *, max_in_flight: int = 256, **sampling: Unpack[Sampling]
@@ -173,7 +173,7 @@ class Client(TaskClient):
 
     def read_rollout(self, rollout: scoring.Scorable, *, text: bool = False) -> ArchivedRollout:
         """One archived rollout, by its id, its handle, its result or the id of its HTTP reply."""
-        return self.remote_archive(text=text).get(scoring.id_of(self, rollout))
+        return self.remote_archive(text=text).get(scoring.id_of(rollout))
 
     def remote_archive(self, *, text: bool) -> rollouts.RemoteArchive:
         return rollouts.RemoteArchive(self._find_api("reading the archive"), self._api_key, text=text)
@@ -181,14 +181,14 @@ class Client(TaskClient):
     def record_scores(self, rollout: scoring.Scorable, scores: scoring.Scores, *, wait: bool = True) -> ScoresResult:
         """Give the archive a number for each sample under each name, such as `{"reward": [1, 0]}`.
 
-        `rollout` is an id, a handle, a result of this client's, or an episode, each of whose turns gets the one number.
+        `rollout` is an id, a handle, a result, or an episode, each of whose turns gets the one number.
         An archive that is off, broken or behind raises nothing; the answer has `recorded` false, and the reason.
         """
         return scoring.record(self, rollout, scores, wait=wait)
 
     def rollout_id(self, result: RolloutResult) -> str:
-        """The id of the rollout whose result this is, if it is among the last 32,768 that this client returned."""
-        return scoring.id_of(self, result)
+        """The result's `id`."""
+        return scoring.id_of(result)
 
     def paused(self, mode: PauseMode = "keep", *, policy: str | None = None, timeout: float | None = None) -> Paused:
         """For `with` or `async with`: no token is drawn inside the block. By default rollouts go on after it."""
@@ -295,7 +295,11 @@ class Client(TaskClient):
             pauses.close()
 
     def _start_rollout(self, task_id: str, prompt: Prompt | None, sampling: Mapping[str, Any]) -> Handle[RolloutResult]:
-        return self._send_rollout(task_id, prompting.arguments(prompt, sampling, self.text))
+        if (result := sampling.get("continues")) is None:
+            return self._send_rollout(task_id, prompting.arguments(prompt, sampling, self.text))
+        if prompt is not None or len(sampling) > 1:
+            raise InvalidRequest("continues: a rollout keeps its prompt and settings, so give no others", "continues")
+        return continuing.start(self, task_id, result, self._send_rollout)
 
     def _send_rollout(self, task_id: str, arguments: Mapping[str, Any]) -> Handle[RolloutResult]:
         handle = self.submit_as(task_id, GENERATE, arguments)

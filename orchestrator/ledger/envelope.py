@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import reprlib
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,7 +17,7 @@ from kombu.utils import json as kombu_json
 from orchestrator.errors import InvalidRequest
 from orchestrator.ledger import records
 from orchestrator.protocol.operations import ARGUMENTS, DEFAULT_TIMEOUT, GENERATE, Operation
-from orchestrator.protocol.rollouts import MAX_SAMPLES, Arguments, Rollout
+from orchestrator.protocol.rollouts import MAX_SAMPLES, Arguments, Continues, Rollout
 
 ACCEPTED = "regatta_accepted"
 ALIAS = "regatta_alias"
@@ -124,6 +125,14 @@ class Envelope:
             return {}
 
     @property
+    def continues(self) -> Continues | None:
+        """What a rollout inherits from an earlier task, which is known even without its prompt."""
+        given = self._body and self._body[1].get("continues")
+        with suppress(InvalidRequest):
+            return Continues.parse(given) if isinstance(given, dict) else None
+        return None
+
+    @property
     def session(self) -> str | None:
         """A digest of a rollout's `session_id`, so that Redis keeps as little for a long id as for a short one."""
         given = self._body[1].get("session_id") if self._body else None
@@ -169,7 +178,12 @@ class Envelope:
         """The fields that the script needs in order to accept this task."""
         fields = {"id": self.id, "name": self.name, "has_accepted_header": ACCEPTED in self.headers}
         if self.name == GENERATE:
-            alias = _as_text(self.headers.get(ALIAS) or "")
+            continues = self.continues
+            # An abort or a score that names a continued rollout finds its current task by the alias.
+            alias = _as_text(self.headers.get(ALIAS) or (continues and continues.id) or "")
+            if continues and continues.log_length:
+                fields |= {"log_length": continues.log_length, "log_bytes": continues.log_bytes}
+                fields["earlier_arithmetic"] = continues.arithmetic
             fields |= {"alias": alias or None, "stream": STREAM in self.headers, "session": self.session}
             # An audit's own rollouts only score what the archive has already.
             fields["unarchived"] = self._body is not None and self._body[1].get("rescore") is not None

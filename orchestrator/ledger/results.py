@@ -8,19 +8,21 @@ here is done in pieces, so that it delays neither Redis nor the other threads of
 import json
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from orchestrator.errors import DeadlineExceeded, InvalidRequest, RecordLost, RolloutFailed
+from orchestrator.errors import DeadlineExceeded, InvalidRequest, RecordLost, RegattaError, RolloutFailed, Unavailable
 from orchestrator.ledger import records
-from orchestrator.ledger.connection import CALL_BYTES, Connection, run_script
+from orchestrator.ledger.connection import CALL_BYTES, Connection, explain_refusal, run_script
 from orchestrator.ledger.envelope import STREAM, Envelope
 from orchestrator.ledger.tickets import BATCH, Claim, ClaimLost, Tickets, refusal_of
 from orchestrator.protocol import json_pieces
-from orchestrator.protocol.log_format import Header, block
+from orchestrator.protocol.log_format import MAX_ENTRY_BYTES, Header, block
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.operations import GENERATE
 from orchestrator.protocol.rollouts import Rollout
+from orchestrator.protocol.samples import can_go_on
 
 PLAIN_LOGPROBS = 2**19
 FOLLOWED_PLAIN_LOGPROBS = 2**14
@@ -51,23 +53,11 @@ class RolloutEnding(NamedTuple):
 
 def is_packed(record: records.Record) -> bool:
     result = record.get("result")
-    return isinstance(result, dict) and result.keys() == {"prompt_token_ids", "packed"}
+    return isinstance(result, dict) and result.keys() - {"id"} == {"prompt_token_ids", "packed"}
 
 
-def _has_aborted(log: LogReader) -> bool:
-    return any(finish_reason == "abort" for finish_reason, _ in log.endings.values())
-
-
-def _outline(task_id: str, rollout: Rollout, log: LogReader, policy_id: str) -> dict[str, Any]:
-    """What a result needs besides its prompt and its log. A packed result holds this in place of its samples."""
-    outline: dict[str, Any] = {"n": rollout.n, "prompt_logprobs": rollout.prompt_logprobs is not None}
-    if rollout.return_sampling_mask:
-        outline["sampling_mask"] = True
-    if _has_aborted(log):
-        fields = rollout.seeded(task_id).model_dump(exclude={"prompt_token_ids"}, exclude_defaults=True)
-        # A policy's name may be dropped and used afresh, with the same labels. Its id tells the two apart.
-        outline["continuation"] = fields | {"policy_id": policy_id} if policy_id else fields
-    return outline
+def _can_go_on(log: LogReader) -> bool:
+    return any(can_go_on(*ending) for ending in log.endings.values())
 
 
 def _plain_parts(log: LogReader, outline: dict[str, Any]) -> dict[str, Any]:
@@ -76,8 +66,9 @@ def _plain_parts(log: LogReader, outline: dict[str, Any]) -> dict[str, Any]:
     parts: dict[str, Any] = {"samples": [run.to_json(with_masks=with_masks) for run in log.take().values()]}
     if outline["prompt_logprobs"]:
         parts["prompt_logprobs"] = log.prompt and log.prompt.to_json()
-    if "continuation" in outline and _has_aborted(log):
-        parts["continuation"] = outline["continuation"]
+    if "continuation" in outline and _can_go_on(log):
+        first_commits = [log.first_commits.get(index) for index in range(outline["n"])]
+        parts["continuation"] = outline["continuation"] | {"commits": [first_commits, log.last_commit]}
     return parts
 
 
@@ -92,6 +83,21 @@ class Results:
             entries, more = self._tickets.log_page(task_id, start)
             start += len(entries)
             yield entries
+
+    @contextmanager
+    def prefilled(self, task_id: str, entries: Sequence[bytes]) -> Iterator[None]:
+        """Give a task that the block sends a log to begin with."""
+        step = CALL_BYTES // MAX_ENTRY_BYTES
+        try:
+            for start in range(0, len(entries), step):
+                request = {"id": task_id, "start": start}
+                if self._connection.call("prefill", request, *entries[start : start + step]) is None:
+                    raise Unavailable(explain_refusal("maxmemory"))
+            yield
+        except RegattaError:
+            with suppress(Unavailable):  # The log also expires by itself.
+                self._connection.call("drop_prefill", {"id": task_id})
+            raise
 
     def outcome(self, claim: Claim) -> object:
         """Return what ends a claimed rollout or a closed operation: a `RolloutEnding` or an exception.
@@ -177,7 +183,7 @@ class Results:
         if len(log.endings) < packed["n"]:
             raise RecordLost(f"the tokens of task {task_id} are gone: Redis lost them, or they expired")
         parts = _plain_parts(log, packed)
-        result = {"prompt_token_ids": record["result"]["prompt_token_ids"]}
+        result = {name: value for name, value in record["result"].items() if name != "packed"}
         result["samples"] = [_as_lists(sample) for sample in parts.pop("samples")]
         return record | {"result": result | _as_lists(parts)}
 
@@ -221,11 +227,30 @@ class Results:
             last_entry = block(Header("", log.last_commit, 0, [(index, "abort", stop_reason) for index in unfinished]))
             log.feed([last_entry])
         summary["finish_reasons"] = sorted({finish_reason for finish_reason, _ in log.endings.values()})
-        prompt, outline = rollout.prompt_token_ids, _outline(envelope.id, rollout, log, policy_id)
+        prompt, outline = rollout.prompt_token_ids, self._outline(envelope.id, rollout, log, policy_id)
         result: dict[str, object] = {"prompt_token_ids": None if lean and len(prompt) > LEAN_ITEMS else prompt}
+        result["id"] = rollout.id_in(envelope.id)
         result |= {"packed": outline | {"note": _PACKED_NOTE}} if is_large else _plain_parts(log, outline)
         lag = None if reason else log.version_lag
         return RolloutEnding(result, summary, last_entry, lag, LEAN_TTL if lean and "packed" in result else None)
+
+    def _outline(self, task_id: str, rollout: Rollout, log: LogReader, policy_id: str) -> dict[str, Any]:
+        """What a result needs besides its prompt and its log. A packed result holds this in place of its samples."""
+        outline: dict[str, Any] = {"n": rollout.n, "prompt_logprobs": rollout.prompt_logprobs is not None}
+        if rollout.return_sampling_mask:
+            outline["sampling_mask"] = True
+        # An episode's turn is only what its agent got, and a part of a rollout cannot stand for the whole.
+        is_part = rollout.episode or rollout.rescore or rollout.continues.first_sample or rollout.continues.drawn
+        if is_part or not _can_go_on(log):
+            return outline
+        fields = rollout.seeded(task_id).model_dump(exclude={"prompt_token_ids", "continues"}, exclude_defaults=True)
+        fields["continues"] = rollout.continues.model_dump(include={"leg", "mixes_arithmetic"}, exclude_defaults=True)
+        if log.lengths:  # The later tokens are drawn as these were, whatever the next worker's flags.
+            arithmetic, mode = self._connection.call("origin", {"id": task_id})
+            fields["continues"]["arithmetic"] = arithmetic or None
+            fields["logprobs_mode"] = rollout.logprobs_mode or mode or rollout.fallback_logprobs_mode
+        # A policy's name may be dropped and used afresh, with the same labels. Its id tells the two apart.
+        return outline | {"continuation": fields | {"policy_id": policy_id} if policy_id else fields}
 
     def _announce(self, task_id: str) -> None:
         """Publish a record for a stock Celery app, which waits for all of it on a channel of the record's name.

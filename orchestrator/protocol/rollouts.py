@@ -42,15 +42,27 @@ class Arguments(Checked):
 
 
 class Continues(Arguments):
-    """Marks a rollout as the rest of some samples of an earlier one. `continue_rollout` sends these."""
+    """What a rollout inherits from earlier tasks: from an aborted part of itself, or from its episode's turns."""
 
+    id: str | None = Field(default=None, min_length=1, max_length=1024)
+    """The rollout's id, which is that of its first task."""
+    leg: Integer = Field(default=0, ge=0, lt=2**31)
+    """How many times it has been continued, this time included."""
+    log_length: Integer = Field(default=0, ge=0, lt=2**31)
+    """The client has put the earlier tokens into this task's log, in this many entries."""
+    log_bytes: Integer = Field(default=0, ge=0, lt=2**48)
+    arithmetic: Name | None = None
+    """The type that drew the earlier tokens. Only a worker that computes in it goes on."""
+    mixes_arithmetic: bool = Field(default=False, strict=True)
+    """No worker had that type any more, so no single type gives all the tokens."""
+    first_commit: Integer | None = Field(default=None, ge=0)
+    """The commit from which `max_version_lag` counts, if earlier turns of an episode drew the first token."""
+
+    # Redis format 4 and archive format 1 hold continuations of another form: a rollout for each sample.
     first_sample: Integer = Field(default=0, ge=0, lt=MAX_SAMPLES)
     """The index that the first of the `n` samples had, on which its random numbers depend."""
     drawn: Integer = Field(default=0, ge=0)
-    """This many ids at the end of `prompt_token_ids` are the sample's output so far. They count as output in every
-    rule, but the result has only the new tokens. Sent this way, they are packed and bounded as any prompt is."""
-    first_commit: Integer | None = Field(default=None, ge=0)
-    """The commit from which `max_version_lag` counts, if earlier turns of an episode drew the first token."""
+    """This many ids at the end of `prompt_token_ids` are the sample's earlier output, which its result leaves out."""
 
 
 class Rescore(Arguments):
@@ -213,6 +225,10 @@ class Rollout(Arguments):
             raise InvalidRequest(
                 "structured_outputs: the model has no tokenizer.json; use allowed_token_ids", "structured_outputs"
             )
+
+    def id_in(self, task_id: str) -> str:
+        """The id of the rollout that this task draws."""
+        return self.continues.id or task_id
 
     def seeded(self, task_id: str) -> Self:
         """Derive a missing seed from the task id, so that any worker continues the same samples."""

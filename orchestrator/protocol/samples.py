@@ -10,6 +10,13 @@ FinishReason = Literal["stop", "length", "abort"]
 StopReason = int | str | None
 TopLogprobs = list[tuple[int, float]]
 
+_LASTING_ABORTS = ("stale", "sampling_mask", "constraint", "grammar")
+"""These causes lie in the rollout's own limits, so they would end a continued sample again."""
+
+
+def can_go_on(finish_reason: FinishReason | None, stop_reason: StopReason) -> bool:
+    return finish_reason == "abort" and stop_reason not in _LASTING_ABORTS
+
 
 class PromptScores(TypedDict):
     """The model's own log-probabilities of a prompt, all from one version. Its first token has none."""

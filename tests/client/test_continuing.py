@@ -5,7 +5,6 @@ import copy
 import json
 import signal
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -13,7 +12,7 @@ from orchestrator import Client, pad
 from orchestrator.errors import InvalidRequest
 from orchestrator.ledger import records
 from orchestrator.ledger.results import is_packed
-from tests.checks import PROMPT, await_progress, labels, largest_gap, open_rollouts, start
+from tests.checks import PROMPT, await_progress, labels, largest_gap, open_rollouts, start, without_id
 from tests.stack import until
 
 EVERYTHING = {
@@ -56,21 +55,30 @@ def test_a_rollout_without_a_seed_goes_on_twice_from_json_alone(fleet):
     first = aborted_midway(fleet, handle)
     fleet.redis.delete(records.key(handle.id))
     kept = copy.deepcopy(first)
-    with Client(fleet.redis_url) as other, ThreadPoolExecutor() as pool:
-        going = pool.submit(other.continue_rollout, first)
-        ids = until(lambda: len(ids := open_rollouts(client)) == 3 and ids)
-        await_progress(client, *map(client.handle, ids))
-        client.fleet.evict(client.status()["workers"][0]["id"], crashed=False)  # They also move to a new claim.
-        await_progress(client, *map(client.handle, ids))
-        client.abort(abort_all=True)
+    with Client(fleet.redis_url) as other:
+        going = other.rollout(continues=first)
+        await_progress(client, going)
+        client.fleet.evict(client.status()["workers"][0]["id"], crashed=False)  # It also moves to a new claim.
+        await_progress(client, going)
+        assert client.abort([handle.id])["aborted"] == 1
         second = going.result(60)
     assert first == kept
+    assert handle.id == first["id"] == going.id == second["id"]
     for before, after in zip(first["samples"], second["samples"], strict=True):
         assert 0 < len(before["token_ids"]) < len(after["token_ids"]) < 200
     fleet.steer("slow", on=False)
     whole = start(client, max_tokens=200, seed=first["continuation"]["seed"], **EVERYTHING).result(60)
     assert "continuation" not in whole
-    assert client.continue_rollout(json.loads(json.dumps(second))) == whole == client.continue_rollout(whole)
+    assert client.continue_rollout(json.loads(json.dumps(second))) == whole | {"id": handle.id}
+    assert client.continue_rollout(whole) == whole == client.rollout(continues=whole).result()
+
+
+def test_a_result_that_an_earlier_release_gave_goes_on_as_a_new_rollout(fleet):
+    asked = EVERYTHING | {"seed": 2, "max_tokens": 8, "ignore_eos": True, "max_version_lag": 0}
+    whole = without_id(fleet.client.generate(PROMPT, **asked))
+    saved = whole | {"samples": [cut(sample, 3) for sample in whole["samples"]], "continuation": asked}
+    handle = fleet.client.rollout(continues=saved)
+    assert handle.result(60) == whole | {"id": handle.id}
 
 
 def test_every_cut_gives_the_same_samples_with_stop_strings_and_min_tokens(fleet):
@@ -84,6 +92,7 @@ def test_every_cut_gives_the_same_samples_with_stop_strings_and_min_tokens(fleet
     )
     index, stop = next((index, text) for index, text, spans_tokens in texts if spans_tokens)
     whole, empty = client.generate(PROMPT, stop=stop, **asked), never_begun(client, stop=stop, **asked)
+    whole["id"] = empty["id"]
     assert whole["samples"][index]["stop_reason"] == stop
     assert empty["prompt_logprobs"] is None and empty["samples"][0]["sampling_mask"] == []
     assert client.continue_rollout(empty) == whole
@@ -95,40 +104,49 @@ def test_every_cut_gives_the_same_samples_with_stop_strings_and_min_tokens(fleet
     assert asyncio.run(client.aio.continue_rollout(mixed)) == whole
 
 
-def test_a_packed_result_goes_on_and_a_stale_sample_counts_its_lag_anew(fleet, models):
+def test_a_packed_result_goes_on_and_its_lag_counts_from_its_first_token(fleet, models):
     client, old = fleet.client, fleet.client.status()["version"]
     fleet.steer("slow")
-    handle = start(client, stream=True, n=8, logprobs=128, max_tokens=150, max_version_lag=0)
+    handle = start(client, stream=True, n=8, logprobs=128, max_tokens=150, max_version_lag=1)
     until(lambda: sum(map(len, client.tickets.log(handle.id))) > 250_000)
-    new = client.update_weights(models[1])["version"]
+    handle.cancel()
     fleet.steer("slow", on=False)
-    stale = handle.result(60)
-    assert {sample["stop_reason"] for sample in stale["samples"]} == {"stale"}
+    stub = handle.result(60)
     record = client.tickets.record(handle.id)
     assert is_packed(record)
     with pytest.raises(InvalidRequest, match="still packed"):
         client.continue_rollout(record["result"])
-    whole = client.continue_rollout(stale)
+
+    new = client.update_weights(models[1])["version"]
+    whole = client.continue_rollout(stub)
     assert [(labels(one), len(one["top_logprobs"])) for one in whole["samples"]] == [([old, new], 150)] * 8
     assert largest_gap(whole, {old: models[0], new: models[1]}) < 1e-3
 
+    with client.paused():
+        second = client.rollout(continues=stub)
+        second.cancel()
+    client.update_weights(models[2])
+    stale = client.continue_rollout(second.result(60))
+    assert stale["samples"] == [sample | {"stop_reason": "stale"} for sample in stub["samples"]]
+    assert "continuation" not in stale and client.continue_rollout(stale) == stale
 
-def test_ctrl_c_and_cancelling_end_the_rollouts(fleet):
+
+def test_ctrl_c_and_cancelling_end_the_rollout(fleet):
     client = fleet.client
     fleet.steer("slow")
     result = aborted_midway(fleet, start(client, n=2))
     client.pause("keep")
 
-    def await_both():
-        until(lambda: len(open_rollouts(client)) == 2)
+    def await_sending():
+        until(lambda: open_rollouts(client))
 
     def interrupt():
-        await_both()
+        await_sending()
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     async def cancel():
         going = asyncio.create_task(client.aio.continue_rollout(result))
-        await asyncio.to_thread(await_both)
+        await asyncio.to_thread(await_sending)
         going.cancel()
         await going
 
@@ -141,22 +159,39 @@ def test_ctrl_c_and_cancelling_end_the_rollouts(fleet):
     until(lambda: not open_rollouts(client))
 
 
-def test_what_cannot_be_continued_is_refused(fleet):
-    result = never_begun(fleet.client, n=2, max_tokens=4)
-    bare = {name: value for name, value in result["samples"][0].items() if name != "logprobs"}
+def test_what_cannot_be_continued_is_refused_and_leaves_nothing(fleet):
+    asked = EVERYTHING | {"n": 2, "max_tokens": 4, "ignore_eos": True}
+    whole = fleet.client.generate(PROMPT, **asked)
+    sample = cut(whole["samples"][0], 2)
+    result = never_begun(fleet.client, **asked) | whole | {"samples": [sample, sample]}
+
+    def edited(**fields):
+        return result | {"samples": [sample | fields, sample]}
+
+    logs = set(fleet.redis.keys("regatta:log:*"))
     for wrong, cause in [
         ([result], "not a list"),
-        (result["samples"][0], "whole result"),
+        (sample, "whole result"),
         (result | {"continuation": None}, "no `continuation`"),
         (result | {"prompt_token_ids": None}, "put the prompt's ids back"),
-        (result | {"samples": result["samples"][:1]}, "keep them all"),
-        (result | {"samples": [bare, bare]}, "lacks its logprobs"),
+        (result | {"prompt_logprobs": None}, "lacks its prompt_logprobs"),
+        (result | {"samples": [sample]}, "keep them all"),
+        (result | {"id": 7}, "id"),
+        (edited(logprobs=None), "logprobs: must have one entry for each token"),
+        (edited(logprobs=[None, -1.0]), "finite"),
+        (edited(token_ids=[1, 2, 3]), "token_ids: must have one entry for each token"),
+        (edited(token_ids=[1, 10**6]), "outside the vocabulary"),
+        (edited(token_ids=[1, -1]), "outside the vocabulary"),
+        (edited(top_logprobs=[]), "top_logprobs: must have one entry"),
+        (edited(sampling_mask=[[2, 1], [1]]), "ascending"),
+        (edited(weight_versions=[{"version": "0", "start": 1, "end": 2}]), "cover each token once"),
+        (result | {"continuation": result["continuation"] | {"weight_version": "0"}}, "not pinned"),
     ]:
         with pytest.raises(InvalidRequest, match=cause):
             fleet.client.continue_rollout(wrong)
-    for wrong in ({"drawn": len(PROMPT)}, {"first_sample": 1024}, {"seed": 1}):
-        with pytest.raises(InvalidRequest, match="continues"):
-            fleet.client.generate(PROMPT, continues=wrong)
+    assert set(fleet.redis.keys("regatta:log:*")) <= logs
+    with pytest.raises(InvalidRequest, match="keeps its prompt and settings"):
+        fleet.client.rollout(continues=result, temperature=0)
 
 
 def test_a_result_goes_on_with_its_own_policy_and_its_own_runs_pin(fleet, models):
@@ -172,7 +207,8 @@ def test_a_result_goes_on_with_its_own_policy_and_its_own_runs_pin(fleet, models
             half = {"samples": [cut(whole["samples"][0], 3)]}
             assert fleet.client.continue_rollout(pinned | half) == whole
             mixed = fleet.client.continue_rollout(newest | half)
-            assert bound.continue_rollout(never_begun(fleet.client, **asked)) == fleet.client.generate(PROMPT, **asked)
+            default = bound.continue_rollout(never_begun(fleet.client, **asked))
+            assert default["samples"] == fleet.client.generate(PROMPT, **asked)["samples"]
         finally:
             bound.drop_policy("continued")
     spans = [{"version": "step", "start": 0, "end": 3}, {"version": "step", "start": 3, "end": 6, "run": 1}]

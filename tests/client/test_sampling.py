@@ -19,7 +19,7 @@ LONG = {"max_tokens": 500, "ignore_eos": True}
 
 def test_every_export_loads_and_the_typed_fields_are_the_real_ones():
     assert [getattr(orchestrator, name).__name__ for name in orchestrator.__all__] == orchestrator.__all__
-    assert Sampling.__annotations__.keys() == Rollout.model_fields.keys() - {"continues", "episode", "rescore"}
+    assert Sampling.__annotations__.keys() == Rollout.model_fields.keys() - {"episode", "rescore"}
 
 
 def test_every_form_of_a_prompt_gives_the_same_samples(fleet):

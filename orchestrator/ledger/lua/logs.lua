@@ -1,6 +1,7 @@
 -- Writing and reading rollouts' logs, always a bounded amount in one call.
 
 local SMALL_RECORD = 2 ^ 16
+local PREFILL_TTL = 120
 
 -- Appends an entry to a rollout's log, and returns false if the claim is lost. The entry carries its index, so one that
 -- is sent again after a lost reply is not saved twice.
@@ -32,6 +33,24 @@ end
 
 function commands.save(request)
   return save_all(request.writes, 3, {})
+end
+
+-- Fills the log of a task that is yet to be sent, with the earlier tokens of the rollout that it continues. The log
+-- expires unless that task is accepted. Answers false if Redis is full.
+function commands.prefill(request)
+  if is_full then return false end
+  local key = log_key(request.id)
+  if call('LLEN', key) == request.start then call('RPUSH', key, unpack(ARGV, 3)) end
+  return call('EXPIRE', key, PREFILL_TTL)
+end
+
+function commands.drop_prefill(request)
+  if call('EXISTS', ticket_key(request.id), record_key(request.id)) == 0 then call('UNLINK', log_key(request.id)) end
+end
+
+-- Answers what only the ticket knows of how a rollout's tokens were drawn.
+function commands.origin(request)
+  return call('HMGET', ticket_key(request.id), 'arithmetic', 'logprobs_mode')
 end
 
 -- Returns a list's entries from index `start` on, until they reach `size` bytes, and whether more follow.
