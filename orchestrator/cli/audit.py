@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from orchestrator.cli.options import with_settings
-from orchestrator.cli.remote import connect
+from orchestrator.cli.remote import connect, sender_run_option
 from orchestrator.protocol.audits import LISTED_VERSIONS, AuditResult, Counts, NamedVersion
 from orchestrator.settings import ConnectionSettings
 
@@ -23,6 +23,7 @@ _FILTERS = ("version", "run", "policy")
 @click.option("--patience", type=float, help="Seconds to wait for a paused, sleeping or busy fleet. Default: 15.")
 @click.option("--timeout", type=float, help="Seconds after which it reports what it has checked so far. Default: 600.")
 @click.option("--json", "as_json", is_flag=True, help="Print the whole result as JSON.")
+@sender_run_option
 @with_settings(ConnectionSettings)
 def audit(connection: ConnectionSettings, as_json: bool, **arguments: Any) -> None:
     """Score archived samples again on the versions that they name.

@@ -17,6 +17,7 @@ _kv_cache = click.option(
     "--kv-cache", type=click.Choice(get_args(KvPolicy)), help="What becomes of unfinished rollouts' KV."
 )
 _policy = click.option("--policy", help="The only policy to touch.")
+sender_run_option = click.option("--sender-run", type=int, help="The sender's run. It is refused in any other.")
 _run = click.option("--run", type=int, help="The run that made VERSION. Default: the last that used the label.")
 
 
@@ -35,6 +36,7 @@ def _print(connection: ConnectionSettings, call: Callable[[Client], Any]) -> Non
 @click.command()
 @click.option("--mode", type=click.Choice(get_args(PauseMode)), default="abort", show_default=True)
 @_policy
+@sender_run_option
 @_timeout
 @with_settings(ConnectionSettings)
 def pause(connection: ConnectionSettings, **arguments: Any) -> None:
@@ -44,6 +46,7 @@ def pause(connection: ConnectionSettings, **arguments: Any) -> None:
 
 @click.command()
 @_policy
+@sender_run_option
 @_timeout
 @with_settings(ConnectionSettings)
 def resume(connection: ConnectionSettings, **arguments: Any) -> None:
@@ -59,6 +62,7 @@ def resume(connection: ConnectionSettings, **arguments: Any) -> None:
 @click.option("--base", help="The full version that an adapter lies over. Default: the one that its policy has now.")
 @click.option("--base-run", type=int, help="The run that made --base. Default: the last that used the label.")
 @_kv_cache
+@sender_run_option
 @_timeout
 @with_settings(ConnectionSettings)
 def update(connection: ConnectionSettings, model_path: str | None, merged: bool, **arguments: Any) -> None:
@@ -77,6 +81,7 @@ def update(connection: ConnectionSettings, model_path: str | None, merged: bool,
 @_policy
 @_run
 @_kv_cache
+@sender_run_option
 @_timeout
 @with_settings(ConnectionSettings)
 def rollback(connection: ConnectionSettings, **arguments: Any) -> None:
@@ -88,6 +93,7 @@ def rollback(connection: ConnectionSettings, **arguments: Any) -> None:
 @click.argument("version")
 @_policy
 @_run
+@sender_run_option
 @_timeout
 @with_settings(ConnectionSettings)
 def pin(connection: ConnectionSettings, **arguments: Any) -> None:
@@ -99,6 +105,7 @@ def pin(connection: ConnectionSettings, **arguments: Any) -> None:
 @click.argument("version")
 @_policy
 @_run
+@sender_run_option
 @_timeout
 @with_settings(ConnectionSettings)
 def unpin(connection: ConnectionSettings, **arguments: Any) -> None:
@@ -108,15 +115,22 @@ def unpin(connection: ConnectionSettings, **arguments: Any) -> None:
 
 @click.command("drop-policy")
 @click.argument("policy")
+@sender_run_option
 @_timeout
 @with_settings(ConnectionSettings)
 def drop_policy(connection: ConnectionSettings, **arguments: Any) -> None:
     """Remove POLICY and its versions once its rollouts have finished."""
-    _print(connection, lambda client: client.drop_policy(**arguments))
+
+    def drop(client: Client) -> object:
+        client.runs = None  # An operator's drop leaves the policy's trainer free to make it again.
+        return client.drop_policy(**arguments)
+
+    _print(connection, drop)
 
 
 @click.command("take-over")
 @_policy
+@sender_run_option
 @_timeout
 @with_settings(ConnectionSettings)
 def take_over(connection: ConnectionSettings, **arguments: Any) -> None:

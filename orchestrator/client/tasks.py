@@ -14,7 +14,7 @@ from kombu.exceptions import OperationalError
 
 from orchestrator.broker.app import create_app
 from orchestrator.client.handle import Handle, new_task_id
-from orchestrator.client.runs import Runs
+from orchestrator.client.runs import RunHandle, Runs
 from orchestrator.client.shapes import (
     AbortResult,
     DropResult,
@@ -29,7 +29,7 @@ from orchestrator.discovery import find_redis_url
 from orchestrator.errors import InvalidRequest, NotFound, Unavailable
 from orchestrator.ledger.addresses import Addresses
 from orchestrator.ledger.connection import Connection
-from orchestrator.ledger.envelope import ALIAS, RUNS, STREAM
+from orchestrator.ledger.envelope import ALIAS, STREAM
 from orchestrator.ledger.episodes import Episodes
 from orchestrator.ledger.fleet import Fleet, Snapshot
 from orchestrator.ledger.history import History
@@ -41,9 +41,10 @@ from orchestrator.ledger.tickets import Tickets
 from orchestrator.ledger.watcher import Watcher
 from orchestrator.protocol import operations
 from orchestrator.protocol.audits import AuditResult
-from orchestrator.protocol.operations import KvPolicy, Operation, PauseMode, PolicyOperation, SleepTag
+from orchestrator.protocol.operations import KvPolicy, Operation, PauseMode, SleepTag
 from orchestrator.protocol.policies import Policy
 from orchestrator.protocol.rollouts import Rollout
+from orchestrator.protocol.senders import SENDER, Sender
 from orchestrator.protocol.state import FleetState
 from orchestrator.text.grammars import grammars_of
 from orchestrator.text.model_text import ModelText
@@ -73,7 +74,7 @@ class TaskClient:
         self._recent: tuple[float, Snapshot] | None = None
         self._text: tuple[object, ModelText] | None = None
         self.runs: Runs | None = Runs(self.fleet)
-        """The runs that this client began in, which it stamps on its operations. `None` stamps nothing."""
+        """The runs that this client belongs to, which it stamps on its operations. `None` stamps nothing."""
 
     @cached_property
     def watcher(self) -> Watcher:
@@ -87,13 +88,15 @@ class TaskClient:
         idempotency_key: str | None = None,
         alias: str | None = None,
         stream: bool = False,
+        sender: Sender | None = None,
     ) -> Handle:
         """Check the arguments, create the task's record and enqueue it. Does not wait.
 
         A repeated `idempotency_key` gets the first task's handle. `alias` is another name by which to abort a rollout.
+        `sender` describes a caller for whom this client sends an operation.
         """
         task_id = new_task_id() if idempotency_key is None else str(uuid.uuid5(_IDEMPOTENCY, task + idempotency_key))
-        return self.submit_as(task_id, task, arguments, alias=alias, stream=stream)
+        return self.submit_as(task_id, task, arguments, alias=alias, stream=stream, sender=sender)
 
     def submit_as(
         self,
@@ -103,6 +106,7 @@ class TaskClient:
         *,
         alias: str | None = None,
         stream: bool = False,
+        sender: Sender | None = None,
     ) -> Handle:
         """Submit under an id that the caller chose, so that it can undo the task even if this call is interrupted."""
         if task not in operations.ARGUMENTS:
@@ -112,10 +116,10 @@ class TaskClient:
         if isinstance(checked, Rollout):
             timeout = self.check(checked).rollout_timeout
         headers: dict[str, object] = {name: value for name, value in ((ALIAS, alias), (STREAM, stream)) if value}
-        # A sleep names no policy, so it answers to the default one's runs. Those are not a bound client's concern.
-        is_stamped = isinstance(checked, PolicyOperation if self.policy else Operation) and task != operations.TAKE_OVER
-        if self.runs is not None and is_stamped:
-            headers[RUNS] = self.runs.stamp()
+        if sender is None and self.runs is not None and isinstance(checked, Operation) and task != operations.TAKE_OVER:
+            sender = self.runs.sender().replace(policy=self.policy)
+        if sender is not None:
+            headers[SENDER] = sender.model_dump(exclude_defaults=True)
         options = {"kwargs": checked.model_dump(exclude_unset=True), "headers": headers}
         # Celery looks for the calling task on the thread that sends, which may not be this one.
         if parent := self.celery.current_worker_task:
@@ -129,6 +133,10 @@ class TaskClient:
             self._connection.run(send)
         except OperationalError as error:
             raise self._connection.unavailable(error) from None
+        if self.runs is not None and task in RunHandle.TASKS:
+            handle = RunHandle(self, task_id, timeout)
+            handle.unnoted = self.runs, task
+            return handle
         return Handle(self, task_id, timeout, checked.prompt_token_ids if isinstance(checked, Rollout) else None)
 
     def handle(self, task_id: str) -> Handle:
@@ -176,12 +184,23 @@ class TaskClient:
         raise NotFound.policy(name)
 
     def pause(
-        self, mode: PauseMode = "abort", *, policy: str | None = None, timeout: float | None = None
+        self,
+        mode: PauseMode = "abort",
+        *,
+        policy: str | None = None,
+        sender_run: int | None = None,
+        timeout: float | None = None,
     ) -> StateResult:
-        return self._run_operation(StateResult, operations.PAUSE, mode=mode, policy=policy, timeout=timeout)
+        return self._run_operation(
+            StateResult, operations.PAUSE, mode=mode, policy=policy, sender_run=sender_run, timeout=timeout
+        )
 
-    def resume(self, *, policy: str | None = None, timeout: float | None = None) -> StateResult:
-        return self._run_operation(StateResult, operations.RESUME, policy=policy, timeout=timeout)
+    def resume(
+        self, *, policy: str | None = None, sender_run: int | None = None, timeout: float | None = None
+    ) -> StateResult:
+        return self._run_operation(
+            StateResult, operations.RESUME, policy=policy, sender_run=sender_run, timeout=timeout
+        )
 
     def update_weights(
         self,
@@ -193,6 +212,7 @@ class TaskClient:
         base_run: int | None = None,
         kv_cache: KvPolicy | None = None,
         verify_checksum: bool | None = None,
+        sender_run: int | None = None,
         timeout: float | None = None,
     ) -> UpdateResult:
         """Serve a checkpoint or an adapter that the coordinator can read. The folder may be deleted afterwards."""
@@ -206,6 +226,7 @@ class TaskClient:
             base_run=base_run,
             kv_cache=kv_cache,
             verify_checksum=verify_checksum,
+            sender_run=sender_run,
             timeout=timeout,
         )
 
@@ -216,34 +237,61 @@ class TaskClient:
         policy: str | None = None,
         run: int | None = None,
         kv_cache: KvPolicy | None = None,
+        sender_run: int | None = None,
         timeout: float | None = None,
     ) -> UpdateResult:
-        arguments = {"version": version, "policy": policy, "run": run, "kv_cache": kv_cache, "timeout": timeout}
+        arguments = {
+            "version": version,
+            "policy": policy,
+            "run": run,
+            "kv_cache": kv_cache,
+            "sender_run": sender_run,
+            "timeout": timeout,
+        }
         return self._run_operation(UpdateResult, operations.ROLLBACK, **arguments)
 
     def pin(
-        self, version: str | int, *, policy: str | None = None, run: int | None = None, timeout: float | None = None
+        self,
+        version: str | int,
+        *,
+        policy: str | None = None,
+        run: int | None = None,
+        sender_run: int | None = None,
+        timeout: float | None = None,
     ) -> PinResult:
         """Keep a version stored and loaded, so that a rollout can name it as its `weight_version`."""
-        return self._run_operation(PinResult, operations.PIN, version=version, policy=policy, run=run, timeout=timeout)
+        return self._run_operation(
+            PinResult, operations.PIN, version=version, policy=policy, run=run, sender_run=sender_run, timeout=timeout
+        )
 
     def unpin(
-        self, version: str | int, *, policy: str | None = None, run: int | None = None, timeout: float | None = None
+        self,
+        version: str | int,
+        *,
+        policy: str | None = None,
+        run: int | None = None,
+        sender_run: int | None = None,
+        timeout: float | None = None,
     ) -> PinResult:
         """The version's running rollouts finish first."""
-        arguments = {"version": version, "policy": policy, "run": run, "timeout": timeout}
+        arguments = {"version": version, "policy": policy, "run": run, "sender_run": sender_run, "timeout": timeout}
         return self._run_operation(PinResult, operations.UNPIN, **arguments)
 
-    def drop_policy(self, policy: str | None = None, *, timeout: float | None = None) -> DropResult:
+    def drop_policy(
+        self, policy: str | None = None, *, sender_run: int | None = None, timeout: float | None = None
+    ) -> DropResult:
         """Remove a policy with its versions and pins. Its running rollouts finish first."""
-        return self._run_operation(DropResult, operations.DROP_POLICY, policy=policy, timeout=timeout)
+        return self._run_operation(
+            DropResult, operations.DROP_POLICY, policy=policy, sender_run=sender_run, timeout=timeout
+        )
 
-    def take_over(self, policy: str | None = None, *, timeout: float | None = None) -> TakeOverResult:
+    def take_over(
+        self, policy: str | None = None, *, sender_run: int | None = None, timeout: float | None = None
+    ) -> TakeOverResult:
         """Begin a new run of a policy: end the earlier trainer's pause and rollouts, and free its labels."""
-        result = self._run_operation(TakeOverResult, operations.TAKE_OVER, policy=policy, timeout=timeout)
-        if self.runs is not None:
-            self.runs.enter(result["policy_id"], result["run"])
-        return result
+        return self._run_operation(
+            TakeOverResult, operations.TAKE_OVER, policy=policy, sender_run=sender_run, timeout=timeout
+        )
 
     def abort(
         self,
@@ -251,17 +299,28 @@ class TaskClient:
         *,
         abort_all: bool = False,
         policy: str | None = None,
+        sender_run: int | None = None,
         timeout: float | None = None,
     ) -> AbortResult:
         ids = [req_ids] if isinstance(req_ids, str) else req_ids
-        arguments = {"req_ids": ids, "abort_all": abort_all, "policy": policy, "timeout": timeout}
+        arguments = {
+            "req_ids": ids,
+            "abort_all": abort_all,
+            "policy": policy,
+            "sender_run": sender_run,
+            "timeout": timeout,
+        }
         return self._run_operation(AbortResult, operations.ABORT, **arguments)
 
-    def sleep(self, tags: Sequence[SleepTag] | None = None, *, timeout: float | None = None) -> StateResult:
-        return self._run_operation(StateResult, operations.SLEEP, tags=tags, timeout=timeout)
+    def sleep(
+        self, tags: Sequence[SleepTag] | None = None, *, sender_run: int | None = None, timeout: float | None = None
+    ) -> StateResult:
+        return self._run_operation(StateResult, operations.SLEEP, tags=tags, sender_run=sender_run, timeout=timeout)
 
-    def wakeup(self, tags: Sequence[SleepTag] | None = None, *, timeout: float | None = None) -> StateResult:
-        return self._run_operation(StateResult, operations.WAKEUP, tags=tags, timeout=timeout)
+    def wakeup(
+        self, tags: Sequence[SleepTag] | None = None, *, sender_run: int | None = None, timeout: float | None = None
+    ) -> StateResult:
+        return self._run_operation(StateResult, operations.WAKEUP, tags=tags, sender_run=sender_run, timeout=timeout)
 
     def audit(
         self,
@@ -272,11 +331,14 @@ class TaskClient:
         last: int | None = None,
         tolerance: float | None = None,
         patience: float | None = None,
+        sender_run: int | None = None,
         timeout: float | None = None,
     ) -> AuditResult:
         """Score the newest archived rollouts again, on the versions that they name. Ctrl-C stops the audit."""
         arguments = {"version": version, "policy": policy, "run": run, "last": last, "tolerance": tolerance}
-        handle = self.submit(operations.AUDIT, arguments | {"patience": patience, "timeout": timeout})
+        handle = self.submit(
+            operations.AUDIT, arguments | {"patience": patience, "sender_run": sender_run, "timeout": timeout}
+        )
         try:
             return cast(AuditResult, self._await_audit(handle))
         except KeyboardInterrupt:

@@ -12,12 +12,12 @@ from typing import Any
 
 from orchestrator.coordinator.leader import Leader
 from orchestrator.coordinator.targets import Target
-from orchestrator.errors import DeadlineExceeded, Overtaken, Unavailable, UpdateRefused
+from orchestrator.errors import Conflict, DeadlineExceeded, Overtaken, Unavailable, UpdateRefused
 from orchestrator.ledger.envelope import Envelope
 from orchestrator.ledger.fleet import FleetView
 from orchestrator.ledger.tickets import Claim
 from orchestrator.protocol.operations import TAKE_OVER, Abort, Pause, PolicyOperation, Sleep
-from orchestrator.protocol.policies import Pausable
+from orchestrator.protocol.policies import Pausable, policy_key
 from orchestrator.protocol.state import FleetState, WorkerReport
 
 Result = dict[str, Any]
@@ -150,7 +150,8 @@ def abort_earlier(
 
 
 def _in_scope(leader: Leader, target: Target, policy_id: str | None) -> Callable[[Envelope], bool]:
-    return lambda task: policy_id is None or task.named_weights.get("policy", leader.model_name) == target.name
+    served = leader.model_name
+    return lambda task: policy_id is None or policy_key(task.named_weights.get("policy"), served) == target.key
 
 
 def _settle_soon(leader: Leader, aborted: list[str]) -> None:
@@ -173,7 +174,15 @@ def wakeup(leader: Leader, claim: Claim, request: Sleep) -> Result:
 
 
 def _set_asleep(leader: Leader, claim: Claim, request: Sleep, *, asleep: bool) -> Result:
+    target = Target(leader, claim, request)
+
     def edit(state: FleetState) -> FleetState:
+        if (bound := target.sender.policy) and set(state.policies) != {policy_key(bound, leader.model_name)}:
+            raise Conflict(
+                f"only the whole fleet sleeps and wakes, and it serves other policies than {bound!r}; "
+                "pause the policy, or use a client without one",
+                "policy",
+            )
         if state.sleep_order > claim.order:
             raise Overtaken("a later sleep or wakeup overtook this one, which did not take effect")
         tags = set(state.asleep) | set(request.tags) if asleep else set(state.asleep) - set(request.tags)
@@ -185,7 +194,7 @@ def _set_asleep(leader: Leader, claim: Claim, request: Sleep, *, asleep: bool) -
         return worker.state != "starting" and (not worker.loading or is_for_an_audit)
 
     had_workers = bool(leader.fleet.view(claim).workers)
-    stamp = _edit_scope(leader, claim, Target(leader, claim, request), edit)[0].stamp
+    stamp = _edit_scope(leader, claim, target, edit)[0].stamp
     view, fenced = leader.await_workers(claim, stamp, is_ready)
     if view.overdue and any(worker.state == "starting" for worker in view.workers):
         raise DeadlineExceeded("the operation took effect, but a worker was still loading weights at its deadline")

@@ -6,18 +6,22 @@ from orchestrator.coordinator.targets import Target
 from orchestrator.errors import DeadlineExceeded, InvalidRequest, NotFound
 from orchestrator.ledger.tickets import Claim
 from orchestrator.protocol.operations import DropPolicy, PinVersion, PolicyOperation
-from orchestrator.protocol.policies import DEFAULT
+from orchestrator.protocol.policies import DEFAULT, Vacancy
 from orchestrator.protocol.state import FleetState
-
-_REMEMBERED_DROPS = 64
 
 
 def take_over(leader: Leader, claim: Claim, request: PolicyOperation) -> Result:
     target = Target(leader, claim, request)
 
     def edit(state: FleetState, effect: Result) -> FleetState:
-        policy = target.get(state)
-        policy = policy.replace(run=policy.run + 1, run_order=claim.order, next_number=1).resumed(claim.order)
+        policy, state = target.find(state), state.replace(take_overs=state.take_overs + 1)
+        begun = {"run_order": claim.order, "take_over": state.take_overs}
+        if policy is None:
+            run = (target.vacancy(state) or Vacancy()).run + 1
+            effect.update(dict.fromkeys(("policy_id", "version", "version_run", "checksum", "base")))
+            effect.update(policy=target.name, run=run)
+            return state.with_vacancy(target.key, Vacancy(run=run, is_claimed=True).replace(**begun))
+        policy = policy.replace(run=policy.run + 1, next_number=1, on_demand=False, **begun).resumed(claim.order)
         served = policy.version
         effect.update(policy=target.name, policy_id=policy.id, run=policy.run, version=served.label)
         effect.update(version_run=served.run, checksum=served.checksum, base=served.base and served.base.label)
@@ -27,7 +31,9 @@ def take_over(leader: Leader, claim: Claim, request: PolicyOperation) -> Result:
         return state.with_policy(target.key, policy)
 
     state, effect = leader.take_effect(claim, edit)
-    aborted, state = abort_earlier(leader, claim, state, target, effect["policy_id"], include_later=False)
+    aborted: list[str] = []
+    if effect["policy_id"] is not None:
+        aborted, state = abort_earlier(leader, claim, state, target, effect["policy_id"], include_later=False)
     leader.tickets.unpark()
     return fleet_result(*leader.await_workers(claim, state.stamp), aborted=len(aborted)) | effect
 
@@ -38,13 +44,14 @@ def drop_policy(leader: Leader, claim: Claim, request: DropPolicy) -> Result:
         raise InvalidRequest("policy: the default policy cannot be dropped; roll it back instead", "policy")
 
     def edit(state: FleetState, effect: Result) -> FleetState:
-        effect["lines"] = [line.id for line in target.get(state).lines]
-        earlier = [(name, order) for name, order in state.dropped.items() if name != target.key][-_REMEMBERED_DROPS:]
-        return state.without_policy(target.key).replace(dropped=dict(earlier) | {target.key: claim.order})
+        policy = target.get(state)
+        effect.update(lines=[line.id for line in policy.lines], run=policy.run + 1)
+        return state.without_policy(target.key, claim.order, is_open=not target.is_from_a_trainer)
 
     _, effect = leader.take_effect(claim, edit)
     leader.tickets.unpark()  # Its pause has ended with it.
-    return {"policy": target.name} | _await_retirement(leader, claim, target, effect["lines"])
+    result = {"policy": target.name, "run": effect.get("run", 0)}  # An earlier release may have begun the operation.
+    return result | _await_retirement(leader, claim, target, effect["lines"])
 
 
 def unpin(leader: Leader, claim: Claim, request: PinVersion) -> Result:

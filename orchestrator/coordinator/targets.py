@@ -1,13 +1,35 @@
 """Which policy and which version an operation means, and whether its sender may still give orders."""
 
 from orchestrator.coordinator.leader import Leader
-from orchestrator.errors import Conflict, NotFound
-from orchestrator.ledger.envelope import RUNS
+from orchestrator.errors import NotFound
+from orchestrator.ledger.envelope import Envelope
 from orchestrator.ledger.tickets import Claim
 from orchestrator.protocol.operations import Operation
-from orchestrator.protocol.policies import DEFAULT, Policy
+from orchestrator.protocol.policies import DEFAULT, Policy, Vacancy, policy_key
+from orchestrator.protocol.senders import Sender, superseded
 from orchestrator.protocol.state import FleetState
 from orchestrator.protocol.weights import Version
+
+
+def refuse_superseded(state: FleetState, envelope: Envelope, order: int, policy_name: str, policy_id: str) -> None:
+    """Raise `Conflict` if a task's sender had been superseded in a rollout's policy when the task was accepted.
+
+    A drop alone supersedes nobody here, since a trainer may score the rollouts of an adapter that it has unloaded.
+    """
+    key, run = DEFAULT if policy_id == DEFAULT else policy_name, envelope.arguments().senders_run
+    held = state.policies.get(key) or state.dropped.get(key)
+    if run is not None and _follows_default(state, held) and (held is None or run != held.run):
+        held = state.policies[DEFAULT]
+    if held is None or order < held.run_order:
+        return
+    current = held.run - 1 if isinstance(held, Vacancy) and not held.is_claimed else held.run
+    if Sender.of(envelope.headers).is_behind(key, held, current) if run is None else not current <= run <= held.run:
+        raise superseded(policy_name, held)
+
+
+def _follows_default(state: FleetState, held: Policy | Vacancy | None) -> bool:
+    """Return whether a trainer has taken over the default policy, and none has taken over this name."""
+    return state.policies[DEFAULT].run > 0 and not (held and held.take_over)
 
 
 class Target:
@@ -16,31 +38,41 @@ class Target:
     def __init__(self, leader: Leader, claim: Claim, request: Operation) -> None:
         named: str | None = getattr(request, "policy", None)
         self.is_named = named is not None
-        self.name = named or leader.model_name
-        self.key = DEFAULT if self.name == leader.model_name else self.name
-        self._claim = claim
+        self.key = policy_key(named, leader.model_name)
+        self.name = self.key or leader.model_name
+        self.sender = Sender.of(claim.envelope.headers)
+        self._order = claim.order
         self._senders_run = request.senders_run
+        self._default_name = leader.model_name
         self._journal = leader.journal
 
+    @property
+    def is_from_a_trainer(self) -> bool:
+        """Whether the sender belongs to a run."""
+        return self._senders_run is not None or self.sender.take_overs is not None
+
     def find(self, state: FleetState) -> Policy | None:
-        """Return the policy, if there is one. Raise if another trainer has taken it over from the sender."""
+        """Return the policy, if there is one. Raise if the sender has been superseded."""
         policy = state.policies.get(self.key)
-        if policy is None:
-            return None
-        runs = self._claim.envelope.headers.get(RUNS)
-        is_outdated = isinstance(runs, dict) and runs.get(policy.id, 0) < policy.run
-        if self._senders_run is not None:
-            is_outdated = self._senders_run != policy.run
-        if is_outdated or self._claim.order < policy.run_order:
-            raise Conflict(
-                f"policy {self.name!r} is in run {policy.run}, and this operation comes from another run; "
-                "a trainer that starts again calls take_over first",
-                "run",
-            )
+        held, run = policy or self.vacancy(state), self._senders_run
+        if run is not None and self.sender.trains_default and _follows_default(state, held):
+            default = state.policies[DEFAULT]
+            if run != default.run:
+                raise superseded(self._default_name, default)
+            run = None
+        if held is not None:
+            oldest = held.run - 1 if isinstance(held, Vacancy) and held.is_open else held.run
+            is_outdated = self.sender.is_behind(self.key, held, oldest) if run is None else run != held.run
+            if is_outdated or self._order < held.run_order:
+                raise superseded(self.name, held)
         return policy
 
+    def vacancy(self, state: FleetState) -> Vacancy | None:
+        """Return what is known of the name while it has no policy."""
+        return state.dropped.get(self.key) or self._journal.vacancy(self.key)
+
     def get(self, state: FleetState) -> Policy:
-        policy = self.find(state)
+        policy = self.find(state) if self.key in state.policies else None
         if policy is None:
             raise NotFound.policy(self.name)
         return policy
@@ -51,11 +83,12 @@ class Target:
 
     def newest_run(self, policy: Policy, label: str) -> int | None:
         """Return the last run that used a label, even if its version is no longer kept."""
-        return next((run for run in range(policy.run, -1, -1) if self.is_used(policy, label, run)), None)
+        runs = range(policy.run, policy.first_run - 1, -1)
+        return next((run for run in runs if self.is_used(policy, label, run)), None)
 
     def had_full(self, policy: Policy, label: str, run: int | None) -> bool:
         """Return whether the policy has given this label to full weights of its own, in that run or in any."""
-        runs = range(policy.run + 1) if run is None else (run,)
+        runs = range(policy.first_run, policy.run + 1) if run is None else (run,)
         stored = {version.name for version in own_versions(policy) if not version.rank}
         return any((label, run) in stored or self._journal.was_full(policy.id, run, label) for run in runs)
 

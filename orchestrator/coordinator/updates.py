@@ -14,7 +14,7 @@ from orchestrator.coordinator.targets import Target
 from orchestrator.errors import Conflict, InvalidRequest, UpdateRefused
 from orchestrator.ledger.tickets import Claim
 from orchestrator.protocol.operations import KvPolicy, PinVersion, Rollback, UpdateWeights
-from orchestrator.protocol.policies import DEFAULT, MAX_LINES, RESERVED_NAMES, Pin, Policy
+from orchestrator.protocol.policies import DEFAULT, MAX_LINES, Pin, Policy, Vacancy
 from orchestrator.protocol.state import FleetState, Staging
 from orchestrator.protocol.weights import StoredWeights, Version
 from orchestrator.store.ingest import Intake
@@ -54,10 +54,6 @@ class VersionChange:
         policy = target.get(self._state) if request.relabel or request.reload else target.find(self._state)
         label = request.version
         if policy is None:
-            if target.name in RESERVED_NAMES:
-                raise InvalidRequest(f"policy: {target.name!r} is reserved; leave it out to mean the default", "policy")
-            if self._claim.order < self._state.dropped.get(target.key, 0):
-                raise Conflict(f"policy {target.name!r} was dropped after this update was accepted", "policy")
             self._check_room_for_a_line()
         elif label and (label, policy.run) != policy.version.name and target.is_used(policy, label, policy.run):
             raise Conflict(f"version {label!r} has been used; pick a new label, or roll back", "version")
@@ -97,7 +93,7 @@ class VersionChange:
                 source=None if is_transient else str(source.path.absolute()),
                 policy_id=staging.line,
                 base=base if stored.rank else None,
-                **(_succeeding(policy) if policy else {}),
+                **(_succeeding(policy) if policy else {"run": (target.vacancy(self._state) or Vacancy()).run}),
                 **vars(stored),
             )
             if policy and _may_repeat(policy.version, version, is_labelled=request.version is not None):
@@ -216,6 +212,15 @@ class VersionChange:
             raise Conflict(f"policy {self._target.name!r} was dropped or taken over while this operation ran", "policy")
         return current
 
+    def _made(self, version: Version, state: FleetState) -> Policy:
+        """Return a new policy. It goes on with the runs of its name."""
+        self._target.find(state)
+        vacancy = self._target.vacancy(state) or Vacancy()
+        if vacancy.run != version.run:
+            raise Conflict(f"policy {self._target.name!r} was taken over while this operation ran", "policy")
+        runs = vacancy.model_dump(include={"run", "run_order", "take_over"})
+        return Policy(id=version.policy_id, version=version, kept=[], first_run=vacancy.run, **runs)
+
     def _effect(self, version: Version) -> Result:
         effect = {"policy": self._target.name, "version": version.label, "run": version.run}
         effect |= {"base": version.base.label} if version.base else {}
@@ -248,7 +253,7 @@ class VersionChange:
         kv_policy = kv_cache or from_pause
 
         def commit(state: FleetState) -> FleetState:
-            current = self._still(policy, state) if policy else Policy(id=version.policy_id, version=version, kept=[])
+            current = self._still(policy, state) if policy else self._made(version, state)
             current = current.serving(version, kv_policy, self._leader.settings.keep_versions)
             # A policy that anybody has updated on purpose is never dropped unasked.
             current = current.replace(on_demand=on_demand and (policy is None or policy.on_demand))

@@ -52,12 +52,24 @@ def _left_out_while(default: Any) -> Any:
 class Operation(Arguments):
     timeout: Number = Field(default=DEFAULT_TIMEOUT, gt=0, le=MAX_TIMEOUT)
     """Seconds from acceptance. An operation that has not taken effect by then never will."""
+    sender_run: RunNumber | None = _left_out_while(None)
+    """The run that its sender belongs to. The operation is refused in any other."""
     run: RunNumber | None = _left_out_while(None)
+    """The run of the version that the operation names. If it names none, this is the same as `sender_run`."""
+
+    @property
+    def run_names_a_version(self) -> bool:
+        return False
 
     @property
     def senders_run(self) -> int | None:
-        """The run that its sender belongs to. The operation is refused in any other."""
-        return self.run
+        return self.run if self.sender_run is None and not self.run_names_a_version else self.sender_run
+
+    @model_validator(mode="after")
+    def _has_one_sender(self) -> Self:
+        if not self.run_names_a_version and self.run not in (None, self.senders_run):
+            raise ValueError("sender_run: here `run` is the sender's run too, and the two disagree")
+        return self
 
 
 class PolicyOperation(Operation):
@@ -114,9 +126,8 @@ class UpdateWeights(_VersionChange):
 
 class Rollback(_VersionChange):
     @property
-    def senders_run(self) -> int | None:
-        """Beside a label, `run` says which version is meant instead."""
-        return self.run if self.version is None else None
+    def run_names_a_version(self) -> bool:
+        return self.version is not None
 
 
 class PinVersion(PolicyOperation):
@@ -125,8 +136,8 @@ class PinVersion(PolicyOperation):
     version: Label
 
     @property
-    def senders_run(self) -> None:
-        return None
+    def run_names_a_version(self) -> bool:
+        return True
 
 
 class Audit(PolicyOperation):
@@ -141,8 +152,8 @@ class Audit(PolicyOperation):
     """Seconds to wait for a fleet that is paused, asleep, without workers or busy with updates."""
 
     @property
-    def senders_run(self) -> None:
-        return None
+    def run_names_a_version(self) -> bool:
+        return True
 
 
 class DropPolicy(PolicyOperation):
@@ -178,7 +189,7 @@ class RecordScores(Operation):
         min_length=1, max_length=64
     )
     run: None = _left_out_while(None)
-    """Scores are taken from a trainer of any run."""
+    """Scores name no version, and their sender gives `sender_run`."""
 
     @field_validator("scores", mode="wrap")
     @classmethod

@@ -10,12 +10,30 @@ from orchestrator.protocol.weights import Record, Version
 DEFAULT = ""
 """The key and the id of the default policy, which users know by the served model's name."""
 RESERVED_NAMES = ("default", "null")
-"""As `model` on a generation route, these mean the default policy."""
+"""These name the default policy too. FastDeploy's examples use both as `model`."""
 MAX_LINES = 256
 """The most policies and pins together. Every worker reads all of them at each change of the state."""
 
 Admits = Literal["all", "continued", "none"]
 """Which queued rollouts a worker may take."""
+
+
+def policy_key(name: str | None, served_name: str) -> str:
+    """Turn a policy's name as users give it into its key in the fleet state."""
+    return DEFAULT if name is None or name in (served_name, *RESERVED_NAMES) else name
+
+
+class Vacancy(Record):
+    """A name without a policy, because that was dropped, or because a take-over has claimed it before any update."""
+
+    run: int = 0
+    """The run in which an update will make the policy."""
+    run_order: int = 0
+    """The acceptance order of the drop or the take-over. Operations accepted before it are refused."""
+    take_over: int = 0
+    is_claimed: bool = False
+    is_open: bool = False
+    """No trainer dropped the policy, so a client of its last run may make it again."""
 
 
 class Pausable(Record):
@@ -71,6 +89,10 @@ class Policy(Line, Pausable):
     run: int = 0
     run_order: int = 0
     """The acceptance order of the take-over that began this run. Operations accepted before it are refused."""
+    first_run: int = 0
+    """The run in which it was made. Earlier ones belong to dropped policies of the same name."""
+    take_over: int = 0
+    """The fleet's count of take-overs just after the last one of this name, or 0 if there was none."""
     on_demand: bool = False
     """It was loaded because a request named it, and may be dropped to make room for another such policy."""
 

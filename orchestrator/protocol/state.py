@@ -2,14 +2,15 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from orchestrator.protocol.operations import KvPolicy, SleepTag
-from orchestrator.protocol.policies import DEFAULT, Admits, Line, Loan, Pausable, Policy
+from orchestrator.protocol.policies import DEFAULT, Admits, Line, Loan, Pausable, Policy, Vacancy, policy_key
 from orchestrator.protocol.progress import Progress
 from orchestrator.protocol.weights import Record, Version
 
 WorkerState = Literal["starting", "serving", "paused", "asleep", "draining"]
+REMEMBERED_VACANCIES = 64
 Stamp = tuple[int, int]
 """(generation, epoch). The epoch grows with each write, the generation each time Redis is rebuilt from the store."""
 
@@ -41,8 +42,9 @@ class FleetState(Pausable):
     """By name, oldest first."""
     retired: list[Line] = Field(default=[])
     """Dropped policies and pins. They take no new rollouts, and stay loaded until their last one has ended."""
-    dropped: dict[str, int] = Field(default={})
-    """The acceptance orders of the latest drops, by name, so that an earlier update that runs late cannot undo one."""
+    dropped: dict[str, Vacancy] = Field(default={})
+    """The latest names that have no policy now. The journal has them all."""
+    take_overs: int = 0
     staging: Staging | None = None
     loan: Loan | None = None
     next_kv_cache: KvPolicy = "recompute"
@@ -57,6 +59,12 @@ class FleetState(Pausable):
             return fields
         line = {name: fields[name] for name in ("version", "commit", "kv_cache", "kept", "next_number")}
         return fields | {"policies": {DEFAULT: line | {"id": DEFAULT}}}
+
+    @field_validator("dropped", mode="before")
+    @classmethod
+    def _from_format_3(cls, dropped: dict[str, Any]) -> dict[str, Any]:
+        """Format 3 has only the acceptance order of each drop."""
+        return {name: {"run_order": one} if isinstance(one, int) else one for name, one in dropped.items()}
 
     @property
     def stamp(self) -> Stamp:
@@ -102,11 +110,18 @@ class FleetState(Pausable):
         return self.policies.get(policy or DEFAULT, self.policies[DEFAULT]).version.full
 
     def with_policy(self, name: str, policy: Policy) -> Self:
-        return self.replace(policies=self.policies | {name: policy})
+        dropped = {other: vacancy for other, vacancy in self.dropped.items() if other != name}
+        return self.replace(policies=self.policies | {name: policy}, dropped=dropped)
 
-    def without_policy(self, name: str) -> Self:
-        others = {other: policy for other, policy in self.policies.items() if other != name}
-        return self.replace(policies=others).retiring(self.policies[name].lines)
+    def without_policy(self, name: str, order: int = 0, *, is_open: bool = True) -> Self:
+        """Drop a policy, which ends its run."""
+        policy, others = self.policies[name], {other: one for other, one in self.policies.items() if other != name}
+        vacancy = Vacancy(run=policy.run + 1, run_order=order, take_over=policy.take_over, is_open=is_open)
+        return self.replace(policies=others).retiring(policy.lines).with_vacancy(name, vacancy)
+
+    def with_vacancy(self, name: str, vacancy: Vacancy) -> Self:
+        earlier = [item for item in self.dropped.items() if item[0] != name][-REMEMBERED_VACANCIES:]
+        return self.replace(dropped=dict(earlier) | {name: vacancy})
 
     def without_operations(self) -> Self:
         """The state that is saved. A staging or a loan is useless once Redis has lost its operation's task."""
@@ -196,5 +211,4 @@ class ModelInfo(Record):
     """A digest of --chat-template, by which a client notices that a new coordinator has another."""
 
     def policy_key(self, name: str | None) -> str:
-        """Turn a policy's name as users give it into its key in the fleet state."""
-        return DEFAULT if name is None or name == self.name else name
+        return policy_key(name, self.name)

@@ -4,6 +4,7 @@ state/id                          a random id that identifies this store
 state/<generation>-<epoch>.json   the state; the highest numbers win, so a late write of an old state is harmless
 labels/<SHA-256 of the label>     marks a label as used, even after its version has been deleted
 runs/<policy id>-<run>/           the same marks for every run but the default policy's first
+names/<SHA-256 of the name>       the run of a name whose policy was dropped or has not been made yet
 """
 
 import hashlib
@@ -15,6 +16,7 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+from orchestrator.protocol.policies import Vacancy
 from orchestrator.protocol.state import FleetState, Stamp
 from orchestrator.store.files import write_whole
 
@@ -27,11 +29,17 @@ def _durable_part(state: FleetState) -> FleetState:
     return state.without_operations().replace(epoch=0)
 
 
+def _hashed(folder: Path, name: str) -> Path:
+    digest = hashlib.sha256(name.encode()).hexdigest()
+    return folder / digest[:2] / digest
+
+
 class Journal:
     def __init__(self, root: Path) -> None:
         self._states = root / "state"
         self._labels = root / "labels"
         self._runs = root / "runs"
+        self._names = root / "names"
         self._lock = threading.Lock()
         self.saved: FleetState | None = None
 
@@ -62,12 +70,22 @@ class Journal:
                 for version in policy.kept:
                     if not (path := self._label_file(policy.id, version.run, version.label)).exists():
                         write_whole(path, [version.label.encode(), _ADAPTER_MARK if version.rank else b""])
+            for name, vacancy in state.dropped.items():
+                is_new = self.saved is None or self.saved.dropped.get(name) != vacancy
+                if is_new and (self.vacancy(name) or vacancy).run <= vacancy.run:  # A frozen leader may write late.
+                    text = vacancy.model_dump_json(exclude={"run_order"})  # Orders start again with an empty Redis.
+                    write_whole(_hashed(self._names, name), [text.encode()])
             text = state.without_operations().model_dump_json(indent=2)
             write_whole(self._states / f"{state.generation}-{state.epoch}.json", [text.encode()])
             self.saved = state
             for stamp, path in self._files().items():
                 if stamp < state.stamp:
                     path.unlink(missing_ok=True)
+
+    def vacancy(self, name: str) -> Vacancy | None:
+        with suppress(FileNotFoundError):
+            return Vacancy.model_validate_json(_hashed(self._names, name).read_bytes())
+        return None
 
     def has_label(self, policy_id: str, run: int, label: str) -> bool:
         return self._label_file(policy_id, run, label).exists()
@@ -85,9 +103,7 @@ class Journal:
             shutil.rmtree(path, ignore_errors=True)
 
     def _label_file(self, policy_id: str, run: int, label: str) -> Path:
-        digest = hashlib.sha256(label.encode()).hexdigest()
-        folder = self._runs / f"{policy_id}-{run}" if policy_id or run else self._labels
-        return folder / digest[:2] / digest
+        return _hashed(self._runs / f"{policy_id}-{run}" if policy_id or run else self._labels, label)
 
     def _files(self) -> dict[Stamp, Path]:
         stamps = ((path.stem.split("-"), path) for path in self._states.glob("*-*.json"))

@@ -30,7 +30,7 @@ from orchestrator.store.reading import VersionReader
 from orchestrator.text.chat_template import ChatTemplate
 from orchestrator.text.tokenizer import Tokenizer
 
-FORMAT = 3
+FORMAT = 4
 INITIAL = "initial"
 
 

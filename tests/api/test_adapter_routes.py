@@ -109,7 +109,6 @@ def test_a_bad_load_changes_nothing(http, keyed, fleet, models, adapters):
     before = version(fleet)
     for client, name, path, named in [
         (http, "tiny", models[1], "adapter_model.safetensors does not exist"),
-        (http, "default", adapters[0], "is reserved"),
         (keyed, "a", adapters[0], "--weights-dir"),
     ]:
         assert named in post(client, LOAD, 400, lora_name=name, lora_path=str(path))["error"]["message"]

@@ -7,7 +7,8 @@ from orchestrator import Client
 from orchestrator.coordinator.updates import MAX_ON_DEMAND
 from orchestrator.errors import Conflict, InvalidRequest, NotFound, UpdateRefused
 from orchestrator.protocol import operations
-from tests.checks import PROMPT, await_progress, labels, largest_gap, oracle, start
+from tests import checks
+from tests.checks import PROMPT, await_progress, labels, oracle, start, without_id
 from tests.stack import Stack, until
 
 
@@ -34,6 +35,12 @@ def fleet(_pair, models):
 
 def sample(client, **fields):
     return client.generate(PROMPT, n=2, max_tokens=6, ignore_eos=True, **fields)
+
+
+def largest_gap(result, folders):
+    """The tests share their policies' names, so a label may belong to any run."""
+    runs = {span.get("run", 0) for sample in result["samples"] for span in sample["weight_versions"]}
+    return checks.largest_gap(result, folders | {(label, run): folders[label] for label in folders for run in runs})
 
 
 def stored_folders(fleet):
@@ -125,7 +132,7 @@ def test_a_paused_policy_holds_no_slot_and_goes_on_as_it_would_have(fleet, adapt
         assert not client.status()["paused"] and client.status()["queued"] == 3
         assert client.pause("wait")["paused"] and not client.resume()["paused"]
         assert [client.tickets.log(handle.id) for handle in handles] == saved
-    assert [handle.result() for handle in handles] == unbroken
+    assert [without_id(handle.result()) for handle in handles] == list(map(without_id, unbroken))
     until(lambda: not fleet.redis.keys("regatta:parked") + fleet.redis.keys("regatta:open_by_line"))
 
 
@@ -245,12 +252,11 @@ def test_a_stock_celery_rollout_for_weights_that_are_not_served_fails(fleet, fie
     [
         (operations.PAUSE, {"policy": "nobody"}, NotFound),
         (operations.ROLLBACK, {"policy": "nobody"}, NotFound),
-        (operations.TAKE_OVER, {"policy": "nobody"}, NotFound),
         (operations.DROP_POLICY, {"policy": "tiny"}, InvalidRequest),
         (operations.DROP_POLICY, {}, InvalidRequest),
         (operations.PIN, {"version": "never"}, NotFound),
         (operations.UNPIN, {"version": "0"}, NotFound),
-        (operations.UPDATE_WEIGHTS, {"policy": "default", "model_path": "."}, InvalidRequest),
+        (operations.DROP_POLICY, {"policy": "default"}, InvalidRequest),
         (operations.UPDATE_WEIGHTS, {"policy": "two\nlines", "model_path": "."}, InvalidRequest),
     ],
 )
@@ -321,7 +327,7 @@ def test_nothing_from_before_a_drop_reaches_the_next_policy_of_that_name(fleet, 
     client.drop_policy("a")
     fleet.reset_faults()
     assert ahead.result()["changed"]
-    with pytest.raises(Conflict, match="dropped after this update was accepted"):
+    with pytest.raises(Conflict, match="was dropped"):
         late.result()
     assert client.update_weights(adapters[1], policy="a")["version"] == "1"
     with pytest.raises(Conflict, match="another one has that name now"):

@@ -88,7 +88,7 @@ def test_another_model_is_refused_naming_both(store, model, tmp_path, difference
         store.initialise(str(other))
 
 
-@pytest.mark.parametrize(("manifest", "cause"), [('{"format": 4}', "format 4.*upgrade"), ("{", "is damaged")])
+@pytest.mark.parametrize(("manifest", "cause"), [('{"format": 5}', "format 5.*upgrade"), ("{", "is damaged")])
 def test_an_unknown_manifest_is_refused(store, model, manifest, cause):
     (store.root / "store.json").write_text(manifest)
     with pytest.raises(StartupError, match=cause):
@@ -235,4 +235,4 @@ def test_verify_finds_one_flipped_bit(store):
 def test_a_folder_name_cannot_leave_the_versions(store, folder):
     with pytest.raises(InvalidRequest):
         store.remove(folder)
-    assert json.loads((store.root / "store.json").read_text())["format"] == 3
+    assert json.loads((store.root / "store.json").read_text())["format"] == 4

@@ -1,14 +1,16 @@
 """Runs a control operation for any dialect. The operation goes on even if its caller disconnects."""
 
 from fastapi import Request
+from pydantic import Field
 
 from orchestrator.api.http import access
-from orchestrator.api.http.bodies import Json
+from orchestrator.api.http.bodies import Fields, Json
 from orchestrator.api.http.context import Services
 from orchestrator.client import Handle
 from orchestrator.client.shapes import Status
-from orchestrator.errors import Unavailable
+from orchestrator.errors import InvalidRequest, Unavailable
 from orchestrator.protocol import operations
+from orchestrator.protocol.senders import Sender
 
 
 def check_update(services: Services, arguments: Json) -> None:
@@ -16,13 +18,36 @@ def check_update(services: Services, arguments: Json) -> None:
     access.check_update(services, arguments)
 
 
-async def submit_operation(request: Request, services: Services, task: str, arguments: Json) -> Handle:
+class _Run(Fields):
+    sender_run: int | None = Field(default=None, ge=0, lt=2**31)
+
+
+def sender_run(request: Request, *given: object) -> int | None:
+    """Return the sender's run, from `X-Regatta-Run`, the query's `sender_run` or the route's own fields.
+
+    Those that are `given` also count for the request's later operations.
+    """
+    request.state.runs = runs = (*getattr(request.state, "runs", ()), *given)
+    if any(isinstance(run, bool) for run in runs):
+        raise InvalidRequest("sender_run: a run is an integer", "sender_run")
+    runs += (*request.headers.getlist("x-regatta-run"), *request.query_params.getlist("sender_run"))
+    distinct = {_Run.parse({"sender_run": run}).sender_run for run in runs} - {None}
+    if len(distinct) > 1:
+        raise InvalidRequest("sender_run: X-Regatta-Run, the query and the body disagree", "sender_run")
+    return next(iter(distinct), None)
+
+
+async def submit_operation(
+    request: Request, services: Services, task: str, arguments: Json, sender: Sender | None = None
+) -> Handle:
     key = request.headers.get("idempotency-key") or None
+    if (run := sender_run(request, arguments.get("sender_run"))) is not None:
+        arguments = arguments | {"sender_run": run}
 
     def submit() -> Handle:
         if task == operations.UPDATE_WEIGHTS:
             check_update(services, arguments)
-        return services.client.submit(task, arguments, idempotency_key=key)
+        return services.client.submit(task, arguments, idempotency_key=key, sender=sender)
 
     return await services.pools.control.run(submit)
 

@@ -37,6 +37,7 @@ class _OperationQuery(Fields):
     verify_checksum: bool | None = None
     abort_all: bool | None = None
     run: int | None = None
+    sender_run: int | None = None
     base_run: int | None = None
     last: int | None = None
     tolerance: float | None = None

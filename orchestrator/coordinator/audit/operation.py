@@ -16,6 +16,7 @@ from orchestrator.coordinator.audit.questions import LoanLost, Questions
 from orchestrator.coordinator.audit.spans import ArchivedSpan, VersionName, spans_of
 from orchestrator.coordinator.leader import Leader
 from orchestrator.coordinator.staging import Stager
+from orchestrator.coordinator.targets import Target
 from orchestrator.errors import Conflict, Unavailable
 from orchestrator.ledger.fleet import FleetView
 from orchestrator.ledger.tickets import Claim
@@ -55,6 +56,8 @@ class AuditRun:
     def _run(self, redis_url: str, meter: Meter) -> AuditResult:
         if not self._leader.settings.archive_bytes:
             raise Conflict(f"there is nothing to audit: {ARCHIVE_OFF}")
+        if self._request.sender_run is not None:
+            Target(self._leader, self._claim, self._request).find(self._leader.fleet.view(self._claim).state)
         self._await_archiver()
         plan = self._plan()
         total = self._findings.tokens + sum(span.end - span.start for spans in plan.values() for span in spans)

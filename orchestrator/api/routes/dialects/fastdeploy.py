@@ -5,7 +5,7 @@ from fastapi import Request, Response
 from orchestrator.api.http.context import Context
 from orchestrator.api.http.replies import reply, router_with_errors
 from orchestrator.api.routes import control, health
-from orchestrator.api.routes.dialects.steps import run_steps
+from orchestrator.api.routes.dialects.steps import read_fleet_wide, run_steps
 from orchestrator.protocol import operations
 
 router = router_with_errors(control.failure)
@@ -15,6 +15,7 @@ for _method in ("GET", "POST"):
 
 @router.get("/clear_load_weight")
 async def clear_load_weight(request: Request, services: Context) -> Response:
+    await read_fleet_wide(request, services)
     result = await run_steps(request, services, (operations.PAUSE, {"mode": "abort"}), (operations.SLEEP, {}))
     return reply(control.success(result))
 
@@ -22,4 +23,5 @@ async def clear_load_weight(request: Request, services: Context) -> Response:
 @router.get("/update_model_weight")
 async def update_model_weight(request: Request, services: Context) -> Response:
     """Load the newest published version again, and resume. The result names that version."""
+    await read_fleet_wide(request, services)
     return reply(control.success(await run_steps(request, services, (operations.WAKEUP, {}), (operations.RESUME, {}))))

@@ -8,10 +8,12 @@ from pydantic import Field
 
 from orchestrator.api.http.bodies import Fields, Json, read_object
 from orchestrator.api.http.context import Context, Services
-from orchestrator.api.http.dispatch import check_update
+from orchestrator.api.http.dispatch import check_update, sender_run
 from orchestrator.api.http.replies import reply, router_with_errors
 from orchestrator.api.routes.dialects.sglang import failure, success
+from orchestrator.api.routes.dialects.steps import read_scoped
 from orchestrator.api.routes.load import Load
+from orchestrator.protocol.senders import superseded
 
 router = router_with_errors(failure)
 
@@ -30,11 +32,14 @@ class _Worker(Fields):
 @router.post("/pull_weights")
 async def pull_weights(request: Request, services: Context) -> Response:
     """Nothing is copied. The update that names the local folder and this version will read the source itself."""
-    asked = _Pull.parse(await read_object(request, services))
+    body, scope = await read_scoped(request, services)
+    asked, run = _Pull.parse(body), sender_run(request)
     folder = str(PurePath(asked.source_dir, f"weight_v{asked.target_version:06}"))
 
     def note() -> None:
         check_update(services, {"model_path": folder})
+        if run is not None and run != (policy := services.client.find_policy(scope.get("policy"))[1]).run:
+            raise superseded(scope.get("policy", "default"), policy)
         services.client.pulls.note(asked.local_checkpoint_dir, str(asked.target_version), folder)
 
     if asked.target_version:  # Version 0 is the model that the run starts from, which has no folder there.

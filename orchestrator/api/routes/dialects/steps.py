@@ -4,11 +4,22 @@ from fastapi import Request
 
 from orchestrator.api.http.bodies import Json, parse_object, read_body, read_object
 from orchestrator.api.http.context import Services
-from orchestrator.api.http.dispatch import run_operation, submit_operation
+from orchestrator.api.http.dispatch import run_operation, sender_run, submit_operation
 from orchestrator.errors import InvalidRequest
 
 Step = tuple[str, Json]
 """A task's name and its arguments."""
+
+
+async def read_call(request: Request, services: Services) -> Json:
+    """Return a call's body without its sender's run, which the call's operations will carry."""
+    return _without_run(request, await read_object(request, services))
+
+
+def _without_run(request: Request, body: Json) -> Json:
+    """No call of a dialect names a version's run, so `run` is the sender's too."""
+    sender_run(request, body.pop("sender_run", None), body.pop("run", None), request.query_params.get("run"))
+    return body
 
 
 async def read_scoped(request: Request, services: Services) -> tuple[Json, Json]:
@@ -16,14 +27,15 @@ async def read_scoped(request: Request, services: Services) -> tuple[Json, Json]
 
     The other servers have no such field. If it were ignored, a call that names a policy would change another.
     """
-    body = await read_object(request, services)
+    body = await read_call(request, services)
     return body, _scope(request, body.pop("policy", None))
 
 
 async def read_scope(request: Request, services: Services) -> Json:
-    """The same for a call that reads nothing else. Its body may be anything, unless it mentions a policy."""
+    """The same for a call that reads nothing else. Its body may be anything, unless it mentions a policy or a run."""
     body = await read_body(request, services)
-    return _scope(request, parse_object(body).get("policy") if b"policy" in body else None)
+    fields = parse_object(body) if b"policy" in body or b'run"' in body else {}
+    return _scope(request, _without_run(request, fields).get("policy"))
 
 
 def _scope(request: Request, in_body: object) -> Json:
