@@ -159,13 +159,16 @@ class StateResult(_State):
 
 
 class TakeOverResult(_State):
-    """`version` and `version_run` name the weights that the policy serves until its next update."""
+    """`version` and `version_run` name the weights that the policy serves until its next update.
+
+    If the name has no policy yet, they are `None`, as are `policy_id` and `checksum`.
+    """
 
     policy: str
-    policy_id: str
+    policy_id: str | None
     run: int
-    version_run: int
-    checksum: str
+    version_run: int | None
+    checksum: str | None
     base: str | None
     aborted: int
 
@@ -225,6 +228,8 @@ class AbortResult(TypedDict):
 
 class DropResult(TypedDict):
     policy: str
+    run: int
+    """The run in which an update will make the policy again."""
     unfinished: int
     """The number of its rollouts that a pause or a sleep holds. They finish on their weights afterwards."""
     workers: list[Mapping[str, Any]]

@@ -208,6 +208,7 @@ class Client(TaskClient):
         adapter_config: Any = None,
         base: str | int | None = None,
         base_run: int | None = None,
+        sender_run: int | None = None,
     ) -> UpdateResult:
         """Serve a checkpoint's folder, or a Paddle, PyTorch or NumPy state dict. Do not change it during the call.
 
@@ -218,7 +219,7 @@ class Client(TaskClient):
         options = {"version": prompting.plain(version), "kv_cache": kv_cache, "timeout": timeout}
         options |= {"merged": merged} if merged else {}
         policy = self.policy if policy is None else policy
-        options |= {"policy": policy, "base": prompting.plain(base), "base_run": base_run}
+        options |= {"policy": policy, "base": prompting.plain(base), "base_run": base_run, "sender_run": sender_run}
         UpdateWeights.parse(options | {"model_path": "."})  # Bad options are refused before gigabytes are written.
         meter, listener = Meter("publish", "preparing"), self._listener()
         with ExitStack() as showing:

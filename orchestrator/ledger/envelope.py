@@ -17,14 +17,13 @@ from kombu.utils import json as kombu_json
 from orchestrator.errors import InvalidRequest
 from orchestrator.ledger import records
 from orchestrator.protocol.operations import ARGUMENTS, DEFAULT_TIMEOUT, GENERATE, Operation
+from orchestrator.protocol.policies import RESERVED_NAMES
 from orchestrator.protocol.rollouts import MAX_SAMPLES, Arguments, Continues, Rollout
 
 ACCEPTED = "regatta_accepted"
 ALIAS = "regatta_alias"
 STREAM = "regatta_stream"
 CLAIM = "regatta_claim"
-RUNS = "regatta_runs"
-"""On a client's operation: by policy id, the run that the client began in, unless that is 0."""
 
 _short = reprlib.Repr()
 _short.maxlist, _short.maxdict, _short.maxstring = 4, 8, 120
@@ -113,6 +112,8 @@ class Envelope:
     def named_weights(self) -> dict[str, Any]:
         """A rollout's policy, pinned version and run, which are known even without its prompt."""
         given = self._body[1] if self._body else {}
+        if given.get("policy") in RESERVED_NAMES:
+            given = given | {"policy": None}
         names = {"policy": "policy", "version": "weight_version", "run": "run"}
         return {"run": ""} | {name: _as_text(given[key]) for name, key in names.items() if given.get(key) is not None}
 

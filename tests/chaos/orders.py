@@ -42,7 +42,7 @@ class Orders:
 
     def take_over(self, policy=None):
         taken = self.give("regatta.take_over", policy=policy)
-        self._client.runs.enter(taken["policy_id"], taken["run"])
+        self._client.runs.note("regatta.take_over", taken)
         self._runs[policy] = taken["run"]
         return taken
 
