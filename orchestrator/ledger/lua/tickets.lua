@@ -49,9 +49,7 @@ local function open_ticket(task, message, pending, prompt)
   if rollout then
     call('ZADD', OPEN, order, id)
     call('HSET', ticket_key(id), 'prompt', prompt, 'size', size_of(task, message, prompt))
-    for _, name in ipairs({ 'arithmetic', 'logprobs_mode' }) do
-      if task.log_length and task[name] then call('HSET', ticket_key(id), name, task[name]) end
-    end
+    if task.earlier_arithmetic then call('HSET', ticket_key(id), 'arithmetic', task.earlier_arithmetic) end
     bind(task)
     if task.stream then call('HSET', ticket_key(id), 'stream', 1) end
     if task.unarchived then call('HSET', ticket_key(id), 'unarchived', 1) end
@@ -222,8 +220,9 @@ local function granted(task)
   end
   local needs_isolation = (tonumber(ticket[4]) or 0) >= ISOLATE_AFTER_CRASHES
   local log_length = call('LLEN', log_key(task.id))
-  if (log_length == 0 or not ticket[6]) and task.holder ~= COORDINATOR then
-    call('HSET', ticket_key(task.id), 'arithmetic', task.arithmetic or '', 'logprobs_mode', task.logprobs_mode or '')
+  if (log_length == 0 or task.log_length and not ticket[6]) and task.holder ~= COORDINATOR then
+    ticket[6] = task.arithmetic or ''
+    call('HSET', ticket_key(task.id), 'arithmetic', ticket[6], 'logprobs_mode', task.logprobs_mode or '')
   end
   return { 'granted', ticket[1], ticket[2], ticket[3], needs_isolation, peer_has_less_load, log_length, ticket[5],
     ticket[6], ticket[7] }
