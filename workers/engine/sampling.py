@@ -22,7 +22,7 @@ _COLDEST, _HOTTEST = 1e-30, 1e30
 _REPORTED = {"processed_logprobs": PROCESSED, "raw_logprobs": RAW, "tempered_logprobs": TEMPERED}
 _CONSTRAINTS = ("structured_outputs", "allowed_token_ids", "logit_bias")
 """An object that stands in for a `Rollout` need not have these fields."""
-_SETTINGS = np.dtype([("draw", DRAW), ("stream", "u8"), ("prompt_length", "i8")])
+_SETTINGS = np.dtype([("draw", DRAW), ("stream", "u8")])
 """What stays the same in all of a sample's draws. Samples keep it as bytes, which a step joins into one array."""
 
 
@@ -40,7 +40,10 @@ def streams(seed: int, samples: int) -> np.ndarray:
 
 
 def uniform(stream: np.ndarray, position: np.ndarray) -> np.ndarray:
-    """The random number for a position of a sample. It has no state, so any worker draws the same at any time."""
+    """The random number for a position of a sample. It has no state, so any worker draws the same at any time.
+
+    Positions count from the start of the prompt, so a request that goes on from an earlier one replays no number.
+    """
     return np.asarray((_mix(stream, position) >> 11) / (1 << 53))
 
 
@@ -60,7 +63,6 @@ def sample_settings(rollout: "Rollout", vocab_size: int, flag: "LogprobsMode | N
     draw["num_top_logprobs"], draw["repetition_penalty"] = rollout.logprobs, rollout.repetition_penalty
     settings = np.empty(rollout.n, _SETTINGS)
     settings["draw"], settings["stream"] = draw, streams(rollout.seed, rollout.n)
-    settings["prompt_length"] = len(rollout.prompt_token_ids)
     return [row.tobytes() for row in settings]
 
 
@@ -160,7 +162,7 @@ def plan_draws(
     # Draws from the same row are neighbours in a plan.
     is_new = np.append(True, last_rows[1:] != last_rows[:-1])
     logit_rows, table["source"] = last_rows[is_new], is_new.cumsum() - 1
-    table["uniform"] = uniform(samples["stream"], batch.positions[last_rows] + 1 - samples["prompt_length"])
+    table["uniform"] = uniform(samples["stream"], batch.positions[last_rows] + 1)
     asking = [index for index, draw in enumerate(plan.draws) if draw[0] in masked] if masked else []
     if asking:
         table["mask_row"][asking] = range(len(asking))
