@@ -18,7 +18,7 @@ from orchestrator.cli.prompt_file import OTHER_SUFFIXES, SUFFIXES, Format, read_
 from orchestrator.cli.prompt_tables import Row, Rows
 from orchestrator.cli.remote import connect
 from orchestrator.client import Client
-from orchestrator.client.prompts import PROMPT_FIELDS, for_row, read_row
+from orchestrator.client.prompts import PROMPT_FIELDS, ROW_FIELDS, for_row, read_row
 from orchestrator.client.shapes import RolloutResult
 from orchestrator.client.stream import RolloutStream
 from orchestrator.errors import InvalidRequest, RegattaError
@@ -85,7 +85,8 @@ def generate(
         try:
             with bar, client.generate_many(rollouts, max_in_flight=max_in_flight, **sampling) as stream:
                 for (rollout, copied), result in zip(prepared, _in_order(stream, bar), strict=True):
-                    click.echo(json.dumps({**copied, **result, "samples": _with_text(client, result, rollout)}), output)
+                    shown = {**result, "samples": _with_text(client, result, rollout)}
+                    click.echo(json.dumps(_line(copied, shown)), output)
         except KeyboardInterrupt:
             click.echo("regatta: interrupted; the unfinished rollouts were cancelled", err=True)
             sys.exit(_INTERRUPTED)
@@ -131,6 +132,17 @@ def _as_json(row: Row) -> Row:
         return dict(json.loads(text, parse_constant=lambda _: None))
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidRequest(f"cannot be copied to the output: {error}") from None
+
+
+def _line(row: Row, result: Row) -> Row:
+    """A row keeps its `id`. Any other field of its own that the result would replace gets the prefix `row_`."""
+    line = row | result | {"id": row.get("id", result["id"]), "rollout_id": result["id"]}
+    for name in [name for name in row if name not in ROW_FIELDS and line[name] is not row[name]]:
+        free = f"row_{name}"
+        while free in line:
+            free = f"row_{free}"
+        line[free] = row[name]
+    return line
 
 
 def _with_text(client: Client, result: RolloutResult, rollout: Row) -> list[Row]:

@@ -29,7 +29,7 @@ _DELIMITERS = ",\t;|"
 _MAX_TITLE_ROWS = 20
 _FIELDS = ROW_FIELDS.union(OTHER_SPELLINGS) - (SPELLINGS.keys() - {"guided_choice"})
 """The cells of these columns are parsed. A schema, a regular expression or a grammar stays the text that it is."""
-_TEXT_FIELDS = ("cache_salt", "logprobs_mode", "fallback_logprobs_mode")
+_TEXT_FIELDS = ("cache_salt", "logprobs_mode", "fallback_logprobs_mode", "session_id")
 _COUNTS = ("n", "max_tokens", "min_tokens", "top_k", "seed")
 _COLUMN_NAME = re.compile(r"[^\W\d][\w.-]*|")
 _COLUMN_TITLE = re.compile(r" *[^\W\d][\w -]*|")

@@ -1,10 +1,9 @@
 """Converts a trainer's prompts and sampling fields into the arguments of `regatta.generate`."""
 
-import difflib
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.constraints import CONSTRAINT_FIELDS, GRAMMAR_FIELDS, grammar_field
 from orchestrator.protocol.foreign_fields import OTHER_SPELLINGS, UNSUPPORTED, refuse_unsupported
 from orchestrator.protocol.rollouts import Rollout, Tags
+from orchestrator.protocol.spelling import Place
 from orchestrator.text.model_text import ChatOptions, ModelText
 
 Ids = Sequence[int] | np.ndarray
@@ -21,19 +21,22 @@ Prompt = str | Ids | Sequence[Mapping[str, Any]]
 """Text, token ids or chat messages."""
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
-_NOT_BY_ROW = {"policy", "weight_version", "run", "continues", "rescore", "session_id", "episode"}
-"""Datasets have columns with these names, so only the call itself chooses its weights and its worker."""
+_WEIGHTS = ("policy", "weight_version", "run")
+"""Data sets have columns with these names too, so only the call itself chooses its weights."""
+_NOT_BY_ROW = {*_WEIGHTS, "continues", "rescore", "episode"}
 _SAMPLING = frozenset({*Rollout.model_fields, *CONSTRAINT_FIELDS})
 ROW_FIELDS = frozenset({*PROMPT_FIELDS, *_SAMPLING, *ChatOptions.model_fields}) - _NOT_BY_ROW
 """The fields of a row that have a meaning here. The others, such as an answer, belong to the trainer."""
 
 # These are refused instead of being left to the trainer, or a user would think that they worked.
 _UNSUPPORTED = {**UNSUPPORTED, **OTHER_SPELLINGS, "best_of": (1,), "tool_choice": ("none", "auto")}
-_MISPLACED = {
-    "enable_thinking": "it belongs in chat_template_kwargs",
-    **dict.fromkeys(("policy", "weight_version"), "to choose the weights, give it to the call and not to a row"),
-    **dict.fromkeys(("sampling_params", "extra_body"), "its fields belong in the row itself"),
-}
+_ROW = Place(
+    # A row whose prompt is misspelt has none, and a misspelt session changes no token.
+    {*ROW_FIELDS, *OTHER_SPELLINGS} - {*PROMPT_FIELDS, "session_id"},
+    dict.fromkeys(_WEIGHTS, "the call chooses the weights, and not a row; rename the field if it is your own")
+    | dict.fromkeys(("sampling_params", "extra_body"), "its fields belong in the row itself"),
+    foreign={*ROW_FIELDS, *_UNSUPPORTED},
+)
 _LARGEST_EXACT_FLOAT = 2**53
 _TAGS: TypeAdapter[dict[str, str]] = TypeAdapter(Tags)
 
@@ -110,8 +113,7 @@ def read_row(item: Prompt | Mapping[str, Any], text: Callable[[], ModelText]) ->
     given["tags"] = _tags_of(given.get("tags"))
     given = {name: value for name, value in given.items() if not is_gap(value)}
     refuse_unsupported({name: value for name, value in given.items() if name not in ROW_FIELDS}, _UNSUPPORTED)
-    for name in row.keys() - ROW_FIELDS:
-        _warn_if_misspelt(str(name))
+    _ROW.check({name: value for name, value in row.items() if not (is_gap(value) or _is_blank(value))})
     field = prompt_field(row)
     prompt = given.pop(field)
     if field != "prompt" and not isinstance(prompt, list):
@@ -121,10 +123,13 @@ def read_row(item: Prompt | Mapping[str, Any], text: Callable[[], ModelText]) ->
     else:
         # In a table that mixes text and chats, a text's row has the chats' columns too, but empty.
         options = {name: given[name] for name in ("tools", "chat_template_kwargs") if given.get(name)}
+        options |= {name: given[name] for name in ("enable_thinking",) if name in given}
         ids = encode(_whole(prompt), text, add_special_tokens=given.get("add_special_tokens", True), **options)
     if not ids:
         raise InvalidRequest(f"{field}: is empty", field)
     sampling = {name: _whole(value) for name, value in given.items() if name in _SAMPLING}
+    if "session_id" in sampling:  # A data set may number its sessions.
+        sampling["session_id"] = str(sampling["session_id"]) or None
     if chosen := grammar_field(sampling):  # A row's constraint replaces the call's, however either is spelt.
         sampling |= {name: None for name in GRAMMAR_FIELDS if name != chosen}
     else:
@@ -149,6 +154,10 @@ def _tags_of(column: object) -> dict[str, str] | None:
         return None
 
 
+def _is_blank(cell: object) -> bool:
+    return isinstance(cell, str) and not cell.strip()
+
+
 def _is_chat(prompt: object) -> bool:
     return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], Mapping)
 
@@ -158,12 +167,3 @@ def _whole(value: Any) -> Any:
     if isinstance(value, list):
         return [_whole(item) if type(item) is float else item for item in value]
     return int(value) if type(value) is float and value.is_integer() and abs(value) <= _LARGEST_EXACT_FLOAT else value
-
-
-@lru_cache(maxsize=1024)
-def _warn_if_misspelt(name: str) -> None:
-    """The cache makes each warning appear once."""
-    if name in _MISPLACED:
-        logger.warning("the field %r has no effect on sampling; %s", name, _MISPLACED[name])
-    elif close := difflib.get_close_matches(name.lower(), ROW_FIELDS, n=1, cutoff=0.9):
-        logger.warning("the field %r has no effect on sampling; was %r meant?", name, close[0])

@@ -7,6 +7,7 @@ from pydantic import BaseModel, GetCoreSchemaHandler, ValidationError
 from pydantic_core import CoreSchema
 
 from orchestrator.errors import InvalidRequest
+from orchestrator.protocol.spelling import nearest
 
 
 def _stop_lists_at_first_error(schema: object) -> None:
@@ -38,4 +39,8 @@ class Checked(BaseModel):
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
-            raise InvalidRequest.from_validation(error) from None
+            refusal = InvalidRequest.from_validation(error)
+        is_unknown = refusal.field not in known and refusal.message.endswith(": not supported")
+        if is_unknown and (meant := nearest(refusal.field, tuple(known))):
+            raise InvalidRequest(f"{refusal}; did you mean {meant}?", refusal.field)
+        raise refusal

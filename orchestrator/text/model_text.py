@@ -6,9 +6,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from orchestrator.errors import InvalidRequest
+from orchestrator.protocol.spelling import Place
 from orchestrator.text.chat_template import ChatTemplate
 from orchestrator.text.formats import MARKERS, THINK_END, THINK_START, CallFormat
 from orchestrator.text.replies import Reasoning
@@ -16,6 +17,8 @@ from orchestrator.text.tokenizer import Tokenizer
 
 _PROMPT_END = 64
 """This many tokens at the end of a prompt are enough to show whether it opens or closes the reasoning."""
+_VARIABLES = Place(["enable_thinking", "add_generation_prompt", "continue_final_message"])
+"""A template may have variables of any other name."""
 
 
 class ChatOptions(BaseModel):
@@ -26,6 +29,8 @@ class ChatOptions(BaseModel):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     add_special_tokens: bool = False
+    enable_thinking: bool | None = Field(default=None, exclude=True)
+    """`read_options` copies this into `chat_template_kwargs`."""
     chat_template_kwargs: dict[str, Any] = {}
 
 
@@ -86,6 +91,7 @@ class ModelText:
         if self.template is None:
             raise InvalidRequest("messages: the model has no chat template; send a prompt", "messages")
         variables = variables | options.chat_template_kwargs
+        _VARIABLES.check(variables)
         if reserved := variables.keys() & {"messages", "self", "chat_template"}:
             raise InvalidRequest(f"chat_template_kwargs: {min(reserved)} cannot be set here", "chat_template_kwargs")
         standard: dict[str, Any] = {
@@ -99,6 +105,9 @@ class ModelText:
 
 def read_options(fields: Mapping[str, Any]) -> ChatOptions:
     try:
-        return ChatOptions.model_validate({name: value for name, value in fields.items() if value is not None})
+        options = ChatOptions.model_validate({name: value for name, value in fields.items() if value is not None})
     except ValidationError as error:
         raise InvalidRequest.from_validation(error) from None
+    if options.enable_thinking is not None:
+        options.chat_template_kwargs.setdefault("enable_thinking", options.enable_thinking)
+    return options

@@ -35,7 +35,15 @@ def test_a_row_gives_the_same_sample_at_every_door(fleet, http, tmp_path):
     assert (code, errors) == (0, "")
     line = json.loads(output)
     assert (line["answer"], line["prompt_token_ids"]) == ("3", result["prompt_token_ids"])
+    assert line["id"] == "a" != line["rollout_id"]
     assert line["samples"][0]["token_ids"] == result["samples"][0]["token_ids"]
+
+
+def test_the_output_loses_no_field_of_a_row(fleet, tmp_path):
+    (tmp_path / "set.jsonl").write_text(json.dumps({"prompt": "a", "samples": 4, "row_samples": 5}))
+    line = json.loads(run(fleet, "generate", tmp_path / "set.jsonl", "--max-tokens", "1")[1])
+    assert (len(line["samples"]), line["row_samples"], line["row_row_samples"]) == (1, 5, 4)
+    assert line["id"] == line["rollout_id"]
 
 
 def test_a_special_token_is_a_stop_string_only_when_it_is_shown(http):

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.cli.prompt_file import read_rows
-from orchestrator.client.prompts import _warn_if_misspelt, read_row
+from orchestrator.client.prompts import read_row
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.rollouts import Rollout
 from orchestrator.text.model_text import ModelText
@@ -193,7 +193,7 @@ def test_a_missing_reader_names_its_extra(monkeypatch):
 
 def test_a_row_from_pandas_keeps_only_what_a_rollout_takes(model):
     row = {"id": 1, "messages": np.array(CHAT), "prompt": np.nan, "max_tokens": np.float64(3), "seed": np.nan}
-    row |= {"policy": "No refunds.", "run": "pilot", "weight_version": 3}
+    row |= {"policy": np.nan, "run": "", "weight_version": None}
     own = read_row(row, lambda: model)
     assert json.dumps(own) == json.dumps({"max_tokens": 3, "prompt_token_ids": model.encode_chat(CHAT)})
 
@@ -201,16 +201,39 @@ def test_a_row_from_pandas_keeps_only_what_a_rollout_takes(model):
 @pytest.mark.parametrize(
     ("name", "advice"),
     [
-        ("temprature", "'temperature'"),
-        ("enable_thinking", "chat_template_kwargs"),
-        ("sampling_params", "the row"),
-        ("policy", "give it to the call"),
+        ("temprature", "did you mean temperature"),
+        ("maxTokens", "did you mean max_tokens"),
+        ("weight_verison", "did you mean weight_version"),
+        ("responseFormat", "did you mean response_format"),
+        ("enable_thinking", "only chat messages"),
+        ("sampling_params", "the row itself"),
+        ("extra_body", "the row itself"),
+        ("policy", "the call chooses"),
+        ("weight_version", "the call chooses"),
+        ("run", "the call chooses"),
     ],
 )
-def test_a_misspelt_or_misplaced_field_gets_a_warning(model, caplog, name, advice):
-    _warn_if_misspelt.cache_clear()  # Each warning appears once, and another test may have had it.
-    read_row({"prompt": "a", name: 0, "answer": 1}, lambda: model)
-    assert [advice in message for message in caplog.messages] == [True]
+def test_a_misspelt_or_misplaced_field_is_refused(model, name, advice):
+    with pytest.raises(InvalidRequest, match=f"^{name}: .*{advice}"):
+        read_row({"prompt": "a", name: {"a": 0}, "answer": 1}, lambda: model)
+
+
+def test_a_data_sets_own_columns_pass(model):
+    columns = (
+        "answer id label prompt_id solution reward_model data_source extra_info ability question problem topic step "
+        "speed model source split level type subject tag tool document context input output input_ids top min max "
+        "n_tokens num_tokens max_turns ref_logprobs section_id policy_id run_id episode message prompts metadata task"
+    )
+    row = dict.fromkeys(columns.split(), "x") | {"prompt": [5], 0: "x"}
+    assert read_row(row, lambda: model) == {"prompt_token_ids": [5]}
+
+
+def test_a_row_has_its_own_session_and_thinking(tmp_path):
+    thinker = write_tiny_model(tmp_path)
+    (thinker / "chat_template.jinja").write_text("{{ messages[0].content }} {{ enable_thinking }}")
+    text = ModelText(thinker)
+    (row,) = rows_of("""messages,enable_thinking,session_id\n"[{'role': 'user', 'content': 'a'}]",FALSE,7""", "a.csv")
+    assert read_row(row, lambda: text) == {"prompt_token_ids": text.encode("a False"), "session_id": "7"}
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ def chat_logprobs(tokens: Scored, naming: TokenNames) -> object:
 def prompt_logprobs(prompt: list[int], scores: ScoredPrompt | None, naming: TokenNames) -> object:
     """Give each prompt token after the first an entry that holds it and the likeliest tokens, keyed by id.
 
-    The true rank of a token outside the top k is not computed. Clients sort by rank, so it gets k + 1.
+    The rank of a token outside the top k is not computed, so it is null.
     """
     if scores is None:
         return None
@@ -104,6 +104,6 @@ def prompt_logprobs(prompt: list[int], scores: ScoredPrompt | None, naming: Toke
         if math.isnan(logprob):
             return None
         others = {str(one): ranked(one, score, rank) for rank, (one, score) in enumerate(zip(*top, strict=True), 1)}
-        return {str(token): ranked(token, logprob, len(others) + 1 if others else None)} | others
+        return {str(token): ranked(token, logprob, None)} | others
 
     return by_token(with_prompt_ids(scores, prompt), lambda part: list(starmap(entry, scored_rows(part))))

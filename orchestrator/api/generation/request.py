@@ -88,15 +88,15 @@ async def generate(request: Request, services: Services, read: Callable[[Service
     raise Overloaded("model: too many adapters are being loaded on demand at once; try again", "model")
 
 
-def _in_session(rollouts: list[Rollout], header: str) -> list[Rollout]:
-    """`X-Session-ID` is only a hint, so a value that would not do as a `session_id` is hashed and not refused.
+def _in_session(rollouts: list[Rollout], session: str) -> list[Rollout]:
+    """A session is only a hint, so a value that would not do as a `session_id` is hashed and not refused.
 
     An episode's turn keeps its own session.
     """
-    if len(header) > 200 or not header.isprintable():
-        header = hashlib.sha256(header.encode()).hexdigest()
-    named = {"session_id": header}
-    return [one.model_copy(update=named) if header and one.session_id is None else one for one in rollouts]
+    if len(session) > 200 or not session.isprintable():
+        session = hashlib.sha256(session.encode()).hexdigest()
+    named = {"session_id": session}
+    return [one.model_copy(update=named) if session and one.session_id is None else one for one in rollouts]
 
 
 async def _answer(
@@ -105,8 +105,10 @@ async def _answer(
     submission = Submission(services)
 
     def accept() -> Generation:
-        generation = read(services, parse_object(body))
-        generation.rollouts = _in_session(generation.rollouts, request.headers.get("x-session-id", ""))
+        fields = parse_object(body)
+        generation = read(services, fields)
+        session = request.headers.get("x-session-id") or str(fields.get("session_id") or "")
+        generation.rollouts = _in_session(generation.rollouts, session)
         submission.submit(generation.rollouts, generation.aliases, stream=generation.stream)
         generation.task_ids = submission.task_ids
         if len(generation.task_ids) == len(generation.rollouts):  # There are fewer if the caller has left.

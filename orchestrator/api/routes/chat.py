@@ -6,9 +6,10 @@ from dataclasses import replace
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
+from orchestrator.api.generation import places
 from orchestrator.api.generation.choices import Choices, Options
 from orchestrator.api.generation.deltas import Delta
-from orchestrator.api.generation.fields import SAMPLING, parse_rollout, sampling_fields
+from orchestrator.api.generation.fields import parse_rollout, sampling_fields
 from orchestrator.api.generation.logprobs import chat_logprobs
 from orchestrator.api.generation.models import served_model
 from orchestrator.api.generation.request import generate
@@ -21,9 +22,7 @@ from orchestrator.protocol.rollouts import MAX_TOP_LOGPROBS
 from orchestrator.text.model_text import ModelText
 from orchestrator.text.replies import ReplyParser, ReplyRules
 
-_IN_METADATA = SAMPLING | UNSUPPORTED.keys() | {"chat_template_kwargs", "prompt_token_ids", "return_token_ids"}
-_IN_METADATA |= {"completion_token_ids", "generated_token_ids"}
-_IN_METADATA -= {"tags"}  # Proxies and agents keep labels of their own there, in other shapes.
+_IN_METADATA = {*places.IN_METADATA, *UNSUPPORTED, "completion_token_ids", "generated_token_ids"}
 
 router = APIRouter()
 
@@ -40,14 +39,11 @@ class _Options(Options):
 
 
 def _with_metadata(body: Json) -> Json:
-    """FastDeploy also reads request fields from `metadata`, and the body's own win. Other keys are only labels."""
-    metadata = _Metadata.parse(body).metadata
+    """FastDeploy also reads request fields from `metadata`, and the body's own win. To OpenAI, a text is a label."""
+    metadata = {name: value for name, value in _Metadata.parse(body).metadata.items() if not isinstance(value, str)}
+    places.METADATA.check(metadata)
     fields = {name: value for name, value in metadata.items() if name in _IN_METADATA}
-    fields |= {name: value for name, value in body.items() if value is not None}
-    variables = fields.get("chat_template_kwargs") or {}
-    if metadata.get("enable_thinking") is not None and isinstance(variables, dict):
-        fields["chat_template_kwargs"] = {"enable_thinking": metadata["enable_thinking"]} | variables
-    return fields
+    return fields | {name: value for name, value in body.items() if value is not None}
 
 
 class Chat(Choices):
@@ -56,6 +52,7 @@ class Chat(Choices):
     """Whether reasoning is taken out of the content even in a request that offers no tools."""
 
     def __init__(self, services: Services, body: Json) -> None:
+        places.check_names(body, places.CHAT)
         body = _with_metadata(body)
         self._asked = asked = _Options.parse(body)
         served = served_model(services.client, body)

@@ -5,6 +5,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
+from orchestrator.api.generation import places
 from orchestrator.api.generation.choices import Choices, Options
 from orchestrator.api.generation.deltas import Delta
 from orchestrator.api.generation.fields import (
@@ -19,7 +20,6 @@ from orchestrator.api.generation.request import generate
 from orchestrator.api.http.bodies import Json
 from orchestrator.api.http.context import Context, Services
 from orchestrator.protocol.columns import Scored
-from orchestrator.protocol.foreign_fields import refuse_unsupported
 from orchestrator.protocol.rollouts import MAX_TOP_LOGPROBS, Rollout
 
 DEFAULT_MAX_TOKENS = 16
@@ -40,9 +40,9 @@ class Completion(Choices):
     id_prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, services: Services, body: Json) -> None:
+        places.check_names(body, places.COMPLETION)
         self._asked = asked = _Options.parse(body)
         served = served_model(services.client, body)
-        refuse_unsupported(body, {"input_ids": ()})
         field = "prompt" if body.get("prompt_token_ids") in (None, []) else "prompt_token_ids"
         self._prompts = split_prompts(body.get(field), field, services.settings.max_prompts)
         sampling = sampling_fields(body) | served.weights | {"logprobs": asked.logprobs}

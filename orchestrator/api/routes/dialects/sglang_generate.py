@@ -6,14 +6,15 @@ from collections.abc import Iterable
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import ConfigDict, Field
+from pydantic import AliasChoices, ConfigDict, Field
 
+from orchestrator.api.generation import places
 from orchestrator.api.generation.deltas import Delta, TextRules
 from orchestrator.api.generation.fields import (
     at_the_top,
     default_max_tokens,
     parse_rollout,
-    refuse_misplaced,
+    refuse_foreign,
     sampling_fields,
     split_prompts,
 )
@@ -36,7 +37,7 @@ _RequestId = Annotated[str, Field(min_length=1, max_length=1024)]
 
 
 class _Request(Fields):
-    rid: _RequestId | list[_RequestId] | None = None
+    rid: _RequestId | list[_RequestId] | None = Field(default=None, validation_alias=AliasChoices("rid", "request_id"))
     sampling_params: Json = Field(default_factory=dict)
     stream: bool = False
     return_logprob: bool = False
@@ -67,8 +68,10 @@ class _Sampling(Fields):
 
 class Generate(Generation):
     def __init__(self, services: Services, body: Json) -> None:
-        refuse_misplaced(body)
+        places.check_names(body, places.SGLANG)
+        refuse_foreign(body)
         self._asked = asked = _Request.parse(body)
+        places.check_names(asked.sampling_params, places.SGLANG_SAMPLING)
         given, sampling = asked.sampling_params | {"custom_params": None}, _Sampling.parse(asked.sampling_params)
         field = "text" if body.get("input_ids") is None and body.get("text") is not None else "input_ids"
         prompts = split_prompts(body.get(field), field, services.settings.max_prompts)

@@ -5,6 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
+from orchestrator.api.generation import places
 from orchestrator.api.generation.fields import refuse_foreign
 from orchestrator.api.generation.models import served_model
 from orchestrator.api.http.bodies import Fields, Json, parse_object, read_body
@@ -42,6 +43,7 @@ def _check_batch(services: Services, field: str, count: int) -> None:
 
 
 def _tokenize(services: Services, body: Json) -> Json:
+    places.TOKENIZE.check(body)
     asked = _Tokenize.parse(body)
     served = served_model(services.client, body)
     tokenizer = _tokenizer(served.text)
@@ -63,6 +65,7 @@ def _tokenize(services: Services, body: Json) -> Json:
 
 
 def _detokenize(services: Services, body: Json) -> Json:
+    places.DETOKENIZE.check(body)
     asked = _Detokenize.parse(body)
     served = served_model(services.client, body)
     tokenizer = _tokenizer(served.text)
