@@ -6,12 +6,13 @@ from typing import Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, ConfigDict, Field
 
+from orchestrator.api.generation import places
 from orchestrator.api.generation.choices import Choices, Options
 from orchestrator.api.generation.deltas import Delta
 from orchestrator.api.generation.fields import (
     at_the_top,
     parse_rollout,
-    refuse_misplaced,
+    refuse_foreign,
     sampling_fields,
 )
 from orchestrator.api.generation.logprobs import by_token, scored_rows
@@ -96,8 +97,10 @@ class _Tokens(Choices):
     id_prefix, kind, chunk_kind = "generate", "generate", "generate.chunk"
 
     def __init__(self, services: Services, body: Json) -> None:
-        refuse_misplaced(body)
+        places.check_names(body, places.VLLM)
+        refuse_foreign(body)
         sampling = _Generate.parse(body).sampling_params
+        places.check_names(sampling, places.VLLM_SAMPLING)
         self._asked = _Generate.parse(sampling | body)
         served = served_model(services.client, sampling, body)
         if self._asked.output_mode == "text" and not self._asked.detokenize:
