@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 from collections import deque
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
@@ -30,8 +29,8 @@ class Trainer(Grpo[stock.Problem]):
 
     def attempt(self, problem: stock.Problem, seed: int, split: str) -> Attempt:
         episode = self.client.episode(tags={"split": split, "item": problem.item})
-        key = os.environ.get("REGATTA_API_KEY") or "unused"
-        answer = stock.solve(OpenAI(base_url=episode["base_url"], api_key=key, http_client=self.http), problem, seed)
+        agent = OpenAI(base_url=episode["base_url"], api_key="none", http_client=self.http)
+        answer = stock.solve(agent, problem, seed)
         attempt = Attempt(self.client.end_episode(episode), stock.reward(problem, answer))
         self.client.record_scores(episode, {f"{split}_reward": [attempt.reward]}, wait=False)
         return attempt

@@ -53,5 +53,5 @@ def create_api(services: Services) -> FastAPI:
     monitoring = (status_page, metrics, policy_health)
     for routes in (completions, chat, episodes, rollouts, control, health, *dialects, *monitoring, weights):
         app.include_router(routes.router)
-    app.add_middleware(AccessMiddleware, key=services.connection.api_key, host=services.settings.host)
+    app.add_middleware(AccessMiddleware, connection=services.connection, settings=services.settings)
     return app

@@ -11,9 +11,10 @@ from types import FrameType
 import uvicorn
 
 from orchestrator.api.app import create_api
+from orchestrator.api.http.access import UserCheckingProtocol
 from orchestrator.api.http.context import Services
 from orchestrator.client import Client
-from orchestrator.net.access import check_api_start
+from orchestrator.net.access import check_start, is_owner_only
 from orchestrator.net.listening import http_url, listen
 from orchestrator.settings import ApiSettings, ConnectionSettings
 
@@ -29,7 +30,12 @@ logger = logging.getLogger(__name__)
 class _Server(uvicorn.Server):
     def __init__(self, services: Services) -> None:
         config = uvicorn.Config(
-            create_api(services), log_config=None, access_log=False, backlog=_BACKLOG, timeout_keep_alive=_KEEP_ALIVE
+            create_api(services),
+            http=UserCheckingProtocol if is_owner_only(services.connection, services.settings) else "auto",
+            log_config=None,
+            access_log=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE,
         )
         super().__init__(config)
         self._waits = services.waits
@@ -56,7 +62,7 @@ def _allow_many_connections() -> None:
 
 
 def run_api(redis_url: str, connection: ConnectionSettings, settings: ApiSettings) -> None:
-    check_api_start(connection, settings)
+    check_start(connection, settings)
     _allow_many_connections()
     with listen(settings.host, settings.port, "--port") as listener, Client(redis_url) as client:
         client.runs = None  # It speaks for every trainer, in any run.

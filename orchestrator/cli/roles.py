@@ -9,8 +9,10 @@ import click
 
 from orchestrator.cli.fastdeploy_flags import with_fastdeploy_flags
 from orchestrator.cli.options import with_settings
+from orchestrator.data_folder import close_data_folder
 from orchestrator.discovery import find_redis_url, trainer_environment
 from orchestrator.errors import StartupError
+from orchestrator.logs import configure_logging
 from orchestrator.settings import (
     ApiSettings,
     ConnectionSettings,
@@ -21,7 +23,6 @@ from orchestrator.settings import (
     PublishedSettings,
     UpSettings,
     WorkerSettings,
-    configure_logging,
 )
 
 _EXTRAS = {"server": ("fastapi", "huggingface_hub"), "worker": ("paddle", "numba"), "flower": ("flower",)}
@@ -34,9 +35,10 @@ def require(*extras: str, suggest: str) -> None:
                 raise StartupError(f"this command needs {package}: install Regatta as regatta-rl[{suggest}]")
 
 
-def _load_role(role: str, module: str) -> ModuleType:
-    """Set up logging and import the role. The import is late because the base install lacks the roles' packages."""
+def _load_role(role: str, module: str, connection: ConnectionSettings) -> ModuleType:
+    """Do what every role needs, and import it. The import is late because the base install lacks its packages."""
     configure_logging(role)
+    close_data_folder(connection.data_dir, create=role not in ("api", "flower"))
     return importlib.import_module(module)
 
 
@@ -49,7 +51,8 @@ def _load_role(role: str, module: str) -> ModuleType:
 def up(*settings: object) -> None:
     """Run Redis, the coordinator, the API, workers and Flower."""
     require("server", "worker", suggest="all")
-    _load_role("up", "orchestrator.supervisor.up").run_up(*settings)
+    (connection,) = (section for section in settings if isinstance(section, ConnectionSettings))
+    _load_role("up", "orchestrator.supervisor.up", connection).run_up(*settings)
 
 
 @click.command()
@@ -57,7 +60,7 @@ def up(*settings: object) -> None:
 def api(settings: ApiSettings, connection: ConnectionSettings) -> None:
     """Run the HTTP front end."""
     require("server", suggest="server")
-    _load_role("api", "orchestrator.api.main").run_api(find_redis_url(connection), connection, settings)
+    _load_role("api", "orchestrator.api.main", connection).run_api(find_redis_url(connection), connection, settings)
 
 
 @click.command()
@@ -65,7 +68,7 @@ def api(settings: ApiSettings, connection: ConnectionSettings) -> None:
 def coordinator(settings: CoordinatorSettings, connection: ConnectionSettings) -> None:
     """Run the consumer of control operations. A second one stands by."""
     require("server", suggest="server")
-    _load_role("coordinator", "orchestrator.coordinator.main").run_coordinator(
+    _load_role("coordinator", "orchestrator.coordinator.main", connection).run_coordinator(
         find_redis_url(connection), connection, settings
     )
 
@@ -75,7 +78,9 @@ def coordinator(settings: CoordinatorSettings, connection: ConnectionSettings) -
 def worker(engine: EngineSettings, settings: WorkerSettings, connection: ConnectionSettings) -> None:
     """Run one model replica."""
     require("worker", suggest="worker")
-    _load_role("worker", "workers.consumer.worker").run_worker(find_redis_url(connection), connection, settings, engine)
+    _load_role("worker", "workers.consumer.worker", connection).run_worker(
+        find_redis_url(connection), connection, settings, engine
+    )
 
 
 @click.command()
@@ -83,7 +88,7 @@ def worker(engine: EngineSettings, settings: WorkerSettings, connection: Connect
 def flower(listen: ListenSettings, settings: FlowerSettings, connection: ConnectionSettings) -> None:
     """Run Flower, a read-only view of the fleet's tasks and queues."""
     require("flower", suggest="flower")
-    _load_role("flower", "orchestrator.flower.main").run_flower(
+    _load_role("flower", "orchestrator.flower.main", connection).run_flower(
         find_redis_url(connection), connection, listen, settings
     )
 

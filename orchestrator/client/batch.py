@@ -53,8 +53,15 @@ class _Row(NamedTuple):
 def _rows(index: int, given: Any) -> list[_Row]:
     if "samples" in given:
         return [_Row(index, given["prompt_token_ids"], sample, sample["finish_reason"]) for sample in given["samples"]]
-    trajectories = given.get("trajectories", [given])
+    trajectories = map(_without_unanswered, given.get("trajectories", [given]))
     return [_Row(index, [], one, one["turns"][-1]["finish_reason"], one["loss_mask"]) for one in trajectories]
+
+
+def _without_unanswered(trajectory: Any) -> Any:
+    """An unanswered turn keeps its row, so that the rows still match the trajectories, but it has no output."""
+    if trajectory.get("branched") != "unanswered":
+        return trajectory
+    return trajectory | {"loss_mask": False, "logprobs": 0.0, "weight_versions": []}
 
 
 def pad(results: Iterable[RolloutResult | Trajectory | EpisodeResult], pad_token_id: int = 0) -> Batch:

@@ -8,18 +8,17 @@ import numpy as np
 from orchestrator.client.shapes import EpisodeAddress, EpisodeResult
 from orchestrator.client.tasks import TaskClient
 from orchestrator.protocol import trajectories
-from orchestrator.protocol.episodes import Episode, EpisodeSettings, NewEpisode
-
-BASE_PATH = "/v1/episodes/{episode_id}/v1"
-"""This ends in `/v1`, because some clients insist on that."""
+from orchestrator.protocol.episodes import BASE_PATH, Episode, EpisodeSettings, NewEpisode, id_for, new_credential
 
 
 def begin(client: TaskClient, api_url: str, fields: Mapping[str, Any]) -> EpisodeAddress:
     asked = NewEpisode.parse(fields)
     _, policy = client.find_policy(asked.policy)
     named = {"policy": (asked.policy or client.policy) if policy.id else None, "policy_id": policy.id}
-    episode_id = client.episodes.create(EpisodeSettings(**asked.model_dump() | named))
-    return {"id": episode_id, "base_url": api_url.rstrip("/") + BASE_PATH.format(episode_id=episode_id)}
+    credential = new_credential()
+    episode_id = id_for(credential)
+    client.episodes.create(episode_id, EpisodeSettings(**asked.model_dump() | named))
+    return {"id": episode_id, "base_url": api_url.rstrip("/") + BASE_PATH.format(episode_id=credential)}
 
 
 def id_of(episode: str | Mapping[str, Any]) -> str:

@@ -2,21 +2,35 @@
 
 import base64
 from http import HTTPStatus
+from typing import Any
+from weakref import WeakSet
 
+from tornado.httpserver import HTTPServer
 from tornado.httputil import HTTPServerRequest
+from tornado.iostream import IOStream
 from tornado.web import RequestHandler
 
-from orchestrator.net.access import is_key, is_loopback_host_header, is_other_origin
+from orchestrator.net.access import OWNER_ONLY, is_key, is_loopback_host_header, is_other_origin, is_own_user
 
 _OPEN_PATH = "/healthcheck"
 _SEARCH_PATH = "/tasks/datatable"
+_own_streams: WeakSet[IOStream] = WeakSet()
 
 
-def refusal(request: HTTPServerRequest, password: str | None, *, local_only: bool) -> tuple[HTTPStatus, str] | None:
+class UserCheckingServer(HTTPServer):
+    def handle_stream(self, stream: IOStream, address: Any) -> None:
+        if is_own_user(stream.socket):
+            _own_streams.add(stream)
+        super().handle_stream(stream, address)
+
+
+def refusal(request: HTTPServerRequest, password: str | None, *, owner_only: bool) -> tuple[HTTPStatus, str] | None:
     if is_other_origin(request.headers.get("Origin"), request.host):
         return HTTPStatus.FORBIDDEN, "Another site's page may not use Flower."
-    if local_only and not is_loopback_host_header(request.host_name):
+    if owner_only and not is_loopback_host_header(request.host_name):
         return HTTPStatus.FORBIDDEN, "Without an API key, Flower answers only as localhost."
+    if owner_only and request.path != _OPEN_PATH and getattr(request.connection, "stream", None) not in _own_streams:
+        return HTTPStatus.FORBIDDEN, OWNER_ONLY
     if password is not None and request.path != _OPEN_PATH and not _has_password(request, password):
         return HTTPStatus.UNAUTHORIZED, "Sign in with any user name, and the API key as the password."
     if request.method not in ("GET", "HEAD") and request.path != _SEARCH_PATH:

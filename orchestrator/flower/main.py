@@ -10,16 +10,15 @@ from flower.app import Flower
 from flower.options import options
 from flower.urls import settings as page_settings
 from flower.views.broker import BrokerView
-from tornado.httpserver import HTTPServer
 from tornado.httputil import HTTPServerRequest
 from tornado.ioloop import IOLoop
 
 from orchestrator.broker.app import create_app
-from orchestrator.flower.access import RefusalHandler, refusal
+from orchestrator.flower.access import RefusalHandler, UserCheckingServer, refusal
 from orchestrator.flower.events import EventFeed
 from orchestrator.ledger.connection import Connection
 from orchestrator.ledger.urls import public_url
-from orchestrator.net.access import check_flower_start
+from orchestrator.net.access import check_start, is_owner_only
 from orchestrator.net.listening import http_url, listen
 from orchestrator.settings import ConnectionSettings, FlowerSettings, ListenSettings
 
@@ -54,9 +53,9 @@ class _QueueLengths(_Queues, GetQueueLengths):  # type: ignore[misc]
 
 
 class Dashboard(Flower):  # type: ignore[misc]
-    def __init__(self, redis_url: str, password: str | None, max_tasks: int, *, local_only: bool) -> None:
+    def __init__(self, redis_url: str, password: str | None, max_tasks: int, *, owner_only: bool) -> None:
         self._connection = Connection(redis_url)
-        self._password, self._local_only = password, local_only
+        self._password, self._owner_only = password, owner_only
         app, loop = create_app(redis_url), IOLoop.current()
         feed = EventFeed(app, loop, max_tasks, on_worker=self.update_workers)
         super().__init__(options=options, capp=app, events=feed, io_loop=loop, **page_settings)
@@ -66,7 +65,7 @@ class Dashboard(Flower):  # type: ignore[misc]
         self.inspector.inspect_methods = tuple(name for name in self.inspector.inspect_methods if name != "conf")
 
     def find_handler(self, request: HTTPServerRequest, **_: Any) -> Any:
-        if refused := refusal(request, self._password, local_only=self._local_only):
+        if refused := refusal(request, self._password, owner_only=self._owner_only):
             return self.get_handler_delegate(request, RefusalHandler, {"status": refused[0], "reason": refused[1]})
         return super().find_handler(request)
 
@@ -78,17 +77,20 @@ class Dashboard(Flower):  # type: ignore[misc]
         return [{"name": name, "messages": length} for name, length in zip(names, lengths, strict=True)]
 
 
-async def _serve(redis_url: str, password: str | None, address: ListenSettings, settings: FlowerSettings) -> None:
-    check_flower_start(password, address)
-    local_only = password is None and not address.allow_open
-    dashboard = Dashboard(redis_url, password, settings.flower_max_tasks, local_only=local_only)
+async def _serve(
+    redis_url: str, connection: ConnectionSettings, address: ListenSettings, settings: FlowerSettings
+) -> None:
+    check_start(connection, address)
+    password = connection.api_key.get_secret_value() if connection.api_key else None
+    owner_only = is_owner_only(connection, address)
+    dashboard = Dashboard(redis_url, password, settings.flower_max_tasks, owner_only=owner_only)
     dashboard.events.start()
     # Events are not stored, so the port opens only after the subscription. A task sent after that is not missed.
     if not await asyncio.to_thread(dashboard.events.subscribed.wait, SUBSCRIBE_TIMEOUT):
         logger.warning("Redis at %s does not answer yet", public_url(redis_url))
     listener = listen(address.host, settings.flower_port, "--flower-port")
     listener.setblocking(False)
-    HTTPServer(dashboard, max_body_size=2**20).add_socket(listener)
+    UserCheckingServer(dashboard, max_body_size=2**20).add_socket(listener)
     logger.info("listening on %s", http_url(address.host, settings.flower_port))
     while True:
         await asyncio.sleep(TIDY_INTERVAL)
@@ -105,5 +107,4 @@ def run_flower(
     options.read_only = True
     options.purge_offline_workers = OFFLINE_WORKER_AGE
     options.tasks_columns = "name,uuid,state,kwargs,result,received,runtime,worker"
-    password = connection.api_key.get_secret_value() if connection.api_key else None
-    asyncio.run(_serve(redis_url, password, address, settings))
+    asyncio.run(_serve(redis_url, connection, address, settings))

@@ -3,7 +3,6 @@
 import hashlib
 import re
 import threading
-import uuid
 from collections.abc import Iterable
 
 from cachetools import LRUCache
@@ -31,11 +30,13 @@ _REFUSALS: dict[str, tuple[type[RegattaError], str]] = {
 def _check(answer: str, episode_id: str) -> None:
     if answer != "done":
         kind, message = _REFUSALS[answer]
-        raise kind(message.format(episode_id[:64]))
+        raise kind(message.format(episode_id))
 
 
 def _check_id(episode_id: object) -> None:
-    _check("done" if isinstance(episode_id, str) and _EPISODE_ID.fullmatch(episode_id) else "unknown", str(episode_id))
+    """The error does not quote it, since it may be a `base_url` given by mistake."""
+    if not (isinstance(episode_id, str) and _EPISODE_ID.fullmatch(episode_id)):
+        raise NotFound("no episode has this id; an id is 32 hexadecimal digits")
 
 
 def _drawn(pages: Iterable[list[bytes]]) -> Drawn:
@@ -55,10 +56,12 @@ class Episodes:
         self._recent: LRUCache[str, Episode] = LRUCache(_CACHE_BYTES, lambda episode: min(episode.size, _CACHE_BYTES))
         self._lock = threading.Lock()
 
-    def create(self, settings: EpisodeSettings) -> str:
-        episode_id = uuid.uuid4().hex
+    def create(self, episode_id: str, settings: EpisodeSettings) -> None:
         _check(self._connection.call("create_episode", {"id": episode_id}, settings.model_dump_json()), episode_id)
-        return episode_id
+
+    def is_recent(self, episode_id: str) -> bool:
+        """Whether this process has served the episode. This does not block."""
+        return episode_id in self._recent
 
     def read(self, episode_id: str) -> Episode:
         """Read the whole episode, into an object that is the caller's alone."""

@@ -3,11 +3,20 @@
 import hashlib
 import hmac
 import ipaddress
+import os
+import socket
 from collections.abc import Mapping
+from typing import Any
 from urllib.parse import urlsplit
 
 from orchestrator.errors import StartupError
-from orchestrator.settings import ApiSettings, ConnectionSettings, ListenSettings
+from orchestrator.net.peers import peer_uid
+from orchestrator.settings import ConnectionSettings, ListenSettings
+
+OWNER_ONLY = (
+    "this fleet has no key, so it serves only the user who started it; "
+    "connect as that user, or have the fleet started with REGATTA_API_KEY and send that key"
+)
 
 
 def is_loopback(host: str) -> bool:
@@ -29,19 +38,25 @@ def is_key(given: bytes, key: str) -> bool:
     return hmac.compare_digest(hashlib.sha256(given).digest(), hashlib.sha256(key.encode()).digest())
 
 
-def check_api_start(connection: ConnectionSettings, settings: ApiSettings) -> None:
+def is_owner_only(connection: ConnectionSettings, settings: ListenSettings) -> bool:
+    return connection.api_key is None and not settings.allow_open
+
+
+def is_own_user(accepted: Any) -> bool:
+    """Whether this process's user holds the other end of a socket. A server asks once for each connection."""
+    return peer_uid(accepted) == os.geteuid()
+
+
+def check_start(connection: ConnectionSettings, settings: ListenSettings) -> None:
+    """Refuse to start a server that could not keep strangers out, unless it was told not to."""
+    advice = "set REGATTA_API_KEY, or pass --allow-open"
     if connection.api_key is not None:
         check_key(connection.api_key.get_secret_value())
-    elif not _may_listen_without_key(settings):
-        raise StartupError(
-            f"--host {settings.host} would let anyone who can reach it replace the weights; "
-            "set REGATTA_API_KEY, or pass --allow-open"
-        )
-
-
-def check_flower_start(key: str | None, settings: ListenSettings) -> None:
-    if key is None and not _may_listen_without_key(settings):
-        raise StartupError(f"Flower would be open to all on {settings.host}: set REGATTA_API_KEY, or pass --allow-open")
+    elif not settings.allow_open:
+        if not is_loopback(settings.host):
+            raise StartupError(f"--host {settings.host} would open the fleet to anyone who can reach it; {advice}")
+        if not _can_tell_users_apart():
+            raise StartupError(f"this system does not say which user has made a connection; {advice}")
 
 
 def is_other_origin(origin: str | None, host: str) -> bool:
@@ -77,8 +92,13 @@ def is_loopback_host_header(name: str) -> bool:
     return is_loopback(name.strip("[]"))
 
 
-def _may_listen_without_key(settings: ListenSettings) -> bool:
-    return is_loopback(settings.host) or settings.allow_open
+def _can_tell_users_apart() -> bool:
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname()),
+        server.accept()[0] as accepted,
+    ):
+        return is_own_user(accepted)
 
 
 def _is_ip_address(name: str) -> bool:

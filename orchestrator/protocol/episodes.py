@@ -3,8 +3,10 @@
 An entry is a length, a header as JSON, and packed columns. A turn stores only the ids that it adds to its parent's.
 """
 
+import secrets
 import struct
 import threading
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -18,10 +20,28 @@ from orchestrator.protocol.samples import FinishReason, Span, StopReason
 
 Branched = Literal["retry", "branch", "history", "template", "tools", "unanswered"]
 
+BASE_PATH = "/v1/episodes/{episode_id}/v1"
+"""A `base_url` has the credential in place of the id. It ends in `/v1`, because some clients insist on that."""
+CREDENTIAL = "agent-[0-9a-f]+"
+
 _HEADER_SIZE = struct.Struct("<I")
 _ID, _LOGPROB = np.dtype("<i4"), np.dtype("<f8")
 _TURN_BYTES = 2048
 """About the memory that a turn takes in a reader, besides its columns."""
+
+
+def new_credential() -> str:
+    return f"agent-{secrets.token_hex(24)}"
+
+
+def id_for(credential: str) -> str:
+    """An episode's id is a hash of its credential. So the credential is stored nowhere, and any API can check it."""
+    return uuid.uuid5(uuid.NAMESPACE_URL, credential).hex
+
+
+def predates_credentials(episode_id: str) -> bool:
+    """The episodes of Redis format 4 have random ids, which a UUID's version digit shows."""
+    return episode_id[12:13] == "4"
 
 
 class NewEpisode(Arguments):
@@ -49,9 +69,11 @@ class Opening(NamedTuple):
     closing: list[int]
     """The ids with which the template ends an assistant's message."""
     token_ids: np.ndarray
+    attempt: int = 0
+    """How many times the agent's HTTP client had already sent this request in vain. Redis format 4 lacks it."""
 
     def columns(self) -> tuple[Sequence[object], bytes]:
-        return self[:-1], self.token_ids.astype(_ID).tobytes()
+        return (*self[:-2], self.attempt), self.token_ids.astype(_ID).tobytes()
 
 
 class Drawn(NamedTuple):
@@ -146,7 +168,7 @@ class Episode:
         start = _HEADER_SIZE.size + _HEADER_SIZE.unpack_from(entry)[0]
         kind, turn_id, *fields = orjson.loads(entry[_HEADER_SIZE.size : start])
         if kind == "Opening":
-            opening = Opening._make([*fields, np.frombuffer(entry, _ID, offset=start)])
+            opening = Opening._make([*fields[:6], np.frombuffer(entry, _ID, offset=start), *(fields[6:] or [0])])
             self.turns[turn_id] = Turn(turn_id, self.turns[opening.parent] if opening.parent else None, opening)
             self.size += _TURN_BYTES
         elif kind == "Drawn":

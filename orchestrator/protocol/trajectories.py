@@ -1,11 +1,15 @@
-"""Cuts an episode's tree of turns into trajectories, so that each drawn token has its loss in exactly one."""
+"""Cuts an episode's tree of turns into trajectories, so that each token that the agent got has its loss in one."""
 
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from orchestrator.protocol.episodes import Branched, Drawn, Episode, Turn
+
+_RECENT_TURNS = 64
+"""A repeated request's earlier attempt is sought among this many turns with its prompt, as many as may run at once."""
 
 
 class Path(NamedTuple):
@@ -25,7 +29,7 @@ class Path(NamedTuple):
         for turn, drawn in self.turns:
             start = end + len(turn.opening.token_ids)
             end = start + len(drawn.token_ids)
-            loss_mask[start:end], logprobs[start:end] = 1, drawn.logprobs
+            loss_mask[start:end], logprobs[start:end] = self.branched != "unanswered", drawn.logprobs
             spans += [one | {"start": start + one["start"], "end": start + one["end"]} for one in drawn.weight_versions]
             reasons = {"finish_reason": drawn.finish_reason, "stop_reason": drawn.stop_reason}
             turns.append({"start": start, "end": end, **reasons, "task_id": turn.id})
@@ -39,30 +43,50 @@ class Path(NamedTuple):
         }
 
 
+def _unanswered(episode: Episode, parents: set[Turn | None]) -> set[Turn]:
+    """The turns whose whole reply the agent never got. A later turn that goes on from one proves that it did."""
+    found = {turn for turn in episode.turns.values() if not turn.answer}
+    by_prompt: defaultdict[str, deque[Turn]] = defaultdict(lambda: deque(maxlen=_RECENT_TURNS))
+    for turn in episode.turns.values():
+        earlier = by_prompt[turn.opening.text_digest]
+        # An abort cut these short, and the agent asked again instead of going on.
+        found.update(one for one in earlier if one.drawn and one.drawn.finish_reason == "abort")
+        # A reply can be lost after it was sent. Only the client's count of its attempts shows that.
+        if attempts := [one for one in reversed(earlier) if one.opening.attempt < turn.opening.attempt]:
+            lost = max(attempts, key=lambda one: not one.answer)
+            earlier.remove(lost)
+            found.add(lost)
+        if turn not in parents:
+            earlier.append(turn)
+    return found
+
+
 def paths(episode: Episode) -> list[Path]:
     """A turn lengthens its parent's trajectory if no other has done so. Running turns are left out.
 
-    Turns that the agent never got, or that drew nothing, choose last. So an agent that had to send a request again
-    still has one trajectory for the conversation that it saw.
+    An unanswered turn is a trajectory of its own. These come last, after the turns that drew nothing. So an agent that
+    had to send a request again still has one trajectory for the conversation that it saw.
     """
     ended = [(turn, turn.drawn) for turn in episode.turns.values() if turn.drawn]
     parents = {turn.parent for turn in episode.turns.values()}
+    unanswered = _unanswered(episode, parents)
 
-    def is_spare(turn: Turn, drawn: Drawn) -> bool:
-        return turn not in parents and not (turn.answer and len(drawn.token_ids))
+    def is_empty(turn: Turn, drawn: Drawn) -> bool:
+        return turn not in parents and not len(drawn.token_ids)
 
     found: list[Path] = []
     by_last_turn: dict[Turn | None, Path] = {}
     prompts: set[str] = set()
-    for turn, drawn in sorted(ended, key=lambda pair: is_spare(*pair)):
+    for turn, drawn in sorted(ended, key=lambda pair: (pair[0] in unanswered, is_empty(*pair))):
         opening = turn.opening
-        path = None if opening.reason in ("template", "tools") else by_last_turn.pop(turn.parent, None)
+        stands_alone = turn in unanswered or opening.reason in ("template", "tools")
+        path = None if stands_alone else by_last_turn.pop(turn.parent, None)
         if path is None:
             is_retry = opening.text_digest in prompts
-            if is_retry and is_spare(turn, drawn) and not len(drawn.token_ids):
+            if is_retry and is_empty(turn, drawn):
                 continue
-            reason = "unanswered" if not turn.answer else "retry" if is_retry else opening.reason
-            found.append(path := Path([], reason if found else None))
+            reason = ("retry" if is_retry else opening.reason) if found else None
+            found.append(path := Path([], "unanswered" if turn in unanswered else reason))
         path.turns.append((turn, drawn))
         by_last_turn[turn] = path
         prompts.add(opening.text_digest)

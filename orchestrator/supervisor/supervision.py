@@ -7,13 +7,15 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 from orchestrator.errors import StartupError
 from orchestrator.supervisor.child import Child, Tier
 from orchestrator.supervisor.watchdog import Watchdog
 
 STOP_TIMEOUT = 10.0
+
+T = TypeVar("T")
 
 
 class Stopped(Exception):
@@ -33,12 +35,12 @@ class Supervisor:
         for child in children:
             child.keep_running(self._watchdog, was_ready=False)
 
-    def run_until(self, condition: Callable[[], bool], interval: float = 0.02) -> None:
+    def run_until(self, condition: Callable[[], T | None], interval: float = 0.02) -> T:
         while not self._stopping:
             for child in self._children:
                 child.keep_running(self._watchdog, was_ready=self.was_ready)
-            if condition():
-                return
+            if value := condition():
+                return value
             time.sleep(interval)
         raise Stopped
 
@@ -78,7 +80,6 @@ def lock_data_dir(data_dir: Path) -> Iterator[IO[str]]:
     """Refuse a folder that another supervisor uses. If one was killed, wait until its children have exited."""
     with ExitStack() as files:
         try:
-            data_dir.mkdir(parents=True, exist_ok=True)
             up_lock = files.enter_context((data_dir / "up.lock").open("a+"))
             children_lock = files.enter_context((data_dir / "children.lock").open("a+"))
             fcntl.flock(up_lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -19,9 +19,12 @@ from orchestrator.errors import StartupError, Unavailable
 from orchestrator.ledger.connection import Connection
 from orchestrator.ledger.fleet import Fleet
 from orchestrator.ledger.urls import public_url
-from orchestrator.net.access import check_api_start, is_loopback
+from orchestrator.logs import printable
+from orchestrator.net.access import check_start
 from orchestrator.net.listening import http_url, listen, local_address
 from orchestrator.protocol.progress import Meter, as_lines
+from orchestrator.protocol.state import FleetState
+from orchestrator.resumed import resumed_notes
 from orchestrator.settings import (
     ApiSettings,
     ConnectionSettings,
@@ -82,17 +85,18 @@ def run_up(
             if flower_port:  # Flower starts last, because generation does not need it.
                 supervisor.start(_role("flower", Tier.FRONT, environment))
                 supervisor.run_until(lambda: _accepts(api.host, flower_port))
-            supervisor.run_until(lambda: _serves(Fleet(redis_connection), workers, meter))
+            state = supervisor.run_until(lambda: _state_once_served(Fleet(redis_connection), workers, meter))
             starting.close()
             supervisor.was_ready = True
             api_url_file(data_dir).write_text(http_url(api.host, api.port) + "\n")
-            _announce(coordinator.served_model_name or coordinator.model, redis_url, connection, api, flower_port)
+            model = coordinator.served_model_name or coordinator.model
+            served = [f"Regatta is ready, serving {model}, version {state.version.label}.", *resumed_notes(state)]
+            _announce(served, redis_url, connection, api, flower_port)
             supervisor.run_until(lambda: False, interval=0.1)
 
 
 def _check_addresses(connection: ConnectionSettings, api: ApiSettings, flower_port: int | None) -> None:
-    if not is_loopback(api.host):
-        check_api_start(connection, api)
+    check_start(connection, api)
     with listen(api.host, api.port, "--port"):
         if flower_port:
             if importlib.util.find_spec("flower") is None:
@@ -145,12 +149,12 @@ def _accepts(host: str, port: int) -> bool:
     return False
 
 
-def _serves(fleet: Fleet, workers: list[Child], meter: Meter) -> bool:
-    """Whether each of these workers has loaded the model. Redis may also list other hosts' or a killed run's."""
+def _state_once_served(fleet: Fleet, workers: list[Child], meter: Meter) -> FleetState | None:
+    """`None` until each of these workers has loaded the model. Redis may also list other hosts' or a killed run's."""
     try:
         snapshot = fleet.snapshot()
     except Unavailable:
-        return False
+        return None
     loads = [report.progress for report in snapshot.workers if report.progress]
     total, done = sum(load.total_bytes or 0 for load in loads), sum(load.done_bytes for load in loads)
     meter.begin("loading the weights" if loads else "starting the engines", total, done)
@@ -159,14 +163,15 @@ def _serves(fleet: Fleet, workers: list[Child], meter: Meter) -> bool:
         if report.state != "starting":
             with suppress(psutil.Error):
                 consumers.add(psutil.Process(report.pid).ppid())
-    return snapshot.problem() is None and all(worker.pid in consumers for worker in workers)
+    is_ready = snapshot.problem() is None and all(worker.pid in consumers for worker in workers)
+    return snapshot.state if is_ready else None
 
 
 def _announce(
-    model: str, redis_url: str, connection: ConnectionSettings, api: ApiSettings, flower_port: int | None
+    served: list[str], redis_url: str, connection: ConnectionSettings, api: ApiSettings, flower_port: int | None
 ) -> None:
     url = http_url(api.host, api.port)
-    lines = [f"Regatta is ready, serving {model}.", "", f"  API and status page  {url}"]
+    lines = [*map(printable, served), "", f"  API and status page  {url}"]
     if flower_port:
         sign_in = " (any user name; the password is the API key)" if connection.api_key else ""
         lines.append(f"  Flower               {http_url(api.host, flower_port)}{sign_in}")

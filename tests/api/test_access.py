@@ -12,7 +12,7 @@ from orchestrator.api.app import create_api
 from orchestrator.api.http.access import AccessMiddleware
 from orchestrator.api.http.context import Services
 from orchestrator.errors import StartupError
-from orchestrator.net.access import check_api_start
+from orchestrator.net.access import check_start
 from orchestrator.settings import ApiSettings, ConnectionSettings
 from tests.checks import open_rollouts
 from tests.stack import free_port, until
@@ -97,7 +97,8 @@ def test_the_fleets_own_pages_and_links_to_them_work(http):
 @pytest.mark.anyio
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_an_open_fleet_answers_programs_but_not_pages_under_any_name(anyio_backend):
-    transport = httpx.ASGITransport(AccessMiddleware(Response(), key=None, host="0.0.0.0"))
+    settings = ApiSettings(host="0.0.0.0", allow_open=True)
+    transport = httpx.ASGITransport(AccessMiddleware(Response(), ConnectionSettings(api_key=None), settings))
     async with httpx.AsyncClient(transport=transport, base_url="http://fleet.example") as client:
         assert (await client.post("/v1/pause")).status_code == 200
         assert (await client.post("/v1/pause", headers={"Origin": "http://fleet.example"})).status_code == 403
@@ -107,15 +108,15 @@ async def test_an_open_fleet_answers_programs_but_not_pages_under_any_name(anyio
 def test_listening_beyond_loopback_needs_a_key_or_consent(host):
     keyless = ConnectionSettings(api_key=None)
     with pytest.raises(StartupError, match="REGATTA_API_KEY, or pass --allow-open"):
-        check_api_start(keyless, ApiSettings(host=host))
-    check_api_start(keyless, ApiSettings(host=host, allow_open=True))
-    check_api_start(ConnectionSettings(api_key=SecretStr("key")), ApiSettings(host=host))
+        check_start(keyless, ApiSettings(host=host))
+    check_start(keyless, ApiSettings(host=host, allow_open=True))
+    check_start(ConnectionSettings(api_key=SecretStr("key")), ApiSettings(host=host))
 
 
 @pytest.mark.parametrize("key", ["", "secret\n", " secret", "secreté"])
 def test_a_key_that_no_header_could_carry_is_refused_unquoted(key):
     with pytest.raises(StartupError, match="printable ASCII") as refusal:
-        check_api_start(ConnectionSettings(api_key=SecretStr(key)), ApiSettings())
+        check_start(ConnectionSettings(api_key=SecretStr(key)), ApiSettings())
     assert "secret" not in str(refusal.value)
 
 

@@ -89,7 +89,9 @@ def test_a_killed_supervisor_leaves_nothing_and_its_successor_carries_on(tmp_pat
 
         # The settings are in its environment, as they are after `eval "$(regatta connection)"`.
         with Up(tmp_path, first_model, env=settings, workers=2, no_flower=True) as second:
-            second.await_ready()
+            banner = second.await_ready().log().partition("Regatta is ready")[2]
+            assert banner.startswith(f", serving {first_model}, version step-1.\n")
+            assert "give a new --data-dir" in banner and "left paused" in banner and "--data-dir" not in first.log()
             workers = client.status()["workers"]
             assert [(worker["state"], worker["version"]) for worker in workers] == [("paused", "step-1")] * 2
             assert {psutil.Process(worker["pid"]).environ()["REGATTA_CPU_SHARE"] for worker in workers} == {"0.5"}

@@ -1,31 +1,45 @@
 """Applies the rules of `orchestrator.net.access` to the API's requests."""
 
+import asyncio
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import SecretStr
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from orchestrator.api.http.context import Services
 from orchestrator.api.http.replies import openai_error, reply
 from orchestrator.errors import InvalidRequest, RegattaError, Unavailable
-from orchestrator.net.access import is_cross_site, is_key, is_loopback, may_be_dns_rebinding
+from orchestrator.net.access import (
+    OWNER_ONLY,
+    is_cross_site,
+    is_key,
+    is_loopback,
+    is_own_user,
+    is_owner_only,
+    may_be_dns_rebinding,
+)
+from orchestrator.protocol.episodes import BASE_PATH, CREDENTIAL, id_for
+from orchestrator.settings import ConnectionSettings, ListenSettings
 
 PUBLIC_PATHS = ("/", "/health")
+_AGENT_PATH = re.compile(f"/v1/episodes/({CREDENTIAL})(/.*)?", re.DOTALL)
 
 
 def check_update(services: Services, arguments: Mapping[str, Any]) -> None:
-    """Stop a remote caller from making the coordinator read arbitrary paths. This call may block on Redis."""
-    if arguments.get("model_path") is None or is_loopback(services.settings.host):
+    """Stop a remote or unknown caller from making the coordinator read any path. This call may block on Redis."""
+    is_known = services.connection.api_key is not None or is_owner_only(services.connection, services.settings)
+    if arguments.get("model_path") is None or (is_known and is_loopback(services.settings.host)):
         return
     model = services.client.fleet.snapshot().model
     if model is None:
         raise Unavailable.not_started()
     if model.weights_dir is None:
         raise InvalidRequest(
-            "model_path: the API listens beyond loopback, so updates by path need the coordinator's --weights-dir; "
-            "set it, or upload the checkpoint",
+            "model_path: the API listens beyond loopback or has --allow-open, so updates by path need the "
+            "coordinator's --weights-dir; set it, or upload the checkpoint",
             "model_path",
         )
 
@@ -37,37 +51,68 @@ class Unauthorised(RegattaError):
 
 
 class Forbidden(RegattaError):
-    """A browser sent the request for another site's page."""
+    """The request is from another user or another site's page, or beyond what an agent may do."""
 
     http_status = 403
+
+
+class UserCheckingProtocol(HttpToolsProtocol):
+    """Notes in each request's state whose connection it came on. `scope["client"]` would follow forwarded headers."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.app_state = self.app_state | {"is_own_user": is_own_user(transport.get_extra_info("socket"))}
 
 
 class AccessMiddleware:
     """This is plain ASGI middleware, because Starlette's base class interferes with streaming and disconnects."""
 
-    def __init__(self, app: ASGIApp, key: SecretStr | None, host: str) -> None:
+    def __init__(self, app: ASGIApp, connection: ConnectionSettings, settings: ListenSettings) -> None:
         self._app = app
-        self._key = key
-        self._host = host
+        self._key = connection.api_key
+        self._host = settings.host
+        self._is_owner_only = is_owner_only(connection, settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = None if scope["type"] == "lifespan" else self._refusal(scope)
-        if refusal is None:
+        try:
+            if scope["type"] != "lifespan" and not _admit_agent(scope):
+                self._check(scope)
+        except (Unauthorised, Forbidden) as refusal:
+            response = reply(openai_error(refusal), refusal.http_status)
+            if isinstance(refusal, Unauthorised):
+                response.headers["WWW-Authenticate"] = "Bearer"
+            await response(scope, receive, send)
+        else:
             await self._app(scope, receive, send)
-            return
-        response = reply(openai_error(refusal), refusal.http_status)
-        if isinstance(refusal, Unauthorised):
-            response.headers["WWW-Authenticate"] = "Bearer"
-        await response(scope, receive, send)
 
-    def _refusal(self, scope: Scope) -> RegattaError | None:
+    def _check(self, scope: Scope) -> None:
         headers = Headers(scope=scope)
         if self._key is None and may_be_dns_rebinding(headers, self._host):
-            return Forbidden("without REGATTA_API_KEY, use localhost or an IP address as the host")
+            raise Forbidden("without REGATTA_API_KEY, use localhost or an IP address as the host")
         if scope["path"] in PUBLIC_PATHS and scope.get("method") in ("GET", "HEAD"):
-            return None
+            return
+        if self._is_owner_only and not scope.get("state", {}).get("is_own_user"):
+            raise Forbidden(OWNER_ONLY)
         if self._key is not None:
             scheme, _, key = headers.get("authorization", "").partition(" ")
             if not (is_key(key.strip().encode(), self._key.get_secret_value()) and scheme.lower() == "bearer"):
-                return Unauthorised("this fleet needs its key, as the header `Authorization: Bearer <key>`")
-        return Forbidden("pages of other sites may not use this fleet") if is_cross_site(headers) else None
+                raise Unauthorised("this fleet needs its key, as the header `Authorization: Bearer <key>`")
+        if is_cross_site(headers):
+            raise Forbidden("pages of other sites may not use this fleet")
+
+
+def _admit_agent(scope: Scope) -> bool:
+    """Whether the path is under a `base_url`. Its credential then becomes the episode's id, so nothing can quote it.
+
+    A made-up credential gives an id that no episode has.
+    """
+    found = _AGENT_PATH.fullmatch(scope["path"])
+    if found is None:
+        return False
+    credential, route = found.groups("")
+    if not route.startswith("/v1/"):
+        raise Forbidden("an episode's base_url serves only /chat/completions and /models")
+    scope["path"] = BASE_PATH.format(episode_id=id_for(credential)) + route.removeprefix("/v1").rstrip("/")
+    scope["raw_path"] = None
+    scope.setdefault("state", {})["is_agent"] = True
+    return True

@@ -1,9 +1,10 @@
 """`/v1/episodes`, and the OpenAI routes at an episode's `base_url`."""
 
 from functools import partial
+from typing import Annotated
 
 import numpy as np
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 
 from orchestrator.api.generation.deltas import Delta
 from orchestrator.api.generation.models import served_model
@@ -15,13 +16,16 @@ from orchestrator.api.http.replies import reply
 from orchestrator.api.routes.chat import Chat
 from orchestrator.api.routes.health import model_cards
 from orchestrator.client import Client, episodes
-from orchestrator.errors import Conflict, InvalidRequest
+from orchestrator.errors import Conflict, InvalidRequest, NotFound
 from orchestrator.protocol import json_pieces, trajectories
-from orchestrator.protocol.episodes import Episode, EpisodeSettings
+from orchestrator.protocol.episodes import BASE_PATH, Episode, EpisodeSettings, predates_credentials
 from orchestrator.protocol.policies import DEFAULT
 from orchestrator.protocol.state import FleetState
 from orchestrator.text.model_text import ModelText
 from orchestrator.text.transcript import Transcript
+
+_TRAINERS_FIELDS = ("weight_version", "run", "tags", "request_id", "rid")
+"""With these an agent could reach other weights, or file its turn among the records of other rollouts."""
 
 router = APIRouter()
 
@@ -32,15 +36,14 @@ class Turn(Chat):
     always_parses = True
     _transcript: Transcript | None = None
 
-    def __init__(self, episode_id: str, services: Services, body: Json) -> None:
+    def __init__(self, episode_id: str, attempt: int, services: Services, body: Json) -> None:
+        self._attempt = attempt
         self._services, self._episodes = services, services.client.episodes
         self._episode = self._episodes.read_for_turn(episode_id)
         self._texts: list[str] = []
         super().__init__(services, _for_policy(services.client, self._episode.settings, body))
         if self.rollouts[0].n > 1:
             raise InvalidRequest("n: a turn has one sample; send several requests, which may run at once", "n")
-        if self.rollouts[0].weight_version and self._episode.settings.max_version_lag is not None:
-            raise InvalidRequest("weight_version: the episode's max_version_lag cannot count a pin", "weight_version")
         if self._transcript is None:
             raise InvalidRequest("prompt_token_ids: an episode makes the ids itself; send messages", "prompt_token_ids")
 
@@ -49,9 +52,11 @@ class Turn(Chat):
         return self._transcript.prompt_ids
 
     def rollout_fields(self, body: Json) -> Json:
-        fields: Json = {"session_id": self._episode.id, "episode": self._episode.id}
-        if isinstance(own := body.get("tags") or {}, dict):  # The rollout's check refuses anything else.
-            fields["tags"] = own | self._episode.settings.tags
+        fields: Json = {
+            "session_id": self._episode.id,
+            "episode": self._episode.id,
+            "tags": self._episode.settings.tags,
+        }
         if (lag := self._episode.settings.max_version_lag) is not None:
             fields |= {
                 "max_version_lag": lag,
@@ -61,7 +66,8 @@ class Turn(Chat):
 
     def accepted(self) -> None:
         assert self._transcript
-        self._episodes.open_turn(self._episode.id, self.task_ids[0], self._transcript.opening)
+        opening = self._transcript.opening._replace(attempt=self._attempt)
+        self._episodes.open_turn(self._episode.id, self.task_ids[0], opening)
 
     async def before_sending(self, delta: Delta) -> None:
         """The episode has the turn before the agent sees its end, so the next turn finds it on any API process."""
@@ -88,9 +94,12 @@ def _for_policy(client: Client, settings: EpisodeSettings, body: Json) -> Json:
     for field in ("model", "policy", "lora_path"):
         if state and isinstance(name := body.get(field), str) and name not in (DEFAULT, key) and name in state.policies:
             raise InvalidRequest(f"{field}: the episode is not for the policy {name!r}; begin one that is", field)
+    for field in _TRAINERS_FIELDS:
+        if body.get(field) not in (None, "", {}, []):
+            raise InvalidRequest(f"{field}: an episode's turn cannot set this; leave it out", field)
     if body.get("max_version_lag") is not None and settings.max_version_lag is not None:
         raise InvalidRequest("max_version_lag: the episode has its own", "max_version_lag")
-    return body | {"model": key, "policy": None, "lora_path": None}
+    return body | dict.fromkeys(_TRAINERS_FIELDS) | {"model": key, "policy": None, "lora_path": None}
 
 
 def _in_pieces(column: np.ndarray) -> object:
@@ -125,9 +134,22 @@ async def end_episode(episode_id: str, services: Context) -> Response:
     return await reply_in_parts(services, json_pieces.encode(document))
 
 
-@router.post(episodes.BASE_PATH + "/chat/completions")
-async def turn(episode_id: str, request: Request, services: Context) -> Response:
-    return await generate(request, services, partial(Turn, episode_id))
+async def _agents_episode(episode_id: str, request: Request, services: Context) -> str:
+    """The access middleware has put the id in the credential's place, or else the caller is the trainer."""
+    if not (getattr(request.state, "is_agent", False) or predates_credentials(episode_id)):
+        raise NotFound("an episode takes turns only at its base_url, which its id does not give")
+    if not services.client.episodes.is_recent(episode_id):  # A stranger is refused before any body is read.
+        await services.pools.episodes.run(services.client.episodes.read_for_turn, episode_id)
+    return episode_id
+
+
+_AgentsEpisode = Annotated[str, Depends(_agents_episode)]
+
+
+@router.post(BASE_PATH + "/chat/completions")
+async def turn(episode: _AgentsEpisode, request: Request, services: Context) -> Response:
+    retries = request.headers.get("x-stainless-retry-count", "")[:4]  # OpenAI's and Anthropic's clients send it.
+    return await generate(request, services, partial(Turn, episode, int(retries) if retries.isdecimal() else 0))
 
 
 async def _model_card(episode_id: str, services: Services) -> Json:
@@ -140,11 +162,11 @@ async def _model_card(episode_id: str, services: Services) -> Json:
     return next((card for card in cards if card["id"] == name), cards[0] | {"id": name})
 
 
-@router.get(episodes.BASE_PATH + "/models")
-async def episode_models(episode_id: str, services: Context) -> Response:
-    return reply({"object": "list", "data": [await _model_card(episode_id, services)]})
+@router.get(BASE_PATH + "/models")
+async def episode_models(episode: _AgentsEpisode, services: Context) -> Response:
+    return reply({"object": "list", "data": [await _model_card(episode, services)]})
 
 
-@router.get(episodes.BASE_PATH + "/models/{name:path}")
-async def episode_model(episode_id: str, name: str, services: Context) -> Response:
-    return reply(await _model_card(episode_id, services))
+@router.get(BASE_PATH + "/models/{name:path}")
+async def episode_model(episode: _AgentsEpisode, name: str, services: Context) -> Response:
+    return reply(await _model_card(episode, services))
