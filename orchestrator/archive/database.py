@@ -3,16 +3,17 @@
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 
 from orchestrator.errors import Unavailable
 
-FORMAT = 1
+FORMAT = 2
 APPLICATION_ID = int.from_bytes(b"Rgta")
 BUSY_SECONDS = 2.0
 """How long a connection waits for a lock that another one holds."""
 
-TABLES = (
+_FORMAT_1 = (
     # `number` counts the rollouts as they are archived, and is never used again. records.py packs the rest.
     """CREATE TABLE rollouts (
         number INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -36,9 +37,19 @@ TABLES = (
         number INTEGER NOT NULL,
         PRIMARY KEY (list, rank, number)
     ) WITHOUT ROWID""",
-    # These are digests of the ids in the last batch, which comes again if its sender died before acknowledging it.
+    # These are digests of the rollouts in the last batch, which comes again if its sender died before acknowledging it.
     "CREATE TABLE last_batch (digest INTEGER PRIMARY KEY, fitted INTEGER NOT NULL)",
 )
+_FORMAT_2 = (
+    # These are the rollouts that still have their tokens, in the order of eviction. `start` adds up the earlier sizes.
+    "CREATE TABLE tokens (start INTEGER PRIMARY KEY, size INTEGER NOT NULL, number INTEGER NOT NULL UNIQUE)",
+    """INSERT INTO tokens SELECT sum(size) OVER (ORDER BY number) - size, size, number
+        FROM (SELECT number, length(settings) + length(columns) AS size FROM rollouts)""",
+    # Of an episode's turns, only one `counts` towards the policy's health.
+    "ALTER TABLE scores ADD COLUMN counts INTEGER NOT NULL DEFAULT 1",
+)
+_MIGRATIONS = (_FORMAT_1, _FORMAT_2)
+"""Each makes its format from the one before. A reader needs none of them, so it can read a file of any format."""
 
 _ADVICE = "move its folder away to begin a new archive"
 _NEEDS_ACCESS = "this user must be allowed to read and write its folder and the files there"
@@ -93,7 +104,7 @@ def has_tables(db: sqlite3.Connection, path: Path) -> bool:
     ).fetchone()
     if not (application or found or tables):
         return False
-    if application == APPLICATION_ID and found == FORMAT:
+    if application == APPLICATION_ID and 1 <= found <= FORMAT:
         return True
     if found > FORMAT:
         raise ArchiveUnavailable(
@@ -101,6 +112,15 @@ def has_tables(db: sqlite3.Connection, path: Path) -> bool:
             f"upgrade regatta-rl, or {_ADVICE}"
         )
     raise ArchiveUnavailable(f"{path} is another program's database; {_ADVICE}")
+
+
+def migrate(db: sqlite3.Connection) -> None:
+    """Bring a new or older file to this release's format, inside the caller's transaction."""
+    if (found := pragma(db, "user_version")) < FORMAT:
+        for statement in chain(*_MIGRATIONS[found:]):
+            db.execute(statement)
+        db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+        db.execute(f"PRAGMA user_version = {FORMAT}")
 
 
 @contextmanager

@@ -25,7 +25,12 @@ def whole(archived: Archived, tokenizer: Tokenizer | None = None, *, pieces: boo
     rollout, scores = archived
     prompt, samples = rollout.prompt_token_ids, [sample.to_json() for sample in rollout.samples]
     settings: Json = _default_settings() | dict(rollout.settings) | {"arithmetic": rollout.arithmetic}
-    document = _common(rollout, scores) | {"settings": settings}
+    document = _common(rollout, scores, bool(rollout.evicted)) | {"settings": {} if rollout.evicted else settings}
+    if rollout.evicted:
+        document["prompt_length"] = rollout.evicted.prompt_length
+        samples = [
+            sample | {"length": left.length} for sample, left in zip(samples, rollout.evicted.samples, strict=True)
+        ]
     if tokenizer:
         prompt_ids = prompt.tolist()
         document["prompt"] = tokenizer.decode(prompt_ids, skip_special_tokens=False)
@@ -50,7 +55,7 @@ def summaries(found: Page[Summary], tokenizer: Tokenizer | None) -> Json:
 
 
 def _summary(summary: Summary, tokenizer: Tokenizer | None) -> Json:
-    heading, scores, prompt_end, output_start = summary
+    heading, scores, prompt_end, output_start, tokens_evicted = summary
     samples: list[Json] = [
         {
             "length": sample.length,
@@ -59,7 +64,7 @@ def _summary(summary: Summary, tokenizer: Tokenizer | None) -> Json:
         }
         for sample in heading.samples
     ]
-    row = _common(heading, scores) | {"prompt_length": heading.prompt_length, "samples": samples}
+    row = _common(heading, scores, tokens_evicted) | {"prompt_length": heading.prompt_length, "samples": samples}
     if tokenizer:
         row["prompt_preview"] = tokenizer.decode(prompt_end)
         if samples:
@@ -67,13 +72,13 @@ def _summary(summary: Summary, tokenizer: Tokenizer | None) -> Json:
     return row
 
 
-def _common(rollout: EndedRollout | Heading, scores: Scores) -> Json:
+def _common(rollout: EndedRollout | Heading, scores: Scores, tokens_evicted: bool) -> Json:
     names = ("id", "tags", "policy", "ended_at", "episode", "request_id", "error")
-    return {name: getattr(rollout, name) for name in names} | {"scores": scores}
+    return {name: getattr(rollout, name) for name in names} | {"scores": scores, "tokens_evicted": tokens_evicted}
 
 
 def _sizes(rollout: EndedRollout) -> np.ndarray:
-    return np.array([2 * len(sample.tokens) for sample in rollout.samples])
+    return np.array([2 * len(sample.tokens) + 1 for sample in rollout.samples])
 
 
 @cache

@@ -6,12 +6,11 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple, TypedDict
-
-import numpy as np
+from typing import Any, TypedDict
 
 from orchestrator.archive.database import unpacking
-from orchestrator.archive.records import EndedRollout, Heading
+from orchestrator.archive.records import Heading, Sums
+from orchestrator.protocol.policies import DEFAULT, RESERVED_NAMES
 
 MAX_VERSIONS = 20_000
 BYTES_PER_VERSION = 8192
@@ -22,20 +21,6 @@ NEWEST_POLICIES, NEWEST_VERSIONS = 16, 4
 PAGE_VERSIONS = 1000
 _RECENT_VERSIONS = 256
 """`newest` chooses among this many of the latest versions, so its cost does not grow with the history."""
-
-
-class _Sums(NamedTuple):
-    rollouts: int = 0
-    samples: int = 0
-    """Those that were not aborted. An aborted sample's length says nothing about the policy."""
-    length: int = 0
-    cut_off: int = 0
-    tokens: int = 0
-    negative_logprob: float = 0
-    groups: int = 0
-    alike: int = 0
-    with_lag: int = 0
-    lag: int = 0
 
 
 _KEY = "policy, policy_id, run, version"
@@ -96,32 +81,31 @@ class Health:
         self._max_versions = min(max(max_bytes // BYTES_PER_VERSION, NEWEST_VERSIONS), MAX_VERSIONS)
         self._trim(db)
 
-    def added(self, db: sqlite3.Connection, rollout: EndedRollout) -> None:
-        key, settings = _key_of(rollout.heading()), rollout.settings
-        only_scores_prompt = settings.get("max_tokens") == 1 and settings.get("prompt_logprobs") is not None
-        if key is None or only_scores_prompt:
+    def added(self, db: sqlite3.Connection, heading: Heading) -> None:
+        if (key := _key_of(heading)) is None or heading.sums is None:
             return
-        stamp, sums = _next_stamp(db), _sums_of(rollout)
+        own = "SELECT coalesce((SELECT number FROM rollouts WHERE id = ?), (SELECT max(number) + 1 FROM rollouts), 1)"
+        stamp, (number,) = _next_stamp(db), db.execute(own, (heading.id,)).fetchone()
         if row := db.execute(f"SELECT id, sums FROM health WHERE ({_KEY}) = (?, ?, ?, ?)", key).fetchone():
-            with unpacking():
-                totals = json.dumps([old + new for old, new in zip(json.loads(row[1]), sums, strict=True)])
-            changes = stamp, rollout.ended_at, totals, row[0]
-            db.execute("UPDATE health SET changed = ?, ended_at = ?, sums = ? WHERE id = ?", changes)
+            changes = stamp, number, heading.ended_at, _total(row[1], heading.sums, 1), row[0]
+            db.execute(
+                "UPDATE health SET changed = ?, since = min(since, ?), ended_at = ?, sums = ? WHERE id = ?", changes
+            )
             return
-        (since,) = db.execute("SELECT coalesce(max(number), 0) + 1 FROM rollouts").fetchone()
-        row = stamp, stamp, since, rollout.ended_at, *key, json.dumps(sums)
+        row = stamp, stamp, number, heading.ended_at, *key, json.dumps(heading.sums)
         db.execute("INSERT INTO health VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, '{}')", row)
         self._trim(db)
+
+    def replaced(self, db: sqlite3.Connection, heading: Heading) -> None:
+        if heading.sums and (row := _row_that_counts(db, heading, "sums")):
+            changes = _next_stamp(db), _total(row[1], heading.sums, -1), row[0]
+            db.execute("UPDATE health SET changed = ?, sums = ? WHERE id = ?", changes)
 
     @unpacking()
     def scored(
         self, db: sqlite3.Connection, heading: Heading, name: str, old: Sequence[float] | None, new: Sequence[float]
     ) -> None:
-        # A version's row may have been trimmed and begun again. It then has no share of this rollout to replace.
-        counts_it = f"({_KEY}) = (?, ?, ?, ?) AND since <= (SELECT number FROM rollouts WHERE id = ?)"
-        key = _key_of(heading)
-        row = key and db.execute(f"SELECT id, scores FROM health WHERE {counts_it}", (*key, heading.id)).fetchone()
-        if not row:
+        if not (row := _row_that_counts(db, heading, "scores")):
             return
         scores = json.loads(row[1])
         if name not in scores and len(scores) >= MAX_SCORE_NAMES:
@@ -131,6 +115,8 @@ class Health:
         shares = zip(counts, _counts_of(new), _counts_of(old or ()), strict=True)
         total = Fraction(total) + sum(map(Fraction, new)) - sum(map(Fraction, old or ()))
         scores[name] = str(total), *(before + added - removed for before, added, removed in shares)
+        if scores[name][1] <= 0:
+            del scores[name]
         changes = _next_stamp(db), json.dumps(scores), row[0]
         db.execute("UPDATE health SET changed = ?, scores = ? WHERE id = ?", changes)
 
@@ -146,19 +132,21 @@ def newest(db: sqlite3.Connection) -> list[VersionHealth]:
     for row in db.execute(f"SELECT {_SHOWN} FROM health ORDER BY ended_at DESC LIMIT {_RECENT_VERSIONS}"):
         policy, labels = row[3], row[3:6]
         has_room = counts[policy] < NEWEST_VERSIONS if policy in counts else len(counts) < NEWEST_POLICIES
-        if has_room and labels not in chosen:
-            chosen[labels] = _shown(*row[1:])
+        if has_room and labels not in chosen and (shown := _shown(*row[1:]))["rollouts"]:
+            chosen[labels] = shown
             counts[policy] += 1
     return list(chosen.values())
 
 
-def changes(db: sqlite3.Connection | None, after: int) -> dict[str, Any]:
+def changes(db: sqlite3.Connection | None, after: int, policy: str | None = None) -> dict[str, Any]:
     """A page of the versions whose figures have changed since the page whose `next` was `after`."""
     rows = []
+    column, wanted = ("policy_id", DEFAULT) if policy in RESERVED_NAMES else ("policy", policy)
     if db and db.execute("SELECT 1 FROM sqlite_master WHERE name = 'health'").fetchone():
-        query = f"SELECT {_SHOWN} FROM health WHERE changed > ? ORDER BY changed LIMIT {PAGE_VERSIONS}"
-        rows = db.execute(query, (after,)).fetchall()
-    versions = [_shown(*row[1:]) for row in rows]
+        query = f"SELECT {_SHOWN} FROM health WHERE changed > ? AND {column} = coalesce(?, {column}) ORDER BY changed"
+        rows = db.execute(f"{query} LIMIT {PAGE_VERSIONS}", (after, wanted)).fetchall()
+    # A version whose rollouts were all continued under later ones is news only to a reader that has seen it.
+    versions = [shown for row in rows if (shown := _shown(*row[1:]))["rollouts"] or after]
     return {"versions": versions, "next": rows[-1][0] if rows else after, "more": len(rows) == PAGE_VERSIONS}
 
 
@@ -171,32 +159,22 @@ def _key_of(heading: Heading) -> tuple[str, str, int, str] | None:
     return heading.policy, heading.policy_id, span.get("run", 0), span["version"]
 
 
+def _row_that_counts(db: sqlite3.Connection, heading: Heading, column: str) -> tuple[int, str] | None:
+    """A version's row may have been trimmed and begun again. It then has no share of this rollout to replace."""
+    counts_it = f"({_KEY}) = (?, ?, ?, ?) AND since <= (SELECT number FROM rollouts WHERE id = ?)"
+    key = _key_of(heading)
+    return key and db.execute(f"SELECT id, {column} FROM health WHERE {counts_it}", (*key, heading.id)).fetchone()
+
+
+@unpacking()
+def _total(packed: str, sums: Sums, sign: int) -> str:
+    return json.dumps([old + sign * new for old, new in zip(json.loads(packed), sums, strict=True)])
+
+
 def _next_stamp(db: sqlite3.Connection) -> int:
     """Stamps always grow. They follow the clock, so that a reader's cursor also holds in a file that replaces this."""
     (latest,) = db.execute("SELECT coalesce(max(changed), 0) FROM health").fetchone()
     return max(int(latest) + 1, time.time_ns() // 1000)
-
-
-def _sums_of(rollout: EndedRollout) -> _Sums:
-    samples = rollout.samples
-    finished = [sample for sample in samples if sample.finish_reason != "abort"]
-    drawn_before = rollout.settings.get("continues", {}).get("drawn", 0)
-    logprobs = np.concatenate([sample.tokens.logprobs for sample in samples])
-    logprobs = logprobs[np.isfinite(logprobs)]
-    is_group = len(finished) == len(samples) > 1
-    first = samples[0].tokens.token_ids
-    return _Sums(
-        rollouts=1,
-        samples=len(finished),
-        length=sum(drawn_before + len(sample.tokens) for sample in finished),
-        cut_off=sum(sample.finish_reason == "length" for sample in finished),
-        tokens=len(logprobs),
-        negative_logprob=0.0 - float(logprobs.sum()),
-        groups=int(is_group),
-        alike=int(is_group and all(np.array_equal(sample.tokens.token_ids, first) for sample in samples[1:])),
-        with_lag=int(rollout.version_lag is not None),
-        lag=rollout.version_lag or 0,
-    )
 
 
 def _counts_of(numbers: Sequence[float]) -> tuple[int, int, int]:
@@ -213,7 +191,7 @@ def _ratio(total: float, count: int) -> float | None:
 def _shown(
     row_id: int, ended_at: float, policy: str, run: int, version: str, packed: str, scores: str
 ) -> VersionHealth:
-    sums = _Sums(*json.loads(packed))
+    sums = Sums(*json.loads(packed))
     return VersionHealth(
         id=row_id,
         policy=policy,

@@ -38,6 +38,7 @@ def terms_of(heading: Heading) -> set[Term]:
     if heading.policy_id == DEFAULT:
         terms.add(("policy", RESERVED_NAMES[0]))
     named = {"episode": heading.episode, "request_id": heading.request_id, "finish_reason": heading.error and "error"}
+    named["task_id"] = heading.task_id
     terms |= {(name, value) for name, value in named.items() if value}
     for sample in heading.samples:
         terms.add(("finish_reason", sample.finish_reason or ""))

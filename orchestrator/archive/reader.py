@@ -34,6 +34,7 @@ class Summary(NamedTuple):
     prompt_end: list[int]
     output_start: list[int]
     """The first ids of sample 0."""
+    tokens_evicted: bool
 
 
 class Page(NamedTuple, Generic[T]):
@@ -99,7 +100,9 @@ class Reader:
 def number_of(db: sqlite3.Connection, rollout_id: str) -> int:
     if row := db.execute("SELECT number FROM rollouts WHERE id = ?", (rollout_id,)).fetchone():
         return int(row[0])
-    places = list(islice(index.walk(db, [("request_id", rollout_id)]), 2))
+    places = list(index.walk(db, [("task_id", rollout_id)])) or list(
+        islice(index.walk(db, [("request_id", rollout_id)]), 2)
+    )
     if len(places) > 1:
         raise InvalidRequest(
             f"id: the request {rollout_id!r} has several rollouts; /v1/rollouts?request_id= lists their own ids", "id"
@@ -137,15 +140,17 @@ def _whole(db: sqlite3.Connection, number: int) -> tuple[Archived, int]:
 
 @unpacking()
 def _summary(db: sqlite3.Connection, number: int) -> tuple[Summary, int]:
-    (text,) = db.execute("SELECT heading FROM rollouts WHERE number = ?", (number,)).fetchone()
-    heading = Heading.unpack(text)
+    text, is_evicted = db.execute("SELECT heading, settings = '' FROM rollouts WHERE number = ?", (number,)).fetchone()
+    heading, scores = Heading.unpack(text), scores_of(db, number)
+    size = len(text) + _bytes_of(scores)
+    if is_evicted:
+        return Summary(heading, scores, [], [], True), size
     before = min(heading.prompt_length, PREVIEW_TOKENS)
     after = min(heading.samples[0].length, PREVIEW_TOKENS) if heading.samples else 0
     with db.blobopen("rollouts", "columns", number, readonly=True) as columns:
         columns.seek((heading.prompt_length - before) * ID.itemsize)
         ids = np.frombuffer(columns.read((before + after) * ID.itemsize), ID).tolist()
-    scores = scores_of(db, number)
-    return Summary(heading, scores, ids[:before], ids[before:]), len(text) + _bytes_of(scores)
+    return Summary(heading, scores, ids[:before], ids[before:], False), size
 
 
 def _bytes_of(scores: Scores) -> int:

@@ -15,6 +15,9 @@ from orchestrator.protocol.samples import FinishReason, Span, StopReason
 
 ID, LOGPROB = np.dtype("<i4"), np.dtype("<f8")
 
+NO_TOKENS = "", b""
+"""The settings and columns of a row whose tokens have been evicted."""
+
 Scores = Mapping[str, Sequence[float]]
 """For each name, one number for each sample."""
 
@@ -27,7 +30,13 @@ def mean(numbers: Sequence[float]) -> float:
 @dataclass(frozen=True, kw_only=True)
 class _Facts:
     id: str
-    """The id of its task."""
+    """The id of its first task."""
+    task_id: str | None = None
+    """The id of the task that ended it last, if that is another."""
+    leg: int = 0
+    """How many times it has been continued."""
+    accepted_at: float | None = None
+    """When that task was accepted, which tells two uses of one id apart."""
     ended_at: float
     """Seconds since 1970."""
     policy: str
@@ -47,6 +56,10 @@ class _Facts:
     error: str | None = None
     """Why it failed. A failed rollout has no samples."""
 
+    @property
+    def task(self) -> str:
+        return self.task_id or self.id
+
     def facts(self) -> dict[str, Any]:
         return {one.name: getattr(self, one.name) for one in fields(_Facts)}
 
@@ -60,15 +73,33 @@ class Outline(NamedTuple):
     stop_reason: StopReason
 
 
+class Sums(NamedTuple):
+    """What rollouts add to the health of their version."""
+
+    rollouts: int
+    samples: int
+    """Those that were not aborted. An aborted sample's length says nothing about the policy."""
+    length: int
+    cut_off: int
+    tokens: int
+    negative_logprob: float
+    groups: int
+    alike: int
+    with_lag: int
+    lag: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Heading(_Facts):
     """A rollout without its tokens and settings, which is cheap to read however long the rollout is."""
 
     prompt_length: int
     samples: Sequence[Outline]
+    sums: Sums | None = None
+    """They are kept so that they can be taken back if it is continued. Format 1 has none."""
 
     def pack(self) -> str:
-        known = {name: value for name, value in self.facts().items() if value is not None}
+        known = {name: value for name, value in (self.facts() | {"sums": self.sums}).items() if value is not None}
         return _as_json(known | {"prompt_length": self.prompt_length, "samples": self.samples})
 
     @staticmethod
@@ -90,6 +121,8 @@ class EndedRollout(_Facts):
     prompt_token_ids: np.ndarray
     samples: Sequence[Run] = ()
     """Their alternatives and sampling masks are not stored."""
+    evicted: Heading | None = None
+    """What is left of it if its tokens have been evicted. Its settings, prompt and samples are then empty."""
 
     def rollout(self) -> Rollout:
         """The request that draws these samples."""
@@ -97,7 +130,32 @@ class EndedRollout(_Facts):
 
     def heading(self) -> Heading:
         outlines = [Outline(len(tokens), *ending) for tokens, *ending in self.samples]  # type: ignore[arg-type]
-        return Heading(**self.facts(), prompt_length=len(self.prompt_token_ids), samples=outlines)
+        length = len(self.prompt_token_ids)
+        return self.evicted or Heading(**self.facts(), prompt_length=length, samples=outlines, sums=self._sums())
+
+    def _sums(self) -> Sums | None:
+        samples, settings = self.samples, self.settings
+        if not samples or (settings.get("max_tokens") == 1 and settings.get("prompt_logprobs") is not None):
+            return None  # It failed, or only scored its prompt.
+        finished = [sample for sample in samples if sample.finish_reason != "abort"]
+        # An earlier release's continuation has the tokens that were drawn before in its prompt.
+        drawn_before = 0 if self.leg else settings.get("continues", {}).get("drawn", 0)
+        logprobs = np.concatenate([sample.tokens.logprobs for sample in samples])
+        logprobs = logprobs[np.isfinite(logprobs)]
+        is_group = len(finished) == len(samples) > 1
+        first = samples[0].tokens.token_ids
+        return Sums(
+            rollouts=1,
+            samples=len(finished),
+            length=sum(drawn_before + len(sample.tokens) for sample in finished),
+            cut_off=sum(sample.finish_reason == "length" for sample in finished),
+            tokens=len(logprobs),
+            negative_logprob=0.0 - float(logprobs.sum()),
+            groups=int(is_group),
+            alike=int(is_group and all(np.array_equal(sample.tokens.token_ids, first) for sample in samples[1:])),
+            with_lag=int(self.version_lag is not None),
+            lag=self.version_lag or 0,
+        )
 
     def pack(self) -> tuple[str, bytes]:
         """Return its settings, and its columns: the prompt's ids, each sample's ids, and each sample's logprobs."""
@@ -108,6 +166,9 @@ class EndedRollout(_Facts):
 
     @classmethod
     def unpack(cls, heading: Heading, settings: str, columns: bytes) -> Self:
+        if (settings, columns) == NO_TOKENS:
+            empty = [Run(Scored.unscored([]), *sample[1:]) for sample in heading.samples]
+            return cls(**heading.facts(), settings={}, prompt_token_ids=np.empty(0, ID), samples=empty, evicted=heading)
         ids = np.frombuffer(columns, ID, heading.prompt_length + sum(sample.length for sample in heading.samples))
         logprobs = np.frombuffer(columns, LOGPROB, offset=ids.nbytes)
         prompt, drawn = ids[: heading.prompt_length], ids[heading.prompt_length :]

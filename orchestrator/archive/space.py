@@ -22,8 +22,21 @@ DISK_RESERVE = 2**29
 """The archive leaves this much of its disk free. Redis may be there too, and the fleet stops if that cannot write."""
 LEAST_ROOM = 2**24
 """The archive may grow to this size however little is free."""
+LEAST_DEFAULT = 2**30
 
 _warn_once = cache(logging.getLogger(__name__).warning)
+
+
+def default_bound(path: Path) -> int:
+    """A quarter of the disk space that the archive could have. It never evicts what the archive holds already."""
+    folder = next(folder for folder in path.absolute().parents if folder.exists())
+    held = file_bytes(path, "")
+    beside = _MOST_WAL_BYTES + _index_bytes(_MOST_WAL_BYTES)
+    return max((shutil.disk_usage(folder).free + held) // 4, held + beside, LEAST_DEFAULT)
+
+
+def _index_bytes(wal_bytes: int) -> int:
+    return _WAL_INDEX_BYTES * (1 + wal_bytes // _WAL_BYTES_PER_INDEX)
 
 
 def page_size_for(max_bytes: int) -> int:
@@ -36,8 +49,7 @@ class Space:
         self._db, self._path = db, path
         self.page_size = pragma(db, "page_size")
         wal_bytes = min(max_bytes // (8 if max_bytes >= 2**20 else 4), _MOST_WAL_BYTES)
-        index_bytes = _WAL_INDEX_BYTES * (1 + wal_bytes // _WAL_BYTES_PER_INDEX)
-        self.capacity = self._full_capacity = max(max_bytes - wal_bytes - index_bytes, max_bytes // 2)
+        self.capacity = self._full_capacity = max(max_bytes - wal_bytes - _index_bytes(wal_bytes), max_bytes // 2)
         """The most bytes in the database itself. Below 128 KiB, keeping some rollouts comes before the bound."""
         self.largest = self._full_largest = min(max_bytes // 4, db.getlimit(sqlite3.SQLITE_LIMIT_LENGTH) // 2)
         """The most bytes in one rollout. While it is written it takes room twice, in the WAL and in the database."""

@@ -12,6 +12,7 @@ from contextlib import closing, suppress
 from typing import Any
 
 from orchestrator.archive.database import archive_path
+from orchestrator.archive.space import default_bound
 from orchestrator.broker.consumer import Consumer
 from orchestrator.checkpoints.hub import at_revision
 from orchestrator.coordinator import control, policies
@@ -131,6 +132,8 @@ def run_coordinator(redis_url: str, connection: ConnectionSettings, settings: Co
         raise StartupError(f"--weights-dir {settings.weights_dir} is not a folder")
     if settings.chat_template:
         read_template(settings.chat_template)  # A mistake is reported before the model's download.
+    if settings.archive_bytes is None:
+        settings = settings.model_copy(update={"archive_bytes": default_bound(archive_path(connection.data_dir))})
     store = VersionStore(connection.store_dir)
     meter, redis = Meter("start"), Connection(redis_url)
     with closing(redis), ProgressBoard(redis).showing(meter, as_lines(logger.info)):

@@ -54,6 +54,7 @@ class Entry:
     id: str
     envelope: Envelope | None
     """It is `None` if Redis needed the memory after an archiver had read the entry."""
+    accepted_at: float | None
     ended_at: float
     policy_id: str
     alias: str | None
@@ -103,6 +104,7 @@ class Backlog:
         return Entry(
             id=task_id,
             envelope=Envelope(json.loads(fields[b"message"]), fields.get(b"prompt")) if b"message" in fields else None,
+            accepted_at=int(fields[b"accepted"]) / 1000 if b"accepted" in fields else None,
             ended_at=int(fields[b"ended"]) / 1000,
             policy_id=text("policy") or "",
             alias=text("alias"),

@@ -4,6 +4,7 @@ import numpy as np
 
 from orchestrator.archive.query import Query
 from orchestrator.archive.records import EndedRollout
+from orchestrator.archive.writer import Scoring
 from orchestrator.protocol.columns import Run, Scored
 
 
@@ -25,5 +26,14 @@ def ended(name, *, length=4, n=2, version="0", **fields):
     return EndedRollout(id=str(name), **usual | fields)
 
 
+def score(writer, rollout_id, scores, unanswered=()):
+    if refusal := writer.add_scores([Scoring(rollout_id, scores, unanswered)])[0]:
+        raise refusal
+
+
 def listed(reader, **query):
     return [rollout.id for rollout, _ in reader.scan(Query.parse(query))]
+
+
+def with_tokens(reader):
+    return [rollout.id for rollout, _ in reader.scan(Query()) if not rollout.evicted]

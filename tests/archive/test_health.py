@@ -13,7 +13,7 @@ from orchestrator.archive.reader import Reader
 from orchestrator.archive.writer import Writer
 from orchestrator.protocol.columns import Run
 from tests.api.test_monitoring import scrape
-from tests.archive.making import ended, listed, sample
+from tests.archive.making import ended, listed, sample, score
 from tests.checks import await_progress, start
 from tests.stack import until
 
@@ -57,7 +57,7 @@ def test_a_damaged_row_is_named_as_damage(opened):
     writer.add([ended(0)])
     with writer.connection() as db:
         db.execute("""UPDATE health SET sums = '[1]', scores = '{"reward": ["1/0", 2, 1, 0]}'""")
-    for call in (changes, lambda _: writer.add([ended(1)]), lambda _: writer.add_scores("0", {"reward": [0, 1]})):
+    for call in (changes, lambda _: writer.add([ended(1)]), lambda _: score(writer, "0", {"reward": [0, 1]})):
         with pytest.raises(ArchiveUnavailable, match="is damaged"):
             call(writer)
 
@@ -80,9 +80,9 @@ def test_each_figure_is_a_mean_over_what_it_describes(opened):
         ended("scored a prompt", n=1, length=1, settings={"max_tokens": 1, "prompt_logprobs": 0}),
     ]
     writer.add(counted + uncounted)
-    writer.add_scores("alike", {"reward": [1, 1]})
-    writer.add_scores("swapped", {"reward": [0, 4]})
-    writer.add_scores("continued", {"reward": [-1], "gap": [0.5]})
+    score(writer, "alike", {"reward": [1, 1]})
+    score(writer, "swapped", {"reward": [0, 4]})
+    score(writer, "continued", {"reward": [-1], "gap": [0.5]})
     [row] = history(writer)
     logprobs = np.concatenate([one.tokens.logprobs for rollout in counted for one in rollout.samples])
     assert row == {
@@ -108,14 +108,14 @@ def test_each_figure_is_a_mean_over_what_it_describes(opened):
 def test_nothing_counts_twice_and_a_replaced_score_leaves_no_trace(opened):
     writer, batch = opened(), [ended("a"), ended("b")]
     writer.add(batch)
-    writer.add_scores("a", {"reward": [0.1, 0.3]})
+    score(writer, "a", {"reward": [0.1, 0.3]})
     for name in "ab":
-        writer.add_scores(name, {"reward": [1.7e308, 1.7e308]})
+        score(writer, name, {"reward": [1.7e308, 1.7e308]})
     assert history(writer)[0]["scores"]["reward"] == {"mean": 1.7e308, "samples": 4, "tied_share": 1}
     writer = opened()
     writer.add(batch)
     for name in "abb":
-        writer.add_scores(name, {"reward": [0.25, 0.5]})
+        score(writer, name, {"reward": [0.25, 0.5]})
     [row] = history(writer)
     assert (row["rollouts"], row["scores"]) == (2, {"reward": {"mean": 0.375, "samples": 4, "tied_share": 0}})
 
@@ -141,7 +141,7 @@ def test_a_long_history_is_read_once_and_prometheus_gets_only_its_end(opened):
     writer.add([ended(step, version=str(step), ended_at=next(clock)) for step in range(1200)])
     writer.add([ended("rolled back", version="400", ended_at=next(clock))])
     for step in range(300):  # Scores that come late do not make their versions new.
-        writer.add_scores(str(step), {"reward": [0, 0]})
+        score(writer, str(step), {"reward": [0, 0]})
     assert {one.labels["version"] for one in series(writer)} == {"1197", "1198", "1199", "400"}
 
     first = changes(writer)
@@ -150,18 +150,18 @@ def test_a_long_history_is_read_once_and_prometheus_gets_only_its_end(opened):
     rows = sorted(first["versions"] + second["versions"], key=lambda row: row["id"])
     assert [row["version"] for row in rows] == list(map(str, range(1200)))
     assert changes(writer, second["next"]) == {"versions": [], "next": second["next"], "more": False}
-    writer.add_scores("7", {"reward": [1, 1]})
+    score(writer, "7", {"reward": [1, 1]})
     assert [row["version"] for row in changes(writer, second["next"])["versions"]] == ["7"]
 
     writer.add([ended(f"p{number}", policy=f"p{number}", ended_at=next(clock)) for number in range(40)])
-    writer.add_scores("p39", {f"score {number}": [0, 1] for number in range(64)})
+    score(writer, "p39", {f"score {number}": [0, 1] for number in range(64)})
     assert {one.labels["policy"] for one in series(writer)} == {f"p{number}" for number in range(24, 40)}
     assert len({one.labels["score"] for one in series(writer) if "score" in one.labels}) == 16
 
 
 def test_figures_outlive_their_rollouts_within_a_bound(opened):
     writer = opened(400_000)
-    writer.add([ended(step, version=str(step), length=2000) for step in range(60)])
+    writer.add([ended(step, version=str(step), tags={"a": "b" * 40_000}) for step in range(60)])
     assert "50" not in listed(Reader(writer.path))
     assert [row["version"] for row in history(writer)] == list(map(str, range(12, 60)))
     writer = opened(100_000)
@@ -172,10 +172,10 @@ def test_figures_outlive_their_rollouts_within_a_bound(opened):
 def test_a_version_that_is_counted_afresh_ignores_scores_of_its_earlier_rollouts(opened):
     writer = opened(200_000)
     writer.add([ended("early")])
-    writer.add_scores("early", {"reward": [9, 9]})
+    score(writer, "early", {"reward": [9, 9]})
     writer.add([*(ended(step, version=str(step)) for step in range(1, 30)), ended("late")])
-    writer.add_scores("late", {"reward": [1, 2]})
-    writer.add_scores("early", {"reward": [5, 5]})
+    score(writer, "late", {"reward": [1, 2]})
+    score(writer, "early", {"reward": [5, 5]})
     assert history(writer)[-1]["scores"] == {"reward": {"mean": 1.5, "samples": 2, "tied_share": 0}}
 
 

@@ -11,7 +11,7 @@ from orchestrator.archive import index
 from orchestrator.archive import reader as reading
 from orchestrator.archive.query import Query
 from orchestrator.errors import InvalidRequest, NotFound
-from tests.archive.making import ended, listed, sample
+from tests.archive.making import ended, listed, sample, score
 
 
 def random_rollout(chance, name):
@@ -45,7 +45,7 @@ def test_any_query_lists_what_a_search_of_every_kept_rollout_finds(open_writer, 
         writer.add(rollouts[start : start + 20])
         for rollout in chance.choices(rollouts[start : start + 20], k=20):  # Some are scored twice, and some never.
             numbers = [chance.choice([-1e300, -0.0, 0, 1e-9, 1]) for _ in range(2)]
-            writer.add_scores(rollout.id, {"reward": numbers})
+            score(writer, rollout.id, {"reward": numbers})
             means[rollout.id] = fmean(numbers)
     kept = rollouts[-writer.usage().rollouts :]
     assert 50 < len(kept) < len(rollouts)
@@ -78,7 +78,7 @@ def test_a_cursor_outlives_its_rollout_and_goes_on_to_later_ones(open_writer, re
     writer.add([ended(number, length=500) for number in range(4)])
     after = reader.page(Query(limit=2)).next
     assert listed(reader, after=after) == ["2", "3"]
-    writer.add([ended(number, length=500) for number in range(4, 30)])
+    writer.add([ended(number, tags={"a": "b" * 9000}) for number in range(4, 30)])
     assert listed(reader, after=after) == listed(reader) != []
     with pytest.raises(NotFound):
         reader.get("1")
@@ -92,7 +92,7 @@ def test_a_list_has_each_rollout_once_while_others_come_go_and_are_scored(open_w
         batch = [ended(next(names), length=40, tags={"a": "b"}) for _ in range(how_many)]
         writer.add(batch)
         for rollout in batch[::2]:
-            writer.add_scores(rollout.id, {"reward": [chance.randrange(3)] * 2})
+            score(writer, rollout.id, {"reward": [chance.randrange(3)] * 2})
 
     for _ in range(5):
         add(20)
@@ -101,7 +101,7 @@ def test_a_list_has_each_rollout_once_while_others_come_go_and_are_scored(open_w
         rollouts, after = reader.page(Query.parse(fields | {"after": after, "limit": 7}))
         seen += [rollout.id for rollout, _ in rollouts]
         add(2)
-        writer.add_scores(chance.choice(listed(reader)[20:]), {"gap": [0, 1]})
+        score(writer, chance.choice(listed(reader)[20:]), {"gap": [0, 1]})
     stayed = set(at_first) & set(listed(reader))
     assert 20 < len(stayed) < len(at_first)
     assert len(set(seen)) == len(seen)
@@ -132,7 +132,7 @@ def test_a_page_takes_no_more_work_in_a_larger_archive(writer, reader, monkeypat
             [ended(at, version=str(at // 20), tags={"step": str(at // 20), "half": str(at % 2)}) for at in numbers]
         )
         for number in numbers:
-            writer.add_scores(str(number), {"reward": [number % 20, 0]})
+            score(writer, str(number), {"reward": [number % 20, 0]})
         for fields in queries:
             start = next(instructions)
             reader.page(Query.parse({"limit": 10} | fields))
@@ -162,7 +162,7 @@ def test_a_page_ends_at_its_bytes_but_has_one_rollout_at_least(writer, reader, m
 def test_scores_count_towards_a_pages_bytes(writer, reader, monkeypatch):
     monkeypatch.setattr(reading, "PAGE_BYTES", 10_000)
     writer.add([ended(0, n=32), ended(1)])
-    writer.add_scores("0", {str(name): [0] * 32 for name in range(64)})
+    score(writer, "0", {str(name): [0] * 32 for name in range(64)})
     assert [len(read(Query()).rollouts) for read in (reader.page, reader.summaries)] == [1, 1]
 
 

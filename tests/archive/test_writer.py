@@ -17,7 +17,7 @@ from orchestrator.archive.query import Query
 from orchestrator.archive.reader import Reader
 from orchestrator.archive.space import Space
 from orchestrator.errors import InvalidRequest, NotFound
-from tests.archive.making import ended, listed, sample
+from tests.archive.making import ended, listed, sample, score, with_tokens
 
 
 class Witness:
@@ -79,10 +79,11 @@ def test_the_files_never_pass_the_bound_and_the_oldest_go(open_writer, reader, p
     writer = open_writer(bound)
     for start in range(0, count, 20):
         assert writer.add([ended(start + at, length=length, tags={"step": str(start)}) for at in range(20)]) == []
-        writer.add_scores(str(start + 19), {"reward": [0, 1]})
-    kept = writer.usage().rollouts
-    assert 5 < kept < count
-    assert listed(reader) == [str(number) for number in range(count - kept, count)]
+        score(writer, str(start + 19), {"reward": [0, 1]})
+    kept, whole = writer.usage().rollouts, len(with_tokens(reader))
+    assert 5 < whole < count and whole <= kept
+    for found, number in ((listed(reader), kept), (with_tokens(reader), whole)):
+        assert found == list(map(str, range(count - number, count)))
     assert 0.8 * bound < max(peaks) <= bound
 
 
@@ -106,7 +107,7 @@ def test_a_lowered_bound_gives_the_disk_back_and_leaves_no_index_behind(open_wri
     with closing(open_writer(2**22)) as writer:
         writer.add([ended("odd", request_id="\udcff")])
         writer.add([ended(number, length=1000, tags={"own": str(number)}) for number in range(100)])
-        writer.add_scores("0", {"reward": [0, 1]})
+        score(writer, "0", {"reward": [0, 1]})
         assert writer.usage().bytes > 2_000_000
     writer = open_writer(200_000)
     assert writer.usage().bytes == disk_bytes(path) <= 200_000
@@ -122,22 +123,24 @@ def test_a_bound_that_is_lowered_far_keeps_as_many_as_fit(open_writer, reader):
     with closing(open_writer(2**26)) as writer:
         writer.add([ended(number, length=40_000) for number in range(25)])
         writer.add([ended(f"small {number}", length=200) for number in range(30)])
-    assert 15 < open_writer(200_000).usage().rollouts < 30
+    assert open_writer(200_000).usage().rollouts == 55 and 10 < len(with_tokens(reader)) < 30
 
 
-def test_a_rollout_that_cannot_fit_evicts_nothing(open_writer, reader):
+def test_a_rollout_that_cannot_fit_is_kept_without_its_tokens_and_evicts_no_others(open_writer, reader):
     writer, verdicts = open_writer(200_000), set()
     for length in range(1950, 2200, 25):  # The last ones take more than a quarter of the bound.
         writer.add([ended(f"before {length}")])
-        before, too_large = listed(reader), writer.add([ended(length, length=length)])
-        assert listed(reader) == before if too_large else listed(reader)[-1] == str(length)
+        before = with_tokens(reader)
+        assert writer.add([ended(length, length=length)]) == [] and listed(reader)[-1] == str(length)
+        too_large = reader.get(str(length)).rollout.evicted
+        assert not too_large or with_tokens(reader) == before
         assert writer.usage().rollouts == len(listed(reader))
         verdicts.add(bool(too_large))
     assert verdicts == {False, True}
 
 
 def test_a_batch_that_comes_again_counts_once_even_if_it_was_evicted(open_writer, reader):
-    batch = [ended("huge", length=50_000), *(ended(number, length=1000) for number in range(10))]
+    batch = [ended("huge", tags={"a": "b" * 50_000}), *(ended(number, tags={"a": "b" * 9000}) for number in range(15))]
     with closing(open_writer(150_000, Witness())) as writer:
         assert writer.add(batch) == ["huge"]
     before, writer = listed(reader), open_writer(150_000, Witness())
@@ -176,7 +179,7 @@ def test_an_archive_leaves_the_last_of_its_disk_and_grows_when_there_is_more(wri
     size, kept = size_after(range(40)), listed(reader)
     assert 2**18 < size <= 2**20 and kept[-1] == "39"
     disk.spare = -(2**28)  # Another program has taken the rest, which evicts nothing.
-    assert writer.add([ended("large", length=20_000)]) == ["large"] and listed(reader) == kept
+    assert writer.add([ended("large", length=20_000)]) == [] and listed(reader) == [*kept, "large"]
     assert size_after(range(40, 80)) <= max(size, 2**19) and len(listed(reader)) >= len(kept) - 1
     disk.spare = 2**30
     assert size_after(range(80, 120)) > 2**21
@@ -199,17 +202,17 @@ def test_a_disk_that_takes_no_byte_is_named_and_nothing_is_lost(writer, reader):
 def test_scores_are_added_all_or_none_and_a_name_is_replaced(open_writer, reader):
     writer, most = open_writer(observer=Witness()), sys.float_info.max
     writer.add([ended("a", n=3), ended("failed", samples=[], error="died")])
-    writer.add_scores("a", {"reward": [0, 1, 1], "gap": [most] * 3})
-    writer.add_scores("a", {"reward": [2, 3, 4]})
+    score(writer, "a", {"reward": [0, 1, 1], "gap": [most] * 3})
+    score(writer, "a", {"reward": [2, 3, 4]})
     for bad in ([1], [1, 2, math.nan], [1, 2, math.inf]):
         with pytest.raises(InvalidRequest, match="gap"):
-            writer.add_scores("a", {"reward": [9, 9, 9], "gap": bad})
+            score(writer, "a", {"reward": [9, 9, 9], "gap": bad})
     with pytest.raises(InvalidRequest, match="64 scores"):
-        writer.add_scores("a", {str(name): [0, 0, 0] for name in range(63)})
+        score(writer, "a", {str(name): [0, 0, 0] for name in range(63)})
     with pytest.raises(InvalidRequest, match="failed"):
-        writer.add_scores("failed", {"reward": []})
+        score(writer, "failed", {"reward": []})
     with pytest.raises(NotFound):
-        writer.add_scores("b", {"reward": [1]})
+        score(writer, "b", {"reward": [1]})
     assert reader.get("a").scores == {"reward": [2, 3, 4], "gap": [most] * 3}
     assert listed(reader, sort="-gap", limit=1) == ["a", "failed"]
     assert notes(writer)[-1] == "a reward [0.0, 1.0, 1.0] [2, 3, 4]"
@@ -219,7 +222,7 @@ def test_an_episodes_id_scores_each_turn_that_has_a_sample(writer, reader):
     writer.add(
         [ended(0, n=1, episode="e"), ended(1, samples=[], episode="e", error="died"), ended(2, n=1, episode="e")]
     )
-    assert writer.add_scores("e", {"reward": [1]}) == 2
+    score(writer, "e", {"reward": [1]})
     assert [reader.get(name).scores for name in "012"] == [{"reward": [1]}, {}, {"reward": [1]}]
 
 
@@ -255,7 +258,12 @@ def foreign(path):
 
 @pytest.mark.parametrize(
     ("spoil", "cause"),
-    [(garbage, "damaged"), (truncated, "damaged"), (newer, "has format 2"), (foreign, "another program's")],
+    [
+        (garbage, "damaged"),
+        (truncated, "damaged"),
+        (newer, f"has format {database.FORMAT + 1}"),
+        (foreign, "another program's"),
+    ],
 )
 def test_a_file_that_cannot_be_read_is_named_and_left_alone(writer, reader, path, spoil, cause):
     writer.add([ended(0)])
@@ -285,7 +293,7 @@ def test_a_file_that_cannot_be_read_is_named_and_left_alone(writer, reader, path
 )
 def test_damage_that_sqlite_does_not_notice_is_named_too(writer, reader, damage):
     writer.add([ended(0)])
-    writer.add_scores("0", {"reward": [0, 1]})
+    score(writer, "0", {"reward": [0, 1]})
     with writer.connection() as db:
         db.execute(damage)
     for read in (reader.page, reader.summaries):

@@ -146,9 +146,10 @@ def test_a_rollout_that_is_too_large_or_has_lost_its_tokens_holds_up_no_other(ba
     large, lost, good = end(bare, entries=10, tokens=10_000), end(bare), end(bare)
     bare.redis.delete(f"regatta:log:{lost.id}")
     repair(bare)
-    assert archived(bare).keys() == {good.id}
-    assert state(bare)["missed"] == {"too_large": 1, "lost": 1}
-    assert "has missed it" in bare.client.record_scores(large.id, REWARD)["reason"]
+    assert archived(bare).keys() == {large.id, good.id}
+    assert state(bare)["missed"] == {"lost": 1}
+    assert bare.client.record_scores(large.id, REWARD)["recorded"]
+    assert "has missed it" in bare.client.record_scores(lost.id, REWARD)["reason"]
 
 
 def test_a_rollout_or_a_score_that_the_writer_fails_on_holds_up_no_other(bare):

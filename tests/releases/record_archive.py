@@ -44,8 +44,8 @@ def main(target):
             seen = [{"query": query, "page": http.get("/v1/rollouts", params=query).json()} for query in QUERIES]
             stack.coordinator.stop()
         archive_path(target).parent.mkdir(parents=True, exist_ok=True)
-        with closing(connect(archive_path(stack.data_dir))) as source, closing(connect(archive_path(target))) as copy:
-            source.backup(copy)
+        with closing(connect(archive_path(stack.data_dir))) as source:
+            source.execute("VACUUM INTO ?", (str(archive_path(target)),))
     (target / "seen.json").write_text("[\n" + ",\n".join(map(json.dumps, seen)) + "\n]\n")
 
 

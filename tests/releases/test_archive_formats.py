@@ -9,29 +9,42 @@ import pytest
 
 from orchestrator.archive import documents
 from orchestrator.archive.database import FORMAT, archive_path
+from orchestrator.archive.health import Health, changes
 from orchestrator.archive.query import Query
 from orchestrator.archive.reader import Reader
 from orchestrator.archive.writer import Writer
 from orchestrator.protocol import json_pieces
-from tests.archive.making import ended, listed
+from tests.archive.making import ended, listed, score, with_tokens
 
 
+@pytest.mark.parametrize("is_migrated", [False, True])
 @pytest.mark.parametrize("number", range(1, FORMAT + 1))
-def test_an_archive_is_read_and_written_on(tmp_path, number):
+def test_an_archive_is_read_and_written_on(tmp_path, number, is_migrated):
     folder = shutil.copytree(Path(__file__).parent / f"archive-{number}", tmp_path / "data")
     reader, seen = Reader(archive_path(folder)), json.loads((folder / "seen.json").read_text())
+    with closing(Writer(reader.path, 2**20, Health())) as writer:
+        if is_migrated:
+            writer.usage()
     for asked in seen:
         page = json.loads(b"".join(json_pieces.encode(documents.page(reader.page(Query.parse(asked["query"]))))))
         assert page["rollouts"]
         for found, wanted in zip(page["rollouts"], asked["page"]["rollouts"], strict=True):
-            assert wanted.pop("settings").items() <= found["settings"].items()  # Later releases may have more.
+            # Later releases may have more settings.
+            assert wanted["settings"].pop("continues").items() <= found["settings"]["continues"].items()
+            assert wanted.pop("settings").items() <= found["settings"].items()
             assert wanted.items() <= found.items()
 
     before = listed(reader)
-    with closing(Writer(reader.path, 2**18)) as writer:
+    with closing(Writer(reader.path, 2**18, Health())) as writer:
         writer.add([ended("new")])
-        writer.add_scores(before[1], {"reward": [-1, -1]})
+        score(writer, before[1], {"reward": [-1, -1]})
         assert listed(reader) == [*before, "new"]
         assert listed(reader, sort="reward")[:3] == [before[1], before[2], before[0]]
         writer.add([ended(later, length=1000) for later in range(20)])
+        assert not set(before) & set(with_tokens(reader))
+        assert reader.get(before[2]).scores == {"reward": [0, 0.5]}
+        with writer.connection() as db:
+            (row,) = (row for row in changes(db, 0, "default")["versions"] if row["version"] == "step-1")
+        assert row["scores"]["reward"]["mean"] == (-1 - 1 + 0 + 0.5) / 4
+        writer.add([ended(f"large {later}", tags={"a": "b" * 20_000}) for later in range(20)])
     assert not set(before) & set(listed(reader, sort="reward"))

@@ -3,20 +3,23 @@
 import logging
 import threading
 import time
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.archive import health
 from orchestrator.archive.database import ArchiveUnavailable
+from orchestrator.archive.reader import heading_of, number_of
 from orchestrator.archive.records import EndedRollout
 from orchestrator.archive.writer import Usage, Writer
 from orchestrator.coordinator.archive_feed.entries import ended_rollout
 from orchestrator.coordinator.archive_feed.scores import PendingScores
 from orchestrator.coordinator.leader import Leader
-from orchestrator.errors import RecordLost, Unavailable
+from orchestrator.errors import InvalidRequest, NotFound, RecordLost, Unavailable
 from orchestrator.ledger.backlog import Backlog, Entry
 from orchestrator.ledger.connection import Connection
 from orchestrator.ledger.policy_health import HealthBoard
+from orchestrator.protocol.policies import RESERVED_NAMES
 
 PASS_INTERVAL = 0.25
 """Seconds between two passes over the backlog, unless scores arrive. Larger batches cost less for each rollout."""
@@ -31,7 +34,7 @@ class Archiver:
     def __init__(self, leader: Leader, connection: Connection, path: Path) -> None:
         self._leader = leader
         self._backlog = Backlog(connection)
-        self._writer = Writer(path, leader.settings.archive_bytes, health.Health())
+        self._writer = Writer(path, leader.settings.archive_bytes or 0, health.Health())
         self._health_board = HealthBoard(connection)
         self._usage = Usage(0, 0)
         self._error: str | None = None
@@ -111,7 +114,7 @@ class Archiver:
             batch = [rollout for entry in entries if (rollout := self._read(entry))]
             outcomes = self._add(batch) if batch else {}
             # An earlier leader may have archived these, and died before it could say so.
-            outcomes |= {entry.id: self._loss_of(entry.id) for entry in entries if entry.id not in outcomes}
+            outcomes |= {entry.id: self._loss_of(entry) for entry in entries if entry.id not in outcomes}
             self._has_news = True
             self._publish_usage()
             self._backlog.acknowledge(outcomes)
@@ -121,7 +124,10 @@ class Archiver:
     def _read(self, entry: Entry) -> EndedRollout | None:
         """One rollout that cannot be read must not hold up all the others."""
         try:
-            return ended_rollout(entry, self._leader.model_name, self._leader.journal.store_id)
+            rollout = ended_rollout(entry, self._leader.model_name, self._leader.journal.store_id)
+            task_id = None if rollout.id == entry.id else entry.id
+            policy = self._leader.model_name if rollout.policy in RESERVED_NAMES else rollout.policy
+            return replace(rollout, task_id=task_id, accepted_at=entry.accepted_at, policy=policy)
         except RecordLost as error:
             logger.warning("task %s cannot be archived: %s", entry.id, error)
         except Unavailable:
@@ -131,7 +137,7 @@ class Archiver:
         return None
 
     def _add(self, batch: list[EndedRollout]) -> dict[str, str | None]:
-        """Return `None` for each rollout that the archive now has, and the cause for each that is too large.
+        """By task, return `None` for each rollout that the archive now has, and the cause for each that is too large.
 
         A rollout that the writer fails on is left out, so that it holds up no other.
         """
@@ -142,10 +148,12 @@ class Archiver:
         except Exception:
             if len(batch) > 1:
                 return {name: cause for rollout in batch for name, cause in self._add([rollout]).items()}
-            logger.exception("task %s cannot be archived", batch[0].id)
+            logger.exception("task %s cannot be archived", batch[0].task)
             return {}
-        return {rollout.id: "too_large" if rollout.id in too_large else None for rollout in batch}
+        return {rollout.task: "too_large" if rollout.task in too_large else None for rollout in batch}
 
-    def _loss_of(self, rollout_id: str) -> str | None:
-        with self._writer.connection() as db:
-            return None if db.execute("SELECT 1 FROM rollouts WHERE id = ?", (rollout_id,)).fetchone() else "lost"
+    def _loss_of(self, entry: Entry) -> str | None:
+        with self._writer.connection() as db, suppress(NotFound, InvalidRequest):
+            if heading_of(db, number_of(db, entry.id)).ended_at >= entry.ended_at:
+                return None
+        return "lost"

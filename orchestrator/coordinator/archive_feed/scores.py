@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from orchestrator.archive.writer import Writer
+from orchestrator.archive.writer import Scoring, Writer
 from orchestrator.errors import InvalidRequest, NotFound, Unavailable
 from orchestrator.ledger.backlog import Backlog
 from orchestrator.ledger.tickets import Claim, ClaimLost
@@ -115,7 +115,8 @@ class PendingScores:
 
     def _write(self, asked: RecordScores) -> ScoresResult | NotFound | InvalidRequest:
         try:
-            self._writer.add_scores(asked.id, asked.scores)
+            if refusal := self._writer.add_scores([Scoring(asked.id, asked.scores)])[0]:
+                raise refusal
         except (NotFound, InvalidRequest) as error:
             if isinstance(error, NotFound) and self._backlog.remembers(asked.id):
                 return not_recorded(asked.id, "the archive has missed it, or has evicted it already")

@@ -84,7 +84,8 @@ local function clear_backlog()
   call('DEL', MISSED_IDS, ARCHIVE, POLICY_HEALTH)
 end
 
-local ENTRY_FIELDS = { 'message', 'prompt', 'policy', 'alias', 'stream', 'closed', 'arithmetic', 'logprobs_mode' }
+local ENTRY_FIELDS = { 'message', 'prompt', 'policy', 'alias', 'stream', 'closed', 'arithmetic', 'logprobs_mode',
+  'accepted' }
 
 local function enter_backlog(id)
   if limit('archive_bytes') == 0 or field(id, 'unarchived') then return end
