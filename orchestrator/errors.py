@@ -78,7 +78,7 @@ class Overloaded(RegattaError):
 
 
 class RolloutFailed(RegattaError):
-    """The rollout was given up because engines kept dying while they ran it, or its result could not be stored."""
+    """The weights overflowed on the rollout, engines kept dying while they ran it, or its result cannot be stored."""
 
 
 class Unavailable(RegattaError):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from orchestrator.checkpoints.adapter import linear_shapes
 from orchestrator.checkpoints.adapter_config import AdapterConfig
@@ -102,6 +102,35 @@ def tiny_adapter(model_folder, seed=0, rank=4, dtype="float32", **config):
 def write_tiny_adapter(folder, model_folder, seed=0, rank=4, dtype="float32", **config):
     """`config` holds fields of PEFT's `LoraConfig`. By default, every linear layer but the output head is adapted."""
     return save_adapter(folder, *tiny_adapter(model_folder, seed, rank, dtype, **config))
+
+
+OVERFLOWING_TOKEN = 77
+
+
+def write_diverged_adapter(folder, model_folder, seed=0, **config):
+    """Its values are finite, but it overflows on every prompt, so staging refuses it."""
+    config, tensors = tiny_adapter(model_folder, seed, **config)
+    return save_adapter(
+        folder, config, {name: value * 1e22 if "lora_B" in name else value for name, value in tensors.items()}
+    )
+
+
+def write_fragile_adapter(folder, model_folder, seed=0, **config):
+    """It passes staging, and over that model's weights overflows once a sequence has `OVERFLOWING_TOKEN`.
+
+    A sample may draw that token itself. One row of the first layer's A points at its embedding, and is so long that
+    only this token's product is infinite. B's column for that row is zero, so no other token feels it.
+    """
+    config, tensors = tiny_adapter(model_folder, seed, **config)
+    base = {
+        name: value.astype(np.float32) for name, value in load_file(Path(model_folder, "model.safetensors")).items()
+    }
+    embedding = base[EMBEDDING][OVERFLOWING_TOKEN]
+    normed = embedding / np.sqrt(np.mean(embedding**2)) * base["model.layers.0.input_layernorm.weight"]
+    module = "base_model.model.model.layers.0.self_attn.v_proj"
+    tensors[f"{module}.lora_A.weight"][0] = normed * (np.finfo(np.float32).max / (0.85 * normed @ normed))
+    tensors[f"{module}.lora_B.weight"][:, 0] = 0
+    return save_adapter(folder, config, tensors)
 
 
 def save_adapter(folder, config, tensors):

@@ -11,7 +11,6 @@ from orchestrator.protocol.rollouts import MAX_TOP_LOGPROBS
 from orchestrator.settings import EngineSettings
 from tests.engine.driving import Run, expected_logprobs, generate, rollout, start
 from tests.engine.test_rescoring import PENALTIES, rescored
-from tests.engine.test_updates import altered
 from tests.tiny import write_tiny_model
 from workers.backends import table
 from workers.backends.cuda import check, interpreter, open_cuda
@@ -105,12 +104,6 @@ def test_grammars_lists_and_biases_mask_as_on_the_portable_back_end(old):
     ]
     rollouts = [rollout(max_tokens=3, **fields) for fields in asked]
     assert_alike(*(Run(start(old, kernels=kernels), *rollouts).finish() for kernels in ("cuda", "portable")))
-
-
-def test_logits_that_overflow_raise(old, tmp_path):
-    folder = altered(old, tmp_path / "huge", lambda tensors: tensors["model.norm.weight"].fill(3e38))
-    with pytest.raises(FloatingPointError):
-        generate(start(folder, kernels="cuda"), rollout())
 
 
 def test_an_update_that_would_be_rounded_is_refused_unless_dtype_allows_it(tmp_path, new):

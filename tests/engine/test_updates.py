@@ -135,13 +135,6 @@ def test_staging_is_refused_when_memory_is_short(model_a, kernels, monkeypatch):
         engine.load(model_a)
 
 
-@pytest.mark.parametrize("temperature", [0.0, 1.0])
-def test_logits_that_overflow_raise(model_a, tmp_path, kernels, temperature):
-    folder = altered(model_a, tmp_path / "huge", lambda tensors: tensors["model.norm.weight"].fill(3e38))
-    with pytest.raises(FloatingPointError):
-        generate(start(folder, kernels=kernels), rollout(temperature=temperature))
-
-
 def test_weights_are_rounded_only_when_asked(model_a, tmp_path, kernels):
     def round_matrices(tensors):
         tensors.update({name: value.astype("bfloat16") for name, value in tensors.items() if value.ndim == 2})

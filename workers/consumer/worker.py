@@ -138,7 +138,8 @@ class Worker(Consumer):
             whole, saved = _with_earlier_tokens(rollout, self._saved_samples(claim, rollout))
             # An engine knows a policy or a pin by its line's id, since a name may be used again.
             seeded = whole.seeded(claim.task_id).model_copy(update={"policy": claim.line})
-            job = Job(claim.task_id, claim.claim_id, seeded, saved, claim.log_length, claim.needs_isolation)
+            policy = rollout.policy or "default"
+            job = Job(claim.task_id, claim.claim_id, seeded, saved, claim.log_length, claim.needs_isolation, policy)
             if job.sequences:
                 self._check_fits(claim, job, rollout)
                 link.submit(job, on_done=on_done)

@@ -1,5 +1,6 @@
 """One model replica. A step is: plan, run, record."""
 
+import math
 import time
 from collections import abc
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from workers.engine.scoring import Rescoring, Scoring
 from workers.engine.stopping import Stopping, StopStrings, load_tokenizer, model_end_tokens
 from workers.model.adapters import Adapter
 from workers.model.draws import Drawn
+from workers.model.trial import TRIAL_BLOCK, trial_batch, trial_tokens
 from workers.model.weights import Weights
 from workers.scheduling.scheduler import Scheduler
 from workers.scheduling.sequence import Sequence
@@ -80,6 +82,7 @@ class Engine:
             block_size=backend.block_size,
             max_num_seqs=settings.max_num_seqs,
             token_budget=settings.max_num_batched_tokens,
+            first_block=TRIAL_BLOCK + 1,
         )
         self._lines = {"": Line()}
         self._rollouts: dict[str, _OpenRollout] = {}
@@ -91,6 +94,8 @@ class Engine:
         self.kv_wait_ms = 0.0
         """The time that steps have taken since the last swap, until every sample that it interrupted drew again."""
         self._awaiting_kv: set[Sequence] = set()
+        self.overflowed: dict[str, str] = {}
+        """The rollouts that steps have dropped because they overflowed, each with its version. The caller clears it."""
         self._has_kv = False
         self.restore_kv()
 
@@ -120,6 +125,15 @@ class Engine:
         from workers.model.loading import load_adapter
 
         return load_adapter(source, self.architecture, self.backend)
+
+    def overflows(self, weights: Weights, adapter: Adapter | None) -> bool | None:
+        """Try staged weights on a few tokens, between two steps. `None` means that the device cannot run them now."""
+        if not self._has_kv:
+            return None
+        self._abandon_step_ahead()
+        most = min(self.backend.block_size, self._settings.max_num_batched_tokens, self.max_model_len)
+        drawn = self.backend.try_batch(trial_batch(weights, adapter, trial_tokens(self.architecture.vocab_size)[:most]))
+        return None if drawn is None else not all(map(math.isfinite, drawn[0].logprobs))
 
     def compile_grammar(self, rollout: "Rollout") -> "Grammar | None":
         """Steps may go on meanwhile. The result is cached, so a later `add` of the rollout does not wait for it."""
@@ -237,7 +251,7 @@ class Engine:
 
     def restore_kv(self) -> None:
         if not self._has_kv:
-            self.backend.allocate_kv(self._scheduler.pool.total)
+            self.backend.allocate_kv(self._scheduler.pool.end)
             self._has_kv = True
 
     @cached_property
@@ -283,11 +297,32 @@ class Engine:
         next_rows = self._settings.max_num_batched_tokens if self._scheduler.waiting else len(self._scheduler.running)
         run_ahead = run_ahead and self._runner.may_run_ahead(running, next_rows)
         self._ahead = self._start(running) if run_ahead else None
-        drawn = running.wait()
+        drawn, overflowed = running.wait()
         if self._awaiting_kv:
             self.kv_wait_ms = round(self.kv_wait_ms + (time.monotonic() - began) * 1000, 3)
             self._awaiting_kv.difference_update(running.drawing)
-        return self._record(running, drawn, output)
+        output = self._record(running, drawn, overflowed, output)
+        if overflowed:
+            self._retry_or_drop(overflowed)
+        return output
+
+    def _retry_or_drop(self, overflowed: set[Sequence]) -> None:
+        """A sequence may only have met another's NaN in a shared prefix, so it is computed once more without sharing.
+
+        Attention gives a later token of the same step a weight of zero, through which NaN still reaches earlier KV.
+        """
+        self._abandon_step_ahead()
+        for sequence in reversed([sequence for sequence in self._samples if sequence in overflowed]):
+            if sample := self._samples.get(sequence):
+                rollout_id = sample.key[0]
+                private = (
+                    b"\xff" + rollout_id.encode()
+                )  # No text is encoded with this byte, so no request has this salt.
+                if sequence.salt == private:
+                    self.overflowed[rollout_id] = self._lines[sequence.line].version
+                    self.drop(rollout_id)
+                else:
+                    self._scheduler.restart(sequence, private)
 
     def _start(self, running: RunningStep | None) -> RunningStep | None:
         plan = self._scheduler.plan(running.plan if running else None)
@@ -311,15 +346,16 @@ class Engine:
         allowed = self._runner.allowed.get(sequence)
         return allowed.dead_end if allowed else None
 
-    def _record(self, running: RunningStep, drawn: Drawn, output: StepOutput) -> StepOutput:
+    def _record(self, running: RunningStep, drawn: Drawn, overflowed: set[Sequence], output: StepOutput) -> StepOutput:
         plan, drawing, stale_kv = running.plan, running.drawing, running.stale_kv
         bits = drawn.mask_bits
         # A step that was started ahead may hold sequences that have ended or been dropped since.
-        if not all(map(self._samples.__contains__, drawing)):
-            rows = [row for row, sequence in enumerate(drawing) if sequence in self._samples]
+        if overflowed or not all(map(self._samples.__contains__, drawing)):
+            kept = set(filter(self._samples.__contains__, drawing)) - overflowed
+            rows = [row for row, sequence in enumerate(drawing) if sequence in kept]
             plan = plan._replace(draws=tuple(plan.draws[row] for row in rows))
             drawing, stale_kv, drawn = [drawing[row] for row in rows], [stale_kv[row] for row in rows], drawn.take(rows)
-            bits = None if bits is None else bits[[sequence in self._samples for sequence in running.masked]]
+            bits = None if bits is None else bits[[sequence in kept for sequence in running.masked]]
         if bits is not None and len(bits):
             output = output._replace(masks=Masks.from_bits(bits, [one in self._runner.masked for one in drawing]))
         if len(self._lines) > 1:

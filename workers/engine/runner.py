@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ NOTHING_DRAWN = Drawn.from_pairs(Drawn.blank_pairs(0, 0))
 
 class _Prepared(NamedTuple):
     batch: Batch
-    scored: list[tuple[Scoring, int]]
+    scored: list[tuple[Sequence, Scoring, int]]
     """For each of the batch's draws that score a prompt, where its result goes."""
 
 
@@ -41,19 +42,20 @@ class RunningStep:
     _pending: Pending
     _backend: Backend
 
-    def wait(self) -> Drawn:
-        """The result of the plan's draws. Prompts' scores go to their `Scoring`."""
-        drawn = []
+    def wait(self) -> tuple[Drawn, set[Sequence]]:
+        """The result of the plan's draws, and the sequences that overflowed. Prompts' scores go to their `Scoring`."""
+        parts, overflowed = [], set()
         for (_, scored), results in zip(self.passes, self._finish(), strict=True):
             if len(results) > len(scored):
-                drawn.append(results.pop(0))
-            # A given token that could not have been drawn has minus infinity, which is no fault of the model.
-            are_scored = all((result.logprobs < np.inf).all() for result in results)
-            if not (are_scored and all(np.isfinite(result.logprobs).all() for result in drawn)):
-                raise FloatingPointError("the model produced logits that are NaN or infinite")
-            for (scoring, position), result in zip(scored, results, strict=True):
+                parts.append(results.pop(0))
+            for (sequence, scoring, position), result in zip(scored, results, strict=True):
+                if not scoring.are_sound(result.logprobs):
+                    overflowed.add(sequence)
                 scoring.scores.put(position, result)
-        return Drawn.joined(drawn) if drawn else NOTHING_DRAWN
+        drawn = Drawn.joined(parts) if parts else NOTHING_DRAWN
+        if not (is_finite := np.isfinite(drawn.logprobs)).all():
+            overflowed.update(compress(self.drawing, ~is_finite))
+        return drawn, overflowed
 
     def abandon(self) -> None:
         """Wait until the device has finished with it, and ignore what it drew."""
@@ -116,7 +118,7 @@ class Runner:
                 scoring = self.scoring[sequence]
                 for position, more in scoring.draws(start, end, first_row).items():
                     draws.append(more)
-                    scored.append((scoring, position))
+                    scored.append((sequence, scoring, position))
         row = batch.bounds.item
         adapters = tuple(AdaptedRows(adapter, row(start), row(end)) for adapter, start, end in part.adapters)
         return _Prepared(batch._replace(draws=tuple(draws), adapters=adapters), scored)

@@ -40,6 +40,9 @@ class Scoring:
             found[position - self.first_position] = self._adjusted(draws, position + 1)
         return found
 
+    def are_sound(self, logprobs: np.ndarray) -> bool:
+        return bool(np.isfinite(logprobs).all())
+
     def _adjusted(self, draws: Draws, first_token: int) -> Draws:
         return draws
 
@@ -67,6 +70,10 @@ class Rescoring(Scoring):
         self._constraint = constraint_of(self._rollout)
         self._forbidden_early = frozenset() if self._constraint else forbidden_early
         self._begin_at(self.first_position + 1)
+
+    def are_sound(self, logprobs: np.ndarray) -> bool:
+        """A token that could not have been drawn has minus infinity, which is no fault of the model."""
+        return bool((logprobs < np.inf).all())
 
     def _begin_at(self, length: int) -> None:
         self._sequence = sequence = Sequence(self._tokens[:length], len(self._rollout.prompt_token_ids))

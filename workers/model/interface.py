@@ -58,12 +58,11 @@ class Staging(Protocol):
     def vector(self, values: np.ndarray) -> Vector: ...
 
 
-class Step(Protocol):
-    """The kernels, bound to one batch. As on a GPU's stream, a call may only queue its work."""
+class LayerStep(Protocol):
+    """The kernels of a layer, bound to one batch. As on a GPU's stream, a call may only queue its work."""
 
-    def embed(self, table: Matrix) -> Rows: ...
-
-    def norm(self, rows: Rows, weight: Vector) -> Rows: ...
+    def norm(self, rows: Rows, weight: Vector) -> Rows:
+        """A row whose squares overflow becomes NaN. A scale of zero would hide that, and every token would tie."""
 
     def adapted(self, matrix: Matrix, site: int) -> Matrix:
         """What to multiply by in place of `matrix`, so that each row also gains its adapter's update at `site`.
@@ -81,6 +80,10 @@ class Step(Protocol):
 
     def attend(self, qkv: Rows, layer: int, query_norm: Vector | None, key_norm: Vector | None) -> Rows:
         """Normalise and rotate queries and keys, store the whole batch's KV, then attend causally."""
+
+
+class Step(LayerStep, Protocol):
+    def embed(self, table: Matrix) -> Rows: ...
 
     def pick(self, rows: Rows, draws: Draws) -> Rows:
         """The rows that `draws.logit_rows` names."""
@@ -130,6 +133,12 @@ class Backend(Protocol):
 
     def trim(self) -> None:
         """Return to the system what allocators keep of the memory that was let go."""
+
+    def try_batch(self, batch: Batch) -> list[Drawn] | None:
+        """Run a batch whose weights may be only staged, and keep nothing of them. No step is running meanwhile.
+
+        The result is `None` if the kernels cannot reach those weights until they are served.
+        """
 
     def run(self, batch: Batch) -> Pending:
         """A step with several bases runs a batch for each, and waits for one before it starts the next."""

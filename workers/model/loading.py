@@ -1,6 +1,6 @@
 """Reads a checkpoint into a back end, and checks that its values survive the back end's precision."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol, runtime_checkable
@@ -12,9 +12,10 @@ from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.checkpoints.reader import read_tensors
 from orchestrator.checkpoints.tensors import all_finite
 from orchestrator.errors import InvalidCheckpoint, UpdateRefused
-from workers.model.adapters import Adapter, group_by_site
+from workers.model.adapters import Adapter, Updates, group_by_site
+from workers.model.host_trial import HostStaging, overflows_on_host
 from workers.model.interface import Backend, Precision
-from workers.model.weights import Weights, build_weights
+from workers.model.weights import Weights, WeightsReader, build_weights
 
 
 @runtime_checkable
@@ -29,6 +30,37 @@ class StoredVersion(Protocol):
 
 
 def load_weights(source: Path | StoredVersion, architecture: Architecture, backend: Backend) -> Weights:
+    with _refusing_when_short("weights"), _reading(source, architecture, backend.precision) as tensor:
+        return build_weights(tensor, architecture, backend.begin_staging())
+
+
+def load_adapter(source: Path | StoredVersion, architecture: Architecture, backend: Backend) -> Adapter:
+    with _refusing_when_short("adapter"), np.errstate(over="ignore", invalid="ignore"):
+        updates = read_updates(source, architecture)
+        return Adapter(frozenset(updates), backend.stage_adapter(updates))
+
+
+def read_updates(source: Path | StoredVersion, architecture: Architecture) -> Updates:
+    tensors = source.arrays() if isinstance(source, StoredVersion) else read_adapter(source, architecture)
+    with np.errstate(over="ignore", invalid="ignore"):
+        updates = group_by_site(dict(tensors), architecture)
+    if not all(all_finite(part.a) and all_finite(part.b) for parts in updates.values() for part in parts):
+        raise InvalidCheckpoint("the adapter has a value that is NaN or infinite once it is scaled")
+    return updates
+
+
+def overflows(source: Path | StoredVersion, updates: Updates, architecture: Architecture, backend: Backend) -> bool:
+    """Try the weights, and raise as `load_weights` would, but hold one layer at a time and nothing on the device."""
+    with _refusing_when_short("weights"), _reading(source, architecture, backend.precision) as tensor:
+        reader = WeightsReader(tensor, architecture, HostStaging())
+        return overflows_on_host(reader, architecture, updates, backend.dtype)
+
+
+@contextmanager
+def _reading(
+    source: Path | StoredVersion, architecture: Architecture, precision: Precision
+) -> Iterator[Callable[[str], np.ndarray]]:
+    """Yield a function that gives each tensor, once, by its name."""
     if isinstance(source, StoredVersion):
         tensors, finite = source.arrays(), source.verify
     else:
@@ -39,21 +71,10 @@ def load_weights(source: Path | StoredVersion, architecture: Architecture, backe
         # Reading stops at the tensor that is needed, so little more than one matrix is ever held twice.
         while name not in read_ahead:
             read_ahead.update([next(tensors)])
-        return _converted(name, read_ahead.pop(name), backend.precision, finite)
+        return _converted(name, read_ahead.pop(name), precision, finite)
 
-    with _refusing_when_short("weights"):
-        weights = build_weights(tensor, architecture, backend.begin_staging())
-        next(tensors, None)  # At its end, the reader checks that what it read was whole and unchanged.
-    return weights
-
-
-def load_adapter(source: Path | StoredVersion, architecture: Architecture, backend: Backend) -> Adapter:
-    with _refusing_when_short("adapter"), np.errstate(over="ignore", invalid="ignore"):
-        tensors = source.arrays() if isinstance(source, StoredVersion) else read_adapter(source, architecture)
-        updates = group_by_site(dict(tensors), architecture)
-        if not all(all_finite(part.a) and all_finite(part.b) for parts in updates.values() for part in parts):
-            raise InvalidCheckpoint("the adapter has a value that is NaN or infinite once it is scaled")
-        return Adapter(frozenset(updates), backend.stage_adapter(updates))
+    yield tensor
+    next(tensors, None)  # At its end, the reader checks that what it read was whole and unchanged.
 
 
 @contextmanager
@@ -64,12 +85,6 @@ def _refusing_when_short(what: str) -> Iterator[None]:
         raise UpdateRefused(f"too little memory to stage the {what}") from None
     except OSError as error:
         raise UpdateRefused(f"cannot stage the {what}: {error}") from None
-
-
-def check_weights(source: StoredVersion, precision: Precision) -> None:
-    """Raise as `load_weights` would for a value, but hold one tensor at a time and nothing on the device."""
-    for name, stored in source.arrays():
-        _converted(name, stored, precision, source.verify)
 
 
 def _converted(name: str, stored: np.ndarray, precision: Precision, finite: bool) -> np.ndarray:

@@ -35,41 +35,56 @@ class Weights:
 
 def build_weights(tensor: Callable[[str], np.ndarray], architecture: Architecture, staging: Staging) -> Weights:
     """`tensor` is called once with each name of `architecture.tensor_shapes()`, in roughly that order."""
-    names = architecture.tensor_shapes().keys()
-    stacked_weights, stacked_biases = _Stacker(), _Stacker()
+    reader = WeightsReader(tensor, architecture, staging)
+    embedding = reader.embedding()
+    layers = tuple(map(reader.layer, range(architecture.num_layers)))
+    return Weights(embedding, layers, reader.final_norm(), reader.head(embedding), staging)
 
-    def take(name: str) -> np.ndarray:
-        if architecture.rope_interleaved and name.split(".")[-2] in ("q_proj", "k_proj", "q_norm", "k_norm"):
-            return rotary.pairs_apart(tensor(name), architecture.head_dim)
-        return tensor(name)
 
-    def matrix(*modules: str, gated: bool = False) -> Matrix:
-        weight = stacked_weights([take(f"{module}.weight") for module in modules])
-        has_bias = f"{modules[0]}.bias" in names
-        bias = stacked_biases([take(f"{module}.bias") for module in modules]) if has_bias else None
-        return staging.matrix(weight, bias, gated=gated)
+class WeightsReader:
+    """Stages the parts of `Weights` one at a time."""
 
-    def vector(module: str) -> Vector:
-        return staging.vector(take(f"{module}.weight"))
+    def __init__(self, tensor: Callable[[str], np.ndarray], architecture: Architecture, staging: Staging) -> None:
+        self._tensor, self._architecture, self._staging = tensor, architecture, staging
+        self._names = architecture.tensor_shapes().keys()
+        self._stacked_weights, self._stacked_biases = _Stacker(), _Stacker()
 
-    def layer(name: str) -> Layer:
-        attention, mlp = f"{name}.self_attn", f"{name}.mlp"
+    def embedding(self) -> Matrix:
+        return self._matrix(EMBEDDING.removesuffix(".weight"))
+
+    def layer(self, index: int) -> Layer:
+        name, matrix, vector = f"model.layers.{index}", self._matrix, self._vector
+        attention, mlp, has_norms = f"{name}.self_attn", f"{name}.mlp", self._architecture.qk_norm
         return Layer(
             attention_norm=vector(f"{name}.input_layernorm"),
             qkv=matrix(f"{attention}.q_proj", f"{attention}.k_proj", f"{attention}.v_proj"),
-            query_norm=vector(f"{attention}.q_norm") if architecture.qk_norm else None,
-            key_norm=vector(f"{attention}.k_norm") if architecture.qk_norm else None,
+            query_norm=vector(f"{attention}.q_norm") if has_norms else None,
+            key_norm=vector(f"{attention}.k_norm") if has_norms else None,
             output=matrix(f"{attention}.o_proj"),
             mlp_norm=vector(f"{name}.post_attention_layernorm"),
             gate_up=matrix(f"{mlp}.gate_proj", f"{mlp}.up_proj", gated=True),
             down=matrix(f"{mlp}.down_proj"),
         )
 
-    embedding = matrix(EMBEDDING.removesuffix(".weight"))
-    layers = tuple(layer(f"model.layers.{index}") for index in range(architecture.num_layers))
-    final_norm = vector("model.norm")
-    head = embedding if architecture.tied_embeddings else matrix(OUTPUT_HEAD.removesuffix(".weight"))
-    return Weights(embedding, layers, final_norm, head, staging)
+    def final_norm(self) -> Vector:
+        return self._vector("model.norm")
+
+    def head(self, embedding: Matrix) -> Matrix:
+        return embedding if self._architecture.tied_embeddings else self._matrix(OUTPUT_HEAD.removesuffix(".weight"))
+
+    def _take(self, name: str) -> np.ndarray:
+        if self._architecture.rope_interleaved and name.split(".")[-2] in ("q_proj", "k_proj", "q_norm", "k_norm"):
+            return rotary.pairs_apart(self._tensor(name), self._architecture.head_dim)
+        return self._tensor(name)
+
+    def _matrix(self, *modules: str, gated: bool = False) -> Matrix:
+        weight = self._stacked_weights([self._take(f"{module}.weight") for module in modules])
+        has_bias = f"{modules[0]}.bias" in self._names
+        bias = self._stacked_biases([self._take(f"{module}.bias") for module in modules]) if has_bias else None
+        return self._staging.matrix(weight, bias, gated=gated)
+
+    def _vector(self, module: str) -> Vector:
+        return self._staging.vector(self._take(f"{module}.weight"))
 
 
 class _Stacker:

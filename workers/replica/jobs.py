@@ -7,7 +7,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import TYPE_CHECKING
 
-from orchestrator.errors import InvalidRequest
+from orchestrator.errors import InvalidRequest, RegattaError, RolloutFailed
 from orchestrator.ledger.fleet import Write
 from orchestrator.protocol.log_format import LogWriter, Source, pack_rows, row_type
 from orchestrator.protocol.masks import PackedMasks
@@ -31,6 +31,7 @@ class _Progress:
     """The samples that were unfinished when the job came."""
     num_mask_ids: int
     is_rescore: bool
+    policy: str
 
 
 def _no_loan() -> InvalidRequest:
@@ -52,8 +53,8 @@ class Jobs:
         """The number of sequences received so far."""
         self.isolated: Job | None = None
         """The rollout that runs alone because engines crashed with it. Its isolation ends once it saves a token."""
-        self.refusals: dict[str, InvalidRequest] = {}
-        """By claim id, why the engine would not take a job. The caller drops these."""
+        self.refusals: dict[str, RegattaError] = {}
+        """By claim id, why the engine would not take a job, or gave it up. The caller drops these."""
         self._engine = engine
         self._runs = runs
         self.in_columns = steps_in_columns(engine)
@@ -85,7 +86,7 @@ class Jobs:
         indexes = [index for index, sample in enumerate(saved) if sample.finish_reason is None]
         line, is_rescore = rollout.policy or "", rollout.rescore is not None
         self._held[job.claim_id] = _Progress(
-            job.task_id, line, job.log_length, len(indexes), log, indexes, saved[0].num_mask_ids, is_rescore
+            job.task_id, line, job.log_length, len(indexes), log, indexes, saved[0].num_mask_ids, is_rescore, job.policy
         )
         self._backlog.append(job)
 
@@ -128,6 +129,12 @@ class Jobs:
         engine = self._engine
         changed = self._add_columns(engine.step_columns()) if self.in_columns else self._add_chunks(engine.step())
         self._unsaved |= changed
+        while getattr(engine, "overflowed", None):  # An --engine class need not have this attribute.
+            claim_id, version = engine.overflowed.popitem()
+            self.refusals[claim_id] = RolloutFailed(
+                f"version {version!r} of policy {self._held[claim_id].policy!r} overflows to NaN or infinity on this "
+                "rollout; roll back, or publish other weights"
+            )
         return self.isolated is not None or any(not (one.log_index and one.unfinished) for one in changed.values())
 
     def _add_chunks(self, chunks: dict[str, list[Chunk]]) -> dict[str, _Progress]:

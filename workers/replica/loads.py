@@ -3,7 +3,8 @@
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,8 +22,12 @@ _HANDOVER = 2.0
 """Seconds that a load waits for the abandoned one before it to free its memory. That one may be stuck in a read."""
 
 
+def failed_trial(version: Version) -> str:
+    return f"version {version.label!r} overflows to NaN or infinity in a forward pass over a few tokens"
+
+
 class Load:
-    """Runs on a thread of its own. A load that is `check_only` refuses what a real one would, but keeps nothing."""
+    """Runs on a thread of its own. A `check_only` load refuses what a load and a trial would, and keeps nothing."""
 
     def __init__(self, version: Version, attempt: str | None, *, verify: bool, check_only: bool = False) -> None:
         self.version = version
@@ -63,17 +68,33 @@ class Load:
 
     def _read(self, engine: "Engine", source: Source) -> Any:
         precision = getattr(getattr(engine, "backend", None), "precision", None)  # An --engine class may have none.
-        with source.open(self.version, self.meter, verify=self._verify, committed=self.attempt is None) as reader:
-            self.meter.begin("checking" if self.check_only else "loading", self.version.size)
-            if self.version.rank:
-                return reader.check() if self.check_only else engine.load_adapter(reader)  # type: ignore[arg-type, unused-ignore]
+        if self.check_only and precision is not None:
+            return self._check(engine, source)
+        with self._open(source, self.version) as reader:
             if self.check_only:
-                from workers.model.loading import check_weights
-
-                return reader.check() if precision is None else check_weights(reader, precision)
+                return reader.check()
+            if self.version.rank:
+                return engine.load_adapter(reader)  # type: ignore[arg-type, unused-ignore]
             if precision is not None and _has_built_in_load(engine):
                 return engine.load(reader)  # type: ignore[arg-type, unused-ignore]
             return self._load_from_folder(engine, source, reader)
+
+    @contextmanager
+    def _open(self, source: Source, part: Version) -> Iterator[VersionReader]:
+        with source.open(part, self.meter, verify=self._verify, committed=self.attempt is None) as reader:
+            self.meter.begin("checking" if self.check_only else "loading", part.size)
+            yield reader
+
+    def _check(self, engine: "Engine", source: Source) -> None:
+        from workers.model.loading import overflows, read_updates
+
+        updates = {}
+        if self.version.base:
+            with self._open(source, self.version) as reader:
+                updates = read_updates(reader, engine.architecture)
+        with self._open(source, self.version.full) as reader:
+            if overflows(reader, updates, engine.architecture, engine.backend):
+                raise UpdateRefused(failed_trial(self.version))
 
     def _load_from_folder(self, engine: "Engine", source: Source, reader: VersionReader) -> "Weights":
         """An --engine class with a `load` of its own gets a folder with the whole weights, verified beforehand."""

@@ -75,6 +75,7 @@ class EngineLoop:
                 began = time.monotonic()
                 with self._lease.stepping():
                     urgent = self._jobs.step()
+                self._send_refusals()
                 self._sync_soon(at_once=urgent, step_seconds=time.monotonic() - began)
 
     def _may_step(self) -> bool:

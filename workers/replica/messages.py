@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from orchestrator.errors import InvalidRequest
+from orchestrator.errors import RegattaError
 from orchestrator.protocol.rollouts import Rollout
 from orchestrator.protocol.samples import Sample
 from orchestrator.settings import ConnectionSettings, EngineSettings, WorkerSettings
@@ -29,6 +29,8 @@ class Job:
     saved: list[Sample]
     log_length: int
     needs_isolation: bool
+    policy: str = "default"
+    """The name for errors. The rollout's own `policy` has the id of its line."""
 
     @property
     def sequences(self) -> int:
@@ -74,10 +76,10 @@ class Done:
 
 @dataclass(frozen=True)
 class Refused:
-    """The engine will never run this claim's rollout. `Done` follows."""
+    """The engine cannot run this claim's rollout. `Done` follows."""
 
     claim_id: str
-    error: InvalidRequest
+    error: RegattaError
 
 
 @dataclass(frozen=True)

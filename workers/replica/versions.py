@@ -12,7 +12,7 @@ from orchestrator.protocol.progress import Progress, as_lines
 from orchestrator.protocol.state import FleetState, StageOutcome, Staging
 from orchestrator.protocol.weights import Version
 from workers.replica import budget
-from workers.replica.loads import Load
+from workers.replica.loads import Load, failed_trial
 from workers.replica.source import Source
 
 if TYPE_CHECKING:
@@ -45,6 +45,7 @@ class Versions:
         self._staged_loan: str | None = None
         """The id of the last loan whose weights this engine loaded."""
         self._checked: set[str] = set()
+        """The keys of the versions that need no trial."""
         self._stage_ms = 0.0
         self._load: Load | None = None
         self._progress: Progress | None = None
@@ -165,26 +166,51 @@ class Versions:
                 self.needs_room = True
                 return
             self._attempt, self.staged, self._stage_ms = (staging.attempt, check_only), None, 0.0
-            self._checked = {part.key for line in state.lines for part in line.version.parts}
+            self._checked = {line.version.key for line in state.lines}
             if cause := budget.refusal(self._engine, state, staging):
                 self._end_staging(staging, cause, is_over_budget=hasattr(self._engine, "assign"))
-        for part in staging.version.parts:
-            if self.staged or part.key in (self._checked if check_only else self._parts):
-                continue
-            load, wanted = self._load, (part.key, staging.attempt, check_only)
-            if load is None or load.meter.abandoned or (load.version.key, load.attempt, load.check_only) != wanted:
-                load = self._start(Load(part, staging.attempt, verify=staging.verify_checksum, check_only=check_only))
-            if not load.done.is_set():
+        for part in [] if check_only else staging.version.parts:
+            if not (self.staged or part.key in self._parts or self._has_loaded(part, staging, check_only=False)):
                 return
-            self._stage_ms += load.elapsed_ms
-            if load.error is None:
-                self._keep(load)
-            else:
-                self._end_staging(staging, load.error)
+        if not (self.staged or self._has_tried(staging.version, staging, is_asleep=check_only)):
+            return
         if self.staged is None:
             self._end_staging(staging, None)
             if staging.is_loan and not check_only:
                 self._staged_loan = staging.line
+
+    def _has_tried(self, version: Version, staging: Staging, *, is_asleep: bool) -> bool:
+        """Go on trying the version, on the device or else on the host, and return whether that has ended.
+
+        A loan needs no trial, since an audit gives it only tokens that it has drawn.
+        """
+        if version.key in self._checked or staging.is_loan:
+            return True
+        if not is_asleep and not (self._load and self._load.check_only and self._load.attempt == staging.attempt):
+            if not hasattr(self._engine, "overflows"):  # An --engine class need not have this method.
+                return True
+            start, adapter = time.monotonic(), self._parts[version.key] if version.base else None
+            overflows = self._engine.overflows(self._parts[version.full.key], adapter)
+            self._stage_ms += (time.monotonic() - start) * 1000
+            if overflows:
+                self._end_staging(staging, failed_trial(version))
+            if overflows is not None:
+                return True
+        return self._has_loaded(version, staging, check_only=True)
+
+    def _has_loaded(self, part: Version, staging: Staging, *, check_only: bool) -> bool:
+        """Go on loading a part of the staged version, and return whether that has ended."""
+        load, wanted = self._load, (part.key, staging.attempt, check_only)
+        if load is None or load.meter.abandoned or (load.version.key, load.attempt, load.check_only) != wanted:
+            load = self._start(Load(part, staging.attempt, verify=staging.verify_checksum, check_only=check_only))
+        if not load.done.is_set():
+            return False
+        self._stage_ms += load.elapsed_ms
+        if load.error is None:
+            self._keep(load)
+        else:
+            self._end_staging(staging, load.error)
+        return True
 
     def _end_staging(self, staging: Staging, error: str | None, *, is_over_budget: bool = False) -> None:
         self.staged = StageOutcome(

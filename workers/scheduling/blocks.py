@@ -7,12 +7,13 @@ from collections.abc import Reversible
 class BlockPool:
     """A block is held (by one sequence or more), cached (free, but its content can be found) or blank."""
 
-    def __init__(self, total: int) -> None:
-        self.total = total
+    def __init__(self, total: int, first: int = 0) -> None:
+        """The blocks are numbered from `first`."""
+        self.total, self.end = total, first + total
         self._holders: dict[int, int] = {}
         self._cached: OrderedDict[int, None] = OrderedDict()  # The first is evicted first.
         self._blank: list[int] = []
-        self._untouched = 0  # Blocks from here up were never handed out, so their memory costs nothing yet.
+        self._untouched = first  # Blocks from here up were never handed out, so their memory costs nothing yet.
         self._by_digest: defaultdict[str, dict[bytes, int]] = defaultdict(dict)
         self._line_of: dict[int, str] = {}
         self._digest_of: dict[int, bytes] = {}
@@ -31,7 +32,7 @@ class BlockPool:
     def allocate(self) -> int:
         if self._blank:
             block = self._blank.pop()
-        elif self._untouched < self.total:
+        elif self._untouched < self.end:
             block = self._untouched
             self._untouched += 1
         else:

@@ -17,8 +17,10 @@ class Scheduler:
     that run on, and older than those that wait.
     """
 
-    def __init__(self, *, num_blocks: int, block_size: int, max_num_seqs: int, token_budget: int) -> None:
-        self.pool = BlockPool(num_blocks)
+    def __init__(
+        self, *, num_blocks: int, block_size: int, max_num_seqs: int, token_budget: int, first_block: int = 0
+    ) -> None:
+        self.pool = BlockPool(num_blocks, first_block)
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}
         self._block_size = block_size
@@ -108,6 +110,13 @@ class Scheduler:
                 sequence.stale = True
             else:
                 self._requeue(sequence)
+
+    def restart(self, sequence: Sequence, salt: bytes) -> None:
+        """Compute a sequence again under another salt. Its KV is suspect, and so is what its line has cached."""
+        self.pool.unpublish(sequence.line)
+        if sequence in self.running:
+            self._requeue(sequence)
+        sequence.change_salt(salt)
 
     def stats(self) -> EngineStats:
         return EngineStats(

@@ -31,6 +31,10 @@ class Sequence:
     def blocks(self) -> list[int]:
         return self.block_table.tolist()
 
+    def change_salt(self, salt: bytes) -> None:
+        self.salt = salt
+        self._digests.clear()
+
     def digest(self, index: int, block_size: int) -> bytes:
         """Names the content of full block `index`: its tokens, all tokens before it, and the salt."""
         while len(self._digests) <= index:

@@ -128,6 +128,11 @@ class CpuBackend:
     def trim(self) -> None:
         host.trim_heap()
 
+    def try_batch(self, batch: Batch) -> list[Drawn]:
+        drawn = self.run(batch)()
+        del self.recordings[id(batch.weights)]
+        return drawn
+
     def run(self, batch: Batch) -> Pending:
         assert self.pool is not None
         step = CpuStep(self, batch, self.pool, self._drawn)

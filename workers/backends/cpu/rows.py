@@ -53,7 +53,7 @@ def normalise(target: Floats, source: Floats, weight: Floats, width: int, epsilo
     total = lane_sum(squares)
     for k in range(whole, width):
         total += source[k] * source[k]
-    scale = np.float32(1 / math.sqrt(total / width + epsilon))
+    scale = np.float32(1 / math.sqrt(total / width + epsilon) if math.isfinite(total) else np.nan)
     for k in range(0, whole, LANES):
         put(target, k, load(source, k) * splat(scale) * load(weight, k), per_word)
     for k in range(whole, width):

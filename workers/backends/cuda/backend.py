@@ -143,6 +143,17 @@ class CudaBackend:
         self.device.tensors.trim()
         host.trim_heap()
 
+    def try_batch(self, batch: Batch) -> list[Drawn] | None:
+        staging, served = batch.weights.staging, tuple(self._served)
+        assert isinstance(staging, CudaStaging)
+        if staging.on_device is None:
+            return None
+        self.serve(*served, batch.weights)
+        try:
+            return self.run(batch)()
+        finally:
+            self.serve(*served)
+
     def run(self, batch: Batch) -> Pending:
         self._transfers.rotate()
         self._transfers[0].reset()

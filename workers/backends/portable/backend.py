@@ -127,6 +127,9 @@ class PortableBackend:
         self._tensors.trim()
         host.trim_heap()
 
+    def try_batch(self, batch: Batch) -> list[Drawn]:
+        return self.run(batch)()
+
     def run(self, batch: Batch) -> Pending:
         step, weights, sites = PortableStep(self, batch), batch.weights, batch.sites
         decoder.run_head(step, weights, decoder.run_layers(step, weights, sites), batch.draws, sites)
@@ -154,7 +157,8 @@ class PortableStep:
         return paddle.gather(table.weight, self._backend.to_device(self._batch.token_ids))
 
     def norm(self, rows: Tensor, weight: Tensor) -> Tensor:
-        return rows * paddle.rsqrt((rows * rows).mean(-1, keepdim=True) + self._architecture.rms_norm_eps) * weight
+        squares = (rows * rows).mean(-1, keepdim=True) + self._architecture.rms_norm_eps
+        return rows * (paddle.rsqrt(squares) + (squares - squares)) * weight  # Infinity less itself is NaN.
 
     def adapted(self, matrix: Linear, site: int) -> Linear:
         return matrix._replace(site=site)

@@ -12,6 +12,8 @@ query's result is the same either way.
 import triton
 import triton.language as tl
 
+from workers.backends.cuda.kernels.rows import norm_scale
+
 _EMPTY = tl.constexpr(-1e30)
 """The peak score of a result that has seen no key. Minus infinity would give NaN when two such results meet."""
 
@@ -49,7 +51,7 @@ def rotate_and_store(
     low, high = tl.load(in_qkv, mask, 0.0).to(tl.float32), tl.load(in_qkv + HALF, mask, 0.0).to(tl.float32)
 
     if HAS_NORM:
-        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / HEAD_DIM + EPSILON)[:, None]
+        scale = norm_scale(tl.sum(low * low + high * high, 1) / HEAD_DIM + EPSILON)[:, None]
         low = tl.where(is_value, low, low * scale * _norm_weight(query_norm, key_norm, is_query, dims, dims < HALF))
         high_weight = _norm_weight(query_norm, key_norm, is_query, HALF + dims, dims < HALF)
         high = tl.where(is_value, high, high * scale * high_weight)

@@ -26,6 +26,11 @@ def gather(
 
 
 @triton.jit
+def norm_scale(squares: tl.tensor) -> tl.tensor:
+    return tl.where(squares < float("inf"), tl.rsqrt(squares), float("nan"))
+
+
+@triton.jit
 def norm(
     row_count: tl.tensor,
     source: tl.tensor,
@@ -40,7 +45,7 @@ def norm(
     mask = (rows < tl.load(row_count))[:, None] & (columns < WIDTH)
     offsets = rows.to(tl.int64)[:, None] * WIDTH + columns
     values = tl.load(source + offsets, mask, 0.0)
-    scale = tl.rsqrt(tl.sum(values * values, 1) / WIDTH + EPSILON)
+    scale = norm_scale(tl.sum(values * values, 1) / WIDTH + EPSILON)
     scaled = values * scale[:, None] * tl.load(weight + columns, columns < WIDTH, 0.0).to(tl.float32)
     tl.store(target + offsets, scaled.to(target.dtype.element_ty), mask)
 

@@ -87,8 +87,9 @@ def sample(
                 tl.store(result + 2 * place, 0.0)
                 tl.store(result + 2 * place + 1, -_INFINITY)
         else:
-            tl.store(result, 0.0)
-            tl.store(result + 1, float("nan"))
+            for place in range(width + 1):
+                tl.store(result + 2 * place, 0.0)
+                tl.store(result + 2 * place + 1, float("nan"))
         tl.store(last_drawn + index, token)
 
 

@@ -1,0 +1,111 @@
+"""Weights that overflow are found by a trial, or else cost only the rollouts on which they do."""
+
+import numpy as np
+import pytest
+
+from tests.engine.driving import Run, generate, rollout, start
+from tests.engine.lines import SIZES
+from tests.engine.test_updates import altered
+from tests.tiny import (
+    OVERFLOWING_TOKEN,
+    write_diverged_adapter,
+    write_fragile_adapter,
+    write_tiny_adapter,
+    write_tiny_model,
+)
+from workers.model import loading
+
+ENGINES = {
+    "cpu": {"kernels": "cpu", "threads": 2},
+    "bfloat16": {"kernels": "cpu", "compute": "bfloat16"},
+    "portable": {"kernels": "portable"},
+    "cuda": {"kernels": "cuda"},
+}
+SAFE = {"logit_bias": {OVERFLOWING_TOKEN: -100}, "max_tokens": 3}
+PREFIX = list(range(10, 19))
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    sizes = SIZES | {"num_attention_heads": 2, "num_key_value_heads": 1}
+    return write_tiny_model(tmp_path_factory.mktemp("model"), model_type="qwen3", **sizes)
+
+
+@pytest.fixture(params=ENGINES)
+def engine(request, model):
+    return start(model, block_size=4, **ENGINES[request.param])
+
+
+def assert_same(engine, ours, theirs):
+    assert [one.token_ids for one in ours] == [one.token_ids for one in theirs]
+    for mine, expected in zip(ours, theirs, strict=True):
+        assert mine.logprobs == pytest.approx(expected.logprobs, rel=0, abs=0 if engine.backend.is_bit_exact else 1e-4)
+
+
+def test_a_trial_finds_overflow_on_the_device_and_on_the_host_and_changes_no_sample(engine, model, tmp_path):
+    def scaled(name, factor):
+        return altered(model, tmp_path / name, lambda tensors: np.multiply(tensors[name], factor, out=tensors[name]))
+
+    cases = [
+        (model, write_tiny_adapter(tmp_path / "sound", model), False),
+        (model, write_diverged_adapter(tmp_path / "diverged", model), True),
+        (scaled("model.norm.weight", 1e38), None, True),
+        # The next norm's squares overflow, which would leave logits that are all zero.
+        (scaled("model.layers.1.mlp.down_proj.weight", 1e22), None, True),
+    ]
+    one = rollout(max_tokens=4)
+    alone, run = generate(engine, one), Run(engine, one).step(2)
+    for base, adapter, expected in cases:
+        assert engine.overflows(engine.load(base), adapter and engine.load_adapter(adapter)) is expected
+        updates = loading.read_updates(adapter, engine.architecture) if adapter else {}
+        assert loading.overflows(base, updates, engine.architecture, engine.backend) is expected
+    assert_same(engine, run.finish()[0], alone)
+
+
+def test_an_overflow_costs_only_its_own_rollouts(engine, model, tmp_path):
+    adapter = engine.load_adapter(write_fragile_adapter(tmp_path, model))
+    assert engine.overflows(engine._weights, adapter) is False
+    engine.assign("p", engine._weights, adapter, "fragile", 1, keep_kv=False)
+    healthy = [
+        rollout([*PREFIX, 20], policy="p", n=2, **SAFE),
+        rollout(PREFIX, max_tokens=3, return_sampling_mask=True),
+    ]
+    expected = Run(engine, *(one.model_copy(update={"cache_salt": "apart"}) for one in healthy)).finish()
+    poisoned = [*PREFIX, OVERFLOWING_TOKEN]
+    doomed = [
+        rollout(poisoned, policy="p", n=2, logprobs=2, return_sampling_mask=True),
+        rollout([*poisoned, 5], policy="p", temperature=0, prompt_logprobs=1),
+        rollout([5], policy="p", allowed_token_ids=[OVERFLOWING_TOKEN]),
+    ]
+    # The first healthy rollout shares the blocks of its prefix with the first doomed one.
+    samples = Run(engine, *doomed, *healthy).finish()
+    assert engine.overflowed == dict.fromkeys(["r0", "r1", "r2"], "fragile")
+    assert [one.token_ids for group in samples[:3] for one in group] == [[], [], [], [OVERFLOWING_TOKEN]]
+    for ours, theirs in zip(samples[3:], expected, strict=True):
+        assert_same(engine, ours, theirs)
+    assert_same(engine, generate(engine, healthy[0]), expected[0])
+    assert engine.stats().kv_blocks_used == 0
+
+
+@pytest.mark.parametrize("name", ["cpu", "bfloat16"])
+def test_overflows_in_a_crowded_pool_change_no_other_sample(model, tmp_path, name):
+    def serve(**settings):
+        engine = start(model, **ENGINES[name] | {"threads": 2}, **settings)
+        adapter = engine.load_adapter(write_fragile_adapter(tmp_path, model))
+        engine.assign("p", engine._weights, adapter, "fragile", 1, keep_kv=False)
+        return engine
+
+    chance, roomy = np.random.default_rng(0), serve()
+    tokens = [5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, OVERFLOWING_TOKEN]
+    prompts = [PREFIX[: chance.integers(9)] + chance.choice(tokens, 4).tolist() for _ in range(60)]
+    rollouts = [
+        rollout(prompt, policy="p" if seed % 3 else None, seed=seed, max_tokens=8, allowed_token_ids=tokens)
+        for seed, prompt in enumerate(prompts)
+    ]
+    crowded = serve(block_size=4, num_kv_blocks=20, max_num_batched_tokens=11, max_num_seqs=8)
+    for index, (one, ours) in enumerate(zip(rollouts, Run(crowded, *rollouts).finish(), strict=True)):
+        assert ours == generate(roomy, one.model_copy(update={"cache_salt": str(index)}))
+        is_doomed = bool(one.policy) and ours[0].finish_reason is None
+        assert (f"r{index}" in crowded.overflowed) == is_doomed
+        assert not is_doomed or OVERFLOWING_TOKEN in one.prompt_token_ids + ours[0].token_ids
+    assert 10 < len(crowded.overflowed) < 40

@@ -1,0 +1,31 @@
+"""The short forward pass by which staged weights show that they do not overflow."""
+
+from array import array
+
+import numpy as np
+
+from workers.model.adapters import Adapter
+from workers.model.batch import AdaptedRows, Batch
+from workers.model.draws import Draws, greedy_draws
+from workers.model.weights import Weights
+from workers.scheduling.plan import Plan, Work
+from workers.scheduling.sequence import Sequence
+
+TRIAL_BLOCK = 0
+"""The scheduler never hands out this block of the KV pool, so a trial has room however full the pool is."""
+_PLACES = (0.13, 0.377, 0.237, 0.545)
+"""Where in the vocabulary the trial's tokens lie. Its two ends have special tokens, which may never be trained."""
+
+
+def trial_tokens(vocab_size: int) -> list[int]:
+    return [int(place * vocab_size) for place in _PLACES]
+
+
+def trial_batch(weights: Weights, adapter: Adapter | None, tokens: list[int]) -> Batch:
+    """It makes a draw after each token. The tokens must fit in one block."""
+    sequence, rows = Sequence(tokens, len(tokens), block_table=array("i", [TRIAL_BLOCK])), np.arange(len(tokens))
+    table = greedy_draws(len(tokens))
+    table["source"] = rows
+    batch = Batch.from_plan(Plan((Work(sequence, 0, len(tokens)),), (), ()), weights)
+    adapters = (AdaptedRows(adapter, 0, len(tokens)),) if adapter else ()
+    return batch._replace(draws=(Draws(rows, table),), adapters=adapters)
