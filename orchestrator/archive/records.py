@@ -139,7 +139,7 @@ class EndedRollout(_Facts):
             return None  # It failed, or only scored its prompt.
         finished = [sample for sample in samples if sample.finish_reason != "abort"]
         # An earlier release's continuation has the tokens that were drawn before in its prompt.
-        drawn_before = 0 if self.leg else settings.get("continues", {}).get("drawn", 0)
+        drawn_before = settings.get("continues", {}).get("drawn", 0)
         logprobs = np.concatenate([sample.tokens.logprobs for sample in samples])
         logprobs = logprobs[np.isfinite(logprobs)]
         is_group = len(finished) == len(samples) > 1

@@ -73,6 +73,24 @@ def test_a_rollout_without_a_seed_goes_on_twice_from_json_alone(fleet):
     assert client.continue_rollout(whole) == whole == client.rollout(continues=whole).result()
 
 
+def test_the_archive_has_one_whole_row_that_takes_the_scores(fleet, http, models):
+    client, tags = fleet.client, {"test": "one whole row"}
+    fleet.steer("slow")
+    stub = aborted_midway(fleet, start(client, n=2, max_tokens=120, tags=tags))
+    fleet.steer("slow", on=False)
+    client.update_weights(models[1])
+    whole = client.continue_rollout(stub)
+    with Client(fleet.redis_url) as other:
+        assert other.record_scores(json.loads(json.dumps(whole)), {"reward": [1, 0]})["recorded"]
+    (row,) = client.list_rollouts(tags=tags)
+    assert row == client.read_rollout(whole)
+    assert (row["id"], row["samples"], row["scores"]) == (stub["id"], whole["samples"], {"reward": [1, 0]})
+    assert (row["request_id"], row["settings"]["seed"]) == (None, stub["continuation"]["seed"])
+    assert not list(client.list_rollouts(tags=tags, finish_reason="abort"))
+    audit = client.audit(last=1)
+    assert (audit["passed"], audit["checked"]["tokens"]) == (True, 240)
+
+
 def test_a_result_that_an_earlier_release_gave_goes_on_as_a_new_rollout(fleet):
     asked = EVERYTHING | {"seed": 2, "max_tokens": 8, "ignore_eos": True, "max_version_lag": 0}
     whole = without_id(fleet.client.generate(PROMPT, **asked))
