@@ -15,7 +15,7 @@ _COMPARED = ("token_ids", "logprobs", "weight_versions", "finish_reason", "stop_
 @dataclass
 class Kept:
     rollouts: list
-    """Each has its `id`, `prompt_token_ids`, `samples`, `error` and `scores`."""
+    """Each has its `id`, the `task` that ended it last, its `prompt_token_ids`, `samples`, `error` and `scores`."""
     accepted: set
     """The ids of the rollouts that belong in the archive, from Redis's append-only file."""
     missed: dict
@@ -43,15 +43,18 @@ def _as_result(rollout, scores):
         for tokens, *rest in rollout.samples
     ]
     result = {"prompt_token_ids": rollout.prompt_token_ids.tolist(), "samples": samples}
-    return result | {"id": rollout.id, "error": rollout.error, "scores": scores}
+    return result | {"id": rollout.id, "task": rollout.task, "error": rollout.error, "scores": scores}
 
 
 def archive_problems(kept, results, scores):
-    """`results` has those of the rollouts that succeeded, and `scores` those that the trainer was told are recorded."""
+    """`results` has those of the rollouts that succeeded, and `scores` those that the fleet has taken."""
     times = Counter(rollout["id"] for rollout in kept.rollouts)
     yield from (f"task {task_id} is archived {count} times" for task_id, count in times.items() if count > 1)
     yield from (f"task {task_id} does not belong in the archive" for task_id in times.keys() - kept.accepted)
-    absent = kept.accepted - times.keys()
+    # `results` is in the order of the endings, so each id is left with its last leg.
+    last_legs = {result["id"]: task_id for task_id, result in results.items()}
+    replaced = {task_id for task_id, result in results.items() if last_legs[result["id"]] != task_id}
+    absent = kept.accepted - replaced - {rollout["task"] for rollout in kept.rollouts}
     yield from (f"task {task_id} is neither archived nor counted as missed" for task_id in absent - kept.missed_ids)
     # A full Redis may give up a rollout whose coordinator died between archiving it and saying so.
     if not len(absent) <= sum(kept.missed.values()) <= len(kept.missed_ids & kept.accepted):
@@ -59,7 +62,7 @@ def archive_problems(kept, results, scores):
     if kept.missed.keys() - {"redis_memory"}:
         yield f"the archive missed rollouts while Redis had room: {kept.missed}"
     for rollout in kept.rollouts:
-        result = results.get(rollout["id"])
+        result = results.get(rollout["task"])
         samples = [{name: sample[name] for name in _COMPARED} for sample in result["samples"]] if result else []
         prompt = result and result["prompt_token_ids"]  # A full Redis leaves a long prompt out of a record.
         is_same = rollout["samples"] == samples and prompt in (None, rollout["prompt_token_ids"])
@@ -67,5 +70,5 @@ def archive_problems(kept, results, scores):
             yield f"task {rollout['id']} is archived otherwise than it ended"
     archived_scores = {rollout["id"]: rollout["scores"] for rollout in kept.rollouts}
     for task_id, given in scores.items():
-        if archived_scores.get(task_id) != given:
+        if archived_scores.get(task_id) != given and (task_id in archived_scores or task_id not in kept.missed_ids):
             yield f"the archive has lost the scores of task {task_id}"

@@ -5,17 +5,22 @@ from collections import Counter, defaultdict
 
 from tests.chaos.archive import archive_problems
 from tests.chaos.audit import audit_problems
+from tests.chaos.diverging import FIRST_ID_OF_A_DIVERGING_PROMPT, is_overflow
 from tests.chaos.orders import named
+from tests.chaos.stock_sender import lost_tasks
 from tests.chaos.trajectories import FIRST_ID_OF_A_CHAT, as_result, episode_problems, turns_of
 from tests.checks import largest_gap, version_key
 
 TOLERANCE = 1e-3
 OUTDATED = "an order from a trainer that had been taken over from"
-EXPECTED = ("RolloutFailed", OUTDATED)
+OVERFLOW = "an overflow of the diverging policy"
+EXPECTED = ("RolloutFailed", OUTDATED, OVERFLOW)
 
 
 def _kind(error):
     message = str(error["exc_message"][0])
+    if "overflow" in message:
+        return OVERFLOW if is_overflow(message) else message
     is_outdated = "policy 'side'" in message and error["exc_type"] in ("Conflict", "Overtaken")
     return OUTDATED if is_outdated else error["exc_type"]
 
@@ -33,7 +38,11 @@ def check(history):
     for task_id, record in history.writes:
         endings[task_id] += [record] if record["status"] in ("SUCCESS", "FAILURE", "REVOKED") else []
     violations = [f"task {task_id} ended {len(found)} times" for task_id, found in endings.items() if len(found) != 1]
-    violations += [f"{name} has a traceback" for name in history.tracebacks]
+    lost = lost_tasks(
+        history.notes.stock, lambda task_id: next((one["status"] for one in endings.get(task_id, ())), None)
+    )
+    violations += [f"a stock Celery app's task {task_id} was lost" for task_id in lost]
+    violations += [f"{name} has a traceback, or an engine that ended by itself" for name in history.tracebacks]
 
     records = [found[0] for task_id, found in endings.items() if found and task_id not in history.questions]
     errors = Counter(_kind(record["result"]) for record in records if record["status"] != "SUCCESS")
@@ -43,10 +52,12 @@ def check(history):
     violations += archive_problems(history.archive, stored, history.notes.scores)
     violations += audit_problems(history.audits)
     # Turns and continuations may rightly repeat a prompt. They are checked as episodes and as joined results.
+    # The diverging policy's trainer checks its own.
     joined = {prompt: asked.joined for prompt, asked in history.notes.rollouts.items() if asked.joined}
     continued = {prompt[:3] for prompt in joined}
     prompts = [(tuple(result["prompt_token_ids"]), result) for result in results if result["prompt_token_ids"]]
-    single = [pair for pair in prompts if pair[0][0] != FIRST_ID_OF_A_CHAT and pair[0][:3] not in continued]
+    repeated = (FIRST_ID_OF_A_CHAT, FIRST_ID_OF_A_DIVERGING_PROMPT)
+    single = [pair for pair in prompts if pair[0][0] not in repeated and pair[0][:3] not in continued]
     by_prompt = dict(single) | joined
     if len(dict(single)) != len(single):
         violations.append("a rollout was run as two tasks")
@@ -87,10 +98,12 @@ def check(history):
         "rollouts of other policies": sum(bool(history.notes.rollouts[prompt].policy) for prompt in by_prompt),
         "constrained rollouts": sum(bool(history.notes.rollouts[prompt].allowed) for prompt in by_prompt),
         **_episode_figures(list(history.notes.episodes.values())),
+        "tasks of a stock Celery app": sum(map(len, history.notes.stock)),
         "packed results": sum("packed" in result for result in results),
         "samples of over 400 tokens": sum(len(sample["token_ids"]) > 400 for sample in samples),
         "rollouts": len(results),
         "rollouts given up": errors["RolloutFailed"],
+        "updates and rollouts that overflowed": errors[OVERFLOW],
         "rollouts archived": len(history.archive.rollouts),
         "rollouts that the archive missed": sum(history.archive.missed.values()),
         "rollouts scored": len(history.notes.scores),

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import signal
 import time
 from collections import Counter, defaultdict
@@ -15,6 +16,7 @@ from orchestrator.protocol.log_reader import LogReader
 from tests.chaos.archive import Kept, read_archive
 from tests.chaos.audit import Auditor, questions_of
 from tests.chaos.orders import PATIENCE
+from tests.chaos.stock_sender import lost_tasks
 from tests.chaos.trainer import Notes, Trainer
 from tests.stack import Stack, free_port, until
 from tests.tiny import write_tiny_adapter, write_tiny_model
@@ -22,6 +24,7 @@ from tests.tiny import write_tiny_adapter, write_tiny_model
 LEASE = 2
 TARGETS = ("engine", "consumer", "coordinator", "api", "redis", "trainer")
 FAULTS = [*((target, kind) for target in TARGETS for kind in ("kill", "freeze")), ("redis", "fill")]
+_CRASH = re.compile(r"Traceback|the engine of worker \S+ (?!was killed by signal 9)")
 
 
 @dataclass
@@ -153,11 +156,17 @@ def run_chaos(folder, faults, seed, workers=3, plant=None, progress=lambda _: No
             trainer.stop()
         audits = auditor.finish()
         with suppress(AssertionError):  # The checker names what is left.
-            until(lambda: not stack.redis.keys("regatta:ticket:*"), timeout=60, interval=0.2)
+            until(lambda: _is_at_rest(stack, trainer.notes.stock), timeout=60, interval=0.2)
         archive = read_archive(stack)
         questions = questions_of(stack, archive)
-        tracebacks = [process.log_path.name for process in stack.processes if "Traceback" in process.log()]
+        tracebacks = [process.log_path.name for process in stack.processes if _CRASH.search(process.log())]
     return History(trainer.notes, _record_writes(stack), _draws(folder), struck, tracebacks, archive, audits, questions)
+
+
+def _is_at_rest(stack, stock):
+    # A stock app's task has no ticket until it is accepted.
+    waiting = lost_tasks(stock, lambda task_id: (stack.client.tickets.record(task_id) or {}).get("status"))
+    return not (any(waiting) or stack.redis.keys("regatta:ticket:*"))
 
 
 def _record_writes(stack):
@@ -168,8 +177,8 @@ def _record_writes(stack):
         match name.upper(), arguments:
             case b"SETRANGE", [key, offset, piece]:
                 drafts[key][offset] = piece
-            case b"RPUSH", [key, entry] if key.startswith(b"regatta:log:"):
-                logs[key.decode().removeprefix("regatta:log:")].append(entry)
+            case b"RPUSH", [key, *entries] if key.startswith(b"regatta:log:"):
+                logs[key.decode().removeprefix("regatta:log:")] += entries
             case b"RENAME", [draft, key]:
                 text = b"".join(drafts.pop(draft).values())
             case b"SET", [key, text, *_]:

@@ -19,6 +19,7 @@ def test_a_short_run_has_no_violation(history):
     assert len(figures["faults"]) == len(FAULTS)
     assert figures["updates"] > 3 and figures["samples that span versions"] > 0
     assert figures["turns that went on from another"] > 0 and figures["constrained rollouts"] > 0
+    assert figures["tasks of a stock Celery app"] > 0 and figures["diverged adapters refused"] > 0
     assert figures["rollouts archived"] > figures["rollouts that the archive missed"]
 
 

@@ -18,8 +18,10 @@ from orchestrator.protocol import operations
 from orchestrator.protocol.samples import assemble
 from tests.chaos.agent import Agent
 from tests.chaos.constraints import draw_constraint
+from tests.chaos.diverging import DivergingTrainer
 from tests.chaos.orders import PATIENCE, Orders, VersionNotes
 from tests.chaos.side_trainer import SIDE
+from tests.chaos.stock_sender import StockSender
 from tests.deltas import save_model, save_slime_delta, stepped
 
 PASSING = "passing"
@@ -57,7 +59,9 @@ class Notes:
     replaced_at: dict = field(default_factory=dict)
     """In the same way, when the next update returned."""
     scores: dict = field(default_factory=dict)
-    """By task id, the scores that the fleet said it had recorded."""
+    """By rollout id, the scores that the fleet has taken."""
+    stock: list = field(default_factory=list)
+    """The task ids of each task or chain that the stock Celery app has sent."""
     counts: Counter = field(default_factory=Counter)
 
 
@@ -76,14 +80,19 @@ class Trainer:
         self._versions.intend(SIDE, "1", 0, models[1])
         self._orders.give(operations.UPDATE_WEIGHTS, policy=SIDE, model_path=str(models[1]))
         self._make_passing_policy("0", adapters[0])
+        orders = Orders(client, api_url, random.Random(f"{seed} diverging orders"))
+        diverging = DivergingTrainer(client, orders, models[0], folder, self.notes.counts, self._stopping)
         samplers = [self._sample_with_client, self._sample_over_http] * 2
         samplers += [self._sample_long, self._sample_with_masks, self._sample_in_parts]
-        self._pool = ThreadPoolExecutor(len(samplers) + AGENTS + 1)
+        self._pool = ThreadPoolExecutor(len(samplers) + AGENTS + 3)
         self._loops = [
             self._pool.submit(self._sample, way, random.Random(f"{seed} {i}")) for i, way in enumerate(samplers)
         ]
         agent = Agent(self._http, self.notes, self._stopping)
         self._loops += [self._pool.submit(agent.play, random.Random(f"{seed} agent {i}")) for i in range(AGENTS)]
+        stock = StockSender(client.celery_url, self.notes, self._new_rollout, self._stopping)
+        self._loops.append(self._pool.submit(stock.send, random.Random(f"{seed} stock")))
+        self._loops.append(self._pool.submit(diverging.train, random.Random(f"{seed} diverging")))
         self._loops.append(self._pool.submit(self._update, random.Random(seed)))
 
     def stop(self):
@@ -97,11 +106,15 @@ class Trainer:
             self.notes.weights[policy] = self._versions.read(policy, "weights")
             self.notes.replaced_at[policy] = self._versions.read(policy, "replaced_at")
 
+    def _new_rollout(self, chance):
+        number = next(self._numbers)
+        prompt = [3 + number // 62_500, 3 + number // 250 % 250, 3 + number % 250, *range(9, chance.randint(9, 40))]
+        asked = self.notes.rollouts[tuple(prompt)] = Asked(chance.randint(1, 3), chance.randint(1, 90))
+        return prompt, asked
+
     def _sample(self, way, chance):
         while not self._stopping.is_set():
-            number = next(self._numbers)
-            prompt = [3 + number // 62_500, 3 + number // 250 % 250, 3 + number % 250, *range(9, chance.randint(9, 40))]
-            asked = self.notes.rollouts[tuple(prompt)] = Asked(chance.randint(1, 3), chance.randint(1, 90))
+            prompt, asked = self._new_rollout(chance)
             if way == self._sample_long:
                 asked.n, asked.max_tokens = chance.choice([2, 10]), chance.randint(410, 460)
             asked.policy = chance.choice([None, None, None, None, SIDE, SIDE, PASSING])
@@ -146,10 +159,15 @@ class Trainer:
         for sample in handle.result(PATIENCE)["samples"]:
             pairs = zip(sample["token_ids"], sample["sampling_mask"], strict=True)
             assert all(token in mask and len(mask) >= 20 for token, mask in pairs)
-        scores = {"reward": [prompt[2] + index / 4 for index in range(asked.n)]}
-        if self._client.record_scores(handle, scores)["recorded"]:
-            self.notes.scores[handle.id] = scores
+        self._score(handle.id, prompt, asked)
         self._stopping.wait(1)
+
+    def _score(self, rollout_id, prompt, asked):
+        """Once the call has returned, the scores must reach the archive, whatever it answered."""
+        scores = {"reward": [prompt[2] + index / 4 for index in range(asked.n)]}
+        with suppress(Unavailable):
+            self._client.record_scores(rollout_id, scores)
+            self.notes.scores[rollout_id] = scores
 
     def _sample_in_parts(self, prompt, asked, sampling):
         handle = self._client.submit(operations.GENERATE, {"prompt_token_ids": prompt, **sampling})
@@ -165,6 +183,7 @@ class Trainer:
                 self.notes.counts["continuations"] += 1
             except Unavailable:
                 time.sleep(0.2)
+        self._score(asked.joined["id"], prompt, asked)
 
     def _sample_over_http(self, prompt, asked, sampling):
         body = {"prompt": prompt, "stream": True, "return_token_ids": True, "model": sampling.pop("policy"), **sampling}
