@@ -45,9 +45,14 @@ def _shape_problems(trajectory, max_version_lag):
     if not len(ids) == len(mask) == len(logprobs):
         yield "a trajectory's lists differ in length"
     with_loss = [place for place, has_loss in enumerate(mask) if has_loss]
-    for name in ("turns", "weight_versions"):
-        if [place for part in trajectory[name] for place in range(part["start"], part["end"])] != with_loss:
-            yield f"a trajectory's loss is not on its {name} alone"
+    in_turns, in_spans = (
+        [place for part in trajectory[name] for place in range(part["start"], part["end"])]
+        for name in ("turns", "weight_versions")
+    )
+    if in_spans != in_turns:
+        yield "a trajectory's weight_versions do not cover its turns alone"
+    if with_loss != ([] if trajectory["branched"] == "unanswered" else in_turns):
+        yield "a trajectory's loss is not on its answered turns alone"
     if max_version_lag is not None and len(set(map(version_key, trajectory["weight_versions"]))) > max_version_lag + 1:
         yield "a trajectory has more versions than max_version_lag allows"
 

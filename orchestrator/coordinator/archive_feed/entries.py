@@ -19,7 +19,6 @@ def ended_rollout(entry: Entry, model_name: str, store_id: str) -> EndedRollout:
         raise RecordLost("Redis needed its memory")
     facts: dict[str, Any] = {
         "id": entry.id,
-        "accepted_at": entry.accepted_at,
         "ended_at": entry.ended_at,
         "policy": entry.envelope.named_weights.get("policy", model_name)[:200],
         "policy_id": entry.policy_id,
@@ -43,7 +42,7 @@ def ended_rollout(entry: Entry, model_name: str, store_id: str) -> EndedRollout:
         del settings["continues"]
         facts |= {"request_id": None, "arithmetic": "mixed" if continues.mixes_arithmetic else entry.arithmetic}
         if continues.id and not entry.failure:  # A failure has no samples, so it must not replace the earlier ones.
-            facts |= {"id": continues.id, "task_id": entry.id, "leg": continues.leg}
+            facts |= {"id": continues.id, "leg": continues.leg}
     if entry.failure:
         return EndedRollout(**facts)
     log = LogReader(keep_alternatives=False, keep_masks=False)
