@@ -1,6 +1,5 @@
 """Every setting. Each is a flag (`--max-num-seqs`) and an environment variable (`REGATTA_MAX_NUM_SEQS`)."""
 
-import logging
 import os
 from pathlib import Path
 from typing import Literal
@@ -115,7 +114,7 @@ class WorkerSettings(_Section):
 
 class ListenSettings(_Section):
     host: str = Field(default="127.0.0.1", description="Address that the API and Flower listen on.")
-    allow_open: bool = Field(default=False, description="Listen beyond loopback even without --api-key.")
+    allow_open: bool = Field(default=False, description="Without --api-key, serve anyone, also beyond loopback.")
 
 
 class ApiSettings(ListenSettings):
@@ -141,13 +140,3 @@ class PublishedSettings(_Section):
     published_api: str | None = Field(
         default=None, pattern=r"^https?://", description="URL at which trainers reach the API. Default: --api-url."
     )
-
-
-def configure_logging(role: str) -> None:
-    """Give every role the same log format, at the level that REGATTA_LOG_LEVEL names."""
-    level = os.environ.get("REGATTA_LOG_LEVEL", "info").upper()
-    logging.basicConfig(format=f"%(asctime)s %(levelname)s {role}[%(process)d] %(message)s", level=logging.WARNING)
-    for package in ("orchestrator", "workers"):
-        logging.getLogger(package).setLevel(logging.getLevelNamesMapping().get(level, logging.INFO))
-    # Kombu warns about each failed connection attempt. The roles already log each Redis outage once.
-    logging.getLogger("kombu").setLevel(logging.ERROR)

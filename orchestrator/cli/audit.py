@@ -8,6 +8,7 @@ import click
 
 from orchestrator.cli.options import with_settings
 from orchestrator.cli.remote import connect, sender_run_option
+from orchestrator.logs import printable
 from orchestrator.protocol.audits import LISTED_VERSIONS, AuditResult, Counts, NamedVersion
 from orchestrator.settings import ConnectionSettings
 
@@ -37,9 +38,8 @@ def audit(connection: ConnectionSettings, as_json: bool, **arguments: Any) -> No
         elif fleet.state and (fleet.state.asleep or fleet.state.pause):
             click.echo(f"regatta: waiting for the fleet to {'wake' if fleet.state.asleep else 'resume'}", err=True)
         result = client.audit(**arguments)
-    click.echo(
-        json.dumps(result, indent=2) if as_json else "\n".join([*_findings(result), _verdict(result, arguments)])
-    )
+    lines = [*_findings(result), _verdict(result, arguments)]
+    click.echo(json.dumps(result, indent=2) if as_json else "\n".join(map(printable, lines)))
     click.get_current_context().exit(0 if result["passed"] else 1)
 
 

@@ -16,6 +16,7 @@ from orchestrator.client import Client
 from orchestrator.client.overview import duration, overview
 from orchestrator.discovery import find_redis_url, find_start
 from orchestrator.errors import StartupError, Unavailable
+from orchestrator.logs import printable
 from orchestrator.net import transfers
 from orchestrator.protocol.progress import format_size
 from orchestrator.settings import ConnectionSettings
@@ -90,7 +91,7 @@ def _watch(read: Callable[[], View], as_json: bool) -> None:
         except Unavailable as error:
             before = None
             unreachable = {"state": "unreachable", "problem": error.message}
-            text = json.dumps(unreachable) if as_json else f"{click.style('unreachable', 'red')}  {_escaped(error)}"
+            text = json.dumps(unreachable) if as_json else f"{click.style('unreachable', 'red')}  {printable(error)}"
         else:
             if before is not None:
                 rates.append(_rate(before, view))
@@ -112,13 +113,13 @@ def _rate(before: View, after: View) -> float:
 
 
 def render(view: View, rates: Sequence[float]) -> str:
-    activity = [_escaped(line) for line in view["activity"]]
+    activity = [printable(line) for line in view["activity"]]
     if "workers" not in view:
         return "\n".join([_coloured(view["state"]), *activity])
     mode = f" ({view['pause_mode']})" if view["state"] == "paused" else ""
-    lines = [f"{_escaped(view['model'])}  {_coloured(view['state'])}{mode}  version {_escaped(view['version'])}"]
+    lines = [f"{printable(view['model'])}  {_coloured(view['state'])}{mode}  version {printable(view['version'])}"]
     if view["problem"]:
-        lines.append(click.style(_escaped(view["problem"]), "red"))
+        lines.append(click.style(printable(view["problem"]), "red"))
     lines += activity
     running, waiting = (sum(worker[name] for worker in view["workers"]) for name in ("running", "waiting"))
     load = f"{running:,} running, {waiting:,} waiting, {view['queued']:,} queued"
@@ -144,21 +145,21 @@ def _archive_lines(archive: View) -> list[str]:
     if archive["backlog"]:
         parts.append(f"{archive['backlog']:,} waiting for up to {duration(archive['lag_seconds'] * 1000)}")
     parts += [click.style(f"{count:,} missed ({cause})", "yellow") for cause, count in archive["missed"].items()]
-    return [", ".join(parts), *([click.style(_escaped(archive["error"]), "red")] if archive["error"] else [])]
+    return [", ".join(parts), *([click.style(printable(archive["error"]), "red")] if archive["error"] else [])]
 
 
 def _policy_row(policy: View) -> list[str]:
-    details = (_escaped(policy[name]) for name in ("version", "run", "pins"))
-    return [_escaped(policy["name"]), _coloured(policy["state"]), *details]
+    details = (printable(policy[name]) for name in ("version", "run", "pins"))
+    return [printable(policy["name"]), _coloured(policy["state"]), *details]
 
 
 def _worker_row(worker: View) -> list[str]:
     used, total = worker["kv_blocks_used"], worker["kv_blocks_total"]
     return [
-        _escaped(worker["id"]),
+        printable(worker["id"]),
         _coloured(worker["state"]),
-        _escaped(worker["version"] or "-"),
-        _escaped(worker.get("dtype") or "-"),
+        printable(worker["version"] or "-"),
+        printable(worker.get("dtype") or "-"),
         *(f"{worker[name]:,}" for name in ("running", "waiting", "preemptions")),
         f"{used:,} of {total:,} ({used / total:.0%})" if total else "-",
         *("-" if worker[name] is None else duration(worker[name]) for name in ("stall_ms", "kv_wait_ms")),
@@ -171,7 +172,7 @@ def _operation_row(operation: View, now: float) -> list[str]:
         _coloured(operation["outcome"]),
         _ago(now - (operation["accepted_at"] or now)),
         "-" if operation["duration_ms"] is None else duration(operation["duration_ms"]),
-        _escaped(": ".join(filter(None, (operation["details"], operation["error"])))),
+        printable(": ".join(filter(None, (operation["details"], operation["error"])))),
     ]
 
 
@@ -198,9 +199,4 @@ def _table(heading: Sequence[str], rows: list[list[str]]) -> list[str]:
 
 
 def _coloured(state: str) -> str:
-    return click.style(_escaped(state), _COLOURS.get(state, "yellow"))
-
-
-def _escaped(text: object) -> str:
-    """Escape control characters. Labels and errors come from callers, and could hold terminal escape sequences."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+    return click.style(printable(state), _COLOURS.get(state, "yellow"))

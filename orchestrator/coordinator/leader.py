@@ -17,6 +17,7 @@ from orchestrator.ledger.tickets import Claim, ClaimLost, Tickets
 from orchestrator.protocol.policies import DEFAULT, Policy
 from orchestrator.protocol.state import FleetState, ModelInfo, Stamp, WorkerReport
 from orchestrator.protocol.weights import Version
+from orchestrator.resumed import resumed_notes
 from orchestrator.settings import CoordinatorSettings
 from orchestrator.store.journal import Journal
 from orchestrator.store.versions import VersionStore
@@ -167,7 +168,9 @@ class Leader:
         # Lost messages are resent before any new operation is claimed, so that one which the previous leader had just
         # popped keeps its position in the queue.
         self.tickets.resend_lost([], at_once=True)
-        logger.info("leading on version %s%s", state.version.label, ", paused" if state.pause else "")
+        logger.info("leading on version %s", state.version.label)
+        for note in resumed_notes(state):
+            logger.info("%s", note)
 
     def _first_state(self) -> FleetState:
         version = Version(label="0", created_at=time.time(), **vars(self.store.initial))

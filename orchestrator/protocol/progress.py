@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pydantic import BaseModel, ConfigDict
 
 from orchestrator.errors import DeadlineExceeded
+from orchestrator.logs import printable
 
 REPORT_INTERVAL = 0.5
 LOG_INTERVAL = 3.0
@@ -91,6 +92,6 @@ def as_lines(write: Callable[[str], object]) -> Listener:
         nonlocal written_at, written
         if time.monotonic() - written_at >= LOG_INTERVAL * (5 if progress == written else 1):
             written_at, written = time.monotonic(), progress
-            write(str(progress))
+            write(printable(progress))
 
     return listen

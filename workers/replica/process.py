@@ -8,7 +8,7 @@ import sys
 from multiprocessing.connection import Connection
 
 from orchestrator.errors import RegattaError
-from orchestrator.settings import configure_logging
+from orchestrator.logs import configure_logging
 from workers.replica.jobs import steps_in_columns
 from workers.replica.lease import LeaseKeeper
 from workers.replica.loop import EngineLoop
