@@ -61,19 +61,20 @@ def park_a_policy(stack, adapters):
     return {"parked": parked.id, "pinned": start(client, TOKENS, policy="lora", weight_version="1", run=0).id}
 
 
-def take_turn(http, episode_id, messages, max_tokens):
+def take_turn(http, path, messages, max_tokens):
     body = {"messages": messages, "max_tokens": max_tokens, "ignore_eos": True, "return_token_ids": True}
-    return http.post(f"/v1/episodes/{episode_id}/v1/chat/completions", json=body).json()["choices"][0]
+    return http.post(f"{path}/chat/completions", json=body).json()["choices"][0]
 
 
 def begin_episode(stack, http):
     """Leaves an episode with one answered turn, and a second that is running."""
-    episode_id = http.post("/v1/episodes", json={"tags": {"task": "7"}}).json()["id"]
+    episode = http.post("/v1/episodes", json={"tags": {"task": "7"}}).json()
+    episode_id, path = episode["id"], episode["base_url"].removeprefix(str(http.base_url).rstrip("/"))
     messages = [{"role": "user", "content": "One"}]
-    messages += [take_turn(http, episode_id, messages, 12)["message"], {"role": "user", "content": "Two"}]
-    ThreadPoolExecutor(1).submit(take_turn, http, episode_id, messages, TOKENS)
+    messages += [take_turn(http, path, messages, 12)["message"], {"role": "user", "content": "Two"}]
+    ThreadPoolExecutor(1).submit(take_turn, http, path, messages, TOKENS)
     until(lambda: stack.client.read_episode(episode_id)["running_turns"])
-    return {"episode": stack.client.read_episode(episode_id), "messages": messages}
+    return {"episode": stack.client.read_episode(episode_id), "episode_path": path, "messages": messages}
 
 
 def run(stack, versions):

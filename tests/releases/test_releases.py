@@ -98,12 +98,15 @@ def check_that_the_episode_goes_on(stack, seen, versions):
     """Its agent repeats the turn whose API died."""
     episode = seen["episode"]
     until(lambda: not stack.client.read_episode(episode)["running_turns"])
-    repeated = take_turn(stack.start_api(), episode["id"], seen["messages"], 4)
+    repeated = take_turn(
+        stack.start_api(), seen.get("episode_path", f"/v1/episodes/{episode['id']}/v1"), seen["messages"], 4
+    )
     ended = stack.client.end_episode(episode)
     (before,), (main, unanswered) = episode["trajectories"], ended["trajectories"]
     assert main["token_ids"][: len(before["token_ids"])] == before["token_ids"]
     assert [turn["task_id"] for turn in main["turns"]] == [before["turns"][0]["task_id"], repeated["task_id"]]
-    assert (unanswered["branched"], sum(unanswered["loss_mask"])) == ("unanswered", TOKENS)
+    assert (unanswered["branched"], sum(unanswered["loss_mask"])) == ("unanswered", 0)
+    assert [turn["end"] - turn["start"] for turn in unanswered["turns"]] == [TOKENS]
     assert labels(unanswered) == ["0", "step-1"]
     assert max(largest_gap(as_result(*turn), versions) for turn in turns_of(ended)) < 1e-3
 
