@@ -99,8 +99,11 @@ class CoordinatorSettings(_Section):
     )
     max_episodes: int = Field(default=20_000, ge=1, description="Most episodes that may be open at once.")
     max_episode_bytes: int = Field(default=2**24, ge=1, description="Size beyond which an episode takes no more turns.")
-    archive_bytes: int = Field(
-        default=2**30, ge=0, description="Most bytes of disk for the archive of prompts and samples. 0 keeps none."
+    archive_bytes: int | None = Field(
+        default=None,
+        ge=0,
+        description="Most bytes of disk for the archive of prompts and samples. 0 keeps none. "
+        "Default: a quarter of the free disk.",
     )
     lease: float = Field(default=5, ge=1, description="Seconds of silence after which a process counts as dead.")
 

@@ -88,6 +88,8 @@ class RolloutFilters(TypedDict, total=False):
 class ArchivedSample(SampleResult):
     text: NotRequired[str]
     pieces: NotRequired[list[str]]
+    length: NotRequired[int]
+    """How many tokens it had, if they have been evicted."""
 
 
 class ArchivedRollout(TypedDict):
@@ -99,7 +101,10 @@ class ArchivedRollout(TypedDict):
     request_id: str | None
     error: str | None
     scores: dict[str, list[float]]
+    tokens_evicted: bool
+    """If so, its settings, prompt and tokens are empty."""
     settings: dict[str, Any]
+    prompt_length: NotRequired[int]
     prompt: NotRequired[str]
     prompt_pieces: NotRequired[list[str]]
     prompt_token_ids: list[int]

@@ -7,12 +7,11 @@ from itertools import islice
 
 from orchestrator.archive.database import ArchiveUnavailable, archive_path
 from orchestrator.archive.query import Query
-from orchestrator.archive.reader import Reader
-from orchestrator.archive.records import Heading
+from orchestrator.archive.reader import Reader, Summary
 from orchestrator.client.tasks import TaskClient
 from orchestrator.coordinator.audit.findings import Findings, Skip
 from orchestrator.coordinator.audit.loans import Borrowing, Displaced, Jobs, stored_version
-from orchestrator.coordinator.audit.questions import LoanLost, Questions
+from orchestrator.coordinator.audit.questions import TOKENS_EVICTED, LoanLost, Questions
 from orchestrator.coordinator.audit.spans import ArchivedSpan, VersionName, spans_of
 from orchestrator.coordinator.leader import Leader
 from orchestrator.coordinator.staging import Stager
@@ -85,21 +84,23 @@ class AuditRun:
     def _plan(self) -> dict[VersionName, list[ArchivedSpan]]:
         """The spans of each version. The newest comes first, since a fast trainer would outrun any other order."""
         request, plan = self._request, defaultdict[VersionName, list[ArchivedSpan]](list)
-        for heading in islice(self._headings(), request.last):
+        for heading, *_, tokens_evicted in islice(self._summaries(), request.last):
             for span in reversed(list(spans_of(heading))):
                 if request.version not in (None, span.version.version) or request.run not in (None, span.version.run):
                     continue
-                if span.is_stale:
+                if tokens_evicted:
+                    self._findings.skip([span], "evicted", TOKENS_EVICTED)
+                elif span.is_stale:
                     self._findings.skip([span], "stale_kv", "they were drawn over KV that older weights had computed")
                 else:
                     plan[span.version].append(span)
         return plan
 
-    def _headings(self) -> Iterator[Heading]:
+    def _summaries(self) -> Iterator[Summary]:
         query = Query.parse(self._request.model_dump(include={"policy", "version", "run"}) | {"order": "newest"})
         while True:
             summaries, after = self._reader.summaries(query)
-            yield from (summary.heading for summary in summaries)
+            yield from summaries
             if after is None:
                 return
             query = query.model_copy(update={"after": after})

@@ -19,6 +19,8 @@ from orchestrator.ledger.records import Record
 from orchestrator.protocol.operations import GENERATE
 from orchestrator.protocol.policies import Loan
 
+TOKENS_EVICTED = "the archive has evicted their tokens"
+
 
 class LoanLost(Exception):
     """A worker does not have the version, because it joined or woke after the loan began, or the loan has ended."""
@@ -90,11 +92,13 @@ class Questions:
     def _send(self, span: ArchivedSpan, loan: Loan) -> None:
         try:
             rollout = self._read(span.rollout_id)
+            if rollout.evicted:
+                raise NotFound(TOKENS_EVICTED)
             handle = self._client.submit(GENERATE, span.question(rollout) | {"policy": loan.policy_name})
         except NotFound as error:
             if error.field == "policy":
                 raise LoanLost from None
-            self._findings.skip([span], "evicted", "they left the archive during the audit")
+            self._findings.skip([span], "evicted", TOKENS_EVICTED)
         except InvalidRequest as error:
             self._findings.skip([span], "refused", error.message)
         else:
