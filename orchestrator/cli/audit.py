@@ -9,7 +9,7 @@ import click
 from orchestrator.cli.options import with_settings
 from orchestrator.cli.remote import connect, sender_run_option
 from orchestrator.logs import printable
-from orchestrator.protocol.audits import LISTED_VERSIONS, AuditResult, Counts, NamedVersion
+from orchestrator.protocol.audits import FAULTS, LISTED_VERSIONS, AuditResult, Counts, NamedVersion
 from orchestrator.settings import ConnectionSettings
 
 _FILTERS = ("version", "run", "policy")
@@ -29,7 +29,7 @@ _FILTERS = ("version", "run", "policy")
 def audit(connection: ConnectionSettings, as_json: bool, **arguments: Any) -> None:
     """Score archived samples again on the versions that they name.
 
-    Exits with 1 if a log-probability differs, or if none could be checked.
+    Exits with 1 if a log-probability differs, if a version is damaged, or if nothing could be checked.
     """
     with connect(connection) as client:
         fleet = client.fleet.snapshot()
@@ -61,6 +61,9 @@ def _findings(result: AuditResult) -> Iterator[str]:
 
 def _verdict(result: AuditResult, arguments: dict[str, Any]) -> str:
     checked, largest = result["checked"], result["largest_difference"]
+    faults = [one for one in result["skipped"] if one["reason"] in FAULTS]
+    if faults and not result["different"]["tokens"]:
+        return f"FAILED: {_name(faults[0]['versions'][0])} is at fault ({faults[0]['reason']})."
     if not checked["tokens"]:
         chosen = [f" of {name} {arguments[name]!r}" for name in _FILTERS if arguments[name] is not None]
         cause = "every token was skipped" if result["skipped"] else f"the archive has no tokens{''.join(chosen)}"

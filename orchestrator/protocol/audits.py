@@ -9,6 +9,8 @@ SkipReason = Literal[
     "stale_kv",
     "no_room",
     "load_failed",
+    "never_published",
+    "score_failed",
     "arithmetic",
     "refused",
     "evicted",
@@ -18,6 +20,8 @@ SkipReason = Literal[
     "busy",
     "timeout",
 ]
+FAULTS: tuple[SkipReason, ...] = ("load_failed", "never_published", "score_failed")
+"""These say that something is wrong with a version, so they fail the audit."""
 
 
 class Counts(TypedDict):
@@ -61,7 +65,7 @@ class Skipped(Counts):
 
 class AuditResult(TypedDict):
     passed: bool
-    """Some token was checked, and none differs by more than `tolerance`."""
+    """Some token was checked, none differs by more than `tolerance`, and none was skipped for one of `FAULTS`."""
     checked: Counts
     different: Counts
     tolerance: float

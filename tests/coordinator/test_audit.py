@@ -3,7 +3,9 @@
 import json
 import signal
 import sqlite3
+import uuid
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 from safetensors.numpy import load_file
@@ -11,6 +13,9 @@ from safetensors.numpy import load_file
 from orchestrator.archive.database import archive_path
 from orchestrator.client import Client
 from orchestrator.client.overview import overview
+from orchestrator.coordinator.audit.findings import Skip
+from orchestrator.coordinator.audit.loans import stored_version
+from orchestrator.coordinator.audit.spans import VersionName
 from orchestrator.errors import Conflict, InvalidRequest
 from orchestrator.protocol.operations import AUDIT, GENERATE, UPDATE_WEIGHTS, WAKEUP
 from orchestrator.store.journal import Journal
@@ -276,6 +281,36 @@ def test_a_long_audit_shows_its_progress(fleet):
 
     with Client(fleet.redis_url, on_progress=release) as client:
         assert_exact(client.audit(last=2, timeout=60), 24)
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_a_damaged_version_fails_an_audit_whose_other_tokens_match(fleet, models, has_room):
+    client = fleet.client
+    draw(fleet)
+    (stored,) = (fleet.data_dir / "store").rglob(f"{state(fleet).version.folder}/*.safetensors")
+    later = client.update_weights(models[1])["version"]
+    if not has_room:
+        client.pin(later)
+    draw(fleet)
+    whole = stored.read_bytes()
+    stored.write_bytes(whole[:-4] + bytes([whole[-4] ^ 1]) + whole[-3:])
+    result = client.audit(last=2)
+    status, output, _ = commands.run(fleet, "audit", "--last", 2)
+    stored.write_bytes(whole)
+    assert (result["passed"], result["checked"]["tokens"], skips(result)) == (False, 12, {"load_failed": 12})
+    assert status == 1 and f"FAILED: version {fleet.label}" in output
+
+
+def test_a_version_that_was_never_published_is_a_fault(fleet):
+    store = fleet.data_dir / "store"
+    leader = SimpleNamespace(journal=Journal(store), fleet=fleet.client.fleet)
+    for _ in range(COORDINATOR["keep_versions"]):
+        fleet.client.submit(UPDATE_WEIGHTS, {"relabel": True, "version": uuid.uuid4().hex}).result()
+    run = state(fleet).version.run
+    for label, reason in ((fleet.label, "not_kept"), ("made up", "never_published")):
+        with pytest.raises(Skip) as skip:
+            stored_version(leader, state(fleet), VersionName("tiny", label, run, "", state(fleet).store_id))
+        assert skip.value.reason == reason
 
 
 def test_a_fleet_that_cannot_score_is_left_as_it_is(fleet):

@@ -9,6 +9,7 @@ import numpy as np
 
 from orchestrator.coordinator.audit.spans import ArchivedSpan, VersionName
 from orchestrator.protocol.audits import (
+    FAULTS,
     LISTED_VERSIONS,
     AuditResult,
     Counts,
@@ -109,7 +110,9 @@ class Findings:
 
     def result(self) -> AuditResult:
         return AuditResult(
-            passed=self._all.checked.tokens > 0 and not self._all.different.tokens,
+            passed=self._all.checked.tokens > 0
+            and not self._all.different.tokens
+            and self._skipped.keys().isdisjoint(FAULTS),
             checked=self._all.checked.counts(),
             different=self._all.different.counts(),
             tolerance=self.tolerance,

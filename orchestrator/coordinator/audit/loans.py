@@ -32,12 +32,17 @@ class _GaveUp(Exception):
     """The load is not wanted any more, or no worker can make it now."""
 
 
-def stored_version(state: FleetState, name: VersionName) -> Version:
-    """Raises `Skip` if the store no longer has it."""
+def stored_version(leader: Leader, state: FleetState, name: VersionName) -> Version:
+    """Raises `Skip` if the store does not have it."""
     policies = state.policies.values() if name.store_id == state.store_id else ()
-    for version in (one for policy in policies if policy.id == name.policy_id for one in own_versions(policy)):
-        if version.name == (name.version, name.run):
-            return version
+    for policy in (policy for policy in policies if policy.id == name.policy_id):
+        for version in own_versions(policy):
+            if version.name == (name.version, name.run):
+                return version
+        # The labels of a policy go when it is dropped, which may have happened since `state` was read.
+        was_used = leader.journal.has_label(policy.id, name.run, name.version)
+        if not was_used and (now := leader.fleet.state()) and policy.id in {one.id for one in now.policies.values()}:
+            raise Skip("never_published", "the policy has never had a version of that name")
     raise Skip("not_kept", "the store no longer keeps the version; see --keep-versions")
 
 
@@ -80,7 +85,7 @@ class Borrowing(Future[Loan | None]):
 
     def _borrow(self) -> Loan:
         state = self._leader.fleet.view(self._claim).state
-        version = stored_version(state, self._name)
+        version = stored_version(self._leader, state, self._name)
         if state.loan:  # An earlier leader has left it.
             self._stager.end_loan(state.loan.id)
         can_share = version.full.folder in {line.version.full.folder for line in state.lines}

@@ -14,12 +14,13 @@ from orchestrator.coordinator.audit.loans import Borrowing, Displaced, Jobs, sto
 from orchestrator.coordinator.audit.questions import TOKENS_EVICTED, LoanLost, Questions
 from orchestrator.coordinator.audit.spans import ArchivedSpan, VersionName, spans_of
 from orchestrator.coordinator.leader import Leader
+from orchestrator.coordinator.reads import Read
 from orchestrator.coordinator.staging import Stager
 from orchestrator.coordinator.targets import Target
-from orchestrator.errors import Conflict, Unavailable
+from orchestrator.errors import Conflict, DeadlineExceeded, InvalidCheckpoint, Unavailable
 from orchestrator.ledger.fleet import FleetView
 from orchestrator.ledger.tickets import Claim
-from orchestrator.protocol.audits import AuditResult
+from orchestrator.protocol.audits import FAULTS, AuditResult
 from orchestrator.protocol.operations import Audit
 from orchestrator.protocol.progress import Meter
 from orchestrator.protocol.scores import ARCHIVE_OFF, PATIENCE
@@ -42,6 +43,7 @@ class AuditRun:
         self._unhindered_at = time.monotonic()
         self._displaced_since: float | None = None
         """When a load first gave way to an update, unless one has succeeded since."""
+        self._verified: set[str] = set()
         self._at_once = min(MAX_AT_ONCE, max(leader.settings.max_queued // 4, 1))
 
     def outcome(self, redis_url: str) -> AuditResult | Unavailable:
@@ -70,8 +72,29 @@ class AuditRun:
                 try:
                     self._check(name, questions, show_progress)
                 except Skip as skip:
+                    if skip.reason not in FAULTS and (damage := self._damage(name)):
+                        skip = Skip("load_failed", damage)
                     self._findings.skip(questions.unasked, skip.reason, skip.detail)
+                else:
+                    if damage := self._damage(name):
+                        self._findings.skip(spans, "load_failed", damage)
         return self._findings.result()
+
+    def _damage(self, name: VersionName) -> str | None:
+        """Verify the store's own files. A worker may have used weights that it had loaded or downloaded before."""
+        leader, meter = self._leader, Meter("audit")
+        try:
+            version = stored_version(leader, leader.fleet.view(self._claim).state, name)
+            for part in version.parts:
+                if part.folder not in self._verified:
+                    reader = leader.store.reader(part, meter)
+                    Read(reader.folder, meter, lambda: self._stop_at - time.monotonic(), reader.check).result()
+                    self._verified.add(part.folder)
+        except InvalidCheckpoint as error:
+            return error.message if version.folders <= leader.fleet.view(self._claim).state.folders else None
+        except (Skip, DeadlineExceeded):
+            meter.abandoned = True
+        return None
 
     def _await_archiver(self) -> None:
         """Let the rollouts that have just ended reach the archive."""
@@ -132,7 +155,7 @@ class AuditRun:
                 workers = [worker for worker in view.workers if worker.state != "starting"]
                 self._findings.may_round |= not all(worker.is_bit_exact for worker in workers)
                 if borrowing is None:
-                    stored_version(view.state, name)
+                    stored_version(self._leader, view.state, name)
                 if not self._may_go_on(view):
                     continue
                 borrowing = borrowing or Borrowing(

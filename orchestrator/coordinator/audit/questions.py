@@ -16,6 +16,7 @@ from orchestrator.coordinator.audit.findings import Findings
 from orchestrator.coordinator.audit.spans import ArchivedSpan
 from orchestrator.errors import Conflict, InvalidRequest, NotFound, Overloaded, RolloutFailed
 from orchestrator.ledger.records import Record
+from orchestrator.protocol.audits import SkipReason
 from orchestrator.protocol.operations import GENERATE
 from orchestrator.protocol.policies import Loan
 
@@ -67,7 +68,8 @@ class Questions:
                 if error.field == "policy":
                     is_lost = True
                     continue
-                self._findings.skip([asked.span], "refused", error.message)
+                reason: SkipReason = "score_failed" if isinstance(error, RolloutFailed) else "refused"
+                self._findings.skip([asked.span], reason, error.message)
             else:
                 scores, (sample,) = result["prompt_logprobs"], result["samples"]
                 if scores:
