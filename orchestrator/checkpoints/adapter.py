@@ -4,10 +4,11 @@ They are `<module>.lora_A.weight` [rank, inputs], `<module>.lora_B.weight` [outp
 The module's output gains `scale * B @ (A @ x)`.
 """
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from orchestrator.checkpoints.architecture import EMBEDDING, OUTPUT_HEAD, Archit
 from orchestrator.checkpoints.files import exists, open_file, read_json
 from orchestrator.checkpoints.layout import ADAPTER_CONFIG, ADAPTER_FILE, adapter_folder
 from orchestrator.checkpoints.reader import check_form, is_derived, unwrapped
+from orchestrator.checkpoints.saves import Save
 from orchestrator.checkpoints.shard import Shard
 from orchestrator.checkpoints.tensors import DTYPES, Tensor, Tensors, all_finite
 from orchestrator.errors import InvalidCheckpoint
@@ -39,6 +41,9 @@ class PeftAdapter:
     """The largest rank of its modules."""
     base_copies: dict[str, Tensor]
     """Tensors of the base model that came with it. PEFT saves the output head beside an adapter that targets it."""
+    trained_on: str
+    """The model that its config names, if any."""
+    save: Save | None = None
 
     @property
     def tensors(self) -> Tensors:
@@ -80,10 +85,13 @@ def open_adapter(source: Path, architecture: Architecture, *, within: Path | Non
         folder = source
         open_file(folder / ADAPTER_FILE, within).close()  # This says so if there is no adapter at all.
     path = adapter_file(folder)
+    with open_file(folder / ADAPTER_CONFIG, within) as file:
+        opened = {folder / ADAPTER_CONFIG: os.fstat(file.fileno())}
     config = read_json(folder / ADAPTER_CONFIG, within)
     with open_file(path, within) as file:
         shard = Shard(path, file)
-        yield as_adapter(folder, shard.tensors.values(), config, architecture)
+        adapter = as_adapter(folder, shard.tensors.values(), config, architecture)
+        yield replace(adapter, save=Save.of(folder, opened | {path: shard.opened_as}))
         shard.check_unchanged()
 
 
@@ -120,7 +128,8 @@ def as_adapter(
             except InvalidCheckpoint as error:
                 raise InvalidCheckpoint(f"{error}; its config gives it rank {layer.rank}") from None
     scales = {module: layer.scale for module, layer in layers.items()}
-    return PeftAdapter(halves, scales, max(layer.rank for layer in layers.values()), base_copies)
+    rank, trained_on = max(layer.rank for layer in layers.values()), config.get("base_model_name_or_path")
+    return PeftAdapter(halves, scales, rank, base_copies, str(trained_on or ""))
 
 
 def linear_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:

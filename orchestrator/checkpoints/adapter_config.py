@@ -12,6 +12,8 @@ from orchestrator.errors import InvalidCheckpoint, InvalidRequest
 MAX_RANK = 128
 MERGE_INSTEAD = "merge the adapter into the model and publish the whole weights"
 
+_SMALLEST_SCALE = 2.0**-126
+"""Anything less may be 0 in float32."""
 _NO_EFFECT = {
     # These describe the adapter.
     *("auto_mapping", "base_model_name_or_path", "peft_version", "revision", "inference_mode", "runtime_config"),
@@ -112,6 +114,12 @@ class AdapterConfig(BaseModel):
                 key = "rank_pattern" if module in ranks else "r"
                 raise _refuse(key, f"gives {module} rank {rank}, and the most that is supported is {MAX_RANK}")
             scale = alphas.get(module, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
+            if abs(scale) < _SMALLEST_SCALE:
+                raise _refuse(
+                    "alpha_pattern" if module in alphas else "lora_alpha",
+                    f"gives {module} the scale 0, so its training would have no effect; set the alpha that it was "
+                    "trained with, which verl's model merger may leave out",
+                )
             layers[module] = LoraLayer(rank, scale)
         return layers
 

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from orchestrator.checkpoints.architecture import Architecture
-from orchestrator.checkpoints.layout import INDEX_FILE, SINGLE_FILE, indexed_shards
+from orchestrator.checkpoints.layout import ADAPTER_CONFIG, INDEX_FILE, SINGLE_FILE, indexed_shards
 from orchestrator.errors import InvalidCheckpoint, StartupError
 
 BASE_FILES = (
@@ -51,7 +51,10 @@ def find_model(model: str, *, download: bool = True) -> Path:
         raise InvalidCheckpoint("there is no such folder")
 
     model, _, revision = model.partition("@")
-    folder = _fetch(model, [*BASE_FILES, INDEX_FILE], revision or None, download)
+    # An adapter's config is fetched so that weights which may be only its base are refused, as in any other folder.
+    folder = _fetch(
+        model, [*BASE_FILES, INDEX_FILE, ADAPTER_CONFIG, f"lora_adapter/{ADAPTER_CONFIG}"], revision or None, download
+    )
     if not (folder / "config.json").exists():
         raise InvalidCheckpoint("its repository has no config.json; an adapter or a GGUF model cannot be served")
     Architecture.from_folder(folder)  # An unsupported model is refused before its weights are downloaded.

@@ -13,12 +13,17 @@ ADAPTER_CONFIG = "adapter_config.json"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pdparams", ".distcp")
 NOT_A_MODEL = "holds a LoRA adapter, not a whole model; serve its base model, and publish the adapter as an update"
 
-_NUMBERED = re.compile(r"(?P<stem>.+)-(?P<number>\d{1,6})-of-(?P<total>\d{1,6})\.safetensors")
+NUMBERED_SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d{1,6})-of-(?P<total>\d{1,6})\.safetensors")
+_ADAPTER_FOLDER = re.compile(r"lora|adapter|peft", re.IGNORECASE)
+_VERL_ADAPTERS = ("lora_adapter", "lora_adapters")
 _TRAINING_STATE = re.compile(r"\.|optim|scheduler|scaler|rng_state|random_state|master_weights|adapter_model")
 
 
-def weight_files(source: Path, within: Path | None = None) -> list[Path]:
-    """List the weight files of `source`, which is a folder or one file. A listed file may not exist."""
+def weight_files(source: Path, within: Path | None = None, *, merged: bool = False) -> list[Path]:
+    """List the weight files of `source`, which is a folder or one file. A listed file may not exist.
+
+    `merged` is the caller's word that the weights include any adapter that lies beside them.
+    """
     try:
         names = sorted(entry.name for entry in confine(source, within).iterdir())
     except NotADirectoryError:
@@ -28,6 +33,11 @@ def weight_files(source: Path, within: Path | None = None) -> list[Path]:
     except OSError as error:
         raise InvalidCheckpoint(f"{source} cannot be read: {error.strerror}") from None
 
+    if not merged and _has_weights(names) and (adapter := _adapter_beside(source, names)):
+        raise InvalidCheckpoint(
+            f"{source} has whole weights and also an adapter, {adapter}, so the weights may be only its untrained "
+            "base; publish the adapter by that path, or if the weights include it, remove it or publish with merged"
+        )
     if INDEX_FILE not in names:
         return [source / name for name in choose_without_index(str(source), names)]
     shards = indexed_shards(source / INDEX_FILE, within)
@@ -45,7 +55,7 @@ def adapter_folder(source: Path, within: Path | None = None) -> Path | None:
     except OSError:
         is_its_file = source.name == ADAPTER_FILE and exists(confine(source.parent, within) / ADAPTER_CONFIG)
         return source.parent if is_its_file else None
-    return source if _has_adapter(names) and INDEX_FILE not in names and not _candidates(names) else None
+    return source if _has_adapter(names) and not _has_weights(names) else None
 
 
 def indexed_shards(index: Path, within: Path | None = None) -> list[str]:
@@ -63,7 +73,7 @@ def choose_without_index(place: str, names: list[str]) -> list[str]:
     if not candidates:
         raise InvalidCheckpoint(f"{place} {_why_no_weights(names)}")
 
-    numbered = [match for name in candidates if (match := _NUMBERED.fullmatch(name))]
+    numbered = [match for name in candidates if (match := NUMBERED_SHARD.fullmatch(name))]
     if len(numbered) == len(candidates) and len({(match["stem"], match["total"]) for match in numbered}) == 1:
         total = numbered[0]["total"]
         if len(numbered) < int(total):
@@ -79,6 +89,20 @@ def choose_without_index(place: str, names: list[str]) -> list[str]:
 
 def _candidates(names: list[str]) -> list[str]:
     return [name for name in names if name.endswith(".safetensors") and not _TRAINING_STATE.match(name)]
+
+
+def _has_weights(names: list[str]) -> bool:
+    return INDEX_FILE in names or bool(_candidates(names))
+
+
+def _adapter_beside(source: Path, names: list[str]) -> Path | None:
+    """verl's model merger writes the base's weights, and leaves what was trained in a folder beside them."""
+    if _has_adapter(names):
+        return source / ADAPTER_FILE
+    for name in filter(_ADAPTER_FOLDER.search, names):
+        if name in _VERL_ADAPTERS or exists(source / name / ADAPTER_CONFIG):
+            return source / name
+    return None
 
 
 def _has_adapter(names: list[str]) -> bool:

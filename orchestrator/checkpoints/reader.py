@@ -42,7 +42,8 @@ def open_checkpoint(
 ) -> Iterator[dict[str, StoredTensor]]:
     """Every shard is opened first and stays open, so that the trainer may delete the folder meanwhile."""
     with ExitStack() as files:
-        shards = [Shard(path, files.enter_context(open_file(path, within))) for path in weight_files(source, within)]
+        paths = weight_files(source, within, merged=merged)
+        shards = [Shard(path, files.enter_context(open_file(path, within))) for path in paths]
         given = [tensor for shard in shards for tensor in shard.tensors.values()]
         yield as_model(source, given, architecture, merged=merged)
         for shard in shards:

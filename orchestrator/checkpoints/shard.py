@@ -52,8 +52,8 @@ class Shard:
     def __init__(self, path: Path, file: FileIO) -> None:
         self.path = path
         self._file = file
-        self._opened_as = os.fstat(file.fileno())
-        self.size = self._opened_as.st_size
+        self.opened_as = os.fstat(file.fileno())
+        self.size = self.opened_as.st_size
         self.metadata: dict[str, str] = {}
         self.tensors = self._read_header()
 
@@ -76,7 +76,7 @@ class Shard:
     def check_unchanged(self) -> None:
         """Raise if the file was written to. Deleting or renaming it is harmless, since an open file stays readable."""
         now = os.fstat(self._file.fileno())
-        if (now.st_size, now.st_mtime_ns) != (self._opened_as.st_size, self._opened_as.st_mtime_ns):
+        if (now.st_size, now.st_mtime_ns) != (self.opened_as.st_size, self.opened_as.st_mtime_ns):
             raise self._changed()
 
     def _changed(self) -> InvalidCheckpoint:

@@ -10,6 +10,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Callable, Container, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from os import PathLike
@@ -21,6 +22,7 @@ from orchestrator.checkpoints.canonical import canonical_pieces, canonical_size,
 from orchestrator.checkpoints.delta import BASE_FIELD, DELTA_FILE, encode_delta
 from orchestrator.checkpoints.layout import ADAPTER_CONFIG, ADAPTER_FILE, SINGLE_FILE, adapter_folder
 from orchestrator.checkpoints.reader import open_checkpoint
+from orchestrator.checkpoints.saves import SAVE_FILE, Save
 from orchestrator.checkpoints.tensors import Tensors
 from orchestrator.client.shapes import UpdateResult
 from orchestrator.client.state_dict import NAME, adapter_tensors, as_tensors, plain_config
@@ -30,7 +32,8 @@ from orchestrator.errors import Conflict, InvalidCheckpoint, InvalidRequest, Una
 from orchestrator.protocol.progress import Meter
 from orchestrator.protocol.state import FleetState, ModelInfo
 from orchestrator.store.journal import Journal
-from orchestrator.store.uploads import SCRATCH_PREFIX, Files, Uploads, write_files
+from orchestrator.store.reading import VersionReader
+from orchestrator.store.uploads import SCRATCH_PREFIX, Files, Uploads
 from orchestrator.store.versions import VersionStore
 
 Weights = str | PathLike[str] | Mapping[str, Any]
@@ -84,8 +87,8 @@ class Publisher:
         if isinstance(weights, str | PathLike):
             folder = Path(weights).expanduser().absolute()
             if self._api is None or not delta or adapter_folder(folder):
-                return self._send(folder, str(folder), update, meter)
-            return self._send_changes(folder, str(folder), update, meter, policy)
+                return self._send(folder, str(folder), update, meter, merged=merged)
+            return self._send_changes(folder, str(folder), update, meter, policy, merged=merged)
         if not isinstance(weights, Mapping):
             kind = type(weights).__name__
             raise InvalidRequest(f"weights: give a folder or a model's state_dict(), not {kind}", "weights")
@@ -101,7 +104,7 @@ class Publisher:
         tensors = as_tensors(weights, architecture, merged=merged)
         if store:
             send, base = partial(_send_in_place, store, update), state.delta_base(model.policy_key(policy))
-            result = _as_delta(tensors, store.reader(base).open(), base.checksum, meter, send) if delta else None
+            result = _as_stored_delta(tensors, store.reader(base), meter, send) if delta else None
             return result or send({SINGLE_FILE: _whole(tensors, meter)})
         with self._scratch({SINGLE_FILE: _whole(tensors, meter)}) as folder:
             if delta:
@@ -134,20 +137,28 @@ class Publisher:
                 return store
         return None
 
-    def _send_changes(self, folder: Path, name: str, update: Update, meter: Meter, policy: str | None) -> UpdateResult:
+    def _send_changes(
+        self, folder: Path, name: str, update: Update, meter: Meter, policy: str | None, *, merged: bool = False
+    ) -> UpdateResult:
         with ExitStack() as files:
             try:
                 state, model, architecture = self._fleet()
                 check_config(folder, architecture)
-                tensors = files.enter_context(open_checkpoint(folder, architecture))
+                tensors = files.enter_context(open_checkpoint(folder, architecture, merged=merged))
             except (InvalidCheckpoint, Unavailable):  # It may be slime's delta. If not, the coordinator says why.
-                return self._send(folder, name, update, meter)
+                return self._send(folder, name, update, meter, merged=merged)
             key = model.policy_key(policy)
             result, last = None, self._last.get(key)
             if last and last.checksum == state.delta_base(key).checksum:
-                send = partial(self._send_files, name, update, meter)
+                origin: dict[str, list[memoryview]] = {}
+                if name != NAME and folder.is_dir():
+                    origin[SAVE_FILE] = [memoryview(Save.of_checkpoint(folder, tensors).model_dump_json().encode())]
+
+                def send(changes: Files) -> UpdateResult:
+                    return self._send_files(name, update, meter, {**changes, **origin})
+
                 result = _as_delta(tensors, nullcontext(last.tensors), last.checksum, meter, send)
-            result = result or self._send(folder, name, update, meter)
+            result = result or self._send(folder, name, update, meter, merged=merged)
             self._remember({key: _Published(result["checksum"], tensors, files.pop_all())}, others=state.policies)
             return result
 
@@ -164,13 +175,13 @@ class Publisher:
         with self._scratch(files) as folder:
             return self._send(folder, name, update, meter)
 
-    def _send(self, folder: Path, name: str, update: Update, meter: Meter) -> UpdateResult:
+    def _send(self, folder: Path, name: str, update: Update, meter: Meter, *, merged: bool = False) -> UpdateResult:
         with _explained(folder, name):
             if self._api is None:
                 return update({"model_path": str(folder)})
             from orchestrator.client.uploader import upload_checkpoint  # Only an upload needs an HTTP client.
 
-            return update({"upload": upload_checkpoint(self._api.url, self._api.key, folder, meter)})
+            return update({"upload": upload_checkpoint(self._api.url, self._api.key, folder, meter, merged=merged)})
 
     @contextmanager
     def _scratch(self, files: Files) -> Iterator[Path]:
@@ -184,7 +195,9 @@ class Publisher:
                 place = parent or "the temporary folder"
                 raise UpdateRefused(f"cannot write to {place} ({error.strerror}); {_ADVICE}") from None
             try:
-                write_files(folder, files)
+                for name, pieces in files.items():
+                    with (folder / name).open("wb") as file:
+                        file.writelines(pieces)
             except OSError as error:
                 raise UpdateRefused(f"the weights could not be written to {folder.parent}: {error}") from None
             if parent:  # The coordinator may run as another user, so the files get that folder's read permissions.
@@ -230,6 +243,26 @@ def _as_delta(
             raise
         logger.info("sending the whole weights, because the delta was refused: %s", error)
         return None
+
+
+def _as_stored_delta(
+    tensors: Tensors, base: VersionReader, meter: Meter, send: Callable[[Files], UpdateResult]
+) -> UpdateResult | None:
+    """The base is verified beside the comparison. Workers on other hosts would refuse a delta over a damaged file."""
+
+    def send_if_sound(files: Files) -> UpdateResult:
+        try:
+            verification.result()
+        except InvalidCheckpoint as error:
+            raise InvalidCheckpoint(error.message, BASE_FIELD) from None
+        return send(files)
+
+    with ThreadPoolExecutor(1, "regatta") as thread:
+        verification = thread.submit(base.check)
+        try:
+            return _as_delta(tensors, base.open(), base.weights.checksum, meter, send_if_sound)
+        finally:
+            base.meter.abandoned = True  # A dense step needs no base.
 
 
 @contextmanager

@@ -22,11 +22,12 @@ from orchestrator.checkpoints.layout import (
     adapter_folder,
     weight_files,
 )
+from orchestrator.checkpoints.saves import SAVE_FILE, Save
 from orchestrator.checkpoints.slime import find_slime_delta
 from orchestrator.errors import InvalidCheckpoint, Unavailable
 from orchestrator.net import transfers
 from orchestrator.protocol.progress import Meter
-from orchestrator.store.uploads import FILE_NAME, check_name, format_checksums
+from orchestrator.store.uploads import FILE_NAME, SCRATCH_PREFIX, check_name, format_checksums
 
 _TIMEOUT = 120.0
 """This is long because the API answers only once a file is on its disk, well after the last byte."""
@@ -34,14 +35,17 @@ _TIMEOUT = 120.0
 T = TypeVar("T")
 
 
-def upload_checkpoint(api_url: str, api_key: str | None, folder: Path, meter: Meter | None = None) -> str:
+def upload_checkpoint(
+    api_url: str, api_key: str | None, folder: Path, meter: Meter | None = None, *, merged: bool = False
+) -> str:
     """Returns the id to give `update_weights` as `upload`. Optimizer state and the tokenizer are not sent."""
     with ExitStack() as stack:
         # All are opened first, so that the trainer may delete the folder meanwhile.
         files = {
             name: _UploadFile(path, stack.enter_context(open_file(path)))
-            for name, path in _files_to_upload(folder).items()
+            for name, path in _files_to_upload(folder, merged).items()
         }
+        save = _save_of(folder, files)
         meter = meter or Meter()
         meter.begin("uploading", sum(file.size for file in files.values()))
         api = stack.enter_context(transfers.open_api(api_url, api_key, timeout=_TIMEOUT))
@@ -52,6 +56,9 @@ def upload_checkpoint(api_url: str, api_key: str | None, folder: Path, meter: Me
                 name: _with_retries(api, partial(file.send, api, f"{route}/{name}", meter))
                 for name, file in files.items()
             }
+            if save:
+                put = partial(api.put, f"{route}/{SAVE_FILE}", content=save.model_dump_json())
+                checksums[SAVE_FILE] = _with_retries(api, lambda: transfers.checked(api, put())).json()["sha256"]
             for file in files.values():
                 file.check_unchanged()
             _with_retries(api, lambda: transfers.checked(api, api.post(route, content=format_checksums(checksums))))
@@ -62,14 +69,23 @@ def upload_checkpoint(api_url: str, api_key: str | None, folder: Path, meter: Me
         return upload
 
 
-def _files_to_upload(source: Path) -> dict[str, Path]:
+def _save_of(source: Path, files: dict[str, "_UploadFile"]) -> Save | None:
+    """Only the store remembers what a folder was like, since each upload may come from a new process."""
+    opened = {file.path: file.opened for name, file in files.items() if name not in ("config.json", INDEX_FILE)}
+    if source.name.startswith(SCRATCH_PREFIX) or list(opened) == [source] or find_slime_delta(source):
+        return None
+    return Save.of(source.parent if source in opened else source, opened)
+
+
+def _files_to_upload(source: Path, merged: bool) -> dict[str, Path]:
     """The files that the coordinator would read, by their names in the upload."""
     if folder := adapter_folder(source):
         model_config = ["config.json"] if exists(source / "config.json") else []
         return {name: folder / name for name in (ADAPTER_CONFIG, *model_config)} | {ADAPTER_FILE: adapter_file(folder)}
     delta = find_slime_delta(source)
-    weights = [source / name for name in sorted(set(delta.weight_map.values()))] if delta else weight_files(source)
-    extras = [source / name for name in ("config.json", INDEX_FILE) if exists(source / name)]
+    shards = sorted(set(delta.weight_map.values())) if delta else None
+    weights = weight_files(source, merged=merged) if shards is None else [source / name for name in shards]
+    extras = [source / name for name in ("config.json", INDEX_FILE, SAVE_FILE) if exists(source / name)]
     if len(weights) == 1 and source / INDEX_FILE not in extras:
         keeps_name = weights[0] != source and FILE_NAME.fullmatch(weights[0].name)
         return {weights[0].name if keeps_name else SINGLE_FILE: weights[0]} | {path.name: path for path in extras}
@@ -92,10 +108,10 @@ def _with_retries(api: httpx.Client, attempt: Callable[[], T]) -> T:
 
 class _UploadFile:
     def __init__(self, path: Path, file: FileIO) -> None:
-        self._path = path
+        self.path = path
         self._file = file
-        self._opened = os.fstat(file.fileno())
-        self.size = self._opened.st_size
+        self.opened = os.fstat(file.fileno())
+        self.size = self.opened.st_size
         self._sent = 0
 
     def send(self, api: httpx.Client, route: str, meter: Meter) -> str:
@@ -114,18 +130,18 @@ class _UploadFile:
 
         response = api.put(route, params={"hash": FAST}, content=chunks(), headers={"Content-Length": str(size)})
         if transfers.checked(api, response).json()[FAST] != digest.hexdigest():
-            raise Unavailable(f"{self._path} was damaged on its way to {transfers.name_of(api)}")
+            raise Unavailable(f"{self.path} was damaged on its way to {transfers.name_of(api)}")
         return digest.hexdigest()
 
     def check_unchanged(self) -> None:
         now = os.fstat(self._file.fileno())
-        if (now.st_size, now.st_mtime_ns) != (self._opened.st_size, self._opened.st_mtime_ns):
-            raise InvalidCheckpoint(f"{self._path} changed while it was being uploaded")
+        if (now.st_size, now.st_mtime_ns) != (self.opened.st_size, self.opened.st_mtime_ns):
+            raise InvalidCheckpoint(f"{self.path} changed while it was being uploaded")
 
     def _read(self, start: int, count: int) -> bytes:
         try:
             chunk = os.pread(self._file.fileno(), count, start)
         except OSError as error:
-            raise InvalidCheckpoint(f"{self._path} cannot be read: {error.strerror}") from None
+            raise InvalidCheckpoint(f"{self.path} cannot be read: {error.strerror}") from None
         self.check_unchanged()
         return chunk

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from itertools import count
 
+from orchestrator.coordinator.control import abort_earlier
 from orchestrator.coordinator.leader import Leader
 from orchestrator.coordinator.sources import Source, find_source, source_to_reload
 from orchestrator.coordinator.staging import Result, Stager
@@ -55,6 +56,8 @@ class VersionChange:
         label = request.version
         if policy is None:
             self._check_room_for_a_line()
+        elif request.on_demand and not policy.on_demand:  # A trainer has taken the name meanwhile.
+            return self._unchanged(policy, policy.version)
         elif label and (label, policy.run) != policy.version.name and target.is_used(policy, label, policy.run):
             raise Conflict(f"version {label!r} has been used; pick a new label, or roll back", "version")
         elif request.relabel:
@@ -76,6 +79,7 @@ class VersionChange:
                 uploaded=request.upload is not None,
                 served=self._state.delta_base(target.key),
                 base=base,
+                base_names=self._names_of(base) if request.base is None else (),
                 kept=policy.kept if policy else (),
                 meter=meter,
                 on_readable=readable.set_result,
@@ -119,7 +123,10 @@ class VersionChange:
         """Return the full version that the update will lie over, if it turns out to be an adapter."""
         label, target = request.base, self._target
         if label is None:
-            return self._state.delta_base(target.key)
+            full = self._state.delta_base(target.key)
+            # To the adapter routes, an adapter always lies over the model that the server has now.
+            follows = full.policy_id == DEFAULT and (request.on_demand or target.sender.trains_default)
+            return self._state.version.full if follows else full
         default = self._state.policies[DEFAULT]
         borrowed = [version for version in (policy.stored if policy else ()) if version.policy_id == DEFAULT]
         # A policy's own labels come first. Its adapters may have the same labels as the default's full versions.
@@ -131,6 +138,19 @@ class VersionChange:
         if base.rank:
             raise InvalidRequest(f"base: version {label!r} is an adapter, and a base must be a full version", "base")
         return base
+
+    def _names_of(self, base: Version) -> list[str]:
+        """The served name comes last, since it may be any alias. By default it is only a path as it was typed."""
+        alias = self._leader.settings.served_model_name
+        return [name for name in (base.source, self._leader.store.origin, alias) if name]
+
+    def _abort_if_asked(self, policy: Policy | None) -> None:
+        target = self._target
+        if policy and getattr(self._request, "abort_all", False):
+            state = self._leader.fleet.view(self._claim).state
+            policy_id = self._still(policy, state).id
+            scope = policy_id if target.is_named else None
+            abort_earlier(self._leader, self._claim, state, target, scope, include_later=True)
 
     def _free_label(self, policy: Policy | None) -> str:
         labels = map(str, count(policy.next_number if policy else 1))
@@ -235,6 +255,7 @@ class VersionChange:
             return state.with_policy(self._target.key, current.replace(version=served, kept=kept)).replace(staging=None)
 
         effect = self._effect(served)
+        self._abort_if_asked(policy)
         self._leader.change(edit, self._claim, effect)
         return effect
 
@@ -264,6 +285,7 @@ class VersionChange:
 
         effect = self._effect(version) | {"changed": True, "created": policy is None, "kv_cache": kv_policy, **details}
         effect["previous_version"] = policy and policy.version.label
+        self._abort_if_asked(policy)
         self._leader.change(commit, self._claim, effect)
         return effect
 

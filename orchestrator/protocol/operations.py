@@ -105,6 +105,8 @@ class UpdateWeights(_VersionChange):
     base_run: RunNumber | None = _left_out_while(None)
     on_demand: Flag = _left_out_while(False)
     """Lets the fleet drop the policy that this makes, once there are several newer ones of its kind."""
+    abort_all: Flag = _left_out_while(False)
+    """Aborts the rollouts just before the commit, and so only if the weights are accepted."""
 
     @model_validator(mode="after")
     def _names_a_checkpoint(self) -> Self:

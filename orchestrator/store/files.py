@@ -1,5 +1,6 @@
 """Writing files so that a crash leaves the old content or the new, and deleting them without a wait."""
 
+import hashlib
 import os
 import shutil
 import threading
@@ -7,6 +8,14 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+from orchestrator.store.writeback import sync_paced
+
+
+def hashed_path(folder: Path, name: str) -> Path:
+    """Return a place in `folder` for a name that may have any characters, among many thousands."""
+    digest = hashlib.sha256(name.encode()).hexdigest()
+    return folder / digest[:2] / digest
 
 
 def write_whole(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
@@ -22,7 +31,7 @@ def write_whole(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
 @contextmanager
 def partial_file(path: Path) -> Iterator[Path]:
     """Yield an unused name beside `path`. A file that still has that name afterwards is deleted."""
-    _make_folder(path.parent)
+    make_folder(path.parent)
     for leftover in path.parent.glob(f"{path.name}.*.partial"):
         leftover.unlink(missing_ok=True)
     # Each writer has its own temporary file, so a frozen coordinator that wakes cannot corrupt the next leader's.
@@ -37,7 +46,7 @@ def sync(path: Path) -> None:
     """Wait until a file's content, or a folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        sync_paced(descriptor)
     finally:
         os.close(descriptor)
 
@@ -66,8 +75,8 @@ def drop_from_cache(paths: Iterable[Path]) -> None:
     threading.Thread(target=drop, name="uncache", daemon=True).start()
 
 
-def _make_folder(folder: Path) -> None:
+def make_folder(folder: Path) -> None:
     if not folder.is_dir():
-        _make_folder(folder.parent)
+        make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
         sync(folder.parent)

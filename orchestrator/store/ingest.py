@@ -17,7 +17,9 @@ from orchestrator.checkpoints.delta import BASE_FIELD, BASE_KEY, DELTA_FILE, enc
 from orchestrator.checkpoints.files import confine, exists, open_file
 from orchestrator.checkpoints.hashes import FAST, HASHES
 from orchestrator.checkpoints.layout import SINGLE_FILE, adapter_folder
+from orchestrator.checkpoints.lineage import check_trained_on
 from orchestrator.checkpoints.reader import open_checkpoint
+from orchestrator.checkpoints.saves import Save
 from orchestrator.checkpoints.shard import Shard
 from orchestrator.checkpoints.slime import SlimeDelta, find_slime_delta, open_slime_delta
 from orchestrator.checkpoints.tensors import Tensors
@@ -27,6 +29,9 @@ from orchestrator.protocol.weights import StoredFile, StoredWeights, Version
 from orchestrator.store.checksum import Checksum
 from orchestrator.store.files import drop_from_cache, partial_file, sync
 from orchestrator.store.reading import VersionReader, file_paths
+from orchestrator.store.saves import Saves, uploaded_save
+from orchestrator.store.uploads import SCRATCH_PREFIX
+from orchestrator.store.writeback import PacedWriter
 
 MAX_DELTAS = 12
 """A version lies under at most this many deltas, since each slows every read. The next one is stored whole."""
@@ -51,10 +56,14 @@ class Intake:
     """Whether the source is a PEFT model whose adapter has been merged, so that the adapter's tensors are dropped."""
     base: Version | None = None
     """The full version that an adapter would lie over, if that is not `served`."""
+    base_names: Sequence[str] = ()
+    """The names of the model that an adapter must have been trained on."""
 
 
 class Ingest:
-    def __init__(self, source: Path, target: Path, architecture: Architecture, intake: Intake) -> None:
+    def __init__(self, source: Path, target: Path, architecture: Architecture, intake: Intake, saves: Saves) -> None:
+        self._saves = saves
+        self._save: Save | None = None
         self._source = source
         self._target = target
         self._architecture = architecture
@@ -66,8 +75,23 @@ class Ingest:
         self._rank: int | None = None
 
     def run(self) -> StoredWeights:
-        source, within = self._source, self._intake.within
         self._meter.begin("opening the checkpoint")
+        if self._intake.uploaded and (save := uploaded_save(self._source)):
+            self._saves.check(save)
+            self._save = save
+        stored = self._store()
+        if self._save:
+            self._saves.remember(self._save)
+        return stored
+
+    def _check_finished(self, save: Save | None) -> None:
+        """An upload or a scratch folder is never written twice."""
+        if save and not (self._intake.uploaded or self._source.name.startswith(SCRATCH_PREFIX)):
+            self._saves.check(save)
+            self._save = save
+
+    def _store(self) -> StoredWeights:
+        source, within = self._source, self._intake.within
         check_config(source, self._architecture, within)
         with self._files, self._checksum:
             if not self._intake.merged and adapter_folder(source, within):
@@ -81,6 +105,7 @@ class Ingest:
             checkpoint = open_checkpoint(source, self._architecture, within=within, merged=self._intake.merged)
             tensors = self._files.enter_context(checkpoint)
             shard, header = next(iter(tensors.values())).shard, canonical_header(tensors)
+            self._check_finished(None if shard.path == source else Save.of_checkpoint(source, tensors))
             is_canonical = shard.size == canonical_size(tensors) and shard.read(0, len(header)).tobytes() == header
             # Linux prefers to cache files that have been read several times. Unless it forgets the earlier versions,
             # it may evict this one before the workers have read it.
@@ -89,7 +114,10 @@ class Ingest:
 
     def _from_adapter(self) -> StoredWeights:
         adapter = self._files.enter_context(open_adapter(self._source, self._architecture, within=self._intake.within))
-        if adapter.base_copies and (base := self._intake.base or self._intake.served):
+        self._check_finished(adapter.save)
+        if base := self._intake.base or self._intake.served:
+            check_trained_on(adapter.trained_on, self._intake.base_names, base.label)
+        if base and adapter.base_copies:
             self._meter.begin("comparing with the base")
             with self._reader(base).open() as tensors:
                 adapter.check_base(self._source, tensors, base.label)
@@ -147,11 +175,11 @@ class Ingest:
         path, size = self._target / SINGLE_FILE, canonical_size(tensors)
         with partial_file(path) as partial:
             linked = self._link(original, partial)
-            with partial.open("rb" if linked else "wb") as file:
+            with partial.open("rb" if linked else "wb") as file, PacedWriter(file) as writer:
                 if not self._checksum.started:
                     self._checksum.follow(partial, size)
                 self._meter.begin("checking" if linked else "checking and copying", size)
-                digest = self._digest(canonical_pieces(self._source, tensors), None if linked else file.write)
+                digest = self._digest(canonical_pieces(self._source, tensors), None if linked else writer.write)
             return self._seal(partial, path, self._describe(size, digest))
 
     def _store_delta(
@@ -162,9 +190,9 @@ class Ingest:
         path, size = self._target / DELTA_FILE, sum(map(len, encoded))
         with partial_file(path) as partial:
             linked = self._link(original, partial)
-            with partial.open("rb" if linked else "wb") as file:
+            with partial.open("rb" if linked else "wb") as file, PacedWriter(file) as writer:
                 self._meter.begin("storing the delta", size)
-                digest = self._digest(encoded, None if linked else file.write)
+                digest = self._digest(encoded, None if linked else writer.write)
             chain = [*base.files, StoredFile(folder=self._target.name, size=size, digest=digest)]
             return self._seal(partial, path, weights.replace(chain=chain))
 

@@ -7,7 +7,6 @@ runs/<policy id>-<run>/           the same marks for every run but the default p
 names/<SHA-256 of the name>       the run of a name whose policy was dropped or has not been made yet
 """
 
-import hashlib
 import os
 import shutil
 import threading
@@ -18,7 +17,7 @@ from pathlib import Path
 
 from orchestrator.protocol.policies import Vacancy
 from orchestrator.protocol.state import FleetState, Stamp
-from orchestrator.store.files import write_whole
+from orchestrator.store.files import hashed_path, write_whole
 
 _ADAPTER_MARK = b"\nadapter"
 """The end of the file that marks an adapter's label. No label has a newline."""
@@ -27,11 +26,6 @@ _ADAPTER_MARK = b"\nadapter"
 def _durable_part(state: FleetState) -> FleetState:
     """Drop the fields whose change needs no save."""
     return state.without_operations().replace(epoch=0)
-
-
-def _hashed(folder: Path, name: str) -> Path:
-    digest = hashlib.sha256(name.encode()).hexdigest()
-    return folder / digest[:2] / digest
 
 
 class Journal:
@@ -74,7 +68,7 @@ class Journal:
                 is_new = self.saved is None or self.saved.dropped.get(name) != vacancy
                 if is_new and (self.vacancy(name) or vacancy).run <= vacancy.run:  # A frozen leader may write late.
                     text = vacancy.model_dump_json(exclude={"run_order"})  # Orders start again with an empty Redis.
-                    write_whole(_hashed(self._names, name), [text.encode()])
+                    write_whole(hashed_path(self._names, name), [text.encode()])
             text = state.without_operations().model_dump_json(indent=2)
             write_whole(self._states / f"{state.generation}-{state.epoch}.json", [text.encode()])
             self.saved = state
@@ -84,7 +78,7 @@ class Journal:
 
     def vacancy(self, name: str) -> Vacancy | None:
         with suppress(FileNotFoundError):
-            return Vacancy.model_validate_json(_hashed(self._names, name).read_bytes())
+            return Vacancy.model_validate_json(hashed_path(self._names, name).read_bytes())
         return None
 
     def has_label(self, policy_id: str, run: int, label: str) -> bool:
@@ -103,7 +97,7 @@ class Journal:
             shutil.rmtree(path, ignore_errors=True)
 
     def _label_file(self, policy_id: str, run: int, label: str) -> Path:
-        return _hashed(self._runs / f"{policy_id}-{run}" if policy_id or run else self._labels, label)
+        return hashed_path(self._runs / f"{policy_id}-{run}" if policy_id or run else self._labels, label)
 
     def _files(self) -> dict[Stamp, Path]:
         stamps = ((path.stem.split("-"), path) for path in self._states.glob("*-*.json"))

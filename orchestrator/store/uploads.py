@@ -6,7 +6,6 @@ uploads/<id>/<name>                 a finished upload, which appears by a rename
 
 import fcntl
 import math
-import os
 import re
 import shutil
 import uuid
@@ -18,7 +17,8 @@ from orchestrator.checkpoints.architecture import EMBEDDING, Architecture
 from orchestrator.checkpoints.files import MAX_JSON_BYTES
 from orchestrator.checkpoints.hashes import HASHES
 from orchestrator.errors import Conflict, InvalidRequest, NotFound, UpdateRefused
-from orchestrator.store.files import remove_folder, write_whole
+from orchestrator.store.files import make_folder, remove_folder, sync, write_whole
+from orchestrator.store.writeback import PacedWriter, sync_paced
 
 MAX_FILES = 1024
 FILE_NAME = re.compile(r"\w[\w.+=-]{0,119}\.(safetensors|json)", re.ASCII)
@@ -44,12 +44,6 @@ def size_limit(architecture: Architecture) -> int:
     """Return the largest size of an upload: every tensor in float32, a copy of a tied head, and headers and JSON."""
     shapes = architecture.tensor_shapes()
     return 4 * sum(math.prod(shape) for shape in (*shapes.values(), shapes[EMBEDDING])) + MAX_JSON_BYTES
-
-
-def write_files(folder: Path, files: Files) -> None:
-    for name, pieces in files.items():
-        with (folder / name).open("wb") as file:
-            file.writelines(pieces)
 
 
 def check_name(name: str) -> None:
@@ -82,8 +76,7 @@ class Uploads:
     def begin(self) -> str:
         upload = uuid.uuid4().hex
         with self._writing(upload):
-            self.root.mkdir(exist_ok=True)
-            self._folders(upload)[0].mkdir()
+            make_folder(self._folders(upload)[0])
         return upload
 
     @contextmanager
@@ -136,7 +129,9 @@ class Uploads:
                 path.unlink(missing_ok=True)
             for name, path in wanted.items():
                 path.rename(folder / name)
+            sync(folder)
             folder.rename(finished)
+            sync(self.root)
 
     @contextmanager
     def written_in_place(self, files: Files) -> Iterator[Path]:
@@ -145,7 +140,10 @@ class Uploads:
         folder, finished = self._folders(upload)
         try:
             with self._writing(upload):
-                write_files(folder, files)
+                for name, pieces in files.items():
+                    with (folder / name).open("wb") as file, PacedWriter(file) as writer:
+                        for piece in pieces:
+                            writer.write(piece)
                 folder.rename(finished)
             yield finished
         finally:
@@ -182,6 +180,7 @@ class IncomingFile:
         self._digest = HASHES[algorithm]()
         self._partial = folder / f"{name}.partial-{uuid.uuid4().hex}"
         self._file = self._partial.open("wb")
+        self._writer = PacedWriter(self._file)
 
     def check_fits(self, size: int) -> None:
         if size > self._max_size:
@@ -191,20 +190,23 @@ class IncomingFile:
         self.size += len(piece)
         self.check_fits(self.size)
         self._digest.update(piece)
-        self._file.write(piece)
+        self._writer.write(piece)
 
     def keep(self) -> str:
         """Sync the file, replace any earlier copy of it, and return its checksum."""
-        self._file.flush()
-        os.fsync(self._file.fileno())
+        with self._writer:
+            self._file.flush()
+        sync_paced(self._file.fileno())
         checksum = self._digest.hexdigest()
         kept = self._partial.rename(self._partial.with_suffix(f".{checksum}"))
         for earlier in kept.parent.glob(f"{self._name}.{'[0-9a-f]' * 32}*"):
             if earlier != kept and earlier.stem == self._name:
                 earlier.unlink(missing_ok=True)
+        sync(kept.parent)
         return checksum
 
     def close(self) -> None:
+        self._writer.stop()
         self._partial.unlink(missing_ok=True)
         with suppress(OSError):  # On a full disk, closing fails on the same bytes as the write did.
             self._file.close()

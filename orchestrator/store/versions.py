@@ -24,9 +24,10 @@ from orchestrator.checkpoints.reader import open_checkpoint
 from orchestrator.errors import InvalidCheckpoint, InvalidRequest, StartupError, Unavailable, UpdateRefused
 from orchestrator.protocol.progress import Meter
 from orchestrator.protocol.weights import StoredWeights
-from orchestrator.store.files import remove_folder, write_whole
+from orchestrator.store.files import make_folder, remove_folder, write_whole
 from orchestrator.store.ingest import Ingest, Intake
 from orchestrator.store.reading import VersionReader
+from orchestrator.store.saves import Saves
 from orchestrator.text.chat_template import ChatTemplate
 from orchestrator.text.tokenizer import Tokenizer
 
@@ -58,6 +59,10 @@ class VersionStore:
         return self._manifest.model
 
     @property
+    def origin(self) -> str:
+        return self._manifest.origin
+
+    @property
     def initial(self) -> StoredWeights:
         """The weights that the model came with. This description remains after their folder is removed."""
         return self._manifest.initial
@@ -73,7 +78,7 @@ class VersionStore:
         meter = meter or Meter()
         try:
             if not self.initialised:
-                self.root.mkdir(parents=True, exist_ok=True)
+                make_folder(self.root)
                 with (self.root / "store.lock").open("a") as lock:
                     fcntl.flock(lock, fcntl.LOCK_EX)
                     if not self.initialised:
@@ -128,7 +133,7 @@ class VersionStore:
     def _ingest(self, source: Path, folder: str, architecture: Architecture, intake: Intake) -> StoredWeights:
         target = self.path(folder)
         try:
-            return Ingest(source, target, architecture, intake).run()
+            return Ingest(source, target, architecture, intake, Saves(self.root)).run()
         except OSError as error:
             raise UpdateRefused(
                 f"the version store {self.root} could not take the weights: {error.strerror}"

@@ -105,6 +105,27 @@ def test_one_name_and_one_folder_serve_every_step(http, models, adapters, tmp_pa
     post(http, UNLOAD, 404, lora_name=name)
 
 
+def test_a_name_that_is_loaded_again_lies_over_the_current_model(http, fleet, models, adapters):
+    post(http, LOAD, lora_name="again", lora_path=str(adapters[0]))
+    label = fleet.client.update_weights(models[1])["version"]
+    assert post(http, LOAD, lora_name="again", lora_path=str(adapters[0]))["base"] == label
+    assert_serves(http, models[1], adapters[0], model="again")
+
+
+def test_an_adapter_of_another_model_needs_its_base_named(http, fleet, models, tmp_path):
+    folder = write_tiny_adapter(tmp_path, models[0], base_model_name_or_path="somebody/tiny-Instruct")
+    assert "base_model_name_or_path" in post(http, LOAD, 400, lora_name="other", lora_path=str(folder))["message"]
+    post(http, LOAD, lora_name="other", lora_path=str(folder), base=version(fleet))
+
+
+def test_a_refused_checkpoint_aborts_nothing(http, fleet, tmp_path):
+    fleet.client.pause("keep")
+    held = fleet.client.rollout(PROMPT, max_tokens=2, ignore_eos=True)
+    post(http, "/update_weights_from_disk", 400, model_path=str(tmp_path), abort_all_requests=True)
+    fleet.client.resume()
+    assert held.result(30)["samples"][0]["finish_reason"] == "length"
+
+
 def test_a_bad_load_changes_nothing(http, keyed, fleet, models, adapters):
     before = version(fleet)
     for client, name, path, named in [
@@ -161,9 +182,18 @@ def test_an_unknown_model_is_loaded_from_the_weights_folder(stack, models, adapt
     def ask(number):
         assert_serves(http, models[0], adapters[number % 2], model=f"run_{number}", logprobs=True, top_k=-1)
 
+    assert post(http, "/generate", model="run_11", input_ids=PROMPT) and "run_11" in names(http)
+    shutil.copytree(adapters[0], weights / "run_11", dirs_exist_ok=True)
+    assert_serves(http, models[0], adapters[0], model="run_11")
+    stack.client.update_weights(weights / "whole")
+    assert_serves(http, models[1], adapters[0], model="run_11")
+    stack.client.rollback()
+    shutil.copytree(adapters[1], weights / "run_11", dirs_exist_ok=True)
+    before = len(stack.client.operations())
+
     with ThreadPoolExecutor(24) as pool:
         list(pool.map(ask, [0] * 8))
-        assert sum(operation["result"]["changed"] for operation in stack.client.operations()) == 1
+        assert sum(operation["result"]["changed"] for operation in stack.client.operations()[:-before]) == 1
         list(pool.map(ask, [*range(12)] * 2))
     assert len(names(http)) == 1 + 8
     for name in ("missing", "whole", "../outside", str(tmp_path / "outside"), "..", "a\0b", "a" * 300):

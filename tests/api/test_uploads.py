@@ -46,7 +46,12 @@ def test_uploaded_shards_are_served_and_nothing_else_is_sent(keyed, fleet, uploa
         (tmp_path / name).write_text("not weights")
     upload = upload_checkpoint(keyed.url, keyed.key, tmp_path)
     sent = {path.name for path in (uploads / upload).iterdir()}
-    assert sent == {"SHA256SUMS", "model.safetensors.index.json", *(shard.name for shard in shards)}
+    assert sent == {
+        "SHA256SUMS",
+        "regatta-save.json",
+        "model.safetensors.index.json",
+        *(shard.name for shard in shards),
+    }
     version = keyed.post("/v1/update_weights", json={"upload": upload}).json()["result"]["version"]
     result = fleet.client.generate(PROMPT, max_tokens=8, temperature=0)
     assert largest_gap(result, {version: models[1]}) < 1e-4

@@ -41,9 +41,23 @@ def test_a_value_that_is_not_finite_leaves_nothing(store, models, tmp_path, alph
     assert store.folders() == ["initial"]
 
 
-def test_whole_weights_beside_an_adapter_are_read_as_whole_weights(store, models, tmp_path):
-    folder = write_tiny_adapter(shutil.copytree(models[0], tmp_path / "both"), models[0])
-    assert store.ingest(folder, "a").checksum == store.initial.checksum
+@pytest.mark.parametrize("place", [".", "lora_adapter", "lora_adapters/default", "adapter"])
+def test_whole_weights_beside_an_adapter_are_read_only_if_they_are_merged(store, models, tmp_path, place):
+    folder = shutil.copytree(models[0], tmp_path / "both")
+    adapter = write_tiny_adapter(folder / place, models[0])
+    with pytest.raises(InvalidCheckpoint, match="whole weights and also an adapter"):
+        store.ingest(folder, "a")
+    with pytest.raises(StartupError, match="whole weights and also an adapter"):
+        VersionStore(tmp_path / "another store").initialise(str(folder))
+    assert store.ingest(folder, "a", Intake(merged=True)).checksum == store.initial.checksum
+    assert store.ingest(adapter / "adapter_model.safetensors", "b").rank
+
+
+@pytest.mark.parametrize("field", [{"lora_alpha": 0}, {"lora_alpha": 1e-60}, {"alpha_pattern": {"q_proj": 0}}])
+def test_an_adapter_without_effect_is_refused(store, models, tmp_path, field):
+    config, tensors = tiny_adapter(models[0])
+    with pytest.raises(InvalidCheckpoint, match=f"{next(iter(field))} gives .* the scale 0"):
+        store.ingest(save_adapter(tmp_path / "adapter", config | field, tensors), "a")
 
 
 def test_a_saved_output_head_must_be_the_bases(store, models, tmp_path):

@@ -7,12 +7,12 @@ from fastapi import Request, Response
 from orchestrator.api.generation.request import generate
 from orchestrator.api.http.bodies import Fields, Json
 from orchestrator.api.http.context import Context
-from orchestrator.api.http.dispatch import check_update, fleet_status, run_operation
+from orchestrator.api.http.dispatch import fleet_status, run_operation
 from orchestrator.api.http.replies import openai_error, reply, router_with_errors
 from orchestrator.api.routes import health
 from orchestrator.api.routes.dialects.refusals import NO_CHECKER, NO_TRANSFER, refuse
 from orchestrator.api.routes.dialects.sglang_generate import Generate
-from orchestrator.api.routes.dialects.steps import Step, read_fleet_wide, read_scope, read_scoped, run_steps
+from orchestrator.api.routes.dialects.steps import read_fleet_wide, read_scope, read_scoped
 from orchestrator.errors import InvalidRequest, RegattaError
 from orchestrator.protocol import operations
 
@@ -85,11 +85,8 @@ async def update_weights_from_disk(request: Request, services: Context) -> Respo
     asked = _Update.parse(body)
     pulled = await services.pools.control.run(services.client.pulls.find, asked.model_path, str(asked.weight_version))
     arguments: Json = {"model_path": pulled or asked.model_path, "version": asked.weight_version} | scope
-    steps: list[Step] = [(operations.UPDATE_WEIGHTS, arguments)]
-    if asked.abort_all_requests:
-        await services.pools.control.run(check_update, services, arguments)
-        steps.insert(0, (operations.ABORT, {"abort_all": True} | scope))
-    version = (await run_steps(request, services, *steps))["version"]
+    arguments |= {"abort_all": True} if asked.abort_all_requests else {}
+    version = (await run_operation(request, services, operations.UPDATE_WEIGHTS, **arguments))["version"]
     return reply({"success": True, "message": f"the fleet serves version {version}", "weight_version": version})
 
 
