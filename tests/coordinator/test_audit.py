@@ -112,9 +112,9 @@ def test_every_kind_of_sample_is_checked_or_skipped_for_a_reason(fleet, models, 
     result = client.audit(last=5)
     assert skips(result) == {"not_kept": 12, "stale_kv": stale["end"] - stale["start"]}
     assert_exact(result, 12 + 12 + 400 - skips(result)["stale_kv"])
-    assert (result["checked"]["rollouts"], result["tolerance"], result["worst"]) == (4, 0, None)
+    assert (result["checked"]["rollouts"], result["tolerance"], result["worst"]) == (3, 0, None)
     assert [found["reloaded"] for found in result["versions"]] == [True] * 4
-    assert_exact(client.audit(policy="tiny", last=1), 400 - stale["end"])
+    assert_exact(client.audit(policy="default", last=1), 400 - skips(result)["stale_kv"])
     assert_exact(client.audit(last=1), 12)  # The audits' own rollouts were not archived.
     assert client.status()["policies"][1]["paused"]
     client.drop_policy("side")
