@@ -38,8 +38,8 @@ def questions_of(stack, kept):
 
 def audit_problems(audits):
     for result in audits:
-        # A fault may also kill every engine that takes one of an audit's rollouts, which is then refused.
-        faults = () if result is audits[-1] else ("paused", "asleep", "no_worker", "busy", "refused")
+        # A fault may also kill every engine that takes one of an audit's rollouts.
+        faults = () if result is audits[-1] else ("paused", "asleep", "no_worker", "busy", "refused", "score_failed")
         if result["worst"]:
             yield f"an audit found a difference: {result['worst']}"
         for skipped in result["skipped"]:

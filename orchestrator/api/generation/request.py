@@ -76,7 +76,7 @@ class Generation(ABC):
 
 
 async def generate(request: Request, services: Services, read: Callable[[Services, Json], Generation]) -> Response:
-    """An unknown model is loaded from its folder in --weights-dir, if it has one, and the request begins again."""
+    """An adapter in --weights-dir is loaded if it is new or has changed, and the request begins again."""
     body = await read_body(request, services)
     for _ in range(_MAX_LOADS):
         try:
@@ -107,6 +107,8 @@ async def _answer(
     def accept() -> Generation:
         fields = parse_object(body)
         generation = read(services, fields)
+        if name := services.on_demand.outdated(rollout.policy for rollout in generation.rollouts):
+            raise UnknownModel.called(name, "default")
         session = request.headers.get("x-session-id") or str(fields.get("session_id") or "")
         generation.rollouts = _in_session(generation.rollouts, session)
         submission.submit(generation.rollouts, generation.aliases, stream=generation.stream)

@@ -27,6 +27,7 @@ from orchestrator.api.http.context import Services
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.columns import NO_TOKENS, Scored
 from orchestrator.protocol.rollouts import MAX_TOP_LOGPROBS, Rollout
+from orchestrator.store.journal import Journal
 
 DEFAULT_MAX_NEW_TOKENS = 128
 
@@ -66,6 +67,12 @@ class _Sampling(Fields):
     custom_params: _CustomParams = _CustomParams()
 
 
+def _may_be_a_policy(services: Services, name: str) -> bool:
+    state, _ = services.client.find_policy()
+    was_one = name in state.dropped or Journal(services.connection.store_dir).vacancy(name)
+    return bool(len(state.policies) > 1 or was_one or services.on_demand.has_folder(name))
+
+
 class Generate(Generation):
     def __init__(self, services: Services, body: Json) -> None:
         places.check_names(body, places.SGLANG)
@@ -75,10 +82,8 @@ class Generate(Generation):
         given, sampling = asked.sampling_params | {"custom_params": None}, _Sampling.parse(asked.sampling_params)
         field = "text" if body.get("input_ids") is None and body.get("text") is not None else "input_ids"
         prompts = split_prompts(body.get(field), field, services.settings.max_prompts)
-        if body.get("model") is not None:
-            state, _ = services.client.find_policy()
-            if len(state.policies) == 1 and str(body["model"]) not in state.dropped:
-                body = body | {"model": None}  # SGLang ignores this field, and here it can name no policy.
+        if body.get("model") is not None and not _may_be_a_policy(services, str(body["model"])):
+            body = body | {"model": None}  # SGLang ignores this field.
         if isinstance(adapters := body.get("lora_path"), list):
             if len(adapters) != len(prompts):
                 raise InvalidRequest(f"lora_path: {len(adapters)} names for {len(prompts)} prompts", "lora_path")

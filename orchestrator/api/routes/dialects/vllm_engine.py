@@ -91,9 +91,8 @@ async def update_weight_version(request: Request, services: Context) -> Response
     body, scope = await read_scoped(request, services)
     asked = _Relabel.parse(body)
     arguments = {"version": asked.new_version, "relabel": True} | scope
-    operations.UpdateWeights.parse(arguments)  # A malformed label must not abort anything.
-    aborting: list[Step] = [(operations.ABORT, {"abort_all": True} | scope)] if asked.abort_all_requests else []
-    version = (await run_steps(request, services, *aborting, (operations.UPDATE_WEIGHTS, arguments)))["version"]
+    arguments |= {"abort_all": True} if asked.abort_all_requests else {}
+    version = (await run_operation(request, services, operations.UPDATE_WEIGHTS, **arguments))["version"]
     return reply({"success": True, "message": f"the fleet serves version {version}", "new_version": version})
 
 
