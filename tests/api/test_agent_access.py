@@ -56,21 +56,27 @@ def test_a_base_url_is_good_for_nothing_else_and_shows_nowhere(keyed, fleet):
     assert len(keyed.delete(path(episode)).json()["trajectories"]) == 1
 
 
-def test_an_agent_chooses_neither_weights_nor_labels(http, fleet, models):
+def test_an_agent_chooses_no_weights_and_changes_none_of_the_trainers_labels(http, fleet, models):
     pinned = fleet.client.status()["version"]
     fleet.client.pin(pinned)
     try:
         served = fleet.client.update_weights(models[1])["version"]
         episode = post(http, "/v1/episodes", tags={"split": "train"})
-        chosen = {"weight_version": pinned, "tags": {"step": "1"}, "request_id": "other", "rid": "other"}
+        chosen = {"weight_version": pinned, "request_id": "other", "rid": "other"}
         for name, value in chosen.items():
             assert post(http, chat(episode), 400, **TURN, **{name: value})["error"]["param"] == name
-        assert post(http, chat(episode), **TURN, metadata=chosen)["id"] != "other"
+        fleet.client.update_weights(models[2], "side's", policy="side")
+        labels = {"metadata": chosen | {"lora_path": "side"}, "tags": {"split": "test", "role": "planner"}}
+        assert post(http, chat(episode), **TURN, **labels)["id"] != "other"
+        fleet.client.drop_policy("side")
     finally:
         fleet.client.unpin(pinned)
     (turn,) = until(lambda: http.get("/v1/rollouts", params={"episode": episode["id"]}).json()["rollouts"])
     (trajectory,) = fleet.client.end_episode(episode)["trajectories"]
-    assert (turn["tags"], trajectory["weight_versions"][0]["version"]) == ({"split": "train"}, served)
+    assert (turn["tags"], trajectory["weight_versions"][0]["version"]) == (
+        {"split": "train", "role": "planner"},
+        served,
+    )
 
 
 def check_loss(result, agent):

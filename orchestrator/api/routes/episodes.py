@@ -24,8 +24,8 @@ from orchestrator.protocol.state import FleetState
 from orchestrator.text.model_text import ModelText
 from orchestrator.text.transcript import Transcript
 
-_TRAINERS_FIELDS = ("weight_version", "run", "tags", "request_id", "rid")
-"""With these an agent could reach other weights, or file its turn among the records of other rollouts."""
+_TRAINERS_FIELDS = ("weight_version", "run", "request_id", "rid")
+"""With these an agent could reach other weights, or take the name by which another rollout is aborted and scored."""
 
 router = APIRouter()
 
@@ -52,11 +52,9 @@ class Turn(Chat):
         return self._transcript.prompt_ids
 
     def rollout_fields(self, body: Json) -> Json:
-        fields: Json = {
-            "session_id": self._episode.id,
-            "episode": self._episode.id,
-            "tags": self._episode.settings.tags,
-        }
+        fields: Json = {"session_id": self._episode.id, "episode": self._episode.id}
+        if isinstance(own := body.get("tags") or {}, dict):  # The rollout's check refuses anything else.
+            fields["tags"] = own | self._episode.settings.tags
         if (lag := self._episode.settings.max_version_lag) is not None:
             fields |= {
                 "max_version_lag": lag,
@@ -95,7 +93,7 @@ def _for_policy(client: Client, settings: EpisodeSettings, body: Json) -> Json:
         if state and isinstance(name := body.get(field), str) and name not in (DEFAULT, key) and name in state.policies:
             raise InvalidRequest(f"{field}: the episode is not for the policy {name!r}; begin one that is", field)
     for field in _TRAINERS_FIELDS:
-        if body.get(field) not in (None, "", {}, []):
+        if body.get(field) not in (None, ""):
             raise InvalidRequest(f"{field}: an episode's turn cannot set this; leave it out", field)
     if body.get("max_version_lag") is not None and settings.max_version_lag is not None:
         raise InvalidRequest("max_version_lag: the episode has its own", "max_version_lag")
