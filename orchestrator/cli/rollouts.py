@@ -1,9 +1,10 @@
-"""`regatta rollouts`: the archive as JSON Lines."""
+"""`regatta rollouts`: the archive as JSON Lines or Parquet."""
 
-import json
+from collections import Counter
 from collections.abc import Iterator, Mapping
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import click
 
@@ -11,10 +12,11 @@ from orchestrator.archive import documents
 from orchestrator.archive.database import archive_path, is_there
 from orchestrator.archive.query import Query
 from orchestrator.archive.reader import Reader
-from orchestrator.cli import json_lines
+from orchestrator.cli import exports
 from orchestrator.cli.options import with_settings
 from orchestrator.cli.remote import connect
 from orchestrator.client.rollouts import ReadPage, RemoteArchive, follow, query_of
+from orchestrator.client.shapes import ArchivedRollout
 from orchestrator.errors import NotFound, Unavailable
 from orchestrator.protocol import json_pieces
 from orchestrator.settings import ConnectionSettings
@@ -34,30 +36,50 @@ from orchestrator.text.tokenizer import Tokenizer
 @click.option("--order", metavar="oldest|newest", help="Which come first. Default: oldest.")
 @click.option("--after", metavar="ID", help="Begin after the rollout with this id.")
 @click.option("--limit", type=int, help="The most rollouts to write. Default: all.")
-@click.option("-o", "--output", type=click.File("wb", lazy=True), default="-", help="Default: standard output.")
+@click.option(
+    "-o", "--output", metavar="FILE", default="-", help="Parquet if it ends in .parquet. Default: standard output."
+)
 @with_settings(ConnectionSettings)
-def rollouts(connection: ConnectionSettings, output: BinaryIO, **filters: Any) -> None:
-    """Write archived rollouts as JSON Lines, with their text.
+def rollouts(connection: ConnectionSettings, output: str, **filters: Any) -> None:
+    """Write archived rollouts as JSON Lines or Parquet, with their text.
 
     Unless --api-url or --redis-url names a fleet, this reads the archive in --data-dir, even if no fleet is running.
     """
     query = query_of(None, filters)
+    rows = _rows(_source(connection), query)
     try:
-        if not json_lines.write(_rows(_source(connection), query), output):
-            click.echo("regatta: no archived rollout matches", err=True)
-        output.flush()
+        if output.lower().endswith(".parquet"):
+            exports.write_parquet(rows, Path(output))
+        else:
+            with click.open_file(output, "wb") as file:
+                exports.write_json_lines(rows, cast(BinaryIO, file))
     except BrokenPipeError:
         raise  # Click ends quietly on this.
     except OSError as error:
-        raise Unavailable(f"cannot write the output, or its temporary copy in TMPDIR: {error.strerror}") from None
+        raise Unavailable(f"cannot write the output: {error.strerror or error}") from None
 
 
-def _rows(read_page: ReadPage, query: Query) -> Iterator[dict[str, Any]]:
-    for index, rollout in enumerate(follow(read_page, query)):
-        if index == 0 and query.score and not query.after and query.score not in rollout["scores"]:
-            click.echo(f"regatta: none of these rollouts has a score called {query.score!r}", err=True)
-        # A table's columns have fixed types, which settings such as `logit_bias` lack.
-        yield {**rollout, "settings": json.dumps(rollout["settings"], separators=(",", ":"))}
+def _rows(read_page: ReadPage, query: Query) -> Iterator[ArchivedRollout]:
+    """The first page is read at once, so that a wrong filter or address leaves the output as it was."""
+    found = follow(read_page, query)
+    first = list(islice(found, 1))
+    if not first:
+        click.echo("regatta: no archived rollout matches", err=True)
+    elif query.score and not query.after and query.score not in first[0]["scores"]:
+        click.echo(f"regatta: none of these rollouts has a score called {query.score!r}", err=True)
+    return _noting_evictions(chain(first, found))
+
+
+def _noting_evictions(rows: Iterator[ArchivedRollout]) -> Iterator[ArchivedRollout]:
+    counts: Counter[bool] = Counter()
+    for row in rows:
+        counts[row["tokens_evicted"]] += 1
+        yield row
+    if counts[True]:
+        click.echo(
+            f"regatta: the archive has evicted the tokens of {counts[True]:,} of these {counts.total():,} rollouts",
+            err=True,
+        )
 
 
 def _source(connection: ConnectionSettings) -> ReadPage:
