@@ -14,6 +14,7 @@ from orchestrator.archive import documents
 from orchestrator.archive.query import Query
 from orchestrator.archive.reader import Reader
 from orchestrator.archive.records import EndedRollout
+from orchestrator.archive.rows import Scoring
 from orchestrator.archive.writer import Writer
 from orchestrator.protocol import json_pieces
 from orchestrator.protocol.columns import Run, Scored
@@ -47,9 +48,11 @@ def _fill(path: Path, steps: int) -> Reader:
         for step in range(steps):
             batch = [_group(chance, step, number) for number in range(_GROUPS_EACH_STEP)]
             writer.add(batch)
+            scores = []
             for group in batch:
                 is_cut = any(sample.finish_reason == "length" for sample in group.samples)
-                writer.add_scores(group.id, {"reward": [chance.random() - is_cut] * _GROUP})
+                scores.append(Scoring(group.id, {"reward": [chance.random() - is_cut] * _GROUP}))
+            writer.add_scores(scores)
     return Reader(path)
 
 

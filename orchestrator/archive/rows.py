@@ -2,7 +2,7 @@
 
 import math
 import sqlite3
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -35,6 +35,16 @@ class Observer(Protocol):
         self, db: sqlite3.Connection, heading: Heading, name: str, old: Sequence[float] | None, new: Sequence[float]
     ) -> None:
         """The numbers `new` count in place of `old`. They are empty if a score is only taken back."""
+
+
+class Scoring(NamedTuple):
+    """One call's scores. An episode's id means each of its turns that did not fail and is not `unanswered`."""
+
+    id: str
+    scores: Scores
+    unanswered: Collection[str] = ()
+    check: Callable[[Heading], None] = lambda _: None
+    """This raises `Conflict` if the sender may not score that rollout."""
 
 
 class Row(NamedTuple):
@@ -94,16 +104,16 @@ def add(db: sqlite3.Connection, space: Space, row: Row, observer: Observer | Non
     return fitted, written
 
 
-def score(
-    db: sqlite3.Connection, rollout_id: str, scores: Scores, unanswered: Collection[str], observer: Observer | None
-) -> int:
-    """Score a rollout, or an episode's turns but for the `unanswered` ones. Returns about how many pages that wrote."""
+def score(db: sqlite3.Connection, scoring: Scoring, observer: Observer | None) -> int:
+    """Refuse the scores before anything is written, or else return about how many pages they changed."""
+    rollout_id, scores, unanswered, check = scoring
     turns = [(turn.number, heading_of(db, turn.number)) for turn in index.walk(db, [("episode", rollout_id)])]
     drawn = [(number, heading) for number, heading in turns if heading.samples]
     found = [(number, heading) for number, heading in drawn if heading.id not in unanswered] or drawn or turns
     if not found:
         found = [(number := number_of(db, rollout_id), heading_of(db, number))]
     for number, heading in found:
+        check(heading)
         _check_scores(heading, scores_of(db, number), scores)
     # An episode counts once, under its last turn, so that a long one weighs no more than a short one.
     return sum(_score(db, *one, scores, observer, counts=one is found[-1]) for one in found)

@@ -2,30 +2,22 @@
 
 import sqlite3
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.archive import database, rows
 from orchestrator.archive.eviction import make_room
-from orchestrator.archive.records import EndedRollout, Scores
-from orchestrator.archive.rows import Observer, Row
+from orchestrator.archive.records import EndedRollout
+from orchestrator.archive.rows import Observer, Row, Scoring
 from orchestrator.archive.space import Space, page_size_for
-from orchestrator.errors import InvalidRequest, NotFound
+from orchestrator.errors import Conflict, InvalidRequest, NotFound, RegattaError
 
 
 class Usage(NamedTuple):
     bytes: int
     rollouts: int
-
-
-class Scoring(NamedTuple):
-    """One call's scores. An episode's id means each of its turns that did not fail and is not `unanswered`."""
-
-    id: str
-    scores: Scores
-    unanswered: Collection[str] = ()
 
 
 class Writer:
@@ -66,20 +58,20 @@ class Writer:
                         break
         return too_large
 
-    def add_scores(self, batch: Sequence[Scoring]) -> list[NotFound | InvalidRequest | None]:
+    def add_scores(self, batch: Sequence[Scoring]) -> list[RegattaError | None]:
         """Record all of each call's scores or none, and return why not. A name that is there already is replaced.
 
         Many calls share a transaction, and so a sync of the disk.
         """
-        refusals: list[NotFound | InvalidRequest | None] = []
+        refusals: list[RegattaError | None] = []
         while len(refusals) < len(batch):
             with self._transaction() as (db, space):
                 pages = space.step // space.page_size
                 while len(refusals) < len(batch) and pages > 0:
                     try:
-                        pages -= rows.score(db, *batch[len(refusals)], self._observer)
+                        pages -= rows.score(db, batch[len(refusals)], self._observer)
                         refusals.append(None)
-                    except (NotFound, InvalidRequest) as refusal:
+                    except (NotFound, InvalidRequest, Conflict) as refusal:
                         refusals.append(refusal)
         return refusals
 

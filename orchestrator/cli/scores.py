@@ -6,15 +6,18 @@ import sys
 import click
 
 from orchestrator.cli.options import with_settings
-from orchestrator.cli.remote import connect
+from orchestrator.cli.remote import connect, sender_run_option
+from orchestrator.client import scores as scoring
+from orchestrator.client.handle import new_task_id
 from orchestrator.settings import ConnectionSettings
 
 
 @click.command("record-scores")
 @click.argument("rollout_id")
 @click.argument("scores", nargs=-1, required=True, metavar="NAME=NUMBERS...")
+@sender_run_option
 @with_settings(ConnectionSettings)
-def record_scores(connection: ConnectionSettings, rollout_id: str, scores: list[str]) -> None:
+def record_scores(connection: ConnectionSettings, rollout_id: str, scores: list[str], sender_run: int | None) -> None:
     """Give an archived rollout or episode a number for each sample, as in reward=1,0,0.5.
 
     Exits 1 unless the archive has them afterwards.
@@ -26,7 +29,8 @@ def record_scores(connection: ConnectionSettings, rollout_id: str, scores: list[
         given = {}
     if len(given) < len(scores):
         raise click.UsageError("each score is NAME=NUMBER,NUMBER,..., with a name of its own")
+    arguments = scoring.arguments_of(rollout_id, given, sender_run)
     with connect(connection) as client:
-        answer = client.record_scores(rollout_id, given)
+        answer = scoring.answer(rollout_id, scoring.send(client, new_task_id(), arguments, wait=True))
     click.echo(json.dumps(answer))
     sys.exit(0 if answer["recorded"] else 1)

@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, cast
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from orchestrator.client.handle import Handle
+from orchestrator.client.handle import Handle, new_task_id
+from orchestrator.client.outbox import Outbox
 from orchestrator.client.prompts import plain
 from orchestrator.client.tasks import TaskClient
-from orchestrator.errors import InvalidRequest, NotFound, Overloaded, Unavailable
+from orchestrator.errors import InvalidRequest, NotFound, Unavailable
 from orchestrator.protocol.operations import RECORD_SCORES, RecordScores
 from orchestrator.protocol.scores import ARCHIVE_OFF, PATIENCE, ScoresResult, not_recorded
 
@@ -22,6 +25,8 @@ MAX_WAIT = 2 * PATIENCE
 QUEUED = "the scores are queued"
 NO_ANSWER = f"the coordinator has not answered; {QUEUED}"
 
+_OUTBOXES: WeakKeyDictionary[TaskClient, Outbox] = WeakKeyDictionary()
+
 
 def id_of(rollout: Scorable) -> str:
     found = rollout.get("id") if isinstance(rollout, Mapping) else getattr(rollout, "id", rollout)
@@ -30,17 +35,14 @@ def id_of(rollout: Scorable) -> str:
     return found
 
 
-def send(client: TaskClient, rollout_id: str, scores: object, *, wait: bool) -> Handle[ScoresResult] | ScoresResult:
-    """Return the task's handle if it is worth waiting for, and otherwise the answer."""
-    arguments = {"id": rollout_id, "scores": scores}
-    RecordScores.parse(arguments)
-    try:
-        fleet = client.snapshot()
-        if not fleet.archive["max_bytes"]:
-            return not_recorded(rollout_id, ARCHIVE_OFF)
-        handle = client.submit(RECORD_SCORES, arguments)
-    except (Overloaded, Unavailable) as error:
-        return not_recorded(rollout_id, error.message)
+def send(
+    client: TaskClient, task_id: str, arguments: Mapping[str, Any], *, wait: bool
+) -> Handle[ScoresResult] | ScoresResult:
+    """Return the task's handle if it is worth waiting for, and otherwise the answer. Raise if Redis cannot take it."""
+    rollout_id, fleet = arguments["id"], client.snapshot()
+    if not fleet.archive["max_bytes"]:
+        return not_recorded(rollout_id, ARCHIVE_OFF)
+    handle = client.submit_as(task_id, RECORD_SCORES, arguments)
     with suppress(Unavailable):
         handle.discard()  # The record's short life begins when the task has ended.
     if not fleet.has_leader:
@@ -48,17 +50,33 @@ def send(client: TaskClient, rollout_id: str, scores: object, *, wait: bool) -> 
     return cast("Handle[ScoresResult]", handle) if wait else not_recorded(rollout_id, QUEUED)
 
 
-def record(client: TaskClient, rollout: Scorable, scores: Scores, *, wait: bool) -> ScoresResult:
-    rollout_id, given = id_of(rollout), plain(scores)
-    if isinstance(given, dict):
-        given = {name: _as_numbers(numbers) for name, numbers in given.items()}
-    sent = send(client, rollout_id, given, wait=wait)
+def arguments_of(rollout_id: str, scores: object, sender_run: int | None) -> dict[str, Any]:
+    return RecordScores.parse({"id": rollout_id, "scores": scores, "sender_run": sender_run}).model_dump(
+        exclude_unset=True
+    )
+
+
+def answer(rollout_id: str, sent: Handle[ScoresResult] | ScoresResult) -> ScoresResult:
     try:
         return sent.result(MAX_WAIT) if isinstance(sent, Handle) else sent
     except TimeoutError:
         return not_recorded(rollout_id, NO_ANSWER)
     except Unavailable as error:
         return not_recorded(rollout_id, error.message)
+
+
+def record(
+    client: TaskClient, rollout: Scorable, scores: Scores, *, wait: bool, sender_run: int | None = None
+) -> ScoresResult:
+    rollout_id, given = id_of(rollout), plain(scores)
+    if isinstance(given, dict):
+        given = {name: _as_numbers(numbers) for name, numbers in given.items()}
+    outbox = _OUTBOXES.setdefault(client, Outbox())
+    sent = outbox.send(partial(send, client, new_task_id(), arguments_of(rollout_id, given, sender_run), wait=wait))
+    if sent is None:
+        return not_recorded(rollout_id, f"{outbox.cause}; this process keeps the scores, and sends them when it can")
+    try:
+        return answer(rollout_id, sent)
     except NotFound as error:
         if isinstance(rollout, str):
             raise

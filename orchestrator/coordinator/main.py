@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from dataclasses import replace
 from typing import Any
 
 from orchestrator.archive.database import archive_path
@@ -59,7 +60,7 @@ class Coordinator(Consumer):
         self._redis_url = redis_url
         self._stager = Stager(self._leader, history, board)
         self._uploads = SpentUploads(store.root, self._leader.fleet, history)
-        self._archiver = Archiver(self._leader, self.connection, archive_path(store.root.parent))
+        self._archiver = Archiver(self._leader, self.connection, archive_path(store.root.parent), self.wake)
         self._score_threads = ThreadPoolExecutor(8, "scores")
         self._update_queue: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._audit_queue: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -80,13 +81,18 @@ class Coordinator(Consumer):
                 self._leader.fleet.release_leadership(self._leader.term)
 
     def wanted_queues(self) -> Sequence[str]:
-        return self.queues if self._leader.leading else ()
+        if not self._leader.leading:
+            return ()
+        return self.queues if self._archiver.scores.has_room else self.queues[:-1]
 
     def claim(self, envelope: Envelope) -> Claim | None:
         claim = self.tickets.claim(envelope, COORDINATOR, term=self._leader.term)
         if claim == "returned":
             time.sleep(0.02)  # This process is no longer the leader, which the next tick will notice.
-        return claim if isinstance(claim, Claim) else None
+        if not isinstance(claim, Claim):
+            return None
+        # Scores are recorded however long they have waited, so their deadline does not end them.
+        return replace(claim, closed=False) if envelope.name == operations.RECORD_SCORES else claim
 
     def schedule(self, claim: Claim, trace: Callable[[], None]) -> None:
         if claim.closed:

@@ -16,7 +16,7 @@ MISS_CAUSES = ("backlog_full", "redis_memory", "too_large", "lost", "turned_off"
 
 class ArchiveState(TypedDict):
     max_bytes: int
-    """`--archive-bytes`. The archive is off if this is 0."""
+    """The bound in force. The archive is off if this is 0."""
     bytes: int
     rollouts: int
     backlog: int
@@ -86,10 +86,6 @@ class Backlog:
 
     def publish(self, size: int, rollouts: int, error: str | None) -> None:
         self._connection.write(("SET", "regatta:archive", json.dumps([size, rollouts, error])))
-
-    def is_unfinished(self, name: str) -> bool:
-        """Return whether a rollout with this id or alias, or a turn of the episode with this id, has yet to end."""
-        return bool(self._connection.call("is_unfinished", {"id": name}))
 
     def remembers(self, name: str) -> bool:
         """Return whether Redis shows that a rollout or an episode has had this id, even if the archive lacks it."""

@@ -11,7 +11,7 @@ from orchestrator.archive.database import archive_path
 from orchestrator.archive.health import Health
 from orchestrator.archive.writer import Writer
 from tests.acceptance.conftest import MARKUP
-from tests.archive.making import ended, sample
+from tests.archive.making import ended, sample, score
 from tests.checks import await_progress, start
 
 # The style sheet holds a label's text, so this reads what the browser really shows.
@@ -169,9 +169,9 @@ def test_a_long_run_is_followed_from_an_empty_archive_to_a_broken_one(page, stac
     rollouts[400:401] = [ended("long", samples=[long] * 2), *(ended(f"400-{k}", version="400") for k in range(40))]
     with closing(Writer(archive_path(data_dir), 2**30, Health())) as writer:
         writer.add(rollouts)
-        writer.add_scores("long", {"reward": [-1, -1]})
+        score(writer, "long", {"reward": [-1, -1]})
         for step in {*range(0, 1200, 4)} - {400}:
-            writer.add_scores(str(step), {"reward": [1, 1]} | ({f"step {step}": [0, 1]} if step < 80 else {}))
+            score(writer, str(step), {"reward": [1, 1]} | ({f"step {step}": [0, 1]} if step < 80 else {}))
         reward = plot(page, "reward")
         expect(reward.locator(".last")).to_have_text("1199")
         writer.add([ended("new", version="1200"), ended("failed", samples=[], error=MARKUP, policy="other")])
@@ -222,6 +222,10 @@ def test_a_long_run_is_followed_from_an_empty_archive_to_a_broken_one(page, stac
     expect(page.locator("#list-note")).to_contain_text("No archived rollout passes these filters")
     page.goto(f"{http.base_url}#samples?finish_reason=error")
     expect(page.locator("#reading")).to_contain_text(f"This rollout failed: {MARKUP}")
+    with closing(Writer(archive_path(data_dir), 2**23, Health())) as writer:
+        writer.add([ended("bare", length=100_000)])
+    page.goto(f"{http.base_url}#samples?id=bare")
+    expect(page.locator(".sample").first).to_contain_text(re.compile("has evicted these tokens.*100,000 tokens"))
     page.goto(f"{http.base_url}#samples?id=gone")
     expect(page.locator("#reading .alert")).to_contain_text("'gone'")
 

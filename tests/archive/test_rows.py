@@ -12,8 +12,8 @@ import pytest
 from orchestrator.archive import documents, health
 from orchestrator.archive.query import Query
 from orchestrator.archive.reader import Reader
+from orchestrator.archive.rows import Scoring
 from orchestrator.archive.space import Space, default_bound
-from orchestrator.archive.writer import Scoring
 from orchestrator.protocol import json_pieces
 from tests.archive.making import ended, listed, sample, score, with_tokens
 

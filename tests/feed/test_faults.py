@@ -13,6 +13,7 @@ from orchestrator.archive.reader import Reader
 from orchestrator.archive.writer import Writer
 from orchestrator.cli.status import render
 from orchestrator.client.overview import overview
+from orchestrator.errors import Unavailable
 from orchestrator.ledger.fleet import Write
 from orchestrator.protocol.log_format import encode_chunks
 from orchestrator.protocol.samples import Chunk
@@ -67,6 +68,12 @@ def stall(stack):
     return stalled
 
 
+def for_long(stack):
+    """Make it a minute since the archiver last took a rollout."""
+    until(lambda: stack.redis.exists("regatta:backlog_wait"))
+    stack.redis.hincrby("regatta:backlog_wait", "since", -60_000)
+
+
 def repair(stack):
     archive_path(stack.data_dir).unlink()
     until(lambda: not state(stack)["error"])
@@ -118,11 +125,13 @@ def test_an_archive_that_takes_no_rollout_still_shows_how_many_it_has(bare):
     assert len(archived(bare)) == 1
 
 
-def test_the_backlog_leaves_redis_its_memory_and_counts_what_it_misses(bare):
+def test_a_stuck_backlog_leaves_redis_its_memory_and_counts_what_it_misses(bare):
     damage(bare)
     bare.redis.config_set("maxmemory", used_memory(bare) + 4 * 2**20)
-    handles = []
-    for _ in range(40):  # Together, their logs would fill Redis.
+    handles = [end(bare)]
+    for_long(bare)
+    bare.redis.delete(f"celery-task-meta-{handles[0].id}")
+    for _ in range(39):  # Together, their logs would fill Redis.
         handles.append(end(bare, tokens=8000))
         bare.redis.delete(f"celery-task-meta-{handles[-1].id}")
     before = state(bare)
@@ -222,9 +231,6 @@ def test_a_crash_between_the_commit_and_the_acknowledgement_archives_nothing_twi
     handle = end(stack)
     stack.coordinator.wait(60)
     assert Reader(archive_path(stack.data_dir)).get(handle.id) and state(stack)["backlog"] == 1
-    stack.redis.config_set("maxmemory", 1)  # Redis gives up its copy, and cannot know that the archive has one.
-    assert state(stack)["backlog_bytes"] == 0 and not stack.redis.exists(f"regatta:log:{handle.id}")
-    stack.redis.config_set("maxmemory", 0)
     until(lambda: not stack.client.snapshot().has_leader)
     assert "no coordinator" in stack.client.record_scores(handle, REWARD)["reason"]
     stack.start_coordinator()
@@ -232,18 +238,45 @@ def test_a_crash_between_the_commit_and_the_acknowledgement_archives_nothing_twi
     assert (state(stack)["rollouts"], state(stack)["missed"]) == (1, {})
 
 
-def test_a_backlog_gives_way_to_new_work_and_an_archive_that_is_turned_off_keeps_nothing(stack):
+def test_a_backlog_holds_up_new_work_in_a_full_redis_and_misses_nothing(stack):
+    stack.start(0, {"lease": 60}).coordinator.stop()
+    handles = [end(stack, tokens=8000) for _ in range(40)]
+    stack.redis.delete(*(f"celery-task-meta-{handle.id}" for handle in handles))
+    stack.redis.config_set("maxmemory", used_memory(stack) - 2**20)
+    with pytest.raises(Unavailable, match="out of memory"):
+        start(stack.client)
+    assert "sends them when it can" in stack.client.record_scores(handles[0], {"reward": 0}, wait=False)["reason"]
+    assert not stack.client.record_scores(handles[0], REWARD)["recorded"]
+    stack.start_coordinator()
+    until(lambda: archived(stack)[handles[0].id][1] == REWARD)
+    assert len(archived(stack)) == 40 and not state(stack)["missed"]
+    start(stack.client).cancel()
+
+
+def test_scores_that_wait_outlive_their_coordinator_and_their_deadline(stack):
+    stack.start(0, {"lease": 2})
+    damage(stack)
+    broken, late, unfinished = end(stack), end(stack), start(stack.client)
+    for handle in (broken, unfinished):
+        for reward in (0, 1):
+            assert "wait in Redis" in stack.client.record_scores(handle, {"reward": reward})["reason"]
+    stack.coordinator.destroy()
+    for reward, timeout in ((0, 0.001), (0.5, 0.002), (1, 600)):
+        stack.client.submit(
+            "regatta.record_scores", {"id": late.id, "scores": {"reward": [reward]}, "timeout": timeout}
+        )
+    archive_path(stack.data_dir).unlink()
+    stack.start_coordinator()
+    until(lambda: [scores for _, scores in archived(stack).values()] == [REWARD] * 2)
+    unfinished.cancel()
+    until(lambda: [scores for _, scores in archived(stack).values()] == [REWARD] * 3)
+    until(lambda: not stack.redis.keys("regatta:*scores*"))
+
+
+def test_an_archive_that_is_turned_off_keeps_nothing(stack):
     stack.start(0, {"lease": 60}).coordinator.stop()
     stack.redis.hdel("regatta:config", "archive_bytes")  # So it is after an upgrade, until a coordinator leads.
-    for _ in range(40):
-        stack.redis.delete(f"celery-task-meta-{end(stack, tokens=8000).id}")
-    stack.redis.config_set("maxmemory", used_memory(stack) - 2**20)
-    start(stack.client).cancel()
-    assert not stack.redis.exists("regatta:was_full")
-    stack.redis.config_set("maxmemory", 0)
-    before = state(stack)
-    assert 0 < before["backlog"] == 41 - before["missed"]["redis_memory"] < 40
-
+    end(stack)
     shutil.rmtree(archive_path(stack.data_dir).parent, ignore_errors=True)
     stack.start_coordinator(archive_bytes=0)
     until(lambda: not state(stack)["backlog"] and not stack.redis.keys("regatta:ticket:*"))
@@ -255,4 +288,4 @@ def test_a_backlog_gives_way_to_new_work_and_an_archive_that_is_turned_off_keeps
     left = ("backlog", "log:*", "ended:*", "missed_ids", "archive", "policy_health")
     assert not [key for pattern in left for key in stack.redis.keys(f"regatta:{pattern}")]
     assert not archive_path(stack.data_dir).parent.exists()
-    assert state(stack)["missed"] == before["missed"] | {"turned_off": before["backlog"]}
+    assert state(stack)["missed"] == {"turned_off": 1}

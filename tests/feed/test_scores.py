@@ -1,7 +1,6 @@
 """`record_scores`, on an archive that works."""
 
 import asyncio
-import copy
 import json
 import math
 import uuid
@@ -10,7 +9,8 @@ import numpy as np
 import pytest
 from celery import Celery
 
-from orchestrator.errors import InvalidRequest, NotFound
+from orchestrator import Client
+from orchestrator.errors import Conflict, InvalidRequest, NotFound
 from tests.checks import PROMPT, start
 from tests.cli.test_commands import run
 from tests.feed.test_tags import CHAT
@@ -50,14 +50,11 @@ def test_arrays_of_any_type_are_taken_and_another_api_reads_them_at_once(fleet, 
             client.record_scores(answer["id"], {"reward": bad})
 
 
-def test_equal_results_are_told_apart(fleet, http):
+def test_a_copy_of_a_result_is_scored_as_itself(fleet, http):
     results = [result for _, result in fleet.client.generate_many([PROMPT] * 3, max_tokens=2, temperature=0)]
-    assert results[0] == results[1] and type(results[0]) is dict
     for number, result in enumerate(results):
-        fleet.client.record_scores(result | {"id": "the dataset's"}, {"reward": number})
-    assert [scores_of(http, fleet.client.rollout_id(result))["reward"] for result in results] == [[0], [1], [2]]
-    with pytest.raises(InvalidRequest, match="just as this client returned it"):
-        fleet.client.record_scores(copy.deepcopy(results[0]), {"reward": [1]})
+        fleet.client.record_scores(json.loads(json.dumps(result)), {"reward": number})
+    assert [scores_of(http, result["id"])["reward"] for result in results] == [[0], [1], [2]]
 
 
 def test_bad_scores_are_refused_whole(fleet, http):
@@ -93,6 +90,18 @@ def test_an_episodes_score_goes_to_each_turn(fleet, http):
     assert [turn["scores"] for turn in turns] == [{"reward": [0.5]}] * 2
 
 
+def test_a_turn_that_the_agent_never_got_takes_no_share_of_the_score(fleet, http):
+    episode = http.post("/v1/episodes").json()
+    for _ in range(2):
+        http.post(f"{episode['base_url']}/chat/completions", json=CHAT).raise_for_status()
+    first, second = (
+        turn["id"] for turn in http.get("/v1/rollouts", params={"episode": episode["id"]}).json()["rollouts"]
+    )
+    fleet.redis.zadd(f"regatta:turns:{episode['id']}", {second: 1})  # So it is if the API dies before it answers.
+    assert fleet.client.record_scores(episode, {"reward": 1})["recorded"]
+    assert (scores_of(http, first), scores_of(http, second)) == ({"reward": [1]}, {})
+
+
 def test_scores_that_nobody_waits_for_apply_in_order_once_the_rollout_has_ended(fleet, http):
     fleet.client.pause("keep")
     handle = start(fleet.client, 2)
@@ -103,6 +112,29 @@ def test_scores_that_nobody_waits_for_apply_in_order_once_the_rollout_has_ended(
     fleet.client.resume()
     until(lambda: "last" in (scores_of(http, handle.id) or ()))
     assert scores_of(http, handle.id) == {"reward": [19], "last": [1]}
+
+
+def test_a_superseded_trainers_scores_are_refused(fleet, http, models):
+    policy = f"scored-{uuid.uuid4().hex}"
+    fleet.client.update_weights(models[0], policy=policy)
+    with Client(fleet.redis_url, policy=policy) as old, Client(fleet.redis_url, policy=policy) as new:
+        result = old.generate(PROMPT, max_tokens=1)
+        current = new.take_over()["run"]
+        with pytest.raises(Conflict):
+            old.record_scores(result, {"old": 1})
+        for sender, status in ((current - 1, 409), (current, 200)):
+            route, headers = f"/v1/rollouts/{result['id']}/scores", {"X-Regatta-Run": str(sender)}
+            assert http.post(route, json={str(status): [1]}, headers=headers).status_code == status
+        assert run(fleet, "record-scores", result["id"], "old=1", f"--sender-run={current - 1}")[0] == 1
+        assert new.record_scores(result, {"new": 1})["recorded"]
+        assert scores_of(http, result["id"]).keys() == {"200", "new"}
+        new.drop_policy()
+
+
+def test_a_rollout_for_the_policy_default_is_the_served_models(fleet, http):
+    rollout_id = fleet.client.generate(PROMPT, max_tokens=1, policy="default")["id"]
+    assert http.get(f"/v1/rollouts/{rollout_id}").json()["policy"] == "tiny"
+    assert {row["policy"] for row in http.get("/v1/policy_health?policy=default").json()["versions"]} == {"tiny"}
 
 
 def test_a_stock_celery_app_and_the_command_record_scores(fleet, http):

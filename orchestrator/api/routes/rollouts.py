@@ -17,7 +17,7 @@ from orchestrator.errors import InvalidRequest, Unavailable
 from orchestrator.ledger.backlog import ArchiveState
 from orchestrator.protocol import json_pieces
 
-_MOST_LAG = 2.0
+_MOST_LAG = 10.0
 """A read does not wait for an archive that is more than this many seconds behind."""
 
 router = APIRouter()

@@ -1,14 +1,15 @@
 """`POST /v1/rollouts/{id}/scores`."""
 
 import asyncio
-from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
 from orchestrator.api.http.bodies import Fields, read_object
 from orchestrator.api.http.context import Context
+from orchestrator.api.http.dispatch import sender_run
 from orchestrator.api.http.replies import reply
 from orchestrator.client import Handle, scores
+from orchestrator.client.handle import new_task_id
 from orchestrator.errors import RecordLost
 from orchestrator.protocol.scores import not_recorded
 
@@ -22,7 +23,10 @@ class _Query(Fields):
 @router.post("/v1/rollouts/{rollout_id:path}/scores")
 async def record_scores(rollout_id: str, request: Request, services: Context) -> Response:
     wait, given = _Query.parse(request.query_params).wait, await read_object(request, services)
-    sent = await services.pools.episodes.run(partial(scores.send, services.client, rollout_id, given, wait=wait))
+    run = sender_run(request)
+    sent = await services.pools.episodes.run(
+        lambda: scores.send(services.client, new_task_id(), scores.arguments_of(rollout_id, given, run), wait=wait)
+    )
     if not isinstance(sent, Handle):
         return reply(sent)
     try:

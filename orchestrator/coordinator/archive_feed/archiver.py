@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -31,8 +32,8 @@ logger = logging.getLogger(__name__)
 
 
 class Archiver:
-    def __init__(self, leader: Leader, connection: Connection, path: Path) -> None:
-        self._leader = leader
+    def __init__(self, leader: Leader, connection: Connection, path: Path, on_room: Callable[[], None]) -> None:
+        self._leader, self._on_room = leader, on_room
         self._backlog = Backlog(connection)
         self._writer = Writer(path, leader.settings.archive_bytes or 0, health.Health())
         self._health_board = HealthBoard(connection)
@@ -42,7 +43,7 @@ class Archiver:
         self._has_news = False
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="archiver", daemon=True)
-        self.scores = PendingScores(self._backlog, self._writer)
+        self.scores = PendingScores(leader, connection, self._writer)
 
     def start(self) -> None:
         if self._writer.max_bytes:
@@ -77,6 +78,7 @@ class Archiver:
                     self._usage = self._writer.usage()  # No log is read for a file that still cannot be opened.
                 if self.scores.record(after=self._drain):
                     self._has_news = True
+                    self._on_room()
                 self._report()
         except ArchiveUnavailable as fault:
             error = fault.message

@@ -1,4 +1,4 @@
-"""Runs `record_scores`. The archiver's thread writes the scores, and a task waits for it only briefly."""
+"""Runs `record_scores`. The scores wait in Redis until the archiver has written them, and a task waits only briefly."""
 
 import logging
 import threading
@@ -7,70 +7,87 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from orchestrator.archive.writer import Scoring, Writer
-from orchestrator.errors import InvalidRequest, NotFound, Unavailable
+from orchestrator.archive.records import Heading
+from orchestrator.archive.rows import Scoring
+from orchestrator.archive.writer import Writer
+from orchestrator.coordinator.leader import Leader
+from orchestrator.coordinator.targets import refuse_superseded
+from orchestrator.errors import InvalidRequest, NotFound, RegattaError, Unavailable
+from orchestrator.ledger import records
 from orchestrator.ledger.backlog import Backlog
-from orchestrator.ledger.tickets import Claim, ClaimLost
+from orchestrator.ledger.connection import Connection
+from orchestrator.ledger.tickets import BATCH, Claim, ClaimLost
+from orchestrator.ledger.waiting_scores import Waiting, WaitingScores
 from orchestrator.protocol.operations import RecordScores
 from orchestrator.protocol.scores import ARCHIVE_OFF, PATIENCE, ScoresResult, not_recorded
+from orchestrator.protocol.state import FleetState
 
-MAX_PENDING = 10_000
-_LATER = "the coordinator keeps the scores, and records them when it can"
+MAX_WAITING = 100_000
+"""Beyond this many calls, further ones stay in their queue."""
+_LATER = "the scores wait in Redis, and are recorded when that changes"
+
+Outcome = ScoresResult | RegattaError
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class _Request:
-    asked: RecordScores
+class _Caller:
     deadline: float
     is_unfinished: bool = False
-    is_answered: bool = False
-    outcome: ScoresResult | NotFound | InvalidRequest | None = None
+    outcome: Outcome | None = None
 
 
 class PendingScores:
-    def __init__(self, backlog: Backlog, writer: Writer) -> None:
+    def __init__(self, leader: Leader, connection: Connection, writer: Writer) -> None:
         self.arrived = threading.Event()
-        self._backlog, self._writer = backlog, writer
-        self._pending: dict[_Request, None] = {}
-        """Oldest first, so that a later score replaces an earlier one."""
-        self._by_claim: dict[str, _Request] = {}
+        self._leader, self._writer = leader, writer
+        self._backlog, self._waiting = Backlog(connection), WaitingScores(connection)
+        self._count = 0
+        """About how many calls wait in Redis."""
+        self._is_crowded = False
+        """Whether so many wait for their rollouts that an arrival is not worth a pass of its own."""
+        self._callers: dict[str, _Caller] = {}
         self._changed = threading.Condition()
         self._fault: str | None = None
         self._is_closed = False
         self._writing_since: float | None = None
 
+    @property
+    def has_room(self) -> bool:
+        return self._count < MAX_WAITING
+
     def accept(self, claim: Claim) -> None:
-        """Queue a task's scores for the archiver. This does not block."""
-        with suppress(InvalidRequest):  # `answer` raises it again.
-            request = self._by_claim[claim.claim_id] = _Request(claim.envelope.arguments(), time.monotonic() + PATIENCE)
+        """Leave a task's scores in Redis for the archiver. This does not wait for the disk."""
+        with suppress(InvalidRequest, Unavailable):  # `answer` raises the first again. The second means a stop.
+            asked: RecordScores = claim.envelope.arguments()
+            caller = self._callers[claim.task_id] = _Caller(time.monotonic() + PATIENCE)
             if not self._writer.max_bytes:
-                request.outcome = not_recorded(request.asked.id, ARCHIVE_OFF)
-            elif len(self._pending) >= MAX_PENDING:
-                reason = f"{MAX_PENDING} other scores are waiting for the archive"
-                request.outcome = not_recorded(request.asked.id, reason)
+                caller.outcome = not_recorded(asked.id, ARCHIVE_OFF)
+            elif settled := self._waiting.keep(claim):
+                caller.outcome = records.error_of(settled) or settled["result"]
             else:
-                self._pending[request] = None
-                self.arrived.set()
+                self._count += 1
+                if not self._is_crowded:
+                    self.arrived.set()
 
     def answer(self, claim: Claim) -> ScoresResult:
         """Wait for an accepted task's outcome. An archive that is broken or stuck makes nobody wait."""
         asked: RecordScores = claim.envelope.arguments()
-        request, since = self._by_claim.pop(claim.claim_id), self._writing_since
-        deadline = request.deadline if since is None else min(request.deadline, since + PATIENCE)
+        caller, since = self._callers.get(claim.task_id) or _Caller(0), self._writing_since
+        deadline = caller.deadline if since is None else min(caller.deadline, since + PATIENCE)
         with self._changed:
             self._changed.wait_for(
-                lambda: request.outcome or self._fault or self._is_closed, deadline - time.monotonic()
+                lambda: caller.outcome or self._fault or self._is_closed, deadline - time.monotonic()
             )
-            if isinstance(request.outcome, Exception):
-                raise request.outcome
-            if request.outcome:
-                return request.outcome
-            if self._is_closed:
-                raise ClaimLost  # The next leader gets the task.
-            request.is_answered = True
-        cause = self._fault or ("it has not ended yet" if request.is_unfinished else "the archive is behind")
+            self._callers.pop(claim.task_id, None)
+        if isinstance(caller.outcome, Exception):
+            raise caller.outcome
+        if caller.outcome:
+            return caller.outcome
+        if self._is_closed:
+            raise ClaimLost  # The next leader gets the task.
+        cause = self._fault or ("it has not ended yet" if caller.is_unfinished else "the archive is behind")
         return not_recorded(asked.id, f"{cause}; {_LATER}")
 
     def note_fault(self, fault: str | None) -> None:
@@ -84,8 +101,6 @@ class PendingScores:
             self._is_closed = True
             self._changed.notify_all()
         self.arrived.set()
-        if dropped := sum(request.is_answered for request in self._pending.copy()):
-            logger.warning("dropped the scores of %d calls, which were still waiting for the archive", dropped)
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -98,32 +113,60 @@ class PendingScores:
 
     def record(self, after: Callable[[], None]) -> bool:
         """Write the scores of rollouts that have ended, once `after` has archived those. Returns whether it wrote."""
-        requests = list(self._pending.copy())
-        unfinished = set(filter(self._backlog.is_unfinished, {request.asked.id for request in requests}))
-        after()
-        for request in requests:
-            request.is_unfinished = request.asked.id in unfinished
-            if not request.is_unfinished:
-                outcome = self._write(request.asked)
-                del self._pending[request]
-                with self._changed:
-                    request.outcome = outcome
-                    self._changed.notify_all()
-                if request.is_answered and isinstance(outcome, Exception):
-                    logger.warning("dropped the scores of %r: %s", request.asked.id, outcome)
-        return any(not request.is_unfinished for request in requests)
+        calls, self._count = self._waiting.read(0)
+        left, passed, unfinished, has_written = self._count, 0, set[str](), False
+        while True:
+            # A rollout that ends during this pass waits for the next, so that its scores still apply in order.
+            unfinished |= {call.target for call in calls if call.envelope is None}
+            ready = [call for call in calls if call.target not in unfinished]
+            for call in calls:
+                if caller := self._callers.get(call.task_id):
+                    caller.is_unfinished = call.target in unfinished
+            after()
+            if ready:
+                self._settle(self._write(ready))
+                has_written = True
+            left, passed = left - len(calls), passed + len(calls) - len(ready)
+            if left <= 0 or not calls:
+                self._is_crowded = passed > BATCH
+                return has_written
+            calls, self._count = self._waiting.read(passed)
 
-    def _write(self, asked: RecordScores) -> ScoresResult | NotFound | InvalidRequest:
+    def _settle(self, outcomes: dict[str, Outcome]) -> None:
+        self._waiting.settle(outcomes)
+        with self._changed:
+            for task_id, outcome in outcomes.items():
+                if caller := self._callers.get(task_id):
+                    caller.outcome = outcome
+                if cause := outcome.message if isinstance(outcome, Exception) else outcome["reason"]:
+                    logger.warning("the scores of task %r are not recorded: %r", task_id, cause)
+            self._changed.notify_all()
+
+    def _write(self, calls: list[Waiting]) -> dict[str, Outcome]:
+        state = self._leader.fleet.state()
         try:
-            if refusal := self._writer.add_scores([Scoring(asked.id, asked.scores)])[0]:
-                raise refusal
-        except (NotFound, InvalidRequest) as error:
-            if isinstance(error, NotFound) and self._backlog.remembers(asked.id):
-                return not_recorded(asked.id, "the archive has missed it, or has evicted it already")
-            return error
+            refusals = self._writer.add_scores([_scoring(call, state) for call in calls])
         except Unavailable:
             raise
-        except Exception as error:  # Trying again would hold up every later score.
-            logger.exception("the scores of %r cannot be archived", asked.id)
-            return not_recorded(asked.id, f"the archiver failed: {error!r}")
-        return ScoresResult(id=asked.id, recorded=True, reason=None)
+        except Exception as error:  # One call that cannot be written must not hold up every later one.
+            if len(calls) > 1:
+                return {task_id: outcome for call in calls for task_id, outcome in self._write([call]).items()}
+            logger.exception("the scores of %r cannot be archived", calls[0].target)
+            return {calls[0].task_id: not_recorded(calls[0].target, f"the archiver failed: {error!r}")}
+        return {call.task_id: self._outcome(call, refusal) for call, refusal in zip(calls, refusals, strict=True)}
+
+    def _outcome(self, call: Waiting, refusal: RegattaError | None) -> Outcome:
+        if isinstance(refusal, NotFound) and self._backlog.remembers(call.target):
+            return not_recorded(call.target, "the archive has missed it, or has evicted it already")
+        return refusal or ScoresResult(id=call.target, recorded=True, reason=None)
+
+
+def _scoring(call: Waiting, state: FleetState | None) -> Scoring:
+    envelope = call.envelope
+    assert envelope is not None
+
+    def check_sender(heading: Heading) -> None:
+        if state:
+            refuse_superseded(state, envelope, call.order, heading.policy, heading.policy_id)
+
+    return Scoring(call.target, envelope.arguments().scores, call.unanswered, check_sender)

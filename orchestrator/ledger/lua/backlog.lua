@@ -1,6 +1,9 @@
--- The backlog holds ended rollouts until the archive has them. A rollout that finds no room is counted as missed.
+-- The backlog holds ended rollouts until the archive has them. It has no bound but Redis's own, which holds up new
+-- work until the archiver has caught up. Only while the archive is stuck does it give way, and count what it misses.
+-- Scores wait here too, and never give way.
 
-local MAX_BACKLOG, MAX_BACKLOG_BYTES = 50000, 2 ^ 28
+local STUCK_AFTER = 60000 -- the ms for which a leader must have archived nothing of a backlog
+local MAX_STUCK_BYTES = 2 ^ 30 -- the bound of a stuck backlog in a Redis without a maxmemory
 local MAX_MISSED_IDS = 10000
 local ENTRY_OVERHEAD = 512 -- about the bytes that an entry takes besides its message, its prompt and its log
 local TRIM_STEP = 256 -- the most entries that one call gives up; it is more than the archiver takes at once
@@ -22,19 +25,24 @@ local function backlog_bytes()
   return tonumber(call('GET', BACKLOG_BYTES)) or 0
 end
 
--- Returns the bytes that Redis would have left under its maxmemory if there were no backlog.
+-- A new leader gets a new chance to catch up, and so does one whose Redis has been away.
+local function archiver_term()
+  local term = call('MGET', LEADER, SERVER)
+  return term[1] and term[1] .. (term[2] or '')
+end
+
+local function is_stuck()
+  local wait = call('HMGET', 'regatta:backlog_wait', 'term', 'since')
+  return wait[1] and wait[1] == archiver_term() and now() - wait[2] >= STUCK_AFTER
+end
+
+-- Returns the bytes that Redis would have left under its maxmemory if a stuck backlog gave way.
 local function spare_memory()
   local info = call('INFO', 'memory')
   local function figure(name) return tonumber(string.match(info, '\n' .. name .. ':(%d+)')) or 0 end
   if figure('maxmemory') == 0 then return math.huge end
-  return figure('maxmemory') - figure('used_memory') + figure('mem_not_counted_for_evict') + backlog_bytes()
-end
-
--- Returns the bytes that the backlog may take now, and the cause of a miss beyond them.
-local function backlog_room()
-  local share = spare_memory() / 4
-  if share < MAX_BACKLOG_BYTES then return share, 'redis_memory' end
-  return MAX_BACKLOG_BYTES, 'backlog_full'
+  local spare = figure('maxmemory') - figure('used_memory') + figure('mem_not_counted_for_evict')
+  return is_stuck() and spare + backlog_bytes() or math.min(spare, 0)
 end
 
 local function count_miss(cause, id, alias)
@@ -67,21 +75,26 @@ local function give_up(id, cause)
   retire_log(id, entry[3])
 end
 
--- Gives up the newest entries while the backlog is larger than its room, which shrinks as Redis fills.
+-- Notes since when this leader has archived nothing. A stuck backlog gives up its newest entries while it takes more
+-- than a quarter of the spare memory.
 local function trim_backlog()
-  if backlog_bytes() == 0 then return end
-  local room, cause = backlog_room()
+  local leader = backlog_bytes() > 0 and archiver_term()
+  if leader and leader ~= call('HGET', 'regatta:backlog_wait', 'term') then
+    call('HSET', 'regatta:backlog_wait', 'term', leader, 'since', now())
+  end
+  if not leader or not is_stuck() then return end
+  local room = math.max(spare_memory() / 4, 0)
   local ids = backlog_bytes() > room and call('LRANGE', BACKLOG, -TRIM_STEP, -1) or {}
   for i = #ids, 1, -1 do
-    if backlog_bytes() <= math.max(room, 0) then break end
-    give_up(ids[i], cause)
+    if backlog_bytes() <= room then break end
+    give_up(ids[i], 'redis_memory')
   end
 end
 
 -- Removes what an archive that has been turned off left in Redis, except for the counts of its misses.
 local function clear_backlog()
   for _, id in ipairs(call('LRANGE', BACKLOG, 0, TRIM_STEP - 1)) do leave_backlog(id, 1, 'turned_off') end
-  call('DEL', MISSED_IDS, ARCHIVE, POLICY_HEALTH)
+  call('DEL', MISSED_IDS, ARCHIVE, POLICY_HEALTH, 'regatta:backlog_wait')
 end
 
 local ENTRY_FIELDS = { 'message', 'prompt', 'policy', 'alias', 'stream', 'closed', 'arithmetic', 'logprobs_mode',
@@ -93,10 +106,11 @@ local function enter_backlog(id)
   if status_of(id) ~= 'SUCCESS' then failure = call('GETRANGE', record_key(id), 0, SMALL_RECORD) end
   local size = ENTRY_OVERHEAD + #ticket[1] + #(ticket[2] or '') + #(failure or '')
     + (call('MEMORY', 'USAGE', log_key(id), 'SAMPLES', 0) or 0)
-  local room, cause = backlog_room()
-  if size > MAX_BACKLOG_BYTES then return count_miss('too_large', id, ticket[4]) end
-  if backlog_bytes() + size > room then return count_miss(cause, id, ticket[4]) end
-  if call('LLEN', BACKLOG) >= MAX_BACKLOG then return count_miss('backlog_full', id, ticket[4]) end
+  if is_stuck() and backlog_bytes() > 0 then
+    local room, cause = spare_memory() / 4, 'redis_memory'
+    if room == math.huge then room, cause = MAX_STUCK_BYTES, 'backlog_full' end
+    if backlog_bytes() + size > room then return count_miss(cause, id, ticket[4]) end
+  end
   leave_backlog(id, 1, 'lost') -- A stock Celery app may have used this id before.
   local entry = { 'size', size, 'ended', now(), 'failure', failure or '' }
   for i, name in ipairs(ENTRY_FIELDS) do
@@ -128,12 +142,17 @@ function commands.read_backlog(request)
     rows[i] = { id, entry, page(log_key(id), 0, request.size) }
     if is_spent() then break end
   end
+  if #rows == 0 then call('DEL', 'regatta:backlog_wait') end
   return { call('LLEN', BACKLOG), rows }
 end
 
 -- Each outcome is a rollout's id and, if the archive could not take it, the cause.
 function commands.acknowledge(request)
-  for _, outcome in ipairs(request.outcomes) do leave_backlog(outcome[1], 1, outcome[2]) end
+  call('DEL', 'regatta:backlog_wait')
+  for _, outcome in ipairs(request.outcomes) do
+    -- An entry that was not taken is a later rollout with the same id.
+    if call('HEXISTS', ended_key(outcome[1]), 'taken') == 1 then leave_backlog(outcome[1], 1, outcome[2]) end
+  end
 end
 
 local function is_unfinished(id)
@@ -141,13 +160,51 @@ local function is_unfinished(id)
   return ticket[1] == GENERATE and ticket[2] ~= 'ended'
 end
 
--- Answers whether a rollout with this id or alias, or a turn of the episode with this id, has yet to end.
-function commands.is_unfinished(request)
-  local id = request.id
-  for _, turn in ipairs(call('ZRANGE', turns_key(id), 0, -1)) do
+-- Returns whether a rollout with this id or alias, or a turn of the episode with this id, has yet to end.
+local function is_awaited(id)
+  local turns = call('ZRANGE', turns_key(id), 0, -1)
+  spend((1 + #turns) * SCAN_COST * 8)
+  for _, turn in ipairs(turns) do
     if is_unfinished(turn) then return true end
   end
   return is_unfinished(id) or call('EXISTS', alias_key(id)) == 1
+end
+
+-- Keeps a claimed task's scores until the archiver has settled them. If it has, this answers the task's record.
+function commands.keep_scores(task)
+  local ticket = call('HMGET', ticket_key(task.id), 'claim', 'effect', 'order', 'message', 'closed')
+  if ticket[5] == 'revoked' then return call('GET', record_key(task.id)) end
+  if ticket[1] ~= task.claim or ticket[2] then return ticket[2] end
+  -- A turn's stage is 2 once it has been answered. An ended episode's list lasts longer than its turns.
+  local unanswered = call('GET', 'regatta:unanswered:' .. task.target)
+    or cjson.encode(call('ZRANGEBYSCORE', turns_key(task.target), 0, 1))
+  if call('ZADD', 'regatta:waiting_scores', 'NX', ticket[3], task.id) == 1 then
+    call('HSET', 'regatta:scores:' .. task.id, 'target', task.target, 'message', ticket[4], 'unanswered', unanswered)
+  end
+  return false
+end
+
+-- Answers how many calls wait, and for some of them: the task's id and order, the id that it scores, its message
+-- unless that rollout has yet to end, and the episode's unanswered turns.
+function commands.read_scores(request)
+  local rows, last = {}, request.start + request.count - 1
+  local calls = call('ZRANGE', 'regatta:waiting_scores', request.start, last, 'WITHSCORES')
+  for i = 1, #calls, 2 do
+    local kept = call('HMGET', 'regatta:scores:' .. calls[i], 'target', 'message', 'unanswered')
+    rows[#rows + 1] = { calls[i], calls[i + 1], kept[1], not is_awaited(kept[1]) and kept[2], kept[3] }
+    spend(#kept[2])
+    if is_spent() then break end
+  end
+  return { call('ZCARD', 'regatta:waiting_scores'), rows }
+end
+
+function commands.settle_scores(request)
+  for _, ending in ipairs(request.endings) do
+    local id = ending[1]
+    call('ZREM', 'regatta:waiting_scores', id)
+    call('DEL', 'regatta:scores:' .. id)
+    if field(id, 'name') then call('HSET', ticket_key(id), 'effect', ending[2]) end
+  end
 end
 
 -- Answers whether Redis still knows of a rollout or an episode with this id.

@@ -66,7 +66,8 @@ function zoomAround(middle, size) {
 
 function drawPlots() {
   const names = policyNames();
-  const choices = [place().get("policy"), plotted.policy, byId("model").textContent, names[0]];
+  const [asked, model] = [place().get("policy"), byId("model").textContent];
+  const choices = [asked === "default" ? model : asked, plotted.policy, model, names[0]];
   const policy = choices.find((name) => names.includes(name));
   byId("health").hidden = !policy;
   if (!policy) return;

@@ -1,6 +1,7 @@
 // One rollout with its samples side by side, or an episode turn by turn.
 
 const TURNS_AT_ONCE = 10;
+const TOKENS_EVICTED = "The archive has evicted these tokens, to stay within --archive-bytes.";
 
 const readRollout = (id, signal) => get(`v1/rollouts/${encodeURIComponent(id)}`, { view: "text" }, signal);
 const scoreChip = (name, value) =>
@@ -16,8 +17,8 @@ function tagChips(tags) {
 
 function sampleCard(rollout, index) {
   const sample = rollout.samples[index];
-  const { box, jumps } = sampleText(sample);
-  const facts = [counted(sample.token_ids.length, "token")];
+  const { box, jumps } = rollout.tokens_evicted ? { box: element("p", "facts", TOKENS_EVICTED), jumps: [] } : sampleText(sample);
+  const facts = [counted(sample.length ?? sample.token_ids.length, "token")];
   if (sample.token_ids.length) facts.push(`mean logprob ${figure(mean(sample.logprobs))}`);
   if (sample.stop_reason !== null) facts.push(`ended by ${JSON.stringify(sample.stop_reason)}`);
   const scores = Object.entries(rollout.scores).map(([name, values]) => scoreChip(name, values[index]));
@@ -43,8 +44,10 @@ function sampleCards(rollout) {
 // `seen` is the number of tokens at the prompt's start that the turn before has already shown.
 function promptBox(rollout, seen = 0) {
   const ids = rollout.prompt_token_ids;
-  const size = counted(ids.length - seen, seen ? "new token" : "token");
-  const text = element("div", "text", element("div", "", piecesOf(ids, rollout.prompt_pieces).slice(seen).join("")));
+  const size = counted(rollout.prompt_length ?? ids.length - seen, seen ? "new token" : "token");
+  const text = rollout.tokens_evicted
+    ? element("p", "facts", TOKENS_EVICTED)
+    : element("div", "text", element("div", "", piecesOf(ids, rollout.prompt_pieces).slice(seen).join("")));
   text.tabIndex = 0;
   return element("div", "prompt", element("h3", "", "Prompt ", element("small", "", size)), text);
 }
@@ -61,7 +64,7 @@ function groupView(rollout) {
     ),
     promptBox(rollout),
     sampleCards(rollout),
-    element("details", "", element("summary", "", "Settings"), element("div", "text", settings.join("\n"))),
+    settings.length ? element("details", "", element("summary", "", "Settings"), element("div", "text", settings.join("\n"))) : "",
   ];
 }
 

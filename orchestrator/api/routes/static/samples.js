@@ -50,8 +50,8 @@ function listEntry(rollout) {
   const entry = link(
     "entry", { id: rollout.id, turns: null },
     element("div", "row", ...scores, ...[...endings].map(badge)),
-    element("div", "preview end", element("bdi", "", rollout.prompt_preview ?? `Rollout ${rollout.id}`)),
-    element("div", "preview facts", rollout.error ?? samples[0]?.preview ?? ""),
+    element("div", "preview end", element("bdi", "", rollout.prompt_preview || `Rollout ${rollout.id}`)),
+    element("div", "preview facts", rollout.error ?? (rollout.tokens_evicted ? "Its tokens have been evicted." : samples[0]?.preview) ?? ""),
     element("div", "origin facts", element("span", "preview", drawnBy), rollout.episode ? `a turn, ${size}` : size),
   );
   entry.dataset.id = rollout.id;
