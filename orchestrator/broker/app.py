@@ -7,10 +7,10 @@ from celery import Celery
 from kombu import Queue
 
 from orchestrator.broker import transport
-from orchestrator.ledger.connection import SOCKET_TIMEOUT
+from orchestrator.ledger.connection import SOCKET_TIMEOUT, Connection
 from orchestrator.ledger.envelope import describe
 from orchestrator.ledger.urls import celery_url
-from orchestrator.protocol.operations import ARGUMENTS, CONTINUED, CONTROL, ENDED, ROLLOUTS, SCORES, queue_for
+from orchestrator.protocol.operations import ARGUMENTS, queue_for
 
 
 class _App(Celery):  # type: ignore[misc]
@@ -25,10 +25,12 @@ def _runs_elsewhere(*_args: Any, **_kwargs: Any) -> None:
     raise RuntimeError("Regatta's tasks run in the fleet: use delay(), apply_async() or a signature")
 
 
-def create_app(redis_url: str, *, body: Callable[..., Any] | None = None, **task_options: Any) -> Any:
+def create_app(
+    redis_url: str, *, body: Callable[..., Any] | None = None, connection: Connection | None = None, **task_options: Any
+) -> Any:
     """A Celery app whose `regatta.*` tasks get their result record before they are enqueued.
 
-    A trainer passes only the URL. A consumer also passes the `body` that runs its tasks.
+    A trainer passes only the URL. A consumer also passes the `body` that runs its tasks, and its `connection`.
     """
     consuming = body is not None
     url = celery_url(redis_url)
@@ -42,9 +44,8 @@ def create_app(redis_url: str, *, body: Callable[..., Any] | None = None, **task
         broker_url=url,
         broker_transport=f"{transport.__name__}:Transport",
         broker_transport_options={
-            # A consumer's sends ignore the queue's limit: they continue a chain, and no caller could retry them.
-            "bounded": not consuming,
-            "url_number": transport.register_url(redis_url),
+            "consuming": consuming,
+            "url_number": transport.register_url(redis_url, connection),
             "socket_timeout": 5 * SOCKET_TIMEOUT if consuming else SOCKET_TIMEOUT,
             "socket_connect_timeout": SOCKET_TIMEOUT,
             "max_retries": None if consuming else 0,
@@ -57,13 +58,11 @@ def create_app(redis_url: str, *, body: Callable[..., Any] | None = None, **task
         broker_channel_error_retry=True,
         broker_pool_limit=64,
         task_publish_retry=consuming,  # A trainer or the API gets the error at once instead.
-        task_publish_retry_policy={"max_retries": 600, "interval_start": 0, "interval_max": 0.5},
+        task_publish_retry_policy={"max_retries": 10_000, "interval_start": 0.1, "interval_max": 0.5},
         result_backend_thread_safe=True,
         redis_max_connections=4096,
         accept_content=["json"],
-        task_queues=[
-            Queue(name, routing_key=name, exchange=name) for name in (CONTROL, ENDED, SCORES, CONTINUED, ROLLOUTS)
-        ],
+        task_queues=[Queue(name, routing_key=name, exchange=name) for name in transport.QUEUES],
         task_routes={name: {"queue": queue_for(name)} for name in ARGUMENTS},
         task_acks_late=True,
         task_send_sent_event=True,

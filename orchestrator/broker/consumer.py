@@ -8,7 +8,6 @@ import time
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 from celery.concurrency.base import BasePool
@@ -24,6 +23,7 @@ from orchestrator.ledger.connection import Connection
 from orchestrator.ledger.envelope import CLAIM, Envelope, describe
 from orchestrator.ledger.results import Results, RolloutEnding
 from orchestrator.ledger.tickets import Claim, ClaimLost, Observations, Tickets
+from orchestrator.protocol.operations import CONTROL, ROLLOUTS
 
 _NOT_SHOWN = ("workers", "checksum")
 """The fields of a result that Flower's one-line summary leaves out."""
@@ -56,7 +56,8 @@ class Consumer(ABC):
                 raise Ignore
             return self._run_task(claim)
 
-        self._app = create_app(redis_url, body=body, Strategy=staticmethod(self._strategy), throws=(RegattaError,))
+        options = {"Strategy": staticmethod(self._strategy), "throws": (RegattaError,)}
+        self._app = create_app(redis_url, body=body, connection=self.connection, **options)
 
     @abstractmethod
     def wanted_queues(self) -> Sequence[str]:
@@ -79,6 +80,9 @@ class Consumer(ABC):
             signal.signal(number, lambda *_: self.stop())
         warnings.filterwarnings("ignore", module="celery")
         self._app.set_default()  # Celery's tracer looks up the default app, from any thread.
+        # A coordinator adopts a stock app's messages as they come. Workers poll, so that rollouts go on without one.
+        for watched in (CONTROL, ROLLOUTS) if CONTROL in self.queues else (None,):
+            threading.Thread(target=self.tickets.intake.serve, args=(self.stopping, watched), daemon=True).start()
         worker = self._app.WorkController(
             hostname=self._hostname,
             queues=list(self.queues),
@@ -125,6 +129,8 @@ class Consumer(ABC):
                         failed, shown, _ = target(*args, **kwargs)
                         summary = consumer._summaries.pop(claim.claim_id, None)
                         callback((failed, shown if failed else summary, time.monotonic() - started))
+                    except Unavailable:  # This process is stopping. The task's next holder runs its callbacks.
+                        return
                     except Exception:
                         logger.exception("task %s: Celery's bookkeeping failed", claim.task_id)
                         consumer._release(claim)
@@ -146,14 +152,8 @@ class Consumer(ABC):
             envelope = envelope_of(message)
             # The ack only clears Kombu's memory. The ticket in Redis keeps the message until the task ends.
             message.ack()
-            if envelope is None:
-                logger.warning("dropped a %s message that is not in protocol 2 or has no usable id", task.name)
-                # A protocol 1 message has its task id in its body, so its sender can be told why.
-                with suppress(Exception):
-                    app.backend.mark_as_failure(message.payload["id"], InvalidRequest("use Celery's task protocol 2"))
-                return
             try:
-                claim = self.claim(envelope)
+                claim = self.claim(envelope) if envelope else None
             # This process is stopping while Redis is down. The coordinator will resend the message.
             except Unavailable:
                 return

@@ -8,31 +8,49 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from celery.backends.base import SyncBackendMixin
-from celery.backends.redis import RedisBackend
+from celery.backends.redis import CHORD_PART_RETURN_LUA, RedisBackend
 from celery.exceptions import TimeoutError as CeleryTimeoutError
 from kombu.transport import redis as kombu_redis
 from kombu.utils.json import dumps
 from kombu.utils.scheduling import priority_cycle
 from redis import OutOfMemoryError, Redis
+from redis.backoff import ConstantBackoff
+from redis.retry import Retry
 
+from orchestrator.errors import Unavailable
 from orchestrator.ledger import records, tickets
-from orchestrator.ledger.connection import Connection
+from orchestrator.ledger.connection import RETRY_INTERVAL, Connection, run_script
 from orchestrator.ledger.envelope import ACCEPTED, CLAIM, Envelope
+from orchestrator.ledger.intake import SEPARATOR
 from orchestrator.ledger.results import Results
 from orchestrator.ledger.urls import connection_options
 from orchestrator.ledger.watcher import SWEEP_INTERVAL, Watcher
+from orchestrator.protocol.operations import CONTINUED, CONTROL, ENDED, ROLLOUTS, SCORES, queue_for
 
+QUEUES = (CONTROL, ENDED, SCORES, CONTINUED, ROLLOUTS)
 _URLS: list[str] = []
+_CONSUMERS: dict[str, Connection] = {}
+"""By URL, the connection of this process's consumer, whose calls wait for Redis."""
+# The task that completes a chord takes a lock before it sends the callback. If its process dies there, the task is
+# traced again at once, and must not find that lock. Beginning with a deletion also lets the script run in a full Redis.
+_UNLOCK_CHORD = "if redis.call('GET', KEYS[6]) ~= 'done' then redis.call('DEL', KEYS[6]) end"
 
 
-def register_url(url: str) -> int:
+def register_url(url: str, consumer: Connection | None) -> int:
     """A number that stands for the URL in the transport's options, which Celery shows to anyone who inspects it."""
     if url not in _URLS:
         _URLS.append(url)
+    if consumer:
+        _CONSUMERS[url] = consumer
     return _URLS.index(url)
+
+
+def _consumer_of(options: dict[str, Any]) -> Connection | None:
+    return _CONSUMERS[_URLS[options["url_number"]]] if options["consuming"] else None
 
 
 class _Client(Redis):
@@ -44,7 +62,7 @@ class _Client(Redis):
 class _WantedQueues(priority_cycle):  # type: ignore[misc]
     def consume(self, n: int) -> Any:
         """Kombu would read only `n` lists, one for each declared queue. A worker also reads the list of its offers."""
-        return self.items
+        return [tickets.accepted_list(name) if name in QUEUES else name for name in self.items]
 
 
 class Channel(kombu_redis.Channel):  # type: ignore[misc]
@@ -53,19 +71,32 @@ class Channel(kombu_redis.Channel):  # type: ignore[misc]
     queue_order_strategy = _WantedQueues
     _subscribe_at = 0.0
 
+    def __init__(self, transport: Any, **options: Any) -> None:
+        """A consumer waits here for a Redis that it can use. Celery would reconnect, and log, without a pause."""
+        if consumer := _consumer_of(transport.client.transport_options):
+            with suppress(Unavailable):  # The consumer is stopping.
+                consumer.write()
+        super().__init__(transport, **options)
+
     def _put(self, queue: str, message: dict[str, Any], **options: Any) -> None:
         """Every way of sending a task ends here, so this is where its record is created."""
-        envelope = Envelope.open(message)
-        if envelope is None:
+        envelope, is_consuming = Envelope.open(message), self.connection.client.transport_options["consuming"]
+        if envelope is None and not is_consuming:
             super()._put(queue, message, **options)
             return
         with self.conn_or_acquire() as client:
-            # A consumer popped this message while shutting down, and Kombu is putting it back.
-            if ACCEPTED in envelope.headers:
+            if envelope is None:  # This is the user's own task in a chain, which must get into a full Redis too.
+                name = self._q_for_pri(queue, self._get_message_priority(message, reverse=False))
+                run_script(client, "write", {"sizes": [3]}, "LPUSH", name, dumps(message))
+            elif ACCEPTED in envelope.headers:  # A consumer popped it while stopping, and Kombu is putting it back.
                 with suppress(OutOfMemoryError):  # The coordinator then resends it from its ticket.
-                    client.rpush(queue, envelope.blobs()[0])
-            else:
-                tickets.accept(client, envelope, bounded=self.connection.client.transport_options["bounded"])
+                    client.rpush(tickets.accepted_list(queue_for(envelope.name)), envelope.blobs()[0])
+            else:  # A consumer's sends ignore the queue's limit: they continue a chain, and no caller could retry them.
+                tickets.accept(client, envelope, bounded=not is_consuming)
+
+    def _q_for_pri(self, queue: str, pri: int) -> str:
+        """Kombu finds a list's queue by cutting its name at the last separator, so there must be only one."""
+        return f"{queue}.{pri}" if pri and SEPARATOR in queue else str(super()._q_for_pri(queue, pri))
 
     def _connparams(self, asynchronous: bool = False) -> Any:
         """Add the options of the Redis URL that Kombu's own URL cannot carry."""
@@ -106,6 +137,9 @@ class Channel(kombu_redis.Channel):  # type: ignore[misc]
 
 class Transport(kombu_redis.Transport):  # type: ignore[misc]
     Channel = Channel
+    # Without these, Kombu gives up a send at the second error, whatever its retry policy says.
+    recoverable_connection_errors = kombu_redis.Transport.connection_errors + kombu_redis.Transport.channel_errors
+    recoverable_channel_errors = ()
     wanted_queues: Callable[[], Sequence[str]] | None = None
 
 
@@ -121,9 +155,19 @@ class Backend(SyncBackendMixin, RedisBackend):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         url = _URLS[self.app.conf.broker_transport_options["url_number"]]
         self.connparams |= connection_options(url)
-        self._connection = Connection(url)
+        consumer = _consumer_of(self.app.conf.broker_transport_options)
+        if consumer:  # Celery would fail a chord whose results it could not read at the first attempt.
+            self.connparams["retry"] = Retry(ConstantBackoff(RETRY_INTERVAL), -1)
+        self._connection = consumer or Connection(url)
         self._watcher: Watcher | None = None
         self._starting = threading.Lock()
+
+    def _get_client(self) -> type[Redis]:
+        return _Client
+
+    @cached_property
+    def _chord_part_return_script(self) -> Any:
+        return self.client.register_script(_UNLOCK_CHORD + CHORD_PART_RETURN_LUA)
 
     def on_task_call(self, producer: Any, task_id: str) -> None:
         """Do nothing. Celery would subscribe here, and keep the channel until somebody asks for the result."""

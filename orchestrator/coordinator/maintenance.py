@@ -17,7 +17,6 @@ TICK_INTERVAL = 0.25
 SWEEP_INTERVAL = 1.0
 RECONNECT_GRACE = 1.5
 """Seconds that workers get to renew their leases after Redis was down or this process was frozen."""
-CELERY_DEFAULT_QUEUE = "celery"
 
 logger = logging.getLogger(__name__)
 
@@ -105,7 +104,7 @@ class Maintenance:
             return
         self._report_refusal()
         self._missed = leader.tickets.resend_lost(self._missed)
-        leader.tickets.reroute(CELERY_DEFAULT_QUEUE)  # A stock Celery app sends here when it names no queue.
+        leader.tickets.intake.reroute()
         leader.save(state)
         if state.staging and self._has_ended(state.staging.operation):
             self._stager.withdraw(state.staging.attempt)

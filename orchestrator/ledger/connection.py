@@ -32,8 +32,8 @@ OUTAGE_LOG_INTERVAL = 30.0
 CALL_BYTES = 2**20
 """About the most bytes that one call carries in either direction. Redis serves nobody else meanwhile."""
 
-_PARTS = ("keys", "lines", "sessions", "tickets", "logs", "backlog", "endings", "policies", "episodes", "fleet", "main")
-_SOURCE = "\n".join((files(__package__) / f"lua/{part}.lua").read_text() for part in _PARTS)
+_PARTS = "keys lines sessions tickets logs backlog endings intake policies episodes fleet main"
+_SOURCE = "\n".join((files(__package__) / f"lua/{part}.lua").read_text() for part in _PARTS.split())
 _SCRIPT = Script(None, _SOURCE.encode())  # type: ignore[arg-type]
 _REFUSALS = ("MISCONF", "OOM", "READONLY", "BUSY", "LOADING")
 
@@ -105,20 +105,19 @@ class Connection:
         self.call("write", {"sizes": list(map(len, commands))}, *(word for command in commands for word in command))
 
     def run(self, action: Callable[[Any], T], *, binary: bool = False) -> T:
-        client = self._binary if binary else self.redis
         if self._wait_for_redis:  # Only servers wait, and their signal handlers do not raise.
-            return self._retrying(lambda: self._attempt(action, client))
-        return shielded(lambda: self._attempt(action, client))
+            return self._retrying(lambda: self.attempt(action, binary=binary))
+        return shielded(lambda: self.attempt(action, binary=binary))
 
     def _log_outage(self, attempt: RetryCallState) -> None:
         if attempt.outcome and time.monotonic() - self._logged_at > OUTAGE_LOG_INTERVAL:
             self._logged_at = time.monotonic()
             logger.warning("%s; waiting for it", attempt.outcome.exception())
 
-    def _attempt(self, action: Callable[[Any], T], client: Any) -> T:
+    def attempt(self, action: Callable[[Any], T], *, binary: bool = False) -> T:
         """Run the action once. Every error that means an outage becomes `Unavailable`."""
         try:
-            return action(client)
+            return action(self._binary if binary else self.redis)
         except (redis.ConnectionError, redis.TimeoutError, redis.ReadOnlyError, redis.OutOfMemoryError) as error:
             raise self.unavailable(error) from None
         except redis.ResponseError as error:

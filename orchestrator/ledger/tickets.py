@@ -10,14 +10,13 @@ from orchestrator.errors import Conflict, InvalidRequest, NotFound, Overloaded, 
 from orchestrator.ledger import records
 from orchestrator.ledger.connection import CALL_BYTES, Connection, explain_refusal, run_script
 from orchestrator.ledger.envelope import Envelope
+from orchestrator.ledger.intake import SEPARATOR, Intake
 from orchestrator.protocol.operations import CONTINUED, CONTROL, ENDED, ROLLOUTS, SCORES, queue_for
 
 COORDINATOR = "coordinator"
 BATCH = 200
 """The most tickets in one script call. A call blocks Redis, so long lists are split."""
 _PAGE = 2000
-_ROLLOUT_LISTS = (ROLLOUTS, *(f"{ROLLOUTS}\x06\x16{priority}" for priority in (3, 6, 9)))
-"""Kombu keeps a list for each priority, which a stock Celery app may use."""
 
 Observations = Sequence[tuple[str, float]]
 
@@ -57,9 +56,14 @@ class Claim:
         return {"id": self.task_id, "claim": self.claim_id}
 
 
+def accepted_list(queue: str) -> str:
+    """The list from which consumers pop a queue's messages. Each of those has a ticket, which keeps a copy of it."""
+    return f"{queue}{SEPARATOR}accepted"
+
+
 def offers_to(worker: str) -> str:
     """The list of the rollouts that are on offer to a worker, because it served their sessions last."""
-    return f"{ROLLOUTS}\x06\x16{worker}"
+    return f"{ROLLOUTS}{SEPARATOR}{worker}"
 
 
 def refusal_of(reason: str, envelope: Envelope) -> RegattaError | None:
@@ -95,6 +99,7 @@ def accept(client: Any, envelope: Envelope, *, bounded: bool) -> None:
 class Tickets:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+        self.intake = Intake(connection)
 
     def claim(
         self,
@@ -114,7 +119,7 @@ class Tickets:
         claim_id = uuid.uuid4().hex
         request = envelope.ticket() | {"holder": holder, "term": term, "claim": claim_id, "sequences": sequences}
         request |= {"arithmetic": arithmetic, "logprobs_mode": logprobs_mode}
-        answer, *ticket = self._connection.call("claim", request, *envelope.blobs(), binary=True)
+        answer, *ticket = self._connection.call("claim", request, records.pending(envelope.id), binary=True)
         if answer != b"granted":
             return str(answer.decode())
         order, closed, effect, needs_isolation, peer_has_less_load, log_length, prompt, saved_in, line = ticket
@@ -209,33 +214,8 @@ class Tickets:
         return closed, begun
 
     def abort_unticketed(self, is_wanted: Callable[[Envelope], bool]) -> list[str]:
-        """Abort queued rollouts that stock Celery apps sent, which have no ticket yet."""
-        closed = []
-        for name in _ROLLOUT_LISTS:
-            start = 0
-            while start is not None:
-                messages, start = self._connection.call("unticketed", {"list": name, "start": start})
-                tasks = ((raw, Envelope.open(raw)) for raw in messages)
-                wanted = [(raw, task) for raw, task in tasks if task and is_wanted(task)]
-                closed += [task.id for raw, task in wanted if self._adopt(name, raw, task, "abort")]
-                if start is not None:
-                    start -= len(wanted)  # Those messages have left the list.
-        return closed
-
-    def reroute(self, queue: str) -> None:
-        """Move Regatta's tasks out of a queue that none of its consumers reads."""
-        length = self._connection.run(lambda client: client.llen(queue))
-        start, found = max(length - BATCH, 0), list[str]()
-        while start is not None and start < length:
-            messages, start = self._connection.call("unticketed", {"list": queue, "start": start})
-            found += messages
-        for raw in reversed(found):
-            if envelope := Envelope.open(raw):
-                self._adopt(queue, raw, envelope, None)
-
-    def _adopt(self, queue: str, raw: str, envelope: Envelope, reason: str | None) -> bool:
-        request = envelope.ticket() | {"list": queue, "reason": reason}
-        return bool(self._connection.call("adopt", request, *envelope.blobs(), raw))
+        """Abort rollouts that stock Celery apps sent, which have no ticket yet."""
+        return self.intake.abort(is_wanted)
 
     def open_rollouts(self, before: int) -> tuple[list[str], list[str]]:
         """Return the open rollouts accepted up to position `before`, and the open rollouts that have begun."""

@@ -8,7 +8,7 @@ from celery import Celery, chain, chord, group
 from celery.exceptions import TaskRevokedError
 
 from orchestrator.errors import InvalidRequest
-from tests.checks import PROMPT, await_progress, labels, start
+from tests.checks import PROMPT, await_progress, labels, start, without_id
 from tests.stack import until
 
 
@@ -31,7 +31,7 @@ def generate(app, queue="rollouts", **kwargs):
 
 def test_a_stock_app_samples_and_updates(fleet, stock, models):
     ours = fleet.client.generate(PROMPT, n=2, max_tokens=5, seed=1)
-    assert outcome(generate(stock, n=2, max_tokens=5, seed=1)) == ours
+    assert without_id(outcome(generate(stock, n=2, max_tokens=5, seed=1))) == without_id(ours)
     arguments = {"model_path": str(models[1]), "version": "from stock"}
     assert outcome(stock.send_task("regatta.update_weights", kwargs=arguments, queue="control"))["changed"]
     assert labels(outcome(generate(stock, max_tokens=5))["samples"][0]) == ["from stock"]

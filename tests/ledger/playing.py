@@ -2,10 +2,13 @@
 
 from orchestrator.ledger.envelope import Envelope
 from orchestrator.ledger.fleet import Write
+from orchestrator.ledger.tickets import accepted_list
 from orchestrator.protocol import operations
 from orchestrator.protocol.log_format import encode_chunks
 from orchestrator.protocol.samples import Chunk
 from orchestrator.protocol.state import WorkerReport
+
+LISTS = [accepted_list(operations.CONTINUED), accepted_list(operations.ROLLOUTS)]
 
 
 def sync(stack, worker, *writes, join=False, **options):
@@ -17,7 +20,7 @@ def take(stack, worker, **options):
     sync(stack, worker, join=True)
     claim = "dropped"
     while claim == "dropped":
-        _, message = stack.redis.brpop([operations.CONTINUED, operations.ROLLOUTS], 30)
+        _, message = stack.redis.brpop(LISTS, 30)
         claim = stack.client.tickets.claim(Envelope.open(message), worker, **options)
     return claim
 

@@ -9,10 +9,10 @@ from orchestrator.ledger import records
 from orchestrator.ledger.connection import FORMAT
 from orchestrator.ledger.envelope import Envelope
 from orchestrator.ledger.results import MAX_ENDINGS
-from orchestrator.ledger.tickets import BATCH, ClaimLost
+from orchestrator.ledger.tickets import BATCH, ClaimLost, accepted_list
 from orchestrator.protocol import operations
 from tests.checks import start
-from tests.ledger.playing import entry, sync, take
+from tests.ledger.playing import LISTS, entry, sync, take
 from tests.scale.recipes import size
 from tests.stack import Stack, until
 
@@ -31,7 +31,7 @@ def bare(_bare):
     for worker in _bare.client.status()["workers"]:
         _bare.client.fleet.evict(worker["id"], crashed=False)
     _bare.reset()
-    _bare.redis.delete(operations.CONTINUED, operations.ROLLOUTS)  # No worker is here to drop duplicate messages.
+    _bare.redis.delete(*LISTS)  # No worker is here to drop duplicate messages.
 
 
 def test_a_write_that_is_repeated_is_saved_once(bare):
@@ -122,7 +122,7 @@ def test_a_fenced_worker_can_write_nothing_even_after_it_joins_again(bare):
 
 def test_a_message_lost_with_its_consumer_is_sent_again_and_runs_once(bare):
     handle = start(bare.client)
-    message = bare.redis.rpop(operations.ROLLOUTS)
+    message = bare.redis.rpop(accepted_list(operations.ROLLOUTS))
     assert take(bare, "a").task_id == handle.id
     sync(bare, "b", join=True)
     assert bare.client.tickets.claim(Envelope.open(message), "b") == "dropped"
@@ -130,7 +130,7 @@ def test_a_message_lost_with_its_consumer_is_sent_again_and_runs_once(bare):
 
 def test_a_message_that_is_resent_while_its_consumer_claims_it_runs_once(bare):
     first = start(bare.client)
-    message = bare.redis.rpop(operations.ROLLOUTS)
+    message = bare.redis.rpop(accepted_list(operations.ROLLOUTS))
     bare.client.tickets.resend_lost([], at_once=True)
     sync(bare, "a", join=True)
     assert bare.client.tickets.claim(Envelope.open(message), "a").task_id == first.id

@@ -6,7 +6,7 @@ import pytest
 
 from orchestrator.errors import Overloaded
 from orchestrator.ledger.envelope import Envelope
-from orchestrator.ledger.tickets import Claim, offers_to
+from orchestrator.ledger.tickets import Claim, accepted_list, offers_to
 from orchestrator.protocol.operations import ROLLOUTS
 from tests.checks import start
 from tests.ledger.playing import sync
@@ -37,14 +37,14 @@ def fleet(_leaderless):
     for worker in ("home", "other"):
         stack.client.fleet.evict(worker, crashed=False)
     stack.reset()
-    assert not stack.redis.exists(OFFERS, offers_to("home"), offers_to("other"), ROLLOUTS)
+    assert not stack.redis.exists(OFFERS, offers_to("home"), offers_to("other"), accepted_list(ROLLOUTS))
     assert int(stack.redis.get("regatta:queued_bytes")) == 0
     stack.redis.delete(SESSIONS, USES)
 
 
 def pop(stack, worker):
     """Read as a worker does. Returns the id of the rollout that it gets, or why it gets none."""
-    message = stack.redis.rpop(offers_to(worker)) or stack.redis.rpop(ROLLOUTS)
+    message = stack.redis.rpop(offers_to(worker)) or stack.redis.rpop(accepted_list(ROLLOUTS))
     claim = stack.client.tickets.claim(Envelope.open(message), worker) if message else "empty"
     return claim.task_id if isinstance(claim, Claim) else claim
 

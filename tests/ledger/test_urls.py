@@ -68,7 +68,7 @@ def test_every_part_reaches_the_database_that_the_url_names(server, pattern):
     assert database.llen("rewards") == 2
 
     async def in_flower():
-        dashboard = Dashboard(url, None, 10, local_only=True)
+        dashboard = Dashboard(url, None, 10, owner_only=True)
         with dashboard.capp.connection() as broker:
             return await dashboard.queues(["rewards"]), broker.default_channel.client.llen("rewards")
 

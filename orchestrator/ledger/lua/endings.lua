@@ -1,6 +1,5 @@
 -- Ending tasks: closing tickets from outside, writing records, and releasing tickets.
 
-local ACCEPTED_HEADER = '"regatta_accepted"' -- a header of every message that has a ticket
 local DRAFT_TTL = 120
 
 -- Counts an attempt to build a rollout's result. Returns the count, why the ticket is closed, whether the ending must
@@ -183,34 +182,6 @@ function commands.read_tokenless(request)
   return { rows, #request.ids }
 end
 
--- Reads a rollout queue from its back, starting at index `start`. Answers the messages that have no ticket yet, because
--- a stock Celery app sent them, and the index at which to go on, if any are left.
-function commands.unticketed(request)
-  local found, index = {}, request.start
-  while not is_spent() do
-    local messages = call('LRANGE', request.list, index, index + 15)
-    if #messages == 0 then return { found, false } end
-    for _, message in ipairs(messages) do
-      if not string.find(message, ACCEPTED_HEADER, 1, true) then found[#found + 1] = message end
-      spend(#message + 16 * SCAN_COST)
-      index = index + 1
-      if is_spent() then break end
-    end
-  end
-  return { found, index }
-end
-
--- Gives a stock app's queued message a ticket, unless a consumer has popped it meanwhile. With a reason, a rollout is
--- closed instead of queued, and only then is the answer true.
-function commands.adopt(task, message, pending, prompt, original)
-  if not remove_message(task.list, original) then return false end
-  if call('EXISTS', ticket_key(task.id)) == 1 or is_terminal(task.id) then return false end
-  open_ticket(task, message, pending, prompt)
-  if task.reason and task.name == GENERATE then return close(task.id, task.reason) end
-  enqueue(task.id, queue_for(task.name), 'LPUSH')
-  return false
-end
-
 -- A message is lost when its consumer dies between popping and claiming it. Queues are served in order, so only the
 -- oldest tickets are checked. A live consumer may be about to claim a missing message, so it is resent only if the
 -- previous sweep missed it too. An offer's message comes back by itself when the offer ends.
@@ -219,10 +190,10 @@ function commands.resend_lost(request)
   for _, id in ipairs(request.missed) do missed[id] = true end
   for _, id in ipairs(call('ZRANGE', queued_key(queue), 0, 31)) do
     if is_spent() then break end
-    local message = field(id, 'message')
+    local message, list = field(id, 'message'), list_of(queue, id)
     spend(#message)
     local is_on_offer = call('ZSCORE', OFFERS, id)
-    if not is_on_offer and not nearest_end(queue, message) and not call('LPOS', queue, message, 'RANK', -1) then
+    if not is_on_offer and not nearest_end(list, message) and not call('LPOS', list, message, 'RANK', -1) then
       table.insert((missed[id] or request.at_once) and lost or missing, id)
     end
   end

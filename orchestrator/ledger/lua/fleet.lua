@@ -56,7 +56,7 @@ function commands.sync(request, report)
   expire_offers()
   local state = call('HMGET', STATE, 'stamp', 'admits')
   local changed_state = state[1] and state[1] ~= request.stamp and call('HGET', STATE, 'json')
-  local num_continued = state[2] == 'continued' and call('LLEN', CONTINUED) or 0
+  local num_continued = state[2] == 'continued' and count_queued(CONTINUED) or 0
   return { state[1] and 'synced' or 'stateless', changed_state, lost, num_continued, tostring(lease), is_full }
 end
 
@@ -115,9 +115,8 @@ function commands.view(request)
 end
 
 function commands.status()
-  local queued = call('LLEN', CONTINUED) + count_set_aside()
-  for _, list in ipairs(lists_of(ROLLOUTS)) do queued = queued + call('LLEN', list) end
+  local queued = count_waiting(ROLLOUTS) + count_queued(CONTINUED) + count_parked()
   return { call('HGET', STATE, 'json'), call('HGETALL', CONFIG), call('EXISTS', LEADER), call('HVALS', WORKERS),
-    call('ZRANGEBYSCORE', LEASES, '-inf', now()), queued, call('LLEN', CONTROL), call('HGETALL', METRICS),
+    call('ZRANGEBYSCORE', LEASES, '-inf', now()), queued, count_waiting(CONTROL), call('HGETALL', METRICS),
     write_refusal, backlog_status() }
 end

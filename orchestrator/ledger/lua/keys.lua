@@ -1,8 +1,9 @@
 -- Every key of Redis format 5, and the helpers that the other files share.
 -- The files of this folder are joined into one script. ARGV[1] names a command, ARGV[2] holds its small arguments
 -- as JSON, and large strings follow so that they are never escaped.
--- Earlier formats are still read. Format 3 has no episodes, sessions, constraints or backlog. Format 2 also has only
--- the default policy. In format 1, messages also hold their prompts, and log entries are JSON.
+-- Earlier formats are still read. Format 4 keeps accepted messages in the intake. Format 3 also has no episodes,
+-- sessions, constraints or backlog. Format 2 also has only the default policy.
+-- In format 1, messages also hold their prompts, and log entries are JSON.
 
 local function record_key(id) return 'celery-task-meta-' .. id end -- Celery's result record: the truth about a task
 local function ticket_key(id) return 'regatta:ticket:' .. id end -- hash, from acceptance until callbacks have run:
@@ -10,6 +11,7 @@ local function ticket_key(id) return 'regatta:ticket:' .. id end -- hash, from a
 --   prompt, size     a rollout's packed prompt, which its message leaves out, and the bytes that it takes while queued
 --   order, accepted  its position in the order of acceptance, and the time of acceptance in ms
 --   queue            the queue that it waits in; absent while it is claimed
+--   priority         only on a stock Celery app's task: 0, 3, 6 or 9, which is served last
 --   holder, claim    the worker or coordinator that has claimed it, and the claim id that its writes must carry
 --   closed           why it may make no more progress: abort, timeout, revoked, ended (its record is terminal),
 --                    poisoned (engines kept crashing while it ran alone), unfit (no worker can hold it any more)
@@ -33,10 +35,13 @@ local function ended_key(id) return 'regatta:ended:' .. id end -- hash, while a 
 --   its ticket, its `size` with the log, when it `ended` in ms, the record of its `failure`, whether the archiver
 --   has `taken` it, and why it was `given_up` after that; see backlog.lua
 local function draft_key(name) return 'regatta:draft:' .. name end -- a large record while it arrives in pieces
-local function queued_key(queue) return 'regatta:queued:' .. queue end -- zset by order: tickets that wait there
+local function queued_key(queue) return 'regatta:queued:' .. queue end -- zset by priority and order: its tickets
 local function held_key(holder) return 'regatta:held:' .. holder end -- set: a holder's claimed task ids
 local function lost_key(holder) return 'regatta:lost:' .. holder end -- list: claim ids lost since a worker's last sync
--- Kombu takes this name for one of the priorities of `rollouts`, and so delivers its messages as that queue's.
+-- Kombu takes each of the next two names for one of a queue's priorities, and so delivers its messages as that queue's.
+local function accepted_key(queue, priority) -- list: the messages of the tickets that wait in a queue
+  return queue .. '\6\22accepted' .. (priority and priority ~= '0' and '.' .. priority or '')
+end
 local function offers_key(worker) return 'rollouts\6\22' .. worker end -- list: the messages on offer to a worker
 local function alias_key(alias) return 'regatta:alias:' .. alias end -- set: open rollouts with that request_id
 local function operation_key(id) return 'regatta:operation:' .. id end -- hash: an operation's history entry
@@ -132,8 +137,8 @@ local function now()
   return clock
 end
 
--- Kombu keeps a list for each priority, which a stock Celery app may use.
-local function lists_of(queue)
+-- A stock Celery app pushes to a list for each priority; see intake.lua.
+local function intake_of(queue)
   return { queue, queue .. '\6\22' .. 3, queue .. '\6\22' .. 6, queue .. '\6\22' .. 9 }
 end
 

@@ -73,13 +73,24 @@ local function count_bytes(id, queue, sign)
   if size then call('INCRBY', QUEUED_BYTES, sign * size) end
 end
 
+-- A priority counts only in a task's first queue.
+local function priority_in(queue, id)
+  local ticket = call('HMGET', ticket_key(id), 'priority', 'name')
+  return queue == queue_for(ticket[2]) and ticket[1] or '0'
+end
+
+local function list_of(queue, id)
+  return accepted_key(queue, priority_in(queue, id))
+end
+
 -- Consumers pop from the right, so LPUSH joins the back of the queue and RPUSH its front. An offer names the `list`
 -- that takes the message in place of the queue's own.
 local function enqueue(id, queue, push, list)
   local ticket = call('HMGET', ticket_key(id), 'order', 'message')
   call('HSET', ticket_key(id), 'queue', queue)
-  if call('ZADD', queued_key(queue), ticket[1], id) == 1 then count_bytes(id, queue, 1) end
-  if not is_parking(queue) then call(push, list or queue, ticket[2]) end
+  local priority = priority_in(queue, id)
+  if call('ZADD', queued_key(queue), priority * 2 ^ 42 + ticket[1], id) == 1 then count_bytes(id, queue, 1) end
+  if not is_parking(queue) then call(push, list or accepted_key(queue, priority), ticket[2]) end
   spend(TICKET_COST + 4 * #ticket[2])
 end
 
@@ -107,7 +118,7 @@ local function unassign(id)
   local holder, claim, queue = ticket[1], ticket[2], ticket[3]
   if queue then
     mark_dequeued(id, queue)
-    if not is_parking(queue) and not withdraw_offer(id) then remove_message(queue, field(id, 'message')) end
+    if not is_parking(queue) and not withdraw_offer(id) then remove_message(list_of(queue, id), field(id, 'message')) end
   elseif holder then
     call('SREM', held_key(holder), id)
     if call('ZSCORE', LEASES, holder) and call('RPUSH', lost_key(holder), claim) == 1 then
@@ -162,9 +173,8 @@ local function expire_offers()
   end
 end
 
--- Counts the rollouts that wait outside the queues' lists.
-local function count_set_aside()
-  return count_parked() + call('ZCARD', OFFERS)
+local function count_queued(queue)
+  return call('ZCARD', queued_key(queue))
 end
 
 -- Returns a holder's tasks, latest first, so that pushing each to the front of a queue restores their order.
@@ -176,10 +186,10 @@ local function held_by(holder)
 end
 
 local function exceeded_limit(queue, size)
-  if queue == CONTROL then return call('LLEN', queue) >= MAX_QUEUED_OPERATIONS and 'full' end
+  if queue == CONTROL then return count_queued(queue) >= MAX_QUEUED_OPERATIONS and 'full' end
   if is_full then return 'out of memory' end
-  if queue == SCORES then return call('LLEN', queue) >= MAX_QUEUED_SCORES and 'full' end
-  if call('LLEN', queue) + count_set_aside() >= limit('max_queued') then return 'full' end
+  if queue == SCORES then return count_queued(queue) >= MAX_QUEUED_SCORES and 'full' end
+  if count_queued(queue) + count_parked() >= limit('max_queued') then return 'full' end
   -- An empty queue takes a rollout of any size, since waiting would not help that one.
   local queued = tonumber(call('GET', QUEUED_BYTES)) or 0
   return queued > 0 and queued + size > limit('max_queued_bytes') and 'too many bytes'
@@ -228,26 +238,15 @@ local function granted(task)
     ticket[6], ticket[7] }
 end
 
--- Claims the task of a message that a consumer has popped. A duplicate message is dropped, and a stock Celery app's
--- message gets its ticket here.
-function commands.claim(task, message, pending, prompt)
+-- Claims the task of a message that a consumer has popped. A duplicate message is dropped.
+function commands.claim(task, pending)
   local id = task.id
   local ticket = call('HMGET', ticket_key(id), 'name', 'claim', 'queue')
   if ticket[2] == task.claim then return granted(task) end
-  local fresh, queue = not ticket[1], ticket[3]
-  if fresh then
-    if task.has_accepted_header or is_terminal(id) then return { 'dropped' } end
-    open_ticket(task, message, pending, prompt)
-    queue = queue_for(task.name)
-  elseif not queue or is_parking(queue) then
-    return { 'dropped' }
-  elseif queue ~= ENDED and is_terminal(id) and close(id, 'revoked') then
-    return { 'dropped' }
-  end
-  if (queue == ROLLOUTS or queue == CONTINUED) == (task.holder == COORDINATOR) then
-    if fresh then enqueue(id, queue, 'LPUSH') end
-    return { 'dropped' }
-  end
+  local queue = ticket[3]
+  if not queue or is_parking(queue) then return { 'dropped' } end
+  if queue ~= ENDED and is_terminal(id) and close(id, 'revoked') then return { 'dropped' } end
+  if (queue == ROLLOUTS or queue == CONTINUED) == (task.holder == COORDINATOR) then return { 'dropped' } end
   if task.session then withdraw_offer(id) end
   if not may_take(task, queue) then
     enqueue(id, queue, 'RPUSH')

@@ -1,0 +1,154 @@
+"""Accepting the tasks that stock Celery apps send. lua/intake.lua holds the transitions."""
+
+import json
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any
+
+from kombu.transport.virtual import Channel, Message
+from kombu.utils import json as kombu_json
+
+from orchestrator.errors import InvalidRequest, Unavailable
+from orchestrator.ledger import records
+from orchestrator.ledger.connection import Connection, run_script
+from orchestrator.ledger.envelope import Envelope
+from orchestrator.protocol.operations import ARGUMENTS, ROLLOUTS
+
+SEPARATOR = "\x06\x16"
+"""Kombu puts this between a queue's name and a priority."""
+CELERY_DEFAULT_QUEUE = "celery"
+"""A stock app sends here when it names no queue. The user's own tasks wait here too."""
+POLL_INTERVAL = 0.25
+_PRIORITIES = {f"{SEPARATOR}{priority}" if priority else "": priority for priority in (0, 3, 6, 9)}
+_DECODER = SimpleNamespace(decode_body=lambda body, codec: Channel.codecs[codec].decode(body) if codec else body)
+
+logger = logging.getLogger(__name__)
+
+
+def _open(raw: bytes) -> Envelope | None:
+    """Return the task, if a consumer's Kombu could read its message. Any other would be resent for ever."""
+    with suppress(Exception):  # Anything may have been pushed, and each decoder has errors of its own.
+        if (task := Envelope.open(raw.decode())) and not Message(kombu_json.loads(raw), channel=_DECODER).errors:
+            return task
+    return None
+
+
+def _refusal(raw: bytes) -> tuple[str | None, str]:
+    """Return the id of a message that cannot run, if it has one, and the reason."""
+    task_id, reason = None, "the message must be JSON in Celery's task protocol 2"
+    with suppress(Exception):
+        fields = json.loads(raw)
+        if "task" not in (task := fields.get("headers") or {}):  # Protocol 1 keeps the id in the body.
+            task = json.loads(_DECODER.decode_body(fields["body"], fields["properties"].get("body_encoding")))
+        task_id = str(task["id"]).encode().decode()
+        if task["task"] not in ARGUMENTS:
+            reason = f"no task is called {task['task']!r:.200}; there are {', '.join(ARGUMENTS)}"
+    return task_id, reason
+
+
+class Intake:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._searched = dict.fromkeys((CELERY_DEFAULT_QUEUE + suffix for suffix in _PRIORITIES), 0)
+
+    def serve(self, stopping: threading.Event, watched: str | None) -> None:
+        """Adopt messages until `stopping`: at once if they come to the `watched` queue, and otherwise by polling."""
+        while not stopping.is_set():
+            try:
+                if watched and self._await_message(watched, stopping):
+                    is_waiting = not self.adopt()  # Its queue is full.
+                else:
+                    is_waiting = not self.adopt() and not watched
+            except Unavailable:
+                is_waiting = True
+            except Exception:
+                logger.exception("could not accept a stock Celery app's tasks")
+                is_waiting = True
+            if is_waiting:
+                stopping.wait(POLL_INTERVAL if watched else 4 * POLL_INTERVAL)
+
+    def adopt(self) -> bool:
+        """Adopt every message for which its queue has room. Return whether there was any."""
+        pages = 0
+        while True:
+            found, got_further = self._connection.call("read_intake", binary=True)
+            if not got_further:
+                return pages > 0
+            self._adopt([(name.decode(), raw, _open(raw)) for name, raw in found])
+            pages += 1
+
+    def reroute(self) -> None:
+        """Adopt Regatta's tasks from Celery's default queue. A long queue of other tasks takes several calls."""
+        for name, start in self._searched.items():
+            self._searched[name] = self._search(name, start, lambda _: True, None)[1] or 0
+
+    def abort(self, is_wanted: Callable[[Envelope], bool]) -> list[str]:
+        """Abort rollouts that have no ticket yet."""
+        closed = []
+        for name in (queue + suffix for queue in (ROLLOUTS, CELERY_DEFAULT_QUEUE) for suffix in _PRIORITIES):
+            start: int | None = 0
+            while start is not None:
+                newly_closed, start = self._search(name, start, is_wanted, "abort")
+                closed += newly_closed
+        return closed
+
+    def adopted_after(self, order: int) -> list[str]:
+        """Return the open rollouts of stock apps that were accepted after that position, but perhaps sent before."""
+        adopted, after = [], order
+        while after is not None:
+            ids, after = self._connection.call("adopted_after", {"after": after})
+            adopted += ids
+        return adopted
+
+    def count_waiting(self, queue: str) -> int:
+        return int(self._connection.call("count_waiting", {"queue": queue}))
+
+    def _await_message(self, queue: str, stopping: threading.Event) -> bool:
+        """Moving a message to where it is already waits for one without taking it."""
+
+        def peek(client: Any) -> bool:
+            return client.blmove(queue, queue, POLL_INTERVAL, "RIGHT", "RIGHT") is not None
+
+        try:
+            return self._connection.attempt(peek, binary=True)
+        except Unavailable:  # A full Redis refuses this, and still lets operations be adopted.
+            return stopping.wait(POLL_INTERVAL)
+
+    def _search(
+        self, name: str, start: int, is_wanted: Callable[[Envelope], bool], reason: str | None
+    ) -> tuple[list[str], int | None]:
+        # An abort must miss none, so it counts from the end at which no other process removes messages.
+        request = {"list": name, "start": start, "from_newest": bool(reason)}
+        messages, end = self._connection.call("search_intake", request, binary=True)
+        wanted = [(name, raw, task) for raw in messages if (task := _open(raw)) and is_wanted(task)]
+        return self._adopt(wanted, reason), None if end is None else end - len(wanted)
+
+    def _adopt(self, messages: Sequence[tuple[str, bytes, Envelope | None]], reason: str | None = None) -> list[str]:
+        """Return the ids that were closed. The calls share one round trip, and so Redis's syncs."""
+        ids, calls = [], []
+        for name, raw, task in messages:
+            request = {"list": name, "reason": reason, "priority": _PRIORITIES.get(name[-3:], 0)}
+            with suppress(Exception):  # One odd message must not block those behind it.
+                if task:
+                    calls.append((task.ticket() | request, *task.blobs(), raw))
+                    ids.append(task.id)
+                    continue
+            self._turn_away(name, raw)
+
+        def send(client: Any) -> Any:
+            pipeline = client.pipeline(transaction=False)
+            for call in calls:
+                run_script(pipeline, "adopt", *call)
+            return pipeline.execute()
+
+        answers = self._connection.run(send) if calls else []
+        return [task_id for task_id, is_closed in zip(ids, answers, strict=True) if is_closed]
+
+    def _turn_away(self, name: str, raw: bytes) -> None:
+        task_id, reason = _refusal(raw)
+        record = records.ending(task_id or "", InvalidRequest(reason))
+        if self._connection.call("turn_away", {"list": name, "id": task_id}, record, raw):
+            logger.warning("refused the message %.80r in the queue %r: %s", task_id, name, reason)

@@ -1,0 +1,98 @@
+-- The intake: the lists to which a stock Celery app pushes. Nothing pops them. A message leaves only in the call that
+-- gives it a ticket or ends it, so no crash can lose it.
+
+local ACCEPTED_HEADER = '"regatta_accepted":' -- a header of every message that has a ticket
+local INTAKE_PAGE = 64
+
+-- Adds the oldest messages of a list to `found`. Earlier formats kept accepted messages here too, and those move on to
+-- their queue's own list.
+local function read_oldest(list, queue, found)
+  local messages = call('LRANGE', list, -INTAKE_PAGE, -1)
+  local has_room, is_first = #messages > 0 and not exceeded_limit(queue, 0), true
+  for i = #messages, 1, -1 do
+    spend(#messages[i])
+    if is_first and string.find(messages[i], ACCEPTED_HEADER, 1, true) then
+      call('LPUSH', accepted_key(queue), call('RPOP', list))
+    elseif has_room then
+      found[#found + 1], is_first = { list, messages[i] }, false
+    else
+      return false
+    end
+    if is_spent() then break end
+  end
+  return #messages > 0
+end
+
+-- Answers some of the messages for which their queues have room, each with its list, and whether it got any further.
+function commands.read_intake()
+  local found, got_further = {}, false
+  for _, queue in ipairs({ CONTROL, ENDED, SCORES, CONTINUED, ROLLOUTS }) do
+    for _, list in ipairs(intake_of(queue)) do
+      got_further = not is_spent() and read_oldest(list, queue, found) or got_further
+    end
+  end
+  return { found, got_further }
+end
+
+-- Reads a list from its oldest message on, or `from_newest`, after skipping `start` of them. Answers the messages that
+-- may be Regatta's tasks and have no ticket, and the number to skip next time, if any are left.
+function commands.search_intake(request)
+  local found, skipped = {}, request.start
+  while not is_spent() do
+    local first = request.from_newest and skipped or -skipped - 16
+    local messages = call('LRANGE', request.list, first, first + 15)
+    for place = 1, #messages do
+      local i = request.from_newest and place or #messages + 1 - place
+      local is_ours = string.find(messages[i], '"regatta.', 1, true)
+      if is_ours and not string.find(messages[i], ACCEPTED_HEADER, 1, true) then found[#found + 1] = messages[i] end
+      spend(#messages[i] + 16 * SCAN_COST)
+      skipped = skipped + 1
+      if is_spent() then return { found, skipped } end
+    end
+    if #messages < 16 then break end
+  end
+  return { found, false }
+end
+
+local function is_known(id)
+  return call('EXISTS', ticket_key(id)) == 1 or is_terminal(id)
+end
+
+-- Gives a message its ticket, unless another process has. With a reason, a rollout is closed instead of queued, and only
+-- then is the answer true.
+function commands.adopt(task, message, pending, prompt, original)
+  if not remove_message(task.list, original) or is_known(task.id) then return false end
+  open_ticket(task, message, pending, prompt)
+  call('HSET', ticket_key(task.id), 'priority', task.priority)
+  if task.reason and task.name == GENERATE then return close(task.id, task.reason) end
+  enqueue(task.id, queue_for(task.name), 'LPUSH')
+  return false
+end
+
+-- Removes a message that no consumer could run. If it has an id, its sender gets the failure's record.
+function commands.turn_away(request, record, original)
+  if not remove_message(request.list, original) then return false end
+  if request.id and not is_known(request.id) then finish({ id = request.id }, record) end
+  return true
+end
+
+-- Answers the adopted ones among the next open rollouts after position `after`, and the last position that it read.
+function commands.adopted_after(request)
+  local page_of_open = call('ZRANGEBYSCORE', OPEN, '(' .. request.after, '+inf', 'WITHSCORES', 'LIMIT', 0, 500)
+  local ids = {}
+  for i = 1, #page_of_open, 2 do
+    if field(page_of_open[i], 'priority') then ids[#ids + 1] = page_of_open[i] end
+  end
+  return { ids, page_of_open[#page_of_open] or false }
+end
+
+-- Counts the tasks that wait in a queue or in its intake.
+local function count_waiting(queue)
+  local count = count_queued(queue)
+  for _, list in ipairs(intake_of(queue)) do count = count + call('LLEN', list) end
+  return count
+end
+
+function commands.count_waiting(request)
+  return count_waiting(request.queue)
+end
