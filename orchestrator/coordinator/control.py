@@ -137,13 +137,14 @@ def abort_earlier(
     """Abort the rollouts accepted before the operation. A worker that follows the returned state has dropped them.
 
     With a `policy_id`, only that policy's are aborted. `include_later` also aborts rollouts that were accepted later
-    but began before the operation took effect, since they could otherwise span an update. Queued rollouts from stock
-    Celery apps have no ticket and so no position in the order of acceptance. They are aborted too, unless the
+    but began before the operation took effect, since they could otherwise span an update. A stock Celery app's rollout
+    may have been sent long before it is accepted. So those are all aborted too, unless the
     operation has been overtaken or is being run again.
     """
     is_prompt = include_later or (claim.envelope.name == TAKE_OVER and claim.effect is None)
     unticketed = leader.tickets.abort_unticketed(_in_scope(leader, target, policy_id)) if is_prompt else []
     earlier, begun = leader.tickets.open_rollouts(before=claim.order)
+    earlier += leader.tickets.intake.adopted_after(claim.order) if is_prompt else []
     aborted, were_running = leader.tickets.abort((begun if include_later else []) + earlier, policy=policy_id)
     _settle_soon(leader, unticketed + aborted)
     return unticketed + aborted, leader.change(lambda state: state, claim) if were_running else state

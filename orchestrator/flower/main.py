@@ -17,6 +17,7 @@ from orchestrator.broker.app import create_app
 from orchestrator.flower.access import RefusalHandler, UserCheckingServer, refusal
 from orchestrator.flower.events import EventFeed
 from orchestrator.ledger.connection import Connection
+from orchestrator.ledger.intake import Intake
 from orchestrator.ledger.urls import public_url
 from orchestrator.net.access import check_start, is_owner_only
 from orchestrator.net.listening import http_url, listen
@@ -73,7 +74,7 @@ class Dashboard(Flower):  # type: ignore[misc]
         """Log nothing. The pages poll, so an access log would bury the other roles' lines."""
 
     async def queues(self, names: list[str]) -> list[dict[str, Any]]:
-        lengths = await asyncio.to_thread(self._connection.run, lambda client: [client.llen(name) for name in names])
+        lengths = await asyncio.to_thread(lambda: [Intake(self._connection).count_waiting(name) for name in names])
         return [{"name": name, "messages": length} for name, length in zip(names, lengths, strict=True)]
 
 
