@@ -1,4 +1,4 @@
-"""Saves a version store that holds deltas, for later releases to open.
+"""Saves a version store that holds deltas, a dropped name and a claimed one, for later releases to open.
 
 When the store's format changes, run `python -m tests.releases.record_store tests/releases/store-N`.
 """
@@ -12,7 +12,7 @@ from pathlib import Path
 from tests.deltas import save_model, save_slime_delta, stepped
 from tests.releases.record import SHAPE
 from tests.stack import Stack
-from tests.tiny import tiny_tensors
+from tests.tiny import tiny_tensors, write_tiny_adapter
 
 
 def steps():
@@ -30,10 +30,15 @@ def main(target):
             client = stack.start(coordinator={"keep_versions": 2}).client
             client.publish(weights[1], "step-1")
             client.publish(save_slime_delta(*weights[1:3], Path(scratch), 2, base="step-1"), "step-2")
+            client.take_over("dropped")
+            client.publish(write_tiny_adapter(Path(scratch, "adapter"), stack.model), policy="dropped")
+            client.drop_policy("dropped")
+            client.take_over("claimed")
             versions = client.versions()
         shutil.copytree(stack.data_dir / "store", target / "store", ignore=shutil.ignore_patterns("uploads"))
-    manifest = target / "store/store.json"
-    manifest.write_text(manifest.read_text().replace(scratch, "/models"))
+    for path in (target / "store").rglob("*"):
+        if path.is_file() and path.suffix != ".safetensors":
+            path.write_text(path.read_text().replace(scratch, "/models"))
     (target / "versions.json").write_text(json.dumps(versions, indent=1) + "\n")
 
 

@@ -1,10 +1,13 @@
-"""A store of each format opens whole, and takes deltas. record_store.py made store-2."""
+"""A store of each format opens whole, and takes deltas. record_store.py made store-2 and store-4."""
 
 import hashlib
 import json
 import shutil
 from pathlib import Path
 
+import pytest
+
+from orchestrator.protocol.state import FleetState
 from orchestrator.store.ingest import Intake
 from orchestrator.store.journal import Journal
 from orchestrator.store.versions import VersionStore
@@ -17,11 +20,12 @@ from tests.tiny import tiny_tensors
 HERE = Path(__file__).parent
 
 
-def test_a_run_goes_on_from_deltas_on_a_version_that_is_no_longer_kept(stack, tmp_path):
-    shutil.copytree(HERE / "store-2/store", stack.data_dir / "store")
+@pytest.mark.parametrize(("release", "runs"), [("store-2", [1, 1]), ("store-4", [3, 2])])
+def test_a_run_goes_on_from_deltas_on_a_version_that_is_no_longer_kept(stack, tmp_path, release, runs):
+    shutil.copytree(HERE / release / "store", stack.data_dir / "store")
     stack.model, weights = "/models/0", steps()
     client = stack.start().client
-    seen = json.loads((HERE / "store-2/versions.json").read_text())
+    seen = json.loads((HERE / release / "versions.json").read_text())
     assert client.versions() == seen and [len(kept["chain"]) for kept in seen["versions"]] == [2, 3]
 
     results = [client.generate(PROMPT, max_tokens=4)]
@@ -32,6 +36,13 @@ def test_a_run_goes_on_from_deltas_on_a_version_that_is_no_longer_kept(stack, tm
     for number, result in zip((2, 3, 1), results, strict=True):
         folder = save_model(weights[number], tmp_path / str(number), **SHAPE)
         assert largest_gap(result, {f"step-{number}": folder}) < 1e-3
+    assert [client.take_over(name)["run"] for name in ("dropped", "claimed")] == runs
+
+
+def test_format_3_keeps_the_order_of_its_drops():
+    (path,) = (HERE / "format-4/store/state").glob("*.json")
+    state = FleetState.model_validate(json.loads(path.read_text()) | {"dropped": {"a": 7}})
+    assert state.dropped["a"].run_order == 7
 
 
 def test_format_1_keeps_its_checksums_and_takes_a_delta(tmp_path):
