@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 
 from orchestrator.errors import Conflict, DeadlineExceeded, InvalidCheckpoint, InvalidRequest, NotFound, UpdateRefused
 from orchestrator.protocol import operations
-from tests.checks import PROMPT, await_progress, labels, largest_gap, start
+from tests.checks import PROMPT, await_progress, labels, largest_gap, start, without_id
 from tests.stack import until
 from tests.tiny import tiny_tensors, write_tiny_model
 
@@ -18,7 +18,7 @@ TENSOR = "model.layers.1.mlp.up_proj.weight"
 
 
 def probe(client):
-    return client.generate(LONG_PROMPT, max_tokens=8, seed=0, ignore_eos=True)
+    return without_id(client.generate(LONG_PROMPT, max_tokens=8, seed=0, ignore_eos=True))
 
 
 def stored_folders(fleet):
