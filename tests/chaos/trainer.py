@@ -13,6 +13,7 @@ from itertools import count
 import httpx
 from safetensors.numpy import load_file
 
+from orchestrator import Client
 from orchestrator.errors import InvalidRequest, NotFound, RolloutFailed, Unavailable, UpdateRefused
 from orchestrator.protocol import operations
 from orchestrator.protocol.samples import assemble
@@ -73,6 +74,8 @@ class Trainer:
         self._client, self._models, self._adapters, self._folder = client, models, adapters, folder
         self._http = httpx.Client(base_url=api_url, timeout=PATIENCE, trust_env=False)
         self._orders = Orders(client, api_url, random.Random(f"{seed} orders"))
+        self._scorer = Client(client.celery_url)
+        self._scorer.runs = None  # It scores for every policy, whoever trains that now.
         self._numbers = count()
         self._stopping = threading.Event()
         self._served, self._full, self._pin = ("0", 0), ("0", models[0]), None
@@ -102,6 +105,7 @@ class Trainer:
         for loop in self._loops:
             loop.result(2 * PATIENCE)
         self._http.close()
+        self._scorer.close()
         for policy in (None, SIDE, PASSING):
             self.notes.weights[policy] = self._versions.read(policy, "weights")
             self.notes.replaced_at[policy] = self._versions.read(policy, "replaced_at")
@@ -166,7 +170,7 @@ class Trainer:
         """Once the call has returned, the scores must reach the archive, whatever it answered."""
         scores = {"reward": [prompt[2] + index / 4 for index in range(asked.n)]}
         with suppress(Unavailable):
-            self._client.record_scores(rollout_id, scores)
+            self._scorer.record_scores(rollout_id, scores)
             self.notes.scores[rollout_id] = scores
 
     def _sample_in_parts(self, prompt, asked, sampling):

@@ -13,7 +13,10 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.checks import await_progress, start
+from celery import Celery
+
+from orchestrator.protocol.operations import GENERATE, ROLLOUTS
+from tests.checks import PROMPT, await_progress, start
 from tests.stack import Stack, until
 from tests.tiny import write_tiny_adapter, write_tiny_model
 
@@ -88,16 +91,23 @@ def run(stack, versions):
     constrained = start(client, TOKENS, structured_outputs={"regex": REGEX})
     begun = start(client, TOKENS, n=2)
     unarchived = start(client, TOKENS, tags={"task": "8"})
-    await_progress(client, begun, constrained, unarchived)
+    cancelled = start(client, TOKENS)
+    await_progress(client, begun, constrained, unarchived, cancelled)
+    cancelled.cancel()
     client.update_weights(versions["step-1"], "step-1")
     await_progress(client, begun)
     client.pause("keep")
     queued = start(client, TOKENS)
+    continued = client.rollout(continues=cancelled.result())
     http.process.destroy()
     for process in (*stack.workers, stack.coordinator):
         process.stop()
     unarchived.cancel()  # With no coordinator, it stays in the backlog.
+    with Celery(broker=client.celery_url, set_as_current=False) as app:  # Nobody is left to accept this task.
+        stock = app.send_task(GENERATE, kwargs={"prompt_token_ids": PROMPT, "max_tokens": 4}, queue=ROLLOUTS)
     return {
+        "continued": continued.task_id,
+        "stock": stock.id,
         **of_policy,
         **of_episode,
         "constrained": constrained.id,

@@ -56,7 +56,7 @@ def test_a_run_goes_on_from_its_redis_and_its_store(stack, release, tmp_path):
     assert (client.versions(), client.operations()) == (seen["versions"], seen["operations"])
     client.resume()
     finished, begun, queued = (Handle(client, seen[name], 60).result() for name in ("finished", "begun", "queued"))
-    assert finished == seen["result"]
+    assert finished == seen["result"] | {"id": seen["finished"]}
     samples = begun["samples"] + queued["samples"]
     assert [labels(sample) for sample in samples] == [["0", "step-1"], ["0", "step-1"], ["step-1"]]
     assert [len(sample["token_ids"]) for sample in samples] == [TOKENS] * 3
@@ -70,6 +70,13 @@ def test_a_run_goes_on_from_its_redis_and_its_store(stack, release, tmp_path):
     check_archived(stack, seen["queued"], queued)
     if unarchived := seen.get("unarchived"):
         check_archived(stack, unarchived["id"], unarchived["result"], {"task": "8"})
+        whole = client.continue_rollout(unarchived["result"])
+        assert len(whole["samples"][0]["token_ids"]) == TOKENS and largest_gap(whole, versions) < 1e-3
+    if "continued" in seen:
+        whole = Handle(client, seen["continued"], 60).result()
+        assert labels(whole["samples"][0]) == ["0", "step-1"] and largest_gap(whole, versions) < 1e-3
+        check_archived(stack, whole["id"], whole)
+        assert Handle(client, seen["stock"], 60).result()["samples"][0]["token_ids"]
 
     assert client.status()["policies"][1:] == seen.get("policies", [])
     if "policies" in seen:
