@@ -178,13 +178,15 @@ class Client(TaskClient):
     def remote_archive(self, *, text: bool) -> rollouts.RemoteArchive:
         return rollouts.RemoteArchive(self._find_api("reading the archive"), self._api_key, text=text)
 
-    def record_scores(self, rollout: scoring.Scorable, scores: scoring.Scores, *, wait: bool = True) -> ScoresResult:
+    def record_scores(
+        self, rollout: scoring.Scorable, scores: scoring.Scores, *, wait: bool = True, sender_run: int | None = None
+    ) -> ScoresResult:
         """Give the archive a number for each sample under each name, such as `{"reward": [1, 0]}`.
 
-        `rollout` is an id, a handle, a result, or an episode, each of whose turns gets the one number.
+        `rollout` is an id, a handle, a result, or an episode, each of whose answered turns gets the one number.
         An archive that is off, broken or behind raises nothing; the answer has `recorded` false, and the reason.
         """
-        return scoring.record(self, rollout, scores, wait=wait)
+        return scoring.record(self, rollout, scores, wait=wait, sender_run=sender_run)
 
     def rollout_id(self, result: RolloutResult) -> str:
         """The result's `id`."""

@@ -97,6 +97,8 @@ function commands.end_episode(request)
   if call('EXISTS', episode_key(id)) == 0 then return closed end
   call('HSET', episode_key(id), 'ended', 1)
   call('ZREM', EPISODES, id)
+  local unanswered = call('ZRANGEBYSCORE', turns_key(id), UNCOPIED, COPIED)
+  if unanswered[1] then call('SET', 'regatta:unanswered:' .. id, cjson.encode(unanswered), 'EX', OPERATION_TTL) end
   for _, turn in ipairs(uncopied_turns(id)) do
     if call('ZSCORE', OPEN, turn) and close(turn, 'abort') then closed[#closed + 1] = turn end
   end

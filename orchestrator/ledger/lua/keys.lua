@@ -65,6 +65,10 @@ local PROBE = 'regatta:probe' -- never exists; a write to it shows whether Redis
 local EPISODES = 'regatta:episodes' -- zset by expiry in ms: episodes that have not been ended
 local BACKLOG = 'regatta:backlog' -- list, oldest first: the ended rollouts that the archive does not have yet
 local BACKLOG_BYTES = 'regatta:backlog_bytes' -- the sum of their sizes
+--    regatta:backlog_wait, a hash: the leader's `term`, and `since` when in ms it has archived nothing of the backlog
+--    regatta:waiting_scores, a zset by order: the tasks whose scores the archive does not have yet
+--    regatta:scores:<task>, a hash for each of those: its `message`, its `target` and that episode's `unanswered` turns
+--    regatta:unanswered:<episode>, JSON for a day: the turns that an ended episode never answered, if it has any
 local MISSED = 'regatta:missed' -- hash: by cause, the number of rollouts that the archive has missed
 local MISSED_IDS = 'regatta:missed_ids' -- list, newest first: the ids and aliases of the latest of them
 local ARCHIVE = 'regatta:archive' -- JSON from the coordinator: the archive's size, and its fault if it has one
