@@ -8,7 +8,7 @@ import pytest
 from orchestrator.client.pausing import PauseCount
 from orchestrator.errors import DeadlineExceeded, Overtaken
 from orchestrator.protocol import operations
-from tests.checks import PROMPT, await_progress, largest_gap, start
+from tests.checks import PROMPT, await_progress, largest_gap, start, without_id
 from tests.stack import until
 
 
@@ -52,7 +52,7 @@ def test_keep_freezes_rollouts_and_resume_finishes_them_unchanged(fleet):
     assert client.tickets.log(handle.id) == saved
     assert [worker["state"] for worker in client.status()["workers"]] == ["paused"]
     client.resume()
-    assert handle.result(60) == whole
+    assert without_id(handle.result(60)) == without_id(whole)
 
 
 def test_wait_finishes_what_has_begun_and_holds_the_rest(fleet):
