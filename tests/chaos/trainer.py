@@ -82,7 +82,7 @@ class Trainer:
         self._versions.intend(None, "0", 0, models[0])
         self._versions.intend(SIDE, "1", 0, models[1])
         self._orders.give(operations.UPDATE_WEIGHTS, policy=SIDE, model_path=str(models[1]))
-        self._make_passing_policy("0", adapters[0])
+        self._make_passing_policy("0", 0, adapters[0])
         orders = Orders(client, api_url, random.Random(f"{seed} diverging orders"))
         diverging = DivergingTrainer(client, orders, models[0], folder, self.notes.counts, self._stopping)
         samplers = [self._sample_with_client, self._sample_over_http] * 2
@@ -226,8 +226,8 @@ class Trainer:
             if chance.random() < 0.2:
                 self._move_pin()
             if chance.random() < 0.15:
-                give(operations.DROP_POLICY, policy=PASSING)
-                self._make_passing_policy(str(number), chance.choice(self._adapters))
+                next_run = give(operations.DROP_POLICY, policy=PASSING)["run"]
+                self._make_passing_policy(str(number), next_run, chance.choice(self._adapters))
                 counts["policies dropped"] += 1
             if asleep:
                 self._wake_up()
@@ -262,10 +262,10 @@ class Trainer:
         if old:
             self._orders.give(operations.UNPIN, version=old[0], run=old[1])
 
-    def _make_passing_policy(self, label, adapter):
-        self._versions.intend(PASSING, label, 0, self._full[1], adapter)
+    def _make_passing_policy(self, label, run, adapter):
+        self._versions.intend(PASSING, label, run, self._full[1], adapter)
         made = self._orders.give(operations.UPDATE_WEIGHTS, policy=PASSING, model_path=str(adapter), version=label)
-        assert made["created"]
+        assert (made["created"], made["run"]) == (True, run)
 
     def _wake_up(self):
         """A wake-up fails, as it should, when a fault takes every worker meanwhile. The trainer then asks again."""
