@@ -36,7 +36,9 @@ class Tokenizer:
         *,
         eos_token: str | None = None,
         split_special_tokens: bool = False,
+        can_encode: bool = True,
     ) -> None:
+        self._can_encode = can_encode
         # A trainer's truncation and padding get saved in tokenizer.json, and would silently change prompts.
         loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(description | {"truncation": None, "padding": None}))
         loaded.add_tokens([tokenizers.AddedToken(**token) for token in added_tokens])
@@ -69,6 +71,7 @@ class Tokenizer:
                 files.tokens_to_add(),
                 eos_token=files.named_tokens().get("eos_token"),
                 split_special_tokens=bool(files.config.get("split_special_tokens")),
+                can_encode=files.can_encode,
             )
         except InvalidCheckpoint:
             raise
@@ -76,6 +79,8 @@ class Tokenizer:
             raise InvalidCheckpoint(f"{path} and its tokenizer_config.json are not usable: {error!r}") from None
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        if not self._can_encode:
+            raise InvalidRequest("a Qwen2 tokenizer with add_prefix_space cannot encode text here; send token ids")
         try:
             text.encode()
         except UnicodeEncodeError as error:

@@ -1,10 +1,9 @@
 """Reads a model's tokenizer files as `AutoTokenizer` of transformers 5 does.
 
-tokenizer.json is not the whole truth. The files beside it declare further tokens, and three tokenizer classes keep only
+tokenizer.json is not the whole truth. The files beside it declare further tokens, and some tokenizer classes keep only
 its vocabulary and bring their own rules for splitting text.
 """
 
-import logging
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,11 +21,14 @@ _CLASS_TOKENS = {
     "Qwen2": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
     "GPT2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
 }
+_CLASS_TOKENS["GPTNeoX"] = _CLASS_TOKENS["GPT2"] | {"pad_token": "<|padding|>"}
+_CLASS_TOKENS["CodeLlama"] = _CLASS_TOKENS["Llama"] | {
+    **{f"{role}_token": f"{SPACE_MARK}<{role[:3].upper()}>" for role in ("prefix", "middle", "suffix", "eot")},
+    "fill_token": "<FILL_ME>",
+}
 _QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-
-logger = logging.getLogger(__name__)
 
 
 class TokenizerFiles:
@@ -41,16 +43,26 @@ class TokenizerFiles:
         """Map names such as `eos_token` to their text."""
         return {name: token["content"] for name, token in self._named.items()}
 
+    @property
+    def can_encode(self) -> bool:
+        """tokenizers 1.0 cannot combine `add_prefix_space` with Qwen2's splitting, and ids without it would differ."""
+        return not (self._class == "Qwen2" and self.config.get("add_prefix_space"))
+
     def description(self) -> Json:
         """Return the content of tokenizer.json, with the rules of the tokenizer's class if it has any."""
         if self._class is None:
             return self._saved
         model = {name: self._saved["model"][name] for name in ("type", "vocab", "merges")}
-        if self._class == "Llama":
-            rules = _sentencepiece_rules(self.config)
+        if self._class.endswith("Llama"):
+            rules = _sentencepiece_rules(self.config, code=self._class == "CodeLlama")
             model |= {"byte_fallback": True, "fuse_unk": True}
         else:
-            rules = _byte_level_rules(self.config, qwen=self._class == "Qwen2")
+            rules = _byte_level_rules(self.config, self._class)
+        if self._class == "GPTNeoX":
+            rules["post_processor"] = None
+        if self._class == "CodeLlama":
+            start = self.named_tokens()["bos_token"]
+            rules["post_processor"] = _beginning_with(start, model["vocab"][start])
         return self._saved | rules | {"model": model, "added_tokens": []}
 
     def tokens_to_add(self) -> list[Json]:
@@ -131,20 +143,28 @@ def _token(entry: Json | str) -> Json:
     return flags | {"content": given["content"], "normalized": bool(given.get("normalized", not flags["special"]))}
 
 
-def _byte_level_rules(config: Json, *, qwen: bool) -> Json:
-    prefix_space = bool(config.get("add_prefix_space"))
-    if prefix_space and qwen:  # tokenizers 1.0 cannot combine it with Qwen's splitting.
-        logger.warning("add_prefix_space is not applied to a Qwen2 tokenizer, so ids may differ; send token ids")
-        prefix_space = False
-    to_bytes = {"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": True, "use_regex": not qwen}
-    if not qwen:
-        return {"normalizer": None, "pre_tokenizer": to_bytes, "decoder": to_bytes}
+def _byte_level_rules(config: Json, kind: str) -> Json:
+    prefix_space, normalizer = bool(config.get("add_prefix_space")), None if kind == "GPT2" else {"type": "NFC"}
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": True, "use_regex": True}
+    if kind != "Qwen2":
+        return {"normalizer": normalizer, "pre_tokenizer": to_bytes, "decoder": to_bytes}
+    to_bytes |= {"add_prefix_space": False, "use_regex": False}
     words = {"type": "Split", "pattern": {"Regex": _QWEN2_WORDS}, "behavior": "Isolated", "invert": False}
     splitting = {"type": "Sequence", "pretokenizers": [words, to_bytes]}
-    return {"normalizer": {"type": "NFC"}, "pre_tokenizer": splitting, "decoder": to_bytes}
+    return {"normalizer": normalizer, "pre_tokenizer": splitting, "decoder": to_bytes}
 
 
-def _sentencepiece_rules(config: Json) -> Json:
+def _beginning_with(token: str, token_id: int) -> Json:
+    start, (first, second) = {"id": token, "type_id": 0}, ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    return {
+        "type": "TemplateProcessing",
+        "single": [{"SpecialToken": start}, first],
+        "pair": [first, second],
+        "special_tokens": {token: {"id": token, "ids": [token_id], "tokens": [token]}},
+    }
+
+
+def _sentencepiece_rules(config: Json, *, code: bool) -> Json:
     decoders: list[Json] = [
         {"type": "Replace", "pattern": {"String": SPACE_MARK}, "content": " "},
         {"type": "ByteFallback"},
@@ -152,7 +172,8 @@ def _sentencepiece_rules(config: Json) -> Json:
     ]
     scheme = "never"
     if config.get("add_prefix_space") is not False:
-        scheme = "always" if config.get("legacy") else "first"
+        scheme = "always" if config.get("legacy") and not code else "first"
+    if code or scheme != "never":
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     return {
         "normalizer": None,

@@ -97,8 +97,9 @@ def test_a_tokenizer_may_be_absent_but_not_broken(tmp_path):
         Tokenizer.from_folder(tmp_path)
 
 
-def test_a_qwen2_tokenizer_with_a_prefix_space_loads_with_a_warning(tmp_path, caplog):
+def test_a_qwen2_tokenizer_with_a_prefix_space_only_decodes(tmp_path):
     folder = write_tiny_model(tmp_path, model_type="qwen2")
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "Qwen2Tokenizer", "add_prefix_space": true}')
-    assert Tokenizer.from_folder(folder).encode("12") == byte_ids("12")
-    assert "add_prefix_space is not applied" in caplog.text
+    assert Tokenizer.from_folder(folder).decode(byte_ids("12")) == "12"
+    with pytest.raises(InvalidRequest, match="add_prefix_space"):
+        Tokenizer.from_folder(folder).encode("12")

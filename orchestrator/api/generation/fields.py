@@ -8,14 +8,13 @@ from orchestrator.api.generation.translation import LOGPROB_FLAGS, translate, wi
 from orchestrator.api.http.bodies import Fields, Json
 from orchestrator.client import Client
 from orchestrator.errors import InvalidRequest
-from orchestrator.protocol.constraints import CONSTRAINT_FIELDS, asks_nothing, grammar_field
+from orchestrator.protocol.constraints import CONSTRAINT_FIELDS, grammar_field
 from orchestrator.protocol.foreign_fields import OTHER_SPELLINGS, UNSUPPORTED, UNSUPPORTED_OVER_HTTP, refuse_unsupported
 from orchestrator.protocol.rollouts import Rollout
 
 _READ_ELSEWHERE = {"prompt_token_ids", "logprobs", "policy", *PIN_FIELDS}
 _NOT_IN_BODIES = {"continues", "rescore", "session_id", "episode"}
 SAMPLING = frozenset({*Rollout.model_fields, *LOGPROB_FLAGS, *CONSTRAINT_FIELDS}) - _READ_ELSEWHERE - _NOT_IN_BODIES
-_ALSO_AT_THE_TOP = ("cache_salt", "skip_special_tokens", "return_sampling_mask", "tags")
 _UNSUPPORTED = {name: values for name, values in UNSUPPORTED.items() if name != "lora_path"}
 
 
@@ -40,14 +39,6 @@ def cache_salt(body: Json) -> Json:
 def at_the_top(body: Json) -> Json:
     """The rollout's fields that come beside `sampling_params`, on routes that have those."""
     return cache_salt(body) | {"tags": body.get("tags")}
-
-
-def refuse_misplaced(body: Json) -> None:
-    """Refuse a sampling field at the top of the body, on routes that take them inside `sampling_params`."""
-    refuse_foreign(body)
-    for name in (SAMPLING | OTHER_SPELLINGS.keys()).difference(_ALSO_AT_THE_TOP):
-        if not asks_nothing(name, body.get(name)):
-            raise InvalidRequest(f"{name}: belongs in sampling_params", name)
 
 
 def sampling_fields(body: Json, translated: Collection[str] = ()) -> Json:

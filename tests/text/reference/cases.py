@@ -17,6 +17,7 @@ def _listed(description, *more):
 BYTES, PIECES = byte_level_tokenizer(), sentencepiece_tokenizer()
 FAST = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<|start|>", "eos_token": "<|end|>"}
 LLAMA = {"tokenizer_class": "LlamaTokenizer"}
+NEOX, CODE = {"tokenizer_class": "GPTNeoXTokenizerFast"}, {"tokenizer_class": "CodeLlamaTokenizer"}
 NEW = [
     {"content": "<|im_end|>", "special": True, "normalized": False, "rstrip": True},
     {"content": "<think>", "special": False, "normalized": False},
@@ -40,6 +41,9 @@ TOKENIZERS = {
     "split special tokens": ("llama", BYTES, FAST | {"split_special_tokens": True}, {}),
     "GPT-2's class": ("llama", BYTES, {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}, {}),
     "Qwen2's class": ("qwen2", BYTES, LLAMA | _listed(BYTES, *NEW) | {"eos_token": "<|im_end|>"}, {}),
+    "GPT-NeoX's class": ("llama", BYTES | {"post_processor": PIECES["post_processor"]}, NEOX, {}),
+    "CodeLlama's class": ("llama", PIECES | {"post_processor": None}, CODE | {"legacy": True}, {}),
+    "CodeLlama without a prefix space": ("llama", PIECES, CODE | {"add_prefix_space": False}, {}),
     "Qwen3 without a class": ("qwen3", BYTES, {}, {}),
     "Qwen3 with a plain class": ("qwen3", BYTES, FAST, {}),
     "byte-level under Llama's class": ("llama", BYTES, FAST | LLAMA, {}),
@@ -53,6 +57,7 @@ TEXTS = [
     "  the  12 tests' cafe\u0301 . ⛵\n\n a",
     "<s>a b</s>c <|start|>the<|end|> d",
     "<think> a<|im_end|> \nb<|endoftext|>",
+    "a\N{LOWER ONE EIGHTH BLOCK}<PRE>b <MID> c\N{LOWER ONE EIGHTH BLOCK}<EOT><|padding|>",
 ]
 
 TEMPLATES = ["qwen2_5", "qwen3", "llama3_1"]
