@@ -31,6 +31,8 @@ UNSUPPORTED: Harmless = {
     "ec_transfer_params": ({},),
     "extra_args": ({},),
     "features": (),
+    "guided_decoding": ({},),
+    "guided_whitespace_pattern": (),
     "include_reasoning": (True,),
     "kv_transfer_params": ({},),
     "logits_processors": ([],),

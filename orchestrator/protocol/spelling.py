@@ -30,6 +30,7 @@ _ON_BY_DEFAULT = (
     "repetition_includes_prompt",
     "skip_special_tokens",
 )
+_USUAL_NUMBERS = {"top_logprobs": 0, "top_logprobs_num": 0, "logprob_start_len": -1}
 
 
 class Place:
@@ -100,4 +101,5 @@ def _has_type_of(field: str, value: object) -> bool:
 def _asks_nothing(name: str, value: object) -> bool:
     if isinstance(value, bool):
         return value == (name in _ON_BY_DEFAULT)
-    return isinstance(value, str | list | dict) and value in ("", [], {}, {"type": "text"})
+    is_plain = isinstance(value, str | int | list | dict)  # A row may hold an array, which compares item by item.
+    return is_plain and value in ("", [], {}, {"type": "text"}, _USUAL_NUMBERS.get(name))

@@ -52,6 +52,7 @@ def test_a_misspelt_field_is_refused_with_the_nearest_name_and_an_unlike_one_pas
         (CHAT, False, {"chat_template_kwargs": {"enableThinking": False}}, "did you mean enable_thinking"),
         (CHAT, False, {"metadata": {"temprature": 0}}, "did you mean temperature"),
         (CHAT, False, {"metadata": {"weight_version": 3}}, "belongs at the top"),
+        (TOKENS, True, {"guided_decoding": {"regex": "a"}}, "not supported"),
         (TOKENS, False, {"logprobs": 0}, "belongs in sampling_params"),
         (GENERATE, False, {"temperature": 0}, "belongs in sampling_params"),
         (GENERATE, False, {"skip_special_tokens": False}, "belongs in sampling_params"),
@@ -64,7 +65,7 @@ def test_a_misplaced_field_is_refused(http, route, nested, fields, advice):
 
 
 def test_a_misplaced_field_passes_if_it_asks_for_nothing(http):
-    idle = {"tools": [], "return_logprob": False, "add_generation_prompt": True, "extra_body": {}, "temprature": None}
+    idle = {"top_logprobs": 0, "return_logprob": False, "add_generation_prompt": True, "tools": [], "topp": None}
     assert sampled(ask(http, COMPLETIONS, False, idle)) == sampled(ask(http, COMPLETIONS, False, {}))
 
 

@@ -315,9 +315,8 @@ class Engine:
         for sequence in reversed([sequence for sequence in self._samples if sequence in overflowed]):
             if sample := self._samples.get(sequence):
                 rollout_id = sample.key[0]
-                private = (
-                    b"\xff" + rollout_id.encode()
-                )  # No text is encoded with this byte, so no request has this salt.
+                # No text is encoded with this first byte, so no request has this salt.
+                private = b"\xff" + rollout_id.encode()
                 if sequence.salt == private:
                     self.overflowed[rollout_id] = self._lines[sequence.line].version
                     self.drop(rollout_id)
