@@ -115,8 +115,9 @@ def score(db: sqlite3.Connection, scoring: Scoring, observer: Observer | None) -
     for number, heading in found:
         check(heading)
         _check_scores(heading, scores_of(db, number), scores)
-    # An episode counts once, under its last turn, so that a long one weighs no more than a short one.
-    return sum(_score(db, *one, scores, observer, counts=one is found[-1]) for one in found)
+    # An episode counts once, under its last turn that drew a token, so a long one weighs no more than a short one.
+    last = max(found, key=lambda one: (any(sample.length for sample in one[1].samples), one[0]))
+    return sum(_score(db, *one, scores, observer, counts=one is last) for one in found)
 
 
 def _find(db: sqlite3.Connection, rollout_id: str) -> tuple[int, Heading] | None:

@@ -91,7 +91,7 @@ def test_an_episode_counts_once_however_many_turns_it_has(writer, reader):
     writer.add([ended("short", n=1, episode="s"), *(ended(turn, n=1, episode="long") for turn in range(3))])
     score(writer, "s", {"reward": [0]})
     score(writer, "long", {"reward": [7]}, unanswered={"1"})
-    writer.add([ended(3, n=1, episode="long")])
+    writer.add([ended(3, n=1, episode="long"), ended(4, n=1, length=0, episode="long")])
     score(writer, "long", {"reward": [1]}, unanswered={"1"})
     assert [bool(reader.get(turn).scores) for turn in "0123"] == [True, False, True, True]
     assert versions(reader)["0"]["scores"]["reward"] == {"mean": 0.5, "samples": 2, "tied_share": None}

@@ -27,14 +27,14 @@ def archived(http, mark, count=1):
     return until(read)
 
 
-def test_a_rollout_is_archived_as_it_ended_and_its_result_gains_nothing(fleet, http, mark):
+def test_a_rollout_is_archived_as_it_ended(fleet, http, mark):
     handle = fleet.client.rollout(PROMPT, n=2, max_tokens=4, temperature=0.7, tags=mark | {"<b>": "é:\n"})
     result = handle.result()
     (rollout,) = archived(http, mark)
-    assert result.keys() == {"prompt_token_ids", "samples"} and result.items() <= rollout.items()
+    assert result.keys() == {"id", "prompt_token_ids", "samples"} and result.items() <= rollout.items()
     assert (rollout["id"], rollout["policy"], rollout["tags"]) == (handle.id, "tiny", mark | {"<b>": "é:\n"})
     again = {name: rollout["settings"][name] for name in ("n", "max_tokens", "temperature", "seed", "logprobs_mode")}
-    assert fleet.client.generate(PROMPT, **again) == result
+    assert fleet.client.generate(PROMPT, **again)["samples"] == result["samples"]
     until(lambda: not fleet.redis.exists(f"regatta:log:{handle.id}", f"regatta:ended:{handle.id}"))
 
 
@@ -83,7 +83,7 @@ def test_a_rows_tags_join_the_commands_and_a_datasets_own_column_is_left_alone(f
     assert found == {5: mark | {"level": "hard"}, 6: mark, 7: mark}
 
 
-def test_a_continued_rollout_keeps_its_tags_and_its_scores_go_to_the_first_part(fleet, http, mark):
+def test_a_continued_rollout_is_one_whole_row_with_its_tags_and_scores(fleet, http, mark):
     fleet.steer("slow")
     handle = start(fleet.client, 300, tags=mark)
     await_progress(fleet.client, handle)
@@ -91,9 +91,15 @@ def test_a_continued_rollout_keeps_its_tags_and_its_scores_go_to_the_first_part(
     fleet.steer("slow", on=False)
     whole = fleet.client.continue_rollout(handle.result())
     assert fleet.client.record_scores(whole, {"reward": [1]})["recorded"]
-    first, rest = archived(http, mark, 2)
-    assert (first["id"], first["samples"], first["scores"]) == (handle.id, handle.result()["samples"], {"reward": [1]})
-    assert first["samples"][0]["token_ids"] + rest["samples"][0]["token_ids"] == whole["samples"][0]["token_ids"]
+    (row,) = archived(http, mark)
+    assert (row["id"], row["samples"], row["scores"]) == (handle.id, whole["samples"], {"reward": [1]})
+
+
+def test_a_rollout_for_an_unknown_policy_is_not_the_default_policys(fleet, http, mark):
+    fleet.client.celery.send_task("regatta.generate", kwargs={"prompt_token_ids": PROMPT, "tags": mark, "policy": "no"})
+    archived(http, mark)
+    for policy, count in (("no", 1), ("default", 0)):
+        assert len(http.get(f"/v1/rollouts?tag=test:{mark['test']}&policy={policy}").json()["rollouts"]) == count
 
 
 @pytest.mark.parametrize("arguments", [{"prompt_token_ids": [2**70]}, {"prompt_token_ids": [2**40]}, {"n": "two"}])

@@ -20,7 +20,7 @@ from orchestrator.errors import InvalidRequest, NotFound, RecordLost, Unavailabl
 from orchestrator.ledger.backlog import Backlog, Entry
 from orchestrator.ledger.connection import Connection
 from orchestrator.ledger.policy_health import HealthBoard
-from orchestrator.protocol.policies import RESERVED_NAMES
+from orchestrator.protocol.policies import DEFAULT, RESERVED_NAMES
 
 PASS_INTERVAL = 0.25
 """Seconds between two passes over the backlog, unless scores arrive. Larger batches cost less for each rollout."""
@@ -129,6 +129,8 @@ class Archiver:
             rollout = ended_rollout(entry, self._leader.model_name, self._leader.journal.store_id)
             task_id = None if rollout.id == entry.id else entry.id
             policy = self._leader.model_name if rollout.policy in RESERVED_NAMES else rollout.policy
+            if rollout.error and rollout.policy_id == DEFAULT and policy != self._leader.model_name:
+                rollout = replace(rollout, policy_id="unknown")  # It named a policy that does not exist.
             return replace(rollout, task_id=task_id, accepted_at=entry.accepted_at, policy=policy)
         except RecordLost as error:
             logger.warning("task %s cannot be archived: %s", entry.id, error)
