@@ -1,13 +1,17 @@
 """The archive of a real fleet, through HTTP, the client and the command."""
 
 import json
+import sqlite3
 import uuid
+from contextlib import closing
 
 import httpx
 import pytest
 from click.testing import CliRunner
 
 from orchestrator import Client
+from orchestrator.archive.database import archive_path
+from orchestrator.archive.records import NO_TOKENS
 from orchestrator.cli.commands import cli
 from orchestrator.errors import InvalidRequest, NotFound
 from orchestrator.protocol import json_pieces
@@ -105,6 +109,17 @@ def test_bad_requests_name_their_fault(client, http):
         client.read_rollout("nothing")
     with pytest.raises(InvalidRequest, match="tags"):
         client.list_rollouts(tags=["step:1"])
+
+
+def test_reads_and_the_audit_say_that_tokens_have_been_evicted(fleet, client):
+    result = client.generate(PROMPT, max_tokens=3, ignore_eos=True)
+    assert not client.read_rollout(result)["tokens_evicted"]
+    with closing(sqlite3.connect(archive_path(fleet.data_dir))) as db, db:
+        db.execute("UPDATE rollouts SET settings = ?, columns = ? WHERE id = ?", (*NO_TOKENS, result["id"]))
+    found = client.read_rollout(result, text=True)
+    assert (found["tokens_evicted"], found["prompt_length"], found["samples"][0]["length"]) == (True, len(PROMPT), 3)
+    audit = client.audit(last=1)
+    assert not audit["passed"] and [(one["reason"], one["tokens"]) for one in audit["skipped"]] == [("evicted", 3)]
 
 
 def test_the_key_guards_it(fleet, keyed):

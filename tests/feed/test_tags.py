@@ -4,6 +4,7 @@ import json
 import uuid
 
 import pytest
+from celery import Celery
 
 from orchestrator.errors import InvalidRequest
 from tests.checks import PROMPT, await_progress, start
@@ -96,7 +97,9 @@ def test_a_continued_rollout_is_one_whole_row_with_its_tags_and_scores(fleet, ht
 
 
 def test_a_rollout_for_an_unknown_policy_is_not_the_default_policys(fleet, http, mark):
-    fleet.client.celery.send_task("regatta.generate", kwargs={"prompt_token_ids": PROMPT, "tags": mark, "policy": "no"})
+    with Celery(broker=fleet.client.celery_url, set_as_current=False) as app:
+        arguments = {"prompt_token_ids": PROMPT, "tags": mark, "policy": "no"}
+        app.send_task("regatta.generate", kwargs=arguments, queue="rollouts")
     archived(http, mark)
     for policy, count in (("no", 1), ("default", 0)):
         assert len(http.get(f"/v1/rollouts?tag=test:{mark['test']}&policy={policy}").json()["rollouts"]) == count
