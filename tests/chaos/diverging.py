@@ -1,6 +1,7 @@
 """A policy whose training diverges again and again. It must cost the other policies nothing."""
 
 import math
+import re
 from itertools import count
 
 from orchestrator.errors import RolloutFailed, Unavailable, UpdateRefused
@@ -13,7 +14,8 @@ FIRST_ID_OF_A_DIVERGING_PROMPT = 2
 
 
 def is_overflow(message):
-    return f"of policy {DIVERGING!r} overflows" in message
+    """Return whether a rollout's or an update's error blames this policy's weights."""
+    return re.search(rf"(of policy '{DIVERGING}'|version 'diverged \d+') overflows", message) is not None
 
 
 class DivergingTrainer:
@@ -32,7 +34,7 @@ class DivergingTrainer:
                 self._publish(self._diverged, f"diverged {label}")
                 self._counts["diverged adapters that no worker was there to try"] += 1
             except UpdateRefused as refusal:
-                assert "overflow" in str(refusal), refusal
+                assert is_overflow(str(refusal)), refusal
                 self._counts["diverged adapters refused"] += 1
             self._publish(self._fragile, label)
             for last_id in (OVERFLOWING_TOKEN, 9):
