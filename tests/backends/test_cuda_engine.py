@@ -120,6 +120,7 @@ def test_without_room_an_update_is_copied_over_the_served_weights(old, new):
     device, one = engine.backend.device, rollout(max_tokens=2)
     filler = device.tensors.allocate(device.free_memory() - 1000)
     staged = engine.load(new)
+    assert engine.overflows(staged, None) is None  # The worker then tries them on the host.
     pinned, (before,) = staged.staging.pinned, generate(engine, one)
     overwritten = engine.swap(staged, "new", 1, keep_kv=False)
     (after,) = generate(engine, one)
