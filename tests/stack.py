@@ -122,15 +122,15 @@ class Stack:
         self.await_workers(workers)
         return self
 
-    def start_redis(self):
+    def start_redis(self, *extra):
         server = which("redis-server") or which("valkey-server")
         folder = self.folder / "redis"
         folder.mkdir(parents=True, exist_ok=True)
         options = f"--bind 127.0.0.1 --port {self.redis_port} --loglevel warning".split()
         # Never rewritten, so that the chaos checker can read every write in it.
-        options += ["--appendonly", "yes", "--appendfsync", "no", "--auto-aof-rewrite-percentage", "0"]
+        options += ["--appendonly", "yes", "--appendfsync", "always", "--auto-aof-rewrite-percentage", "0"]
         # Redis inherits Python's disregard of SIGXFSZ, so a limit on the size of its files acts like a full disk.
-        command = [server, *options, "--lazyfree-lazy-expire", "yes", "--save", "", "--dir", str(folder)]
+        command = [server, *options, "--lazyfree-lazy-expire", "yes", "--save", "", "--dir", str(folder), *extra]
         self.redis_server = self._spawn("redis", command, restore_signals=False)
         until(self.redis.ping)
 

@@ -7,7 +7,7 @@ from celery import Celery
 from kombu import Queue
 
 from orchestrator.broker import transport
-from orchestrator.ledger.connection import SOCKET_TIMEOUT, Connection
+from orchestrator.ledger.connection import CONNECT_TIMEOUT, REPLY_TIMEOUT, SERVER_REPLY_TIMEOUT, Connection
 from orchestrator.ledger.envelope import describe
 from orchestrator.ledger.urls import celery_url
 from orchestrator.protocol.operations import ARGUMENTS, queue_for
@@ -46,8 +46,8 @@ def create_app(
         broker_transport_options={
             "consuming": consuming,
             "url_number": transport.register_url(redis_url, connection),
-            "socket_timeout": 5 * SOCKET_TIMEOUT if consuming else SOCKET_TIMEOUT,
-            "socket_connect_timeout": SOCKET_TIMEOUT,
+            "socket_timeout": SERVER_REPLY_TIMEOUT if consuming else REPLY_TIMEOUT,
+            "socket_connect_timeout": CONNECT_TIMEOUT,
             "max_retries": None if consuming else 0,
             "interval_start": 0.1,
             "interval_step": 0.1,

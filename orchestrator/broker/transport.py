@@ -75,7 +75,7 @@ class Channel(kombu_redis.Channel):  # type: ignore[misc]
         """A consumer waits here for a Redis that it can use. Celery would reconnect, and log, without a pause."""
         if consumer := _consumer_of(transport.client.transport_options):
             with suppress(Unavailable):  # The consumer is stopping.
-                consumer.write()
+                consumer.await_fit()
         super().__init__(transport, **options)
 
     def _put(self, queue: str, message: dict[str, Any], **options: Any) -> None:

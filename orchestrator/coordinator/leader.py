@@ -24,6 +24,7 @@ from orchestrator.store.versions import VersionStore
 from orchestrator.text.chat_template import read_template, with_template
 
 POLL_INTERVAL = 0.05
+TICK_INTERVAL = 0.25
 _LIMITS = {"lease", "max_queued", "max_queued_bytes", "result_ttl", "rollout_timeout"}
 _LIMITS |= {"episode_ttl", "max_episodes", "max_episode_bytes", "archive_bytes"}
 
@@ -36,6 +37,7 @@ class Leader:
     ) -> None:
         self.term = uuid.uuid4().hex
         self.leading = False
+        self.connection = connection
         self.fleet = Fleet(connection)
         self.tickets = Tickets(connection)
         self.results = Results(connection)
@@ -51,8 +53,10 @@ class Leader:
         Subscription(connection, [ACKS], self._on_ack)
 
     def renew_leadership(self) -> None:
-        """Renew the leader's lease, or take it if it is free. This must be called several times per lease."""
-        role = self.fleet.lead(self.term, self.settings.lease)
+        """Renew the leader's lease, or take it if it is free, and fence silent workers. Call this every tick."""
+        role, fenced = self.fleet.lead(self.term, self.settings.lease, TICK_INTERVAL)
+        for worker in fenced:
+            logger.warning("worker %s is silent: fenced it, and requeued its rollouts", worker)
         with self._writing:
             state = self.fleet.state()
             if role == "standby":
@@ -115,7 +119,7 @@ class Leader:
     ) -> tuple[FleetView, list[str]]:
         """Wait until each worker has applied the state `stamp` or is fenced. Return the last view and the fenced ids.
 
-        `Maintenance` fences workers whose lease expires. A live worker that is still behind at the operation's deadline
+        Each tick fences workers whose lease has expired. A live worker that is still behind at the operation's deadline
         is fenced here.
         """
         seen: set[str] = set()

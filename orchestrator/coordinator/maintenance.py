@@ -2,21 +2,18 @@
 
 import logging
 import threading
-import time
 from collections.abc import Callable
 
-from orchestrator.coordinator.leader import Leader
+from orchestrator.coordinator.leader import TICK_INTERVAL, Leader
 from orchestrator.coordinator.policies import unload_retired
 from orchestrator.coordinator.spent_uploads import SpentUploads
 from orchestrator.coordinator.staging import Stager
 from orchestrator.errors import StartupError, Unavailable
+from orchestrator.ledger import fitness
 from orchestrator.ledger.records import TERMINAL
 from orchestrator.ledger.tickets import ClaimLost
 
-TICK_INTERVAL = 0.25
 SWEEP_INTERVAL = 1.0
-RECONNECT_GRACE = 1.5
-"""Seconds that workers get to renew their leases after Redis was down or this process was frozen."""
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +32,7 @@ class Maintenance:
         self._uploads = uploads
         self._on_lead = on_lead
         self._on_fatal = on_fatal
-        self._ticked_at = self._evict_from = 0.0
+        self._knows_durability = False
         self._missed: list[str] = []
         self._refusal: str | None = None
 
@@ -44,7 +41,8 @@ class Maintenance:
 
         The others do what must not delay a renewal: work that grows with the queue, and work that touches the disk.
         """
-        chores = ((self._tick, TICK_INTERVAL), (self._expire, TICK_INTERVAL), (self._sweep, SWEEP_INTERVAL))
+        chores = [(self._tick, TICK_INTERVAL), (self._expire, TICK_INTERVAL)]
+        chores += [(self._sweep, SWEEP_INTERVAL), (self._look_after_redis, SWEEP_INTERVAL)]
         threads = [
             threading.Thread(target=self._repeat, args=(work, interval, stopping), daemon=True)
             for work, interval in chores
@@ -68,17 +66,17 @@ class Maintenance:
     def _tick(self) -> None:
         was_leading = self._leader.leading
         self._leader.renew_leadership()
-        if not self._leader.leading:
-            return
-        if not was_leading:
+        if self._leader.leading and not was_leading:
             self._on_lead()
-        now = time.monotonic()
-        if now - self._ticked_at > 4 * TICK_INTERVAL:
-            self._evict_from = now + RECONNECT_GRACE
-        self._ticked_at = now
-        if now >= self._evict_from:
-            for worker in self._leader.fleet.evict_expired():
-                logger.warning("worker %s is silent: fenced it, and requeued its rollouts", worker)
+
+    def _look_after_redis(self) -> None:
+        """Any coordinator does this, since none can lead until a Redis that has evicted keys is repaired."""
+        if not self._knows_durability:
+            if gap := fitness.durability_gap(self._leader.connection):
+                logger.warning("%s", gap)
+            self._knows_durability = True
+        if fitness.repair(self._leader.connection):
+            logger.error("Redis has evicted keys: unfinished tasks have failed, and incomplete episodes are gone")
 
     def _expire(self) -> None:
         """Close overdue tasks. Their records are written afterwards, as they come through the queue of ended tasks."""

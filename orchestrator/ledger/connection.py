@@ -2,15 +2,14 @@
 
 import json
 import logging
+import re
 import threading
 import time
 from collections.abc import Callable, Sequence
-from importlib.resources import files
 from typing import Any, TypeVar
 
 import redis
 from redis.backoff import NoBackoff
-from redis.commands.core import Script
 from redis.retry import Retry
 from tenacity import (
     RetryCallState,
@@ -22,20 +21,23 @@ from tenacity import (
 )
 
 from orchestrator.errors import Unavailable
+from orchestrator.ledger.script import SCRIPT
 from orchestrator.ledger.shielding import shielded
 from orchestrator.ledger.urls import public_url, redis_py_url
 
 FORMAT = 5
-SOCKET_TIMEOUT = 2.0
+CONNECT_TIMEOUT = 2.0
+REPLY_TIMEOUT = 30.0
+"""Seconds that a call waits for its answer. Redis syncs first, which takes long while a checkpoint is flushed."""
+SERVER_REPLY_TIMEOUT = 10.0
+"""The same for a server, which then asks again."""
 RETRY_INTERVAL = 0.1
 OUTAGE_LOG_INTERVAL = 30.0
 CALL_BYTES = 2**20
 """About the most bytes that one call carries in either direction. Redis serves nobody else meanwhile."""
 
-_PARTS = "keys lines sessions tickets logs backlog endings intake policies episodes fleet main"
-_SOURCE = "\n".join((files(__package__) / f"lua/{part}.lua").read_text() for part in _PARTS.split())
-_SCRIPT = Script(None, _SOURCE.encode())  # type: ignore[arg-type]
-_REFUSALS = ("MISCONF", "OOM", "READONLY", "BUSY", "LOADING")
+_REFUSALS = re.compile(r"MISCONF|OOM|READONLY|BUSY|LOADING|UNFIT|MASTERDOWN")
+_FORBIDDEN = re.compile(r"no permissions|ACL failure|user executing the script|unknown (redis )?(sub)?command", re.I)
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -45,11 +47,15 @@ Blob = str | bytes | int | float
 def run_script(client: Any, command: str, request: dict[str, Any], *blobs: Blob) -> Any:
     """Run a command of the script on any redis-py client or pipeline. Lua sees `None` as an absent field."""
     fields = {name: value for name, value in request.items() if value is not None}
-    return _SCRIPT(args=[command, json.dumps(fields), *blobs], client=client)
+    return SCRIPT(args=[command, json.dumps(fields), *blobs], client=client)
 
 
 def explain_refusal(refusal: str) -> str:
     """Say why Redis refuses writes, and what helps."""
+    if "UNFIT " in refusal:
+        return refusal.partition("UNFIT ")[2]
+    if _FORBIDDEN.search(refusal):
+        return f"it forbids what Regatta needs ({refusal}); allow that in the user's ACL, and do not rename it"
     if "maxmemory" in refusal:
         return "Redis is out of memory (maxmemory): generation waits until you abort rollouts, read results or raise it"
     if "MISCONF" in refusal:
@@ -80,6 +86,7 @@ class Connection:
         )
         self.redis = self._open(decode_responses=True)
         self._binary = self._open(decode_responses=False)
+        self.database: int = self.redis.get_connection_kwargs().get("db", 0)
 
     def _open(self, *, decode_responses: bool) -> Any:
         return redis.Redis.from_url(
@@ -87,8 +94,8 @@ class Connection:
             decode_responses=decode_responses,
             protocol=2,
             max_connections=4096,
-            socket_timeout=5 * SOCKET_TIMEOUT if self._wait_for_redis else SOCKET_TIMEOUT,
-            socket_connect_timeout=SOCKET_TIMEOUT,
+            socket_timeout=SERVER_REPLY_TIMEOUT if self._wait_for_redis else REPLY_TIMEOUT,
+            socket_connect_timeout=CONNECT_TIMEOUT,
             # A pooled socket may date from before a restart of Redis.
             retry=Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,)),
         )
@@ -103,6 +110,15 @@ class Connection:
     def write(self, *commands: Sequence[Blob]) -> None:
         """Run a few plain Redis commands as one step. Unlike a transaction, this works when Redis is full."""
         self.call("write", {"sizes": list(map(len, commands))}, *(word for command in commands for word in command))
+
+    def await_fit(self) -> None:
+        """Return once Redis takes every command and every write, unless it is only full."""
+
+        def check(client: Any) -> None:
+            if refusal := run_script(client, "check", {"database": self.database}):
+                raise redis.ReadOnlyError(refusal)
+
+        self.run(check)
 
     def run(self, action: Callable[[Any], T], *, binary: bool = False) -> T:
         if self._wait_for_redis:  # Only servers wait, and their signal handlers do not raise.
@@ -121,7 +137,7 @@ class Connection:
         except (redis.ConnectionError, redis.TimeoutError, redis.ReadOnlyError, redis.OutOfMemoryError) as error:
             raise self.unavailable(error) from None
         except redis.ResponseError as error:
-            if not any(refusal in str(error) for refusal in _REFUSALS):
+            if not _REFUSALS.search(str(error)) and not _FORBIDDEN.search(str(error)):
                 raise
             raise self.unavailable(error) from None
 

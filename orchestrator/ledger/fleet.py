@@ -1,6 +1,7 @@
 """The fleet in Redis: its leader, its state and its workers. lua/fleet.lua holds the transitions."""
 
 import json
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -10,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 from orchestrator.checkpoints.hub import BASE_FILES
 from orchestrator.errors import DeadlineExceeded, StartupError, Unavailable
 from orchestrator.ledger.backlog import ArchiveState, archive_state
-from orchestrator.ledger.connection import CALL_BYTES, FORMAT, Connection, explain_refusal
+from orchestrator.ledger.connection import CALL_BYTES, FORMAT, RETRY_INTERVAL, Connection, explain_refusal
 from orchestrator.ledger.tickets import Claim, ClaimLost
 from orchestrator.protocol.policies import DEFAULT
 from orchestrator.protocol.state import FleetState, ModelInfo, Stamp, WorkerReport
@@ -19,6 +20,7 @@ WAKE = "regatta:wake"
 ACKS = "regatta:acks"
 _CONFIG = "regatta:config"
 _FILES = "regatta:files"
+_STALL = 0.8
 _WRITE_COST = 2048
 """Saving an entry takes Redis about as long as receiving this many bytes."""
 
@@ -141,10 +143,20 @@ def _call_sized(writes: Sequence[Write]) -> list[list[Write]]:
 class Fleet:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+        self._led_at: int | None = None
 
     def snapshot(self) -> Snapshot:
-        *fleet, backlog = self._connection.call("status")
-        state, config, leader, texts, expired, queued, operations, metrics, refusal = fleet
+        """After a stall of Redis, leases look expired until their renewals are served. This then waits for those."""
+        patient_until = 0.0
+        while True:
+            asked_at = time.monotonic()
+            *fleet, backlog = self._connection.call("status", {"database": self._connection.database})
+            state, config, leader, texts, expired, queued, operations, metrics, refusal = fleet
+            if not patient_until and time.monotonic() - asked_at > _STALL:
+                patient_until = time.monotonic() + 2 * _STALL
+            if (leader and not expired) or time.monotonic() > patient_until:
+                break
+            time.sleep(RETRY_INTERVAL)
         config, metrics, reports = _pairs(config), _pairs(metrics), _reports(texts)
         _check_format(config.get("format"))
         counters = {name[8:]: int(count) for name, count in metrics.items() if name.startswith("retired|")}
@@ -209,16 +221,12 @@ class Fleet:
         """Fence a worker and requeue its rollouts. If it `crashed`, their crash counts go up."""
         self._connection.call("evict", {"worker": worker, "crashed": crashed})
 
-    def evict_expired(self) -> list[str]:
-        """Evict the workers whose lease has run out."""
-        expired: list[str] = self._connection.call("evict_expired")
-        return expired
-
-    def lead(self, term: str, lease: float) -> Literal["taken", "kept", "standby"]:
+    def lead(self, term: str, lease: float, interval: float) -> tuple[Literal["taken", "kept", "standby"], list[str]]:
+        """Take or renew the leadership, every `interval` seconds. Return the role, and the silent workers it fenced."""
         server = str(self._connection.run(lambda client: client.info("server")).get("run_id"))
-        request = {"term": term, "lease": lease, "server": server}
-        role: Literal["taken", "kept", "standby"] = self._connection.call("lead", request)
-        return role
+        request = {"term": term, "lease": lease, "server": server, "interval": interval, "last": self._led_at}
+        role, self._led_at, fenced = self._connection.call("lead", request)
+        return role, fenced
 
     def release_leadership(self, term: str) -> None:
         self._connection.call("release_leadership", {"term": term})

@@ -5,6 +5,7 @@ import secrets
 import shutil
 import socket
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -14,14 +15,17 @@ from orchestrator.supervisor.child import Child, Tier
 
 # These lie below the ephemeral ports, so no outgoing connection can take the port while Redis restarts.
 _PORTS = range(20_000, 32_000)
+_MEMORY_SHARE = 0.25
+"""Redis may need twice its data while it rewrites its file, and the engines and the trainer need the rest."""
 _CONFIGURATION = """\
 bind 127.0.0.1
 port {port}
 requirepass {password}
 appendonly yes
-# The default, everysec, holds writes back while the disk is busy, and a killed server would lose them.
-appendfsync no
+# Redis syncs before it answers, so a power cut loses nothing that was acknowledged.
+appendfsync always
 save ""
+maxmemory {memory}
 maxmemory-policy noeviction
 # A long log is freed on another thread when it expires.
 lazyfree-lazy-expire yes
@@ -38,6 +42,19 @@ def _find_server() -> str:
     )
 
 
+def _memory_limit() -> int:
+    """The machine's memory, or the lowest limit of this process's control groups."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            own = Path(path.lstrip("/"))
+            for group, name in product((own, *own.parents), ("memory.max", "memory.limit_in_bytes")):
+                with suppress(OSError, ValueError):  # The group is of the other cgroup version, or has no limit.
+                    limits.append(int(Path("/sys/fs/cgroup", controllers, group, name).read_text()))
+    return min(limits)
+
+
 def last_url(data_dir: Path) -> str | None:
     try:
         return private_url_file(data_dir).read_text().strip()
@@ -45,18 +62,18 @@ def last_url(data_dir: Path) -> str | None:
         return None
 
 
-def prepare(data_dir: Path) -> tuple[str, Child]:
+def prepare(data_dir: Path, memory: int | None = None) -> tuple[str, Child]:
     """Write the private Redis's configuration. Returns its URL and the process to start."""
     command = [_find_server(), "./redis.conf"]
     try:
-        url = _configure(data_dir)
+        url = _configure(data_dir, memory or int(_MEMORY_SHARE * _memory_limit()))
     except OSError as error:
         raise StartupError(f"cannot use --data-dir {data_dir}: {error}") from None
     environment = os.environ | {"LC_ALL": "C"}  # Redis refuses to start under a locale that is not installed.
     return url, Child("Redis", Tier.REDIS, command, environment, private_url_file(data_dir).parent)
 
 
-def _configure(data_dir: Path) -> str:
+def _configure(data_dir: Path, memory: int) -> str:
     """Keep the last run's port and password if possible, so that a trainer can reconnect after a restart."""
     url_file = private_url_file(data_dir)
     folder = url_file.parent
@@ -70,7 +87,7 @@ def _configure(data_dir: Path) -> str:
     while port is None or not _is_free(port):
         port = secrets.choice(_PORTS)
     url = f"redis://:{password}@127.0.0.1:{port}/0"
-    _write_private(folder / "redis.conf", _CONFIGURATION.format(port=port, password=password))
+    _write_private(folder / "redis.conf", _CONFIGURATION.format(port=port, password=password, memory=memory))
     _write_private(url_file, url + "\n")
     return url
 

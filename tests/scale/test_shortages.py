@@ -67,6 +67,7 @@ def test_a_fleet_starts_on_a_full_redis_and_goes_on_when_there_is_room(stack):
 
 
 def test_a_redis_whose_disk_is_full_is_named_and_nothing_is_lost(stack):
+    stack.redis.config_set("appendfsync", "no")  # With `always` Redis exits, which is like any other crash.
     client = stack.start(engine=COLUMNS).client
     handle = start(client, 150)
     await_progress(client, handle)

@@ -36,6 +36,7 @@ class LeaseKeeper:
         self._step_timeout = launch.worker.step_timeout
         self._stepping_since: float | None = None
         threading.Thread(target=self._listen, args=(pipe,), daemon=True).start()
+        threading.Thread(target=self._watch_steps, daemon=True).start()
         self.duration = self.fleet.sync(self.blank_report, known=None, join=True).lease
         threading.Thread(target=self._keep_alive, daemon=True).start()
         Subscription(self._connection, [WAKE, f"{WAKE}:{launch.worker_id}"], lambda _: self.request_sync())
@@ -89,8 +90,8 @@ class LeaseKeeper:
                     self.on_job(message)
         self.exit_process()
 
-    def _keep_alive(self) -> None:
-        """Renew the lease during start-up and long steps. At other times the loop's own syncs renew it."""
+    def _watch_steps(self) -> None:
+        """This thread never waits for Redis, so the consumer does not take a long outage for a frozen engine."""
         while True:
             time.sleep(self.heartbeat_interval)
             self.send_to_consumer(Ping())
@@ -98,6 +99,11 @@ class LeaseKeeper:
             if since is not None and time.monotonic() - since > self._step_timeout:
                 logger.error("a step has run for more than --step-timeout (%g s)", self._step_timeout)
                 os._exit(1)
+
+    def _keep_alive(self) -> None:
+        """Renew the lease during start-up and long steps. At other times the loop's own syncs renew it."""
+        while True:
+            time.sleep(self.heartbeat_interval)
             if time.monotonic() - self.renewed_at > 1.5 * self.heartbeat_interval and not self.consumer_is_silent:
                 with suppress(Unavailable):
                     self.fleet.renew(self.blank_report.id)

@@ -1,6 +1,10 @@
 """Whether the fleet works, what it is doing and what it serves."""
 
+import asyncio
+import shutil
 import time
+from contextlib import suppress
+from pathlib import Path
 
 from fastapi import APIRouter, Response
 
@@ -10,20 +14,34 @@ from orchestrator.api.http.context import Context
 from orchestrator.api.http.dispatch import fleet_status
 from orchestrator.api.http.replies import reply
 from orchestrator.client.shapes import Status
+from orchestrator.discovery import private_url_file
 from orchestrator.errors import RegattaError
 
 router = APIRouter()
 
 _STARTED = int(time.time())
+_PATIENCE = 4
+"""Other calls wait through a stall of Redis, but a probe must have its answer soon."""
+
+
+def _full_disk(data_dir: Path) -> str:
+    """A Redis that syncs every write exits when it cannot write, and so cannot give the cause itself."""
+    with suppress(OSError):
+        if shutil.disk_usage(private_url_file(data_dir).parent).free < 2**20:
+            return " (Redis cannot write to its disk, which is full)"
+    return ""
 
 
 @router.get("/health")
 @router.head("/health")
 async def health(services: Context) -> Response:
     try:
-        cause = (await services.pools.control.run(services.client.fleet.snapshot)).problem()
+        async with asyncio.timeout(_PATIENCE):
+            cause = (await services.pools.control.run(services.client.fleet.snapshot)).problem()
+    except TimeoutError:
+        cause = f"Redis is unavailable: it has not answered for {_PATIENCE} s"
     except RegattaError as error:
-        cause = error.message
+        cause = error.message + _full_disk(services.connection.data_dir)
     return reply({"status": "unhealthy", "cause": cause}, 503) if cause else reply({"status": "ok"})
 
 

@@ -29,12 +29,6 @@ function commands.evict(request)
   return evict(request.worker, request.crashed)
 end
 
-function commands.evict_expired()
-  local expired = call('ZRANGEBYSCORE', LEASES, '-inf', now())
-  for _, worker in ipairs(expired) do evict(worker, true) end
-  return expired
-end
-
 function commands.renew(request)
   call('ZADD', LEASES, 'XX', now() + limit('lease') * 1000, request.worker)
 end
@@ -60,24 +54,44 @@ function commands.sync(request, report)
   return { state[1] and 'synced' or 'stateless', changed_state, lost, num_continued, tostring(lease), is_full }
 end
 
--- Takes or renews the leadership. A new leader first requeues the tasks that the previous one had claimed.
+local GRACE_MS = 1500
+
+-- Nobody can renew a lease while Redis is stalled or away. So a coordinator that finds a gap between its own calls gives
+-- the workers, and perhaps the leader, time to renew theirs.
+local function grant_grace(leader)
+  for _, worker in ipairs(call('ZRANGEBYSCORE', LEASES, '-inf', now() + GRACE_MS)) do
+    call('ZADD', LEASES, now() + GRACE_MS, worker)
+  end
+  if leader and call('PTTL', LEADER) < GRACE_MS then call('SET', LEADER, leader, 'PX', GRACE_MS) end
+end
+
+-- Takes or renews the leadership, and fences the workers whose lease has run out. Answers the caller's role, the time,
+-- which its next call passes as `last`, and those workers. A new leader requeues what the previous one had claimed.
 function commands.lead(request)
-  local leader = call('GET', LEADER)
-  if leader and leader ~= request.term then return 'standby' end
-  call('SET', LEADER, request.term, 'PX', math.ceil(request.lease * 1000))
+  local leader, lease = call('GET', TERM), math.ceil(request.lease * 1000)
+  if request.last and now() - request.last > request.interval * 1000 + lease / 5 then grant_grace(leader) end
+  if leader ~= request.term and call('EXISTS', LEADER) == 1 then return { 'standby', now(), {} } end
+  -- Each write costs a sync, so a lease that is nearly whole is left as it is.
+  if call('PTTL', LEADER) < 0.85 * lease then call('SET', LEADER, request.term, 'PX', lease) end
   -- A restarted Redis may have lost its last writes, and so may list claims that their holders have given up. Every
   -- worker is therefore evicted.
   local server = call('GET', SERVER)
   local restarted = server and server ~= request.server
   if server ~= request.server then call('SET', SERVER, request.server) end
-  if leader and not restarted then return 'kept' end
+  if leader == request.term and not restarted then
+    local expired = call('ZRANGEBYSCORE', LEASES, '-inf', now())
+    for _, worker in ipairs(expired) do evict(worker, true) end
+    return { 'kept', now(), expired }
+  end
+  call('SET', TERM, request.term)
+  grant_grace()
   for _, worker in ipairs(restarted and call('ZRANGE', LEASES, 0, -1) or {}) do evict(worker, false) end
   for _, id in ipairs(held_by(COORDINATOR)) do requeue(id) end
-  return 'taken'
+  return { 'taken', now(), {} }
 end
 
 function commands.release_leadership(request)
-  if call('GET', LEADER) == request.term then call('DEL', LEADER) end
+  if call('GET', TERM) == request.term then call('DEL', TERM, LEADER) end
 end
 
 local function is_overdue(id)
@@ -88,7 +102,7 @@ end
 -- effect in the same atomic step. So a later leader can tell whether the operation took effect, and an operation that
 -- has timed out never does.
 function commands.write_state(request, json)
-  if call('GET', LEADER) ~= request.term then return 'deposed' end
+  if call('GET', TERM) ~= request.term then return 'deposed' end
   local id = request.id
   if id and field(id, 'claim') ~= request.claim then return 'deposed' end
   local stamp = call('HGET', STATE, 'stamp')

@@ -62,6 +62,8 @@ local DEADLINES = 'regatta:deadlines' -- zset by deadline in ms: tickets that ar
 local QUEUED_BYTES = 'regatta:queued_bytes' -- the sum of `size` over the tickets that are in `rollouts` or parked
 local WAS_FULL = 'regatta:was_full' -- exists for a while after Redis was last seen at its maxmemory
 local PROBE = 'regatta:probe' -- never exists; a write to it shows whether Redis accepts writes
+local EVICTED = 'regatta:evicted' -- the number of keys that this Redis process had evicted when it was last asked
+local DAMAGED = 'regatta:damaged' -- exists from an eviction until its repair, whose cursor it holds; see fitness.lua
 local EPISODES = 'regatta:episodes' -- zset by expiry in ms: episodes that have not been ended
 local BACKLOG = 'regatta:backlog' -- list, oldest first: the ended rollouts that the archive does not have yet
 local BACKLOG_BYTES = 'regatta:backlog_bytes' -- the sum of their sizes
@@ -80,7 +82,8 @@ local CONFIG = 'regatta:config' -- hash from the coordinator: format, model (a M
 --    regatta:files, a hash from the coordinator too: the model's configuration, tokenizer and chat template
 --    regatta:progress, a hash that expires: the phase and bytes of each long start, upload or update (progress.py)
 --    regatta:pulled:<hash>, strings that expire: the folder that slime's /pull_weights named (pulls.py)
-local LEADER = 'regatta:leader' -- the leading coordinator's term, a random id; it expires with the lease
+local TERM = 'regatta:term' -- the random id of the last coordinator to take the lead, which its writes must carry
+local LEADER = 'regatta:leader' -- that coordinator's lease. Once it has expired, another may take the lead
 local SERVER = 'regatta:server' -- the run_id of the Redis process that the leader last saw
 local LEASES = 'regatta:leases' -- zset by expiry in ms: workers that are not fenced
 local WORKERS = 'regatta:workers' -- hash: each worker's WorkerReport

@@ -9,6 +9,10 @@ function commands.write(request)
   end
 end
 
+local request = cjson.decode(ARGV[2])
+local unfit = unfitness(ARGV[1], request.database)
+if unfit then return redis.error_reply('UNFIT ' .. unfit) end
+
 -- At its maxmemory Redis refuses a script's first write if that could take memory, and none of the later ones. Leases,
 -- operations and endings must go on, since only they can free memory. So the script then begins with a deletion, and
 -- its commands limit growth themselves: no rollout is accepted, and engines stop drawing tokens.
@@ -18,8 +22,8 @@ write_refusal = type(probed) == 'table' and probed.err or false
 is_full = write_refusal and string.find(write_refusal, 'OOM', 1, true) ~= nil
 if is_full and type(redis.pcall('DEL', PROBE)) == 'number' then
   local is_backlog_to_blame = backlog_bytes() > 0 and spare_memory() > 0
-  trim_backlog()
+  if call('EXISTS', DAMAGED) == 0 then trim_backlog() end
   if is_backlog_to_blame then write_refusal, is_full = false, false else call('SET', WAS_FULL, 1, 'EX', 30) end
 end
 
-return commands[ARGV[1]](cjson.decode(ARGV[2]), ARGV[3], ARGV[4], ARGV[5], ARGV[6])
+return commands[ARGV[1]](request, ARGV[3], ARGV[4], ARGV[5], ARGV[6])

@@ -215,7 +215,7 @@ function commands.accept(task, message, pending, prompt)
 end
 
 local function may_take(task, queue)
-  if task.holder == COORDINATOR then return call('GET', LEADER) == task.term end
+  if task.holder == COORDINATOR then return call('GET', TERM) == task.term end
   local admits = call('HGET', STATE, 'admits')
   return call('ZSCORE', LEASES, task.holder) and (admits == 'all' or admits == 'continued' and queue == CONTINUED)
 end

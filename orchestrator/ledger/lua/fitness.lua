@@ -1,0 +1,114 @@
+-- Whether this Redis can hold a fleet. That is checked before every command, because Redis does not undo a script that
+-- it stops half-way. script.py derives the names that are needed from these files.
+
+-- A command that has been renamed raises an error here.
+local function may(...)
+  local is_known, is_allowed = pcall(redis.acl_check_cmd, ...)
+  return is_known and is_allowed
+end
+
+local function add_refused_commands(examples, refused)
+  for _, words in ipairs(examples) do
+    if not may(unpack(words)) then refused[#refused + 1] = words[1] end
+  end
+end
+
+local function add_refused_names(command, names, kind, refused)
+  if may(command, unpack(names)) then return end
+  for _, name in ipairs(names) do
+    if not may(command, name) then refused[#refused + 1] = command .. ' of the ' .. kind .. ' ' .. cjson.encode(name) end
+  end
+end
+
+-- With a `database`, this also covers what is done outside the script. Celery's channels are named after the database.
+local function lack_of_rights(database)
+  local refused = {}
+  add_refused_names('DEL', KEY_NAMES, 'key', refused)
+  if database then add_refused_names('EXISTS', KEY_NAMES, 'key', refused) end
+  add_refused_names('SUBSCRIBE', CHANNEL_NAMES, 'channel', refused)
+  if not refused[1] then add_refused_commands(SCRIPT_COMMANDS, refused) end
+  if database and not refused[1] then
+    add_refused_commands(other_commands(), refused)
+    local prefix = '/' .. database .. '.celery'
+    add_refused_names('PSUBSCRIBE', { prefix .. '.pidbox', prefix .. 'ev/*' }, 'pattern', refused)
+  end
+  return refused[1] and 'it forbids ' .. table.concat(refused, ', ', 1, math.min(#refused, 4))
+    .. "; allow that in the user's ACL (~* &* for keys and channels), and rename no command that Regatta needs"
+end
+
+-- Redis counts its evictions only since it started, so the count that was last seen is kept with the data. The deletion
+-- lets a full Redis take the two writes.
+local function note_evictions(info)
+  local evicted = tonumber(string.match(info, '\nevicted_keys:(%d+)')) or 0
+  local seen = tonumber(call('GET', EVICTED)) or 0
+  if evicted == seen then return end
+  redis.pcall('DEL', PROBE)
+  if evicted > seen then redis.pcall('SET', DAMAGED, 0) end
+  redis.pcall('SET', EVICTED, evicted)
+end
+
+-- Returns why no command can run, if that is so.
+local function unfitness(command, database)
+  local lack = lack_of_rights(database)
+  if lack then return lack end
+  local info = call('INFO', 'memory', 'stats')
+  note_evictions(info)
+  local policy = string.match(info, '\nmaxmemory_policy:(%S+)')
+  if policy and policy ~= 'noeviction' then
+    return 'it evicts keys (maxmemory-policy ' .. policy .. '), which loses tasks; set maxmemory-policy to noeviction'
+  end
+  if command ~= 'check' and command ~= 'repair' and call('EXISTS', DAMAGED) == 1 then
+    return 'it has evicted keys, and no coordinator has cleared away what is incomplete yet'
+  end
+end
+
+-- Answers Redis's reason for refusing writes, unless it is only full.
+function commands.check()
+  return not is_full and write_refusal
+end
+
+local function is_whole_episode(id)
+  local episode = call('HMGET', episode_key(id), 'settings', 'bytes')
+  local parts = episode[1] and tonumber(episode[2]) > #episode[1] and 2 or 0
+  return episode[1] and call('EXISTS', episode_log_key(id), turns_key(id)) == parts
+end
+
+-- `failure` is a record whose last field is an empty task id.
+local function fail_unfinished(id, failure)
+  if is_terminal(id) then return end
+  local record = string.sub(failure, 1, -4) .. cjson.encode(id) .. '}'
+  call('SET', record_key(id), record, 'EX', limit('result_ttl'))
+  call('PUBLISH', record_key(id), record)
+end
+
+-- Each of these is of use without any other key.
+local KEPT_KEYS = { [EVICTED] = true, [DAMAGED] = true, [MISSED] = true, [MISSED_IDS] = true, [METRICS] = true,
+  [HISTORY] = true, [EPISODES] = true }
+
+local function repair_key(key, failure)
+  local kind, id = string.match(key, '^regatta:([%l_]+):(.*)$')
+  local task = string.match(key, '^celery%-task%-meta%-(.*)$')
+  if task then
+    local start = call('GETRANGE', key, 0, 18) -- The records of the user's own tasks have a space after the colon.
+    if start == '{"status":"PENDING"' or start == '{"status":"STARTED"' then fail_unfinished(task, failure) end
+  elseif kind == 'log' then
+    if call('TTL', key) < 0 then call('EXPIRE', key, limit('result_ttl')) end
+  elseif kind == 'episode' or kind == 'episode_log' or kind == 'turns' then
+    if not is_whole_episode(id) then call('DEL', episode_key(id), episode_log_key(id), turns_key(id)) end
+  elseif kind ~= 'operation' and kind ~= 'kept' and not KEPT_KEYS[key] then
+    if kind == 'ticket' then fail_unfinished(id, failure) end
+    if kind == 'ended' then count_miss('lost', id) end
+    if string.find(key, '^regatta:') or string.find(key, '\6\22accepted', 1, true) then call('UNLINK', key) end
+  end
+end
+
+-- After an eviction, any index may lack any entry. So results and whole episodes stay, unfinished tasks fail, and the
+-- rest goes, as if Redis had come back empty. Answers whether there was anything to do.
+function commands.repair(_, failure)
+  local cursor = call('GET', DAMAGED)
+  if not cursor then return false end
+  local found = call('SCAN', cursor, 'COUNT', 200)
+  for _, key in ipairs(found[2]) do repair_key(key, failure) end
+  if found[1] == '0' then call('DEL', DAMAGED) else call('SET', DAMAGED, found[1]) end
+  return true
+end

@@ -1,0 +1,60 @@
+"""The Lua script, and the rights that it and Celery need in Redis, which lua/fitness.lua checks."""
+
+import re
+from collections.abc import Iterable, Iterator
+from importlib.resources import files
+
+from redis.commands.core import Script
+
+_PARTS = "keys lines sessions tickets logs backlog endings intake policies episodes fleet fitness main"
+_SOURCE = "\n".join((files(__package__) / f"lua/{part}.lua").read_text() for part in _PARTS.split())
+
+
+def _calls() -> Iterator[tuple[str, int]]:
+    """Yield each command that the script calls, with its number of arguments there."""
+    for call in re.finditer(r"call\(", _SOURCE):
+        depth, arguments = 1, [""]
+        for token in re.finditer(r"'[^'\n]*'|[(){},]", _SOURCE[call.end() : call.end() + 1000]):
+            depth += (token[0] in "({") - (token[0] in ")}")
+            if depth == 0:
+                break
+            arguments += [""] if depth == 1 and token[0] == "," else []
+            arguments[-1] += token[0]
+        for name in re.findall("'([A-Z]+)'", arguments[0]):
+            yield name, len(arguments) - 1
+
+
+def _example(name: str, count: int) -> tuple[str, ...]:
+    """Redis checks a right only for a command with the right number of arguments."""
+    first = {"MEMORY": "USAGE", "PUBLISH": "regatta:changed"}.get(name, "regatta:probe")
+    return (name, first, *["regatta:probe"] * count)[: count + 1]
+
+
+IN_SCRIPT = [_example(name, count) for name, count in dict(sorted(_calls())).items()]
+OUTSIDE_SCRIPT = [
+    *(_example(name, 0) for name in ("EXEC", "MULTI", "PING", "PUNSUBSCRIBE")),
+    *(_example(name, 3) for name in ("BRPOP", "MGET", "SETEX", "SSCAN")),
+    _example("BLMOVE", 5),
+    ("PUBSUB", "CHANNELS"),
+    ("PUBSUB", "NUMSUB"),
+    ("SCRIPT", "LOAD", ""),
+    ("SUBSCRIBE", "regatta:changed"),
+]
+"""The further commands of Regatta's Python and of Celery. A test runs a fleet that may use no others."""
+
+_CHANNELS = {"regatta:changed", "regatta:wake", "regatta:acks"}
+_NAMES = set(re.findall(r"'(regatta:[a-z_:]+|celery-task-meta-|(?:rollouts|control)[a-z.]*)'", _SOURCE))
+_KEYS = _NAMES - _CHANNELS | {"celery", "celery-taskset-meta-", "_kombu.binding.", "rollouts\\6\\22"}
+
+
+def _table(words: Iterable[str]) -> str:
+    return "{" + ",".join(f"'{word}'" for word in words) + "}"
+
+
+_NEEDS = f"""
+local SCRIPT_COMMANDS = {{{",".join(map(_table, IN_SCRIPT))}}}
+local function other_commands() return {{{",".join(map(_table, OUTSIDE_SCRIPT))}}} end
+local KEY_NAMES = {_table(sorted(_KEYS))}
+local CHANNEL_NAMES = {_table(sorted(_CHANNELS | {"regatta:wake:", "regatta:api:", "celery-task-meta-"}))}
+"""
+SCRIPT = Script(None, (_NEEDS + _SOURCE).encode())  # type: ignore[arg-type]
