@@ -39,6 +39,8 @@ services:
     <<: *service
     build: {<<: *build, target: redis}
     ports: ["${REGATTA_PUBLISH_ON:-127.0.0.1}:${REGATTA_REDIS_PORT:-6380}:6379"]
+    environment:
+      REGATTA_REDIS_MEMORY:
     volumes: ["redis:/data", "secrets:/secrets"]
     healthcheck:
       test: REDISCLI_AUTH=$$(cat /secrets/redis_password) redis-cli ping | grep -q PONG

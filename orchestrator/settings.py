@@ -134,6 +134,9 @@ class FlowerSettings(_Section):
 class UpSettings(_Section):
     workers: int = Field(default=1, ge=1, description="Model replicas to run.")
     no_flower: bool = Field(default=False, description="Do not start Flower.")
+    redis_memory: int | None = Field(
+        default=None, ge=2**24, description="Bytes that the private Redis may use. Default: a quarter of the memory."
+    )
 
 
 class PublishedSettings(_Section):

@@ -12,6 +12,7 @@ from orchestrator.cli.options import with_settings
 from orchestrator.data_folder import close_data_folder
 from orchestrator.discovery import find_redis_url, trainer_environment
 from orchestrator.errors import StartupError
+from orchestrator.ledger.fitness import require_fit
 from orchestrator.logs import configure_logging
 from orchestrator.settings import (
     ApiSettings,
@@ -42,6 +43,12 @@ def _load_role(role: str, module: str, connection: ConnectionSettings) -> Module
     return importlib.import_module(module)
 
 
+def _usable_redis(connection: ConnectionSettings) -> str:
+    url = find_redis_url(connection)
+    require_fit(url)
+    return url
+
+
 # FastDeploy also takes its flags with underscores, as in `--load_strategy`.
 @click.command(context_settings={"token_normalize_func": lambda name: name.replace("_", "-")})
 @with_fastdeploy_flags
@@ -60,7 +67,7 @@ def up(*settings: object) -> None:
 def api(settings: ApiSettings, connection: ConnectionSettings) -> None:
     """Run the HTTP front end."""
     require("server", suggest="server")
-    _load_role("api", "orchestrator.api.main", connection).run_api(find_redis_url(connection), connection, settings)
+    _load_role("api", "orchestrator.api.main", connection).run_api(_usable_redis(connection), connection, settings)
 
 
 @click.command()
@@ -69,7 +76,7 @@ def coordinator(settings: CoordinatorSettings, connection: ConnectionSettings) -
     """Run the consumer of control operations. A second one stands by."""
     require("server", suggest="server")
     _load_role("coordinator", "orchestrator.coordinator.main", connection).run_coordinator(
-        find_redis_url(connection), connection, settings
+        _usable_redis(connection), connection, settings
     )
 
 
@@ -79,7 +86,7 @@ def worker(engine: EngineSettings, settings: WorkerSettings, connection: Connect
     """Run one model replica."""
     require("worker", suggest="worker")
     _load_role("worker", "workers.consumer.worker", connection).run_worker(
-        find_redis_url(connection), connection, settings, engine
+        _usable_redis(connection), connection, settings, engine
     )
 
 
@@ -89,7 +96,7 @@ def flower(listen: ListenSettings, settings: FlowerSettings, connection: Connect
     """Run Flower, a read-only view of the fleet's tasks and queues."""
     require("flower", suggest="flower")
     _load_role("flower", "orchestrator.flower.main", connection).run_flower(
-        find_redis_url(connection), connection, listen, settings
+        _usable_redis(connection), connection, listen, settings
     )
 
 

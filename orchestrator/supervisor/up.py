@@ -17,6 +17,7 @@ from orchestrator.checkpoints.hub import at_revision
 from orchestrator.discovery import announcing_start, api_url_file
 from orchestrator.errors import StartupError, Unavailable
 from orchestrator.ledger.connection import Connection
+from orchestrator.ledger.fitness import require_fit
 from orchestrator.ledger.fleet import Fleet
 from orchestrator.ledger.urls import public_url
 from orchestrator.logs import printable
@@ -62,7 +63,7 @@ def run_up(
         if coordinator.chat_template:
             read_template(coordinator.chat_template)
         external_url = _external_redis_url(connection)
-        redis_url, server = (external_url, None) if external_url else private_redis.prepare(data_dir)
+        redis_url, server = (external_url, None) if external_url else private_redis.prepare(data_dir, up.redis_memory)
         store = VersionStore(connection.store_dir)
         store.initialise(at_revision(coordinator.model, coordinator.revision), meter)
         meter.begin("starting Redis, the coordinator and the API")
@@ -111,6 +112,7 @@ def _external_redis_url(connection: ConnectionSettings) -> str | None:
         return None
     redis_connection = Connection(url)
     try:
+        require_fit(url)
         redis_connection.run(lambda client: client.ping())
     except Unavailable as error:
         raise StartupError(error.message) from None

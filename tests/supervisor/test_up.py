@@ -45,9 +45,10 @@ def test_the_private_redis_is_durable_and_closed_to_others(up):
     settings = up.connection()
     assert settings["REGATTA_API_URL"] == up.url
     url = urlsplit(settings["REGATTA_REDIS_URL"])
-    wanted = {"appendonly": "yes", "maxmemory-policy": "noeviction", "bind": "127.0.0.1"}
+    wanted = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "noeviction", "bind": "127.0.0.1"}
     with redis.Redis.from_url(url.geturl(), decode_responses=True) as client:
         assert {name: client.config_get(name)[name] for name in wanted} == wanted
+        assert 0 < client.info()["maxmemory"] <= client.info()["total_system_memory"] / 4
     with pytest.raises(redis.AuthenticationError), redis.Redis(url.hostname, url.port, retry=None) as stranger:
         stranger.ping()
     assert stat.S_IMODE((up.data_dir / "redis").stat().st_mode) == 0o700
