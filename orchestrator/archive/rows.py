@@ -14,6 +14,7 @@ from orchestrator.archive.reader import heading_of, number_of, scores_of
 from orchestrator.archive.records import LOGPROB, NO_TOKENS, EndedRollout, Heading, Scores, mean
 from orchestrator.archive.space import Space
 from orchestrator.errors import InvalidRequest
+from orchestrator.protocol.samples import can_go_on
 
 MAX_SCORES = 64
 """The most names of scores that one rollout can have."""
@@ -83,7 +84,7 @@ def verdict(db: sqlite3.Connection, row: Row) -> bool | None:
     new = row.heading
     for _, old in filter(None, (_find(db, name) for name in {new.id, new.task})):
         is_repeat = (old.task, old.ended_at) == (new.task, new.ended_at)
-        if is_repeat or (new.leg < old.leg and (new.leg or new.ended_at <= old.ended_at)):
+        if is_repeat or (new.leg < old.leg and new.ended_at <= old.ended_at):
             return True
     return None
 
@@ -132,7 +133,7 @@ def _insert(db: sqlite3.Connection, space: Space, row: Row, observer: Observer |
         # A continuation that failed leaves the rollout as it was, and is listed under its own task's id.
         row, found = row.changed(id=new.task_id, task_id=None), _find(db, new.task_id)
     number, scores, counted = None, dict[str, list[float]](), set[str]()
-    if found and (new.task_id or found[1].accepted_at == new.accepted_at):
+    if found and _replaces(db, new, *found):
         number, old = found
         scores, counted = scores_of(db, number), _counted(db, number)
         if observer:
@@ -141,7 +142,7 @@ def _insert(db: sqlite3.Connection, space: Space, row: Row, observer: Observer |
             observer.replaced(db, old)
         written += eviction.remove(db, number) * space.page_size
         row = row.changed(request_id=old.request_id)
-    elif found:  # A stock Celery app has used the id again. It names the newer rollout from now on.
+    elif found:  # Both are kept, and the id names the newer one from now on.
         old = replace(found[1], id=f"{new.id}~{found[0]}")
         db.execute("UPDATE rollouts SET id = ?, heading = ? WHERE number = ?", (old.id, old.pack(), found[0]))
     heading, terms = row.heading, index.terms_of(row.heading)
@@ -156,6 +157,14 @@ def _insert(db: sqlite3.Connection, space: Space, row: Row, observer: Observer |
         _score(db, number, heading, {name: numbers}, observer, counts=name in counted)
     written += eviction.make_room(db, space, 0) + row.size + len(terms) * (1 + len(scores)) * space.page_size
     return db.execute("SELECT 1 FROM rollouts WHERE number = ?", (number,)).fetchone() is not None, written
+
+
+def _replaces(db: sqlite3.Connection, new: Heading, number: int, old: Heading) -> bool:
+    """A stock Celery app may use an id again. A result that is continued twice may get other tokens than were scored."""
+    if not new.task_id:
+        return old.accepted_at == new.accepted_at
+    is_stub = any(can_go_on(sample.finish_reason, sample.stop_reason) for sample in old.samples)
+    return is_stub or (old.samples, old.sums) == (new.samples, new.sums) or not scores_of(db, number)
 
 
 def _counted(db: sqlite3.Connection, number: int) -> set[str]:

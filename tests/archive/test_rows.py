@@ -39,7 +39,7 @@ def test_a_continued_rollout_is_one_whole_row_that_counts_once(writer, reader, l
     writer.add([STUB, ended("beside", length=2), *(ended(n, length=2000, version="other") for n in range(later))])
     score(writer, "a", {"early": [1, 3]})
     assert bool(reader.get("a").rollout.evicted) == bool(later)
-    batch = [continued("b"), continued("c", 2, length=9)]
+    batch = [continued("b", samples=[sample([1, 3], "1", "abort"), STUB.samples[1]]), continued("c", 2, length=9)]
     for again in (batch, batch, [ended("next", version="other")], [STUB, *batch]):
         writer.add(again)
     score(writer, "c", {"reward": [0, 1]})
@@ -55,6 +55,16 @@ def test_a_continued_rollout_is_one_whole_row_that_counts_once(writer, reader, l
     assert found["0"]["negative_logprob"] == pytest.approx((1 / 3 + 1 / 4) / 2)
     assert (found["2"]["rollouts"], found["2"]["output_length"]) == (1, 9)
     assert {name: one["mean"] for name, one in found["2"]["scores"].items()} == {"early": 2, "reward": 0.5}
+
+
+def test_a_saved_stub_that_is_continued_again_takes_the_id_and_leaves_scores_with_their_tokens(writer, reader):
+    writer.add([STUB, continued("b", 2, samples=STUB.samples), continued("c", ended_at=4, length=9)])
+    score(writer, "a", {"reward": [0, 1]})
+    writer.add([continued("the same tokens", ended_at=5, length=9)])
+    assert [(one.task, scores) for one, scores in reader.scan(Query())] == [("the same tokens", {"reward": [0, 1]})]
+    writer.add([continued("other tokens", ended_at=6, length=7)])
+    rows = [(one.id, len(one.samples[0].tokens), scores) for one, scores in reader.scan(Query())]
+    assert rows == [("a~1", 9, {"reward": [0, 1]}), ("a", 7, {})]
 
 
 def test_a_continuation_that_fails_leaves_the_rollout_as_it_was(writer, reader):

@@ -40,9 +40,8 @@ def ended_rollout(entry: Entry, model_name: str, store_id: str) -> EndedRollout:
     facts["prompt_token_ids"] = np.array(ids, ID)
     if (continues := rollout.continues).leg:
         del settings["continues"]
-        facts |= {"request_id": None, "arithmetic": "mixed" if continues.mixes_arithmetic else entry.arithmetic}
-        if continues.id and not entry.failure:  # A failure has no samples, so it must not replace the earlier ones.
-            facts |= {"id": continues.id, "leg": continues.leg}
+        facts |= {"id": rollout.id_in(entry.id), "leg": continues.leg, "request_id": None}
+        facts["arithmetic"] = "mixed" if continues.mixes_arithmetic else entry.arithmetic
     if entry.failure:
         return EndedRollout(**facts)
     log = LogReader(keep_alternatives=False, keep_masks=False)
