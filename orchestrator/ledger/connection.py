@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import re
 import threading
 import time
@@ -36,6 +37,7 @@ OUTAGE_LOG_INTERVAL = 30.0
 CALL_BYTES = 2**20
 """About the most bytes that one call carries in either direction. Redis serves nobody else meanwhile."""
 
+_STALL = 0.6
 _REFUSALS = re.compile(r"MISCONF|OOM|READONLY|BUSY|LOADING|UNFIT|MASTERDOWN")
 _FORBIDDEN = re.compile(r"no permissions|ACL failure|user executing the script|unknown (redis )?(sub)?command", re.I)
 
@@ -76,6 +78,8 @@ class Connection:
         self._given_up = threading.Event()
         if not wait_for_redis:
             self.give_up()
+        self.stalled_at = -math.inf
+        """When the last slow answer came, on the monotonic clock."""
         self._logged_at = -OUTAGE_LOG_INTERVAL
         self._retrying = Retrying(
             retry=retry_if_exception_type(Unavailable),
@@ -133,7 +137,11 @@ class Connection:
     def attempt(self, action: Callable[[Any], T], *, binary: bool = False) -> T:
         """Run the action once. Every error that means an outage becomes `Unavailable`."""
         try:
-            return action(self._binary if binary else self.redis)
+            asked_at = time.monotonic()
+            answer = action(self._binary if binary else self.redis)
+            if time.monotonic() - asked_at > _STALL:
+                self.stalled_at = time.monotonic()
+            return answer
         except (redis.ConnectionError, redis.TimeoutError, redis.ReadOnlyError, redis.OutOfMemoryError) as error:
             raise self.unavailable(error) from None
         except redis.ResponseError as error:

@@ -20,7 +20,7 @@ WAKE = "regatta:wake"
 ACKS = "regatta:acks"
 _CONFIG = "regatta:config"
 _FILES = "regatta:files"
-_STALL = 0.8
+_RENEWAL_TIME = 1.0
 _WRITE_COST = 2048
 """Saving an entry takes Redis about as long as receiving this many bytes."""
 
@@ -147,14 +147,10 @@ class Fleet:
 
     def snapshot(self) -> Snapshot:
         """After a stall of Redis, leases look expired until their renewals are served. This then waits for those."""
-        patient_until = 0.0
         while True:
-            asked_at = time.monotonic()
             *fleet, backlog = self._connection.call("status", {"database": self._connection.database})
             state, config, leader, texts, expired, queued, operations, metrics, refusal = fleet
-            if not patient_until and time.monotonic() - asked_at > _STALL:
-                patient_until = time.monotonic() + 2 * _STALL
-            if (leader and not expired) or time.monotonic() > patient_until:
+            if (leader and not expired) or time.monotonic() > self._connection.stalled_at + _RENEWAL_TIME:
                 break
             time.sleep(RETRY_INTERVAL)
         config, metrics, reports = _pairs(config), _pairs(metrics), _reports(texts)

@@ -30,7 +30,7 @@ def _example(name: str, count: int) -> tuple[str, ...]:
     return (name, first, *["regatta:probe"] * count)[: count + 1]
 
 
-IN_SCRIPT = [_example(name, count) for name, count in dict(sorted(_calls())).items()]
+IN_SCRIPT = [_example(name, min(count, 4)) for name, count in dict(sorted(_calls())).items()]
 OUTSIDE_SCRIPT = [
     *(_example(name, 0) for name in ("EXEC", "MULTI", "PING", "PUNSUBSCRIBE")),
     *(_example(name, 3) for name in ("BRPOP", "MGET", "SETEX", "SSCAN")),
@@ -43,18 +43,22 @@ OUTSIDE_SCRIPT = [
 """The further commands of Regatta's Python and of Celery. A test runs a fleet that may use no others."""
 
 _CHANNELS = {"regatta:changed", "regatta:wake", "regatta:acks"}
+_CHANNEL_NAMES = sorted(_CHANNELS | {"regatta:wake:", "regatta:api:", "celery-task-meta-"})
 _NAMES = set(re.findall(r"'(regatta:[a-z_:]+|celery-task-meta-|(?:rollouts|control)[a-z.]*)'", _SOURCE))
 _KEYS = _NAMES - _CHANNELS | {"celery", "celery-taskset-meta-", "_kombu.binding.", "rollouts\\6\\22"}
 
 
-def _table(words: Iterable[str]) -> str:
-    return "{" + ",".join(f"'{word}'" for word in words) + "}"
+def _quoted(words: Iterable[str]) -> str:
+    return ",".join(f"'{word}'" for word in words)
 
 
+# Redis runs the whole script for each call, so the lists are in a function, and the usual check builds none.
+_AT_EACH_CALL = [*IN_SCRIPT, ("DEL", "celery-task-meta-", "rollouts\\6\\22", "control"), ("SUBSCRIBE", *_CHANNEL_NAMES)]
 _NEEDS = f"""
-local SCRIPT_COMMANDS = {{{",".join(map(_table, IN_SCRIPT))}}}
-local function other_commands() return {{{",".join(map(_table, OUTSIDE_SCRIPT))}}} end
-local KEY_NAMES = {_table(sorted(_KEYS))}
-local CHANNEL_NAMES = {_table(sorted(_CHANNELS | {"regatta:wake:", "regatta:api:", "celery-task-meta-"}))}
+local function has_script_rights(may) return {" and ".join(f"may({_quoted(words)})" for words in _AT_EACH_CALL)} end
+local function needed_rights()
+  return {{{",".join(f"{{{_quoted(words)}}}" for words in IN_SCRIPT + OUTSIDE_SCRIPT)}}},
+    {{{_quoted(sorted(_KEYS))}}}, {{{_quoted(_CHANNEL_NAMES)}}}
+end
 """
 SCRIPT = Script(None, (_NEEDS + _SOURCE).encode())  # type: ignore[arg-type]

@@ -16,13 +16,14 @@ from tests.scale.recipes import COLUMNS
 from tests.stack import Stack, free_port, until
 
 LEASE = 2
-# The last two are for the tests themselves.
+# The last three are for the tests themselves.
 RIGHTS = [
     "-@all",
     *(f"+{words[0]}" for words in IN_SCRIPT + OUTSIDE_SCRIPT),
     "+evalsha",
     "+psubscribe",
     "+acl",
+    "+move",
     "+config",
 ]
 
@@ -173,8 +174,9 @@ def test_evictions_are_never_answered_as_if_nothing_were_missing(strict):
             assert (answer.status_code, "allkeys-lru" in answer.text) == (503, True)
         with pytest.raises(Unavailable, match="noeviction"):
             client.resume()
-        # Redis evicts this key, since it expires first. Then the test removes those that it wants gone.
+        # Redis samples each database, and this key expires soon. Then the test removes those that it wants gone.
         strict.redis.set("ballast", "x" * 2**23, ex=20)
+        strict.redis.move("ballast", 1)
         limit = strict.redis.info("memory")["used_memory"] - 2**22
         strict.redis.config_set("maxmemory-policy", "volatile-ttl", "maxmemory", limit)
         until(lambda: strict.redis.info("stats")["evicted_keys"])

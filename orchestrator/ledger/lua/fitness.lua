@@ -7,28 +7,24 @@ local function may(...)
   return is_known and is_allowed
 end
 
-local function add_refused_commands(examples, refused)
-  for _, words in ipairs(examples) do
-    if not may(unpack(words)) then refused[#refused + 1] = words[1] end
-  end
-end
-
 local function add_refused_names(command, names, kind, refused)
   if may(command, unpack(names)) then return end
   for _, name in ipairs(names) do
-    if not may(command, name) then refused[#refused + 1] = command .. ' of the ' .. kind .. ' ' .. cjson.encode(name) end
+    if not may(command, name) then table.insert(refused, command .. ' of the ' .. kind .. ' ' .. cjson.encode(name)) end
   end
 end
 
 -- With a `database`, this also covers what is done outside the script. Celery's channels are named after the database.
 local function lack_of_rights(database)
-  local refused = {}
-  add_refused_names('DEL', KEY_NAMES, 'key', refused)
-  if database then add_refused_names('EXISTS', KEY_NAMES, 'key', refused) end
-  add_refused_names('SUBSCRIBE', CHANNEL_NAMES, 'channel', refused)
-  if not refused[1] then add_refused_commands(SCRIPT_COMMANDS, refused) end
-  if database and not refused[1] then
-    add_refused_commands(other_commands(), refused)
+  if not database and select(2, pcall(has_script_rights, redis.acl_check_cmd)) == true then return end
+  local refused, examples, keys, channels = {}, needed_rights()
+  add_refused_names('DEL', keys, 'key', refused)
+  add_refused_names('EXISTS', keys, 'key', refused)
+  add_refused_names('SUBSCRIBE', channels, 'channel', refused)
+  for _, words in ipairs(refused[1] and {} or examples) do
+    if not may(unpack(words)) then refused[#refused + 1] = words[1] end
+  end
+  if database then
     local prefix = '/' .. database .. '.celery'
     add_refused_names('PSUBSCRIBE', { prefix .. '.pidbox', prefix .. 'ev/*' }, 'pattern', refused)
   end
@@ -36,10 +32,15 @@ local function lack_of_rights(database)
     .. "; allow that in the user's ACL (~* &* for keys and channels), and rename no command that Regatta needs"
 end
 
+local function figure_in(info, name)
+  local _, last = string.find(info, name, 1, true)
+  return last and string.match(info, '^[^\r]*', last + 1)
+end
+
 -- Redis counts its evictions only since it started, so the count that was last seen is kept with the data. The deletion
 -- lets a full Redis take the two writes.
 local function note_evictions(info)
-  local evicted = tonumber(string.match(info, '\nevicted_keys:(%d+)')) or 0
+  local evicted = tonumber(figure_in(info, '\nevicted_keys:')) or 0
   local seen = tonumber(call('GET', EVICTED)) or 0
   if evicted == seen then return end
   redis.pcall('DEL', PROBE)
@@ -53,7 +54,7 @@ local function unfitness(command, database)
   if lack then return lack end
   local info = call('INFO', 'memory', 'stats')
   note_evictions(info)
-  local policy = string.match(info, '\nmaxmemory_policy:(%S+)')
+  local policy = figure_in(info, '\nmaxmemory_policy:')
   if policy and policy ~= 'noeviction' then
     return 'it evicts keys (maxmemory-policy ' .. policy .. '), which loses tasks; set maxmemory-policy to noeviction'
   end
