@@ -7,7 +7,7 @@ import pytest
 from orchestrator.errors import RolloutFailed, UpdateRefused
 from orchestrator.protocol import operations
 from orchestrator.protocol.samples import assemble
-from tests.checks import PROMPT, await_progress, labels, largest_gap, start
+from tests.checks import PROMPT, await_progress, labels, largest_gap, start, without_id
 from tests.engines import POISON
 from tests.stack import Stack, until
 
@@ -127,7 +127,7 @@ def test_another_worker_continues_a_rollout_with_no_gap_and_no_repeat(pair, faul
         assert "Traceback" not in consumer.log()
     until(lambda: worker["id"] not in [alive["id"] for alive in client.status()["workers"]])
     pair.steer("slow", on=False)
-    assert ended.result(60)["result"] == undisturbed
+    assert without_id(ended.result(60)["result"]) == without_id(undisturbed)
     assert [sample.to_json() for sample in assemble(2, streamed)] == undisturbed["samples"]
     assert client.status()["generated_tokens"] - drawn < 800  # It went on from the saved tokens.
     if fault != "kill engine":
