@@ -160,7 +160,7 @@ def _insert(db: sqlite3.Connection, space: Space, row: Row, observer: Observer |
 
 
 def _replaces(db: sqlite3.Connection, new: Heading, number: int, old: Heading) -> bool:
-    """A stock Celery app may use an id again. A result that is continued twice may get other tokens than were scored."""
+    """A stock Celery app may use an id again. A result continued twice may get other tokens than were scored."""
     if not new.task_id:
         return old.accepted_at == new.accepted_at
     is_stub = any(can_go_on(sample.finish_reason, sample.stop_reason) for sample in old.samples)

@@ -177,7 +177,7 @@ class Envelope:
 
     def ticket(self) -> dict[str, Any]:
         """The fields that the script needs in order to accept this task."""
-        fields = {"id": self.id, "name": self.name}
+        fields: dict[str, Any] = {"id": self.id, "name": self.name}
         if self.name == GENERATE:
             continues = self.continues
             # An abort or a score that names a continued rollout finds its current task by the alias.
