@@ -13,7 +13,7 @@ from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.constraints import CONSTRAINT_FIELDS, GRAMMAR_FIELDS, grammar_field
 from orchestrator.protocol.foreign_fields import OTHER_SPELLINGS, UNSUPPORTED, refuse_unsupported
 from orchestrator.protocol.rollouts import Rollout, Tags
-from orchestrator.protocol.spelling import Place
+from orchestrator.protocol.spelling import WRAPPERS, Place
 from orchestrator.text.model_text import ChatOptions, ModelText
 
 Ids = Sequence[int] | np.ndarray
@@ -34,7 +34,8 @@ _ROW = Place(
     # A row whose prompt is misspelt has none, and a misspelt session changes no token.
     {*ROW_FIELDS, *OTHER_SPELLINGS} - {*PROMPT_FIELDS, "session_id"},
     dict.fromkeys(_WEIGHTS, "the call chooses the weights, and not a row; rename the field if it is your own")
-    | dict.fromkeys(("sampling_params", "extra_body"), "its fields belong in the row itself"),
+    | dict.fromkeys(WRAPPERS, "its fields belong in the row itself")
+    | dict.fromkeys(("continues", "include_stop_str_in_output", "top_logprobs"), "not read from a row"),
     foreign={*ROW_FIELDS, *_UNSUPPORTED},
 )
 _LARGEST_EXACT_FLOAT = 2**53

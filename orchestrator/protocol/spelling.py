@@ -11,12 +11,18 @@ from orchestrator.errors import InvalidRequest
 
 _LONGEST_NAME, _MOST_NAMES = 64, 1024
 """Comparing names is slow, and a body can have millions. No slip of the hand goes beyond these bounds."""
+WRAPPERS = ("sampling_params", "sampling_parameters", "generation_config", "generation_kwargs", "extra_body")
+"""Other libraries put sampling fields into an object with one of these names."""
 _SYNONYMS = {
+    "freq_penalty": "frequency_penalty",
+    "ignore_eos_token": "ignore_eos",
     "max_output_tokens": "max_tokens",
     "num_return_sequences": "n",
-    "repeat_penalty": "repetition_penalty",
-    "seeds": "seed",
-    **dict.fromkeys(("stops", "stop_sequences", "stop_strings"), "stop"),
+    "tag": "tags",
+    **dict.fromkeys(("rep_penalty", "repeat_penalty"), "repetition_penalty"),
+    **dict.fromkeys(("seeds", "random_seed"), "seed"),
+    **dict.fromkeys(("stops", "stop_sequences", "stop_strings", "stop_words"), "stop"),
+    **dict.fromkeys(("stop_ids", "stop_token", "stop_tokens"), "stop_token_ids"),
 }
 _BRACKETS = {
     **dict.fromkeys(("tags", "response_format", "structured_outputs"), "{"),
@@ -37,9 +43,15 @@ class Place:
     """An object whose other fields are left to its sender: a body, a part of one, or a row."""
 
     def __init__(
-        self, read: Collection[str], elsewhere: Mapping[str, str] | None = None, foreign: Iterable[str] = ()
+        self,
+        read: Collection[str],
+        elsewhere: Mapping[str, str] | None = None,
+        foreign: Iterable[str] = (),
+        *,
+        may_hold_data: bool = True,
     ) -> None:
         """`elsewhere` has advice for each of our fields that would be ignored here. `foreign` names always pass."""
+        self._may_hold_data = may_hold_data
         self._passing = {*read, *foreign}
         self._advice = {name: text for name, text in (elsewhere or {}).items() if name not in self._passing}
         self._ours = (*sorted(read), *sorted(self._advice))
@@ -50,7 +62,7 @@ class Place:
             if name in self._advice:
                 if not _asks_nothing(name, value):
                     raise InvalidRequest(f"{name}: {self._advice[name]}", name)
-            elif (meant := nearest(name, self._ours)) and _has_type_of(meant, value):
+            elif (meant := nearest(name, self._ours)) and (not self._may_hold_data or _has_type_of(meant, value)):
                 advice = f" ({self._advice[meant]})" if meant in self._advice else ""
                 shown = name if name.isprintable() else repr(name)
                 raise InvalidRequest(f"{shown}: no such field; did you mean {meant}{advice}?", name)

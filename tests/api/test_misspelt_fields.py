@@ -64,6 +64,33 @@ def test_a_misplaced_field_is_refused(http, route, nested, fields, advice):
     assert advice in refusal(ask(http, route, nested, fields))["message"]
 
 
+@pytest.mark.parametrize(
+    ("route", "fields", "advice"),
+    [
+        ("/update_weights_from_disk", {"model_path": ".", "weight_verison": "a"}, "did you mean weight_version"),
+        ("/update_weights_from_disk", {"model_path": ".", "version": "a"}, "calls it weight_version"),
+        ("/update_weights", {"weight_dir": ".", "polcy": "side"}, "did you mean policy"),
+        ("/load_lora_adapter", {"lora_name": "a", "lora_path": ".", "bsae": "0"}, "did you mean base"),
+        ("/pause", {"mdoe": "keep"}, "did you mean mode"),
+        ("/pause_generation?mdoe=in_place", {}, "did you mean mode"),
+        ("/resume", {"polcy": "side"}, "did you mean policy"),
+        ("/sleep?levle=0", {}, "did you mean level"),
+        ("/release_memory_occupation", {"tag": ["kv_cache"]}, "did you mean tags"),
+        (f"{COMPLETIONS}?weight_version=0", {"prompt": PROMPT}, "belongs in the body"),
+    ],
+)
+def test_a_control_call_or_a_query_with_such_a_field_is_refused_and_changes_nothing(fleet, http, route, fields, advice):
+    before = fleet.client.status()["epoch"]
+    assert advice in refusal(http.post(route, json=fields))["message"]
+    assert fleet.client.status()["epoch"] == before
+
+
+def test_a_control_calls_field_is_read_from_its_query_too(fleet, http):
+    post(http, "/pause_generation?mode=retract")
+    assert fleet.client.status()["pause_mode"] == "keep"
+    assert "did you mean policy" in refusal(http.get("/is_paused?polcy=side"))["message"]
+
+
 def test_a_misplaced_field_passes_if_it_asks_for_nothing(http):
     idle = {"top_logprobs": 0, "return_logprob": False, "add_generation_prompt": True, "tools": [], "topp": None}
     assert sampled(ask(http, COMPLETIONS, False, idle)) == sampled(ask(http, COMPLETIONS, False, {}))

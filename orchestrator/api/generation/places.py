@@ -7,7 +7,7 @@ from orchestrator.api.generation.fields import SAMPLING
 from orchestrator.api.generation.models import PIN_FIELDS
 from orchestrator.api.http.bodies import Json
 from orchestrator.protocol.foreign_fields import OTHER_SPELLINGS, UNSUPPORTED, UNSUPPORTED_OVER_HTTP
-from orchestrator.protocol.spelling import Place
+from orchestrator.protocol.spelling import WRAPPERS, Place
 from orchestrator.text.model_text import ChatOptions
 
 _WEIGHTS = {"model", "policy", "lora_path", *PIN_FIELDS}
@@ -44,7 +44,7 @@ _HARMLESS = {"metadata", "detokenize", "tool_choice", "parallel_tool_calls"}
 _ADVICE = {
     **dict.fromkeys(_COMPLETION | _CHAT | _VLLM | _SGLANG, "not read by this route"),
     **dict.fromkeys(StreamOptions.model_fields, "belongs in stream_options"),
-    **dict.fromkeys(("sampling_params", "extra_body"), "its fields belong in the body itself"),
+    **dict.fromkeys(WRAPPERS, "its fields belong in the body itself"),
 }
 _FOREIGN = {*UNSUPPORTED, *UNSUPPORTED_OVER_HTTP} - {"lora_path"}
 """`refuse_foreign` decides on these."""
@@ -70,6 +70,7 @@ SGLANG = _place(_SGLANG, _SGLANG_SAMPLING, _INSIDE, _ALWAYS_GIVEN)
 SGLANG_SAMPLING = _place(_SGLANG_SAMPLING, _SGLANG, _OUTSIDE, _ALWAYS_GIVEN)
 TOKENIZE = Place({*ChatOptions.model_fields, *_WEIGHTS, "prompt", "messages", "return_token_strs"}, foreign=_ADVICE)
 """A caller may send a whole request here, to count its tokens."""
+QUERY = Place((), dict.fromkeys(_ADVICE, "belongs in the body, and not in the query"))
 DETOKENIZE = Place({*_WEIGHTS, "tokens", "skip_special_tokens"})
 
 

@@ -13,6 +13,7 @@ from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from orchestrator.api.generation import places
 from orchestrator.api.generation.deltas import Delta, DeltaTracker, TextRules, whole_sample
 from orchestrator.api.generation.models import UnknownModel
 from orchestrator.api.generation.submission import Submission
@@ -77,6 +78,7 @@ class Generation(ABC):
 
 async def generate(request: Request, services: Services, read: Callable[[Services, Json], Generation]) -> Response:
     """An adapter in --weights-dir is loaded if it is new or has changed, and the request begins again."""
+    places.QUERY.check(request.query_params)
     body = await read_body(request, services)
     for _ in range(_MAX_LOADS):
         try:

@@ -11,6 +11,9 @@ from orchestrator.client.shapes import Status
 from orchestrator.errors import InvalidRequest, Unavailable
 from orchestrator.protocol import operations
 from orchestrator.protocol.senders import Sender
+from orchestrator.protocol.spelling import Place
+
+_QUERY = Place(["policy"])
 
 
 def check_update(services: Services, arguments: Json) -> None:
@@ -70,8 +73,13 @@ async def fleet_status(services: Services) -> Status:
     return await services.pools.control.run(services.client.status)
 
 
+def queried_policy(request: Request) -> str | None:
+    _QUERY.check(request.query_params)
+    return request.query_params.get("policy")
+
+
 async def is_paused(request: Request, services: Services) -> bool:
     """Return whether the fleet is paused, or the policy that the query names."""
-    name = request.query_params.get("policy")
+    name = queried_policy(request)
     state, policy = await services.pools.control.run(services.client.find_policy, name)
     return bool(state.pause or (name and policy.pause))

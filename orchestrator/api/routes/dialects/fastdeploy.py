@@ -2,6 +2,7 @@
 
 from fastapi import Request, Response
 
+from orchestrator.api.http.bodies import Fields
 from orchestrator.api.http.context import Context
 from orchestrator.api.http.replies import reply, router_with_errors
 from orchestrator.api.routes import control, health
@@ -15,7 +16,7 @@ for _method in ("GET", "POST"):
 
 @router.get("/clear_load_weight")
 async def clear_load_weight(request: Request, services: Context) -> Response:
-    await read_fleet_wide(request, services)
+    await read_fleet_wide(request, services, Fields)
     result = await run_steps(request, services, (operations.PAUSE, {"mode": "abort"}), (operations.SLEEP, {}))
     return reply(control.success(result))
 
@@ -23,5 +24,5 @@ async def clear_load_weight(request: Request, services: Context) -> Response:
 @router.get("/update_model_weight")
 async def update_model_weight(request: Request, services: Context) -> Response:
     """Load the newest published version again, and resume. The result names that version."""
-    await read_fleet_wide(request, services)
+    await read_fleet_wide(request, services, Fields)
     return reply(control.success(await run_steps(request, services, (operations.WAKEUP, {}), (operations.RESUME, {}))))

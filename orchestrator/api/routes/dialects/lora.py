@@ -11,7 +11,7 @@ from orchestrator.api.http.context import Context, Services
 from orchestrator.api.http.dispatch import await_operation, submit_operation
 from orchestrator.api.http.replies import reply, router_with_errors
 from orchestrator.api.routes.dialects import sglang
-from orchestrator.api.routes.dialects.steps import read_call
+from orchestrator.api.routes.dialects.steps import read_scoped
 from orchestrator.errors import NotFound
 from orchestrator.protocol import operations
 from orchestrator.protocol.policies import DEFAULT
@@ -47,7 +47,7 @@ async def _run(request: Request, services: Services, task: str, **arguments: obj
 @router.post("/v1/load_lora_adapter")
 @router.post("/load_lora_adapter")
 async def load_lora_adapter(request: Request, services: Context) -> Response:
-    asked = _Load.parse(await read_call(request, services))
+    asked, _ = await read_scoped(request, services, _Load)
     name = asked.lora_name
     arguments: Json = {"model_path": adapter_path(asked.lora_path), "version": asked.weight_version, "base": asked.base}
     result = await _run(request, services, operations.UPDATE_WEIGHTS, policy=name, **arguments)
@@ -58,7 +58,7 @@ async def load_lora_adapter(request: Request, services: Context) -> Response:
 @router.post("/v1/unload_lora_adapter")
 @router.post("/unload_lora_adapter")
 async def unload_lora_adapter(request: Request, services: Context) -> Response:
-    name = _Unload.parse(await read_call(request, services)).lora_name
+    name = (await read_scoped(request, services, _Unload))[0].lora_name
     _, policy = await services.pools.control.run(services.client.find_policy, name)
     if (base := policy.version.base) is None:
         raise NotFound(f"lora_name: {name!r} serves whole weights, and has no adapter to unload", "lora_name")

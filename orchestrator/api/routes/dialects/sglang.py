@@ -7,7 +7,7 @@ from fastapi import Request, Response
 from orchestrator.api.generation.request import generate
 from orchestrator.api.http.bodies import Fields, Json
 from orchestrator.api.http.context import Context
-from orchestrator.api.http.dispatch import fleet_status, run_operation
+from orchestrator.api.http.dispatch import fleet_status, queried_policy, run_operation
 from orchestrator.api.http.replies import openai_error, reply, router_with_errors
 from orchestrator.api.routes import health
 from orchestrator.api.routes.dialects.refusals import NO_CHECKER, NO_TRANSFER, refuse
@@ -66,8 +66,7 @@ async def generate_text(request: Request, services: Context) -> Response:
 
 @router.post("/pause_generation")
 async def pause_generation(request: Request, services: Context) -> Response:
-    body, scope = await read_scoped(request, services)
-    asked = _Pause.parse(body)
+    asked, scope = await read_scoped(request, services, _Pause)
     await run_operation(request, services, operations.PAUSE, **_PAUSES[asked.mode], **scope)
     return success("the fleet is paused")
 
@@ -81,8 +80,7 @@ async def continue_generation(request: Request, services: Context) -> Response:
 
 @router.post("/update_weights_from_disk")
 async def update_weights_from_disk(request: Request, services: Context) -> Response:
-    body, scope = await read_scoped(request, services)
-    asked = _Update.parse(body)
+    asked, scope = await read_scoped(request, services, _Update)
     pulled = await services.pools.control.run(services.client.pulls.find, asked.model_path, str(asked.weight_version))
     arguments: Json = {"model_path": pulled or asked.model_path, "version": asked.weight_version} | scope
     arguments |= {"abort_all": True} if asked.abort_all_requests else {}
@@ -92,8 +90,7 @@ async def update_weights_from_disk(request: Request, services: Context) -> Respo
 
 @router.post("/abort_request")
 async def abort_request(request: Request, services: Context) -> Response:
-    body, scope = await read_scoped(request, services)
-    asked = _Abort.parse(body)
+    asked, scope = await read_scoped(request, services, _Abort)
     if not (asked.rid or asked.abort_all):
         raise InvalidRequest("give rid or abort_all")
     ids = [asked.rid] if asked.rid else None
@@ -108,7 +105,7 @@ async def flush_cache() -> Response:
 
 
 async def _set_memory(request: Request, services: Context, task: str) -> Response:
-    asked = _Memory.parse(await read_fleet_wide(request, services))
+    asked = await read_fleet_wide(request, services, _Memory)
     if tags := [_TAGS[tag] for tag in asked.tags or _TAGS if tag in _TAGS]:  # There are no CUDA graphs to free.
         await run_operation(request, services, task, tags=tags)
     return success(f"asleep: {', '.join((await fleet_status(services))['asleep']) or 'nothing'}")
@@ -129,7 +126,7 @@ async def resume_memory_occupation(request: Request, services: Context) -> Respo
 @router.get("/get_weight_version")
 async def model_info(request: Request, services: Context) -> Response:
     status = await fleet_status(services)
-    _, policy = await services.pools.control.run(services.client.find_policy, request.query_params.get("policy"))
+    _, policy = await services.pools.control.run(services.client.find_policy, queried_policy(request))
     names = {"model_path": status["model"], "tokenizer_path": status["model"]}
     return reply(names | {"is_generation": True, "weight_version": policy.version.label})
 

@@ -32,8 +32,8 @@ class _Worker(Fields):
 @router.post("/pull_weights")
 async def pull_weights(request: Request, services: Context) -> Response:
     """Nothing is copied. The update that names the local folder and this version will read the source itself."""
-    body, scope = await read_scoped(request, services)
-    asked, run = _Pull.parse(body), sender_run(request)
+    asked, scope = await read_scoped(request, services, _Pull)
+    run = sender_run(request)
     folder = str(PurePath(asked.source_dir, f"weight_v{asked.target_version:06}"))
 
     def note() -> None:

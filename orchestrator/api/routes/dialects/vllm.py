@@ -20,7 +20,7 @@ from orchestrator.api.generation.models import ServedModel, served_model
 from orchestrator.api.generation.request import generate
 from orchestrator.api.http.bodies import Fields, Json
 from orchestrator.api.http.context import Context, Services
-from orchestrator.api.http.dispatch import fleet_status, is_paused, run_operation
+from orchestrator.api.http.dispatch import fleet_status, is_paused, queried_policy, run_operation
 from orchestrator.api.http.replies import reply
 from orchestrator.api.routes.dialects.refusals import (
     NO_CHECKER,
@@ -37,7 +37,7 @@ from orchestrator.errors import InvalidRequest, Unavailable
 from orchestrator.protocol import operations
 from orchestrator.protocol.columns import Scored
 from orchestrator.protocol.policies import MAX_LINES
-from orchestrator.protocol.rollouts import MAX_MASK_IDS, Rollout
+from orchestrator.protocol.rollouts import MAX_MASK_IDS, Label, Rollout
 
 VLLM_VERSION = "0.35.0"
 """The release of vLLM that these routes follow. Trainers decide by it which routes to call."""
@@ -57,6 +57,11 @@ class _Pause(Fields):
     clear_cache: bool = True
     wait_for_inflight_requests: bool = False
     """Older releases of vLLM use this field for mode `wait`."""
+
+
+class _Update(Fields):
+    weight_dir: str | None = None
+    weight_version: Label | None = None
 
 
 class _Abort(Fields):
@@ -136,8 +141,7 @@ async def generate_tokens(request: Request, services: Context) -> Response:
 
 @router.post("/pause")
 async def pause(request: Request, services: Context) -> Response:
-    body, scope = await read_scoped(request, services)
-    asked = _Pause.parse(body | dict(request.query_params))
+    asked, scope = await read_scoped(request, services, _Pause)
     mode = "wait" if asked.wait_for_inflight_requests else asked.mode
     await run_operation(request, services, operations.PAUSE, mode=mode, clear_cache=asked.clear_cache, **scope)
     return reply({"status": "paused"})
@@ -158,8 +162,7 @@ async def paused(request: Request, services: Context) -> Response:
 @router.post("/abort_requests")
 @router.post("/inference/v1/abort_requests")
 async def abort_requests(request: Request, services: Context) -> Response:
-    body, scope = await read_scoped(request, services)
-    asked = _Abort.parse(body)
+    asked, scope = await read_scoped(request, services, _Abort)
     everything = not asked.request_ids if asked.abort_all is None else asked.abort_all
     result = await run_operation(
         request, services, operations.ABORT, req_ids=asked.request_ids or [], abort_all=everything, **scope
@@ -169,10 +172,10 @@ async def abort_requests(request: Request, services: Context) -> Response:
 
 @router.post("/update_weights")
 async def update_weights(request: Request, services: Context) -> Response:
-    body, scope = await read_scoped(request, services)
-    if body.get("weight_dir") is None:
+    asked, scope = await read_scoped(request, services, _Update)
+    if asked.weight_dir is None:
         raise InvalidRequest(f"weight_dir: give a checkpoint's folder; {NO_TRANSFER}", "weight_dir")
-    arguments = {"model_path": body["weight_dir"], "version": body.get("weight_version")} | scope
+    arguments = {"model_path": asked.weight_dir, "version": asked.weight_version} | scope
     result = await run_operation(request, services, operations.UPDATE_WEIGHTS, **arguments)
     return reply({"status": "ok", "weight_version": result["version"]})
 
@@ -187,7 +190,7 @@ async def reset_prefix_cache() -> Response:
 
 @router.get("/weight_info")
 async def weight_info(request: Request, services: Context) -> Response:
-    _, policy = await services.pools.control.run(services.client.find_policy, request.query_params.get("policy"))
+    _, policy = await services.pools.control.run(services.client.find_policy, queried_policy(request))
     return reply({"weight_version": policy.version.label})
 
 

@@ -51,7 +51,7 @@ class _Reload(Fields):
 @router.post("/sleep")
 async def sleep(request: Request, services: Context) -> Response:
     """Level 0 only pauses. Levels 1 and 2 are the same, because the weights are always kept in the store."""
-    asked = _Sleep.parse(await read_fleet_wide(request, services) | dict(request.query_params))
+    asked = await read_fleet_wide(request, services, _Sleep)
     sleeping: list[Step] = [(operations.SLEEP, {})] if asked.level else []
     await run_steps(request, services, (operations.PAUSE, {"mode": asked.mode}), *sleeping)
     return reply({"status": "sleeping", "level": asked.level})
@@ -59,15 +59,14 @@ async def sleep(request: Request, services: Context) -> Response:
 
 @router.post("/release_kv_cache_memory")
 async def release_kv_cache_memory(request: Request, services: Context) -> Response:
-    await read_fleet_wide(request, services)
+    await read_fleet_wide(request, services, Fields)
     await run_operation(request, services, operations.SLEEP, tags=["kv_cache"])
     return reply({"status": "kv_cache_released"})
 
 
 @router.post("/wake_up")
 async def wake_up(request: Request, services: Context) -> Response:
-    body = await read_fleet_wide(request, services)
-    asked = _WakeUp.parse({"tags": request.query_params.getlist("tags") or body.get("tags")})
+    asked = await read_fleet_wide(request, services, _WakeUp)
     tags = [_TAGS[tag] for tag in asked.tags or _TAGS if tag in _TAGS]
     steps: list[Step] = [(operations.WAKEUP, {"tags": tags})] if tags else []
     awake = set((await fleet_status(services))["asleep"]) <= set(tags)
@@ -88,8 +87,7 @@ async def is_sleeping(services: Context) -> Response:
 @router.post("/update_weight_version")
 async def update_weight_version(request: Request, services: Context) -> Response:
     """Give the served weights a new label. Their old label stays theirs, and a label that was used is refused."""
-    body, scope = await read_scoped(request, services)
-    asked = _Relabel.parse(body)
+    asked, scope = await read_scoped(request, services, _Relabel)
     arguments = {"version": asked.new_version, "relabel": True} | scope
     arguments |= {"abort_all": True} if asked.abort_all_requests else {}
     version = (await run_operation(request, services, operations.UPDATE_WEIGHTS, **arguments))["version"]
@@ -99,8 +97,7 @@ async def update_weight_version(request: Request, services: Context) -> Response
 @router.post("/collective_rpc")
 async def collective_rpc(request: Request, services: Context) -> Response:
     """Run `reload_weights` as an update: from `weights_path`, or from the folder that the served weights came from."""
-    body, scope = await read_scoped(request, services)
-    call = _Call.parse(body)
+    call, scope = await read_scoped(request, services, _Call)
     if call.method != "reload_weights":
         raise InvalidRequest(f"method: only reload_weights is served, and {NO_TRANSFER}", "method")
     if call.args:
