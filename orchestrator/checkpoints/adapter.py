@@ -19,7 +19,7 @@ from orchestrator.checkpoints.architecture import EMBEDDING, OUTPUT_HEAD, Archit
 from orchestrator.checkpoints.files import exists, open_file, read_json
 from orchestrator.checkpoints.layout import ADAPTER_CONFIG, ADAPTER_FILE, adapter_folder
 from orchestrator.checkpoints.reader import check_form, is_derived, unwrapped
-from orchestrator.checkpoints.saves import Save
+from orchestrator.checkpoints.saves import Save, Written
 from orchestrator.checkpoints.shard import Shard
 from orchestrator.checkpoints.tensors import DTYPES, Tensor, Tensors, all_finite
 from orchestrator.errors import InvalidCheckpoint
@@ -86,12 +86,12 @@ def open_adapter(source: Path, architecture: Architecture, *, within: Path | Non
         open_file(folder / ADAPTER_FILE, within).close()  # This says so if there is no adapter at all.
     path = adapter_file(folder)
     with open_file(folder / ADAPTER_CONFIG, within) as file:
-        opened = {folder / ADAPTER_CONFIG: os.fstat(file.fileno())}
+        opened = {folder / ADAPTER_CONFIG: Written.of(file, os.fstat(file.fileno()))}
     config = read_json(folder / ADAPTER_CONFIG, within)
     with open_file(path, within) as file:
         shard = Shard(path, file)
         adapter = as_adapter(folder, shard.tensors.values(), config, architecture)
-        yield replace(adapter, save=Save.of(folder, opened | {path: shard.opened_as}))
+        yield replace(adapter, save=Save.of(folder, opened | {path: Written.of(file, shard.opened_as)}))
         shard.check_unchanged()
 
 

@@ -1,6 +1,7 @@
 """Which files of a checkpoint hold its weights."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from orchestrator.checkpoints.files import confine, exists, read_json
@@ -25,19 +26,19 @@ def weight_files(source: Path, within: Path | None = None, *, merged: bool = Fal
     `merged` is the caller's word that the weights include any adapter that lies beside them.
     """
     try:
-        names = sorted(entry.name for entry in confine(source, within).iterdir())
+        names = _names(source, within)
     except NotADirectoryError:
+        if source.name == SINGLE_FILE and not merged:
+            with suppress(OSError):  # A folder that cannot be listed may still have files that can be read.
+                _refuse_adapter_beside(source.parent, _names(source.parent, within))
         return [source]
     except FileNotFoundError:
         raise InvalidCheckpoint(f"{source} does not exist") from None
     except OSError as error:
         raise InvalidCheckpoint(f"{source} cannot be read: {error.strerror}") from None
 
-    if not merged and _has_weights(names) and (adapter := _adapter_beside(source, names)):
-        raise InvalidCheckpoint(
-            f"{source} has whole weights and also an adapter, {adapter}, so the weights may be only its untrained "
-            "base; publish the adapter by that path, or if the weights include it, remove it or publish with merged"
-        )
+    if not merged and _has_weights(names):
+        _refuse_adapter_beside(source, names)
     if INDEX_FILE not in names:
         return [source / name for name in choose_without_index(str(source), names)]
     shards = indexed_shards(source / INDEX_FILE, within)
@@ -51,7 +52,7 @@ def weight_files(source: Path, within: Path | None = None, *, merged: bool = Fal
 def adapter_folder(source: Path, within: Path | None = None) -> Path | None:
     """Return the PEFT folder that `source` is, or is the file of. A folder that also has whole weights is not one."""
     try:
-        names = [entry.name for entry in confine(source, within).iterdir()]
+        names = _names(source, within)
     except OSError:
         is_its_file = source.name == ADAPTER_FILE and exists(confine(source.parent, within) / ADAPTER_CONFIG)
         return source.parent if is_its_file else None
@@ -87,12 +88,24 @@ def choose_without_index(place: str, names: list[str]) -> list[str]:
     return candidates
 
 
+def _names(folder: Path, within: Path | None) -> list[str]:
+    return sorted(entry.name for entry in confine(folder, within).iterdir())
+
+
 def _candidates(names: list[str]) -> list[str]:
     return [name for name in names if name.endswith(".safetensors") and not _TRAINING_STATE.match(name)]
 
 
 def _has_weights(names: list[str]) -> bool:
     return INDEX_FILE in names or bool(_candidates(names))
+
+
+def _refuse_adapter_beside(folder: Path, names: list[str]) -> None:
+    if adapter := _adapter_beside(folder, names):
+        raise InvalidCheckpoint(
+            f"{folder} has whole weights and also an adapter, {adapter}, so the weights may be only its untrained "
+            "base; publish the adapter by that path, or if the weights include it, remove it or publish with merged"
+        )
 
 
 def _adapter_beside(source: Path, names: list[str]) -> Path | None:

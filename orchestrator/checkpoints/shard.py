@@ -51,7 +51,7 @@ class StoredTensor:
 class Shard:
     def __init__(self, path: Path, file: FileIO) -> None:
         self.path = path
-        self._file = file
+        self.file = file
         self.opened_as = os.fstat(file.fileno())
         self.size = self.opened_as.st_size
         self.metadata: dict[str, str] = {}
@@ -65,7 +65,7 @@ class Shard:
     def read_into(self, data: np.ndarray, offset: int) -> None:
         rest = data.data
         try:
-            while len(rest) and (got := os.preadv(self._file.fileno(), [rest], offset)):
+            while len(rest) and (got := os.preadv(self.file.fileno(), [rest], offset)):
                 rest, offset = rest[got:], offset + got
         except OSError as error:
             raise InvalidCheckpoint(f"{self.path} cannot be read: {error.strerror}") from None
@@ -75,7 +75,7 @@ class Shard:
 
     def check_unchanged(self) -> None:
         """Raise if the file was written to. Deleting or renaming it is harmless, since an open file stays readable."""
-        now = os.fstat(self._file.fileno())
+        now = os.fstat(self.file.fileno())
         if (now.st_size, now.st_mtime_ns) != (self.opened_as.st_size, self.opened_as.st_mtime_ns):
             raise self._changed()
 

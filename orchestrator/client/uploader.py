@@ -22,7 +22,7 @@ from orchestrator.checkpoints.layout import (
     adapter_folder,
     weight_files,
 )
-from orchestrator.checkpoints.saves import SAVE_FILE, Save
+from orchestrator.checkpoints.saves import SAVE_FILE, Save, Written
 from orchestrator.checkpoints.slime import find_slime_delta
 from orchestrator.errors import InvalidCheckpoint, Unavailable
 from orchestrator.net import transfers
@@ -71,7 +71,7 @@ def upload_checkpoint(
 
 def _save_of(source: Path, files: dict[str, "_UploadFile"]) -> Save | None:
     """Only the store remembers what a folder was like, since each upload may come from a new process."""
-    opened = {file.path: file.opened for name, file in files.items() if name not in ("config.json", INDEX_FILE)}
+    opened = {file.path: file.written() for name, file in files.items() if name not in ("config.json", INDEX_FILE)}
     if source.name.startswith(SCRATCH_PREFIX) or list(opened) == [source] or find_slime_delta(source):
         return None
     return Save.of(source.parent if source in opened else source, opened)
@@ -132,6 +132,9 @@ class _UploadFile:
         if transfers.checked(api, response).json()[FAST] != digest.hexdigest():
             raise Unavailable(f"{self.path} was damaged on its way to {transfers.name_of(api)}")
         return digest.hexdigest()
+
+    def written(self) -> Written:
+        return Written.of(self._file, self.opened)
 
     def check_unchanged(self) -> None:
         now = os.fstat(self._file.fileno())

@@ -90,6 +90,18 @@ class Ingest:
             self._saves.check(save)
             self._save = save
 
+    @contextmanager
+    def _remembering_a_refusal(self, shards: Iterable[Shard] = ()) -> Iterator[None]:
+        """A whole save that is refused for its values is still the one that the folder's next save replaces."""
+        try:
+            yield
+        except InvalidCheckpoint:
+            for shard in shards:
+                shard.check_unchanged()
+            if self._save:
+                self._saves.remember(self._save)
+            raise
+
     def _store(self) -> StoredWeights:
         source, within = self._source, self._intake.within
         check_config(source, self._architecture, within)
@@ -101,7 +113,8 @@ class Ingest:
             if exists(confine(source, within) / DELTA_FILE):
                 delta = Shard(source / DELTA_FILE, self._files.enter_context(open_file(source / DELTA_FILE, within)))
                 if BASE_KEY in delta.metadata:
-                    return self._from_delta(delta)
+                    with self._remembering_a_refusal():
+                        return self._from_delta(delta)
             checkpoint = open_checkpoint(source, self._architecture, within=within, merged=self._intake.merged)
             tensors = self._files.enter_context(checkpoint)
             shard, header = next(iter(tensors.values())).shard, canonical_header(tensors)
@@ -110,7 +123,8 @@ class Ingest:
             # Linux prefers to cache files that have been read several times. Unless it forgets the earlier versions,
             # it may evict this one before the workers have read it.
             drop_from_cache({path for kept in self._intake.kept for path in file_paths(self._target.parent, kept)})
-            return self._store_whole(tensors, shard.path if is_canonical else None)
+            with self._remembering_a_refusal({tensor.shard for tensor in tensors.values()}):
+                return self._store_whole(tensors, shard.path if is_canonical else None)
 
     def _from_adapter(self) -> StoredWeights:
         adapter = self._files.enter_context(open_adapter(self._source, self._architecture, within=self._intake.within))

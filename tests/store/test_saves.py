@@ -1,5 +1,6 @@
 """Folders that are saved again in place."""
 
+import os
 import shutil
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from orchestrator import Client
 from orchestrator.errors import InvalidCheckpoint
 from orchestrator.protocol.operations import UPDATE_WEIGHTS
+from orchestrator.store.ingest import Intake
 from orchestrator.store.versions import VersionStore
 from tests.deltas import stepped
 from tests.tiny import save_sharded, tiny_tensors, write_tiny_adapter
@@ -54,16 +56,54 @@ def test_a_save_with_more_shards_is_refused_until_its_index_is_there(store, fold
     assert store().ingest(folder, "a").checksum != store().initial.checksum
 
 
-@pytest.mark.parametrize("order", [1, -1])
-def test_an_adapters_two_files_are_saved_together(store, models, tmp_path, order):
+def test_an_adapters_weights_may_change_alone_but_its_config_may_not(store, models, tmp_path):
     folder = write_tiny_adapter(tmp_path / "adapter", models[0])
-    before = store().ingest(folder, "a").checksum
-    first, second = sorted(write_tiny_adapter(tmp_path / "next", models[0], 1, lora_alpha=32).iterdir())[::order]
-    overwrite(first, into=folder)
+    checksums = {store().ingest(folder, "a").checksum}
+    config, weights = sorted(write_tiny_adapter(tmp_path / "same", models[0], 1).iterdir())
+    for file in (weights, config):
+        overwrite(file, into=folder)
+        checksums.add(store().ingest(folder, file.stem).checksum)
+    config, weights = sorted(write_tiny_adapter(tmp_path / "next", models[0], 2, lora_alpha=32).iterdir())
+    overwrite(config, into=folder)
     with pytest.raises(InvalidCheckpoint, match="half-written"):
-        store().ingest(folder / "adapter_model.safetensors", "b")
-    overwrite(second, into=folder)
-    assert store().ingest(folder, "b").checksum != before
+        store().ingest(folder / weights.name, "b")
+    overwrite(weights, into=folder)
+    assert len(checksums | {store().ingest(folder, "b").checksum}) == 3
+
+
+@pytest.mark.parametrize("before", ["chmod", "link", "nan", "same time"])
+def test_a_mix_is_refused_whatever_came_before_it(store, folder, tmp_path, before):
+    shards = sorted(folder.glob("*.safetensors"))
+    if before == "chmod":
+        shards[1].chmod(0o400)
+        shards[1].chmod(0o644)
+    elif before == "link":
+        os.link(shards[1], tmp_path / "backup")
+    elif before == "nan":
+        save_sharded({name: tensor * float("nan") for name, tensor in tiny_tensors(2).items()}, folder, 2)
+        with pytest.raises(InvalidCheckpoint, match="NaN"):
+            store().ingest(folder, "a")
+
+    def save(shard):
+        old = (folder / shard.name).stat()
+        overwrite(shard, into=folder)
+        if before == "same time":
+            os.utime(folder / shard.name, ns=(old.st_atime_ns, old.st_mtime_ns))
+
+    first, second = save_sharded(tiny_tensors(1), tmp_path / "next", 2)
+    save(first)
+    with pytest.raises(InvalidCheckpoint, match="half-written"):
+        store().ingest(folder, "a")
+    save(second)
+    assert store().ingest(folder, "a").checksum == store().ingest(tmp_path / "next", "b").checksum
+
+
+def test_naming_the_file_does_not_leave_out_the_adapter_that_was_trained(store, models, tmp_path):
+    folder = shutil.copytree(models[1], tmp_path / "verl")
+    write_tiny_adapter(folder / "lora_adapter", folder)
+    with pytest.raises(InvalidCheckpoint, match="lora_adapter"):
+        store().ingest(folder / "model.safetensors", "a")
+    assert store().ingest(folder / "model.safetensors", "a", Intake(merged=True)).rank is None
 
 
 @pytest.mark.parametrize("door", ["path", "upload", "delta"])
