@@ -1,6 +1,7 @@
 """The runs that a client belongs to. They let the fleet refuse a trainer that another has superseded."""
 
 import threading
+import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -10,45 +11,66 @@ from orchestrator.errors import Unavailable
 from orchestrator.ledger.fleet import Fleet
 from orchestrator.ledger.records import Record
 from orchestrator.protocol import operations
-from orchestrator.protocol.policies import DEFAULT
+from orchestrator.protocol.policies import DEFAULT, policy_key
 from orchestrator.protocol.senders import Sender
+from orchestrator.protocol.state import FleetState
+
+_DROPPED_NAMES = 64
+"""How many names that have no policy now a client remembers. A trainer may go through thousands."""
+_TRAINING = (operations.UPDATE_WEIGHTS, operations.ROLLBACK, operations.TAKE_OVER)
 
 
 class Runs:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, policy: str | None) -> None:
         """A client that is made before its fleet has started begins with its first operation after that."""
         self._fleet = fleet
         self._lock = threading.Lock()
+        self._sender = Sender(id=uuid.uuid4().hex, policy=policy)
         self._by_key: dict[str, int] = {}
-        self._taken: set[str] = set()
-        self._take_overs: int | None = None
+        self._served_name = ""
+        self._has_forgotten = False
         with suppress(Unavailable):
             self.sender()
 
-    def sender(self) -> Sender:
-        state = self._fleet.state() if self._take_overs is None else None
+    def sender(self, task: str | None = None, policy: str | None = None) -> Sender:
+        """Return the stamp for an operation. The first one that names a policy joins that policy's run."""
+        is_known = self._sender.take_overs is not None and policy_key(policy, self._served_name) in self._by_key
+        fleet = None if is_known else self._fleet.snapshot()
         with self._lock:
-            if state and self._take_overs is None:
-                trained = {key: policy.run for key, policy in state.policies.items() if not policy.on_demand}
-                self._by_key, self._take_overs = trained | self._by_key, state.take_overs
-            return Sender(runs=self._by_key, take_overs=self._take_overs)
+            if fleet and fleet.state and fleet.model:
+                self._served_name = fleet.model.name
+                self._join(fleet.state, policy_key(policy, self._served_name))
+            bound = self._sender.policy
+            if (bound or task in _TRAINING) and policy_key(bound or policy, self._served_name) == DEFAULT:
+                self._sender = self._sender.replace(trains_default=True)
+            if task == operations.TAKE_OVER:  # Any client may take over, however far behind it is.
+                return self._sender.replace(take_overs=None)
+            return self._sender.replace(runs=dict(self._by_key))
 
     def note(self, task: str, result: Mapping[str, Any]) -> None:
-        """Enter the run that the client's own take-over, update or drop has reported."""
-        key = DEFAULT if result.get("policy_id") == DEFAULT else result["policy"]
-        with self._lock:
-            if task == operations.TAKE_OVER:
-                self._taken.add(key)
-            if task == operations.DROP_POLICY and key not in self._taken:
-                self._by_key.pop(key, None)  # A trainer may go through thousands of names.
-            elif result.get("changed", True):  # An update that changes nothing may report an earlier run's version.
-                self._by_key[key] = max(result["run"], self._by_key.get(key, 0))
+        """Enter the run that the client's own take-over or update has reported."""
+        if task == operations.TAKE_OVER or result["changed"]:  # An unchanged version may be an earlier run's.
+            key = policy_key(result["policy"], self._served_name)
+            with self._lock:
+                self._by_key[key] = max(result["run"], self._by_key.pop(key, 0))
+
+    def _join(self, state: FleetState, key: str) -> None:
+        trained = {name: policy for name, policy in state.policies.items() if not policy.on_demand}
+        if (take_overs := self._sender.take_overs) is None:
+            self._by_key = {name: policy.run for name, policy in trained.items()} | self._by_key
+            self._sender = self._sender.replace(take_overs=state.take_overs)
+        elif (policy := trained.get(key)) and policy.take_over <= take_overs:
+            # A name that was made again may be one in which this client had an earlier run.
+            self._by_key.setdefault(key, 0 if self._has_forgotten and policy.first_run else policy.run)
+        for name in [name for name in self._by_key if name not in state.policies][:-_DROPPED_NAMES]:
+            del self._by_key[name]
+            self._has_forgotten = True
 
 
 class RunHandle(Handle):
     """The handle of an operation whose result says which run its sender is in."""
 
-    TASKS = (operations.TAKE_OVER, operations.UPDATE_WEIGHTS, operations.DROP_POLICY)
+    TASKS = (operations.TAKE_OVER, operations.UPDATE_WEIGHTS)
     unnoted: tuple[Runs, str] | None = None
 
     def read(self, record: Record) -> Any:

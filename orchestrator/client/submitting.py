@@ -59,7 +59,7 @@ class Submitter:
         self._history = History(self._connection)
         self._recent: tuple[float, Snapshot] | None = None
         self._text: tuple[object, ModelText] | None = None
-        self.runs: Runs | None = Runs(self.fleet)
+        self.runs: Runs | None = Runs(self.fleet, policy)
         """The runs that this client belongs to, which it stamps on its operations. `None` stamps nothing."""
 
     @cached_property
@@ -102,8 +102,8 @@ class Submitter:
         if isinstance(checked, Rollout):
             timeout = self.check(checked).rollout_timeout
         headers: dict[str, object] = {name: value for name, value in ((ALIAS, alias), (STREAM, stream)) if value}
-        if sender is None and self.runs is not None and isinstance(checked, Operation) and task != operations.TAKE_OVER:
-            sender = self.runs.sender().replace(policy=self.policy)
+        if sender is None and self.runs is not None and isinstance(checked, Operation):
+            sender = self.runs.sender(task, getattr(checked, "policy", None))
         if sender is not None:
             headers[SENDER] = sender.model_dump(exclude_defaults=True)
         options = {"kwargs": checked.model_dump(exclude_unset=True), "headers": headers}

@@ -15,7 +15,8 @@ def take_over(leader: Leader, claim: Claim, request: PolicyOperation) -> Result:
 
     def edit(state: FleetState, effect: Result) -> FleetState:
         policy, state = target.find(state), state.replace(take_overs=state.take_overs + 1)
-        begun = {"run_order": claim.order, "take_over": state.take_overs}
+        begun = {"run_order": claim.order, "take_over": state.take_overs, "trainer": target.sender.id}
+        begun["given_run"] = None
         if policy is None:
             run = (target.vacancy(state) or Vacancy()).run + 1
             effect.update(dict.fromkeys(("policy_id", "version", "version_run", "checksum", "base")))
@@ -46,7 +47,7 @@ def drop_policy(leader: Leader, claim: Claim, request: DropPolicy) -> Result:
     def edit(state: FleetState, effect: Result) -> FleetState:
         policy = target.get(state)
         effect.update(lines=[line.id for line in policy.lines], run=policy.run + 1)
-        return state.without_policy(target.key, claim.order, is_open=not target.is_from_a_trainer)
+        return state.without_policy(target.key, claim.order, target.holder)
 
     _, effect = leader.take_effect(claim, edit)
     leader.tickets.unpark()  # Its pause has ended with it.

@@ -1,11 +1,13 @@
 """Which policy and which version an operation means, and whether its sender may still give orders."""
 
+from typing import Any
+
 from orchestrator.coordinator.leader import Leader
 from orchestrator.errors import NotFound
 from orchestrator.ledger.envelope import Envelope
 from orchestrator.ledger.tickets import Claim
 from orchestrator.protocol.operations import Operation
-from orchestrator.protocol.policies import DEFAULT, Policy, Vacancy, policy_key
+from orchestrator.protocol.policies import DEFAULT, RESERVED_NAMES, Policy, Tenure, Vacancy, policy_key
 from orchestrator.protocol.senders import Sender, superseded
 from orchestrator.protocol.state import FleetState
 from orchestrator.protocol.weights import Version
@@ -16,20 +18,25 @@ def refuse_superseded(state: FleetState, envelope: Envelope, order: int, policy_
 
     A drop alone supersedes nobody here, since a trainer may score the rollouts of an adapter that it has unloaded.
     """
-    key, run = DEFAULT if policy_id == DEFAULT else policy_name, envelope.arguments().senders_run
-    held = state.policies.get(key) or state.dropped.get(key)
-    if run is not None and _follows_default(state, held) and (held is None or run != held.run):
-        held = state.policies[DEFAULT]
-    if held is None or order < held.run_order:
+    key, sender = DEFAULT if policy_id == DEFAULT else policy_name, Sender.of(envelope.headers)
+    held, default = state.policies.get(key) or state.dropped.get(key) or Vacancy(), state.policies[DEFAULT]
+    if order < held.run_order or (sender.follows_default(held) and order < default.run_order):
         return
-    current = held.run - 1 if isinstance(held, Vacancy) and not held.is_claimed else held.run
-    if Sender.of(envelope.headers).is_behind(key, held, current) if run is None else not current <= run <= held.run:
-        raise superseded(policy_name, held)
+    oldest = held.run - 1 if isinstance(held, Vacancy) and not held.is_claimed else held.run
+    if ahead := _ahead_of(sender, envelope.arguments().senders_run, key, held, oldest, default):
+        raise superseded(policy_name if ahead is held else RESERVED_NAMES[0], ahead)
 
 
-def _follows_default(state: FleetState, held: Policy | Vacancy | None) -> bool:
-    """Return whether a trainer has taken over the default policy, and none has taken over this name."""
-    return state.policies[DEFAULT].run > 0 and not (held and held.take_over)
+def _ahead_of(sender: Sender, run: int | None, key: str, held: Tenure, oldest: int, default: Policy) -> Tenure | None:
+    """Return the name's tenure or the default policy, if the sender is superseded in it. `run` is the one it gave."""
+    if sender.follows_default(held) and default.run:
+        if sender.is_behind(DEFAULT, default, default.run) if run is None else run < default.run:
+            return default
+        if run == default.run:
+            return None
+    if run is None:
+        return held if sender.is_behind(key, held, oldest) else None
+    return None if oldest <= run <= held.run or run == held.given_run else held
 
 
 class Target:
@@ -43,28 +50,26 @@ class Target:
         self.sender = Sender.of(claim.envelope.headers)
         self._order = claim.order
         self._senders_run = request.senders_run
-        self._default_name = leader.model_name
+        self._gives_policys_run = request.sender_run is None and self._senders_run is not None
         self._journal = leader.journal
 
     @property
-    def is_from_a_trainer(self) -> bool:
-        """Whether the sender belongs to a run."""
-        return self._senders_run is not None or self.sender.take_overs is not None
+    def holder(self) -> dict[str, Any] | None:
+        """The fields of a `Tenure` that name the sender, if it is a trainer."""
+        is_trainer = self.sender.id is not None or self._senders_run is not None
+        return {"trainer": self.sender.id, "given_run": self._senders_run} if is_trainer else None
 
     def find(self, state: FleetState) -> Policy | None:
         """Return the policy, if there is one. Raise if the sender has been superseded."""
-        policy = state.policies.get(self.key)
-        held, run = policy or self.vacancy(state), self._senders_run
-        if run is not None and self.sender.trains_default and _follows_default(state, held):
-            default = state.policies[DEFAULT]
-            if run != default.run:
-                raise superseded(self._default_name, default)
-            run = None
-        if held is not None:
-            oldest = held.run - 1 if isinstance(held, Vacancy) and held.is_open else held.run
-            is_outdated = self.sender.is_behind(self.key, held, oldest) if run is None else run != held.run
-            if is_outdated or self._order < held.run_order:
-                raise superseded(self.name, held)
+        policy, sender = state.policies.get(self.key), self.sender
+        held = policy or self.vacancy(state) or Vacancy()
+        if self._order < held.run_order:
+            raise superseded(self.name, held)
+        if policy and self._gives_policys_run and self._senders_run == policy.run:
+            return policy
+        oldest = held.run - 1 if isinstance(held, Vacancy) and held.is_open else held.run
+        if ahead := _ahead_of(sender, self._senders_run, self.key, held, oldest, state.policies[DEFAULT]):
+            raise superseded(self.name if ahead is held else RESERVED_NAMES[0], ahead)
         return policy
 
     def vacancy(self, state: FleetState) -> Vacancy | None:

@@ -125,7 +125,7 @@ class VersionChange:
         if label is None:
             full = self._state.delta_base(target.key)
             # To the adapter routes, an adapter always lies over the model that the server has now.
-            follows = full.policy_id == DEFAULT and (request.on_demand or target.sender.trains_default)
+            follows = full.policy_id == DEFAULT and (request.on_demand or target.sender.uses_adapter_routes)
             return self._state.version.full if follows else full
         default = self._state.policies[DEFAULT]
         borrowed = [version for version in (policy.stored if policy else ()) if version.policy_id == DEFAULT]
@@ -238,7 +238,7 @@ class VersionChange:
         vacancy = self._target.vacancy(state) or Vacancy()
         if vacancy.run != version.run:
             raise Conflict(f"policy {self._target.name!r} was taken over while this operation ran", "policy")
-        runs = vacancy.model_dump(include={"run", "run_order", "take_over"})
+        runs = vacancy.model_dump(include={"run", "run_order", "take_over"}) | (self._target.holder or {})
         return Policy(id=version.policy_id, version=version, kept=[], first_run=vacancy.run, **runs)
 
     def _effect(self, version: Version) -> Result:
@@ -276,6 +276,7 @@ class VersionChange:
         def commit(state: FleetState) -> FleetState:
             current = self._still(policy, state) if policy else self._made(version, state)
             current = current.serving(version, kv_policy, self._leader.settings.keep_versions)
+            current = current.replace(trainer=self._target.sender.id or current.trainer)
             # A policy that anybody has updated on purpose is never dropped unasked.
             current = current.replace(on_demand=on_demand and (policy is None or policy.on_demand))
             state = state.with_policy(self._target.key, current)

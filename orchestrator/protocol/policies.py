@@ -23,14 +23,26 @@ def policy_key(name: str | None, served_name: str) -> str:
     return DEFAULT if name is None or name in (served_name, *RESERVED_NAMES) else name
 
 
-class Vacancy(Record):
-    """A name without a policy, because that was dropped, or because a take-over has claimed it before any update."""
+class Tenure(Record):
+    """A name's current run, and who holds it."""
 
     run: int = 0
-    """The run in which an update will make the policy."""
     run_order: int = 0
-    """The acceptance order of the drop or the take-over. Operations accepted before it are refused."""
+    """The acceptance order of the take-over or the drop that began this run. Earlier operations are refused."""
     take_over: int = 0
+    """The fleet's count of take-overs just after the last one of this name, or 0 if there was none."""
+    trainer: str | None = None
+    """The id of the client that last took over, updated or dropped the policy."""
+    given_run: int | None = None
+    """The run that the sender gave who dropped or made the policy. It stays good, so that nobody supersedes itself."""
+
+
+class Vacancy(Tenure):
+    """A name without a policy, because that was dropped, or because a take-over has claimed it before any update.
+
+    An update will make the policy in its `run`.
+    """
+
     is_claimed: bool = False
     is_open: bool = False
     """No trainer dropped the policy, so a client of its last run may make it again."""
@@ -81,18 +93,13 @@ class Loan(Line):
         return f"audit {self.id}"
 
 
-class Policy(Line, Pausable):
+class Policy(Line, Pausable, Tenure):
     kept: list[Version]
     pins: list[Pin] = Field(default=[])
     next_number: int = 1
     """Where the search for a free integer label starts."""
-    run: int = 0
-    run_order: int = 0
-    """The acceptance order of the take-over that began this run. Operations accepted before it are refused."""
     first_run: int = 0
     """The run in which it was made. Earlier ones belong to dropped policies of the same name."""
-    take_over: int = 0
-    """The fleet's count of take-overs just after the last one of this name, or 0 if there was none."""
     on_demand: bool = False
     """It was loaded because a request named it, and may be dropped to make room for another such policy."""
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 from pydantic import Field, ValidationError
 
 from orchestrator.errors import Conflict, InvalidRequest
-from orchestrator.protocol.policies import Policy, Vacancy
+from orchestrator.protocol.policies import Policy, Tenure
 from orchestrator.protocol.weights import Record
 
 SENDER = "regatta_sender"
@@ -14,6 +14,7 @@ SENDER = "regatta_sender"
 
 
 class Sender(Record):
+    id: str | None = None
     runs: dict[str, int] = Field(default={})
     """A client's run in each policy that it has known, by the policy's key."""
     take_overs: int | None = None
@@ -21,7 +22,8 @@ class Sender(Record):
     policy: str | None = None
     """The policy that the client is bound to."""
     trains_default: bool = False
-    """The sender knows nothing of policies, and its adapters' names belong to its run of the default policy."""
+    """The client is bound to the default policy, or is bound to none and has changed that policy."""
+    uses_adapter_routes: bool = False
 
     @classmethod
     def of(cls, headers: Mapping[str, Any]) -> Self:
@@ -30,14 +32,24 @@ class Sender(Record):
         except ValidationError as error:
             raise InvalidRequest(f"the header {SENDER}: {InvalidRequest.from_validation(error)}") from None
 
-    def is_behind(self, key: str, held: Policy | Vacancy, run: int) -> bool:
-        """Return whether the client belongs to a run before `run`."""
+    def is_behind(self, key: str, held: Tenure, oldest: int) -> bool:
+        """Return whether this is a client of a run before `oldest`."""
+        if self.holds(held):
+            return False
         if key in self.runs:
-            return self.runs[key] < run
+            return self.runs[key] < oldest
         return self.take_overs is not None and self.take_overs < held.take_over
 
+    def holds(self, held: Tenure) -> bool:
+        return self.id is not None and self.id == held.trainer
 
-def superseded(name: str, held: Policy | Vacancy) -> Conflict:
+    def follows_default(self, held: Tenure) -> bool:
+        """Return whether a take-over of the default policy supersedes the sender in another name."""
+        is_independent = not self.trains_default and (self.policy is not None or self.holds(held))
+        return not (held.take_over or is_independent)
+
+
+def superseded(name: str, held: Tenure) -> Conflict:
     where = f"is in run {held.run}" if isinstance(held, Policy) else f"was dropped or claimed, and is in run {held.run}"
     return Conflict(
         f"policy {name!r} {where}, and this operation comes from another run; "

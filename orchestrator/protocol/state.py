@@ -1,5 +1,6 @@
 """What the fleet should be doing, and what each worker says that it is doing."""
 
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -113,10 +114,11 @@ class FleetState(Pausable):
         dropped = {other: vacancy for other, vacancy in self.dropped.items() if other != name}
         return self.replace(policies=self.policies | {name: policy}, dropped=dropped)
 
-    def without_policy(self, name: str, order: int = 0, *, is_open: bool = True) -> Self:
-        """Drop a policy, which ends its run."""
+    def without_policy(self, name: str, order: int = 0, holder: Mapping[str, Any] | None = None) -> Self:
+        """Drop a policy, which ends its run. `holder` has the `Tenure` fields of the trainer that drops it, if any."""
         policy, others = self.policies[name], {other: one for other, one in self.policies.items() if other != name}
-        vacancy = Vacancy(run=policy.run + 1, run_order=order, take_over=policy.take_over, is_open=is_open)
+        vacancy = Vacancy(run=policy.run + 1, run_order=order, take_over=policy.take_over, is_open=holder is None)
+        vacancy = vacancy.replace(**holder or {"trainer": policy.trainer, "given_run": policy.given_run})
         return self.replace(policies=others).retiring(policy.lines).with_vacancy(name, vacancy)
 
     def with_vacancy(self, name: str, vacancy: Vacancy) -> Self:

@@ -1,6 +1,7 @@
 """Whom the fleet takes orders from: runs on every route, across drops, and the names of the default policy."""
 
 import json
+from contextlib import ExitStack
 
 import pytest
 from celery import Celery
@@ -29,10 +30,71 @@ def post(own, route, run=None, /, **body):
     return own.http.post(route, json=body, headers={} if run is None else {"X-Regatta-Run": str(run)})
 
 
+def test_a_trainers_own_unload_does_not_lock_it_out(own, adapters):
+    assert own.client.find_policy()[1].run == 0
+    for name, run in (("stepped", 0), ("taken", own.client.take_over("taken")["run"])):
+        adapter = {"lora_name": name, "lora_path": str(adapters[0])}
+        for route in ("/v1/load_lora_adapter", "/v1/unload_lora_adapter") * 3:
+            assert post(own, route, run, **adapter).status_code == 200
+        with Client(own.redis_url, policy=name) as successor:
+            successor.update_weights(adapters[1])
+            assert post(own, "/v1/load_lora_adapter", run, **adapter).status_code == 409
+            successor.drop_policy()
+
+
+def test_a_policy_that_another_has_made_again_refuses_its_earlier_clients(own, adapters, monkeypatch):
+    monkeypatch.setattr("orchestrator.client.runs._DROPPED_NAMES", 2)
+    with Client(own.redis_url) as old, Client(own.redis_url) as helper, Client(own.redis_url) as new:
+        names = [f"again {number}" for number in range(5)]
+        for name in names:
+            old.update_weights(adapters[0], policy=name)
+            helper.pause(policy=name)
+            helper.resume(policy=name)
+            old.drop_policy(name)
+        assert names[0] not in old.runs.sender().runs | helper.runs.sender().runs
+        for name in (names[-1], names[0]):
+            assert new.update_weights(adapters[1], policy=name)["run"] == 1
+            with pytest.raises(Conflict, match="is in run 1"):
+                old.update_weights(adapters[0], policy=name)
+            with pytest.raises(Conflict, match="is in run 1"):
+                helper.pause(policy=name)
+            new.drop_policy(name)
+        assert old.update_weights(adapters[0], policy=names[1])["run"] == 1
+        old.drop_policy(names[1])
+
+
+def test_a_take_over_of_the_default_policy_reaches_every_name_but_another_trainers(own, adapters):
+    with ExitStack() as stack:
+        old, idle, side, new = (stack.enter_context(Client(own.redis_url)) for _ in range(4))
+        bound = stack.enter_context(Client(own.redis_url, policy="bound"))
+        old.rollback("0")
+        old.update_weights(adapters[0], policy="old")
+        side.update_weights(adapters[0], policy="side")
+        rollout = old.generate(PROMPT, max_tokens=1, policy="old")
+        run = new.take_over()["run"]
+        for client, name in ((old, "old"), (old, "fresh"), (idle, "side"), (idle, "fresh"), (side, "old")):
+            with pytest.raises(Conflict, match=f"'default' is in run {run}"):
+                client.update_weights(adapters[1], policy=name)
+        for late in (lambda: old.drop_policy("old"), lambda: old.record_scores(rollout, {"reward": 1})):
+            with pytest.raises(Conflict):
+                late()
+        scores = f"/v1/rollouts/{rollout['id']}/scores"
+        for given, status in ((run - 1, 409), (run, 200), (True, 400), ([1], 200)):
+            assert post(own, scores, reward=[1], sender_run=given).status_code == status
+        for given, status in ((run - 1, 409), (run, 200), (run, 200), (run - 1, 409)):
+            sent = post(own, "/v1/update_weights", given, policy="fresh", model_path=str(adapters[0]))
+            assert sent.status_code == status
+        assert post(own, "/v1/resume", policy="side", run=0).status_code == 200
+        for client, name in ((side, "side"), (bound, "bound"), (new, "old"), (new, "fresh")) * 2:
+            assert client.update_weights(adapters[1], policy=name)["changed"]
+            client.drop_policy(name)
+
+
 def test_every_route_refuses_an_earlier_run(own, models, adapters):
     client, path = own.client, str(models[1])
+    client.take_over()
     client.update_weights(adapters[0], "adapter")
-    client.pin("0")
+    client.pin("0", run=0)
     run, before = client.take_over()["run"], client.status()
     adapter = {"lora_name": "new", "lora_path": str(adapters[0])}
     calls = {

@@ -40,7 +40,7 @@ def _success(message: str, **fields: object) -> Response:
 
 
 async def _run(request: Request, services: Services, task: str, **arguments: object) -> Json:
-    handle = await submit_operation(request, services, task, arguments, Sender(trains_default=True))
+    handle = await submit_operation(request, services, task, arguments, Sender(uses_adapter_routes=True))
     return await await_operation(request, services, handle)
 
 
