@@ -1,4 +1,4 @@
-"""Checks that each rollout of a chaos run is in the archive as it ended, or was counted as missed."""
+"""Checks that each rollout of a chaos run is in the archive as it ended."""
 
 from collections import Counter
 from contextlib import suppress
@@ -19,7 +19,6 @@ class Kept:
     accepted: set
     """The ids of the rollouts that belong in the archive, from Redis's append-only file."""
     missed: dict
-    missed_ids: set
 
 
 def read_archive(stack):
@@ -33,8 +32,7 @@ def read_archive(stack):
             case [b"HSET", ticket, b"unarchived", _]:
                 accepted.remove(ticket.decode().removeprefix("regatta:ticket:"))
     rollouts = [_as_result(*found) for found in Reader(archive_path(stack.data_dir)).scan(Query())]
-    missed_ids = set(stack.redis.lrange("regatta:missed_ids", 0, -1))
-    return Kept(rollouts, accepted, stack.client.status()["archive"]["missed"], missed_ids)
+    return Kept(rollouts, accepted, stack.client.status()["archive"]["missed"])
 
 
 def _as_result(rollout, scores):
@@ -55,12 +53,9 @@ def archive_problems(kept, results, scores):
     last_legs = {result["id"]: task_id for task_id, result in results.items()}
     replaced = {task_id for task_id, result in results.items() if last_legs[result["id"]] != task_id}
     absent = kept.accepted - replaced - {rollout["task"] for rollout in kept.rollouts}
-    yield from (f"task {task_id} is neither archived nor counted as missed" for task_id in absent - kept.missed_ids)
-    # A full Redis may give up a rollout whose coordinator died between archiving it and saying so.
-    if not len(absent) <= sum(kept.missed.values()) <= len(kept.missed_ids & kept.accepted):
-        yield f"the archive lacks {len(absent)} rollouts, and has counted {kept.missed}"
-    if kept.missed.keys() - {"redis_memory"}:
-        yield f"the archive missed rollouts while Redis had room: {kept.missed}"
+    yield from (f"task {task_id} is not archived" for task_id in absent)
+    if kept.missed:
+        yield f"the archive has missed rollouts: {kept.missed}"
     for rollout in kept.rollouts:
         result = results.get(rollout["task"])
         samples = [{name: sample[name] for name in _COMPARED} for sample in result["samples"]] if result else []
@@ -70,5 +65,5 @@ def archive_problems(kept, results, scores):
             yield f"task {rollout['id']} is archived otherwise than it ended"
     archived_scores = {rollout["id"]: rollout["scores"] for rollout in kept.rollouts}
     for task_id, given in scores.items():
-        if archived_scores.get(task_id) != given and (task_id in archived_scores or task_id not in kept.missed_ids):
+        if archived_scores.get(task_id) != given:
             yield f"the archive has lost the scores of task {task_id}"

@@ -105,7 +105,6 @@ def check(history):
         "rollouts given up": errors["RolloutFailed"],
         "updates and rollouts that overflowed": errors[OVERFLOW],
         "rollouts archived": len(history.archive.rollouts),
-        "rollouts that the archive missed": sum(history.archive.missed.values()),
         "rollouts scored": len(history.notes.scores),
         "audits": len(history.audits),
         "tokens audited": sum(result["checked"]["tokens"] for result in history.audits),

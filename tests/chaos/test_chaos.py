@@ -20,7 +20,7 @@ def test_a_short_run_has_no_violation(history):
     assert figures["updates"] > 3 and figures["samples that span versions"] > 0
     assert figures["turns that went on from another"] > 0 and figures["constrained rollouts"] > 0
     assert figures["tasks of a stock Celery app"] > 0 and figures["diverged adapters refused"] > 0
-    assert figures["rollouts archived"] > figures["rollouts that the archive missed"]
+    assert figures["rollouts archived"] > 0
 
 
 def test_the_audit_of_an_honest_fleet_finds_no_bit_changed(history):
@@ -100,13 +100,13 @@ def test_the_checker_catches_a_falsified_episode(history, falsify, found):
     ("falsify", "found"),
     [
         (lambda kept, rollout: kept.rollouts.append(rollout), "2 times"),
-        (lambda kept, rollout: kept.rollouts.remove(rollout), "nor counted"),
+        (lambda kept, rollout: kept.rollouts.remove(rollout), "is not archived"),
         (lambda kept, rollout: rollout["samples"][0]["logprobs"].append(0.0), "otherwise"),
     ],
 )
 def test_the_checker_catches_a_falsified_archive(history, falsify, found):
     kept = copy.deepcopy(history.archive)
-    falsify(kept, next(one for one in kept.rollouts if one["samples"] and one["id"] not in kept.missed_ids))
+    falsify(kept, next(one for one in kept.rollouts if one["samples"]))
     assert any(found in problem for problem in archive_problems(kept, results_by_task(history), {}))
 
 
