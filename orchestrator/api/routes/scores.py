@@ -23,7 +23,8 @@ class _Query(Fields):
 @router.post("/v1/rollouts/{rollout_id:path}/scores")
 async def record_scores(rollout_id: str, request: Request, services: Context) -> Response:
     wait, given = _Query.parse(request.query_params).wait, await read_object(request, services)
-    run = sender_run(request)
+    is_a_score = isinstance(given.get("sender_run"), list)
+    run = sender_run(request, None if is_a_score else given.pop("sender_run", None))
     sent = await services.pools.episodes.run(
         lambda: scores.send(services.client, new_task_id(), scores.arguments_of(rollout_id, given, run), wait=wait)
     )
