@@ -32,6 +32,8 @@ def announcing_start(data_dir: Path, meter: Meter, *listeners: Listener) -> Iter
 
     def write(progress: Progress) -> None:
         with suppress(OSError):  # The start itself reports a disk that cannot be written.
+            partial.unlink(missing_ok=True)
+            partial.touch(0o600, exist_ok=False)  # Other users may be able to write in the folder.
             partial.write_text(progress.model_dump_json())
             partial.replace(path)
 

@@ -12,7 +12,10 @@ import psutil
 import pytest
 
 from orchestrator.data_folder import close_data_folder
+from orchestrator.discovery import announcing_start
+from orchestrator.errors import StartupError
 from orchestrator.net.peers import peer_uid
+from orchestrator.protocol.progress import Meter
 from tests.stack import free_port, until
 from tests.strangers import NOBODY, as_stranger, needs_root
 
@@ -116,6 +119,37 @@ def test_a_shared_folder_stays_as_it_is_and_a_linked_store_is_closed(open_place)
     close_data_folder(open_place / "new/data", create=True)
     parts = [shared, elsewhere, shared / "archive", shared / "downloads", open_place / "new/data"]
     assert [stat.S_IMODE(path.stat().st_mode) for path in parts] == [0o1777, *[0o700] * 4]
+
+
+@needs_root
+@pytest.mark.parametrize("part", ["archive", "store", "redis", "up.lock", "api-url", "a link", "its target", "."])
+def test_a_part_that_another_user_has_made_is_refused_and_left_alone(open_place, part):
+    shared, elsewhere = open_place / "shared", open_place / "elsewhere"
+    shared.mkdir()
+    shared.chmod(0o1777)
+    elsewhere.mkdir()
+    (shared / "downloads").symlink_to(elsewhere)
+    theirs = {"a link": shared / "downloads", "its target": elsewhere}.get(part, shared / part)
+    theirs.touch() if part in ("up.lock", "api-url") else theirs.mkdir(exist_ok=True)
+    os.lchown(theirs, NOBODY, NOBODY)
+    before = theirs.stat().st_mode
+    with pytest.raises(StartupError, match=f"belongs to user {NOBODY}.*another --data-dir"):
+        close_data_folder(shared, create=True)
+    assert theirs.stat().st_mode == before
+
+
+@pytest.mark.parametrize(("mode", "owner"), [(0o755, -1), (0o2775, -1), pytest.param(0o2775, NOBODY, marks=needs_root)])
+def test_a_folder_with_other_uses_stays_open_and_all_our_parts_are_closed(open_place, mode, owner):
+    (open_place / "colleague").mkdir()
+    (open_place / "colleague").chmod(0o775)
+    (open_place / "up.lock").touch()
+    os.chown(open_place, owner, owner)
+    open_place.chmod(mode)
+    close_data_folder(open_place, create=True)
+    with announcing_start(open_place, Meter("start", "checking")):
+        others = {entry.name: entry.stat().st_mode & 0o077 for entry in open_place.iterdir()}
+    assert (stat.S_IMODE(open_place.stat().st_mode), others.pop("colleague")) == (mode, 0o075)
+    assert {"archive", "children.lock", "api-url", "starting.json"} <= others.keys() and not any(others.values())
 
 
 def test_a_secret_given_as_a_flag_leaves_the_command_line(stack):
