@@ -19,3 +19,6 @@ def resumed_notes(state: FleetState) -> Iterator[str]:
         yield f"The fleet also serves {', '.join(others)}."
     if state.asleep or state.pause:
         yield f"The fleet was left {'asleep' if state.asleep else 'paused'}, and still is."
+    for name, policy in state.policies.items():
+        if policy.pause:
+            yield f"The {'default policy' if name == DEFAULT else f'policy {name}'} was left paused, and still is."
