@@ -11,7 +11,7 @@ from orchestrator.errors import Conflict, NotFound, Overloaded, RecordLost, Rega
 from orchestrator.ledger.connection import CALL_BYTES, Connection, explain_refusal
 from orchestrator.ledger.results import Results
 from orchestrator.protocol.columns import Run
-from orchestrator.protocol.episodes import Answer, Drawn, Episode, EpisodeSettings, Opening, pack
+from orchestrator.protocol.episodes import Answer, Drawn, Episode, EpisodeSettings, Opening, Unsent, pack
 from orchestrator.protocol.log_reader import LogReader
 
 _CACHE_BYTES = 2**28
@@ -104,6 +104,9 @@ class Episodes:
         request = {"id": episode_id, "turn": turn_id}
         entries = [pack(turn_id, part) for part in parts if part]
         _check(self._connection.call("close_turn", request, *entries), episode_id)
+
+    def unanswer_turn(self, episode_id: str, turn_id: str) -> None:
+        self._connection.call("unanswer_turn", {"id": episode_id, "turn": turn_id}, pack(turn_id, Unsent()))
 
     def _read(self, episode_id: str, episode: Episode | None) -> Episode:
         _check_id(episode_id)

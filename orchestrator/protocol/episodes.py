@@ -1,4 +1,4 @@
-"""An episode as it is stored: its settings, and a log that gains up to three entries for each turn.
+"""An episode as it is stored: its settings, and a log that gains up to four entries for each turn.
 
 An entry is a length, a header as JSON, and packed columns. A turn stores only the ids that it adds to its parent's.
 """
@@ -69,11 +69,9 @@ class Opening(NamedTuple):
     closing: list[int]
     """The ids with which the template ends an assistant's message."""
     token_ids: np.ndarray
-    attempt: int = 0
-    """How many times the agent's HTTP client had already sent this request in vain. Redis format 4 lacks it."""
 
     def columns(self) -> tuple[Sequence[object], bytes]:
-        return (*self[:-2], self.attempt), self.token_ids.astype(_ID).tobytes()
+        return self[:-1], self.token_ids.astype(_ID).tobytes()
 
 
 class Drawn(NamedTuple):
@@ -114,7 +112,14 @@ class Answer(NamedTuple):
         return self[:], b""
 
 
-def pack(turn_id: str, part: Opening | Drawn | Answer) -> bytes:
+class Unsent:
+    """Takes a turn's `Answer` back. That is stored before the reply's end is sent, and the sending may then fail."""
+
+    def columns(self) -> tuple[Sequence[object], bytes]:
+        return (), b""
+
+
+def pack(turn_id: str, part: Opening | Drawn | Answer | Unsent) -> bytes:
     fields, columns = part.columns()
     header = orjson.dumps([type(part).__name__, turn_id, *fields])
     return _HEADER_SIZE.pack(len(header)) + header + columns
@@ -168,7 +173,7 @@ class Episode:
         start = _HEADER_SIZE.size + _HEADER_SIZE.unpack_from(entry)[0]
         kind, turn_id, *fields = orjson.loads(entry[_HEADER_SIZE.size : start])
         if kind == "Opening":
-            opening = Opening._make([*fields[:6], np.frombuffer(entry, _ID, offset=start), *(fields[6:] or [0])])
+            opening = Opening._make([*fields, np.frombuffer(entry, _ID, offset=start)])
             self.turns[turn_id] = Turn(turn_id, self.turns[opening.parent] if opening.parent else None, opening)
             self.size += _TURN_BYTES
         elif kind == "Drawn":
@@ -178,6 +183,11 @@ class Episode:
             drawn = self.turns[turn_id].drawn = Drawn._make([*fields, token_ids, logprobs])
             if drawn.first_commit is not None and (self.first_commit is None or drawn.first_commit < self.first_commit):
                 self.first_commit = drawn.first_commit
+        elif kind == "Unsent":
+            turn = self.turns[turn_id]
+            assert turn.answer
+            digest, turn.answer = turn.answer.history_digest, None
+            self.answered[digest] = [other for other in self.answered[digest] if other is not turn]
         else:
             answer = self.turns[turn_id].answer = Answer._make(fields)
             self.answered.setdefault(answer.history_digest, []).append(self.turns[turn_id])

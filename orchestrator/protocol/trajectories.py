@@ -1,15 +1,11 @@
 """Cuts an episode's tree of turns into trajectories, so that each token that the agent got has its loss in one."""
 
-from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from orchestrator.protocol.episodes import Branched, Drawn, Episode, Turn
-
-_RECENT_TURNS = 64
-"""A repeated request's earlier attempt is sought among this many turns with its prompt, as many as may run at once."""
 
 
 class Path(NamedTuple):
@@ -43,24 +39,6 @@ class Path(NamedTuple):
         }
 
 
-def _unanswered(episode: Episode, parents: set[Turn | None]) -> set[Turn]:
-    """The turns whose whole reply the agent never got. A later turn that goes on from one proves that it did."""
-    found = {turn for turn in episode.turns.values() if not turn.answer}
-    by_prompt: defaultdict[str, deque[Turn]] = defaultdict(lambda: deque(maxlen=_RECENT_TURNS))
-    for turn in episode.turns.values():
-        earlier = by_prompt[turn.opening.text_digest]
-        # An abort cut these short, and the agent asked again instead of going on.
-        found.update(one for one in earlier if one.drawn and one.drawn.finish_reason == "abort")
-        # A reply can be lost after it was sent. Only the client's count of its attempts shows that.
-        if attempts := [one for one in reversed(earlier) if one.opening.attempt < turn.opening.attempt]:
-            lost = max(attempts, key=lambda one: not one.answer)
-            earlier.remove(lost)
-            found.add(lost)
-        if turn not in parents:
-            earlier.append(turn)
-    return found
-
-
 def paths(episode: Episode) -> list[Path]:
     """A turn lengthens its parent's trajectory if no other has done so. Running turns are left out.
 
@@ -69,7 +47,7 @@ def paths(episode: Episode) -> list[Path]:
     """
     ended = [(turn, turn.drawn) for turn in episode.turns.values() if turn.drawn]
     parents = {turn.parent for turn in episode.turns.values()}
-    unanswered = _unanswered(episode, parents)
+    unanswered = {turn for turn, _ in ended if not turn.answer and turn not in parents}
 
     def is_empty(turn: Turn, drawn: Drawn) -> bool:
         return turn not in parents and not len(drawn.token_ids)

@@ -1,12 +1,17 @@
 """What an agent can do with its `base_url`, and which of its turns a trainer learns from."""
 
+import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import httpx
 import pytest
 
-from orchestrator import pad
+from orchestrator import Client, pad
+from orchestrator.api.app import create_api
+from orchestrator.api.http.context import Services
+from orchestrator.settings import ApiSettings, ConnectionSettings
 from tests.api.calls import generated, post, send
 from tests.api.test_episodes import HELLO, LONG, Agent, chat, drawn_in, path
 from tests.stack import until
@@ -56,27 +61,45 @@ def test_a_base_url_is_good_for_nothing_else_and_shows_nowhere(keyed, fleet):
     assert len(keyed.delete(path(episode)).json()["trajectories"]) == 1
 
 
-def test_an_agent_chooses_no_weights_and_changes_none_of_the_trainers_labels(http, fleet, models):
+def test_only_a_trainer_pins_a_turn_and_an_agent_changes_none_of_its_labels(http, keyed, fleet, models):
     pinned = fleet.client.status()["version"]
     fleet.client.pin(pinned)
     try:
         served = fleet.client.update_weights(models[1])["version"]
-        episode = post(http, "/v1/episodes", tags={"split": "train"})
-        chosen = {"weight_version": pinned, "request_id": "other", "rid": "other"}
-        for name, value in chosen.items():
-            assert post(http, chat(episode), 400, **TURN, **{name: value})["error"]["param"] == name
-        fleet.client.update_weights(models[2], "side's", policy="side")
-        labels = {"metadata": chosen | {"lora_path": "side"}, "tags": {"split": "test", "role": "planner"}}
-        assert post(http, chat(episode), **TURN, **labels)["id"] != "other"
-        fleet.client.drop_policy("side")
+        episode, own = post(http, "/v1/episodes", tags={"split": "train"}), post(http, "/v1/episodes")
+        fleet.client.update_weights(models[2], "first", policy="forbidden")
+        chosen = {"weight_version": pinned, "run": 0}
+        with httpx.Client(base_url=keyed.url, trust_env=False, timeout=60) as agent:
+            for name, value in chosen.items():
+                assert post(agent, chat(episode), 400, **TURN, **{name: value})["error"]["param"] == name
+            labels = {
+                "metadata": {"weight_version": pinned, "lora_path": "forbidden"},
+                "tags": {"split": "test", "a": "b"},
+            }
+            post(agent, chat(episode), **TURN, **labels)
+        for trainer in (http, keyed):
+            post(trainer, chat(own), **TURN, weight_version=pinned)
+        lagging = post(http, "/v1/episodes", max_version_lag=1)
+        assert post(http, chat(lagging), 400, **TURN, weight_version=pinned)["error"]["param"] == "weight_version"
+        fleet.client.drop_policy("forbidden")
     finally:
         fleet.client.unpin(pinned)
     (turn,) = until(lambda: http.get("/v1/rollouts", params={"episode": episode["id"]}).json()["rollouts"])
-    (trajectory,) = fleet.client.end_episode(episode)["trajectories"]
-    assert (turn["tags"], trajectory["weight_versions"][0]["version"]) == (
-        {"split": "train", "role": "planner"},
-        served,
-    )
+    assert turn["tags"] == {"split": "train", "a": "b"}
+    drawn = [one for ended in map(fleet.client.end_episode, (episode, own)) for one in ended["trajectories"]]
+    assert [one["weight_versions"][0]["version"] for one in drawn] == [served, pinned, pinned]
+
+
+@pytest.mark.parametrize("field", ["request_id", "rid"])
+def test_a_turns_request_id_is_a_name_only_if_the_trainer_gave_it(keyed, field):
+    episode = post(keyed, "/v1/episodes")
+    named = {field: (name := f"name-{episode['id']}")}
+    with httpx.Client(base_url=keyed.url, trust_env=False, timeout=60) as agent:
+        agents, trainers = (post(caller, chat(episode), **TURN, **named) for caller in (agent, keyed))
+    assert agents["id"] == trainers["id"] == name
+    until(lambda: len(keyed.get("/v1/rollouts", params={"episode": episode["id"]}).json()["rollouts"]) == 2)
+    (found,) = keyed.get("/v1/rollouts", params={"request_id": name}).json()["rollouts"]
+    assert found["id"] == trainers["choices"][0]["task_id"]
 
 
 def check_loss(result, agent):
@@ -104,7 +127,7 @@ def test_a_turn_that_the_agent_left_has_no_loss_though_it_never_asked_again(http
 
 
 @pytest.mark.parametrize("asks_again", [True, False])
-def test_an_aborted_turn_has_a_loss_unless_the_agent_asks_again(http, fleet, asks_again):
+def test_an_aborted_turn_that_the_agent_got_has_a_loss(http, fleet, asks_again):
     agent = Agent(episode := post(http, "/v1/episodes"))
     fleet.steer("slow")
     before = generated(fleet)
@@ -114,25 +137,69 @@ def test_an_aborted_turn_has_a_loss_unless_the_agent_asks_again(http, fleet, ask
         fleet.client.abort(abort_all=True)
         assert turn.result().finish_reason == "abort"
     fleet.reset_faults()
-    if asks_again:
-        agent = Agent(episode)
-        agent.say("one")
-        check_loss(fleet.client.end_episode(episode), agent)
-    else:
-        agent.say("two")
-        assert pad([fleet.client.end_episode(episode)]).loss_mask.sum() == sum(map(len, agent.drawn))
+    following = Agent(episode) if asks_again else agent
+    cut_short = agent.drawn[0]
+    following.say("one")
+    assert pad([fleet.client.end_episode(episode)]).loss_mask.sum() == len(cut_short) + len(following.drawn[-1])
 
 
-def test_a_reply_that_was_lost_on_its_way_has_no_loss(http, fleet):
-    replies = []
-
-    def lose_the_first(reply):
-        replies.append(reply.read())
-        if len(replies) == 1:
-            raise httpx.ReadError("the connection broke")
-
+def test_a_repeated_request_takes_no_loss_from_the_turns_that_were_delivered(http, fleet):
+    """OpenAI's clients send this header after a refusal or an outage too, and any agent can."""
     agent = Agent(episode := post(http, "/v1/episodes"))
-    lossy = httpx.Client(event_hooks={"response": [lose_the_first]}, trust_env=False)
-    agent.openai = agent.openai.with_options(max_retries=1, http_client=lossy)
-    agent.say("one", seed=None)
-    check_loss(fleet.client.end_episode(episode), agent)
+    agent.say("one", max_tokens=4)
+    agent.say("two", max_tokens=4)
+    for count, messages in enumerate([agent.messages[:1], agent.messages[:3]] * 2, 1):
+        headers = {"x-stainless-retry-count": str(count)}
+        http.post(chat(episode), json=TURN | {"messages": messages}, headers=headers).raise_for_status()
+    result = fleet.client.end_episode(episode)
+    assert [one["branched"] for one in result["trajectories"]] == [None, *["retry"] * 4]
+    assert pad([result]).loss_mask.sum() == 6 * 4
+
+
+def test_an_agent_that_leaves_at_the_last_choice_of_a_stream_keeps_its_loss(http, fleet):
+    episode = post(http, "/v1/episodes")
+    for _ in range(10):
+        with send(http, chat(episode), stream=True, stream_options={"include_usage": True}, **TURN) as connection:
+            received = b""
+            while b'"length"' not in received:
+                received += connection.recv(16)
+    assert pad([fleet.client.end_episode(episode)]).loss_mask.sum() == 10 * 4
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("moment", ["storing", "sending"])
+def test_a_reply_that_was_stored_but_could_not_be_sent_has_no_loss(http, fleet, monkeypatch, stream, moment):
+    """The API runs in this process, so that the connection can break at an exact moment."""
+    agent = Agent(episode := post(http, "/v1/episodes"))
+    body = json.dumps(TURN | {"stream": stream, "seed": 1}).encode()
+
+    async def ask(services):
+        loop, broken, stored = asyncio.get_running_loop(), asyncio.Event(), []
+        unread, close_turn = [{"type": "http.request", "body": body}], services.client.episodes.close_turn
+
+        def close_and_break(*arguments):
+            if moment == "storing":
+                loop.call_soon_threadsafe(broken.set)
+            stored.append(close_turn(*arguments))
+
+        async def receive():
+            return unread.pop() if unread else await broken.wait() and {"type": "http.disconnect"}
+
+        async def write(message):
+            if stored:
+                broken.set()
+
+        monkeypatch.setattr(services.client.episodes, "close_turn", close_and_break)
+        scope = {"type": "http", "method": "POST", "path": chat(episode), "query_string": b"", "headers": []}
+        await create_api(services)(scope, receive, write)
+        assert stored
+
+    with Client(fleet.redis_url) as client:
+        services = Services(client, ApiSettings(), ConnectionSettings(data_dir=fleet.data_dir))
+        with closing(services.cleanup), closing(services.pools):
+            asyncio.run(ask(services))
+    agent.say(HELLO[0]["content"], max_tokens=4)  # The seed is the same, and so is the reply.
+    agent.say("two")
+    check_loss(result := fleet.client.end_episode(episode), agent)
+    lost = result["trajectories"][-1]["turns"][0]["task_id"]
+    assert json.loads(fleet.redis.get(f"regatta:unanswered:{episode['id']}")) == [lost]

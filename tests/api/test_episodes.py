@@ -135,7 +135,9 @@ def test_ending_an_episode_ends_its_running_turn(http, fleet):
     assert drawn_in(trajectory) == [[token for choice in choices for token in choice["token_ids"]]]
     assert choices[-1]["finish_reason"] == trajectory["turns"][0]["finish_reason"] == "abort"
     assert http.delete(path(episode)).json() == result
-    assert all(0 < fleet.redis.ttl(key) <= 60 for key in fleet.redis.keys(f"regatta:*:{episode['id']}"))
+    lives = {key.split(":")[1]: fleet.redis.ttl(key) for key in fleet.redis.keys(f"regatta:*:{episode['id']}")}
+    assert lives.pop("unanswered") > 60  # Scores may come later.
+    assert lives and all(0 < life <= 60 for life in lives.values())
 
 
 def test_an_episode_keeps_to_its_policy_and_counts_the_lag_from_its_first_token(http, fleet, models):

@@ -75,8 +75,8 @@ class AccessMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            if scope["type"] != "lifespan" and not _admit_agent(scope):
-                self._check(scope)
+            if scope["type"] != "lifespan":
+                self._admit(scope)
         except (Unauthorised, Forbidden) as refusal:
             response = reply(openai_error(refusal), refusal.http_status)
             if isinstance(refusal, Unauthorised):
@@ -84,6 +84,17 @@ class AccessMiddleware:
             await response(scope, receive, send)
         else:
             await self._app(scope, receive, send)
+
+    def _admit(self, scope: Scope) -> None:
+        """Under a `base_url`, a caller without the trainer's access is let in too, and the route is told."""
+        is_agent = _admit_agent(scope)
+        try:
+            self._check(scope)
+        except (Unauthorised, Forbidden):
+            if not is_agent:
+                raise
+        else:
+            scope.setdefault("state", {})["is_trainer"] = True
 
     def _check(self, scope: Scope) -> None:
         headers = Headers(scope=scope)

@@ -1,13 +1,17 @@
 """`/v1/episodes`, and the OpenAI routes at an episode's `base_url`."""
 
-from functools import partial
+import asyncio
+import uuid
+from concurrent.futures import Future
+from contextlib import suppress
 from typing import Annotated
 
 import numpy as np
 from fastapi import APIRouter, Depends, Request, Response
+from starlette.types import Message, Receive, Scope, Send
 
 from orchestrator.api.generation.deltas import Delta
-from orchestrator.api.generation.models import served_model
+from orchestrator.api.generation.models import PIN_FIELDS, served_model
 from orchestrator.api.generation.request import generate, reply_in_parts
 from orchestrator.api.http.bodies import Json, read_object
 from orchestrator.api.http.context import Context, Services
@@ -16,16 +20,13 @@ from orchestrator.api.http.replies import reply
 from orchestrator.api.routes.chat import Chat
 from orchestrator.api.routes.health import model_cards
 from orchestrator.client import Client, episodes
-from orchestrator.errors import Conflict, InvalidRequest, NotFound
+from orchestrator.errors import Conflict, InvalidRequest, NotFound, Unavailable
 from orchestrator.protocol import json_pieces, trajectories
 from orchestrator.protocol.episodes import BASE_PATH, Episode, EpisodeSettings, predates_credentials
 from orchestrator.protocol.policies import DEFAULT
 from orchestrator.protocol.state import FleetState
 from orchestrator.text.model_text import ModelText
 from orchestrator.text.transcript import Transcript
-
-_TRAINERS_FIELDS = ("weight_version", "run", "request_id", "rid")
-"""With these an agent could reach other weights, or take the name by which another rollout is aborted and scored."""
 
 router = APIRouter()
 
@@ -35,13 +36,22 @@ class Turn(Chat):
 
     always_parses = True
     _transcript: Transcript | None = None
+    _closing: Future[None] | None = None
+    is_closed = False
 
-    def __init__(self, episode_id: str, attempt: int, services: Services, body: Json) -> None:
-        self._attempt = attempt
+    def __init__(self, episode_id: str, is_trainer: bool, services: Services, body: Json) -> None:
         self._services, self._episodes = services, services.client.episodes
         self._episode = self._episodes.read_for_turn(episode_id)
         self._texts: list[str] = []
+        for field in () if is_trainer else PIN_FIELDS:
+            if body.get(field) not in (None, ""):
+                raise InvalidRequest(f"{field}: only a caller with the trainer's access may choose the weights", field)
         super().__init__(services, _for_policy(services.client, self._episode.settings, body))
+        if self._options.request_id and not is_trainer:
+            # The agent's choice may be the name by which another rollout is aborted and scored.
+            self.aliases = [uuid.uuid4().hex]
+        if self.rollouts[0].weight_version and self._episode.settings.max_version_lag is not None:
+            raise InvalidRequest("weight_version: the episode's max_version_lag cannot count a pin", "weight_version")
         if self.rollouts[0].n > 1:
             raise InvalidRequest("n: a turn has one sample; send several requests, which may run at once", "n")
         if self._transcript is None:
@@ -64,19 +74,60 @@ class Turn(Chat):
 
     def accepted(self) -> None:
         assert self._transcript
-        opening = self._transcript.opening._replace(attempt=self._attempt)
-        self._episodes.open_turn(self._episode.id, self.task_ids[0], opening)
+        self._episodes.open_turn(self._episode.id, self.task_ids[0], self._transcript.opening)
 
     async def before_sending(self, delta: Delta) -> None:
         """The episode has the turn before the agent sees its end, so the next turn finds it on any API process."""
         self._texts.append(delta.text)
         if delta.finish_reason:
-            await self._services.pools.submit.run(self._close, delta._replace(text="".join(self._texts)))
+            whole = delta._replace(text="".join(self._texts))
+            self._closing = self._services.pools.submit.start(lambda: self._close(whole))
+            await asyncio.wrap_future(self._closing)
+            self.is_closed = True
+
+    async def not_sent(self) -> None:
+        """Take back the answer, if the episode has one or is just being given it."""
+        if self._closing is None or self._closing.cancelled():
+            return
+        await asyncio.gather(asyncio.wrap_future(self._closing), return_exceptions=True)
+        with suppress(Unavailable):
+            await self._services.pools.submit.run(self._episodes.unanswer_turn, self._episode.id, self.task_ids[0])
 
     def _close(self, whole: Delta) -> None:
         assert self._transcript
         answer = self._transcript.answer(self.message(whole), whole.text, self._stop(whole))
         self._episodes.close_turn(self._episode.id, self.task_ids[0], answer)
+
+
+class _Delivery(Response):
+    """Sends a turn's reply, and tells the turn if its end did not go out on an open connection.
+
+    A stream's end is its last choice, since an agent may leave without reading the usage and `[DONE]`.
+    """
+
+    def __init__(self, request: Request, turn: Turn, response: Response) -> None:
+        super().__init__()
+        self._request, self._turn, self._response = request, turn, response
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        turn, is_sent = self._turn, False
+
+        async def watched(message: Message) -> None:
+            nonlocal is_sent
+            is_end = message["type"] == "http.response.body" and message.get("more_body", False) == turn.stream
+            if is_sent or not (is_end and turn.is_closed):
+                await send(message)
+                return
+            await send({**message, "body": b"", "more_body": True})  # This waits while the agent is not reading.
+            is_open = not await self._request.is_disconnected()
+            await send(message)
+            is_sent = is_open
+
+        try:
+            await self._response(scope, receive, watched)
+        finally:
+            if not is_sent:
+                await turn.not_sent()
 
 
 def _for_policy(client: Client, settings: EpisodeSettings, body: Json) -> Json:
@@ -92,12 +143,9 @@ def _for_policy(client: Client, settings: EpisodeSettings, body: Json) -> Json:
     for field in ("model", "policy", "lora_path"):
         if state and isinstance(name := body.get(field), str) and name not in (DEFAULT, key) and name in state.policies:
             raise InvalidRequest(f"{field}: the episode is not for the policy {name!r}; begin one that is", field)
-    for field in _TRAINERS_FIELDS:
-        if body.get(field) not in (None, ""):
-            raise InvalidRequest(f"{field}: an episode's turn cannot set this; leave it out", field)
     if body.get("max_version_lag") is not None and settings.max_version_lag is not None:
         raise InvalidRequest("max_version_lag: the episode has its own", "max_version_lag")
-    return body | dict.fromkeys(_TRAINERS_FIELDS) | {"model": key, "policy": None, "lora_path": None}
+    return body | {"model": key, "policy": None, "lora_path": None}
 
 
 def _in_pieces(column: np.ndarray) -> object:
@@ -146,8 +194,19 @@ _AgentsEpisode = Annotated[str, Depends(_agents_episode)]
 
 @router.post(BASE_PATH + "/chat/completions")
 async def turn(episode: _AgentsEpisode, request: Request, services: Context) -> Response:
-    retries = request.headers.get("x-stainless-retry-count", "")[:4]  # OpenAI's and Anthropic's clients send it.
-    return await generate(request, services, partial(Turn, episode, int(retries) if retries.isdecimal() else 0))
+    turns: list[Turn] = []  # A request is read again after its adapter has been loaded.
+
+    def read(services: Services, body: Json) -> Turn:
+        turns.append(Turn(episode, getattr(request.state, "is_trainer", False), services, body))
+        return turns[-1]
+
+    try:
+        response = await generate(request, services, read)
+    except Exception:
+        if turns:
+            await turns[-1].not_sent()
+        raise
+    return _Delivery(request, turns[-1], response)
 
 
 async def _model_card(episode_id: str, services: Services) -> Json:

@@ -91,6 +91,16 @@ function commands.close_turn(request, drawn, answer)
   return 'done'
 end
 
+-- Takes back the answer of a turn whose reply could not be sent. An ended episode stays as its trainer has read it.
+function commands.unanswer_turn(request, entry)
+  local id, turn = request.id, request.turn
+  if tonumber(call('ZSCORE', turns_key(id), turn)) == ANSWERED and not has_ended(id) then
+    call('ZADD', turns_key(id), COPIED, turn)
+    add_entry(id, entry)
+  end
+  return 'done'
+end
+
 -- Answers the running turns that it has aborted.
 function commands.end_episode(request)
   local id, closed = request.id, {}
