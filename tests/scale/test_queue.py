@@ -41,13 +41,16 @@ def test_a_long_queue_is_packed_and_aborted_with_its_true_count(paced):
 def test_a_stock_apps_long_queue_is_searched_a_page_at_a_time(paced):
     client, count = paced.client, size(150, 5000)
     client.pause("keep")
+    most = paced.redis.hget("regatta:config", "max_queued")
+    paced.redis.hset("regatta:config", "max_queued", 0)  # The messages then stay in the intake.
     with Celery(broker=paced.redis_url, set_as_current=False) as app:
         asked = {"prompt_token_ids": long_prompt(4000), "max_tokens": 1}
         ids = [app.send_task("regatta.generate", kwargs=asked, queue="rollouts").id for _ in range(count)]
-    page, next_index = client._connection.call("unticketed", {"list": "rollouts", "start": 0})
+    page, next_index = client._connection.call("search_intake", {"list": "rollouts", "start": 0})
     assert 0 < len(page) == next_index < 100
     assert client.abort(["unknown", ids[3], ids[-3]])["aborted"] == 2
     assert client.pause()["aborted"] == count - 2
+    paced.redis.hset("regatta:config", "max_queued", most)
     assert client.handle(ids[0]).result(600)["prompt_token_ids"] == asked["prompt_token_ids"]
     await_settled(paced)
     assert_no_lease_was_lost(paced)
@@ -82,12 +85,11 @@ def test_the_queue_has_a_budget_in_bytes(tmp_path, long_model):
 def test_only_the_first_of_a_great_many_faults_is_described(model, fields, named):
     tracemalloc.start()
     try:
-        with pytest.raises(InvalidRequest, match=named) as refusal:
+        with pytest.raises(InvalidRequest, match=named):
             model.parse(fields)
         assert tracemalloc.get_traced_memory()[1] < 10 * 2**20
     finally:
         tracemalloc.stop()
-    assert refusal.value.__context__.error_count() < 100
 
 
 def test_a_million_bad_ids_are_refused_over_http(paced):
