@@ -45,8 +45,11 @@ def page_size_for(max_bytes: int) -> int:
 
 
 class Space:
-    def __init__(self, db: sqlite3.Connection, path: Path, max_bytes: int) -> None:
-        self._db, self._path = db, path
+    def __init__(self, db: sqlite3.Connection, path: Path, max_bytes: int, *, is_strict: bool = True) -> None:
+        """Unless the bound `is_strict`, the WAL may pass it while another program reads, as in a backup."""
+        self._db, self._path, self._is_strict = db, path, is_strict
+        self._is_held = False
+        """Whether a reader prevented the last checkpoint."""
         self.page_size = pragma(db, "page_size")
         wal_bytes = min(max_bytes // (8 if max_bytes >= 2**20 else 4), _MOST_WAL_BYTES)
         self.capacity = self._full_capacity = max(max_bytes - wal_bytes - _index_bytes(wal_bytes), max_bytes // 2)
@@ -92,12 +95,27 @@ class Space:
 
     def empty_wal(self, spare: int = 0) -> bool:
         """Make a checkpoint if one is due, between two transactions. Returns False if a reader prevents it."""
-        is_due = file_bytes(self._path, "-wal") > self.step or file_bytes(self._path, "") + spare > self.capacity
-        return not is_due or not pragma(self._db, "wal_checkpoint(TRUNCATE)")
+        if file_bytes(self._path, "-wal") <= self.step and file_bytes(self._path, "") + spare <= self.capacity:
+            return True
+        if self._is_held:  # A passive checkpoint shows without waiting whether the reader is still there.
+            _, written, copied = self._db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
+            if copied < written and self._has_room_in_wal(spare):
+                return False
+        self._is_held = bool(pragma(self._db, "wal_checkpoint(TRUNCATE)"))
+        return not self._is_held
 
-    def require_empty_wal(self, spare: int = 0) -> None:
-        if not self.empty_wal(spare):
+    def require_room_in_wal(self, spare: int = 0) -> None:
+        if not (self.empty_wal(spare) or self._has_room_in_wal(spare)):
+            limit = "exceed --archive-bytes" if self._is_strict else "fill its disk"
             raise ArchiveUnavailable(
                 f"another program holds a transaction open on the archive {self._path}, "
-                "so writing more would exceed --archive-bytes; close that program"
+                f"so writing more would {limit}; close that program"
             )
+
+    def _has_room_in_wal(self, spare: int) -> bool:
+        """A transaction may write a few steps. It takes that room in the WAL, and later in the database too."""
+        more = spare + 4 * self.step
+        wal = file_bytes(self._path, "-wal") + more
+        database = max(file_bytes(self._path, ""), pragma(self._db, "page_count") * self.page_size) + more
+        is_within = not self._is_strict or database + wal + _index_bytes(wal) <= self._max_bytes
+        return is_within and shutil.disk_usage(self._path).free - DISK_RESERVE > wal + more

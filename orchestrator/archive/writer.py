@@ -27,8 +27,8 @@ class Writer:
     Every method may raise `ArchiveUnavailable`, and may then be called again with the same arguments.
     """
 
-    def __init__(self, path: Path, max_bytes: int, observer: Observer | None = None) -> None:
-        self.path, self.max_bytes, self._observer = path, max_bytes, observer
+    def __init__(self, path: Path, max_bytes: int, observer: Observer | None = None, *, is_strict: bool = True) -> None:
+        self.path, self.max_bytes, self._observer, self._is_strict = path, max_bytes, observer, is_strict
         self._open: tuple[sqlite3.Connection, Space] | None = None
         self._inode = 0
 
@@ -101,7 +101,7 @@ class Writer:
             if space.step < row.size <= space.largest and rows.verdict(db, row) is None:
                 spare = 2 * row.size - space.step
                 _fit(db, space, spare)
-                space.require_empty_wal(spare)
+                space.require_room_in_wal(spare)
 
     @contextmanager
     def _transaction(self) -> Iterator[tuple[sqlite3.Connection, Space]]:
@@ -135,7 +135,7 @@ class Writer:
                 db.execute(f"PRAGMA {setting}").fetchall()
             # Some builds of SQLite would write zeros over every evicted page, and savepoints to a temporary file.
             db.executescript("PRAGMA secure_delete = FAST; PRAGMA temp_store = MEMORY")
-            space = Space(db, self.path, self.max_bytes)
+            space = Space(db, self.path, self.max_bytes, is_strict=self._is_strict)
             with _writing(db, space):
                 database.migrate(db)
                 if self._observer:
@@ -150,7 +150,7 @@ class Writer:
 
 @contextmanager
 def _writing(db: sqlite3.Connection, space: Space) -> Iterator[None]:
-    space.require_empty_wal()
+    space.require_room_in_wal()
     with db:
         db.execute("BEGIN IMMEDIATE")
         yield

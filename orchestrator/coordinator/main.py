@@ -54,13 +54,16 @@ class Coordinator(Consumer):
 
     def __init__(self, redis_url: str, store: VersionStore, settings: CoordinatorSettings) -> None:
         super().__init__(redis_url, f"coordinator-{os.getpid()}@{socket.gethostname()}")
+        archive, is_strict = archive_path(store.root.parent), settings.archive_bytes is not None
+        if not is_strict:
+            settings = settings.model_copy(update={"archive_bytes": default_bound(archive)})
         self._leader = Leader(self.connection, store, settings, self.stopping)
         board = ProgressBoard(Connection(redis_url))  # This connection does not wait for a Redis that is away.
         history = History(self.connection)
         self._redis_url = redis_url
         self._stager = Stager(self._leader, history, board)
         self._uploads = SpentUploads(store.root, self._leader.fleet, history)
-        self._archiver = Archiver(self._leader, self.connection, archive_path(store.root.parent), self.wake)
+        self._archiver = Archiver(self._leader, self.connection, archive, self.wake, is_strict=is_strict)
         self._score_threads = ThreadPoolExecutor(8, "scores")
         self._update_queue: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._audit_queue: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -138,8 +141,6 @@ def run_coordinator(redis_url: str, connection: ConnectionSettings, settings: Co
         raise StartupError(f"--weights-dir {settings.weights_dir} is not a folder")
     if settings.chat_template:
         read_template(settings.chat_template)  # A mistake is reported before the model's download.
-    if settings.archive_bytes is None:
-        settings = settings.model_copy(update={"archive_bytes": default_bound(archive_path(connection.data_dir))})
     store = VersionStore(connection.store_dir)
     meter, redis = Meter("start"), Connection(redis_url)
     with closing(redis), ProgressBoard(redis).showing(meter, as_lines(logger.info)):

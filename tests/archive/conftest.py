@@ -20,7 +20,9 @@ def reader(path):
 @pytest.fixture
 def open_writer(path):
     with ExitStack() as writers:
-        yield lambda max_bytes=2**30, observer=None: writers.enter_context(closing(Writer(path, max_bytes, observer)))
+        yield lambda max_bytes=2**30, observer=None, **options: writers.enter_context(
+            closing(Writer(path, max_bytes, observer, **options))
+        )
 
 
 @pytest.fixture

@@ -237,6 +237,23 @@ def test_a_reader_that_never_leaves_stops_the_writes_at_the_bound(open_writer, r
     assert listed(reader)[-1] == "199"
 
 
+@pytest.mark.parametrize(("bound", "is_strict"), [(2**28, True), (2**20, False)])
+def test_a_long_backup_stops_no_write_under_the_default_bound_or_one_with_room(
+    open_writer, reader, path, monkeypatch, bound, is_strict
+):
+    monkeypatch.setattr(database, "BUSY_SECONDS", 0)
+    writer = open_writer(bound, is_strict=is_strict)
+    writer.add([ended(0)])
+    with reader.snapshot() as db:
+        db.execute("SELECT * FROM rollouts").fetchall()
+        for number in range(1, 120):
+            writer.add([ended(number, length=5000)])
+        assert database.file_bytes(path, "-wal") > 2**23
+    writer.add([ended("after")])
+    assert listed(reader)[-2:] == ["119", "after"] and disk_bytes(path) <= bound
+    assert database.file_bytes(path, "-wal") < 2**20
+
+
 def garbage(path):
     path.write_bytes(b"no database " * 1000)
 

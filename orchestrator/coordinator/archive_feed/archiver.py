@@ -32,10 +32,12 @@ logger = logging.getLogger(__name__)
 
 
 class Archiver:
-    def __init__(self, leader: Leader, connection: Connection, path: Path, on_room: Callable[[], None]) -> None:
+    def __init__(
+        self, leader: Leader, connection: Connection, path: Path, on_room: Callable[[], None], *, is_strict: bool
+    ) -> None:
         self._leader, self._on_room = leader, on_room
         self._backlog = Backlog(connection)
-        self._writer = Writer(path, leader.settings.archive_bytes or 0, health.Health())
+        self._writer = Writer(path, leader.settings.archive_bytes or 0, health.Health(), is_strict=is_strict)
         self._health_board = HealthBoard(connection)
         self._usage = Usage(0, 0)
         self._error: str | None = None
