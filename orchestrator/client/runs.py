@@ -17,7 +17,6 @@ from orchestrator.protocol.state import FleetState
 
 _DROPPED_NAMES = 64
 """How many names that have no policy now a client remembers. A trainer may go through thousands."""
-_TRAINING = (operations.UPDATE_WEIGHTS, operations.ROLLBACK, operations.TAKE_OVER)
 
 
 class Runs:
@@ -40,9 +39,8 @@ class Runs:
             if fleet and fleet.state and fleet.model:
                 self._served_name = fleet.model.name
                 self._join(fleet.state, policy_key(policy, self._served_name))
-            bound = self._sender.policy
-            if (bound or task in _TRAINING) and policy_key(bound or policy, self._served_name) == DEFAULT:
-                self._sender = self._sender.replace(trains_default=True)
+                is_aside = policy_key(self._sender.policy, self._served_name) != DEFAULT
+                self._sender = self._sender.replace(is_aside=is_aside)
             if task == operations.TAKE_OVER:  # Any client may take over, however far behind it is.
                 return self._sender.replace(take_overs=None)
             return self._sender.replace(runs=dict(self._by_key))

@@ -21,8 +21,8 @@ class Sender(Record):
     """The fleet's count of take-overs when the client was made. A later one supersedes it in any other policy."""
     policy: str | None = None
     """The policy that the client is bound to."""
-    trains_default: bool = False
-    """The client is bound to the default policy, or is bound to none and has changed that policy."""
+    is_aside: bool = False
+    """That policy is not the default one."""
     uses_adapter_routes: bool = False
 
     @classmethod
@@ -45,8 +45,7 @@ class Sender(Record):
 
     def follows_default(self, held: Tenure) -> bool:
         """Return whether a take-over of the default policy supersedes the sender in another name."""
-        is_independent = not self.trains_default and (self.policy is not None or self.holds(held))
-        return not (held.take_over or is_independent)
+        return not (held.take_over or self.is_aside or self.holds(held))
 
 
 def superseded(name: str, held: Tenure) -> Conflict:

@@ -70,12 +70,12 @@ def test_a_take_over_of_the_default_policy_reaches_every_name_but_another_traine
         old.rollback("0")
         old.update_weights(adapters[0], policy="old")
         side.update_weights(adapters[0], policy="side")
-        rollout = old.generate(PROMPT, max_tokens=1, policy="old")
+        rollout = old.generate(PROMPT, max_tokens=1, policy="side")
         run = new.take_over()["run"]
-        for client, name in ((old, "old"), (old, "fresh"), (idle, "side"), (idle, "fresh"), (side, "old")):
+        for client, name in ((old, "side"), (old, "fresh"), (idle, "side"), (idle, "fresh"), (side, "old")):
             with pytest.raises(Conflict, match=f"'default' is in run {run}"):
                 client.update_weights(adapters[1], policy=name)
-        for late in (lambda: old.drop_policy("old"), lambda: old.record_scores(rollout, {"reward": 1})):
+        for late in (lambda: old.drop_policy("side"), lambda: old.record_scores(rollout, {"reward": 1})):
             with pytest.raises(Conflict):
                 late()
         scores = f"/v1/rollouts/{rollout['id']}/scores"
@@ -85,7 +85,7 @@ def test_a_take_over_of_the_default_policy_reaches_every_name_but_another_traine
             sent = post(own, "/v1/update_weights", given, policy="fresh", model_path=str(adapters[0]))
             assert sent.status_code == status
         assert post(own, "/v1/resume", policy="side", run=0).status_code == 200
-        for client, name in ((side, "side"), (bound, "bound"), (new, "old"), (new, "fresh")) * 2:
+        for client, name in ((side, "side"), (bound, "bound"), (old, "old"), (new, "fresh")) * 2:
             assert client.update_weights(adapters[1], policy=name)["changed"]
             client.drop_policy(name)
 

@@ -56,8 +56,7 @@ def test_a_trainer_that_starts_again_gets_a_clean_run(own, models, adapters):
         for late in (first.pause, first.rollback, first.sleep, lambda: first.update_weights(models[0])):
             with pytest.raises(Conflict, match="is in run 1"):
                 late()
-        with pytest.raises(Conflict, match="is in run 1"):
-            first.update_weights(adapters[1], policy="other")
+        assert first.update_weights(adapters[1], policy="other")["changed"]
 
         with pytest.raises(InvalidRequest, match="not pinned"):  # The label alone now means the newer version.
             spans(second, weight_version=1)
