@@ -40,7 +40,7 @@ class Checked(BaseModel):
             return cls.model_validate(fields)
         except ValidationError as error:
             refusal = InvalidRequest.from_validation(error)
-        is_unknown = refusal.field not in known and refusal.message.endswith(": not supported")
-        if is_unknown and (meant := nearest(refusal.field, tuple(known))):
-            raise InvalidRequest(f"{refusal}; did you mean {meant}?", refusal.field)
-        raise refusal
+            is_unknown = refusal.field not in known and refusal.message.endswith(": not supported")
+            if is_unknown and (meant := nearest(refusal.field, tuple(known))):
+                refusal = InvalidRequest(f"{refusal}; did you mean {meant}?", refusal.field)
+            raise refusal from None

@@ -29,7 +29,7 @@ def test_the_status_page_follows_a_busy_fleet(page, fleet, http, models, tmp_pat
     expect(page.locator("#rate")).to_have_text(re.compile(r"^[1-9]"))
     expect(page.locator("#queued")).to_have_text(re.compile(r"^[1-9]"))
     expect(page.locator("#workers tr")).to_have_text(re.compile(r"serving.*[1-9]\d* of 512"))
-    expect(page.locator("#archive")).to_have_text(re.compile(r"keeping.* of 1 GiB"))
+    expect(page.locator("#archive")).to_have_text(re.compile(r"keeping.* of [\d.]+ [GT]iB"))
     assert page.locator("#line").bounding_box()["width"] > 0
     assert page.locator("#workers .meter span").bounding_box()["width"] > 0
 

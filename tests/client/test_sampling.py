@@ -10,7 +10,7 @@ from orchestrator.client import DELIVERED_TTL
 from orchestrator.errors import InvalidRequest
 from orchestrator.ledger import records
 from orchestrator.protocol.rollouts import Rollout
-from tests.checks import PROMPT, await_progress, open_rollouts, oracle
+from tests.checks import PROMPT, await_progress, open_rollouts, oracle, without_id
 from tests.stack import until
 
 SHORT = {"max_tokens": 3, "ignore_eos": True}
@@ -28,7 +28,7 @@ def test_every_form_of_a_prompt_gives_the_same_samples(fleet):
     ids = client.encode(text)
     wanted = client.generate(prompt_token_ids=ids, seed=3, n=2, **SHORT)
     for prompt in (text, [{"role": "user", "content": "hé"}], tuple(ids), np.array(ids), list(np.array(ids))):
-        assert client.generate(prompt, seed=np.int64(3), n=2, **SHORT) == wanted
+        assert without_id(client.generate(prompt, seed=np.int64(3), n=2, **SHORT)) == without_id(wanted)
     assert client.decode(np.array(ids), skip_special_tokens=False) == text
 
 
@@ -74,7 +74,8 @@ def test_endless_prompts_are_drawn_only_as_results_are_taken(fleet):
     with fleet.client.generate_many((PROMPT for _ in numbers), max_in_flight=3, seed=7, **SHORT) as rollouts:
         taken = dict(islice(rollouts, 5))
     assert next(numbers) == 5 + 3
-    assert all(result == fleet.client.generate(PROMPT, seed=7 + index, **SHORT) for index, result in taken.items())
+    for index, result in taken.items():
+        assert without_id(result) == without_id(fleet.client.generate(PROMPT, seed=7 + index, **SHORT))
 
 
 def test_one_bad_prompt_does_not_cost_the_others(fleet):

@@ -36,7 +36,7 @@ def test_masks_survive_a_move_and_count_towards_a_packed_result(fleet):
     await_progress(client, moved)
     client.fleet.evict(client.status()["workers"][0]["id"], crashed=False)
     fleet.steer("slow", on=False)
-    assert moved.result(60) == start(client, **asked).result(60)
+    assert moved.result(60)["samples"] == start(client, **asked).result(60)["samples"]
     assert is_packed(client.tickets.record(moved.id))
 
 

@@ -85,11 +85,12 @@ def test_the_queue_has_a_budget_in_bytes(tmp_path, long_model):
 def test_only_the_first_of_a_great_many_faults_is_described(model, fields, named):
     tracemalloc.start()
     try:
-        with pytest.raises(InvalidRequest, match=named):
+        with pytest.raises(InvalidRequest, match=named) as refusal:
             model.parse(fields)
         assert tracemalloc.get_traced_memory()[1] < 10 * 2**20
     finally:
         tracemalloc.stop()
+    assert refusal.value.__context__.error_count() < 100
 
 
 def test_a_million_bad_ids_are_refused_over_http(paced):
