@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from celery.app.task import Context
 from celery.concurrency.base import BasePool
 from celery.exceptions import Ignore, InvalidTaskError
 from celery.worker import state as worker_state
@@ -21,6 +22,7 @@ from orchestrator.errors import InvalidRequest, RegattaError, Unavailable
 from orchestrator.ledger import records
 from orchestrator.ledger.connection import Connection
 from orchestrator.ledger.envelope import CLAIM, Envelope, describe
+from orchestrator.ledger.intake import REFUSED
 from orchestrator.ledger.results import Results, RolloutEnding
 from orchestrator.ledger.tickets import Claim, ClaimLost, Observations, Tickets
 from orchestrator.protocol.operations import CONTROL, ROLLOUTS
@@ -172,19 +174,28 @@ class Consumer(ABC):
                 self._release(claim)
 
             try:
+                if reason := envelope and envelope.headers.get(REFUSED):
+                    raise InvalidTaskError(reason)
                 deliver(message, body, release, release, callbacks)
             except Exception as error:  # Celery could not parse the message.
                 logger.warning("task %s is malformed: %r", claim.task_id, error)
-                self._refuse(claim, error)
+                self._refuse(claim, message, error)
 
         return receive
 
-    def _refuse(self, claim: Claim, error: Exception) -> None:
+    def _refuse(self, claim: Claim, message: Any, error: Exception) -> None:
+        """Fail a task that cannot reach Celery's tracer, and its chain, chord and errbacks as the tracer would."""
         reason = str(error) if isinstance(error, InvalidTaskError) else "the task's arguments must be JSON keywords"
+        refusal = InvalidRequest(reason)
         try:
-            self.tickets.finish(claim, InvalidRequest(reason))
+            self.tickets.finish(claim, refusal)
+            _positional, _keywords, canvas = message.decode()
+            request = Context(message.headers | (canvas or {}), delivery_info={})
+            self._app.backend.mark_as_failure(claim.task_id, refusal, request=request)
         except (ClaimLost, Unavailable):
             logger.debug("task %s is no longer ours to refuse", claim.task_id)
+        except Exception as fault:  # The body is not JSON, or anything may be in it.
+            logger.warning("task %s: no task that follows it can be told: %r", claim.task_id, fault)
         self._release(claim)
 
     def _release(self, claim: Claim) -> None:

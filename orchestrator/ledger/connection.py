@@ -59,7 +59,10 @@ def explain_refusal(refusal: str) -> str:
     if _FORBIDDEN.search(refusal):
         return f"it forbids what Regatta needs ({refusal}); allow that in the user's ACL, and do not rename it"
     if "maxmemory" in refusal:
-        return "Redis is out of memory (maxmemory): generation waits until you abort rollouts, read results or raise it"
+        return (
+            "Redis is out of memory (maxmemory): generation waits until you abort rollouts, read results or raise it; "
+            "if the archive's backlog fills it, a coordinator must be running to empty that"
+        )
     if "MISCONF" in refusal:
         cause = refusal[refusal.index("MISCONF") :].partition(" script: ")[0]
         return f"Redis cannot write to its disk, which may be full, and refuses every change until it can ({cause})"

@@ -1,10 +1,12 @@
 """Accepting the tasks that stock Celery apps send. lua/intake.lua holds the transitions."""
 
+import base64
 import json
 import logging
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import chain, compress
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,15 +15,18 @@ from kombu.utils import json as kombu_json
 
 from orchestrator.errors import InvalidRequest, Unavailable
 from orchestrator.ledger import records
-from orchestrator.ledger.connection import Connection, run_script
+from orchestrator.ledger.connection import Connection
 from orchestrator.ledger.envelope import Envelope
-from orchestrator.protocol.operations import ARGUMENTS, ROLLOUTS
+from orchestrator.protocol.operations import ARGUMENTS, RECORD_SCORES, ROLLOUTS
 
 SEPARATOR = "\x06\x16"
 """Kombu puts this between a queue's name and a priority."""
 CELERY_DEFAULT_QUEUE = "celery"
 """A stock app sends here when it names no queue. The user's own tasks wait here too."""
+REFUSED = "regatta_refused"
+"""The header of a task that only stands in for a message that cannot run. It holds the reason."""
 POLL_INTERVAL = 0.25
+_PAGE = 64
 _PRIORITIES = {f"{SEPARATOR}{priority}" if priority else "": priority for priority in (0, 3, 6, 9)}
 _DECODER = SimpleNamespace(decode_body=lambda body, codec: Channel.codecs[codec].decode(body) if codec else body)
 
@@ -49,10 +54,30 @@ def _refusal(raw: bytes) -> tuple[str | None, str]:
     return task_id, reason
 
 
+def _stand_in(raw: bytes) -> Envelope | None:
+    """Return a task to refuse in place of a message that cannot run, if a chain, a chord or an errback waits for that.
+
+    Its ticket makes one consumer tell them, whatever dies. It is sent as scores, which enter no history or archive.
+    """
+    with suppress(Exception):
+        fields, (task_id, reason) = json.loads(raw), _refusal(raw)
+        if "task" not in (headers := fields.get("headers") or {}):  # Protocol 1 keeps everything in the body.
+            task = json.loads(_DECODER.decode_body(fields["body"], fields["properties"].get("body_encoding")))
+            headers = {"group": task.get("taskset"), "group_index": task.get("group_index")}
+            canvas = {name: task.get(name) for name in ("chord", "errbacks")}
+            fields["body"] = base64.b64encode(json.dumps([[], {}, canvas]).encode()).decode()
+        headers |= {"task": RECORD_SCORES, "id": task_id, REFUSED: reason}
+        if (stand_in := _open(json.dumps(fields | {"headers": headers}).encode())) and stand_in.has_callbacks:
+            return stand_in
+    return None
+
+
 class Intake:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._searched = dict.fromkeys((CELERY_DEFAULT_QUEUE + suffix for suffix in _PRIORITIES), 0)
+        self._adopting = threading.Lock()
+        self._pages = 0
 
     def serve(self, stopping: threading.Event, watched: str | None) -> None:
         """Adopt messages until `stopping`: at once if they come to the `watched` queue, and otherwise by polling."""
@@ -71,14 +96,16 @@ class Intake:
                 stopping.wait(POLL_INTERVAL if watched else 4 * POLL_INTERVAL)
 
     def adopt(self) -> bool:
-        """Adopt every message for which its queue has room. Return whether there was any."""
-        pages = 0
-        while True:
-            found, got_further = self._connection.call("read_intake", binary=True)
-            if not got_further:
-                return pages > 0
-            self._adopt([(name.decode(), raw, _open(raw)) for name, raw in found])
-            pages += 1
+        """Adopt every message for which its queue has room. Return whether any thread adopted some meanwhile."""
+        before = self._pages
+        with self._adopting:
+            while True:
+                found, got_further = self._connection.call("read_intake", binary=True)
+                if not got_further:
+                    return self._pages > before
+                messages = [(name.decode(), raw, _open(raw) or _stand_in(raw)) for name, raw in found]
+                self._adopt(messages, {"oldest": True})
+                self._pages += 1
 
     def reroute(self) -> None:
         """Adopt Regatta's tasks from Celery's default queue. A long queue of other tasks takes several calls."""
@@ -124,31 +151,28 @@ class Intake:
         request = {"list": name, "start": start, "from_newest": bool(reason)}
         messages, end = self._connection.call("search_intake", request, binary=True)
         wanted = [(name, raw, task) for raw in messages if (task := _open(raw)) and is_wanted(task)]
-        return self._adopt(wanted, reason), None if end is None else end - len(wanted)
+        return self._adopt(wanted, {"reason": reason}), None if end is None else end - len(wanted)
 
-    def _adopt(self, messages: Sequence[tuple[str, bytes, Envelope | None]], reason: str | None = None) -> list[str]:
-        """Return the ids that were closed. The calls share one round trip, and so Redis's syncs."""
-        ids, calls = [], []
+    def _adopt(self, messages: Sequence[tuple[str, bytes, Envelope | None]], how: dict[str, Any]) -> list[str]:
+        """Return the ids that were closed. Many share a call, since Redis syncs for every 16 KB of a pipeline."""
+        ids: list[str] = []
+        rows: list[tuple[str | bytes, ...]] = []
         for name, raw, task in messages:
-            request = {"list": name, "reason": reason, "priority": _PRIORITIES.get(name[-3:], 0)}
+            request = how | {"list": name, "priority": _PRIORITIES.get(name[-3:], 0)}
             with suppress(Exception):  # One odd message must not block those behind it.
                 if task:
-                    calls.append((task.ticket() | request, *task.blobs(), raw))
+                    fields = {key: value for key, value in (task.ticket() | request).items() if value is not None}
+                    rows.append((json.dumps(fields, allow_nan=False, ensure_ascii=False).encode(), raw, *task.blobs()))
                     ids.append(task.id)
                     continue
-            self._turn_away(name, raw)
+            self._turn_away(request, raw)
+        answers: list[int | None] = []
+        while left := rows[len(answers) : len(answers) + _PAGE]:
+            answers += self._connection.call("adopt", None, *chain(*left))
+        return list(compress(ids, answers))
 
-        def send(client: Any) -> Any:
-            pipeline = client.pipeline(transaction=False)
-            for call in calls:
-                run_script(pipeline, "adopt", *call)
-            return pipeline.execute()
-
-        answers = self._connection.run(send) if calls else []
-        return [task_id for task_id, is_closed in zip(ids, answers, strict=True) if is_closed]
-
-    def _turn_away(self, name: str, raw: bytes) -> None:
+    def _turn_away(self, request: dict[str, Any], raw: bytes) -> None:
         task_id, reason = _refusal(raw)
         record = records.ending(task_id or "", InvalidRequest(reason))
-        if self._connection.call("turn_away", {"list": name, "id": task_id}, record, raw):
-            logger.warning("refused the message %.80r in the queue %r: %s", task_id, name, reason)
+        if self._connection.call("turn_away", request | {"id": task_id}, record, raw):
+            logger.warning("refused the message %.80r in the queue %r: %s", task_id, request["list"], reason)

@@ -9,7 +9,7 @@ import pytest
 from celery import chord
 
 from orchestrator.errors import RecordLost, StartupError, Unavailable
-from orchestrator.ledger.fitness import durability_gap, require_fit
+from orchestrator.ledger.fitness import durability_gap, repair, require_fit
 from orchestrator.ledger.script import IN_SCRIPT, OUTSIDE_SCRIPT
 from tests.checks import PROMPT, await_progress, start
 from tests.scale.recipes import COLUMNS
@@ -199,3 +199,35 @@ def test_redis_restarts_with_more_data_than_its_bound(stack):
     assert "out of memory" in until(stack.client.status)["problem"]
     stack.client.abort(abort_all=True)
     assert {handle.result(30)["samples"][0]["finish_reason"] for handle in handles} == {"abort"}
+
+
+@pytest.mark.parametrize(("stored", "is_damaged"), [(None, False), (4, False), (5, True)])
+def test_evictions_before_the_first_count_damage_only_a_format_that_counts(stack, stored, is_damaged):
+    stack.redis.set("ballast", "x" * 2**23, ex=20)
+    stack.redis.config_set("maxmemory-policy", "volatile-ttl", "maxmemory", 2**22)
+    until(lambda: stack.redis.info("stats")["evicted_keys"])
+    stack.redis.config_set("maxmemory", 0, "maxmemory-policy", "noeviction")
+    if stored:
+        stack.redis.hset("regatta:config", "format", stored)
+    require_fit(stack.redis_url)
+    stack.redis.hset("regatta:config", "format", 5)
+    assert repair(stack.client._connection) == is_damaged
+
+
+def test_a_full_redis_takes_scores_and_names_the_backlog(stack):
+    stack.start(workers=0)
+    handle = start(stack.client)
+    stack.redis.config_set("maxmemory", 1)
+    stack.client.abort(abort_all=True)
+    assert stack.client.record_scores(handle, {"reward": 1})["recorded"]
+    stack.coordinator.stop()
+    with pytest.raises(Unavailable, match=r"backlog.*coordinator"):
+        start(stack.client)
+
+
+def test_scores_wait_in_the_client_while_redis_takes_none(strict):
+    client, handle = strict.client, start(strict.client, 2)
+    handle.result(30)
+    with evicting(strict):
+        assert "sends them when it can" in client.record_scores(handle, {"reward": 1})["reason"]
+    until(lambda: strict.http.get(f"/v1/rollouts/{handle.id}").json().get("scores") == {"reward": [1]}, 20)

@@ -55,13 +55,13 @@ end
 -- Takes a rollout out of the backlog, as missed if there is a cause. The search begins at the oldest if `direction` is
 -- 1, and at the newest if it is -1.
 local function leave_backlog(id, direction, cause)
-  local entry = call('HMGET', ended_key(id), 'size', 'stream', 'alias', 'given_up')
+  local entry = call('HMGET', ended_key(id), 'size', 'stream', 'alias', 'given_up', 'id')
   if not entry[1] then return end
   call('DEL', ended_key(id))
   call('LREM', BACKLOG, direction, id)
   call('DECRBY', BACKLOG_BYTES, entry[1])
   retire_log(id, entry[2])
-  if cause then count_miss(entry[4] or cause, id, entry[3]) end
+  if cause then count_miss(entry[4] or cause, entry[5] or id, entry[3]) end
 end
 
 -- Frees a rollout's memory. One that the archiver has taken may be on the disk already, so its entry stays, empty,
@@ -111,7 +111,7 @@ local function enter_backlog(id)
     if room == math.huge then room, cause = MAX_STUCK_BYTES, 'backlog_full' end
     if backlog_bytes() + size > room then return count_miss(cause, id, ticket[4]) end
   end
-  leave_backlog(id, 1, 'lost') -- A stock Celery app may have used this id before.
+  leave_backlog(id, 1, 'lost') -- A continued rollout sets no earlier one with its id aside.
   local entry = { 'size', size, 'ended', now(), 'failure', failure or '' }
   for i, name in ipairs(ENTRY_FIELDS) do
     if ticket[i] then
@@ -132,26 +132,38 @@ local function mark_ended(id)
 end
 
 -- Answers the backlog's length, and for some of its oldest rollouts: the id, the entry, a page of the log, and whether
--- more pages follow.
+-- more pages follow. The archiver knows a rollout only by its id. So no id comes twice, and a log that has been set
+-- aside comes whole.
 function commands.read_backlog(request)
-  local rows = {}
-  for i, id in ipairs(call('LRANGE', BACKLOG, 0, request.count - 1)) do
-    local entry = call('HGETALL', ended_key(id))
-    call('HSETNX', ended_key(id), 'taken', 1)
+  local rows, seen = {}, {}
+  for i, name in ipairs(call('LRANGE', BACKLOG, 0, request.count - 1)) do
+    local id = call('HGET', ended_key(name), 'id') or name
+    if seen[id] then break end
+    local entry = call('HGETALL', ended_key(name))
+    call('HSETNX', ended_key(name), 'taken', 1)
     for _, part in ipairs(entry) do spend(#part) end
-    rows[i] = { id, entry, page(log_key(id), 0, request.size) }
+    rows[i], seen[id] = { id, entry, page(log_key(name), 0, id == name and request.size or math.huge) }, true
     if is_spent() then break end
   end
   if #rows == 0 then call('DEL', 'regatta:backlog_wait') end
   return { call('LLEN', BACKLOG), rows }
 end
 
+-- Returns the name of the entry that the archiver took for this id. Any other is a later rollout with the same id.
+local function taken_as(id)
+  if call('HEXISTS', ended_key(id), 'taken') == 1 then return id end
+  for _, name in ipairs(call('LRANGE', BACKLOG, 0, TRIM_STEP - 1)) do
+    local is_set_aside = string.sub(name, 1, #id + 2) == id .. '\6\22'
+    if is_set_aside and call('HEXISTS', ended_key(name), 'taken') == 1 then return name end
+  end
+end
+
 -- Each outcome is a rollout's id and, if the archive could not take it, the cause.
 function commands.acknowledge(request)
   call('DEL', 'regatta:backlog_wait')
   for _, outcome in ipairs(request.outcomes) do
-    -- An entry that was not taken is a later rollout with the same id.
-    if call('HEXISTS', ended_key(outcome[1]), 'taken') == 1 then leave_backlog(outcome[1], 1, outcome[2]) end
+    local name = taken_as(outcome[1])
+    if name then leave_backlog(name, 1, outcome[2]) end
   end
 end
 

@@ -79,7 +79,8 @@ end
 -- Deletes the ticket once the holder has run the task's callbacks. A task that has not ended is requeued instead.
 function commands.release(task)
   local id = task.id
-  local ticket = call('HMGET', ticket_key(id), 'claim', 'holder', 'closed', 'stream', 'ttl')
+  local ticket = call('HMGET', ticket_key(id), 'claim', 'holder', 'closed', 'stream', 'ttl', 'next_task', 'next_message',
+    'next_pending', 'next_prompt')
   if ticket[1] ~= task.claim then return end
   if ticket[3] ~= 'ended' and not is_terminal(id) then return requeue(id) end
   mark_ended(id)
@@ -87,6 +88,9 @@ function commands.release(task)
   call('DEL', ticket_key(id))
   if ticket[5] then cap_ttl({ record_key(id) }, tonumber(ticket[5])) end
   retire_log(id, ticket[4])
+  if not ticket[6] then return end
+  call('DEL', record_key(id)) -- A later holder may have written the forgotten record again.
+  admit(cjson.decode(ticket[6]), ticket[7], ticket[8], ticket[9])
 end
 
 -- Shortens the life of records and their logs once the caller has received them, or has left. The shorter life

@@ -37,14 +37,22 @@ local function figure_in(info, name)
   return last and string.match(info, '^[^\r]*', last + 1)
 end
 
+-- Formats before 5 kept no count of evictions, and a new database has none yet. A fleet's data that has lost its
+-- format too is known by the other keys of its coordinator.
+local function is_count_expected()
+  local format = tonumber(call('HGET', CONFIG, 'format'))
+  if format then return format >= 5 end
+  return call('EXISTS', STATE, TERM, SERVER) > 0
+end
+
 -- Redis counts its evictions only since it started, so the count that was last seen is kept with the data. The deletion
 -- lets a full Redis take the two writes.
 local function note_evictions(info)
   local evicted = tonumber(figure_in(info, '\nevicted_keys:')) or 0
-  local seen = tonumber(call('GET', EVICTED)) or 0
-  if evicted == seen then return end
+  local seen = tonumber(call('GET', EVICTED))
+  if evicted == (seen or 0) then return end
   redis.pcall('DEL', PROBE)
-  if evicted > seen then redis.pcall('SET', DAMAGED, 0) end
+  if evicted > (seen or is_count_expected() and 0 or evicted) then redis.pcall('SET', DAMAGED, 0) end
   redis.pcall('SET', EVICTED, evicted)
 end
 

@@ -55,23 +55,32 @@ function commands.search_intake(request)
 end
 
 local function is_known(id)
-  return call('EXISTS', ticket_key(id)) == 1 or is_terminal(id)
+  return is_unended(id) or is_terminal(id)
 end
 
--- Gives a message its ticket, unless another process has. With a reason, a rollout is closed instead of queued, and only
--- then is the answer true.
-function commands.adopt(task, message, pending, prompt, original)
-  if not remove_message(task.list, original) or is_known(task.id) then return false end
-  open_ticket(task, message, pending, prompt)
-  call('HSET', ticket_key(task.id), 'priority', task.priority)
-  if task.reason and task.name == GENERATE then return close(task.id, task.reason) end
-  enqueue(task.id, queue_for(task.name), 'LPUSH')
-  return false
+-- Removes a message, unless another process has. One that was among the `oldest` is still there or else gone, so
+-- losing a race for it costs no search of the list.
+local function take_message(request, original)
+  if request.oldest and not call('LPOS', request.list, original, 'RANK', -1, 'MAXLEN', INTAKE_PAGE) then return false end
+  return remove_message(request.list, original)
+end
+
+-- Admits messages, each of which has five strings in ARGV. For as many as the allowance covers, the answer says whether
+-- the task was closed.
+function commands.adopt()
+  local closed = {}
+  for first = 3, #ARGV, 5 do
+    local task, original = cjson.decode(ARGV[first]), ARGV[first + 1]
+    closed[#closed + 1] = take_message(task, original) and not is_known(task.id)
+      and admit(task, unpack(ARGV, first + 2, first + 4))
+    if is_spent() then break end
+  end
+  return closed
 end
 
 -- Removes a message that no consumer could run. If it has an id, its sender gets the failure's record.
 function commands.turn_away(request, record, original)
-  if not remove_message(request.list, original) then return false end
+  if not take_message(request, original) then return false end
   if request.id and not is_known(request.id) then finish({ id = request.id }, record) end
   return true
 end

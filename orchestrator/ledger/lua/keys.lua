@@ -30,10 +30,12 @@ local function ticket_key(id) return 'regatta:ticket:' .. id end -- hash, from a
 --   effect           JSON that an operation stores when it changes the fleet state, so that it does so only once
 --   alias, stream    a rollout's request_id, and whether a caller reads its log, which then outlives the ticket
 --   ttl              a shorter life for its record after the release, because its caller has read it or left
+--   next_task, next_message, next_pending, next_prompt: a task that uses the id again, and waits for the release
 local function log_key(id) return 'regatta:log:' .. id end -- list: a rollout's tokens; see protocol/log_format.py
 local function ended_key(id) return 'regatta:ended:' .. id end -- hash, while a rollout is in the backlog: some fields of
 --   its ticket, its `size` with the log, when it `ended` in ms, the record of its `failure`, whether the archiver
---   has `taken` it, and why it was `given_up` after that; see backlog.lua
+--   has `taken` it, and why it was `given_up` after that; see backlog.lua. If its id is used again, it and its log move
+--   to another name, and it keeps the `id`
 local function draft_key(name) return 'regatta:draft:' .. name end -- a large record while it arrives in pieces
 local function queued_key(queue) return 'regatta:queued:' .. queue end -- zset by priority and order: its tickets
 local function held_key(holder) return 'regatta:held:' .. holder end -- set: a holder's claimed task ids

@@ -37,12 +37,25 @@ local function size_of(task, message, prompt)
   return 2 * #message + #prompt + (task.log_bytes or 0) + TICKET_OVERHEAD
 end
 
+-- An id may be used again once its record is forgotten. The earlier rollout then waits for the archive under another
+-- name. An archiver that is reading its log just now must read it again.
+local function set_aside(id, name)
+  local place = call('EXISTS', ended_key(id)) == 1 and call('LPOS', BACKLOG, id, 'RANK', -1)
+  if not place then return end
+  call('LSET', BACKLOG, place, name)
+  call('RENAME', ended_key(id), ended_key(name))
+  call('HSET', ended_key(name), 'id', id)
+  call('HDEL', ended_key(name), 'taken')
+  if call('EXISTS', log_key(id)) == 1 then call('RENAME', log_key(id), log_key(name)) end
+end
+
 local function open_ticket(task, message, pending, prompt)
   local id, rollout = task.id, task.name == GENERATE
   local timeout = task.timeout or limit('rollout_timeout')
   local ttl = math.ceil(timeout + (is_operation(task.name) and OPERATION_TTL or limit('result_ttl')))
   local order = call('INCR', ORDER)
   call('SET', record_key(id), pending, 'NX', 'EX', ttl)
+  if not task.log_length then set_aside(id, id .. '\6\22' .. order) end
   call(task.log_length and 'PERSIST' or 'UNLINK', log_key(id))
   call('HSET', ticket_key(id), 'name', task.name, 'message', message, 'order', order, 'accepted', now())
   call('ZADD', DEADLINES, now() + math.ceil(timeout * 1000), id)
@@ -187,17 +200,41 @@ end
 
 local function exceeded_limit(queue, size)
   if queue == CONTROL then return count_queued(queue) >= MAX_QUEUED_OPERATIONS and 'full' end
+  if queue == SCORES then
+    local kept = is_full and call('ZCARD', 'regatta:waiting_scores') or 0
+    return count_queued(queue) + kept >= MAX_QUEUED_SCORES and 'full'
+  end
   if is_full then return 'out of memory' end
-  if queue == SCORES then return count_queued(queue) >= MAX_QUEUED_SCORES and 'full' end
   if count_queued(queue) + count_parked() >= limit('max_queued') then return 'full' end
   -- An empty queue takes a rollout of any size, since waiting would not help that one.
   local queued = tonumber(call('GET', QUEUED_BYTES)) or 0
   return queued > 0 and queued + size > limit('max_queued_bytes') and 'too many bytes'
 end
 
+local function is_unended(id)
+  local ticket = call('HMGET', ticket_key(id), 'name', 'closed')
+  return ticket[1] and ticket[2] ~= 'ended'
+end
+
+-- Gives a task its ticket. With a reason, a rollout is closed instead of queued, and only then is the answer true.
+-- If an ended task with this id is still running its callbacks, its release admits the new one.
+local function admit(task, message, pending, prompt)
+  local key = ticket_key(task.id)
+  if call('EXISTS', key) == 1 then
+    call('HSET', key, 'next_task', cjson.encode(task), 'next_message', message, 'next_pending', pending,
+      'next_prompt', prompt)
+    return false
+  end
+  open_ticket(task, message, pending, prompt)
+  if task.priority then call('HSET', key, 'priority', task.priority) end
+  if task.reason and task.name == GENERATE then return close(task.id, task.reason) end
+  enqueue(task.id, queue_for(task.name), 'LPUSH')
+  return false
+end
+
 -- The record and the message are written together, the record first.
 function commands.accept(task, message, pending, prompt)
-  if call('EXISTS', record_key(task.id), ticket_key(task.id)) > 0 then
+  if call('EXISTS', record_key(task.id)) == 1 or is_unended(task.id) then
     local digest = call('HGET', operation_key(task.id), 'digest')
     return digest and digest ~= task.digest and 'different' or 'repeated'
   end
@@ -209,8 +246,7 @@ function commands.accept(task, message, pending, prompt)
     local policy, reason = resolve(task)
     if not policy then return reason end
   end
-  open_ticket(task, message, pending, prompt)
-  enqueue(task.id, queue, 'LPUSH')
+  admit(task, message, pending, prompt)
   return 'accepted'
 end
 
