@@ -125,6 +125,9 @@ class Child:
                 self._last_line = line.strip() or self._last_line
                 if line.startswith(CAUSE_PREFIX):
                     self._cause = line.removeprefix(CAUSE_PREFIX).strip()
-                elif self.tier is not Tier.REDIS:  # Redis prints only tuning advice. The roles log its outages.
+                elif self.tier is Tier.REDIS:  # The rest is tuning advice. The roles log Redis's outages.
+                    if "AOF fsync policy" in line:
+                        self._cause = f"Redis cannot write to its disk: make room in {self._folder}"
+                else:
                     with suppress(OSError):  # The pipe is drained even if stderr is closed, or the child would block.
                         sys.stderr.write(line)

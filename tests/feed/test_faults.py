@@ -245,7 +245,7 @@ def test_a_backlog_holds_up_new_work_in_a_full_redis_and_misses_nothing(stack):
     stack.redis.config_set("maxmemory", used_memory(stack) - 2**20)
     with pytest.raises(Unavailable, match="out of memory"):
         start(stack.client)
-    assert "sends them when it can" in stack.client.record_scores(handles[0], {"reward": 0}, wait=False)["reason"]
+    assert "scores are queued" in stack.client.record_scores(handles[0], {"reward": 0}, wait=False)["reason"]
     assert not stack.client.record_scores(handles[0], REWARD)["recorded"]
     stack.start_coordinator()
     until(lambda: archived(stack)[handles[0].id][1] == REWARD)
