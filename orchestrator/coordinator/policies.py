@@ -46,7 +46,7 @@ def drop_policy(leader: Leader, claim: Claim, request: DropPolicy) -> Result:
 
     def edit(state: FleetState, effect: Result) -> FleetState:
         policy = target.get(state)
-        effect.update(lines=[line.id for line in policy.lines], run=policy.run + 1)
+        effect.update(lines=[lane.id for lane in policy.lanes], run=policy.run + 1)
         return state.without_policy(target.key, claim.order, target.holder)
 
     _, effect = leader.take_effect(claim, edit)
@@ -75,18 +75,18 @@ def unpin(leader: Leader, claim: Claim, request: PinVersion) -> Result:
 
 
 def unload_retired(leader: Leader, state: FleetState) -> FleetState:
-    """Remove the retired lines whose rollouts have all ended. No new rollout can name them."""
-    ids = [line.id for line in state.retired]
-    idle = {line for line, count in zip(ids, leader.tickets.count_open(ids), strict=True) if not count}
+    """Remove the retired lanes whose rollouts have all ended. No new rollout can name them."""
+    ids = [lane.id for lane in state.retired]
+    idle = {lane for lane, count in zip(ids, leader.tickets.count_open(ids), strict=True) if not count}
     if not idle:
         return state
-    return leader.change(lambda state: state.replace(retired=[line for line in state.retired if line.id not in idle]))
+    return leader.change(lambda state: state.replace(retired=[lane for lane in state.retired if lane.id not in idle]))
 
 
-def _await_retirement(leader: Leader, claim: Claim, target: Target, lines: list[str]) -> Result:
-    """Wait for the lines' rollouts, unless a pause or a sleep holds them. They are then unloaded after it."""
+def _await_retirement(leader: Leader, claim: Claim, target: Target, lanes: list[str]) -> Result:
+    """Wait for the lanes' rollouts, unless a pause or a sleep holds them. They are then unloaded after it."""
     for view in leader.poll_fleet(claim):
-        unfinished, policy = sum(leader.tickets.count_open(lines)), view.state.policies.get(target.key)
+        unfinished, policy = sum(leader.tickets.count_open(lanes)), view.state.policies.get(target.key)
         if not unfinished or view.state.admits != "all" or (policy and policy.pause):
             break
         if view.overdue:

@@ -83,7 +83,7 @@ class Stager:
         for folder in set(folders) - used:
             with suppress(OSError):  # An earlier leader that was frozen may still be writing there.
                 self._leader.store.remove(folder)
-        for policy_id in labelled - {line.id for line in (*fleet.state.lines, *saved.lines)}:
+        for policy_id in labelled - {lane.id for lane in (*fleet.state.lanes, *saved.lanes)}:
             journal.remove_labels(policy_id)
 
     @contextmanager

@@ -15,7 +15,7 @@ from orchestrator.coordinator.targets import Target
 from orchestrator.errors import Conflict, InvalidRequest, UpdateRefused
 from orchestrator.ledger.tickets import Claim
 from orchestrator.protocol.operations import KvPolicy, PinVersion, Rollback, UpdateWeights
-from orchestrator.protocol.policies import DEFAULT, MAX_LINES, Pin, Policy, Vacancy
+from orchestrator.protocol.policies import DEFAULT, MAX_LANES, Pin, Policy, Vacancy
 from orchestrator.protocol.state import FleetState, Staging
 from orchestrator.protocol.weights import StoredWeights, Version
 from orchestrator.store.ingest import Intake
@@ -55,7 +55,7 @@ class VersionChange:
         policy = target.get(self._state) if request.relabel or request.reload else target.find(self._state)
         label = request.version
         if policy is None:
-            self._check_room_for_a_line()
+            self._check_room_for_a_lane()
         elif request.on_demand and not policy.on_demand:  # A trainer has taken the name meanwhile.
             return self._unchanged(policy, policy.version)
         elif label and (label, policy.run) != policy.version.name and target.is_used(policy, label, policy.run):
@@ -95,7 +95,7 @@ class VersionChange:
                 label=request.version or self._free_label(policy),
                 created_at=time.time(),
                 source=None if is_transient else str(source.path.absolute()),
-                policy_id=staging.line,
+                policy_id=staging.lane,
                 base=base if stored.rank else None,
                 **(_succeeding(policy) if policy else {"run": (target.vacancy(self._state) or Vacancy()).run}),
                 **vars(stored),
@@ -182,7 +182,7 @@ class VersionChange:
         if any(pin.version.name == version.name for pin in policy.pins):
             self._leader.change(lambda state: state, self._claim, effect)
             return effect
-        self._check_room_for_a_line()
+        self._check_room_for_a_lane()
         is_superseded = target.newest_run(policy, version.label) != version.run
         pin = Pin(id=uuid.uuid4().hex, version=version, superseded=is_superseded)
 
@@ -195,12 +195,12 @@ class VersionChange:
             self._leader.change(edit, self._claim, effect)
             return effect
 
-    def _staging(self, folder: str, line: str, attempt: str | None = None) -> Staging:
+    def _staging(self, folder: str, lane: str, attempt: str | None = None) -> Staging:
         return Staging(
             operation=self._claim.task_id,
             attempt=attempt or uuid.uuid4().hex,
             folder=folder,
-            line=line,
+            lane=lane,
             verify_checksum=getattr(self._request, "verify_checksum", True),
         )
 
@@ -210,7 +210,7 @@ class VersionChange:
         claim, stager, store, staging = self._claim, self._stager, self._leader.store, staging.replace(version=version)
         with stager.metered(claim, subject) as meter:
             # Workers verify it too, but the fleet may have no workers. An adapter's base is read only if it is new.
-            served = {line.version.full.folder for line in self._state.lines}
+            served = {lane.version.full.folder for lane in self._state.lanes}
             parts = [part for part in version.parts if part is version or part.folder not in served]
             meter.begin("verifying", sum(part.size for part in parts))
             readers = [store.reader(part, meter, verify=staging.verify_checksum) for part in parts]
@@ -221,9 +221,9 @@ class VersionChange:
                 stage_ms, self._seen_workers = stager.await_staged(claim, self._target, staging, verification)
                 yield {"stage_ms": stage_ms}
 
-    def _check_room_for_a_line(self) -> None:
-        if len(self._state.lines) >= MAX_LINES:
-            raise UpdateRefused(f"the fleet has {MAX_LINES} policies and pins, which is the most; drop or unpin one")
+    def _check_room_for_a_lane(self) -> None:
+        if len(self._state.lanes) >= MAX_LANES:
+            raise UpdateRefused(f"the fleet has {MAX_LANES} policies and pins, which is the most; drop or unpin one")
 
     def _still(self, policy: Policy, state: FleetState) -> Policy:
         """Return the policy as it is now, provided that it is the one that this operation began with."""

@@ -111,9 +111,9 @@ def _check_format(found: str | None) -> None:
         raise StartupError(f"Redis holds format {found} from a newer Regatta; this one reads format {FORMAT}")
 
 
-def _line_fields(state: FleetState) -> dict[str, str]:
-    """What the script needs to know of the policies. lua/lines.lua describes the fields."""
-    fields = {f"line\n{line.id}": "" for line in state.lines}
+def _lane_fields(state: FleetState) -> dict[str, str]:
+    """What the script needs to know of the policies. lua/lanes.lua describes the fields."""
+    fields = {f"line\n{lane.id}": "" for lane in state.lanes}
     if loan := state.loan:
         fields |= {f"line\n{loan.id}": "", f"policy\n{loan.policy_name}": loan.id}
     for name, policy in state.policies.items():
@@ -254,7 +254,7 @@ class Fleet:
     ) -> None:
         """Replace the state. `effect` marks this as the write by which the claimed operation takes effect."""
         request: dict[str, Any] = {"term": term, "stamp": _stamp_text(state.stamp), "expected": _stamp_text(expected)}
-        request |= {"admits": state.admits, "lines": _line_fields(state), **(claim.script_fields() if claim else {})}
+        request |= {"admits": state.admits, "lanes": _lane_fields(state), **(claim.script_fields() if claim else {})}
         if effect is not None:
             request["effect"] = json.dumps(effect)
         answer = self._connection.call("write_state", request, state.model_dump_json())

@@ -6,7 +6,7 @@ from importlib.resources import files
 
 from redis.commands.core import Script
 
-_PARTS = "keys lines sessions tickets logs backlog endings intake policies episodes fleet fitness main"
+_PARTS = "keys lanes sessions tickets logs backlog endings intake policies episodes fleet fitness main"
 _SOURCE = "\n".join((files(__package__) / f"lua/{part}.lua").read_text() for part in _PARTS.split())
 
 

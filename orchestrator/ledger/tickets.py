@@ -45,7 +45,7 @@ class Claim:
     """The number of entries that earlier holders saved in a rollout's log."""
     arithmetic: str | None = None
     """The type that drew those entries, if their worker named one."""
-    line: str | None = None
+    lane: str | None = None
     """The id of the policy or the pin that draws a rollout, or `None` for the default policy."""
 
     @property
@@ -122,7 +122,7 @@ class Tickets:
         answer, *ticket = self._connection.call("claim", request, records.pending(envelope.id), binary=True)
         if answer != b"granted":
             return str(answer.decode())
-        order, closed, effect, needs_isolation, peer_has_less_load, log_length, prompt, saved_in, line = ticket
+        order, closed, effect, needs_isolation, peer_has_less_load, log_length, prompt, saved_in, lane = ticket
         return Claim(
             replace(envelope, prompt=prompt) if prompt else envelope,
             claim_id,
@@ -133,7 +133,7 @@ class Tickets:
             bool(peer_has_less_load),
             log_length,
             saved_in.decode() if saved_in and log_length else None,
-            line and line.decode(),
+            lane and lane.decode(),
         )
 
     def finish(self, claim: Claim, outcome: object, observations: Observations = ()) -> records.Record:
@@ -234,9 +234,9 @@ class Tickets:
         """Return how many unfinished rollouts of the policy with this id a worker has claimed at some point."""
         return int(self._connection.call("count_begun", {"policy": policy}))
 
-    def count_open(self, lines: Sequence[str]) -> list[int]:
-        """Return the number of open rollouts that each of these lines draws. The default policy's is not counted."""
-        counts = self._connection.run(lambda client: client.hmget("regatta:open_by_line", lines)) if lines else []
+    def count_open(self, lanes: Sequence[str]) -> list[int]:
+        """Return the number of open rollouts that each of these lanes draws. The default policy's is not counted."""
+        counts = self._connection.run(lambda client: client.hmget("regatta:open_by_line", lanes)) if lanes else []
         return [int(count or 0) for count in counts]
 
     def park(self, policy: str) -> None:

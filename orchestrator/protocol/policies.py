@@ -1,4 +1,4 @@
-"""A policy is a named line of versions. This file has its records, and what a commit or a new run does to them."""
+"""A policy is a named series of versions. This file has its records, and what a commit or a new run does to them."""
 
 from typing import Any, Literal, Self
 
@@ -11,7 +11,7 @@ DEFAULT = ""
 """The key and the id of the default policy, which users know by the served model's name."""
 RESERVED_NAMES = ("default", "null")
 """These name the default policy too. FastDeploy's examples use both as `model`."""
-MAX_LINES = 256
+MAX_LANES = 256
 """The most policies and pins together. Every worker reads all of them at each change of the state."""
 
 Admits = Literal["all", "continued", "none"]
@@ -63,7 +63,7 @@ class Pausable(Record):
         return self if self.pause_order > order else self.replace(pause=None, pause_order=order)
 
 
-class Line(Record):
+class Lane(Record):
     """The weights that draw the rollouts of one policy or one pin. Its id is never used again."""
 
     id: str
@@ -74,12 +74,12 @@ class Line(Record):
     """How the last commit treats the KV of unfinished rollouts."""
 
 
-class Pin(Line):
+class Pin(Lane):
     superseded: bool = False
     """A later run has used its label, so the label alone no longer names it."""
 
 
-class Loan(Line):
+class Loan(Lane):
     """A version that an audit has loaded. Unlike a pin it may go at any moment, even while it has rollouts.
 
     A worker serves it only if that worker staged it, so it never delays a start or a wake-up.
@@ -93,7 +93,7 @@ class Loan(Line):
         return f"audit {self.id}"
 
 
-class Policy(Line, Pausable, Tenure):
+class Policy(Lane, Pausable, Tenure):
     kept: list[Version]
     pins: list[Pin] = Field(default=[])
     next_number: int = 1
@@ -104,7 +104,7 @@ class Policy(Line, Pausable, Tenure):
     """It was loaded because a request named it, and may be dropped to make room for another such policy."""
 
     @property
-    def lines(self) -> list[Line]:
+    def lanes(self) -> list[Lane]:
         return [self, *self.pins]
 
     @property

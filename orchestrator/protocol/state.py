@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from orchestrator.protocol.operations import KvPolicy, SleepTag
-from orchestrator.protocol.policies import DEFAULT, Admits, Line, Loan, Pausable, Policy, Vacancy, policy_key
+from orchestrator.protocol.policies import DEFAULT, Admits, Lane, Loan, Pausable, Policy, Vacancy, policy_key
 from orchestrator.protocol.progress import Progress
 from orchestrator.protocol.weights import Record, Version
 
@@ -19,13 +19,15 @@ Stamp = tuple[int, int]
 class Staging(Record):
     """The update, pin or loan in progress. Its folder is safe from pruning; workers load it once `version` is set."""
 
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
     operation: str
     attempt: str
     folder: str
     version: Version | None = None
     verify_checksum: bool = True
-    line: str = DEFAULT
-    """The id of the line that will serve it, which may be a new one."""
+    lane: str = Field(default=DEFAULT, validation_alias="line", serialization_alias="line")
+    """The id of the lane that will serve it, which may be a new one. Redis stores it as `line`."""
     is_pin: bool = False
     is_loan: bool = False
 
@@ -41,7 +43,7 @@ class FleetState(Pausable):
     epoch: int = 0
     policies: dict[str, Policy]
     """By name, oldest first."""
-    retired: list[Line] = Field(default=[])
+    retired: list[Lane] = Field(default=[])
     """Dropped policies and pins. They take no new rollouts, and stay loaded until their last one has ended."""
     dropped: dict[str, Vacancy] = Field(default={})
     """The latest names that have no policy now. The journal has them all."""
@@ -55,11 +57,11 @@ class FleetState(Pausable):
     @model_validator(mode="before")
     @classmethod
     def _from_earlier_formats(cls, fields: Any) -> Any:
-        """Formats 1 and 2 have one line of versions, at the top level. It becomes the default policy."""
+        """Formats 1 and 2 have one series of versions, at the top level. It becomes the default policy."""
         if "policies" in fields:
             return fields
-        line = {name: fields[name] for name in ("version", "commit", "kv_cache", "kept", "next_number")}
-        return fields | {"policies": {DEFAULT: line | {"id": DEFAULT}}}
+        lane = {name: fields[name] for name in ("version", "commit", "kv_cache", "kept", "next_number")}
+        return fields | {"policies": {DEFAULT: lane | {"id": DEFAULT}}}
 
     @field_validator("dropped", mode="before")
     @classmethod
@@ -88,23 +90,23 @@ class FleetState(Pausable):
         return self.policies[DEFAULT].commit
 
     @property
-    def lines(self) -> list[Line]:
+    def lanes(self) -> list[Lane]:
         """Everything that an engine must serve. An audit's loan is not among them."""
-        return [line for policy in self.policies.values() for line in policy.lines] + self.retired
+        return [lane for policy in self.policies.values() for lane in policy.lanes] + self.retired
 
     @property
     def folders(self) -> set[str]:
         """The store's folders that must stay."""
         versions = [version for policy in self.policies.values() for version in policy.kept]
-        versions += [line.version for line in self.lines]
+        versions += [lane.version for lane in self.lanes]
         versions += [other.version for other in (self.staging, self.loan) if other and other.version]
         folders = {folder for version in versions for folder in version.folders}
         return folders | {self.staging.folder} if self.staging else folders
 
     def stays_plain(self, staging: Staging | None) -> bool:
         """Return whether the default policy's full weights are all that is served, before `staging` and after it."""
-        adds_more = staging is not None and (staging.line != DEFAULT or bool(staging.version and staging.version.base))
-        return len(self.lines) == 1 and not self.version.base and not adds_more
+        adds_more = staging is not None and (staging.lane != DEFAULT or bool(staging.version and staging.version.base))
+        return len(self.lanes) == 1 and not self.version.base and not adds_more
 
     def delta_base(self, policy: str | None) -> Version:
         """The full version that a policy's next delta, or adapter, is made against. A new one takes the default's."""
@@ -119,7 +121,7 @@ class FleetState(Pausable):
         policy, others = self.policies[name], {other: one for other, one in self.policies.items() if other != name}
         vacancy = Vacancy(run=policy.run + 1, run_order=order, take_over=policy.take_over, is_open=holder is None)
         vacancy = vacancy.replace(**holder or {"trainer": policy.trainer, "given_run": policy.given_run})
-        return self.replace(policies=others).retiring(policy.lines).with_vacancy(name, vacancy)
+        return self.replace(policies=others).retiring(policy.lanes).with_vacancy(name, vacancy)
 
     def with_vacancy(self, name: str, vacancy: Vacancy) -> Self:
         earlier = [item for item in self.dropped.items() if item[0] != name][-REMEMBERED_VACANCIES:]
@@ -129,8 +131,8 @@ class FleetState(Pausable):
         """The state that is saved. A staging or a loan is useless once Redis has lost its operation's task."""
         return self.replace(staging=None, loan=None)
 
-    def retiring(self, lines: list[Line]) -> Self:
-        bare = [Line(id=line.id, version=line.version, commit=line.commit, kv_cache=line.kv_cache) for line in lines]
+    def retiring(self, lanes: list[Lane]) -> Self:
+        bare = [Lane(id=lane.id, version=lane.version, commit=lane.commit, kv_cache=lane.kv_cache) for lane in lanes]
         return self.replace(retired=self.retired + bare)
 
     def summary(self) -> dict[str, Any]:

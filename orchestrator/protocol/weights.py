@@ -60,7 +60,7 @@ class Version(StoredWeights):
     base: "Version | None" = Field(default=None, exclude_if=_is_empty)
     """The full version under an adapter."""
     is_own_copy: bool = Field(default=False, exclude_if=_is_empty)
-    """Workers read it from the store again, even if another line has these weights loaded. An audit asks for this."""
+    """Workers read it from the store again, even if another lane has these weights loaded. An audit asks for this."""
 
     @property
     def key(self) -> str:

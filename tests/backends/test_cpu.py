@@ -132,12 +132,12 @@ def test_a_recorded_step_does_not_keep_old_weights_alive(model_a, model_b):
 def test_each_base_replays_its_own_pass_whichever_adapter_its_rows_have(model_a, model_b, tmp_path, monkeypatch):
     engine = start(model_a, threads=1)
     other, ranks = engine.load(model_b), {"first": 4, "second": 4, "wider": 20}
-    for seed, (line, rank) in enumerate(ranks.items()):
-        adapter = engine.load_adapter(write_tiny_adapter(tmp_path / line, model_a, seed, rank))
-        engine.assign(line, other, adapter, "0", 0, keep_kv=False)
+    for seed, (lane, rank) in enumerate(ranks.items()):
+        adapter = engine.load_adapter(write_tiny_adapter(tmp_path / lane, model_a, seed, rank))
+        engine.assign(lane, other, adapter, "0", 0, keep_kv=False)
 
     def run():
-        return [Run(engine, rollout([5]), rollout([5], policy=line)).finish() for line in ranks]
+        return [Run(engine, rollout([5]), rollout([5], policy=lane)).finish() for lane in ranks]
 
     built, embed = [], backend.CpuStep.embed
     monkeypatch.setattr(backend.CpuStep, "embed", lambda *arguments: built.append(1) or embed(*arguments))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.engine.driving import Run, generate, rollout, start
-from tests.engine.lines import SIZES
+from tests.engine.lanes import SIZES
 from tests.engine.test_updates import altered
 from tests.tiny import (
     OVERFLOWING_TOKEN,

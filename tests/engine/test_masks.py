@@ -33,14 +33,14 @@ def allowed(logprobs, one, output):
 
 
 def check_masks(engine, folders, cuts, max_tokens=5):
-    """`folders` has the weights of each line. Rollouts that ask for masks alternate with some that do not."""
+    """`folders` has the weights of each lane. Rollouts that ask for masks alternate with some that do not."""
     batch, outputs = {}, defaultdict(list)
     for seed, fields in enumerate(cuts):
         policy = list(folders)[seed % len(folders)]
         batch[f"plain{seed}"] = rollout(seed=seed, max_tokens=2, policy=policy)
         fields = {"max_tokens": max_tokens - seed % 2, "policy": policy} | fields
         batch[f"masked{seed}"] = rollout(seed=seed, return_sampling_mask=True, **fields)
-    plain = {line: PlainLlama(folder) for line, folder in folders.items()}
+    plain = {lane: PlainLlama(folder) for lane, folder in folders.items()}
     for name, one in batch.items():
         engine.add(name, one)
     while engine.has_work:

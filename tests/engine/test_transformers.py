@@ -25,7 +25,7 @@ def check(engine, name):
 def check_cases(engine, cases):
     greedy = {"temperature": 0.0, "logprobs": 5}
     rollouts = [
-        rollout(case["prompt"], max_tokens=len(case["top_logprobs"]), policy=case.get("line"), **greedy)
+        rollout(case["prompt"], max_tokens=len(case["top_logprobs"]), policy=case.get("lane"), **greedy)
         for case in cases
     ]
     for case, (sample,) in zip(cases, Run(engine, *rollouts).finish(), strict=True):
@@ -52,10 +52,10 @@ def test_two_adapters_and_the_base_in_one_batch(name, kernels, tmp_path):
     reference = ADAPTED[name]
     base = write_tiny_model(tmp_path / "base", **reference["tiny"]) if "tiny" in reference else download(name)
     engine = start(base, kernels=kernels, num_kv_blocks=32)
-    for line, entry in reference["lines"].items():
-        if line:
-            adapter = engine.load_adapter(write_tiny_adapter(tmp_path / line, base, **entry["adapter"]))
-            engine.assign(line, engine._weights, adapter, line, 0, keep_kv=False)
-    cases = [case | {"line": line or None} for line, entry in reference["lines"].items() for case in entry["cases"]]
+    for lane, entry in reference["lanes"].items():
+        if lane:
+            adapter = engine.load_adapter(write_tiny_adapter(tmp_path / lane, base, **entry["adapter"]))
+            engine.assign(lane, engine._weights, adapter, lane, 0, keep_kv=False)
+    cases = [case | {"lane": lane or None} for lane, entry in reference["lanes"].items() for case in entry["cases"]]
     check_cases(engine, cases)
     assert engine.stats().peak_running == len(cases)

@@ -106,7 +106,7 @@ def test_adapters_and_two_bases_share_a_step_and_change_no_bit_of_one_another():
     engine.assign("other", random_weights(engine, 1), adapter, "other", 0, keep_kv=False)
 
     ids, tokens = prompt(9 if INTERPRETED else 70, config["vocab_size"], 0), 1 if INTERPRETED else TOKENS
-    rollouts = [rollout(ids, max_tokens=tokens, policy=line) for line in (None, "adapted", "other")]
+    rollouts = [rollout(ids, max_tokens=tokens, policy=lane) for lane in (None, "adapted", "other")]
     together = finish(engine, *rollouts)
     assert together[:2] == [finish(engine, one)[0] for one in rollouts[:2]]
     for seed, (one,) in enumerate(together[1:]):

@@ -24,17 +24,17 @@ def step(jobs, logs, count):
         jobs.saved()
 
 
-def test_a_job_waits_for_its_line_and_its_tokens_name_that_lines_run(model_a):
+def test_a_job_waits_for_its_lane_and_its_tokens_name_that_lanes_run(model_a):
     engine, runs = driving.start(model_a), {}
     jobs, logs = Jobs(engine, runs), {"other": LogReader(), "default": LogReader()}
-    receive(jobs, "other", policy="line", max_tokens=2, prompt_logprobs=0)
+    receive(jobs, "other", policy="lane", max_tokens=2, prompt_logprobs=0)
     receive(jobs, "default", max_tokens=4, prompt_logprobs=0)
     step(jobs, logs, 2)
     assert (logs["other"].lengths, logs["default"].lengths, jobs.claims_outside(runs)) == ({}, {0: 2}, ["other"])
     weights = engine.load(model_a)
-    engine.assign("line", weights, None, "7", 0, keep_kv=False)
+    engine.assign("lane", weights, None, "7", 0, keep_kv=False)
     engine.swap(weights, "0", 1, keep_kv=False)
-    runs |= {"line": 2, "": 1}
+    runs |= {"lane": 2, "": 1}
     step(jobs, logs, 2)
     (other,), (default,) = (log.take_samples(1) for log in logs.values())
     assert other.weight_versions == [{"version": "7", "start": 0, "end": 2, "run": 2}]

@@ -19,7 +19,7 @@ class FakeRunner:
         )
         self.block_size = block_size
         self.versions = Counter()
-        """By line."""
+        """By lane."""
         self.slots = {}
         self.names = {}
         self.lengths = {}
@@ -30,8 +30,8 @@ class FakeRunner:
         self.ahead = None
         """The plan that has run ahead, and its tokens."""
 
-    def add(self, prompt, new_tokens, salt=b"", scoring=False, line=""):
-        sequence = Sequence(list(prompt), len(prompt), salt, scoring, line=line)
+    def add(self, prompt, new_tokens, salt=b"", scoring=False, lane=""):
+        sequence = Sequence(list(prompt), len(prompt), salt, scoring, lane=lane)
         self.names[sequence] = len(self.names)
         self.lengths[sequence] = len(prompt) + new_tokens
         self.scheduler.add(sequence)
@@ -41,10 +41,10 @@ class FakeRunner:
         del self.lengths[sequence]
         self.scheduler.remove(sequence)
 
-    def update(self, keep_kv, line=""):
+    def update(self, keep_kv, lane=""):
         self.abandon()
-        self.versions[line] += 1
-        self.scheduler.invalidate(line, keep_kv=keep_kv)
+        self.versions[lane] += 1
+        self.scheduler.invalidate(lane, keep_kv=keep_kv)
 
     def step(self, run_ahead=False):
         """With `run_ahead`, the next step is planned and run before this one's tokens are committed."""
@@ -67,18 +67,18 @@ class FakeRunner:
     def _run(self, plan, still_drawing):
         for sequence, start, end in plan.work:
             self.computed_tokens += end - start
-            version = self.versions[sequence.line]
+            version = self.versions[sequence.lane]
             if sequence.scoring:
                 self.scored.setdefault(sequence, [])[start:] = [version] * (end - start)
             known = [*sequence.tokens, still_drawing.get(sequence)]
             for position in range(start, end):
-                self.slots[self._slot(sequence, position)] = (known[position], version, sequence.salt, sequence.line)
+                self.slots[self._slot(sequence, position)] = (known[position], version, sequence.salt, sequence.lane)
         contexts = [self.read(sequence, end) for sequence, _, end in plan.work]
         for source, target in plan.copies:
             for offset in range(self.block_size):
                 self.slots[target, offset] = self.slots.get((source, offset))
         for sequence, _ in plan.draws:
-            version = self.versions[sequence.line]
+            version = self.versions[sequence.lane]
             assert not sequence.scoring or self.scored[sequence] == [version] * sequence.prompt_length
         return plan, {sequence: next_token(contexts[source], self.names[sequence]) for sequence, source in plan.draws}
 
@@ -88,10 +88,10 @@ class FakeRunner:
             assert self.step().work
 
     def read(self, sequence, end):
-        """The tokens in a sequence's blocks, which must be of its salt and line and, unless it is stale, current."""
+        """The tokens in a sequence's blocks, which must be of its salt and lane and, unless it is stale, current."""
         entries = [self.slots[self._slot(sequence, position)] for position in range(end)]
-        assert all((salt, line) == (sequence.salt, sequence.line) for _, _, salt, line in entries)
-        assert sequence.stale or all(version == self.versions[line] for _, version, _, line in entries)
+        assert all((salt, lane) == (sequence.salt, sequence.lane) for _, _, salt, lane in entries)
+        assert sequence.stale or all(version == self.versions[lane] for _, version, _, lane in entries)
         return [token for token, *_ in entries]
 
     def _slot(self, sequence, position):

@@ -6,7 +6,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from tests.scheduling.fake_runner import FakeRunner, next_token
 
-LINES = st.sampled_from(["", "other"])
+LANES = st.sampled_from(["", "other"])
 
 
 class SchedulerMachine(RuleBasedStateMachine):
@@ -29,12 +29,12 @@ class SchedulerMachine(RuleBasedStateMachine):
         new_tokens=st.integers(1, 12),
         salt=st.sampled_from([b"", b"other"]),
         scoring=st.booleans(),
-        line=LINES,
+        lane=LANES,
     )
-    def add(self, prompt, n, new_tokens, salt, scoring, line):
+    def add(self, prompt, n, new_tokens, salt, scoring, lane):
         prompt = prompt[: self.longest - 1]
         for index in range(n):
-            self.runner.add(prompt, min(new_tokens, self.longest - len(prompt)), salt, scoring and not index, line)
+            self.runner.add(prompt, min(new_tokens, self.longest - len(prompt)), salt, scoring and not index, lane)
 
     @precondition(lambda self: not self.paused)
     @rule(count=st.integers(1, 4))
@@ -78,11 +78,11 @@ class SchedulerMachine(RuleBasedStateMachine):
             for sequence in list(self.runner.lengths):
                 self.runner.remove(sequence)
 
-    @rule(keep_kv=st.booleans(), line=LINES)
-    def update(self, keep_kv, line):
-        others = [one for one in self.scheduler.running if one.line != line]
+    @rule(keep_kv=st.booleans(), lane=LANES)
+    def update(self, keep_kv, lane):
+        others = [one for one in self.scheduler.running if one.lane != lane]
         before = [(one.blocks, one.stale) for one in others]
-        self.runner.update(keep_kv, line)
+        self.runner.update(keep_kv, lane)
         assert [(one.blocks, one.stale) for one in others] == before
         # Those that start again now come after those that run on. The order is otherwise the same.
         order = sorted(self.runner.lengths, key=lambda one: one not in self.scheduler.running)

@@ -136,8 +136,8 @@ class Worker(Consumer):
         try:
             rollout: Rollout = claim.envelope.arguments()
             whole, saved = _with_earlier_tokens(rollout, self._saved_samples(claim, rollout))
-            # An engine knows a policy or a pin by its line's id, since a name may be used again.
-            seeded = whole.seeded(claim.task_id).model_copy(update={"policy": claim.line})
+            # An engine knows a policy or a pin by its lane's id, since a name may be used again.
+            seeded = whole.seeded(claim.task_id).model_copy(update={"policy": claim.lane})
             policy = rollout.policy or "default"
             job = Job(claim.task_id, claim.claim_id, seeded, saved, claim.log_length, claim.needs_isolation, policy)
             if job.sequences:

@@ -13,7 +13,7 @@ from orchestrator.protocol.samples import Chunk, Sample
 from workers.backends import host, open_backend
 from workers.engine.capacity import check_length, plan_capacity
 from workers.engine.constraints import Allowed, Constraint
-from workers.engine.lines import Line
+from workers.engine.lanes import LoadedLane
 from workers.engine.masks import Masks
 from workers.engine.output import Ending, SampleKey, StepOutput
 from workers.engine.runner import NOTHING_DRAWN, Runner, RunningStep
@@ -53,7 +53,7 @@ class _OpenSample:
 
 
 class Engine:
-    """Serves lines: policies and pinned versions, each known by an id. The default policy's id is empty.
+    """Serves lanes: policies and pinned versions, each known by an id. The default policy's id is empty.
 
     `load`, `load_adapter` and `compile_grammar` may be called from any thread. Everything else belongs to one thread.
     """
@@ -84,7 +84,7 @@ class Engine:
             token_budget=settings.max_num_batched_tokens,
             first_block=TRIAL_BLOCK + 1,
         )
-        self._lines = {"": Line()}
+        self._lanes = {"": LoadedLane()}
         self._rollouts: dict[str, _OpenRollout] = {}
         self._samples: dict[Sequence, _OpenSample] = {}
         self._unchecked: list[Sequence] = []
@@ -103,10 +103,10 @@ class Engine:
     def has_work(self) -> bool:
         return bool(self._samples)
 
-    # Subclasses that were written for a single line read these three.
-    _weights = property(lambda self: self._lines[""].weights)
-    _version = property(lambda self: self._lines[""].version)
-    _commit = property(lambda self: self._lines[""].commit)
+    # Subclasses that were written for a single lane read these three.
+    _weights = property(lambda self: self._lanes[""].weights)
+    _version = property(lambda self: self._lanes[""].version)
+    _commit = property(lambda self: self._lanes[""].commit)
 
     def stats(self) -> EngineStats:
         return self._scheduler.stats()
@@ -148,37 +148,37 @@ class Engine:
         return self.backend.bytes_for_adapter(stored_size)
 
     def swap(self, weights: Weights, version: str, commit: int, *, keep_kv: bool) -> Weights | None:
-        """Give the default line weights without an adapter, and return its old weights."""
+        """Give the default lane weights without an adapter, and return its old weights."""
         return self.assign("", weights, None, version, commit, keep_kv=keep_kv).weights
 
     def assign(
-        self, line: str, weights: Weights, adapter: Adapter | None, version: str, commit: int, *, keep_kv: bool
-    ) -> Line:
-        """Make or change one line. The sequences and cached blocks of other lines stay as they are.
+        self, lane: str, weights: Weights, adapter: Adapter | None, version: str, commit: int, *, keep_kv: bool
+    ) -> LoadedLane:
+        """Make or change one lane. The sequences and cached blocks of other lanes stay as they are.
 
-        Returns what the line had, so that the caller chooses which thread pays for freeing it.
+        Returns what the lane had, so that the caller chooses which thread pays for freeing it.
         """
-        old = self._lines.get(line, Line())
-        self._serve(self._lines | {line: Line(weights, adapter, version, commit)})
+        old = self._lanes.get(lane, LoadedLane())
+        self._serve(self._lanes | {lane: LoadedLane(weights, adapter, version, commit)})
         interrupted = self._awaiting_kv.union(self._scheduler.running)
-        self._scheduler.invalidate(line, keep_kv=keep_kv)
+        self._scheduler.invalidate(lane, keep_kv=keep_kv)
         self._awaiting_kv, self.kv_wait_ms = interrupted.difference(self._scheduler.running), 0.0
-        self._unchecked += [sequence for sequence in self._samples if sequence.line == line]
+        self._unchecked += [sequence for sequence in self._samples if sequence.lane == lane]
         return old
 
-    def unassign(self, line: str) -> Line:
-        """Remove a line other than the default one, and return what it had. Its rollouts must have gone first."""
-        if not line or line not in self._lines:
-            raise ValueError(f"line {line!r} cannot be removed, since it is the default line or was never assigned")
-        if self.rollouts_of(line):
-            raise ValueError(f"line {line!r} cannot be removed while it has rollouts")
-        old = self._lines[line]
-        self._serve({name: other for name, other in self._lines.items() if name != line})
-        self._scheduler.invalidate(line, keep_kv=False)
+    def unassign(self, lane: str) -> LoadedLane:
+        """Remove a lane other than the default one, and return what it had. Its rollouts must have gone first."""
+        if not lane or lane not in self._lanes:
+            raise ValueError(f"lane {lane!r} cannot be removed, since it is the default lane or was never assigned")
+        if self.rollouts_of(lane):
+            raise ValueError(f"lane {lane!r} cannot be removed while it has rollouts")
+        old = self._lanes[lane]
+        self._serve({name: other for name, other in self._lanes.items() if name != lane})
+        self._scheduler.invalidate(lane, keep_kv=False)
         return old
 
-    def rollouts_of(self, line: str) -> list[str]:
-        return [name for name, rollout in self._rollouts.items() if (rollout.request.policy or "") == line]
+    def rollouts_of(self, lane: str) -> list[str]:
+        return [name for name, rollout in self._rollouts.items() if (rollout.request.policy or "") == lane]
 
     def add(self, rollout_id: str, rollout: "Rollout", saved: abc.Sequence[Sample] = ()) -> None:
         """`rollout` must fit and have a seed. `saved`, if given, is its `n` samples as another worker left them.
@@ -187,9 +187,9 @@ class Engine:
         """
         if rollout_id in self._rollouts:
             raise ValueError(f"rollout {rollout_id} is in this engine already")
-        line = rollout.policy or ""
-        if line not in self._lines:
-            raise ValueError(f"rollout {rollout_id} is for line {line!r}, which has not been assigned")
+        lane = rollout.policy or ""
+        if lane not in self._lanes:
+            raise ValueError(f"rollout {rollout_id} is for lane {lane!r}, which has not been assigned")
         if not self._samples:  # Every sample of the step ahead has ended.
             self._abandon_step_ahead()
         prompt, runner = rollout.prompt_token_ids, self._runner
@@ -200,7 +200,7 @@ class Engine:
         for index, sample in enumerate(saved or [Sample()] * rollout.n):
             if sample.finish_reason is not None:
                 continue
-            sequence = Sequence([*prompt, *sample.token_ids], len(prompt), salt, line=line)
+            sequence = Sequence([*prompt, *sample.token_ids], len(prompt), salt, lane=lane)
             output = sequence.tokens[len(prompt) :]
             strings = opened.stopping.watch(output)
             runner.settings[sequence] = settings[index]
@@ -235,16 +235,16 @@ class Engine:
     def release(self, *, weights: bool, kv_cache: bool) -> None:
         """Give memory back. Sequences stay, and are recomputed if their KV went.
 
-        Once the weights have gone, a line must be assigned again before it can step.
+        Once the weights have gone, a lane must be assigned again before it can step.
         """
         if not (weights or kv_cache):
             return
         self._abandon_step_ahead()
         if weights:
-            self._serve({name: line._replace(weights=None, adapter=None) for name, line in self._lines.items()})
+            self._serve({name: lane._replace(weights=None, adapter=None) for name, lane in self._lanes.items()})
         if kv_cache:
-            for line in self._lines:
-                self._scheduler.invalidate(line, keep_kv=False)
+            for lane in self._lanes:
+                self._scheduler.invalidate(lane, keep_kv=False)
             self.backend.release_kv()
             self._has_kv = False
         self.backend.trim()
@@ -273,13 +273,13 @@ class Engine:
             return Rescoring(rollout, settings, partial(self._constraint, stopping=stopping), stopping.forbidden_early)
         return Scoring(rollout.prompt_token_ids, rollout.prompt_logprobs or 0)
 
-    def _serve(self, lines: dict[str, Line]) -> None:
+    def _serve(self, lanes: dict[str, LoadedLane]) -> None:
         self._abandon_step_ahead()
-        self.backend.serve(*dict.fromkeys(line.weights for line in lines.values() if line.weights))
-        self._lines = lines
+        self.backend.serve(*dict.fromkeys(lane.weights for lane in lanes.values() if lane.weights))
+        self._lanes = lanes
 
     def _step(self, *, run_ahead: bool) -> StepOutput:
-        default = self._lines[""]
+        default = self._lanes[""]
         if default.weights is None or not self._has_kv:
             raise RuntimeError("the engine cannot step without its weights and its KV pool")
         output = StepOutput(default.version, default.commit, [], NOTHING_DRAWN, [], {}, {})
@@ -318,14 +318,14 @@ class Engine:
                 # No text is encoded with this first byte, so no request has this salt.
                 private = b"\xff" + rollout_id.encode()
                 if sequence.salt == private:
-                    self.overflowed[rollout_id] = self._lines[sequence.line].version
+                    self.overflowed[rollout_id] = self._lanes[sequence.lane].version
                     self.drop(rollout_id)
                 else:
                     self._scheduler.restart(sequence, private)
 
     def _start(self, running: RunningStep | None) -> RunningStep | None:
         plan = self._scheduler.plan(running.plan if running else None)
-        return self._runner.start(plan, self._lines, running) if plan.work else None
+        return self._runner.start(plan, self._lanes, running) if plan.work else None
 
     def _abandon_step_ahead(self) -> None:
         """Throw away its tokens. Random numbers have no state, so a sample that goes on loses none of them."""
@@ -339,7 +339,7 @@ class Engine:
         # The worker that began this sample may have had a longer max_model_len.
         if len(sequence.tokens) - sequence.prompt_length >= sample.rollout.stopping.max_tokens:
             return "length", None
-        lag, commit = sample.rollout.request.max_version_lag, self._lines[sequence.line].commit
+        lag, commit = sample.rollout.request.max_version_lag, self._lanes[sequence.lane].commit
         if lag is not None and sample.first_commit is not None and commit - sample.first_commit > lag:
             return "abort", "stale"
         allowed = self._runner.allowed.get(sequence)
@@ -357,7 +357,7 @@ class Engine:
             bits = None if bits is None else bits[[sequence in kept for sequence in running.masked]]
         if bits is not None and len(bits):
             output = output._replace(masks=Masks.from_bits(bits, [one in self._runner.masked for one in drawing]))
-        if len(self._lines) > 1:
+        if len(self._lanes) > 1:
             output = output._replace(sources={**output.sources, **self._sources(drawing)})
         token_ids = drawn.token_ids.tolist()
         self._scheduler.commit(plan, token_ids)
@@ -369,15 +369,15 @@ class Engine:
         return output._replace(drawn=drawn, stale_kv=stale_kv)
 
     def _sources(self, sequences: list[Sequence]) -> dict[str, tuple[str, int]]:
-        by_line = {name: (line.version, line.commit) for name, line in self._lines.items()}
-        return {self._samples[sequence].key[0]: by_line[sequence.line] for sequence in sequences if sequence.line}
+        by_lane = {name: (lane.version, lane.commit) for name, lane in self._lanes.items()}
+        return {self._samples[sequence].key[0]: by_lane[sequence.lane] for sequence in sequences if sequence.lane}
 
     def _examine(self, sequence: Sequence, sample: _OpenSample, token_id: int, output: StepOutput) -> None:
         """Do what a sample's newest token calls for."""
         rollout, runner = sample.rollout, self._runner
         length = len(sequence.tokens) - sequence.prompt_length
         if sample.first_commit is None:
-            sample.first_commit = self._lines[sequence.line].commit
+            sample.first_commit = self._lanes[sequence.lane].commit
         if scoring := runner.scoring.pop(sequence, None):
             output.prompt_scores[sample.key[0]] = scoring.scores
         ending, allowed = rollout.stopping.after(token_id, length, sample.stop_strings), runner.allowed.get(sequence)

@@ -19,7 +19,7 @@ class StepOutput(NamedTuple):
 
     version: str
     commit: int
-    """These two are the default line's."""
+    """These two are the default lane's."""
     samples: list[SampleKey]
     drawn: Drawn
     stale_kv: list[bool]
@@ -28,7 +28,7 @@ class StepOutput(NamedTuple):
     prompt_scores: dict[str, Drawn]
     """By rollout, in the step in which its sample 0 draws a first token. These are `Scoring.scores`."""
     sources: Mapping[str, tuple[str, int]] = MappingProxyType({})
-    """The version and the commit of each rollout in this output that is not of the default line."""
+    """The version and the commit of each rollout in this output that is not of the default lane."""
     masks: Masks | None = None
     """It is `None` if no row's rollout asked for sampling masks."""
 

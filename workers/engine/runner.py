@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from workers.engine.constraints import Allowed
-from workers.engine.lines import Line, Pass, split_by_base
+from workers.engine.lanes import LoadedLane, Pass, split_by_base
 from workers.engine.sampling import Penalties, plan_draws, with_allowed
 from workers.engine.scoring import Scoring
 from workers.model.batch import AdaptedRows, Batch
@@ -92,10 +92,10 @@ class Runner:
         self.scoring.pop(sequence, None)
         self.masked.discard(sequence)
 
-    def start(self, plan: Plan, lines: Mapping[str, Line], running: RunningStep | None) -> RunningStep:
+    def start(self, plan: Plan, lanes: Mapping[str, LoadedLane], running: RunningStep | None) -> RunningStep:
         """`running` is the step that has not been waited for yet, if `plan` was made ahead of its tokens."""
         after, last_base = (running.plan, running.passes[0].batch.weights) if running else (None, None)
-        parts = split_by_base(plan, lines, last_base)
+        parts = split_by_base(plan, lanes, last_base)
         passes = [self._prepare(part, after) for part in parts]
         pending = self._backend.run(passes[0].batch)
         plan = Plan.joined([part.plan for part in parts])

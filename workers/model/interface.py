@@ -123,7 +123,7 @@ class Backend(Protocol):
     def serve(self, *bases: "Weights") -> None:
         """From now on batches name only these weights. Let go of any others, and of every adapter.
 
-        It is called whenever a line changes, while no step is running.
+        It is called whenever a lane changes, while no step is running.
         """
 
     def allocate_kv(self, num_blocks: int) -> None: ...

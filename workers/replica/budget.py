@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from orchestrator.protocol.policies import Line
+from orchestrator.protocol.policies import Lane
 from orchestrator.protocol.progress import format_size
 from orchestrator.protocol.state import FleetState, Staging
 from orchestrator.protocol.weights import Version
@@ -16,7 +16,7 @@ _ADVICE = "unpin a version, drop a policy, or start the worker with a larger --w
 
 def refusal(engine: "Engine", state: FleetState, staging: Staging | None = None) -> str | None:
     """Say why the engine cannot serve `state`, or cannot stage and then serve `staging` as well."""
-    versions, new = [line.version for line in state.lines], staging.version if staging else None
+    versions, new = [lane.version for lane in state.lanes], staging.version if staging else None
     if state.stays_plain(staging):
         return None  # An engine does not start without room for this.
     if not hasattr(engine, "assign"):
@@ -33,7 +33,7 @@ def refusal(engine: "Engine", state: FleetState, staging: Staging | None = None)
     return None
 
 
-def is_in_the_way(engine: "Engine", state: FleetState, staging: Staging, loan: Line) -> bool:
+def is_in_the_way(engine: "Engine", state: FleetState, staging: Staging, loan: Lane) -> bool:
     """Return whether an audit's loan must go before `staging` begins. `refusal` does not count it."""
     with_loan = state.retiring([loan])
     is_short_later = _reserved_bytes(engine, with_loan, staging) > engine.weights_memory
@@ -57,12 +57,12 @@ def _reserved_bytes(engine: "Engine", state: FleetState, staging: Staging | None
     """
     by_policy = {policy.id: policy.version for policy in state.policies.values()}
     pinned = [pin.version for policy in state.policies.values() for pin in policy.pins]
-    retired = [line.version for line in state.retired]
+    retired = [lane.version for lane in state.retired]
     if staging and staging.version:
         if staging.is_pin or staging.is_loan:
             (pinned if staging.is_pin else retired).append(staging.version)
         else:
-            by_policy[staging.line] = staging.version
+            by_policy[staging.lane] = staging.version
     served = list(by_policy.values())
     pinned_folders = {part.folder for version in pinned for part in version.parts}
     bases = {version.base.folder for version in served if version.base}

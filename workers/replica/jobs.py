@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 @dataclass(slots=True)
 class _Progress:
     task_id: str
-    line: str
+    lane: str
     log_index: int
     unfinished: int
     log: LogWriter
@@ -48,7 +48,7 @@ def steps_in_columns(engine: "Engine") -> bool:
 
 class Jobs:
     def __init__(self, engine: "Engine", runs: Mapping[str, int]) -> None:
-        """`runs` has each assigned line's id, with the run of the version that it serves. The caller keeps it so."""
+        """`runs` has each assigned lane's id, with the run of the version that it serves. The caller keeps it so."""
         self.received = 0
         """The number of sequences received so far."""
         self.isolated: Job | None = None
@@ -69,13 +69,13 @@ class Jobs:
     def is_blocked(self) -> bool:
         return bool(self._backlog or self.isolated)
 
-    def claims_outside(self, lines: Container[str]) -> list[str]:
-        """The claim ids of the jobs whose line is neither the default one nor in `lines`."""
-        return [claim_id for claim_id, one in self._held.items() if one.line and one.line not in lines]
+    def claims_outside(self, lanes: Container[str]) -> list[str]:
+        """The claim ids of the jobs whose lane is neither the default one nor in `lanes`."""
+        return [claim_id for claim_id, one in self._held.items() if one.lane and one.lane not in lanes]
 
-    def refuse_audits_outside(self, lines: Container[str]) -> None:
-        """A loan, unlike any other line, may go while its rollouts are open. Only a refusal ends them."""
-        for claim_id in self.claims_outside(lines):
+    def refuse_audits_outside(self, lanes: Container[str]) -> None:
+        """A loan, unlike any other lane, may go while its rollouts are open. Only a refusal ends them."""
+        for claim_id in self.claims_outside(lanes):
             if self._held[claim_id].is_rescore:
                 self.refusals[claim_id] = _no_loan()
 
@@ -84,9 +84,9 @@ class Jobs:
         rollout, saved = job.rollout, job.saved
         log = LogWriter(rollout.logprobs, has_masks=rollout.return_sampling_mask)
         indexes = [index for index, sample in enumerate(saved) if sample.finish_reason is None]
-        line, is_rescore = rollout.policy or "", rollout.rescore is not None
+        lane, is_rescore = rollout.policy or "", rollout.rescore is not None
         self._held[job.claim_id] = _Progress(
-            job.task_id, line, job.log_length, len(indexes), log, indexes, saved[0].num_mask_ids, is_rescore, job.policy
+            job.task_id, lane, job.log_length, len(indexes), log, indexes, saved[0].num_mask_ids, is_rescore, job.policy
         )
         self._backlog.append(job)
 
@@ -96,9 +96,9 @@ class Jobs:
         A job that needs isolation waits until the engine is empty and Redis has been told that the job runs alone
         (`reported_isolated`). If the engine then crashes, Redis counts the crash against that rollout only.
         A job whose policy or pin the engine does not serve yet waits for that, and later jobs pass it. An audit's
-        job is refused instead, since its line may never come.
+        job is refused instead, since its lane may never come.
         """
-        while job := next((job for job in self._backlog if self._has_line(job) or job.rollout.rescore), None):
+        while job := next((job for job in self._backlog if self._has_lane(job) or job.rollout.rescore), None):
             if job.needs_isolation and self.isolated is None and not self._engine.has_work and not self._unsaved:
                 self.isolated = job
             if (job.needs_isolation or self.isolated) and not (job is self.isolated and job is reported_isolated):
@@ -114,11 +114,11 @@ class Jobs:
             raise InvalidRequest("this worker's --engine class cannot apply a grammar, allowed_token_ids or logit_bias")
         if job.rollout.rescore and not getattr(self._engine, "rescores", False):
             raise InvalidRequest("this worker's --engine class cannot score a sample again")
-        if not self._has_line(job):
+        if not self._has_lane(job):
             raise _no_loan()
         self._engine.add(job.claim_id, job.rollout, job.saved)
 
-    def _has_line(self, job: Job) -> bool:
+    def _has_lane(self, job: Job) -> bool:
         return not job.rollout.policy or job.rollout.policy in self._runs
 
     def step(self) -> bool:
@@ -140,7 +140,7 @@ class Jobs:
     def _add_chunks(self, chunks: dict[str, list[Chunk]]) -> dict[str, _Progress]:
         changed = {claim_id: self._held[claim_id] for claim_id, new in chunks.items() if new}
         for claim_id, progress in changed.items():
-            new, run = chunks[claim_id], self._runs.get(progress.line, 0)
+            new, run = chunks[claim_id], self._runs.get(progress.lane, 0)
             if progress.log.has_masks:
                 self._end_for_masks(claim_id, Source(new[0].version, new[0].commit, run))
             else:
@@ -155,7 +155,7 @@ class Jobs:
 
         def source_of(claim_id: str) -> Source:
             other = others.get(claim_id)
-            return Source(*other, self._runs.get(self._held[claim_id].line, 0)) if other else default
+            return Source(*other, self._runs.get(self._held[claim_id].lane, 0)) if other else default
 
         for claim_id, scores in output.prompt_scores.items():
             width = scores.top_ids.shape[1]

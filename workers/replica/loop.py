@@ -128,11 +128,11 @@ class EngineLoop:
             with self._lease.stepping():
                 if self._state is not None:
                     if not self._versions.is_current(self._state) or self._jobs.is_blocked:
-                        lines = self._versions.lines_of(self._state)
-                        self._jobs.refuse_audits_outside(lines)
+                        lanes = self._versions.lanes_of(self._state)
+                        self._jobs.refuse_audits_outside(lanes)
                         self._send_refusals()
                         # A job can arrive after its claim was lost and its policy was dropped. No step would end it.
-                        self._send_done(self._jobs.drop(self._jobs.claims_outside(lines)))
+                        self._send_done(self._jobs.drop(self._jobs.claims_outside(lanes)))
                     self._versions.follow(self._state)
                 self._admit()
             report = self._report()

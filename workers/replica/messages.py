@@ -30,7 +30,7 @@ class Job:
     log_length: int
     needs_isolation: bool
     policy: str = "default"
-    """The name for errors. The rollout's own `policy` has the id of its line."""
+    """The name for errors. The rollout's own `policy` has the id of its lane."""
 
     @property
     def sequences(self) -> int:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.errors import StartupError
-from orchestrator.protocol.policies import DEFAULT, Line
+from orchestrator.protocol.policies import DEFAULT, Lane
 from orchestrator.protocol.progress import Progress, as_lines
 from orchestrator.protocol.state import FleetState, StageOutcome, Staging
 from orchestrator.protocol.weights import Version
@@ -21,23 +21,23 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def _identity(line: Line) -> object:
+def _identity(lane: Lane) -> object:
     """A version's `alias` and `source` may change without a commit, so they are left out."""
-    return [part.folder for part in line.version.parts], line.version.name, line.commit
+    return [part.folder for part in lane.version.parts], lane.version.name, lane.commit
 
 
 class Versions:
     def __init__(self, engine: "Engine", source: Source, on_loaded: Callable[[], None]) -> None:
         self.runs: dict[str, int] = {}
-        """For each line that the engine has weights for, the run that made its version."""
+        """For each lane that the engine has weights for, the run that made its version."""
         self.staged: StageOutcome | None = None
         self.needs_room = False
         self.stall_ms: float | None = None
         self._engine = engine
         self._source = source
         self._on_loaded = on_loaded
-        self._lines: dict[str, Line] = {}
-        """What the engine was last given for each line. This outlasts a sleep."""
+        self._lanes: dict[str, Lane] = {}
+        """What the engine was last given for each lane. This outlasts a sleep."""
         self._parts: dict[str, Any] = {}
         """Loaded weights and adapters, by their `Version.key`."""
         self._followed: FleetState | None = None
@@ -59,7 +59,7 @@ class Versions:
         """This worker's part of its `WorkerReport` that is about weights."""
         loading = self.loading
         return {
-            "version": self._lines[DEFAULT].version.label if self.runs else None,
+            "version": self._lanes[DEFAULT].version.label if self.runs else None,
             "loading": loading,
             "progress": self._progress if loading else None,
             "staged": self.staged,
@@ -71,10 +71,10 @@ class Versions:
     def is_current(self, state: FleetState) -> bool:
         return state is self._followed
 
-    def lines_of(self, state: FleetState) -> dict[str, Line]:
+    def lanes_of(self, state: FleetState) -> dict[str, Lane]:
         """What this engine is to serve, by id. That includes an audit's loan only while it has the loan's weights."""
         loans = [state.loan] if state.loan and state.loan.id == self._staged_loan else []
-        return {line.id: line for line in (*state.lines, *loans)}
+        return {lane.id: lane for lane in (*state.lanes, *loans)}
 
     def follow(self, state: FleetState) -> None:
         """Take the next step towards `state`, without waiting for a load."""
@@ -103,17 +103,17 @@ class Versions:
                 self._load = None
 
     def _catch_up(self, state: FleetState) -> None:
-        lines = self.lines_of(state)
-        wanted = {part.key: part for line in lines.values() for part in line.version.parts}
+        lanes = self.lanes_of(state)
+        wanted = {part.key: part for lane in lanes.values() for part in lane.version.parts}
         staged = state.staging.version.parts if state.staging and state.staging.version else []
         unwanted = self._parts.keys() - wanted.keys() - {part.key for part in staged}
         missing = [part for key, part in wanted.items() if key not in self._parts]
-        if (missing or lines.keys() - self._lines.keys()) and (cause := budget.refusal(self._engine, state)):
+        if (missing or lanes.keys() - self._lanes.keys()) and (cause := budget.refusal(self._engine, state)):
             raise StartupError(f"this worker cannot serve the fleet's policies: {cause}")
         old = [self._parts.pop(key) for key in unwanted]
-        old += [self._unassign(line_id) for line_id in self._lines.keys() - lines.keys()]
+        old += [self._unassign(lane_id) for lane_id in self._lanes.keys() - lanes.keys()]
         if all(map(self._load_committed, missing)):
-            changed = [line for line in lines.values() if not self._serves(line)]
+            changed = [lane for lane in lanes.values() if not self._serves(lane)]
             start = time.monotonic()
             old += map(self._assign, changed)
             if changed:
@@ -122,24 +122,24 @@ class Versions:
         if old:
             self._disposer.submit(old.clear)  # Freeing the old weights can take longer than the swap.
 
-    def _serves(self, line: Line) -> bool:
-        return line.id in self.runs and _identity(self._lines[line.id]) == _identity(line)
+    def _serves(self, lane: Lane) -> bool:
+        return lane.id in self.runs and _identity(self._lanes[lane.id]) == _identity(lane)
 
-    def _assign(self, line: Line) -> object:
-        version, before = line.version, self._lines.get(line.id)
-        self._lines[line.id], self.runs[line.id] = line, version.run
+    def _assign(self, lane: Lane) -> object:
+        version, before = lane.version, self._lanes.get(lane.id)
+        self._lanes[lane.id], self.runs[lane.id] = lane, version.run
         # `kv_cache` describes the last commit only, so an engine that skipped a commit must recompute its KV.
-        keep_kv = line.kv_cache == "keep" and line.commit == (before.commit if before else 0) + 1
+        keep_kv = lane.kv_cache == "keep" and lane.commit == (before.commit if before else 0) + 1
         weights = self._parts[version.full.key]
-        if line.id == DEFAULT and not version.base:  # An --engine class may have only this method.
-            return self._engine.swap(weights, version.label, line.commit, keep_kv=keep_kv)
+        if lane.id == DEFAULT and not version.base:  # An --engine class may have only this method.
+            return self._engine.swap(weights, version.label, lane.commit, keep_kv=keep_kv)
         adapter = self._parts[version.key] if version.base else None
-        return self._engine.assign(line.id, weights, adapter, version.label, line.commit, keep_kv=keep_kv)
+        return self._engine.assign(lane.id, weights, adapter, version.label, lane.commit, keep_kv=keep_kv)
 
-    def _unassign(self, line_id: str) -> object:
-        del self._lines[line_id]
-        self.runs.pop(line_id, None)
-        return self._engine.unassign(line_id)
+    def _unassign(self, lane_id: str) -> object:
+        del self._lanes[lane_id]
+        self.runs.pop(lane_id, None)
+        return self._engine.unassign(lane_id)
 
     def _load_committed(self, part: Version) -> bool:
         """Go on loading the weights or the adapter, and return whether they are there."""
@@ -166,7 +166,7 @@ class Versions:
                 self.needs_room = True
                 return
             self._attempt, self.staged, self._stage_ms = (staging.attempt, check_only), None, 0.0
-            self._checked = {line.version.key for line in state.lines}
+            self._checked = {lane.version.key for lane in state.lanes}
             if cause := budget.refusal(self._engine, state, staging):
                 self._end_staging(staging, cause, is_over_budget=hasattr(self._engine, "assign"))
         for part in [] if check_only else staging.version.parts:
@@ -177,7 +177,7 @@ class Versions:
         if self.staged is None:
             self._end_staging(staging, None)
             if staging.is_loan and not check_only:
-                self._staged_loan = staging.line
+                self._staged_loan = staging.lane
 
     def _has_tried(self, version: Version, staging: Staging, *, is_asleep: bool) -> bool:
         """Go on trying the version, on the device or else on the host, and return whether that has ended.

@@ -15,7 +15,7 @@ class BlockPool:
         self._blank: list[int] = []
         self._untouched = first  # Blocks from here up were never handed out, so their memory costs nothing yet.
         self._by_digest: defaultdict[str, dict[bytes, int]] = defaultdict(dict)
-        self._line_of: dict[int, str] = {}
+        self._lane_of: dict[int, str] = {}
         self._digest_of: dict[int, bytes] = {}
 
     @property
@@ -37,7 +37,7 @@ class BlockPool:
             self._untouched += 1
         else:
             block, _ = self._cached.popitem(last=False)
-            del self._by_digest[self._line_of.pop(block)][self._digest_of.pop(block)]
+            del self._by_digest[self._lane_of.pop(block)][self._digest_of.pop(block)]
         self._holders[block] = 1
         return block
 
@@ -61,24 +61,24 @@ class BlockPool:
             else:
                 self._blank.append(block)
 
-    def publish(self, block: int, line: str, digest: bytes) -> None:
-        """`line` names the weights that computed the block. Only that line can find it."""
-        if digest not in self._by_digest[line]:
-            self._by_digest[line][digest] = block
-            self._line_of[block], self._digest_of[block] = line, digest
+    def publish(self, block: int, lane: str, digest: bytes) -> None:
+        """`lane` names the weights that computed the block. Only that lane can find it."""
+        if digest not in self._by_digest[lane]:
+            self._by_digest[lane][digest] = block
+            self._lane_of[block], self._digest_of[block] = lane, digest
 
-    def find(self, line: str, digest: bytes) -> int | None:
-        return self._by_digest[line].get(digest)
+    def find(self, lane: str, digest: bytes) -> int | None:
+        return self._by_digest[lane].get(digest)
 
-    def unpublish(self, line: str) -> None:
-        blocks = self._by_digest.pop(line, {}).values()
+    def unpublish(self, lane: str) -> None:
+        blocks = self._by_digest.pop(lane, {}).values()
         if len(blocks) == len(self._digest_of):  # This is much quicker, and sequences wait while weights are swapped.
             self._blank.extend(self._cached)
-            for index in (self._cached, self._line_of, self._digest_of):
+            for index in (self._cached, self._lane_of, self._digest_of):
                 index.clear()
             return
         for block in blocks:
-            del self._line_of[block], self._digest_of[block]
+            del self._lane_of[block], self._digest_of[block]
             if block in self._cached:
                 del self._cached[block]
                 self._blank.append(block)

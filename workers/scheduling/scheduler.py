@@ -102,18 +102,18 @@ class Scheduler:
             # A sequence that was forked has nothing left to compute, and a draw needs its last token's logits.
             sequence.computed = min(sequence.computed, len(sequence.tokens) - 1)
 
-    def invalidate(self, line: str = "", *, keep_kv: bool) -> None:
-        """A line's KV no longer matches its weights. Its running sequences go on over that KV, or start again."""
-        self.pool.unpublish(line)
-        for sequence in reversed([sequence for sequence in self.running if sequence.line == line]):
+    def invalidate(self, lane: str = "", *, keep_kv: bool) -> None:
+        """A lane's KV no longer matches its weights. Its running sequences go on over that KV, or start again."""
+        self.pool.unpublish(lane)
+        for sequence in reversed([sequence for sequence in self.running if sequence.lane == lane]):
             if keep_kv and not sequence.scoring:
                 sequence.stale = True
             else:
                 self._requeue(sequence)
 
     def restart(self, sequence: Sequence, salt: bytes) -> None:
-        """Compute a sequence again under another salt. Its KV is suspect, and so is what its line has cached."""
-        self.pool.unpublish(sequence.line)
+        """Compute a sequence again under another salt. Its KV is suspect, and so is what its lane has cached."""
+        self.pool.unpublish(sequence.lane)
         if sequence in self.running:
             self._requeue(sequence)
         sequence.change_salt(salt)
@@ -155,7 +155,7 @@ class Scheduler:
         for index in range(
             (sequence.scored_from if sequence.scoring else len(sequence.tokens) - 1) // self._block_size
         ):
-            block = self.pool.find(sequence.line, sequence.digest(index, self._block_size))
+            block = self.pool.find(sequence.lane, sequence.digest(index, self._block_size))
             if block is None:
                 break
             hits.append(block)
@@ -196,7 +196,7 @@ class Scheduler:
         if not sequence.stale:
             size = self._block_size
             for index in range(max(start - 1, 0) // size, min(end, len(sequence.tokens)) // size):
-                self.pool.publish(sequence.block_table[index], sequence.line, sequence.digest(index, size))
+                self.pool.publish(sequence.block_table[index], sequence.lane, sequence.digest(index, size))
 
     def _requeue(self, sequence: Sequence) -> None:
         self._vacate(sequence)
@@ -216,7 +216,7 @@ def _can_fork(work: Work, sequence: Sequence) -> bool:
         work.end == len(sibling.tokens)
         and not sibling.stale
         and not sequence.scoring
-        and sibling.line == sequence.line
+        and sibling.lane == sequence.lane
         and sibling.salt == sequence.salt
         and sibling.tokens == sequence.tokens
     )

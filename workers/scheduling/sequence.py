@@ -16,8 +16,8 @@ class Sequence:
     """The logits of the prompt's tokens are wanted, from one version. This ends with the first draw."""
     scored_from: int = field(default=0, kw_only=True)
     """The first position whose logits are wanted."""
-    line: str = field(default="", kw_only=True)
-    """The name of the weights that compute it. Sequences of different lines never share KV."""
+    lane: str = field(default="", kw_only=True)
+    """The name of the weights that compute it. Sequences of different lanes never share KV."""
     block_table: "array[int]" = field(default_factory=lambda: array("i"))
     """The blocks that hold its KV, packed so that a batch copies them whole. It is empty unless the sequence runs."""
     computed: int = 0

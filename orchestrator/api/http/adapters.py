@@ -13,7 +13,7 @@ from orchestrator.checkpoints.layout import ADAPTER_CONFIG, ADAPTER_FILE
 from orchestrator.client import Client, Handle
 from orchestrator.errors import InvalidCheckpoint, InvalidRequest
 from orchestrator.protocol import operations
-from orchestrator.protocol.policies import MAX_LINES
+from orchestrator.protocol.policies import MAX_LANES
 
 _UNSEEN_SECONDS = 1.0
 """An API that cannot see an adapter's files has the coordinator read them again after this long."""
@@ -83,7 +83,7 @@ class OnDemand:
                     raise InvalidCheckpoint(f"model: {error}", "model") from None
                 if not is_loaded:
                     return False
-            others = [item for item in self._read.items() if item[0] != name][-MAX_LINES:]
+            others = [item for item in self._read.items() if item[0] != name][-MAX_LANES:]
             self._read = dict(others) | {name: read._replace(ended_at=time.monotonic())}
             return True
         finally:

@@ -88,7 +88,7 @@ class Borrowing(Future[Loan | None]):
         version = stored_version(self._leader, state, self._name)
         if state.loan:  # An earlier leader has left it.
             self._stager.end_loan(state.loan.id)
-        can_share = version.full.folder in {line.version.full.folder for line in state.lines}
+        can_share = version.full.folder in {lane.version.full.folder for lane in state.lanes}
         if not (can_share and self._is_hurried):
             base = version.base and version.base.replace(is_own_copy=True)
             try:
@@ -102,7 +102,7 @@ class Borrowing(Future[Loan | None]):
         claim, attempt = self._claim, uuid.uuid4().hex
         loan = Loan(id=self._loan_id, version=version, operation=claim.task_id)
         staging = Staging(
-            operation=claim.task_id, attempt=attempt, folder=version.folder, version=version, line=loan.id, is_loan=True
+            operation=claim.task_id, attempt=attempt, folder=version.folder, version=version, lane=loan.id, is_loan=True
         )
         with self._stager.published(claim, staging):
             self._await_staged(attempt, 0.0 if version.is_own_copy else _SHARING_TIME)

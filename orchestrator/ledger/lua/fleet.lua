@@ -115,8 +115,8 @@ function commands.write_state(request, json)
     call('HSET', operation_key(id), 'effect', request.effect)
   end
   call('HSET', STATE, 'json', json, 'stamp', request.stamp, 'admits', request.admits)
-  call('DEL', LINES)
-  for name, value in pairs(request.lines) do call('HSET', LINES, name, value) end
+  call('DEL', LANES)
+  for name, value in pairs(request.lanes) do call('HSET', LANES, name, value) end
   call('PUBLISH', WAKE, '')
   return 'written'
 end

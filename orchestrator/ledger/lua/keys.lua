@@ -16,7 +16,7 @@ local function ticket_key(id) return 'regatta:ticket:' .. id end -- hash, from a
 --   closed           why it may make no more progress: abort, timeout, revoked, ended (its record is terminal),
 --                    poisoned (engines kept crashing while it ran alone), unfit (no worker can hold it any more)
 --                    or arithmetic (no worker has the arithmetic that drew its tokens), 'no policy' or 'not pinned'
---   policy, line     the ids of a rollout's policy, and of the policy or pin that draws it; absent for the default
+--   policy, line     the ids of a rollout's policy, and of its lane; absent for the default
 --   parked_from      the queue that it returns to when its policy resumes
 --   offered_to       the worker that a session's rollout is or was offered to; see sessions.lua
 --   arithmetic       the type that drew a rollout's saved tokens, if its worker named one
@@ -55,7 +55,7 @@ local function kept_key(id) return 'regatta:kept:' .. id end -- while this lives
 local ORDER = 'regatta:order' -- counter of acceptances
 local OPEN = 'regatta:open' -- zset by order: rollouts that are not closed
 local BEGUN = 'regatta:begun' -- set: open rollouts that a worker has claimed at some point
-local OPEN_BY_LINE = 'regatta:open_by_line' -- hash: the number of open rollouts of each line but the default policy's
+local OPEN_BY_LANE = 'regatta:open_by_line' -- hash: the number of open rollouts of each lane but the default policy's
 local PARKED = 'regatta:parked' -- set: the ids of the policies that may have parked rollouts
 local OFFERS = 'regatta:offers' -- zset by the offer's end in ms: rollouts that are on offer to their session's worker
 local SESSIONS = 'regatta:sessions' -- hash: by the digest of a session's id, the worker that served it last
@@ -79,7 +79,7 @@ local ARCHIVE = 'regatta:archive' -- JSON from the coordinator: the archive's si
 local POLICY_HEALTH = 'regatta:policy_health' -- JSON from the coordinator: the figures of the newest versions
 local HISTORY = 'regatta:history' -- list of operation ids, newest first
 local STATE = 'regatta:state' -- hash: json (a FleetState), with copies of its stamp and admits for the script
-local LINES = 'regatta:lines' -- hash: what the script needs to know of the state's policies; see lines.lua
+local LANES = 'regatta:lines' -- hash: what the script needs to know of the state's policies; see lanes.lua
 local CONFIG = 'regatta:config' -- hash from the coordinator: format, model (a ModelInfo), its name, the limits below
 --    regatta:files, a hash from the coordinator too: the model's configuration, tokenizer and chat template
 --    regatta:progress, a hash that expires: the phase and bytes of each long start, upload or update (progress.py)

@@ -33,7 +33,7 @@ TINY = {"model_type": "ernie4_5", "head_dim": 24, "use_bias": True}
 """This family interleaves its rotary pairs."""
 
 
-def lines(base, prompts):
+def lanes(base, prompts):
     found = {"": {"cases": continuations(load(base), prompts)}}
     for name, arguments in ADAPTERS.items():
         with tempfile.TemporaryDirectory() as folder:
@@ -46,9 +46,9 @@ def main():
     values = {"made_with": {package.__name__: package.__version__ for package in (peft, transformers, torch)}}
     real = snapshot_download(HUB_MODELS[0], allow_patterns=["*.json", "*.safetensors"])
     tokenizer = transformers.AutoTokenizer.from_pretrained(real)
-    values[HUB_MODELS[0]] = {"lines": lines(Path(real), [tokenizer.encode(text) for text in TEXTS])}
+    values[HUB_MODELS[0]] = {"lanes": lanes(Path(real), [tokenizer.encode(text) for text in TEXTS])}
     with tempfile.TemporaryDirectory() as folder:
-        values["ernie4_5"] = {"tiny": TINY, "lines": lines(write_tiny_model(folder, **TINY), [list(range(5, 45))])}
+        values["ernie4_5"] = {"tiny": TINY, "lanes": lanes(write_tiny_model(folder, **TINY), [list(range(5, 45))])}
     write("adapters.json", values)
 
 

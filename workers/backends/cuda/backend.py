@@ -236,7 +236,7 @@ class CudaBackend:
         return max(taken, 0)
 
     def _put_on_device(self, weights: Weights, leaving: list[Weights]) -> Buffer:
-        """Weights that were staged on the host take the place of some that no line uses any more, if there are any."""
+        """Weights that were staged on the host take the place of some that no lane uses any more, if there are any."""
         staging = weights.staging
         assert isinstance(staging, CudaStaging)
         if staging.on_device is None:

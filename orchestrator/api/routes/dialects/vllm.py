@@ -36,7 +36,7 @@ from orchestrator.client import Client
 from orchestrator.errors import InvalidRequest, Unavailable
 from orchestrator.protocol import operations
 from orchestrator.protocol.columns import Scored
-from orchestrator.protocol.policies import MAX_LINES
+from orchestrator.protocol.policies import MAX_LANES
 from orchestrator.protocol.rollouts import MAX_MASK_IDS, Label, Rollout
 
 VLLM_VERSION = "0.35.0"
@@ -226,7 +226,7 @@ async def server_info(services: Context) -> Response:
             "logprobs_mode": loaded[0]["logprobs_mode"],
             "return_sampling_mask": True,
         },
-        "lora_config": {"max_lora_rank": MAX_RANK, "max_loras": MAX_LINES - 1},
+        "lora_config": {"max_lora_rank": MAX_RANK, "max_loras": MAX_LANES - 1},
         "weight_transfer_config": None,
         # One call controls every worker, so to a trainer the fleet is a single replica.
         "parallel_config": {"data_parallel_size": 1, "tensor_parallel_size": 1},

@@ -1,4 +1,4 @@
-"""Several policies in one engine: every sequence is computed by the base and the adapter of its own line."""
+"""Several policies in one engine: every sequence is computed by the base and the adapter of its own lane."""
 
 import weakref
 
@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from orchestrator.errors import InvalidCheckpoint, StartupError
 from orchestrator.settings import EngineSettings
 from tests.engine.driving import Run, generate, rollout, start
-from tests.engine.lines import LINES, Lines
+from tests.engine.lanes import LANES, Lanes
 from tests.tiny import save_adapter, tiny_adapter
 from workers.engine import Engine
 
@@ -17,53 +17,53 @@ PROMPT = [(7 * index) % 300 for index in range(70)]
 
 
 @pytest.fixture(scope="module")
-def lines(tmp_path_factory):
-    return Lines(tmp_path_factory.mktemp("lines"))
+def lanes(tmp_path_factory):
+    return Lanes(tmp_path_factory.mktemp("lanes"))
 
 
-def of(line, prompt=PROMPT, **fields):
-    return rollout(prompt, policy=line or None, **fields)
+def of(lane, prompt=PROMPT, **fields):
+    return rollout(prompt, policy=lane or None, **fields)
 
 
-def test_each_line_draws_and_scores_with_its_own_weights(lines, kernels):
-    engine = lines.start(kernels=kernels, max_num_batched_tokens=200)
-    batch = [of(line, n=2, max_tokens=5, logprobs=len(line), prompt_logprobs=0) for line in LINES]
-    for line, group in zip(LINES, Run(engine, *batch).finish(), strict=True):
-        assert group[0].prompt_scores["version"] == f"v-{line}"
+def test_each_lane_draws_and_scores_with_its_own_weights(lanes, kernels):
+    engine = lanes.start(kernels=kernels, max_num_batched_tokens=200)
+    batch = [of(lane, n=2, max_tokens=5, logprobs=len(lane), prompt_logprobs=0) for lane in LANES]
+    for lane, group in zip(LANES, Run(engine, *batch).finish(), strict=True):
+        assert group[0].prompt_scores["version"] == f"v-{lane}"
         scores = group[0].prompt_scores["logprobs"][1:]
-        assert scores == pytest.approx(lines.expected(line, PROMPT[:1], PROMPT[1:]), abs=2e-4)
+        assert scores == pytest.approx(lanes.expected(lane, PROMPT[:1], PROMPT[1:]), abs=2e-4)
         for sample in group:
-            assert sample.logprobs == pytest.approx(lines.expected(line, PROMPT, sample.token_ids), abs=2e-4)
-            assert {span["version"] for span in sample.weight_versions} == {f"v-{line}"}
-            assert all(len(top) == len(line) for top in sample.top_logprobs)
+            assert sample.logprobs == pytest.approx(lanes.expected(lane, PROMPT, sample.token_ids), abs=2e-4)
+            assert {span["version"] for span in sample.weight_versions} == {f"v-{lane}"}
+            assert all(len(top) == len(lane) for top in sample.top_logprobs)
 
 
-def test_no_cached_block_crosses_from_one_set_of_weights_to_another(lines, kernels):
-    engine = lines.start(kernels=kernels)
+def test_no_cached_block_crosses_from_one_set_of_weights_to_another(lanes, kernels):
+    engine = lanes.start(kernels=kernels)
 
-    def shared_tokens(line, weights_of=None):
+    def shared_tokens(lane, weights_of=None):
         before = engine.stats().prefix_hit_tokens
-        (sample,) = generate(engine, of(line, max_tokens=2))
-        assert sample.logprobs == pytest.approx(lines.expected(weights_of or line, PROMPT, sample.token_ids), abs=2e-4)
+        (sample,) = generate(engine, of(lane, max_tokens=2))
+        assert sample.logprobs == pytest.approx(lanes.expected(weights_of or lane, PROMPT, sample.token_ids), abs=2e-4)
         return engine.stats().prefix_hit_tokens - before
 
-    assert [shared_tokens(line) for line in LINES] == [0] * len(LINES)
-    assert [shared_tokens(line) for line in LINES] == [64] * len(LINES)
-    weights, uneven = engine.load(lines.bases["a"]), engine.load_adapter(lines.adapters["uneven"])
+    assert [shared_tokens(lane) for lane in LANES] == [0] * len(LANES)
+    assert [shared_tokens(lane) for lane in LANES] == [64] * len(LANES)
+    weights, uneven = engine.load(lanes.bases["a"]), engine.load_adapter(lanes.adapters["uneven"])
     engine.assign("all", weights, uneven, "next", 1, keep_kv=True)
     engine.unassign("b")
     engine.assign("b", weights, uneven, "afresh", 0, keep_kv=False)
-    assert [shared_tokens(line, "uneven") for line in ("all", "b")] == [0, 0]
-    assert [shared_tokens(line) for line in ("", "pin", "b-uneven")] == [64] * 3
+    assert [shared_tokens(lane, "uneven") for lane in ("all", "b")] == [0, 0]
+    assert [shared_tokens(lane) for lane in ("", "pin", "b-uneven")] == [64] * 3
 
 
 @pytest.mark.parametrize("keep_kv", [False, True])
-def test_changing_one_line_leaves_the_others_alone(lines, keep_kv):
-    batch = [of(line, n=2, max_version_lag=0) for line in ("", "pin", "b", "all")] + [of("all", seed=2)]
-    expected = Run(lines.start(), *batch).finish()
-    engine = lines.start()
+def test_changing_one_lane_leaves_the_others_alone(lanes, keep_kv):
+    batch = [of(lane, n=2, max_version_lag=0) for lane in ("", "pin", "b", "all")] + [of("all", seed=2)]
+    expected = Run(lanes.start(), *batch).finish()
+    engine = lanes.start()
     going = Run(engine, *batch).step(4)
-    engine.assign("all", engine.load(lines.bases["b"]), None, "next", 1, keep_kv=keep_kv)
+    engine.assign("all", engine.load(lanes.bases["b"]), None, "next", 1, keep_kv=keep_kv)
     assert engine.stats().running == (9 if keep_kv else 6)
     *others, stale, (moved,) = going.finish()
     assert others == expected[:3]
@@ -71,12 +71,12 @@ def test_changing_one_line_leaves_the_others_alone(lines, keep_kv):
     spans = [(span["version"], span.get("stale_kv", False)) for span in moved.weight_versions]
     assert spans == [("v-all", False), ("next", keep_kv)]
     if not keep_kv:
-        assert moved.logprobs[4:] == pytest.approx(lines.expected("b", PROMPT, moved.token_ids)[4:], abs=2e-4)
+        assert moved.logprobs[4:] == pytest.approx(lanes.expected("b", PROMPT, moved.token_ids)[4:], abs=2e-4)
 
 
 rollouts = st.builds(
     of,
-    line=st.sampled_from(list(LINES)),
+    lane=st.sampled_from(list(LANES)),
     prompt=st.integers(1, 70).map(lambda length: PROMPT[:length]),
     n=st.integers(1, 4),
     seed=st.integers(0, 2**63 - 1),
@@ -87,8 +87,8 @@ rollouts = st.builds(
 
 
 @pytest.mark.parametrize("compute", ["float32", "bfloat16"])
-def test_bits_do_not_depend_on_the_other_lines_of_a_batch(lines, compute):
-    single, preemptions, steps_ahead = lines.start(compute=compute, threads=1, max_num_seqs=1), [], []
+def test_bits_do_not_depend_on_the_other_lanes_of_a_batch(lanes, compute):
+    single, preemptions, steps_ahead = lanes.start(compute=compute, threads=1, max_num_seqs=1), [], []
 
     @settings(max_examples=6, derandomize=True, database=None, deadline=None)
     @given(
@@ -98,14 +98,14 @@ def test_bits_do_not_depend_on_the_other_lines_of_a_batch(lines, compute):
         threads=st.integers(1, 3),
     )
     @example(
-        batch=[of(line, [1, 2, 3], n=2, max_tokens=30) for line in ("uneven", "", "all", "pin")],
+        batch=[of(lane, [1, 2, 3], n=2, max_tokens=30) for lane in ("uneven", "", "all", "pin")],
         blocks=26,
         budget=17,
         threads=2,
     )
     def check(batch, blocks, budget, threads):
         sizes = {"block_size": 4, "num_kv_blocks": blocks, "max_num_batched_tokens": budget}
-        going = Run(engine := lines.start(compute=compute, threads=threads, **sizes), *batch)
+        going = Run(engine := lanes.start(compute=compute, threads=threads, **sizes), *batch)
         while engine.has_work:
             steps_ahead.append(going.step().engine._ahead)
         assert going.samples() == [generate(single, one) for one in batch]
@@ -116,8 +116,8 @@ def test_bits_do_not_depend_on_the_other_lines_of_a_batch(lines, compute):
     assert any(len(step.passes[0].batch.adapters) > 1 for step in steps_ahead if step)
 
 
-def test_a_second_base_joins_while_the_engine_runs_ahead(lines):
-    engine, first, second = lines.start(threads=2, max_num_batched_tokens=16), of("b", [1, 2]), of("all", [3])
+def test_a_second_base_joins_while_the_engine_runs_ahead(lanes):
+    engine, first, second = lanes.start(threads=2, max_num_batched_tokens=16), of("b", [1, 2]), of("all", [3])
     expected = [generate(engine, one) for one in (first, second)]
     going = Run(engine, first).step(3)
     engine.add("r1", second)
@@ -127,11 +127,11 @@ def test_a_second_base_joins_while_the_engine_runs_ahead(lines):
     assert going.finish() == expected
 
 
-def test_a_line_holds_its_weights_until_it_goes_or_the_engine_sleeps(lines, kernels):
-    engine = start(lines.bases["a"], kernels=kernels)
+def test_a_lane_holds_its_weights_until_it_goes_or_the_engine_sleeps(lanes, kernels):
+    engine = start(lanes.bases["a"], kernels=kernels)
     with pytest.raises(ValueError, match="has not been assigned"):
         engine.add("early", of("all"))
-    expected = generate(lines.assign(engine), of("b-uneven"))
+    expected = generate(lanes.assign(engine), of("b-uneven"))
     going = Run(engine, of("b-uneven")).step(3)
     with pytest.raises(ValueError, match="while it has rollouts"):
         engine.unassign("b-uneven")
@@ -139,15 +139,15 @@ def test_a_line_holds_its_weights_until_it_goes_or_the_engine_sleeps(lines, kern
     assert all(part() for part in held)
     engine.release(weights=True, kv_cache=False)
     assert not any(part() for part in held)
-    lines.assign(engine)
+    lanes.assign(engine)
     assert going.finish()[0][0].token_ids == expected[0].token_ids
 
 
-def test_an_adapter_that_overflows_once_it_is_scaled_is_refused(lines, tmp_path):
-    config, tensors = tiny_adapter(lines.bases["a"], lora_alpha=1e30)
+def test_an_adapter_that_overflows_once_it_is_scaled_is_refused(lanes, tmp_path):
+    config, tensors = tiny_adapter(lanes.bases["a"], lora_alpha=1e30)
     save_adapter(tmp_path, config, {name: tensor * 1e20 for name, tensor in tensors.items()})
     with pytest.raises(InvalidCheckpoint, match="infinite once it is scaled"):
-        start(lines.bases["a"]).load_adapter(tmp_path)
+        start(lanes.bases["a"]).load_adapter(tmp_path)
 
 
 def test_the_budget_for_weights(model_a, kernels, monkeypatch):

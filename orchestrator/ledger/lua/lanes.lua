@@ -1,5 +1,5 @@
 -- Which weights draw a rollout, and whether its policy is paused.
--- LINES is written together with the fleet state. The words of a field's name are joined by newlines:
+-- LANES is written together with the fleet state. The words of a field's name are joined by newlines:
 --   policy, <name>                     the policy's id
 --   pin, <policy id>, <run>, <label>   the pin's id. The run is empty in the field that the label alone names
 --   line, <id>                         present while that policy or pin is loaded, even if it has been dropped
@@ -10,46 +10,46 @@ local UNKNOWN_POLICY = '?' -- the `policy` of a ticket that names weights which 
 local PARKED_QUEUE = 'parked:' -- followed by a policy's id. Such a queue has only its zset, and no list of messages
 
 local function lookup(...)
-  return call('HGET', LINES, table.concat({ ... }, '\n'))
+  return call('HGET', LANES, table.concat({ ... }, '\n'))
 end
 
--- Returns the ids of a rollout's policy and of its line, or else nil and the reason why it has none.
+-- Returns the ids of a rollout's policy and of its lane, or else nil and the reason why it has none.
 local function resolve(task)
   local policy = ''
   if task.policy and task.policy ~= call('HGET', CONFIG, 'name') then policy = lookup('policy', task.policy) end
   if not policy then return nil, 'no policy' end
-  local line = policy
-  if task.version then line = lookup('pin', policy, task.run, task.version) end
-  if not line then return nil, 'not pinned' end
-  return policy, line
+  local lane = policy
+  if task.version then lane = lookup('pin', policy, task.run, task.version) end
+  if not lane then return nil, 'not pinned' end
+  return policy, lane
 end
 
--- Ties a rollout's ticket to its line, which then stays loaded until the ticket is closed. Returns why it could not.
+-- Ties a rollout's ticket to its lane, which then stays loaded until the ticket is closed. Returns why it could not.
 local function bind(task)
-  local key, policy, line = ticket_key(task.id), resolve(task)
+  local key, policy, lane = ticket_key(task.id), resolve(task)
   if policy == '' then call('HDEL', key, 'policy') else call('HSET', key, 'policy', policy or UNKNOWN_POLICY) end
-  if not policy then return line end
-  if line ~= '' then
-    call('HSET', key, 'line', line)
-    call('HINCRBY', OPEN_BY_LINE, line, 1)
+  if not policy then return lane end
+  if lane ~= '' then
+    call('HSET', key, 'line', lane)
+    call('HINCRBY', OPEN_BY_LANE, lane, 1)
   end
 end
 
 local function unbind(id)
-  local line = call('HGET', ticket_key(id), 'line')
-  if line and call('HINCRBY', OPEN_BY_LINE, line, -1) <= 0 then call('HDEL', OPEN_BY_LINE, line) end
+  local lane = call('HGET', ticket_key(id), 'line')
+  if lane and call('HINCRBY', OPEN_BY_LANE, lane, -1) <= 0 then call('HDEL', OPEN_BY_LANE, lane) end
 end
 
 local function policy_of(id)
   return call('HGET', ticket_key(id), 'policy') or ''
 end
 
--- Returns why a worker cannot be given this rollout, if that is so. Its line can be gone only if Redis has come back
+-- Returns why a worker cannot be given this rollout, if that is so. Its lane can be gone only if Redis has come back
 -- with older data than the version store has.
 local function lacks_weights(task)
   if policy_of(task.id) == UNKNOWN_POLICY then return bind(task) end
-  local line = call('HGET', ticket_key(task.id), 'line')
-  return line and not lookup('line', line) and (task.version and 'not pinned' or 'no policy')
+  local lane = call('HGET', ticket_key(task.id), 'line')
+  return lane and not lookup('line', lane) and (task.version and 'not pinned' or 'no policy')
 end
 
 local function policy_admits(policy, queue)

@@ -1,4 +1,4 @@
-"""What each line is served by, and how a plan of several lines becomes one pass for each base."""
+"""What each lane is served by, and how a plan of several lanes becomes one pass for each base."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -8,11 +8,11 @@ from workers.model.weights import Weights
 from workers.scheduling.plan import Plan
 
 
-class Line(NamedTuple):
+class LoadedLane(NamedTuple):
     """A policy or a pinned version, as an engine sees it."""
 
     weights: Weights | None = None
-    """It is `None` until the line is assigned, and while the engine sleeps."""
+    """It is `None` until the lane is assigned, and while the engine sleeps."""
     adapter: Adapter | None = None
     version: str = ""
     commit: int = 0
@@ -27,18 +27,18 @@ class Pass(NamedTuple):
     """Each adapter, and the start and end of its range of `plan.work`."""
 
 
-def split_by_base(plan: Plan, lines: Mapping[str, Line], first: Weights | None) -> list[Pass]:
+def split_by_base(plan: Plan, lanes: Mapping[str, LoadedLane], first: Weights | None) -> list[Pass]:
     """Work that has the same adapter is put together. The pass of the base `first`, if there is one, comes first."""
     places: dict[str, list[int]] = {}
-    for place, work in enumerate(plan.work if len(lines) > 1 else ()):
-        places.setdefault(work[0].line, []).append(place)
+    for place, work in enumerate(plan.work if len(lanes) > 1 else ()):
+        places.setdefault(work[0].lane, []).append(place)
     if len(places) < 2:
-        weights, adapter = _served(lines, plan.work[0].sequence.line)
+        weights, adapter = _served(lanes, plan.work[0].sequence.lane)
         return [Pass(weights, plan, [(adapter, 0, len(plan.work))] if adapter else [])]
 
     bases: dict[Weights, dict[Adapter | None, list[int]]] = {}
     for name, found in places.items():
-        weights, adapter = _served(lines, name)
+        weights, adapter = _served(lanes, name)
         bases.setdefault(weights, {}).setdefault(adapter, []).extend(found)
     passes = [_gather(plan, weights, bases[weights]) for weights in sorted(bases, key=lambda base: base is not first)]
     # A block is copied once its KV is stored, and by the end of the last pass that is true of all blocks.
@@ -46,11 +46,11 @@ def split_by_base(plan: Plan, lines: Mapping[str, Line], first: Weights | None) 
     return passes
 
 
-def _served(lines: Mapping[str, Line], name: str) -> tuple[Weights, Adapter | None]:
-    line = lines[name]
-    if line.weights is None:
-        raise RuntimeError(f"the engine cannot step without the weights of line {name!r}")
-    return line.weights, line.adapter
+def _served(lanes: Mapping[str, LoadedLane], name: str) -> tuple[Weights, Adapter | None]:
+    lane = lanes[name]
+    if lane.weights is None:
+        raise RuntimeError(f"the engine cannot step without the weights of lane {name!r}")
+    return lane.weights, lane.adapter
 
 
 def _gather(plan: Plan, weights: Weights, places: dict[Adapter | None, list[int]]) -> Pass:

@@ -5,7 +5,7 @@ import pytest
 from orchestrator.checkpoints.adapter_config import MAX_RANK
 from orchestrator.errors import UpdateRefused
 from tests.engine.driving import Run, expected_logprobs, generate, rollout, start
-from tests.engine.lines import Lines
+from tests.engine.lanes import Lanes
 from tests.engine.test_masks import CUTS, check_masks
 from tests.tiny import save_adapter, tiny_adapter, write_tiny_model
 from workers.backends.cuda.kernels.adapters import MOST_RANKS
@@ -19,14 +19,14 @@ def bases(tmp_path_factory):
     return [write_tiny_model(tmp_path_factory.mktemp("base"), seed, **SMALL) for seed in range(2)]
 
 
-def test_each_line_has_its_own_weights_and_the_same_bits_as_alone(tmp_path):
-    lines = Lines(tmp_path, dtype="float32", **SMALL)
-    engine = lines.start(kernels="cuda")
+def test_each_lane_has_its_own_weights_and_the_same_bits_as_alone(tmp_path):
+    lanes = Lanes(tmp_path, dtype="float32", **SMALL)
+    engine = lanes.start(kernels="cuda")
     prompts = {"all": PROMPT, "": PROMPT[:3], "uneven": PROMPT[:5], "b-uneven": PROMPT[:5]}
-    batch = [rollout(prompt, policy=line or None, max_tokens=2) for line, prompt in prompts.items()]
+    batch = [rollout(prompt, policy=lane or None, max_tokens=2) for lane, prompt in prompts.items()]
     together = Run(engine, *batch).finish()
-    for (line, prompt), (sample,) in zip(prompts.items(), together, strict=True):
-        assert sample.logprobs == pytest.approx(lines.expected(line, prompt, sample.token_ids), abs=2e-4)
+    for (lane, prompt), (sample,) in zip(prompts.items(), together, strict=True):
+        assert sample.logprobs == pytest.approx(lanes.expected(lane, prompt, sample.token_ids), abs=2e-4)
     assert [generate(engine, one) for one in batch[1:3]] == together[1:3]
 
 
@@ -38,7 +38,7 @@ def test_masks(bases):
     check_masks(start(bases[0], kernels="cuda"), {None: bases[0]}, CUTS[1:3], max_tokens=2)
 
 
-def test_an_update_from_the_host_overwrites_only_weights_that_no_line_keeps(bases):
+def test_an_update_from_the_host_overwrites_only_weights_that_no_lane_keeps(bases):
     engine, one = start(bases[0], kernels="cuda"), rollout(max_tokens=1)
     engine.assign("pin", engine._weights, None, "0", 0, keep_kv=False)
     filler = engine.backend.device.tensors.allocate(engine.backend.device.free_memory() - 1000)

@@ -1,4 +1,4 @@
-"""Several lines in one engine, each with the plain implementation of its weights."""
+"""Several lanes in one engine, each with the plain implementation of its weights."""
 
 from tests.engine.driving import start
 from tests.plain_llama import PlainLlama
@@ -16,7 +16,7 @@ ADAPTERS = {
         "alpha_pattern": {"up_proj": 2},
     },
 }
-LINES = {
+LANES = {
     "": ("a", None),
     "all": ("a", "all"),
     "uneven": ("a", "uneven"),
@@ -24,11 +24,11 @@ LINES = {
     "b": ("b", None),
     "b-uneven": ("b", "uneven"),
 }
-"""The base and the adapter of each line."""
+"""The base and the adapter of each lane."""
 
 
-class Lines:
-    """Each line's version is called after the line."""
+class Lanes:
+    """Each lane's version is called after the lane."""
 
     def __init__(self, folder, **config):
         config = {"dtype": "bfloat16", "model_type": "qwen3", "tie_word_embeddings": True} | SIZES | config
@@ -44,13 +44,13 @@ class Lines:
     def assign(self, engine):
         bases = {name: engine.load(folder) for name, folder in self.bases.items()}
         adapters = {name: engine.load_adapter(folder) for name, folder in self.adapters.items()}
-        for line, (base, adapter) in LINES.items():
-            engine.assign(line, bases[base], adapters.get(adapter), f"v-{line}", 0, keep_kv=False)
+        for lane, (base, adapter) in LANES.items():
+            engine.assign(lane, bases[base], adapters.get(adapter), f"v-{lane}", 0, keep_kv=False)
         return engine
 
-    def expected(self, line, prompt, token_ids):
-        """The log-probabilities that the line's weights give the tokens after a prompt."""
-        base, adapter = LINES[line]
+    def expected(self, lane, prompt, token_ids):
+        """The log-probabilities that the lane's weights give the tokens after a prompt."""
+        base, adapter = LANES[lane]
         model = PlainLlama(self.bases[base])
         model = model.with_adapter(self.adapters[adapter]) if adapter else model
         rows = model.logprobs([*prompt, *token_ids])[len(prompt) - 1 :]
