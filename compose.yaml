@@ -60,6 +60,7 @@ services:
       REGATTA_REVISION:
       REGATTA_SERVED_MODEL_NAME:
       REGATTA_CHAT_TEMPLATE:
+      REGATTA_LOGPROBS_MODE:
       REGATTA_KEEP_VERSIONS:
       REGATTA_MAX_QUEUED:
       REGATTA_RESULT_TTL:
@@ -111,7 +112,6 @@ services:
       REGATTA_MAX_NUM_BATCHED_TOKENS:
       REGATTA_BLOCK_SIZE:
       REGATTA_NUM_KV_BLOCKS:
-      REGATTA_LOGPROBS_MODE:
       REGATTA_STEP_TIMEOUT:
     volumes: ["secrets:/secrets:ro", "kernels:/cache"]
     healthcheck: {<<: *health, test: [CMD, python, -m, orchestrator.probe, worker]}

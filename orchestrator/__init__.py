@@ -16,7 +16,6 @@ if TYPE_CHECKING:
         EpisodeResult,
         RolloutResult,
         SampleResult,
-        Sampling,
         Trajectory,
         UpdateResult,
     )
@@ -32,7 +31,6 @@ __all__ = [
     "RolloutResult",
     "RolloutStream",
     "SampleResult",
-    "Sampling",
     "Trajectory",
     "UpdateResult",
     "pad",

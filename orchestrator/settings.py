@@ -52,11 +52,6 @@ class EngineSettings(_Section):
         ge=1,
         description="Bytes for an engine's served weights, pins, adapters and next update. Default: by free memory.",
     )
-    logprobs_mode: LogprobsMode | None = Field(
-        default=None,
-        description="Log-probabilities for rollouts that do not choose. "
-        "Default: processed_logprobs, or tempered_logprobs on SGLang's /generate.",
-    )
 
 
 class ConnectionSettings(_Section):
@@ -84,6 +79,11 @@ class CoordinatorSettings(_Section):
     chat_template: Path | None = Field(default=None, description="A Jinja file that replaces the model's template.")
     weights_dir: Path | None = Field(
         default=None, description="The only folder that updates may read; <version> in it is the default checkpoint."
+    )
+    logprobs_mode: LogprobsMode | None = Field(
+        default=None,
+        description="Log-probabilities for rollouts that do not choose. "
+        "Default: processed_logprobs, or tempered_logprobs on SGLang's /generate.",
     )
     keep_versions: int = Field(default=3, ge=1, description="Versions kept for rollback, the current one included.")
     max_queued: int = Field(default=20_000, ge=1, description="Most rollouts that may wait for a worker.")

@@ -1,6 +1,5 @@
 """Archived rollouts as JSON, for `json_pieces.encode`. Text is left out if the model has no tokenizer."""
 
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -8,10 +7,12 @@ import numpy as np
 from orchestrator.archive.reader import Archived, Page, Summary
 from orchestrator.archive.records import EndedRollout, Heading, Scores
 from orchestrator.protocol import json_pieces
-from orchestrator.protocol.rollouts import Rollout
+from orchestrator.protocol.rollouts import Routing, Sampling
 from orchestrator.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
+
+_DEFAULT_SETTINGS = Sampling().model_dump() | Routing().model_dump()
 
 
 def page(found: Page[Archived], tokenizer: Tokenizer | None = None) -> Json:
@@ -24,7 +25,7 @@ def whole(archived: Archived, tokenizer: Tokenizer | None = None, *, pieces: boo
     """With a tokenizer it has text, and with `pieces` also the text of each token."""
     rollout, scores = archived
     prompt, samples = rollout.prompt_token_ids, [sample.to_json() for sample in rollout.samples]
-    settings: Json = _default_settings() | dict(rollout.settings) | {"arithmetic": rollout.arithmetic}
+    settings: Json = _DEFAULT_SETTINGS | dict(rollout.settings) | {"arithmetic": rollout.arithmetic}
     document = _common(rollout, scores, bool(rollout.evicted)) | {"settings": {} if rollout.evicted else settings}
     if rollout.evicted:
         document["prompt_length"] = rollout.evicted.prompt_length
@@ -79,11 +80,6 @@ def _common(rollout: EndedRollout | Heading, scores: Scores, tokens_evicted: boo
 
 def _sizes(rollout: EndedRollout) -> np.ndarray:
     return np.array([2 * len(sample.tokens) + 1 for sample in rollout.samples])
-
-
-@cache
-def _default_settings() -> Json:
-    return Rollout(prompt_token_ids=[0]).model_dump(exclude={"prompt_token_ids", "tags", "episode", "rescore"})
 
 
 def _pieces(tokenizer: Tokenizer, ids: list[int], prompt: list[int]) -> object:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from pydantic import TypeAdapter
 
+from orchestrator.protocol import earlier_formats
 from orchestrator.protocol.columns import Run, Scored
 from orchestrator.protocol.rollouts import Rollout
 from orchestrator.protocol.samples import FinishReason, Span, StopReason
@@ -114,10 +115,7 @@ _HEADING = TypeAdapter(Heading)
 @dataclass(frozen=True, kw_only=True, eq=False)
 class EndedRollout(_Facts):
     settings: Mapping[str, Any]
-    """The fields of its `Rollout` that differ from their defaults, without the prompt and the tags.
-
-    They include the `seed` and the `logprobs_mode` that really applied.
-    """
+    """Its sampling and routing, without defaults. They include the `seed` and the `logprobs_mode` that applied."""
     prompt_token_ids: np.ndarray
     samples: Sequence[Run] = ()
     """Their alternatives and sampling masks are not stored."""
@@ -126,7 +124,8 @@ class EndedRollout(_Facts):
 
     def rollout(self) -> Rollout:
         """The request that draws these samples."""
-        return Rollout.parse({**self.settings, "prompt_token_ids": self.prompt_token_ids.tolist()})
+        fields = earlier_formats.rollout_arguments(self.settings)
+        return Rollout.parse(fields | {"prompt_token_ids": self.prompt_token_ids.tolist()})
 
     def heading(self) -> Heading:
         outlines = [Outline(len(tokens), *ending) for tokens, *ending in self.samples]  # type: ignore[arg-type]
@@ -138,8 +137,6 @@ class EndedRollout(_Facts):
         if not samples or (settings.get("max_tokens") == 1 and settings.get("prompt_logprobs") is not None):
             return None  # It failed, or only scored its prompt.
         finished = [sample for sample in samples if sample.finish_reason != "abort"]
-        # An earlier release's continuation has the tokens that were drawn before in its prompt.
-        drawn_before = settings.get("continues", {}).get("drawn", 0)
         logprobs = np.concatenate([sample.tokens.logprobs for sample in samples])
         logprobs = logprobs[np.isfinite(logprobs)]
         is_group = len(finished) == len(samples) > 1
@@ -147,7 +144,7 @@ class EndedRollout(_Facts):
         return Sums(
             rollouts=1,
             samples=len(finished),
-            length=sum(drawn_before + len(sample.tokens) for sample in finished),
+            length=sum(len(sample.tokens) for sample in finished),
             cut_off=sum(sample.finish_reason == "length" for sample in finished),
             tokens=len(logprobs),
             negative_logprob=0.0 - float(logprobs.sum()),

@@ -76,6 +76,10 @@ class Consumer(ABC):
     def perform(self, claim: Claim) -> tuple[object, Observations]:
         """Return the task's result and its metrics. Raise `ClaimLost` if another holder must finish the task."""
 
+    @abstractmethod
+    def may_adopt(self) -> bool:
+        """Return whether Redis has the fleet's settings yet, which accepting a stock Celery app's rollout takes."""
+
     def run(self) -> None:
         """Consume until `stop`, SIGINT or SIGTERM."""
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -84,7 +88,8 @@ class Consumer(ABC):
         self._app.set_default()  # Celery's tracer looks up the default app, from any thread.
         # A coordinator adopts a stock app's messages as they come. Workers poll, so that rollouts go on without one.
         for watched in (CONTROL, ROLLOUTS) if CONTROL in self.queues else (None,):
-            threading.Thread(target=self.tickets.intake.serve, args=(self.stopping, watched), daemon=True).start()
+            arguments = self.stopping, watched, self.may_adopt
+            threading.Thread(target=self.tickets.intake.serve, args=arguments, daemon=True).start()
         worker = self._app.WorkController(
             hostname=self._hostname,
             queues=list(self.queues),

@@ -4,12 +4,12 @@ import asyncio
 import functools
 from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 from orchestrator.client import continuing
 from orchestrator.client.handle import Handle, abandon_on_interrupt, abandon_rollouts
 from orchestrator.client.prompts import Prompt, arguments
-from orchestrator.client.shapes import RolloutResult, Sampling, UpdateResult
+from orchestrator.client.shapes import RolloutResult, UpdateResult
 from orchestrator.protocol.constraints import grammar_field
 from orchestrator.protocol.rollouts import Rollout
 
@@ -66,7 +66,7 @@ class AsyncCalls(Generic[P]):
         self.read_episode = _on_a_thread(client.read_episode)
         self.end_episode = _on_a_thread(client.end_episode)
 
-    async def generate(self, prompt: Prompt | None = None, **sampling: Unpack[Sampling]) -> RolloutResult:
+    async def generate(self, prompt: Prompt | None = None, **sampling: Any) -> RolloutResult:
         """Sample, and wait without holding a thread, so that thousands of calls can be gathered."""
         if sampling.get("continues") is not None:
             return await self._continue(prompt, sampling)

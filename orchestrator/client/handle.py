@@ -19,6 +19,7 @@ from orchestrator.ledger.results import Results, is_packed
 from orchestrator.ledger.shielding import FutureWait, shielded
 from orchestrator.ledger.tickets import Tickets
 from orchestrator.ledger.watcher import SWEEP_INTERVAL, Follower, Watcher
+from orchestrator.protocol import earlier_formats
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.samples import Chunk
 
@@ -107,7 +108,7 @@ class Handle(Generic[T]):
         if is_packed(record):
             record = _THROUGH_OUTAGES(self._client.results.expand, record)
         if isinstance(result := record["result"], dict) and {"prompt_token_ids", "samples"} <= result.keys():
-            result.setdefault("id", self.id)  # Redis format 4 stored none.
+            earlier_formats.complete_result(result, self.id)
             if self._prompt is not None and not result["prompt_token_ids"]:
                 result["prompt_token_ids"] = self._prompt.tolist()
         return record

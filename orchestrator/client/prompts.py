@@ -12,7 +12,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.constraints import CONSTRAINT_FIELDS, GRAMMAR_FIELDS, grammar_field
 from orchestrator.protocol.foreign_fields import OTHER_SPELLINGS, UNSUPPORTED, refuse_unsupported
-from orchestrator.protocol.rollouts import Rollout, Tags
+from orchestrator.protocol.rollouts import Labels, Routing, Sampling, Tags, WeightsChoice, fields_of
 from orchestrator.protocol.spelling import WRAPPERS, Place
 from orchestrator.text.model_text import ChatOptions, ModelText
 
@@ -21,11 +21,10 @@ Prompt = str | Ids | Sequence[Mapping[str, Any]]
 """Text, token ids or chat messages."""
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
-_WEIGHTS = ("policy", "weight_version", "run")
+_WEIGHTS = fields_of(WeightsChoice)
 """Data sets have columns with these names too, so only the call itself chooses its weights."""
-_NOT_BY_ROW = {*_WEIGHTS, "continues", "rescore", "episode"}
-_SAMPLING = frozenset({*Rollout.model_fields, *CONSTRAINT_FIELDS})
-ROW_FIELDS = frozenset({*PROMPT_FIELDS, *_SAMPLING, *ChatOptions.model_fields}) - _NOT_BY_ROW
+_SAMPLING = frozenset({*fields_of(Sampling, Routing, Labels), *CONSTRAINT_FIELDS}) - _WEIGHTS
+ROW_FIELDS = frozenset({*PROMPT_FIELDS, *_SAMPLING, *ChatOptions.model_fields})
 """The fields of a row that have a meaning here. The others, such as an answer, belong to the trainer."""
 
 # These are refused instead of being left to the trainer, or a user would think that they worked.

@@ -1,53 +1,14 @@
 """The shapes of what a trainer passes in and gets back. Results are plain dicts, as Celery and HTTP deliver them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NotRequired, TypedDict
 
 from orchestrator.ledger.backlog import ArchiveState
 from orchestrator.protocol.episodes import Branched
 from orchestrator.protocol.operations import KvPolicy, PauseMode, SleepTag
-from orchestrator.protocol.rollouts import LogprobsMode
 from orchestrator.protocol.samples import FinishReason, PromptScores, Span, StopReason, TopLogprobs
 
 Result = dict[str, Any]
-
-
-class Sampling(TypedDict, total=False):
-    """The fields of `orchestrator.protocol.rollouts.Rollout`."""
-
-    prompt_token_ids: Sequence[int]
-    n: int
-    max_tokens: int | None
-    min_tokens: int
-    temperature: float
-    top_p: float
-    top_k: int
-    min_p: float
-    presence_penalty: float
-    frequency_penalty: float
-    repetition_penalty: float
-    seed: int | None
-    stop: str | Sequence[str]
-    stop_token_ids: Sequence[int]
-    ignore_eos: bool
-    logprobs: int
-    prompt_logprobs: int | None
-    logprobs_mode: LogprobsMode | None
-    repetition_includes_prompt: bool
-    skip_special_tokens: bool
-    fallback_logprobs_mode: LogprobsMode
-    cache_salt: str | None
-    max_version_lag: int | None
-    policy: str | None
-    weight_version: str | int | None
-    run: int | None
-    return_sampling_mask: bool
-    structured_outputs: Mapping[str, Any] | None
-    logit_bias: Mapping[int, float] | Mapping[str, float] | None
-    allowed_token_ids: Sequence[int] | None
-    session_id: str | None
-    tags: Mapping[str, str] | None
-    continues: "RolloutResult | None"
 
 
 class SampleResult(TypedDict):

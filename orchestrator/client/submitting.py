@@ -100,7 +100,8 @@ class Submitter:
         checked = operations.ARGUMENTS[task].parse(self._with_policy(task, arguments or {}))
         timeout = checked.timeout if isinstance(checked, Operation) else 0.0
         if isinstance(checked, Rollout):
-            timeout = self.check(checked).rollout_timeout
+            fleet = self.check(checked)
+            checked, timeout = checked.settled(fleet.logprobs_mode), fleet.rollout_timeout
         headers: dict[str, object] = {name: value for name, value in ((ALIAS, alias), (STREAM, stream)) if value}
         if sender is None and self.runs is not None and isinstance(checked, Operation):
             sender = self.runs.sender(task, getattr(checked, "policy", None))

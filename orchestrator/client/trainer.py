@@ -20,7 +20,6 @@ from orchestrator.client.shapes import (
     EpisodeResult,
     RolloutFilters,
     RolloutResult,
-    Sampling,
     Status,
     UpdateResult,
 )
@@ -40,7 +39,7 @@ from orchestrator.protocol.operations import (
     UpdateWeights,
 )
 from orchestrator.protocol.progress import Listener, Meter, Progress, as_lines, reporting
-from orchestrator.protocol.rollouts import Rollout
+from orchestrator.protocol.rollouts import Rollout, Sampling
 from orchestrator.protocol.scores import ScoresResult
 from orchestrator.settings import ConnectionSettings
 
@@ -92,12 +91,12 @@ class Client(TaskClient):
             prompting.plain(token_ids), skip_special_tokens=skip_special_tokens, prompt=prompting.plain(prompt)
         )
 
-    def rollout(self, prompt: Prompt | None = None, **sampling: Unpack[Sampling]) -> Handle[RolloutResult]:
+    def rollout(self, prompt: Prompt | None = None, **sampling: Any) -> Handle[RolloutResult]:
         """Start sampling, and do not wait. `continues=result` goes on with an earlier result's aborted samples."""
         with abandon_on_interrupt(self.tickets) as task_id:
             return self._start_rollout(task_id, prompt, sampling)
 
-    def generate(self, prompt: Prompt | None = None, **sampling: Unpack[Sampling]) -> RolloutResult:
+    def generate(self, prompt: Prompt | None = None, **sampling: Any) -> RolloutResult:
         """Sample, and wait. Ctrl-C cancels the rollout."""
         with abandon_on_interrupt(self.tickets) as task_id:
             return self._start_rollout(task_id, prompt, sampling).result()
@@ -107,7 +106,7 @@ class Client(TaskClient):
         return self.generate(continues=result) if continuing.can_continue(result) else result.copy()
 
     def generate_many(
-        self, prompts: Iterable[Prompt | Mapping[str, Any]], *, max_in_flight: int = 256, **sampling: Unpack[Sampling]
+        self, prompts: Iterable[Prompt | Mapping[str, Any]], *, max_in_flight: int = 256, **sampling: Any
     ) -> RolloutStream:
         """Start up to `max_in_flight` rollouts now, and another each time one is taken. `prompts` may be endless.
 
@@ -126,7 +125,7 @@ class Client(TaskClient):
         if max_in_flight < 1:
             raise InvalidRequest("max_in_flight: must be at least 1", "max_in_flight")
         shared = prompting.arguments(None, sampling, self.text)
-        seed = Rollout.parse({"prompt_token_ids": [0], "seed": shared.get("seed")}).seed
+        seed = Sampling.parse({"seed": shared.get("seed")}).seed
 
         def prepare(index: int, item: Prompt | Mapping[str, Any]) -> Callable[[], Handle[RolloutResult]]:
             own = prompting.read_row(item, self.text)
@@ -141,7 +140,7 @@ class Client(TaskClient):
 
         return RolloutStream(self.tickets, prepare, prompts, max_in_flight)
 
-    def signature(self, prompt: Prompt | None = None, **sampling: Unpack[Sampling]) -> Any:
+    def signature(self, prompt: Prompt | None = None, **sampling: Any) -> Any:
         """A rollout as a Celery signature, for chains, groups and chords. Its arguments are checked now."""
         rollout = Rollout.parse(self._with_policy(GENERATE, prompting.arguments(prompt, sampling, self.text)))
         self.check(rollout)

@@ -156,6 +156,7 @@ class Leader:
             name=self.model_name,
             vocab_size=architecture.vocab_size,
             max_positions=architecture.max_positions,
+            logprobs_mode=self.settings.logprobs_mode,
             has_tokenizer="tokenizer.json" in files,
             store_dir=str(self.store.root.absolute()),
             weights_dir=str(settings.weights_dir.absolute()) if settings.weights_dir else None,

@@ -83,6 +83,10 @@ class Coordinator(Consumer):
             with suppress(Unavailable):  # If Redis is down, the lease simply expires.
                 self._leader.fleet.release_leadership(self._leader.term)
 
+    def may_adopt(self) -> bool:
+        """Until it leads, Redis may hold an earlier coordinator's `--logprobs-mode`."""
+        return self._leader.leading
+
     def wanted_queues(self) -> Sequence[str]:
         if not self._leader.leading:
             return ()

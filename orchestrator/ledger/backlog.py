@@ -9,7 +9,7 @@ from typing import TypedDict
 from orchestrator.ledger.connection import CALL_BYTES, Connection
 from orchestrator.ledger.envelope import Envelope
 from orchestrator.ledger.results import Results
-from orchestrator.ledger.tickets import BATCH
+from orchestrator.ledger.tickets import BATCH, Tickets
 
 MISS_CAUSES = ("backlog_full", "redis_memory", "too_large", "lost", "turned_off")
 
@@ -61,8 +61,7 @@ class Entry:
     was_closed: bool
     """Whether it was ended from outside, as by an abort."""
     arithmetic: str | None
-    logprobs_mode: str | None
-    """The `--logprobs-mode` of the worker that began it."""
+    """The compute dtype that drew it."""
     failure: str | None
     """The start of its record, if that is not a success."""
     pages: Iterator[list[bytes]]
@@ -72,7 +71,7 @@ class Entry:
 class Backlog:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._results = Results(connection)
+        self._results, self._tickets = Results(connection), Tickets(connection)
 
     def oldest(self) -> tuple[list[Entry], int]:
         """Return some of the oldest entries, which stay until they are acknowledged, and the backlog's length."""
@@ -97,16 +96,16 @@ class Backlog:
         def text(name: str) -> str | None:
             return fields.get(name.encode(), b"").decode(errors="replace") or None
 
+        envelope = Envelope(json.loads(fields[b"message"]), fields.get(b"prompt")) if b"message" in fields else None
         return Entry(
             id=task_id,
-            envelope=Envelope(json.loads(fields[b"message"]), fields.get(b"prompt")) if b"message" in fields else None,
+            envelope=envelope and envelope.settled(self._tickets.fleet_mode),
             accepted_at=int(fields[b"accepted"]) / 1000 if b"accepted" in fields else None,
             ended_at=int(fields[b"ended"]) / 1000,
             policy_id=text("policy") or "",
             alias=text("alias"),
             was_closed=b"closed" in fields,
             arithmetic=text("arithmetic"),
-            logprobs_mode=text("logprobs_mode"),
             failure=text("failure"),
             pages=chain([page], self._results.pages(task_id, len(page)) if more else ()),
         )

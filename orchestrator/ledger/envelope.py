@@ -4,8 +4,9 @@ import base64
 import hashlib
 import json
 import reprlib
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 from uuid import UUID
@@ -16,9 +17,10 @@ from kombu.utils import json as kombu_json
 
 from orchestrator.errors import InvalidRequest
 from orchestrator.ledger import records
+from orchestrator.protocol import earlier_formats
 from orchestrator.protocol.operations import ARGUMENTS, DEFAULT_TIMEOUT, GENERATE, Operation
 from orchestrator.protocol.policies import RESERVED_NAMES
-from orchestrator.protocol.rollouts import MAX_SAMPLES, Arguments, Continues, Rollout
+from orchestrator.protocol.rollouts import MAX_SAMPLES, Arguments, Continues, Labels, LogprobsMode, Rollout
 
 ACCEPTED = "regatta_accepted"
 ALIAS = "regatta_alias"
@@ -45,6 +47,11 @@ def _as_text(value: object) -> str:
     return str(value).encode(errors="backslashreplace").decode()
 
 
+def read_fleet_mode(client: Any) -> LogprobsMode | None:
+    mode: LogprobsMode | None = json.loads(client.hget("regatta:config", "model") or "{}").get("logprobs_mode")
+    return mode
+
+
 def pack_ids(ids: list[int]) -> bytes:
     """The first byte says how many bytes each id takes, which is the fewest that hold the largest."""
     width = max(-(-max(ids).bit_length() // 8), 1)
@@ -64,6 +71,8 @@ class Envelope:
     message: dict[str, Any]
     prompt: bytes | None = None
     """A rollout's packed prompt. An accepted message leaves the prompt out, and a claim brings it from the ticket."""
+    fleet_mode: LogprobsMode | None = None
+    """The fleet's `--logprobs-mode`, for a rollout whose message has no mode yet."""
 
     @classmethod
     def open(cls, message: object) -> "Envelope | None":
@@ -102,6 +111,11 @@ class Envelope:
         except Exception:  # Each decompressor has errors of its own.
             return None
 
+    def settled(self, read_mode: Callable[[], LogprobsMode | None]) -> "Envelope":
+        """A stock Celery app's rollout, or one that an earlier release accepted, may lack its `logprobs_mode`."""
+        lacks_mode = self.name == GENERATE and self._body and not self._body[1].get("logprobs_mode")
+        return replace(self, fleet_mode=read_mode()) if lacks_mode else self
+
     @property
     def num_samples(self) -> int:
         """A rollout's `n`, which is known even without its prompt. It is 0 if it is not valid."""
@@ -121,7 +135,7 @@ class Envelope:
     def tags(self) -> dict[str, str]:
         """A rollout's tags, which are known even if another argument is not valid."""
         try:
-            return Rollout.parse({"prompt_token_ids": [0], "tags": self._body and self._body[1].get("tags")}).tags
+            return Labels.parse({"tags": self._body and self._body[1].get("tags")}).tags
         except InvalidRequest:
             return {}
 
@@ -165,7 +179,11 @@ class Envelope:
                 f"{name}: not supported; an operation takes `timeout`, and a rollout ends at --rollout-timeout", name
             )
         try:
-            return ARGUMENTS[self.name].parse(keywords)
+            if self.name != GENERATE:
+                return ARGUMENTS[self.name].parse(keywords)
+            if ACCEPTED in self.headers:
+                keywords = earlier_formats.rollout_arguments(keywords)
+            return Rollout.parse(keywords).settled(self.fleet_mode)
         except InvalidRequest as error:
             return error
 
@@ -207,6 +225,7 @@ class Envelope:
         if self._body and isinstance(rollout, Rollout) and max(rollout.prompt_token_ids) < 2**64:
             _positional, keywords, canvas = self._body
             others = {name: value for name, value in keywords.items() if name != "prompt_token_ids"}
+            others["logprobs_mode"] = rollout.logprobs_mode
             marked["body"] = base64.b64encode(json.dumps([[], others, canvas]).encode()).decode()
             marked["headers"].pop("compression", None)
             prompt = pack_ids(rollout.prompt_token_ids)

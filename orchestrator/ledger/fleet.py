@@ -14,6 +14,7 @@ from orchestrator.ledger.backlog import ArchiveState, archive_state
 from orchestrator.ledger.connection import CALL_BYTES, FORMAT, RETRY_INTERVAL, Connection, explain_refusal
 from orchestrator.ledger.tickets import Claim, ClaimLost
 from orchestrator.protocol.policies import DEFAULT
+from orchestrator.protocol.rollouts import LogprobsMode
 from orchestrator.protocol.state import FleetState, ModelInfo, Stamp, WorkerReport
 
 WAKE = "regatta:wake"
@@ -83,6 +84,10 @@ class Snapshot:
         """The longest sequence that every worker can hold."""
         limits = [worker.max_model_len for worker in self.workers if worker.max_model_len]
         return min(limits, default=self.model.max_positions if self.model else None)
+
+    @property
+    def logprobs_mode(self) -> LogprobsMode | None:
+        return self.model.logprobs_mode if self.model else None
 
     def problem(self) -> str | None:
         if self.write_refusal:  # This comes first, because it makes leases expire too.

@@ -6,6 +6,7 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain, compress
 from types import SimpleNamespace
 from typing import Any
@@ -16,7 +17,7 @@ from kombu.utils import json as kombu_json
 from orchestrator.errors import InvalidRequest, Unavailable
 from orchestrator.ledger import records
 from orchestrator.ledger.connection import Connection
-from orchestrator.ledger.envelope import Envelope
+from orchestrator.ledger.envelope import Envelope, read_fleet_mode
 from orchestrator.protocol.operations import ARGUMENTS, RECORD_SCORES, ROLLOUTS
 
 SEPARATOR = "\x06\x16"
@@ -79,8 +80,10 @@ class Intake:
         self._adopting = threading.Lock()
         self._pages = 0
 
-    def serve(self, stopping: threading.Event, watched: str | None) -> None:
+    def serve(self, stopping: threading.Event, watched: str | None, is_ready: Callable[[], bool]) -> None:
         """Adopt messages until `stopping`: at once if they come to the `watched` queue, and otherwise by polling."""
+        while not (is_ready() or stopping.wait(POLL_INTERVAL / 5)):
+            pass
         while not stopping.is_set():
             try:
                 if watched and self._await_message(watched, stopping):
@@ -157,10 +160,12 @@ class Intake:
         """Return the ids that were closed. Many share a call, since Redis syncs for every 16 KB of a pipeline."""
         ids: list[str] = []
         rows: list[tuple[str | bytes, ...]] = []
+        fleet_mode = self._connection.run(read_fleet_mode) if messages else None
         for name, raw, task in messages:
             request = how | {"list": name, "priority": _PRIORITIES.get(name[-3:], 0)}
             with suppress(Exception):  # One odd message must not block those behind it.
                 if task:
+                    task = replace(task, fleet_mode=fleet_mode)
                     fields = {key: value for key, value in (task.ticket() | request).items() if value is not None}
                     rows.append((json.dumps(fields, allow_nan=False, ensure_ascii=False).encode(), raw, *task.blobs()))
                     ids.append(task.id)

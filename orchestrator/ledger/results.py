@@ -21,7 +21,7 @@ from orchestrator.protocol import json_pieces
 from orchestrator.protocol.log_format import MAX_ENTRY_BYTES, Header, block
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.operations import GENERATE
-from orchestrator.protocol.rollouts import Rollout
+from orchestrator.protocol.rollouts import Labels, Rollout, Routing, Sampling
 from orchestrator.protocol.samples import can_go_on
 
 PLAIN_LOGPROBS = 2**19
@@ -144,7 +144,7 @@ class Results:
         answer = self._connection.call("expire_one", {"id": task_id}, binary=True)
         if answer and answer[0] == b"caller":
             _, reason, message, prompt, lean, policy_id = answer
-            envelope = Envelope(json.loads(message), prompt)
+            envelope = Envelope(json.loads(message), prompt).settled(self._tickets.fleet_mode)
             outcome = self._build(
                 envelope, self.pages(task_id), reason.decode(), lean=bool(lean), policy_id=policy_id.decode()
             )
@@ -165,7 +165,7 @@ class Results:
             done += count
             endings = []
             for reason, message, prompt, lean in rows:
-                envelope = Envelope(json.loads(message), prompt)
+                envelope = Envelope(json.loads(message), prompt).settled(self._tickets.fleet_mode)
                 ending = self._build(envelope, (), reason.decode(), lean=bool(lean))
                 if isinstance(ending, RolloutEnding):
                     record = b"".join(records.rollout_ending(envelope.id, ending.result))
@@ -177,10 +177,11 @@ class Results:
         """Return the record with its result as plain lists, reading the log if the result is packed."""
         if not is_packed(record):
             return record
-        task_id, packed, log = record["task_id"], record["result"]["packed"], LogReader()
+        task_id, packed = record["task_id"], record["result"]["packed"]
+        log = LogReader(packed["n"])
         for entries in self.pages(task_id):
             log.feed(entries)
-        if len(log.endings) < packed["n"]:
+        if log.unfinished:
             raise RecordLost(f"the tokens of task {task_id} are gone: Redis lost them, or they expired")
         parts = _plain_parts(log, packed)
         result = {name: value for name, value in record["result"].items() if name != "packed"}
@@ -208,7 +209,7 @@ class Results:
         self, envelope: Envelope, rollout: Rollout, pages: Pages, reason: str | None, *, lean: bool, policy_id: str
     ) -> RolloutEnding:
         most = LEAN_ITEMS if lean else FOLLOWED_PLAIN_LOGPROBS if STREAM in envelope.headers else PLAIN_LOGPROBS
-        log, is_large = LogReader(), False
+        log, is_large = LogReader(rollout.n), False
         summary: dict[str, object] = {"samples": rollout.n}
         for entries in pages:
             log.feed(entries)
@@ -218,7 +219,7 @@ class Results:
                     break
         else:
             summary |= {"tokens": sum(log.lengths.values()), "versions": sorted(log.versions)}
-        unfinished = [index for index in rollout.indexes if index not in log.endings]
+        unfinished = log.unfinished
         if unfinished and reason is None:
             raise ClaimLost
         last_entry = b""
@@ -239,16 +240,13 @@ class Results:
         outline: dict[str, Any] = {"n": rollout.n, "prompt_logprobs": rollout.prompt_logprobs is not None}
         if rollout.return_sampling_mask:
             outline["sampling_mask"] = True
-        # An episode's turn is only what its agent got, and a part of a rollout cannot stand for the whole.
-        is_part = rollout.episode or rollout.rescore or rollout.continues.first_sample or rollout.continues.drawn
-        if is_part or not _can_go_on(log):
+        # An episode's turn is only what its agent got, and an audit asks its question again.
+        if rollout.episode or rollout.rescore or not _can_go_on(log):
             return outline
-        fields = rollout.seeded(task_id).model_dump(exclude={"prompt_token_ids", "continues"}, exclude_defaults=True)
+        fields = rollout.seeded(task_id).arguments(Sampling, Routing, Labels)
         fields["continues"] = rollout.continues.model_dump(include={"leg", "mixes_arithmetic"}, exclude_defaults=True)
-        if log.lengths:  # The later tokens are drawn as these were, whatever the next worker's flags.
-            arithmetic, mode = self._connection.call("origin", {"id": task_id})
-            fields["continues"]["arithmetic"] = arithmetic or None
-            fields["logprobs_mode"] = rollout.logprobs_mode or mode or rollout.fallback_logprobs_mode
+        if log.lengths:  # The later tokens are drawn in the same compute dtype, whichever worker goes on.
+            fields["continues"]["arithmetic"] = self._connection.call("compute_dtype", {"id": task_id}) or None
         # A policy's name may be dropped and used afresh, with the same labels. Its id tells the two apart.
         return outline | {"continuation": fields | {"policy_id": policy_id} if policy_id else fields}
 

@@ -4,12 +4,13 @@ import json
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 from orchestrator.errors import Conflict, InvalidRequest, NotFound, Overloaded, RegattaError, Unavailable
 from orchestrator.ledger import records
 from orchestrator.ledger.connection import CALL_BYTES, Connection, explain_refusal, run_script
-from orchestrator.ledger.envelope import Envelope
+from orchestrator.ledger.envelope import Envelope, read_fleet_mode
 from orchestrator.ledger.intake import SEPARATOR, Intake
 from orchestrator.protocol.operations import CONTINUED, CONTROL, ENDED, ROLLOUTS, SCORES, queue_for
 
@@ -81,6 +82,7 @@ def refusal_of(reason: str, envelope: Envelope) -> RegattaError | None:
 
 def accept(client: Any, envelope: Envelope, *, bounded: bool) -> None:
     """Create the record and enqueue the message. A task id that is already known is left as it is."""
+    envelope = envelope.settled(partial(read_fleet_mode, client))
     answer = run_script(client, "accept", envelope.ticket() | {"bounded": bounded}, *envelope.blobs())
     if answer == b"full":
         raise Overloaded(f"the {queue_for(envelope.name)} queue is full; try again shortly")
@@ -100,6 +102,7 @@ class Tickets:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self.intake = Intake(connection)
+        self.fleet_mode = partial(connection.run, read_fleet_mode)
 
     def claim(
         self,
@@ -109,7 +112,6 @@ class Tickets:
         term: str | None = None,
         sequences: int = 0,
         arithmetic: str | None = None,
-        logprobs_mode: str | None = None,
     ) -> Claim | str:
         """Claim the task of a message that was just popped.
 
@@ -118,13 +120,13 @@ class Tickets:
         """
         claim_id = uuid.uuid4().hex
         request = envelope.ticket() | {"holder": holder, "term": term, "claim": claim_id, "sequences": sequences}
-        request |= {"arithmetic": arithmetic, "logprobs_mode": logprobs_mode}
+        request |= {"arithmetic": arithmetic}
         answer, *ticket = self._connection.call("claim", request, records.pending(envelope.id), binary=True)
         if answer != b"granted":
             return str(answer.decode())
         order, closed, effect, needs_isolation, peer_has_less_load, log_length, prompt, saved_in, lane = ticket
         return Claim(
-            replace(envelope, prompt=prompt) if prompt else envelope,
+            replace(envelope.settled(self.fleet_mode), prompt=prompt),
             claim_id,
             int(order),
             bool(closed),

@@ -39,11 +39,6 @@ def id_for(credential: str) -> str:
     return uuid.uuid5(uuid.NAMESPACE_URL, credential).hex
 
 
-def predates_credentials(episode_id: str) -> bool:
-    """The episodes of Redis format 4 have random ids, which a UUID's version digit shows."""
-    return episode_id[12:13] == "4"
-
-
 class NewEpisode(Arguments):
     policy: Name | None = None
     tags: Tags = Field(default={})

@@ -10,6 +10,7 @@ import numpy as np
 from orchestrator.protocol.columns import Run, Scored, ScoredPrompt, add_span
 from orchestrator.protocol.log_format import Header, blocks, row_type
 from orchestrator.protocol.masks import WORD, PackedMasks
+from orchestrator.protocol.rollouts import MAX_SAMPLES
 from orchestrator.protocol.samples import Chunk, FinishReason, PromptScores, Sample, Span, StopReason
 
 _FIRST_PROMPT_TOKEN = Scored.unscored([0])
@@ -24,7 +25,8 @@ class _Untaken:
 class LogReader:
     """Feed it a log page by page. Each call costs time in proportion to that page only."""
 
-    def __init__(self, *, keep_alternatives: bool = True, keep_masks: bool = True) -> None:
+    def __init__(self, n: int = MAX_SAMPLES, *, keep_alternatives: bool = True, keep_masks: bool = True) -> None:
+        self.n = n
         self.lengths: dict[int, int] = {}
         """The number of tokens so far, for each sample that has any."""
         self.endings: dict[int, tuple[FinishReason, StopReason]] = {}
@@ -46,6 +48,10 @@ class LogReader:
         """The number of commits between the first token and the last."""
         return self.last_commit - min(self.first_commits.values(), default=self.last_commit)
 
+    @property
+    def unfinished(self) -> list[int]:
+        return [index for index in range(self.n) if index not in self.endings]
+
     def feed(self, entries: Iterable[bytes]) -> None:
         for header, same in groupby(blocks(entries), itemgetter(0)):
             _, pieces, mask_words = zip(*same, strict=True)
@@ -55,7 +61,7 @@ class LogReader:
             elif rows := b"".join(pieces):
                 self._add_tokens(header, np.frombuffer(rows, layout), b"".join(mask_words))
             for index, finish_reason, stop_reason in header.endings:
-                if index not in self.endings:  # A sample's first ending stands.
+                if (index := index % self.n) not in self.endings:  # A sample's first ending stands.
                     self.endings[index] = finish_reason, stop_reason
                     self._untaken.setdefault(index, _Untaken())
 
@@ -119,7 +125,8 @@ class LogReader:
         self._prompt_parts.append(self._columns(rows))
 
     def _add_tokens(self, header: Header, rows: np.ndarray, mask_words: bytes) -> None:
-        counts, order, masks = np.bincount(rows["sample"]), rows["sample"].argsort(kind="stable"), None
+        samples = rows["sample"] % self.n
+        counts, order, masks = np.bincount(samples), samples.argsort(kind="stable"), None
         if header.has_masks:
             self.num_mask_ids += int(rows["mask_count"].sum())
             if self._keep_masks:

@@ -5,7 +5,17 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator, model_validator
 
 from orchestrator.errors import InvalidRequest
-from orchestrator.protocol.rollouts import MAX_SAMPLES, Arguments, Integer, Label, Name, Number, Rollout, RunNumber
+from orchestrator.protocol.rollouts import (
+    MAX_SAMPLES,
+    Arguments,
+    Flag,
+    Integer,
+    Label,
+    Name,
+    Number,
+    Rollout,
+    RunNumber,
+)
 
 ROLLOUTS = "rollouts"
 CONTROL = "control"
@@ -40,7 +50,6 @@ MAX_TIMEOUT = 86_400.0
 PauseMode = Literal["abort", "keep", "wait"]
 KvPolicy = Literal["recompute", "keep"]
 SleepTag = Literal["weight", "kv_cache"]
-Flag = Annotated[bool, Field(strict=True)]
 ScoreName = Annotated[str, Field(min_length=1, max_length=200)]
 
 

@@ -1,4 +1,8 @@
-"""A rollout as a trainer asks for it: one prompt, `n` samples and how to draw them."""
+"""A rollout as a trainer asks for it: one prompt, with its sampling, its routing and its labels.
+
+A task's keyword arguments are flat, so `Rollout` inherits its three parts. Code that needs a group of fields asks the
+part for them. A new field is thus declared once, in its part, and every route, row, audit and archive then has it.
+"""
 
 import hashlib
 from collections.abc import Mapping
@@ -21,6 +25,7 @@ MAX_ALLOWED_IDS = 2**19
 LogprobsMode = Literal["processed_logprobs", "raw_logprobs", "tempered_logprobs"]
 Integer = Annotated[int, Field(strict=True)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+Flag = Annotated[bool, Field(strict=True)]
 TokenId = Annotated[int, Field(strict=True, ge=0)]
 Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]+$")]
 Label = Annotated[Name, BeforeValidator(lambda label: str(label) if type(label) is int else label)]
@@ -33,12 +38,16 @@ Tags = Annotated[dict[TagName, Annotated[str, Field(max_length=1024)]], Field(ma
 class Arguments(Checked):
     """The keyword arguments of a task. Unknown names are refused, and `None` selects the default."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=(), use_attribute_docstrings=True)
 
     @classmethod
     def parse(cls, fields: Mapping[str, Any]) -> Self:
         known = cls.model_fields
         return cls.check({name: value for name, value in fields.items() if value is not None or name not in known})
+
+
+def fields_of(*parts: type[Arguments]) -> set[str]:
+    return {name for part in parts for name in part.model_fields}
 
 
 class Continues(Arguments):
@@ -52,17 +61,11 @@ class Continues(Arguments):
     """The client has put the earlier tokens into this task's log, in this many entries."""
     log_bytes: Integer = Field(default=0, ge=0, lt=2**48)
     arithmetic: Name | None = None
-    """The type that drew the earlier tokens. Only a worker that computes in it goes on."""
-    mixes_arithmetic: bool = Field(default=False, strict=True)
-    """No worker had that type any more, so no single type gives all the tokens."""
+    """The compute dtype that drew the earlier tokens. Only a worker that computes in it goes on."""
+    mixes_arithmetic: Flag = False
+    """No worker had that compute dtype any more, so no single one gives all the tokens."""
     first_commit: Integer | None = Field(default=None, ge=0)
     """The commit from which `max_version_lag` counts, if earlier turns of an episode drew the first token."""
-
-    # Redis format 4 and archive format 1 hold continuations of another form: a rollout for each sample.
-    first_sample: Integer = Field(default=0, ge=0, lt=MAX_SAMPLES)
-    """The index that the first of the `n` samples had, on which its random numbers depend."""
-    drawn: Integer = Field(default=0, ge=0)
-    """This many ids at the end of `prompt_token_ids` are the sample's earlier output, which its result leaves out."""
 
 
 class Rescore(Arguments):
@@ -82,53 +85,61 @@ class Rescore(Arguments):
     """Only a worker that computes in this type may answer."""
 
 
-class Rollout(Arguments):
-    prompt_token_ids: list[TokenId] = Field(min_length=1)
+class Sampling(Arguments):
+    """How the samples are drawn, when they end, and what comes back with each token."""
+
     n: Integer = Field(default=1, ge=1, le=MAX_SAMPLES)
+    """The number of samples."""
     max_tokens: Integer | None = Field(default=None, ge=1)
+    """The most tokens in a sample. Without it, a sample ends as `length` at `max_model_len`."""
     min_tokens: Integer = Field(default=0, ge=0)
+    """No stop token or stop string ends a sample that is shorter than this."""
     temperature: Number = Field(default=1.0, ge=0)
+    """Divides the logits. 0 is greedy."""
     top_p: Number = Field(default=1.0, gt=0, le=1)
+    """Truncates to the likeliest tokens that together have this much probability."""
     top_k: Integer = Field(default=0, ge=-1)
+    """Truncates to this many of the likeliest tokens. 0, -1 or more than the vocabulary turns it off."""
     min_p: Number = Field(default=0.0, ge=0, le=1)
+    """Truncates to the tokens that have at least this share of the likeliest token's probability."""
     presence_penalty: Number = Field(default=0.0, ge=-2, le=2)
+    """Is subtracted from the logit of each token that the output has already."""
     frequency_penalty: Number = Field(default=0.0, ge=-2, le=2)
+    """Is subtracted from a token's logit once for each time that the output has it."""
     repetition_penalty: Number = Field(default=1.0, ge=0.01, le=100)
-    repetition_includes_prompt: bool = Field(default=True, strict=True)
+    """Divides the positive logit, or multiplies the negative one, of each token that has occurred."""
+    repetition_includes_prompt: Flag = True
+    """Whether `repetition_penalty` counts the prompt as well as the output."""
     seed: Integer | None = Field(default=None, ge=0, lt=2**63)
+    """A token's random number follows the seed, its sample and its position, prompt included. The default is random."""
     stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] = Field(default=[], max_length=64)
-    skip_special_tokens: bool = Field(default=True, strict=True)
+    """One string or several, each of which ends a sample. The ids keep the token that completed it."""
+    skip_special_tokens: Flag = True
     """Whether the text in which stop strings are sought leaves out special tokens."""
     stop_token_ids: list[TokenId] = Field(default=[], max_length=1024)
-    ignore_eos: bool = Field(default=False, strict=True)
+    """Ids that end a sample, besides the model's own end tokens."""
+    ignore_eos: Flag = False
+    """Whether a sample goes on after the model's own end tokens."""
     logprobs: Integer = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
+    """The number of top log-probabilities for each token. The drawn token's own is always returned."""
     prompt_logprobs: Integer | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
+    """Returns the model's own log-probability of each prompt token after the first, and this many top ones."""
     logprobs_mode: LogprobsMode | None = None
-    fallback_logprobs_mode: LogprobsMode = "processed_logprobs"
-    """The mode to use if neither `logprobs_mode` nor the worker's `--logprobs-mode` chooses one."""
-    cache_salt: str | None = Field(default=None, max_length=1024)
-    max_version_lag: Integer | None = Field(default=None, ge=0)
-    policy: Name | None = None
-    weight_version: Label | None = None
-    """A pinned version of the policy, which draws or scores the whole rollout."""
-    run: RunNumber | None = None
-    """The run that made `weight_version`, if it is not the newest version with that label."""
-    return_sampling_mask: bool = Field(default=False, strict=True)
-    continues: Continues = Continues()
-    structured_outputs: StructuredOutputs | None = None
-    logit_bias: LogitBias = Field(default={})
-    allowed_token_ids: list[TokenId] | None = Field(default=None, min_length=1, max_length=MAX_ALLOWED_IDS)
-    session_id: Name | None = None
-    """Asks for the worker that served this id last. It changes no token."""
-    tags: Tags = Field(default={})
-    """The archive keeps these with the rollout. They change no token."""
-    episode: str | None = Field(default=None, pattern=r"^[0-9a-f]{32}$")
-    """The id of the episode whose turn this is. The API sets it."""
-    rescore: Rescore | None = None
+    """Which distribution the log-probabilities describe. The default is the fleet's `--logprobs-mode`.
 
-    @classmethod
-    def parse(cls, fields: Mapping[str, Any]) -> Self:
-        return super().parse(respelled(fields))
+    `processed_logprobs` is the one that was sampled. `tempered_logprobs` comes after penalties and temperature, but
+    before truncation. `raw_logprobs` is the model's own.
+    """
+    fallback_logprobs_mode: LogprobsMode = "processed_logprobs"
+    """The mode to use if neither `logprobs_mode` nor `--logprobs-mode` chooses one."""
+    return_sampling_mask: Flag = False
+    """Adds `sampling_mask` to each sample: for each token, the ascending ids that could have been drawn."""
+    structured_outputs: StructuredOutputs | None = None
+    """Constrains the text by exactly one of `json`, `json_object`, `regex`, `choice` and `grammar`, as in vLLM."""
+    logit_bias: LogitBias = Field(default={})
+    """Maps up to 1,024 ids to a number from -100 to 100, which is added to that id's logit."""
+    allowed_token_ids: list[TokenId] | None = Field(default=None, min_length=1, max_length=MAX_ALLOWED_IDS)
+    """Only these ids are drawn. Include an end token, or the samples cannot stop."""
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -141,22 +152,61 @@ class Rollout(Arguments):
             raise ValueError(f"min_tokens: {self.min_tokens} is more than max_tokens ({self.max_tokens})")
         return self
 
+    @property
+    def is_constrained(self) -> bool:
+        return bool(self.structured_outputs or self.logit_bias or self.allowed_token_ids)
+
+
+class WeightsChoice(Arguments):
+    """The part of the routing that names weights. A call or a request chooses them, and never a data set's row."""
+
+    policy: Name | None = None
+    """The policy that draws the rollout. Without it, that is the default policy."""
+    weight_version: Label | None = None
+    """A pinned version of the policy, which draws or scores the whole rollout. The default is the served version."""
+    run: RunNumber | None = None
+    """The run that made `weight_version`, if it is not the newest version with that label."""
+
     @model_validator(mode="after")
     def _run_is_beside_a_label(self) -> Self:
         if self.run is not None and self.weight_version is None:
             raise ValueError("run: it says which weight_version is meant, so give that too")
         return self
 
-    @model_validator(mode="after")
-    def _continues_what_could_have_been(self) -> Self:
-        first_sample, drawn = self.continues.first_sample, self.continues.drawn
-        if first_sample + self.n > MAX_SAMPLES:
-            raise ValueError(f"continues: a rollout has {MAX_SAMPLES} samples at most")
-        if drawn and (self.n > 1 or drawn >= len(self.prompt_token_ids)):
-            raise ValueError("continues: drawn tokens belong to one sample, and come after a prompt")
-        if (first_sample or drawn) and self.prompt_logprobs is not None:
-            raise ValueError("prompt_logprobs: a prompt is scored only with the first token of sample 0")
-        return self
+
+class Routing(WeightsChoice):
+    """Which weights, cache and worker serve a rollout."""
+
+    max_version_lag: Integer | None = Field(default=None, ge=0)
+    """A sample ends as `abort`, with the `stop_reason` `stale`, before it spans more updates than this."""
+    cache_salt: str | None = Field(default=None, max_length=1024)
+    """Only rollouts with the same salt share cached prefixes."""
+    session_id: Name | None = None
+    """Asks for the worker that served this id last, and waits about a second for it at most. It changes no token."""
+
+
+class Labels(Arguments):
+    """What the archive keeps beside a rollout. Labels change no token."""
+
+    tags: Tags = Field(default={})
+    """Up to 64 names, each with a text, by which the archive finds the rollout. A name has no colon."""
+
+
+class Rollout(Labels, Routing, Sampling):
+    """The arguments of `regatta.generate`."""
+
+    prompt_token_ids: list[TokenId] = Field(min_length=1)
+    """The prompt. Its ids are used as they are, and are never decoded and encoded again."""
+    continues: Continues = Continues()
+    """The client sets this for a continued rollout, and the API for an episode's turn."""
+    episode: str | None = Field(default=None, pattern=r"^[0-9a-f]{32}$")
+    """The id of the episode whose turn this is. The API sets it."""
+    rescore: Rescore | None = None
+    """An audit sets this."""
+
+    @classmethod
+    def parse(cls, fields: Mapping[str, Any]) -> Self:
+        return super().parse(respelled(fields))
 
     @model_validator(mode="after")
     def _rescores_its_own_tokens(self) -> Self:
@@ -165,19 +215,6 @@ class Rollout(Arguments):
         if self.rescore and (self.n, self.max_tokens, self.logprobs, self.prompt_logprobs) != (1, 1, 0, 0):
             raise ValueError("rescore: n and max_tokens must be 1, and logprobs and prompt_logprobs 0")
         return self
-
-    @property
-    def indexes(self) -> range:
-        """The numbers that the samples have in the engine and in the log."""
-        return range(self.continues.first_sample, self.continues.first_sample + self.n)
-
-    @property
-    def prompt_length(self) -> int:
-        return len(self.prompt_token_ids) - self.continues.drawn
-
-    @property
-    def is_constrained(self) -> bool:
-        return bool(self.structured_outputs or self.logit_bias or self.allowed_token_ids)
 
     def check_fits(self, *, vocab_size: int, max_model_len: int, has_tokenizer: bool) -> None:
         """Refuse what this model could never run."""
@@ -194,7 +231,6 @@ class Rollout(Arguments):
                 f"prompt_token_ids: a prompt of {prompt} tokens leaves no room in max_model_len ({max_model_len})",
                 "prompt_token_ids",
             )
-        prompt = self.prompt_length
         for field in ("max_tokens", "min_tokens"):
             wanted = getattr(self, field) or 0
             if prompt + wanted > max_model_len:
@@ -208,9 +244,9 @@ class Rollout(Arguments):
                 f"n: one rollout can return {MAX_LOGPROBS} log-probabilities at most; lower n, max_tokens or logprobs",
                 "n",
             )
-        # Only the draws show how much top_p, min_p or a grammar cut, so a worker ends such a rollout at the limit.
-        is_cut = self.top_p < 1 or self.min_p or self.structured_outputs
-        if self.return_sampling_mask and self.temperature and not is_cut:
+        # Only the draws show how much top_p, min_p or a grammar leave, so a worker ends such a rollout at the limit.
+        is_truncated = self.top_p < 1 or self.min_p or self.structured_outputs
+        if self.return_sampling_mask and self.temperature and not is_truncated:
             allowed = len(set(self.allowed_token_ids)) if self.allowed_token_ids else vocab_size
             each = self.top_k if 0 < self.top_k < allowed else allowed
             if tokens * each > MAX_MASK_IDS:
@@ -225,6 +261,16 @@ class Rollout(Arguments):
             raise InvalidRequest(
                 "structured_outputs: the model has no tokenizer.json; use allowed_token_ids", "structured_outputs"
             )
+
+    def arguments(self, *parts: type[Arguments]) -> dict[str, Any]:
+        """The fields of these parts that differ from their defaults."""
+        return self.model_dump(include=fields_of(*parts), exclude_defaults=True)
+
+    def settled(self, fleet_mode: LogprobsMode | None) -> Self:
+        """Fix the mode of the log-probabilities, given the fleet's `--logprobs-mode`."""
+        if self.logprobs_mode:
+            return self
+        return self.model_copy(update={"logprobs_mode": fleet_mode or self.fallback_logprobs_mode})
 
     def id_in(self, task_id: str) -> str:
         """The id of the rollout that this task draws."""

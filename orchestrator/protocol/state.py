@@ -8,6 +8,7 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 from orchestrator.protocol.operations import KvPolicy, SleepTag
 from orchestrator.protocol.policies import DEFAULT, Admits, Lane, Loan, Pausable, Policy, Vacancy, policy_key
 from orchestrator.protocol.progress import Progress
+from orchestrator.protocol.rollouts import LogprobsMode
 from orchestrator.protocol.weights import Record, Version
 
 WorkerState = Literal["starting", "serving", "paused", "asleep", "draining"]
@@ -175,7 +176,6 @@ class WorkerReport(Record):
     max_model_len: int | None = None
     dtype: str | None = None
     """The type of the engine's arithmetic, such as "float32", or `None` if the engine does not say."""
-    logprobs_mode: str | None = None
     gives_masks: bool = True
     is_bit_exact: bool = False
     """Its back end gives a token the same log-probability in any batch."""
@@ -213,6 +213,8 @@ class ModelInfo(Record):
     """Where the coordinator has its version store. A trainer on the same host writes state dicts straight into it."""
     chat_template: str | None = None
     """A digest of --chat-template, by which a client notices that a new coordinator has another."""
+    logprobs_mode: LogprobsMode | None = None
+    """The fleet's --logprobs-mode, which a rollout without a mode gets when it is submitted."""
 
     def policy_key(self, name: str | None) -> str:
         return policy_key(name, self.name)

@@ -7,7 +7,7 @@ from pydantic import BaseModel, GetCoreSchemaHandler, ValidationError
 from pydantic_core import CoreSchema
 
 from orchestrator.errors import InvalidRequest
-from orchestrator.protocol.spelling import nearest
+from orchestrator.protocol.near_names import nearest
 
 
 def _stop_lists_at_first_error(schema: object) -> None:

@@ -141,7 +141,7 @@ def test_the_request_or_a_workers_flag_chooses_another_mode(http, stack, models)
     sampling = {"max_new_tokens": 4, "temperature": 0.7, "top_k": 1}
     output = post(http, "/generate", **asking(**sampling, logprobs_mode="raw_logprobs"))
     assert scores(output) == expected(models[0], PROMPT, output["output_ids"])
-    flagged = stack.start(logprobs_mode="processed_logprobs").start_api()
+    flagged = stack.start(coordinator={"logprobs_mode": "processed_logprobs"}).start_api()
     assert scores(post(flagged, "/generate", **asking(**sampling))) == pytest.approx([0] * 4, abs=1e-6)
 
 

@@ -115,7 +115,7 @@ def test_server_info(http, stack):
     assert config["parallel_config"]["data_parallel_size"] == 1
     assert post(http, "/reset_prefix_cache") == {"success": True}
 
-    stack.start(compute="bfloat16", logprobs_mode="raw_logprobs")
+    stack.start(coordinator={"logprobs_mode": "raw_logprobs"}, compute="bfloat16")
     info = stack.start_api().get("/server_info").json()
     assert (http.get("/server_info").json()["compute"], info["compute"]) == ("float32", "bfloat16")
     other = info["vllm_config"]["model_config"]

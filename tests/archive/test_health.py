@@ -72,7 +72,7 @@ def test_each_figure_is_a_mean_over_what_it_describes(opened):
         ended("alike", samples=[sample([1, 2], finish_reason="stop")] * 2, version_lag=0),
         ended("swapped", samples=[sample([1], "before", "stop"), swapped], version_lag=3),
         ended("aborted", samples=[sample([7], finish_reason="abort")] * 2),
-        ended("continued", samples=[sample([8, 9])], settings={"continues": {"drawn": 4}}, version_lag=0),
+        ended("alone", samples=[sample([8, 9])], version_lag=0),
     ]
     uncounted = [
         ended("failed", samples=[], error="no"),
@@ -82,7 +82,7 @@ def test_each_figure_is_a_mean_over_what_it_describes(opened):
     writer.add(counted + uncounted)
     score(writer, "alike", {"reward": [1, 1]})
     score(writer, "swapped", {"reward": [0, 4]})
-    score(writer, "continued", {"reward": [-1], "gap": [0.5]})
+    score(writer, "alone", {"reward": [-1], "gap": [0.5]})
     [row] = history(writer)
     logprobs = np.concatenate([one.tokens.logprobs for rollout in counted for one in rollout.samples])
     assert row == {
@@ -93,7 +93,7 @@ def test_each_figure_is_a_mean_over_what_it_describes(opened):
         "version": "0",
         "rollouts": 4,
         "samples": 5,
-        "output_length": (2 + 2 + 1 + 4 + 6) / 5,
+        "output_length": (2 + 2 + 1 + 4 + 2) / 5,
         "cut_off_share": 2 / 5,
         "negative_logprob": pytest.approx(-logprobs.mean()),
         "alike_share": 1 / 2,

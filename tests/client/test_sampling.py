@@ -5,11 +5,10 @@ import numpy as np
 import pytest
 
 import orchestrator
-from orchestrator import Sampling, pad
+from orchestrator import pad
 from orchestrator.client import DELIVERED_TTL
 from orchestrator.errors import InvalidRequest
 from orchestrator.ledger import records
-from orchestrator.protocol.rollouts import Rollout
 from tests.checks import PROMPT, await_progress, open_rollouts, oracle, without_id
 from tests.stack import until
 
@@ -17,9 +16,8 @@ SHORT = {"max_tokens": 3, "ignore_eos": True}
 LONG = {"max_tokens": 500, "ignore_eos": True}
 
 
-def test_every_export_loads_and_the_typed_fields_are_the_real_ones():
+def test_every_export_loads():
     assert [getattr(orchestrator, name).__name__ for name in orchestrator.__all__] == orchestrator.__all__
-    assert Sampling.__annotations__.keys() == Rollout.model_fields.keys() - {"episode", "rescore"}
 
 
 def test_every_form_of_a_prompt_gives_the_same_samples(fleet):

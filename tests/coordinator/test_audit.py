@@ -32,7 +32,7 @@ DIGITS = {"structured_outputs": {"regex": "[0-9]{50}"}}
 def _fleet(tmp_path_factory, models):
     with Stack(tmp_path_factory.mktemp("audit"), models[0]) as stack:
         room = int(3.5 * (models[0] / "model.safetensors").stat().st_size)
-        yield stack.start(coordinator=COORDINATOR, weights_memory=room, logprobs_mode="tempered_logprobs")
+        yield stack.start(coordinator=COORDINATOR | {"logprobs_mode": "tempered_logprobs"}, weights_memory=room)
 
 
 @pytest.fixture

@@ -59,7 +59,7 @@ def test_draws_and_logprobs_follow_the_processed_distribution(engine, model_a, f
 )
 def test_raw_logprobs_are_the_models_own(model_a, kernels, setting, fields):
     one = rollout(top_p=0.5, repetition_penalty=2.0, **fields)
-    (sample,) = generate(start(model_a, kernels=kernels, logprobs_mode=setting), one)
+    (sample,) = generate(start(model_a, kernels=kernels), one.settled(setting))
     assert sample.logprobs == pytest.approx(expected_logprobs(model_a, one, sample), abs=1e-4)
 
 

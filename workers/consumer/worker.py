@@ -1,7 +1,6 @@
 """A worker's Celery consumer: it takes the rollouts that its engine has room for, and restarts an engine that dies."""
 
 import logging
-import math
 import os
 import queue
 import socket
@@ -19,7 +18,7 @@ from orchestrator.ledger.results import PLAIN_LOGPROBS
 from orchestrator.ledger.tickets import Claim, ClaimLost, Observations, offers_to
 from orchestrator.protocol import operations
 from orchestrator.protocol.log_reader import LogReader
-from orchestrator.protocol.rollouts import Continues, Rollout
+from orchestrator.protocol.rollouts import Rollout
 from orchestrator.protocol.samples import Sample
 from orchestrator.settings import ConnectionSettings, EngineSettings, WorkerSettings
 from workers.consumer.link import EngineLink
@@ -34,22 +33,6 @@ MAX_FAILED_STARTS = 3
 logger = logging.getLogger(__name__)
 
 
-def _with_earlier_tokens(rollout: Rollout, saved: list[Sample]) -> tuple[Rollout, list[Sample]]:
-    """Make a rollout that continues an earlier one look, to an engine, like that one after a move between workers."""
-    if rollout.continues == Continues():
-        return rollout, saved
-    first, ids, prompt_length = rollout.continues.first_sample, rollout.prompt_token_ids, rollout.prompt_length
-    for sample in saved[:first]:
-        sample.finish_reason = "abort"
-    saved[first].token_ids[:0] = ids[prompt_length:]
-    saved[first].logprobs[:0] = [math.nan] * rollout.continues.drawn
-    if rollout.continues.first_commit is not None:
-        for sample in saved:
-            sample.first_commit = rollout.continues.first_commit
-    whole = {"prompt_token_ids": ids[:prompt_length], "n": len(saved), "continues": Continues()}
-    return rollout.model_copy(update=whole), saved
-
-
 class Worker(Consumer):
     queues = (operations.CONTINUED, operations.ROLLOUTS)
 
@@ -61,7 +44,6 @@ class Worker(Consumer):
         self._fleet = Fleet(self.connection)
         # Release 0.1 noted no arithmetic with a rollout's tokens. It had no --compute, so that flag means a difference.
         self._unnamed_arithmetic = None if engine.compute == "float32" else "float32"
-        self._logprobs_mode = engine.logprobs_mode
         self._limits: Limits | None = None
         self._backoff_until = self._skip_continued_until = 0.0
         self._reading_log = threading.Event()
@@ -81,6 +63,9 @@ class Worker(Consumer):
             self.stop()
             supervisor.join()
 
+    def may_adopt(self) -> bool:
+        return self._link.limits is not None
+
     def wanted_queues(self) -> Sequence[str]:
         if (wait := self._backoff_until - time.monotonic()) > 0:
             time.sleep(wait)
@@ -96,11 +81,7 @@ class Worker(Consumer):
         limits = self._limits = self._link.limits or self._limits
         arithmetic = limits.arithmetic if limits else None
         claim = self.tickets.claim(
-            envelope,
-            self._link.worker_id,
-            sequences=envelope.num_samples,
-            arithmetic=arithmetic,
-            logprobs_mode=self._logprobs_mode,
+            envelope, self._link.worker_id, sequences=envelope.num_samples, arithmetic=arithmetic
         )
         if claim == "returned" or (isinstance(claim, Claim) and claim.peer_has_less_load):
             self._backoff_until = time.monotonic() + CLAIM_BACKOFF
@@ -135,9 +116,9 @@ class Worker(Consumer):
 
         try:
             rollout: Rollout = claim.envelope.arguments()
-            whole, saved = _with_earlier_tokens(rollout, self._saved_samples(claim, rollout))
+            saved = self._saved_samples(claim, rollout)
             # An engine knows a policy or a pin by its lane's id, since a name may be used again.
-            seeded = whole.seeded(claim.task_id).model_copy(update={"policy": claim.lane})
+            seeded = rollout.seeded(claim.task_id).model_copy(update={"policy": claim.lane})
             policy = rollout.policy or "default"
             job = Job(claim.task_id, claim.claim_id, seeded, saved, claim.log_length, claim.needs_isolation, policy)
             if job.sequences:
@@ -152,10 +133,14 @@ class Worker(Consumer):
         # No engine needs earlier masks or alternatives. Masks are left out, and so are a large rollout's alternatives.
         most_alternatives = rollout.n * (rollout.max_tokens or PLAIN_LOGPROBS) * rollout.logprobs
         most_alternatives += len(rollout.prompt_token_ids) * (rollout.prompt_logprobs or 0)
-        log = LogReader(keep_alternatives=most_alternatives <= PLAIN_LOGPROBS, keep_masks=False)
+        log = LogReader(rollout.n, keep_alternatives=most_alternatives <= PLAIN_LOGPROBS, keep_masks=False)
         for entries in self.results.pages(claim.task_id) if claim.log_length else ():
             log.feed(entries)
-        return log.take_samples(rollout.indexes.stop)
+        saved = log.take_samples(rollout.n)
+        if rollout.continues.first_commit is not None:  # An episode's lag counts from its first turn.
+            for sample in saved:
+                sample.first_commit = rollout.continues.first_commit
+        return saved
 
     def _check_fits(self, claim: Claim, job: Job, rollout: Rollout) -> None:
         """Leave a rollout that this engine cannot run to a worker that can, or else end it.
@@ -167,7 +152,7 @@ class Worker(Consumer):
         if limits is None:
             raise ClaimLost
         drawn = max(len(sample.token_ids) for sample in job.saved if sample.finish_reason is None)
-        needed = rollout.prompt_length + (rollout.max_tokens or max(drawn + 1, rollout.min_tokens))
+        needed = len(rollout.prompt_token_ids) + (rollout.max_tokens or max(drawn + 1, rollout.min_tokens))
         saved_in = (claim.arithmetic or self._unnamed_arithmetic) if claim.log_length else None
         if rollout.rescore:
             saved_in = rollout.rescore.arithmetic

@@ -195,7 +195,7 @@ class Engine:
         prompt, runner = rollout.prompt_token_ids, self._runner
         opened = _OpenRollout(rollout, Stopping(rollout, self.architecture, self.max_model_len, self._tokenizer))
         constraint = self._constraint(rollout, opened.stopping)
-        settings = sample_settings(rollout, self.architecture.vocab_size, self._settings.logprobs_mode)
+        settings = sample_settings(rollout, self.architecture.vocab_size)
         salt = (rollout.cache_salt or "").encode(errors="surrogatepass")
         for index, sample in enumerate(saved or [Sample()] * rollout.n):
             if sample.finish_reason is not None:

@@ -14,7 +14,7 @@ from workers.scheduling.plan import Plan
 from workers.scheduling.sequence import Sequence
 
 if TYPE_CHECKING:
-    from orchestrator.protocol.rollouts import LogprobsMode, Rollout
+    from orchestrator.protocol.rollouts import Rollout
 
 # Kernels hold the inverse temperature in float32. Beyond these bounds the distribution no longer changes.
 _COLDEST, _HOTTEST = 1e-30, 1e30
@@ -47,14 +47,14 @@ def uniform(stream: np.ndarray, position: np.ndarray) -> np.ndarray:
     return np.asarray((_mix(stream, position) >> 11) / (1 << 53))
 
 
-def sample_settings(rollout: "Rollout", vocab_size: int, flag: "LogprobsMode | None") -> list[bytes]:
+def sample_settings(rollout: "Rollout", vocab_size: int) -> list[bytes]:
     """The settings of each of a rollout's samples, for `plan_draws`."""
     if rollout.seed is None:
         raise ValueError("a rollout needs a seed before it reaches the engine")
     draw = greedy_draws(1)
     if rollout.temperature:
         draw["inverse_temperature"] = 1 / min(max(rollout.temperature, _COLDEST), _HOTTEST)
-    reported = _REPORTED[rollout.logprobs_mode or flag or rollout.fallback_logprobs_mode]
+    reported = _REPORTED[rollout.logprobs_mode or rollout.fallback_logprobs_mode]
     is_constrained = any(getattr(rollout, name, None) for name in _CONSTRAINTS)
     greedy = TEMPERED if is_constrained else RAW
     draw["reported"] = greedy if reported == PROCESSED and not rollout.temperature else reported

@@ -194,7 +194,6 @@ class EngineLoop:
             block_size=getattr(backend, "block_size", self._settings.block_size),
             is_bit_exact=getattr(backend, "is_bit_exact", False),
             gives_masks=self._jobs.in_columns,
-            logprobs_mode=self._settings.logprobs_mode or "processed_logprobs",
             counters={name: getattr(stats, name) - getattr(self._counted_from, name) for name in _COUNTERS},
             **{name: getattr(stats, name) for name in _GAUGES},
         )

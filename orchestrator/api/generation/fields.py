@@ -3,18 +3,18 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from orchestrator.api.generation.models import PIN_FIELDS, ServedModel
+from orchestrator.api.generation.models import ServedModel
 from orchestrator.api.generation.translation import LOGPROB_FLAGS, translate, within_context
 from orchestrator.api.http.bodies import Fields, Json
 from orchestrator.client import Client
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.constraints import CONSTRAINT_FIELDS, grammar_field
 from orchestrator.protocol.foreign_fields import OTHER_SPELLINGS, UNSUPPORTED, UNSUPPORTED_OVER_HTTP, refuse_unsupported
-from orchestrator.protocol.rollouts import Rollout
+from orchestrator.protocol.rollouts import Labels, Rollout, Routing, Sampling, WeightsChoice, fields_of
 
-_READ_ELSEWHERE = {"prompt_token_ids", "logprobs", "policy", *PIN_FIELDS}
-_NOT_IN_BODIES = {"continues", "rescore", "session_id", "episode"}
-SAMPLING = frozenset({*Rollout.model_fields, *LOGPROB_FLAGS, *CONSTRAINT_FIELDS}) - _READ_ELSEWHERE - _NOT_IN_BODIES
+_READ_BY_ROUTES = {*fields_of(WeightsChoice), "logprobs", "session_id"}
+SAMPLING = frozenset({*fields_of(Sampling, Routing, Labels), *LOGPROB_FLAGS, *CONSTRAINT_FIELDS}) - _READ_BY_ROUTES
+"""The fields that go from a body to its rollouts as they are."""
 _UNSUPPORTED = {name: values for name, values in UNSUPPORTED.items() if name != "lora_path"}
 
 
@@ -38,7 +38,7 @@ def cache_salt(body: Json) -> Json:
 
 def at_the_top(body: Json) -> Json:
     """The rollout's fields that come beside `sampling_params`, on routes that have those."""
-    return cache_salt(body) | {"tags": body.get("tags")}
+    return cache_salt(body) | {name: body.get(name) for name in Labels.model_fields}
 
 
 def sampling_fields(body: Json, translated: Collection[str] = ()) -> Json:

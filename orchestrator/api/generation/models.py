@@ -6,11 +6,12 @@ from orchestrator.api.http.bodies import Fields, Json
 from orchestrator.client import Client
 from orchestrator.errors import InvalidRequest, NotFound, Unavailable
 from orchestrator.protocol.policies import RESERVED_NAMES
+from orchestrator.protocol.rollouts import WeightsChoice
 from orchestrator.text.model_text import ModelText
 
 ANY_MODEL = ("", *RESERVED_NAMES)
 """These also mean the default policy, because FastDeploy's examples name the model `"default"` or `"null"`."""
-PIN_FIELDS = ("weight_version", "run")
+PIN_FIELDS = [name for name in WeightsChoice.model_fields if name != "policy"]
 
 
 class _Names(Fields):

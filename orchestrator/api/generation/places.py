@@ -4,15 +4,16 @@ from collections.abc import Collection
 
 from orchestrator.api.generation.choices import Options, StreamOptions
 from orchestrator.api.generation.fields import SAMPLING
-from orchestrator.api.generation.models import PIN_FIELDS
 from orchestrator.api.http.bodies import Json
 from orchestrator.protocol.foreign_fields import OTHER_SPELLINGS, UNSUPPORTED, UNSUPPORTED_OVER_HTTP
+from orchestrator.protocol.rollouts import Labels, WeightsChoice, fields_of
 from orchestrator.protocol.spelling import WRAPPERS, Place
 from orchestrator.text.model_text import ChatOptions
 
-_WEIGHTS = {"model", "policy", "lora_path", *PIN_FIELDS}
+_WEIGHTS = {"model", "lora_path", *fields_of(WeightsChoice)}
+_LABELS = fields_of(Labels)
 _SALTS = {"cache_salt", "extra_key"}
-_ANY_BODY = {*_WEIGHTS, *_SALTS, "tags", "session_id", "request_id", "rid", "stream", "return_sampling_mask"}
+_ANY_BODY = {*_WEIGHTS, *_SALTS, *_LABELS, "session_id", "request_id", "rid", "stream", "return_sampling_mask"}
 _SAMPLING = {*SAMPLING, *OTHER_SPELLINGS, *_SALTS, *_WEIGHTS}
 """`sampling_fields` refuses the other spellings that a route does not understand."""
 _OPTIONS = {*Options.model_fields}
@@ -36,7 +37,7 @@ _SGLANG = {*_ANY_BODY, "text", "input_ids", "sampling_params", "return_prompt_to
 _SGLANG |= {"return_logprob", "logprob_start_len", "top_logprobs_num", "return_text_in_logprobs"}
 _SGLANG_SAMPLING = _SAMPLING - {"prompt_logprobs"}
 _ALSO_IN_METADATA = {"chat_template_kwargs", "enable_thinking", "logprobs", "top_logprobs", "return_token_ids"}
-IN_METADATA = SAMPLING - {"tags"} | _ALSO_IN_METADATA | {"prompt_token_ids"}
+IN_METADATA = SAMPLING - _LABELS | _ALSO_IN_METADATA | {"prompt_token_ids"}
 """FastDeploy also reads these from a chat's `metadata`. Proxies and agents keep `tags` of their own there."""
 
 _HARMLESS = {"metadata", "detokenize", "tool_choice", "parallel_tool_calls"}
@@ -62,7 +63,7 @@ _ALWAYS_GIVEN = ("return_token_ids", "return_weight_versions")
 
 COMPLETION = _place(_COMPLETION, ["input_ids"], "not supported")
 CHAT = _place(_CHAT)
-METADATA = _place(IN_METADATA, _CHAT, f"{_OUTSIDE}; a label in metadata is a text", ["tags", "session_id"])
+METADATA = _place(IN_METADATA, _CHAT, f"{_OUTSIDE}; a label in metadata is a text", [*_LABELS, "session_id"])
 _STREAM_OPTIONS = _place(StreamOptions.model_fields, _CHAT, _OUTSIDE)
 VLLM = _place(_VLLM, _VLLM_SAMPLING, _INSIDE, ["add_special_tokens"])
 VLLM_SAMPLING = _place(_VLLM_SAMPLING, _VLLM, _OUTSIDE)

@@ -18,7 +18,7 @@ from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.rollouts import Rollout
 
 
-class Progress(NamedTuple):
+class LogUpdate(NamedTuple):
     """One prompt's log has grown, or its rollout has ended."""
 
     prompt: int
@@ -33,7 +33,7 @@ class Submission:
         self._services = services
         self._handles: list[Handle] = []
         self._followers: list[Follower] = []
-        self._sizes: list[int] = []
+        self._logs: list[LogReader] = []
         self._watches: list[Future[records.Record]] = []
         self._ended: set[int] = set()
         self._released = False
@@ -54,7 +54,7 @@ class Submission:
                     raise
                 raise UnknownModel.called(rollout.policy, served_model(client).name) from None
             self._handles.append(handle)
-            self._sizes.append(rollout.n)
+            self._logs.append(LogReader(rollout.n))
             notify = partial(self._notify, prompt)
             self._followers.append(Follower(notify, live=stream, paced=stream, needs_result=False))
             self._watches.append(handle.follow(self._followers[-1]))
@@ -69,30 +69,30 @@ class Submission:
             with suppress(RuntimeError):  # The event loop has closed since that check.
                 self._loop.call_soon_threadsafe(self._updates.put_nowait, (prompt, update))
 
-    async def progress(self) -> AsyncIterator[Progress]:
+    async def progress(self) -> AsyncIterator[LogUpdate]:
         """Yield updates until every rollout has ended. The first one to fail raises its error.
 
         A stream's next page is read from Redis only when the caller comes back for more.
         """
-        logs = [LogReader() for _ in self._handles]
         while len(self._ended) < len(self._handles):
             prompt, update = await self._updates.get()
-            task_id, log = self._handles[prompt].id, logs[prompt]
+            task_id, log = self._handles[prompt].id, self._logs[prompt]
             if isinstance(update, list):
                 log.feed(update)
-                yield Progress(prompt, log, ended=False)
+                yield LogUpdate(prompt, log, ended=False)
                 self._services.client.watcher.resume(task_id, self._followers[prompt])
                 await asyncio.sleep(0)  # This lets other requests run even if this one has a backlog.
                 continue
             records.unpack(update.result())
-            if len(log.endings) < self._sizes[prompt]:
+            if log.unfinished:
                 raise RecordLost(f"the tokens of task {task_id} are gone: Redis lost them, or they expired")
             self._ended.add(prompt)
-            yield Progress(prompt, log, ended=True)
+            yield LogUpdate(prompt, log, ended=True)
 
     async def whole_logs(self) -> list[LogReader]:
-        ended = {update.prompt: update.log async for update in self.progress() if update.ended}
-        return [ended[prompt] for prompt in range(len(ended))]
+        async for _ in self.progress():
+            pass
+        return self._logs
 
     def release(self, after: Future[Any]) -> None:
         """Cancel unfinished rollouts and discard finished ones, once `after`, the call to `submit`, has ended."""

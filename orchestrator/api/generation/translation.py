@@ -11,7 +11,7 @@ LOGPROB_FLAGS = ("temp_scaled_logprobs", "top_p_normalized_logprobs")
 
 _SEEDS = 2**63
 _RANDOM_SEED = -1
-_UNFILTERED = {"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1, "min_tokens": 0}
+_PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty", "min_tokens")
 
 
 class _Foreign(Fields):
@@ -75,13 +75,13 @@ def _flagged_mode(rollout: Rollout, foreign: _Foreign) -> LogprobsMode:
     if foreign.top_p_normalized_logprobs and foreign.top_p < 1:
         mode, flag = "processed_logprobs", "top_p_normalized_logprobs"
         if foreign.top_p:  # With top_p 0 one token is left, whatever else is set.
-            obstacles = _filters(rollout, _UNFILTERED | {"min_p": 0})
+            obstacles = _in_effect(rollout, *_PENALTIES, "min_p")
             obstacles += ["top_k"] * (rollout.top_k > 0) + ["temperature 0"] * (rollout.temperature == 0)
             obstacles += ["a temperature, unless temp_scaled_logprobs is true"] * (
                 warmed and not foreign.temp_scaled_logprobs
             )
     elif foreign.temp_scaled_logprobs and warmed:
-        mode, obstacles = "tempered_logprobs", _filters(rollout, _UNFILTERED)
+        mode, obstacles = "tempered_logprobs", _in_effect(rollout, *_PENALTIES)
     if obstacles:
         raise InvalidRequest(f"{flag}: cannot be combined with {obstacles[0]}; choose a logprobs_mode instead", flag)
     if rollout.logprobs_mode not in (None, mode):
@@ -89,5 +89,5 @@ def _flagged_mode(rollout: Rollout, foreign: _Foreign) -> LogprobsMode:
     return mode
 
 
-def _filters(rollout: Rollout, neutral: dict[str, int]) -> list[str]:
-    return [name for name, value in neutral.items() if getattr(rollout, name) != value]
+def _in_effect(rollout: Rollout, *names: str) -> list[str]:
+    return [name for name in names if getattr(rollout, name) != Rollout.model_fields[name].default]

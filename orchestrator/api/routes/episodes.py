@@ -21,8 +21,8 @@ from orchestrator.api.routes.chat import Chat
 from orchestrator.api.routes.health import model_cards
 from orchestrator.client import Client, episodes
 from orchestrator.errors import Conflict, InvalidRequest, NotFound, Unavailable
-from orchestrator.protocol import json_pieces, trajectories
-from orchestrator.protocol.episodes import BASE_PATH, Episode, EpisodeSettings, predates_credentials
+from orchestrator.protocol import earlier_formats, json_pieces, trajectories
+from orchestrator.protocol.episodes import BASE_PATH, Episode, EpisodeSettings
 from orchestrator.protocol.policies import DEFAULT
 from orchestrator.protocol.state import FleetState
 from orchestrator.text.model_text import ModelText
@@ -182,7 +182,7 @@ async def end_episode(episode_id: str, services: Context) -> Response:
 
 async def _agents_episode(episode_id: str, request: Request, services: Context) -> str:
     """The access middleware has put the id in the credential's place, or else the caller is the trainer."""
-    if not (getattr(request.state, "is_agent", False) or predates_credentials(episode_id)):
+    if not (getattr(request.state, "is_agent", False) or earlier_formats.lacks_credential(episode_id)):
         raise NotFound("an episode takes turns only at its base_url, which its id does not give")
     if not services.client.episodes.is_recent(episode_id):  # A stranger is refused before any body is read.
         await services.pools.episodes.run(services.client.episodes.read_for_turn, episode_id)

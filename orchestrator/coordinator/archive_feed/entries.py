@@ -10,7 +10,7 @@ from orchestrator.errors import InvalidRequest, RecordLost
 from orchestrator.ledger import records
 from orchestrator.ledger.backlog import Entry
 from orchestrator.protocol.log_reader import LogReader
-from orchestrator.protocol.rollouts import Rollout
+from orchestrator.protocol.rollouts import Rollout, Routing, Sampling
 
 
 def ended_rollout(entry: Entry, model_name: str, store_id: str) -> EndedRollout:
@@ -32,22 +32,19 @@ def ended_rollout(entry: Entry, model_name: str, store_id: str) -> EndedRollout:
     except InvalidRequest as error:
         facts |= {"error": error.message, "tags": entry.envelope.tags}
         return EndedRollout(**facts, settings={}, prompt_token_ids=np.empty(0, ID))
-    settings = rollout.model_dump(exclude={"prompt_token_ids", "tags", "episode"}, exclude_defaults=True)
-    settings["logprobs_mode"] = rollout.logprobs_mode or entry.logprobs_mode or rollout.fallback_logprobs_mode
     # A stock Celery app can send an id that is outside any vocabulary.
     ids = rollout.prompt_token_ids if max(rollout.prompt_token_ids) <= np.iinfo(ID).max else []
-    facts |= {"settings": settings, "tags": rollout.tags, "episode": rollout.episode}
+    facts |= {"settings": rollout.arguments(Sampling, Routing), "tags": rollout.tags, "episode": rollout.episode}
     facts["prompt_token_ids"] = np.array(ids, ID)
     if (continues := rollout.continues).leg:
-        del settings["continues"]
         facts |= {"id": rollout.id_in(entry.id), "leg": continues.leg, "request_id": None}
         facts["arithmetic"] = "mixed" if continues.mixes_arithmetic else entry.arithmetic
     if entry.failure:
         return EndedRollout(**facts)
-    log = LogReader(keep_alternatives=False, keep_masks=False)
+    log = LogReader(rollout.n, keep_alternatives=False, keep_masks=False)
     for page in entry.pages:
         log.feed(page)
-    if len(log.endings) < rollout.n:
+    if log.unfinished:
         raise RecordLost("Redis has lost its tokens")
     lag = None if entry.was_closed else log.version_lag
     return EndedRollout(**facts, samples=list(log.take().values()), version_lag=lag)

@@ -6,12 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from orchestrator.archive.records import EndedRollout, Heading
-from orchestrator.protocol.rollouts import Rollout
-
-_WITHOUT_EFFECT_ON_SCORES = {
-    *("prompt_token_ids", "min_tokens", "stop", "return_sampling_mask", "continues", "cache_salt", "session_id"),
-    *("max_version_lag", "policy", "weight_version", "run", "tags", "episode"),
-}
+from orchestrator.protocol.rollouts import Rollout, Sampling
 
 
 class VersionName(NamedTuple):
@@ -52,12 +47,12 @@ def spans_of(heading: Heading) -> Iterator[ArchivedSpan]:
 def rescoring(rollout: Rollout, output: list[int], start: int = 0, arithmetic: str | None = None) -> dict[str, Any]:
     """The arguments of the rollout that scores `output[start:]`, where `output` begins a sample of `rollout`."""
     rescore = {
-        "prompt_length": rollout.prompt_length,
-        "start": rollout.continues.drawn + start,
+        "prompt_length": len(rollout.prompt_token_ids),
+        "start": start,
         "last_token_id": output[-1],
         "min_tokens": rollout.min_tokens,
         "arithmetic": arithmetic,
     }
-    settings = rollout.model_dump(exclude=_WITHOUT_EFFECT_ON_SCORES, exclude_defaults=True)
+    settings = rollout.arguments(Sampling) | {"min_tokens": 0, "stop": [], "return_sampling_mask": False}
     settings |= {"n": 1, "max_tokens": 1, "logprobs": 0, "prompt_logprobs": 0, "rescore": rescore}
     return settings | {"prompt_token_ids": rollout.prompt_token_ids + output[:-1]}

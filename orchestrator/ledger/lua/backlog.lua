@@ -97,8 +97,7 @@ local function clear_backlog()
   call('DEL', MISSED_IDS, ARCHIVE, POLICY_HEALTH, 'regatta:backlog_wait')
 end
 
-local ENTRY_FIELDS = { 'message', 'prompt', 'policy', 'alias', 'stream', 'closed', 'arithmetic', 'logprobs_mode',
-  'accepted' }
+local ENTRY_FIELDS = { 'message', 'prompt', 'policy', 'alias', 'stream', 'closed', 'arithmetic', 'accepted' }
 
 local function enter_backlog(id)
   if limit('archive_bytes') == 0 or field(id, 'unarchived') then return end

@@ -20,7 +20,6 @@ local function ticket_key(id) return 'regatta:ticket:' .. id end -- hash, from a
 --   parked_from      the queue that it returns to when its policy resumes
 --   offered_to       the worker that a session's rollout is or was offered to; see sessions.lua
 --   arithmetic       the type that drew a rollout's saved tokens, if its worker named one
---   logprobs_mode    that worker's --logprobs-mode, if it has one
 --   unarchived       set on a rollout that stays out of the backlog
 --   stranded         when it was first seen that no worker can continue it, since it last saved a token
 --   lean             set if it was closed while Redis was short of memory, so that its ending must free some

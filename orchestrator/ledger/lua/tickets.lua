@@ -268,7 +268,7 @@ local function granted(task)
   local log_length = call('LLEN', log_key(task.id))
   if (log_length == 0 or task.log_length and not ticket[6]) and task.holder ~= COORDINATOR then
     ticket[6] = task.arithmetic or ''
-    call('HSET', ticket_key(task.id), 'arithmetic', ticket[6], 'logprobs_mode', task.logprobs_mode or '')
+    call('HSET', ticket_key(task.id), 'arithmetic', ticket[6])
   end
   return { 'granted', ticket[1], ticket[2], ticket[3], needs_isolation, peer_has_less_load, log_length, ticket[5],
     ticket[6], ticket[7] }

@@ -218,12 +218,13 @@ async def server_info(services: Context) -> Response:
     if not loaded:
         raise Unavailable("no engine has loaded the model yet")
     arithmetics = sorted({worker.get("dtype") or "float32" for worker in loaded})  # The least precise comes first.
+    fleet = await services.pools.control.run(services.client.snapshot)
     config = {
         "model_config": {
             "model": status["model"],
             "max_model_len": status["max_model_len"],
             "dtype": f"torch.{arithmetics[0]}",
-            "logprobs_mode": loaded[0]["logprobs_mode"],
+            "logprobs_mode": fleet.logprobs_mode or "processed_logprobs",
             "return_sampling_mask": True,
         },
         "lora_config": {"max_lora_rank": MAX_RANK, "max_loras": MAX_LANES - 1},

@@ -82,7 +82,9 @@ def repair(stack):
 @pytest.fixture(scope="module")
 def _bare(tmp_path_factory, models):
     with Stack(tmp_path_factory.mktemp("bare"), models[0]) as stack:
-        yield stack.start(0, {"archive_bytes": 2**20, "lease": 60, "module": "tests.feed.faulty_archive"})
+        yield stack.start(
+            0, {"archive_bytes": 2**20, "lease": 60, "module": "tests.coordinator.archive_feed.faulty_archive"}
+        )
 
 
 @pytest.fixture
@@ -194,10 +196,10 @@ def test_a_rollout_that_times_out_is_archived_with_the_tokens_that_it_had(bare):
     ]
 
 
-def test_the_archive_notes_how_the_worker_drew(bare):
-    handle = end(bare, arithmetic="bfloat16", logprobs_mode="raw_logprobs")
+def test_the_archive_notes_how_a_rollout_was_drawn(bare):
+    handle = end(bare, arithmetic="bfloat16")
     rollout, _ = archived(bare)[handle.id]
-    assert (rollout.arithmetic, rollout.settings["logprobs_mode"]) == ("bfloat16", "raw_logprobs")
+    assert (rollout.arithmetic, rollout.settings["logprobs_mode"]) == ("bfloat16", "processed_logprobs")
 
 
 def test_a_disk_that_hangs_holds_up_no_operation_and_no_trainer(bare):

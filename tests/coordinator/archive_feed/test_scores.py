@@ -13,7 +13,7 @@ from orchestrator import Client
 from orchestrator.errors import Conflict, InvalidRequest, NotFound
 from tests.checks import PROMPT, start
 from tests.cli.test_commands import run
-from tests.feed.test_tags import CHAT
+from tests.coordinator.archive_feed.test_tags import CHAT
 from tests.stack import until
 
 

@@ -1,4 +1,4 @@
-"""`python -m tests.feed.faulty_archive ARGUMENTS` runs `regatta` on tests/stalled_disk.py's disk, with a planted bug.
+"""Run as a module, this is `regatta` on tests/stalled_disk.py's disk, with a planted bug.
 
 The archive's writer fails on a rollout with the tag `bug`, and on a score of that name.
 """
