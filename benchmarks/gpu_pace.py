@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from orchestrator.rollouts import Rollout
-from orchestrator.samples import Chunk, Sample
 
+from orchestrator.protocol.rollouts import Rollout
+from orchestrator.protocol.samples import Chunk, Sample
 from orchestrator.settings import EngineSettings
 from workers.scheduling.stats import EngineStats
 

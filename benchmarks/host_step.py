@@ -75,8 +75,7 @@ def _released_engine(settings: Any, base: Path) -> tuple[Any, Callable[[], objec
 
 def measure(released: bool, context: int) -> float:
     """Milliseconds of processor time for a step."""
-    from orchestrator.rollouts import Rollout
-
+    from orchestrator.protocol.rollouts import Rollout
     from orchestrator.settings import EngineSettings
 
     def settings(kernels: Any) -> EngineSettings:

@@ -6,8 +6,6 @@ A trainer imports the names below from here. They load on first use, so that oth
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from orchestrator import moved
-
 if TYPE_CHECKING:
     from orchestrator.client.batch import Batch, pad
     from orchestrator.client.handle import Handle
@@ -35,8 +33,6 @@ __all__ = [
     "UpdateResult",
     "pad",
 ]
-
-moved.install()
 
 _HOMES = {"Batch": "batch", "pad": "batch", "Client": "trainer", "Handle": "handle", "RolloutStream": "stream"}
 

@@ -1,5 +1,1 @@
 """Model replicas: a Celery consumer and the engine process that it feeds."""
-
-from orchestrator import moved
-
-moved.install()

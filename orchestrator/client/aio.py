@@ -4,17 +4,15 @@ import asyncio
 import functools
 from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from orchestrator.client import continuing
 from orchestrator.client.handle import Handle, abandon_on_interrupt, abandon_rollouts
 from orchestrator.client.prompts import Prompt, arguments
-from orchestrator.client.shapes import RolloutResult, UpdateResult
+from orchestrator.client.shapes import RolloutResult
+from orchestrator.client.submitting import Submitter
 from orchestrator.protocol.constraints import grammar_field
 from orchestrator.protocol.rollouts import Rollout
-
-if TYPE_CHECKING:
-    from orchestrator.client.trainer import Client
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -28,7 +26,7 @@ def _start_thread(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Fu
     return future
 
 
-def _on_a_thread(call: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
+def on_a_thread(call: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
     @functools.wraps(call)
     async def run(*args: P.args, **kwargs: P.kwargs) -> T:
         return await asyncio.wrap_future(_start_thread(call, *args, **kwargs))
@@ -36,35 +34,16 @@ def _on_a_thread(call: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
     return run
 
 
-class AsyncCalls(Generic[P]):
-    """`await client.aio.publish(...)` and so on. Cancelling ends a rollout, but not an operation."""
+class AsyncRollouts:
+    """The awaitable calls that sample. They hold no thread while they wait."""
 
     def __init__(
         self,
-        client: "Client",
-        publish: Callable[P, UpdateResult],
+        client: Submitter,
         encode: Callable[[Prompt], list[int]],
         start_rollout: Callable[[str, Prompt | None, Mapping[str, Any]], Handle[RolloutResult]],
     ) -> None:
         self._client, self._encode, self._start_rollout = client, encode, start_rollout
-        self.publish = _on_a_thread(publish)
-        self.update_weights = _on_a_thread(client.update_weights)
-        self.rollback = _on_a_thread(client.rollback)
-        self.pin = _on_a_thread(client.pin)
-        self.unpin = _on_a_thread(client.unpin)
-        self.drop_policy = _on_a_thread(client.drop_policy)
-        self.take_over = _on_a_thread(client.take_over)
-        self.audit = _on_a_thread(client.audit)
-        self.pause = _on_a_thread(client.pause)
-        self.resume = _on_a_thread(client.resume)
-        self.abort = _on_a_thread(client.abort)
-        self.sleep = _on_a_thread(client.sleep)
-        self.wakeup = _on_a_thread(client.wakeup)
-        self.status = _on_a_thread(client.status)
-        self.record_scores = _on_a_thread(client.record_scores)
-        self.episode = _on_a_thread(client.episode)
-        self.read_episode = _on_a_thread(client.read_episode)
-        self.end_episode = _on_a_thread(client.end_episode)
 
     async def generate(self, prompt: Prompt | None = None, **sampling: Any) -> RolloutResult:
         """Sample, and wait without holding a thread, so that thousands of calls can be gathered."""

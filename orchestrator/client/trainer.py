@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 from orchestrator.client import continuing, episodes, rollouts
 from orchestrator.client import prompts as prompting
 from orchestrator.client import scores as scoring
-from orchestrator.client.aio import AsyncCalls
+from orchestrator.client.aio import AsyncRollouts, on_a_thread
 from orchestrator.client.handle import Handle, abandon_on_interrupt, abandon_rollouts, new_task_id
 from orchestrator.client.pausing import PauseCount, Paused
 from orchestrator.client.prompts import Ids, Prompt
@@ -74,7 +74,7 @@ class Client(TaskClient):
         self.progress = ProgressBoard(self._connection)
         self._pauses: dict[str | None, PauseCount] = {}
         self._streamed: WeakValueDictionary[str, Handle[RolloutResult]] = WeakValueDictionary()
-        self.aio = AsyncCalls(self, self.publish, self.encode, self._start_rollout)
+        self.aio = AsyncCalls(self)
 
     @property
     def celery_url(self) -> str:
@@ -307,3 +307,28 @@ class Client(TaskClient):
         handle = self.submit_as(task_id, GENERATE, arguments)
         handle.discard_when_read = True
         return cast("Handle[RolloutResult]", handle)
+
+
+class AsyncCalls(AsyncRollouts):
+    """`await client.aio.publish(...)` and so on. Cancelling ends a rollout, but not an operation."""
+
+    def __init__(self, client: Client) -> None:
+        super().__init__(client, client.encode, client._start_rollout)
+        self.publish = on_a_thread(client.publish)
+        self.update_weights = on_a_thread(client.update_weights)
+        self.rollback = on_a_thread(client.rollback)
+        self.pin = on_a_thread(client.pin)
+        self.unpin = on_a_thread(client.unpin)
+        self.drop_policy = on_a_thread(client.drop_policy)
+        self.take_over = on_a_thread(client.take_over)
+        self.audit = on_a_thread(client.audit)
+        self.pause = on_a_thread(client.pause)
+        self.resume = on_a_thread(client.resume)
+        self.abort = on_a_thread(client.abort)
+        self.sleep = on_a_thread(client.sleep)
+        self.wakeup = on_a_thread(client.wakeup)
+        self.status = on_a_thread(client.status)
+        self.record_scores = on_a_thread(client.record_scores)
+        self.episode = on_a_thread(client.episode)
+        self.read_episode = on_a_thread(client.read_episode)
+        self.end_episode = on_a_thread(client.end_episode)

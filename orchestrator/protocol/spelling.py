@@ -32,7 +32,7 @@ class Place:
         may_hold_data: bool = True,
     ) -> None:
         """`elsewhere` has advice for each of our fields that would be ignored here. `foreign` names always pass."""
-        self._may_hold_data = may_hold_data
+        self.read, self._may_hold_data = read, may_hold_data
         self._passing = {*read, *foreign}
         self._advice = {name: text for name, text in (elsewhere or {}).items() if name not in self._passing}
         self._ours = (*sorted(read), *sorted(self._advice))

@@ -1,5 +1,1 @@
 """What Regatta keeps on disk: versions of the weights, uploads and the saved fleet state."""
-
-from orchestrator.store.versions import VersionStore
-
-__all__ = ["VersionStore"]

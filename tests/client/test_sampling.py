@@ -6,7 +6,7 @@ import pytest
 
 import orchestrator
 from orchestrator import pad
-from orchestrator.client import DELIVERED_TTL
+from orchestrator.client.handle import DELIVERED_TTL
 from orchestrator.errors import InvalidRequest
 from orchestrator.ledger import records
 from tests.checks import PROMPT, await_progress, open_rollouts, oracle, without_id

@@ -8,7 +8,8 @@ import pytest
 
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.samples import Sample
-from orchestrator.text import Tokenizer, grammars
+from orchestrator.text import grammars
+from orchestrator.text.tokenizer import Tokenizer
 from tests import plain_llama
 from tests.engine.driving import Run, generate, rollout, start
 from tests.tiny import EOS_TOKEN_ID, VOCAB_SIZE, sentencepiece_tokenizer, write_tiny_model

@@ -4,9 +4,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from orchestrator.rollouts import Rollout
-from orchestrator.samples import Chunk, Sample
-
+from orchestrator.protocol.rollouts import Rollout
+from orchestrator.protocol.samples import Chunk, Sample
 from orchestrator.settings import EngineSettings
 from workers.scheduling.stats import EngineStats
 

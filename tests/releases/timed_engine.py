@@ -5,8 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from orchestrator.samples import Chunk
-
+from orchestrator.protocol.samples import Chunk
 from workers.engine import Engine
 
 

@@ -8,8 +8,8 @@ from orchestrator.checkpoints.adapter import read_adapter
 from orchestrator.checkpoints.architecture import OUTPUT_HEAD
 from orchestrator.errors import InvalidCheckpoint, StartupError
 from orchestrator.protocol.weights import Version
-from orchestrator.store import VersionStore
 from orchestrator.store.ingest import Intake
+from orchestrator.store.versions import VersionStore
 from tests.tiny import save_adapter, tiny_adapter, tiny_tensors, write_tiny_adapter
 
 

@@ -2,7 +2,7 @@
 
 from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.protocol.rollouts import Rollout
-from orchestrator.text import Tokenizer
+from orchestrator.text.tokenizer import Tokenizer
 from tests.text.reference.cases import write_tokenizer
 from tests.tiny import EOS_TOKEN_ID, tiny_config
 from workers.engine.stopping import Stopping

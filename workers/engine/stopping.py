@@ -9,14 +9,14 @@ from workers.engine.output import Ending
 
 if TYPE_CHECKING:
     from orchestrator.protocol.rollouts import Rollout
-    from orchestrator.text import Tokenizer
+    from orchestrator.text.tokenizer import Tokenizer
 
 
 def load_tokenizer(base: Path) -> "Tokenizer | None":
     """An engine for a model without a tokenizer runs where the `tokenizers` package is absent."""
     if not (base / "tokenizer.json").exists():
         return None
-    from orchestrator.text import Tokenizer
+    from orchestrator.text.tokenizer import Tokenizer
 
     return Tokenizer.from_folder(base)
 

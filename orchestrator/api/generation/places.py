@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from orchestrator.api.generation.choices import Options, StreamOptions
 from orchestrator.api.generation.fields import SAMPLING
+from orchestrator.api.generation.options import Options, StreamOptions
 from orchestrator.api.http.bodies import Json
 from orchestrator.protocol.foreign_fields import OTHER_SPELLINGS, UNSUPPORTED, UNSUPPORTED_OVER_HTTP
 from orchestrator.protocol.rollouts import Labels, WeightsChoice, fields_of

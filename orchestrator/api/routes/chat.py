@@ -7,11 +7,12 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from orchestrator.api.generation import places
-from orchestrator.api.generation.choices import Choices, Options
+from orchestrator.api.generation.choices import Choices
 from orchestrator.api.generation.deltas import Delta
 from orchestrator.api.generation.fields import parse_rollout, sampling_fields
 from orchestrator.api.generation.logprobs import chat_logprobs
 from orchestrator.api.generation.models import served_model
+from orchestrator.api.generation.options import Options
 from orchestrator.api.generation.request import generate
 from orchestrator.api.generation.tools import plan_reply, tool_choice
 from orchestrator.api.http.bodies import Fields, Json

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from orchestrator.api.generation import places
-from orchestrator.api.generation.choices import Choices, Options
+from orchestrator.api.generation.choices import Choices
 from orchestrator.api.generation.deltas import Delta
 from orchestrator.api.generation.fields import (
     default_max_tokens,
@@ -16,6 +16,7 @@ from orchestrator.api.generation.fields import (
 )
 from orchestrator.api.generation.logprobs import completion_logprobs, with_prompt_ids
 from orchestrator.api.generation.models import served_model
+from orchestrator.api.generation.options import Options
 from orchestrator.api.generation.request import generate
 from orchestrator.api.http.bodies import Json
 from orchestrator.api.http.context import Context, Services

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, ConfigDict, Field
 
 from orchestrator.api.generation import places
-from orchestrator.api.generation.choices import Choices, Options
+from orchestrator.api.generation.choices import Choices
 from orchestrator.api.generation.deltas import Delta
 from orchestrator.api.generation.fields import (
     at_the_top,
@@ -17,6 +17,7 @@ from orchestrator.api.generation.fields import (
 )
 from orchestrator.api.generation.logprobs import by_token, scored_rows
 from orchestrator.api.generation.models import ServedModel, served_model
+from orchestrator.api.generation.options import Options
 from orchestrator.api.generation.request import generate
 from orchestrator.api.http.bodies import Fields, Json
 from orchestrator.api.http.context import Context, Services
