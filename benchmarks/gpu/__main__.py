@@ -96,9 +96,9 @@ def main() -> None:
     backend = engine.backend
     assert isinstance(backend, CudaBackend)
     # The step of `ROWS` tokens must be the last that the device runs.
-    rows_ahead, backend.rows_ahead = backend.rows_ahead, 0
+    max_overlap_rows, backend.max_overlap_rows = backend.max_overlap_rows, 0
     _run(engine)
-    backend.rows_ahead = rows_ahead
+    backend.max_overlap_rows = max_overlap_rows
     print(*prefill_products(backend, engine._weights), sep="\n", flush=True)
 
     bits = bits_agree(engine, 2 * CONTEXT + 77, min(STEPS, 32), crowd=min(PROMPTS, 30))

@@ -143,7 +143,7 @@ def test_each_base_replays_its_own_pass_whichever_adapter_its_rows_have(model_a,
     monkeypatch.setattr(backend.CpuStep, "embed", lambda *arguments: built.append(1) or embed(*arguments))
     replayed = run()
     assert len(built) == 3, "each base is recorded once, and one of them again for the higher rank"
-    monkeypatch.setattr(backend.CpuStep, "layers", lambda step, base: decoder.run_layers(step, base, step._batch.sites))
+    monkeypatch.setattr(backend.CpuStep, "layers", lambda step, base: decoder.run_layers(step, base, step.sites))
     assert replayed == run()
 
 

@@ -17,7 +17,7 @@ from workers.backends.cpu import program
 def test_only_small_steps_on_several_threads_are_run_ahead_of(model_a, monkeypatch, threads, samples, started):
     engine, batches = start(model_a, threads=threads), []
     run = engine.backend.run
-    monkeypatch.setattr(engine.backend, "run", lambda batch: batches.append(batch) or run(batch))
+    monkeypatch.setattr(engine.backend, "run", lambda batch, *more: batches.append(batch) or run(batch, *more))
     Run(engine, rollout(n=samples)).step(3)
     assert len(batches) == started
 

@@ -228,7 +228,7 @@ def test_auto_takes_cuda_once_its_check_has_passed(auto, caplog):
 WRONG_POSITIONS = """
 from workers.backends.cuda import backend, check
 run = backend.CudaBackend.run
-backend.CudaBackend.run = lambda self, batch: run(self, batch._replace(positions=batch.positions // 2))
+backend.CudaBackend.run = lambda self, batch, *more: run(self, batch._replace(positions=batch.positions // 2), *more)
 check.main()
 """
 

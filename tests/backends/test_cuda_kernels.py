@@ -2,7 +2,6 @@
 
 import ctypes
 from dataclasses import replace
-from types import SimpleNamespace
 
 import ml_dtypes  # noqa: F401  (It teaches NumPy about bfloat16.)
 import numpy as np
@@ -45,10 +44,10 @@ class Pair:
 class Lockstep:
     """Runs each of the decoder's calls on both back ends, and compares the rows that it gives."""
 
-    def __init__(self, cuda, portable, batch, tolerance):
+    def __init__(self, cuda, portable, batch, weights, tolerance):
         self.compared = set()
         self._device, self._tolerance = cuda.device, tolerance
-        addresses = Addresses(cuda._served[batch.weights].address, cuda._workspace.address, cuda._pool.address)
+        addresses = Addresses(cuda._served[weights].address, cuda._workspace.address, cuda._pool.address)
         height = workspace.graph_rows(len(batch.positions))
         self._steps = CudaStep(cuda.layout, cuda.tuning, addresses, height), PortableStep(portable, batch)
 
@@ -98,9 +97,9 @@ def test_each_kernel(tmp_path, kind, dtype, sizes, heads, block_size, lengths):
         scheduler.add(Sequence([(7 * index + length) % 300 for index in range(length)], length))
     for turn in range(3):  # A prefill, its rest over cached KV beside decoding, and decoding.
         plan = scheduler.plan()
-        batch = Batch.from_plan(plan, engines[0]._weights)
-        cuda.run(batch)()
-        step = Lockstep(cuda, portable, batch, {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.1}[dtype])
+        batch, weights = Batch.from_plan(plan), engines[0]._weights
+        cuda.run(batch, weights)()
+        step = Lockstep(cuda, portable, batch, weights, {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.1}[dtype])
         decoder.run_layers(step, Pair(*(engine._weights for engine in engines)))
         assert step.compared == {"embed", "norm", "linear", "attend", "add_linear", "gated_linear"}
         scheduler.commit(plan, [turn] * len(plan.draws))
@@ -124,7 +123,7 @@ def test_the_sampler(samplers, case):
     ((weights, buffer),), part = backend._served.items(), Part("head", workspace.graph_rows(len(draws.table)))
     backend._graphs[buffer, part] = backend.device.capture(backend.launches(part, weights)[-1:])
     backend._transfers[0].reset()
-    result = backend._draw(SimpleNamespace(weights=weights, adapters=()), draws)
+    result = backend._draw(None, draws, weights, ())
     backend.device.mark()()
     assert_drawn_as_defined(Drawn.from_pairs(*result), logits, draws)
 

@@ -66,9 +66,9 @@ def test_logits_are_made_a_few_rows_at_a_time(model_a, kernels, monkeypatch):
     engine, one, heights = start(model_a, kernels=kernels), rollout(PROMPT, prompt_logprobs=1, max_tokens=1), []
     run = engine.backend.run
 
-    def watched(batch):
+    def watched(batch, *more):
         heights.extend(len(draws.logit_rows) for draws in batch.draws)
-        return run(batch)
+        return run(batch, *more)
 
     monkeypatch.setattr(prompt_scoring, "SCORED_ROWS", 16)
     monkeypatch.setattr(engine.backend, "run", watched)

@@ -120,8 +120,8 @@ def test_the_sampler_draws_what_sampling_defines():
     config, engine = start()
     backend, run, vocab, checked = engine.backend, engine.backend.run, config["vocab_size"], []
 
-    def run_and_compare(batch):
-        pending, (draws,), transfers = run(batch), batch.draws, Transfers(backend.device)
+    def run_and_compare(batch, *more):
+        pending, (draws,), transfers = run(batch, *more), batch.draws, Transfers(backend.device)
         logits = transfers.download(backend.arrays["logits"], (len(draws.logit_rows), vocab))
         backend.device.mark()()
         (drawn,), defined = pending(), sample(logits, draws)

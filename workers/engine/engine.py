@@ -132,7 +132,8 @@ class Engine:
             return None
         self._abandon_step_ahead()
         most = min(self.backend.block_size, self._settings.max_num_batched_tokens, self.max_model_len)
-        drawn = self.backend.try_batch(trial_batch(weights, adapter, trial_tokens(self.architecture.vocab_size)[:most]))
+        batch = trial_batch(trial_tokens(self.architecture.vocab_size)[:most], adapted=adapter is not None)
+        drawn = self.backend.try_batch(batch, weights, [adapter] if adapter else [])
         return None if drawn is None else not all(map(math.isfinite, drawn[0].logprobs))
 
     def compile_grammar(self, rollout: "Rollout") -> "Grammar | None":

@@ -11,9 +11,11 @@ from workers.engine.constraints import Allowed
 from workers.engine.lanes import LoadedLane, Pass, split_by_base
 from workers.engine.sampling import Penalties, plan_draws, with_allowed
 from workers.engine.scoring import Scoring
+from workers.model.adapters import Adapter
 from workers.model.batch import AdaptedRows, Batch
 from workers.model.draws import Drawn
 from workers.model.interface import Backend, Pending
+from workers.model.weights import Weights
 from workers.scheduling.plan import Plan
 from workers.scheduling.sequence import Sequence
 
@@ -22,8 +24,13 @@ NOTHING_DRAWN = Drawn.from_pairs(Drawn.blank_pairs(0, 0))
 
 class _Prepared(NamedTuple):
     batch: Batch
+    weights: Weights
+    adapters: list[Adapter]
     scored: list[tuple[Sequence, Scoring, int]]
     """For each of the batch's draws that score a prompt, where its result goes."""
+
+    def run(self, backend: Backend) -> Pending:
+        return backend.run(self.batch, self.weights, self.adapters)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +52,7 @@ class RunningStep:
     def wait(self) -> tuple[Drawn, set[Sequence]]:
         """The result of the plan's draws, and the sequences that overflowed. Prompts' scores go to their `Scoring`."""
         parts, overflowed = [], set()
-        for (_, scored), results in zip(self.passes, self._finish(), strict=True):
+        for (*_, scored), results in zip(self.passes, self._finish(), strict=True):
             if len(results) > len(scored):
                 parts.append(results.pop(0))
             for (sequence, scoring, position), result in zip(scored, results, strict=True):
@@ -62,7 +69,7 @@ class RunningStep:
         self._finish()
 
     def _finish(self) -> list[list[Drawn]]:
-        return [self._pending(), *(self._backend.run(batch)() for batch, _ in self.passes[1:])]
+        return [self._pending(), *(one.run(self._backend)() for one in self.passes[1:])]
 
 
 class Runner:
@@ -81,7 +88,7 @@ class Runner:
 
         A back end can also feed a batch only with the tokens of the batch just before it.
         """
-        fits = max(running.rows, next_rows) <= self._backend.rows_ahead
+        fits = max(running.rows, next_rows) <= self._backend.max_overlap_rows
         is_known = not self.penalties and all(allowed.is_fixed for allowed in self.allowed.values())
         return fits and len(running.passes) == 1 and is_known and not self.scoring
 
@@ -94,19 +101,19 @@ class Runner:
 
     def start(self, plan: Plan, lanes: Mapping[str, LoadedLane], running: RunningStep | None) -> RunningStep:
         """`running` is the step that has not been waited for yet, if `plan` was made ahead of its tokens."""
-        after, last_base = (running.plan, running.passes[0].batch.weights) if running else (None, None)
+        after, last_base = (running.plan, running.passes[0].weights) if running else (None, None)
         parts = split_by_base(plan, lanes, last_base)
         passes = [self._prepare(part, after) for part in parts]
-        pending = self._backend.run(passes[0].batch)
+        pending = passes[0].run(self._backend)
         plan = Plan.joined([part.plan for part in parts])
         drawing = [draw[0] for draw in plan.draws]
         masked = [sequence for sequence in drawing if sequence in self.masked] if self.masked else []
-        rows, stale_kv = sum(len(batch.positions) for batch, _ in passes), [sequence.stale for sequence in drawing]
+        rows, stale_kv = sum(len(one.batch.positions) for one in passes), [sequence.stale for sequence in drawing]
         return RunningStep(plan, rows, drawing, masked, stale_kv, passes, pending, self._backend)
 
     def _prepare(self, part: Pass, after: Plan | None) -> _Prepared:
         plan = part.plan
-        batch = Batch.from_plan(plan, part.weights, after)
+        batch = Batch.from_plan(plan, after)
         settings = [self.settings[draw[0]] for draw in plan.draws]
         draws = [plan_draws(plan, batch, settings, self.penalties, self.masked)] if settings else []
         if draws and self.allowed:
@@ -120,5 +127,6 @@ class Runner:
                     draws.append(more)
                     scored.append((sequence, scoring, position))
         row = batch.bounds.item
-        adapters = tuple(AdaptedRows(adapter, row(start), row(end)) for adapter, start, end in part.adapters)
-        return _Prepared(batch._replace(draws=tuple(draws), adapters=adapters), scored)
+        adapted = tuple(AdaptedRows(index, row(start), row(end)) for index, (_, start, end) in enumerate(part.adapters))
+        adapters = [adapter for adapter, _, _ in part.adapters]
+        return _Prepared(batch._replace(draws=tuple(draws), adapters=adapted), part.weights, adapters, scored)

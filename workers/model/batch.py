@@ -1,17 +1,13 @@
-"""A plan as arrays, with one row for each token to compute."""
+"""A plan as arrays, with one row for each token to compute. It is plain data, and refers to no weights."""
 
 from collections.abc import Iterable
 from operator import itemgetter
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from workers.model.adapters import Adapter
 from workers.model.draws import Draws
 from workers.scheduling.plan import Plan
-
-if TYPE_CHECKING:
-    from workers.model.weights import Weights
 
 
 def _integers(values: Iterable[int]) -> np.ndarray:
@@ -19,9 +15,10 @@ def _integers(values: Iterable[int]) -> np.ndarray:
 
 
 class AdaptedRows(NamedTuple):
-    """The rows from `start` up to `end` use this adapter."""
+    """The rows from `start` up to `end` use one adapter."""
 
-    adapter: Adapter
+    adapter: int
+    """Its index among the adapters that `Backend.run` is given."""
     start: int
     end: int
 
@@ -29,7 +26,6 @@ class AdaptedRows(NamedTuple):
 class Batch(NamedTuple):
     """One pass through the decoder. All its rows have the same base, and may have different adapters."""
 
-    weights: "Weights"
     token_ids: np.ndarray
     """A token that the step before is still drawing appears as `-1 - i`, where `i` is the index of that draw."""
     positions: np.ndarray
@@ -46,11 +42,6 @@ class Batch(NamedTuple):
     adapters: tuple[AdaptedRows, ...] = ()
     """They are in the order of their rows, and name each adapter once. The rows outside them use the base alone."""
 
-    @property
-    def sites(self) -> frozenset[int]:
-        """The products that some row's adapter changes."""
-        return frozenset().union(*{rows.adapter.sites for rows in self.adapters})
-
     def picked_adapters(self, draws: Draws) -> tuple[AdaptedRows, ...]:
         """Like `adapters`, for the rows that `draws.logit_rows` picks."""
         places = draws.logit_rows.searchsorted([rows[1:] for rows in self.adapters]).tolist()
@@ -58,7 +49,7 @@ class Batch(NamedTuple):
         return tuple(rows for rows in found if rows.start < rows.end)
 
     @classmethod
-    def from_plan(cls, plan: Plan, weights: "Weights", after: Plan | None = None) -> "Batch":
+    def from_plan(cls, plan: Plan, after: Plan | None = None) -> "Batch":
         """`after` is the plan that is still running, if `plan` was made ahead of its tokens."""
         drawing = {draw[0]: index for index, draw in enumerate(after.draws)} if after else {}
         token_ids: list[int] = []
@@ -73,7 +64,6 @@ class Batch(NamedTuple):
         counts = ends - starts
         bounds = np.concatenate([[0], counts.cumsum()])
         return cls(
-            weights=weights,
             token_ids=_integers(token_ids),
             positions=np.arange(len(token_ids)) + (starts - bounds[:-1]).repeat(counts),
             block_tables=np.frombuffer(b"".join(tables), np.int32),

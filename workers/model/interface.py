@@ -1,11 +1,11 @@
 """What every back end provides."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
-from workers.model.adapters import Updates
+from workers.model.adapters import Adapter, Updates
 from workers.model.batch import Batch
 from workers.model.draws import Drawn, Draws
 
@@ -103,7 +103,7 @@ class Backend(Protocol):
     precision: Precision
 
     @property
-    def rows_ahead(self) -> float:
+    def max_overlap_rows(self) -> float:
         """`run` may be given a batch before the last has been waited for, if neither has more rows than this."""
 
     def memory(self) -> Memory: ...
@@ -121,7 +121,7 @@ class Backend(Protocol):
         """The same for an adapter, which is stored in float32."""
 
     def serve(self, *bases: "Weights") -> None:
-        """From now on batches name only these weights. Let go of any others, and of every adapter.
+        """From now on batches run only on these weights. Let go of any others, and of every adapter.
 
         It is called whenever a lane changes, while no step is running.
         """
@@ -134,11 +134,11 @@ class Backend(Protocol):
     def trim(self) -> None:
         """Return to the system what allocators keep of the memory that was let go."""
 
-    def try_batch(self, batch: Batch) -> list[Drawn] | None:
+    def try_batch(self, batch: Batch, weights: "Weights", adapters: Sequence[Adapter] = ()) -> list[Drawn] | None:
         """Run a batch whose weights may be only staged, and keep nothing of them. No step is running meanwhile.
 
         The result is `None` if the kernels cannot reach those weights until they are served.
         """
 
-    def run(self, batch: Batch) -> Pending:
+    def run(self, batch: Batch, weights: "Weights", adapters: Sequence[Adapter] = ()) -> Pending:
         """A step with several bases runs a batch for each, and waits for one before it starts the next."""

@@ -4,10 +4,8 @@ from array import array
 
 import numpy as np
 
-from workers.model.adapters import Adapter
 from workers.model.batch import AdaptedRows, Batch
 from workers.model.draws import Draws, greedy_draws
-from workers.model.weights import Weights
 from workers.scheduling.plan import Plan, Work
 from workers.scheduling.sequence import Sequence
 
@@ -21,11 +19,11 @@ def trial_tokens(vocab_size: int) -> list[int]:
     return [int(place * vocab_size) for place in _PLACES]
 
 
-def trial_batch(weights: Weights, adapter: Adapter | None, tokens: list[int]) -> Batch:
+def trial_batch(tokens: list[int], adapted: bool) -> Batch:
     """It makes a draw after each token. The tokens must fit in one block."""
     sequence, rows = Sequence(tokens, len(tokens), block_table=array("i", [TRIAL_BLOCK])), np.arange(len(tokens))
     table = greedy_draws(len(tokens))
     table["source"] = rows
-    batch = Batch.from_plan(Plan((Work(sequence, 0, len(tokens)),), (), ()), weights)
-    adapters = (AdaptedRows(adapter, 0, len(tokens)),) if adapter else ()
+    batch = Batch.from_plan(Plan((Work(sequence, 0, len(tokens)),), (), ()))
+    adapters = (AdaptedRows(0, 0, len(tokens)),) if adapted else ()
     return batch._replace(draws=(Draws(rows, table),), adapters=adapters)

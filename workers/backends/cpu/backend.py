@@ -2,6 +2,7 @@
 
 import logging
 import weakref
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from workers.backends.memory import reserve
 from workers.backends.paddle_tensors import Tensor, as_tensor
 from workers.backends.setup import ITEM_BYTES, Setup
 from workers.model import decoder
-from workers.model.adapters import Updates, head_site
+from workers.model.adapters import Adapter, Updates, head_site
 from workers.model.batch import AdaptedRows, Batch
 from workers.model.draws import Drawn, Draws, mask_words
 from workers.model.interface import Memory, Pending, Precision
@@ -89,7 +90,7 @@ class CpuBackend:
         self._working: dict[str, Tensor] = {}
 
     @property
-    def rows_ahead(self) -> float:
+    def max_overlap_rows(self) -> float:
         """Staged weights mean that a swap is near, and it would have to wait for a step that was queued ahead."""
         staged = self._staged
         return 0 if self.team.size == 1 or (staged and staged()) else _FEW_ROWS
@@ -128,15 +129,15 @@ class CpuBackend:
     def trim(self) -> None:
         host.trim_heap()
 
-    def try_batch(self, batch: Batch) -> list[Drawn]:
-        drawn = self.run(batch)()
-        del self.recordings[id(batch.weights)]
+    def try_batch(self, batch: Batch, weights: Weights, adapters: Sequence[Adapter] = ()) -> list[Drawn]:
+        drawn = self.run(batch, weights, adapters)()
+        del self.recordings[id(weights)]
         return drawn
 
-    def run(self, batch: Batch) -> Pending:
+    def run(self, batch: Batch, weights: Weights, adapters: Sequence[Adapter] = ()) -> Pending:
         assert self.pool is not None
-        step = CpuStep(self, batch, self.pool, self._drawn)
-        decoder.run_head(step, batch.weights, step.layers(batch.weights), batch.draws, batch.sites)
+        step = CpuStep(self, batch, adapters, self.pool, self._drawn)
+        decoder.run_head(step, weights, step.layers(weights), batch.draws, step.sites)
         self._drawn = step.results[0][0] if step.results else None
         return step.start()
 
@@ -162,10 +163,19 @@ def _bfloat16_precision(setup: Setup) -> Precision:
 
 
 class CpuStep:
-    def __init__(self, backend: CpuBackend, batch: Batch, pool: Pool, drawn_before: np.ndarray | None) -> None:
+    def __init__(
+        self,
+        backend: CpuBackend,
+        batch: Batch,
+        adapters: Sequence[Adapter],
+        pool: Pool,
+        drawn_before: np.ndarray | None,
+    ) -> None:
         self._backend = backend
         self._pool = pool
         self._batch = batch
+        self._packed: list[PackedAdapter] = [adapter.staged for adapter in adapters]
+        self.sites = frozenset[int]().union(*(adapter.sites for adapter in adapters))
         self._program = program.Program()
         self._rows: dict[tuple[str, int, int], Rows] = {}
         self._in_use: list[object] = [drawn_before]
@@ -174,13 +184,13 @@ class CpuStep:
         architecture, height = backend.architecture, len(batch.positions)
         self._epsilon = backend.epsilon.ctypes.data
         rotations = backend.rotary.rotations(batch.positions)
-        ranks = [rows.adapter.staged.records[:, lora.RANKS] for rows in batch.adapters]
+        ranks = [packed.records[:, lora.RANKS] for packed in self._packed]
         self._ranks: list[int] = np.max(ranks, axis=0).tolist() if ranks else []
         """For each site, the longest `A @ x` that any row has there."""
-        adapters, tables = _row_adapters(batch.adapters, height), batch.block_tables.astype(np.int64)
+        records, tables = _row_adapters(batch.adapters, self._packed, height), batch.block_tables.astype(np.int64)
         # The block tables come last, since only their size can change while the number of rows stays.
         self._token_ids, self._rotations, self._adapters, *arrays = self._copy_in(
-            batch.token_ids, rotations, adapters, batch.positions, batch.table_starts, tables
+            batch.token_ids, rotations, records, batch.positions, batch.table_starts, tables
         )
         if drawn_before is not None:
             drawn = (drawn_before.ctypes.data, drawn_before.strides[0])
@@ -196,7 +206,7 @@ class CpuStep:
         opening, self._program = self._program.jobs(), program.Program()
         recording = backend.recordings.get(id(weights))
         if recording is None or recording.key != key:
-            hidden = decoder.run_layers(self, weights, self._batch.sites)
+            hidden = decoder.run_layers(self, weights, self.sites)
             recording = _Recording(key, self._program.jobs(), hidden, list(self._in_use))
             backend.recordings[id(weights)] = recording
         self._in_use.append(recording)
@@ -247,7 +257,7 @@ class CpuStep:
 
     def draw(self, rows: Rows, head: Packed | _Adapted, draws: Draws) -> None:
         if isinstance(head, _Adapted):
-            adapters = _row_adapters(self._batch.picked_adapters(draws), rows.height)
+            adapters = _row_adapters(self._batch.picked_adapters(draws), self._packed, rows.height)
             self._in_use.append(adapters)
             head = head._replace(adapters=adapters.ctypes.data)
         logits = self.linear(rows, head)
@@ -334,11 +344,11 @@ def _address(vector: Tensor | None) -> int:
     return 0 if vector is None else int(vector.data_ptr())
 
 
-def _row_adapters(adapters: tuple[AdaptedRows, ...], height: int) -> np.ndarray:
+def _row_adapters(adapters: tuple[AdaptedRows, ...], packed: list[PackedAdapter], height: int) -> np.ndarray:
     """For each row, the address of its adapter's records, or 0."""
     addresses = np.zeros(height, np.int64)
     for adapter, start, end in adapters:
-        addresses[start:end] = adapter.staged.records.ctypes.data
+        addresses[start:end] = packed[adapter].records.ctypes.data
     return addresses
 
 

@@ -1,6 +1,6 @@
 """An adapter as a single run of bytes, and a batch's adapters as tasks. `kernels/adapters.py` defines both."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from orchestrator.errors import UpdateRefused
 from workers.backends.cuda.kernels.adapters import ENTRY, MOST_MODULES, MOST_RANKS, PADDING
 from workers.backends.cuda.launch import aligned, item_bytes
 from workers.backends.cuda.tuning import ADAPTED_ROWS
-from workers.model.adapters import GATE_UP, SITES_PER_LAYER, Updates, head_site
+from workers.model.adapters import GATE_UP, SITES_PER_LAYER, Adapter, Updates, head_site
 from workers.model.batch import AdaptedRows
 
 
@@ -41,10 +41,10 @@ def packed_bytes(stored_size: int, num_layers: int, dtype: str) -> int:
     return stored_size * item_bytes(dtype) // 4 + (head_site(num_layers) + 1) * MOST_MODULES * besides_values
 
 
-def adapter_tasks(adapters: Iterable[AdaptedRows]) -> np.ndarray:
+def adapter_tasks(rows: Iterable[AdaptedRows], adapters: Sequence[Adapter]) -> np.ndarray:
     tasks = [
-        (first, min(end - first, ADAPTED_ROWS), adapter.staged.address)
-        for adapter, start, end in adapters
+        (first, min(end - first, ADAPTED_ROWS), adapters[adapter].staged.address)
+        for adapter, start, end in rows
         for first in range(start, end, ADAPTED_ROWS)
     ]
     return np.array(tasks, np.int64)

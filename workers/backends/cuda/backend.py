@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -23,7 +23,7 @@ from workers.backends.cuda.tuning import SINGLE_TILING
 from workers.backends.cuda.workspace import Layout, graph_rows
 from workers.backends.setup import Setup
 from workers.backends.tensors import Buffer
-from workers.model.adapters import Updates, head_site
+from workers.model.adapters import Adapter, Updates, head_site
 from workers.model.batch import AdaptedRows, Batch
 from workers.model.draws import Drawn, Draws, mask_words
 from workers.model.interface import Memory, Pending, Precision
@@ -39,7 +39,7 @@ logger = logging.getLogger(__name__)
 
 
 class CudaBackend:
-    rows_ahead = math.inf
+    max_overlap_rows = math.inf
     is_bit_exact = True
 
     def __init__(self, setup: Setup, device: Device) -> None:
@@ -143,18 +143,18 @@ class CudaBackend:
         self.device.tensors.trim()
         host.trim_heap()
 
-    def try_batch(self, batch: Batch) -> list[Drawn] | None:
-        staging, served = batch.weights.staging, tuple(self._served)
+    def try_batch(self, batch: Batch, weights: Weights, adapters: Sequence[Adapter] = ()) -> list[Drawn] | None:
+        staging, served = weights.staging, tuple(self._served)
         assert isinstance(staging, CudaStaging)
         if staging.on_device is None:
             return None
-        self.serve(*served, batch.weights)
+        self.serve(*served, weights)
         try:
-            return self.run(batch)()
+            return self.run(batch, weights, adapters)()
         finally:
             self.serve(*served)
 
-    def run(self, batch: Batch) -> Pending:
+    def run(self, batch: Batch, weights: Weights, adapters: Sequence[Adapter] = ()) -> Pending:
         self._transfers.rotate()
         self._transfers[0].reset()
         model, rows = self.layout.architecture, len(batch.positions)
@@ -170,11 +170,11 @@ class CudaBackend:
             copies=np.array(batch.copies),
         )
         if batch.adapters:
-            self._upload_tasks(batch.adapters)
-        self._replay(Part("layers", graph_rows(rows), bool(batch.adapters)), batch.weights)
+            self._upload_tasks(batch.adapters, adapters)
+        self._replay(Part("layers", graph_rows(rows), bool(batch.adapters)), weights)
         if batch.copies:
-            self._replay(Part("copies", 0), batch.weights)
-        results = [self._draw(batch, draws) for draws in batch.draws]
+            self._replay(Part("copies", 0), weights)
+        results = [self._draw(batch, draws, weights, adapters) for draws in batch.draws]
         wait = self.device.mark()
 
         def collect() -> list[Drawn]:
@@ -183,12 +183,14 @@ class CudaBackend:
 
         return collect
 
-    def _draw(self, batch: Batch, draws: Draws) -> tuple[np.ndarray, np.ndarray | None]:
+    def _draw(
+        self, batch: Batch, draws: Draws, weights: Weights, adapters: Sequence[Adapter]
+    ) -> tuple[np.ndarray, np.ndarray | None]:
         """Once the step has been waited for, the result is what `Drawn.from_pairs` takes."""
         model, count, alternatives = self.layout.architecture, len(draws.table), draws.num_top_logprobs
-        adapted = any(head_site(model.num_layers) in rows.adapter.sites for rows in batch.adapters)
+        adapted = any(head_site(model.num_layers) in adapter.sites for adapter in adapters)
         if adapted:
-            self._upload_tasks(batch.picked_adapters(draws))
+            self._upload_tasks(batch.picked_adapters(draws), adapters)
         self._upload(
             draw_counts=np.array([len(draws.logit_rows), count, alternatives]),
             logit_rows=draws.logit_rows,
@@ -197,7 +199,7 @@ class CudaBackend:
             penalty_amounts=draws.penalty_amounts,
             allowed_bits=draws.allowed_bits.view(np.int32),
         )
-        self._replay(Part("head", graph_rows(count), adapted), batch.weights)
+        self._replay(Part("head", graph_rows(count), adapted), weights)
         download, masks = self._transfers[0].download, (draws.num_masks, mask_words(model.vocab_size))
         pairs = download(self.arrays["results"], (count, 1 + alternatives, 2))
         return pairs, download(self.arrays["mask_bits"], masks) if draws.num_masks else None
@@ -208,8 +210,8 @@ class CudaBackend:
                 raise ValueError(f"a step's {name} do not fit in the room that the engine's settings give them")
             self._transfers[0].upload(self.arrays[name], values)
 
-    def _upload_tasks(self, adapters: tuple[AdaptedRows, ...]) -> None:
-        tasks = adapter_tasks(adapters)
+    def _upload_tasks(self, rows: tuple[AdaptedRows, ...], adapters: Sequence[Adapter]) -> None:
+        tasks = adapter_tasks(rows, adapters)
         self._upload(adapter_task_count=np.array([len(tasks)]), adapter_tasks=tasks)
 
     def launches(self, part: Part, weights: Weights) -> list[Launch]:

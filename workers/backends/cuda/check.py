@@ -115,13 +115,13 @@ def _logits(backend: Backend, setup: Setup, length: int) -> np.ndarray:
     found, adapter = [], _random_adapter(backend, setup.architecture)
     for turn in range(_STEPS):
         plan = scheduler.plan()
-        batch = Batch.from_plan(plan, weights)
+        batch = Batch.from_plan(plan)
         if turn == _STEPS - 1:
-            batch = batch._replace(adapters=(AdaptedRows(adapter, 1, len(batch.positions)),))
+            batch = batch._replace(adapters=(AdaptedRows(0, 1, len(batch.positions)),))
         listing = greedy_draws(len(plan.work))
         listing["source"], listing["num_top_logprobs"] = np.arange(len(listing)), _VOCAB
         draws = (Draws(batch.bounds[1:] - 1, listing), _varied_draws(batch.bounds[-1:] - 1))
-        listed, drawn = backend.run(batch._replace(draws=draws))()
+        listed, drawn = backend.run(batch._replace(draws=draws), weights, [adapter] if batch.adapters else [])()
         logits = np.take_along_axis(listed.top_logprobs, listed.top_ids.argsort(), 1)
         for ours, defined in zip(drawn.columns, sample(logits[-1:].astype(np.float32), draws[1]).columns, strict=True):
             if not np.allclose(ours, defined, rtol=0, atol=1e-3):

@@ -1,6 +1,6 @@
 """The portable back end's side of the interface."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from workers.backends.paddle_tensors import PaddleTensors, Tensor, as_tensor, pa
 from workers.backends.portable.sampler import sample
 from workers.backends.setup import Setup
 from workers.model import decoder
-from workers.model.adapters import Updates
+from workers.model.adapters import Adapter, Updates
 from workers.model.batch import Batch
 from workers.model.draws import Drawn, Draws
 from workers.model.interface import Memory, Pending
@@ -67,7 +67,7 @@ class PortableStaging:
 class PortableBackend:
     dtype = "float32"
     is_bit_exact = False
-    rows_ahead: float = 0
+    max_overlap_rows: float = 0
 
     def __init__(self, setup: Setup) -> None:
         self.architecture = setup.architecture
@@ -127,11 +127,11 @@ class PortableBackend:
         self._tensors.trim()
         host.trim_heap()
 
-    def try_batch(self, batch: Batch) -> list[Drawn]:
-        return self.run(batch)()
+    def try_batch(self, batch: Batch, weights: Weights, adapters: Sequence[Adapter] = ()) -> list[Drawn]:
+        return self.run(batch, weights, adapters)()
 
-    def run(self, batch: Batch) -> Pending:
-        step, weights, sites = PortableStep(self, batch), batch.weights, batch.sites
+    def run(self, batch: Batch, weights: Weights, adapters: Sequence[Adapter] = ()) -> Pending:
+        step, sites = PortableStep(self, batch, adapters), {site for adapter in adapters for site in adapter.sites}
         decoder.run_head(step, weights, decoder.run_layers(step, weights, sites), batch.draws, sites)
         for blocks in batch.copies:
             sources, targets = (self.to_device(np.arange(self.block_size) + self.block_size * one) for one in blocks)
@@ -141,11 +141,12 @@ class PortableBackend:
 
 
 class PortableStep:
-    def __init__(self, backend: PortableBackend, batch: Batch) -> None:
+    def __init__(self, backend: PortableBackend, batch: Batch, adapters: Sequence[Adapter] = ()) -> None:
         self.drawn: list[Drawn] = []
         self._backend = backend
         self._architecture = backend.architecture
         self._batch = batch
+        self._updates = [adapter.staged for adapter in adapters]
         self._adapters = batch.adapters
         """The adapters of the rows that products are given: the batch's, and then those of the latest `pick`."""
         rotations = backend.rotary.rotations(batch.positions)
@@ -166,7 +167,7 @@ class PortableStep:
     def linear(self, rows: Tensor, matrix: Linear) -> Tensor:
         product = paddle.matmul(rows, matrix.weight, transpose_y=True)
         for adapter, start, end in self._adapters:
-            for outputs, a, b in adapter.staged.get(matrix.site, ()):
+            for outputs, a, b in self._updates[adapter].get(matrix.site, ()):
                 reduced = paddle.matmul(rows[start:end], a, transpose_y=True)
                 product[start:end, outputs] += paddle.matmul(reduced, b, transpose_y=True)
         return product if matrix.bias is None else product + matrix.bias
