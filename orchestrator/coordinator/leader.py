@@ -13,6 +13,7 @@ from orchestrator.errors import StartupError
 from orchestrator.ledger.connection import Connection, Subscription
 from orchestrator.ledger.fleet import ACKS, Fleet, FleetView
 from orchestrator.ledger.results import Results
+from orchestrator.ledger.script import DEFAULT_LIMITS
 from orchestrator.ledger.tickets import Claim, ClaimLost, Tickets
 from orchestrator.protocol.policies import DEFAULT, Policy
 from orchestrator.protocol.state import FleetState, ModelInfo, Stamp, WorkerReport
@@ -25,8 +26,6 @@ from orchestrator.text.chat_template import read_template, with_template
 
 POLL_INTERVAL = 0.05
 TICK_INTERVAL = 0.25
-_LIMITS = {"lease", "max_queued", "max_queued_bytes", "result_ttl", "rollout_timeout"}
-_LIMITS |= {"episode_ttl", "max_episodes", "max_episode_bytes", "archive_bytes"}
 
 logger = logging.getLogger(__name__)
 
@@ -162,7 +161,7 @@ class Leader:
             weights_dir=str(settings.weights_dir.absolute()) if settings.weights_dir else None,
             chat_template=hashlib.sha256(self._template.encode()).hexdigest() if self._template else None,
         )
-        limits = settings.model_dump(include=_LIMITS)
+        limits = settings.model_dump(include=set(DEFAULT_LIMITS))
         self.fleet.configure(model, limits, files)
         if state is None or not self._is_current(state):
             generation = max((known.generation + 1 for known in (saved, state) if known), default=0)

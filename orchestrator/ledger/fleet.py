@@ -12,6 +12,7 @@ from orchestrator.checkpoints.hub import BASE_FILES
 from orchestrator.errors import DeadlineExceeded, StartupError, Unavailable
 from orchestrator.ledger.backlog import ArchiveState, archive_state
 from orchestrator.ledger.connection import CALL_BYTES, FORMAT, RETRY_INTERVAL, Connection, explain_refusal
+from orchestrator.ledger.script import DEFAULT_LIMITS
 from orchestrator.ledger.tickets import Claim, ClaimLost
 from orchestrator.protocol.policies import DEFAULT
 from orchestrator.protocol.rollouts import LogprobsMode
@@ -174,7 +175,7 @@ class Fleet:
             queued_operations=operations,
             counters=counters,
             metrics=metrics,
-            archive=archive_state(int(config.get("archive_bytes", 2**30)), *backlog),
+            archive=archive_state(int(config.get("archive_bytes", DEFAULT_LIMITS["archive_bytes"])), *backlog),
             write_refusal=refusal and explain_refusal(refusal),
         )
 

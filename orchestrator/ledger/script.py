@@ -6,8 +6,24 @@ from importlib.resources import files
 
 from redis.commands.core import Script
 
+from orchestrator.protocol.operations import CONTINUED, CONTROL, ENDED, GENERATE, OWN_QUEUES, ROLLOUTS, SCORES
+from orchestrator.settings import CoordinatorSettings
+
+_LIMITS = "lease max_queued max_queued_bytes result_ttl rollout_timeout episode_ttl max_episodes max_episode_bytes"
+DEFAULT_LIMITS = {name: CoordinatorSettings.model_fields[name].default for name in _LIMITS.split()}
+"""The settings that the script enforces, as they apply until a coordinator has published its own."""
+DEFAULT_LIMITS["archive_bytes"] = 2**30  # Only a coordinator can measure the disk that the real default depends on.
+
+_FROM_PYTHON = f"""
+local ROLLOUTS, CONTINUED, CONTROL, ENDED, SCORES = {ROLLOUTS!r}, {CONTINUED!r}, {CONTROL!r}, {ENDED!r}, {SCORES!r}
+local GENERATE = {GENERATE!r}
+local DEFAULT_LIMITS = {{{",".join(f"{name}={value}" for name, value in DEFAULT_LIMITS.items())}}}
+local function queue_for(name)
+  return {" or ".join(f"name == {task!r} and {queue!r}" for task, queue in OWN_QUEUES.items())} or CONTROL
+end
+"""
 _PARTS = "keys lanes sessions tickets logs backlog endings intake policies episodes fleet fitness main"
-_SOURCE = "\n".join((files(__package__) / f"lua/{part}.lua").read_text() for part in _PARTS.split())
+_SOURCE = _FROM_PYTHON + "\n".join((files(__package__) / f"lua/{part}.lua").read_text() for part in _PARTS.split())
 
 
 def _calls() -> Iterator[tuple[str, int]]:

@@ -233,5 +233,9 @@ ARGUMENTS: dict[str, type[Arguments]] = {
 }
 
 
+OWN_QUEUES = {GENERATE: ROLLOUTS, RECORD_SCORES: SCORES}
+"""The tasks that do not go to `CONTROL`."""
+
+
 def queue_for(task: str) -> str:
-    return {GENERATE: ROLLOUTS, RECORD_SCORES: SCORES}.get(task, CONTROL)
+    return OWN_QUEUES.get(task, CONTROL)

@@ -97,23 +97,17 @@ local WAKE = 'regatta:wake' -- channel: the state changed. With ':<worker>', tha
 local ACKS = 'regatta:acks' -- channel: a worker's report changed in a way that operations wait for
 --    regatta:api:<database>:<host> <URL>, channels that carry nothing: one for each running API (addresses.py)
 
-local ROLLOUTS, CONTINUED, CONTROL, ENDED = 'rollouts', 'rollouts.continued', 'control', 'control.ended'
-local SCORES = 'control.scores'
-local GENERATE, RECORD_SCORES = 'regatta.generate', 'regatta.record_scores'
+-- script.py puts the queues' names, GENERATE, queue_for and DEFAULT_LIMITS before this file.
 local COORDINATOR = 'coordinator' -- the holder of whatever the leader has claimed
 local HISTORY_LENGTH = 200
 local OPERATION_TTL = 86400
 local STRANDED_LEASES = 3 -- how long a rollout waits for a worker that can continue it
 
--- These defaults apply until a coordinator has published its limits.
-local LIMITS = { lease = 5, max_queued = 20000, max_queued_bytes = 2 ^ 30, result_ttl = 3600, rollout_timeout = 21600,
-  episode_ttl = 3600, max_episodes = 20000, max_episode_bytes = 2 ^ 24, archive_bytes = 2 ^ 30 }
-
 local call = redis.call
 local commands = {}
 
 local function limit(name)
-  return tonumber(call('HGET', CONFIG, name)) or LIMITS[name]
+  return tonumber(call('HGET', CONFIG, name)) or DEFAULT_LIMITS[name]
 end
 
 -- Redis serves nobody else during a call. So a command that works through a list counts its cost, in bytes read or the

@@ -17,10 +17,6 @@ local function is_terminal(id)
   return status == 'SUCCESS' or status == 'FAILURE' or status == 'REVOKED'
 end
 
-local function queue_for(name)
-  return name == GENERATE and ROLLOUTS or name == RECORD_SCORES and SCORES or CONTROL
-end
-
 -- Only operations enter the history, and have their records kept for long.
 local function is_operation(name)
   return queue_for(name) == CONTROL
