@@ -10,7 +10,7 @@ from orchestrator.broker import transport
 from orchestrator.ledger.connection import CONNECT_TIMEOUT, REPLY_TIMEOUT, SERVER_REPLY_TIMEOUT, Connection
 from orchestrator.ledger.envelope import describe
 from orchestrator.ledger.urls import celery_url
-from orchestrator.protocol.operations import ARGUMENTS, queue_for
+from orchestrator.protocol.operations import ARGUMENTS, QUEUES, queue_for
 
 
 class _App(Celery):  # type: ignore[misc]
@@ -62,7 +62,7 @@ def create_app(
         result_backend_thread_safe=True,
         redis_max_connections=4096,
         accept_content=["json"],
-        task_queues=[Queue(name, routing_key=name, exchange=name) for name in transport.QUEUES],
+        task_queues=[Queue(name, routing_key=name, exchange=name) for name in QUEUES],
         task_routes={name: {"queue": queue_for(name)} for name in ARGUMENTS},
         task_acks_late=True,
         task_send_sent_event=True,

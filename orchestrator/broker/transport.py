@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
-from contextlib import suppress
+from contextlib import closing, nullcontext, suppress
 from functools import cached_property
 from typing import Any
 
@@ -25,13 +25,12 @@ from orchestrator.errors import Unavailable
 from orchestrator.ledger import records, tickets
 from orchestrator.ledger.connection import RETRY_INTERVAL, Connection, run_script
 from orchestrator.ledger.envelope import ACCEPTED, CLAIM, Envelope
-from orchestrator.ledger.intake import SEPARATOR
+from orchestrator.ledger.intake import SEPARATOR, Intake
 from orchestrator.ledger.results import Results
 from orchestrator.ledger.urls import connection_options
 from orchestrator.ledger.watcher import SWEEP_INTERVAL, Watcher
-from orchestrator.protocol.operations import CONTINUED, CONTROL, ENDED, ROLLOUTS, SCORES, queue_for
+from orchestrator.protocol.operations import QUEUES, queue_for
 
-QUEUES = (CONTROL, ENDED, SCORES, CONTINUED, ROLLOUTS)
 _URLS: list[str] = []
 _CONSUMERS: dict[str, Connection] = {}
 """By URL, the connection of this process's consumer, whose calls wait for Redis."""
@@ -92,7 +91,13 @@ class Channel(kombu_redis.Channel):  # type: ignore[misc]
                 with suppress(OutOfMemoryError):  # The coordinator then resends it from its ticket.
                     client.rpush(tickets.accepted_list(queue_for(envelope.name)), envelope.blobs()[0])
             else:  # A consumer's sends ignore the queue's limit: they continue a chain, and no caller could retry them.
-                tickets.accept(client, envelope, bounded=not is_consuming)
+                tickets.accept(client, envelope, self._adopt_waiting, bounded=not is_consuming)
+
+    def _adopt_waiting(self, queue: str) -> None:
+        options = self.connection.client.transport_options
+        consumer = _consumer_of(options)
+        with nullcontext(consumer) if consumer else closing(Connection(_URLS[options["url_number"]])) as connection:
+            Intake(connection).adopt_waiting(queue)
 
     def _q_for_pri(self, queue: str, pri: int) -> str:
         """Kombu finds a list's queue by cutting its name at the last separator, so there must be only one."""

@@ -125,7 +125,7 @@ def abort(leader: Leader, claim: Claim, request: Abort) -> Result:
         aborted, _ = leader.tickets.abort(request.req_ids, aliases=True, policy=policy_id)
         if others := set(request.req_ids) - set(aborted):
             in_scope = _in_scope(leader, target, policy_id)
-            aborted += leader.tickets.abort_unticketed(lambda task: task.id in others and in_scope(task))
+            aborted += leader.tickets.intake.abort(lambda task: task.id in others and in_scope(task))
             aborted += leader.tickets.abort(sorted(others), policy=policy_id)[0]  # A worker may have taken one.
         _settle_soon(leader, aborted)
     return {"aborted": len(aborted), "req_ids": aborted[:1000]}
@@ -138,13 +138,13 @@ def abort_earlier(
 
     With a `policy_id`, only that policy's are aborted. `include_later` also aborts rollouts that were accepted later
     but began before the operation took effect, since they could otherwise span an update. A stock Celery app's rollout
-    may have been sent long before it is accepted. So those are all aborted too, unless the
-    operation has been overtaken or is being run again.
+    may have been sent long before it is accepted. So those are all aborted too, provided that the operation is on
+    time: it has not been overtaken, and is not being run again.
     """
-    is_prompt = include_later or (claim.envelope.name == TAKE_OVER and claim.effect is None)
-    unticketed = leader.tickets.abort_unticketed(_in_scope(leader, target, policy_id)) if is_prompt else []
+    is_on_time = include_later or (claim.envelope.name == TAKE_OVER and claim.effect is None)
+    unticketed = leader.tickets.intake.abort(_in_scope(leader, target, policy_id)) if is_on_time else []
     earlier, begun = leader.tickets.open_rollouts(before=claim.order)
-    earlier += leader.tickets.intake.adopted_after(claim.order) if is_prompt else []
+    earlier += leader.tickets.intake.adopted_after(claim.order) if is_on_time else []
     aborted, were_running = leader.tickets.abort((begun if include_later else []) + earlier, policy=policy_id)
     _settle_soon(leader, unticketed + aborted)
     return unticketed + aborted, leader.change(lambda state: state, claim) if were_running else state

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from orchestrator.checkpoints.hub import BASE_FILES
-from orchestrator.errors import DeadlineExceeded, StartupError, Unavailable
+from orchestrator.errors import DeadlineExceeded, Unavailable
+from orchestrator.ledger import formats
 from orchestrator.ledger.backlog import ArchiveState, archive_state
 from orchestrator.ledger.connection import CALL_BYTES, FORMAT, RETRY_INTERVAL, Connection, explain_refusal
 from orchestrator.ledger.script import DEFAULT_LIMITS
@@ -112,11 +113,6 @@ def _pairs(flat: list[str]) -> dict[str, str]:
     return dict(zip(flat[::2], flat[1::2], strict=True))
 
 
-def _check_format(found: str | None) -> None:
-    if found is not None and int(found) > FORMAT:
-        raise StartupError(f"Redis holds format {found} from a newer Regatta; this one reads format {FORMAT}")
-
-
 def _lane_fields(state: FleetState) -> dict[str, str]:
     """What the script needs to know of the policies. lua/lanes.lua describes the fields."""
     fields = {f"line\n{lane.id}": "" for lane in state.lanes}
@@ -160,7 +156,7 @@ class Fleet:
                 break
             time.sleep(RETRY_INTERVAL)
         config, metrics, reports = _pairs(config), _pairs(metrics), _reports(texts)
-        _check_format(config.get("format"))
+        formats.refuse_newer(int(config.get("format", FORMAT)))
         counters = {name[8:]: int(count) for name, count in metrics.items() if name.startswith("retired|")}
         for report in reports:
             for name, count in report.counters.items():
@@ -234,7 +230,7 @@ class Fleet:
         self._connection.call("release_leadership", {"term": term})
 
     def configure(self, model: ModelInfo, limits: dict[str, float], files: dict[str, str]) -> None:
-        _check_format(self._connection.run(lambda client: client.hget(_CONFIG, "format")))
+        formats.upgrade(self._connection)
         fields: dict[str, Any] = {"format": FORMAT, "model": model.model_dump_json(), "name": model.name, **limits}
         self._connection.write(
             ("DEL", _FILES), ("HSET", _FILES, *chain(*files.items())), ("HSET", _CONFIG, *chain(*fields.items()))

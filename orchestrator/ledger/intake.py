@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, compress
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from kombu.transport.virtual import Channel, Message
 from kombu.utils import json as kombu_json
@@ -17,8 +17,8 @@ from kombu.utils import json as kombu_json
 from orchestrator.errors import InvalidRequest, Unavailable
 from orchestrator.ledger import records
 from orchestrator.ledger.connection import Connection
-from orchestrator.ledger.envelope import Envelope, read_fleet_mode
-from orchestrator.protocol.operations import ARGUMENTS, RECORD_SCORES, ROLLOUTS
+from orchestrator.ledger.envelope import ACCEPTED, Envelope, read_fleet_mode
+from orchestrator.protocol.operations import ARGUMENTS, CONTROL, RECORD_SCORES, ROLLOUTS, queue_for
 
 SEPARATOR = "\x06\x16"
 """Kombu puts this between a queue's name and a priority."""
@@ -32,6 +32,18 @@ _PRIORITIES = {f"{SEPARATOR}{priority}" if priority else "": priority for priori
 _DECODER = SimpleNamespace(decode_body=lambda body, codec: Channel.codecs[codec].decode(body) if codec else body)
 
 logger = logging.getLogger(__name__)
+
+
+class _Found(NamedTuple):
+    """A message in the intake. Its `task` is `None` if it cannot run."""
+
+    list_name: str
+    raw: bytes
+    task: Envelope | None
+
+
+def _lists_of(*queues: str) -> list[str]:
+    return [queue + suffix for queue in queues for suffix in _PRIORITIES]
 
 
 def _open(raw: bytes) -> Envelope | None:
@@ -76,14 +88,15 @@ def _stand_in(raw: bytes) -> Envelope | None:
 class Intake:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._searched = dict.fromkeys((CELERY_DEFAULT_QUEUE + suffix for suffix in _PRIORITIES), 0)
+        self._searched = dict.fromkeys(_lists_of(CELERY_DEFAULT_QUEUE), 0)
         self._adopting = threading.Lock()
         self._pages = 0
 
     def serve(self, stopping: threading.Event, watched: str | None, is_ready: Callable[[], bool]) -> None:
         """Adopt messages until `stopping`: at once if they come to the `watched` queue, and otherwise by polling."""
-        while not (is_ready() or stopping.wait(POLL_INTERVAL / 5)):
-            pass
+        with suppress(Unavailable):  # The process is stopping.
+            while not (is_ready() or stopping.wait(POLL_INTERVAL / 5)):
+                pass
         while not stopping.is_set():
             try:
                 if watched and self._await_message(watched, stopping):
@@ -102,27 +115,35 @@ class Intake:
         """Adopt every message for which its queue has room. Return whether any thread adopted some meanwhile."""
         before = self._pages
         with self._adopting:
-            while True:
-                found, got_further = self._connection.call("read_intake", binary=True)
-                if not got_further:
-                    return self._pages > before
-                messages = [(name.decode(), raw, _open(raw) or _stand_in(raw)) for name, raw in found]
+            while page := self._connection.call("read_intake", binary=True):
+                messages = [_Found(name.decode(), raw, _open(raw) or _stand_in(raw)) for name, raw in page]
+                # The default queue is searched only now and then, so an operation that is there is the earlier one.
+                if messages[0].list_name in _lists_of(CONTROL):
+                    self._adopt_all(CONTROL, _lists_of(CELERY_DEFAULT_QUEUE))
                 self._adopt(messages, {"oldest": True})
                 self._pages += 1
+            return self._pages > before
+
+    def adopt_waiting(self, queue: str) -> None:
+        """Adopt every operation, or every call of `record_scores`, that has been sent so far."""
+        self._adopt_all(queue, _lists_of(CELERY_DEFAULT_QUEUE, queue) if queue == CONTROL else _lists_of(queue))
 
     def reroute(self) -> None:
         """Adopt Regatta's tasks from Celery's default queue. A long queue of other tasks takes several calls."""
         for name, start in self._searched.items():
-            self._searched[name] = self._search(name, start, lambda _: True, None)[1] or 0
+            found, end = self._search(name, start, lambda _: True, from_newest=False)
+            self._adopt(found, {})
+            self._searched[name] = 0 if end is None else end - len(found)
 
     def abort(self, is_wanted: Callable[[Envelope], bool]) -> list[str]:
         """Abort rollouts that have no ticket yet."""
         closed = []
-        for name in (queue + suffix for queue in (ROLLOUTS, CELERY_DEFAULT_QUEUE) for suffix in _PRIORITIES):
+        for name in _lists_of(ROLLOUTS, CELERY_DEFAULT_QUEUE):
             start: int | None = 0
             while start is not None:
-                newly_closed, start = self._search(name, start, is_wanted, "abort")
-                closed += newly_closed
+                found, end = self._search(name, start, is_wanted, from_newest=True)
+                closed += self._adopt(found, {"reason": "abort"})
+                start = None if end is None else end - len(found)
         return closed
 
     def adopted_after(self, order: int) -> list[str]:
@@ -147,16 +168,29 @@ class Intake:
         except Unavailable:  # A full Redis refuses this, and still lets operations be adopted.
             return stopping.wait(POLL_INTERVAL)
 
-    def _search(
-        self, name: str, start: int, is_wanted: Callable[[Envelope], bool], reason: str | None
-    ) -> tuple[list[str], int | None]:
-        # An abort must miss none, so it counts from the end at which no other process removes messages.
-        request = {"list": name, "start": start, "from_newest": bool(reason)}
-        messages, end = self._connection.call("search_intake", request, binary=True)
-        wanted = [(name, raw, task) for raw in messages if (task := _open(raw)) and is_wanted(task)]
-        return self._adopt(wanted, {"reason": reason}), None if end is None else end - len(wanted)
+    def _adopt_all(self, queue: str, lists: list[str]) -> None:
+        """Adopt the tasks for this queue that are in these lists, oldest first."""
+        for name in lists:
+            waiting: list[_Found] = []
+            start: int | None = 0
+            while start is not None:
+                found, start = self._search(name, start, lambda task: queue_for(task.name) == queue, from_newest=True)
+                waiting += found
+            self._adopt(waiting[::-1], {})
 
-    def _adopt(self, messages: Sequence[tuple[str, bytes, Envelope | None]], how: dict[str, Any]) -> list[str]:
+    def _search(
+        self, name: str, start: int, is_wanted: Callable[[Envelope], bool], *, from_newest: bool
+    ) -> tuple[list[_Found], int | None]:
+        """Return the wanted tasks in one page of a list, and where the next page starts, if there is one.
+
+        A search that must miss no task counts from the newest, since other processes remove messages at the other end.
+        """
+        request = {"list": name, "start": start, "from_newest": from_newest}
+        page, end = self._connection.call("search_intake", request, binary=True)
+        tasks = ((raw, task) for raw in page if (task := _open(raw)) and ACCEPTED not in task.headers)
+        return [_Found(name, raw, task) for raw, task in tasks if is_wanted(task)], end
+
+    def _adopt(self, messages: Sequence[_Found], how: dict[str, Any]) -> list[str]:
         """Return the ids that were closed. Many share a call, since Redis syncs for every 16 KB of a pipeline."""
         ids: list[str] = []
         rows: list[tuple[str | bytes, ...]] = []

@@ -12,7 +12,7 @@ from orchestrator.ledger import records
 from orchestrator.ledger.connection import CALL_BYTES, Connection, explain_refusal, run_script
 from orchestrator.ledger.envelope import Envelope, read_fleet_mode
 from orchestrator.ledger.intake import SEPARATOR, Intake
-from orchestrator.protocol.operations import CONTINUED, CONTROL, ENDED, ROLLOUTS, SCORES, queue_for
+from orchestrator.protocol.operations import QUEUES, ROLLOUTS, queue_for
 
 COORDINATOR = "coordinator"
 BATCH = 200
@@ -80,10 +80,17 @@ def refusal_of(reason: str, envelope: Envelope) -> RegattaError | None:
     return None
 
 
-def accept(client: Any, envelope: Envelope, *, bounded: bool) -> None:
-    """Create the record and enqueue the message. A task id that is already known is left as it is."""
+def accept(client: Any, envelope: Envelope, adopt_waiting: Callable[[str], None], *, bounded: bool) -> None:
+    """Create the record and enqueue the message. A task id that is already known is left as it is.
+
+    If the task could overtake one that a stock Celery app sent earlier, `adopt_waiting` gets their queue first.
+    """
     envelope = envelope.settled(partial(read_fleet_mode, client))
-    answer = run_script(client, "accept", envelope.ticket() | {"bounded": bounded}, *envelope.blobs())
+    request, blobs = envelope.ticket() | {"bounded": bounded}, envelope.blobs()
+    answer = run_script(client, "accept", request, *blobs)
+    if answer == b"intake first":
+        adopt_waiting(queue_for(envelope.name))
+        answer = run_script(client, "accept", request | {"is_in_turn": True}, *blobs)
     if answer == b"full":
         raise Overloaded(f"the {queue_for(envelope.name)} queue is full; try again shortly")
     if answer == b"too many bytes":
@@ -215,10 +222,6 @@ class Tickets:
             begun, done = begun + newly_begun, done + newly_done
         return closed, begun
 
-    def abort_unticketed(self, is_wanted: Callable[[Envelope], bool]) -> list[str]:
-        """Abort rollouts that stock Celery apps sent, which have no ticket yet."""
-        return self.intake.abort(is_wanted)
-
     def open_rollouts(self, before: int) -> tuple[list[str], list[str]]:
         """Return the open rollouts accepted up to position `before`, and the open rollouts that have begun."""
         earlier: list[tuple[str, float]] = []
@@ -263,5 +266,4 @@ class Tickets:
         the next call as `missed`.
         """
         request = {"missed": missed, "at_once": at_once}
-        queues = (CONTROL, CONTINUED, ROLLOUTS, ENDED, SCORES)
-        return [one for queue in queues for one in self._connection.call("resend_lost", request | {"queue": queue})]
+        return [one for queue in QUEUES for one in self._connection.call("resend_lost", request | {"queue": queue})]

@@ -28,6 +28,7 @@ The coordinator writes their records, runs their Celery callbacks and reports th
 """
 SCORES = "control.scores"
 """The queue of `record_scores`. The coordinator reads it last, so that scores hold up no operation."""
+QUEUES = (CONTROL, ENDED, SCORES, CONTINUED, ROLLOUTS)
 
 GENERATE = "regatta.generate"
 PAUSE = "regatta.pause"

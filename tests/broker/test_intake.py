@@ -7,6 +7,8 @@ import pytest
 from celery import Celery, chord
 
 from orchestrator.errors import InvalidRequest
+from orchestrator.ledger import formats
+from orchestrator.ledger.connection import FORMAT
 from orchestrator.ledger.tickets import accepted_list
 from tests.broker.test_plain_celery import generate, outcome
 from tests.checks import PROMPT
@@ -61,6 +63,33 @@ def test_a_task_behind_many_of_the_users_own_is_found(bare, stock):
     bare.redis.delete("celery")
 
 
+@pytest.mark.parametrize("route", [{"queue": "control"}, {"queue": "control", "priority": 6}, {}])
+def test_the_clients_resume_does_not_overtake_a_stock_apps_pause(bare, stock, route):
+    bare.coordinator.send_signal(signal.SIGSTOP)
+    pause = stock.send_task("regatta.pause", **route)
+    bare.redis.lpush("celery", *["x" * 1000] * 1500)
+    resume = bare.client.submit("regatta.resume", {})
+    bare.coordinator.send_signal(signal.SIGCONT)
+    until(pause.ready)
+    assert not resume.result()["paused"] and not bare.client.status()["paused"]
+    assert [one["id"] for one in bare.client.operations()[:2]] == [resume.id, pause.id]
+    assert bare.redis.llen("celery") == 1500
+    bare.redis.delete("celery")
+
+
+def test_operations_and_scores_are_accepted_in_the_order_in_which_they_were_sent(stack):
+    """No consumer runs here, so only the client's own sends accept anything."""
+    scores = {"id": "none", "scores": {"reward": [1]}}
+    with Celery(broker=stack.redis_url, set_as_current=False) as app:
+        for name, arguments, queue in (("pause", {}, "control"), ("record_scores", scores, "control.scores")):
+            sent = [app.send_task(f"regatta.{name}", kwargs=arguments, queue=queue).id for _ in range(40)]
+            sent.append(stack.client.submit(f"regatta.{name}", arguments).id)
+            assert stack.redis.zrange(f"regatta:queued:{queue}", 0, -1) == sent
+        sent = [app.send_task("regatta.pause").id, app.send_task("regatta.resume", queue="control").id]
+    stack.client.tickets.intake.adopt()
+    assert stack.redis.zrange("regatta:queued:control", -2, -1) == sent
+
+
 def test_a_message_that_cannot_run_is_refused_and_blocks_nothing(bare, stock):
     broken = {"headers": {"task": "regatta.pause", "id": "no properties"}, "body": "?"}
     bare.redis.lpush("control", b"\xff", "[]", json.dumps(broken))
@@ -82,7 +111,9 @@ def test_a_message_that_was_accepted_in_an_earlier_format_moves_on(bare):
     bare.coordinator.send_signal(signal.SIGSTOP)
     handles = [bare.client.submit("regatta.generate", {"prompt_token_ids": PROMPT}) for _ in range(70)]
     bare.redis.rename(accepted_list("rollouts"), "rollouts")
-    bare.client.tickets.intake.adopt()
+    bare.redis.hset("regatta:config", "format", 4)
+    formats.upgrade(bare.client._connection)
+    bare.redis.hset("regatta:config", "format", FORMAT)
     bare.coordinator.send_signal(signal.SIGCONT)
     assert [take(bare, "a").task_id for _ in handles] == [handle.id for handle in handles]
     assert sync(bare, "a").status == "synced"

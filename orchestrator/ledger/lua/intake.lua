@@ -1,41 +1,27 @@
 -- The intake: the lists to which a stock Celery app pushes. Nothing pops them. A message leaves only in the call that
 -- gives it a ticket or ends it, so no crash can lose it.
 
-local ACCEPTED_HEADER = '"regatta_accepted":' -- a header of every message that has a ticket
 local INTAKE_PAGE = 64
 
--- Adds the oldest messages of a list to `found`. Earlier formats kept accepted messages here too, and those move on to
--- their queue's own list.
-local function read_oldest(list, queue, found)
-  local messages = call('LRANGE', list, -INTAKE_PAGE, -1)
-  local has_room, is_first = #messages > 0 and not exceeded_limit(queue, 0), true
-  for i = #messages, 1, -1 do
-    spend(#messages[i])
-    if is_first and string.find(messages[i], ACCEPTED_HEADER, 1, true) then
-      call('LPUSH', accepted_key(queue), call('RPOP', list))
-    elseif has_room then
-      found[#found + 1], is_first = { list, messages[i] }, false
-    else
-      return false
-    end
-    if is_spent() then break end
-  end
-  return #messages > 0
-end
-
--- Answers some of the messages for which their queues have room, each with its list, and whether it got any further.
+-- Answers some of the oldest messages for which their queues have room, each with its list.
 function commands.read_intake()
-  local found, got_further = {}, false
+  local found = {}
   for _, queue in ipairs({ CONTROL, ENDED, SCORES, CONTINUED, ROLLOUTS }) do
     for _, list in ipairs(intake_of(queue)) do
-      got_further = not is_spent() and read_oldest(list, queue, found) or got_further
+      local is_wanted = not is_spent() and call('EXISTS', list) == 1 and not exceeded_limit(queue, 0)
+      local messages = is_wanted and call('LRANGE', list, -INTAKE_PAGE, -1) or {}
+      for i = #messages, 1, -1 do
+        if is_spent() then break end
+        found[#found + 1] = { list, messages[i] }
+        spend(#messages[i])
+      end
     end
   end
-  return { found, got_further }
+  return found
 end
 
 -- Reads a list from its oldest message on, or `from_newest`, after skipping `start` of them. Answers the messages that
--- may be Regatta's tasks and have no ticket, and the number to skip next time, if any are left.
+-- may be Regatta's tasks, and the number to skip next time, if any are left.
 function commands.search_intake(request)
   local found, skipped = {}, request.start
   while not is_spent() do
@@ -43,8 +29,7 @@ function commands.search_intake(request)
     local messages = call('LRANGE', request.list, first, first + 15)
     for place = 1, #messages do
       local i = request.from_newest and place or #messages + 1 - place
-      local is_ours = string.find(messages[i], '"regatta.', 1, true)
-      if is_ours and not string.find(messages[i], ACCEPTED_HEADER, 1, true) then found[#found + 1] = messages[i] end
+      if string.find(messages[i], '"regatta.', 1, true) then found[#found + 1] = messages[i] end
       spend(#messages[i] + 16 * SCAN_COST)
       skipped = skipped + 1
       if is_spent() then return { found, skipped } end

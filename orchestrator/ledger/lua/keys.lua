@@ -1,9 +1,7 @@
 -- Every key of Redis format 5, and the helpers that the other files share.
 -- The files of this folder are joined into one script. ARGV[1] names a command, ARGV[2] holds its small arguments
 -- as JSON, and large strings follow so that they are never escaped.
--- Earlier formats are still read. Format 4 keeps accepted messages in the intake. Format 3 also has no episodes,
--- sessions, constraints or backlog. Format 2 also has only the default policy.
--- In format 1, messages also hold their prompts, and log entries are JSON.
+-- formats.py describes the earlier formats.
 
 local function record_key(id) return 'celery-task-meta-' .. id end -- Celery's result record: the truth about a task
 local function ticket_key(id) return 'regatta:ticket:' .. id end -- hash, from acceptance until callbacks have run:

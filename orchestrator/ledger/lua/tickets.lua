@@ -228,6 +228,15 @@ local function admit(task, message, pending, prompt)
   return false
 end
 
+-- Operations and scores take effect in the order of acceptance, so those that a stock Celery app has sent must be
+-- accepted first. An operation may also be in Celery's default queue. That queue can be long, and scores are too
+-- frequent to search it for each.
+local function may_overtake_intake(queue)
+  if queue == ROLLOUTS then return false end
+  return call('EXISTS', unpack(intake_of(queue))) > 0
+    or queue == CONTROL and call('EXISTS', unpack(intake_of('celery'))) > 0
+end
+
 -- The record and the message are written together, the record first.
 function commands.accept(task, message, pending, prompt)
   if call('EXISTS', record_key(task.id)) == 1 or is_unended(task.id) then
@@ -238,6 +247,7 @@ function commands.accept(task, message, pending, prompt)
   local queue = queue_for(task.name)
   local refusal = task.bounded and exceeded_limit(queue, size_of(task, message, prompt))
   if refusal then return refusal end
+  if not task.is_in_turn and may_overtake_intake(queue) then return 'intake first' end
   if task.bounded and queue == ROLLOUTS and call('EXISTS', STATE) == 1 then
     local policy, reason = resolve(task)
     if not policy then return reason end

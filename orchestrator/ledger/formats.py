@@ -1,0 +1,42 @@
+"""The format of the data in Redis, and what a new leader does with that of an earlier release.
+
+Format 4 keeps accepted messages in the intake. Format 3 also has no episodes, sessions, constraints or backlog, and
+format 2 has only the default policy. In format 1, messages also hold their prompts, and log entries are JSON.
+protocol/earlier_formats.py converts single documents as they are read.
+"""
+
+from itertools import chain
+
+from orchestrator.errors import StartupError
+from orchestrator.ledger.connection import FORMAT, Connection
+from orchestrator.ledger.envelope import ACCEPTED
+from orchestrator.ledger.tickets import accepted_list
+from orchestrator.protocol.operations import QUEUES
+
+_PAGE = 64
+
+
+def refuse_newer(found: int) -> None:
+    if found > FORMAT:
+        raise StartupError(f"Redis holds format {found} from a newer Regatta; this one reads format {FORMAT}")
+
+
+def stored_format(connection: Connection) -> int:
+    """An empty Redis counts as having the current format."""
+    return int(connection.run(lambda client: client.hget("regatta:config", "format")) or FORMAT)
+
+
+def upgrade(connection: Connection) -> None:
+    """Move accepted messages from the intake to the front of their queues. Call this before writing the new format."""
+    refuse_newer(found := stored_format(connection))
+    for queue in QUEUES if found < 5 else ():
+        skipped = 0
+        while page := _newest(connection, queue, skipped):
+            accepted = [raw for raw in page if f'"{ACCEPTED}":'.encode() in raw]
+            moves = ((("LREM", queue, 1, raw), ("RPUSH", accepted_list(queue), raw)) for raw in accepted)
+            connection.write(*chain(*moves))
+            skipped += len(page) - len(accepted)
+
+
+def _newest(connection: Connection, queue: str, start: int) -> list[bytes]:
+    return connection.run(lambda client: list(client.lrange(queue, start, start + _PAGE - 1)), binary=True)
