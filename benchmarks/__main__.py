@@ -39,12 +39,12 @@ ALONE += ["schema_groups"]
 ALONE += ["prefix_hits"]
 ALONE += ["archive_pages"]
 ALONE += ["archive_groups", "archive_pace"]
-NEED_RELEASE = ["token_cpu"]
+ALONE += ["token_cpu"]
 
 
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    known = NEED_PEER + NEED_PEER_COMMAND + NEED_RELEASE + ALONE
+    known = NEED_PEER + NEED_PEER_COMMAND + ALONE
     parser.add_argument("measures", nargs="*", metavar="MEASURE", help=f"default: all that can run, of {known}")
     peer = parser.add_mutually_exclusive_group()
     peer.add_argument(
@@ -59,7 +59,6 @@ def _parse() -> argparse.Namespace:
         help="starts peer 2, 3 and so on: the peer with other settings. Each workload is compared with the fastest",
     )
     parser.add_argument("--peer-name", default="peer")
-    parser.add_argument("--release-python", help="the Python of an environment that has an earlier release installed")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument(
         "--compute", choices=["float32", "bfloat16"], default="float32", help="the peer should have the same arithmetic"
@@ -69,11 +68,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--chart", type=Path, help="where to write an SVG of the throughput figures")
     arguments = parser.parse_args()
     possible = known if arguments.peer_command else NEED_PEER + ALONE if arguments.peer_url else ALONE
-    possible = [measure for measure in possible if measure not in NEED_RELEASE]
-    possible += NEED_RELEASE if arguments.release_python else []
     for measure in set(arguments.measures) - set(possible):
-        if measure in NEED_RELEASE:
-            parser.error(f"{measure} needs --release-python")
         parser.error(f"{measure} needs --peer-url or --peer-command" if measure in known else f"no measure {measure!r}")
     arguments.measures = list(dict.fromkeys(arguments.measures)) or possible
     return arguments
@@ -142,7 +137,7 @@ def _measures(arguments: argparse.Namespace, folder: Path, servers: ExitStack) -
         "archive_pace": partial(archiving.archive_pace, folder),
         "prefix_hits": partial(affinity.prefix_hits, folder),
         "archive_pages": partial(paging.archive_pages, folder, rounds),
-        "token_cpu": lambda: tokens.token_cpu(folder, model, arguments.release_python, rounds),
+        "token_cpu": lambda: tokens.token_cpu(folder, model, rounds),
         **{one.__name__: partial(one, folder) for one in (tokens.queue_memory, tokens.slowest_call, tokens.tenfold)},
         **{
             measure.__name__: partial(measure, folder)

@@ -12,10 +12,12 @@ import psutil
 
 from benchmarks.workloads import Figures
 from tests.checks import await_progress, start
+from tests.scale.recipes import COLUMNS
 from tests.stack import Stack, until
 from tests.tiny import write_tiny_model
 
-LIGHT = "benchmarks.light_engine:LightEngine"
+LIGHT: dict[str, Any] = {"engine": COLUMNS, "env": {"TOKENS_PER_SECOND": "5120"}}
+"""The engine has no model and steps every 50 ms, so dozens of workers fit on one machine."""
 
 
 def _median_ms(action: Callable[[], object], times: int = 15) -> float:
@@ -57,7 +59,7 @@ def scale(folder: Path) -> Figures:
         stack.start(workers=0)
         for size in (1, 8, 32):
             while len(stack.workers) < size:
-                stack.start_worker(engine=LIGHT)
+                stack.start_worker(**LIGHT)
             stack.await_workers(size)
             figures[f"{size} idle"] = _redis_load(stack) | control()
             for _ in range(8 * size):
@@ -70,7 +72,7 @@ def scale(folder: Path) -> Figures:
 
 def backlog(folder: Path) -> Figures:
     with Stack(folder / "backlog", write_tiny_model(folder / "backlog-model")) as stack:
-        client = stack.start(engine=LIGHT).client
+        client = stack.start(**LIGHT).client
         figures: Figures = {}
         for queued in (0, 10_000):
             for _ in range(queued + 64 - stack.total("running")):

@@ -1,7 +1,6 @@
 """An engine without a model that draws tokens at a GPU's pace: 20,000 a second from 256 sequences.
 
-`ChunkEngine` has the interface of release 0.1.0 and imports only what that release has, so it runs under both.
-`ColumnEngine` draws the same tokens through `step_columns`. $TOKENS_PER_SECOND sets another pace.
+$TOKENS_PER_SECOND sets another pace.
 """
 
 import json
@@ -14,22 +13,27 @@ from typing import Any
 
 import numpy as np
 
+from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.rollouts import Rollout
-from orchestrator.protocol.samples import Chunk, Sample
+from orchestrator.protocol.samples import Sample
 from orchestrator.settings import EngineSettings
-from workers.scheduling.stats import EngineStats
+from workers.engine import EngineProtocol, EngineStats, StepOutput
+from workers.engine.masks import Masks
+from workers.engine.output import Ending, SampleKey
+from workers.model.draws import Drawn
+from workers.model.loading import NamedTensors
 
 FULL_BATCH = 256
 PERIOD = 1009
 """A sample's tokens and log-probabilities repeat after this many, so that they come from a table."""
-MAX_ALTERNATIVES = 128
+MAX_TOP_LOGPROBS = 128
 
 
 def table(vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The ids and log-probabilities of each place: the drawn token, and then its alternatives."""
+    """The ids and log-probabilities of each place: the drawn token, and then the other top ones."""
     random = np.random.default_rng(0)
-    ids = np.array([random.choice(vocab_size - 3, MAX_ALTERNATIVES, replace=False) + 3 for _ in range(PERIOD)])
-    logprobs = -random.random((PERIOD, MAX_ALTERNATIVES)).cumsum(axis=1)
+    ids = np.array([random.choice(vocab_size - 3, MAX_TOP_LOGPROBS, replace=False) + 3 for _ in range(PERIOD)])
+    logprobs = -random.random((PERIOD, MAX_TOP_LOGPROBS)).cumsum(axis=1)
     return ids.astype(np.int32), logprobs
 
 
@@ -40,21 +44,24 @@ def places(sample: int, positions: Any) -> Any:
 
 @dataclass(slots=True)
 class _Sequence:
-    key: tuple[str, int]
+    key: SampleKey
     length: int
     max_tokens: int
     width: int
+    has_masks: bool
 
 
-class ChunkEngine:
+class ColumnEngine(EngineProtocol):
+    """It reads every version that it is given and keeps none. A token's sampling mask holds only that token."""
+
     def __init__(self, settings: EngineSettings, base: Path) -> None:
-        self.max_model_len = settings.max_model_len or 1_000_000
+        self.dtype, self.is_bit_exact, self.block_size = settings.compute, False, settings.block_size
+        self.max_model_len, self.weights_memory = settings.max_model_len or 1_000_000, 0
         self._slots = settings.max_num_seqs
         self._ids, self._logprobs = table(json.loads((base / "config.json").read_text())["vocab_size"])
-        rows = zip(self._ids.tolist(), self._logprobs.tolist(), strict=True)
-        self._pairs = [list(zip(*row, strict=True)) for row in rows]
         self._sequences: list[_Sequence] = []
-        self._version, self._commit, self._generated = "", 0, 0
+        self._versions: dict[str, tuple[str, int]] = {}
+        self._generated = 0
         self._step_seconds, self._step_at = FULL_BATCH / float(os.environ.get("TOKENS_PER_SECOND", 20_000)), 0.0
         self._own_cpu, self._cpu_log = 0.0, os.environ.get("ENGINE_CPU_LOG")
 
@@ -62,41 +69,67 @@ class ChunkEngine:
     def has_work(self) -> bool:
         return bool(self._sequences)
 
+    @property
+    def kv_wait_ms(self) -> float:
+        return 0.0
+
     def stats(self) -> EngineStats:
         running = min(len(self._sequences), self._slots)
         return EngineStats(running=running, waiting=len(self._sequences) - running, generated_tokens=self._generated)
 
-    def load(self, folder: Path) -> Path:
-        return folder
+    def bytes_for(self, stored_size: int, *, is_adapter: bool) -> int:
+        return 0
 
-    def swap(self, weights: Path, version: str, commit: int, *, keep_kv: bool) -> None:
-        self._version, self._commit = version, commit
+    def load(self, tensors: NamedTensors, *, known_finite: bool = False) -> list[str]:
+        return [name for name, _ in tensors]
 
-    def add(self, rollout_id: str, rollout: Rollout, saved: Sequence[Sample]) -> None:
+    def load_adapter(self, tensors: NamedTensors) -> list[str]:
+        return self.load(tensors)
+
+    def overflows(self, weights: object, adapter: object) -> bool:
+        return False
+
+    def overflows_on_host(self, tensors: NamedTensors, adapter: NamedTensors, *, known_finite: bool) -> bool:
+        self.load(tensors)
+        return False
+
+    def assign(self, lane: str, weights: object, adapter: object, version: str, commit: int, *, keep_kv: bool) -> None:
+        self._versions[lane] = version, commit
+
+    def unassign(self, lane: str) -> None:
+        del self._versions[lane]
+
+    def compile_grammar(self, rollout: Rollout) -> None:
+        """`add` refuses every constraint."""
+
+    def add(self, rollout_id: str, rollout: Rollout, saved: Sequence[Sample] = (), lane: str = "") -> None:
+        if rollout.is_constrained or rollout.rescore:
+            raise InvalidRequest("an engine without a model cannot apply a constraint or score a sample again")
         max_tokens = rollout.max_tokens or self.max_model_len - len(rollout.prompt_token_ids)
+        asked = max_tokens, rollout.logprobs, rollout.return_sampling_mask
         self._sequences += [
-            _Sequence((rollout_id, index), len(sample.token_ids), max_tokens, rollout.logprobs)
-            for index, sample in enumerate(saved)
+            _Sequence((rollout_id, index), len(sample.token_ids), *asked)
+            for index, sample in enumerate(saved or [Sample()] * rollout.n)
             if sample.finish_reason is None
         ]
 
     def drop(self, rollout_id: str) -> None:
         self._sequences = [sequence for sequence in self._sequences if sequence.key[0] != rollout_id]
 
-    def step(self) -> dict[str, list[Chunk]]:
+    def step_columns(self) -> StepOutput:
         began = time.thread_time()
-        chunks: dict[str, list[Chunk]] = {}
-        for sequence in self._advance():
-            (rollout_id, index), width = sequence.key, sequence.width
-            pairs = self._pairs[places(index, sequence.length - 1)]
-            tops, ending = (
-                [pairs[:width]] if width else [],
-                "length" if sequence.length >= sequence.max_tokens else None,
-            )
-            chunk = Chunk(index, [pairs[0][0]], [pairs[0][1]], tops, self._version, self._commit, False, ending)
-            chunks.setdefault(rollout_id, []).append(chunk)
+        running = self._advance()
+        rows = np.array([places(sequence.key[1], sequence.length - 1) for sequence in running], np.int64)
+        width = max((sequence.width for sequence in running), default=0)
+        ids, logprobs = self._ids[:, : max(width, 1)][rows], self._logprobs[:, : max(width, 1)][rows]
+        drawn = Drawn(ids[:, 0], logprobs[:, 0], ids[:, :width], logprobs[:, :width])
+        keys, asked = [one.key for one in running], [one.has_masks for one in running]
+        masks = Masks(drawn.token_ids[asked], np.cumsum([0, *asked])) if any(asked) else None
+        endings: dict[SampleKey, Ending] = {
+            one.key: ("length", None) for one in running if one.length >= one.max_tokens
+        }
         self._count_cpu(began)
-        return chunks
+        return StepOutput(dict(self._versions), keys, drawn, [False] * len(keys), masks, endings, {}, [])
 
     def release(self, *, weights: bool, kv_cache: bool) -> None:
         """It holds no memory."""
@@ -120,20 +153,3 @@ class ChunkEngine:
         self._own_cpu += time.thread_time() - began
         if self._cpu_log and not self._sequences:
             Path(self._cpu_log).write_text(str(self._own_cpu))
-
-
-class ColumnEngine(ChunkEngine):
-    def step_columns(self) -> Any:
-        from workers.engine.output import StepOutput  # The release has neither of these.
-        from workers.model.draws import Drawn
-
-        began = time.thread_time()
-        running = self._advance()
-        rows = np.array([places(sequence.key[1], sequence.length - 1) for sequence in running], np.int64)
-        width = max((sequence.width for sequence in running), default=0)
-        ids, logprobs = self._ids[:, : max(width, 1)][rows], self._logprobs[:, : max(width, 1)][rows]
-        drawn = Drawn(ids[:, 0], logprobs[:, 0], ids[:, :width], logprobs[:, :width])
-        keys = [sequence.key for sequence in running]
-        endings: Any = {one.key: ("length", None) for one in running if one.length >= one.max_tokens}
-        self._count_cpu(began)
-        return StepOutput(self._version, self._commit, keys, drawn, [False] * len(keys), endings, {})

@@ -54,7 +54,7 @@ def _current_engine(settings: Any, base: Path) -> tuple[Any, Callable[[], object
     model = engine.architecture
     shapes = model.tensor_shapes()
     weights = build_weights(lambda name: np.zeros(shapes[name], np.uint16), model, backend.begin_staging())
-    engine.swap(weights, "0", 0, keep_kv=False)
+    engine.assign("", weights, None, "0", 0, keep_kv=False)
     return engine, engine.step_columns
 
 
@@ -69,7 +69,7 @@ def _released_engine(settings: Any, base: Path) -> tuple[Any, Callable[[], objec
     engine: Any = Engine(settings(kernels="portable"), base)
     step = SimpleNamespace(finish=finish, **dict.fromkeys(("repeat", "linear", "norm", "logit_rows"), _nothing))
     engine._runner.kernels = SimpleNamespace(begin=lambda _: step, copy_block=_nothing)
-    engine.swap(SimpleNamespace(final_norm=None, head=None), "0", 0, keep_kv=False)
+    engine.assign("", SimpleNamespace(final_norm=None, head=None), None, "0", 0, keep_kv=False)
     return engine, engine.step
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from benchmarks.servers import Server
 from benchmarks.workloads import Figures
+from orchestrator.checkpoints.reader import read_tensors
 from orchestrator.protocol.rollouts import Rollout
 from orchestrator.settings import EngineSettings
 
@@ -23,7 +24,7 @@ def errors(model: Path, **servers: Server) -> Figures:
     from workers.engine import Engine  # Only this measurement needs Paddle in the benchmark's own process.
 
     engine = Engine(EngineSettings(compute="float32", max_model_len=2048, num_kv_blocks=128), model)
-    engine.swap(engine.load(model), "0", 0, keep_kv=False)
+    engine.assign("", engine.load(read_tensors(model, engine.architecture)), None, "0", 0, keep_kv=False)
 
     def scores(token_ids: list[int]) -> np.ndarray:
         engine.add(

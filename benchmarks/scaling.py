@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.workloads import Figures, alternate, compare, prompt
+from orchestrator.checkpoints.reader import read_tensors
 from orchestrator.protocol.rollouts import Rollout
 from orchestrator.settings import EngineSettings
 from workers.scheduling.scheduler import Scheduler
@@ -42,11 +43,11 @@ def _context_mebibytes(model: Path, context: int) -> float:
     from workers.engine import Engine
 
     engine = Engine(EngineSettings(), model)
-    engine.swap(engine.load(model), "0", 0, keep_kv=False)
+    engine.assign("", engine.load(read_tensors(model, engine.architecture)), None, "0", 0, keep_kv=False)
     before = psutil.Process().memory_info().rss
     engine.add("0", Rollout.parse({"prompt_token_ids": prompt(context), "max_tokens": 1, "seed": 0}))
     while engine.has_work:
-        engine.step()
+        engine.step_columns()
     return (psutil.Process().memory_info().rss - before) / 2**20
 
 

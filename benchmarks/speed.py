@@ -77,7 +77,7 @@ def overheads(ours: Server, model: Path, compute: str, rounds: int) -> Figures:
     engine = Engine(
         EngineSettings.model_validate({"compute": compute, "max_model_len": 2048, "num_kv_blocks": 336}), model
     )
-    engine.swap(engine.load(model), "0", 0, keep_kv=False)
+    engine.assign("", engine.load(read_tensors(model, engine.architecture)), None, "0", 0, keep_kv=False)
 
     def direct() -> float:
         settle()

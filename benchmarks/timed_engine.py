@@ -16,5 +16,5 @@ class TimedEngine(Engine):
 
     def step_columns(self) -> StepOutput:
         start, output = time.monotonic(), super().step_columns()
-        self._log.write(f"{start} {time.monotonic()} {len(output.samples)} {self._version}\n")
+        self._log.write(f"{start} {time.monotonic()} {len(output.samples)} {output.versions[''][0]}\n")
         return output

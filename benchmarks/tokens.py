@@ -1,20 +1,17 @@
 """What tokens and queues cost the control plane, on an engine that draws at a GPU's pace."""
 
-import os
 import shutil
-import subprocess
-import sys
+import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import psutil
 
-from benchmarks import gpu_pace
-from benchmarks.workloads import Figures, alternate, compare
+from benchmarks.workloads import Figures
 from orchestrator.checkpoints.architecture import Architecture
 from tests.checks import start
 from tests.scale.recipes import (
@@ -27,11 +24,11 @@ from tests.scale.recipes import (
     used_memory,
     write_long_model,
 )
-from tests.stack import ROOT, Stack, clean_environment, until
+from tests.stack import Stack, until
 
 N, ROLLOUTS = 16, 16
 OUTPUT_TOKENS = {0: 1024, 20: 256}
-"""The length of a sample, by its number of alternatives."""
+"""The length of a sample, by its number of top log-probabilities."""
 
 
 def _scratch(folder: Path) -> Path:
@@ -43,27 +40,25 @@ def _processes(stack: Stack) -> list[psutil.Process]:
 
 
 class _Fleet:
-    """A fleet of one release, whose CPU time is counted without that of the engine's own steps."""
+    """A fleet whose CPU time is counted without that of the engine's own steps."""
 
-    def __init__(self, stacks: ExitStack, folder: Path, model: Path, python: str, engine: str) -> None:
-        shutil.copy(gpu_pace.__file__, folder)
-        self._python, self._engine_cpu = python, folder / "engine-cpu"
-        self._path = f"{ROOT}{os.pathsep}{folder}" if python == sys.executable else str(folder)
-        self._stack = stack = stacks.enter_context(Stack(folder, model, python, self._path))
-        environment = {"ENGINE_CPU_LOG": str(self._engine_cpu)}
-        # The release loses its lease over these results, so both fleets get a longer one.
-        stack.start(coordinator={"lease": 60}, engine=f"gpu_pace:{engine}", max_num_seqs=N * ROLLOUTS, env=environment)
+    def __init__(self, stack: Stack) -> None:
+        self._stack, self._engine_cpu = stack, stack.folder / "engine-cpu"
+        stack.start(engine=COLUMNS, max_num_seqs=N * ROLLOUTS, env={"ENGINE_CPU_LOG": str(self._engine_cpu)})
         self._http = stack.start_api()
         self._http.post("/v1/completions", json={"prompt": [5], "max_tokens": 1}).raise_for_status()
 
-    def microseconds_per_token(self, way: str, alternatives: int) -> float:
-        max_tokens, before = OUTPUT_TOKENS[alternatives], self._cpu_seconds()
+    def microseconds_per_token(self, way: str, num_top: int) -> float:
+        max_tokens, before = OUTPUT_TOKENS[num_top], self._cpu_seconds()
         if way == "client":
-            driver = [self._python, "-P", str(ROOT / "benchmarks/token_driver.py"), self._stack.redis_url]
-            command = [*driver, *map(str, (N, max_tokens, alternatives, ROLLOUTS))]
-            before -= float(subprocess.check_output(command, env=clean_environment() | {"PYTHONPATH": self._path}))
+            client, prompts = self._stack.client, [[5] * 100] * ROLLOUTS
+            before += time.process_time()
+            results = client.generate_many(prompts, n=N, max_tokens=max_tokens, logprobs=num_top)
+            tokens = sum(len(sample["token_ids"]) for _, result in results for sample in result["samples"])
+            before -= time.process_time()
+            assert tokens == N * ROLLOUTS * max_tokens
         else:
-            body = {"prompt": [[5] * 100] * ROLLOUTS, "n": N, "max_tokens": max_tokens, "logprobs": alternatives}
+            body = {"prompt": [[5] * 100] * ROLLOUTS, "n": N, "max_tokens": max_tokens, "logprobs": num_top}
             body |= {"return_token_ids": True, "stream": way == "stream"}
             with self._http.stream("POST", "/v1/completions", json=body, timeout=600) as reply:
                 assert sum(map(len, reply.raise_for_status().iter_raw())) > N * ROLLOUTS * max_tokens * 20
@@ -75,27 +70,19 @@ class _Fleet:
         return float(spent - float(self._engine_cpu.read_text()))
 
 
-def token_cpu(folder: Path, real_model: Path, release_python: str, rounds: int) -> Figures:
+def token_cpu(folder: Path, real_model: Path, rounds: int) -> Figures:
     """CPU microseconds for each token in Redis, the worker, the coordinator, the API and the client.
 
-    The fleets have the vocabulary and the tokenizer of `real_model`, so that replies carry real text.
+    The fleet has the vocabulary and the tokenizer of `real_model`, so that replies carry real text.
     """
     model, figures = write_long_model(_scratch(folder), Architecture.from_folder(real_model).vocab_size), {}
     shutil.copyfile(real_model / "tokenizer.json", model / "tokenizer.json")
-    with ExitStack() as stacks:
-        fleets = {
-            "release": _Fleet(stacks, _scratch(folder), model, release_python, "ChunkEngine"),
-            "chunks": _Fleet(stacks, _scratch(folder), model, sys.executable, "ChunkEngine"),
-            "columns": _Fleet(stacks, _scratch(folder), model, sys.executable, "ColumnEngine"),
-        }
-        for alternatives in OUTPUT_TOKENS:
+    with Stack(_scratch(folder), model) as stack:
+        fleet = _Fleet(stack)
+        for num_top in OUTPUT_TOKENS:
             for way in ("client", "whole reply", "stream"):
-                costs = {name: partial(one.microseconds_per_token, way, alternatives) for name, one in fleets.items()}
-                found = alternate(rounds, **costs)
-                figures[f"{way}, {alternatives} alternatives"] = {
-                    engine: compare(found, engine, "release") for engine in ("chunks", "columns")
-                }
-                print(way, alternatives, "alternatives:", found, file=sys.stderr, flush=True)
+                costs = [fleet.microseconds_per_token(way, num_top) for _ in range(rounds)]
+                figures[f"{way}, {num_top} top log-probabilities"] = round(statistics.median(costs), 2)
     return figures
 
 
@@ -116,7 +103,7 @@ def slowest_call(folder: Path) -> Figures:
 
     @contextmanager
     def watched(name: str, **limits: float) -> Iterator[Stack]:
-        with paced_fleet(_scratch(folder), model, COLUMNS, 100_000, **limits) as stack:
+        with paced_fleet(_scratch(folder), model, 100_000, **limits) as stack:
             stack.redis.config_set("slowlog-log-slower-than", 1000, "slowlog-max-len", 100_000)
             yield stack
             await_settled(stack)
@@ -124,7 +111,7 @@ def slowest_call(folder: Path) -> Figures:
             figures[name] = max((call[2] for call in calls), default=0) / 1000
         shutil.rmtree(stack.folder)
 
-    with watched("16 samples of 16,384 tokens with 20 alternatives") as stack:
+    with watched("16 samples of 16,384 tokens with 20 top log-probabilities") as stack:
         start(stack.client, 16_384, n=16, logprobs=20).result()
     with watched("the largest plain record") as stack:
         start(stack.client, 256, n=16, logprobs=127).result()
@@ -154,7 +141,7 @@ def _cost(folder: Path, model: Path, work: Callable[[Stack], object]) -> dict[st
         statuses = (Path(f"/proc/{process.pid}/status").read_text() for process in _processes(stack))
         return sum(int(status.partition("VmHWM:")[2].split()[0]) for status in statuses) / 1024
 
-    with paced_fleet(_scratch(folder), model, COLUMNS, 10**7) as stack:
+    with paced_fleet(_scratch(folder), model, 10**7) as stack:
         stack.client.generate([5], max_tokens=1)
         memory, began = peak_mebibytes(), time.perf_counter()
         work(stack)

@@ -4,6 +4,7 @@ import os
 import time
 from pathlib import Path
 
+from orchestrator.checkpoints.reader import read_tensors
 from orchestrator.errors import InvalidCheckpoint
 from workers.engine import Engine
 
@@ -31,26 +32,26 @@ class SteeredEngine(Engine):
         super().__init__(*args)
         self._poisoned = set()
 
-    def load(self, folder):
+    def load(self, tensors, **options):
         _before_load()
         wrong = Path(os.environ["STEERING"]) / "wrong_weights"
-        return super().load(wrong.resolve() if wrong.exists() else folder)
+        return super().load(read_tensors(wrong.resolve(), self.architecture) if wrong.exists() else tensors, **options)
 
-    def load_adapter(self, source):
+    def load_adapter(self, tensors):
         _before_load()
-        return super().load_adapter(source)
+        return super().load_adapter(tensors)
 
     def compile_grammar(self, rollout):
         if rollout.structured_outputs:
             _hold_while("hold_compile")
         return super().compile_grammar(rollout)
 
-    def add(self, rollout_id, rollout, saved=()):
+    def add(self, rollout_id, rollout, saved=(), lane=""):
         if rollout.cache_salt == POISON:
             self._poisoned.add(rollout_id)
         if _is_on("no_scores"):
             rollout = rollout.model_copy(update={"prompt_logprobs": None})
-        super().add(rollout_id, rollout, saved)
+        super().add(rollout_id, rollout, saved, lane)
 
     def drop(self, rollout_id):
         self._poisoned.discard(rollout_id)

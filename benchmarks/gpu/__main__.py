@@ -52,7 +52,7 @@ def groups(
     """Tokens a second, with the prompts' time counted in."""
     start = time.perf_counter()
     for seed, (ids, policy) in enumerate(zip(prompts, cycle(policies))):
-        engine.add(str(seed), rollout(ids, n=n, max_tokens=STEPS, seed=seed, policy=policy, **fields))
+        engine.add(str(seed), rollout(ids, n=n, max_tokens=STEPS, seed=seed, **fields), lane=policy or "")
     _run(engine)
     return len(prompts) * n * STEPS / (time.perf_counter() - start)
 
@@ -99,7 +99,7 @@ def main() -> None:
     max_overlap_rows, backend.max_overlap_rows = backend.max_overlap_rows, 0
     _run(engine)
     backend.max_overlap_rows = max_overlap_rows
-    print(*prefill_products(backend, engine._weights), sep="\n", flush=True)
+    print(*prefill_products(backend, engine.lanes[""].weights), sep="\n", flush=True)
 
     bits = bits_agree(engine, 2 * CONTEXT + 77, min(STEPS, 32), crowd=min(PROMPTS, 30))
     print("Bits:", ", ".join(f"{name} {'equal' if equal else 'DIFFERENT'}" for name, equal in bits.items()), flush=True)
@@ -115,7 +115,7 @@ def main() -> None:
     print(f"Groups with top_p=0.9: {groups(engine, new_prompts(), GROUP, top_p=0.9) / ours:.0%} of that", flush=True)
     policies = [f"adapter {number}" for number in range(ADAPTERS)]
     for policy in policies:
-        engine.assign(policy, engine._weights, models.random_adapter(engine, 16), "0", 0, keep_kv=False)
+        engine.assign(policy, engine.lanes[""].weights, models.random_adapter(engine, 16), "0", 0, keep_kv=False)
     print(
         f"Groups on {ADAPTERS} adapters: {groups(engine, new_prompts(), GROUP, policies) / ours:.0%} of that",
         flush=True,

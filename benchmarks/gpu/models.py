@@ -65,11 +65,15 @@ def rollout(prompt: list[int], **changes: Any) -> Any:
     """What an engine reads of `Rollout`."""
     fields = {"n": 1, "max_tokens": 16, "min_tokens": 0, "seed": 1, "ignore_eos": True, "logprobs": 0}
     fields["return_sampling_mask"] = False
+    constraints = {"structured_outputs": None, "allowed_token_ids": None, "logit_bias": {}, "rescore": None}
+    constraints["is_constrained"] = any(map(changes.get, ("structured_outputs", "allowed_token_ids", "logit_bias")))
     cuts = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "stop": [], "stop_token_ids": []}
     penalties = {"presence_penalty": 0.0, "frequency_penalty": 0.0, "repetition_penalty": 1.0}
     dialect = {"repetition_includes_prompt": True, "fallback_logprobs_mode": "processed_logprobs"}
     unset = dict.fromkeys(("prompt_logprobs", "logprobs_mode", "cache_salt", "max_version_lag", "policy"))
-    return SimpleNamespace(prompt_token_ids=prompt, **fields | cuts | penalties | dialect | unset | changes)
+    return SimpleNamespace(
+        prompt_token_ids=prompt, **fields | constraints | cuts | penalties | dialect | unset | changes
+    )
 
 
 def prompt(length: int, vocab_size: int, seed: int) -> list[int]:
@@ -127,7 +131,7 @@ def start(config: dict[str, Any], **changes: Any) -> Engine:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         engine = Engine(settings(**changes), Path(folder))
-    engine.swap(random_weights(engine, 0), "0", 0, keep_kv=False)
+    engine.assign("", random_weights(engine, 0), None, "0", 0, keep_kv=False)
     return engine
 
 

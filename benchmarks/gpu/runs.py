@@ -4,15 +4,17 @@ from typing import Any
 
 from benchmarks.gpu.models import prompt, rollout
 from orchestrator.protocol.samples import Sample
+from tests.engine.chunks import chunks_of
 from workers.engine import Engine
 
 
 def finish(engine: Engine, *rollouts: Any) -> list[list[Sample]]:
     samples = [[Sample() for _ in range(one.n)] for one in rollouts]
-    for index, one in enumerate(rollouts):
-        engine.add(str(index), one)
+    lanes = {str(index): one.policy or "" for index, one in enumerate(rollouts)}
+    for (name, lane), one in zip(lanes.items(), rollouts, strict=True):
+        engine.add(name, one, lane=lane)
     while engine.has_work:
-        for name, chunks in engine.step_columns().chunks().items():
+        for name, chunks in chunks_of(engine.step_columns(), lanes).items():
             for chunk in chunks:
                 samples[int(name)][chunk.sample].extend(chunk)
     return samples

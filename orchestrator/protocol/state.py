@@ -170,13 +170,12 @@ class WorkerReport(Record):
     stall_ms: float | None = None
     """How long the last swap of weights kept the engine from stepping."""
     kv_wait_ms: float | None = None
-    """How long the samples that the last swap interrupted have waited for their KV, if the engine says."""
+    """How long the samples that the last swap interrupted have waited for their KV."""
     progress: Progress | None = None
     """How far the worker has got with fetching or loading weights."""
     max_model_len: int | None = None
     dtype: str | None = None
-    """The type of the engine's arithmetic, such as "float32", or `None` if the engine does not say."""
-    gives_masks: bool = True
+    """The engine's compute dtype, such as "float32". It is `None` while the worker starts."""
     is_bit_exact: bool = False
     """Its back end gives a token the same log-probability in any batch."""
     running: int = 0
@@ -198,7 +197,7 @@ class WorkerReport(Record):
         return self.state == "starting" or self.stamp >= stamp
 
     def summary(self) -> dict[str, Any]:
-        internal = {"stamp", "loading", "staged", "needs_room", "counters", "gives_masks", "is_bit_exact"}
+        internal = {"stamp", "loading", "staged", "needs_room", "counters", "is_bit_exact"}
         return self.model_dump(exclude=internal)
 
 

@@ -1,12 +1,12 @@
 """An engine without a model that dies of any rollout, and so restarts quickly."""
 
-from tests.releases.light_engine import LightEngine
+from benchmarks.gpu_pace import ColumnEngine
 
 
-class CrashingEngine(LightEngine):
-    max_model_len = 512
+class CrashingEngine(ColumnEngine):
+    def __init__(self, settings, base):
+        super().__init__(settings, base)
+        self.max_model_len = 512
 
-    def step(self):
-        if self.has_work:
-            raise RuntimeError("this engine cannot run any rollout")
-        return {}
+    def step_columns(self):
+        raise RuntimeError("this engine cannot run any rollout")

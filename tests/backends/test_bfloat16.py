@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from orchestrator.errors import InvalidCheckpoint, StartupError
-from tests.engine.driving import generate, rollout, start
+from tests.engine.driving import generate, load, rollout, start
 from tests.plain_llama import PlainLlama
 from tests.stack import ROOT
 from tests.tiny import save_sharded, tiny_tensors, write_tiny_model
@@ -86,7 +86,7 @@ def test_a_weight_that_rounds_to_infinity_is_refused(model_a, tmp_path):
     tensors["model.layers.1.mlp.up_proj.weight"][3, 5] = np.finfo(np.float32).max
     save_sharded(tensors, tmp_path)
     with pytest.raises(InvalidCheckpoint, match="infinite as bfloat16"):
-        start(model_a, compute="bfloat16").load(tmp_path)
+        load(start(model_a, compute="bfloat16"), tmp_path)
 
 
 @pytest.mark.skipif(not target.X86, reason="it compiles for an x86 processor")

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.backends.sampler_cases import assert_drawn_as_defined, sampler_cases
-from tests.engine.driving import Run, generate, rollout, start
+from tests.engine.driving import Run, generate, load, load_adapter, rollout, start, swap
 from tests.tiny import write_tiny_adapter, write_tiny_model
 from workers.backends import memory
 from workers.backends.cpu import backend, program, sampler, target
@@ -108,7 +108,7 @@ def test_a_replayed_step_follows_new_weights_a_new_pool_and_a_growing_table(mode
     def run():
         engine = start(model_a, block_size=1)
         going = Run(engine, rollout(n=2, max_tokens=90)).step(70)
-        engine.swap(engine.load(model_b), "1", 1, keep_kv=True)
+        swap(engine, load(engine, model_b), "1", 1, keep_kv=True)
         going.step(10)
         engine.release(weights=False, kv_cache=True)
         engine.restore_kv()
@@ -125,15 +125,15 @@ def test_a_replayed_step_follows_new_weights_a_new_pool_and_a_growing_table(mode
 def test_a_recorded_step_does_not_keep_old_weights_alive(model_a, model_b):
     engine = start(model_a)
     generate(engine, rollout())
-    old = weakref.ref(engine.swap(engine.load(model_b), "1", 1, keep_kv=False))
+    old = weakref.ref(swap(engine, load(engine, model_b), "1", 1, keep_kv=False))
     assert old() is None
 
 
 def test_each_base_replays_its_own_pass_whichever_adapter_its_rows_have(model_a, model_b, tmp_path, monkeypatch):
     engine = start(model_a, threads=1)
-    other, ranks = engine.load(model_b), {"first": 4, "second": 4, "wider": 20}
+    other, ranks = load(engine, model_b), {"first": 4, "second": 4, "wider": 20}
     for seed, (lane, rank) in enumerate(ranks.items()):
-        adapter = engine.load_adapter(write_tiny_adapter(tmp_path / lane, model_a, seed, rank))
+        adapter = load_adapter(engine, write_tiny_adapter(tmp_path / lane, model_a, seed, rank))
         engine.assign(lane, other, adapter, "0", 0, keep_kv=False)
 
     def run():
@@ -149,11 +149,11 @@ def test_each_base_replays_its_own_pass_whichever_adapter_its_rows_have(model_a,
 
 def test_a_full_update_after_an_adapter_still_stages_into_used_memory(model_a, model_b, tmp_path, monkeypatch):
     engine = start(model_a)
-    engine.swap(engine.load(model_b), "1", 1, keep_kv=False)
-    engine.load_adapter(write_tiny_adapter(tmp_path, model_a))
+    swap(engine, load(engine, model_b), "1", 1, keep_kv=False)
+    load_adapter(engine, write_tiny_adapter(tmp_path, model_a))
     sizes, new_mapping = [], memory._new_mapping
     monkeypatch.setattr(memory, "_new_mapping", lambda size: sizes.append(size) or new_mapping(size))
-    staged = [engine.load(model_a)]
+    staged = [load(engine, model_a)]
     assert not sizes
-    staged.append(engine.load(model_a))
+    staged.append(load(engine, model_a))
     assert sizes, "a third copy needs new memory"

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tests.engine.driving import Run, generate, rollout, start
+from tests.engine.driving import Run, generate, load, rollout, start, swap
 from tests.stack import until
 from workers.backends.cpu import program
 
@@ -25,12 +25,12 @@ def test_only_small_steps_on_several_threads_are_run_ahead_of(model_a, monkeypat
 def test_nothing_is_queued_ahead_while_staged_weights_wait(model_a, model_b):
     engine = start(model_a, threads=2)
     going = Run(engine, rollout()).step()
-    staged = engine.load(model_b)
+    staged = load(engine, model_b)
     assert going.step().engine._ahead is None
     del staged  # The update has failed.
     assert going.step().engine._ahead is not None
-    staged = engine.load(model_b)
-    engine.swap(staged, "1", 1, keep_kv=True)
+    staged = load(engine, model_b)
+    swap(engine, staged, "1", 1, keep_kv=True)
     assert going.step().engine._ahead is not None
 
 
@@ -65,7 +65,7 @@ def test_whatever_interrupts_it_the_samples_are_those_of_one_thread(
         elif event == "drop":
             engine.drop("r0")
         else:
-            engine.swap(engine.load(model_b), "1", 1, keep_kv=event == "keep")
+            swap(engine, load(engine, model_b), "1", 1, keep_kv=event == "keep")
         return going.finish()
 
     assert run(threads) == run(1)

@@ -61,7 +61,7 @@ def test_the_tests_for_a_gpu_run_without_paddle_or_the_servers_packages():
     code = """
 import sys, pytest
 QUICK = "odd or tiling or adapters or sampler or update or sleep"
-for name in "paddle pydantic redis celery numba ml_dtypes psutil tokenizers safetensors".split():
+for name in "paddle pydantic redis celery numba psutil tokenizers safetensors".split():
     sys.modules[name] = None
 import workers.backends, workers.engine
 sys.exit(pytest.main(["--noconftest", "-q", "-p", "no:cacheprovider", "tests/gpu/on_device.py", "-k", QUICK]))

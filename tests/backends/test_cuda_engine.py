@@ -9,7 +9,7 @@ import pytest
 from orchestrator.errors import StartupError, UpdateRefused
 from orchestrator.protocol.rollouts import MAX_TOP_LOGPROBS
 from orchestrator.settings import EngineSettings
-from tests.engine.driving import Run, expected_logprobs, generate, rollout, start
+from tests.engine.driving import Run, expected_logprobs, generate, load, rollout, start, swap
 from tests.engine.test_rescoring import PENALTIES, rescored
 from tests.tiny import write_tiny_model
 from workers.backends import table
@@ -69,7 +69,7 @@ def test_a_swap_lets_no_token_of_the_step_ahead_through(old, new, keep_kv):
     def run(kernels):
         engine = start(old, kernels=kernels, block_size=4)
         going = Run(engine, rollout(n=2, max_tokens=5)).step(3)
-        engine.swap(engine.load(new), "new", 1, keep_kv=keep_kv)
+        swap(engine, load(engine, new), "new", 1, keep_kv=keep_kv)
         return going.finish()
 
     ours = run("cuda")
@@ -111,7 +111,7 @@ def test_an_update_that_would_be_rounded_is_refused_unless_dtype_allows_it(tmp_p
     engine = start(folder, kernels="cuda")
     assert engine.dtype == "bfloat16"
     with pytest.raises(UpdateRefused, match="would have to round it to bfloat16"):
-        engine.load(new)
+        load(engine, new)
     assert start(new, kernels="cuda", dtype="float16").dtype == "float16"
 
 
@@ -119,16 +119,16 @@ def test_without_room_an_update_is_copied_over_the_served_weights(old, new):
     engine = start(old, kernels="cuda")
     device, one = engine.backend.device, rollout(max_tokens=2)
     filler = device.tensors.allocate(device.free_memory() - 1000)
-    staged = engine.load(new)
+    staged = load(engine, new)
     assert engine.overflows(staged, None) is None  # The worker then tries them on the host.
     pinned, (before,) = staged.staging.pinned, generate(engine, one)
-    overwritten = engine.swap(staged, "new", 1, keep_kv=False)
+    overwritten = swap(engine, staged, "new", 1, keep_kv=False)
     (after,) = generate(engine, one)
     assert before.logprobs == pytest.approx(expected_logprobs(old, one, before), abs=1e-4)
     assert after.logprobs == pytest.approx(expected_logprobs(new, one, after), abs=1e-4)
     with pytest.raises(RuntimeError, match="load them again"):
-        engine.swap(overwritten, "old", 2, keep_kv=False)
-    assert engine.load(old).staging.pinned is pinned
+        swap(engine, overwritten, "old", 2, keep_kv=False)
+    assert load(engine, old).staging.pinned is pinned
     del filler
 
 
@@ -138,7 +138,7 @@ def test_waking_on_a_full_device_names_the_cause(old):
     assert engine.backend.device.free_memory() == interpreter.MEMORY
     filler = engine.backend.device.tensors.allocate(interpreter.MEMORY - 1000)
     with pytest.raises(UpdateRefused, match="too little memory on the GPU for the weights"):
-        engine.load(old)
+        load(engine, old)
     with pytest.raises(StartupError, match="too little memory on the GPU for the KV pool"):
         engine.restore_kv()
     del filler

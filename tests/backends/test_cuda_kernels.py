@@ -97,10 +97,10 @@ def test_each_kernel(tmp_path, kind, dtype, sizes, heads, block_size, lengths):
         scheduler.add(Sequence([(7 * index + length) % 300 for index in range(length)], length))
     for turn in range(3):  # A prefill, its rest over cached KV beside decoding, and decoding.
         plan = scheduler.plan()
-        batch, weights = Batch.from_plan(plan), engines[0]._weights
+        batch, weights = Batch.from_plan(plan), engines[0].lanes[""].weights
         cuda.run(batch, weights)()
         step = Lockstep(cuda, portable, batch, weights, {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.1}[dtype])
-        decoder.run_layers(step, Pair(*(engine._weights for engine in engines)))
+        decoder.run_layers(step, Pair(*(engine.lanes[""].weights for engine in engines)))
         assert step.compared == {"embed", "norm", "linear", "attend", "add_linear", "gated_linear"}
         scheduler.commit(plan, [turn] * len(plan.draws))
 

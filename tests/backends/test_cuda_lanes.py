@@ -4,7 +4,7 @@ import pytest
 
 from orchestrator.checkpoints.adapter_config import MAX_RANK
 from orchestrator.errors import UpdateRefused
-from tests.engine.driving import Run, expected_logprobs, generate, rollout, start
+from tests.engine.driving import Run, expected_logprobs, generate, load, load_adapter, rollout, start, swap
 from tests.engine.lanes import Lanes
 from tests.engine.test_masks import CUTS, check_masks
 from tests.tiny import save_adapter, tiny_adapter, write_tiny_model
@@ -40,11 +40,11 @@ def test_masks(bases):
 
 def test_an_update_from_the_host_overwrites_only_weights_that_no_lane_keeps(bases):
     engine, one = start(bases[0], kernels="cuda"), rollout(max_tokens=1)
-    engine.assign("pin", engine._weights, None, "0", 0, keep_kv=False)
+    engine.assign("pin", engine.lanes[""].weights, None, "0", 0, keep_kv=False)
     filler = engine.backend.device.tensors.allocate(engine.backend.device.free_memory() - 1000)
-    staged = engine.load(bases[1])
+    staged = load(engine, bases[1])
     del filler
-    engine.swap(staged, "1", 1, keep_kv=False)
+    swap(engine, staged, "1", 1, keep_kv=False)
     for policy, folder in zip(("pin", None), bases, strict=True):
         (sample,) = generate(engine, one.model_copy(update={"policy": policy}))
         assert sample.logprobs == pytest.approx(expected_logprobs(folder, one, sample), abs=1e-4)
@@ -54,14 +54,14 @@ def test_an_adapter_takes_what_was_reckoned_or_is_refused(bases, tmp_path):
     engine = start(bases[0], kernels="cuda", dtype="float16")
     device, (config, tensors) = engine.backend.device, tiny_adapter(bases[0], rank=MAX_RANK)
     folder, before = save_adapter(tmp_path / "plain", config, tensors), device.free_memory()
-    adapter, stored = engine.load_adapter(folder), sum(tensor.nbytes for tensor in tensors.values())
-    assert stored / 2 < before - device.free_memory() <= engine.bytes_for_adapter(stored) < 0.6 * stored
+    adapter, stored = load_adapter(engine, folder), sum(tensor.nbytes for tensor in tensors.values())
+    assert stored / 2 < before - device.free_memory() <= engine.bytes_for(stored, is_adapter=True) < 0.6 * stored
     del adapter
     assert device.free_memory() == before
     huge = save_adapter(tmp_path / "huge", config | {"lora_alpha": 1e12}, tensors)
     with pytest.raises(UpdateRefused, match="too large for float16"):
-        engine.load_adapter(huge)
+        load_adapter(engine, huge)
     filler = device.tensors.allocate(before - 1000)
     with pytest.raises(UpdateRefused, match="too little memory on the GPU for the adapter"):
-        engine.load_adapter(folder)
+        load_adapter(engine, folder)
     del filler

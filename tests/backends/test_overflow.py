@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.engine.driving import Run, generate, rollout, start
+from orchestrator.checkpoints.adapter import read_adapter
+from orchestrator.checkpoints.reader import read_tensors
+from tests.engine.driving import Run, generate, load, load_adapter, rollout, start
 from tests.engine.lanes import SIZES
 from tests.engine.test_updates import altered
 from tests.tiny import (
@@ -13,7 +15,6 @@ from tests.tiny import (
     write_tiny_adapter,
     write_tiny_model,
 )
-from workers.model import loading
 
 ENGINES = {
     "cpu": {"kernels": "cpu", "threads": 2},
@@ -56,16 +57,17 @@ def test_a_trial_finds_overflow_on_the_device_and_on_the_host_and_changes_no_sam
     one = rollout(max_tokens=4)
     alone, run = generate(engine, one), Run(engine, one).step(2)
     for base, adapter, expected in cases:
-        assert engine.overflows(engine.load(base), adapter and engine.load_adapter(adapter)) is expected
-        updates = loading.read_updates(adapter, engine.architecture) if adapter else {}
-        assert loading.overflows(base, updates, engine.architecture, engine.backend) is expected
+        assert engine.overflows(load(engine, base), adapter and load_adapter(engine, adapter)) is expected
+        shape = engine.architecture
+        tensors = read_tensors(base, shape), read_adapter(adapter, shape) if adapter else []
+        assert engine.overflows_on_host(*tensors, known_finite=False) is expected
     assert_same(engine, run.finish()[0], alone)
 
 
 def test_an_overflow_costs_only_its_own_rollouts(engine, model, tmp_path):
-    adapter = engine.load_adapter(write_fragile_adapter(tmp_path, model))
-    assert engine.overflows(engine._weights, adapter) is False
-    engine.assign("p", engine._weights, adapter, "fragile", 1, keep_kv=False)
+    adapter = load_adapter(engine, write_fragile_adapter(tmp_path, model))
+    assert engine.overflows(engine.lanes[""].weights, adapter) is False
+    engine.assign("p", engine.lanes[""].weights, adapter, "fragile", 1, keep_kv=False)
     healthy = [
         rollout([*PREFIX, 20], policy="p", n=2, **SAFE),
         rollout(PREFIX, max_tokens=3, return_sampling_mask=True),
@@ -78,8 +80,9 @@ def test_an_overflow_costs_only_its_own_rollouts(engine, model, tmp_path):
         rollout([5], policy="p", allowed_token_ids=[OVERFLOWING_TOKEN]),
     ]
     # The first healthy rollout shares the blocks of its prefix with the first doomed one.
-    samples = Run(engine, *doomed, *healthy).finish()
-    assert engine.overflowed == dict.fromkeys(["r0", "r1", "r2"], "fragile")
+    run = Run(engine, *doomed, *healthy)
+    samples = run.finish()
+    assert sorted(run.overflowed) == ["r0", "r1", "r2"]
     assert [one.token_ids for group in samples[:3] for one in group] == [[], [], [], [OVERFLOWING_TOKEN]]
     for ours, theirs in zip(samples[3:], expected, strict=True):
         assert_same(engine, ours, theirs)
@@ -91,8 +94,8 @@ def test_an_overflow_costs_only_its_own_rollouts(engine, model, tmp_path):
 def test_overflows_in_a_crowded_pool_change_no_other_sample(model, tmp_path, name):
     def serve(**settings):
         engine = start(model, **ENGINES[name] | {"threads": 2}, **settings)
-        adapter = engine.load_adapter(write_fragile_adapter(tmp_path, model))
-        engine.assign("p", engine._weights, adapter, "fragile", 1, keep_kv=False)
+        adapter = load_adapter(engine, write_fragile_adapter(tmp_path, model))
+        engine.assign("p", engine.lanes[""].weights, adapter, "fragile", 1, keep_kv=False)
         return engine
 
     chance, roomy = np.random.default_rng(0), serve()
@@ -103,9 +106,10 @@ def test_overflows_in_a_crowded_pool_change_no_other_sample(model, tmp_path, nam
         for seed, prompt in enumerate(prompts)
     ]
     crowded = serve(block_size=4, num_kv_blocks=20, max_num_batched_tokens=11, max_num_seqs=8)
-    for index, (one, ours) in enumerate(zip(rollouts, Run(crowded, *rollouts).finish(), strict=True)):
+    run = Run(crowded, *rollouts)
+    for index, (one, ours) in enumerate(zip(rollouts, run.finish(), strict=True)):
         assert ours == generate(roomy, one.model_copy(update={"cache_salt": str(index)}))
         is_doomed = bool(one.policy) and ours[0].finish_reason is None
-        assert (f"r{index}" in crowded.overflowed) == is_doomed
+        assert (f"r{index}" in run.overflowed) == is_doomed
         assert not is_doomed or OVERFLOWING_TOKEN in one.prompt_token_ids + ours[0].token_ids
-    assert 10 < len(crowded.overflowed) < 40
+    assert 10 < len(run.overflowed) < 40

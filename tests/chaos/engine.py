@@ -19,24 +19,26 @@ class RecordingEngine(SteeredEngine):
         self._drawn, self._long = {}, set()
         self._first_weights = self._late = None
 
-    def add(self, rollout_id, rollout, saved=()):
+    def add(self, rollout_id, rollout, saved=(), lane=""):
         lengths = Counter({index: len(sample.token_ids) for index, sample in enumerate(saved)})
-        self._drawn[rollout_id] = None if rollout.rescore else rollout.prompt_token_ids, lengths
+        self._drawn[rollout_id] = None if rollout.rescore else rollout.prompt_token_ids, lengths, lane
         if rollout.logprobs:
             self._long.add(rollout_id)
-        super().add(rollout_id, rollout, saved)
+        super().add(rollout_id, rollout, saved, lane)
 
     def drop(self, rollout_id):
         self._drawn.pop(rollout_id, None)
         self._long.discard(rollout_id)
         super().drop(rollout_id)
 
-    def swap(self, weights, *args, **options):
+    def assign(self, lane, weights, adapter, *args, **options):
+        if lane or adapter:
+            return super().assign(lane, weights, adapter, *args, **options)
         if PLANT == "late_swap" and self._first_weights:
-            self._late = [5, lambda: SteeredEngine.swap(self, weights, *args, **options)]
+            self._late = [5, lambda: SteeredEngine.assign(self, lane, weights, None, *args, **options)]
             return None
         self._first_weights = self._first_weights or weights
-        return super().swap(self._first_weights if PLANT == "mislabel" else weights, *args, **options)
+        return super().assign(lane, self._first_weights if PLANT == "mislabel" else weights, None, *args, **options)
 
     def step_columns(self):
         if self._late:
@@ -47,11 +49,10 @@ class RecordingEngine(SteeredEngine):
                 self._late = None
         # A long rollout would never end at the slowed pace, so the engine runs at full speed while it holds one.
         began, output, rows = time.monotonic(), (Engine if self._long else SteeredEngine).step_columns(self), []
-        for rollout_id, new in output.chunks().items():
-            prompt, lengths = self._drawn[rollout_id]
-            for chunk in new if prompt else ():
-                for _ in chunk.token_ids:
-                    rows.append([prompt, chunk.sample, lengths[chunk.sample], chunk.version, began])
-                    lengths[chunk.sample] += 1
+        for rollout_id, index in output.samples:
+            prompt, lengths, lane = self._drawn[rollout_id]
+            if prompt:
+                rows.append([prompt, index, lengths[index], output.versions[lane][0], began])
+                lengths[index] += 1
         self._draws.write(json.dumps(rows) + "\n")
         return output

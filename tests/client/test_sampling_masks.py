@@ -1,12 +1,10 @@
 """A trainer that takes its softmax over a sample's masks gets the sample's log-probabilities."""
 
 import numpy as np
-import pytest
 
 from orchestrator import pad
-from orchestrator.errors import InvalidRequest
 from orchestrator.ledger.results import is_packed
-from tests.checks import PROMPT, await_progress, oracle, start
+from tests.checks import await_progress, oracle, start
 from tests.tiny import VOCAB_SIZE
 
 
@@ -38,9 +36,3 @@ def test_masks_survive_a_move_and_count_towards_a_packed_result(fleet):
     fleet.steer("slow", on=False)
     assert moved.result(60)["samples"] == start(client, **asked).result(60)["samples"]
     assert is_packed(client.tickets.record(moved.id))
-
-
-def test_an_engine_that_returns_chunks_refuses_masks(stack):
-    stack.start(engine="tests.releases.light_engine:LightEngine")
-    with pytest.raises(InvalidRequest, match=r"return_sampling_mask: .* --engine class"):
-        stack.client.generate(PROMPT, max_tokens=2, top_k=2, return_sampling_mask=True)

@@ -2,17 +2,38 @@
 
 from collections import defaultdict
 
+from orchestrator.checkpoints.adapter import read_adapter
+from orchestrator.checkpoints.reader import read_tensors
 from orchestrator.protocol.rollouts import Rollout
 from orchestrator.protocol.samples import assemble
 from orchestrator.settings import EngineSettings
 from tests import plain_llama
+from tests.engine.chunks import chunks_of
 from workers.engine import Engine
 
 
 def start(folder, **settings):
     engine = Engine(EngineSettings(**{"device": "cpu", **settings}), folder)
-    engine.swap(engine.load(folder), "0", 0, keep_kv=False)
+    swap(engine, load(engine, folder), "0", 0, keep_kv=False)
     return engine
+
+
+def load(engine, folder):
+    return engine.load(read_tensors(folder, engine.architecture))
+
+
+def load_adapter(engine, folder):
+    return engine.load_adapter(read_adapter(folder, engine.architecture))
+
+
+def swap(engine, weights, version, commit, *, keep_kv):
+    """Give the default lane these weights, and return its old ones."""
+    return engine.assign("", weights, None, version, commit, keep_kv=keep_kv).weights
+
+
+def step(engine):
+    """Run a step of an engine whose rollouts are all in the default lane, and return its chunks by rollout."""
+    return chunks_of(engine.step_columns())
 
 
 def rollout(prompt=(5, 17, 99, 204, 31), **fields):
@@ -20,18 +41,26 @@ def rollout(prompt=(5, 17, 99, 204, 31), **fields):
 
 
 class Run:
-    """Rollouts in an engine, and the chunks that they have produced so far."""
+    """Rollouts in an engine, and the chunks that they have produced so far. A rollout's policy is its lane."""
 
     def __init__(self, engine, *rollouts):
         self.engine = engine
-        self.rollouts = rollouts
+        self.rollouts, self.overflowed, self._lanes = [], [], {}
         self.chunks = defaultdict(list)
-        for index, one in enumerate(rollouts):
-            engine.add(f"r{index}", one)
+        for one in rollouts:
+            self.add(one)
+
+    def add(self, one):
+        rollout_id, lane = f"r{len(self.rollouts)}", one.policy or ""
+        self.engine.add(rollout_id, one, lane=lane)
+        self.rollouts.append(one)
+        self._lanes[rollout_id] = lane
 
     def step(self, count=1):
         for _ in range(count):
-            for rollout_id, chunks in self.engine.step_columns().chunks().items():
+            output = self.engine.step_columns()
+            self.overflowed += output.overflowed
+            for rollout_id, chunks in chunks_of(output, self._lanes).items():
                 self.chunks[rollout_id] += chunks
         return self
 

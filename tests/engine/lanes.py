@@ -1,6 +1,6 @@
 """Several lanes in one engine, each with the plain implementation of its weights."""
 
-from tests.engine.driving import start
+from tests.engine.driving import load, load_adapter, start
 from tests.plain_llama import PlainLlama
 from tests.tiny import write_tiny_adapter, write_tiny_model
 
@@ -42,8 +42,8 @@ class Lanes:
         return self.assign(start(self.bases["a"], **settings))
 
     def assign(self, engine):
-        bases = {name: engine.load(folder) for name, folder in self.bases.items()}
-        adapters = {name: engine.load_adapter(folder) for name, folder in self.adapters.items()}
+        bases = {name: load(engine, folder) for name, folder in self.bases.items()}
+        adapters = {name: load_adapter(engine, folder) for name, folder in self.adapters.items()}
         for lane, (base, adapter) in LANES.items():
             engine.assign(lane, bases[base], adapters.get(adapter), f"v-{lane}", 0, keep_kv=False)
         return engine

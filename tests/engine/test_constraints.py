@@ -11,7 +11,8 @@ from orchestrator.protocol.samples import Sample
 from orchestrator.text import grammars
 from orchestrator.text.tokenizer import Tokenizer
 from tests import plain_llama
-from tests.engine.driving import Run, generate, rollout, start
+from tests.engine.chunks import chunks_of
+from tests.engine.driving import Run, generate, load, rollout, start, swap
 from tests.tiny import EOS_TOKEN_ID, VOCAB_SIZE, sentencepiece_tokenizer, write_tiny_model
 
 SCHEMA = {
@@ -62,7 +63,7 @@ def masks_of(engine, one):
     sample, masks = Sample(), []
     while engine.has_work:
         output = engine.step_columns()
-        sample.extend(*output.chunks()["masked"])
+        sample.extend(*chunks_of(output)["masked"])
         masks.append(output.masks.ids.tolist())
     return sample, masks
 
@@ -207,7 +208,7 @@ def alone(engine):
 def test_samples_keep_their_bits_in_a_batch_that_is_preempted_and_runs_ahead(model_a, alone):
     crowded = start(model_a, threads=2, block_size=4, num_kv_blocks=60, max_model_len=220, max_num_batched_tokens=16)
     run = Run(crowded, *mixed()).step(9)
-    crowded.swap(crowded.load(model_a), "0", 0, keep_kv=False)
+    swap(crowded, load(crowded, model_a), "0", 0, keep_kv=False)
     assert run.finish() == alone
     assert crowded.stats().preemptions
     assert Run(crowded, *mixed()[2:]).finish() == alone[2:]

@@ -4,25 +4,25 @@ import pytest
 
 from orchestrator.errors import StartupError
 from orchestrator.settings import EngineSettings
-from tests.engine.driving import Run, expected_logprobs, generate, rollout, start
+from tests.engine.driving import Run, expected_logprobs, generate, load, rollout, start, step
 from tests.tiny import write_tiny_model
 from workers.backends import host
 from workers.engine import Engine
 
 
 def test_dropping_ends_only_that_rollout_and_frees_its_id(model_a):
-    engine = start(model_a, max_num_seqs=3, threads=2)
+    engine = start(model_a, max_num_seqs=3, threads=1)
     engine.add("r1", rollout(n=2))
     engine.add("r10", rollout(n=2))
-    engine.step()
+    step(engine)
     for rollout_id in ("r1", "r1", "unknown"):
         engine.drop(rollout_id)
-    assert list(engine.step()) == ["r10"]
+    assert list(step(engine)) == ["r10"]
     engine.add("r1", rollout())
-    assert list(engine.step()) == ["r10", "r1"]
+    assert list(step(engine)) == ["r10", "r1"]
     engine.drop("r1")
     engine.drop("r10")
-    assert (engine.has_work, engine.step(), engine.stats().kv_blocks_used) == (False, {}, 0)
+    assert (engine.has_work, step(engine), engine.stats().kv_blocks_used) == (False, {}, 0)
 
 
 def test_prompt_ids_are_scored_as_sent_without_a_tokenizer(model_a, tmp_path, kernels):
@@ -87,7 +87,7 @@ def test_workers_that_share_a_machine_divide_its_cores(monkeypatch, cores, worke
 
 
 def test_the_weights_are_paddle_tensors_in_the_checkpoints_type(tmp_path):
-    weights = start(write_tiny_model(tmp_path, dtype="bfloat16")).load(tmp_path)
+    weights = load(start(write_tiny_model(tmp_path, dtype="bfloat16")), tmp_path)
     assert str(weights.layers[0].down.panels.dtype) == "paddle.bfloat16"
 
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.protocol.samples import assemble
-from tests.engine.driving import Run, generate, rollout, start
+from tests.engine.driving import Run, generate, rollout, start, step
 from tests.tiny import write_tiny_model
 
 SHARED = [(7 * index) % 300 for index in range(90)]
@@ -83,5 +83,5 @@ def test_another_engine_continues_a_rollout_exactly(model_a, steps):
     second.add("r0", one, begun.samples()[0])
     chunks = begun.chunks["r0"]
     while second.has_work:
-        chunks += second.step()["r0"]
+        chunks += step(second)["r0"]
     assert assemble(one.n, chunks) == whole

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from orchestrator.errors import InvalidCheckpoint, StartupError
 from orchestrator.settings import EngineSettings
-from tests.engine.driving import Run, generate, rollout, start
+from tests.engine.driving import Run, generate, load, load_adapter, rollout, start
 from tests.engine.lanes import LANES, Lanes
 from tests.tiny import save_adapter, tiny_adapter
 from workers.engine import Engine
@@ -49,7 +49,7 @@ def test_no_cached_block_crosses_from_one_set_of_weights_to_another(lanes, kerne
 
     assert [shared_tokens(lane) for lane in LANES] == [0] * len(LANES)
     assert [shared_tokens(lane) for lane in LANES] == [64] * len(LANES)
-    weights, uneven = engine.load(lanes.bases["a"]), engine.load_adapter(lanes.adapters["uneven"])
+    weights, uneven = load(engine, lanes.bases["a"]), load_adapter(engine, lanes.adapters["uneven"])
     engine.assign("all", weights, uneven, "next", 1, keep_kv=True)
     engine.unassign("b")
     engine.assign("b", weights, uneven, "afresh", 0, keep_kv=False)
@@ -63,7 +63,7 @@ def test_changing_one_lane_leaves_the_others_alone(lanes, keep_kv):
     expected = Run(lanes.start(), *batch).finish()
     engine = lanes.start()
     going = Run(engine, *batch).step(4)
-    engine.assign("all", engine.load(lanes.bases["b"]), None, "next", 1, keep_kv=keep_kv)
+    engine.assign("all", load(engine, lanes.bases["b"]), None, "next", 1, keep_kv=keep_kv)
     assert engine.stats().running == (9 if keep_kv else 6)
     *others, stale, (moved,) = going.finish()
     assert others == expected[:3]
@@ -120,8 +120,7 @@ def test_a_second_base_joins_while_the_engine_runs_ahead(lanes):
     engine, first, second = lanes.start(threads=2, max_num_batched_tokens=16), of("b", [1, 2]), of("all", [3])
     expected = [generate(engine, one) for one in (first, second)]
     going = Run(engine, first).step(3)
-    engine.add("r1", second)
-    going.rollouts += (second,)
+    going.add(second)
     assert len(going.step().engine._ahead.passes) == 2
     engine.unassign("pin")  # This abandons the step ahead.
     assert going.finish() == expected
@@ -130,7 +129,7 @@ def test_a_second_base_joins_while_the_engine_runs_ahead(lanes):
 def test_a_lane_holds_its_weights_until_it_goes_or_the_engine_sleeps(lanes, kernels):
     engine = start(lanes.bases["a"], kernels=kernels)
     with pytest.raises(ValueError, match="has not been assigned"):
-        engine.add("early", of("all"))
+        engine.add("early", rollout(), lane="all")
     expected = generate(lanes.assign(engine), of("b-uneven"))
     going = Run(engine, of("b-uneven")).step(3)
     with pytest.raises(ValueError, match="while it has rollouts"):
@@ -147,7 +146,7 @@ def test_an_adapter_that_overflows_once_it_is_scaled_is_refused(lanes, tmp_path)
     config, tensors = tiny_adapter(lanes.bases["a"], lora_alpha=1e30)
     save_adapter(tmp_path, config, {name: tensor * 1e20 for name, tensor in tensors.items()})
     with pytest.raises(InvalidCheckpoint, match="infinite once it is scaled"):
-        start(lanes.bases["a"]).load_adapter(tmp_path)
+        load_adapter(start(lanes.bases["a"]), tmp_path)
 
 
 def test_the_budget_for_weights(model_a, kernels, monkeypatch):
@@ -156,7 +155,10 @@ def test_the_budget_for_weights(model_a, kernels, monkeypatch):
         Engine(EngineSettings(device="cpu", kernels=kernels, weights_memory=size), model_a)
         for size in (None, 16_000_000)
     )
-    assert 10 * default.bytes_for_weights((model_a / "model.safetensors").stat().st_size) < default.weights_memory
+    assert (
+        10 * default.bytes_for((model_a / "model.safetensors").stat().st_size, is_adapter=False)
+        < default.weights_memory
+    )
     assert default.weights_memory < asked.weights_memory == 16_000_000
     assert asked.stats().kv_blocks_total < default.stats().kv_blocks_total / 4
     for size, message in ((1000, "too small: two copies of the weights"), (30_000_000, "too little memory")):
@@ -166,8 +168,8 @@ def test_the_budget_for_weights(model_a, kernels, monkeypatch):
 
 def test_of_several_bases_that_are_dropped_only_one_stays_mapped_for_the_next_update(model_a):
     engine = start(model_a)
-    dropped = [engine.load(model_a) for _ in range(3)]
-    newest = engine.load(model_a)
+    dropped = [load(engine, model_a) for _ in range(3)]
+    newest = load(engine, model_a)
     dropped.clear()
     arena = newest.staging._arena
     assert sum(map(len, arena._spare)) == arena._size

@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
-from tests.engine.driving import rollout, start
+from tests.engine.driving import load, rollout, start
 from tests.plain_llama import PlainLlama
 
 CUTS = [
@@ -42,7 +42,7 @@ def check_masks(engine, folders, cuts, max_tokens=5):
         batch[f"masked{seed}"] = rollout(seed=seed, return_sampling_mask=True, **fields)
     plain = {lane: PlainLlama(folder) for lane, folder in folders.items()}
     for name, one in batch.items():
-        engine.add(name, one)
+        engine.add(name, one, lane=one.policy or "")
     while engine.has_work:
         output = engine.step_columns()
         ids, bounds = output.masks
@@ -57,7 +57,7 @@ def check_masks(engine, folders, cuts, max_tokens=5):
 
 def test_masks_follow_every_cut_across_two_bases(model_a, model_b, kernels):
     engine = start(model_a, kernels=kernels)
-    engine.assign("b", engine.load(model_b), None, "b", 0, keep_kv=False)
+    engine.assign("b", load(engine, model_b), None, "b", 0, keep_kv=False)
     check_masks(engine, {None: model_a, "b": model_b}, CUTS)
 
 

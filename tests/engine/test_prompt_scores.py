@@ -3,7 +3,7 @@ import pytest
 
 from orchestrator.protocol.samples import Sample
 from tests import plain_llama
-from tests.engine.driving import Run, generate, rollout, start
+from tests.engine.driving import Run, generate, load, rollout, start, step, swap
 from workers.engine import scoring as prompt_scoring
 
 PROMPT = [(11 * index) % 300 for index in range(45)]
@@ -48,7 +48,7 @@ def test_a_preemption_in_mid_prompt(model_a, kernels):
 def test_a_swap_in_mid_prompt(model_a, model_b, kernels, keep_kv):
     engine, one = start(model_a, kernels=kernels, max_num_batched_tokens=16), rollout(PROMPT, prompt_logprobs=2)
     run = Run(engine, rollout(), one).step(2)
-    engine.swap(engine.load(model_b), "b", 1, keep_kv=keep_kv)
+    swap(engine, load(engine, model_b), "b", 1, keep_kv=keep_kv)
     (other,), (sample,) = run.finish()
     assert_scored_by(model_b, "b", one, sample)
     assert other.weight_versions[-1].get("stale_kv", False) == keep_kv
@@ -59,7 +59,7 @@ def test_a_continued_rollout_scores_only_if_sample_0_has_no_token(model_a, begun
     engine, saved = start(model_a), [Sample(), Sample()]
     saved[begun] = Sample([7], first_commit=0)
     engine.add("r", rollout(PROMPT, n=2, prompt_logprobs=0), saved)
-    assert [chunk.prompt_scores is not None for chunk in engine.step()["r"]] == [begun == 1, False]
+    assert [chunk.prompt_scores is not None for chunk in step(engine)["r"]] == [begun == 1, False]
 
 
 def test_logits_are_made_a_few_rows_at_a_time(model_a, kernels, monkeypatch):

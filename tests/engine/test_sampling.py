@@ -7,7 +7,7 @@ import pytest
 from orchestrator.protocol.samples import Sample
 from orchestrator.text.tokenizer import Tokenizer
 from tests import plain_llama
-from tests.engine.driving import Run, expected_logprobs, generate, rollout, start
+from tests.engine.driving import Run, expected_logprobs, generate, rollout, start, step
 from tests.tiny import EOS_TOKEN_ID, VOCAB_SIZE, write_tiny_model
 from workers.engine.sampling import streams, uniform
 
@@ -141,7 +141,7 @@ def test_a_stop_string_may_span_tokens_and_workers(engine, model_a):
     (sample,) = generate(engine, one)
     assert (sample.token_ids, sample.stop_reason) == (free.token_ids[: last + 1], string)
     engine.add("moved", one, [Sample(free.token_ids[:last])])
-    (chunk,) = engine.step()["moved"]
+    (chunk,) = step(engine)["moved"]
     assert (chunk.finish_reason, chunk.stop_reason) == ("stop", string)
     (early,) = generate(engine, rollout(max_tokens=60, stop=[string], min_tokens=last + 2))
     assert len(early.token_ids) > last + 2

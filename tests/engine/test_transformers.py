@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import snapshot_download
 
-from tests.engine.driving import Run, rollout, start
+from tests.engine.driving import Run, load, load_adapter, rollout, start, swap
 from tests.tiny import write_tiny_adapter, write_tiny_model
 
 REFERENCE = json.loads((Path(__file__).parent / "reference/values.json").read_text())
@@ -38,7 +38,7 @@ def check_cases(engine, cases):
 def test_the_real_model_cold_and_after_an_update(kernels):
     engine = start(download(INSTRUCT), kernels=kernels, num_kv_blocks=32, max_num_batched_tokens=24)
     check(engine, INSTRUCT)
-    engine.swap(engine.load(download(BASE)), "1", 1, keep_kv=True)
+    swap(engine, load(engine, download(BASE)), "1", 1, keep_kv=True)
     check(engine, BASE)
 
 
@@ -54,8 +54,8 @@ def test_two_adapters_and_the_base_in_one_batch(name, kernels, tmp_path):
     engine = start(base, kernels=kernels, num_kv_blocks=32)
     for lane, entry in reference["lanes"].items():
         if lane:
-            adapter = engine.load_adapter(write_tiny_adapter(tmp_path / lane, base, **entry["adapter"]))
-            engine.assign(lane, engine._weights, adapter, lane, 0, keep_kv=False)
+            adapter = load_adapter(engine, write_tiny_adapter(tmp_path / lane, base, **entry["adapter"]))
+            engine.assign(lane, engine.lanes[""].weights, adapter, lane, 0, keep_kv=False)
     cases = [case | {"lane": lane or None} for lane, entry in reference["lanes"].items() for case in entry["cases"]]
     check_cases(engine, cases)
     assert engine.stats().peak_running == len(cases)

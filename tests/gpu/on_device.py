@@ -102,7 +102,7 @@ def test_adapters_and_two_bases_share_a_step_and_change_no_bit_of_one_another():
     }
     updates = group_by_site(tensors, model)
     adapter = Adapter(frozenset(updates), engine.backend.stage_adapter(updates))
-    engine.assign("adapted", engine._weights, adapter, "adapted", 0, keep_kv=False)
+    engine.assign("adapted", engine.lanes[""].weights, adapter, "adapted", 0, keep_kv=False)
     engine.assign("other", random_weights(engine, 1), adapter, "other", 0, keep_kv=False)
 
     ids, tokens = prompt(9 if INTERPRETED else 70, config["vocab_size"], 0), 1 if INTERPRETED else TOKENS
@@ -158,7 +158,7 @@ def test_an_update_is_staged_on_the_device_or_in_pinned_memory(room, monkeypatch
     for seed in (1, 0):
         staged = random_weights(engine, seed)
         assert (staged.staging.pinned is None) == room
-        engine.swap(staged, "0", 0, keep_kv=False)
+        engine.assign("", staged, None, "0", 0, keep_kv=False)
         assert (finish(engine, one) == before) == (seed == 0)
 
 
@@ -171,7 +171,7 @@ def test_staging_on_another_thread_changes_no_bit_while_graphs_are_captured_and_
         while not staged.done():
             engine.backend._graphs.clear()
             assert finish(engine, one) == before
-    engine.swap(staged.result(), "0", 0, keep_kv=False)
+    engine.assign("", staged.result(), None, "0", 0, keep_kv=False)
     assert finish(engine, one) == before
 
 
@@ -184,5 +184,5 @@ def test_sleep_frees_the_device_and_changes_no_bit():
     engine.release(weights=True, kv_cache=True)
     assert device.free_memory() - awake > held
     engine.restore_kv()
-    engine.swap(random_weights(engine, 0), "0", 0, keep_kv=False)
+    engine.assign("", random_weights(engine, 0), None, "0", 0, keep_kv=False)
     assert finish(engine, one) == before

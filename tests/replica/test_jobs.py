@@ -1,7 +1,5 @@
 """What a worker writes to a rollout's log, from the steps of a real engine."""
 
-from types import SimpleNamespace
-
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.samples import Sample
 from tests.engine import driving
@@ -10,9 +8,9 @@ from workers.replica.jobs import Jobs
 from workers.replica.messages import Job
 
 
-def receive(jobs, name, saved=None, **fields):
+def receive(jobs, name, saved=None, lane="", **fields):
     rollout = driving.rollout(**fields)
-    jobs.receive(Job(name, name, rollout, saved or [Sample() for _ in range(rollout.n)], 0, False))
+    jobs.receive(Job(name, name, rollout, lane, saved or [Sample() for _ in range(rollout.n)], 0, False))
 
 
 def step(jobs, logs, count):
@@ -27,13 +25,13 @@ def step(jobs, logs, count):
 def test_a_job_waits_for_its_lane_and_its_tokens_name_that_lanes_run(model_a):
     engine, runs = driving.start(model_a), {}
     jobs, logs = Jobs(engine, runs), {"other": LogReader(), "default": LogReader()}
-    receive(jobs, "other", policy="lane", max_tokens=2, prompt_logprobs=0)
+    receive(jobs, "other", lane="lane", max_tokens=2, prompt_logprobs=0)
     receive(jobs, "default", max_tokens=4, prompt_logprobs=0)
     step(jobs, logs, 2)
     assert (logs["other"].lengths, logs["default"].lengths, jobs.claims_outside(runs)) == ({}, {0: 2}, ["other"])
-    weights = engine.load(model_a)
+    weights = driving.load(engine, model_a)
     engine.assign("lane", weights, None, "7", 0, keep_kv=False)
-    engine.swap(weights, "0", 1, keep_kv=False)
+    driving.swap(engine, weights, "0", 1, keep_kv=False)
     runs |= {"lane": 2, "": 1}
     step(jobs, logs, 2)
     (other,), (default,) = (log.take_samples(1) for log in logs.values())
@@ -58,12 +56,3 @@ def test_a_rollout_ends_when_its_masks_pass_the_limit_on_any_worker(model_a, mon
     endings = [set(log.endings.values()) for log in logs.values()]
     assert endings == [{("abort", "sampling_mask")}, {("abort", "sampling_mask")}, {("length", None)}]
     assert not jobs and not engine.has_work
-
-
-def test_an_engine_class_that_would_ignore_a_constraint_is_never_given_one():
-    added = []
-    jobs = Jobs(SimpleNamespace(add=lambda name, *_: added.append(name)), {"": 0})
-    receive(jobs, "biased", logit_bias={5: 1})
-    receive(jobs, "plain")
-    jobs.admit(None)
-    assert added == ["plain"] and "--engine" in str(jobs.refusals["biased"])

@@ -18,7 +18,7 @@ def _shared_paced(tmp_path_factory, long_model):
 
 @pytest.fixture
 def paced(_shared_paced):
-    """A fleet that tests share, with an API as `http`. Its engine returns chunks, as one for the release would."""
+    """A fleet that tests share, with an API as `http`."""
     yield _shared_paced
     _shared_paced.reset()
 

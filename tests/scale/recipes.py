@@ -15,7 +15,7 @@ from tests.tiny import write_tiny_model
 
 FULL_SIZE = bool(os.environ.get("FULL_SIZE"))
 VOCAB_SIZE = 150_000
-CHUNKS, COLUMNS = "benchmarks.gpu_pace:ChunkEngine", "benchmarks.gpu_pace:ColumnEngine"
+COLUMNS = "benchmarks.gpu_pace:ColumnEngine"
 IDS, LOGPROBS = gpu_pace.table(VOCAB_SIZE)
 
 
@@ -30,10 +30,10 @@ def write_long_model(folder, vocab_size=VOCAB_SIZE):
 
 
 @contextmanager
-def paced_fleet(folder, model, engine=CHUNKS, pace=400_000, workers=1, **coordinator):
+def paced_fleet(folder, model, pace=400_000, workers=1, **coordinator):
     with Stack(folder, model) as stack:
         environment = {"TOKENS_PER_SECOND": str(pace)}
-        yield stack.start(workers, coordinator, engine=engine, max_num_seqs=256, env=environment)
+        yield stack.start(workers, coordinator, engine=COLUMNS, max_num_seqs=256, env=environment)
 
 
 def long_prompt(length, seed=0):

@@ -100,7 +100,7 @@ def test_closing_a_rollout_builds_nothing(paced):
 
 def test_many_long_rollouts_time_out_and_no_lease_is_lost(tmp_path, long_model):
     limits = {"rollout_timeout": size(1.5, 40), "lease": size(2, 5)}
-    with paced_fleet(tmp_path, long_model, COLUMNS, size(20_000, 80_000), **limits) as stack:
+    with paced_fleet(tmp_path, long_model, size(20_000, 80_000), **limits) as stack:
         for handle in draw(stack, 0, logprobs=20):
             result = handle.result(600)
             assert {(one["finish_reason"], one["stop_reason"]) for one in result["samples"]} == {("abort", "timeout")}

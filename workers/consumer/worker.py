@@ -79,7 +79,7 @@ class Worker(Consumer):
 
     def claim(self, envelope: Envelope) -> Claim | None:
         limits = self._limits = self._link.limits or self._limits
-        arithmetic = limits.arithmetic if limits else None
+        arithmetic = limits.dtype if limits else None
         claim = self.tickets.claim(
             envelope, self._link.worker_id, sequences=envelope.num_samples, arithmetic=arithmetic
         )
@@ -117,10 +117,8 @@ class Worker(Consumer):
         try:
             rollout: Rollout = claim.envelope.arguments()
             saved = self._saved_samples(claim, rollout)
-            # An engine knows a policy or a pin by its lane's id, since a name may be used again.
-            seeded = rollout.seeded(claim.task_id).model_copy(update={"policy": claim.lane})
-            policy = rollout.policy or "default"
-            job = Job(claim.task_id, claim.claim_id, seeded, saved, claim.log_length, claim.needs_isolation, policy)
+            seeded, lane = rollout.seeded(claim.task_id), claim.lane or ""
+            job = Job(claim.task_id, claim.claim_id, seeded, lane, saved, claim.log_length, claim.needs_isolation)
             if job.sequences:
                 self._check_fits(claim, job, rollout)
                 link.submit(job, on_done=on_done)
@@ -161,7 +159,7 @@ class Worker(Consumer):
             return saved_in is None or arithmetic in (None, saved_in)
 
         is_too_long = needed > limits.max_model_len
-        if is_too_long or not agrees(limits.arithmetic):
+        if is_too_long or not agrees(limits.dtype):
             fleet = self._fleet.snapshot()
             # A worker that is still starting has not said what it can run, so it may be able to take the rollout.
             unknown = fleet.model.max_positions if fleet.model else 0
@@ -173,17 +171,12 @@ class Worker(Consumer):
                     logger.warning("task %s needs %s; no worker has that, so it ends as it is", claim.task_id, need)
                     self._skip_continued_until = 0
                 raise ClaimLost
-        if not agrees(limits.arithmetic):
+        if not agrees(limits.dtype):
             raise InvalidRequest(f"rescore: no worker computes in {saved_in}", "rescore")
         if not claim.log_length:
             rollout.check_fits(
                 vocab_size=limits.vocab_size, max_model_len=limits.max_model_len, has_tokenizer=limits.has_tokenizer
             )
-            if rollout.return_sampling_mask and not limits.gives_masks:
-                raise InvalidRequest(
-                    "return_sampling_mask: this worker's --engine class returns chunks, which cannot carry masks",
-                    "return_sampling_mask",
-                )
 
     def _launch(self) -> EngineLink:
         return EngineLink(Launch(f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}", *self._settings))

@@ -1,8 +1,10 @@
 """One model replica, which knows nothing of Redis or Celery. It runs wherever NumPy and its back end do."""
 
 from workers.engine.engine import Engine
+from workers.engine.output import StepOutput
+from workers.engine.protocol import EngineProtocol
 from workers.model.adapters import Adapter
 from workers.model.weights import Weights
 from workers.scheduling.stats import EngineStats
 
-__all__ = ["Adapter", "Engine", "EngineStats", "Weights"]
+__all__ = ["Adapter", "Engine", "EngineProtocol", "EngineStats", "StepOutput", "Weights"]

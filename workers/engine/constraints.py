@@ -28,7 +28,7 @@ class Constraint:
     """What a rollout's samples share."""
 
     def __init__(self, rollout: "Rollout", grammar: "Grammar | None", stopping: Stopping, vocab_size: int) -> None:
-        listed = getattr(rollout, "allowed_token_ids", None)
+        listed = rollout.allowed_token_ids
         self.grammar = grammar
         self.failures = 0
         self.min_tokens = rollout.min_tokens

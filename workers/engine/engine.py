@@ -9,19 +9,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from orchestrator.checkpoints.architecture import Architecture
-from orchestrator.protocol.samples import Chunk, Sample
+from orchestrator.protocol.samples import Sample
 from workers.backends import host, open_backend
 from workers.engine.capacity import check_length, plan_capacity
 from workers.engine.constraints import Allowed, Constraint
 from workers.engine.lanes import LoadedLane
 from workers.engine.masks import Masks
 from workers.engine.output import Ending, SampleKey, StepOutput
+from workers.engine.protocol import EngineProtocol
 from workers.engine.runner import NOTHING_DRAWN, Runner, RunningStep
 from workers.engine.sampling import Penalties, sample_settings
 from workers.engine.scoring import Rescoring, Scoring
 from workers.engine.stopping import Stopping, StopStrings, load_tokenizer, model_end_tokens
+from workers.model import loading
 from workers.model.adapters import Adapter
 from workers.model.draws import Drawn
+from workers.model.loading import NamedTensors
 from workers.model.trial import TRIAL_BLOCK, trial_batch, trial_tokens
 from workers.model.weights import Weights
 from workers.scheduling.scheduler import Scheduler
@@ -32,12 +35,12 @@ if TYPE_CHECKING:
     from orchestrator.protocol.rollouts import Rollout
     from orchestrator.settings import EngineSettings
     from orchestrator.text.grammars import Grammar, Grammars
-    from workers.model.loading import StoredVersion
 
 
 @dataclass(slots=True)
 class _OpenRollout:
     request: "Rollout"
+    lane: str
     stopping: Stopping
     unfinished: dict[int, Sequence] = field(default_factory=dict)
 
@@ -52,28 +55,18 @@ class _OpenSample:
     """While the sequence is shorter than this, a new token needs no attention unless it is an end token."""
 
 
-class Engine:
-    """Serves lanes: policies and pinned versions, each known by an id. The default policy's id is empty.
-
-    `load`, `load_adapter` and `compile_grammar` may be called from any thread. Everything else belongs to one thread.
-    """
-
-    applies_constraints = True
-    """A worker refuses constrained rollouts if its --engine class lacks this, since they would be ignored."""
-    rescores = True
-    """The same for an audit's rollouts."""
+class Engine(EngineProtocol):
+    """The built-in engine. `EngineProtocol` documents its methods."""
 
     def __init__(self, settings: "EngineSettings", base: Path) -> None:
-        """`base` holds the configuration and the tokenizer. Weights come through `load` and `assign`."""
         self._settings = settings
         self.architecture = architecture = Architecture.from_folder(base)
         check_length(settings, architecture.max_positions)
         self.backend = backend = open_backend(settings, architecture, base)
-        self.dtype = backend.dtype
+        self.dtype, self.is_bit_exact, self.block_size = backend.dtype, backend.is_bit_exact, backend.block_size
         memory = backend.memory()
         capacity = plan_capacity(settings, architecture.max_positions, backend.block_size, memory)
         self.weights_memory = memory.weights
-        """The bytes that all loaded weights and adapters may take together. The caller keeps to this."""
         self.max_model_len = capacity.max_model_len
         self._runner = Runner(backend)
         self._tokenizer = load_tokenizer(base)
@@ -84,18 +77,15 @@ class Engine:
             token_budget=settings.max_num_batched_tokens,
             first_block=TRIAL_BLOCK + 1,
         )
-        self._lanes = {"": LoadedLane()}
+        self.lanes = {"": LoadedLane()}
         self._rollouts: dict[str, _OpenRollout] = {}
         self._samples: dict[Sequence, _OpenSample] = {}
         self._unchecked: list[Sequence] = []
         """Sequences that may have to end without another token. Steps check only these, since the queue can be long."""
         self._ahead: RunningStep | None = None
         """The next step, which the device is already running."""
-        self.kv_wait_ms = 0.0
-        """The time that steps have taken since the last swap, until every sample that it interrupted drew again."""
+        self._kv_wait_ms = 0.0
         self._awaiting_kv: set[Sequence] = set()
-        self.overflowed: dict[str, str] = {}
-        """The rollouts that steps have dropped because they overflowed, each with its version. The caller clears it."""
         self._has_kv = False
         self.restore_kv()
 
@@ -103,28 +93,25 @@ class Engine:
     def has_work(self) -> bool:
         return bool(self._samples)
 
-    # Subclasses that were written for a single lane read these three.
-    _weights = property(lambda self: self._lanes[""].weights)
-    _version = property(lambda self: self._lanes[""].version)
-    _commit = property(lambda self: self._lanes[""].commit)
+    @property
+    def kv_wait_ms(self) -> float:
+        return self._kv_wait_ms
 
     def stats(self) -> EngineStats:
         return self._scheduler.stats()
 
-    def load(self, folder: "Path | StoredVersion") -> Weights:
-        """Stage a checkpoint. This changes nothing in the engine, so steps may go on meanwhile."""
-        from workers.model.loading import load_weights  # An engine that reads no file runs without ml_dtypes.
-
+    def load(self, tensors: NamedTensors, *, known_finite: bool = False) -> Weights:
         try:
-            return load_weights(folder, self.architecture, self.backend)
+            return loading.load_weights(tensors, self.architecture, self.backend, known_finite=known_finite)
         finally:
             host.trim_heap()
 
-    def load_adapter(self, source: "Path | StoredVersion") -> Adapter:
-        """Stage a stored adapter or a PEFT folder. As with `load`, steps may go on meanwhile."""
-        from workers.model.loading import load_adapter
+    def load_adapter(self, tensors: NamedTensors) -> Adapter:
+        return loading.load_adapter(tensors, self.architecture, self.backend)
 
-        return load_adapter(source, self.architecture, self.backend)
+    def overflows_on_host(self, tensors: NamedTensors, adapter: NamedTensors, *, known_finite: bool) -> bool:
+        updates = loading.read_updates(adapter, self.architecture)
+        return loading.overflows(tensors, updates, self.architecture, self.backend, known_finite=known_finite)
 
     def overflows(self, weights: Weights, adapter: Adapter | None) -> bool | None:
         """Try staged weights on a few tokens, between two steps. `None` means that the device cannot run them now."""
@@ -137,20 +124,10 @@ class Engine:
         return None if drawn is None else not all(map(math.isfinite, drawn[0].logprobs))
 
     def compile_grammar(self, rollout: "Rollout") -> "Grammar | None":
-        """Steps may go on meanwhile. The result is cached, so a later `add` of the rollout does not wait for it."""
-        structured_outputs = getattr(rollout, "structured_outputs", None)
-        return self._grammars.compile(structured_outputs) if structured_outputs else None
+        return self._grammars.compile(rollout.structured_outputs) if rollout.structured_outputs else None
 
-    def bytes_for_weights(self, stored_size: int) -> int:
-        """How much of `weights_memory` a stored version of this size takes once it is loaded."""
-        return self.backend.bytes_for_weights(stored_size)
-
-    def bytes_for_adapter(self, stored_size: int) -> int:
-        return self.backend.bytes_for_adapter(stored_size)
-
-    def swap(self, weights: Weights, version: str, commit: int, *, keep_kv: bool) -> Weights | None:
-        """Give the default lane weights without an adapter, and return its old weights."""
-        return self.assign("", weights, None, version, commit, keep_kv=keep_kv).weights
+    def bytes_for(self, stored_size: int, *, is_adapter: bool) -> int:
+        return (self.backend.bytes_for_adapter if is_adapter else self.backend.bytes_for_weights)(stored_size)
 
     def assign(
         self, lane: str, weights: Weights, adapter: Adapter | None, version: str, commit: int, *, keep_kv: bool
@@ -159,42 +136,41 @@ class Engine:
 
         Returns what the lane had, so that the caller chooses which thread pays for freeing it.
         """
-        old = self._lanes.get(lane, LoadedLane())
-        self._serve(self._lanes | {lane: LoadedLane(weights, adapter, version, commit)})
+        old = self.lanes.get(lane, LoadedLane())
+        self._serve(self.lanes | {lane: LoadedLane(weights, adapter, version, commit)})
         interrupted = self._awaiting_kv.union(self._scheduler.running)
         self._scheduler.invalidate(lane, keep_kv=keep_kv)
-        self._awaiting_kv, self.kv_wait_ms = interrupted.difference(self._scheduler.running), 0.0
+        self._awaiting_kv, self._kv_wait_ms = interrupted.difference(self._scheduler.running), 0.0
         self._unchecked += [sequence for sequence in self._samples if sequence.lane == lane]
         return old
 
     def unassign(self, lane: str) -> LoadedLane:
         """Remove a lane other than the default one, and return what it had. Its rollouts must have gone first."""
-        if not lane or lane not in self._lanes:
+        if not lane or lane not in self.lanes:
             raise ValueError(f"lane {lane!r} cannot be removed, since it is the default lane or was never assigned")
         if self.rollouts_of(lane):
             raise ValueError(f"lane {lane!r} cannot be removed while it has rollouts")
-        old = self._lanes[lane]
-        self._serve({name: other for name, other in self._lanes.items() if name != lane})
+        old = self.lanes[lane]
+        self._serve({name: other for name, other in self.lanes.items() if name != lane})
         self._scheduler.invalidate(lane, keep_kv=False)
         return old
 
     def rollouts_of(self, lane: str) -> list[str]:
-        return [name for name, rollout in self._rollouts.items() if (rollout.request.policy or "") == lane]
+        return [name for name, rollout in self._rollouts.items() if rollout.lane == lane]
 
-    def add(self, rollout_id: str, rollout: "Rollout", saved: abc.Sequence[Sample] = ()) -> None:
+    def add(self, rollout_id: str, rollout: "Rollout", saved: abc.Sequence[Sample] = (), lane: str = "") -> None:
         """`rollout` must fit and have a seed. `saved`, if given, is its `n` samples as another worker left them.
 
         Raises `InvalidRequest`, and changes nothing, if its `structured_outputs` cannot be compiled.
         """
         if rollout_id in self._rollouts:
             raise ValueError(f"rollout {rollout_id} is in this engine already")
-        lane = rollout.policy or ""
-        if lane not in self._lanes:
+        if lane not in self.lanes:
             raise ValueError(f"rollout {rollout_id} is for lane {lane!r}, which has not been assigned")
         if not self._samples:  # Every sample of the step ahead has ended.
             self._abandon_step_ahead()
         prompt, runner = rollout.prompt_token_ids, self._runner
-        opened = _OpenRollout(rollout, Stopping(rollout, self.architecture, self.max_model_len, self._tokenizer))
+        opened = _OpenRollout(rollout, lane, Stopping(rollout, self.architecture, self.max_model_len, self._tokenizer))
         constraint = self._constraint(rollout, opened.stopping)
         settings = sample_settings(rollout, self.architecture.vocab_size)
         salt = (rollout.cache_salt or "").encode(errors="surrogatepass")
@@ -225,14 +201,6 @@ class Engine:
             for sequence in list(rollout.unfinished.values()):
                 self._forget(sequence)
 
-    def step(self) -> dict[str, list[Chunk]]:
-        """Run one step, and return its new chunks by rollout id. After an exception the engine must not be used."""
-        return self._step(run_ahead=False).chunks()
-
-    def step_columns(self) -> StepOutput:
-        """Like `step`, but returns columns. It may also start the next step, which a rollout added later misses."""
-        return self._step(run_ahead=True)
-
     def release(self, *, weights: bool, kv_cache: bool) -> None:
         """Give memory back. Sequences stay, and are recomputed if their KV went.
 
@@ -242,9 +210,9 @@ class Engine:
             return
         self._abandon_step_ahead()
         if weights:
-            self._serve({name: lane._replace(weights=None, adapter=None) for name, lane in self._lanes.items()})
+            self._serve({name: lane._replace(weights=None, adapter=None) for name, lane in self.lanes.items()})
         if kv_cache:
-            for lane in self._lanes:
+            for lane in self.lanes:
                 self._scheduler.invalidate(lane, keep_kv=False)
             self.backend.release_kv()
             self._has_kv = False
@@ -265,28 +233,28 @@ class Engine:
 
     def _constraint(self, rollout: "Rollout", stopping: Stopping) -> Constraint | None:
         grammar = self.compile_grammar(rollout)
-        if not (grammar or getattr(rollout, "allowed_token_ids", None)):
+        if not (grammar or rollout.allowed_token_ids):
             return None
         return Constraint(rollout, grammar, stopping, self.architecture.vocab_size)
 
     def _scoring(self, rollout: "Rollout", settings: bytes, stopping: Stopping) -> Scoring:
-        if getattr(rollout, "rescore", None):
+        if rollout.rescore:
             return Rescoring(rollout, settings, partial(self._constraint, stopping=stopping), stopping.forbidden_early)
         return Scoring(rollout.prompt_token_ids, rollout.prompt_logprobs or 0)
 
     def _serve(self, lanes: dict[str, LoadedLane]) -> None:
         self._abandon_step_ahead()
         self.backend.serve(*dict.fromkeys(lane.weights for lane in lanes.values() if lane.weights))
-        self._lanes = lanes
+        self.lanes = lanes
 
-    def _step(self, *, run_ahead: bool) -> StepOutput:
-        default = self._lanes[""]
+    def step_columns(self) -> StepOutput:
+        default = self.lanes[""]
         if default.weights is None or not self._has_kv:
             raise RuntimeError("the engine cannot step without its weights and its KV pool")
-        output = StepOutput(default.version, default.commit, [], NOTHING_DRAWN, [], {}, {})
+        versions = {name: (lane.version, lane.commit) for name, lane in self.lanes.items()}
+        output = StepOutput(versions, [], NOTHING_DRAWN, [], None, {}, {}, [])
         unchecked, self._unchecked = self._unchecked, []
         if overdue := {one: end for one in unchecked if one in self._samples and (end := self._overdue(one))}:
-            output = output._replace(sources=self._sources(list(overdue)))
             for sequence, ending in overdue.items():
                 self._end(sequence, ending, output)
 
@@ -296,18 +264,18 @@ class Engine:
             return output
         # A prompt that is still unfinished has filled the running step. So only a waiting one makes the next larger.
         next_rows = self._settings.max_num_batched_tokens if self._scheduler.waiting else len(self._scheduler.running)
-        run_ahead = run_ahead and self._runner.may_run_ahead(running, next_rows)
+        run_ahead = self._runner.may_run_ahead(running, next_rows)
         self._ahead = self._start(running) if run_ahead else None
         drawn, overflowed = running.wait()
         if self._awaiting_kv:
-            self.kv_wait_ms = round(self.kv_wait_ms + (time.monotonic() - began) * 1000, 3)
+            self._kv_wait_ms = round(self._kv_wait_ms + (time.monotonic() - began) * 1000, 3)
             self._awaiting_kv.difference_update(running.drawing)
         output = self._record(running, drawn, overflowed, output)
         if overflowed:
-            self._retry_or_drop(overflowed)
+            self._retry_or_drop(overflowed, output)
         return output
 
-    def _retry_or_drop(self, overflowed: set[Sequence]) -> None:
+    def _retry_or_drop(self, overflowed: set[Sequence], output: StepOutput) -> None:
         """A sequence may only have met another's NaN in a shared prefix, so it is computed once more without sharing.
 
         Attention gives a later token of the same step a weight of zero, through which NaN still reaches earlier KV.
@@ -319,14 +287,14 @@ class Engine:
                 # No text is encoded with this first byte, so no request has this salt.
                 private = b"\xff" + rollout_id.encode()
                 if sequence.salt == private:
-                    self.overflowed[rollout_id] = self._lanes[sequence.lane].version
+                    output.overflowed.append(rollout_id)
                     self.drop(rollout_id)
                 else:
                     self._scheduler.restart(sequence, private)
 
     def _start(self, running: RunningStep | None) -> RunningStep | None:
         plan = self._scheduler.plan(running.plan if running else None)
-        return self._runner.start(plan, self._lanes, running) if plan.work else None
+        return self._runner.start(plan, self.lanes, running) if plan.work else None
 
     def _abandon_step_ahead(self) -> None:
         """Throw away its tokens. Random numbers have no state, so a sample that goes on loses none of them."""
@@ -340,7 +308,7 @@ class Engine:
         # The worker that began this sample may have had a longer max_model_len.
         if len(sequence.tokens) - sequence.prompt_length >= sample.rollout.stopping.max_tokens:
             return "length", None
-        lag, commit = sample.rollout.request.max_version_lag, self._lanes[sequence.lane].commit
+        lag, commit = sample.rollout.request.max_version_lag, self.lanes[sequence.lane].commit
         if lag is not None and sample.first_commit is not None and commit - sample.first_commit > lag:
             return "abort", "stale"
         allowed = self._runner.allowed.get(sequence)
@@ -358,8 +326,6 @@ class Engine:
             bits = None if bits is None else bits[[sequence in kept for sequence in running.masked]]
         if bits is not None and len(bits):
             output = output._replace(masks=Masks.from_bits(bits, [one in self._runner.masked for one in drawing]))
-        if len(self._lanes) > 1:
-            output = output._replace(sources={**output.sources, **self._sources(drawing)})
         token_ids = drawn.token_ids.tolist()
         self._scheduler.commit(plan, token_ids)
         for sequence, token_id in zip(drawing, token_ids, strict=True):
@@ -369,16 +335,12 @@ class Engine:
                 self._examine(sequence, sample, token_id, output)
         return output._replace(drawn=drawn, stale_kv=stale_kv)
 
-    def _sources(self, sequences: list[Sequence]) -> dict[str, tuple[str, int]]:
-        by_lane = {name: (lane.version, lane.commit) for name, lane in self._lanes.items()}
-        return {self._samples[sequence].key[0]: by_lane[sequence.lane] for sequence in sequences if sequence.lane}
-
     def _examine(self, sequence: Sequence, sample: _OpenSample, token_id: int, output: StepOutput) -> None:
         """Do what a sample's newest token calls for."""
         rollout, runner = sample.rollout, self._runner
         length = len(sequence.tokens) - sequence.prompt_length
         if sample.first_commit is None:
-            sample.first_commit = self._lanes[sequence.lane].commit
+            sample.first_commit = self.lanes[sequence.lane].commit
         if scoring := runner.scoring.pop(sequence, None):
             output.prompt_scores[sample.key[0]] = scoring.scores
         ending, allowed = rollout.stopping.after(token_id, length, sample.stop_strings), runner.allowed.get(sequence)

@@ -20,8 +20,6 @@ if TYPE_CHECKING:
 _COLDEST, _HOTTEST = 1e-30, 1e30
 
 _REPORTED = {"processed_logprobs": PROCESSED, "raw_logprobs": RAW, "tempered_logprobs": TEMPERED}
-_CONSTRAINTS = ("structured_outputs", "allowed_token_ids", "logit_bias")
-"""An object that stands in for a `Rollout` need not have these fields."""
 _SETTINGS = np.dtype([("draw", DRAW), ("stream", "u8")])
 """What stays the same in all of a sample's draws. Samples keep it as bytes, which a step joins into one array."""
 
@@ -55,8 +53,7 @@ def sample_settings(rollout: "Rollout", vocab_size: int) -> list[bytes]:
     if rollout.temperature:
         draw["inverse_temperature"] = 1 / min(max(rollout.temperature, _COLDEST), _HOTTEST)
     reported = _REPORTED[rollout.logprobs_mode or rollout.fallback_logprobs_mode]
-    is_constrained = any(getattr(rollout, name, None) for name in _CONSTRAINTS)
-    greedy = TEMPERED if is_constrained else RAW
+    greedy = TEMPERED if rollout.is_constrained else RAW
     draw["reported"] = greedy if reported == PROCESSED and not rollout.temperature else reported
     draw["top_k"] = rollout.top_k if 0 < rollout.top_k < vocab_size else 0
     draw["top_p"], draw["min_p"] = rollout.top_p, rollout.min_p
@@ -90,7 +87,7 @@ class Penalties:
         self._forbidden = forbidden
         self._places: dict[int, int] = {}
         self._counts: Counter[int] = Counter()
-        self._biases = {int(token_id): bias for token_id, bias in getattr(rollout, "logit_bias", {}).items()}
+        self._biases = {int(token_id): bias for token_id, bias in rollout.logit_bias.items()}
         for token_id in self._biases:
             self._set(token_id, 0.0, repeats=False)
         for token_id in forbidden:
@@ -106,7 +103,7 @@ class Penalties:
         """`None` if there are none. They must be made anew when the sample reaches `min_tokens`."""
         early = len(sequence.tokens) - sequence.prompt_length < rollout.min_tokens
         forbidden = end_tokens if early else frozenset()
-        is_needed = forbidden or _penalises(rollout) or getattr(rollout, "logit_bias", None)
+        is_needed = forbidden or _penalises(rollout) or rollout.logit_bias
         return cls(rollout, sequence, forbidden) if is_needed else None
 
     def count(self, token_id: int) -> None:

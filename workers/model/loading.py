@@ -1,15 +1,11 @@
 """Reads a checkpoint into a back end, and checks that its values survive the back end's precision."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from orchestrator.checkpoints.adapter import read_adapter
 from orchestrator.checkpoints.architecture import Architecture
-from orchestrator.checkpoints.reader import read_tensors
 from orchestrator.checkpoints.tensors import all_finite
 from orchestrator.errors import InvalidCheckpoint, UpdateRefused
 from workers.model.adapters import Adapter, Updates, group_by_site
@@ -17,54 +13,45 @@ from workers.model.host_trial import HostStaging, overflows_on_host
 from workers.model.interface import Backend, Precision
 from workers.model.weights import Weights, WeightsReader, build_weights
 
-
-@runtime_checkable
-class StoredVersion(Protocol):
-    """A version in the store. Its values were found finite when it was stored."""
-
-    @property
-    def verify(self) -> bool:
-        """Whether `arrays` raises at its end if it has read anything but what was stored."""
-
-    def arrays(self) -> Iterator[tuple[str, np.ndarray]]: ...
+NamedTensors = Iterable[tuple[str, np.ndarray]]
 
 
-def load_weights(source: Path | StoredVersion, architecture: Architecture, backend: Backend) -> Weights:
-    with _refusing_when_short("weights"), _reading(source, architecture, backend.precision) as tensor:
+def load_weights(
+    source: NamedTensors, architecture: Architecture, backend: Backend, *, known_finite: bool = False
+) -> Weights:
+    with _refusing_when_short("weights"), _reading(source, architecture, backend.precision, known_finite) as tensor:
         return build_weights(tensor, architecture, backend.begin_staging())
 
 
-def load_adapter(source: Path | StoredVersion, architecture: Architecture, backend: Backend) -> Adapter:
+def load_adapter(source: NamedTensors, architecture: Architecture, backend: Backend) -> Adapter:
     with _refusing_when_short("adapter"), np.errstate(over="ignore", invalid="ignore"):
         updates = read_updates(source, architecture)
         return Adapter(frozenset(updates), backend.stage_adapter(updates))
 
 
-def read_updates(source: Path | StoredVersion, architecture: Architecture) -> Updates:
-    tensors = source.arrays() if isinstance(source, StoredVersion) else read_adapter(source, architecture)
+def read_updates(source: NamedTensors, architecture: Architecture) -> Updates:
     with np.errstate(over="ignore", invalid="ignore"):
-        updates = group_by_site(dict(tensors), architecture)
+        updates = group_by_site(dict(source), architecture)
     if not all(all_finite(part.a) and all_finite(part.b) for parts in updates.values() for part in parts):
         raise InvalidCheckpoint("the adapter has a value that is NaN or infinite once it is scaled")
     return updates
 
 
-def overflows(source: Path | StoredVersion, updates: Updates, architecture: Architecture, backend: Backend) -> bool:
+def overflows(
+    source: NamedTensors, updates: Updates, architecture: Architecture, backend: Backend, *, known_finite: bool = False
+) -> bool:
     """Try the weights, and raise as `load_weights` would, but hold one layer at a time and nothing on the device."""
-    with _refusing_when_short("weights"), _reading(source, architecture, backend.precision) as tensor:
+    with _refusing_when_short("weights"), _reading(source, architecture, backend.precision, known_finite) as tensor:
         reader = WeightsReader(tensor, architecture, HostStaging())
         return overflows_on_host(reader, architecture, updates, backend.dtype)
 
 
 @contextmanager
 def _reading(
-    source: Path | StoredVersion, architecture: Architecture, precision: Precision
+    source: NamedTensors, architecture: Architecture, precision: Precision, finite: bool
 ) -> Iterator[Callable[[str], np.ndarray]]:
     """Yield a function that gives each tensor, once, by its name."""
-    if isinstance(source, StoredVersion):
-        tensors, finite = source.arrays(), source.verify
-    else:
-        tensors, finite = read_tensors(source, architecture), False
+    tensors = iter(source)
     read_ahead: dict[str, np.ndarray] = {}
 
     def tensor(name: str) -> np.ndarray:

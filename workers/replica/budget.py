@@ -1,26 +1,21 @@
 """One budget of memory covers an engine's served weights, its pins, its adapters and the room for the next update."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from orchestrator.protocol.policies import Lane
 from orchestrator.protocol.progress import format_size
 from orchestrator.protocol.state import FleetState, Staging
 from orchestrator.protocol.weights import Version
-
-if TYPE_CHECKING:
-    from workers.engine import Engine
+from workers.engine import EngineProtocol
 
 _ADVICE = "unpin a version, drop a policy, or start the worker with a larger --weights-memory"
 
 
-def refusal(engine: "Engine", state: FleetState, staging: Staging | None = None) -> str | None:
+def refusal(engine: EngineProtocol, state: FleetState, staging: Staging | None = None) -> str | None:
     """Say why the engine cannot serve `state`, or cannot stage and then serve `staging` as well."""
     versions, new = [lane.version for lane in state.lanes], staging.version if staging else None
     if state.stays_plain(staging):
         return None  # An engine does not start without room for this.
-    if not hasattr(engine, "assign"):
-        return f"its --engine class, {type(engine).__name__}, cannot serve adapters, pins or further policies"
     budget, at_once = engine.weights_memory, _loaded_bytes(engine, [*versions, new] if new else versions)
     if at_once > budget:
         return f"the weights would take {format_size(at_once)}, and there is room for {format_size(budget)}; {_ADVICE}"
@@ -33,23 +28,23 @@ def refusal(engine: "Engine", state: FleetState, staging: Staging | None = None)
     return None
 
 
-def is_in_the_way(engine: "Engine", state: FleetState, staging: Staging, loan: Lane) -> bool:
+def is_in_the_way(engine: EngineProtocol, state: FleetState, staging: Staging, loan: Lane) -> bool:
     """Return whether an audit's loan must go before `staging` begins. `refusal` does not count it."""
     with_loan = state.retiring([loan])
     is_short_later = _reserved_bytes(engine, with_loan, staging) > engine.weights_memory
     return is_short_later or refusal(engine, with_loan, staging) is not None
 
 
-def _bytes(engine: "Engine", part: Version) -> int:
-    return engine.bytes_for_adapter(part.size) if part.rank else engine.bytes_for_weights(part.size)
+def _bytes(engine: EngineProtocol, part: Version) -> int:
+    return engine.bytes_for(part.size, is_adapter=bool(part.rank))
 
 
-def _loaded_bytes(engine: "Engine", versions: Iterable[Version]) -> int:
+def _loaded_bytes(engine: EngineProtocol, versions: Iterable[Version]) -> int:
     parts = {part.key: part for version in versions for part in version.parts}
     return sum(_bytes(engine, part) for part in parts.values())
 
 
-def _reserved_bytes(engine: "Engine", state: FleetState, staging: Staging | None) -> int:
+def _reserved_bytes(engine: EngineProtocol, state: FleetState, staging: Staging | None) -> int:
     """Return what it takes for every policy's next update to fit, once `staging` is committed.
 
     A pin shares the weights that a policy serves only until that policy moves on, so it counts as a copy of its own.

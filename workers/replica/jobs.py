@@ -5,19 +5,14 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
-from typing import TYPE_CHECKING
 
 from orchestrator.errors import InvalidRequest, RegattaError, RolloutFailed
 from orchestrator.ledger.fleet import Write
 from orchestrator.protocol.log_format import LogWriter, Source, pack_rows, row_type
 from orchestrator.protocol.masks import PackedMasks
 from orchestrator.protocol.rollouts import MAX_MASK_IDS
-from orchestrator.protocol.samples import Chunk
+from workers.engine import EngineProtocol, StepOutput
 from workers.replica.messages import Job
-
-if TYPE_CHECKING:
-    from workers.engine import Engine
-    from workers.engine.output import StepOutput
 
 
 @dataclass(slots=True)
@@ -38,16 +33,8 @@ def _no_loan() -> InvalidRequest:
     return InvalidRequest("policy: this worker does not have the version to audit", "policy")
 
 
-def steps_in_columns(engine: "Engine") -> bool:
-    """An --engine class may have only `step`, or may override that and so expect it to be called."""
-    for ancestor in type(engine).__mro__:
-        if vars(ancestor).keys() & {"step", "step_columns"}:
-            return "step_columns" in vars(ancestor) and "step" not in getattr(engine, "__dict__", ())
-    return False
-
-
 class Jobs:
-    def __init__(self, engine: "Engine", runs: Mapping[str, int]) -> None:
+    def __init__(self, engine: EngineProtocol, runs: Mapping[str, int]) -> None:
         """`runs` has each assigned lane's id, with the run of the version that it serves. The caller keeps it so."""
         self.received = 0
         """The number of sequences received so far."""
@@ -57,7 +44,6 @@ class Jobs:
         """By claim id, why the engine would not take a job, or gave it up. The caller drops these."""
         self._engine = engine
         self._runs = runs
-        self.in_columns = steps_in_columns(engine)
         self._held: dict[str, _Progress] = {}
         self._unsaved: dict[str, _Progress] = {}
         self._backlog: deque[Job] = deque()
@@ -84,9 +70,9 @@ class Jobs:
         rollout, saved = job.rollout, job.saved
         log = LogWriter(rollout.logprobs, has_masks=rollout.return_sampling_mask)
         indexes = [index for index, sample in enumerate(saved) if sample.finish_reason is None]
-        lane, is_rescore = rollout.policy or "", rollout.rescore is not None
+        policy, is_rescore = rollout.policy or "default", rollout.rescore is not None
         self._held[job.claim_id] = _Progress(
-            job.task_id, lane, job.log_length, len(indexes), log, indexes, saved[0].num_mask_ids, is_rescore, job.policy
+            job.task_id, job.lane, job.log_length, len(indexes), log, indexes, saved[0].num_mask_ids, is_rescore, policy
         )
         self._backlog.append(job)
 
@@ -110,88 +96,66 @@ class Jobs:
             self._backlog.remove(job)
 
     def _add(self, job: Job) -> None:
-        if job.rollout.is_constrained and not getattr(self._engine, "applies_constraints", False):
-            raise InvalidRequest("this worker's --engine class cannot apply a grammar, allowed_token_ids or logit_bias")
-        if job.rollout.rescore and not getattr(self._engine, "rescores", False):
-            raise InvalidRequest("this worker's --engine class cannot score a sample again")
         if not self._has_lane(job):
             raise _no_loan()
-        self._engine.add(job.claim_id, job.rollout, job.saved)
+        self._engine.add(job.claim_id, job.rollout, job.saved, job.lane)
 
     def _has_lane(self, job: Job) -> bool:
-        return not job.rollout.policy or job.rollout.policy in self._runs
+        return not job.lane or job.lane in self._runs
 
     def step(self) -> bool:
         """Run a step of the engine, buffer its tokens, and return whether to save them at once.
 
         A rollout's first and last tokens are urgent, and so are those of an isolated rollout.
         """
-        engine = self._engine
-        changed = self._add_columns(engine.step_columns()) if self.in_columns else self._add_chunks(engine.step())
+        output = self._engine.step_columns()
+        changed = self._add_columns(output)
         self._unsaved |= changed
-        while getattr(engine, "overflowed", None):  # An --engine class need not have this attribute.
-            claim_id, version = engine.overflowed.popitem()
+        for claim_id in output.overflowed:
+            progress = self._held[claim_id]
             self.refusals[claim_id] = RolloutFailed(
-                f"version {version!r} of policy {self._held[claim_id].policy!r} overflows to NaN or infinity on this "
-                "rollout; roll back, or publish other weights"
+                f"version {output.versions[progress.lane][0]!r} of policy {progress.policy!r} overflows to NaN or "
+                "infinity on this rollout; roll back, or publish other weights"
             )
         return self.isolated is not None or any(not (one.log_index and one.unfinished) for one in changed.values())
 
-    def _add_chunks(self, chunks: dict[str, list[Chunk]]) -> dict[str, _Progress]:
-        changed = {claim_id: self._held[claim_id] for claim_id, new in chunks.items() if new}
-        for claim_id, progress in changed.items():
-            new, run = chunks[claim_id], self._runs.get(progress.lane, 0)
-            if progress.log.has_masks:
-                self._end_for_masks(claim_id, Source(new[0].version, new[0].commit, run))
-            else:
-                progress.unfinished -= progress.log.add_chunks(new, run)
-        return changed
-
-    def _add_columns(self, output: "StepOutput") -> dict[str, _Progress]:
-        default, others = Source(output.version, output.commit, self._runs.get("", 0)), output.sources
+    def _add_columns(self, output: StepOutput) -> dict[str, _Progress]:
+        sources = {lane: Source(*version, self._runs.get(lane, 0)) for lane, version in output.versions.items()}
         masks, changed = output.masks and PackedMasks.pack(*output.masks), {}
         ids_before = output.masks.bounds.tolist() if output.masks else []
         words_before = masks.bounds.tolist() if masks else []
 
-        def source_of(claim_id: str) -> Source:
-            other = others.get(claim_id)
-            return Source(*other, self._runs.get(self._held[claim_id].lane, 0)) if other else default
-
         for claim_id, scores in output.prompt_scores.items():
-            width = scores.top_ids.shape[1]
-            self._held[claim_id].log.add_prompt_scores(source_of(claim_id), width, pack_rows(scores.columns, width))
+            progress, width = self._held[claim_id], scores.top_ids.shape[1]
+            progress.log.add_prompt_scores(sources[progress.lane], width, pack_rows(scores.columns, width))
         indexes = list(map(itemgetter(1), output.samples))
         # The step's rows are packed once for each layout, and each rollout takes its slices.
         packed: dict[tuple[int, bool], bytes] = {}
-        end, lack_masks, at_limit = 0, set(), set()
+        end, at_limit = 0, set()
         for claim_id, rows in groupby(output.samples, itemgetter(0)):
             progress = changed[claim_id] = self._held[claim_id]
             log, start, end = progress.log, end, end + len(list(rows))
-            if log.has_masks and masks is None:
-                lack_masks.add(claim_id)
-                continue
             layout = width, has_masks = min(log.width, output.drawn.top_ids.shape[1]), log.has_masks
             if layout not in packed:
                 columns = output.drawn.columns
                 packed[layout] = pack_rows(columns, width, indexes, output.stale_kv, masks if has_masks else None)
             size = row_type(*layout).itemsize
-            log.add_rows(source_of(claim_id) if others else default, width, packed[layout][start * size : end * size])
+            log.add_rows(sources[progress.lane], width, packed[layout][start * size : end * size])
             if has_masks and masks:
                 log.add_masks(masks.words[words_before[start] : words_before[end]])
                 progress.num_mask_ids += ids_before[end] - ids_before[start]
                 if progress.num_mask_ids > MAX_MASK_IDS:
                     at_limit.add(claim_id)
         for (claim_id, index), ending in output.endings.items():
-            if claim_id not in lack_masks:
-                progress = changed[claim_id] = self._held[claim_id]
-                progress.log.end(source_of(claim_id), (index, *ending))
-                progress.unfinished -= 1
-        for claim_id in lack_masks | at_limit:
-            self._end_for_masks(claim_id, source_of(claim_id))
+            progress = changed[claim_id] = self._held[claim_id]
+            progress.log.end(sources[progress.lane], (index, *ending))
+            progress.unfinished -= 1
+        for claim_id in at_limit:
+            self._end_for_masks(claim_id, sources[self._held[claim_id].lane])
         return changed
 
     def _end_for_masks(self, claim_id: str, source: Source) -> None:
-        """Abort a rollout whose masks have reached their limit, or which came to an engine that gives none."""
+        """Abort a rollout whose masks have reached their limit."""
         progress = self._held[claim_id]
         for index in progress.indexes:  # A sample that has ended since keeps its first ending.
             progress.log.end(source, (index, "abort", "sampling_mask"))

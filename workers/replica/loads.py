@@ -1,22 +1,16 @@
 """One set of full weights, or one adapter, on its way into an engine."""
 
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from orchestrator.checkpoints.layout import SINGLE_FILE
 from orchestrator.errors import RegattaError, UpdateRefused
 from orchestrator.protocol.progress import Listener, Meter, reporting
 from orchestrator.protocol.weights import Version
 from orchestrator.store.reading import VersionReader
+from workers.engine import EngineProtocol
 from workers.replica.source import Source
-
-if TYPE_CHECKING:
-    from workers.engine import Engine, Weights
 
 _HANDOVER = 2.0
 """Seconds that a load waits for the abandoned one before it to free its memory. That one may be stuck in a read."""
@@ -47,7 +41,12 @@ class Load:
         return self.version.key == version.key and not (self.check_only or self.meter.abandoned)
 
     def start(
-        self, engine: "Engine", source: Source, after: "Load | None", listener: Listener, on_done: Callable[[], None]
+        self,
+        engine: EngineProtocol,
+        source: Source,
+        after: "Load | None",
+        listener: Listener,
+        on_done: Callable[[], None],
     ) -> None:
         handover = after and after.done
 
@@ -66,18 +65,14 @@ class Load:
 
         threading.Thread(target=run, name="loader", daemon=True).start()
 
-    def _read(self, engine: "Engine", source: Source) -> Any:
-        precision = getattr(getattr(engine, "backend", None), "precision", None)  # An --engine class may have none.
-        if self.check_only and precision is not None:
-            return self._check(engine, source)
+    def _read(self, engine: EngineProtocol, source: Source) -> object:
+        if self.check_only:
+            self._check(engine, source)
+            return None
         with self._open(source, self.version) as reader:
-            if self.check_only:
-                return reader.check()
             if self.version.rank:
-                return engine.load_adapter(reader)  # type: ignore[arg-type, unused-ignore]
-            if precision is not None and _has_built_in_load(engine):
-                return engine.load(reader)  # type: ignore[arg-type, unused-ignore]
-            return self._load_from_folder(engine, source, reader)
+                return engine.load_adapter(reader.arrays())
+            return engine.load(reader.arrays(), known_finite=reader.verify)
 
     @contextmanager
     def _open(self, source: Source, part: Version) -> Iterator[VersionReader]:
@@ -85,37 +80,11 @@ class Load:
             self.meter.begin("checking" if self.check_only else "loading", part.size)
             yield reader
 
-    def _check(self, engine: "Engine", source: Source) -> None:
-        from workers.model.loading import overflows, read_updates
-
-        updates = {}
+    def _check(self, engine: EngineProtocol, source: Source) -> None:
+        adapter = []
         if self.version.base:
             with self._open(source, self.version) as reader:
-                updates = read_updates(reader, engine.architecture)
+                adapter = list(reader.arrays())
         with self._open(source, self.version.full) as reader:
-            if overflows(reader, updates, engine.architecture, engine.backend):
+            if engine.overflows_on_host(reader.arrays(), adapter, known_finite=reader.verify):
                 raise UpdateRefused(failed_trial(self.version))
-
-    def _load_from_folder(self, engine: "Engine", source: Source, reader: VersionReader) -> "Weights":
-        """An --engine class with a `load` of its own gets a folder with the whole weights, verified beforehand."""
-        if not self.version.chain:
-            reader.check()
-            return engine.load(reader.folder)
-        try:
-            scratch = tempfile.TemporaryDirectory(dir=source.scratch)
-        except OSError as error:
-            raise UpdateRefused(f"{error.filename} could not take the weights: {error.strerror}") from None
-        with scratch:
-            try:
-                with Path(scratch.name, SINGLE_FILE).open("wb") as file:
-                    file.writelines(reader.file_bytes())
-            except OSError as error:
-                raise UpdateRefused(f"{source.scratch} could not take the weights: {error.strerror}") from None
-            return engine.load(Path(scratch.name))
-
-
-def _has_built_in_load(engine: "Engine") -> bool:
-    """The built-in `load` takes a reader too, and so applies deltas and verifies in the one pass that stages."""
-    from workers.engine import Engine
-
-    return getattr(engine.load, "__func__", None) is Engine.load

@@ -11,19 +11,16 @@ import time
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from orchestrator.protocol.operations import CONTINUED, ROLLOUTS
 from orchestrator.protocol.state import FleetState, WorkerReport, WorkerState
 from orchestrator.settings import EngineSettings
+from workers.engine import EngineProtocol
 from workers.replica.jobs import Jobs
 from workers.replica.lease import LeaseKeeper
 from workers.replica.messages import Done, FreeSlots, Job, Refused
 from workers.replica.source import Source
 from workers.replica.versions import Versions
-
-if TYPE_CHECKING:
-    from workers.engine import Engine
 
 SAVE_INTERVAL = 0.04
 """Seconds between two saves of new tokens to Redis, for a batch of up to `_SMALL_BATCH` sequences.
@@ -44,7 +41,7 @@ logger = logging.getLogger(__name__)
 
 
 class EngineLoop:
-    def __init__(self, engine: "Engine", source: Source, lease: LeaseKeeper, settings: EngineSettings) -> None:
+    def __init__(self, engine: EngineProtocol, source: Source, lease: LeaseKeeper, settings: EngineSettings) -> None:
         self._engine = engine
         self._lease = lease
         self._settings = settings
@@ -184,16 +181,15 @@ class EngineLoop:
         return "draining" if state.pause == "wait" and self._jobs else "paused"
 
     def _report(self) -> WorkerReport:
-        stats, backend = self._engine.stats(), getattr(self._engine, "backend", None)
+        stats = self._engine.stats()
         return self._lease.blank_report.replace(
             state=self._worker_state(),
             stamp=self._state.stamp if self._state else self._lease.blank_report.stamp,
             **self._versions.report_fields(),
             max_model_len=self._engine.max_model_len,
-            dtype=getattr(self._engine, "dtype", None),  # An --engine class need not have this attribute.
-            block_size=getattr(backend, "block_size", self._settings.block_size),
-            is_bit_exact=getattr(backend, "is_bit_exact", False),
-            gives_masks=self._jobs.in_columns,
+            dtype=self._engine.dtype,
+            block_size=self._engine.block_size,
+            is_bit_exact=self._engine.is_bit_exact,
             counters={name: getattr(stats, name) - getattr(self._counted_from, name) for name in _COUNTERS},
             **{name: getattr(stats, name) for name in _GAUGES},
         )

@@ -26,11 +26,11 @@ class Job:
     task_id: str
     claim_id: str
     rollout: Rollout
+    lane: str
+    """The id of the policy or pin that the rollout names. A name may be used again, and an id is not."""
     saved: list[Sample]
     log_length: int
     needs_isolation: bool
-    policy: str = "default"
-    """The name for errors. The rollout's own `policy` has the id of its lane."""
 
     @property
     def sequences(self) -> int:
@@ -50,10 +50,7 @@ class Limits:
     vocab_size: int
     max_model_len: int
     has_tokenizer: bool
-    arithmetic: str | None
-    """The type that the engine computes in. An --engine class need not say."""
-    gives_masks: bool
-    """An --engine class that returns only `Chunk`s cannot give sampling masks."""
+    dtype: str
 
 
 @dataclass(frozen=True)

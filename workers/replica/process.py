@@ -7,9 +7,11 @@ import signal
 import sys
 from multiprocessing.connection import Connection
 
-from orchestrator.errors import RegattaError
+from typing_extensions import get_protocol_members
+
+from orchestrator.errors import RegattaError, StartupError
 from orchestrator.logs import configure_logging
-from workers.replica.jobs import steps_in_columns
+from workers.engine import EngineProtocol
 from workers.replica.lease import LeaseKeeper
 from workers.replica.loop import EngineLoop
 from workers.replica.messages import Failed, Launch, Limits
@@ -23,12 +25,11 @@ def _serve(launch: Launch, lease: LeaseKeeper) -> None:
     # This must follow the engine's import, because Paddle installs a SIGTERM handler of its own.
     signal.signal(signal.SIGTERM, lambda *_: lease.exit_process())
     source = open_source(launch.connection, lease.fleet, lease.await_state())
-    engine = engine_class(launch.engine, source.base)
+    engine: EngineProtocol = engine_class(launch.engine, source.base)
+    if missing := sorted(get_protocol_members(EngineProtocol) - set(dir(engine))):
+        raise StartupError(f"--engine {launch.worker.engine} lacks {', '.join(missing)} of EngineProtocol")
     has_tokenizer = (source.base / "tokenizer.json").exists()
-    arithmetic = getattr(engine, "dtype", None)
-    lease.send_to_consumer(
-        Limits(source.vocab_size, engine.max_model_len, has_tokenizer, arithmetic, steps_in_columns(engine))
-    )
+    lease.send_to_consumer(Limits(source.vocab_size, engine.max_model_len, has_tokenizer, engine.dtype))
     EngineLoop(engine, source, lease, launch.engine).run()
 
 

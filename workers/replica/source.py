@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
@@ -41,10 +40,6 @@ class Source(Protocol):
     base: Path
     vocab_size: int
 
-    @property
-    def scratch(self) -> Path:
-        """A folder for this process's own files."""
-
     def open(
         self, version: Version, meter: Meter, *, verify: bool, committed: bool
     ) -> AbstractContextManager[VersionReader]:
@@ -52,15 +47,10 @@ class Source(Protocol):
 
 
 class StoreSource:
-    def __init__(self, store: VersionStore, downloads: Path) -> None:
+    def __init__(self, store: VersionStore) -> None:
         self._store = store
-        self._downloads = downloads
         self.base = store.base
         self.vocab_size = store.architecture.vocab_size
-
-    @cached_property
-    def scratch(self) -> Path:
-        return _lock_new_folder(self._downloads)
 
     @contextmanager
     def open(self, version: Version, meter: Meter, *, verify: bool, committed: bool) -> Iterator[VersionReader]:
@@ -77,7 +67,7 @@ class ApiSource:
         self._api = api
         self._fleet = fleet
         try:
-            self.base = self.scratch = _lock_new_folder(downloads)
+            self.base = _lock_new_folder(downloads)
             fleet.copy_base(self.base)
         except OSError as error:
             raise StartupError(f"cannot write in {downloads}: {error.strerror}; give another --data-dir") from None
@@ -204,7 +194,7 @@ def open_source(connection: ConnectionSettings, fleet: Fleet, state: FleetState)
     store = VersionStore(connection.store_dir)
     # A store that another fleet left on this host must not be taken for this one's.
     if store.initialised and Journal(store.root).store_id == state.store_id:
-        return StoreSource(store, connection.data_dir / "downloads")
+        return StoreSource(store)
     if connection.api_url is None:
         raise StartupError(
             f"the fleet's version store is not in {store.root}; "

@@ -4,19 +4,17 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from orchestrator.errors import StartupError
 from orchestrator.protocol.policies import DEFAULT, Lane
 from orchestrator.protocol.progress import Progress, as_lines
 from orchestrator.protocol.state import FleetState, StageOutcome, Staging
 from orchestrator.protocol.weights import Version
+from workers.engine import EngineProtocol
 from workers.replica import budget
 from workers.replica.loads import Load, failed_trial
 from workers.replica.source import Source
-
-if TYPE_CHECKING:
-    from workers.engine import Engine
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +25,7 @@ def _identity(lane: Lane) -> object:
 
 
 class Versions:
-    def __init__(self, engine: "Engine", source: Source, on_loaded: Callable[[], None]) -> None:
+    def __init__(self, engine: EngineProtocol, source: Source, on_loaded: Callable[[], None]) -> None:
         self.runs: dict[str, int] = {}
         """For each lane that the engine has weights for, the run that made its version."""
         self.staged: StageOutcome | None = None
@@ -65,7 +63,7 @@ class Versions:
             "staged": self.staged,
             "needs_room": self.needs_room,
             "stall_ms": self.stall_ms,
-            "kv_wait_ms": getattr(self._engine, "kv_wait_ms", None),  # An --engine class need not have this attribute.
+            "kv_wait_ms": self._engine.kv_wait_ms,
         }
 
     def is_current(self, state: FleetState) -> bool:
@@ -131,8 +129,6 @@ class Versions:
         # `kv_cache` describes the last commit only, so an engine that skipped a commit must recompute its KV.
         keep_kv = lane.kv_cache == "keep" and lane.commit == (before.commit if before else 0) + 1
         weights = self._parts[version.full.key]
-        if lane.id == DEFAULT and not version.base:  # An --engine class may have only this method.
-            return self._engine.swap(weights, version.label, lane.commit, keep_kv=keep_kv)
         adapter = self._parts[version.key] if version.base else None
         return self._engine.assign(lane.id, weights, adapter, version.label, lane.commit, keep_kv=keep_kv)
 
@@ -168,7 +164,7 @@ class Versions:
             self._attempt, self.staged, self._stage_ms = (staging.attempt, check_only), None, 0.0
             self._checked = {lane.version.key for lane in state.lanes}
             if cause := budget.refusal(self._engine, state, staging):
-                self._end_staging(staging, cause, is_over_budget=hasattr(self._engine, "assign"))
+                self._end_staging(staging, cause, is_over_budget=True)
         for part in [] if check_only else staging.version.parts:
             if not (self.staged or part.key in self._parts or self._has_loaded(part, staging, check_only=False)):
                 return
@@ -187,8 +183,6 @@ class Versions:
         if version.key in self._checked or staging.is_loan:
             return True
         if not is_asleep and not (self._load and self._load.check_only and self._load.attempt == staging.attempt):
-            if not hasattr(self._engine, "overflows"):  # An --engine class need not have this method.
-                return True
             start, adapter = time.monotonic(), self._parts[version.key] if version.base else None
             overflows = self._engine.overflows(self._parts[version.full.key], adapter)
             self._stage_ms += (time.monotonic() - start) * 1000

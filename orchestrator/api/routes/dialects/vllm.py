@@ -87,12 +87,12 @@ def _entries(tokens: Scored) -> list[Json]:
 def _with_unasked_masks(client: Client, rollout: Rollout, served: ServedModel) -> Rollout:
     """vLLM sends masks by a launch flag, so TRL reads them without asking. It sends one request for each sample.
 
-    Masks that nobody asked for are left out if an engine cannot give them, or if a group's might exceed their limit.
+    Masks that nobody asked for are left out if a group's might exceed their limit.
     """
     each = rollout.top_k if rollout.top_k > 0 else served.vocab_size
     most_ids = rollout.n * (rollout.max_tokens or served.max_model_len) * each
     is_cut, fits = rollout.top_k > 0 or rollout.top_p < 1, rollout.n == 1 or most_ids <= MAX_MASK_IDS
-    if is_cut and fits and all(worker.gives_masks for worker in client.snapshot().workers):
+    if is_cut and fits:
         with suppress(InvalidRequest):
             client.check(masked := rollout.model_copy(update={"return_sampling_mask": True}))
             return masked

@@ -1,0 +1,84 @@
+"""What a worker asks of the class that `--engine` names."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from workers.engine.output import StepOutput
+from workers.model.loading import NamedTensors
+from workers.scheduling.stats import EngineStats
+
+if TYPE_CHECKING:
+    from orchestrator.protocol.rollouts import Rollout
+    from orchestrator.protocol.samples import Sample
+    from orchestrator.settings import EngineSettings
+
+
+class EngineProtocol(Protocol):
+    """An engine serves lanes. A lane is a policy or a pinned version, and the default policy's lane has the empty id.
+
+    A worker calls `load`, `load_adapter`, `overflows_on_host` and `compile_grammar` from other threads while steps go
+    on. It calls everything else from one thread. It treats loaded weights and adapters as opaque.
+    """
+
+    dtype: str
+    """The compute dtype. A rollout that has begun moves only between engines with the same one."""
+    is_bit_exact: bool
+    """Whether a token's log-probability has the same bits in any batch."""
+    block_size: int
+    max_model_len: int
+    weights_memory: int
+    """The bytes that all loaded weights and adapters may take together. The worker keeps to this."""
+
+    def __init__(self, settings: "EngineSettings", base: Path) -> None:
+        """`base` holds the model's configuration and tokenizer, but no weights."""
+
+    @property
+    def has_work(self) -> bool: ...
+
+    @property
+    def kv_wait_ms(self) -> float:
+        """How long steps have taken since the last `assign`, until every sample that it interrupted drew again."""
+
+    def stats(self) -> EngineStats: ...
+
+    def bytes_for(self, stored_size: int, *, is_adapter: bool) -> int:
+        """Return how much of `weights_memory` a stored version of this size takes once it is loaded."""
+
+    def load(self, tensors: NamedTensors, *, known_finite: bool = False) -> Any:
+        """Stage full weights. Read `tensors` to its end, where it raises an error if the version is damaged."""
+
+    def load_adapter(self, tensors: NamedTensors) -> Any: ...
+
+    def overflows(self, weights: Any, adapter: Any) -> bool | None:
+        """Try staged weights on a few tokens. `None` means that the device cannot run them now."""
+
+    def overflows_on_host(self, tensors: NamedTensors, adapter: NamedTensors, *, known_finite: bool) -> bool:
+        """Try a version without the device, and keep nothing of it. `adapter` is empty if the version has none."""
+
+    def assign(self, lane: str, weights: Any, adapter: Any, version: str, commit: int, *, keep_kv: bool) -> object:
+        """Create or change one lane. Return what it had, so that the caller chooses which thread frees that."""
+
+    def unassign(self, lane: str) -> object:
+        """Remove a lane other than the default one, and return what it had. Its rollouts must have gone first."""
+
+    def compile_grammar(self, rollout: "Rollout") -> object:
+        """Compile and cache the rollout's grammar, so that `add` does not wait for it."""
+
+    def add(self, rollout_id: str, rollout: "Rollout", saved: Sequence["Sample"] = (), lane: str = "") -> None:
+        """`rollout` must fit and have a seed. `saved`, if given, is its `n` samples as another worker left them.
+
+        An engine refuses a rollout by raising `InvalidRequest` before it has changed anything.
+        """
+
+    def drop(self, rollout_id: str) -> None:
+        """Forget a rollout. An unknown id is ignored."""
+
+    def step_columns(self) -> StepOutput:
+        """Run one step. After an exception the engine is not used again."""
+
+    def release(self, *, weights: bool, kv_cache: bool) -> None:
+        """Give memory back, and keep the rollouts. Once the weights have gone, each lane is assigned again."""
+
+    def restore_kv(self) -> None:
+        """Allocate the KV pool, unless it is there."""
