@@ -1,26 +1,15 @@
-"""Matches a user's regular expressions against module names, with a limit on the time that it may take.
+"""Matches a user's regular expressions against module names, with a limit on the time that it may take."""
 
-PEFT uses `re`, which holds the GIL and cannot be interrupted. A pattern such as `(.*)*x` would freeze the whole
-process, so anything but a plain name is matched in a child process.
-"""
-
-import json
+import math
 import re
-import subprocess
-import sys
+import time
 from functools import lru_cache
 
+import regex
+
 _CPU_SECONDS = 2
-_CHILD = """
-import json, re, signal, sys
-signal.setitimer(signal.ITIMER_VIRTUAL, float(sys.argv[1]))
-method, patterns, names = json.load(sys.stdin)
-try:
-    found = [list(filter(getattr(re.compile(pattern), method), names)) for pattern in patterns]
-except Exception as error:
-    found = str(error)
-json.dump(found, sys.stdout)
-"""
+_MAX_UNROLLED = 2**17
+"""`regex` compiles a copy of a repeated part for each required repeat, and its timeout does not cover that."""
 
 
 @lru_cache(maxsize=64)
@@ -29,15 +18,23 @@ def matching_names(
 ) -> tuple[frozenset[str], ...]:
     """Return the names that each pattern matches, once it is put in place of the `%s` in `around`.
 
-    `whole` chooses `re.fullmatch` over `re.match`. A pattern that is invalid or too slow raises `ValueError`.
+    `whole` chooses `fullmatch` over `match`. A pattern that is invalid or too slow raises `ValueError`.
     """
-    method, expressions = "fullmatch" if whole else "match", [around % pattern for pattern in patterns]
+    method, deadline = "fullmatch" if whole else "match", time.thread_time() + _CPU_SECONDS
     if len(patterns) <= len(names) and all(re.fullmatch(r"[\w.]{0,200}", pattern) for pattern in patterns):
-        return tuple(frozenset(filter(getattr(re.compile(each), method), names)) for each in expressions)
-    command = [sys.executable, "-I", "-S", "-c", _CHILD, str(_CPU_SECONDS)]
-    child = subprocess.run(command, input=json.dumps([method, expressions, names]), capture_output=True, text=True)
-    if child.returncode:
-        raise ValueError(f"takes more than {_CPU_SECONDS} s to match; write a simpler pattern")
-    if isinstance(found := json.loads(child.stdout), str):
-        raise ValueError(f"is not a valid regular expression: {found}")
-    return tuple(map(frozenset, found))
+        # A config may list every module by name. Names need no timeout, and `re` matches them ten times as fast.
+        return tuple(frozenset(filter(getattr(re.compile(around % each), method), names)) for each in patterns)
+
+    def matched(pattern: str) -> frozenset[str]:
+        repeats = re.findall(r"\{(\d+)|\)\+", pattern)
+        if len(pattern) * math.prod(int(count or 1) + 1 for count in repeats) > _MAX_UNROLLED:
+            raise TimeoutError
+        match = getattr(regex.compile(around % pattern, cache_pattern=False), method)
+        return frozenset(name for name in names if match(name, timeout=max(deadline - time.thread_time(), 0)))
+
+    try:
+        return tuple(map(matched, patterns))
+    except (TimeoutError, RecursionError):
+        raise ValueError(f"is too large, or takes over {_CPU_SECONDS} s to match; write a simpler pattern") from None
+    except regex.error as error:
+        raise ValueError(f"is not a valid regular expression: {error}") from None

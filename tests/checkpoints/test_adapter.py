@@ -103,8 +103,11 @@ def test_a_config_without_targets_leaves_them_to_the_file(read, models, tmp_path
         ("lora_alpha", math.nan),
         ("rank_pattern", {"q_proj": 256}),
         ("rank_pattern", {"(": 2}),
-        ("alpha_pattern", {"(.*)*x": 2}),
-        ("target_modules", "(.*)*x"),
+        ("alpha_pattern", {r"(.|.)*\d{3}": 2}),
+        ("exclude_modules", r"(.|.)*\d{3}"),
+        ("exclude_modules", "(a{1000}){1000}"),
+        ("exclude_modules", "(" * 18 + "a" + ")+" * 18),
+        ("exclude_modules", "(" * 5000 + ")" * 5000),
     ],
 )
 def test_a_config_is_refused_by_the_name_of_its_field(read, models, tmp_path, monkeypatch, field, value):
