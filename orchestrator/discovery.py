@@ -12,7 +12,7 @@ from orchestrator.settings import ConnectionSettings, PublishedSettings
 
 _START_FILE = "starting.json"
 _START_LIFETIME = 10.0
-"""Seconds after its last write for which that file counts, since a killed start leaves it behind."""
+"""The start file counts for this many seconds after its last write, because a killed start leaves it behind."""
 
 
 def private_url_file(data_dir: Path) -> Path:
@@ -82,6 +82,5 @@ def trainer_environment(settings: ConnectionSettings, published: PublishedSettin
         credentials, at, _ = parts.netloc.rpartition("@")
         redis_url = parts._replace(netloc=credentials + at + published.published_redis).geturl()
     api_url = published.published_api or settings.api_url or _local_api_url(settings)
-    api_key = settings.api_key.get_secret_value() if settings.api_key else None
-    found = {"REGATTA_REDIS_URL": redis_url, "REGATTA_API_URL": api_url, "REGATTA_API_KEY": api_key}
+    found = {"REGATTA_REDIS_URL": redis_url, "REGATTA_API_URL": api_url, "REGATTA_API_KEY": settings.plain_api_key}
     return {name: value for name, value in found.items() if value}

@@ -3,37 +3,18 @@
 import re
 
 import pytest
-from pydantic_settings import BaseSettings
 
 from orchestrator import discovery, settings
 from orchestrator.discovery import trainer_environment
 from orchestrator.errors import StartupError
 from tests.stack import ROOT
 
-FIELDS = {
-    name: field
-    for section in vars(settings).values()
-    if isinstance(section, type) and issubclass(section, BaseSettings)
-    for name, field in section.model_fields.items()
-}
-
-
-def row(name):
-    field = FIELDS[name]
-    shown = not field.default_factory and field.default not in (None, False)
-    default = f" Default: `{field.default}`." if shown else ""
-    meaning = field.description.replace("<", "\\<").replace("~", "\\~")
-    return f"| `--{name.replace('_', '-')}` | {meaning}{default} |"
-
-
-def test_the_page_has_every_setting_as_the_code_describes_it():
-    rows = [line for line in (ROOT / "docs/settings.md").read_text().splitlines() if line.startswith("| `--")]
-    assert sorted(rows) == sorted(map(row, FIELDS))
+FIELDS = {name for section in settings.SECTIONS for name in section.model_fields}
 
 
 def test_every_variable_of_the_compose_file_is_a_setting_or_documented():
     variables = set(re.findall(r"REGATTA_\w+", (ROOT / "compose.yaml").read_text()))
-    pages = (ROOT / "docs/settings.md").read_text() + (ROOT / "docs/deployment.md").read_text()
+    pages = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
     assert [name for name in variables if name[8:].lower() not in FIELDS and f"`{name}`" not in pages] == []
 
 

@@ -40,23 +40,30 @@ class Cursor(NamedTuple):
 class Query(Checked):
     """A rollout must pass every filter. It has a version, a run or a finish reason if any of its samples has."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
     tag: list[_Text] = Field(default=[], max_length=64)
-    """Each is `name:text`."""
+    """Only rollouts with this tag, written as `name:text`. It may be repeated."""
     policy: Name | None = None
+    """Only this policy's rollouts. `default` and the served model's name mean the default policy."""
     version: Label | None = None
+    """Only rollouts with a token from a version of this label."""
     run: int | None = Field(default=None, ge=0, lt=2**31)
+    """Only rollouts with a token from a version of this run."""
     finish_reason: Literal["stop", "length", "abort", "error"] | None = None
+    """Only rollouts with a sample that ended in this way. `error` lists the rollouts that failed."""
     episode: _Text | None = None
+    """Only the turns of the episode with this id."""
     request_id: _Text | None = None
+    """Only the rollouts of the HTTP reply with this id."""
     sort: _Text | None = None
-    """A score's name, or `-name` for the highest first. Rollouts without that score follow, in `order`."""
+    """Sorts by a score's mean: `name` puts the lowest first, and `-name` the highest. Rollouts without it come last."""
     order: Literal["oldest", "newest"] = "oldest"
+    """Which rollouts come first."""
     after: _Text | None = None
-    """A page's `next`, or a rollout's id."""
+    """The list begins after the rollout with this id, or at a page's `next`."""
     limit: int = Field(default=100, ge=1)
-    """A page has at most `MAX_LIMIT` rollouts, even if this is more."""
+    """The most rollouts on a page. A page never has more than 1,000, and ends after about 8 MiB of tokens."""
 
     @classmethod
     def parse(cls, fields: Mapping[str, Any]) -> Self:

@@ -47,7 +47,7 @@ _FLAGS = {
     **_rules("metrics_port", "/metrics is on --port", _ANY),
     **_rules("engine_worker_queue_port cache_queue_port", "the roles talk through Redis", _ANY),
     **_rules("max_concurrency", "requests wait in a queue, which --max-queued bounds", _ANY),
-    **_rules("max_logprobs", "the limit on alternatives is fixed, and a request beyond it is refused", _ANY),
+    **_rules("max_logprobs", "the limit on top log-probabilities is fixed, and a request beyond it is refused", _ANY),
     **_rules("swap_space", "KV is computed again instead of being swapped", _ANY),
     **_rules(
         "kv_cache_ratio static_decode_blocks max_num_partial_prefills max_long_partial_prefills "

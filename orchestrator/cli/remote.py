@@ -1,138 +1,102 @@
-"""The commands that talk to a running fleet."""
+"""The commands that send an operation to a running fleet."""
 
+import functools
 import json
 from collections.abc import Callable
-from typing import Any, get_args
+from typing import Any
 
 import click
 
-from orchestrator.cli.options import with_settings
+from orchestrator.cli.options import options_for, with_settings
 from orchestrator.client import Client
 from orchestrator.discovery import find_redis_url
-from orchestrator.protocol.operations import KvPolicy, PauseMode
+from orchestrator.protocol import operations
 from orchestrator.settings import ConnectionSettings
 
-_timeout = click.option("--timeout", type=float, help="Seconds after which it gives up. Default: 600.")
-_kv_cache = click.option(
-    "--kv-cache", type=click.Choice(get_args(KvPolicy)), help="What becomes of unfinished rollouts' KV."
-)
-_policy = click.option("--policy", help="The only policy to touch.")
-sender_run_option = click.option("--sender-run", type=int, help="The sender's run. It is refused in any other.")
-_run = click.option("--run", type=int, help="The run that made VERSION. Default: the last that used the label.")
+sender_run_option = options_for(operations.Operation, "sender_run")
 
 
 def connect(connection: ConnectionSettings) -> Client:
-    api_key = connection.api_key.get_secret_value() if connection.api_key else None
-    return Client(find_redis_url(connection), api_url=connection.api_url, api_key=api_key)
+    return Client(find_redis_url(connection), api_url=connection.api_url, api_key=connection.plain_api_key)
 
 
-def _print(connection: ConnectionSettings, call: Callable[[Client], Any]) -> None:
-    with connect(connection) as client:
-        if client.fleet.snapshot().has_leader is False:
-            click.echo("regatta: waiting for a coordinator", err=True)
-        click.echo(json.dumps(call(client), indent=2))
+def _operation(shape: type[operations.Operation], *names: str) -> Callable[[Callable[..., object]], click.Command]:
+    """Make a command with these fields as its options. It calls the function with a client, and prints the result."""
+
+    def decorate(send: Callable[..., object]) -> click.Command:
+        @click.command()
+        @options_for(shape, *names, "sender_run", "timeout")
+        @with_settings(ConnectionSettings)
+        @functools.wraps(send)
+        def run(connection: ConnectionSettings, **options: Any) -> None:
+            given = {name: value for name, value in options.items() if value is not None}
+            with connect(connection) as client:
+                if not client.fleet.snapshot().has_leader:
+                    click.echo("regatta: waiting for a coordinator", err=True)
+                click.echo(json.dumps(send(client, **given), indent=2))
+
+        return run
+
+    return decorate
 
 
-@click.command()
-@click.option("--mode", type=click.Choice(get_args(PauseMode)), default="abort", show_default=True)
-@_policy
-@sender_run_option
-@_timeout
-@with_settings(ConnectionSettings)
-def pause(connection: ConnectionSettings, **arguments: Any) -> None:
+@_operation(operations.Pause, "mode", "policy")
+def pause(client: Client, **arguments: Any) -> object:
     """Stop generating: abort the rollouts, keep them, or wait for them."""
-    _print(connection, lambda client: client.pause(**arguments))
+    return client.pause(**arguments)
 
 
-@click.command()
-@_policy
-@sender_run_option
-@_timeout
-@with_settings(ConnectionSettings)
-def resume(connection: ConnectionSettings, **arguments: Any) -> None:
-    """Go on generating."""
-    _print(connection, lambda client: client.resume(**arguments))
+@_operation(operations.PolicyOperation, "policy")
+def resume(client: Client, **arguments: Any) -> object:
+    """End a pause, and go on generating."""
+    return client.resume(**arguments)
 
 
-@click.command()
+@_operation(operations.UpdateWeights, "version", "merged", "policy", "base", "base_run", "kv_cache")
 @click.argument("model_path", required=False)
-@click.option("--version", help="The new version's label. Default: the next free integer.")
-@click.option("--merged", is_flag=True, help="The checkpoint is a PEFT model after merge_adapter().")
-@click.option("--policy", help="The policy to update, or to make. Default: the served model.")
-@click.option("--base", help="The full version that an adapter lies over. Default: the one that its policy has now.")
-@click.option("--base-run", type=int, help="The run that made --base. Default: the last that used the label.")
-@_kv_cache
-@sender_run_option
-@_timeout
-@with_settings(ConnectionSettings)
-def update(connection: ConnectionSettings, model_path: str | None, merged: bool, **arguments: Any) -> None:
-    """Serve the checkpoint or LoRA adapter in MODEL_PATH. With --api-url it is uploaded from this disk."""
-    if model_path is None and merged:
-        raise click.UsageError("--merged needs MODEL_PATH")
-    if model_path is None:
-        _print(connection, lambda client: client.update_weights(**arguments))
-    else:
+def update(client: Client, model_path: str | None = None, **arguments: Any) -> object:
+    """Serve the checkpoint or LoRA adapter in MODEL_PATH.
+
+    With --api-url it is uploaded from this disk. Without MODEL_PATH, --version names a folder in --weights-dir.
+    """
+    if model_path is not None:
         # This process ends with the call, so it has no use for a base to make the next delta from.
-        _print(connection, lambda client: client.publish(model_path, delta=False, merged=merged, **arguments))
+        return client.publish(model_path, delta=False, **arguments)
+    if "merged" in arguments:
+        raise click.UsageError("--merged needs MODEL_PATH")
+    return client.update_weights(**arguments)
 
 
-@click.command()
+@_operation(operations.Rollback, "policy", "run", "kv_cache")
 @click.argument("version", required=False)
-@_policy
-@_run
-@_kv_cache
-@sender_run_option
-@_timeout
-@with_settings(ConnectionSettings)
-def rollback(connection: ConnectionSettings, **arguments: Any) -> None:
+def rollback(client: Client, **arguments: Any) -> object:
     """Serve a kept VERSION again; by default the one before."""
-    _print(connection, lambda client: client.rollback(**arguments))
+    return client.rollback(**arguments)
 
 
-@click.command()
+@_operation(operations.PinVersion, "policy", "run")
 @click.argument("version")
-@_policy
-@_run
-@sender_run_option
-@_timeout
-@with_settings(ConnectionSettings)
-def pin(connection: ConnectionSettings, **arguments: Any) -> None:
+def pin(client: Client, **arguments: Any) -> object:
     """Keep VERSION stored and loaded, for rollouts that name it."""
-    _print(connection, lambda client: client.pin(**arguments))
+    return client.pin(**arguments)
 
 
-@click.command()
+@_operation(operations.PinVersion, "policy", "run")
 @click.argument("version")
-@_policy
-@_run
-@sender_run_option
-@_timeout
-@with_settings(ConnectionSettings)
-def unpin(connection: ConnectionSettings, **arguments: Any) -> None:
+def unpin(client: Client, **arguments: Any) -> object:
     """Let go of a pinned VERSION once its rollouts have finished."""
-    _print(connection, lambda client: client.unpin(**arguments))
+    return client.unpin(**arguments)
 
 
-@click.command("drop-policy")
+@_operation(operations.DropPolicy)
 @click.argument("policy")
-@sender_run_option
-@_timeout
-@with_settings(ConnectionSettings)
-def drop_policy(connection: ConnectionSettings, **arguments: Any) -> None:
+def drop_policy(client: Client, **arguments: Any) -> object:
     """Remove POLICY and its versions once its rollouts have finished."""
-
-    def drop(client: Client) -> object:
-        client.runs = None  # An operator's drop leaves the policy's trainer free to make it again.
-        return client.drop_policy(**arguments)
-
-    _print(connection, drop)
+    client.runs = None  # An operator's drop leaves the policy's trainer free to make it again.
+    return client.drop_policy(**arguments)
 
 
-@click.command("take-over")
-@_policy
-@sender_run_option
-@_timeout
-@with_settings(ConnectionSettings)
-def take_over(connection: ConnectionSettings, **arguments: Any) -> None:
+@_operation(operations.PolicyOperation, "policy")
+def take_over(client: Client, **arguments: Any) -> object:
     """Begin a new run: end the last trainer's pause and rollouts, and free its labels."""
-    _print(connection, lambda client: client.take_over(**arguments))
+    return client.take_over(**arguments)

@@ -13,7 +13,7 @@ from orchestrator.archive.database import archive_path, is_there
 from orchestrator.archive.query import Query
 from orchestrator.archive.reader import Reader
 from orchestrator.cli import exports
-from orchestrator.cli.options import with_settings
+from orchestrator.cli.options import options_for, with_settings
 from orchestrator.cli.remote import connect
 from orchestrator.client.rollouts import ReadPage, RemoteArchive, follow, query_of
 from orchestrator.client.shapes import ArchivedRollout
@@ -25,20 +25,9 @@ from orchestrator.text.tokenizer import Tokenizer
 
 
 @click.command()
-@click.option("--tag", multiple=True, metavar="NAME:TEXT", help="Only rollouts with this tag. May be repeated.")
-@click.option("--policy", help="Only this policy's. Default: every policy's.")
-@click.option("--version", help="Only those with a token from the version of this label.")
-@click.option("--run", type=int, help="Only those with a token from a version of this run.")
-@click.option("--finish-reason", metavar="stop|length|abort|error", help="Only those with a sample that ended so.")
-@click.option("--episode", help="Only the turns of this episode.")
-@click.option("--request-id", help="Only those of the HTTP reply with this id.")
-@click.option("--sort", metavar="SCORE", help="By a score's mean, the lowest first. -SCORE puts the highest first.")
-@click.option("--order", metavar="oldest|newest", help="Which come first. Default: oldest.")
-@click.option("--after", metavar="ID", help="Begin after the rollout with this id.")
+@options_for(Query, *[name for name in Query.model_fields if name != "limit"])
 @click.option("--limit", type=int, help="The most rollouts to write. Default: all.")
-@click.option(
-    "-o", "--output", metavar="FILE", default="-", help="Parquet if it ends in .parquet. Default: standard output."
-)
+@click.option("-o", "--output", default="-", help="A file; Parquet if it ends in .parquet. Default: standard output.")
 @with_settings(ConnectionSettings)
 def rollouts(connection: ConnectionSettings, output: str, **filters: Any) -> None:
     """Write archived rollouts as JSON Lines or Parquet, with their text.
@@ -84,8 +73,7 @@ def _noting_evictions(rows: Iterator[ArchivedRollout]) -> Iterator[ArchivedRollo
 
 def _source(connection: ConnectionSettings) -> ReadPage:
     if connection.api_url:
-        key = connection.api_key.get_secret_value() if connection.api_key else None
-        return RemoteArchive(connection.api_url, key, text=True).page
+        return RemoteArchive(connection.api_url, connection.plain_api_key, text=True).page
     if connection.redis_url:
         with connect(connection) as client:
             return client.remote_archive(text=True).page

@@ -20,7 +20,7 @@ from orchestrator.settings import ConnectionSettings
 def record_scores(connection: ConnectionSettings, rollout_id: str, scores: list[str], sender_run: int | None) -> None:
     """Give an archived rollout or episode a number for each sample, as in reward=1,0,0.5.
 
-    Exits 1 unless the archive has them afterwards.
+    It exits with 1 unless the archive has them afterwards.
     """
     try:
         named = (one.rpartition("=") for one in scores)

@@ -33,7 +33,10 @@ _COLOURS = {"serving": "green", "done": "green", "unhealthy": "red", "failed": "
 @click.option("--json", "as_json", is_flag=True, help="Print JSON; with --watch, one line for each refresh.")
 @with_settings(ConnectionSettings)
 def status(connection: ConnectionSettings, watch: bool, as_json: bool) -> None:
-    """Show the fleet, its workers and its recent operations."""
+    """Show the fleet, its workers and its recent operations.
+
+    It exits with 1 until the fleet answers, so a script can wait for it to succeed.
+    """
     with _reader(connection) as read:
         if watch:
             with suppress(KeyboardInterrupt):
@@ -46,12 +49,12 @@ def status(connection: ConnectionSettings, watch: bool, as_json: bool) -> None:
             rates.append(_rate(before, view))
         click.echo(json.dumps(view, indent=2) if as_json else render(view, rates))
         if "workers" not in view:
-            sys.exit(1)  # A script that waits for this command to succeed can then use the fleet.
+            sys.exit(1)
 
 
 @contextmanager
 def _reader(connection: ConnectionSettings) -> Iterator[Callable[[], View]]:
-    """While `regatta up` is starting, the view says so. Until the fleet answers, it holds nothing else."""
+    """Yield a function that reads the view. Until the fleet answers, that only has the progress of `regatta up`."""
     with ExitStack() as connections:
         connect = cache(lambda: _connect(connection, connections))
 
@@ -75,8 +78,7 @@ def _connect(connection: ConnectionSettings, connections: ExitStack) -> Callable
     if connection.api_url is None:
         client = connections.enter_context(Client(find_redis_url(connection)))
         return lambda: overview(client)
-    key = connection.api_key.get_secret_value() if connection.api_key else None
-    api = connections.enter_context(transfers.open_api(connection.api_url, key, timeout=10))
+    api = connections.enter_context(transfers.open_api(connection.api_url, connection.plain_api_key, timeout=10))
     return lambda: transfers.with_retries(
         api, lambda: transfers.checked(api, api.get("/v1/overview")).json(), keep_trying=lambda _: False
     )
@@ -105,7 +107,7 @@ def _watch(read: Callable[[], View], as_json: bool) -> None:
 
 
 def _rate(before: View, after: View) -> float:
-    """The count starts again from zero when Redis has lost its data."""
+    """Return tokens a second. The rate is 0 if Redis has lost its data, and the count has started again."""
     if "workers" not in before or "workers" not in after:
         return 0.0
     tokens, seconds = after["generated_tokens"] - before["generated_tokens"], after["now"] - before["now"]
@@ -124,7 +126,7 @@ def render(view: View, rates: Sequence[float]) -> str:
     running, waiting = (sum(worker[name] for worker in view["workers"]) for name in ("running", "waiting"))
     load = f"{running:,} running, {waiting:,} waiting, {view['queued']:,} queued"
     lines.append(f"{load}, {rates[-1]:,.0f} tokens/s  {_sparkline(rates)}".rstrip() if rates else load)
-    lines += _archive_lines(view["archive"]) if "archive" in view else []  # An earlier release's API has none.
+    lines += _archive_lines(view["archive"])
     lines += _table(("POLICY", "STATE", "VERSION", "RUN", "PINS"), list(map(_policy_row, view["policy_lines"])))
     lines += _table(
         ("WORKER", "STATE", "VERSION", "COMPUTE", "RUNNING", "WAITING", "PREEMPTIONS", "KV BLOCKS", "STALL", "KV WAIT"),

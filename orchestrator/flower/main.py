@@ -82,9 +82,8 @@ async def _serve(
     redis_url: str, connection: ConnectionSettings, address: ListenSettings, settings: FlowerSettings
 ) -> None:
     check_start(connection, address)
-    password = connection.api_key.get_secret_value() if connection.api_key else None
     owner_only = is_owner_only(connection, address)
-    dashboard = Dashboard(redis_url, password, settings.flower_max_tasks, owner_only=owner_only)
+    dashboard = Dashboard(redis_url, connection.plain_api_key, settings.flower_max_tasks, owner_only=owner_only)
     dashboard.events.start()
     # Events are not stored, so the port opens only after the subscription. A task sent after that is not missed.
     if not await asyncio.to_thread(dashboard.events.subscribed.wait, SUBSCRIBE_TIMEOUT):

@@ -61,11 +61,11 @@ def _left_out_while(default: Any) -> Any:
 
 class Operation(Arguments):
     timeout: Number = Field(default=DEFAULT_TIMEOUT, gt=0, le=MAX_TIMEOUT)
-    """Seconds from acceptance. An operation that has not taken effect by then never will."""
+    """Seconds to wait for the operation. If it has not taken effect by then, it never will."""
     sender_run: RunNumber | None = _left_out_while(None)
-    """The run that its sender belongs to. The operation is refused in any other."""
+    """The run that the sender belongs to. The operation is refused in any other."""
     run: RunNumber | None = _left_out_while(None)
-    """The run of the version that the operation names. If it names none, this is the same as `sender_run`."""
+    """The run that made `version`, by default the last that used its label. Otherwise it is `sender_run`."""
 
     @property
     def run_names_a_version(self) -> bool:
@@ -86,26 +86,32 @@ class PolicyOperation(Operation):
     """An operation that can name a policy. These are all the arguments of `resume` and `take_over`."""
 
     policy: Name | None = _left_out_while(None)
+    """The policy to act on. Without it, a pause, resume, abort or audit reaches all, and the rest the default one."""
 
 
 class Pause(PolicyOperation):
     mode: PauseMode = "abort"
+    """`abort` ends the rollouts, `keep` freezes them, and `wait` lets those that have begun finish."""
     clear_cache: Flag = True
     """False, with mode `keep`, makes `kv_cache: "keep"` the default of the served model's next update in the pause."""
 
 
 class _VersionChange(PolicyOperation):
     version: Label | None = None
+    """The label. An update's default is the next free integer, and a rollback's is the version before."""
     verify_checksum: Flag = True
+    """Whether workers that read the store check the weights against their checksum. Downloads are always checked."""
     kv_cache: KvPolicy | None = None
+    """`recompute`, the default, computes running samples' KV again. `keep` does not, and marks them `stale_kv`."""
 
 
 class UpdateWeights(_VersionChange):
     model_path: str | None = Field(default=None, min_length=1, max_length=4096, pattern=r"^[^\x00]+$")
+    """A checkpoint, delta or adapter on the coordinator's disk. The default is `version` in `--weights-dir`."""
     upload: str | None = Field(default=None, pattern=r"^[0-9a-f]{32}$")
     """The id of a checkpoint that was uploaded to the API."""
     merged: Flag = False
-    """Says that the checkpoint is a PEFT model after `merge_adapter()`, whose `lora_*` tensors may be dropped."""
+    """The checkpoint is a PEFT model after `merge_adapter()`, whose `lora_*` tensors may be dropped."""
     relabel: Flag = False
     """Gives the served weights the label `version`, and reads nothing."""
     reload: Flag = False
@@ -113,6 +119,7 @@ class UpdateWeights(_VersionChange):
     base: Label | None = _left_out_while(None)
     """The full version that an adapter lies over: one of this policy's, or else one of the default policy's."""
     base_run: RunNumber | None = _left_out_while(None)
+    """The run that made `base`, by default the last that used its label."""
     on_demand: Flag = _left_out_while(False)
     """Lets the fleet drop the policy that this makes, once there are several newer ones of its kind."""
     abort_all: Flag = _left_out_while(False)
@@ -146,6 +153,7 @@ class PinVersion(PolicyOperation):
     """The arguments of both `pin` and `unpin`. `run` says which version is meant."""
 
     version: Label
+    """The version's label."""
 
     @property
     def run_names_a_version(self) -> bool:
@@ -170,11 +178,14 @@ class Audit(PolicyOperation):
 
 class DropPolicy(PolicyOperation):
     policy: Name
+    """The policy to remove."""
 
 
 class Abort(PolicyOperation):
     req_ids: list[Annotated[str, Field(min_length=1, max_length=1024)]] | None = Field(default=None, max_length=100_000)
+    """The ids of tasks or of HTTP replies. Unknown and finished ones are skipped."""
     abort_all: Flag = False
+    """Aborts every rollout."""
 
     @model_validator(mode="after")
     def _names_something(self) -> Self:
@@ -187,6 +198,7 @@ class Sleep(Operation):
     """The arguments of both `sleep` and `wakeup`."""
 
     tags: list[SleepTag] = Field(default=["weight", "kv_cache"], min_length=1)
+    """Which memory is freed, or taken again."""
 
     @field_validator("tags", mode="before")
     @classmethod

@@ -34,6 +34,7 @@ from orchestrator.settings import (
     FlowerSettings,
     UpSettings,
     WorkerSettings,
+    variable,
 )
 from orchestrator.store.versions import VersionStore
 from orchestrator.supervisor import placement, private_redis
@@ -130,7 +131,7 @@ def _environment(*sections: BaseSettings) -> dict[str, str]:
         for name, value in section:
             if value is not None:
                 text = value.get_secret_value() if isinstance(value, SecretStr) else str(value)
-                environment[f"REGATTA_{name.upper()}"] = text
+                environment[variable(name)] = text
     return environment
 
 
