@@ -12,13 +12,13 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 import paddle
 
+from examples.grpo.learner import Learner, advantages
 from examples.grpo.policy import Policy
 from orchestrator import Batch, Client, EpisodeResult, RolloutResult, pad
 
 PROMPTS_PER_STEP = 8
 GROUP_SIZE = 8
 TRAINED_LAYERS = 6
-MAX_IMPORTANCE = 2.0
 
 Problem = TypeVar("Problem")
 
@@ -41,8 +41,7 @@ def as_arrays(groups: Sequence[Group]) -> tuple[Batch, np.ndarray]:
 class Grpo(ABC, Generic[Problem]):
     def __init__(self, client: Client, policy: Policy, training: list[Problem], held_out: list[Problem]) -> None:
         self.client, self.policy, self.training, self.held_out = client, policy, training, held_out
-        clipping = paddle.nn.ClipGradByGlobalNorm(1.0)
-        self.optimizer = paddle.optimizer.Adam(parameters=list(policy.trained.values()), grad_clip=clipping)
+        self.learner = Learner(policy)
 
     @abstractmethod
     def sample(self, problems: list[Problem], n: int, seed: int, in_flight: int, split: str) -> Generator[Group]:
@@ -69,8 +68,7 @@ class Grpo(ABC, Generic[Problem]):
             publishing = None
             for step in range(1, steps + 1):
                 batch, scores = as_arrays(list(islice(groups, PROMPTS_PER_STEP)))
-                self.optimizer.set_lr(learning_rate * (1 - (step - 1) / steps))
-                self.learn(batch, scores)
+                self.learn(batch, scores, learning_rate * (1 - (step - 1) / steps))
                 if publishing:
                     publishing.result()
                 publishing = background.submit(publish, self.policy.state_dict(), step)
@@ -83,19 +81,9 @@ class Grpo(ABC, Generic[Problem]):
                     yield {"step": step, "seconds": round(time.monotonic() - began)} | self.evaluate() | progress
                     rewards, lags = [], []
 
-    def learn(self, batch: Batch, scores: np.ndarray) -> None:
-        """Take one optimizer step. `scores` is [groups, attempts]; an advantage is a lead over the group."""
-        advantages = (scores - scores.mean(axis=1, keepdims=True)) / (scores.std(axis=1, keepdims=True) + 1e-4)
+    def learn(self, batch: Batch, scores: np.ndarray, learning_rate: float) -> None:
         # An episode may have several trajectories, and each of those rows takes the episode's advantage.
-        per_token = (advantages.reshape(-1, 1)[batch.rollout] * batch.loss_mask)[batch.loss_mask].astype(np.float32)
-        logprobs = self.policy.logprobs(batch)
-        # Older weights drew these tokens. Truncated importance sampling corrects for that.
-        drawn_with = paddle.to_tensor(batch.logprobs[batch.loss_mask])
-        importance = paddle.exp(logprobs.detach() - drawn_with).clip(max=MAX_IMPORTANCE)
-        loss = -(importance * paddle.to_tensor(per_token) * logprobs).mean()
-        loss.backward()
-        self.optimizer.step()
-        self.optimizer.clear_grad()
+        self.learner.step(batch, advantages(scores)[batch.rollout], learning_rate)
 
     def evaluate(self) -> dict[str, float]:
         """The fleet has the trainer's weights now, so both must give a token the same log-probability."""

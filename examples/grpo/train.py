@@ -1,7 +1,6 @@
 """Teach a model to answer sums with GRPO. Sampling, training and publishing all run at the same time."""
 
 import json
-import logging
 from collections.abc import Callable, Generator
 from typing import TextIO
 
@@ -49,7 +48,6 @@ class Trainer(Grpo[sums.Problem]):
 @click.option("--model", default=DEFAULT_MODEL)
 @click.option("--log", type=click.File("w"), help="Also write the reports to this file, for examples.grpo.plot.")
 def main(seed: int, steps: int, evaluate_every: int, learning_rate: float, model: str, log: TextIO | None) -> None:
-    logging.root.setLevel(logging.WARNING)  # Importing Paddle lowered it.
     click.echo(f"Starting a fleet for {model}", err=True)
     with temporary_fleet(model, "--threads=1", "--max-model-len=128", "--num-kv-blocks=1024") as client:
         trainer = Trainer(client, Policy(find_model(model), TRAINED_LAYERS))

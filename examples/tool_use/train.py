@@ -1,7 +1,6 @@
 """Teach a model to call a tool and use its answer. The agent is an OpenAI client, and each attempt is an episode."""
 
 import json
-import logging
 from collections import deque
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
@@ -55,7 +54,6 @@ class Trainer(Grpo[stock.Problem]):
 @click.option("--learning-rate", type=float, default=2e-4)
 @click.option("--model", default=DEFAULT_MODEL)
 def main(seed: int, steps: int, evaluate_every: int, learning_rate: float, model: str) -> None:
-    logging.root.setLevel(logging.WARNING)  # Importing Paddle lowered it.
     click.echo(f"Starting a fleet for {model}", err=True)
     with temporary_fleet(model, f"--chat-template={TEMPLATE}", "--threads=1", "--num-kv-blocks=1024") as client:
         trainer = Trainer(client, Policy(find_model(model), TRAINED_LAYERS))

@@ -59,7 +59,7 @@ def test_a_step_favours_the_episodes_that_called_the_tool_well(stack, monkeypatc
     batch, rewards = as_arrays(groups)
     before = trainer.policy.logprobs(batch).numpy()
     assert np.abs(before - batch.logprobs[batch.loss_mask]).max() < 1e-3
-    trainer.learn(batch, rewards)
+    trainer.learn(batch, rewards, learning_rate=1e-3)
     gain = trainer.policy.logprobs(batch).numpy() - before
     rewarded = rewards.reshape(-1)[np.nonzero(batch.loss_mask)[0]] == 1
     assert gain[rewarded].mean() > gain[~rewarded].mean()
