@@ -5,7 +5,7 @@ GPU_PYTHON ?= $(shell PATH="$(CALLERS_PATH)" command -v python3)
 CALLERS_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: run demo demo-tools demo-trl test test-compose compile-gpu test-gpu bench-gpu chaos bench lint lock environment redis trl kernels
+.PHONY: run demo demo-tools demo-trl test test-compose compile-gpu test-gpu bench-gpu chaos bench docs lint lock environment redis trl kernels
 
 # exec leaves no shell between make and the supervisor, so a SIGTERM that make passes on reaches it.
 run: environment $(if $(REGATTA_REDIS_URL)$(findstring --redis-url,$(ARGS)),,redis)
@@ -17,7 +17,7 @@ demo: environment redis
 demo-tools: environment redis
 	@exec $(BIN)/python -m examples.tool_use.train $(ARGS)
 
-# See docs/trainers.md.
+# See docs/how-to/stock-trainers.md.
 demo-trl: environment redis trl
 	@exec $(BIN)/python -m examples.trl_async --python .tools/trl/bin/python $(ARGS)
 
@@ -30,7 +30,7 @@ test: environment redis kernels
 chaos: environment redis kernels
 	$(BIN)/python -m tests.chaos $(ARGS)
 
-# See docs/performance.md.
+# See docs/reference/performance.md.
 bench: environment redis
 	$(BIN)/python -m benchmarks $(ARGS)
 
@@ -42,12 +42,16 @@ test-compose: environment
 compile-gpu: environment
 	$(BIN)/python -m tests.gpu.compile $(ARGS)
 
-# These two install nothing, because .venv has Paddle's CPU build. docs/gpu.md says what GPU_PYTHON needs.
+# These two install nothing, because .venv has Paddle's CPU build. docs/how-to/gpu.md says what GPU_PYTHON needs.
 test-gpu:
 	$(GPU_PYTHON) -m pytest --noconftest -p no:cacheprovider tests/gpu/on_device.py $(ARGS)
 
 bench-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+
+# Builds the manual into build/site. A broken link or anchor fails the build.
+docs: environment
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 lint: environment
 	$(BIN)/ruff check .

@@ -1,6 +1,6 @@
 # docker compose up                             the whole fleet; --scale worker=N for more replicas
 # docker compose exec api regatta connection    the settings that a trainer needs
-# docs/deployment.md has the variables that this file reads.
+# docs/how-to/deploy.md has the variables that this file reads.
 
 x-build: &build
   context: .

@@ -1,1 +1,1 @@
-"""Measurements, as ratios within one run. docs/performance.md has the method and the figures."""
+"""Measurements, as ratios within one run. docs/reference/performance.md has the method and the figures."""

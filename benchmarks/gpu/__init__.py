@@ -1,1 +1,1 @@
-"""Measures the cuda back end on a GPU. docs/gpu.md lists the few packages that it needs."""
+"""Measures the cuda back end on a GPU. docs/how-to/gpu.md lists the few packages that it needs."""

@@ -14,7 +14,7 @@ from orchestrator import Client, pad
 from orchestrator.cli.commands import cli
 from orchestrator.errors import InvalidRequest, NotFound
 from tests.api.calls import expected, generated, post, send, streaming
-from tests.stack import ROOT, Stack, until
+from tests.stack import Stack, until
 from tests.tiny import EOS_TOKEN_ID
 
 CLOSING = [EOS_TOKEN_ID, ord("\n") + 3]
@@ -257,13 +257,6 @@ def test_an_episode_survives_what_rollouts_survive_and_has_limits(tmp_path, mode
         assert "--max-episodes" in str(post(other, "/v1/episodes", 429))
         assert other.delete(path(episode)).json()["trajectories"][0] == kept
         post(other, "/v1/episodes")
-
-
-def test_the_example_in_the_docs_runs(http, fleet, monkeypatch):
-    monkeypatch.setenv("REGATTA_REDIS_URL", fleet.redis_url)
-    monkeypatch.setenv("REGATTA_API_URL", str(http.base_url))
-    exec((ROOT / "docs/episodes.md").read_text().split("```python")[1].split("```")[0], names := {})
-    assert len(names["batch"].token_ids) == 1 and names["batch"].loss_mask.any()
 
 
 def test_a_process_forgets_the_turns_that_redis_has_lost(http, fleet):

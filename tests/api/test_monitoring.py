@@ -66,8 +66,7 @@ def test_metrics_count_what_happened_alike_from_every_api(fleet, http, keyed, mo
 
 def test_the_manual_lists_every_metric(http):
     served = set(re.findall(r"^# TYPE ([\w:]+)", http.get("/metrics").text, re.MULTILINE))
-    ours = re.findall(r"`(regatta_\w+)", (ROOT / "docs/monitoring.md").read_text())
-    assert served == {*ours, *re.findall(r"`(vllm:\w+)", (ROOT / "docs/dialects.md").read_text())}
+    assert served == set(re.findall(r"`(regatta_\w+|vllm:\w+)", (ROOT / "docs/reference/metrics.md").read_text()))
 
 
 def test_status_shows_the_fleet_and_keeps_messages_as_text(fleet, keyed, models):

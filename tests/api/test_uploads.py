@@ -64,7 +64,7 @@ def test_one_file_of_any_name_can_be_uploaded(keyed, fleet, models, tmp_path):
 
 @pytest.mark.skipif(not (shutil.which("curl") and shutil.which("sha256sum")), reason="needs curl and sha256sum")
 def test_the_manuals_curl_commands_publish_a_checkpoint(keyed, fleet, models):
-    script = re.search(r"```sh\n(auth=.*?)```", (ROOT / "docs/access.md").read_text(), re.DOTALL)[1]
+    script = re.search(r"```sh\n(auth=.*?)```", (ROOT / "docs/how-to/publish.md").read_text(), re.DOTALL)[1]
     settings = {"REGATTA_API_URL": keyed.url.rstrip("/"), "REGATTA_API_KEY": keyed.key, "no_proxy": "*"}
     subprocess.run(["sh", "-ec", script], cwd=models[2], env=clean_environment() | settings, check=True)
     assert not fleet.client.update_weights(models[2])["changed"]

@@ -130,7 +130,7 @@ def test_the_default_bound_follows_the_disk_and_evicts_nothing(path, monkeypatch
 
 @pytest.mark.skipif(not shutil.which("sqlite3"), reason="needs SQLite's command")
 def test_the_documented_command_copies_a_busy_archive(open_writer, path):
-    manual = (Path(__file__).parents[2] / "docs/archive.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/how-to/archive.md").read_text()
     (command,) = (line for line in manual.splitlines() if line.startswith("sqlite3 "))
     writer, done = open_writer(), threading.Event()
     writer.add([ended(number, length=5000) for number in range(200)])

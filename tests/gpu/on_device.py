@@ -1,6 +1,6 @@
 """`make test-gpu`: the cuda back end on a GPU, with random weights of real shapes and fewer layers.
 
-docs/gpu.md lists the few packages that it needs. With TRITON_INTERPRET=1 it runs on small shapes.
+docs/how-to/gpu.md lists the few packages that it needs. With TRITON_INTERPRET=1 it runs on small shapes.
 """
 
 import gc
