@@ -17,6 +17,7 @@ import redis
 
 from orchestrator.client import Client
 from orchestrator.errors import Unavailable
+from orchestrator.store.versions import VersionStore
 
 ROOT = Path(__file__).parent.parent
 
@@ -114,6 +115,9 @@ class Stack:
         return "\n".join(f"--- {process.log_path.name}\n{process.log()[-4000:]}" for process in self.processes)
 
     def start(self, workers=1, coordinator=None, **worker_flags):
+        store = VersionStore(self.data_dir / "store")
+        if self.path == ROOT and not store.initialised and "model" not in (coordinator or {}):
+            store.initialise(str(self.model))  # Each coordinator would spend seconds on importing transformers.
         self.start_coordinator(**coordinator or {})
         for _ in range(workers):
             self.start_worker(**worker_flags)

@@ -4,12 +4,11 @@ import os
 from pathlib import Path
 
 from orchestrator.checkpoints.architecture import Architecture
+from orchestrator.checkpoints.files import exists, open_file
 from orchestrator.checkpoints.layout import ADAPTER_CONFIG, INDEX_FILE, SINGLE_FILE, indexed_shards
 from orchestrator.errors import InvalidCheckpoint, StartupError
 
-BASE_FILES = (
-    "config.json",
-    "generation_config.json",
+TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -17,7 +16,21 @@ BASE_FILES = (
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
 )
+BASE_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
 """The files of a model that Regatta uses, apart from its weights."""
+
+
+def read_base(folder: Path) -> dict[str, str]:
+    """Return the text of each of the `BASE_FILES` that a folder has."""
+    files = {}
+    for name in BASE_FILES:
+        if exists(folder / name):
+            with open_file(folder / name) as file:
+                try:
+                    files[name] = file.readall().decode("utf-8-sig")
+                except UnicodeDecodeError:
+                    raise InvalidCheckpoint(f"{folder / name} is not UTF-8 text") from None
+    return files
 
 
 def as_path(model: str) -> Path:

@@ -83,7 +83,8 @@ def _source(connection: ConnectionSettings) -> ReadPage:
 def _on_disk(data_dir: Path, store: VersionStore) -> ReadPage:
     if not is_there(archive_path(data_dir)) and not store.initialised:
         raise NotFound(f"no fleet has run in {data_dir}: give its --data-dir, or set REGATTA_API_URL")
-    reader, tokenizer = Reader(archive_path(data_dir)), Tokenizer.from_folder(store.base)
+    reader = Reader(archive_path(data_dir))
+    tokenizer = Tokenizer.from_files(store.base_files()) if store.initialised else None
 
     def read_page(query: Query) -> Mapping[str, Any]:
         pieces = json_pieces.encode(documents.page(reader.page(query), tokenizer))

@@ -8,7 +8,6 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from orchestrator.checkpoints.hub import BASE_FILES
 from orchestrator.errors import StartupError
 from orchestrator.ledger.connection import Connection, Subscription
 from orchestrator.ledger.fleet import ACKS, Fleet, FleetView
@@ -98,7 +97,6 @@ class Leader:
 
     def save(self, state: FleetState) -> None:
         try:
-            self.store.upgrade()  # An earlier release could not read this state.
             self.journal.save(state)
         except OSError as error:  # The state is in Redis, so the operation still counts. The next sweep saves it again.
             logger.error("the fleet state could not be saved in %s: %s", self.store.root, error.strerror)
@@ -147,8 +145,7 @@ class Leader:
         saved = self.journal.load()
         if saved and self.model_name in saved.policies:
             raise StartupError(f"a policy is called {self.model_name!r} already; give another --served-model-name")
-        base = self.store.base
-        files = {name: (base / name).read_text("utf-8-sig") for name in BASE_FILES if (base / name).exists()}
+        files = self.store.base_files()
         if self._template:
             files = with_template(files, self._template)
         model = ModelInfo(

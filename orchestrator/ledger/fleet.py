@@ -236,10 +236,13 @@ class Fleet:
             ("DEL", _FILES), ("HSET", _FILES, *chain(*files.items())), ("HSET", _CONFIG, *chain(*fields.items()))
         )
 
+    def awaits_upgrade(self) -> bool:
+        """Whether an earlier release led last. The model's tokenizer files have not been normalised then."""
+        return int(self._connection.run(lambda client: client.hget(_CONFIG, "format")) or FORMAT) < FORMAT
+
     def copy_base(self, folder: Path) -> None:
         """Write the model's configuration, tokenizer and chat template into a folder."""
-        files = self._connection.run(lambda client: client.hgetall(_FILES))
-        if not files:
+        if self.awaits_upgrade() or not (files := self._connection.run(lambda client: client.hgetall(_FILES))):
             raise Unavailable.not_started()
         for name in files.keys() & BASE_FILES:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)

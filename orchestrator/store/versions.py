@@ -1,14 +1,17 @@
 """The version store: Regatta's own copy of the model and of each version of its weights.
 
 store.json                            written last, so a store without it is empty
-base/                                 config, tokenizer and chat template
+base/                                 the config, and the tokenizer and chat template as transformers saves them
+upgrade.json                          the next content of base/, while an older store is being upgraded
 versions/<folder>/model.safetensors   whole weights or an adapter; it appears by a rename
 versions/<folder>/delta.safetensors   in its place, for a version that is stored as a delta
 """
 
 import fcntl
+import json
 import os
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -18,7 +21,7 @@ from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.checkpoints.canonical import canonical_pieces
 from orchestrator.checkpoints.files import exists, read_json
 from orchestrator.checkpoints.hashes import hash_behind
-from orchestrator.checkpoints.hub import BASE_FILES, as_path, find_model, local_folder
+from orchestrator.checkpoints.hub import BASE_FILES, as_path, find_model, local_folder, read_base
 from orchestrator.checkpoints.layout import NOT_A_MODEL, adapter_folder
 from orchestrator.checkpoints.reader import open_checkpoint
 from orchestrator.errors import InvalidCheckpoint, InvalidRequest, StartupError, Unavailable, UpdateRefused
@@ -28,8 +31,7 @@ from orchestrator.store.files import make_folder, remove_folder, write_whole
 from orchestrator.store.ingest import Ingest, Intake
 from orchestrator.store.reading import VersionReader
 from orchestrator.store.saves import Saves
-from orchestrator.text.chat_template import ChatTemplate
-from orchestrator.text.tokenizer import Tokenizer
+from orchestrator.text.normalise import normalise
 
 FORMAT = 4
 INITIAL = "initial"
@@ -49,6 +51,7 @@ class VersionStore:
         self.base = root / "base"
         self._versions = root / "versions"
         self._manifest_path = root / "store.json"
+        self._upgrade_path = root / "upgrade.json"
 
     @property
     def initialised(self) -> bool:
@@ -73,14 +76,21 @@ class VersionStore:
         _ = self._manifest
         return Architecture.from_folder(self.base)
 
+    def base_files(self) -> dict[str, str]:
+        """Return the normalised files of `base`, even if the store has not been upgraded yet."""
+        if self._manifest.format == FORMAT:
+            return read_base(self.base)
+        # Formats 1 to 3 hold the tokenizer files as the model came with them.
+        if exists(self._upgrade_path):
+            return dict(json.loads(self._upgrade_path.read_bytes()))
+        return normalise(read_base(self.base))
+
     def initialise(self, model: str, meter: Meter | None = None) -> None:
-        """Fill an empty store with `model`, or check that `model` is what the store holds."""
+        """Fill an empty store with `model`, or check that `model` is what the store holds and upgrade its format."""
         meter = meter or Meter()
         try:
             if not self.initialised:
-                make_folder(self.root)
-                with (self.root / "store.lock").open("a") as lock:
-                    fcntl.flock(lock, fcntl.LOCK_EX)
+                with self._locked():
                     if not self.initialised:
                         self._fill(model, meter)
             if not self._holds(model, meter):
@@ -88,13 +98,10 @@ class VersionStore:
                     f"{self.root} holds the model {self._manifest.origin}, not {model}; "
                     f"start with --model {self._manifest.origin}, or give {model} a --data-dir of its own"
                 )
+            if self._manifest.format < FORMAT:
+                self._upgrade(meter)
         except (InvalidCheckpoint, UpdateRefused, OSError) as error:
             raise StartupError(" ".join(f"cannot load the model {model}: {error}".split())) from error
-
-    def upgrade(self) -> None:
-        """Mark an older store as this format, so that an older release refuses it rather than misreads its state."""
-        if self._manifest.format < FORMAT:
-            self._write_manifest(self._manifest.model_copy(update={"format": FORMAT}))
 
     def ingest(self, source: Path, folder: str, intake: Intake | None = None) -> StoredWeights:
         """Check a checkpoint, a delta or an adapter while storing it. It is on the disk when this returns."""
@@ -142,6 +149,32 @@ class VersionStore:
             with suppress(OSError):
                 target.rmdir()  # The folder is empty only if the write failed and no earlier copy is there.
 
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        make_folder(self.root)
+        with (self.root / "store.lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def _upgrade(self, meter: Meter) -> None:
+        """Bring a store of formats 1 to 3 to this one, which the releases that wrote those refuse to open."""
+        meter.begin("upgrading the version store")
+        with self._locked():
+            del self._manifest  # Another coordinator may have upgraded the store while this one waited.
+            # The new files are first saved together, so that a start after a crash never normalises a mix of both.
+            files = self.base_files()
+            write_whole(self._upgrade_path, [json.dumps(files, ensure_ascii=False).encode()])
+            self._write_base(files)
+            self._write_manifest(self._manifest.model_copy(update={"format": FORMAT}))
+            self._upgrade_path.unlink()
+
+    def _write_base(self, files: Mapping[str, str]) -> None:
+        for name in BASE_FILES:
+            if name in files:
+                write_whole(self.base / name, [files[name].encode()])
+            else:  # An earlier format, or a killed attempt with another model, may have left one.
+                (self.base / name).unlink(missing_ok=True)
+
     def _write_manifest(self, manifest: _Manifest) -> None:
         write_whole(self._manifest_path, [manifest.model_dump_json(indent=2).encode()])
         self._manifest = manifest
@@ -152,18 +185,13 @@ class VersionStore:
         if adapter_folder(source):
             raise InvalidCheckpoint(f"{source} {NOT_A_MODEL}")
         architecture = Architecture.from_folder(source)
-        # The base never changes afterwards, so a broken file has to be refused now.
-        Tokenizer.from_folder(source)
-        ChatTemplate.from_folder(source)
+        meter.begin("reading the tokenizer")
+        files = normalise(read_base(source))
         initial = self._ingest(source, INITIAL, architecture, Intake(meter=meter))
         origin = _absolute(model) if local_folder(model) else model
         manifest = _Manifest(format=FORMAT, model=model, origin=origin, initial=initial)
         try:
-            for name in BASE_FILES:
-                if exists(source / name):
-                    write_whole(self.base / name, [(source / name).read_bytes()])
-                else:  # A killed attempt with another model may have left one.
-                    (self.base / name).unlink(missing_ok=True)
+            self._write_base(files)
             self._write_manifest(manifest)
         except OSError:
             if not self.initialised:

@@ -15,11 +15,9 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from orchestrator.checkpoints.files import exists, open_file
 from orchestrator.errors import InvalidRequest, StartupError
 from orchestrator.text.formats import CALL_START, THINK_START, CallFormat
 from orchestrator.text.messages import Message, read_messages, with_calls_in_content, without_developer
-from orchestrator.text.tokenizer_files import TokenizerFiles
 
 _TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 _USUAL_ROLES = {"system", "user", "assistant", "tool"}
@@ -46,10 +44,9 @@ class ChatTemplate:
         self._keeps_calls = keeps_calls
 
     @classmethod
-    def from_folder(cls, folder: Path | str) -> Self | None:
-        files = TokenizerFiles(folder)
-        sources = _from_files(Path(folder)) or _from_config(files.config)
-        return cls(sources, files.named_tokens()) if "default" in sources else None
+    def from_files(cls, files: Mapping[str, str], special_tokens: Mapping[str, str]) -> Self | None:
+        sources = {name: files[file] for name, file in _TEMPLATE_FILES.items() if file in files}
+        return cls(sources, special_tokens) if "default" in sources else None
 
     @cached_property
     def call_format(self) -> CallFormat | None:
@@ -187,7 +184,7 @@ def read_template(path: Path) -> str:
         content = path.read_bytes()
         source = content.decode(json.detect_encoding(content))
         with suppress(ValueError, AttributeError):
-            source = _from_config(json.loads(source)).get("default", "")
+            source = _default_template(json.loads(source).get("chat_template"))
         if "messages" not in meta.find_undeclared_variables(_compile(source).environment.parse(source)):
             raise ValueError("it is not a template that reads `messages`")
     except OSError as error:
@@ -200,22 +197,13 @@ def read_template(path: Path) -> str:
 
 
 def with_template(files: Mapping[str, str], source: str) -> dict[str, str]:
-    """Return a model's files with `source` as their only template. It wins over one in tokenizer_config.json."""
+    """Return a model's files with `source` as their only template."""
     others = {name: text for name, text in files.items() if name not in _TEMPLATE_FILES.values()}
     return others | {_TEMPLATE_FILES["default"]: source}
 
 
-def _from_files(folder: Path) -> dict[str, str]:
-    sources = {}
-    for name, file_name in _TEMPLATE_FILES.items():
-        if exists(folder / file_name):
-            with open_file(folder / file_name) as file:
-                sources[name] = file.readall().decode(errors="replace")
-    return sources
-
-
-def _from_config(config: Mapping[str, Any]) -> dict[str, str]:
-    given = config.get("chat_template")
+def _default_template(given: object) -> str:
+    """A tokenizer_config.json holds one template, or a list of named ones."""
     if isinstance(given, list):
-        return {entry["name"]: entry["template"] for entry in given if {"name", "template"} <= set(entry)}
-    return {"default": given} if isinstance(given, str) else {}
+        given = next((entry.get("template") for entry in given if entry.get("name") == "default"), None)
+    return given if isinstance(given, str) else ""

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
+from orchestrator.checkpoints.hub import read_base
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.spelling import Place
 from orchestrator.text.chat_template import ChatTemplate
@@ -36,8 +37,9 @@ class ChatOptions(BaseModel):
 
 class ModelText:
     def __init__(self, base: Path) -> None:
-        self.tokenizer = Tokenizer.from_folder(base)
-        self.template = ChatTemplate.from_folder(base)
+        files = read_base(base)
+        self.tokenizer = Tokenizer.from_files(files)
+        self.template = ChatTemplate.from_files(files, self.tokenizer.named_tokens if self.tokenizer else {})
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         if self.tokenizer is None:

@@ -3,17 +3,18 @@
 import copy
 import json
 import re
-from collections.abc import Iterable, Sequence
-from functools import cache, partial
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import tokenizers
 
-from orchestrator.checkpoints.files import exists
-from orchestrator.errors import InvalidCheckpoint, InvalidRequest
-from orchestrator.text.tokenizer_files import SPACE_MARK, TokenizerFiles, steps_of
+from orchestrator.checkpoints.hub import read_base
+from orchestrator.errors import InvalidRequest
 
+_SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"
+"""SentencePiece writes a space as this character."""
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _LONGEST_CHARACTER = 4
@@ -29,63 +30,43 @@ _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
 class Tokenizer:
     """A thread-safe tokenizer. Models pad their vocabulary, so an id may have no token, and its text is then empty."""
 
-    def __init__(
-        self,
-        description: dict[str, Any],
-        added_tokens: Iterable[dict[str, Any]] = (),
-        *,
-        eos_token: str | None = None,
-        split_special_tokens: bool = False,
-        can_encode: bool = True,
-    ) -> None:
-        self._can_encode = can_encode
+    def __init__(self, files: Mapping[str, str]) -> None:
+        """`files` are a model's base files, as `normalise` returns them."""
+        config = json.loads(files.get("tokenizer_config.json", "{}"))
+        self.named_tokens: dict[str, str] = {
+            name: token for name, token in config.items() if name.endswith("_token") and isinstance(token, str)
+        }
+        """The text of the special tokens that have a name, such as `eos_token`."""
+        self._backend = backend = tokenizers.Tokenizer.from_str(files["tokenizer.json"])
         # A trainer's truncation and padding get saved in tokenizer.json, and would silently change prompts.
-        loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(description | {"truncation": None, "padding": None}))
-        loaded.add_tokens([tokenizers.AddedToken(**token) for token in added_tokens])
-        # Only tokenizers 1.0 and later have `compile`. An environment with transformers installed gets 0.x.
-        if hasattr(loaded, "compile"):
-            self._backend = loaded.compile()
-            self._added = self._backend.added_tokens
-            self._encode = partial(self._backend.encode, encode_special_tokens=split_special_tokens)
-        else:
-            loaded.encode_special_tokens = split_special_tokens
-            self._backend, self._encode = loaded, loaded.encode
-            self._added = loaded.get_added_tokens_decoder()
-        self.eos_token_id: int | None = self._backend.token_to_id(eos_token) if eos_token else None
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = bool(config.get("split_special_tokens"))
+        eos_token = self.named_tokens.get("eos_token")
+        self.eos_token_id: int | None = backend.token_to_id(eos_token) if eos_token else None
+        self._added = backend.get_added_tokens_decoder()
         self._special = {token_id for token_id, token in self._added.items() if token.special}
-        self._special |= {token["id"] for token in description.get("added_tokens") or [] if token.get("special")}
-        steps = steps_of(description.get("decoder"))
-        self._byte_level = "ByteLevel" in steps
-        self._byte_fallback = "ByteFallback" in steps
+        self._byte_level = "ByteLevel(" in repr(backend.decoder)
+        self._byte_fallback = "ByteFallback(" in repr(backend.decoder)
         self._token = cache(self._look_up)
 
     @classmethod
-    def from_folder(cls, folder: Path | str) -> Self | None:
-        path = Path(folder, "tokenizer.json")
-        if not exists(path):
-            return None
-        try:
-            files = TokenizerFiles(folder)
-            return cls(
-                files.description(),
-                files.tokens_to_add(),
-                eos_token=files.named_tokens().get("eos_token"),
-                split_special_tokens=bool(files.config.get("split_special_tokens")),
-                can_encode=files.can_encode,
-            )
-        except InvalidCheckpoint:
-            raise
-        except Exception as error:  # tokenizers 0.x raises Exception itself.
-            raise InvalidCheckpoint(f"{path} and its tokenizer_config.json are not usable: {error!r}") from None
+    def from_files(cls, files: Mapping[str, str]) -> Self | None:
+        return cls(files) if "tokenizer.json" in files else None
+
+    @classmethod
+    def from_folder(cls, base: Path) -> Self | None:
+        return cls.from_files(read_base(base))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        if not self._can_encode:
-            raise InvalidRequest("a Qwen2 tokenizer with add_prefix_space cannot encode text here; send token ids")
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InvalidRequest(f"the text has an unpaired surrogate at character {error.start}") from None
-        return list(self._encode(text, add_special_tokens=add_special_tokens).ids)
+        # Unlike `encode`, this call computes no offsets and lets other threads run.
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        token_ids: list[int] = encoding.ids
+        return token_ids
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True, prompt: Sequence[int] = ()) -> str:
         """Return the text that the ids add to the text of `prompt`.
@@ -133,7 +114,7 @@ class Tokenizer:
             return token.encode()
         if self._byte_level and all(letter in _BYTE_OF for letter in token):
             return bytes(_BYTE_OF[letter] for letter in token)
-        return token.replace(SPACE_MARK, " ").encode()
+        return token.replace(_SPACE_MARK, " ").encode()
 
     def has_text(self, token_id: int, skip_special_tokens: bool) -> bool:
         return bool(self._token(token_id)) and not (skip_special_tokens and token_id in self._special)

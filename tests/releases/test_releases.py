@@ -11,7 +11,7 @@ import pytest
 from orchestrator.archive.database import archive_path
 from orchestrator.archive.reader import Reader
 from orchestrator.client import Handle
-from orchestrator.errors import Conflict
+from orchestrator.errors import Conflict, Unavailable
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.samples import assemble
 from orchestrator.store.versions import FORMAT
@@ -49,6 +49,8 @@ def test_a_run_goes_on_from_its_redis_and_its_store(stack, release, tmp_path):
     for key, (kind, value) in read(release, "redis.json").items():
         WRITERS[kind](stack.redis, key, value)
     saved = assemble(2, LogReader().chunks(client.tickets.log(seen["begun"])))
+    with pytest.raises(Unavailable):  # Redis still has the tokenizer files as the model came with them.
+        client.text()
     stack.start()
     assert "episode" not in seen or client.read_episode(seen["episode"]) == seen["episode"]
 

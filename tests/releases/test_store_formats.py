@@ -11,10 +11,14 @@ from orchestrator.protocol.state import FleetState
 from orchestrator.store.ingest import Intake
 from orchestrator.store.journal import Journal
 from orchestrator.store.versions import VersionStore
+from orchestrator.text.model_text import ModelText
 from tests.checks import PROMPT, largest_gap
 from tests.deltas import save_model, save_slime_delta, stepped
 from tests.releases.record import SHAPE, write_versions
 from tests.releases.record_store import steps
+from tests.store.test_versions import kill_before_writing
+from tests.text.reference.cases import ASK, TEXTS, write_tokenizer
+from tests.text.test_transformers import VALUES
 from tests.tiny import tiny_tensors
 
 HERE = Path(__file__).parent
@@ -55,3 +59,21 @@ def test_format_1_keeps_its_checksums_and_takes_a_delta(tmp_path):
     stored = store.ingest(delta, "delta", Intake(served=served))
     assert stored.chain
     assert hashlib.sha256(b"".join(VersionStore(store.root).reader(stored).file_bytes())).hexdigest() == stored.checksum
+
+
+@pytest.mark.parametrize("killed_at", [None, "upgrade.json", "base/tokenizer_config.json", "store.json"])
+def test_an_upgrade_normalises_the_tokenizer_wherever_it_was_killed(tmp_path, killed_at):
+    root, case = shutil.copytree(HERE / "store-2/store", tmp_path / "store"), "the older files"
+    config = (root / "base/config.json").read_text()
+    write_tokenizer(root / "base", case, "qwen3")
+    (root / "base/config.json").write_text(config)
+    if killed_at:
+        kill_before_writing(killed_at, root, "/models/0")
+    before = VersionStore(root).base_files()
+
+    VersionStore(root).initialise("/models/0")
+    model = ModelText(root / "base")
+    assert [model.encode(text) for text in TEXTS] == VALUES[case]["ids"]
+    assert model.tokenizer.eos_token_id == VALUES[case]["eos_token_id"]
+    assert model.render_chat({"messages": [ASK]}) == VALUES["qwen3: plain"]
+    assert VersionStore(root).base_files() == before and not (root / "upgrade.json").exists()

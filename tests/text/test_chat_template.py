@@ -3,31 +3,39 @@ import json
 import pytest
 
 from orchestrator.errors import InvalidRequest
-from orchestrator.text.chat_template import ChatTemplate
+from orchestrator.text.model_text import ModelText
+from tests.text.reference.cases import FAST, normalised, write_tokenizer
 from tests.tiny import write_tiny_model
 
 HELLO = [{"role": "user", "content": "<é>"}]
 
 
 def load(folder, source, **config):
-    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": source, **config}))
-    return ChatTemplate.from_folder(folder)
+    write_tokenizer(folder, "byte-level")
+    (folder / "tokenizer_config.json").write_text(json.dumps({**FAST, "chat_template": source, **config}))
+    return ModelText(normalised(folder)).template
 
 
 def test_the_models_template_is_rendered(tmp_path):
-    template = ChatTemplate.from_folder(write_tiny_model(tmp_path))
+    template = ModelText(normalised(write_tiny_model(tmp_path))).template
     assert template.render(HELLO, add_generation_prompt=False) == "<|start|>user\n<é><|end|>\n"
     assert template.render(HELLO) == "<|start|>user\n<é><|end|>\n<|start|>assistant\n"
 
 
 def test_a_model_may_have_no_template(tmp_path):
-    assert ChatTemplate.from_folder(tmp_path) is None
+    assert ModelText(tmp_path).template is None
     assert load(tmp_path, None) is None
 
 
 def test_the_template_file_wins_over_the_config(tmp_path):
     (tmp_path / "chat_template.jinja").write_text("{{ bos_token }}file")
-    assert load(tmp_path, "config", bos_token={"content": "<s>"}).render(HELLO) == "<s>file"
+    assert load(tmp_path, "config", bos_token={"__type": "AddedToken", "content": "<s>"}).render(HELLO) == "<s>file"
+
+
+def test_a_template_gets_every_named_token(tmp_path):
+    named = {"extra_special_tokens": {"tool_token": "<tool>"}, "image_token": "<image>", "add_bos_token": True}
+    template = load(tmp_path, "{{ eos_token }}{{ tool_token }}{{ image_token }}{{ add_bos_token }}", **named)
+    assert template.render(HELLO) == "<|end|><tool><image>"
 
 
 def test_a_template_that_names_the_developer_role_gets_it(tmp_path):

@@ -19,6 +19,7 @@ from orchestrator.client.prompts import read_row
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.rollouts import Rollout
 from orchestrator.text.model_text import ModelText
+from tests.text.reference.cases import normalised
 from tests.tiny import write_tiny_model
 
 CHAT = [{"role": "user", "content": "two"}]
@@ -28,7 +29,7 @@ CSV = 'prompt,max_tokens,id\r\n"a, ""b""\nc",3.0,007\r\né,,8\r\n'
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return ModelText(write_tiny_model(tmp_path_factory.mktemp("model")))
+    return ModelText(normalised(write_tiny_model(tmp_path_factory.mktemp("model"))))
 
 
 def rows_of(content, name="prompts", **options):

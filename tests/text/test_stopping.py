@@ -3,7 +3,7 @@
 from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.protocol.rollouts import Rollout
 from orchestrator.text.tokenizer import Tokenizer
-from tests.text.reference.cases import write_tokenizer
+from tests.text.reference.cases import normalised, write_tokenizer
 from tests.tiny import EOS_TOKEN_ID, tiny_config
 from workers.engine.stopping import Stopping
 
@@ -18,7 +18,7 @@ def first_ending(tokenizer, output, prompt=(5,), vocab_size=310, **fields):
 
 
 def test_the_tokenizers_end_token_and_the_configs_both_end_a_sample(tmp_path):
-    tokenizer = Tokenizer.from_folder(write_tokenizer(tmp_path, "tokens only in the config"))
+    tokenizer = Tokenizer.from_folder(normalised(write_tokenizer(tmp_path, "tokens only in the config")))
     for end in (EOS_TOKEN_ID, *tokenizer.encode("<|im_end|>")):
         assert first_ending(tokenizer, [9, end, 9]) == (2, "stop", None)
         assert first_ending(tokenizer, [9, end, 9], ignore_eos=True) is None
@@ -26,14 +26,14 @@ def test_the_tokenizers_end_token_and_the_configs_both_end_a_sample(tmp_path):
 
 
 def test_a_stop_string_may_begin_with_the_outputs_first_space(tmp_path):
-    tokenizer = Tokenizer.from_folder(write_tokenizer(tmp_path, "SentencePiece"))
+    tokenizer = Tokenizer.from_folder(normalised(write_tokenizer(tmp_path, "SentencePiece")))
     *prompt, word = tokenizer.encode("a b")
     assert first_ending(tokenizer, [word], prompt, stop=" b") == (1, "stop", " b")
     assert first_ending(tokenizer, [word], prompt, stop="a b") is None
 
 
 def test_a_newline_that_is_spelt_as_a_byte_stops_at_once(tmp_path):
-    tokenizer = Tokenizer.from_folder(write_tokenizer(tmp_path, "SentencePiece"))
+    tokenizer = Tokenizer.from_folder(normalised(write_tokenizer(tmp_path, "SentencePiece")))
     output = tokenizer.encode("a\n⛵b\n\n", add_special_tokens=False)
     assert first_ending(tokenizer, output, stop="\n") == (2, "stop", "\n")
     assert first_ending(tokenizer, output, stop="\n", min_tokens=3) == (7, "stop", "\n")

@@ -1,10 +1,13 @@
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.errors import InvalidCheckpoint, InvalidRequest
+from orchestrator.text.normalise import normalise
 from orchestrator.text.tokenizer import Tokenizer
-from tests.tiny import EOS_TOKEN_ID, byte_level_tokenizer, sentencepiece_tokenizer, write_tiny_model
+from tests.tiny import EOS_TOKEN_ID, byte_level_tokenizer, sentencepiece_tokenizer
 
 
 def byte_ids(text):
@@ -14,12 +17,12 @@ def byte_ids(text):
 
 @pytest.fixture(scope="module")
 def byte_level():
-    return Tokenizer(byte_level_tokenizer())
+    return Tokenizer({"tokenizer.json": json.dumps(byte_level_tokenizer())})
 
 
 @pytest.fixture(scope="module")
 def sentencepiece():
-    return Tokenizer(sentencepiece_tokenizer())
+    return Tokenizer({"tokenizer.json": json.dumps(sentencepiece_tokenizer())})
 
 
 @pytest.fixture(scope="module", params=["byte_level", "sentencepiece"])
@@ -80,26 +83,12 @@ def test_a_listed_token_keeps_its_leading_space(tokenizer):
     assert tokenizer.token_text(tokenizer.encode("a a")[-1]) == " a"
 
 
-def test_a_trainers_saved_truncation_is_ignored():
-    truncation = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
-    assert Tokenizer(byte_level_tokenizer() | {"truncation": truncation}).encode("12345") == byte_ids("12345")
-
-
 def test_half_a_surrogate_pair_is_a_bad_request(byte_level):
     with pytest.raises(InvalidRequest, match="surrogate"):
         byte_level.encode("a\ud83d")
 
 
-def test_a_tokenizer_may_be_absent_but_not_broken(tmp_path):
-    assert Tokenizer.from_folder(tmp_path) is None
-    (tmp_path / "tokenizer.json").write_text("{}")
+def test_a_tokenizer_may_be_absent_but_not_broken():
+    assert Tokenizer.from_files(normalise({"tokenizer_config.json": "{}"})) is None
     with pytest.raises(InvalidCheckpoint, match=r"tokenizer\.json"):
-        Tokenizer.from_folder(tmp_path)
-
-
-def test_a_qwen2_tokenizer_with_a_prefix_space_only_decodes(tmp_path):
-    folder = write_tiny_model(tmp_path, model_type="qwen2")
-    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "Qwen2Tokenizer", "add_prefix_space": true}')
-    assert Tokenizer.from_folder(folder).decode(byte_ids("12")) == "12"
-    with pytest.raises(InvalidRequest, match="add_prefix_space"):
-        Tokenizer.from_folder(folder).encode("12")
+        normalise({"tokenizer.json": "{}"})

@@ -26,7 +26,8 @@ def load(folder, template, tokenizer):
     flags = tokenizer["added_tokens"][0]
     tokenizer["added_tokens"] += [flags | {"id": VOCAB_SIZE + n, "content": text} for n, text in enumerate(SPECIAL)]
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": SPECIAL[-1], "chat_template": template}))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": SPECIAL[-1]}))
+    (folder / "chat_template.jinja").write_text(template)
     return ModelText(folder)
 
 

@@ -57,7 +57,7 @@ class LeaseKeeper:
             self._pipe.send(message)
 
     def await_state(self) -> FleetState:
-        while (state := self.fleet.state()) is None:
+        while self.fleet.awaits_upgrade() or (state := self.fleet.state()) is None:
             with suppress(queue.Empty):
                 self.inbox.get(timeout=self.heartbeat_interval)
         return state

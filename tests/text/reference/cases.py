@@ -1,8 +1,10 @@
-"""The tokenizers, texts and chats for which values.json has the answers of transformers."""
+"""The tokenizers, texts and chats on which Regatta is compared with transformers."""
 
 import json
 from pathlib import Path
 
+from orchestrator.checkpoints.hub import read_base
+from orchestrator.text.normalise import normalise
 from tests.tiny import byte_level_tokenizer, sentencepiece_tokenizer, tiny_config
 
 HERE = Path(__file__).parent
@@ -18,6 +20,7 @@ BYTES, PIECES = byte_level_tokenizer(), sentencepiece_tokenizer()
 FAST = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<|start|>", "eos_token": "<|end|>"}
 LLAMA = {"tokenizer_class": "LlamaTokenizer"}
 NEOX, CODE = {"tokenizer_class": "GPTNeoXTokenizerFast"}, {"tokenizer_class": "CodeLlamaTokenizer"}
+TRUNCATION = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
 NEW = [
     {"content": "<|im_end|>", "special": True, "normalized": False, "rstrip": True},
     {"content": "<think>", "special": False, "normalized": False},
@@ -41,6 +44,9 @@ TOKENIZERS = {
     "split special tokens": ("llama", BYTES, FAST | {"split_special_tokens": True}, {}),
     "GPT-2's class": ("llama", BYTES, {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}, {}),
     "Qwen2's class": ("qwen2", BYTES, LLAMA | _listed(BYTES, *NEW) | {"eos_token": "<|im_end|>"}, {}),
+    "Qwen2 with a prefix space": ("qwen2", BYTES, {"tokenizer_class": "Qwen2Tokenizer", "add_prefix_space": True}, {}),
+    "a saved truncation": ("llama", BYTES | {"truncation": TRUNCATION}, FAST, {}),
+    "SmolLM3": ("smollm3", BYTES, FAST, {}),
     "GPT-NeoX's class": ("llama", BYTES | {"post_processor": PIECES["post_processor"]}, NEOX, {}),
     "CodeLlama's class": ("llama", PIECES | {"post_processor": None}, CODE | {"legacy": True}, {}),
     "CodeLlama without a prefix space": ("llama", PIECES, CODE | {"add_prefix_space": False}, {}),
@@ -115,3 +121,11 @@ def write_tokenizer(folder, case, template=None):
     if template:
         Path(folder, "chat_template.jinja").write_bytes((HERE / f"templates/{template}.jinja").read_bytes())
     return Path(folder)
+
+
+def normalised(folder):
+    """Return a new folder with what a version store would keep of this one."""
+    for name, text in normalise(read_base(folder)).items():
+        (folder / "base" / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / "base" / name).write_text(text)
+    return folder / "base"

@@ -10,7 +10,9 @@ from tests.text.reference.cases import CHATS, HERE, TEMPLATES, TEXTS, TOKENIZERS
 
 def load(case, template=None):
     with TemporaryDirectory() as folder:
-        return transformers.AutoTokenizer.from_pretrained(write_tokenizer(folder, case, template))
+        return transformers.AutoTokenizer.from_pretrained(
+            write_tokenizer(folder, case, template), trust_remote_code=False
+        )
 
 
 def tokenizer_values(case):
