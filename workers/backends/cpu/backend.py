@@ -209,7 +209,7 @@ class CpuStep:
             hidden = decoder.run_layers(self, weights, self.sites)
             recording = _Recording(key, self._program.jobs(), hidden, list(self._in_use))
             backend.recordings[id(weights)] = recording
-        self._in_use.append(recording)
+        self._in_use += [recording, weights]
         self._program = program.Program(opening, recording.jobs)
         return recording.hidden
 
