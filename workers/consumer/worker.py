@@ -2,12 +2,12 @@
 
 import logging
 import os
-import queue
 import socket
 import threading
 import time
 import uuid
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from orchestrator.broker.consumer import Consumer
@@ -49,19 +49,19 @@ class Worker(Consumer):
         self._reading_log = threading.Event()
         self._refusals: dict[str, Exception] = {}
         """By claim id, why a rollout never ran."""
-        self._endings: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._endings = ThreadPoolExecutor(1, "endings")
         self._link = self._launch()
 
     def serve(self) -> None:
         supervisor = threading.Thread(target=self._supervise_engine, name="engine link")
         supervisor.start()
-        threading.Thread(target=self._end_tasks, name="endings", daemon=True).start()
         threading.Thread(target=self._disconnect_on_stop, daemon=True).start()
         try:
             self.run()
         finally:
             self.stop()
             supervisor.join()
+            self._endings.shutdown(wait=False, cancel_futures=True)  # The tasks' next holder ends them.
 
     def may_adopt(self) -> bool:
         return self._link.limits is not None
@@ -112,7 +112,7 @@ class Worker(Consumer):
         def on_done() -> None:
             if refusal := link.refusals.pop(claim.claim_id, None):
                 self._refusals[claim.claim_id] = refusal
-            self._endings.put(trace)
+            self._end_task(trace)
 
         try:
             rollout: Rollout = claim.envelope.arguments()
@@ -125,7 +125,7 @@ class Worker(Consumer):
                 return
         except Exception as error:  # `perform` raises it again inside Celery's tracer, where it is handled.
             self._refusals[claim.claim_id] = error
-        self._endings.put(trace)
+        self._end_task(trace)
 
     def _saved_samples(self, claim: Claim, rollout: Rollout) -> list[Sample]:
         # No engine needs earlier masks or alternatives. Masks are left out, and so are a large rollout's alternatives.
@@ -205,9 +205,9 @@ class Worker(Consumer):
         self.stopping.wait()
         self._link.disconnect()
 
-    def _end_tasks(self) -> None:
-        while True:
-            self._endings.get()()
+    def _end_task(self, trace: Callable[[], None]) -> None:
+        with suppress(RuntimeError):  # The executor has shut down while a log was being read.
+            self._endings.submit(trace)
 
 
 def run_worker(redis_url: str, connection: ConnectionSettings, worker: WorkerSettings, engine: EngineSettings) -> None:
