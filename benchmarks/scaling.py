@@ -17,7 +17,7 @@ from workers.scheduling.sequence import Sequence
 def _filled(queued: int, context: int) -> Scheduler:
     scheduler = Scheduler(num_blocks=8 * context + 2048, block_size=16, max_num_seqs=64, token_budget=64 * context)
     for _ in range(64 + queued):
-        scheduler.add(Sequence(prompt(context), context, b""))
+        scheduler.add(Sequence(prompt(context), context))
     return scheduler
 
 

@@ -255,4 +255,4 @@ def test_a_grammar_is_compiled_once_and_a_bad_one_changes_nothing(engine, monkey
     assert len(compiled) == grammars.CACHED_GRAMMARS + 2
     with pytest.raises(InvalidRequest, match=r"structured_outputs: .*invalid regex"):
         engine.add("bad", constrained(regex="("))
-    assert not engine.has_work and not engine.rollouts_of("")
+    assert not engine.has_work and not engine._samples.uses("")

@@ -107,7 +107,7 @@ def test_bits_do_not_depend_on_the_other_lanes_of_a_batch(lanes, compute):
         sizes = {"block_size": 4, "num_kv_blocks": blocks, "max_num_batched_tokens": budget}
         going = Run(engine := lanes.start(compute=compute, threads=threads, **sizes), *batch)
         while engine.has_work:
-            steps_ahead.append(going.step().engine._ahead)
+            steps_ahead.append(going.step().engine._stepper.ahead)
         assert going.samples() == [generate(single, one) for one in batch]
         preemptions.append(engine.stats().preemptions)
 
@@ -121,7 +121,7 @@ def test_a_second_base_joins_while_the_engine_runs_ahead(lanes):
     expected = [generate(engine, one) for one in (first, second)]
     going = Run(engine, first).step(3)
     going.add(second)
-    assert len(going.step().engine._ahead.passes) == 2
+    assert len(going.step().engine._stepper.ahead.passes) == 2
     engine.unassign("pin")  # This abandons the step ahead.
     assert going.finish() == expected
 

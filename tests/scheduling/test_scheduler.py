@@ -81,7 +81,7 @@ def test_the_last_row_preempts_itself_and_holds_nothing():
     assert [work.sequence for work in runner.step().work] == [first]
     stats = runner.scheduler.stats()
     assert (stats.running, stats.waiting, stats.preemptions, stats.kv_blocks_used, stats.starved) == (1, 1, 1, 2, True)
-    assert last.blocks == []
+    assert not last.block_table
     runner.finish()
     assert not runner.scheduler.stats().starved
 
@@ -97,7 +97,7 @@ def test_finishing_or_aborting_around_a_preemption_leaks_no_block(abort):
     if abort:
         runner.remove(victim)
     runner.finish()
-    assert sorted(runner.scheduler.pool.allocate() for _ in range(2)) == [0, 1]
+    assert sorted(runner.cache.pool.allocate() for _ in range(2)) == [0, 1]
 
 
 def test_freed_blocks_are_used_again_before_untouched_ones():
@@ -134,12 +134,72 @@ def test_a_step_runs_the_same_lines_whatever_the_length_of_the_queue():
     assert lines_run(50) == lines_run(5000) > 100
 
 
-@pytest.mark.parametrize("run_ahead", [False, True])
-def test_blocks_that_decoding_fills_are_found_again(run_ahead):
+@pytest.mark.parametrize("overlap", [False, True])
+def test_blocks_that_decoding_fills_are_found_again(overlap):
     runner = FakeRunner()
     first = runner.add([1, 2], 12)
     while runner.lengths:
-        runner.step(run_ahead)
+        runner.step(overlap)
     runner.add(first.tokens, 1)
     runner.finish()
     assert runner.scheduler.stats().prefix_hit_tokens == 12
+
+
+def test_a_step_that_is_rolled_back_is_computed_again_and_changes_no_token():
+    def run(interrupted):
+        runner = FakeRunner(token_budget=6)
+        sequences = [runner.add(prompt, 5) for prompt in (range(8), range(8), range(20, 33))]
+        while runner.lengths:
+            runner.step(overlap=interrupted)
+            runner.roll_back()
+        return [one.tokens for one in sequences], runner.computed_tokens
+
+    (plain, once), (interrupted, twice) = run(False), run(True)
+    assert interrupted == plain and twice > once
+
+
+def undrafted(prompt, new_tokens):
+    runner = FakeRunner()
+    sequence = runner.add(prompt, new_tokens)
+    runner.finish()
+    return sequence.tokens
+
+
+@pytest.mark.parametrize(("right", "wrong"), [(0, 3), (2, 4), (6, 0)])
+def test_a_step_accepts_the_right_drafts_and_one_token_more(right, wrong):
+    runner = FakeRunner()
+    sequence = runner.add(range(3), 12)
+    plan = runner.step(drafts={sequence: runner.guess(sequence, right, wrong)})
+    assert [draw.position for draw in plan.draws] == list(range(3, 4 + right + wrong))
+    assert runner.accepted == list(range(right + 1)) and sequence.computed == 3 + right
+    stats = runner.scheduler.stats()
+    assert (stats.generated_tokens, stats.kv_blocks_used) == (right + 1, -(-(4 + right) // 4))
+    runner.finish()
+    assert sequence.tokens == undrafted(range(3), 12)
+    runner.add(sequence.tokens, 1)
+    runner.finish()
+    assert runner.scheduler.stats().prefix_hit_tokens == 12
+
+
+@pytest.mark.parametrize("ending", ["limit", "stop"])
+def test_an_ending_among_the_drafts_drops_the_rest(ending):
+    expected, runner = undrafted([1, 2], 12), FakeRunner(max_num_seqs=16)
+    count = next(count for count in range(2, 6) if expected[1 + count] not in expected[2 : 1 + count])
+    first, second = runner.add([1, 2], count if ending == "limit" else 12), runner.add([2], 12)
+    if ending == "stop":
+        runner.stops[first] = expected[1 + count]
+    runner.step(drafts={first: runner.guess(first, 6), second: runner.guess(second, 1)})
+    assert first.tokens == expected[: 2 + count] and list(runner.lengths) == [second]
+    assert runner.accepted == [*range(count), 7, 8]
+    assert runner.scheduler.stats().kv_blocks_used == 1
+
+
+@pytest.mark.parametrize(
+    ("limits", "taken"), [({"token_budget": 8}, [2]), ({"max_num_seqs": 5}, [3]), ({"num_blocks": 2}, []), ({}, [4, 2])]
+)
+def test_drafts_take_only_what_the_step_has_left_over(limits, taken):
+    runner = FakeRunner(**limits)
+    sequences = [runner.add([token] * 3, 9) for token in range(2)]
+    plan = runner.step(drafts={one: runner.guess(one, 4) for one in sequences})
+    assert [work.sequence for work in plan.work] == sequences
+    assert list(map(len, plan.drafts.values())) == taken and not runner.scheduler.stats().preemptions

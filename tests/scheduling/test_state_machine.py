@@ -49,14 +49,20 @@ class SchedulerMachine(RuleBasedStateMachine):
 
     @precondition(lambda self: not self.paused)
     @rule(count=st.integers(1, 6))
-    def step_and_run_ahead(self, count):
+    def step_with_overlap(self, count):
         for _ in range(count):
-            self.runner.step(run_ahead=True)
+            self.runner.step(overlap=True)
             self.holds_together()
 
+    @precondition(lambda self: not self.paused)
+    @rule(right=st.integers(0, 4), wrong=st.integers(0, 2), overlap=st.booleans())
+    def step_with_drafts(self, right, wrong, overlap):
+        plan = self.runner.step(overlap, {one: self.runner.guess(one, right, wrong) for one in self.runner.lengths})
+        assert sum(end - start for _, start, end in plan.work) <= self.budget and len(plan.draws) <= self.slots
+
     @rule()
-    def abandon_the_step_ahead(self):
-        self.runner.abandon()
+    def roll_back_the_step_ahead(self):
+        self.runner.roll_back()
 
     @precondition(lambda self: not self.paused and len(self.scheduler.running) > 1)
     @rule()
@@ -81,24 +87,25 @@ class SchedulerMachine(RuleBasedStateMachine):
     @rule(keep_kv=st.booleans(), lane=LANES)
     def update(self, keep_kv, lane):
         others = [one for one in self.scheduler.running if one.lane != lane]
-        before = [(one.blocks, one.stale) for one in others]
+        before = [(list(one.block_table), one.stale) for one in others]
         self.runner.update(keep_kv, lane)
-        assert [(one.blocks, one.stale) for one in others] == before
+        assert [(list(one.block_table), one.stale) for one in others] == before
         # Those that start again now come after those that run on. The order is otherwise the same.
         order = sorted(self.runner.lengths, key=lambda one: one not in self.scheduler.running)
         self.runner.lengths = {one: self.runner.lengths[one] for one in order}
 
     @invariant()
     def holds_together(self):
-        running, waiting, pool = self.scheduler.running, self.scheduler.waiting, self.scheduler.pool
+        running, waiting, pool = self.scheduler.running, self.scheduler.waiting, self.scheduler.cache.pool
         assert len(running) <= self.scheduler.stats().peak_running <= self.slots
         assert [*running, *waiting] == list(self.runner.lengths)
-        assert all((one.blocks, one.computed, one.stale) == ([], 0, False) for one in waiting)
-        held = Counter(block for one in running for block in one.blocks)
+        assert all((list(one.block_table), one.computed, one.stale) == ([], 0, False) for one in waiting)
+        held = Counter(block for one in running for block in one.block_table)
         assert held == Counter({block: pool.holders(block) for block in range(pool.total)})
         assert pool.used == len(held)
         for one in running:
-            assert self.runner.read(one, one.computed) == one.tokens[: one.computed]
+            known = min(one.computed, len(one.tokens))  # The step ahead may hold drafts.
+            assert self.runner.read(one, known) == one.tokens[:known]
 
     def teardown(self):
         if self.runner is None:
@@ -107,7 +114,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         for sequence, name in self.runner.names.items():
             for position in range(sequence.prompt_length, len(sequence.tokens)):
                 assert sequence.tokens[position] == next_token(sequence.tokens[:position], name)
-        pool = self.scheduler.pool
+        pool = self.scheduler.cache.pool
         assert sorted(pool.allocate() for _ in range(pool.total)) == list(range(pool.total))
 
 

@@ -14,7 +14,7 @@ class Masks(NamedTuple):
     @classmethod
     def from_bits(cls, bits: np.ndarray, asked: list[bool]) -> "Masks":
         """`bits` is as in `Drawn.mask_bits`, and has a row for each true entry of `asked`."""
-        # After a cut nearly all words are zero, so only the others are taken apart.
+        # After truncation nearly all words are zero, so only the others are taken apart.
         places = np.flatnonzero(bits != 0)
         rows, words = np.divmod(places, bits.shape[1])
         kept = np.unpackbits(bits.reshape(-1)[places].view(np.uint8), bitorder="little").view(bool).reshape(-1, 32)

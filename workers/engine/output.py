@@ -13,7 +13,7 @@ Ending = tuple[FinishReason, StopReason]
 
 
 class StepOutput(NamedTuple):
-    """`samples`, `drawn`, `stale_kv` and `masks` are columns with a row for each new token."""
+    """`samples`, `drawn`, `stale_kv` and `masks` have a row for each new token. A sample's rows are in order."""
 
     versions: Mapping[str, tuple[str, int]]
     """For each lane, the label of the version that ran in this step, and the number of its commit."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from workers.engine.constraints import Allowed
 from workers.engine.lanes import LoadedLane, Pass, split_by_base
+from workers.engine.masks import Masks
 from workers.engine.sampling import Penalties, plan_draws, with_allowed
 from workers.engine.scoring import Scoring
 from workers.model.adapters import Adapter
@@ -40,19 +41,19 @@ class RunningStep:
     rows: int
     drawing: list[Sequence]
     """The sequence of each of the plan's draws."""
-    masked: list[Sequence]
-    """The sequence of each row of the result's `mask_bits`."""
+    masked: list[bool]
+    """Whether each draw has a row in the result's `mask_bits`. It is empty if no sequence wants masks."""
     stale_kv: list[bool]
-    """For each draw. It is noted at the start, because planning the next step may preempt the sequence."""
+    """Whether each draw reads stale KV. It is noted at the start, since the next plan may preempt the sequence."""
     passes: list[_Prepared]
     """Only the first has been started."""
     _pending: Pending
     _backend: Backend
 
     def wait(self) -> tuple[Drawn, set[Sequence]]:
-        """The result of the plan's draws, and the sequences that overflowed. Prompts' scores go to their `Scoring`."""
+        """Return the result of the draws, and the sequences that overflowed. Prompts' scores go to their `Scoring`."""
         parts, overflowed = [], set()
-        for (*_, scored), results in zip(self.passes, self._finish(), strict=True):
+        for (*_, scored), results in zip(self.passes, self.finish(), strict=True):
             if len(results) > len(scored):
                 parts.append(results.pop(0))
             for (sequence, scoring, position), result in zip(scored, results, strict=True):
@@ -64,11 +65,17 @@ class RunningStep:
             overflowed.update(compress(self.drawing, ~is_finite))
         return drawn, overflowed
 
-    def abandon(self) -> None:
-        """Wait until the device has finished with it, and ignore what it drew."""
-        self._finish()
+    def columns(self, drawn: Drawn, accepted: list[int]) -> tuple[Drawn, list[bool], Masks | None]:
+        """Return `StepOutput`'s columns for the accepted draws."""
+        stale_kv, masked, bits = self.stale_kv, self.masked, drawn.mask_bits
+        if len(accepted) < len(stale_kv):
+            drawn, stale_kv = drawn.take(accepted), [stale_kv[index] for index in accepted]
+            if bits is not None:
+                bits, masked = bits[np.isin(np.flatnonzero(masked), accepted)], [masked[index] for index in accepted]
+        return drawn, stale_kv, Masks.from_bits(bits, masked) if bits is not None and len(bits) else None
 
-    def _finish(self) -> list[list[Drawn]]:
+    def finish(self) -> list[list[Drawn]]:
+        """Run every pass to its end."""
         return [self._pending(), *(one.run(self._backend)() for one in self.passes[1:])]
 
 
@@ -83,13 +90,14 @@ class Runner:
         self.masked: set[Sequence] = set()
         self._backend = backend
 
-    def may_run_ahead(self, running: RunningStep, next_rows: int) -> bool:
-        """Penalties and grammars depend on the token before, and scores cannot be taken back once they are recorded.
+    def may_overlap(self, running: RunningStep, next_rows: int) -> bool:
+        """Return whether the next step may start before `running` has ended.
 
-        A back end can also feed a batch only with the tokens of the batch just before it.
+        Penalties and grammars depend on the token before, and a sequence's length depends on its accepted drafts.
+        Scores cannot be taken back once they are recorded. A back end feeds a batch only from the one just before it.
         """
         fits = max(running.rows, next_rows) <= self._backend.max_overlap_rows
-        is_known = not self.penalties and all(allowed.is_fixed for allowed in self.allowed.values())
+        is_known = not (self.penalties or running.plan.drafts) and all(one.is_fixed for one in self.allowed.values())
         return fits and len(running.passes) == 1 and is_known and not self.scoring
 
     def forget(self, sequence: Sequence) -> None:
@@ -107,7 +115,7 @@ class Runner:
         pending = passes[0].run(self._backend)
         plan = Plan.joined([part.plan for part in parts])
         drawing = [draw[0] for draw in plan.draws]
-        masked = [sequence for sequence in drawing if sequence in self.masked] if self.masked else []
+        masked = [sequence in self.masked for sequence in drawing] if self.masked else []
         rows, stale_kv = sum(len(one.batch.positions) for one in passes), [sequence.stale for sequence in drawing]
         return RunningStep(plan, rows, drawing, masked, stale_kv, passes, pending, self._backend)
 

@@ -155,13 +155,15 @@ def plan_draws(
 ) -> Draws:
     """`settings` has an entry for each of the plan's draws."""
     samples, table = np.frombuffer(b"".join(settings), _SETTINGS), draw_table(settings)
-    last_rows = batch.bounds[1:][np.fromiter(map(itemgetter(1), plan.draws), np.int64)] - 1
+    work, positions = (np.fromiter(map(itemgetter(field), plan.draws), np.int64, len(table)) for field in (1, 2))
+    first_rows = batch.bounds[work]
+    rows = first_rows + (positions - 1 - batch.positions[first_rows])
     # Draws from the same row are neighbours in a plan.
-    is_new = np.append(True, last_rows[1:] != last_rows[:-1])
-    logit_rows, table["source"] = last_rows[is_new], is_new.cumsum() - 1
-    table["uniform"] = uniform(samples["stream"], batch.positions[last_rows] + 1)
+    is_new = np.append(True, rows[1:] != rows[:-1])
+    logit_rows, table["source"] = rows[is_new], is_new.cumsum() - 1
+    table["uniform"] = uniform(samples["stream"], positions)
     asking = [index for index, draw in enumerate(plan.draws) if draw[0] in masked] if masked else []
     if asking:
         table["mask_row"][asking] = range(len(asking))
     draws = Draws(logit_rows, table, num_masks=len(asking))
-    return with_penalties(draws, [penalties.get(sequence) for sequence, _ in plan.draws]) if penalties else draws
+    return with_penalties(draws, [penalties.get(draw[0]) for draw in plan.draws]) if penalties else draws

@@ -58,6 +58,8 @@ class Batch(NamedTuple):
                 token_ids.append(-1 - drawing[sequence])
             else:
                 token_ids += sequence.tokens[start:end]
+                if plan.drafts:
+                    token_ids += plan.drafts.get(sequence, ())
         tables = [work[0].block_table for work in plan.work]
         starts, ends = _integers(map(itemgetter(1), plan.work)), _integers(map(itemgetter(2), plan.work))
         lengths = _integers(map(len, tables))

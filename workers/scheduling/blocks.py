@@ -72,7 +72,7 @@ class BlockPool:
 
     def unpublish(self, lane: str) -> None:
         blocks = self._by_digest.pop(lane, {}).values()
-        if len(blocks) == len(self._digest_of):  # This is much quicker, and sequences wait while weights are swapped.
+        if len(blocks) == len(self._digest_of):  # Clearing all is much quicker, and no step runs meanwhile.
             self._blank.extend(self._cached)
             for index in (self._cached, self._lane_of, self._digest_of):
                 index.clear()

@@ -1,18 +1,24 @@
 """What one step does. A batch row exists only here, so it lasts one step."""
 
+from collections.abc import Mapping
 from operator import itemgetter
+from types import MappingProxyType
 from typing import NamedTuple
 
 from workers.scheduling.sequence import Sequence
 
 new_tuple = tuple.__new__
-"""Makes a named tuple in a third of the time that its class takes, which counts when a step has hundreds."""
+"""This makes a named tuple in a third of the time that its class takes, which counts when a step has hundreds."""
+Drafts = Mapping[Sequence, list[int]]
+"""For some sequences, a guess at their next tokens."""
+NO_DRAFTS: Drafts = MappingProxyType({})
 
 
 class Work(NamedTuple):
     """Compute the KV of `sequence.tokens[start:end]`.
 
-    In a plan that was made ahead, this may be the one token that the plan before is still drawing.
+    `end` may lie past the known tokens. The rest are then the sequence's drafts or, with overlap scheduling, the one
+    token that the plan before is still drawing.
     """
 
     sequence: Sequence
@@ -21,10 +27,11 @@ class Work(NamedTuple):
 
 
 class Draw(NamedTuple):
-    """Draw the next token of `sequence` from the logits of the last token of `Plan.work[source]`."""
+    """Draw the token at `position` of `sequence`, from the logits that `Plan.work[work]` gives the position before."""
 
     sequence: Sequence
-    source: int
+    work: int
+    position: int
 
 
 class Plan(NamedTuple):
@@ -32,19 +39,24 @@ class Plan(NamedTuple):
 
     work: tuple[Work, ...]
     draws: tuple[Draw, ...]
+    """They are ordered by their work and then by position."""
     copies: tuple[tuple[int, int], ...]
     """Blocks to copy once the work is done, as (source, target)."""
+    drafts: Drafts = NO_DRAFTS
+    """A sequence with drafts has a draw for the position of each, and one more after the last."""
 
     def select(self, places: list[int]) -> "Plan":
-        """The work at these places, in this order, with its draws and without the copies."""
+        """Return the work at these places, in this order, with its draws and without the copies."""
         moved = {place: index for index, place in enumerate(places)}
-        draws = [new_tuple(Draw, (sequence, moved[source])) for sequence, source in self.draws if source in moved]
-        return Plan(tuple(map(self.work.__getitem__, places)), tuple(sorted(draws, key=itemgetter(1))), ())
+        draws = [new_tuple(Draw, (one, moved[work], position)) for one, work, position in self.draws if work in moved]
+        draws.sort(key=itemgetter(1))
+        return Plan(tuple(map(self.work.__getitem__, places)), tuple(draws), (), self.drafts)
 
     @staticmethod
     def joined(plans: list["Plan"]) -> "Plan":
+        """Put together the parts that `select` has made of one plan."""
         whole = plans[0]
-        for work, draws, copies in plans[1:]:
-            moved = tuple(new_tuple(Draw, (sequence, len(whole.work) + source)) for sequence, source in draws)
-            whole = Plan(whole.work + work, whole.draws + moved, whole.copies + copies)
+        for work, draws, copies, drafts in plans[1:]:
+            moved = tuple(new_tuple(Draw, (one, len(whole.work) + place, position)) for one, place, position in draws)
+            whole = Plan(whole.work + work, whole.draws + moved, whole.copies + copies, drafts)
         return whole

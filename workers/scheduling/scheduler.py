@@ -1,12 +1,16 @@
 """Continuous batching: each step spends one token budget on tokens that have no KV yet."""
 
-from collections import OrderedDict
-from collections.abc import Iterable
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable
 
 from workers.scheduling.blocks import BlockPool
-from workers.scheduling.plan import Draw, Plan, Work, new_tuple
+from workers.scheduling.cache import KvCache
+from workers.scheduling.plan import NO_DRAFTS, Drafts, Draw, Plan, Work, new_tuple
 from workers.scheduling.sequence import Sequence
 from workers.scheduling.stats import EngineStats
+
+OnToken = Callable[[Sequence, int], bool]
+"""It is told a token that a sequence has just gained, and returns whether the step may give the sequence another."""
 
 
 class Scheduler:
@@ -20,15 +24,19 @@ class Scheduler:
     def __init__(
         self, *, num_blocks: int, block_size: int, max_num_seqs: int, token_budget: int, first_block: int = 0
     ) -> None:
-        self.pool = BlockPool(num_blocks, first_block)
+        self.cache = KvCache(BlockPool(num_blocks, first_block), block_size)
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}
-        self._block_size = block_size
         self._max_num_seqs = max_num_seqs
         self._token_budget = token_budget
         self._starved = False
         self._peak_running = self._preemptions = 0
         self._prompt_tokens = self._prefix_hit_tokens = self._generated_tokens = 0
+
+    @property
+    def most_rows_next(self) -> int:
+        """An unfinished prefill has filled the last plan, so only a waiting sequence can make the next one larger."""
+        return self._token_budget if self.waiting else len(self.running)
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
@@ -39,72 +47,99 @@ class Scheduler:
         else:
             del self.waiting[sequence]
 
-    def plan(self, after: Plan | None = None) -> Plan:
-        """Choose a step. Its plan must be committed or abandoned before the KV is invalidated.
+    def plan(self, drafts: Drafts = NO_DRAFTS) -> Plan:
+        """Choose a step. Its plan must be committed or rolled back before the KV is invalidated.
 
-        `after` is a plan that is running and not yet committed. The new plan assumes that no sequence ends in it.
+        The plan before may still be running, unless it has drafts. This one then assumes that no sequence ends in it.
+        No draft may reach past the longest sequence that the model allows.
         """
-        if after:
-            self._mark_computed(after)
         work: list[Work] = []
         draws: list[Draw] = []
         copies: list[tuple[int, int]] = []
-        budget, block_size = self._token_budget, self._block_size
+        budget, advance = self._token_budget, self.cache.advance
         self._starved = False
 
-        def schedule(sequence: Sequence) -> int:
+        def prefill(sequence: Sequence) -> int:
             start = sequence.computed
             end = min(len(sequence.tokens), start + budget)
+            advance(sequence, end)  # Admission gave it the blocks.
             if end == len(sequence.tokens):
-                draws.append(Draw(sequence, len(work)))
+                draws.append(Draw(sequence, len(work), end))
             work.append(Work(sequence, start, end))
-            self._publish(sequence, start, end)
             return end - start
 
         for sequence in list(self.running):
             if not budget or not sequence.block_table:  # An older sequence has preempted this one and all after it.
                 break
-            position = sequence.computed
-            if position < len(sequence.tokens) - 1:
-                budget -= schedule(sequence)
+            start = sequence.computed
+            if start < len(sequence.tokens) - 1:
+                budget -= prefill(sequence)
                 continue
-            # The sequence is decoding: it computes its last token, or the one that it is still drawing in `after`.
-            if position == len(sequence.block_table) * block_size and not self._grow(sequence):
+            # The sequence is decoding: it computes its last token, or the one that the plan before is still drawing.
+            end = start + 1
+            if not (advance(sequence, end) or self._preempt_for(sequence, end)):
                 break
-            draws.append(new_tuple(Draw, (sequence, len(work))))
-            work.append(new_tuple(Work, (sequence, position, position + 1)))
-            if (position + 1) % block_size < 2:  # The token ends a block, or the one before it did.
-                self._publish(sequence, position, position + 1)
+            draws.append(new_tuple(Draw, (sequence, len(work), end)))
+            work.append(new_tuple(Work, (sequence, start, end)))
             budget -= 1
 
         while self.waiting and len(self.running) < self._max_num_seqs and not self._starved:
             sequence = next(iter(self.waiting))
-            if work and _can_fork(work[-1], sequence):
-                if self._fork(work[-1].sequence, sequence, copies):
-                    draws.append(Draw(sequence, len(work) - 1))
-            elif not budget:
+            forks = bool(work) and _can_fork(work[-1], sequence)
+            if not (forks or budget):
                 break
-            elif self._admit_over_cached_prefix(sequence):
-                budget -= schedule(sequence)
-        return Plan(tuple(work), tuple(draws), tuple(copies))
+            if forks:  # A group thus computes its prompt exactly once.
+                self._starved = not self.cache.fork(work[-1].sequence, sequence, copies)
+            else:
+                # The last token is always computed, because the draw needs its logits.
+                limit = sequence.scored_from if sequence.scoring else len(sequence.tokens) - 1
+                self._starved = not self.cache.allocate(sequence, self.cache.match(sequence, limit))
+            if self._starved:
+                break
+            self._admit(sequence)
+            if forks:
+                draws.append(Draw(sequence, len(work) - 1, len(sequence.tokens)))
+            else:
+                budget -= prefill(sequence)
+        taken = self._add_drafts(work, draws, drafts, budget) if drafts else NO_DRAFTS
+        return Plan(tuple(work), tuple(draws), tuple(copies), taken)
 
-    def commit(self, plan: Plan, tokens: Iterable[int]) -> None:
-        """Record that the plan ran. `tokens` has one entry for each of its draws."""
-        self._mark_computed(plan)
-        for (sequence, _), token in zip(plan.draws, tokens, strict=True):
+    def commit(
+        self, plan: Plan, tokens: Iterable[int], on_token: OnToken = lambda *_: True, void: Iterable[Sequence] = ()
+    ) -> list[int]:
+        """Record that the plan ran, and return the indexes of the draws that were accepted.
+
+        `tokens` has an entry for each draw. A sequence accepts its draws in order, up to the first that differs from
+        its draft or for which `on_token` returns False. `on_token` may remove the sequence. A sequence accepts nothing
+        if it has been removed, or if it is in `void`; the caller must then restart or remove it.
+        """
+        accepted, closed, running = [], set(void), self.running
+        guesses = {sequence: iter(draft) for sequence, draft in plan.drafts.items()}
+        for index, ((sequence, _, _), token) in enumerate(zip(plan.draws, tokens, strict=True)):
+            # Planning the next step may have preempted the sequence, which keeps its token all the same.
+            if sequence in closed or not (sequence in running or sequence in self.waiting):
+                continue
             sequence.tokens.append(token)
             sequence.scoring = False
-        self._generated_tokens += len(plan.draws)
+            accepted.append(index)
+            goes_on = on_token(sequence, token)
+            if sequence in guesses and not (goes_on and token == next(guesses[sequence], None)):
+                closed.add(sequence)
+                self.cache.roll_back(sequence, len(sequence.tokens) - 1)
+        self._generated_tokens += len(accepted)
+        return accepted
 
-    def abandon(self, plan: Plan) -> None:
-        """Record that the plan ran, but that its tokens were thrown away. A later plan draws them again."""
-        for sequence, _ in plan.draws:
-            # A sequence that was forked has nothing left to compute, and a draw needs its last token's logits.
-            sequence.computed = min(sequence.computed, len(sequence.tokens) - 1)
+    def roll_back(self, plan: Plan) -> None:
+        """Undo the last plan, which has run but is not committed. A later plan draws its tokens again."""
+        for sequence, start, _ in plan.work:
+            self.cache.roll_back(sequence, start)
+        # A sequence that was forked had no work of its own, and its draw needs the logits of its last token.
+        for sequence, _, _ in plan.draws:
+            self.cache.roll_back(sequence, len(sequence.tokens) - 1)
 
-    def invalidate(self, lane: str = "", *, keep_kv: bool) -> None:
+    def invalidate(self, lane: str, *, keep_kv: bool) -> None:
         """A lane's KV no longer matches its weights. Its running sequences go on over that KV, or start again."""
-        self.pool.unpublish(lane)
+        self.cache.invalidate(lane)
         for sequence in reversed([sequence for sequence in self.running if sequence.lane == lane]):
             if keep_kv and not sequence.scoring:
                 sequence.stale = True
@@ -113,7 +148,7 @@ class Scheduler:
 
     def restart(self, sequence: Sequence, salt: bytes) -> None:
         """Compute a sequence again under another salt. Its KV is suspect, and so is what its lane has cached."""
-        self.pool.unpublish(sequence.lane)
+        self.cache.invalidate(sequence.lane)
         if sequence in self.running:
             self._requeue(sequence)
         sequence.change_salt(salt)
@@ -124,79 +159,50 @@ class Scheduler:
             waiting=len(self.waiting),
             peak_running=self._peak_running,
             preemptions=self._preemptions,
-            kv_blocks_used=self.pool.used,
-            kv_blocks_total=self.pool.total,
+            kv_blocks_used=self.cache.pool.used,
+            kv_blocks_total=self.cache.pool.total,
             prompt_tokens=self._prompt_tokens,
             prefix_hit_tokens=self._prefix_hit_tokens,
             generated_tokens=self._generated_tokens,
             starved=self._starved and bool(self.waiting),
         )
 
-    def _mark_computed(self, plan: Plan) -> None:
-        for sequence, _, end in plan.work:
-            if sequence.block_table:  # It has not been removed or preempted since the plan was made.
-                sequence.computed = end
-
-    def _grow(self, sequence: Sequence) -> bool:
-        """Give a sequence one more block. Returns False if that preempted the sequence itself."""
-        while not self.pool.free:
+    def _preempt_for(self, sequence: Sequence, end: int) -> bool:
+        """Preempt until the sequence can advance to `end`. Return False if that has preempted the sequence itself."""
+        self._starved = True
+        while True:
             youngest = next(reversed(self.running))
             self._requeue(youngest)
             self._preemptions += 1
-            self._starved = True
-            if youngest is sequence:
-                return False
-        sequence.block_table.append(self.pool.allocate())
-        return True
+            if youngest is sequence or self.cache.advance(sequence, end):
+                return youngest is not sequence
 
-    def _admit_over_cached_prefix(self, sequence: Sequence) -> bool:
-        hits: list[int] = []
-        # The last token is always computed, because the draw needs its logits.
-        for index in range(
-            (sequence.scored_from if sequence.scoring else len(sequence.tokens) - 1) // self._block_size
-        ):
-            block = self.pool.find(sequence.lane, sequence.digest(index, self._block_size))
-            if block is None:
-                break
-            hits.append(block)
-        return self._admit(sequence, hits, computed=len(hits) * self._block_size)
-
-    def _fork(self, sibling: Sequence, sequence: Sequence, copies: list[tuple[int, int]]) -> bool:
-        """Share a sibling's full blocks and copy its last one, so that a group computes its prompt exactly once."""
-        full, rest = divmod(len(sequence.tokens), self._block_size)
-        admitted = self._admit(sequence, sibling.blocks[:full], computed=len(sequence.tokens))
-        if admitted and rest:
-            copies.append((sibling.block_table[full], sequence.block_table[full]))
-        return admitted
-
-    def _admit(self, sequence: Sequence, shared: list[int], computed: int) -> bool:
-        """Blocks for all of its tokens are taken at once, so that a long prefill never preempts anyone."""
-        fresh = -(-len(sequence.tokens) // self._block_size) - len(shared)
-        if fresh + sum(not self.pool.holders(block) for block in shared) > self.pool.free:
-            self._starved = True
-            return False
-        for block in shared:
-            self.pool.share(block)
-        sequence.block_table.extend(shared + [self.pool.allocate() for _ in range(fresh)])
-        sequence.computed = computed
+    def _admit(self, sequence: Sequence) -> None:
         del self.waiting[sequence]
         self.running[sequence] = None
         self._peak_running = max(self._peak_running, len(self.running))
         if not sequence.admitted_before:
             sequence.admitted_before = True
             self._prompt_tokens += sequence.prompt_length
-            self._prefix_hit_tokens += min(computed, sequence.prompt_length)
-        return True
+            self._prefix_hit_tokens += min(sequence.computed, sequence.prompt_length)
 
-    def _publish(self, sequence: Sequence, start: int, end: int) -> None:
-        """Blocks are published when planned, so that sequences admitted later in the same step share them.
+    def _add_drafts(self, work: list[Work], draws: list[Draw], drafts: Drafts, budget: int) -> Drafts:
+        """Extend the work and the draws, and return the drafts that fit.
 
-        A block whose last token is still being drawn has no digest yet. The sequence's next work publishes it.
+        Drafts take only the tokens, draws and blocks that the step has left over, so they never hold a sequence back.
         """
-        if not sequence.stale:
-            size = self._block_size
-            for index in range(max(start - 1, 0) // size, min(end, len(sequence.tokens)) // size):
-                self.pool.publish(sequence.block_table[index], sequence.lane, sequence.digest(index, size))
+        taken, spare = {}, min(budget, self._max_num_seqs - len(draws))
+        draws_from = Counter(draw.work for draw in draws)
+        for place, (sequence, start, end) in enumerate(work):
+            draft = drafts.get(sequence, [])[:spare]
+            # A draft must follow a known token, and no fork may inherit it.
+            may_draft = draft and end == len(sequence.tokens) and draws_from[place] == 1
+            if may_draft and self.cache.advance(sequence, end + len(draft)):
+                work[place], taken[sequence] = Work(sequence, start, end + len(draft)), draft
+                draws += [Draw(sequence, place, end + 1 + offset) for offset in range(len(draft))]
+                spare -= len(draft)
+        draws.sort(key=lambda draw: draw.work)
+        return taken
 
     def _requeue(self, sequence: Sequence) -> None:
         self._vacate(sequence)
@@ -205,9 +211,7 @@ class Scheduler:
 
     def _vacate(self, sequence: Sequence) -> None:
         del self.running[sequence]
-        self.pool.release(sequence.block_table)
-        del sequence.block_table[:]
-        sequence.computed, sequence.stale = 0, False
+        self.cache.free(sequence)
 
 
 def _can_fork(work: Work, sequence: Sequence) -> bool:

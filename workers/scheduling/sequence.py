@@ -10,33 +10,30 @@ class Sequence:
     tokens: list[int]
     """The prompt and every token drawn so far."""
     prompt_length: int
+    lane: str = ""
+    """The lane whose weights compute it. Sequences share KV only if their lanes and their salts are equal."""
     salt: bytes = b""
-    """Sequences share KV only if their salts are equal."""
     scoring: bool = False
     """The logits of the prompt's tokens are wanted, from one version. This ends with the first draw."""
-    scored_from: int = field(default=0, kw_only=True)
+    scored_from: int = 0
     """The first position whose logits are wanted."""
-    lane: str = field(default="", kw_only=True)
-    """The name of the weights that compute it. Sequences of different lanes never share KV."""
     block_table: "array[int]" = field(default_factory=lambda: array("i"))
     """The blocks that hold its KV, packed so that a batch copies them whole. It is empty unless the sequence runs."""
     computed: int = 0
-    """How many leading tokens have their KV in those blocks."""
+    """How many leading tokens have their KV in those blocks, once every planned step has run."""
+    published: int = 0
+    """How many leading blocks have been offered to the prefix cache."""
     stale: bool = False
-    """Some of that KV came from older weights."""
+    """Some of its KV came from older weights."""
     admitted_before: bool = False
     _digests: list[bytes] = field(default_factory=list)
-
-    @property
-    def blocks(self) -> list[int]:
-        return self.block_table.tolist()
 
     def change_salt(self, salt: bytes) -> None:
         self.salt = salt
         self._digests.clear()
 
     def digest(self, index: int, block_size: int) -> bytes:
-        """Names the content of full block `index`: its tokens, all tokens before it, and the salt."""
+        """Return a hash of the content of full block `index`: its tokens, all tokens before it, and the salt."""
         while len(self._digests) <= index:
             start = len(self._digests) * block_size
             parent = self._digests[-1] if self._digests else blake2b(self.salt, digest_size=32).digest()

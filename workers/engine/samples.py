@@ -1,0 +1,208 @@
+"""The unfinished samples in an engine: how one begins, what each new token means for it, and how it ends."""
+
+from collections import abc
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+from orchestrator.checkpoints.architecture import Architecture
+from orchestrator.protocol.samples import Sample
+from workers.engine.constraints import Allowed, Constraint
+from workers.engine.lanes import LoadedLane
+from workers.engine.output import Ending, SampleKey, StepOutput
+from workers.engine.runner import Runner
+from workers.engine.sampling import Penalties, sample_settings
+from workers.engine.scoring import Rescoring, Scoring
+from workers.engine.stopping import Stopping, StopStrings, model_end_tokens
+from workers.scheduling.scheduler import OnToken, Scheduler
+from workers.scheduling.sequence import Sequence
+
+if TYPE_CHECKING:
+    from orchestrator.protocol.rollouts import Rollout
+    from orchestrator.text.grammars import Grammar, Grammars
+    from orchestrator.text.tokenizer import Tokenizer
+
+
+@dataclass(slots=True)
+class _OpenRollout:
+    request: "Rollout"
+    lane: str
+    stopping: Stopping
+    unfinished: dict[int, Sequence] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class _OpenSample:
+    key: SampleKey
+    rollout: _OpenRollout
+    stop_strings: StopStrings | None
+    first_commit: int | None
+    quiet_until: int = 0
+    """While the sequence is shorter than this, a new token needs no attention unless it is an end token."""
+
+
+class OpenSamples:
+    """It enters each sample's sequence in the scheduler and the runner, and takes it out of both when it ends."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        lanes: abc.Mapping[str, LoadedLane],
+        architecture: Architecture,
+        tokenizer: "Tokenizer | None",
+        max_model_len: int,
+    ) -> None:
+        self.by_sequence: dict[Sequence, _OpenSample] = {}
+        self._scheduler, self._runner, self._lanes = scheduler, runner, lanes
+        self._architecture, self._tokenizer, self._max_model_len = architecture, tokenizer, max_model_len
+        self._rollouts: dict[str, _OpenRollout] = {}
+        self._unchecked: list[Sequence] = []
+        """Sequences that may have to end without another token. Steps check only these, since the queue can be long."""
+
+    def compile_grammar(self, rollout: "Rollout") -> "Grammar | None":
+        return self._grammars.compile(rollout.structured_outputs) if rollout.structured_outputs else None
+
+    def add(self, rollout_id: str, rollout: "Rollout", saved: abc.Sequence[Sample], lane: str) -> None:
+        if rollout_id in self._rollouts:
+            raise ValueError(f"rollout {rollout_id} is in this engine already")
+        if lane not in self._lanes:
+            raise ValueError(f"rollout {rollout_id} is for lane {lane!r}, which has not been assigned")
+        prompt, runner = rollout.prompt_token_ids, self._runner
+        stopping = Stopping(rollout, self._architecture, self._max_model_len, self._tokenizer)
+        opened, constraint = _OpenRollout(rollout, lane, stopping), self._constraint(rollout, stopping)
+        settings = sample_settings(rollout, self._architecture.vocab_size)
+        salt = (rollout.cache_salt or "").encode(errors="surrogatepass")
+        for index, sample in enumerate(saved or [Sample()] * rollout.n):
+            if sample.finish_reason is not None:
+                continue
+            sequence = Sequence([*prompt, *sample.token_ids], len(prompt), lane=lane, salt=salt)
+            output = sequence.tokens[len(prompt) :]
+            strings = stopping.watch(output)
+            runner.settings[sequence] = settings[index]
+            if rollout.return_sampling_mask:
+                runner.masked.add(sequence)
+            if constraint:
+                runner.allowed[sequence] = Allowed(constraint, sequence)
+            self._renew_penalties(sequence, opened)
+            if rollout.prompt_logprobs is not None and index == 0 and not output:
+                scoring = runner.scoring[sequence] = self._scoring(rollout, settings[0], stopping)
+                sequence.scoring, sequence.scored_from = True, scoring.first_position
+            opened.unfinished[index] = sequence
+            self._rollouts[rollout_id] = opened
+            self.by_sequence[sequence] = _OpenSample((rollout_id, index), opened, strings, sample.first_commit)
+            self._scheduler.add(sequence)
+            if output or constraint or sample.first_commit is not None:
+                self._unchecked.append(sequence)
+
+    def drop(self, rollout_id: str) -> None:
+        if rollout := self._rollouts.get(rollout_id):
+            for sequence in list(rollout.unfinished.values()):
+                self._forget(sequence)
+
+    def uses(self, lane: str) -> bool:
+        return any(rollout.lane == lane for rollout in self._rollouts.values())
+
+    def recheck(self, lane: str) -> None:
+        """The lane has a new version, which may put its samples beyond their `max_version_lag`."""
+        self._unchecked += [sequence for sequence in self.by_sequence if sequence.lane == lane]
+
+    def end_overdue(self, output: StepOutput) -> None:
+        """End the samples that may not draw another token."""
+        unchecked, self._unchecked = self._unchecked, []
+        for sequence in unchecked:
+            if sequence in self.by_sequence and (ending := self._overdue(sequence)):
+                self._end(sequence, ending, output)
+
+    def recorder(self, output: StepOutput) -> OnToken:
+        """Return the function for `Scheduler.commit` that notes each accepted token, and any ending, in `output`."""
+        samples, add_row = self.by_sequence, output.samples.append
+
+        def record(sequence: Sequence, token_id: int) -> bool:
+            sample = samples[sequence]
+            add_row(sample.key)
+            if len(sequence.tokens) < sample.quiet_until and token_id not in sample.rollout.stopping.end_tokens:
+                return True
+            return self._examine(sequence, sample, token_id, output)
+
+        return record
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from orchestrator.text.grammars import Grammars  # An engine that meets no grammar runs without llguidance.
+
+        assert self._tokenizer is not None
+        ends = model_end_tokens(self._architecture, self._tokenizer)
+        return Grammars(self._tokenizer, self._architecture.vocab_size, ends)
+
+    def _constraint(self, rollout: "Rollout", stopping: Stopping) -> Constraint | None:
+        grammar = self.compile_grammar(rollout)
+        if not (grammar or rollout.allowed_token_ids):
+            return None
+        return Constraint(rollout, grammar, stopping, self._architecture.vocab_size)
+
+    def _scoring(self, rollout: "Rollout", settings: bytes, stopping: Stopping) -> Scoring:
+        if rollout.rescore:
+            return Rescoring(rollout, settings, partial(self._constraint, stopping=stopping), stopping.forbidden_early)
+        return Scoring(rollout.prompt_token_ids, rollout.prompt_logprobs or 0)
+
+    def _overdue(self, sequence: Sequence) -> Ending | None:
+        sample = self.by_sequence[sequence]
+        # The worker that began this sample may have had a longer max_model_len.
+        if len(sequence.tokens) - sequence.prompt_length >= sample.rollout.stopping.max_tokens:
+            return "length", None
+        lag, commit = sample.rollout.request.max_version_lag, self._lanes[sequence.lane].commit
+        if lag is not None and sample.first_commit is not None and commit - sample.first_commit > lag:
+            return "abort", "stale"
+        allowed = self._runner.allowed.get(sequence)
+        return allowed.dead_end if allowed else None
+
+    def _examine(self, sequence: Sequence, sample: _OpenSample, token_id: int, output: StepOutput) -> bool:
+        """Do what a sample's newest token calls for.
+
+        Return whether a draw that was planned before this token was known still holds. It does not if the sample has
+        ended, or if the token may have changed its penalties or its allowed ids.
+        """
+        rollout, runner = sample.rollout, self._runner
+        length = len(sequence.tokens) - sequence.prompt_length
+        if sample.first_commit is None:
+            sample.first_commit = self._lanes[sequence.lane].commit
+        if scoring := runner.scoring.pop(sequence, None):
+            output.prompt_scores[sample.key[0]] = scoring.scores
+        allowed, penalties = runner.allowed.get(sequence), runner.penalties.get(sequence)
+        ending = rollout.stopping.after(token_id, length, sample.stop_strings)
+        is_unchanged = penalties is None and (allowed is None or allowed.is_fixed)
+        if allowed and allowed.is_closing:
+            ending = rollout.stopping.closed_by(token_id)
+        elif allowed and not (ending or allowed.is_fixed):
+            allowed.update()
+            ending = allowed.dead_end
+        if ending:
+            self._end(sequence, ending, output)
+        elif length == rollout.request.min_tokens:
+            self._renew_penalties(sequence, rollout)
+        elif penalties:
+            penalties.count(token_id)
+        elif is_unchanged and sample.stop_strings is None:
+            sample.quiet_until = sequence.prompt_length + rollout.stopping.max_tokens
+        return is_unchanged and not ending
+
+    def _renew_penalties(self, sequence: Sequence, rollout: _OpenRollout) -> None:
+        self._runner.penalties.pop(sequence, None)
+        # A constraint applies `min_tokens` itself, because it alone knows whether anything else is left to draw.
+        forbidden = frozenset() if sequence in self._runner.allowed else rollout.stopping.forbidden_early
+        if penalties := Penalties.of(rollout.request, sequence, forbidden):
+            self._runner.penalties[sequence] = penalties
+
+    def _end(self, sequence: Sequence, ending: Ending, output: StepOutput) -> None:
+        output.endings[self.by_sequence[sequence].key] = ending
+        self._forget(sequence)
+
+    def _forget(self, sequence: Sequence) -> None:
+        self._scheduler.remove(sequence)
+        self._runner.forget(sequence)
+        sample = self.by_sequence.pop(sequence)
+        rollout_id, index = sample.key
+        del sample.rollout.unfinished[index]
+        if not sample.rollout.unfinished:
+            del self._rollouts[rollout_id]

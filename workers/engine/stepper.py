@@ -1,0 +1,80 @@
+"""A step is: plan, run, record. With overlap scheduling, the device starts a step before the last one is recorded."""
+
+import time
+from collections.abc import Mapping
+
+from workers.engine.lanes import LoadedLane
+from workers.engine.output import StepOutput
+from workers.engine.runner import NOTHING_DRAWN, Runner, RunningStep
+from workers.engine.samples import OpenSamples
+from workers.scheduling.scheduler import Scheduler
+from workers.scheduling.sequence import Sequence
+
+
+class Stepper:
+    def __init__(
+        self, scheduler: Scheduler, runner: Runner, samples: OpenSamples, lanes: Mapping[str, LoadedLane]
+    ) -> None:
+        self.ahead: RunningStep | None = None
+        """The next step, which the device is already running. A rollout that is added meanwhile misses it."""
+        self.kv_wait_ms = 0.0
+        self._scheduler, self._runner, self._samples, self._lanes = scheduler, runner, samples, lanes
+        self._awaiting_kv: set[Sequence] = set()
+
+    def step(self) -> StepOutput:
+        versions = {name: (lane.version, lane.commit) for name, lane in self._lanes.items()}
+        output = StepOutput(versions, [], NOTHING_DRAWN, [], None, {}, {}, [])
+        self._samples.end_overdue(output)
+        began = time.monotonic()
+        running = self.ahead or self._start(None)
+        if running is None:
+            return output
+        may_overlap = self._runner.may_overlap(running, self._scheduler.most_rows_next)
+        self.ahead = self._start(running) if may_overlap else None
+        drawn, overflowed = running.wait()
+        self._awaiting_kv = {sequence for sequence in self._awaiting_kv if sequence in self._samples.by_sequence}
+        if self._awaiting_kv:
+            self.kv_wait_ms = round(self.kv_wait_ms + (time.monotonic() - began) * 1000, 3)
+            self._awaiting_kv.difference_update(running.drawing)
+        record = self._samples.recorder(output)
+        accepted = self._scheduler.commit(running.plan, drawn.token_ids.tolist(), record, void=overflowed)
+        if overflowed:
+            self._retry_or_drop(overflowed, output)
+        drawn, stale_kv, masks = running.columns(drawn, accepted)
+        return output._replace(drawn=drawn, stale_kv=stale_kv, masks=masks)
+
+    def roll_back_ahead(self) -> None:
+        """Undo the step ahead. Random numbers follow the position, so a sample that goes on loses none of them."""
+        if ahead := self.ahead:
+            self.ahead = None
+            ahead.finish()
+            self._scheduler.roll_back(ahead.plan)
+
+    def change_weights(self, lane: str, *, keep_kv: bool) -> None:
+        """Invalidate a lane's KV, and begin to measure how long the samples that this interrupts have to wait."""
+        interrupted = self._awaiting_kv.union(self._scheduler.running)
+        self._scheduler.invalidate(lane, keep_kv=keep_kv)
+        self._awaiting_kv, self.kv_wait_ms = interrupted.difference(self._scheduler.running), 0.0
+        self._samples.recheck(lane)
+
+    def _start(self, running: RunningStep | None) -> RunningStep | None:
+        plan = self._scheduler.plan()
+        return self._runner.start(plan, self._lanes, running) if plan.work else None
+
+    def _retry_or_drop(self, overflowed: set[Sequence], output: StepOutput) -> None:
+        """A sequence may only have met another's NaN in a shared prefix, so it is computed once more without sharing.
+
+        Attention gives a later token of the same step a weight of zero, through which NaN still reaches earlier KV.
+        """
+        self.roll_back_ahead()
+        samples = self._samples.by_sequence
+        for sequence in reversed([sequence for sequence in samples if sequence in overflowed]):
+            if sample := samples.get(sequence):
+                rollout_id = sample.key[0]
+                # No text is encoded with this first byte, so no request has this salt.
+                private = b"\xff" + rollout_id.encode()
+                if sequence.salt == private:
+                    output.overflowed.append(rollout_id)
+                    self._samples.drop(rollout_id)
+                else:
+                    self._scheduler.restart(sequence, private)
