@@ -88,7 +88,7 @@ class FakeRunner:
         plan, tokens = self.ahead or self._run(self.scheduler.plan(drafts or {}), {})
         self.ahead = None
         if overlap and not plan.drafts and not any(sequence.scoring for sequence in self.lengths):
-            drawing = {draw.sequence: token for draw, token in zip(plan.draws, tokens, strict=True)}
+            drawing = dict(zip(plan.drawing, tokens, strict=True))
             self.ahead = self._run(self.scheduler.plan(drafts or {}), drawing)
         self.accepted = self.scheduler.commit(plan, tokens, self._on_token)
         return plan

@@ -78,7 +78,7 @@ def test_the_last_row_preempts_itself_and_holds_nothing():
     runner = FakeRunner(num_blocks=3)
     first, last = runner.add(range(5), 4), runner.add(range(10, 14), 4)
     runner.step()
-    assert [work.sequence for work in runner.step().work] == [first]
+    assert [sequence for sequence, _, _ in runner.step().work] == [first]
     stats = runner.scheduler.stats()
     assert (stats.running, stats.waiting, stats.preemptions, stats.kv_blocks_used, stats.starved) == (1, 1, 1, 2, True)
     assert not last.block_table
@@ -170,7 +170,7 @@ def test_a_step_accepts_the_right_drafts_and_one_token_more(right, wrong):
     runner = FakeRunner()
     sequence = runner.add(range(3), 12)
     plan = runner.step(drafts={sequence: runner.guess(sequence, right, wrong)})
-    assert [draw.position for draw in plan.draws] == list(range(3, 4 + right + wrong))
+    assert [position for _, _, position in plan.draws] == list(range(3, 4 + right + wrong))
     assert runner.accepted == list(range(right + 1)) and sequence.computed == 3 + right
     stats = runner.scheduler.stats()
     assert (stats.generated_tokens, stats.kv_blocks_used) == (right + 1, -(-(4 + right) // 4))
@@ -201,5 +201,5 @@ def test_drafts_take_only_what_the_step_has_left_over(limits, taken):
     runner = FakeRunner(**limits)
     sequences = [runner.add([token] * 3, 9) for token in range(2)]
     plan = runner.step(drafts={one: runner.guess(one, 4) for one in sequences})
-    assert [work.sequence for work in plan.work] == sequences
+    assert [sequence for sequence, _, _ in plan.work] == sequences
     assert list(map(len, plan.drafts.values())) == taken and not runner.scheduler.stats().preemptions

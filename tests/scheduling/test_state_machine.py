@@ -44,7 +44,7 @@ class SchedulerMachine(RuleBasedStateMachine):
             plan = self.runner.step()
             assert sum(end - start for _, start, end in plan.work) <= self.budget
             assert all(start < end for _, start, end in plan.work)
-            assert oldest is None or plan.work[0].sequence is oldest
+            assert oldest is None or plan.work[0][0] is oldest
             self.holds_together()
 
     @precondition(lambda self: not self.paused)

@@ -33,7 +33,7 @@ def split_by_base(plan: Plan, lanes: Mapping[str, LoadedLane], first: Weights | 
     for place, work in enumerate(plan.work if len(lanes) > 1 else ()):
         places.setdefault(work[0].lane, []).append(place)
     if len(places) < 2:
-        weights, adapter = _served(lanes, plan.work[0].sequence.lane)
+        weights, adapter = _served(lanes, plan.work[0][0].lane)
         return [Pass(weights, plan, [(adapter, 0, len(plan.work))] if adapter else [])]
 
     bases: dict[Weights, dict[Adapter | None, list[int]]] = {}

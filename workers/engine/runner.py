@@ -114,7 +114,7 @@ class Runner:
         passes = [self._prepare(part, after) for part in parts]
         pending = passes[0].run(self._backend)
         plan = Plan.joined([part.plan for part in parts])
-        drawing = [draw[0] for draw in plan.draws]
+        drawing = plan.drawing
         masked = [sequence in self.masked for sequence in drawing] if self.masked else []
         rows, stale_kv = sum(len(one.batch.positions) for one in passes), [sequence.stale for sequence in drawing]
         return RunningStep(plan, rows, drawing, masked, stale_kv, passes, pending, self._backend)
@@ -122,10 +122,10 @@ class Runner:
     def _prepare(self, part: Pass, after: Plan | None) -> _Prepared:
         plan = part.plan
         batch = Batch.from_plan(plan, after)
-        settings = [self.settings[draw[0]] for draw in plan.draws]
+        settings = list(map(self.settings.__getitem__, plan.drawing))
         draws = [plan_draws(plan, batch, settings, self.penalties, self.masked)] if settings else []
         if draws and self.allowed:
-            found = (self.allowed.get(draw[0]) for draw in plan.draws)
+            found = map(self.allowed.get, plan.drawing)
             draws[0] = with_allowed(draws[0], [allowed.bits if allowed else None for allowed in found])
         scored = []
         for first_row, (sequence, start, end) in zip(batch.bounds, plan.work if self.scoring else (), strict=False):

@@ -6,7 +6,7 @@ import numpy as np
 
 from workers.model.batch import AdaptedRows, Batch
 from workers.model.draws import Draws, greedy_draws
-from workers.scheduling.plan import Plan, Work
+from workers.scheduling.plan import Plan
 from workers.scheduling.sequence import Sequence
 
 TRIAL_BLOCK = 0
@@ -24,6 +24,6 @@ def trial_batch(tokens: list[int], adapted: bool) -> Batch:
     sequence, rows = Sequence(tokens, len(tokens), block_table=array("i", [TRIAL_BLOCK])), np.arange(len(tokens))
     table = greedy_draws(len(tokens))
     table["source"] = rows
-    batch = Batch.from_plan(Plan((Work(sequence, 0, len(tokens)),), (), ()))
+    batch = Batch.from_plan(Plan(((sequence, 0, len(tokens)),), (), ()))
     adapters = (AdaptedRows(0, 0, len(tokens)),) if adapted else ()
     return batch._replace(draws=(Draws(rows, table),), adapters=adapters)

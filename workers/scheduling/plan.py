@@ -7,31 +7,18 @@ from typing import NamedTuple
 
 from workers.scheduling.sequence import Sequence
 
-new_tuple = tuple.__new__
-"""This makes a named tuple in a third of the time that its class takes, which counts when a step has hundreds."""
+# These two are plain tuples, because a step makes hundreds of each and a named tuple takes several times as long.
+Work = tuple[Sequence, int, int]
+"""`(sequence, start, end)` computes the KV of `sequence.tokens[start:end]`.
+
+`end` may lie past the known tokens. The rest are then the sequence's drafts or, with overlap scheduling, the one token
+that the plan before is still drawing.
+"""
+Draw = tuple[Sequence, int, int]
+"""`(sequence, place, position)` draws the token at `position`, from logits that `Plan.work[place]` computes."""
 Drafts = Mapping[Sequence, list[int]]
 """For some sequences, a guess at their next tokens."""
 NO_DRAFTS: Drafts = MappingProxyType({})
-
-
-class Work(NamedTuple):
-    """Compute the KV of `sequence.tokens[start:end]`.
-
-    `end` may lie past the known tokens. The rest are then the sequence's drafts or, with overlap scheduling, the one
-    token that the plan before is still drawing.
-    """
-
-    sequence: Sequence
-    start: int
-    end: int
-
-
-class Draw(NamedTuple):
-    """Draw the token at `position` of `sequence`, from the logits that `Plan.work[work]` gives the position before."""
-
-    sequence: Sequence
-    work: int
-    position: int
 
 
 class Plan(NamedTuple):
@@ -45,10 +32,15 @@ class Plan(NamedTuple):
     drafts: Drafts = NO_DRAFTS
     """A sequence with drafts has a draw for the position of each, and one more after the last."""
 
+    @property
+    def drawing(self) -> list[Sequence]:
+        """The sequence of each draw."""
+        return list(map(itemgetter(0), self.draws))
+
     def select(self, places: list[int]) -> "Plan":
         """Return the work at these places, in this order, with its draws and without the copies."""
         moved = {place: index for index, place in enumerate(places)}
-        draws = [new_tuple(Draw, (one, moved[work], position)) for one, work, position in self.draws if work in moved]
+        draws = [(one, moved[place], position) for one, place, position in self.draws if place in moved]
         draws.sort(key=itemgetter(1))
         return Plan(tuple(map(self.work.__getitem__, places)), tuple(draws), (), self.drafts)
 
@@ -57,6 +49,6 @@ class Plan(NamedTuple):
         """Put together the parts that `select` has made of one plan."""
         whole = plans[0]
         for work, draws, copies, drafts in plans[1:]:
-            moved = tuple(new_tuple(Draw, (one, len(whole.work) + place, position)) for one, place, position in draws)
+            moved = tuple((one, len(whole.work) + place, position) for one, place, position in draws)
             whole = Plan(whole.work + work, whole.draws + moved, whole.copies + copies, drafts)
         return whole

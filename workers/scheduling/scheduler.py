@@ -2,10 +2,12 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
+from itertools import filterfalse
+from operator import itemgetter
 
 from workers.scheduling.blocks import BlockPool
 from workers.scheduling.cache import KvCache
-from workers.scheduling.plan import NO_DRAFTS, Drafts, Draw, Plan, Work, new_tuple
+from workers.scheduling.plan import NO_DRAFTS, Drafts, Draw, Plan, Work
 from workers.scheduling.sequence import Sequence
 from workers.scheduling.stats import EngineStats
 
@@ -64,8 +66,8 @@ class Scheduler:
             end = min(len(sequence.tokens), start + budget)
             advance(sequence, end)  # Admission gave it the blocks.
             if end == len(sequence.tokens):
-                draws.append(Draw(sequence, len(work), end))
-            work.append(Work(sequence, start, end))
+                draws.append((sequence, len(work), end))
+            work.append((sequence, start, end))
             return end - start
 
         for sequence in list(self.running):
@@ -79,8 +81,8 @@ class Scheduler:
             end = start + 1
             if not (advance(sequence, end) or self._preempt_for(sequence, end)):
                 break
-            draws.append(new_tuple(Draw, (sequence, len(work), end)))
-            work.append(new_tuple(Work, (sequence, start, end)))
+            draws.append((sequence, len(work), end))
+            work.append((sequence, start, end))
             budget -= 1
 
         while self.waiting and len(self.running) < self._max_num_seqs and not self._starved:
@@ -89,7 +91,7 @@ class Scheduler:
             if not (forks or budget):
                 break
             if forks:  # A group thus computes its prompt exactly once.
-                self._starved = not self.cache.fork(work[-1].sequence, sequence, copies)
+                self._starved = not self.cache.fork(work[-1][0], sequence, copies)
             else:
                 # The last token is always computed, because the draw needs its logits.
                 limit = sequence.scored_from if sequence.scoring else len(sequence.tokens) - 1
@@ -98,7 +100,7 @@ class Scheduler:
                 break
             self._admit(sequence)
             if forks:
-                draws.append(Draw(sequence, len(work) - 1, len(sequence.tokens)))
+                draws.append((sequence, len(work) - 1, len(sequence.tokens)))
             else:
                 budget -= prefill(sequence)
         taken = self._add_drafts(work, draws, drafts, budget) if drafts else NO_DRAFTS
@@ -113,28 +115,28 @@ class Scheduler:
         its draft or for which `on_token` returns False. `on_token` may remove the sequence. A sequence accepts nothing
         if it has been removed, or if it is in `void`; the caller must then restart or remove it.
         """
-        accepted, closed, running = [], set(void), self.running
+        rejected, closed = set(), set(void)
         guesses = {sequence: iter(draft) for sequence, draft in plan.drafts.items()}
-        for index, ((sequence, _, _), token) in enumerate(zip(plan.draws, tokens, strict=True)):
+        for index, (sequence, token) in enumerate(zip(plan.drawing, tokens, strict=True)):
             # Planning the next step may have preempted the sequence, which keeps its token all the same.
-            if sequence in closed or not (sequence in running or sequence in self.waiting):
+            if (closed and sequence in closed) or not (sequence.block_table or sequence in self.waiting):
+                rejected.add(index)
                 continue
             sequence.tokens.append(token)
             sequence.scoring = False
-            accepted.append(index)
             goes_on = on_token(sequence, token)
-            if sequence in guesses and not (goes_on and token == next(guesses[sequence], None)):
+            if guesses and sequence in guesses and not (goes_on and token == next(guesses[sequence], None)):
                 closed.add(sequence)
                 self.cache.roll_back(sequence, len(sequence.tokens) - 1)
-        self._generated_tokens += len(accepted)
-        return accepted
+        self._generated_tokens += len(plan.draws) - len(rejected)
+        return list(filterfalse(rejected.__contains__, range(len(plan.draws))))
 
     def roll_back(self, plan: Plan) -> None:
         """Undo the last plan, which has run but is not committed. A later plan draws its tokens again."""
         for sequence, start, _ in plan.work:
             self.cache.roll_back(sequence, start)
         # A sequence that was forked had no work of its own, and its draw needs the logits of its last token.
-        for sequence, _, _ in plan.draws:
+        for sequence in plan.drawing:
             self.cache.roll_back(sequence, len(sequence.tokens) - 1)
 
     def invalidate(self, lane: str, *, keep_kv: bool) -> None:
@@ -192,16 +194,16 @@ class Scheduler:
         Drafts take only the tokens, draws and blocks that the step has left over, so they never hold a sequence back.
         """
         taken, spare = {}, min(budget, self._max_num_seqs - len(draws))
-        draws_from = Counter(draw.work for draw in draws)
+        draws_from = Counter(place for _, place, _ in draws)
         for place, (sequence, start, end) in enumerate(work):
             draft = drafts.get(sequence, [])[:spare]
             # A draft must follow a known token, and no fork may inherit it.
             may_draft = draft and end == len(sequence.tokens) and draws_from[place] == 1
             if may_draft and self.cache.advance(sequence, end + len(draft)):
-                work[place], taken[sequence] = Work(sequence, start, end + len(draft)), draft
-                draws += [Draw(sequence, place, end + 1 + offset) for offset in range(len(draft))]
+                work[place], taken[sequence] = (sequence, start, end + len(draft)), draft
+                draws += [(sequence, place, end + 1 + offset) for offset in range(len(draft))]
                 spare -= len(draft)
-        draws.sort(key=lambda draw: draw.work)
+        draws.sort(key=itemgetter(1))
         return taken
 
     def _requeue(self, sequence: Sequence) -> None:
@@ -215,9 +217,9 @@ class Scheduler:
 
 
 def _can_fork(work: Work, sequence: Sequence) -> bool:
-    sibling = work.sequence
+    sibling, _, end = work
     return (
-        work.end == len(sibling.tokens)
+        end == len(sibling.tokens)
         and not sibling.stale
         and not sequence.scoring
         and sibling.lane == sequence.lane
