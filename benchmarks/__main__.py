@@ -29,7 +29,7 @@ from benchmarks.workloads import WORKLOADS, Figures, alternate, compare, settle
 from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.checkpoints.hub import find_model
 from orchestrator.settings import DEFAULT_MODEL
-from workers.backends.setup import ITEM_BYTES
+from workers.backends.geometry import KvGeometry
 
 NEED_PEER = [*WORKLOADS, "pause", "stall", "update", "error"]
 NEED_PEER_COMMAND = ["memory", "start"]
@@ -78,7 +78,7 @@ def _measures(arguments: argparse.Namespace, folder: Path, servers: ExitStack) -
     model, rounds = find_model(arguments.model), arguments.rounds
     shape = Architecture.from_folder(model)
     compute = arguments.compute
-    block_bytes = 16 * ITEM_BYTES[compute] * 2 * shape.num_layers * shape.num_kv_heads * shape.head_dim
+    block_bytes = KvGeometry(shape, 16, compute).block_bytes
     flags = f"--max-model-len 2048 --num-kv-blocks {int(arguments.kv_gib * 2**30) // block_bytes} --compute {compute}"
 
     def running(server: Server) -> Server:

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load, load_file, save_file
 
-from orchestrator.checkpoints.adapter import linear_shapes
+from orchestrator.checkpoints.adapter import linear_shapes, open_adapter
 from orchestrator.checkpoints.adapter_config import AdapterConfig
 from orchestrator.checkpoints.architecture import EMBEDDING, OUTPUT_HEAD, Architecture
+from orchestrator.checkpoints.canonical import canonical_pieces
 
 VOCAB_SIZE = 300
 SPECIAL_TOKENS = ["<|pad|>", "<|start|>", "<|end|>"]
@@ -139,6 +140,13 @@ def save_adapter(folder, config, tensors):
     (folder / "adapter_config.json").write_text(json.dumps(config))
     save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
     return folder
+
+
+def read_adapter(folder, architecture):
+    """Return the named tensors that the store would keep of a PEFT folder."""
+    with open_adapter(Path(folder), architecture) as adapter:
+        arrays = load(b"".join(canonical_pieces(folder, adapter.tensors)))
+    return [(name, arrays[name]) for name in adapter.tensors]
 
 
 def save_sharded(tensors, folder, count=3):

@@ -13,9 +13,10 @@ from benchmarks.gpu import models, peer
 from benchmarks.gpu.models import INTERPRETED, prompt, rollout
 from benchmarks.gpu.runs import bits_agree
 from workers.backends.cuda.backend import CudaBackend
-from workers.backends.cuda.kernels import products
+from workers.backends.cuda.kernels import matmul
 from workers.backends.cuda.step import Part
 from workers.backends.cuda.workspace import graph_rows
+from workers.backends.geometry import KvGeometry
 from workers.engine import Engine, Weights
 
 # Under the interpreter the workloads only rehearse the code, and their figures mean nothing.
@@ -41,7 +42,7 @@ def decoding(engine: Engine, sequences: int, bandwidth: float) -> str:
     elapsed = time.perf_counter() - start
     for seed in range(sequences):
         engine.drop(str(seed))
-    kv_values = sequences * (CONTEXT + steps / 2) * 2 * model.num_layers * model.num_kv_heads * model.head_dim
+    kv_values = sequences * (CONTEXT + steps / 2) * KvGeometry(model, 1, engine.dtype).block_values
     least = steps * 2 * (models.parameters(model) + kv_values) / bandwidth
     return f"{drawn / elapsed:,.0f} tokens/s, {least / elapsed:.0%} of what the bandwidth allows"
 
@@ -57,22 +58,22 @@ def groups(
     return len(prompts) * n * STEPS / (time.perf_counter() - start)
 
 
-def prefill_products(backend: CudaBackend, weights: Weights) -> list[str]:
-    """The four products of a layer, as a step of `ROWS` tokens launches them, over the activations that it left."""
+def prefill_matmuls(backend: CudaBackend, weights: Weights) -> list[str]:
+    """The four matmuls of a layer, as a step of `ROWS` tokens launches them, over the activations that it left."""
     launches = backend.launches(Part("layers", graph_rows(ROWS)), weights)
     lines, totals = [], [0.0, 0.0]
-    for launch in [launch for launch in launches if launch.kernel is products.project][:4]:
+    for launch in [launch for launch in launches if launch.kernel is matmul.matmul][:4]:
         inputs, outputs = launch.constants["INPUTS"], launch.constants["OUTPUTS"]
         graph = backend.device.capture([launch] * REPEATS)
         rounds = []
         for _ in range(3):
             ours = peer.seconds(lambda graph=graph: (graph(), backend.device.mark()()), 1) / REPEATS
-            rounds.append((ours, peer.product_seconds(ROWS, inputs, outputs, REPEATS)))
+            rounds.append((ours, peer.matmul_seconds(ROWS, inputs, outputs, REPEATS)))
         ours, theirs = map(statistics.median, zip(*rounds, strict=True))
         totals = [totals[0] + ours, totals[1] + theirs]
         rate = 2 * ROWS * inputs * outputs / ours / 1e12
         lines.append(f"  {inputs} inputs to {outputs} outputs: {rate:.0f} TFLOP/s, {theirs / ours:.0%}")
-    return [f"Products of {ROWS} rows: {totals[1] / totals[0]:.0%} of cuBLAS", *lines]
+    return [f"Matmuls of {ROWS} rows: {totals[1] / totals[0]:.0%} of cuBLAS", *lines]
 
 
 def main() -> None:
@@ -99,7 +100,7 @@ def main() -> None:
     max_overlap_rows, backend.max_overlap_rows = backend.max_overlap_rows, 0
     _run(engine)
     backend.max_overlap_rows = max_overlap_rows
-    print(*prefill_products(backend, engine.lanes[""].weights), sep="\n", flush=True)
+    print(*prefill_matmuls(backend, engine.lanes[""].weights), sep="\n", flush=True)
 
     bits = bits_agree(engine, 2 * CONTEXT + 77, min(STEPS, 32), crowd=min(PROMPTS, 30))
     print("Bits:", ", ".join(f"{name} {'equal' if equal else 'DIFFERENT'}" for name, equal in bits.items()), flush=True)

@@ -14,8 +14,8 @@ import numpy as np
 
 from orchestrator.checkpoints.architecture import Architecture
 from workers.engine import Engine, Weights
-from workers.model.adapters import Adapter, group_by_site
-from workers.model.weights import build_weights
+from workers.model.adapters import Adapter
+from workers.model.loading import NamedTensors
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -67,12 +67,12 @@ def rollout(prompt: list[int], **changes: Any) -> Any:
     fields["return_sampling_mask"] = False
     constraints = {"structured_outputs": None, "allowed_token_ids": None, "logit_bias": {}, "rescore": None}
     constraints["is_constrained"] = any(map(changes.get, ("structured_outputs", "allowed_token_ids", "logit_bias")))
-    cuts = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "stop": [], "stop_token_ids": []}
+    sampling = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "stop": [], "stop_token_ids": []}
     penalties = {"presence_penalty": 0.0, "frequency_penalty": 0.0, "repetition_penalty": 1.0}
     dialect = {"repetition_includes_prompt": True, "fallback_logprobs_mode": "processed_logprobs"}
     unset = dict.fromkeys(("prompt_logprobs", "logprobs_mode", "cache_salt", "max_version_lag", "policy"))
     return SimpleNamespace(
-        prompt_token_ids=prompt, **fields | constraints | cuts | penalties | dialect | unset | changes
+        prompt_token_ids=prompt, **fields | constraints | sampling | penalties | dialect | unset | changes
     )
 
 
@@ -80,51 +80,35 @@ def prompt(length: int, vocab_size: int, seed: int) -> list[int]:
     return np.random.default_rng(seed).integers(vocab_size, size=length).tolist()
 
 
-def to_bits(values: np.ndarray, dtype: str) -> np.ndarray:
-    """Values in a 16-bit type, held as integers because NumPy has no bfloat16."""
-    if dtype == "float16":
-        return values.astype(np.float16).view(np.uint16)
-    return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
-
-
-def from_bits(bits: np.ndarray, dtype: str) -> np.ndarray:
-    return bits.view(np.float16).astype(np.float32) if dtype == "float16" else (bits.astype(np.uint32) << 16).view("f4")
-
-
 @cache
 def _noise(scale: float, mean: float, dtype: str) -> np.ndarray:
-    return to_bits(mean + scale * np.random.default_rng(0).standard_normal(3_000_017, np.float32), dtype)
+    return (mean + scale * np.random.default_rng(0).standard_normal(3_000_017, np.float32)).astype(dtype)
 
 
-def random_bits(name: str, shape: tuple[int, ...], dtype: str, seed: int) -> np.ndarray:
-    """A tensor that repeats a few million random numbers, since drawing eight billion would take minutes."""
-    if len(shape) == 2:
-        noise = _noise((2 if "layers" not in name else 1) / shape[1] ** 0.5, 0.0, dtype)
-    else:
-        noise = _noise(0.2, float(name.endswith("norm.weight")), dtype)
-    start = zlib.crc32(f"{seed} {name}".encode()) % len(noise)
-    return np.resize(np.roll(noise, -start)[: math.prod(shape)], shape)
+def random_tensors(engine: Engine, seed: int) -> NamedTensors:
+    """Each tensor repeats a few million random numbers, since drawing eight billion would take minutes."""
+    for name, shape in engine.architecture.tensor_shapes().items():
+        if len(shape) == 2:
+            noise = _noise((2 if "layers" not in name else 1) / shape[1] ** 0.5, 0.0, engine.dtype)
+        else:
+            noise = _noise(0.2, float(name.endswith("norm.weight")), engine.dtype)
+        start = zlib.crc32(f"{seed} {name}".encode()) % len(noise)
+        yield name, np.resize(np.roll(noise, -start)[: math.prod(shape)], shape)
 
 
 def random_weights(engine: Engine, seed: int) -> Weights:
-    shapes = engine.architecture.tensor_shapes()
-    staging = engine.backend.begin_staging()
-    return build_weights(lambda name: random_bits(name, shapes[name], engine.dtype, seed), engine.architecture, staging)
+    return engine.load(random_tensors(engine, seed), known_finite=True)
 
 
 def random_adapter(engine: Engine, rank: int) -> Adapter:
-    """It changes every product of every layer a little."""
-    tensors: dict[str, Any] = {}
-    for name, shape in engine.architecture.tensor_shapes().items():
-        if name.endswith("_proj.weight"):
-            module, halves = name.removesuffix(".weight"), {"lora_A": (rank, shape[1]), "lora_B": (shape[0], rank)}
-            for half, size in halves.items():
-                tensors[f"{module}.{half}.weight"] = np.resize(
-                    from_bits(_noise(0.01, 0, "float16")[:9973], "float16"), size
-                )
-            tensors[f"{module}.scale"] = 1
-    updates = group_by_site(tensors, engine.architecture)
-    return Adapter(frozenset(updates), engine.backend.stage_adapter(updates))
+    """The adapter changes every matmul of every layer a little."""
+    noise, tensors = _noise(0.01, 0, "float32")[:9973], {}
+    for matmul in engine.architecture.lora_targets[:-1]:
+        for name, outputs, _ in matmul.modules:
+            tensors[f"{name}.lora_A.weight"] = np.resize(noise, (rank, matmul.inputs))
+            tensors[f"{name}.lora_B.weight"] = np.resize(noise, (outputs, rank))
+            tensors[f"{name}.scale"] = np.ones(1, np.float32)
+    return engine.load_adapter(tensors.items())
 
 
 def start(config: dict[str, Any], **changes: Any) -> Engine:

@@ -1,4 +1,4 @@
-"""What the engine is compared with: PyTorch's copies and products, and transformers' `generate` or a plain loop."""
+"""What the engine is compared with: PyTorch's copies and matmuls, and transformers' `generate` or a plain loop."""
 
 import importlib.util
 import time
@@ -40,7 +40,7 @@ def random(*shape: int) -> Any:
     return torch.randn(shape, dtype=torch.bfloat16, device=DEVICE) / shape[-1] ** 0.5
 
 
-def product_seconds(rows: int, inputs: int, outputs: int, repeats: int) -> float:
+def matmul_seconds(rows: int, inputs: int, outputs: int, repeats: int) -> float:
     left, right = random(rows, inputs), random(outputs, inputs)
     return seconds(lambda: functional.linear(left, right), repeats)
 
@@ -84,7 +84,7 @@ class _PlainModel:
 
     def generate(self, ids: Any, tokens: int) -> Any:
         model, (batch, length) = self._model, ids.shape
-        shape = (model.num_layers, 2, batch, model.num_kv_heads, length + tokens, model.head_dim)
+        shape = (model.num_layers, 2, batch, model.layers[0].attention.num_kv_heads, length + tokens, model.head_dim)
         cache, start = torch.empty(shape, dtype=torch.bfloat16, device=DEVICE), 0
         for _ in range(tokens):
             drawn = torch.multinomial(self._logits(ids[:, start:], start, cache).float().softmax(-1), 1)
@@ -117,7 +117,7 @@ class _PlainModel:
             keys[:, :, start:end] = rotated(rows, f"{attention}.k")
             values[:, :, start:end] = heads(rows, f"{attention}.v")
             operands = rotated(rows, f"{attention}.q"), keys[:, :, :end], values[:, :, :end]
-            mixed = functional.scaled_dot_product_attention(*operands, is_causal=not start, enable_gqa=True)
+            mixed = functional.scaled_dot_matmul_attention(*operands, is_causal=not start, enable_gqa=True)
             hidden = hidden + linear(mixed.transpose(1, 2).flatten(2), f"{attention}.o_proj")
             rows = norm(hidden, f"{layer}.post_attention_layernorm")
             inner = functional.silu(linear(rows, f"{layer}.mlp.gate_proj")) * linear(rows, f"{layer}.mlp.up_proj")

@@ -37,7 +37,7 @@ class PrefixTree:
 class Policy:
     def __init__(self, folder: Path, trained_layers: int) -> None:
         self._shape = shape = Architecture.from_folder(folder)
-        if shape.model_type != "llama" or shape.rope_scaling or shape.qkv_bias or shape.mlp_bias:
+        if shape.model_type != "llama" or shape.rope_scaling or any(".bias" in name for name in shape.tensor_shapes()):
             raise SystemExit("this example's trainer knows only Llama without biases or rope scaling")
         self._stored = dict(read_tensors(folder, shape))
         upper = tuple(f"model.layers.{layer}." for layer in range(shape.num_layers)[-trained_layers:])
@@ -83,7 +83,7 @@ class Policy:
         return self._linear(gated, f"{name}.down_proj")
 
     def _attention(self, x: Tensor, name: str, mask: Tensor, rotation: list[Tensor]) -> Tensor:
-        length, size, groups = x.shape[0], self._shape.head_dim, self._shape.num_kv_heads
+        length, size, groups = x.shape[0], self._shape.head_dim, self._shape.layers[0].attention.num_kv_heads
 
         def heads(which: str) -> Tensor:
             return self._linear(x, f"{name}.{which}_proj").reshape([length, -1, size]).transpose([1, 0, 2])

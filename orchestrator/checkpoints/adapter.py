@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 
 from orchestrator.checkpoints.adapter_config import MERGE_INSTEAD, AdapterConfig
-from orchestrator.checkpoints.architecture import EMBEDDING, OUTPUT_HEAD, Architecture
+from orchestrator.checkpoints.architecture import EMBEDDING, Architecture
 from orchestrator.checkpoints.files import exists, open_file, read_json
 from orchestrator.checkpoints.layout import ADAPTER_CONFIG, ADAPTER_FILE, adapter_folder
 from orchestrator.checkpoints.reader import check_form, is_derived, unwrapped
 from orchestrator.checkpoints.saves import Save, Written
 from orchestrator.checkpoints.shard import Shard
-from orchestrator.checkpoints.tensors import DTYPES, Tensor, Tensors, all_finite
+from orchestrator.checkpoints.tensors import DTYPES, Tensor, Tensors
 from orchestrator.errors import InvalidCheckpoint
 
 # A PEFT model's own state dict has the adapter's name before `weight`, and a saved adapter does not.
@@ -65,18 +65,6 @@ class PeftAdapter:
                         f"{source}: tensor {copy.name} differs from that of the base, version {label!r}, and an "
                         f"adapter cannot change it; name the right `base`, or {MERGE_INSTEAD}"
                     )
-
-
-def read_adapter(
-    folder: Path | str, architecture: Architecture, *, within: Path | None = None
-) -> Iterator[tuple[str, np.ndarray]]:
-    """Yield each tensor as a new array, module by module. The arrays are valid once the iterator has ended."""
-    with open_adapter(Path(folder), architecture, within=within) as adapter:
-        for name, tensor in adapter.tensors.items():
-            array = np.concatenate(list(tensor.pieces()))
-            if not all_finite(array):
-                raise InvalidCheckpoint(f"{folder}: tensor {name} contains NaN or infinity")
-            yield name, array.reshape(tensor.shape)
 
 
 @contextmanager
@@ -134,19 +122,15 @@ def as_adapter(
 
 def linear_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
     """Return (outputs, inputs) for each module that an adapter may change. A tied output head is one of them."""
-    shapes = _base_shapes(architecture)
-    return {name.removesuffix(".weight"): shape for name, shape in shapes.items() if name != EMBEDDING and shape[1:]}
-
-
-def _base_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
-    return architecture.tensor_shapes() | {OUTPUT_HEAD: (architecture.vocab_size, architecture.hidden_size)}
+    targets = architecture.lora_targets
+    return {module.name: (module.outputs, matmul.inputs) for matmul in targets for module in matmul.modules}
 
 
 def _sorted_out(
     source: Path | str, given: Iterable[Tensor], architecture: Architecture
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Return the adapter's halves and the copies of the base's tensors, each by its canonical name."""
-    shapes, linears = _base_shapes(architecture), linear_shapes(architecture)
+    shapes, linears = architecture.tensor_shapes() | architecture.head.shapes, linear_shapes(architecture)
     halves: dict[str, Tensor] = {}
     copies: dict[str, Tensor] = {}
     adapters = set()

@@ -17,11 +17,12 @@ from orchestrator.errors import InvalidCheckpoint
 
 _NO_EFFECT_ON_LOGITS = {"eos_token_ids", "max_positions"}
 _CONFIG_KEYS = {
-    "num_layers": "num_hidden_layers",
+    "layers": "num_hidden_layers",
     "num_heads": "num_attention_heads",
     "num_kv_heads": "num_key_value_heads",
     "tied_embeddings": "tie_word_embeddings",
     "qkv_bias": "attention_bias (or use_bias)",
+    "bias": "mlp_bias",
 }
 
 
@@ -56,11 +57,19 @@ def check_config(source: Path, served: Architecture, within: Path | None = None)
     if not exists(confine(source, within) / "config.json"):
         return
     given = Architecture.from_config(read_json(source / "config.json", within))
-    for field in fields(Architecture):
-        theirs, ours = getattr(given, field.name), getattr(served, field.name)
-        if theirs != ours and field.name not in _NO_EFFECT_ON_LOGITS:
-            key = _CONFIG_KEYS.get(field.name, field.name)
+    for (name, theirs, place), (_, ours, _) in zip(_options(given), _options(served), strict=True):
+        if theirs != ours and name not in _NO_EFFECT_ON_LOGITS:
             raise InvalidCheckpoint(
                 f"{source / 'config.json'} is for another architecture: "
-                f"{key} is {theirs}, but the served model's is {ours}"
+                f"{_CONFIG_KEYS.get(name, name)} is {theirs}{place}, but the served model's is {ours}"
             )
+
+
+def _options(architecture: Architecture) -> Iterator[tuple[str, object, str]]:
+    """Yield each option's name, its value and where it applies. The number of layers comes before their options."""
+    for field in fields(architecture):
+        value = getattr(architecture, field.name)
+        yield field.name, len(value) if field.name == "layers" else value, ""
+    for index, layer in enumerate(architecture.layers):
+        for block in vars(layer).values():
+            yield from ((name, value, f" in layer {index}") for name, value in vars(block).items())

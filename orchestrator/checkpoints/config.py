@@ -6,22 +6,24 @@ from typing import Any
 
 from orchestrator.errors import InvalidCheckpoint
 
+Config = Mapping[str, Any]
 
-def count(config: Mapping[str, Any], key: str, fallback: int | None = None) -> int:
+
+def count(config: Config, key: str, fallback: int | None = None) -> int:
     value = fallback if config.get(key) is None else config[key]
     if type(value) is not int or value < 1:
         raise refuse(key, "is missing" if value is None else f"must be a positive integer, not {value!r}")
     return value
 
 
-def number(config: Mapping[str, Any], key: str, fallback: float | None = None) -> float:
+def number(config: Config, key: str, fallback: float | None = None) -> float:
     value = fallback if config.get(key) is None else config[key]
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
         raise refuse(key, "is missing" if value is None else f"must be a positive number, not {value!r}")
     return float(value)
 
 
-def flag(config: Mapping[str, Any], key: str) -> bool:
+def flag(config: Config, key: str) -> bool:
     value = config.get(key)
     if value not in (None, True, False):
         raise refuse(key, f"must be true or false, not {value!r}")

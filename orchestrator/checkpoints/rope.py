@@ -1,11 +1,10 @@
 """The rotary embeddings that a `config.json` asks for."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from orchestrator.checkpoints.config import count, flag, number, refuse
+from orchestrator.checkpoints.config import Config, count, flag, number, refuse
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class Rope(NamedTuple):
     """As in vLLM, linear scaling and YaRN lengthen the context beyond `max_position_embeddings`."""
 
 
-def read_rope(config: Mapping[str, Any]) -> Rope:
+def read_rope(config: Config) -> Rope:
     """transformers 4 wrote `rope_theta` and `rope_scaling`; 5 puts both in `rope_parameters`."""
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     parameters = config.get(key) or {}
@@ -71,7 +70,7 @@ def read_rope(config: Mapping[str, Any]) -> Rope:
     raise refuse(key, f"of rope_type {kind!r} is not supported (only default, linear, llama3, yarn)")
 
 
-def _yarn(parameters: Mapping[str, Any], factor: float, original: int) -> YarnScaling:
+def _yarn(parameters: Config, factor: float, original: int) -> YarnScaling:
     # As in transformers, zero in one of these selects its default.
     given = {name: value for name, value in parameters.items() if value}
 

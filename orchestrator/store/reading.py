@@ -58,7 +58,7 @@ class VersionReader:
             yield tensors
 
     def arrays(self) -> Iterator[tuple[str, np.ndarray]]:
-        """Yield each tensor as a new array, as `read_tensors` or `read_adapter` does."""
+        """Yield each tensor as a new array, in the order of the stored file."""
         with self.open() as tensors, self._checking(tensors) as check:
             for name, tensor in tensors.items():
                 array = np.empty(tensor.shape, DTYPES[tensor.dtype])

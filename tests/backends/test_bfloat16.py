@@ -23,7 +23,7 @@ def rounded(values):
 
 
 class RoundingLlama(PlainLlama):
-    """It rounds both operands of every product, and nothing else."""
+    """It rounds both operands of every matmul, and nothing else."""
 
     def _hold(self, config, weights):
         super()._hold(config, {name: rounded(one) if one.ndim == 2 else one for name, one in weights.items()})
@@ -33,7 +33,7 @@ class RoundingLlama(PlainLlama):
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
-def test_only_the_operands_of_products_are_rounded(tmp_path, kind):
+def test_only_the_operands_of_matmuls_are_rounded(tmp_path, kind):
     folder = write_tiny_model(tmp_path, model_type=kind, hidden_size=35, head_dim=10, intermediate_size=47)
     engine, gaps = start(folder, compute="bfloat16", block_size=4), {RoundingLlama: [], PlainLlama: []}
     for seed in range(9):
@@ -57,7 +57,7 @@ def test_the_pool_takes_half_the_memory_and_its_blocks_are_even(model_a):
 
 def test_what_an_earlier_sequence_left_in_a_block_reaches_no_sum(model_a):
     clean, dirty = (start(model_a, compute="bfloat16", max_num_batched_tokens=3) for _ in range(2))
-    dirty.backend.pool.blocks.view(BFLOAT16)[:] = np.nan
+    dirty.backend.pool.words.view(BFLOAT16)[:] = np.nan
     assert generate(dirty, rollout(n=3)) == generate(clean, rollout(n=3))
 
 
@@ -90,12 +90,12 @@ def test_a_weight_that_rounds_to_infinity_is_refused(model_a, tmp_path):
 
 
 @pytest.mark.skipif(not target.X86, reason="it compiles for an x86 processor")
-def test_a_processor_with_the_instruction_gets_it_in_every_product():
+def test_a_processor_with_the_instruction_gets_it_in_every_matmul():
     code = """
 from numba import int64, types
 from workers.backends.cpu import attention, dense, simd
 then = types.Tuple((simd.floats_t, int64))
-for kernel, arguments in ((dense.project, [then, *[int64] * 18]), (attention.attend, [int64] * 15)):
+for kernel, arguments in ((dense.matmul, [then, *[int64] * 18]), (attention.attend, [int64] * 15)):
     kernel.compile((int64, simd.floats_t, *arguments))
     print(*kernel.inspect_asm().values())
 """

@@ -85,7 +85,7 @@ NARROWER = [
 @pytest.mark.parametrize(("name", "features"), NARROWER)
 def test_narrower_vectors(name, features):
     narrow = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
-    tests = [__file__, Path(__file__).with_name("test_cpu_products.py"), "-k", "any_shape or sampler or product"]
+    tests = [__file__, Path(__file__).with_name("test_cpu_matmul.py"), "-k", "any_shape or sampler or matmul"]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
     child = subprocess.run(command, env=os.environ | narrow, capture_output=True, text=True, check=False)
     assert "7 passed" in child.stdout, child.stdout + child.stderr
@@ -143,7 +143,7 @@ def test_each_base_replays_its_own_pass_whichever_adapter_its_rows_have(model_a,
     monkeypatch.setattr(backend.CpuStep, "embed", lambda *arguments: built.append(1) or embed(*arguments))
     replayed = run()
     assert len(built) == 3, "each base is recorded once, and one of them again for the higher rank"
-    monkeypatch.setattr(backend.CpuStep, "layers", lambda step, base: decoder.run_layers(step, base, step.sites))
+    monkeypatch.setattr(backend.CpuStep, "layers", decoder.run_layers)
     assert replayed == run()
 
 

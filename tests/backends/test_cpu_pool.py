@@ -19,7 +19,8 @@ BLOCK_WORDS = 256
 
 
 def marked_pool(num_blocks):
-    pool = Pool(3, num_blocks, BLOCK_WORDS)
+    pool = Pool(num_blocks, [BLOCK_WORDS] * 3)
+    pool.blocks = pool.words.reshape(3, num_blocks, BLOCK_WORDS)
     pool.blocks[:] = 1
     return pool
 
@@ -84,7 +85,7 @@ def test_touching_ends_before_the_interpreter_does():
     code = """
 import atexit, threading
 from workers.backends.cpu.pool import Pool
-pool = Pool(3, 40, 256)
+pool = Pool(40, [256] * 3)
 pool.use(9)
 pool.rest()
 pool.use(9)  # This step never ends, so there is always more to touch.

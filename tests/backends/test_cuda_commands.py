@@ -36,7 +36,7 @@ def run_python(*arguments, interpreted):
 @pytest.mark.parametrize(
     ("capability", "only", "count"),
     [
-        ("90", "^(?!project|shrink|expand)|'INPUTS': 12288.*'TILE_OUTPUTS': (32|256)|shrink.*12288|'STRIDE': 2", 13),
+        ("90", "^(?!matmul|shrink|expand)|'INPUTS': 12288.*'TILE_OUTPUTS': (32|256)|shrink.*12288|'STRIDE': 2", 13),
         ("89", "attend|: 24576.*'TILE_ROWS': 128", 3),
     ],
 )

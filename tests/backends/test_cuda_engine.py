@@ -1,4 +1,4 @@
-"""What surrounds the Triton kernels: graphs, running ahead, memory and the check at start."""
+"""What surrounds the Triton kernels: graphs, overlap scheduling, memory and the check at start."""
 
 import gc
 import logging
@@ -18,7 +18,7 @@ from workers.backends.cuda.interpreter import Interpreter
 from workers.backends.cuda.tuning import SINGLE_TILING
 from workers.backends.setup import Setup, Unsuitable
 from workers.engine import Engine
-from workers.model.draws import MAX_ALTERNATIVES
+from workers.model import draws
 
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
 
@@ -65,7 +65,7 @@ def test_decoding_replays_graphs_and_queues_the_next_step_before_it_waits(old, m
 
 
 @pytest.mark.parametrize("keep_kv", [False, True])
-def test_a_swap_lets_no_token_of_the_step_ahead_through(old, new, keep_kv):
+def test_a_swap_lets_no_token_of_the_overlapped_step_through(old, new, keep_kv):
     def run(kernels):
         engine = start(old, kernels=kernels, block_size=4)
         going = Run(engine, rollout(n=2, max_tokens=5)).step(3)
@@ -77,7 +77,7 @@ def test_a_swap_lets_no_token_of_the_step_ahead_through(old, new, keep_kv):
     assert_alike(ours, run("portable"))
 
 
-def test_endings_drops_and_preemptions_around_the_step_ahead(old):
+def test_endings_drops_and_preemptions_around_the_overlapped_step(old):
     def run(kernels):
         engine = start(old, kernels=kernels, block_size=2, num_kv_blocks=11, max_num_seqs=3)
         lengths = (2, 7, 6, 4)
@@ -118,7 +118,7 @@ def test_an_update_that_would_be_rounded_is_refused_unless_dtype_allows_it(tmp_p
 def test_without_room_an_update_is_copied_over_the_served_weights(old, new):
     engine = start(old, kernels="cuda")
     device, one = engine.backend.device, rollout(max_tokens=2)
-    filler = device.tensors.allocate(device.free_memory() - 1000)
+    filler = device.allocator.allocate(device.free_memory() - 1000)
     staged = load(engine, new)
     assert engine.overflows(staged, None) is None  # The worker then tries them on the host.
     pinned, (before,) = staged.staging.pinned, generate(engine, one)
@@ -136,7 +136,7 @@ def test_waking_on_a_full_device_names_the_cause(old):
     engine = start(old, kernels="cuda")
     engine.release(weights=True, kv_cache=True)
     assert engine.backend.device.free_memory() == interpreter.MEMORY
-    filler = engine.backend.device.tensors.allocate(interpreter.MEMORY - 1000)
+    filler = engine.backend.device.allocator.allocate(interpreter.MEMORY - 1000)
     with pytest.raises(UpdateRefused, match="too little memory on the GPU for the weights"):
         load(engine, old)
     with pytest.raises(StartupError, match="too little memory on the GPU for the KV pool"):
@@ -182,7 +182,7 @@ def test_the_pool_leaves_room_for_what_the_graphs_were_measured_to_take(old, sha
 
     def costly_capture(launches):
         graph = capture(launches)
-        graph.memory = shared_device.tensors.allocate(1 << 20)
+        graph.memory = shared_device.allocator.allocate(1 << 20)
         return graph
 
     monkeypatch.setattr(shared_device, "capture", costly_capture)
@@ -207,8 +207,8 @@ def test_a_device_whose_tilings_round_differently_gets_one_tiling(old, monkeypat
     assert "do not round alike" in caplog.text
 
 
-def test_back_ends_can_list_as_many_alternatives_as_a_rollout_may_ask_for():
-    assert MAX_TOP_LOGPROBS <= MAX_ALTERNATIVES
+def test_back_ends_can_list_as_many_top_logprobs_as_a_rollout_may_ask_for():
+    assert MAX_TOP_LOGPROBS <= draws.MAX_TOP_LOGPROBS
 
 
 @pytest.fixture

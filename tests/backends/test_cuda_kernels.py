@@ -3,7 +3,6 @@
 import ctypes
 from dataclasses import replace
 
-import ml_dtypes  # noqa: F401  (It teaches NumPy about bfloat16.)
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -38,7 +37,9 @@ class Pair:
 
     def __getattr__(self, name):
         both = [getattr(one, name) for one in self.both]
-        return list(map(Pair, *both)) if name == "layers" else Pair(*both)
+        if name == "layers":
+            return [{role: Pair(ours[role], theirs[role]) for role in ours} for ours, theirs in zip(*both, strict=True)]
+        return Pair(*both)
 
 
 class Lockstep:
@@ -49,7 +50,7 @@ class Lockstep:
         self._device, self._tolerance = cuda.device, tolerance
         addresses = Addresses(cuda._served[weights].address, cuda._workspace.address, cuda._pool.address)
         height = workspace.graph_rows(len(batch.positions))
-        self._steps = CudaStep(cuda.layout, cuda.tuning, addresses, height), PortableStep(portable, batch)
+        self._steps = CudaStep(cuda.layout, cuda.tuning, addresses, height, False), PortableStep(portable, batch)
 
     def __getattr__(self, name):
         def call(*arguments):
@@ -88,7 +89,7 @@ def test_each_kernel(tmp_path, kind, dtype, sizes, heads, block_size, lengths):
     folder = write_tiny_model(tmp_path, dtype=dtype, model_type=kind, num_hidden_layers=1, **sizes, **heads)
     engines = [start(folder, kernels=name, block_size=block_size, num_kv_blocks=64) for name in ("cuda", "portable")]
     cuda, portable = (engine.backend for engine in engines)
-    view(cuda.arrays["hidden"]._replace(address=cuda._pool.address, dtype=dtype), 64, cuda.layout.layer_values).fill(
+    view(cuda.arrays["hidden"]._replace(address=cuda._pool.address, dtype=dtype), 64, cuda.layout.kv.block_values).fill(
         np.nan
     )
     cuda._replay = lambda *_: None  # `run` then only uploads the batch.

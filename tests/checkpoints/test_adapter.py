@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 
 from orchestrator.checkpoints import patterns
-from orchestrator.checkpoints.adapter import read_adapter
 from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.errors import InvalidCheckpoint
-from tests.tiny import save_adapter, tiny_adapter, write_tiny_adapter
+from tests.tiny import read_adapter, save_adapter, tiny_adapter, write_tiny_adapter
 
 Q0, Q1 = (f"model.layers.{layer}.self_attn.q_proj" for layer in (0, 1))
 V0, V1 = (f"model.layers.{layer}.self_attn.v_proj" for layer in (0, 1))
@@ -124,7 +123,7 @@ def test_a_config_is_refused_by_the_name_of_its_field(read, models, tmp_path, mo
         ({A: None, B: None}, f"no tensors for {Q0}, which its config targets"),
         ({A: ONES[:3]}, r"has shape \[3, 64\], not \[4, 64\]"),
         ({A: ONES.astype(np.int8)}, "unsupported dtype"),
-        ({A: ONES * np.inf}, "NaN or infinity"),
+        ({A: ONES * np.inf}, "contains infinity"),
         ({A.replace(".weight", ".other.weight"): ONES}, "adapters default and other"),
         ({f"module.{A}": ONES}, "twice"),
         ({A.replace("q_proj", "k_proj"): ONES}, "k_proj, which its config does not target"),

@@ -2,7 +2,10 @@ import json
 
 import pytest
 
-from orchestrator.checkpoints.architecture import Architecture, Llama3Scaling
+from orchestrator.checkpoints.architecture import Architecture
+from orchestrator.checkpoints.canonical import check_config
+from orchestrator.checkpoints.layers import Attention
+from orchestrator.checkpoints.rope import Llama3Scaling
 from orchestrator.errors import InvalidCheckpoint
 from tests.tiny import tiny_config, write_tiny_model
 
@@ -41,11 +44,35 @@ def test_qwen3_heads_have_their_own_width_and_norms():
     assert shapes["model.layers.1.self_attn.q_norm.weight"] == (128,)
 
 
+def test_tensors_keep_the_order_that_stored_checksums_depend_on():
+    names = parse(model_type="qwen3", attention_bias=True, num_hidden_layers=1).tensor_shapes()
+    norms = ("input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm")
+    layer = [f"{norm}.weight" for norm in norms]
+    layer += [f"self_attn.{module}_proj.{kind}" for module in "qkvo" for kind in ("weight", "bias")]
+    layer += [f"mlp.{module}_proj.weight" for module in ("gate", "up", "down")]
+    layer = [f"model.layers.0.{name}" for name in layer]
+    assert list(names) == ["model.embed_tokens.weight", *layer, "model.norm.weight", "lm_head.weight"]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"no_rope_layers": [1, 0]}, "rotates is False in layer 1, but the served model's is True"),
+        ({"num_attention_heads": 8, "head_dim": 16}, "num_attention_heads is 8 in layer 0"),
+        ({"mlp_bias": True}, "mlp_bias is True in layer 0"),
+    ],
+)
+def test_a_config_with_another_layer_is_told_from_the_served_one(tmp_path, change, cause):
+    (tmp_path / "config.json").write_text(json.dumps(tiny_config(model_type="smollm3", **change)))
+    with pytest.raises(InvalidCheckpoint, match=cause):
+        check_config(tmp_path, parse(model_type="smollm3"))
+
+
 def test_absent_keys_take_the_familys_defaults():
     absent = ["tie_word_embeddings", "rope_theta", "num_key_value_heads", "head_dim"]
     llama, ernie = parse(absent), parse(absent, model_type="ernie4_5")
-    assert (llama.rope_theta, llama.num_kv_heads, llama.head_dim, llama.rope_interleaved) == (1e4, 4, 16, False)
-    assert (ernie.rope_theta, ernie.num_kv_heads, ernie.head_dim, ernie.rope_interleaved) == (5e5, 2, 128, True)
+    assert (llama.rope_theta, llama.attentions) == (1e4, {Attention(4, 4, 16)})
+    assert (ernie.rope_theta, ernie.attentions) == (5e5, {Attention(4, 2, 128, rope_interleaved=True)})
     assert "lm_head.weight" in llama.tensor_shapes()
     assert "lm_head.weight" not in ernie.tensor_shapes()
 

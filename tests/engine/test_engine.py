@@ -88,7 +88,7 @@ def test_workers_that_share_a_machine_divide_its_cores(monkeypatch, cores, worke
 
 def test_the_weights_are_paddle_tensors_in_the_checkpoints_type(tmp_path):
     weights = load(start(write_tiny_model(tmp_path, dtype="bfloat16")), tmp_path)
-    assert str(weights.layers[0].down.panels.dtype) == "paddle.bfloat16"
+    assert str(weights.layers[0]["down"].panels.dtype) == "paddle.bfloat16"
 
 
 CGROUPS = {

@@ -33,7 +33,7 @@ GPUS = {
     89: Gpu((58, 128, 142), 99 << 10, "HMMA"),
     90: Gpu((114, 132), 227 << 10, "HGMMA"),
 }
-PRODUCTS = ("project", "attend", "shrink", "expand")
+MATMULS = ("matmul", "attend", "shrink", "expand")
 
 
 def variants(model, dtype, capability):
@@ -62,7 +62,7 @@ def inspect(launch, capability):
         faults.append(f"spills {used['STACK'] + used['LOCAL']} bytes")
     if shared > gpu.shared_bytes:
         faults.append(f"needs {shared} bytes of shared memory, and the GPU has {gpu.shared_bytes}")
-    if launch.kernel.__name__ in PRODUCTS and instructions != {gpu.instruction}:
+    if launch.kernel.__name__ in MATMULS and instructions != {gpu.instruction}:
         faults.append(f"multiplies with {sorted(instructions) or 'no tensor-core instruction'}, not {gpu.instruction}")
     sizes = " ".join(f"{name}={value}" for name, value in launch.constants.items() if re.search("PUTS|TILE", name))
     types = "/".join(sorted({pointer.dtype for pointer in launch.pointers if pointer.dtype.endswith("16")}))

@@ -15,7 +15,6 @@ from benchmarks.gpu.runs import bits_agree, finish
 from tests.plain_llama import PlainLlama
 from workers.backends.cuda.transfers import Transfers
 from workers.backends.portable.sampler import sample
-from workers.model.adapters import Adapter, group_by_site
 
 LONG = 140 if INTERPRETED else 1100
 """A context of several splits."""
@@ -40,6 +39,11 @@ def start(name="Qwen3-8B", dtype="bfloat16", **settings):
     return config, models.start(config, **limits | settings)
 
 
+def plain_model(config, engine, seed):
+    tensors = {name: array.astype(np.float32) for name, array in models.random_tensors(engine, seed)}
+    return PlainLlama.of_tensors(config, tensors)
+
+
 @pytest.mark.parametrize(
     ("name", "dtype", "tolerance"),
     [
@@ -51,11 +55,10 @@ def test_log_probabilities_agree_with_plain_arithmetic(name, dtype, tolerance):
     config, engine = start(name, dtype, max_num_batched_tokens=LONG // 2 + 5)
     ids = prompt(LONG, config["vocab_size"], 0)
     (samples,) = finish(engine, rollout(ids, n=2, max_tokens=TOKENS, prompt_logprobs=0))
-    shapes = engine.architecture.tensor_shapes()
-    weights = {name: models.from_bits(models.random_bits(name, shapes[name], dtype, 0), dtype) for name in shapes}
+    plain = plain_model(config, engine, 0)
     for one in samples:
         tokens = ids + one.token_ids
-        expected = PlainLlama.of_tensors(config, weights).logprobs(tokens)[np.arange(len(tokens) - 1), tokens[1:]]
+        expected = plain.logprobs(tokens)[np.arange(len(tokens) - 1), tokens[1:]]
         errors = np.abs(samples[0].prompt_scores["logprobs"][1:] + one.logprobs - expected)
         assert errors.max() < tolerance
         assert errors.mean() < tolerance / 5
@@ -100,8 +103,7 @@ def test_adapters_and_two_bases_share_a_step_and_change_no_bit_of_one_another():
     tensors = {
         f"{module}.{name}": part for module in lora for name, part in zip(names, (*lora[module], 1), strict=True)
     }
-    updates = group_by_site(tensors, model)
-    adapter = Adapter(frozenset(updates), engine.backend.stage_adapter(updates))
+    adapter = engine.load_adapter(tensors.items())
     engine.assign("adapted", engine.lanes[""].weights, adapter, "adapted", 0, keep_kv=False)
     engine.assign("other", random_weights(engine, 1), adapter, "other", 0, keep_kv=False)
 
@@ -110,8 +112,7 @@ def test_adapters_and_two_bases_share_a_step_and_change_no_bit_of_one_another():
     together = finish(engine, *rollouts)
     assert together[:2] == [finish(engine, one)[0] for one in rollouts[:2]]
     for seed, (one,) in enumerate(together[1:]):
-        bits = {name: models.random_bits(name, shapes[name], engine.dtype, seed) for name in shapes}
-        plain = PlainLlama.of_tensors(config, {name: models.from_bits(bits[name], engine.dtype) for name in bits})
+        plain = plain_model(config, engine, seed)
         expected = plain.with_lora(lora).logprobs(ids + one.token_ids)[len(ids) - 1 :]
         np.testing.assert_allclose(one.logprobs, expected[np.arange(tokens), one.token_ids], atol=0.3)
 

@@ -4,13 +4,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from orchestrator.checkpoints.adapter import read_adapter
 from orchestrator.checkpoints.architecture import OUTPUT_HEAD
 from orchestrator.errors import InvalidCheckpoint, StartupError
 from orchestrator.protocol.weights import Version
 from orchestrator.store.ingest import Intake
 from orchestrator.store.versions import VersionStore
-from tests.tiny import save_adapter, tiny_adapter, tiny_tensors, write_tiny_adapter
+from tests.tiny import read_adapter, save_adapter, tiny_adapter, tiny_tensors, write_tiny_adapter
 
 
 @pytest.fixture

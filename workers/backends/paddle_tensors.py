@@ -8,8 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from workers.backends.tensors import Buffer
-
 Tensor = Any
 """A `paddle.Tensor`."""
 
@@ -39,23 +37,3 @@ def as_tensor(array: np.ndarray) -> Tensor:
     """
     shared = array.view(np.uint16) if array.dtype.name == "bfloat16" else array  # Paddle reads uint16 as bfloat16.
     return paddle.base.core.eager.Tensor(value=shared, place=paddle.CPUPlace(), zero_copy=True)
-
-
-def count_gpus() -> tuple[int, str]:
-    if not paddle.is_compiled_with_cuda():
-        return 0, "this Paddle is built without CUDA"
-    count = paddle.device.cuda.device_count()
-    return count, f"Paddle sees {count} GPUs"
-
-
-class PaddleTensors:
-    def __init__(self, device: str) -> None:
-        self.place = paddle.set_device(device)
-
-    def allocate(self, size: int) -> Buffer:
-        tensor = paddle.empty([size], "uint8", device=self.place)
-        return Buffer(tensor.data_ptr(), tensor)
-
-    def trim(self) -> None:
-        if self.place.is_gpu_place():
-            paddle.device.cuda.empty_cache()

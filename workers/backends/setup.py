@@ -49,11 +49,6 @@ class Setup(NamedTuple):
     def weight_bytes(self, dtype: str) -> int:
         return ITEM_BYTES[dtype] * sum(math.prod(shape) for shape in self.architecture.tensor_shapes().values())
 
-    def token_bytes(self, dtype: str) -> int:
-        """The size of one token's keys and values."""
-        model = self.architecture
-        return ITEM_BYTES[dtype] * 2 * model.num_layers * model.num_kv_heads * model.head_dim
-
     def float32_precision(self) -> Precision:
         """For a back end that computes in float32: it takes weights as stored, unless --dtype rounds the matrices."""
         return Precision(self.asked_dtype, None, may_round=self.asked_dtype is not None)

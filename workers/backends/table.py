@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.errors import StartupError
+from workers.backends.allocators import count_gpus
 from workers.backends.setup import Setup, Unsuitable
-from workers.backends.tensors import count_gpus
 from workers.model.interface import Backend
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def open_backend(settings: "EngineSettings", architecture: Architecture, base: P
         name = names.pop(0)
         try:
             backend: Backend = pkgutil.resolve_name(entries[name].path)(setup)
-            if settings.compute not in ("float32", backend.dtype):  # The default leaves a GPU its own arithmetic.
+            if settings.compute not in ("float32", backend.dtype):  # The default leaves a GPU its own compute dtype.
                 raise Unsuitable(f"it computes in {backend.dtype} here, and --compute asks for {settings.compute}")
         except Unsuitable as cause:
             if not names:

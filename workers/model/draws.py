@@ -6,11 +6,11 @@ import numpy as np
 
 NO_TOKEN = NO_MASK = ALL_ALLOWED = -1
 PROCESSED, RAW, TEMPERED = range(3)
-"""Which distribution a draw reports: the one drawn from, the model's own, or the one before any cut.
+"""Which distribution a draw reports: the one drawn from, the model's own, or the one before truncation.
 
 The last has the allowed tokens, the penalties and the temperature, which for a greedy draw counts as 1.
 """
-MAX_ALTERNATIVES = 128
+MAX_TOP_LOGPROBS = 128
 """Every back end can list this many top log-probabilities for a draw."""
 SCORED_ROWS = 64
 """A prompt's logits are made this many rows at a time, since each row is as long as the vocabulary."""
@@ -45,8 +45,8 @@ DRAW = np.dtype(
 )
 """Every field is a float64, which holds these integers exactly, so a kernel reads a draw as one row of numbers.
 
-The order of a draw is allowed ids, penalties, temperature, `min_p`, `top_k`, `top_p`. Tokens that tie at a cut are
-all kept.
+The order of a draw is allowed ids, penalties, temperature, `min_p`, `top_k`, `top_p`. Truncation keeps all the
+tokens that tie with the last one that it keeps.
 """
 
 FIELD = {name: index for index, name in enumerate(DRAW.names or ())}
@@ -72,7 +72,7 @@ class Draws(NamedTuple):
     logit_rows: np.ndarray
     """The rows of the batch that need logits, ascending, as int64."""
     table: np.ndarray
-    """One `DRAW` for each."""
+    """The draws, as an array of `DRAW`."""
     penalised_ids: np.ndarray = np.empty(0, np.int64)
     """An id appears at most once in a draw's range. One that is written as `-1 - id` has no repetition penalty."""
     penalty_amounts: np.ndarray = np.empty(0, np.float32)
@@ -93,12 +93,12 @@ class Drawn(NamedTuple):
     logprobs: np.ndarray
     """float64. It is NaN for a draw that met a logit that was not finite."""
     top_ids: np.ndarray
-    """[draws, most alternatives that a draw asked for], the most likely first. Of equal ones, the lower id is first."""
+    """[draws, the largest `num_top_logprobs`], the most likely first. Of equal ones, the lower id is first."""
     top_logprobs: np.ndarray
     """Minus infinity marks the places that a draw did not ask for, and tokens that it could not have drawn."""
     mask_bits: np.ndarray | None = None
     """[`Draws.num_masks`, `mask_words`] of 32-bit words. Bit `id % 32` of word `id // 32` is set for each id that is
-    neither forbidden nor cut. A greedy draw has only its token."""
+    neither forbidden nor truncated. A greedy draw has only its token."""
 
     @staticmethod
     def blank_pairs(draws: int, num_top_logprobs: int) -> np.ndarray:
@@ -109,7 +109,7 @@ class Drawn(NamedTuple):
 
     @classmethod
     def from_pairs(cls, pairs: np.ndarray, mask_bits: np.ndarray | None = None) -> "Drawn":
-        """Copy [draws, 1 + alternatives, 2], which has each token's id and log-probability, the drawn one first."""
+        """Copy [draws, 1 + num_top_logprobs, 2], which has ids and log-probabilities, the drawn token's first."""
         ids, logprobs = pairs[..., 0].astype(np.int32), pairs[..., 1].astype(np.float64)
         return cls(ids[:, 0], logprobs[:, 0], ids[:, 1:], logprobs[:, 1:], mask_bits)
 
@@ -126,7 +126,7 @@ class Drawn(NamedTuple):
         return whole
 
     def put(self, first: int, part: "Drawn") -> None:
-        """Overwrite the draws from `first` on. `part` may list fewer alternatives."""
+        """Overwrite the draws from `first` on. `part` may list fewer top log-probabilities."""
         rows, width = slice(first, first + len(part.token_ids)), part.top_ids.shape[1]
         self.token_ids[rows], self.logprobs[rows] = part.token_ids, part.logprobs
         self.top_ids[rows, :width], self.top_logprobs[rows, :width] = part.top_ids, part.top_logprobs

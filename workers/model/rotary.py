@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from orchestrator.checkpoints.architecture import Architecture
+from orchestrator.checkpoints.layers import Module
 from orchestrator.checkpoints.rope import LinearScaling, Llama3Scaling, YarnScaling
 
 
@@ -51,10 +52,12 @@ def _yarn_ramp(scaling: YarnScaling, head_dim: int, theta: float) -> np.ndarray:
     return np.clip((np.arange(head_dim // 2, dtype=np.float32) - first) / (last - first or 0.001), 0, 1)
 
 
-def pairs_apart(array: np.ndarray, head_dim: int) -> np.ndarray:
-    """Reorder each head's outputs from (2i, 2i + 1) pairs to (i, i + head_dim / 2) pairs.
+def deinterleaved(array: np.ndarray, module: Module) -> np.ndarray:
+    """If the module's heads rotate outputs 2i and 2i + 1 together, move those to i and i + head_dim / 2.
 
     Queries and keys meet only in dot products, so reordering both alike changes nothing, and kernels need one layout.
     """
-    split = array.reshape(-1, head_dim // 2, 2, *array.shape[1:])
+    if not module.interleaved_head:
+        return array
+    split = array.reshape(-1, module.interleaved_head // 2, 2, *array.shape[1:])
     return split.swapaxes(1, 2).reshape(array.shape)

@@ -20,7 +20,7 @@ def trial_tokens(vocab_size: int) -> list[int]:
 
 
 def trial_batch(tokens: list[int], adapted: bool) -> Batch:
-    """It makes a draw after each token. The tokens must fit in one block."""
+    """Return a batch that draws after each token. The tokens must fit in one block."""
     sequence, rows = Sequence(tokens, len(tokens), block_table=array("i", [TRIAL_BLOCK])), np.arange(len(tokens))
     table = greedy_draws(len(tokens))
     table["source"] = rows

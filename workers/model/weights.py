@@ -1,25 +1,34 @@
-"""One version's weights, and how a checkpoint's tensors are grouped into them."""
+"""One version's weights, and the builder into which a source pushes its tensors."""
 
-from collections.abc import Callable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 
-from orchestrator.checkpoints.architecture import EMBEDDING, OUTPUT_HEAD, Architecture
+from orchestrator.checkpoints.architecture import Architecture
+from orchestrator.checkpoints.layers import Matmul, Module, Norm, WeightSpec
+from orchestrator.errors import InvalidCheckpoint
 from workers.model import rotary
-from workers.model.interface import Matrix, Staging, Vector
+
+Matrix = Any
+"""A matmul's spec, weight and bias, in the back end's own layout."""
+Vector = Any
+"""A norm's weight, in the back end's own layout."""
+Layer = Mapping[str, Any]
+"""A layer's matrices and vectors, by the roles that its `LayerSpec` gives them."""
 
 
-@dataclass(frozen=True, slots=True)
-class Layer:
-    attention_norm: Vector
-    qkv: Matrix
-    query_norm: Vector | None
-    key_norm: Vector | None
-    output: Matrix
-    mlp_norm: Vector
-    gate_up: Matrix
-    down: Matrix
+class Staging(Protocol):
+    """Lays out one version's weights, in any order. It runs on a loading thread, while the version before is served.
+
+    It must copy what it keeps of an array, whose memory may be used again once the call has returned.
+    """
+
+    def matrix(self, spec: Matmul, weight: np.ndarray, bias: np.ndarray | None) -> Matrix:
+        """`weight` is [outputs, inputs], with the rows of one module after those of the one before."""
+
+    def vector(self, spec: Norm, values: np.ndarray) -> Vector: ...
 
 
 @dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
@@ -29,66 +38,66 @@ class Weights:
     final_norm: Vector
     head: Matrix
     """With tied embeddings this is `embedding` itself, so the two cannot differ."""
-    staging: Staging
-    """What laid these out, and knows where they are."""
+    staging: Staging | None
+    """The staging that laid these weights out, and that owns their memory."""
+
+    @classmethod
+    def of(cls, model: Architecture, staged: Mapping[WeightSpec, Any], staging: Staging | None) -> "Weights":
+        layers = tuple({role: staged[spec] for role, spec in layer.items()} for layer in model.layer_weights)
+        head = staged[model.embedding if model.tied_embeddings else model.head]
+        return cls(staged[model.embedding], layers, staged[model.final_norm], head, staging)
 
 
-def build_weights(tensor: Callable[[str], np.ndarray], architecture: Architecture, staging: Staging) -> Weights:
-    """`tensor` is called once with each name of `architecture.tensor_shapes()`, in roughly that order."""
-    reader = WeightsReader(tensor, architecture, staging)
-    embedding = reader.embedding()
-    layers = tuple(map(reader.layer, range(architecture.num_layers)))
-    return Weights(embedding, layers, reader.final_norm(), reader.head(embedding), staging)
+class WeightsBuilder:
+    """Takes a version's tensors in any order, and stages each weight as soon as all of its tensors have come."""
+
+    def __init__(self, architecture: Architecture, staging: Staging) -> None:
+        self.staged: dict[WeightSpec, Any] = {}
+        self._architecture, self._staging = architecture, staging
+        self._missing = {name: spec for spec in architecture.weights() for name in spec.shapes}
+        self._waiting: dict[str, np.ndarray] = {}
+        """The tensors that are stacked with others that have not come yet."""
+        self._stack_weights, self._stack_biases = _Stacker(), _Stacker()
+
+    def push(self, name: str, array: np.ndarray) -> None:
+        """The array may be kept for a while, so the caller must not write to it again."""
+        if (spec := self._missing.pop(name, None)) is None:
+            raise InvalidCheckpoint(f"tensor {name} is unexpected, or came twice")
+        if array.shape != (shapes := spec.shapes)[name]:
+            raise InvalidCheckpoint(f"tensor {name} has shape {list(array.shape)}, not {list(shapes[name])}")
+        self._waiting[name] = array
+        if self._waiting.keys() >= shapes.keys():
+            self.staged[spec] = self._stage(spec)
+
+    def check_complete(self) -> None:
+        if self._missing:
+            raise InvalidCheckpoint(f"missing tensor {next(iter(self._missing))}")
+
+    def finish(self) -> Weights:
+        self.check_complete()
+        return Weights.of(self._architecture, self.staged, self._staging)
+
+    def _stage(self, spec: WeightSpec) -> Any:
+        if isinstance(spec, Norm):
+            return self._staging.vector(spec, self._take(spec.module, "weight"))
+        weight = self._stack_weights([self._take(module, "weight") for module in spec.modules])
+        bias = self._stack_biases([self._take(module, "bias") for module in spec.modules]) if spec.bias else None
+        return self._staging.matrix(spec, weight, bias)
+
+    def _take(self, module: Module, kind: str) -> np.ndarray:
+        return rotary.deinterleaved(self._waiting.pop(f"{module.name}.{kind}"), module)
 
 
-class WeightsReader:
-    """Stages the parts of `Weights` one at a time."""
-
-    def __init__(self, tensor: Callable[[str], np.ndarray], architecture: Architecture, staging: Staging) -> None:
-        self._tensor, self._architecture, self._staging = tensor, architecture, staging
-        self._names = architecture.tensor_shapes().keys()
-        self._stacked_weights, self._stacked_biases = _Stacker(), _Stacker()
-
-    def embedding(self) -> Matrix:
-        return self._matrix(EMBEDDING.removesuffix(".weight"))
-
-    def layer(self, index: int) -> Layer:
-        name, matrix, vector = f"model.layers.{index}", self._matrix, self._vector
-        attention, mlp, has_norms = f"{name}.self_attn", f"{name}.mlp", self._architecture.qk_norm
-        return Layer(
-            attention_norm=vector(f"{name}.input_layernorm"),
-            qkv=matrix(f"{attention}.q_proj", f"{attention}.k_proj", f"{attention}.v_proj"),
-            query_norm=vector(f"{attention}.q_norm") if has_norms else None,
-            key_norm=vector(f"{attention}.k_norm") if has_norms else None,
-            output=matrix(f"{attention}.o_proj"),
-            mlp_norm=vector(f"{name}.post_attention_layernorm"),
-            gate_up=matrix(f"{mlp}.gate_proj", f"{mlp}.up_proj", gated=True),
-            down=matrix(f"{mlp}.down_proj"),
-        )
-
-    def final_norm(self) -> Vector:
-        return self._vector("model.norm")
-
-    def head(self, embedding: Matrix) -> Matrix:
-        return embedding if self._architecture.tied_embeddings else self._matrix(OUTPUT_HEAD.removesuffix(".weight"))
-
-    def _take(self, name: str) -> np.ndarray:
-        if self._architecture.rope_interleaved and name.split(".")[-2] in ("q_proj", "k_proj", "q_norm", "k_norm"):
-            return rotary.pairs_apart(self._tensor(name), self._architecture.head_dim)
-        return self._tensor(name)
-
-    def _matrix(self, *modules: str, gated: bool = False) -> Matrix:
-        weight = self._stacked_weights([self._take(f"{module}.weight") for module in modules])
-        has_bias = f"{modules[0]}.bias" in self._names
-        bias = self._stacked_biases([self._take(f"{module}.bias") for module in modules]) if has_bias else None
-        return self._staging.matrix(weight, bias, gated=gated)
-
-    def _vector(self, module: str) -> Vector:
-        return self._staging.vector(self._take(f"{module}.weight"))
+def build_weights(source: Iterable[tuple[str, np.ndarray]], architecture: Architecture, staging: Staging) -> Weights:
+    builder = WeightsBuilder(architecture, staging)
+    for name, array in source:
+        builder.push(name, array)
+        del array  # Its memory is then free for the next tensor.
+    return builder.finish()
 
 
 class _Stacker:
-    """Joins arrays along their first axis. Each result takes the last one's memory, since fresh pages are slow."""
+    """Joins arrays along their first axis. Each result reuses the last one's memory, since fresh pages are slow."""
 
     def __init__(self) -> None:
         self._memory = np.empty(0, np.uint8)

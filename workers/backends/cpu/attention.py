@@ -56,10 +56,10 @@ _Scores = tuple[Floats, int, int, int]
 
 @kernel
 def _pace(tiles: int) -> int:
-    """Words to prefetch from a run for each term, when this many tiles of queries read the same blocks.
+    """How many words to prefetch for each term of a sum, when this many tiles of queries read the same blocks.
 
-    It outruns their reading, which gains a lead for the blocks of single rows. But prefetches that come faster than
-    memory answers them hold up the arithmetic, so more tiles each take fewer words.
+    Prefetching is faster than reading, so it builds a lead for the blocks that only one row reads. But prefetches that
+    come faster than memory answers them stall the core, so the pace falls as the number of tiles grows.
     """
     return max(LINE // ((tiles + 1) // 2), SLOWEST_PACE)
 
@@ -192,7 +192,7 @@ def _neighbours(row: int, end: int, arrays: _BatchArrays, block_size: int) -> tu
 
 @kernel
 def _segment(part: int, lasts: Ints, together: int, shared: int) -> tuple[int, int, int, int]:
-    """Part 0 is what the rows share, and part r + 1 is row r's own.
+    """Part 0 is the context that the rows share, and part r + 1 is the rest of row r's context.
 
     Returns its first row, its number of rows, its first position and its number of positions.
     """
@@ -219,7 +219,7 @@ def attend(
     target: int,
     target_stride: int,
 ) -> None:
-    """`span` is the number of rows in a task. Tasks are in the order of their rows, as a product's bands are."""
+    """`span` is the number of rows in a task. Tasks are in the order of their rows, as a matmul's bands are."""
     piece, head = divmod(task, kv_heads)
     row, end = piece * span, min((piece + 1) * span, rows)
     shape, terms = (block_size, head_dim, per_word), head_dim // per_word

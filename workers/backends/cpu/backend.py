@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from orchestrator.checkpoints.layers import Attention
 from orchestrator.errors import StartupError
 from workers.backends import host
 from workers.backends.cpu import attention, dense, lora, program, sampler
@@ -15,19 +16,20 @@ from workers.backends.cpu.lora_packing import PackedAdapter, pack_adapter
 from workers.backends.cpu.packing import CpuStaging, Packed
 from workers.backends.cpu.pool import Pool
 from workers.backends.cpu.target import LINE, MULTIPLIES_PAIRS, PANEL
+from workers.backends.geometry import KvGeometry
 from workers.backends.memory import reserve
 from workers.backends.paddle_tensors import Tensor, as_tensor
 from workers.backends.setup import ITEM_BYTES, Setup
 from workers.model import decoder
-from workers.model.adapters import Adapter, Updates, head_site
+from workers.model.adapters import Adapter, Updates
 from workers.model.batch import AdaptedRows, Batch
 from workers.model.draws import Drawn, Draws, mask_words
 from workers.model.interface import Memory, Pending, Precision
 from workers.model.rotary import Rotary
 from workers.model.weights import Weights
 
-_FEW_ROWS = 32
-"""The engine runs ahead while steps have at most this many rows, so that helpers read on while the caller runs Python.
+_MAX_OVERLAP_ROWS = 32
+"""Steps of up to this many rows are overlapped, so that the helper threads compute while the caller runs Python.
 
 A longer step would gain little, and would make new rollouts and swaps wait for one step more.
 """
@@ -44,21 +46,8 @@ class Rows(NamedTuple):
     width: int
 
 
-class _Adapted(NamedTuple):
-    """A matrix at a site that some row's adapter changes."""
-
-    matrix: Packed
-    site: int
-    adapters: int
-    """The address of each row's adapter, as lora.py takes them."""
-
-    @property
-    def outputs(self) -> int:
-        return self.matrix.outputs
-
-
 class _Recording(NamedTuple):
-    """The jobs of the layers. They serve any batch with as many rows, at the same addresses, and of the same ranks."""
+    """The jobs of the layers, which a later batch reuses if it has the same height, addresses and LoRA ranks."""
 
     key: tuple[int, ...]
     jobs: np.ndarray
@@ -74,8 +63,9 @@ class CpuBackend:
         self.dtype: str = setup.settings.compute
         self.paired = self.dtype == "bfloat16"
         self.per_word = 4 // ITEM_BYTES[self.dtype]
-        """How many of a product's inputs, or of the pool's values, a 32-bit word holds."""
+        """How many of a matmul's inputs, or of the pool's values, a 32-bit word holds."""
         self.block_size = setup.settings.block_size + -setup.settings.block_size % self.per_word
+        self._kv = KvGeometry(self.architecture, self.block_size, self.dtype)
         self.precision = _bfloat16_precision(setup) if self.paired else setup.float32_precision()
         self.team = program.ThreadTeam(setup.threads, flushes_subnormals=self.paired)
         self.epsilon = np.array([self.architecture.rms_norm_eps], np.float64)
@@ -91,22 +81,23 @@ class CpuBackend:
 
     @property
     def max_overlap_rows(self) -> float:
-        """Staged weights mean that a swap is near, and it would have to wait for a step that was queued ahead."""
+        """Staged weights mean that a swap is near, and it would have to wait for an overlapped step."""
         staged = self._staged
-        return 0 if self.team.size == 1 or (staged and staged()) else _FEW_ROWS
+        return 0 if self.team.size == 1 or (staged and staged()) else _MAX_OVERLAP_ROWS
 
     def memory(self) -> Memory:
         setup, weights_dtype = self._setup, self.precision.matrices or self._setup.weights_dtype
-        block = self.block_size * setup.token_bytes(self.dtype)
-        return setup.memory_with_two_copies(host.available_memory(), weights_dtype, block, host.POOL_SHARE)
+        return setup.memory_with_two_copies(
+            host.available_memory(), weights_dtype, self._kv.block_bytes, host.POOL_SHARE
+        )
 
     def begin_staging(self) -> CpuStaging:
         staging = CpuStaging(paired=self.paired)
         self._staged = weakref.ref(staging)
         return staging
 
-    def stage_adapter(self, updates: Updates) -> PackedAdapter:
-        return pack_adapter(updates, head_site(self.architecture.num_layers) + 1, self.per_word)
+    def stage_adapter(self, updates: Updates) -> Adapter:
+        return Adapter(frozenset(updates), pack_adapter(updates, self.architecture.lora_targets, self.per_word))
 
     def bytes_for_weights(self, stored_size: int) -> int:
         return self._setup.weight_bytes(self.precision.matrices) if self.precision.matrices else stored_size
@@ -118,8 +109,7 @@ class CpuBackend:
         self.recordings, self._staged = {}, None
 
     def allocate_kv(self, num_blocks: int) -> None:
-        words = self.block_size * self.architecture.head_dim // self.per_word
-        self.pool = Pool(self.architecture.num_layers, num_blocks, self.architecture.num_kv_heads * 2 * words)
+        self.pool = Pool(num_blocks, [values // self.per_word for values in self._kv.layer_values])
 
     def release_kv(self) -> None:
         if self.pool:
@@ -137,9 +127,9 @@ class CpuBackend:
     def run(self, batch: Batch, weights: Weights, adapters: Sequence[Adapter] = ()) -> Pending:
         assert self.pool is not None
         step = CpuStep(self, batch, adapters, self.pool, self._drawn)
-        decoder.run_head(step, weights, step.layers(weights), batch.draws, step.sites)
+        decoder.run_head(step, weights, step.layers(weights), batch.draws)
         self._drawn = step.results[0][0] if step.results else None
-        return step.start()
+        return step.start(weights)
 
     def working(self, role: str, size: int) -> Tensor:
         """At least `size` floats, kept from step to step so that their pages and cache lines are warm."""
@@ -157,7 +147,7 @@ def _bfloat16_precision(setup: Setup) -> Precision:
     if not MULTIPLIES_PAIRS:
         logger.warning(
             "this processor has no bfloat16 instructions (AVX-512 BF16), so --compute bfloat16 is emulated: "
-            "the arithmetic is the same, but slower than --compute float32"
+            "the results are the same, but it is slower than --compute float32"
         )
     return Precision("bfloat16", None, may_round=True)
 
@@ -175,18 +165,16 @@ class CpuStep:
         self._pool = pool
         self._batch = batch
         self._packed: list[PackedAdapter] = [adapter.staged for adapter in adapters]
-        self.sites = frozenset[int]().union(*(adapter.sites for adapter in adapters))
         self._program = program.Program()
         self._rows: dict[tuple[str, int, int], Rows] = {}
         self._in_use: list[object] = [drawn_before]
         """The program holds only addresses, so these must be kept alive until it has run."""
         self.results: list[tuple[np.ndarray, np.ndarray | None]] = []
-        architecture, height = backend.architecture, len(batch.positions)
+        height = len(batch.positions)
         self._epsilon = backend.epsilon.ctypes.data
         rotations = backend.rotary.rotations(batch.positions)
         ranks = [packed.records[:, lora.RANKS] for packed in self._packed]
         self._ranks: list[int] = np.max(ranks, axis=0).tolist() if ranks else []
-        """For each site, the longest `A @ x` that any row has there."""
         records, tables = _row_adapters(batch.adapters, self._packed, height), batch.block_tables.astype(np.int64)
         # The block tables come last, since only their size can change while the number of rows stays.
         self._token_ids, self._rotations, self._adapters, *arrays = self._copy_in(
@@ -196,9 +184,6 @@ class CpuStep:
             drawn = (drawn_before.ctypes.data, drawn_before.strides[0])
             self._program.add(program.CARRY, 1, self._token_ids, height, *drawn)
         self._arrays = (height, *arrays)
-        group = architecture.num_heads // architecture.num_kv_heads
-        self._heads = (backend.block_size, architecture.num_kv_heads, group, architecture.head_dim, backend.per_word)
-        self._span = attention.rows_per_task(height, architecture.num_kv_heads, group, backend.team.size)
 
     def layers(self, weights: Weights) -> Rows:
         """Queue the decoder's layers. If this base's last pass had as many rows, its jobs are used again."""
@@ -206,7 +191,7 @@ class CpuStep:
         opening, self._program = self._program.jobs(), program.Program()
         recording = backend.recordings.get(id(weights))
         if recording is None or recording.key != key:
-            hidden = decoder.run_layers(self, weights, self.sites)
+            hidden = decoder.run_layers(self, weights)
             recording = _Recording(key, self._program.jobs(), hidden, list(self._in_use))
             backend.recordings[id(weights)] = recording
         self._in_use += [recording, weights]
@@ -214,7 +199,7 @@ class CpuStep:
         return recording.hidden
 
     def embed(self, table: Packed) -> Rows:
-        out = self._output("hidden", len(self._batch.token_ids), table.inputs)
+        out = self._output("hidden", len(self._batch.token_ids), table.spec.inputs)
         self._program.add(program.EMBED, out.height, out.address, out.stride, self._token_ids, *table.layout, out.width)
         return out
 
@@ -226,25 +211,23 @@ class CpuStep:
         self._program.add(program.NORM, -(-height // span), *arrays, width, self._epsilon, self._backend.per_word)
         return out
 
-    def adapted(self, matrix: Packed, site: int) -> _Adapted:
-        return _Adapted(matrix, site, self._adapters)
+    def linear(self, rows: Rows, matrix: Packed) -> Rows:
+        return self._matmul(self._output(matrix.spec.writes, rows.height, matrix.outputs), rows, matrix, dense.REPLACE)
 
-    def linear(self, rows: Rows, matrix: Packed | _Adapted) -> Rows:
-        return self._project(self._output("linear", rows.height, matrix.outputs), rows, matrix, dense.REPLACE)
+    def add_linear(self, residual: Rows, rows: Rows, matrix: Packed) -> Rows:
+        return self._matmul(residual, rows, matrix, dense.ADD)
 
-    def add_linear(self, residual: Rows, rows: Rows, matrix: Packed | _Adapted) -> Rows:
-        return self._project(residual, rows, matrix, dense.ADD)
-
-    def gated_linear(self, rows: Rows, matrix: Packed | _Adapted) -> Rows:
-        return self._project(self._operand("gated", rows.height, matrix.outputs), rows, matrix, dense.GATE)
+    def gated_linear(self, rows: Rows, matrix: Packed) -> Rows:
+        return self._matmul(self._operand(matrix.spec.writes, rows.height, matrix.outputs), rows, matrix, dense.GATE)
 
     def attend(self, qkv: Rows, layer: int, query_norm: Tensor | None, key_norm: Tensor | None) -> Rows:
-        architecture = self._backend.architecture
-        out = self._operand("attended", qkv.height, architecture.num_heads * architecture.head_dim)
-        tasks = architecture.num_kv_heads * -(-qkv.height // self._span)
-        shared = (qkv.address, qkv.stride, *self._arrays, self._pool.addresses[layer], *self._heads, self._span)
-        norms = _address(query_norm), _address(key_norm)
-        rotations = 0 if layer in architecture.unrotated_layers else self._rotations
+        backend = self._backend
+        spec = backend.architecture.layers[layer].attention
+        out, span = self._operand("attended", qkv.height, spec.num_heads * spec.head_dim), self._span(spec)
+        tasks = spec.num_kv_heads * -(-qkv.height // span)
+        heads = (backend.block_size, spec.num_kv_heads, spec.group, spec.head_dim, backend.per_word)
+        shared = (qkv.address, qkv.stride, *self._arrays, self._pool.addresses[layer], *heads, span)
+        norms, rotations = (_address(query_norm), _address(key_norm)), self._rotations if spec.rotates else 0
         self._program.add(program.ROTATE_AND_STORE, tasks, *shared, rotations, *norms, self._epsilon)
         self._program.add(program.ATTEND, tasks, *shared, out.address, out.stride)
         return out
@@ -255,28 +238,29 @@ class CpuStep:
         self._program.add(program.PICK, out.height, out.address, rows.address, rows.stride, wanted.ctypes.data)
         return out
 
-    def draw(self, rows: Rows, head: Packed | _Adapted, draws: Draws) -> None:
-        if isinstance(head, _Adapted):
-            adapters = _row_adapters(self._batch.picked_adapters(draws), self._packed, rows.height)
-            self._in_use.append(adapters)
-            head = head._replace(adapters=adapters.ctypes.data)
+    def draw(self, rows: Rows, head: Packed, draws: Draws) -> None:
+        if self._rank(head):
+            records = _row_adapters(self._batch.picked_adapters(draws), self._packed, rows.height)
+            self._in_use.append(records)
+            self._adapters = records.ctypes.data
         logits = self.linear(rows, head)
         self.results.append(add_draws(self._program, draws, logits.address, logits.stride, logits.width))
 
-    def start(self) -> Pending:
-        """Queue the copies of blocks, and start the program."""
+    def start(self, weights: Weights) -> Pending:
+        """Queue the copies of blocks, and start the program. It keeps its memory alive even if the engine goes."""
         backend, pool, copies = self._backend, self._pool, self._batch.copies
-        layers, blocks, words = pool.blocks.shape
-        for source, target in copies:
-            places = (pool.addresses[0] + 4 * words * block for block in (target, source))
-            self._program.add(program.COPY, layers, *places, blocks * words, words)
-        _, _, group, head_dim, _ = self._heads
-        needed = attention.scratch_floats(int(self._batch.positions.max()) + 1, self._span * group, head_dim)
-        needed = max(needed, dense.SCRATCH_FLOATS, sampler.scratch_floats(self._backend.architecture.vocab_size))
+        for layers, address, words in pool.equal_layers:
+            for source, target in copies:
+                places = (address + 4 * words * block for block in (target, source))
+                self._program.add(program.COPY, layers, *places, pool.num_blocks * words, words)
+        longest = int(self._batch.positions.max()) + 1
+        needed = max(dense.SCRATCH_FLOATS, sampler.scratch_floats(backend.architecture.vocab_size))
+        for spec in backend.architecture.attentions:
+            needed = max(needed, attention.scratch_floats(longest, self._span(spec) * spec.group, spec.head_dim))
         needed += -needed % LINE
         scratch = backend.working("scratch", backend.team.size * needed)
         pool.use(max([int(self._batch.block_tables.max()), *(target for _, target in copies)]))
-        memory = (self, scratch)
+        memory = (self, weights, scratch)
         finish, results = backend.team.start(self._program, scratch.data_ptr(), 4 * needed, memory), self.results
 
         def wait() -> list[Drawn]:
@@ -298,40 +282,45 @@ class CpuStep:
         self._program.add(program.COPY, 1, tensor.data_ptr(), joined.ctypes.data, 0, size // 4)
         return [tensor.data_ptr() + offset for offset in offsets]
 
-    def _project(self, out: Rows, rows: Rows, matrix: Packed | _Adapted, action: int) -> Rows:
-        update: tuple[int, ...] = ()
-        if isinstance(matrix, _Adapted):
-            update = self._shrink(rows, matrix)
-            matrix = matrix.matrix
+    def _span(self, spec: Attention) -> int:
+        """The number of rows in a task of attention."""
+        rows, threads = len(self._batch.positions), self._backend.team.size
+        return attention.rows_per_task(rows, spec.num_kv_heads, spec.group, threads)
+
+    def _rank(self, matrix: Packed) -> int:
+        """The length of the longest `A @ x` that any row has for this matrix. It is 0 if no adapter changes it."""
+        return self._ranks[matrix.spec.lora_target] if self._ranks else 0
+
+    def _matmul(self, out: Rows, rows: Rows, matrix: Packed, action: int) -> Rows:
+        update = self._shrink(rows, rank, matrix.spec.lora_target) if (rank := self._rank(matrix)) else ()
         tasks, *division = dense.plan_tasks(rows.height, matrix.turns, matrix.num_panels, self._backend.team.size)
         arrays = (out.address, out.stride, rows.address, rows.stride, rows.height)
         weights = (*matrix.layout, matrix.num_panels, _address(matrix.bias))
-        self._program.add(program.PROJECT, tasks, *arrays, *division, *weights, action, *update)
+        self._program.add(program.MATMUL, tasks, *arrays, *division, *weights, action, *update)
         return out
 
-    def _shrink(self, rows: Rows, adapted: _Adapted) -> tuple[int, ...]:
-        """Queue each row's `A @ x`. Returns what `project` needs in order to add the rest of the update."""
-        ranks, records = self._ranks[adapted.site], (adapted.adapters, adapted.site)
-        out = self._operand("shrunk", rows.height, ranks)
-        tasks, vectors = lora.shrink_tasks(rows.height, ranks)
+    def _shrink(self, rows: Rows, rank: int, lora_target: int) -> tuple[int, ...]:
+        """Queue each row's `A @ x`. Returns what `dense.matmul` needs in order to add the rest of the update."""
+        per_word, records = self._backend.per_word, (self._adapters, lora_target)
+        out = self._output("shrunk", rows.height, -(-rank // per_word))
+        tasks, vectors = lora.shrink_tasks(rows.height, rank)
         arrays = (out.address, out.stride, rows.address, rows.stride, rows.height)
-        self._program.add(program.SHRINK, tasks, *arrays, vectors, *records, self._backend.per_word)
+        self._program.add(program.SHRINK, tasks, *arrays, vectors, *records, per_word)
         return out.address, out.stride, *records
 
     def _operand(self, role: str, height: int, width: int) -> Rows:
-        """Rows that only products read. They have the type of the arithmetic, and their width counts words.
+        """Rows that only matmuls read. They are in the compute dtype, and their width counts words.
 
-        A product with a base's matrix also reads the padding after each row. That stays zero, because its inputs' role
-        always has the same width.
+        A matmul also reads the padding after each row. Each width has its own memory, so that the padding stays zero.
         """
-        return self._output(role, height, -(-width // self._backend.per_word))
+        return self._output(f"{role} {width}", height, -(-width // self._backend.per_word))
 
     def _output(self, role: str, height: int, width: int) -> Rows:
         """The working rows for a role."""
         rows = self._rows.get((role, height, width))
         if rows is None:
-            # A row has room for a whole last panel. Its lines are odd in number, and a twelfth more than it needs,
-            # so that the same piece of different rows falls in different sets of a cache.
+            # A row has room for a whole last panel. The stride is then padded by a twelfth, and to an odd number of
+            # cache lines, to avoid cache-set conflicts between rows.
             lines = -(-(width + -width % PANEL) // LINE)
             stride = ((lines + lines // 12) | 1) * LINE
             tensor = self._backend.working(role, height * stride)

@@ -1,4 +1,4 @@
-"""Kernels that read a packed matrix: the embedding and the products."""
+"""Kernels that read a packed matrix: the embedding and the matmul."""
 
 from workers.backends.cpu.lora import expand
 from workers.backends.cpu.pairs import half_of, put
@@ -7,16 +7,16 @@ from workers.backends.cpu.target import BUNDLE, LANES, LINE, PANEL, PANEL_ROWS, 
 from workers.backends.cpu.tiles import PAIRS, multiply_panel, panel_word, words_per_turn
 
 REPLACE, ADD, GATE = range(3)
-"""What `project` does with a product. Only products read what `GATE` gives, so it is stored as they take it."""
+"""What `matmul` does with its sums. Only matmuls read what `GATE` gives, so that is stored in the compute dtype."""
 
 _BAND = 96
-"""One pass over a matrix multiplies at most this many rows."""
+"""One pass over a matrix multiplies a band of at most this many rows."""
 _CACHED_WORDS = 100_000
-"""This much of a band stays in the second-level cache beside the weights. Longer rows are taken in pieces."""
+"""This many words of a band stay in the second-level cache beside the weights. Longer rows are taken in pieces."""
 _MOST_PANELS = 8
 """A piece of a band is multiplied by at most this many panels while it is in the cache."""
 SCRATCH_FLOATS = _MOST_PANELS * _BAND * PANEL
-"""What `project` needs on each thread, for the sums that wait for the next piece."""
+"""What `matmul` needs on each thread, for the sums that wait for the next piece."""
 
 _Matrix = tuple[int, int, int]
 """A packed matrix's address, the turns in each of its panels, and its form."""
@@ -27,7 +27,7 @@ _words_per_turn = kernel(words_per_turn)
 
 
 def plan_tasks(rows: int, turns: int, num_panels: int, threads: int) -> tuple[int, int, int, int]:
-    """Divide a product. Returns the number of tasks, the rows in a band, and the tasks and pieces of each band."""
+    """Divide a matmul. Returns the number of tasks, the rows in a band, and the tasks and pieces of each band."""
     band = -(-rows // -(-rows // _BAND))
     pieces = -(-band * turns * STREAMS // _CACHED_WORDS)
     parts = num_panels if pieces == 1 else min(-(-num_panels // (_MOST_PANELS * threads)) * threads, num_panels)
@@ -49,7 +49,7 @@ def _panel_at(matrix: _Matrix, panel: int, turn: int) -> PanelAt:
 
 @kernel
 def first_read(task: int, arguments: tuple[int, ...]) -> PanelAt:
-    """Where a task of `project` begins to read its matrix. `arguments` are that kernel's, from `target` on."""
+    """Where a task of `matmul` begins to read its matrix. `arguments` are that kernel's, from `target` on."""
     parts, _, panels, turns, form, num_panels = arguments[6:12]
     return _panel_at((panels, turns, form), task % parts * num_panels // parts, 0)
 
@@ -68,7 +68,7 @@ def embed(row: int, target: int, stride: int, token_ids: int, panels: int, turns
 def _finish(
     outputs: Floats, stride: int, tile: Floats, count: int, panel: int, bias: int, action: int, per_word: int
 ) -> None:
-    """Do the action with some rows' products of one panel."""
+    """Add the bias to some rows' sums for one panel, and store them as `action` says."""
     for row in range(count):
         target, low, high = skip(outputs, row * stride), load(tile, row * PANEL), load(tile, row * PANEL + LANES)
         if bias:
@@ -83,7 +83,7 @@ def _finish(
 
 
 @kernel
-def project(
+def matmul(
     task: int,
     scratch: Floats,
     then: PanelAt,
@@ -104,7 +104,7 @@ def project(
     shrunk: int,
     shrunk_stride: int,
     adapters: int,
-    site: int,
+    lora_target: int,
 ) -> None:
     """Multiply one band of rows by one part of the matrix's panels. `shrunk` is what `lora.shrink` made, or 0.
 
@@ -114,7 +114,7 @@ def project(
     first, end, height = part * num_panels // parts, (part + 1) * num_panels // parts, min(band, rows - top)
     matrix, per_word = (panels, all_turns, form), 2 if form == PAIRS else 1
     tiles, width = (height + PANEL_ROWS - 1) // PANEL_ROWS, LANES // per_word if action == GATE else PANEL
-    # Each tile prefetches its share of the next weights, so that memory is read while the arithmetic runs.
+    # Each tile prefetches its share of the next weights, so that memory is read while the tile computes.
     shares = max(tiles // PREFETCH_STEP, 1)
     pace = (_words_per_turn(form) + shares - 1) // shares
     for piece in range(pieces):
@@ -136,7 +136,7 @@ def project(
                 multiply_panel(tile, start, count, inputs, stride, turns, weights, apart, form, ahead, gap, pace)
                 if is_last and shrunk:
                     low, high = (panel, num_panels + panel) if action == GATE else (2 * panel, 2 * panel + 1)
-                    expand(tile, top + row, count, low, high, per_word, (shrunk, shrunk_stride, adapters, site))
+                    expand(tile, top + row, count, low, high, per_word, (shrunk, shrunk_stride, adapters, lora_target))
                 if is_last:
                     _finish(outputs, target_stride, tile, count, panel, bias, action, per_word)
                 row += count

@@ -1,7 +1,7 @@
 """Rotates queries and keys, and stores keys and values in the pool.
 
 A layer's pool is [blocks, kv_heads, 2, words]. Keys are stored as [head_dim, block_size] and values as
-[block_size, head_dim], so both of attention's products run along vectors with no sum across lanes. In bfloat16, two
+[block_size, head_dim], so both of attention's matmuls run along vectors with no sum across lanes. In bfloat16, two
 neighbouring rows of such a block share a row of words, which is why the block size must then be even.
 """
 

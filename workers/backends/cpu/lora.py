@@ -1,9 +1,9 @@
 """Kernels for LoRA adapters. A module's output gains `B @ (A @ x)`, with the matrices of the row's own adapter.
 
-`shrink` is a job of its own, which makes `A @ x`. `expand` adds the rest to a tile of the base's product while that is
+`shrink` is a job of its own, which makes `A @ x`. `expand` adds the rest to a tile of the base's sums while that is
 still in the first-level cache. Each takes neighbouring rows that have one adapter together, and skips rows without one.
 
-`adapters` has an int64 for each row: 0, or the address of its adapter's records, of which there is one for each site.
+`adapters` has an int64 for each row: 0, or the address of its adapter's records, one for each LoRA target.
 """
 
 from numba.core import cgutils
@@ -29,9 +29,9 @@ from workers.backends.cpu.sums import Cursor, Sums, specialise
 from workers.backends.cpu.target import LANES, PANEL, RANK_ROWS
 
 A_ADDRESS, A_WORDS, RANKS, NUM_MODULES, MODULES = range(5)
-"""A site's record. The A matrices of its modules are stacked into `RANKS` outputs, with `A_WORDS` of inputs."""
+"""These are the first fields of a LoRA target's record. Its modules' A matrices are stacked as [RANKS, A_WORDS]."""
 B_ADDRESS, B_WORDS, FIRST_WORD, FIRST_VECTOR, END_VECTOR, MODULE_SIZE = range(6)
-"""From `MODULES` on, each module's fields: which words of `A @ x` it reads, and which vectors of outputs it adds to."""
+"""Each module's fields follow from `MODULES` on. They say which words of `A @ x` it reads, and where it adds."""
 RECORD_SIZE = MODULES + 3 * MODULE_SIZE
 
 _AHEAD = 1024
@@ -56,7 +56,7 @@ def _multiply_strip(
     Term k of the strip is at `k * step`, and the word that is `ahead` of it is prefetched.
     """
 
-    def product(packed: int, height: int) -> None:
+    def emit(packed: int, height: int) -> None:
         sums, weights = Sums(builder, height, 1, rows, stride), Cursor(builder, strip)
         sums.load(tile, PANEL - LANES)
         with cgutils.for_range(builder, terms):
@@ -66,16 +66,16 @@ def _multiply_strip(
             weights.advance(step)
         sums.store(tile, PANEL - LANES)
 
-    specialise(builder, product, (per_word, (1, 2)), (count, range(1, RANK_ROWS + 1)))
+    specialise(builder, emit, (per_word, (1, 2)), (count, range(1, RANK_ROWS + 1)))
 
 
 @kernel
-def _next_rows(adapters: int, site: int, row: int, end: int) -> tuple[int, int]:
+def _next_rows(adapters: int, lora_target: int, row: int, end: int) -> tuple[int, int]:
     """How many rows from `row` on can be taken together, and the address of their record or 0."""
     records, count = ints(adapters)[row], 1
     while count < RANK_ROWS and row + count < end and ints(adapters)[row + count] == records:
         count += 1
-    return count, records + 8 * RECORD_SIZE * site if records else 0
+    return count, records + 8 * RECORD_SIZE * lora_target if records else 0
 
 
 def shrink_tasks(rows: int, ranks: int) -> tuple[int, int]:
@@ -95,14 +95,14 @@ def shrink(
     rows: int,
     vectors: int,
     adapters: int,
-    site: int,
+    lora_target: int,
     per_word: int,
 ) -> None:
-    """Make one vector of `A @ x` for a few rows. Only `expand` reads it, so it has the type of the arithmetic."""
+    """Make one vector of `A @ x` for a few rows. Only `expand` reads it, so it is in the compute dtype."""
     row, first = task // vectors * RANK_ROWS, task % vectors * LANES
     end = min(row + RANK_ROWS, rows)
     while row < end:
-        count, address = _next_rows(adapters, site, row, end)
+        count, address = _next_rows(adapters, lora_target, row, end)
         record = ints(address)
         if address and first < record[RANKS]:
             # The last strip may be narrower than a vector. Its spare lanes then make sums that nothing reads.
@@ -120,10 +120,10 @@ def shrink(
 @kernel
 def expand(tile: Floats, top: int, height: int, low: int, high: int, per_word: int, lora: tuple[int, ...]) -> None:
     """Add `B @ (A @ x)` to a tile whose first row is `top`, and whose two vectors of outputs are `low` and `high`."""
-    shrunk, stride, adapters, site = lora
+    shrunk, stride, adapters, lora_target = lora
     row = top
     while row < top + height:
-        count, address = _next_rows(adapters, site, row, top + height)
+        count, address = _next_rows(adapters, lora_target, row, top + height)
         for index in range(ints(address)[NUM_MODULES] if address else 0):
             module = ints(address + 8 * (MODULES + index * MODULE_SIZE))
             words, inputs = module[B_WORDS], skip(floats(shrunk), row * stride + module[FIRST_WORD])

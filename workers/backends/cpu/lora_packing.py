@@ -1,38 +1,40 @@
 """Lays a LoRA adapter out in the order that the kernels of lora.py read it."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from orchestrator.checkpoints.layers import Matmul
 from workers.backends.cpu import lora
 from workers.backends.cpu.packing import padded
 from workers.backends.cpu.target import LANES, LINE
 from workers.backends.memory import BFLOAT16, reserve
 from workers.backends.paddle_tensors import Tensor, as_tensor
-from workers.model.adapters import GATE_UP, SITES_PER_LAYER, LowRank, Updates
+from workers.model.adapters import LowRank, Updates
 
 
 class PackedAdapter(NamedTuple):
     words: Tensor
-    """All its matrices, in the type of the arithmetic."""
+    """All its matrices, in the compute dtype."""
     records: np.ndarray
-    """A row for each site, with the fields that lora.py names. A site that it leaves alone has zeros."""
+    """A row for each LoRA target, with the fields that lora.py names. A target that it leaves alone has zeros."""
 
 
-def pack_adapter(updates: Updates, num_sites: int, per_word: int) -> PackedAdapter:
-    """It takes a mapping of its own, since an `Arena` would use up those that are kept for the next full update."""
+def pack_adapter(updates: Updates, targets: Sequence[Matmul], per_word: int) -> PackedAdapter:
+    """The adapter gets its own mapping, since an `Arena` would use up those kept for the next full update."""
     memory = _Strips(updates, per_word)
-    records = np.zeros((num_sites, lora.RECORD_SIZE), np.int64)
-    for site, modules in updates.items():
+    records = np.zeros((len(targets), lora.RECORD_SIZE), np.int64)
+    for target, modules in updates.items():
         # Each module's part of `A @ x` begins at a whole word.
         stacked = np.concatenate([padded(module.a, per_word) for module in modules])
         record, first_word = [*memory.add(stacked), len(stacked), len(modules)], 0
         for module in modules:
-            first_vector, b = _in_vectors(module, gated=site % SITES_PER_LAYER == GATE_UP)
+            first_vector, b = _in_vectors(module, gated=targets[target].gated)
             address, words = memory.add(b)
             record += (address, words, first_word, first_vector, first_vector + len(b) // LANES)
             first_word += words
-        records[site, : len(record)] = record
+        records[target, : len(record)] = record
     return PackedAdapter(as_tensor(memory.words), records)
 
 

@@ -1,4 +1,4 @@
-"""Lays a matrix out in the order that the products read it."""
+"""Lays a matrix out in the order that the matmul kernel reads it."""
 
 from contextlib import suppress
 from typing import NamedTuple
@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit, uint64
 
+from orchestrator.checkpoints.layers import Matmul, Norm
 from workers.backends import memory
 from workers.backends.cpu import tiles
 from workers.backends.cpu.target import BUNDLE, LANES, STREAMS, WIDENS_FLOAT16
@@ -16,14 +17,16 @@ _TURNS_AT_ONCE = 64
 
 
 class Packed(NamedTuple):
+    spec: Matmul
     panels: Tensor
-    """[bundles, STREAMS, BUNDLE, turns, 2 * LANES], padded with zeros. A turn takes a word from each stream.
+    """[bundles, STREAMS, BUNDLE, turns, 2 * LANES], padded with zeros. A turn is one pass of the inner loop.
 
-    In a gated panel, the first vector has gate outputs and the second has the matching `up` outputs.
+    It takes one word from each stream. In a gated panel, the first vector has gate outputs and the second has the
+    matching `up` outputs.
     """
     bias: Tensor | None
-    inputs: int
     outputs: int
+    """The width of its result, which for a gated matrix is half the number of its rows."""
     turns: int
     form: int
     num_panels: int
@@ -36,36 +39,35 @@ class Packed(NamedTuple):
 
 class CpuStaging:
     def __init__(self, *, paired: bool) -> None:
-        """With `paired`, the matrices must be bfloat16, and are laid out for products in that type."""
+        """With `paired`, the matrices must be bfloat16, and are laid out for matmuls in that type."""
         self._arena = Arena()
         self._paired = paired
 
-    def matrix(self, weight: np.ndarray, bias: np.ndarray | None, *, gated: bool = False) -> Packed:
-        return pack(self._arena, weight, bias, gated=gated, paired=self._paired)
+    def matrix(self, spec: Matmul, weight: np.ndarray, bias: np.ndarray | None) -> Packed:
+        return pack(self._arena, spec, weight, bias, paired=self._paired)
 
-    def vector(self, values: np.ndarray) -> Tensor:
+    def vector(self, spec: Norm, values: np.ndarray) -> Tensor:
         return pack_vector(self._arena, values)
 
 
-def pack(arena: Arena, weight: np.ndarray, bias: np.ndarray | None, *, gated: bool, paired: bool) -> Packed:
+def pack(arena: Arena, spec: Matmul, weight: np.ndarray, bias: np.ndarray | None, *, paired: bool) -> Packed:
     if weight.dtype == np.float16 and not WIDENS_FLOAT16:
         weight = weight.astype(np.float32)
     form = {"float32": tiles.FLOAT32, "bfloat16": tiles.BFLOAT16, "float16": tiles.FLOAT16}[weight.dtype.name]
-    inputs = weight.shape[1]
     if paired:
         weight, form = _padded_rows(weight, 2).view(np.float32), tiles.PAIRS
     bits = f"u{weight.itemsize}"
     # Each column of a panel gets the number of its output, counted from 1 so that 0 can stand for padding.
-    halves = _halves(np.arange(1, len(weight) + 1), gated)
+    halves = _halves(np.arange(1, len(weight) + 1), spec.gated)
     count, turns = len(halves[0]), -(-weight.shape[1] // STREAMS)
     sources = np.stack(halves, axis=2 if weight.dtype == memory.BFLOAT16 else 1).reshape(count, 2 * LANES)
     panels = arena.take((-(-count // BUNDLE), STREAMS, BUNDLE, turns, 2 * LANES), weight.dtype)
     words = _padded_rows(weight.view(bits), STREAMS).reshape(-1).view(np.uint64)
     _deal(panels.view(bits).reshape(-1), words, padded(sources, BUNDLE), turns, STREAMS, BUNDLE)
 
-    bias_tensor = None if bias is None else pack_vector(arena, np.stack(_halves(bias, gated), axis=1))
-    outputs = len(weight) // 2 if gated else len(weight)
-    return Packed(as_tensor(panels), bias_tensor, inputs, outputs, turns, form, count)
+    bias_tensor = None if bias is None else pack_vector(arena, np.stack(_halves(bias, spec.gated), axis=1))
+    outputs = len(weight) // 2 if spec.gated else len(weight)
+    return Packed(spec, as_tensor(panels), bias_tensor, outputs, turns, form, count)
 
 
 @njit(nogil=True)  # type: ignore[misc, untyped-decorator, unused-ignore]

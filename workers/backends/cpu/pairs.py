@@ -1,4 +1,4 @@
-"""bfloat16 arithmetic: two values in each 32-bit word, and products that are summed in float32.
+"""Computing in bfloat16: two values in each 32-bit word, and products that are summed in float32.
 
 `vdpbf16ps` defines it. For each word, that instruction adds the product of the upper halves to a sum and then the
 product of the lower halves, rounds to nearest even each time, and treats subnormal numbers as zero. Two multiply-adds

@@ -3,6 +3,10 @@
 import math
 import threading
 import time
+from collections.abc import Sequence
+from itertools import accumulate, groupby
+
+import numpy as np
 
 from workers.backends.memory import MIB, reserve
 from workers.backends.paddle_tensors import as_tensor
@@ -17,13 +21,20 @@ _PIECE = 2 * MIB
 class Pool:
     """A page costs no memory until it is first written, and that write is slow, above all on a virtual machine.
 
-    Blocks are first used in order. So an idle engine touches the next ones: as many as it has used, up to a limit.
+    Blocks are first used in order. So an idle engine pre-faults as many more as it has used, up to a limit.
     """
 
-    def __init__(self, layers: int, num_blocks: int, block_words: int) -> None:
-        self.blocks = reserve((layers, num_blocks, block_words))
-        self._tensor = as_tensor(self.blocks)
-        self.addresses = [self._tensor.data_ptr() + layer * self.blocks.strides[0] for layer in range(layers)]
+    def __init__(self, num_blocks: int, layer_words: Sequence[int]) -> None:
+        """`layer_words` has the size of a block in each layer."""
+        self.num_blocks, self._block_bytes = num_blocks, 4 * sum(layer_words)
+        self.words = reserve((num_blocks * sum(layer_words),))
+        self._tensor = as_tensor(self.words)
+        ends = [num_blocks * words for words in accumulate(layer_words)]
+        self._layers = [layer.reshape(num_blocks, -1) for layer in np.split(self.words, ends[:-1])]
+        self.addresses: list[int] = [layer.ctypes.data for layer in self._layers]
+        runs = (list(run) for _, run in groupby(zip(self.addresses, layer_words, strict=True), lambda layer: layer[1]))
+        self.equal_layers = [(len(run), *run[0]) for run in runs]
+        """For each run of layers whose blocks have one size: how many they are, their address and that size."""
         self._lock = threading.Lock()
         self._used = self._touched = self._wanted = 0
         self._idle_from = 0.0
@@ -35,7 +46,7 @@ class Pool:
             if last_block >= self._used:
                 self._used = used = last_block + 1
                 self._touched = max(self._touched, used)
-                self._wanted = min(used + min(used, _MOST_AHEAD // self.blocks[:, 0].nbytes), self.blocks.shape[1])
+                self._wanted = min(used + min(used, _MOST_AHEAD // self._block_bytes), self.num_blocks)
             self._idle_from = math.inf
 
     def rest(self) -> None:
@@ -43,7 +54,7 @@ class Pool:
         with self._lock:
             self._idle_from = time.monotonic() + _QUIET
             if self._toucher is None and self._touched < self._wanted:
-                # It is no daemon, since Paddle aborts the process if one frees a tensor while the interpreter exits.
+                # Paddle aborts the process if a daemon thread frees a tensor while the interpreter exits.
                 self._toucher = threading.Thread(target=self._touch_ahead, name="pool", daemon=False)
                 self._toucher.start()
 
@@ -63,8 +74,8 @@ class Pool:
                     return
                 if (wait := self._idle_from - time.monotonic()) <= 0:
                     if layer == 0:  # Every layer must reach the same end, although steps may come in between.
-                        end = min(self._touched + _PIECE // self.blocks.strides[1] + 1, self._wanted)
-                    self.blocks[layer, self._touched : end] = 0
-                    if (layer := (layer + 1) % len(self.blocks)) == 0:
+                        end = min(self._touched + _PIECE // self._layers[0].strides[0] + 1, self._wanted)
+                    self._layers[layer][self._touched : end] = 0
+                    if (layer := (layer + 1) % len(self._layers)) == 0:
                         self._touched = max(self._touched, end)
             time.sleep(_QUIET if wait > 0 else 1e-4)  # Even the short sleep lets a waiting step take the lock.

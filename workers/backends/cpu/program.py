@@ -17,7 +17,7 @@ import numpy as np
 from numba import njit, types
 
 from workers.backends.cpu.attention import attend
-from workers.backends.cpu.dense import embed, first_read, project
+from workers.backends.cpu.dense import embed, first_read, matmul
 from workers.backends.cpu.kv import rotate_and_store
 from workers.backends.cpu.lora import shrink
 from workers.backends.cpu.pairs import flush_subnormals, restore_mode
@@ -37,13 +37,13 @@ from workers.backends.cpu.simd import (
 from workers.backends.cpu.target import X86
 from workers.model.draws import FIELD, PROCESSED, RAW
 
-EMBED, PICK, NORM, PROJECT, ROTATE_AND_STORE, ATTEND, SAMPLE, COPY, CARRY, SHRINK = range(10)
+EMBED, PICK, NORM, MATMUL, ROTATE_AND_STORE, ATTEND, SAMPLE, COPY, CARRY, SHRINK = range(10)
 
 _ARGUMENTS = 18
 _JOB_SIZE = 2 + _ARGUMENTS
 _PADDING = (0,) * _ARGUMENTS
 _LINE = 8
-"""int64 values in a cache line. Each counter has a line to itself."""
+"""A cache line holds this many int64 values. Each counter has a line to itself."""
 _FROM_END = 1 << 32
 """A share's counter goes up by 1 for a task that is taken from its start, and by this for one from its end."""
 _SPINS = 8_000 if X86 else 100_000
@@ -102,10 +102,10 @@ def _arguments(address: int) -> tuple[int, ...]:
 
 @kernel
 def _perform(address: int, task: int, scratch: Floats, then: tuple[int, int]) -> None:
-    """For a product, `then` is the job and the task whose weights it prefetches last."""
+    """For a matmul, `then` is the job and the task whose weights it prefetches last."""
     kind, arguments = ints(address)[0], _arguments(address)
-    if kind == PROJECT:
-        project(task, scratch, first_read(then[1], _arguments(then[0])), *arguments)
+    if kind == MATMUL:
+        matmul(task, scratch, first_read(then[1], _arguments(then[0])), *arguments)
     elif kind == SHRINK:
         shrink(task, scratch, *arguments[:9])
     elif kind == ATTEND:
@@ -132,10 +132,10 @@ def _job(jobs: Any, index: int) -> int:
 
 
 @kernel
-def _next_product(jobs: Any, index: int) -> int:
-    """The index of the first product after a job, or the job's own if there is none."""
+def _next_matmul(jobs: Any, index: int) -> int:
+    """The index of the first matmul after a job, or the job's own if there is none."""
     for later in range(index + 1, len(jobs)):
-        if jobs[later, 0] == PROJECT:
+        if jobs[later, 0] == MATMUL:
             return later
     return index
 
@@ -144,8 +144,8 @@ def _next_product(jobs: Any, index: int) -> int:
 def _take_tasks(jobs: Any, index: int, counters: Ints, threads: int, thread: int, scratch: Floats) -> None:
     """Perform a job's tasks until none is left to take. `counters` has one for each share, then the finished tasks."""
     job, tasks, finished = _job(jobs, index), jobs[index, 1], threads * _LINE
-    product = _next_product(jobs, index)
-    beyond = _job(jobs, product), jobs[product, 1] * thread // threads
+    matmul = _next_matmul(jobs, index)
+    beyond = _job(jobs, matmul), jobs[matmul, 1] * thread // threads
     for turn in range(threads):
         if load_acquire(counters, finished) == tasks:
             break

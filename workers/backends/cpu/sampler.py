@@ -1,6 +1,6 @@
 """Draws a token in a few vector passes over its logits, with no sort.
 
-`min_p`, `top_k` and `top_p` each raise a floor: the lowest score that may still be drawn.
+`min_p`, `top_k` and `top_p` each truncate by raising a floor: the lowest score that may still be drawn.
 """
 
 import math
@@ -110,15 +110,15 @@ def _raise_floor(weights: Floats, scores: Floats, size: int, floor: float, peak:
     while low < high:
         # The floor may be far below every score, so the search widens from the top until it has a bracket.
         middle = np.float32(max((low + high) / 2, high - reach))
-        cut = splat(middle if middle > low else high)
+        threshold = splat(middle if middle > low else high)
         total, above, below = 0.0, splat(np.inf), splat(-np.inf)
         for run in range(0, size, _RUN):
             sums = splat(0.0)
             for k in range(run, run + _RUN, LANES):
                 vector = load(scores, k)
-                sums = sums + if_less(vector, cut, splat(0.0), load(weights, k))
-                above = smaller(above, if_less(vector, cut, splat(np.inf), vector))
-                below = larger(below, if_less(vector, cut, vector, splat(-np.inf)))
+                sums = sums + if_less(vector, threshold, splat(0.0), load(weights, k))
+                above = smaller(above, if_less(vector, threshold, splat(np.inf), vector))
+                below = larger(below, if_less(vector, threshold, vector, splat(-np.inf)))
             total += lane_sum(sums)
         if total >= wanted:
             low = lane_min(above)

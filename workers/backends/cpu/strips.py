@@ -36,13 +36,13 @@ def multiply_keys(
 ) -> None:
     """Multiply queries[count, terms] by strips of keys. Term k of strip s is at `offsets[s] + k * step` in the pool.
 
-    A query's products with strip s go to `positions[s]` in its row of `scores`.
+    A query's scores with strip s go to `positions[s]` in its row of `scores`.
     """
 
     def listed(integers: Value) -> list[Value]:
         return [builder.load(builder.gep(integers, [I64(strip)])) for strip in range(STRIPS)]
 
-    def product(packed: int, height: int) -> None:
+    def emit(packed: int, height: int) -> None:
         sums, strips = Sums(builder, height, STRIPS, queries, terms), listed(offsets)
         keys, coming = Cursor(builder, pool), _cursors(builder, ahead)
         with cgutils.for_range(builder, terms):
@@ -50,7 +50,7 @@ def multiply_keys(
             keys.advance(step)
         sums.scatter(scores, stride, listed(positions))
 
-    specialise(builder, product, (per_word, (1, 2)), (count, _HEIGHTS))
+    specialise(builder, emit, (per_word, (1, 2)), (count, _HEIGHTS))
 
 
 @simd.primitive(void_t, floats_t, floats_t, int_t, int_t, int_t, int_t, floats_t, ints_t, int_t, int_t, *_PREFETCHING)
@@ -74,7 +74,7 @@ def add_values(
     The values are in blocks of `block_terms`. Term k of block b is at `offsets[b] + k * step` in the pool.
     """
 
-    def product(packed: int, height: int) -> None:
+    def emit(packed: int, height: int) -> None:
         sums, coming = Sums(builder, height, STRIPS, weights, stride), _cursors(builder, ahead)
         sums.load(tile)
         with cgutils.for_range_slice(builder, I64(0), terms, block_terms) as (first, block):
@@ -88,7 +88,7 @@ def add_values(
                 values.advance(step)
         sums.store(tile)
 
-    specialise(builder, product, (per_word, (1, 2)), (count, _HEIGHTS))
+    specialise(builder, emit, (per_word, (1, 2)), (count, _HEIGHTS))
 
 
 def _cursors(builder: Builder, pointers: Value) -> list[Cursor]:

@@ -1,4 +1,4 @@
-"""The innermost loop of the products with a packed matrix."""
+"""The innermost loop of a matmul with a packed matrix."""
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -45,7 +45,7 @@ def multiply_panel(
     """
     mask = pairs.upper_mask(builder)
 
-    def product(stored: int, height: int) -> None:
+    def emit(stored: int, height: int) -> None:
         sums = Sums(builder, height, 2, rows, stride)
         with builder.if_then(builder.icmp_signed("!=", begun, I64(0))):
             sums.load(tile)
@@ -65,7 +65,7 @@ def multiply_panel(
             coming.advance(pace)
         sums.store(tile)
 
-    specialise(builder, product, (form, _FORMS), (count, range(1, PANEL_ROWS + 1)))
+    specialise(builder, emit, (form, _FORMS), (count, range(1, PANEL_ROWS + 1)))
 
 
 @simd.primitive(float_t, floats_t, int_t, int_t, int_t)

@@ -10,20 +10,20 @@ import numpy as np
 
 from orchestrator.errors import StartupError, UpdateRefused
 from workers.backends import host
+from workers.backends.allocators import Buffer
 from workers.backends.cuda.adapters import adapter_tasks, pack_adapter, packed_bytes
 from workers.backends.cuda.attention import plan_attention
 from workers.backends.cuda.device import Device
 from workers.backends.cuda.launch import Launch, Pointer
 from workers.backends.cuda.reservations import Reservation
 from workers.backends.cuda.rounding import tilings_round_alike
-from workers.backends.cuda.staging import CudaStaging, staged_bytes
+from workers.backends.cuda.staging import CudaStaging
 from workers.backends.cuda.step import Addresses, Part, every_graph
 from workers.backends.cuda.transfers import Transfers
 from workers.backends.cuda.tuning import SINGLE_TILING
 from workers.backends.cuda.workspace import Layout, graph_rows
 from workers.backends.setup import Setup
-from workers.backends.tensors import Buffer
-from workers.model.adapters import Adapter, Updates, head_site
+from workers.model.adapters import Adapter, Updates
 from workers.model.batch import AdaptedRows, Batch
 from workers.model.draws import Drawn, Draws, mask_words
 from workers.model.interface import Memory, Pending, Precision
@@ -47,14 +47,13 @@ class CudaBackend:
         self.layout = layout = Layout.of(setup)
         self.dtype, self.block_size = layout.dtype, layout.block_size
         self.precision = Precision(self.dtype, self.dtype, may_round=setup.asked_dtype is not None)
-        self._block_bytes = setup.settings.block_size * setup.token_bytes(self.dtype)
-        self._weight_bytes = staged_bytes(layout.architecture, self.dtype)
+        self._block_bytes, self._weight_bytes = layout.kv.block_bytes, layout.offsets.size
         self._settings, self._asked_budget = setup.settings, setup.asked_weights_memory(self._weight_bytes)
         self._reservation = Reservation(device.id)
         self._reservation.reserve(fixed=(self._asked_budget or self._weight_bytes) + layout.workspace_bytes, pool=0)
         self.tuning = device.tuning
         if not tilings_round_alike(device, self.dtype):
-            logger.warning("this GPU's matrix tiles do not round alike; using one for every batch, which is slower")
+            logger.warning("this GPU's matmul tilings do not round alike; using one for every batch, which is slower")
             self.tuning = replace(self.tuning, tilings=(SINGLE_TILING,))
         self._graph_bytes = self._measure_graphs()
         self._served: dict[Weights, Buffer] = {}
@@ -65,10 +64,10 @@ class CudaBackend:
         self.arrays: dict[str, Pointer] = {}
         self._graphs: dict[tuple[Buffer, Part], Callable[[], None]] = {}
         self._transfers = deque(Transfers(device) for _ in range(2))
-        """One serves the step that is running, and the other the step that is started ahead of it."""
+        """One serves the step that is running, and the other the step that overlaps it."""
 
     def memory(self) -> Memory:
-        self.device.tensors.trim()
+        self.device.allocator.trim()
         with self._reservation.exclusive():
             others = self._reservation.others()
             free = self.device.free_memory() - others.still_to_take
@@ -85,21 +84,21 @@ class CudaBackend:
         return Memory(free, fixed, "the weights and a step's working memory", self._block_bytes, pool, budget)
 
     def begin_staging(self) -> CudaStaging:
-        self.device.tensors.trim()
+        self.device.allocator.trim()
         try:
             with self._reservation.exclusive():
                 if self._served and self._spare_memory() < self._weight_bytes:
                     raise MemoryError
-                return CudaStaging(self.device, self._allocate(self._weight_bytes))
+                return CudaStaging(self.device, self.layout.offsets, self._allocate(self._weight_bytes))
         except MemoryError:
             if not self._served:
                 raise UpdateRefused(self._too_little_memory("the weights", self._weight_bytes)) from None
         pinned = self._spare_pinned.pop() if self._spare_pinned else self.device.pinned(self._weight_bytes)
-        return CudaStaging(self.device, pinned)
+        return CudaStaging(self.device, self.layout.offsets, pinned)
 
-    def stage_adapter(self, updates: Updates) -> Buffer:
-        packed = pack_adapter(updates, self.layout.architecture.num_layers, self.dtype)
-        self.device.tensors.trim()
+    def stage_adapter(self, updates: Updates) -> Adapter:
+        packed = pack_adapter(updates, self.layout.architecture.lora_targets, self.dtype)
+        self.device.allocator.trim()
         try:
             with self._reservation.exclusive():
                 if self._spare_memory() < len(packed):
@@ -108,14 +107,14 @@ class CudaBackend:
         except MemoryError:
             raise UpdateRefused(self._too_little_memory("the adapter", len(packed))) from None
         self.device.write(buffer.address, packed)
-        return buffer
+        return Adapter(frozenset(updates), buffer)
 
     def bytes_for_weights(self, stored_size: int) -> int:
         """Graphs name the addresses of weights, so each base has its own."""
         return self._weight_bytes + self._graph_bytes
 
     def bytes_for_adapter(self, stored_size: int) -> int:
-        return packed_bytes(stored_size, self.layout.architecture.num_layers, self.dtype)
+        return packed_bytes(stored_size, self.layout.architecture.lora_targets, self.dtype)
 
     def serve(self, *bases: Weights) -> None:
         leaving = [weights for weights in self._served if weights not in bases]
@@ -133,14 +132,16 @@ class CudaBackend:
         self.arrays = layout.pointers(self._workspace.address)
         rotations = Rotary(layout.architecture).rotations(np.arange(layout.max_length))
         self.device.write(self.arrays["rotations"].address, rotations)
-        self.device.write(self.arrays["sites"].address, np.arange(layout.arrays["sites"][1], dtype=np.int32))
+        self.device.write(
+            self.arrays["lora_targets"].address, np.arange(layout.arrays["lora_targets"][1], dtype=np.int32)
+        )
 
     def release_kv(self) -> None:
         self._graphs.clear()
         self._pool = self._workspace = None
 
     def trim(self) -> None:
-        self.device.tensors.trim()
+        self.device.allocator.trim()
         host.trim_heap()
 
     def try_batch(self, batch: Batch, weights: Weights, adapters: Sequence[Adapter] = ()) -> list[Drawn] | None:
@@ -157,8 +158,8 @@ class CudaBackend:
     def run(self, batch: Batch, weights: Weights, adapters: Sequence[Adapter] = ()) -> Pending:
         self._transfers.rotate()
         self._transfers[0].reset()
-        model, rows = self.layout.architecture, len(batch.positions)
-        work = plan_attention(batch, model.num_heads // model.num_kv_heads, self.block_size, self.tuning.split)
+        rows = len(batch.positions)
+        work = plan_attention(batch, self.layout.group, self.block_size, self.tuning.split)
         self._upload(
             batch_counts=np.array([rows, len(work.tasks), len(batch.copies)]),
             token_ids=batch.token_ids,
@@ -187,12 +188,12 @@ class CudaBackend:
         self, batch: Batch, draws: Draws, weights: Weights, adapters: Sequence[Adapter]
     ) -> tuple[np.ndarray, np.ndarray | None]:
         """Once the step has been waited for, the result is what `Drawn.from_pairs` takes."""
-        model, count, alternatives = self.layout.architecture, len(draws.table), draws.num_top_logprobs
-        adapted = any(head_site(model.num_layers) in adapter.sites for adapter in adapters)
+        model, count, num_top = self.layout.architecture, len(draws.table), draws.num_top_logprobs
+        adapted = any(model.head.lora_target in adapter.lora_targets for adapter in adapters)
         if adapted:
             self._upload_tasks(batch.picked_adapters(draws), adapters)
         self._upload(
-            draw_counts=np.array([len(draws.logit_rows), count, alternatives]),
+            draw_counts=np.array([len(draws.logit_rows), count, num_top]),
             logit_rows=draws.logit_rows,
             draws=draws.table.view(np.float64),
             penalised_ids=draws.penalised_ids,
@@ -201,7 +202,7 @@ class CudaBackend:
         )
         self._replay(Part("head", graph_rows(count), adapted), weights)
         download, masks = self._transfers[0].download, (draws.num_masks, mask_words(model.vocab_size))
-        pairs = download(self.arrays["results"], (count, 1 + alternatives, 2))
+        pairs = download(self.arrays["results"], (count, 1 + num_top, 2))
         return pairs, download(self.arrays["mask_bits"], masks) if draws.num_masks else None
 
     def _upload(self, **arrays: np.ndarray) -> None:
@@ -258,7 +259,7 @@ class CudaBackend:
         return self.device.free_memory() - self._reservation.others().still_to_take - asleep - self._graph_bytes
 
     def _allocate(self, size: int) -> Buffer:
-        buffer = self.device.tensors.allocate(size)
+        buffer = self.device.allocator.allocate(size)
         self._reservation.hold(size, buffer)
         return buffer
 

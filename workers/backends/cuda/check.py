@@ -9,17 +9,18 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import starmap
 
 import numpy as np
 
-from orchestrator.checkpoints.architecture import OUTPUT_HEAD, Architecture
+from orchestrator.checkpoints.architecture import Architecture
 from workers.backends.cuda.backend import CudaBackend
 from workers.backends.cuda.device import open_device
 from workers.backends.portable.sampler import sample
 from workers.backends.setup import Setup
-from workers.model.adapters import Adapter, group_by_site
+from workers.model.adapters import Adapter, group_by_target
 from workers.model.batch import AdaptedRows, Batch
-from workers.model.draws import MAX_ALTERNATIVES, PROCESSED, RAW, TEMPERED, Draws, greedy_draws
+from workers.model.draws import MAX_TOP_LOGPROBS, PROCESSED, RAW, TEMPERED, Draws, greedy_draws
 from workers.model.interface import Backend
 from workers.model.weights import Weights, build_weights
 from workers.scheduling.scheduler import Scheduler
@@ -29,7 +30,7 @@ COMMAND = [sys.executable, "-P", "-m", "workers.backends.cuda.check"]
 TIMEOUT = 300.0
 _TOLERANCE = 0.08
 """The error allowed in a row of logits, relative to its norm. 16-bit rounding stays below it; a wrong mask does not."""
-_VOCAB = MAX_ALTERNATIVES
+_VOCAB = MAX_TOP_LOGPROBS
 """With so few tokens, a draw can list them all."""
 _SEQUENCES, _BUDGET, _STEPS, _RANK = 8, 200, 7, 20
 
@@ -57,7 +58,9 @@ def compare(served: Setup) -> None:
 
     device = open_device(served.device)
     length = device.tuning.split + 2
-    model = replace(served.architecture, num_layers=2, vocab_size=_VOCAB, intermediate_size=256)
+    # The model has one layer of each kind, and one more so that it has at least two.
+    kinds = [replace(layer, mlp=replace(layer.mlp, intermediate_size=256)) for layer in served.architecture.layers]
+    model = replace(served.architecture, layers=(kinds[0], *dict.fromkeys(kinds)), vocab_size=_VOCAB)
     limits = {"max_num_seqs": _SEQUENCES, "max_num_batched_tokens": _BUDGET, "max_model_len": length + _STEPS}
     setup = served._replace(architecture=model, settings=served.settings.model_copy(update=limits))
     expected = _logits(PortableBackend(setup), setup, length)
@@ -73,28 +76,25 @@ def compare(served: Setup) -> None:
 def _serve_random_weights(backend: Backend, setup: Setup, seed: int) -> Weights:
     random, shapes = np.random.default_rng(seed), setup.architecture.tensor_shapes()
 
-    def tensor(name: str) -> np.ndarray:
-        shape = shapes[name]
+    def tensor(name: str, shape: tuple[int, ...]) -> tuple[str, np.ndarray]:
         noise = random.standard_normal(shape, np.float32)
         values = noise / shape[1] ** 0.5 if len(shape) == 2 else 0.2 * noise + name.endswith("norm.weight")
-        return np.asarray(values).astype(setup.weights_dtype)
+        return name, np.asarray(values).astype(setup.weights_dtype)
 
-    weights = build_weights(tensor, setup.architecture, backend.begin_staging())
+    weights = build_weights(starmap(tensor, shapes.items()), setup.architecture, backend.begin_staging())
     backend.serve(weights)
     return weights
 
 
 def _random_adapter(backend: Backend, model: Architecture) -> Adapter:
-    """It changes every product, the output head's too."""
+    """The adapter changes every LoRA target."""
     random, tensors = np.random.default_rng(0), {}
-    shapes = {name: shape for name, shape in model.tensor_shapes().items() if name.endswith("_proj.weight")}
-    for name, (outputs, inputs) in (shapes | {OUTPUT_HEAD: (model.vocab_size, model.hidden_size)}).items():
-        module = name.removesuffix(".weight")
-        tensors[f"{module}.lora_A.weight"] = random.standard_normal((_RANK, inputs), np.float32) / inputs**0.5
-        tensors[f"{module}.lora_B.weight"] = random.standard_normal((outputs, _RANK), np.float32)
-        tensors[f"{module}.scale"] = np.full(1, 0.3 / _RANK**0.5, np.float32)
-    updates = group_by_site(tensors, model)
-    return Adapter(frozenset(updates), backend.stage_adapter(updates))
+    for matmul in model.lora_targets:
+        for name, outputs, _ in matmul.modules:
+            a, b = (random.standard_normal(shape, np.float32) for shape in ((_RANK, matmul.inputs), (outputs, _RANK)))
+            tensors[f"{name}.lora_A.weight"], tensors[f"{name}.lora_B.weight"] = a / matmul.inputs**0.5, b
+            tensors[f"{name}.scale"] = np.full(1, 0.3 / _RANK**0.5, np.float32)
+    return backend.stage_adapter(group_by_target(tensors, model))
 
 
 def _logits(backend: Backend, setup: Setup, length: int) -> np.ndarray:
@@ -141,8 +141,6 @@ def _varied_draws(logit_rows: np.ndarray) -> Draws:
 
 
 def main() -> None:
-    import ml_dtypes  # noqa: F401  (It teaches NumPy about bfloat16.)
-
     signal.alarm(math.ceil(TIMEOUT))  # If the engine is stopped meanwhile, nothing else ends a check that hangs.
     try:
         compare(pickle.load(sys.stdin.buffer))

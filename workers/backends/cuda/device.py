@@ -5,9 +5,9 @@ from typing import Protocol
 
 import numpy as np
 
+from workers.backends.allocators import Allocator, open_allocator
 from workers.backends.cuda.launch import Launch
 from workers.backends.cuda.tuning import Tuning
-from workers.backends.tensors import Tensors, open_tensors
 
 
 class Device(Protocol):
@@ -16,7 +16,7 @@ class Device(Protocol):
     id: str
     """It is the same in every process that uses this device."""
     tuning: Tuning
-    tensors: Tensors
+    allocator: Allocator
 
     def free_memory(self) -> int:
         """Any thread may call this."""
@@ -45,7 +45,7 @@ def open_device(name: str) -> Device:
     if name == "cpu":
         from workers.backends.cuda.interpreter import Interpreter
 
-        return Interpreter(open_tensors(name))
+        return Interpreter(open_allocator(name))
     from workers.backends.cuda.gpu import Gpu
 
-    return Gpu(int(name.partition(":")[2]), open_tensors(name))
+    return Gpu(int(name.partition(":")[2]), open_allocator(name))

@@ -13,10 +13,10 @@ import numpy as np
 from cuda.bindings import driver
 
 from workers.backends import host
+from workers.backends.allocators import Allocator, Buffer
 from workers.backends.cuda.launch import Launch
 from workers.backends.cuda.tuning import Tuning
 from workers.backends.setup import Unsuitable
-from workers.backends.tensors import Buffer, Tensors
 
 _OLDEST_CAPABILITY = 80
 
@@ -44,9 +44,9 @@ def _call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
 
 
 class Gpu:
-    def __init__(self, index: int, tensors: Tensors) -> None:
-        self.tensors: Tensors = self
-        self._library = tensors
+    def __init__(self, index: int, allocator: Allocator) -> None:
+        self.allocator: Allocator = self
+        self._library = allocator
         self._capturing = threading.RLock()
         """Taking or freeing memory may wait for the whole device, which would spoil a capture on another thread."""
         _call(driver.cuInit, 0)

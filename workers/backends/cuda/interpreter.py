@@ -12,46 +12,47 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
+from workers.backends.allocators import Allocator, Buffer
 from workers.backends.cuda.launch import Launch, Pointer
 from workers.backends.cuda.tuning import INTERPRETER_TUNING
-from workers.backends.tensors import Buffer, Tensors
 
 MEMORY = 4 << 30
 
 
-class _CountedTensors:
+class _CountingAllocator:
     """The host's memory, limited to a size as a device's is."""
 
-    def __init__(self, tensors: Tensors, size: int) -> None:
+    def __init__(self, allocator: Allocator, size: int) -> None:
         self.free = size
-        self._tensors = tensors
+        self._allocator = allocator
 
     def allocate(self, size: int) -> Buffer:
         if size > self.free:
             raise MemoryError
-        buffer = self._tensors.allocate(size)
+        buffer = self._allocator.allocate(size)
         self._count(-size)
         weakref.finalize(buffer, self._count, size)
         return buffer
 
     def trim(self) -> None:
-        self._tensors.trim()
+        self._allocator.trim()
 
     def _count(self, change: int) -> None:
         self.free += change
 
 
 class Interpreter:
-    def __init__(self, tensors: Tensors) -> None:
+    def __init__(self, allocator: Allocator) -> None:
         _adapt_interpreter()
         self.id = f"interpreter-{uuid.uuid4().hex}"
         self.tuning = INTERPRETER_TUNING
-        self._memory = _CountedTensors(tensors, MEMORY)
-        self.tensors: Tensors = self._memory
+        self._memory = _CountingAllocator(allocator, MEMORY)
+        self.allocator: Allocator = self._memory
         self._queue: deque[Callable[[], object]] = deque()
 
     def free_memory(self) -> int:
@@ -103,8 +104,8 @@ def _interpret(launch: Launch) -> None:
 
 
 def _as_float64(tensor: Any) -> np.ndarray:
-    """The interpreter holds a bfloat16 as a 16-bit integer, which is the top half of the same float32."""
-    data = (tensor.data.astype(np.uint32) << 16).view(np.float32) if tensor.dtype.scalar == tl.bfloat16 else tensor.data
+    """The interpreter holds a bfloat16 as the 16-bit integer that has the same bits."""
+    data = tensor.data.view(ml_dtypes.bfloat16) if tensor.dtype.scalar == tl.bfloat16 else tensor.data
     return np.asarray(data, np.float64)
 
 
@@ -118,18 +119,16 @@ def _adapt_interpreter() -> None:
 
     def dot(_: Any, left: Any, right: Any, sums: Any, *_options: Any) -> Any:
         # In float64 the order of BLAS's additions, which may follow the tile's shape, does not reach a float32's bits.
-        product = _as_float64(left) @ _as_float64(right) + sums.data
-        return interpreter.TensorHandle(product.astype(np.float32), tl.float32)
+        total = _as_float64(left) @ _as_float64(right) + sums.data
+        return interpreter.TensorHandle(total.astype(np.float32), tl.float32)
 
     def cast(self: Any, tensor: Any, target: Any) -> Any:
         if tensor.dtype.scalar == tl.bfloat16:
             tensor = interpreter.TensorHandle(_as_float64(tensor).astype(np.float32), tl.float32)
         if target.scalar != tl.bfloat16:
             return plain_cast(self, tensor, target)
-        values = tensor.data.astype(np.float32)
-        bits = values.view(np.uint32)
-        nearest_even = np.where(np.isnan(values), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
-        return interpreter.TensorHandle(nearest_even.astype(np.uint16), tl.bfloat16)
+        rounded = tensor.data.astype(np.float32).astype(ml_dtypes.bfloat16)
+        return interpreter.TensorHandle(rounded.view(np.uint16), tl.bfloat16)
 
     def patch_tensor(tensor: Any, scope: Any) -> None:
         plain_patch(tensor, scope)

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import ml_dtypes  # noqa: F401  (It teaches NumPy the name bfloat16.)
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource

@@ -1,4 +1,4 @@
-"""The decoder's calls as launches. They name addresses only, so they serve every batch of up to so many rows."""
+"""The decoder's calls as launches. They name addresses only, so they serve every batch of up to their height."""
 
 import math
 from typing import Any, NamedTuple
@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import triton
 
-from workers.backends.cuda.kernels import adapters, attention, products, sampler
+from orchestrator.checkpoints.layers import Matmul
+from workers.backends.cuda.kernels import adapters, attention, matmul, sampler
 from workers.backends.cuda.kernels import rows as row_kernels
 from workers.backends.cuda.launch import Launch, Pointer
-from workers.backends.cuda.staging import Matrix, placeholder_weights
+from workers.backends.cuda.staging import Matrix
 from workers.backends.cuda.tuning import ADAPTED_ROWS, TILE_INPUTS, TILE_QUERIES, TILE_RANKS, Tiling, Tuning
 from workers.backends.cuda.workspace import SMALLEST_GRAPH, Layout, graph_rows
 from workers.model import decoder
-from workers.model.adapters import head_site
 from workers.model.draws import Draws, greedy_draws
 from workers.model.weights import Weights
 
@@ -21,7 +21,7 @@ _ROW_TILES_TOGETHER = 8
 _GATED_OUTPUTS = 1024
 """The outputs that one program of `gate` takes."""
 _TASK_PROGRAMS = 8
-"""This many programs take the adapters' tasks in turn, for each tile of a product."""
+"""This many programs take the adapters' tasks in turn, for each tile of a matmul."""
 _ANY_DRAWS = Draws(np.empty(0, np.int64), greedy_draws(0))
 """The kernels read their draws from the workspace, so the launches are the same for all."""
 
@@ -35,10 +35,10 @@ class Addresses(NamedTuple):
 class Rows(NamedTuple):
     values: Pointer
     height: Pointer
-    """Where the device holds their number."""
+    """Where the device holds the number of rows."""
 
 
-def product(
+def matmul_launch(
     tiling: Tiling, height: int, rows: Rows, weight: Pointer, bias: Pointer | None, target: Pointer, **constants: Any
 ) -> Launch:
     tiles = -(-height // tiling.rows)
@@ -47,14 +47,14 @@ def product(
     constants |= {"TILE_ROWS": tiling.rows, "TILE_OUTPUTS": tiling.outputs, "TILE_INPUTS": TILE_INPUTS}
     pointers = (rows.height, rows.values, weight, bias or weight, target)
     constants["HAS_BIAS"] = bias is not None
-    return Launch(products.project, grid, pointers, constants, tiling.warps, tiling.stages)
+    return Launch(matmul.matmul, grid, pointers, constants, tiling.warps, tiling.stages)
 
 
 class CudaStep:
-    def __init__(self, layout: Layout, tuning: Tuning, addresses: Addresses, height: int) -> None:
+    def __init__(self, layout: Layout, tuning: Tuning, addresses: Addresses, height: int, adapted: bool) -> None:
         self.launches: list[Launch] = []
         self._layout, self._tuning, self._addresses, self._height = layout, tuning, addresses, height
-        self._model = layout.architecture
+        self._model, self._adapted = layout.architecture, adapted
         self._arrays = layout.pointers(addresses.workspace)
         self.hidden = Rows(self._arrays["hidden"], self._arrays["batch_counts"])
 
@@ -66,53 +66,50 @@ class CudaStep:
         self._for_each_row(row_kernels.norm, pointers, EPSILON=self._model.rms_norm_eps)
         return rows._replace(values=self._arrays["normed"])
 
-    def adapted(self, matrix: Matrix, site: int) -> Matrix:
-        return matrix._replace(site=site)
-
     def linear(self, rows: Rows, matrix: Matrix) -> Rows:
-        return self._project(rows, matrix, self._arrays["qkv"], products.REPLACE, modules=3)
+        return self._matmul(rows, matrix, self._arrays[matrix.spec.writes], matmul.REPLACE)
 
     def add_linear(self, residual: Rows, rows: Rows, matrix: Matrix) -> Rows:
-        return self._project(rows, matrix, residual.values, products.ADD)
+        return self._matmul(rows, matrix, residual.values, matmul.ADD)
 
     def gated_linear(self, rows: Rows, matrix: Matrix) -> Rows:
-        gated, tile = self._arrays["gated"], self._tuning.tile_rows
-        if matrix.site is None:
-            return self._project(rows, matrix, gated, products.GATE)
-        sums = self._project(rows, matrix, self._arrays["ungated"], products.REPLACE, modules=2, stride=2)
-        grid = (-(-self._height // tile), -(-matrix.outputs // _GATED_OUTPUTS), 1)
-        sizes = {"OUTPUTS": matrix.outputs, "TILE_ROWS": tile, "TILE_OUTPUTS": _GATED_OUTPUTS}
-        self.launches.append(Launch(products.gate, grid, (rows.height, sums.values, gated), sizes))
+        gated, outputs, tile = self._arrays[matrix.spec.writes], matrix.spec.outputs, self._tuning.tile_rows
+        if not self._adapted:
+            return self._matmul(rows, matrix, gated, matmul.GATE)
+        sums = self._matmul(rows, matrix, self._arrays["ungated"], matmul.REPLACE)
+        grid = (-(-self._height // tile), -(-outputs // _GATED_OUTPUTS), 1)
+        sizes = {"OUTPUTS": outputs, "TILE_ROWS": tile, "TILE_OUTPUTS": _GATED_OUTPUTS}
+        self.launches.append(Launch(matmul.gate, grid, (rows.height, sums.values, gated), sizes))
         return rows._replace(values=gated)
 
     def attend(self, qkv: Rows, layer: int, query_norm: int | None, key_norm: int | None) -> Rows:
-        layout, model, tuning, arrays = self._layout, self._model, self._tuning, self._arrays
-        pool = Pointer(self._addresses.pool, layout.dtype).skip(layer * layout.layer_values)
+        layout, tuning, arrays = self._layout, self._tuning, self._arrays
+        spec = self._model.layers[layer].attention
+        pool = Pointer(self._addresses.pool, layout.dtype).skip(layout.kv.layer_starts[layer])
         tables = (arrays["positions"], arrays["table_starts"], arrays["block_tables"])
         partials = (arrays["partial_sums"], arrays["partial_totals"])
-        heads = {"HEADS": model.num_heads, "HEAD_DIM": model.head_dim, "PADDED": layout.padded_head_dim}
+        heads = {"HEADS": spec.num_heads, "HEAD_DIM": spec.head_dim, "PADDED": layout.padded_head_dim}
         paged = heads | {
-            "KV_HEADS": model.num_kv_heads,
+            "KV_HEADS": spec.num_kv_heads,
             "BLOCK_SIZE": layout.block_size,
-            "BLOCK_STRIDE": model.num_layers * layout.layer_values,
+            "BLOCK_STRIDE": layout.kv.block_values,
         }
 
-        rotates = layer not in model.unrotated_layers
         norms = (self._weight(query_norm or 0), self._weight(key_norm or 0))
         self._for_each_head(
             attention.rotate_and_store,
-            model.num_heads + 2 * model.num_kv_heads,
+            spec.num_heads + 2 * spec.num_kv_heads,
             (qkv.height, *tables, arrays["rotations"], *norms, qkv.values, pool),
-            paged | {"HAS_NORM": query_norm is not None, "EPSILON": model.rms_norm_eps, "ROTATES": rotates},
+            paged | {"HAS_NORM": query_norm is not None, "EPSILON": self._model.rms_norm_eps, "ROTATES": spec.rotates},
         )
         # Two programs fit on a processor at once. They take the tasks in turn.
-        grid = (model.num_kv_heads, max(2 * tuning.processors // model.num_kv_heads, 1), 1)
+        grid = (spec.num_kv_heads, max(2 * tuning.processors // spec.num_kv_heads, 1), 1)
         pointers = (qkv.height.skip(1), arrays["tasks"], *tables, arrays["first_partials"], qkv.values, pool, *partials)
         tiles = {"SPLIT": tuning.split, "TILE_QUERIES": TILE_QUERIES, "TILE_KEYS": tuning.tile_keys}
-        scale = {"SCALE": math.log2(math.e) / math.sqrt(model.head_dim)}
+        scale = {"SCALE": math.log2(math.e) / math.sqrt(spec.head_dim)}
         self.launches.append(Launch(attention.attend, grid, pointers, paged | tiles | scale, stages=3))
         finishing = (qkv.height, arrays["first_partials"], *partials, arrays["attended"])
-        self._for_each_head(attention.finish, model.num_heads, finishing, heads)
+        self._for_each_head(attention.finish, spec.num_heads, finishing, heads)
         return qkv._replace(values=arrays["attended"])
 
     def pick(self, rows: Rows, draws: Draws) -> Rows:
@@ -120,7 +117,7 @@ class CudaStep:
 
     def draw(self, rows: Rows, head: Matrix, draws: Draws) -> None:
         arrays, vocab, most = self._arrays, self._model.vocab_size, self._layout.max_draws
-        self._project(rows, head, arrays["logits"], products.REPLACE)
+        self.linear(rows, head)
         names: tuple[str, ...] = ("draws", "penalised_ids", "penalty_amounts", "allowed_bits")
         names += ("logits", "results", "last_drawn", "mask_bits")
         pointers = (rows.height.skip(1), rows.height.skip(2), *(arrays[name] for name in names))
@@ -132,10 +129,10 @@ class CudaStep:
         )
 
     def copy_blocks(self) -> None:
-        layout, layers = self._layout, self._model.num_layers
+        layout, width = self._layout, math.gcd(*self._layout.kv.layer_values)
         pointers = (self.hidden.height.skip(2), self._arrays["copies"], Pointer(self._addresses.pool, layout.dtype))
-        constants = {"LAYERS": layers, "WIDTH": layout.layer_values, "TILE": 4096}
-        grid = (layers, -(-self._tuning.processors // 8), 1)
+        constants = {"PIECES": layout.kv.block_values // width, "WIDTH": width, "TILE": 4096}
+        grid = (constants["PIECES"], -(-self._tuning.processors // 8), 1)
         self.launches.append(Launch(row_kernels.copy_blocks, grid, pointers, constants))
 
     def _weight(self, offset: int) -> Pointer:
@@ -156,27 +153,26 @@ class CudaStep:
         grid = (-(-self._height * heads // tile), 1, 1)
         self.launches.append(Launch(kernel, grid, pointers, constants | {"TILE_HEADS": tile}))
 
-    def _project(
-        self, rows: Rows, matrix: Matrix, target: Pointer, action: Any, modules: int = 1, stride: int = 1
-    ) -> Rows:
-        """The matrix stacks so many `modules`, and the outputs of each lie `stride` apart."""
-        tiling, weight = self._tuning.tiling(self._height, matrix.outputs), self._weight(matrix.offset)
+    def _matmul(self, rows: Rows, matrix: Matrix, target: Pointer, action: Any) -> Rows:
+        spec, weight = matrix.spec, self._weight(matrix.offset)
+        tiling = self._tuning.tiling(self._height, spec.outputs)
         bias = None if matrix.bias_offset is None else self._weight(matrix.bias_offset)
-        sizes = {"INPUTS": matrix.inputs, "OUTPUTS": matrix.outputs, "ACTION": action.value}
-        self.launches.append(product(tiling, self._height, rows, weight, bias, target, **sizes))
-        if matrix.site is not None:
-            self._add_updates(rows, matrix, matrix.site, target, modules, stride)
+        sizes = {"INPUTS": spec.inputs, "OUTPUTS": spec.outputs, "ACTION": action.value}
+        self.launches.append(matmul_launch(tiling, self._height, rows, weight, bias, target, **sizes))
+        if self._adapted:
+            self._add_updates(rows, spec, target)
         return rows._replace(values=target)
 
-    def _add_updates(self, rows: Rows, matrix: Matrix, site: int, target: Pointer, modules: int, stride: int) -> None:
+    def _add_updates(self, rows: Rows, spec: Matmul, target: Pointer) -> None:
         arrays, tuning, tile = self._arrays, self._tuning, {"TILE_ROWS": ADAPTED_ROWS, "TILE_RANKS": TILE_RANKS}
-        tasks = (arrays["adapter_task_count"], arrays["adapter_tasks"], arrays["sites"].skip(site))
-        programs = min(_TASK_PROGRAMS, tuning.processors)
+        tasks = (arrays["adapter_task_count"], arrays["adapter_tasks"], arrays["lora_targets"].skip(spec.lora_target))
+        programs, modules = min(_TASK_PROGRAMS, tuning.processors), len(spec.modules)
+        stride = 2 if spec.gated else 1  # The outputs of a gated matmul's two modules alternate.
         grid = (programs, adapters.MOST_RANKS // TILE_RANKS, modules)
-        sizes = tile | {"INPUTS": matrix.inputs, "TILE_INPUTS": TILE_INPUTS}
+        sizes = tile | {"INPUTS": spec.inputs, "TILE_INPUTS": TILE_INPUTS}
         self.launches.append(Launch(adapters.shrink, grid, (*tasks, rows.values, arrays["reduced"]), sizes, stages=4))
-        grid = (programs, -(-matrix.outputs // stride // tuning.tile_expanded), modules)
-        sizes = tile | {"WIDTH": matrix.outputs, "STRIDE": stride, "TILE_OUTPUTS": tuning.tile_expanded}
+        grid = (programs, -(-spec.outputs // stride // tuning.tile_expanded), modules)
+        sizes = tile | {"WIDTH": spec.outputs, "STRIDE": stride, "TILE_OUTPUTS": tuning.tile_expanded}
         self.launches.append(Launch(adapters.expand, grid, (*tasks, arrays["reduced"], target), sizes, registers=255))
 
 
@@ -184,18 +180,17 @@ class Part(NamedTuple):
     """A part of a step that is captured as one graph."""
 
     name: str
-    """layers, head or copies."""
+    """It is layers, head or copies."""
     height: int
     adapted: bool = False
-    """Every product then looks for updates in the rows' adapters, so one graph serves all adapters."""
+    """Every matmul then looks for updates in the rows' adapters, so one graph serves all adapters."""
 
     def launches(self, layout: Layout, tuning: Tuning, addresses: Addresses, weights: Weights) -> list[Launch]:
-        step = CudaStep(layout, tuning, addresses, self.height)
-        sites = range(head_site(len(weights.layers)) + 1) if self.adapted else ()
+        step = CudaStep(layout, tuning, addresses, self.height, self.adapted)
         if self.name == "layers":
-            decoder.run_layers(step, weights, sites)
+            decoder.run_layers(step, weights)
         elif self.name == "head":
-            decoder.run_head(step, weights, step.hidden, [_ANY_DRAWS], sites)
+            decoder.run_head(step, weights, step.hidden, [_ANY_DRAWS])
         else:
             step.copy_blocks()
         return step.launches
@@ -209,5 +204,5 @@ def every_graph(layout: Layout, tuning: Tuning) -> dict[Part, list[Launch]]:
         parts += [
             Part(name, SMALLEST_GRAPH << power, adapted) for power in range(doublings) for adapted in (False, True)
         ]
-    weights = placeholder_weights(layout.architecture)
+    weights = Weights.of(layout.architecture, layout.offsets.of, None)
     return {part: part.launches(layout, tuning, Addresses(0, 0, 0), weights) for part in parts}

@@ -1,14 +1,14 @@
-"""Tile sizes. Only the tile of a matrix product follows the batch, and it never changes the order of a sum."""
+"""Tile sizes. Only the tile of a matmul follows the batch, and it never changes the order of a sum."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 TILE_INPUTS = 64
-"""Every product takes this many inputs at a time."""
+"""Every matmul takes this many inputs at a time."""
 TILE_QUERIES = 64
 """Attention has this one tile for decoding and for prefill, so both run the same instructions."""
 ADAPTED_ROWS, TILE_RANKS = 64, 16
-"""The tile of an adapter's two products."""
+"""The tile of an adapter's two matmuls."""
 
 
 class Tiling(NamedTuple):
@@ -22,17 +22,17 @@ class Tiling(NamedTuple):
 _TILINGS = (Tiling(128, 128, 8, 3), Tiling(64, 128, 4, 4), Tiling(64, 64, 4, 6), Tiling(64, 32, 4, 6))
 _HOPPER_TILING = Tiling(128, 256, 8, 3)
 SINGLE_TILING = _TILINGS[2]
-"""The tiling of every product on a device whose tilings do not round alike."""
+"""The tiling of every matmul on a device whose tilings do not round alike."""
 
 
 @dataclass(frozen=True)
 class Tuning:
     processors: int
     tilings: tuple[Tiling, ...]
-    """The largest comes first."""
+    """The tilings of a matmul, the largest first."""
     tile_keys: int
     split: int = 512
-    """Attention cuts a context into splits of this many positions."""
+    """Attention divides a context into splits of this many positions."""
     tile_rows: int = 1
     """The rows that one program normalises or gathers."""
     tile_heads: int = 8

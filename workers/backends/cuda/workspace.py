@@ -8,10 +8,11 @@ import triton
 from orchestrator.checkpoints.architecture import Architecture
 from workers.backends.cuda.kernels.adapters import MOST_MODULES, MOST_RANKS
 from workers.backends.cuda.launch import Pointer, aligned, item_bytes
+from workers.backends.cuda.staging import Offsets
 from workers.backends.cuda.tuning import ADAPTED_ROWS, TILE_QUERIES
-from workers.backends.setup import Setup
-from workers.model.adapters import head_site
-from workers.model.draws import FIELD, MAX_ALTERNATIVES, SCORED_ROWS, mask_words
+from workers.backends.geometry import KvGeometry
+from workers.backends.setup import Setup, Unsuitable
+from workers.model.draws import FIELD, MAX_TOP_LOGPROBS, SCORED_ROWS, mask_words
 
 SMALLEST_GRAPH = 64
 SPARE_PARTIALS = 4096
@@ -19,7 +20,7 @@ SPARE_PARTIALS = 4096
 
 
 def graph_rows(rows: int) -> int:
-    """The rows that the graph for so many is captured for. Programs beyond the real rows end at once."""
+    """The height of the graph that runs a batch of this many rows. Programs beyond the real rows end at once."""
     return max(SMALLEST_GRAPH, int(triton.next_power_of_2(rows)))
 
 
@@ -49,24 +50,40 @@ class Layout:
     def padded_head_dim(self) -> int:
         return max(16, int(triton.next_power_of_2(self.architecture.head_dim)))
 
-    @property
-    def layer_values(self) -> int:
-        """The keys and values of one layer in one KV block."""
-        return 2 * self.architecture.num_kv_heads * self.block_size * self.architecture.head_dim
+    @cached_property
+    def group(self) -> int:
+        """The number of query heads that share a KV head. One list of attention tasks serves every layer."""
+        group, *others = {spec.group for spec in self.architecture.attentions}
+        if others:
+            raise Unsuitable("it needs every layer to have the same number of query heads for each KV head")
+        return group
+
+    @cached_property
+    def kv(self) -> KvGeometry:
+        return KvGeometry(self.architecture, self.block_size, self.dtype)
+
+    @cached_property
+    def offsets(self) -> Offsets:
+        return Offsets(self.architecture, self.dtype)
 
     @cached_property
     def arrays(self) -> dict[str, tuple[str, int]]:
         """The type and the greatest length of each array."""
         model, rows, draws = self.architecture, self.max_rows, self.max_draws
-        queries, partials = model.num_heads * model.head_dim, (rows + SPARE_PARTIALS) * model.num_heads
-        penalties = draws * model.vocab_size
-        tiles = -(-model.num_heads // model.num_kv_heads // TILE_QUERIES)
-        return {
+        heads = max(spec.num_heads for spec in model.attentions)
+        partials, penalties = (rows + SPARE_PARTIALS) * heads, draws * model.vocab_size
+        tiles = -(-self.group // TILE_QUERIES)
+        widths: dict[str, int] = {}
+        for spec in model.lora_targets:
+            widths[spec.writes] = max(widths.get(spec.writes, 0), spec.outputs // 2 if spec.gated else spec.outputs)
+        ungated = max((spec.outputs for spec in model.lora_targets if spec.gated), default=0)
+        # The entries for `hidden` and `logits` below replace the general ones, since those two are in float32.
+        return {name: (self.dtype, rows * width) for name, width in widths.items()} | {
             "batch_counts": ("int32", 3),  # Rows, attention tasks and block copies.
-            "draw_counts": ("int32", 3),  # Rows of logits, draws and alternatives.
+            "draw_counts": ("int32", 3),  # Rows of logits, draws and top log-probabilities.
             "adapter_task_count": ("int32", 1),
             "adapter_tasks": ("int64", 3 * (self.max_sequences + max(rows, draws) // ADAPTED_ROWS)),
-            "sites": ("int32", head_site(model.num_layers) + 1),  # Each holds its index, so launches can name one.
+            "lora_targets": ("int32", len(model.lora_targets)),  # Each holds its index, so launches can name one.
             "token_ids": ("int32", rows),
             "positions": ("int32", rows),
             "table_starts": ("int32", rows),
@@ -80,17 +97,15 @@ class Layout:
             "penalty_amounts": ("float32", penalties),
             "allowed_bits": ("int32", draws * mask_words(model.vocab_size)),
             "last_drawn": ("int32", draws),
-            "results": ("float32", draws * 2 * (1 + MAX_ALTERNATIVES)),
+            "results": ("float32", draws * 2 * (1 + MAX_TOP_LOGPROBS)),
             "mask_bits": ("int32", draws * mask_words(model.vocab_size)),
             "rotations": ("float32", self.max_length * model.head_dim),
             "hidden": ("float32", rows * model.hidden_size),
             "picked": ("float32", draws * model.hidden_size),
             "normed": (self.dtype, max(rows, draws) * model.hidden_size),
-            "qkv": (self.dtype, rows * (queries + 2 * model.num_kv_heads * model.head_dim)),
-            "attended": (self.dtype, rows * queries),
-            "gated": (self.dtype, rows * model.intermediate_size),
+            "attended": (self.dtype, rows * heads * model.head_dim),
             "reduced": (self.dtype, max(rows, draws) * MOST_MODULES * MOST_RANKS),
-            "ungated": ("float32", rows * 2 * model.intermediate_size),
+            "ungated": ("float32", rows * ungated),
             "partial_sums": ("float32", partials * self.padded_head_dim),
             "partial_totals": ("float32", partials * 2),
             "logits": ("float32", 2 * draws * model.vocab_size),  # The second half is for penalised copies.

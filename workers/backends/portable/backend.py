@@ -6,9 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from orchestrator.checkpoints.layers import Matmul, Norm
 from workers.backends import host
+from workers.backends.allocators import PaddleAllocator
+from workers.backends.geometry import KvGeometry
 from workers.backends.memory import Arena, reserve
-from workers.backends.paddle_tensors import PaddleTensors, Tensor, as_tensor, paddle
+from workers.backends.paddle_tensors import Tensor, as_tensor, paddle
 from workers.backends.portable.sampler import sample
 from workers.backends.setup import Setup
 from workers.model import decoder
@@ -26,10 +29,9 @@ _GATHERED_TOKENS = 16_384
 
 
 class Linear(NamedTuple):
+    spec: Matmul
     weight: Tensor
     bias: Tensor | None
-    site: int | None = None
-    """Where the rows' adapters keep their updates to this product, if any has one."""
 
 
 class _LowRank(NamedTuple):
@@ -45,7 +47,8 @@ class _Group(NamedTuple):
     sequences: int
     rows_each: int
     slots: Tensor
-    mask: Tensor
+    masks: dict[int, Tensor]
+    """The causal mask for each `Attention.group` of the model."""
 
 
 class PortableStaging:
@@ -53,10 +56,13 @@ class PortableStaging:
         self._backend = backend
         self._arena = Arena()
 
-    def matrix(self, weight: np.ndarray, bias: np.ndarray | None, *, gated: bool = False) -> Linear:
-        return Linear(self.vector(weight), None if bias is None else self.vector(bias))
+    def matrix(self, spec: Matmul, weight: np.ndarray, bias: np.ndarray | None) -> Linear:
+        return Linear(spec, self._place(weight), None if bias is None else self._place(bias))
 
-    def vector(self, values: np.ndarray) -> Tensor:
+    def vector(self, spec: Norm, values: np.ndarray) -> Tensor:
+        return self._place(values)
+
+    def _place(self, values: np.ndarray) -> Tensor:
         if not self._backend.on_host:
             return self._backend.to_device(values.astype(np.float32))
         widened = self._arena.take(values.shape, np.float32)
@@ -78,12 +84,12 @@ class PortableBackend:
         self.kv: list[Tensor] = []
         """For each layer, [slots, 2 * kv_heads, head_dim]: the keys, then the values."""
         self._setup = setup
-        self._tensors = PaddleTensors(setup.device)
-        self._place = self._tensors.place
+        self._allocator = PaddleAllocator(setup.device)
+        self._place = self._allocator.place
         paddle.base.core.set_num_threads(setup.threads)
 
     def memory(self) -> Memory:
-        block = self.block_size * self._setup.token_bytes(self.dtype)
+        block = KvGeometry(self.architecture, self.block_size, self.dtype).block_bytes
         if self.on_host:
             return self._setup.memory_with_two_copies(host.available_memory(), self.dtype, block, host.POOL_SHARE)
         free, _total = paddle.cuda.mem_get_info(self._place.get_device_id())
@@ -92,14 +98,15 @@ class PortableBackend:
     def begin_staging(self) -> PortableStaging:
         return PortableStaging(self)
 
-    def stage_adapter(self, updates: Updates) -> dict[int, list[_LowRank]]:
+    def stage_adapter(self, updates: Updates) -> Adapter:
         def place(array: np.ndarray) -> Tensor:
             return as_tensor(np.array(array, order="C")) if self.on_host else self.to_device(array)
 
-        return {
-            site: [_LowRank(slice(first, first + len(b)), place(a), place(b)) for first, a, b in parts]
-            for site, parts in updates.items()
+        staged = {
+            target: [_LowRank(slice(first, first + len(b)), place(a), place(b)) for first, a, b in parts]
+            for target, parts in updates.items()
         }
+        return Adapter(frozenset(updates), staged)
 
     def bytes_for_weights(self, stored_size: int) -> int:
         return self._setup.weight_bytes(self.dtype)
@@ -114,25 +121,26 @@ class PortableBackend:
         return paddle.to_tensor(array, place=self._place)
 
     def allocate_kv(self, num_blocks: int) -> None:
-        shape = (num_blocks * self.block_size, 2 * self.architecture.num_kv_heads, self.architecture.head_dim)
+        attentions = (layer.attention for layer in self.architecture.layers)
+        shapes = [(num_blocks * self.block_size, 2 * spec.num_kv_heads, spec.head_dim) for spec in attentions]
         self.kv = [
             as_tensor(reserve(shape)) if self.on_host else paddle.empty(shape, "float32", device=self._place)
-            for _ in range(self.architecture.num_layers)
+            for shape in shapes
         ]
 
     def release_kv(self) -> None:
         self.kv = []
 
     def trim(self) -> None:
-        self._tensors.trim()
+        self._allocator.trim()
         host.trim_heap()
 
     def try_batch(self, batch: Batch, weights: Weights, adapters: Sequence[Adapter] = ()) -> list[Drawn]:
         return self.run(batch, weights, adapters)()
 
     def run(self, batch: Batch, weights: Weights, adapters: Sequence[Adapter] = ()) -> Pending:
-        step, sites = PortableStep(self, batch, adapters), {site for adapter in adapters for site in adapter.sites}
-        decoder.run_head(step, weights, decoder.run_layers(step, weights, sites), batch.draws, sites)
+        step = PortableStep(self, batch, adapters)
+        decoder.run_head(step, weights, decoder.run_layers(step, weights), batch.draws)
         for blocks in batch.copies:
             sources, targets = (self.to_device(np.arange(self.block_size) + self.block_size * one) for one in blocks)
             for layer in self.kv:
@@ -148,7 +156,7 @@ class PortableStep:
         self._batch = batch
         self._updates = [adapter.staged for adapter in adapters]
         self._adapters = batch.adapters
-        """The adapters of the rows that products are given: the batch's, and then those of the latest `pick`."""
+        """The adapters of the rows that matmuls are given: the batch's, and then those of the latest `pick`."""
         rotations = backend.rotary.rotations(batch.positions)
         self._cos, self._sin = paddle.chunk(backend.to_device(rotations[:, None]), 2, axis=-1)
         self._new_slots = backend.to_device(self._slots(batch.table_starts, batch.positions))
@@ -159,18 +167,15 @@ class PortableStep:
 
     def norm(self, rows: Tensor, weight: Tensor) -> Tensor:
         squares = (rows * rows).mean(-1, keepdim=True) + self._architecture.rms_norm_eps
-        return rows * (paddle.rsqrt(squares) + (squares - squares)) * weight  # Infinity less itself is NaN.
-
-    def adapted(self, matrix: Linear, site: int) -> Linear:
-        return matrix._replace(site=site)
+        return rows * (paddle.rsqrt(squares) + (squares - squares)) * weight  # The difference turns infinity into NaN.
 
     def linear(self, rows: Tensor, matrix: Linear) -> Tensor:
-        product = paddle.matmul(rows, matrix.weight, transpose_y=True)
+        sums = paddle.matmul(rows, matrix.weight, transpose_y=True)
         for adapter, start, end in self._adapters:
-            for outputs, a, b in self._updates[adapter].get(matrix.site, ()):
+            for outputs, a, b in self._updates[adapter].get(matrix.spec.lora_target, ()):
                 reduced = paddle.matmul(rows[start:end], a, transpose_y=True)
-                product[start:end, outputs] += paddle.matmul(reduced, b, transpose_y=True)
-        return product if matrix.bias is None else product + matrix.bias
+                sums[start:end, outputs] += paddle.matmul(reduced, b, transpose_y=True)
+        return sums if matrix.bias is None else sums + matrix.bias
 
     def add_linear(self, residual: Tensor, rows: Tensor, matrix: Linear) -> Tensor:
         return residual + self.linear(rows, matrix)
@@ -180,24 +185,21 @@ class PortableStep:
         return paddle.nn.functional.silu(gate) * up
 
     def attend(self, qkv: Tensor, layer: int, query_norm: Tensor | None, key_norm: Tensor | None) -> Tensor:
-        heads, kv_heads, head_dim = (
-            self._architecture.num_heads,
-            self._architecture.num_kv_heads,
-            self._architecture.head_dim,
-        )
+        spec = self._architecture.layers[layer].attention
+        heads, kv_heads, head_dim = spec.num_heads, spec.num_kv_heads, spec.head_dim
         queries, keys, values = paddle.split(qkv.reshape([0, -1, head_dim]), [heads, kv_heads, kv_heads], axis=1)
-        queries = self._rotate(queries, query_norm, layer) * head_dim**-0.5
-        kv = self._backend.kv[layer]
-        paddle.scatter_(kv, self._new_slots, paddle.concat([self._rotate(keys, key_norm, layer), values], axis=1))
+        queries = self._rotate(queries, query_norm, spec.rotates) * head_dim**-0.5
+        keys, kv = self._rotate(keys, key_norm, spec.rotates), self._backend.kv[layer]
+        paddle.scatter_(kv, self._new_slots, paddle.concat([keys, values], axis=1))
 
         outputs = []
-        for first, sequences, rows_each, slots, mask in self._groups:
+        for first, sequences, rows_each, slots, masks in self._groups:
             context = paddle.gather(kv, slots).reshape([sequences, -1, 2 * kv_heads, head_dim])
             keys, values = paddle.chunk(context.transpose([0, 2, 1, 3]), 2, axis=1)
             asking = queries[first : first + sequences * rows_each].reshape([sequences, rows_each, kv_heads, -1])
             asking = asking.transpose([0, 2, 1, 3]).reshape([sequences, kv_heads, -1, head_dim])
             scores = paddle.matmul(asking, keys, transpose_y=True)
-            mixed = paddle.matmul(paddle.nn.functional.softmax(scores + mask), values)
+            mixed = paddle.matmul(paddle.nn.functional.softmax(scores + masks[spec.group]), values)
             mixed = mixed.reshape([sequences, kv_heads, rows_each, -1]).transpose([0, 2, 1, 3])
             outputs.append(mixed.reshape([sequences * rows_each, -1]))
         return paddle.concat(outputs)
@@ -209,9 +211,9 @@ class PortableStep:
     def draw(self, rows: Tensor, head: Linear, draws: Draws) -> None:
         self.drawn.append(sample(self.linear(rows, head).numpy(), draws))
 
-    def _rotate(self, heads: Tensor, norm: Tensor | None, layer: int) -> Tensor:
+    def _rotate(self, heads: Tensor, norm: Tensor | None, rotates: bool) -> Tensor:
         heads = heads if norm is None else self.norm(heads, norm)
-        if layer in self._architecture.unrotated_layers:
+        if not rotates:
             return heads
         low, high = paddle.chunk(heads, 2, axis=-1)
         return paddle.concat([low * self._cos - high * self._sin, high * self._cos + low * self._sin], axis=-1)
@@ -225,10 +227,10 @@ class PortableStep:
         context = np.arange(positions.max() + 1)
         # Padding repeats the sequence's own last slot. An unwritten one could hold NaN, which no mask removes.
         slots = self._slots(self._batch.table_starts[starts][:, None], np.minimum(context, positions[:, -1:]))
-        per_query = positions.repeat(self._architecture.num_heads // self._architecture.num_kv_heads, axis=1)
-        mask = np.where(context <= per_query[:, None, :, None], np.float32(0), np.float32(-np.inf))
-        to_device = self._backend.to_device
-        return _Group(starts[0], len(starts), rows_each, to_device(slots.ravel()), to_device(mask))
+        mask = np.where(context <= positions[:, None, :, None], np.float32(0), np.float32(-np.inf))
+        to_device, groups = self._backend.to_device, {spec.group for spec in self._architecture.attentions}
+        masks = {group: to_device(mask.repeat(group, axis=2)) for group in groups}
+        return _Group(starts[0], len(starts), rows_each, to_device(slots.ravel()), masks)
 
 
 def _alike_sequences(batch: Batch) -> Iterator[tuple[list[int], int]]:

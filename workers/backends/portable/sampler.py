@@ -55,7 +55,7 @@ def _scores(logits: np.ndarray, draw: np.void, draws: Draws) -> np.ndarray:
 
 
 def _truncate(scores: np.ndarray, draw: np.void) -> np.ndarray:
-    """The scores over the temperature, with minus infinity for each token that is cut."""
+    """The scores over the temperature, with minus infinity for each token that truncation removes."""
     scaled: np.ndarray = (scores.astype(np.float64) - scores.max()) * draw["inverse_temperature"]
     if draw["min_p"]:
         scaled[scaled < math.log(draw["min_p"])] = -np.inf

@@ -1,8 +1,8 @@
-"""Adds each row's LoRA update to a product that has been made: `shrink` multiplies by A, and `expand` by B.
+"""Adds each row's LoRA update to a matmul's result: `shrink` multiplies by A, and `expand` by B.
 
 A task is up to `TILE_ROWS` neighbouring rows with one adapter: its first row, its number of rows and the adapter's
-address. An adapter begins with a table that has `MOST_MODULES` entries for each site, one for each adapted module.
-The tiles never change, so a row's bits do not depend on the rest of its task.
+address. An adapter begins with a table that has `MOST_MODULES` entries for each LoRA target, one for each
+adapted module. The tiles never change, so a row's bits do not depend on the rest of its task.
 """
 
 import triton
@@ -23,7 +23,7 @@ _RANK, _A, _B, _OUTPUTS, _FIRST_COLUMN = (tl.constexpr(number) for number in ran
 def shrink(
     task_count: tl.tensor,
     tasks: tl.tensor,
-    site: tl.tensor,
+    lora_target: tl.tensor,
     source: tl.tensor,
     reduced: tl.tensor,
     INPUTS: tl.constexpr,
@@ -35,7 +35,7 @@ def shrink(
     rows, inputs = tl.arange(0, TILE_ROWS)[:, None], tl.arange(0, TILE_INPUTS)
     ranks = tl.program_id(1) * TILE_RANKS + tl.arange(0, TILE_RANKS)[None, :]
     for task in range(tl.program_id(0), tl.load(task_count), tl.num_programs(0)):
-        first_row, row_count, adapter, entry = _read_task(tasks, task, site)
+        first_row, row_count, adapter, entry = _read_task(tasks, task, lora_target)
         rank = tl.load(entry + _RANK).to(tl.int32)
         if tl.program_id(1) * TILE_RANKS < rank:
             a, x = _array_at(adapter + tl.load(entry + _A), source), source + first_row * INPUTS
@@ -57,7 +57,7 @@ def shrink(
 def expand(
     task_count: tl.tensor,
     tasks: tl.tensor,
-    site: tl.tensor,
+    lora_target: tl.tensor,
     reduced: tl.tensor,
     target: tl.tensor,
     WIDTH: tl.constexpr,
@@ -70,7 +70,7 @@ def expand(
     rows, ranks = tl.arange(0, TILE_ROWS)[:, None], tl.arange(0, TILE_RANKS)
     outputs = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[None, :]
     for task in range(tl.program_id(0), tl.load(task_count), tl.num_programs(0)):
-        first_row, row_count, adapter, entry = _read_task(tasks, task, site)
+        first_row, row_count, adapter, entry = _read_task(tasks, task, lora_target)
         rank, output_count = tl.load(entry + _RANK).to(tl.int32), tl.load(entry + _OUTPUTS).to(tl.int32)
         if tl.program_id(1) * TILE_OUTPUTS < output_count:
             b, padded = _array_at(adapter + tl.load(entry + _B), reduced), tl.cdiv(output_count, _PADDING) * _PADDING
@@ -87,11 +87,13 @@ def expand(
 
 
 @triton.jit
-def _read_task(tasks: tl.tensor, task: tl.tensor, site: tl.tensor) -> tl.tensor:
+def _read_task(tasks: tl.tensor, task: tl.tensor, lora_target: tl.tensor) -> tl.tensor:
     """Its first row, its number of rows, its adapter's address, and that adapter's entry for this program's module."""
     fields = tasks + 3 * task
     adapter = tl.load(fields + 2)
-    entry = adapter.to(tl.pointer_type(tl.int64)) + (tl.load(site) * _MOST_MODULES + tl.program_id(2)) * _ENTRY_SIZE
+    entry = (
+        adapter.to(tl.pointer_type(tl.int64)) + (tl.load(lora_target) * _MOST_MODULES + tl.program_id(2)) * _ENTRY_SIZE
+    )
     return tl.load(fields), tl.load(fields + 1).to(tl.int32), adapter, entry
 
 

@@ -3,10 +3,10 @@
 The pool is [blocks, layers, kv_heads, 2, block_size, head_dim], with keys before values. A kernel is given the address
 of its layer in block 0, and `BLOCK_STRIDE` values lie between two blocks.
 
-A query's context is cut into splits of `SPLIT` positions. Each split's softmax is computed from nothing, and the splits
-are then folded together in order. In a prefill one program computes and folds them all. In decoding, each split has a
-program of its own and `finish` folds them. Both use `_fold`, and folding with an empty result changes no bit, so a
-query's result is the same either way.
+A query's context is divided into splits of `SPLIT` positions. Each split's softmax is computed on its own, and the
+splits are then folded together in order. In a prefill one program computes and folds them all. In decoding, each split
+has a program of its own and `finish` folds them. Both use `_fold`, and folding with an empty result changes no bit, so
+a query's result is the same either way.
 """
 
 import triton

@@ -55,15 +55,15 @@ def copy_blocks(
     pair_count: tl.tensor,
     pairs: tl.tensor,
     pool: tl.tensor,
-    LAYERS: tl.constexpr,
+    PIECES: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Copy one layer of KV blocks, each `WIDTH` values long. `pairs` has a source and a target for each copy."""
-    layer = tl.program_id(0)
+    """Copy KV blocks of `PIECES * WIDTH` values, a piece in each program. `pairs` has each source and target."""
+    piece = tl.program_id(0)
     for pair in range(tl.program_id(1), tl.load(pair_count), tl.num_programs(1)):
-        source = pool + (tl.load(pairs + 2 * pair).to(tl.int64) * LAYERS + layer) * WIDTH
-        target = pool + (tl.load(pairs + 2 * pair + 1).to(tl.int64) * LAYERS + layer) * WIDTH
+        source = pool + (tl.load(pairs + 2 * pair).to(tl.int64) * PIECES + piece) * WIDTH
+        target = pool + (tl.load(pairs + 2 * pair + 1).to(tl.int64) * PIECES + piece) * WIDTH
         for start in range(0, WIDTH, TILE):
             offsets = start + tl.arange(0, TILE)
             tl.store(target + offsets, tl.load(source + offsets, offsets < WIDTH), offsets < WIDTH)

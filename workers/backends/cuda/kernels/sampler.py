@@ -1,7 +1,7 @@
 """Draws a token in a few passes over its logits, with one program for each draw and no sort.
 
 A pass reads `CHUNK` logits at a time, and `CHUNKS` is a power of two that is at least their number. `min_p`, `top_k`
-and `top_p` each raise a floor: the lowest score that may still be drawn.
+and `top_p` each truncate by raising a floor: the lowest score that may still be drawn.
 """
 
 import numpy as np
@@ -210,14 +210,14 @@ def _raise_floor(
     while low < high:
         # The floor may be far below every score, so the search widens from the top until it has a bracket.
         middle = tl.maximum(low * 0.5 + high * 0.5, high - reach)
-        cut = tl.where(middle > low, middle, high)
+        threshold = tl.where(middle > low, middle, high)
         sums = tl.zeros((CHUNK,), tl.float32)
         above, below = tl.full((CHUNK,), _INFINITY, tl.float32), tl.full((CHUNK,), -_INFINITY, tl.float32)
         for number in range(tl.cdiv(VOCAB, CHUNK)):
             _, values = _chunk(scores, number, VOCAB, CHUNK)
-            sums += _weights(values, peak, scale, cut)
-            above = tl.where(values >= cut, tl.minimum(above, values), above)
-            below = tl.where(values >= cut, below, tl.maximum(below, values))
+            sums += _weights(values, peak, scale, threshold)
+            above = tl.where(values >= threshold, tl.minimum(above, values), above)
+            below = tl.where(values >= threshold, below, tl.maximum(below, values))
         enough = tl.sum(sums, 0) >= wanted
         low, high = tl.where(enough, tl.min(above, 0), low), tl.where(enough, high, tl.max(below, 0))
         reach = tl.where(enough, reach, 2 * reach)

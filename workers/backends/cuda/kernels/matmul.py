@@ -1,14 +1,14 @@
-"""Matrix products."""
+"""The matmul, and the gate of an MLP."""
 
 import triton
 import triton.language as tl
 
 REPLACE, ADD, GATE = (tl.constexpr(number) for number in range(3))
-"""What `project` does with a product."""
+"""What `matmul` does with its sums."""
 
 
 @triton.jit
-def project(
+def matmul(
     row_count: tl.tensor,
     source: tl.tensor,
     weight: tl.tensor,
@@ -69,7 +69,7 @@ def gate(
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
 ) -> None:
-    """What `project` does for `GATE`, as a step of its own, so that adapters can add to the sums first."""
+    """What `matmul` does for `GATE`, as a kernel of its own, so that adapters can add to the sums first."""
     first_row = tl.program_id(0) * TILE_ROWS
     real_rows = (first_row + tl.arange(0, TILE_ROWS) < tl.load(row_count))[:, None]
     places, mask = _places(source, first_row, real_rows, OUTPUTS, TILE_OUTPUTS)

@@ -1,36 +1,39 @@
-"""The cpu back end's products, bit for bit against their definitions."""
+"""The cpu back end's matmuls, bit for bit against their definitions."""
 
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from orchestrator.checkpoints.layers import Matmul
 from workers.backends.cpu import dense, lora, program, target
 from workers.backends.cpu.lora_packing import pack_adapter
 from workers.backends.cpu.packing import CpuStaging, padded
 from workers.backends.memory import BFLOAT16
-from workers.model.adapters import GATE_UP, QKV, LowRank
+from workers.model.adapters import LowRank
 
 SMALLEST = np.finfo(np.float32).tiny
 
 
 def multiply(rows, weight, paired, threads=2, adapters=(), gated=False):
     """rows @ weight.T. `adapters` has each row's adapted modules, or None if the row has no adapter."""
-    (height, width), matrix = rows.shape, CpuStaging(paired=paired).matrix(weight, None, gated=gated)
+    height, width = rows.shape
+    spec = Matmul((), width, False, "out", gated)
+    matrix = CpuStaging(paired=paired).matrix(spec, weight, None)
     source = np.zeros((height, width + 64), np.float32)
     source.view(BFLOAT16 if paired else np.float32)[:, :width] = rows
     out, jobs = np.zeros((height, len(weight) + target.PANEL), np.float32), program.Program()
     tasks, *division = dense.plan_tasks(height, matrix.turns, matrix.num_panels, threads)
     arrays = (out.ctypes.data, out.shape[1], source.ctypes.data, width + 64, height)
-    site, action, per_word, update = GATE_UP if gated else QKV, dense.GATE if gated else dense.REPLACE, 1 + paired, ()
+    lora_target, action, per_word, update = 1, dense.GATE if gated else dense.REPLACE, 1 + paired, ()
     if adapters:
-        packed = {id(one): pack_adapter({site: one} if one else {}, 4, per_word) for one in adapters}
+        packed = {id(one): pack_adapter({lora_target: one} if one else {}, [spec] * 2, per_word) for one in adapters}
         records = np.array([0 if one is None else packed[id(one)].records.ctypes.data for one in adapters])
         shrunk = np.full((height, 400), np.nan, np.float32)
-        count, vectors = lora.shrink_tasks(height, max(one.records[site, lora.RANKS] for one in packed.values()))
-        update = (shrunk.ctypes.data, 400, records.ctypes.data, site)
+        count, vectors = lora.shrink_tasks(height, max(one.records[lora_target, lora.RANKS] for one in packed.values()))
+        update = (shrunk.ctypes.data, 400, records.ctypes.data, lora_target)
         jobs.add(program.SHRINK, count, *update[:2], *arrays[2:], vectors, *update[2:], per_word)
-    jobs.add(program.PROJECT, tasks, *arrays, *division, *matrix.layout, matrix.num_panels, 0, action, *update)
+    jobs.add(program.MATMUL, tasks, *arrays, *division, *matrix.layout, matrix.num_panels, 0, action, *update)
     scratch = np.full((threads, dense.SCRATCH_FLOATS), np.nan, np.float32)
     program.ThreadTeam(threads, flushes_subnormals=paired).start(jobs, scratch.ctypes.data, scratch.strides[0])()
     return out.view(BFLOAT16 if paired and gated else np.float32)[:, : matrix.outputs].astype(np.float32)
@@ -57,7 +60,7 @@ def by_the_instruction(rows, weight):
     scales=st.sampled_from([(1, 1), (1e-19, 1e-19), (1e-38, 1e20), (1e20, 1e-38)]),
 )
 @example(height=101, width=4100, outputs=300, scales=(1, 1))
-def test_a_bfloat16_product_has_the_bits_of_the_instruction(height, width, outputs, scales):
+def test_a_bfloat16_matmul_has_the_bits_of_the_instruction(height, width, outputs, scales):
     generator = np.random.default_rng(width)
     rows = (generator.standard_normal((height, width)) * scales[0]).astype(np.float32)
     weight = (generator.standard_normal((outputs, width)) * scales[1]).astype(BFLOAT16)
@@ -66,7 +69,7 @@ def test_a_bfloat16_product_has_the_bits_of_the_instruction(height, width, outpu
 
 
 @pytest.mark.parametrize("dtype", [np.float32, BFLOAT16, np.float16])
-def test_a_float32_product_that_is_taken_in_pieces_has_the_bits_of_single_rows(dtype):
+def test_a_float32_matmul_that_is_taken_in_pieces_has_the_bits_of_single_rows(dtype):
     generator = np.random.default_rng(0)
     rows, weight = (
         generator.standard_normal((101, 4101), np.float32),
@@ -103,7 +106,7 @@ _RANKS = st.tuples(*[st.sampled_from([0, 1, 3, 16, 17, 128])] * 3)
     gated=st.booleans(),
 )
 @example(4100, [70, 9, 40], ((3, 0, 17), (16, 16, 1)), [(0, 45), (2, 7), (1, 60)], False, False)
-def test_a_product_gives_each_row_its_own_adapter(width, sizes, ranks, runs, paired, gated):
+def test_a_matmul_gives_each_row_its_own_adapter(width, sizes, ranks, runs, paired, gated):
     generator, sizes = np.random.default_rng(width), sizes[:1] * 2 if gated else sizes
 
     def random(rows, columns):

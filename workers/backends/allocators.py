@@ -14,7 +14,7 @@ class Buffer:
     """The tensor or array whose memory this is. The memory lasts as long as it does."""
 
 
-class Tensors(Protocol):
+class Allocator(Protocol):
     def allocate(self, size: int) -> Buffer:
         """`size` bytes of any content, aligned to 16 at least. Raises `MemoryError`. Any thread may call this."""
 
@@ -22,7 +22,7 @@ class Tensors(Protocol):
         """Give the device the freed memory that the library keeps for reuse."""
 
 
-class NumpyTensors:
+class NumpyAllocator:
     def allocate(self, size: int) -> Buffer:
         array = np.empty(size, np.uint8)
         return Buffer(array.ctypes.data, array)
@@ -31,7 +31,22 @@ class NumpyTensors:
         """NumPy keeps no large block."""
 
 
-class CupyTensors:
+class PaddleAllocator:
+    def __init__(self, device: str) -> None:
+        from workers.backends.paddle_tensors import paddle
+
+        self._paddle, self.place = paddle, paddle.set_device(device)
+
+    def allocate(self, size: int) -> Buffer:
+        tensor = self._paddle.empty([size], "uint8", device=self.place)
+        return Buffer(tensor.data_ptr(), tensor)
+
+    def trim(self) -> None:
+        if self.place.is_gpu_place():
+            self._paddle.device.cuda.empty_cache()
+
+
+class CupyAllocator:
     def __init__(self, index: int) -> None:
         import cupy
 
@@ -51,20 +66,21 @@ def _installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
-def open_tensors(device: str) -> Tensors:
+def open_allocator(device: str) -> Allocator:
     if _installed("paddle"):
-        from workers.backends.paddle_tensors import PaddleTensors
-
-        return PaddleTensors(device)
-    return NumpyTensors() if device == "cpu" else CupyTensors(int(device.partition(":")[2]))
+        return PaddleAllocator(device)
+    return NumpyAllocator() if device == "cpu" else CupyAllocator(int(device.partition(":")[2]))
 
 
 def count_gpus() -> tuple[int, str]:
-    """How many GPUs `open_tensors` could use, and the same in words."""
+    """How many GPUs `open_allocator` could use, and the same in words."""
     if _installed("paddle"):
-        from workers.backends import paddle_tensors
+        from workers.backends.paddle_tensors import paddle
 
-        return paddle_tensors.count_gpus()
+        if not paddle.is_compiled_with_cuda():
+            return 0, "this Paddle is built without CUDA"
+        count = paddle.device.cuda.device_count()
+        return count, f"Paddle sees {count} GPUs"
     if not _installed("cupy"):
         return 0, "neither Paddle nor CuPy is installed"
     import cupy

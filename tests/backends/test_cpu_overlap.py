@@ -1,5 +1,6 @@
 """With more than one thread, the cpu back end runs a small step while the engine records the one before it."""
 
+import gc
 import threading
 import weakref
 
@@ -14,7 +15,7 @@ from workers.backends.cpu import program
 
 
 @pytest.mark.parametrize(("threads", "samples", "started"), [(2, 1, 4), (3, 32, 4), (2, 33, 3), (1, 1, 3)])
-def test_only_small_steps_on_several_threads_are_run_ahead_of(model_a, monkeypatch, threads, samples, started):
+def test_only_small_steps_on_several_threads_are_overlapped(model_a, monkeypatch, threads, samples, started):
     engine, batches = start(model_a, threads=threads), []
     run = engine.backend.run
     monkeypatch.setattr(engine.backend, "run", lambda batch, *more: batches.append(batch) or run(batch, *more))
@@ -22,7 +23,7 @@ def test_only_small_steps_on_several_threads_are_run_ahead_of(model_a, monkeypat
     assert len(batches) == started
 
 
-def test_nothing_is_queued_ahead_while_staged_weights_wait(model_a, model_b):
+def test_nothing_is_overlapped_while_staged_weights_wait(model_a, model_b):
     engine = start(model_a, threads=2)
     going = Run(engine, rollout()).step()
     staged = load(engine, model_b)
@@ -34,7 +35,7 @@ def test_nothing_is_queued_ahead_while_staged_weights_wait(model_a, model_b):
     assert going.step().engine._stepper.ahead is not None
 
 
-def test_a_prompt_is_not_queued_ahead_since_a_swap_would_wait_for_it(model_a):
+def test_a_prompt_is_not_overlapped_since_a_swap_would_wait_for_it(model_a):
     engine = start(model_a, threads=2)
     going = Run(engine, rollout()).step(3)
     engine.add("late", rollout(range(100)))
@@ -76,6 +77,18 @@ def test_a_rollout_that_comes_to_an_idle_engine_draws_in_the_first_step(model_a)
     generate(engine, rollout())
     (sample,) = Run(engine, rollout()).step().samples()[0]
     assert len(sample.token_ids) == 1
+
+
+def test_an_overlapped_step_keeps_its_weights_alive_when_its_engine_is_dropped(model_a):
+    engine, held = start(model_a, threads=2), threading.Event()
+    engine.backend.team._helpers.submit(held.wait, 60)
+    Run(engine, rollout()).step()
+    weights = weakref.ref(engine.lanes[""].weights)
+    del engine
+    gc.collect()
+    assert weights() is not None
+    held.set()
+    until(lambda: weights() is None)
 
 
 def test_a_program_that_no_one_waits_for_keeps_its_memory_until_it_has_run():
