@@ -61,7 +61,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--peer-name", default="peer")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument(
-        "--compute", choices=["float32", "bfloat16"], default="float32", help="the peer should have the same arithmetic"
+        "--compute", choices=["float32", "bfloat16"], default="float32", help="the peer should have the same dtype"
     )
     parser.add_argument("--kv-gib", type=float, default=2, help="KV capacity, which the peer should have too")
     parser.add_argument("--rounds", type=int, default=3)

@@ -48,7 +48,7 @@ def against_peer(
 
 
 def limit(model: Path, compute: str, workload: str) -> float:
-    """Tokens per second if nothing took time but the products with the weights, at the machine's bare rates.
+    """Tokens per second if nothing took time but the matmuls with the weights, at the machine's bare rates.
 
     Each prompt is computed once, and logits only where a token is drawn. Once its request has arrived, a sample also
     needs a step for each of its tokens, and every step reads all the weights.

@@ -116,13 +116,13 @@ def test_bits_do_not_depend_on_the_other_lanes_of_a_batch(lanes, compute):
     assert any(len(step.passes[0].batch.adapters) > 1 for step in steps_ahead if step)
 
 
-def test_a_second_base_joins_while_the_engine_runs_ahead(lanes):
+def test_a_second_base_joins_under_overlap_scheduling(lanes):
     engine, first, second = lanes.start(threads=2, max_num_batched_tokens=16), of("b", [1, 2]), of("all", [3])
     expected = [generate(engine, one) for one in (first, second)]
     going = Run(engine, first).step(3)
     going.add(second)
     assert len(going.step().engine._stepper.ahead.passes) == 2
-    engine.unassign("pin")  # This abandons the step ahead.
+    engine.unassign("pin")  # This rolls back the step ahead.
     assert going.finish() == expected
 
 

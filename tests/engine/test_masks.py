@@ -8,7 +8,7 @@ import pytest
 from tests.engine.driving import load, rollout, start
 from tests.plain_llama import PlainLlama
 
-CUTS = [
+TRUNCATIONS = [
     {},
     {"temperature": 0.0},
     {"top_k": 7, "n": 3},
@@ -32,10 +32,10 @@ def allowed(logprobs, one, output):
     return sorted(np.array(kept)[before < one.top_p])
 
 
-def check_masks(engine, folders, cuts, max_tokens=5):
+def check_masks(engine, folders, truncations, max_tokens=5):
     """`folders` has the weights of each lane. Rollouts that ask for masks alternate with some that do not."""
     batch, outputs = {}, defaultdict(list)
-    for seed, fields in enumerate(cuts):
+    for seed, fields in enumerate(truncations):
         policy = list(folders)[seed % len(folders)]
         batch[f"plain{seed}"] = rollout(seed=seed, max_tokens=2, policy=policy)
         fields = {"max_tokens": max_tokens - seed % 2, "policy": policy} | fields
@@ -55,14 +55,14 @@ def check_masks(engine, folders, cuts, max_tokens=5):
             earlier.append(token)
 
 
-def test_masks_follow_every_cut_across_two_bases(model_a, model_b, kernels):
+def test_masks_follow_every_truncation_across_two_bases(model_a, model_b, kernels):
     engine = start(model_a, kernels=kernels)
     engine.assign("b", load(engine, model_b), None, "b", 0, keep_kv=False)
-    check_masks(engine, {None: model_a, "b": model_b}, CUTS)
+    check_masks(engine, {None: model_a, "b": model_b}, TRUNCATIONS)
 
 
-def test_masks_keep_their_rows_when_samples_end_in_a_step_that_ran_ahead(model_a):
-    check_masks(start(model_a, threads=2), {None: model_a}, CUTS[:4])
+def test_masks_keep_their_rows_when_samples_end_in_an_overlapped_step(model_a):
+    check_masks(start(model_a, threads=2), {None: model_a}, TRUNCATIONS[:4])
 
 
 @pytest.mark.parametrize("asks", [False, True])

@@ -65,17 +65,15 @@ def used_memory(stack):
     return info["used_memory"] - info["mem_not_counted_for_evict"] - info["mem_clients_normal"]
 
 
-def assert_exact(result, alternatives=0):
+def assert_exact(result, num_top=0):
     """Every id, and every bit of every log-probability, is what the engine drew."""
     for index, sample in enumerate(result["samples"]):
         rows = gpu_pace.places(index, np.arange(len(sample["token_ids"])))
         assert sample["token_ids"] == IDS[rows, 0].tolist()
         assert sample["logprobs"] == LOGPROBS[rows, 0].tolist()
-        assert len(sample["top_logprobs"]) == (len(rows) if alternatives else 0)
+        assert len(sample["top_logprobs"]) == (len(rows) if num_top else 0)
         for row, top in list(zip(rows, sample["top_logprobs"], strict=False))[:: 1 + len(rows) // 200]:
-            assert (
-                top == [[*pair] for pair in zip(IDS[row].tolist(), LOGPROBS[row].tolist(), strict=True)][:alternatives]
-            )
+            assert top == [[*pair] for pair in zip(IDS[row].tolist(), LOGPROBS[row].tolist(), strict=True)][:num_top]
             assert type(top[0][0]) is int
 
 

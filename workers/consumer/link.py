@@ -22,7 +22,7 @@ class EngineLink:
         self.failure: str | None = None
         self.served = False
         self.refusals: dict[str, Exception] = {}
-        """By claim id. Each is here before its job's `on_done` is called."""
+        """By claim id, why the engine refused a job. An entry is here before the job's `on_done` is called."""
         self._step_timeout = launch.worker.step_timeout
         self._slots = FreeSlots()
         self._sent = 0

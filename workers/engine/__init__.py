@@ -1,4 +1,4 @@
-"""One model replica, which knows nothing of Redis or Celery. It runs wherever NumPy and its back end do."""
+"""An engine is one model replica, and knows nothing of Redis or Celery. It runs wherever NumPy and its back end do."""
 
 from workers.engine.engine import Engine
 from workers.engine.output import StepOutput

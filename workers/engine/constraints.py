@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from orchestrator.text.grammars import Grammar
 
 _MAX_FAILURES = 8
-"""Once this many of a rollout's samples have failed in its grammar, no other tries twice, since a try may compile."""
+"""After this many failures in a rollout's grammar its samples stop retrying, since a retry may compile it again."""
 
 
 def _packed(token_ids: Collection[int], vocab_size: int) -> np.ndarray:
@@ -25,7 +25,7 @@ def _packed(token_ids: Collection[int], vocab_size: int) -> np.ndarray:
 
 
 class Constraint:
-    """What a rollout's samples share."""
+    """The part of a constraint that all of a rollout's samples share."""
 
     def __init__(self, rollout: "Rollout", grammar: "Grammar | None", stopping: Stopping, vocab_size: int) -> None:
         listed = rollout.allowed_token_ids
@@ -35,7 +35,7 @@ class Constraint:
         self.listed = _packed(listed, vocab_size) if listed else None
         self.ends = _packed(stopping.end_tokens, vocab_size)
         self.last_resort = _packed(stopping.end_tokens | stopping.model_end_tokens, vocab_size)
-        """The end tokens, with those that `ignore_eos` disregards."""
+        """These are the end tokens, including those that `ignore_eos` disregards."""
 
 
 class Allowed:

@@ -28,7 +28,10 @@ class Pass(NamedTuple):
 
 
 def split_by_base(plan: Plan, lanes: Mapping[str, LoadedLane], first: Weights | None) -> list[Pass]:
-    """Work that has the same adapter is put together. The pass of the base `first`, if there is one, comes first."""
+    """Return a pass for each base, in which work with the same adapter is adjacent.
+
+    The pass of the base `first` comes first, because it may need the tokens that a running step on that base draws.
+    """
     places: dict[str, list[int]] = {}
     for place, work in enumerate(plan.work if len(lanes) > 1 else ()):
         places.setdefault(work[0].lane, []).append(place)
@@ -41,7 +44,7 @@ def split_by_base(plan: Plan, lanes: Mapping[str, LoadedLane], first: Weights | 
         weights, adapter = _served(lanes, name)
         bases.setdefault(weights, {}).setdefault(adapter, []).extend(found)
     passes = [_gather(plan, weights, bases[weights]) for weights in sorted(bases, key=lambda base: base is not first)]
-    # A block is copied once its KV is stored, and by the end of the last pass that is true of all blocks.
+    # A block can be copied only once its KV is stored, so the last pass makes all the copies.
     passes[-1] = passes[-1]._replace(plan=passes[-1].plan._replace(copies=plan.copies))
     return passes
 

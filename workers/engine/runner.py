@@ -46,7 +46,7 @@ class RunningStep:
     stale_kv: list[bool]
     """Whether each draw reads stale KV. It is noted at the start, since the next plan may preempt the sequence."""
     passes: list[_Prepared]
-    """Only the first has been started."""
+    """Only the first pass has been started, and `finish` runs the others."""
     _pending: Pending
     _backend: Backend
 
@@ -80,7 +80,7 @@ class RunningStep:
 
 
 class Runner:
-    """Holds what the sequences' draws need, and turns plans into batches."""
+    """It holds what each sequence's draws need, and turns plans into batches."""
 
     def __init__(self, backend: Backend) -> None:
         self.settings: dict[Sequence, bytes] = {}

@@ -21,7 +21,7 @@ _COLDEST, _HOTTEST = 1e-30, 1e30
 
 _REPORTED = {"processed_logprobs": PROCESSED, "raw_logprobs": RAW, "tempered_logprobs": TEMPERED}
 _SETTINGS = np.dtype([("draw", DRAW), ("stream", "u8")])
-"""What stays the same in all of a sample's draws. Samples keep it as bytes, which a step joins into one array."""
+"""These fields are the same in all of a sample's draws. They are kept as bytes, which a step joins into one array."""
 
 
 def _mix(state: np.ndarray, words: np.ndarray) -> np.ndarray:
@@ -33,12 +33,12 @@ def _mix(state: np.ndarray, words: np.ndarray) -> np.ndarray:
 
 
 def streams(seed: int, samples: int) -> np.ndarray:
-    """For each sample of a rollout, the number from which all its random numbers follow."""
+    """Return, for each sample of a rollout, the number from which all its random numbers follow."""
     return _mix(_mix(np.zeros(1, np.uint64), np.array([seed])), np.arange(samples))
 
 
 def uniform(stream: np.ndarray, position: np.ndarray) -> np.ndarray:
-    """The random number for a position of a sample. It has no state, so any worker draws the same at any time.
+    """Return the random number for a position of a sample. It has no state, so any worker draws the same.
 
     Positions count from the start of the prompt, so a request that goes on from an earlier one replays no number.
     """
@@ -46,7 +46,7 @@ def uniform(stream: np.ndarray, position: np.ndarray) -> np.ndarray:
 
 
 def sample_settings(rollout: "Rollout", vocab_size: int) -> list[bytes]:
-    """The settings of each of a rollout's samples, for `plan_draws`."""
+    """Return the settings of each of a rollout's samples, for `plan_draws`."""
     if rollout.seed is None:
         raise ValueError("a rollout needs a seed before it reaches the engine")
     draw = greedy_draws(1)
@@ -64,7 +64,7 @@ def sample_settings(rollout: "Rollout", vocab_size: int) -> list[bytes]:
 
 
 def draw_table(settings: list[bytes]) -> np.ndarray:
-    """A draw for each of these samples' settings."""
+    """Return a draw for each of these samples' settings."""
     # NumPy copies rows of plain numbers much faster than records.
     numbers = np.frombuffer(b"".join(settings), np.float64).reshape(len(settings), -1)
     return numbers[:, : len(FIELD)].flatten().view(DRAW)
@@ -100,7 +100,7 @@ class Penalties:
 
     @classmethod
     def of(cls, rollout: "Rollout", sequence: Sequence, end_tokens: frozenset[int]) -> "Penalties | None":
-        """`None` if there are none. They must be made anew when the sample reaches `min_tokens`."""
+        """Return `None` if the sample has no penalties. Call this again when the sample reaches `min_tokens`."""
         early = len(sequence.tokens) - sequence.prompt_length < rollout.min_tokens
         forbidden = end_tokens if early else frozenset()
         is_needed = forbidden or _penalises(rollout) or rollout.logit_bias
@@ -113,7 +113,7 @@ class Penalties:
             self._set(token_id, rollout.presence_penalty + rollout.frequency_penalty * self._counts[token_id])
 
     def copied(self) -> CopiedPenalties:
-        """The next draw's penalties, which later tokens do not change."""
+        """Return the next draw's penalties in a copy that later tokens do not change."""
         return CopiedPenalties(self.token_ids[:], self.amounts[:])
 
     def _set(self, token_id: int, amount: float, *, repeats: bool = True) -> None:

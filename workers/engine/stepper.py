@@ -62,9 +62,10 @@ class Stepper:
         return self._runner.start(plan, self._lanes, running) if plan.work else None
 
     def _retry_or_drop(self, overflowed: set[Sequence], output: StepOutput) -> None:
-        """A sequence may only have met another's NaN in a shared prefix, so it is computed once more without sharing.
+        """Compute each sequence once more without sharing KV, and drop its rollout if it has had that chance.
 
-        Attention gives a later token of the same step a weight of zero, through which NaN still reaches earlier KV.
+        The NaN may be another sequence's: attention masks later tokens with a weight of zero, and zero times NaN is
+        NaN, so one sequence's overflow can spoil the KV of a prefix that it shares.
         """
         self.roll_back_ahead()
         samples = self._samples.by_sequence

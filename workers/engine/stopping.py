@@ -44,7 +44,7 @@ class StopStrings:
         self._stream = tokenizer.stream(skip_special_tokens, prompt)
         self._tail = self._stream.extend(earlier)[-self._longest :]
         self._held = len(self._stream.held())
-        """How many characters after the tail were searched while the stream still held them back."""
+        """This many characters after the tail were searched already, while the stream still held them back."""
 
     def push(self, token_id: int) -> str | None:
         """Return the string that this token completes; of several, the one that ends first."""
@@ -84,11 +84,11 @@ class Stopping:
         return StopStrings(rollout.stop, self._tokenizer, output, rollout.prompt_token_ids, rollout.skip_special_tokens)
 
     def closed_by(self, token_id: int) -> Ending:
-        """The ending of a sample whose constraint left it only end tokens."""
+        """Return the ending of a sample whose constraint left it only end tokens."""
         return "stop", self._reasons.get(token_id)
 
     def after(self, token_id: int, length: int, strings: StopStrings | None) -> Ending | None:
-        """`length` counts the sample's tokens, this one included."""
+        """Return the ending that this token brings, if any. `length` counts the sample's tokens, this one included."""
         string = strings.push(token_id) if strings else None
         if length >= self._min_tokens:
             if token_id in self._reasons:

@@ -21,7 +21,7 @@ def failed_trial(version: Version) -> str:
 
 
 class Load:
-    """Runs on a thread of its own. A `check_only` load refuses what a load and a trial would, and keeps nothing."""
+    """A load runs on a thread of its own. With `check_only` it tries the version on the host, and keeps nothing."""
 
     def __init__(self, version: Version, attempt: str | None, *, verify: bool, check_only: bool = False) -> None:
         self.version = version

@@ -12,7 +12,7 @@ from workers.scheduling.sequence import Sequence
 from workers.scheduling.stats import EngineStats
 
 OnToken = Callable[[Sequence, int], bool]
-"""It is told a token that a sequence has just gained, and returns whether the step may give the sequence another."""
+"""A commit calls this for each token that a sequence gains. It returns whether the step may give it another."""
 
 
 class Scheduler:
@@ -37,7 +37,7 @@ class Scheduler:
 
     @property
     def most_rows_next(self) -> int:
-        """An unfinished prefill has filled the last plan, so only a waiting sequence can make the next one larger."""
+        """The next plan has no more rows than this, or else than the last plan, which an unfinished prefill fills."""
         return self._token_budget if self.waiting else len(self.running)
 
     def add(self, sequence: Sequence) -> None:
