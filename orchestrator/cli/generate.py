@@ -13,8 +13,8 @@ from typing import Any, TextIO, get_args
 import click
 from pydantic_core import to_jsonable_python
 
-from orchestrator.cli.options import tags_option, with_settings
-from orchestrator.cli.prompt_file import OTHER_SUFFIXES, SUFFIXES, Format, read_rows
+from orchestrator.cli.options import describe, options_for, tags_option, with_settings
+from orchestrator.cli.prompt_file import DECOMPRESS, FORMATS, Format, read_rows
 from orchestrator.cli.prompt_tables import Row, Rows
 from orchestrator.cli.remote import connect
 from orchestrator.client import Client
@@ -25,30 +25,22 @@ from orchestrator.errors import InvalidRequest, RegattaError
 from orchestrator.protocol.rollouts import Rollout
 from orchestrator.settings import ConnectionSettings
 
-_READ, _OTHER = ("|".join(map(re.escape, suffixes)) for suffixes in (SUFFIXES, OTHER_SUFFIXES))
-_FILE_NAME = re.compile(rf"[^\n]+({_READ})({_OTHER})?|\S+({_OTHER})|\.{{0,2}}/\S+|[a-z][\w.-]*/[\w./-]+", re.I)
+_SUFFIX = "|".join(map(re.escape, [*FORMATS, *DECOMPRESS]))
+_FILE_NAME = re.compile(rf".+({_SUFFIX})|[\w-]+\.[a-z]{{2,}}|\.{{0,2}}/\S+|[a-z][\w.-]*/[\w./-]+", re.I)
+"""A SOURCE like this is a mistyped file, and is not sent as a prompt."""
 _INTERRUPTED = 130
 
 
 @click.command()
 @click.argument("source", required=False)
 @click.option("-i", "--input", "file", help="Read the prompts from this file, as SOURCE does.")
-@click.option("-o", "--output", type=click.File("w", "utf-8", lazy=True), default="-", help="Default: standard output.")
-@click.option("--format", "form", type=click.Choice(get_args(Format)), default="auto", show_default=True)
-@click.option(
-    "--column", help="The column or field that holds the prompt. Default: prompt, messages or prompt_token_ids."
-)
+@click.option("-o", "--output", type=click.File("w", "utf-8", lazy=True), default="-", help="Write to this file.")
+@click.option("--format", "form", type=click.Choice(get_args(Format)), help="What SOURCE holds, whatever its suffix.")
+@click.option("--column", help="The field that holds the prompt. Default: prompt, messages or prompt_token_ids.")
 @click.option("--chat", is_flag=True, help="Send each text as a user's message, through the chat template.")
-@click.option("-n", "--n", type=int, help="Samples per prompt. Default: 1.")
-@click.option("--max-tokens", type=int, help="Default: until the model stops, or its context is full.")
-@click.option("--temperature", type=float, help="0 is greedy. Default: 1.")
-@click.option("--top-p", type=float, help="Default: 1.")
-@click.option("--top-k", type=int, help="Default: off.")
+@click.option("-n", "--n", type=int, help=describe(Rollout.model_fields["n"]))
+@options_for(Rollout, "max_tokens", "temperature", "top_p", "top_k", "stop", "policy", "weight_version", "run")
 @click.option("--seed", type=int, help="The first prompt's seed. Each later one gets the next number.")
-@click.option("--stop", multiple=True, help="A string that ends a sample. May be repeated.")
-@click.option("--policy", help="The policy that samples. Default: the served model.")
-@click.option("--weight-version", help="A pinned version of that policy. Default: the one that it serves.")
-@click.option("--run", type=int, help="The run that made --weight-version. Default: the last that used the label.")
 @tags_option
 @click.option("--max-in-flight", type=click.IntRange(1), default=256, show_default=True, help="Rollouts at a time.")
 @with_settings(ConnectionSettings)
@@ -57,7 +49,7 @@ def generate(
     source: str | None,
     file: str | None,
     output: TextIO,
-    form: Format,
+    form: Format | None,
     column: str | None,
     chat: bool,
     max_in_flight: int,
@@ -65,9 +57,9 @@ def generate(
 ) -> None:
     """Sample from each prompt in SOURCE, and write JSON Lines in the same order.
 
-    SOURCE is a file, or one prompt; without it the prompts come from standard input. A file is plain text with a prompt
-    on each line, JSON, JSON Lines, CSV, Parquet, Arrow or a workbook. A row has prompt, messages or prompt_token_ids,
-    and any sampling fields. Its other fields are copied.
+    SOURCE is one prompt, or a file whose suffix names its format: .txt with a prompt on each line, JSON, JSON Lines,
+    CSV, Parquet, Arrow or a workbook. Without SOURCE, JSON Lines are read from a pipe, and plain text from a terminal.
+    A row has prompt, messages or prompt_token_ids, and any sampling fields. Its other fields are copied.
     """
     sampling = {name: value for name, value in flags.items() if value not in (None, ())}
     Rollout.parse(sampling | {"prompt_token_ids": [0]})  # A bad flag is reported here, not as a line's error.
@@ -92,7 +84,7 @@ def generate(
             sys.exit(_INTERRUPTED)
 
 
-def _read(source: str | None, file: str | None, form: Format, column: str | None) -> tuple[str, Rows]:
+def _read(source: str | None, file: str | None, form: Format | None, column: str | None) -> tuple[str, Rows]:
     if source is not None and file is not None:
         raise click.UsageError("give SOURCE or --input, not both")
     # Path.exists raises for a prompt that is too long to be a file's name.
@@ -102,6 +94,7 @@ def _read(source: str | None, file: str | None, form: Format, column: str | None
     if name == "-":
         if sys.stdin.isatty():
             click.echo("regatta: type one prompt on each line, then Ctrl-D", err=True)
+        form = form or ("text" if sys.stdin.isatty() else "jsonl")
         return "standard input", read_rows(sys.stdin.buffer.read(), "standard input", form, column)
     try:
         return name, read_rows(Path(name).read_bytes(), name, form, column)

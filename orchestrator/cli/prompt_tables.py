@@ -7,11 +7,9 @@ import io
 import json
 import re
 import sys
-import tokenize
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice, pairwise
+from itertools import islice
 from typing import Any
 
 from orchestrator.client.prompts import PROMPT_FIELDS, ROW_FIELDS
@@ -31,50 +29,31 @@ _FIELDS = ROW_FIELDS.union(OTHER_SPELLINGS) - (SPELLINGS.keys() - {"guided_choic
 """The cells of these columns are parsed. A schema, a regular expression or a grammar stays the text that it is."""
 _TEXT_FIELDS = ("cache_salt", "logprobs_mode", "fallback_logprobs_mode", "session_id")
 _COUNTS = ("n", "max_tokens", "min_tokens", "top_k", "seed")
-_COLUMN_NAME = re.compile(r"[^\W\d][\w.-]*|")
-_COLUMN_TITLE = re.compile(r" *[^\W\d][\w -]*|")
+_COLUMN_NAME = re.compile(r"[^\W\d][\w -]*")
 _CHAT = re.compile(
     r"""\s*\[\s*\{\s*(["'](role|content)["']\s*:|["'].*?["']role["']\s*:\s*["'](system|user)["'])""", re.S
 )
 _LIST_OF_TEXTS = re.compile(r"""\s*\[\s*(["'].*["']\s*,?\s*)?\]\s*""", re.S)
-_GAPS = ("", "NA", "N/A", "NaN", "nan", "NULL", "null")
-_UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, tokenize.TokenError)
-_THOUSANDS = re.compile(r"\d{1,3}\.\d{3}")
+_GAPS = ("", "na", "n/a", "nan", "null")
+_THOUSANDS = re.compile(r"\d{1,3}[.,]\d{3}")
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 
 
 def refusal(place: str, reason: str) -> InvalidRequest:
     return InvalidRequest(f"{place}: {reason}", place)
 
 
-def has_header(text: str, column: str | None) -> bool:
-    """Whether a text without a telling name begins like a table: with names of columns, and rows that fit them."""
-    for delimiter in _DELIMITERS:
-        with suppress(InvalidRequest):
-            records = [cells for _, cells in islice(_filled(_records(text, delimiter)), _MAX_TITLE_ROWS)]
-            header = records[0] if len(records) > 1 else []
-            if sum(map(bool, header)) < 2 or not all(map(_COLUMN_TITLE.fullmatch, header)):
-                continue
-            # Sentences with commas can show any one of these signs.
-            one_word_names, same_widths = all(map(_COLUMN_NAME.fullmatch, header)), len(set(map(len, records))) == 1
-            if one_word_names + same_widths + _names_the_prompt(header, column) >= 2:
-                return True
-    return False
-
-
-def read_csv(text: str, column: str | None, usual_delimiter: str = ",") -> Rows:
+def read_csv(text: str, column: str | None, usual_delimiter: str) -> Rows:
     """The delimiter is the one that makes the prompt's column appear first, and the usual one if several do."""
     headers = {}
-    for delimiter in dict.fromkeys(usual_delimiter + _DELIMITERS):
-        top = list(islice(_filled(_records(text, delimiter, strict=False)), _MAX_TITLE_ROWS))
+    for delimiter in usual_delimiter + _DELIMITERS:
+        top = list(islice(_filled(_records(text, delimiter=delimiter)), _MAX_TITLE_ROWS))
         if (start := _header_at(top, column)) is not None:
             headers[delimiter] = start, top[start][1]
-    if not headers:
-        return _rows(list(islice(_filled(_records(text, usual_delimiter, strict=False)), 1)), column)
-    delimiter = min(headers, key=lambda delimiter: headers[delimiter][0])
+    delimiter = min(headers, key=lambda delimiter: headers[delimiter][0], default=usual_delimiter)
     # A space that begins a prompt matters, unless the header shows that every delimiter is followed by one.
-    later_names = headers[delimiter][1][1:]
-    spaced = bool(later_names) and all(name.startswith(" ") for name in later_names)
-    return _rows(list(_records(text, delimiter, skipinitialspace=spaced)), column)
+    spaced = bool(headers) and {name[:1] for name in headers[delimiter][1][1:]} == {" "}
+    return _rows(_records(text, delimiter=delimiter, strict=bool(headers), skipinitialspace=spaced), column)
 
 
 def read_workbook(content: bytes, column: str | None) -> Rows:
@@ -137,11 +116,9 @@ def _from_sheet(cell: object) -> object:
     return int(cell) if isinstance(cell, float) and cell.is_integer() and abs(cell) < 1e15 else cell
 
 
-def _records(text: str, delimiter: str, *, strict: bool = True, skipinitialspace: bool = False) -> Iterator[Record]:
+def _records(text: str, **dialect: Any) -> Iterator[Record]:
     csv.field_size_limit(sys.maxsize)  # The default is less than a long prompt.
-    reader = csv.reader(
-        io.StringIO(text, newline=""), delimiter=delimiter, strict=strict, skipinitialspace=skipinitialspace
-    )
+    reader = csv.reader(io.StringIO(text, newline=""), **dialect)
     number = 1
     try:
         for cells in reader:
@@ -159,25 +136,20 @@ def _key(name: object) -> str:
     return "_".join(str(name).lower().replace("-", " ").split())
 
 
-def _names_the_prompt(cells: list[Any], column: str | None) -> bool:
-    wanted = [_key(column)] if column else PROMPT_FIELDS
-    return any(_key(cell) in wanted for cell in cells)
-
-
 def _header_at(records: Iterable[Record], column: str | None) -> int | None:
     """Find the header among the records that are not blank. A title may stand above it."""
-    widest_names = 0
+    wanted, widest_names = {_key(column)} if column else set(PROMPT_FIELDS), 0
     for index, (_, cells) in enumerate(islice(_filled(records), _MAX_TITLE_ROWS)):
         words = [word for cell in cells if (word := str(cell).strip())]
-        if _names_the_prompt(cells, column):
+        if wanted.intersection(map(_key, words)):
             # Below a row of as many names, this is a row of data in which a cell happens to say "prompt".
             return None if widest_names >= max(len(words), 2) else index
-        if all(map(_COLUMN_TITLE.fullmatch, words)):
+        if all(map(_COLUMN_NAME.fullmatch, words)):
             widest_names = max(widest_names, len(words))
     return None
 
 
-def _rows(records: list[Record], column: str | None) -> Rows:
+def _rows(records: Iterable[Record], column: str | None) -> Rows:
     records = list(_filled(records))
     if not records:
         return {}
@@ -227,36 +199,29 @@ def _row(names: list[str], cells: Iterable[Any], place: str, column: str | None)
 
 def _prompt(cell: object, place: str, name: str) -> object:
     if isinstance(cell, str):
-        return _literal(cell, place, name) if _CHAT.match(cell) else cell if cell.strip() else None
+        return _literal(cell.strip(), place, name) if _CHAT.match(cell) else cell if cell.strip() else None
     return str(cell) if type(cell) is int else cell
 
 
 def _field(name: str, cell: str, place: str) -> object:
     """Read a sampling field, a chat or a list of ids from a cell that holds text."""
     if name in _TEXT_FIELDS or (name == "stop" and not _LIST_OF_TEXTS.fullmatch(cell)):
-        return None if cell in _GAPS else cell
-    word = cell.strip()
-    if word.lower() in ("", "na", "n/a", "nan", "none", "null"):
+        return None if cell.lower() in _GAPS else cell
+    if (word := cell.strip()).lower() in (*_GAPS, "none"):
         return None
     if name in _COUNTS and _THOUSANDS.fullmatch(word):
-        raise refusal(place, f"{name}: {word} could mean two numbers; write it without the point")
+        raise refusal(place, f"{name}: {word} could mean two numbers; write only its digits")
+    if _DECIMAL_COMMA.fullmatch(word):
+        word = word.replace(",", ".")
     return _literal(word.lower() if word.isalpha() else word, place, name)
 
 
 def _literal(cell: str, place: str, name: str) -> object:
-    """Parse JSON, or Python's spelling of a value, which is what pandas writes into a CSV file."""
-    for parse in (json.loads, _python_value):
-        with suppress(*_UNREADABLE), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            if not isinstance(value := parse(cell.strip()), tuple):  # Python would take 0,7 for a pair.
-                return value
+    """Parse JSON, or a value exactly as Python prints it, which is what pandas writes into a CSV file."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        # Without the comparison, 1,2,3 would be a tuple and NumPy's ['a' 'b'] would be one text.
+        if repr(value := ast.literal_eval(cell)).replace(" ", "") == cell.replace(" ", ""):
+            return value
     raise refusal(place, f"{name}: cannot read {cell[:60]!r}; write it as in JSON, such as 0.7, true or [1, 2]")
-
-
-def _python_value(source: str) -> object:
-    value = ast.literal_eval(source)
-    # NumPy prints an array without commas, and Python would join the texts in ['a' 'b'] into one.
-    tokens = (token.type for token in tokenize.generate_tokens(io.StringIO(source).readline))
-    if (tokenize.STRING, tokenize.STRING) in pairwise(kind for kind in tokens if kind != tokenize.NL):
-        raise ValueError("a comma is missing")
-    return value

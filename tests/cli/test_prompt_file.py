@@ -32,7 +32,7 @@ def model(tmp_path_factory):
     return ModelText(normalised(write_tiny_model(tmp_path_factory.mktemp("model"))))
 
 
-def rows_of(content, name="prompts", **options):
+def rows_of(content, name, **options):
     return list(read_rows(content.encode() if isinstance(content, str) else content, name, **options).values())
 
 
@@ -63,9 +63,9 @@ def spreadsheet(*grid):
 FILES = {
     "a.jsonl": "\n".join(map(json.dumps, ROWS)).encode(),
     "a.json": json.dumps(ROWS, indent=2).encode(),
-    "from jq": "\n".join(json.dumps(row, indent=2) for row in ROWS).encode(),
+    "from jq.json": "\n".join(json.dumps(row, indent=2) for row in ROWS).encode(),
     "a.csv": CSV.encode(),
-    "CSV from a pipe": CSV.encode("utf-16"),
+    "UTF-16.CSV": CSV.encode("utf-16"),
     "titled.csv": b'Export;;\n\nPrompt; Max Tokens;id\n"a, ""b""\nc";3;007\n;;\n\xc3\xa9;NA;8\n',
     "a.tsv": b'prompt\tmax_tokens\tid\n"a, ""b""\nc"\t3\t007\n\xc3\xa9\t\t8\n',
     "spaced.csv": 'prompt, max_tokens, id\n"a, ""b""\nc", 3, 007\né, , 8\n'.encode(),
@@ -74,7 +74,6 @@ FILES = {
     "a.csv.xz": lzma.compress(CSV.encode()),
     "a.csv.zst": zstandard.compress(CSV[:9].encode()) + zstandard.compress(CSV[9:].encode()),
     "a.parquet": columnar(pyarrow.parquet.ParquetWriter),
-    "Parquet from a pipe": columnar(pyarrow.parquet.ParquetWriter),
     "a.feather": columnar(pa.ipc.new_file),
     "a.arrow": columnar(pa.ipc.new_stream),
     "a.ods": spreadsheet(ROWS[0].keys(), *(row.values() for row in ROWS)),
@@ -86,16 +85,24 @@ def test_every_format_gives_the_same_rows(name):
     assert rows_of(FILES[name], name) == ROWS
 
 
+def test_the_format_wins_over_the_suffix():
+    assert rows_of(FILES["a.parquet"], "a.txt", form="parquet") == rows_of(CSV, "standard input", form="csv") == ROWS
+    assert rows_of("prompt,id\n{}", "a.txt") == [{"prompt": "prompt,id"}, {"prompt": "{}"}]
+
+
+def test_concatenated_files_give_the_rows_of_each():
+    assert rows_of(CSV.encode("utf-8-sig") * 2, "a.csv") == ROWS * 2
+
+
 @pytest.mark.parametrize(
-    "content",
-    ["first \nsecond é\u2028half\n", '{"prompt": "first "}\n{"prompt": "second é\u2028half"}\n'],
-    ids=["text", "jsonl"],
+    ("name", "content"),
+    [("a.txt", "first \nsecond é\u2028half\n"), ("a.jsonl", '{"prompt": "first "}\n{"prompt": "second é\u2028half"}\n')],
 )
-def test_encodings_line_ends_and_blank_lines_make_no_difference(content):
+def test_encodings_line_ends_and_blank_lines_make_no_difference(name, content):
     for encoding in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le"):
         for line_end in ("\n", "\r\n", "\r", "\r\n \t\r\n"):
             saved = ("\ufeff" + content.replace("\n", line_end)).encode(encoding)
-            assert rows_of(saved) == [{"prompt": "first "}, {"prompt": "second é\u2028half"}]
+            assert rows_of(saved, name) == [{"prompt": "first "}, {"prompt": "second é\u2028half"}]
 
 
 def test_a_parquet_row_gets_no_keys_from_other_rows():
@@ -104,15 +111,15 @@ def test_a_parquet_row_gets_no_keys_from_other_rows():
         return {"messages": CHAT, "tools": [tool], "chat_template_kwargs": {name: False}}
 
     rows = [row("city"), row("enable_thinking")]
-    assert rows_of(columnar(pyarrow.parquet.ParquetWriter, rows)) == rows
+    assert rows_of(columnar(pyarrow.parquet.ParquetWriter, rows), "a.parquet") == rows
 
 
 @pytest.mark.parametrize(
     ("name", "content", "rows"),
     [
-        ("a pipe", "prompt,Gold Answer\na,4\n", [{"prompt": "a", "Gold Answer": "4"}]),
-        ("a pipe", "prompt, id\na, 4\n", [{"prompt": "a", "id": "4"}]),
-        ("a pipe", "Hello, world\nWell, hello\n", [{"prompt": "Hello, world"}, {"prompt": "Well, hello"}]),
+        ("a.csv", "prompt,Gold Answer\na,4\n", [{"prompt": "a", "Gold Answer": "4"}]),
+        ("a.csv", "prompt, id\na, 4\n", [{"prompt": "a", "id": "4"}]),
+        ("a.csv", "prompt;top_p\na;0,7\n", [{"prompt": "a", "top_p": 0.7}]),
         ("a.tsv", "prompt\nHello, world\n", [{"prompt": "Hello, world"}]),
         ("a.csv", "prompt;id\nBe kind, prompt, brief;4\n", [{"prompt": "Be kind, prompt, brief", "id": "4"}]),
         ("a.csv", "Saved,2026-01-02\nprompt,id\na,4\n", [{"prompt": "a", "id": "4"}]),
@@ -124,8 +131,8 @@ def test_a_header_is_told_from_titles_and_prompts(name, content, rows):
 
 def test_a_column_may_be_named():
     row = {"question": "1 + 1?", "answer": "2"}
-    assert rows_of("Question,answer\n1 + 1?,2\n", column="question") == [row]
-    assert rows_of(json.dumps(row), column="question") == [row]
+    assert rows_of("Question,answer\n1 + 1?,2\n", "a.csv", column="question") == [row]
+    assert rows_of(json.dumps(row), "a.json", column="question") == [row]
 
 
 def test_cells_hold_chats_lists_and_flags_as_pandas_writes_them():
@@ -139,7 +146,7 @@ def test_cells_hold_chats_lists_and_flags_as_pandas_writes_them():
 @pytest.mark.parametrize(
     ("field", "cell", "value"),
     [
-        ("stop", "[ 'a', 'b', ] ", ["a", "b"]),
+        ("stop", "[ 'a', 'b' ] ", ["a", "b"]),
         ("stop", "NaN", None),
         ("stop", " ", " "),
         ("max_new_tokens", "", None),
@@ -152,30 +159,27 @@ def test_a_cell_is_read_as_its_writer_meant_it(field, cell, value):
     assert rows_of(f'prompt,{field}\na,"{cell}"\n', "a.csv", column=column)[0][field] == value
 
 
-def test_a_list_on_a_line_is_one_prompt_if_it_is_a_chat_or_ids():
-    assert rows_of(f"{json.dumps(CHAT)}\n[5, 6]\n") == [{"prompt": CHAT}, {"prompt": [5, 6]}]
-    assert rows_of('["a", "b"]') == [{"prompt": "a"}, {"prompt": "b"}]
-
-
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a", '{"prompt": "a"}\r\n\r\n{"prompt": "b"', "a, line 3: not valid JSON"),
-        ("a", 'a title\n{"prompt": "a"}', "line 1: not valid JSON"),
-        ("a", '{"question": "a"}', "line 1: needs exactly one of .*'question'; --column"),
-        ("a", '{"prompt": "a", "prompt_token_ids": [1]}', "line 1: needs exactly one"),
-        ("a", "one\ncafé au lait".encode("cp1252"), "line 2: not UTF-8"),
-        ("a", "one\ntwo\0", "line 2: has a NUL"),
-        ("a", "\n \n", "a has no prompts"),
-        ("a", "question,answer\n1 + 1?,2\n", "no column is named prompt.*--column"),
+        ("a.jsonl", '{"prompt": "a"}\r\n\r\n{"prompt": "b"', "a.jsonl, line 3: not valid JSON"),
+        ("a.jsonl", 'a title\n{"prompt": "a"}', "line 1: not valid JSON.*--format"),
+        ("a.jsonl", '{"prompt": "a"} {"prompt": "b"}', "line 1: .*alone on its line"),
+        ("a.json", '["a", "b"]', "line 1, item 1: a row must be an object"),
+        ("a.jsonl", '{"question": "a"}', "line 1: needs exactly one of .*'question'; --column"),
+        ("a.jsonl", '{"prompt": "a", "prompt_token_ids": [1]}', "line 1: needs exactly one"),
+        ("a.txt", "one\ncafé au lait".encode("cp1252"), "line 2: not UTF-8"),
+        ("a.txt", "\n \n", "a.txt has no prompts"),
+        ("a.csv", "question,answer\n1 + 1?,2\n", "no column is named prompt.*--column"),
         ("a.csv", "question,kind\nWhy?,prompt\nHow?,reply\n", "line 1: no column is named prompt"),
         ("a.csv", "prompt\none, two\n", "line 2: has 2 cells"),
         ("a.csv", 'prompt,id\n"one,1\ntwo,2\n', "line 2: not valid CSV"),
         ("a.csv", "prompt,prompt\na,b\n", "two columns"),
         ("a.csv", "prompt,stop\na,['b' 'c']\n", "line 2: stop: cannot read"),
-        ("a.csv", "prompt;top_p\na;0,7\n", "line 2: top_p: cannot read '0,7'"),
+        ("a.csv", "prompt;max_tokens\na;1,200\n", "two numbers"),
         ("a.csv", "prompt;max_tokens\na;1.000\n", "two numbers"),
-        ("a.yaml", "- prompt: a", "format that is not read"),
+        ("a.yaml", "- prompt: a", "none of the suffixes .*--format"),
+        ("prompts", '{"prompt": "a"}', "none of the suffixes"),
         ("a.parquet", FILES["a.parquet"][:-9], "not a readable Parquet"),
         ("a.csv.zst", FILES["a.csv.zst"][:-2], "cut short"),
         ("a.xlsx", "text", "not a readable workbook"),
@@ -189,7 +193,7 @@ def test_a_bad_file_is_refused_with_its_place(name, content, message):
 def test_a_missing_reader_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(InvalidRequest, match=r"regatta-rl\[tables\]"):
-        rows_of(FILES["a.parquet"])
+        rows_of(FILES["a.parquet"], "a.parquet")
 
 
 def test_a_row_from_pandas_keeps_only_what_a_rollout_takes(model):
