@@ -80,7 +80,7 @@ def find_model(model: str, *, download: bool = True) -> Path:
 
 
 def _fetch(model: str, files: list[str], revision: str | None, download: bool) -> Path:
-    # The import is lazy because workers do not install this package.
+    # The import is slow, and only the process that fills the store needs it.
     from huggingface_hub import errors, snapshot_download
 
     try:

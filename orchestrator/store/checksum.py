@@ -1,4 +1,4 @@
-"""A version's SHA-256. It is the slowest part of an update, so it runs beside all the others."""
+"""Computes a version's SHA-256. That is the slowest part of an update, so it runs in parallel with the rest."""
 
 import hashlib
 import os
@@ -11,7 +11,7 @@ from typing import Self
 from orchestrator.protocol.progress import Meter
 
 _READ_BYTES = 1 << 20
-"""This much is still in the processor's cache when it is hashed."""
+"""A piece of this size stays in the processor's cache between being read and being hashed."""
 
 
 class Checksum:
@@ -39,6 +39,7 @@ class Checksum:
         return self._thread is not None
 
     def start(self, pieces: Iterator[memoryview]) -> None:
+        # Unlike an executor's thread, a daemon cannot keep the process from exiting while a file system hangs.
         self._thread = threading.Thread(target=self._hash, args=(pieces,), name="checksum", daemon=True)
         self._thread.start()
 

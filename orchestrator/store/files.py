@@ -13,7 +13,7 @@ from orchestrator.store.writeback import sync_paced
 
 
 def hashed_path(folder: Path, name: str) -> Path:
-    """Return a place in `folder` for a name that may have any characters, among many thousands."""
+    """Return a path in `folder` for a name of any characters. Subfolders keep each directory small."""
     digest = hashlib.sha256(name.encode()).hexdigest()
     return folder / digest[:2] / digest
 
@@ -52,7 +52,7 @@ def sync(path: Path) -> None:
 
 
 def remove_folder(folder: Path) -> None:
-    """Delete a folder at once. Freeing gigabytes takes seconds and happens at a file's last close, on a thread."""
+    """Delete a folder at once. Freeing gigabytes takes seconds at a file's last close, so a thread does that."""
     held = ExitStack()
     try:
         for path in folder.glob("*.safetensors"):

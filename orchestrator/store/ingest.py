@@ -34,7 +34,7 @@ from orchestrator.store.uploads import SCRATCH_PREFIX
 from orchestrator.store.writeback import PacedWriter
 
 MAX_DELTAS = 12
-"""A version lies under at most this many deltas, since each slows every read. The next one is stored whole."""
+"""A version is stored as at most this many deltas, since each slows every read. The next one is stored whole."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Intake:
     merged: bool = False
     """Whether the source is a PEFT model whose adapter has been merged, so that the adapter's tensors are dropped."""
     base: Version | None = None
-    """The full version that an adapter would lie over, if that is not `served`."""
+    """The full version that an adapter would be applied to, if that is not `served`."""
     base_names: Sequence[str] = ()
     """The names of the model that an adapter must have been trained on."""
 
@@ -85,14 +85,14 @@ class Ingest:
         return stored
 
     def _check_finished(self, save: Save | None) -> None:
-        """An upload or a scratch folder is never written twice."""
+        """Refuse a folder that is only partly saved again. An upload or a scratch folder is written only once."""
         if save and not (self._intake.uploaded or self._source.name.startswith(SCRATCH_PREFIX)):
             self._saves.check(save)
             self._save = save
 
     @contextmanager
     def _remembering_a_refusal(self, shards: Iterable[Shard] = ()) -> Iterator[None]:
-        """A whole save that is refused for its values is still the one that the folder's next save replaces."""
+        """Record a complete save even if its values are refused, so that the folder's next save is compared with it."""
         try:
             yield
         except InvalidCheckpoint:

@@ -3,7 +3,7 @@
 state/id                          a random id that identifies this store
 state/<generation>-<epoch>.json   the state; the highest numbers win, so a late write of an old state is harmless
 labels/<SHA-256 of the label>     marks a label as used, even after its version has been deleted
-runs/<policy id>-<run>/           the same marks for every run but the default policy's first
+runs/<policy id>-<run>/           the same marks for the other runs; labels/ is for the default policy's first run
 names/<SHA-256 of the name>       the run of a name whose policy was dropped or has not been made yet
 """
 
@@ -51,7 +51,7 @@ class Journal:
     def load(self) -> FleetState | None:
         with self._lock:
             while files := self._files():
-                with suppress(FileNotFoundError):  # A newer one has just replaced it.
+                with suppress(FileNotFoundError):  # A newer state has just replaced this file.
                     self.saved = FleetState.model_validate_json(files[max(files)].read_bytes())
                     break
             return self.saved
@@ -66,8 +66,8 @@ class Journal:
                         write_whole(path, [version.label.encode(), _ADAPTER_MARK if version.rank else b""])
             for name, vacancy in state.dropped.items():
                 is_new = self.saved is None or self.saved.dropped.get(name) != vacancy
-                if is_new and (self.vacancy(name) or vacancy).run <= vacancy.run:  # A frozen leader may write late.
-                    text = vacancy.model_dump_json(exclude={"run_order"})  # Orders start again with an empty Redis.
+                if is_new and (self.vacancy(name) or vacancy).run <= vacancy.run:  # A stalled leader may write late.
+                    text = vacancy.model_dump_json(exclude={"run_order"})  # An empty Redis restarts that counter.
                     write_whole(hashed_path(self._names, name), [text.encode()])
             text = state.without_operations().model_dump_json(indent=2)
             write_whole(self._states / f"{state.generation}-{state.epoch}.json", [text.encode()])

@@ -1,4 +1,4 @@
-"""What each folder was like when the store last took weights from it.
+"""Records the files of each checkpoint folder at its last ingest, to detect a save that is still under way.
 
 saves/<SHA-256 of the folder's path>
 """

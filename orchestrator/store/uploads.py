@@ -59,7 +59,7 @@ def format_checksums(checksums: Mapping[str, str]) -> str:
 
 
 def parse_checksums(text: str) -> dict[str, str]:
-    """Reads what `sha256sum` or `xxh128sum` prints. Folders in the names are dropped."""
+    """Read what `sha256sum` or `xxh128sum` prints. Folders in the names are dropped."""
     lines = [_CHECKSUM_LINE.fullmatch(line) for line in text.splitlines() if line.strip()]
     checksums = {line[2]: line[1] for line in lines if line}
     if not checksums or len(checksums) != len(lines):

@@ -1,6 +1,6 @@
 """Sends a large file to the disk a window at a time.
 
-Redis syncs every write, often to the same disk. Behind one flush of gigabytes, that would outlast a worker's lease.
+Redis syncs every write, often to the same disk. One flush of gigabytes would stall it for longer than a worker's lease.
 """
 
 import ctypes
@@ -15,7 +15,7 @@ from typing import BinaryIO, Self
 WINDOW = 16 << 20
 MAX_WINDOWS = 32
 """A writer waits once it is this many windows ahead of the disk, before the kernel starts to flush them all at once."""
-_WRITE_AND_WAIT = 1 | 2 | 4
+_WRITE_AND_WAIT = 1 | 2 | 4  # These are the flags WAIT_BEFORE, WRITE and WAIT_AFTER of sync_file_range.
 
 
 class PacedWriter:

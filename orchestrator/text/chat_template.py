@@ -123,7 +123,7 @@ def _render(source: str, chat: list[Message], context: Mapping[str, Any]) -> str
 
 
 def _check_roles(source: str, chat: list[Message], context: Mapping[str, Any]) -> None:
-    """Some templates skip a message whose role they do not know, such as `User`. Markers as content show that."""
+    """Refuse a role that the template skips, such as `User`. A unique marker as its content reveals that."""
     markers = {message["role"]: uuid.uuid4().hex for message in chat if message["role"] not in _USUAL_ROLES}
     if not markers:
         return

@@ -58,7 +58,7 @@ def to_lark(structured_outputs: Mapping[str, Any]) -> str:
 
 
 def _refuse_rounded(schema: dict[str, Any]) -> dict[str, Any]:
-    """llguidance reads numbers as floats, so it would dictate a neighbour of a large integer."""
+    """llguidance reads numbers as floats, so it would round a large integer and force the wrong value."""
     listed = schema.get("enum")
     for value in [schema.get("const"), *(listed if isinstance(listed, list) else ())]:
         if isinstance(value, int) and abs(value) > 2**53:
@@ -80,7 +80,7 @@ def _close_objects(schema: object) -> None:
 
 
 def vocabulary(tokens: Sequence[bytes]) -> LLTokenizer:
-    """llguidance gets an end token of its own, after the last id. A mask has its bit where the output is complete."""
+    """llguidance gets an end token of its own, after the last id. A mask allows it where the output is complete."""
     described = SimpleNamespace(tokens=[*tokens, MARKER + b"<the end>"], eos_token_id=len(tokens), bos_token_id=None)
     return LLTokenizer(TokenizerWrapper(described))
 
@@ -103,7 +103,7 @@ def _trial() -> None:
         resource.setrlimit(limit, (most, most))
     tokens = [*(bytes([byte]) for byte in range(255)), *markers]
     tokens += [b""] * (size - len(tokens))
-    threading.stack_size(_TRIAL_STACK)  # This is less than any thread has that compiles the grammar later.
+    threading.stack_size(_TRIAL_STACK)  # Every thread that compiles the grammar later has a larger stack.
     with ThreadPoolExecutor(1) as thread:
         thread.submit(lambda: new_matcher(vocabulary(tokens), structured_outputs).compute_bitmask())
 

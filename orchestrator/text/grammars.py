@@ -76,12 +76,12 @@ class Grammars:
             child = subprocess.run(command, input=given, capture_output=True)
         except OSError as error:
             raise _refusal(f"the process that tries a large grammar could not start: {error}") from None
-        if child.returncode > 0:  # A limit kills the child with a signal, so this is no fault of the grammar's.
+        if child.returncode > 0:  # A limit kills the child with a signal, so the grammar did not cause this.
             raise _refusal(f"the process that tries a large grammar failed: {child.stderr[-200:]!r}")
         return child.returncode == 0
 
     def _compile(self, key: str, seconds: int) -> "Grammar | str":
-        """A grammar's fault is returned and not raised, so that the caches keep it too."""
+        """An invalid grammar's error is returned instead of raised, so that the caches keep it too."""
         structured_outputs = json.loads(key)
         if len(key) > _SMALL and not self._survives_trial(structured_outputs, seconds):
             return f"too complex: it nests too deeply, or takes over {seconds} s to compile"
@@ -152,7 +152,7 @@ class Cursor:
         mask = self._mask(tokens[start + self._consumed :])
         self._consumed = len(tokens) - start
         if may_retry and self._matcher.is_error():
-            # Another sample may have spoilt the shared lexer. Only a failure on a sound one is this sample's own.
+            # Another sample may have spoilt the shared lexer. The failure counts only if a new lexer repeats it.
             self._grammar.repair()
             self._matcher = self._grammar.matcher()
             mask = self._mask(tokens[start:])

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from orchestrator.checkpoints.hub import read_base
 from orchestrator.errors import InvalidRequest
@@ -25,14 +25,22 @@ _VARIABLES = Place(["enable_thinking", "add_generation_prompt", "continue_final_
 class ChatOptions(BaseModel):
     """The fields beside `messages` that shape a chat's prompt."""
 
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
     tools: list[dict[str, Any]] | None = None
+    """The functions that the model may call, in OpenAI's form."""
     documents: list[Any] | None = None
+    """Documents for a chat template that quotes them."""
     add_generation_prompt: bool | None = None
+    """Ends the prompt by opening the assistant's turn. It is on unless `continue_final_message` is."""
     continue_final_message: bool = False
+    """Ends the prompt inside the last message, so that the model continues it."""
     add_special_tokens: bool = False
+    """Lets the tokenizer add its start token, besides any that the template wrote."""
     enable_thinking: bool | None = Field(default=None, exclude=True)
-    """`read_options` copies this into `chat_template_kwargs`."""
+    """Switches reasoning on or off, in a template that has this variable."""
     chat_template_kwargs: dict[str, Any] = {}
+    """Further variables for the chat template."""
 
 
 class ModelText:
@@ -49,15 +57,17 @@ class ModelText:
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **keywords: Any) -> list[int]:
         """A keyword is one of `ChatOptions`, or else a variable for the template."""
         variables = {name: value for name, value in keywords.items() if name not in ChatOptions.model_fields}
-        return self._encode_chat(messages, read_options(keywords), variables)
+        options = read_options(keywords)
+        return self.encode(self._render(messages, options, variables), add_special_tokens=options.add_special_tokens)
 
     def read_chat(self, fields: Mapping[str, Any]) -> list[int]:
         """Encode the chat in a request's body or a file's row. Only `messages` and `ChatOptions` are looked at."""
-        return self._encode_chat(fields.get("messages", []), read_options(fields), {})
+        options = {name: fields[name] for name in ChatOptions.model_fields if name in fields}
+        return self.encode_chat(fields.get("messages", []), **options)
 
     def render_chat(self, fields: Mapping[str, Any]) -> str:
         """Return the text that `read_chat` encodes."""
-        return self._render_chat(fields.get("messages", []), read_options(fields), {})
+        return self._render(fields.get("messages", []), read_options(fields), {})
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True, prompt: Sequence[int] = ()) -> str:
         """Return the text that the ids add to the text of `prompt`. It is empty for a model without a tokenizer."""
@@ -73,7 +83,7 @@ class ModelText:
 
     @cached_property
     def for_agents(self) -> Self:
-        """The same model, but its template drops no call, and decoding keeps the markers of calls and reasoning."""
+        """A copy whose template renders every tool call, and whose decoding keeps the tags of calls and reasoning."""
         shown = copy.copy(self)
         shown.template = self.template and self.template.keeping_calls()
         shown.tokenizer = self.tokenizer and self.tokenizer.showing(MARKERS)
@@ -85,11 +95,7 @@ class ModelText:
         end = self.decode(prompt[-_PROMPT_END:], skip_special_tokens=False).rstrip()
         return "open" if end.endswith(THINK_START) else "none" if end.endswith(THINK_END) else "optional"
 
-    def _encode_chat(self, messages: Any, options: ChatOptions, variables: dict[str, Any]) -> list[int]:
-        text = self._render_chat(messages, options, variables)
-        return self.encode(text, add_special_tokens=options.add_special_tokens)
-
-    def _render_chat(self, messages: Any, options: ChatOptions, variables: dict[str, Any]) -> str:
+    def _render(self, messages: Any, options: ChatOptions, variables: dict[str, Any]) -> str:
         if self.template is None:
             raise InvalidRequest("messages: the model has no chat template; send a prompt", "messages")
         variables = variables | options.chat_template_kwargs

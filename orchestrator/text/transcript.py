@@ -86,7 +86,7 @@ class Transcript:
         rest, closer = self._text[end:].decode(errors="surrogatepass"), self._closing.first_word
         if drawn.finish_reason != "stop":
             return _encode_part(self._model, rest)
-        # The sample has an ending that its text lacks. Nothing but the end of the message may come after that.
+        # The sample's ids end in a stop string or token that its text lacks. Only the message's closing may follow.
         if answer.stop and rest.startswith(answer.stop + closer):
             return _encode_part(self._model, rest.removeprefix(answer.stop))
         token_ids = _encode_part(self._model, rest)

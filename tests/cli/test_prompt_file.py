@@ -96,7 +96,10 @@ def test_concatenated_files_give_the_rows_of_each():
 
 @pytest.mark.parametrize(
     ("name", "content"),
-    [("a.txt", "first \nsecond é\u2028half\n"), ("a.jsonl", '{"prompt": "first "}\n{"prompt": "second é\u2028half"}\n')],
+    [
+        ("a.txt", "first \nsecond é\u2028half\n"),
+        ("a.jsonl", '{"prompt": "first "}\n{"prompt": "second é\u2028half"}\n'),
+    ],
 )
 def test_encodings_line_ends_and_blank_lines_make_no_difference(name, content):
     for encoding in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le"):
