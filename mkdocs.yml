@@ -35,6 +35,7 @@ plugins:
           paths: [.]
           options:
             inherited_members: true
+            show_attribute_values: false
             members_order: source
             merge_init_into_class: true
             separate_signature: true
@@ -43,7 +44,10 @@ plugins:
             show_root_full_path: false
             show_signature_annotations: true
             show_source: false
-            filters: ["!^_"]
+            filters:
+              - "!^_"
+              # Other packages of Regatta call these, but trainers do not.
+              - "!^(submit|submit_as|snapshot|check|find_policy|of_result|follow|read|read_async|abandon)$"
 
 nav:
   - Home: README.md

@@ -59,7 +59,7 @@ def test_commands_and_flags_exist(page):
         words = takewhile(lambda word: word not in ("&&", "|", ">"), rest.split())
         if not name.startswith("-"):
             assert {word for word in words if word.startswith("-")} <= flags_of(known[name])
-        alone = {span.split()[0] for span in code_spans(page) if span.startswith("--")}
+    alone = {span.split()[0] for span in code_spans(page) if span.startswith("--")}
     assert alone - FOREIGN_FLAGS - {flag for command in known.values() for flag in flags_of(command)} == set()
 
 
