@@ -236,3 +236,18 @@ def test_a_folder_name_cannot_leave_the_versions(store, folder):
     with pytest.raises(InvalidRequest):
         store.remove(folder)
     assert json.loads((store.root / "store.json").read_text())["format"] == 4
+
+
+def test_only_filling_the_store_imports_transformers(store, model):
+    program = f"""
+import pathlib, sys
+import orchestrator.api.main, orchestrator.coordinator.main
+from orchestrator.store.versions import VersionStore
+from orchestrator.text.model_text import ModelText
+store = VersionStore(pathlib.Path({str(store.root)!r}))
+store.initialise({str(model)!r})
+store.ingest(pathlib.Path({str(model)!r}), "next")
+assert store.base_files() and ModelText(store.base).encode_chat([{{"role": "user", "content": "a"}}])
+assert "transformers" not in sys.modules
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
