@@ -15,7 +15,7 @@ import numpy as np
 
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.rollouts import Rollout
-from orchestrator.protocol.samples import Sample
+from orchestrator.protocol.samples import SavedSample
 from orchestrator.settings import EngineSettings
 from workers.engine import EngineProtocol, EngineStats, StepOutput
 from workers.engine.masks import Masks
@@ -102,14 +102,14 @@ class ColumnEngine(EngineProtocol):
     def compile_grammar(self, rollout: Rollout) -> None:
         """`add` refuses every constraint."""
 
-    def add(self, rollout_id: str, rollout: Rollout, saved: Sequence[Sample] = (), lane: str = "") -> None:
+    def add(self, rollout_id: str, rollout: Rollout, saved: Sequence[SavedSample] = (), lane: str = "") -> None:
         if rollout.is_constrained or rollout.rescore:
             raise InvalidRequest("an engine without a model cannot apply a constraint or score a sample again")
         max_tokens = rollout.max_tokens or self.max_model_len - len(rollout.prompt_token_ids)
         asked = max_tokens, rollout.logprobs, rollout.return_sampling_mask
         self._sequences += [
             _Sequence((rollout_id, index), len(sample.token_ids), *asked)
-            for index, sample in enumerate(saved or [Sample()] * rollout.n)
+            for index, sample in enumerate(saved or [SavedSample()] * rollout.n)
             if sample.finish_reason is None
         ]
 

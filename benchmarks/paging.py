@@ -17,7 +17,7 @@ from orchestrator.archive.records import EndedRollout
 from orchestrator.archive.rows import Scoring
 from orchestrator.archive.writer import Writer
 from orchestrator.protocol import json_pieces
-from orchestrator.protocol.columns import Run, Scored
+from orchestrator.protocol.tokens import Segment, Tokens
 
 _GROUP, _GROUPS_EACH_STEP, _TOKENS, _PAGE = 8, 125, 32, 50
 _NEVER_TOGETHER = "never_together"
@@ -25,7 +25,7 @@ _NEVER_TOGETHER = "never_together"
 
 
 def _group(chance: random.Random, step: int, number: int) -> EndedRollout:
-    tokens = Scored.unscored(range(_TOKENS))
+    tokens = Tokens.unscored(range(_TOKENS))
     tokens.logprobs[:] = -0.25
     spans = [{"version": str(step), "start": 0, "end": _TOKENS}]
     is_side = number % 4 == 0
@@ -37,7 +37,7 @@ def _group(chance: random.Random, step: int, number: int) -> EndedRollout:
         tags={"step": str(step), "task": chance.choice(["math", "code"]), "split": "eval" if number < 5 else "train"},
         settings={"n": _GROUP},
         prompt_token_ids=np.arange(_TOKENS),
-        samples=[Run(tokens, spans, "length" if chance.random() < 0.02 else "stop") for _ in range(_GROUP)],
+        samples=[Segment(tokens, spans, "length" if chance.random() < 0.02 else "stop") for _ in range(_GROUP)],
     )
 
 

@@ -3,8 +3,7 @@
 from typing import Any
 
 from benchmarks.gpu.models import prompt, rollout
-from orchestrator.protocol.samples import Sample
-from tests.engine.chunks import chunks_of
+from tests.engine.chunks import Sample, chunks_of
 from workers.engine import Engine
 
 

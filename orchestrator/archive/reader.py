@@ -13,8 +13,9 @@ from orchestrator.archive import index
 from orchestrator.archive.database import BUSY_SECONDS, has_tables, is_there, naming_faults, unpacking
 from orchestrator.archive.index import Place
 from orchestrator.archive.query import MAX_LIMIT, Cursor, Query
-from orchestrator.archive.records import ID, LOGPROB, EndedRollout, Heading, Scores
+from orchestrator.archive.records import EndedRollout, Heading, Scores
 from orchestrator.errors import InvalidRequest, NotFound
+from orchestrator.protocol.columns import ID, LOGPROB
 
 PAGE_BYTES = 2**23
 """A page ends once it has read this much, so it has at least one rollout."""

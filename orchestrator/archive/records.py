@@ -10,11 +10,10 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from orchestrator.protocol import earlier_formats
-from orchestrator.protocol.columns import Run, Scored
+from orchestrator.protocol.columns import BASIC, COLUMNS, ID
 from orchestrator.protocol.rollouts import Rollout
 from orchestrator.protocol.samples import FinishReason, Span, StopReason
-
-ID, LOGPROB = np.dtype("<i4"), np.dtype("<f8")
+from orchestrator.protocol.tokens import Segment, Tokens
 
 NO_TOKENS = "", b""
 """The settings and columns of a row whose tokens have been evicted."""
@@ -117,8 +116,8 @@ class EndedRollout(_Facts):
     settings: Mapping[str, Any]
     """Its sampling and routing, without defaults. They include the `seed` and the `logprobs_mode` that applied."""
     prompt_token_ids: np.ndarray
-    samples: Sequence[Run] = ()
-    """Their alternatives and sampling masks are not stored."""
+    samples: Sequence[Segment] = ()
+    """Only their basic columns are stored."""
     evicted: Heading | None = None
     """What is left of it if its tokens have been evicted. Its settings, prompt and samples are then empty."""
 
@@ -155,24 +154,22 @@ class EndedRollout(_Facts):
         )
 
     def pack(self) -> tuple[str, bytes]:
-        """Return its settings, and its columns: the prompt's ids, each sample's ids, and each sample's logprobs."""
-        ids = [self.prompt_token_ids, *(sample.tokens.token_ids for sample in self.samples)]
-        columns = [np.ascontiguousarray(column, ID) for column in ids]
-        columns += [np.ascontiguousarray(sample.tokens.logprobs, LOGPROB) for sample in self.samples]
+        """Return its settings, and its columns: the prompt's ids, and then each column of all its samples."""
+        columns = [np.ascontiguousarray(self.prompt_token_ids, ID)]
+        for name in BASIC:
+            columns += [np.ascontiguousarray(one.tokens.columns[name], COLUMNS[name].dtype) for one in self.samples]
         return _as_json(self.settings), b"".join(column.data for column in columns)
 
     @classmethod
     def unpack(cls, heading: Heading, settings: str, columns: bytes) -> Self:
         if (settings, columns) == NO_TOKENS:
-            empty = [Run(Scored.unscored([]), *sample[1:]) for sample in heading.samples]
+            empty = [Segment(Tokens.unscored([]), *sample[1:]) for sample in heading.samples]
             return cls(**heading.facts(), settings={}, prompt_token_ids=np.empty(0, ID), samples=empty, evicted=heading)
-        ids = np.frombuffer(columns, ID, heading.prompt_length + sum(sample.length for sample in heading.samples))
-        logprobs = np.frombuffer(columns, LOGPROB, offset=ids.nbytes)
-        prompt, drawn = ids[: heading.prompt_length], ids[heading.prompt_length :]
-        tokens = Scored(drawn, logprobs, np.empty((len(drawn), 0), ID), np.empty((len(drawn), 0)))
+        prompt = np.frombuffer(columns, ID, heading.prompt_length)
+        tokens = Tokens.unpack(memoryview(columns)[prompt.nbytes :], sum(sample.length for sample in heading.samples))
         samples, start = [], 0
         for sample in heading.samples:
-            samples.append(Run(tokens[start : start + sample.length], *sample[1:]))
+            samples.append(Segment(tokens[start : start + sample.length], *sample[1:]))
             start += sample.length
         return cls(**heading.facts(), settings=json.loads(settings), prompt_token_ids=prompt, samples=samples)
 

@@ -11,9 +11,10 @@ import numpy as np
 from orchestrator.archive import eviction, index
 from orchestrator.archive.index import Place
 from orchestrator.archive.reader import heading_of, number_of, scores_of
-from orchestrator.archive.records import LOGPROB, NO_TOKENS, EndedRollout, Heading, Scores, mean
+from orchestrator.archive.records import NO_TOKENS, EndedRollout, Heading, Scores, mean
 from orchestrator.archive.space import Space
 from orchestrator.errors import InvalidRequest
+from orchestrator.protocol.columns import LOGPROB
 from orchestrator.protocol.samples import can_go_on
 
 MAX_SCORES = 64

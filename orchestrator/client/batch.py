@@ -1,14 +1,14 @@
 """Rollouts and trajectories as padded arrays for a loss."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import chain
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.client.shapes import EpisodeResult, RolloutResult, SampleResult, Trajectory
+from orchestrator.client.shapes import EpisodeResult, RolloutResult, Trajectory
+from orchestrator.protocol.columns import COLUMNS
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,8 @@ class _Row(NamedTuple):
     """The index in the input of `pad`."""
     prompt: list[int]
     """The ids before those of `scored`. A trajectory has them among its own."""
-    scored: SampleResult | Trajectory
+    scored: Mapping[str, Any]
+    """A sample or a trajectory."""
     finish_reason: str
     has_loss: list[int] | bool = True
 
@@ -61,37 +62,37 @@ def _without_unanswered(trajectory: Any) -> Any:
     """An unanswered turn keeps its row, so that the rows still match the trajectories, but it has no output."""
     if trajectory.get("branched") != "unanswered":
         return trajectory
-    return trajectory | {"loss_mask": False, "logprobs": 0.0, "weight_versions": []}
+    return {name: trajectory[name] for name in ("token_ids", "turns")} | {"loss_mask": False, "weight_versions": []}
 
 
 def pad(results: Iterable[RolloutResult | Trajectory | EpisodeResult], pad_token_id: int = 0) -> Batch:
     rows = [row for index, result in enumerate(results) for row in _rows(index, result)]
     shape = len(rows), max((len(row.prompt) + len(row.scored["token_ids"]) for row in rows), default=0)
     longest_label = max((len(span["version"]) for row in rows for span in row.scored["weight_versions"]), default=1)
-    masks = [cast(list[list[int]], row.scored.get("sampling_mask", [])) for row in rows]
+    outputs = [slice(len(row.prompt), len(row.prompt) + len(row.scored["token_ids"])) for row in rows]
+    columns: dict[str, Any] = {}
+    for name, column in COLUMNS.items():
+        lists = ((index, outputs[index], row.scored.get(name, ())) for index, row in enumerate(rows))
+        columns |= column.padded([placed for placed in lists if len(placed[2])], shape)
     batch = Batch(
         token_ids=np.full(shape, pad_token_id, np.int64),
         attention_mask=np.zeros(shape, np.bool_),
         loss_mask=np.zeros(shape, np.bool_),
-        logprobs=np.zeros(shape, np.float32),
         versions=np.zeros(shape, f"U{longest_label}"),
         stale_kv=np.zeros(shape, np.bool_),
         rollout=np.array([row.source for row in rows], np.int64),
         finish_reasons=np.array([row.finish_reason for row in rows], np.str_),
         runs=np.zeros(shape, np.int32),
-        sampling_mask=np.fromiter(chain.from_iterable(chain.from_iterable(masks)), np.int32),
-        sampling_mask_counts=np.zeros(shape, np.int32),
+        **columns,
     )
     for row, (_, prompt, sample, _, has_loss) in enumerate(rows):
-        start, end = len(prompt), len(prompt) + len(sample["token_ids"])
+        start, end = outputs[row].start, outputs[row].stop
         batch.token_ids[row, :end] = prompt + sample["token_ids"]
         batch.attention_mask[row, :end] = True
         batch.loss_mask[row, start:end] = has_loss
-        batch.logprobs[row, start:end] = sample["logprobs"]
-        batch.sampling_mask_counts[row, start : start + len(masks[row])] = list(map(len, masks[row]))
         for span in sample["weight_versions"]:
-            columns = slice(start + span["start"], start + span["end"])
-            batch.versions[row, columns] = span["version"]
-            batch.runs[row, columns] = span.get("run", 0)
-            batch.stale_kv[row, columns] = span.get("stale_kv", False)
+            drawn = slice(start + span["start"], start + span["end"])
+            batch.versions[row, drawn] = span["version"]
+            batch.runs[row, drawn] = span.get("run", 0)
+            batch.stale_kv[row, drawn] = span.get("stale_kv", False)
     return batch

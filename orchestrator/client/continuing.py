@@ -13,7 +13,7 @@ from orchestrator.client.prompts import plain
 from orchestrator.client.shapes import RolloutResult
 from orchestrator.client.tasks import TaskClient
 from orchestrator.errors import Conflict, InvalidRequest
-from orchestrator.protocol.earlier_tokens import EarlierTokens
+from orchestrator.protocol.continuation import AbortedResult
 from orchestrator.protocol.rollouts import Rollout
 from orchestrator.protocol.samples import can_go_on
 
@@ -43,7 +43,7 @@ def start(client: TaskClient, task_id: str, result: Any, send: Send) -> Handle[R
     if result["continuation"].get("policy_id", policy.id) != policy.id:
         raise Conflict("result: its policy has been dropped, and another one has that name now", "result")
     try:
-        earlier = EarlierTokens.check(result)
+        earlier = AbortedResult.check(result)
         entries = earlier.entries(rollout, fleet.model.vocab_size, 0 if rollout.weight_version else policy.commit)
     except InvalidRequest as error:
         raise _refusal(error.message) from None

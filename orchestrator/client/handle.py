@@ -3,7 +3,7 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any, Generic, Protocol, Self
@@ -20,8 +20,6 @@ from orchestrator.ledger.shielding import FutureWait, shielded
 from orchestrator.ledger.tickets import Tickets
 from orchestrator.ledger.watcher import SWEEP_INTERVAL, Follower, Watcher
 from orchestrator.protocol import earlier_formats
-from orchestrator.protocol.log_reader import LogReader
-from orchestrator.protocol.samples import Chunk
 
 DELIVERED_TTL = 60
 """Seconds for which Redis keeps a result after it has been read."""
@@ -81,13 +79,8 @@ class Handle(Generic[T]):
         record = self._record or (yield from FutureWait(self.watch).result_async().__await__())
         return (yield from self.read_async(record).__await__())
 
-    def watch(self, on_chunks: Callable[[list[Chunk]], None] | None = None) -> Future[records.Record]:
-        """Return a future for the terminal record. `on_chunks` gets the tokens of a rollout sent with `stream`."""
-        log = LogReader()
-        return self.follow(Follower(lambda page: on_chunks(log.chunks(page))) if on_chunks else None)
-
-    def follow(self, follower: Follower | None) -> Future[records.Record]:
-        """The same as `watch`, but the follower gets the log as it is stored."""
+    def watch(self, follower: Follower | None = None) -> Future[records.Record]:
+        # The future gives the terminal record. A follower also gets the log of a rollout that was sent with `stream`.
         return shielded(lambda: self._client.watcher.watch(self.task_id, deadline=self._deadline, follower=follower))
 
     def read(self, record: records.Record) -> T:

@@ -6,9 +6,23 @@ from typing import Any, NotRequired, TypedDict
 from orchestrator.ledger.backlog import ArchiveState
 from orchestrator.protocol.episodes import Branched
 from orchestrator.protocol.operations import KvPolicy, PauseMode, SleepTag
-from orchestrator.protocol.samples import FinishReason, PromptScores, Span, StopReason, TopLogprobs
+from orchestrator.protocol.samples import FinishReason, Span, StopReason
 
 Result = dict[str, Any]
+TopLogprobs = list[tuple[int, float]]
+
+
+class PromptScores(TypedDict):
+    """The model's own log-probabilities of a prompt, all from one version."""
+
+    logprobs: list[float | None]
+    """One for each token. The first is `None`."""
+    top_logprobs: list[TopLogprobs]
+    """A list for each token, of which the first is empty. There are no lists if `prompt_logprobs` is 0."""
+    version: str
+    """The label of the weights that scored it."""
+    run: NotRequired[int]
+    """The run that made that version, unless that is 0."""
 
 
 class SampleResult(TypedDict):

@@ -10,9 +10,10 @@ from cachetools import LRUCache
 from orchestrator.errors import Conflict, NotFound, Overloaded, RecordLost, RegattaError, Unavailable
 from orchestrator.ledger.connection import CALL_BYTES, Connection, explain_refusal
 from orchestrator.ledger.results import Results
-from orchestrator.protocol.columns import Run
+from orchestrator.protocol.columns import COLUMNS
 from orchestrator.protocol.episodes import Answer, Drawn, Episode, EpisodeSettings, Opening, Unsent, pack
 from orchestrator.protocol.log_reader import LogReader
+from orchestrator.protocol.tokens import Segment
 
 _CACHE_BYTES = 2**28
 _EPISODE_ID = re.compile(r"[0-9a-f]{32}")
@@ -40,13 +41,13 @@ def _check_id(episode_id: object) -> None:
 
 
 def _drawn(pages: Iterable[list[bytes]]) -> Drawn:
-    log = LogReader(keep_alternatives=False, keep_masks=False)
+    log = LogReader(1, [name for name, column in COLUMNS.items() if column.in_trajectories])
     for entries in pages:
         log.feed(entries)
-    tokens, spans, finish_reason, stop_reason = log.take().get(0, Run())
+    tokens, spans, finish_reason, stop_reason = log.take().get(0, Segment())
     # The log of a rollout that failed, or whose record is still to be written, has no ending.
     ending = finish_reason or "abort", stop_reason
-    return Drawn(spans, *ending, log.first_commits.get(0), tokens.token_ids, tokens.logprobs)
+    return Drawn(spans, *ending, log.first_commits.get(0), tokens)
 
 
 class Episodes:

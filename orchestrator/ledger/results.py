@@ -18,6 +18,7 @@ from orchestrator.ledger.connection import CALL_BYTES, Connection, explain_refus
 from orchestrator.ledger.envelope import STREAM, Envelope
 from orchestrator.ledger.tickets import BATCH, Claim, ClaimLost, Tickets, refusal_of
 from orchestrator.protocol import json_pieces
+from orchestrator.protocol.columns import asked_in
 from orchestrator.protocol.log_format import MAX_ENTRY_BYTES, Header, block
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.operations import GENERATE
@@ -62,8 +63,7 @@ def _can_go_on(log: LogReader) -> bool:
 
 def _plain_parts(log: LogReader, outline: dict[str, Any]) -> dict[str, Any]:
     """Every sample must have its ending in the log."""
-    with_masks = "sampling_mask" in outline
-    parts: dict[str, Any] = {"samples": [run.to_json(with_masks=with_masks) for run in log.take().values()]}
+    parts: dict[str, Any] = {"samples": [sample.to_json(outline) for sample in log.take().values()]}
     if outline["prompt_logprobs"]:
         parts["prompt_logprobs"] = log.prompt and log.prompt.to_json()
     if "continuation" in outline and _can_go_on(log):
@@ -213,7 +213,7 @@ class Results:
         summary: dict[str, object] = {"samples": rollout.n}
         for entries in pages:
             log.feed(entries)
-            if is_large := log.num_logprobs + log.num_mask_ids > most:
+            if is_large := log.counts.total() - log.counts["token_ids"] > most:
                 log.forget_tokens()
                 if reason is not None:  # The rest could change nothing, since a sample's first ending stands.
                     break
@@ -225,7 +225,7 @@ class Results:
         last_entry = b""
         if unfinished:
             stop_reason = _STOP_REASONS.get(reason or "")
-            last_entry = block(Header("", log.last_commit, 0, [(index, "abort", stop_reason) for index in unfinished]))
+            last_entry = block(Header("", log.last_commit, (), [(index, "abort", stop_reason) for index in unfinished]))
             log.feed([last_entry])
         summary["finish_reasons"] = sorted({finish_reason for finish_reason, _ in log.endings.values()})
         prompt, outline = rollout.prompt_token_ids, self._outline(envelope.id, rollout, log, policy_id)
@@ -238,8 +238,7 @@ class Results:
     def _outline(self, task_id: str, rollout: Rollout, log: LogReader, policy_id: str) -> dict[str, Any]:
         """What a result needs besides its prompt and its log. A packed result holds this in place of its samples."""
         outline: dict[str, Any] = {"n": rollout.n, "prompt_logprobs": rollout.prompt_logprobs is not None}
-        if rollout.return_sampling_mask:
-            outline["sampling_mask"] = True
+        outline |= {name: True for name, _ in asked_in(rollout)}
         # An episode's turn is only what its agent got, and an audit asks its question again.
         if rollout.episode or rollout.rescore or not _can_go_on(log):
             return outline

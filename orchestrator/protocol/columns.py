@@ -1,151 +1,210 @@
-"""A sample's tokens as NumPy columns, which is how they travel until an edge needs JSON."""
+"""The table of token columns. A column is one kind of value that each token has, such as its log-probability.
 
-import math
-from collections.abc import Iterator, Sequence
+The log, its reader, results, continuation, episodes, the archive and `pad` all go through `COLUMNS`. So a new output
+for each token is a new row there, and the code in the engine that produces its values.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import orjson
 
+from orchestrator.errors import InvalidRequest
 from orchestrator.protocol import json_pieces
 from orchestrator.protocol.masks import PackedMasks
-from orchestrator.protocol.samples import FinishReason, Span, StopReason, TopLogprobs
+from orchestrator.protocol.rollouts import Sampling
+
+ID, LOGPROB = np.dtype("<i4"), np.dtype("<f8")
+
+Placed = Sequence[tuple[int, slice, Any]]
+"""Lists from results, each with the row and the positions that it takes in a padded batch."""
 
 
-@dataclass(slots=True)
-class Scored:
-    """Consecutive tokens, with their log-probabilities, their alternatives and their sampling masks."""
+@dataclass(frozen=True)
+class Column:
+    """The values of some tokens are one array, with a row for each token. A result has them as a list."""
 
-    token_ids: np.ndarray
-    logprobs: np.ndarray
-    """float64. It is NaN for a token that has none, such as the first of a prompt."""
-    top_ids: np.ndarray
-    """[tokens, alternatives], the most likely first."""
-    top_logprobs: np.ndarray
-    """Minus infinity marks an empty place. Those come last in a row."""
-    masks: PackedMasks | None = None
+    name: str
+    dtype: np.dtype[Any]
+    """The type of a token's cell in a stored row."""
+    axes: int = 0
+    """The number of axes in one token's value."""
+    asked_by: str | None = None
+    """The sampling field that turns it on. Without one, every token has the column, and the archive keeps it."""
+    is_always_listed: bool = True
+    """Whether a result has the name even if the column was not asked for."""
+    in_trajectories: bool = True
+    pad_as: type | None = None
+    """The type of its array in a `Batch`."""
+    blank: int = 0
+    """What a trajectory and a `Batch` have where no token was drawn."""
 
-    @classmethod
-    def unscored(cls, token_ids: Sequence[int]) -> "Scored":
-        count = len(token_ids)
-        ids = np.array(token_ids, np.int32)
-        return cls(ids, np.full(count, np.nan), np.empty((count, 0), np.int32), np.empty((count, 0)))
+    def to_cells(self, values: Any) -> Any:
+        return values
 
-    @classmethod
-    def join(cls, parts: Sequence["Scored"]) -> "Scored":
-        if len(parts) <= 1:
-            return parts[0] if parts else NO_TOKENS
-        width = max(part.width for part in parts)
-        parts = [part.with_width(width) for part in parts]
-        ids, logprobs, top_ids, top_logprobs = (
-            np.concatenate([getattr(part, name) for part in parts]) for name in cls.__match_args__[:4]
-        )
-        masks = [part.masks for part in parts if part.masks]
-        return cls(ids, logprobs, top_ids, top_logprobs, PackedMasks.join(masks) if masks else None)
+    def from_cells(self, cells: np.ndarray, words: bytes) -> Any:
+        """`words` are the bytes that follow the rows of a log's block."""
+        return cells
 
-    def __len__(self) -> int:
-        return len(self.token_ids)
+    def count(self, cells: np.ndarray) -> int:
+        """Return how many items a result will list for these cells."""
+        return cells.size
 
-    def __getitem__(self, rows: slice) -> "Scored":
-        masks = self.masks and self.masks[rows]
-        return Scored(self.token_ids[rows], self.logprobs[rows], self.top_ids[rows], self.top_logprobs[rows], masks)
+    def take(self, values: Any, order: np.ndarray) -> Any:
+        return values.take(order, axis=0)
 
-    @property
-    def width(self) -> int:
-        """The number of places for alternatives."""
-        return int(self.top_ids.shape[1])
+    def narrowed(self, values: Any, asked: int) -> Any:
+        """Return what one rollout asked for, of values that were computed for several."""
+        return values
 
-    @property
-    def num_mask_ids(self) -> int:
-        return int(self.masks.counts.sum()) if self.masks else 0
+    def join(self, parts: Sequence[Any]) -> Any:
+        return np.concatenate(parts, dtype=self.dtype)
 
-    def with_width(self, width: int) -> "Scored":
-        if width == self.width:
-            return self
-        ids, logprobs = np.zeros((len(self), width), np.int32), np.full((len(self), width), -np.inf)
-        ids[:, : self.width], logprobs[:, : self.width] = self.top_ids[:, :width], self.top_logprobs[:, :width]
-        return Scored(self.token_ids, self.logprobs, ids, logprobs, self.masks)
+    def to_json(self, values: Any) -> object:
+        """Return a list for `json_pieces.encode`, in which NaN becomes `null`."""
+        if values.size <= json_pieces.PIECE_ITEMS:
+            return values
+        return json_pieces.array(len(values), values.__getitem__, values[0].size)
 
-    def alternatives(self) -> Iterator[tuple[list[int], list[float]]]:
-        """Yield the ids and the log-probabilities of each token's alternatives, without the empty places."""
-        for ids, logprobs in zip(self.top_ids.tolist(), self.top_logprobs.tolist(), strict=True):
-            if logprobs and logprobs[-1] == -math.inf:
-                filled = logprobs.index(-math.inf)
-                yield ids[:filled], logprobs[:filled]
-            else:
-                yield ids, logprobs
+    def parse(self, listed: Any, length: int, asked: int, vocab_size: int) -> Any:
+        """Check the list that a result has for `length` tokens, and return its values."""
+        values = numbers(self.name, listed, length, self.axes)
+        if not np.isfinite(values).all():
+            raise InvalidRequest(f"{self.name}: each must be a finite number")
+        return self._ids(values, vocab_size) if self.dtype.kind == "i" else values
 
-    def top_lists(self) -> list[TopLogprobs]:
-        return [list(zip(*row, strict=True)) for row in self.alternatives()] if self.width else []
+    def padded(self, placed: Placed, shape: tuple[int, int]) -> dict[str, np.ndarray]:
+        """Return the column's arrays in a `Batch`, by their names."""
+        if self.pad_as is None:
+            return {}
+        each = np.shape(placed[0][2][0]) if placed else ()
+        array: np.ndarray = np.full((*shape, *each), self.blank, self.pad_as)
+        for row, positions, listed in placed:
+            array[row, positions] = listed
+        return {self.name: array}
 
-    def ids_json(self) -> object:
-        return json_pieces.array(len(self), self.token_ids.__getitem__)
+    def _ids(self, values: np.ndarray, vocab_size: int) -> np.ndarray:
+        if not ((values >= 0) & (values < vocab_size) & (values == values.round())).all():
+            raise InvalidRequest(f"{self.name}: an id is outside the vocabulary of {vocab_size} tokens")
+        return values.astype(ID)
 
-    def logprobs_json(self) -> object:
-        """NaN becomes `null`."""
-        return json_pieces.array(len(self), self.logprobs.__getitem__)
-
-    def top_json(self) -> object:
-        """A list of `[id, log-probability]` pairs for each token, or no lists if no alternatives were asked for."""
-        return json_pieces.array(len(self), self._pairs, 2 * self.width) if self.width else []
-
-    def masks_json(self) -> object:
-        """For each token, the ascending ids that could have been drawn. There are no lists if none were asked for."""
-        return self.masks.to_json() if self.masks else []
-
-    def _pairs(self, rows: slice) -> orjson.Fragment:
-        # orjson writes an array of floats without making a Python object for each. Only an id is followed by a comma
-        # inside a pair, so removing ".0" before commas turns the ids back into integers.
-        pairs = np.stack([self.top_ids[rows], self.top_logprobs[rows]], axis=-1)
-        empty = pairs[..., 1] == -np.inf
-        pairs[empty] = np.nan
-        text = orjson.dumps(pairs, option=orjson.OPT_SERIALIZE_NUMPY).replace(b".0,", b",")
-        if empty.any():
-            text = text.replace(b",[null,null]", b"").replace(b"[null,null]", b"")
-        return orjson.Fragment(text)
+    def _ragged(self, lists: Any, length: int, axes: int = 0) -> tuple[np.ndarray, np.ndarray]:
+        """Return the length of each token's list, and their items end to end."""
+        try:
+            counts, items = list(map(len, lists)), list(chain.from_iterable(lists))
+        except TypeError:
+            raise InvalidRequest(f"{self.name}: must have a list for each token") from None
+        return numbers(self.name, counts, length).astype(np.int64), numbers(self.name, items, len(items), axes)
 
 
-NO_TOKENS = Scored.unscored([])
+class _TopLogprobs(Column):
+    """A token's row has the likeliest tokens first. Minus infinity marks the empty places, which come last."""
+
+    def empty(self, length: int, width: int) -> np.ndarray:
+        return np.full((length, width), np.array((0, -np.inf), self.dtype))
+
+    def narrowed(self, values: np.ndarray, asked: int) -> np.ndarray:
+        return values[:, :asked]
+
+    def to_json(self, values: np.ndarray) -> object:
+        def pairs(rows: slice) -> orjson.Fragment:
+            # orjson writes an array of floats without making a Python object for each. Only an id is followed by a
+            # comma inside a pair, so removing ".0" before commas turns the ids back into integers.
+            part = values[rows]
+            floats = np.stack([part["token_id"], part["logprob"]], axis=-1)
+            empty = floats[..., 1] == -np.inf
+            floats[empty] = np.nan
+            text = orjson.dumps(floats, option=orjson.OPT_SERIALIZE_NUMPY).replace(b".0,", b",")
+            if empty.any():
+                text = text.replace(b",[null,null]", b"").replace(b"[null,null]", b"")
+            return orjson.Fragment(text)
+
+        return json_pieces.array(len(values), pairs, 2 * values.shape[1])
+
+    def parse(self, listed: Any, length: int, asked: int, vocab_size: int) -> np.ndarray:
+        width = min(asked, vocab_size)
+        counts, pairs = self._ragged(listed, length, axes=1)
+        if counts.max() > width or (pairs.size and pairs.shape[1] != 2):
+            raise InvalidRequest(f"{self.name}: a token has at most {width} pairs of an id and a log-probability")
+        values, filled, pairs = self.empty(length, width), np.arange(width) < counts[:, None], pairs.reshape(-1, 2)
+        values["token_id"][filled], values["logprob"][filled] = self._ids(pairs[:, 0], vocab_size), pairs[:, 1]
+        return values
 
 
-class Run(NamedTuple):
-    """Consecutive tokens of one sample, and its ending if they are its last. Spans count from its first token."""
+class _SamplingMasks(Column):
+    """The values are `PackedMasks`. Masks differ in size, so a cell holds only a mask's size, and not its words."""
 
-    tokens: Scored = NO_TOKENS
-    weight_versions: Sequence[Span] = ()
-    finish_reason: FinishReason | None = None
-    stop_reason: StopReason = None
+    def to_cells(self, values: PackedMasks) -> np.ndarray:
+        cells = np.empty(len(values.counts), self.dtype)
+        cells["count"], cells["size"] = values.counts, values.sizes
+        return cells
 
-    def to_json(self, *, with_masks: bool = False) -> dict[str, object]:
-        """The sample's part of a result, for `json_pieces.encode`."""
-        sample = {
-            "token_ids": self.tokens.ids_json(),
-            "logprobs": self.tokens.logprobs_json(),
-            "top_logprobs": self.tokens.top_json(),
-            "weight_versions": self.weight_versions,
-            "finish_reason": self.finish_reason,
-            "stop_reason": self.stop_reason,
-        }
-        return sample | {"sampling_mask": self.tokens.masks_json()} if with_masks else sample
+    def from_cells(self, cells: np.ndarray, words: bytes) -> PackedMasks:
+        return PackedMasks.of_sizes(cells["count"], cells["size"], np.frombuffer(words, PackedMasks.WORD))
+
+    def count(self, cells: np.ndarray) -> int:
+        return int(cells["count"].sum())
+
+    def take(self, values: PackedMasks, order: np.ndarray) -> PackedMasks:
+        return values.take(order)
+
+    def join(self, parts: Sequence[PackedMasks]) -> PackedMasks:
+        return PackedMasks.join(parts)
+
+    def to_json(self, values: PackedMasks) -> object:
+        return json_pieces.ragged_array(values.counts, lambda rows: values[rows].unpack())
+
+    def parse(self, listed: Any, length: int, asked: int, vocab_size: int) -> PackedMasks:
+        counts, items = self._ragged(listed, length)
+        ids, bounds = self._ids(items, vocab_size), np.concatenate([[0], counts.cumsum()])
+        if not np.isin(np.flatnonzero(np.diff(ids) <= 0) + 1, bounds).all():
+            raise InvalidRequest(f"{self.name}: each must have ascending ids")
+        return PackedMasks.pack(ids, bounds)
+
+    def padded(self, placed: Placed, shape: tuple[int, int]) -> dict[str, np.ndarray]:
+        counts = np.zeros(shape, np.int32)
+        for row, positions, masks in placed:
+            counts[row, positions] = list(map(len, masks))
+        ids = np.fromiter(chain.from_iterable(mask for _, _, masks in placed for mask in masks), np.int32)
+        return {self.name: ids, f"{self.name}_counts": counts}
 
 
-class ScoredPrompt(NamedTuple):
-    """The model's own log-probabilities of a prompt. There is a row for each token, and the first row is empty."""
+_PLACE, _MASK_SIZE = np.dtype([("token_id", ID), ("logprob", LOGPROB)]), np.dtype([("count", "<u4"), ("size", "<u4")])
+TOP = _TopLogprobs("top_logprobs", _PLACE, axes=1, asked_by="logprobs", in_trajectories=False)
+MASKS = _SamplingMasks(
+    "sampling_mask", _MASK_SIZE, asked_by="return_sampling_mask", is_always_listed=False, in_trajectories=False
+)
+COLUMNS: dict[str, Column] = {
+    column.name: column
+    for column in (
+        Column("token_ids", ID),
+        Column("logprobs", LOGPROB, pad_as=np.float32),
+        TOP,
+        MASKS,
+    )
+}
+"""Stored rows have their cells in this order, so a new column goes at the end."""
+BASIC = tuple(name for name, column in COLUMNS.items() if not column.asked_by)
+"""The columns that every token has."""
 
-    tokens: Scored
-    version: str
-    run: int = 0
-
-    def to_json(self) -> dict[str, object]:
-        tokens = self.tokens
-        scores = {"logprobs": tokens.logprobs_json(), "top_logprobs": tokens.top_json(), "version": self.version}
-        return scores | {"run": self.run} if self.run else scores
+Asked = tuple[tuple[str, int], ...]
+"""The further columns that a rollout has asked for, each with the value of its sampling field."""
 
 
-def add_span(spans: list[Span], span: Span) -> None:
-    """Append a span, or lengthen the last one if it has the same source. No existing span is changed in place."""
-    if spans and all(spans[-1].get(name) == span.get(name) for name in ("version", "run", "stale_kv")):
-        spans[-1] = spans[-1] | {"end": span["end"]}
-    else:
-        spans.append(span)
+def asked_in(sampling: Sampling) -> Asked:
+    values = ((name, getattr(sampling, column.asked_by)) for name, column in COLUMNS.items() if column.asked_by)
+    return tuple((name, int(value)) for name, value in values if value)
+
+
+def numbers(name: str, listed: object, length: int, axes: int = 0) -> np.ndarray:
+    """NumPy checks a result's list, so that no token needs an object of its own."""
+    try:
+        array = np.asarray(listed, np.float64)
+    except (TypeError, ValueError, OverflowError):
+        raise InvalidRequest(f"{name}: must be numbers") from None
+    if array.shape[:1] != (length,) or (length and array.ndim != 1 + axes):
+        raise InvalidRequest(f"{name}: must have one entry for each token, as weight_versions counts them")
+    return array

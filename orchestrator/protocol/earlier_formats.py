@@ -1,9 +1,48 @@
 """Converts what earlier releases stored into today's form. Each function is called where that data is opened."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from orchestrator.errors import InvalidRequest
+from orchestrator.protocol.columns import MASKS, TOP
+from orchestrator.protocol.log_format import LogWriter, Origin, Rows
+from orchestrator.protocol.rollouts import MAX_TOP_LOGPROBS
+from orchestrator.protocol.tokens import Tokens
+
+# Redis format 1
+
+
+def entry_of_chunks(entry: bytes) -> bytes:
+    """An entry of a log was a JSON list of chunks, each with consecutive tokens of one sample."""
+    log = LogWriter(((TOP.name, MAX_TOP_LOGPROBS),))
+    for sample, token_ids, logprobs, tops, version, commit, stale_kv, finish, stop, scores in json.loads(entry):
+        if scores:
+            prompt = _listed([0] * len(scores["logprobs"]), scores["logprobs"], scores["top_logprobs"])
+            log.add_prompt_scores(Origin(scores["version"], commit), prompt[1:])
+        log.add(Origin(version, commit), Rows(_listed(token_ids, logprobs, tops), sample, stale_kv), 0, len(token_ids))
+        if finish:
+            log.end(Origin(version, commit), (sample, finish, stop))
+    return b"".join(log.take())
+
+
+def _listed(token_ids: list[int], logprobs: list[float | None], tops: list[list[object]]) -> Tokens:
+    top = {TOP.name: TOP.parse(tops, len(tops), max(1, *map(len, tops)), 2**31)} if tops else {}
+    return Tokens({"token_ids": np.array(token_ids), "logprobs": np.array(logprobs, np.float64), **top})
+
+
+# Redis formats 2 to 4
+
+
+def header_fields(stored: list[Any]) -> list[Any]:
+    """A block's header had a number of top log-probabilities for a layout, and later a last flag for masks."""
+    if not isinstance(width := stored[2], int):
+        return stored
+    layout = [[TOP.name, width]] * (width > 0) + [[MASKS.name]] * any(stored[6:])
+    return [*stored[:2], layout, *stored[3:6]]
+
 
 # Redis format 4 and archive format 1
 
@@ -11,8 +50,7 @@ from orchestrator.errors import InvalidRequest
 def rollout_arguments(stored: Mapping[str, Any]) -> dict[str, Any]:
     """A rollout was continued by a task for each sample, whose prompt ended with that sample's `drawn` tokens.
 
-    Such a task becomes an ordinary rollout of its longer prompt, unless its settings tell a prompt from an output. Its
-    log numbers the samples from `first_sample` on, which `LogReader` undoes.
+    Such a task becomes an ordinary rollout of its longer prompt, unless its settings tell a prompt from an output.
     """
     fields, continues = dict(stored), stored.get("continues")
     if not isinstance(continues, dict) or continues.keys().isdisjoint(("first_sample", "drawn")):
@@ -32,6 +70,11 @@ def rollout_arguments(stored: Mapping[str, Any]) -> dict[str, Any]:
     fields |= {"continues": None, "min_tokens": max(fields.get("min_tokens", 0) - drawn, 0)}
     # The tasks of one rollout share a seed, and would now all draw as its first sample.
     return fields | {"seed": (fields.get("seed", 0) + first_sample) % 2**63}
+
+
+def sample_index(number: Any, n: int) -> Any:
+    """The log of such a task numbered its `n` samples from `first_sample` on. `number` may be an array."""
+    return number % n
 
 
 def lacks_credential(episode_id: str) -> bool:

@@ -15,8 +15,10 @@ import numpy as np
 import orjson
 from pydantic import Field
 
+from orchestrator.protocol.columns import ID
 from orchestrator.protocol.rollouts import Arguments, Integer, Name, Tags
 from orchestrator.protocol.samples import FinishReason, Span, StopReason
+from orchestrator.protocol.tokens import Tokens
 
 Branched = Literal["retry", "branch", "history", "template", "tools", "unanswered"]
 
@@ -25,7 +27,6 @@ BASE_PATH = "/v1/episodes/{episode_id}/v1"
 CREDENTIAL = "agent-[0-9a-f]+"
 
 _HEADER_SIZE = struct.Struct("<I")
-_ID, _LOGPROB = np.dtype("<i4"), np.dtype("<f8")
 _TURN_BYTES = 2048
 """About the memory that a turn takes in a reader, besides its columns."""
 
@@ -66,7 +67,7 @@ class Opening(NamedTuple):
     token_ids: np.ndarray
 
     def columns(self) -> tuple[Sequence[object], bytes]:
-        return self[:-1], self.token_ids.astype(_ID).tobytes()
+        return self[:-1], self.token_ids.astype(ID).tobytes()
 
 
 class Drawn(NamedTuple):
@@ -76,21 +77,20 @@ class Drawn(NamedTuple):
     finish_reason: FinishReason
     stop_reason: StopReason
     first_commit: int | None
-    token_ids: np.ndarray
-    logprobs: np.ndarray
+    tokens: Tokens
 
     @property
     def stop_token(self) -> int | None:
         """The last id, if drawing it is what ended the sample."""
         by_token = self.finish_reason == "stop" and not isinstance(self.stop_reason, str)
-        return int(self.token_ids[-1]) if by_token and len(self.token_ids) else None
+        return int(self.tokens.token_ids[-1]) if by_token and len(self.tokens) else None
 
     def is_closed(self, closing: list[int]) -> bool:
         """Whether the model drew the end of its message. A request's own stop token may be the line break after it."""
         return self.stop_token in (closing if self.stop_reason is None else closing[:1])
 
     def columns(self) -> tuple[Sequence[object], bytes]:
-        return self[:-2], self.token_ids.astype(_ID).tobytes() + self.logprobs.astype(_LOGPROB).tobytes()
+        return (*self[:-1], *self.tokens.layout), self.tokens.pack()
 
 
 class Answer(NamedTuple):
@@ -133,7 +133,7 @@ class Turn:
         """Return the whole prompt, and then the drawn ids."""
         parts, turn = [], self
         while True:
-            parts += [turn.drawn.token_ids, turn.opening.token_ids] if turn.drawn else [turn.opening.token_ids]
+            parts += [turn.drawn.tokens.token_ids, turn.opening.token_ids] if turn.drawn else [turn.opening.token_ids]
             if turn.parent is None:
                 return np.concatenate(parts[::-1])
             turn = turn.parent
@@ -168,14 +168,12 @@ class Episode:
         start = _HEADER_SIZE.size + _HEADER_SIZE.unpack_from(entry)[0]
         kind, turn_id, *fields = orjson.loads(entry[_HEADER_SIZE.size : start])
         if kind == "Opening":
-            opening = Opening._make([*fields, np.frombuffer(entry, _ID, offset=start)])
+            opening = Opening._make([*fields, np.frombuffer(entry, ID, offset=start)])
             self.turns[turn_id] = Turn(turn_id, self.turns[opening.parent] if opening.parent else None, opening)
             self.size += _TURN_BYTES
         elif kind == "Drawn":
-            count = (len(entry) - start) // (_ID.itemsize + _LOGPROB.itemsize)
-            token_ids = np.frombuffer(entry, _ID, count, start)
-            logprobs = np.frombuffer(entry, _LOGPROB, count, start + token_ids.nbytes)
-            drawn = self.turns[turn_id].drawn = Drawn._make([*fields, token_ids, logprobs])
+            tokens = Tokens.unpack(memoryview(entry)[start:], layout=tuple(map(tuple, fields[4:])))
+            drawn = self.turns[turn_id].drawn = Drawn._make([*fields[:4], tokens])
             if drawn.first_commit is not None and (self.first_commit is None or drawn.first_commit < self.first_commit):
                 self.first_commit = drawn.first_commit
         elif kind == "Unsent":

@@ -1,157 +1,141 @@
-"""The bytes of a rollout's log, and how a worker writes them.
+"""The bytes of a rollout's log, and how they are written.
 
 A log is a list of entries, and an entry is one or more blocks. A block is a marker byte, two lengths, a `Header` as
 JSON, and a row of `row_type` for each token. In a block with sampling masks, the number of bytes in the rows comes
-before them and the masks' words come after them. An entry of Redis format 1 is a JSON list of chunks instead.
+before them and the masks' words come after them.
 """
 
-import json
-import math
 import struct
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, lru_cache
-from itertools import chain, pairwise
+from collections.abc import Sequence
+from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import orjson
 
-from orchestrator.protocol.masks import WORD, PackedMasks
-from orchestrator.protocol.samples import Chunk, FinishReason, PromptScores, StopReason, TopLogprobs
+from orchestrator.protocol.columns import BASIC, COLUMNS, MASKS, Asked
+from orchestrator.protocol.masks import PackedMasks
+from orchestrator.protocol.samples import FinishReason, StopReason
+from orchestrator.protocol.tokens import Layout, Tokens, cell_types
 
 MAX_ENTRY_BYTES = 2**18
 """A writer starts another entry at about this size, so that no Redis call carries much."""
 
-_MARKER = 2
-_PREFIX = struct.Struct("<BII")
-_ROWS_SIZE = struct.Struct("<I")
-_EMPTY_PLACE = (0, -math.inf)
+MARKER = 2
+PREFIX = struct.Struct("<BII")
+ROWS_SIZE = struct.Struct("<I")
 
 SampleEnding = tuple[int, FinishReason, StopReason]
 
 
-class Source(NamedTuple):
+class Origin(NamedTuple):
     """The weights that drew some tokens."""
 
     version: str
     commit: int
+    """The number of commits that their policy had made by then. `max_version_lag` compares it."""
     run: int = 0
 
 
 class Header(NamedTuple):
-    """Redis format 2 stored only the first five fields."""
-
     version: str
     commit: int
-    width: int
-    """The number of places for alternatives in each row."""
+    layout: Layout = ()
     endings: Sequence[SampleEnding] = ()
     """The samples that end after this block's rows."""
     prompt_start: int | None = None
     """If it is set, the rows score the prompt, from its token `prompt_start + 1` on."""
     run: int = 0
-    has_masks: bool = False
+
+    @property
+    def has_masks(self) -> bool:
+        return (MASKS.name,) in self.layout
 
 
 @cache
-def row_type(width: int, has_masks: bool = False) -> np.dtype[np.void]:
-    """The named columns of a token."""
-    place = [("token_id", "<i4"), ("logprob", "<f8")]
-    mask = [("mask_count", "<u4"), ("mask_size", "<u4")] if has_masks else []
-    return np.dtype([("sample", "<u2"), ("stale_kv", "?"), *place, ("top", place, (width,)), *mask])
-
-
-@cache
-def _row_struct(width: int) -> struct.Struct:
-    return struct.Struct("<H?id" + "id" * width)
-
-
-def pack_rows(
-    columns: Sequence[np.ndarray],
-    width: int,
-    samples: object = 0,
-    stale_kv: object = False,
-    masks: PackedMasks | None = None,
-) -> bytes:
-    """Pack the columns of token ids, log-probabilities, and the ids and log-probabilities of alternatives."""
-    token_ids, logprobs, top_ids, top_logprobs = columns
-    rows = np.empty(len(token_ids), row_type(width, masks is not None))
-    if masks:
-        rows["mask_count"], rows["mask_size"] = masks.counts, masks.sizes
-    rows["sample"], rows["stale_kv"], rows["token_id"], rows["logprob"] = samples, stale_kv, token_ids, logprobs
-    if width:
-        rows["top"]["token_id"], rows["top"]["logprob"] = top_ids[:, :width], top_logprobs[:, :width]
-    return rows.tobytes()
-
-
-def _places(top: TopLogprobs, width: int) -> Iterable[float]:
-    return chain.from_iterable(top if len(top) == width else [*top, *[_EMPTY_PLACE] * width][:width])
+def row_type(layout: Layout) -> np.dtype[np.void]:
+    return np.dtype([("sample", "<u2"), ("stale_kv", "?"), *cell_types(layout)])
 
 
 def block(header: Header, rows: bytes = b"", mask_words: bytes = b"") -> bytes:
     text = orjson.dumps(tuple(header))
-    body = _ROWS_SIZE.pack(len(rows)) + rows + mask_words if header.has_masks else rows
-    return _PREFIX.pack(_MARKER, len(text), len(body)) + text + body
+    body = ROWS_SIZE.pack(len(rows)) + rows + mask_words if header.has_masks else rows
+    return PREFIX.pack(MARKER, len(text), len(body)) + text + body
+
+
+def _table(tokens: Tokens, layout: Layout, samples: object = 0, stale_kv: object = False) -> np.ndarray:
+    table = np.empty(len(tokens), row_type(layout))
+    table["sample"], table["stale_kv"] = samples, stale_kv
+    for name, values in tokens.columns.items():
+        table[name] = COLUMNS[name].to_cells(values)
+    return table
+
+
+class _Packed(NamedTuple):
+    layout: Layout
+    rows: bytes
+    row_size: int
+    masks: tuple[np.ndarray, list[int], list[int]] | None
+    """The masks' words, and how many words and how many ids come before each row."""
+
+
+class Rows:
+    """Tokens of any samples, such as those of a step. They are packed once for all logs that ask for the same."""
+
+    def __init__(self, tokens: Tokens, samples: object = 0, stale_kv: object = False) -> None:
+        """`samples` and `stale_kv` have a value for each token, or one for all."""
+        self._tokens, self._samples, self._stale_kv = tokens, samples, stale_kv
+        self.packed: dict[Asked, _Packed] = {}
+
+    def pack(self, asked: Asked) -> _Packed:
+        given = self._tokens.columns
+        further = {name: COLUMNS[name].narrowed(given[name], value) for name, value in asked if name in given}
+        tokens = Tokens({name: given[name] for name in BASIC} | further)
+        layout, masks = tokens.layout if further else (), tokens.masks
+        table = _table(tokens, layout, self._samples, self._stale_kv)
+        listed = (masks.words, masks.bounds.tolist(), [0, *masks.counts.cumsum().tolist()]) if masks else None
+        packed = self.packed[asked] = _Packed(layout, table.tobytes(), table.itemsize, listed)
+        return packed
 
 
 class LogWriter:
     """Collects one rollout's new tokens, in order, and turns them into entries."""
 
-    def __init__(self, width: int, *, has_masks: bool = False) -> None:
-        self.width, self.has_masks = width, has_masks
+    def __init__(self, asked: Asked = (), num_mask_ids: int = 0) -> None:
+        self.num_mask_ids = num_mask_ids
+        """The number of ids in the log's sampling masks so far."""
+        self._asked = asked
         self._blocks: list[bytes] = []
-        self._open = Source("", 0), 0
-        """The source and the width of the rows that are in no block yet."""
+        self._open: tuple[Origin, Layout] = Origin("", 0), ()
+        """The origin and the layout of the rows that are in no block yet."""
         self._rows: list[bytes] = []
         self._mask_words: list[bytes] = []
         self._endings: list[SampleEnding] = []
 
-    def add_rows(self, source: Source, width: int, rows: bytes) -> None:
-        if (source, width) != self._open:
+    def add(self, origin: Origin, rows: Rows, start: int, end: int) -> None:
+        """Add the rows from `start` up to `end`, with the columns that this log has asked for."""
+        layout, packed, size, masks = rows.packed.get(self._asked) or rows.pack(self._asked)
+        if (origin, layout) != self._open:
             self._close_block()
-            self._open = source, width
-        self._rows.append(rows)
+            self._open = origin, layout
+        self._rows.append(packed[start * size : end * size])
+        if masks:
+            words, words_before, ids_before = masks
+            self._mask_words.append(words[words_before[start] : words_before[end]].tobytes())
+            self.num_mask_ids += ids_before[end] - ids_before[start]
 
-    def add_masks(self, words: np.ndarray) -> None:
-        """Add the packed masks of the rows that were added last."""
-        self._mask_words.append(words.tobytes())
-
-    def end(self, source: Source, ending: SampleEnding) -> None:
-        self.add_rows(source, self._open[1], b"")
+    def end(self, origin: Origin, ending: SampleEnding) -> None:
+        if origin != self._open[0]:
+            self._close_block()
+            self._open = origin, ()
         self._endings.append(ending)
 
-    def add_prompt_scores(self, source: Source, width: int, rows: bytes) -> None:
-        """Add the scores of the whole prompt. They must come before the first token of sample 0."""
+    def add_prompt_scores(self, origin: Origin, scores: Tokens) -> None:
+        """Add the scores of each prompt token after the first. They must come before the first token of sample 0."""
         self._close_block()
-        self._add_blocks(Header(source.version, source.commit, width, prompt_start=0, run=source.run), rows)
-
-    def add_chunks(self, chunks: Iterable[Chunk], run: int = 0) -> int:
-        """Add what an engine's `step` returned. Returns how many samples that ended."""
-        ended, pack_plain = 0, _row_struct(0).pack
-        for sample, token_ids, logprobs, tops, version, commit, stale_kv, finish, stop, scores in chunks:
-            source = self._open[0]
-            if source != (version, commit, run):
-                source = Source(version, commit, run)
-            if scores:
-                self._add_listed_scores(scores, source)
-            if len(tops) == 1 and self._open == (source, len(tops[0])):
-                pack = _row_struct(len(tops[0])).pack
-                self._rows.append(pack(sample, stale_kv, token_ids[0], logprobs[0], *chain.from_iterable(tops[0])))
-            elif tops:
-                width = self.width or max(map(len, tops))
-                pack = _row_struct(width).pack
-                for token_id, logprob, top in zip(token_ids, logprobs, tops, strict=True):
-                    row = pack(sample, stale_kv, token_id, logprob, *_places(top, width))
-                    self.add_rows(source, width, row)
-            elif len(token_ids) == 1 and self._open == (source, 0):  # This is by far the usual chunk.
-                self._rows.append(pack_plain(sample, stale_kv, token_ids[0], logprobs[0]))
-            else:
-                for token_id, logprob in zip(token_ids, logprobs, strict=True):
-                    self.add_rows(source, 0, pack_plain(sample, stale_kv, token_id, logprob))
-            if finish is not None:
-                self.end(source, (sample, finish, stop))
-                ended += 1
-        return ended
+        header = Header(origin.version, origin.commit, scores.layout, prompt_start=0, run=origin.run)
+        self._add_blocks(header, _table(scores, header.layout).tobytes())
 
     def take(self) -> list[bytes]:
         """Return the entries for everything that was added since the last call."""
@@ -165,72 +149,31 @@ class LogWriter:
         self._blocks = []
         return entries
 
-    def _add_listed_scores(self, scores: PromptScores, source: Source) -> None:
-        logprobs, tops = scores["logprobs"], scores["top_logprobs"]
-        width = max(1, *map(len, tops)) if tops else 0
-        pack = _row_struct(width).pack
-        rows = (
-            pack(0, False, 0, logprobs[place], *_places(tops[place] if tops else [], width))
-            for place in range(1, len(logprobs))
-        )
-        self.add_prompt_scores(source._replace(version=scores["version"]), width, b"".join(rows))
-
     def _close_block(self) -> None:
-        if self._rows:
-            (version, commit, run), width = self._open
-            header = Header(version, commit, width, self._endings, None, run, self.has_masks)
+        if self._rows or self._endings:
+            (version, commit, run), layout = self._open
+            header = Header(version, commit, layout, self._endings, None, run)
             self._add_blocks(header, b"".join(self._rows), b"".join(self._mask_words))
             self._rows, self._mask_words, self._endings = [], [], []
 
     def _add_blocks(self, header: Header, rows: bytes, mask_words: bytes = b"") -> None:
-        """Cut rows into blocks. An ending stays with its sample's last token, since entries are saved and read singly.
+        """Split rows into blocks. An ending stays with its sample's last token, since entries are saved singly.
 
         Otherwise a worker that continued from between the two would draw past a stop, and a stream would show it.
         """
         if len(rows) + len(mask_words) <= MAX_ENTRY_BYTES:
             self._blocks.append(block(header, rows, mask_words))
             return
-        table = np.frombuffer(rows, row_type(header.width, header.has_masks))
+        table = np.frombuffer(rows, row_type(header.layout))
         mask_at = np.zeros(len(table) + 1, np.int64)
         if header.has_masks:
-            mask_at[1:] = table["mask_size"].cumsum() * WORD.itemsize
-        bytes_before, cuts = mask_at + np.arange(len(mask_at)) * table.itemsize, [0]
-        while cuts[-1] < len(table):
-            fitting = bytes_before.searchsorted(bytes_before[cuts[-1]] + MAX_ENTRY_BYTES, "right") - 1
-            cuts.append(max(int(fitting), cuts[-1] + 1))
+            mask_at[1:] = table[MASKS.name]["size"].cumsum() * PackedMasks.WORD.itemsize
+        bytes_before, bounds = mask_at + np.arange(len(mask_at)) * table.itemsize, [0]
+        while bounds[-1] < len(table):
+            fitting = bytes_before.searchsorted(bytes_before[bounds[-1]] + MAX_ENTRY_BYTES, "right") - 1
+            bounds.append(max(int(fitting), bounds[-1] + 1))
         last_rows = {sample: row for row, sample in enumerate(table["sample"].tolist())} if header.endings else {}
-        for first, end in pairwise(cuts):
+        for first, end in pairwise(bounds):
             endings = [ending for ending in header.endings if first <= last_rows.get(ending[0], 0) < end]
             part = header._replace(endings=endings, prompt_start=None if header.prompt_start is None else first)
             self._blocks.append(block(part, table[first:end].tobytes(), mask_words[mask_at[first] : mask_at[end]]))
-
-
-def encode_chunks(chunks: Iterable[Chunk]) -> bytes:
-    """One entry that holds these chunks."""
-    writer = LogWriter(0)
-    writer.add_chunks(chunks)
-    return b"".join(writer.take())
-
-
-@lru_cache(maxsize=256)
-def _parse_header(text: bytes) -> Header:
-    return Header(*orjson.loads(text))
-
-
-def blocks(entries: Iterable[bytes]) -> Iterator[tuple[Header, bytes, bytes]]:
-    """Yield the header, the rows and the masks' words of each block, from entries of any format."""
-    for entry in entries:
-        if entry[0] != _MARKER:
-            entry = encode_chunks(Chunk(*fields) for fields in json.loads(entry))
-        end = 0
-        while end < len(entry):
-            _, header_size, body_size = _PREFIX.unpack_from(entry, end)
-            header_at = end + _PREFIX.size
-            rows_at = header_at + header_size
-            end = masks_at = rows_at + body_size
-            header = _parse_header(entry[header_at:rows_at])
-            if header.has_masks:
-                (rows_size,) = _ROWS_SIZE.unpack_from(entry, rows_at)
-                rows_at += _ROWS_SIZE.size
-                masks_at = rows_at + rows_size
-            yield header, entry[rows_at:masks_at], entry[masks_at:end]

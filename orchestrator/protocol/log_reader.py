@@ -1,31 +1,61 @@
-"""Turns the entries of a rollout's log into a run of tokens for each sample."""
+"""Turns the entries of a rollout's log into a segment of tokens for each sample."""
 
-from collections.abc import Iterable
+from array import array
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import groupby, pairwise
 from operator import itemgetter
 
 import numpy as np
+import orjson
 
-from orchestrator.protocol.columns import Run, Scored, ScoredPrompt, add_span
-from orchestrator.protocol.log_format import Header, blocks, row_type
-from orchestrator.protocol.masks import WORD, PackedMasks
-from orchestrator.protocol.rollouts import MAX_SAMPLES
-from orchestrator.protocol.samples import Chunk, FinishReason, PromptScores, Sample, Span, StopReason
+from orchestrator.protocol import earlier_formats
+from orchestrator.protocol.columns import BASIC, COLUMNS
+from orchestrator.protocol.log_format import MARKER, PREFIX, ROWS_SIZE, Header, row_type
+from orchestrator.protocol.samples import FinishReason, SavedSample, Span, StopReason, add_span
+from orchestrator.protocol.tokens import ScoredPrompt, Segment, Tokens, cell_types
 
-_FIRST_PROMPT_TOKEN = Scored.unscored([0])
+_FIRST_PROMPT_TOKEN = Tokens.unscored([0])
+
+
+@lru_cache(maxsize=256)
+def _parse_header(text: bytes) -> Header:
+    version, commit, layout, *rest = earlier_formats.header_fields(orjson.loads(text))
+    return Header(version, commit, tuple(map(tuple, layout)), *rest)
+
+
+def _blocks(entries: Iterable[bytes]) -> Iterator[tuple[Header, bytes, bytes]]:
+    """Yield the header, the rows and the masks' words of each block."""
+    for entry in entries:
+        if entry[0] != MARKER:
+            entry = earlier_formats.entry_of_chunks(entry)
+        end = 0
+        while end < len(entry):
+            _, header_size, body_size = PREFIX.unpack_from(entry, end)
+            header_at = end + PREFIX.size
+            rows_at = header_at + header_size
+            end = masks_at = rows_at + body_size
+            header = _parse_header(entry[header_at:rows_at])
+            if header.layout and header.has_masks:
+                (rows_size,) = ROWS_SIZE.unpack_from(entry, rows_at)
+                rows_at += ROWS_SIZE.size
+                masks_at = rows_at + rows_size
+            yield header, entry[rows_at:masks_at], entry[masks_at:end]
 
 
 @dataclass(slots=True)
 class _Untaken:
-    parts: list[Scored] = field(default_factory=list)
+    parts: list[Tokens] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
 
 
 class LogReader:
-    """Feed it a log page by page. Each call costs time in proportion to that page only."""
+    """Feed it the log of `n` samples page by page. Each call costs time in proportion to that page only."""
 
-    def __init__(self, n: int = MAX_SAMPLES, *, keep_alternatives: bool = True, keep_masks: bool = True) -> None:
+    def __init__(self, n: int, keep: Container[str] = COLUMNS) -> None:
+        """`keep` names the columns that `take` returns, and includes the basic ones."""
         self.n = n
         self.lengths: dict[int, int] = {}
         """The number of tokens so far, for each sample that has any."""
@@ -33,14 +63,13 @@ class LogReader:
         self.first_commits: dict[int, int] = {}
         self.last_commit = 0
         self.versions: set[str] = set()
-        self.num_logprobs = 0
-        """How many log-probabilities have been read, those of alternatives and of the prompt included."""
-        self.num_mask_ids = 0
+        self.counts = Counter[str]()
+        """For each column, kept or not, how many items have been read. Those of the prompt's scores are included."""
         self.prompt: ScoredPrompt | None = None
         """The prompt's scores, once sample 0 has a token. Their `token_ids` are not meaningful."""
-        self._keep_alternatives, self._keep_masks = keep_alternatives, keep_masks
-        self._prompt_parts: list[Scored] = []
-        self._prompt_source = "", 0
+        self._keep = keep
+        self._prompt_parts: list[Tokens] = []
+        self._prompt_weights = "", 0
         self._untaken: dict[int, _Untaken] = {}
 
     @property
@@ -53,89 +82,58 @@ class LogReader:
         return [index for index in range(self.n) if index not in self.endings]
 
     def feed(self, entries: Iterable[bytes]) -> None:
-        for header, same in groupby(blocks(entries), itemgetter(0)):
+        for header, same in groupby(_blocks(entries), itemgetter(0)):
             _, pieces, mask_words = zip(*same, strict=True)
-            layout = row_type(header.width, header.has_masks)
             if header.prompt_start is not None:
-                self._add_prompt_scores(header, np.frombuffer(pieces[-1], layout))
+                self._add_prompt_scores(header, np.frombuffer(pieces[-1], row_type(header.layout)))
             elif rows := b"".join(pieces):
-                self._add_tokens(header, np.frombuffer(rows, layout), b"".join(mask_words))
-            for index, finish_reason, stop_reason in header.endings:
-                if (index := index % self.n) not in self.endings:  # A sample's first ending stands.
+                self._add_tokens(header, np.frombuffer(rows, row_type(header.layout)), b"".join(mask_words))
+            for number, finish_reason, stop_reason in header.endings:
+                index = earlier_formats.sample_index(number, self.n)
+                if index not in self.endings:  # A sample's first ending stands.
                     self.endings[index] = finish_reason, stop_reason
                     self._untaken.setdefault(index, _Untaken())
 
-    def take(self) -> dict[int, Run]:
+    def take(self) -> dict[int, Segment]:
         """Return what each sample has gained since the last call, in the order of the samples."""
-        untaken, self._untaken, runs = self._untaken, {}, {}
+        untaken, self._untaken, segments = self._untaken, {}, {}
         for index in sorted(untaken):
             new = untaken.pop(index)
-            runs[index] = Run(Scored.join(new.parts), new.spans, *self.endings.get(index, (None, None)))
-        return runs
+            segments[index] = Segment(Tokens.join(new.parts), new.spans, *self.endings.get(index, (None, None)))
+        return segments
 
     def forget_tokens(self) -> None:
-        """Free the tokens that are not taken yet, and keep no more alternatives or masks. Counts and endings stay."""
-        self._untaken, self._keep_alternatives, self._keep_masks = {}, False, False
+        """Free the tokens that are not taken yet, and keep only basic columns from now on. Counts and endings stay."""
+        self._untaken, self._keep = {}, BASIC
 
-    def take_samples(self, n: int) -> list[Sample]:
+    def take_saved(self) -> list[SavedSample]:
         """Return the whole log so far, as an engine's `add` expects it."""
-        samples = [Sample() for _ in range(n)]
-        for index, (tokens, spans, *ending) in self.take().items():
-            lists = tokens.token_ids.tolist(), tokens.logprobs.tolist(), tokens.top_lists()
-            samples[index] = Sample(*lists, list(spans), *ending)  # type: ignore[arg-type]
-            samples[index].first_commit = self.first_commits.get(index)
-        samples[0].prompt_scores, samples[0].num_mask_ids = self._listed_prompt_scores(), self.num_mask_ids
-        return samples
+        saved = [SavedSample()] * self.n
+        for index, (tokens, _, finish_reason, _) in self.take().items():
+            token_ids = array("i", tokens.token_ids.tobytes())
+            saved[index] = SavedSample(token_ids, finish_reason, self.first_commits.get(index))
+        return saved
 
-    def chunks(self, entries: Iterable[bytes]) -> list[Chunk]:
-        """Feed these entries, and return their tokens as chunks."""
-        chunks = []
-        for entry in entries:
-            self.feed([entry])
-            for index, run in self.take().items():
-                for span in run.weight_versions:
-                    offset = run.weight_versions[0]["start"]
-                    part = run.tokens[span["start"] - offset : span["end"] - offset]
-                    lists = part.token_ids.tolist(), part.logprobs.tolist(), part.top_lists()
-                    chunks.append(Chunk(index, *lists, span["version"], self.last_commit, "stale_kv" in span))
-                    if index == span["start"] == 0:
-                        chunks[-1] = chunks[-1]._replace(prompt_scores=self._listed_prompt_scores())
-                if not run.weight_versions:
-                    chunks.append(Chunk(index, [], [], [], "", self.last_commit))
-                chunks[-1] = chunks[-1]._replace(finish_reason=run.finish_reason, stop_reason=run.stop_reason)
-        return chunks
-
-    def _listed_prompt_scores(self) -> PromptScores | None:
-        if self.prompt is None:
-            return None
-        tokens, version, run = self.prompt
-        logprobs = [None, *tokens.logprobs[1:].tolist()]
-        scores = PromptScores(logprobs=logprobs, top_logprobs=tokens.top_lists(), version=version)
-        return scores | {"run": run} if run else scores
-
-    def _columns(self, rows: np.ndarray) -> Scored:
-        self.num_logprobs += len(rows) + rows["top"].size
-        top = rows["top"] if self._keep_alternatives else rows["top"][:, :0]
-        return Scored(rows["token_id"].copy(), rows["logprob"].copy(), top["token_id"].copy(), top["logprob"].copy())
+    def _tokens(self, header: Header, rows: np.ndarray, order: np.ndarray, mask_words: bytes = b"") -> Tokens:
+        columns = {}
+        for name, _, _ in cell_types(header.layout):
+            column, cells = COLUMNS[name], rows[name]
+            self.counts[name] += column.count(cells)
+            if name in self._keep:
+                columns[name] = column.take(column.from_cells(cells, mask_words), order)
+        return Tokens(columns)
 
     def _add_prompt_scores(self, header: Header, rows: np.ndarray) -> None:
         # A worker that died before sample 0 had a token may have left earlier scores, which these replace.
         if header.prompt_start == 0:
-            self._prompt_parts, self._prompt_source = [_FIRST_PROMPT_TOKEN], (header.version, header.run)
-        self._prompt_parts.append(self._columns(rows))
+            self._prompt_parts, self._prompt_weights = [_FIRST_PROMPT_TOKEN], (header.version, header.run)
+        self._prompt_parts.append(self._tokens(header, rows, np.arange(len(rows))))
 
     def _add_tokens(self, header: Header, rows: np.ndarray, mask_words: bytes) -> None:
-        samples = rows["sample"] % self.n
-        counts, order, masks = np.bincount(samples), samples.argsort(kind="stable"), None
-        if header.has_masks:
-            self.num_mask_ids += int(rows["mask_count"].sum())
-            if self._keep_masks:
-                words = np.frombuffer(mask_words, WORD)
-                masks = PackedMasks.of_sizes(rows["mask_count"], rows["mask_size"], words).take(order)
-        rows = rows.take(order)
-        tokens, stale_kv = self._columns(rows), rows["stale_kv"]
-        tokens.masks = masks
-        any_stale = stale_kv.any()
+        samples = earlier_formats.sample_index(rows["sample"], self.n)
+        counts, order = np.bincount(samples), samples.argsort(kind="stable")
+        tokens = self._tokens(header, rows, order, mask_words)
+        stale_kv = rows["stale_kv"][order] if rows["stale_kv"].any() else None
         self.versions.add(header.version)
         self.last_commit, end = header.commit, 0
         for index, count in enumerate(counts.tolist()):
@@ -147,13 +145,13 @@ class LogReader:
                 self.first_commits[index] = header.commit
             new = self._untaken.get(index) or self._untaken.setdefault(index, _Untaken())
             new.parts.append(tokens[start:end])
-            turns = (np.flatnonzero(np.diff(stale_kv[start:end])) + 1).tolist() if any_stale else ()
-            for first, last in pairwise((0, *turns, count)):
+            changes = () if stale_kv is None else (np.flatnonzero(np.diff(stale_kv[start:end])) + 1).tolist()
+            for first, last in pairwise((0, *changes, count)):
                 span: Span = {"version": header.version, "start": length + first, "end": length + last}
-                if any_stale and stale_kv[start + first]:
+                if stale_kv is not None and stale_kv[start + first]:
                     span["stale_kv"] = True
                 if header.run:
                     span["run"] = header.run
                 add_span(new.spans, span)
         if self._prompt_parts and 0 in self.lengths:
-            self.prompt, self._prompt_parts = ScoredPrompt(Scored.join(self._prompt_parts), *self._prompt_source), []
+            self.prompt, self._prompt_parts = ScoredPrompt(Tokens.join(self._prompt_parts), *self._prompt_weights), []

@@ -6,9 +6,6 @@ from itertools import pairwise
 
 import numpy as np
 
-from orchestrator.protocol import json_pieces
-
-WORD = np.dtype("<u4")
 _ALWAYS_LISTED = 64
 """A mask of up to this many ids is never a bitmap, so that ordinary masks are packed without a loop in Python."""
 
@@ -20,6 +17,8 @@ def _bounds(sizes: np.ndarray) -> np.ndarray:
 @dataclass(slots=True)
 class PackedMasks:
     """A mask is its ascending ids, one in each word, or a bitmap if that takes fewer words than it has ids."""
+
+    WORD = np.dtype("<u4")
 
     counts: np.ndarray
     """The number of ids in each mask."""
@@ -42,9 +41,9 @@ class PackedMasks:
             if size < counts[row]:
                 bits = np.zeros(32 * size, np.bool_)
                 bits[ids[start:end]] = True
-                parts += [ids[done:start].astype(WORD), np.packbits(bits, bitorder="little").view(WORD)]
+                parts += [ids[done:start].astype(cls.WORD), np.packbits(bits, bitorder="little").view(cls.WORD)]
                 sizes[row], done = size, end
-        return cls.of_sizes(counts, sizes, np.concatenate([*parts, ids[done:].astype(WORD)]))
+        return cls.of_sizes(counts, sizes, np.concatenate([*parts, ids[done:].astype(cls.WORD)]))
 
     @classmethod
     def join(cls, parts: Sequence["PackedMasks"]) -> "PackedMasks":
@@ -73,6 +72,3 @@ class PackedMasks:
         for row in np.flatnonzero(self.sizes < self.counts).tolist():
             masks[row] = np.flatnonzero(np.unpackbits(masks[row].view(np.uint8), bitorder="little"))
         return masks
-
-    def to_json(self) -> object:
-        return json_pieces.ragged_array(self.counts, lambda rows: self[rows].unpack())

@@ -1,10 +1,11 @@
-"""Cuts an episode's tree of turns into trajectories, so that each token that the agent got has its loss in one."""
+"""Splits an episode's tree of turns into trajectories, so that each token that the agent got has its loss in one."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from orchestrator.protocol.columns import COLUMNS
 from orchestrator.protocol.episodes import Branched, Drawn, Episode, Turn
 
 
@@ -17,26 +18,24 @@ class Path(NamedTuple):
     def to_json(self, listed: Callable[[np.ndarray], object]) -> dict[str, Any]:
         last, ending = self.turns[-1]
         token_ids = last.token_ids()
-        end = len(token_ids) - sum(len(turn.opening.token_ids) + len(drawn.token_ids) for turn, drawn in self.turns)
+        end = len(token_ids) - sum(len(turn.opening.token_ids) + len(drawn.tokens) for turn, drawn in self.turns)
         if ending.finish_reason != "abort" and not ending.is_closed(last.opening.closing):
             token_ids = np.concatenate([token_ids, np.array(last.opening.closing, token_ids.dtype)])
-        loss_mask, logprobs = np.zeros(len(token_ids), np.uint8), np.zeros(len(token_ids))
+        columns = {"token_ids": token_ids, "loss_mask": np.zeros(len(token_ids), np.uint8)}
         spans, turns = [], []
         for turn, drawn in self.turns:
             start = end + len(turn.opening.token_ids)
-            end = start + len(drawn.token_ids)
-            loss_mask[start:end], logprobs[start:end] = self.branched != "unanswered", drawn.logprobs
+            end = start + len(drawn.tokens)
+            columns["loss_mask"][start:end] = self.branched != "unanswered"
+            for name, values in drawn.tokens.columns.items():
+                if name not in columns:
+                    columns[name] = np.full((len(token_ids), *values.shape[1:]), COLUMNS[name].blank, values.dtype)
+                columns[name][start:end] = values
             spans += [one | {"start": start + one["start"], "end": start + one["end"]} for one in drawn.weight_versions]
             reasons = {"finish_reason": drawn.finish_reason, "stop_reason": drawn.stop_reason}
             turns.append({"start": start, "end": end, **reasons, "task_id": turn.id})
-        return {
-            "token_ids": listed(token_ids),
-            "loss_mask": listed(loss_mask),
-            "logprobs": listed(logprobs),
-            "weight_versions": spans,
-            "turns": turns,
-            "branched": self.branched,
-        }
+        lists = {name: listed(values) for name, values in columns.items()}
+        return lists | {"weight_versions": spans, "turns": turns, "branched": self.branched}
 
 
 def paths(episode: Episode) -> list[Path]:
@@ -50,7 +49,7 @@ def paths(episode: Episode) -> list[Path]:
     unanswered = {turn for turn, _ in ended if not turn.answer and turn not in parents}
 
     def is_empty(turn: Turn, drawn: Drawn) -> bool:
-        return turn not in parents and not len(drawn.token_ids)
+        return turn not in parents and not len(drawn.tokens)
 
     found: list[Path] = []
     by_last_turn: dict[Turn | None, Path] = {}

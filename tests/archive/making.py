@@ -5,14 +5,14 @@ import numpy as np
 from orchestrator.archive.query import Query
 from orchestrator.archive.records import EndedRollout
 from orchestrator.archive.rows import Scoring
-from orchestrator.protocol.columns import Run, Scored
+from orchestrator.protocol.tokens import Segment, Tokens
 
 
 def sample(token_ids, version="0", finish_reason="length", stop_reason=None, **span):
-    tokens = Scored.unscored(token_ids)
-    tokens.logprobs = -1 / (3 + np.arange(len(tokens)))
+    tokens = Tokens.unscored(token_ids)
+    tokens.logprobs[:] = -1 / (3 + np.arange(len(tokens)))
     spans = [{"version": version, "start": 0, "end": len(tokens), **span}] if len(tokens) else []
-    return Run(tokens, spans, finish_reason, stop_reason)
+    return Segment(tokens, spans, finish_reason, stop_reason)
 
 
 def ended(name, *, length=4, n=2, version="0", **fields):

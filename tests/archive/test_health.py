@@ -11,7 +11,7 @@ from orchestrator.archive import health
 from orchestrator.archive.database import ArchiveUnavailable
 from orchestrator.archive.reader import Reader
 from orchestrator.archive.writer import Writer
-from orchestrator.protocol.columns import Run
+from orchestrator.protocol.tokens import Segment
 from tests.api.test_monitoring import scrape
 from tests.archive.making import ended, listed, sample, score
 from tests.checks import await_progress, start
@@ -76,7 +76,7 @@ def test_each_figure_is_a_mean_over_what_it_describes(opened):
     ]
     uncounted = [
         ended("failed", samples=[], error="no"),
-        ended("never began", samples=[Run(finish_reason="abort")]),
+        ended("never began", samples=[Segment(finish_reason="abort")]),
         ended("scored a prompt", n=1, length=1, settings={"max_tokens": 1, "prompt_logprobs": 0}),
     ]
     writer.add(counted + uncounted)

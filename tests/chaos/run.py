@@ -12,12 +12,13 @@ from dataclasses import dataclass
 
 import psutil
 
-from orchestrator.protocol.log_reader import LogReader
+from orchestrator.protocol.columns import BASIC
 from tests.chaos.archive import Kept, read_archive
 from tests.chaos.audit import Auditor, questions_of
 from tests.chaos.orders import PATIENCE
 from tests.chaos.stock_sender import lost_tasks
 from tests.chaos.trainer import Notes, Trainer
+from tests.logs import samples_in
 from tests.stack import Stack, free_port, until
 from tests.tiny import write_tiny_adapter, write_tiny_model
 
@@ -190,9 +191,7 @@ def _record_writes(stack):
             writes.append((key.decode().removeprefix("celery-task-meta-"), record))
     for task_id, record in writes:
         if packed := (record["result"] or {}).get("packed"):
-            log = LogReader(keep_alternatives=False)
-            log.feed(logs[task_id])
-            record["result"]["samples"] = [sample.to_json() for sample in log.take_samples(packed["n"])]
+            record["result"]["samples"] = samples_in(logs[task_id], packed["n"], BASIC)
     return writes
 
 

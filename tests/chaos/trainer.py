@@ -15,8 +15,9 @@ from safetensors.numpy import load_file
 
 from orchestrator import Client
 from orchestrator.errors import InvalidRequest, NotFound, RolloutFailed, Unavailable, UpdateRefused
+from orchestrator.ledger.watcher import Follower
 from orchestrator.protocol import operations
-from orchestrator.protocol.samples import assemble
+from orchestrator.protocol.columns import BASIC
 from tests.chaos.agent import Agent
 from tests.chaos.constraints import draw_constraint
 from tests.chaos.diverging import DivergingTrainer
@@ -24,6 +25,7 @@ from tests.chaos.orders import PATIENCE, Orders, VersionNotes
 from tests.chaos.side_trainer import SIDE
 from tests.chaos.stock_sender import StockSender
 from tests.deltas import save_model, save_slime_delta, stepped
+from tests.logs import samples_in
 
 PASSING = "passing"
 """A policy that is made and dropped again and again, as TRL's adapters are."""
@@ -142,9 +144,9 @@ class Trainer:
 
     def _sample_with_client(self, prompt, asked, sampling):
         handle = self._client.submit(operations.GENERATE, {"prompt_token_ids": prompt, **sampling}, stream=True)
-        asked.accepted, chunks = True, []
-        handle.watch(chunks.extend).result(PATIENCE)
-        asked.delivered = [sample.token_ids for sample in assemble(asked.n, chunks)]
+        asked.accepted, entries = True, []
+        handle.watch(Follower(entries.extend)).result(PATIENCE)
+        asked.delivered = [sample["token_ids"] for sample in samples_in(entries, asked.n, BASIC)]
         handle.result(PATIENCE)
         asked.whole = True
 

@@ -5,10 +5,11 @@ import signal
 import pytest
 
 from orchestrator.errors import RolloutFailed, UpdateRefused
+from orchestrator.ledger.watcher import Follower
 from orchestrator.protocol import operations
-from orchestrator.protocol.samples import assemble
 from tests.checks import PROMPT, await_progress, labels, largest_gap, start, without_id
 from tests.engines import POISON
+from tests.logs import samples_in
 from tests.stack import Stack, until
 
 
@@ -115,7 +116,7 @@ def test_another_worker_continues_a_rollout_with_no_gap_and_no_repeat(pair, faul
     undisturbed = client.generate(PROMPT, n=2, max_tokens=400, ignore_eos=True, seed=9)
     pair.steer("slow")
     handle, streamed = start(client, n=2, seed=9, stream=True), []
-    ended = handle.watch(streamed.extend)
+    ended = handle.watch(Follower(streamed.extend))
     worker = busy_worker(pair, handle)
     consumer, drawn = pair.consumer_of(worker), client.status()["generated_tokens"]
     if fault == "kill engine":
@@ -128,7 +129,7 @@ def test_another_worker_continues_a_rollout_with_no_gap_and_no_repeat(pair, faul
     until(lambda: worker["id"] not in [alive["id"] for alive in client.status()["workers"]])
     pair.steer("slow", on=False)
     assert without_id(ended.result(60)["result"]) == without_id(undisturbed)
-    assert [sample.to_json() for sample in assemble(2, streamed)] == undisturbed["samples"]
+    assert samples_in(streamed, 2) == undisturbed["samples"]
     assert client.status()["generated_tokens"] - drawn < 800  # It went on from the saved tokens.
     if fault != "kill engine":
         pair.start_worker(max_num_seqs=8)

@@ -4,10 +4,9 @@ from collections import defaultdict
 
 from orchestrator.checkpoints.reader import read_tensors
 from orchestrator.protocol.rollouts import Rollout
-from orchestrator.protocol.samples import assemble
 from orchestrator.settings import EngineSettings
 from tests import plain_llama
-from tests.engine.chunks import chunks_of
+from tests.engine.chunks import assemble, chunks_of
 from tests.tiny import read_adapter
 from workers.engine import Engine
 

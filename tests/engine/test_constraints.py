@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 from orchestrator.errors import InvalidRequest
-from orchestrator.protocol.samples import Sample
 from orchestrator.text import grammars
 from orchestrator.text.tokenizer import Tokenizer
 from tests import plain_llama
-from tests.engine.chunks import chunks_of
+from tests.engine.chunks import Sample, chunks_of
 from tests.engine.driving import Run, generate, load, rollout, start, swap
 from tests.tiny import EOS_TOKEN_ID, VOCAB_SIZE, sentencepiece_tokenizer, write_tiny_model
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.protocol.samples import assemble
+from tests.engine.chunks import assemble
 from tests.engine.driving import Run, generate, rollout, start, step
 from tests.tiny import write_tiny_model
 

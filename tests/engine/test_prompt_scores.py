@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from orchestrator.protocol.samples import Sample
 from tests import plain_llama
+from tests.engine.chunks import Sample
 from tests.engine.driving import Run, generate, load, rollout, start, step, swap
 from workers.engine import scoring as prompt_scoring
 

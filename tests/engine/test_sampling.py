@@ -4,9 +4,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from orchestrator.protocol.samples import Sample
 from orchestrator.text.tokenizer import Tokenizer
 from tests import plain_llama
+from tests.engine.chunks import Sample
 from tests.engine.driving import Run, expected_logprobs, generate, rollout, start, step
 from tests.tiny import EOS_TOKEN_ID, VOCAB_SIZE, write_tiny_model
 from workers.engine.sampling import streams, uniform

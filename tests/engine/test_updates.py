@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from orchestrator.errors import InvalidCheckpoint, UpdateRefused
-from orchestrator.protocol.samples import Sample
+from tests.engine.chunks import Sample
 from tests.engine.driving import Run, expected_logprobs, generate, load, rollout, start, step, swap
 from tests.tiny import write_tiny_model
 from workers.backends import host

@@ -4,9 +4,9 @@ from orchestrator.ledger.envelope import Envelope
 from orchestrator.ledger.fleet import Write
 from orchestrator.ledger.tickets import accepted_list
 from orchestrator.protocol import operations
-from orchestrator.protocol.log_format import encode_chunks
-from orchestrator.protocol.samples import Chunk
 from orchestrator.protocol.state import WorkerReport
+from tests.engine.chunks import Chunk
+from tests.logs import encode_chunks
 
 LISTS = [accepted_list(operations.CONTINUED), accepted_list(operations.ROLLOUTS)]
 

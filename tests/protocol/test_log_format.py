@@ -1,18 +1,20 @@
-"""What is written to a log is what is read, however it is cut into entries and pages."""
+"""What is written to a log is what is read, however it is split into entries and pages."""
 
 import json
 import random
 
-import orjson
 import pytest
 
 from orchestrator.errors import InvalidRequest
 from orchestrator.ledger.envelope import pack_ids, unpack_ids
 from orchestrator.protocol import json_pieces, log_format
-from orchestrator.protocol.log_format import LogWriter
+from orchestrator.protocol.columns import TOP
+from orchestrator.protocol.log_format import LogWriter, Origin, Rows
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.rollouts import Rollout
-from orchestrator.protocol.samples import Chunk, assemble
+from orchestrator.protocol.tokens import Tokens
+from tests.engine.chunks import Chunk, assemble
+from tests.logs import as_lists, encode_chunks
 
 N = 3
 
@@ -41,40 +43,37 @@ def random_chunks(chance, width):
 def test_a_log_gives_back_its_chunks_as_samples_and_as_json(seed, monkeypatch):
     monkeypatch.setattr(log_format, "MAX_ENTRY_BYTES", 300)
     monkeypatch.setattr(json_pieces, "PIECE_ITEMS", 16)
-    chance, width = random.Random(seed), seed % 3 * 2
-    chunks, writer, entries = random_chunks(chance, width), LogWriter(width), []
-    for chunk in chunks:
-        writer.add_chunks([chunk])
-        entries += writer.take() if chance.random() < 0.2 else []
-    entries += writer.take()
-    assert max(map(len, entries)) < 500
-    wanted, cut = assemble(N, chunks), chance.randrange(len(entries))
+    chance = random.Random(seed)
+    chunks = random_chunks(chance, seed % 3 * 2)
+    ends = sorted({*chance.sample(range(1, len(chunks)), 4), len(chunks)})
+    entries = [encode_chunks(chunks[start:end]) for start, end in zip([0, *ends], ends, strict=False)]
+    wanted, page = assemble(N, chunks), chance.randrange(len(entries))
 
     def reader():
-        log = LogReader()
-        log.feed(entries[:cut])
-        log.feed(entries[cut:])
+        log = LogReader(N)
+        log.feed(entries[:page])
+        log.feed(entries[page:])
         return log
 
-    samples = reader().take_samples(N)
-    assert samples == wanted == assemble(N, LogReader().chunks(entries))
-    assert [one.first_commit for one in samples] == [one.first_commit for one in wanted]
-    assert samples[0].prompt_scores == wanted[0].prompt_scores
+    saved = [(list(token_ids), *rest) for token_ids, *rest in reader().take_saved()]
+    assert saved == [(one.token_ids, one.finish_reason, one.first_commit) for one in wanted]
     log = reader()
-    runs = list(log.take().values())
-    document = [json_pieces.array(N, lambda rows: [run.to_json() for run in runs[rows]], 8), log.prompt.to_json()]
-    expected = orjson.dumps([[sample.to_json() for sample in wanted], wanted[0].prompt_scores])
-    assert repr(json.loads(b"".join(json_pieces.encode(document)))[0]) == repr(json.loads(expected)[0])
-    assert json.loads(b"".join(json_pieces.encode(document))) == json.loads(expected)
+    segments = list(log.take().values())
+    samples = json_pieces.array(N, lambda rows: [segment.to_json() for segment in segments[rows]], 8)
+    expected = json.loads(json.dumps([[sample.to_json() for sample in wanted], wanted[0].prompt_scores]))
+    assert repr(as_lists(samples)) == repr(expected[0])  # An id must not come back as a float.
+    assert as_lists(log.prompt.to_json()) == expected[1]
 
 
 def test_a_sample_ends_in_the_entry_that_has_its_last_token():
-    top, writer = [[(token, -1.0) for token in range(128)]], LogWriter(128)
+    tokens, writer, origin = Tokens.unscored([5]).with_width(128), LogWriter(((TOP.name, 128),)), Origin("0", 0)
     for step in range(1, 251):
         for sample, length in enumerate((1, 120, 250)):
             if step <= length:
-                writer.add_chunks([Chunk(sample, [5], [-1.0], top, "0", 0, False, "stop" if step == length else None)])
-    log, seen = LogReader(), []
+                writer.add(origin, Rows(tokens, sample), 0, 1)
+            if step == length:
+                writer.end(origin, (sample, "stop", None))
+    log, seen = LogReader(3), []
     for entry in writer.take():
         log.feed([entry])
         seen.append((dict(log.lengths), sorted(log.endings)))
@@ -83,16 +82,14 @@ def test_a_sample_ends_in_the_entry_that_has_its_last_token():
 
 def test_scores_that_a_dead_worker_left_are_replaced():
     def scored(logprob, version):
-        writer = LogWriter(0)
         scores = {"logprobs": [None, logprob], "top_logprobs": [], "version": version}
-        writer.add_chunks([Chunk(0, [], [], [], version, 0, prompt_scores=scores)])
-        return writer.take()
+        return [encode_chunks([Chunk(0, [], [], [], version, 0, prompt_scores=scores)])]
 
-    log = LogReader()
+    log = LogReader(1)
     log.feed(scored(-1.0, "old"))
     assert log.prompt is None
-    log.feed([*scored(-2.0, "new"), log_format.encode_chunks([Chunk(0, [1], [-1.0], [], "new", 1)])])
-    assert log.take_samples(1)[0].prompt_scores == {"logprobs": [None, -2.0], "top_logprobs": [], "version": "new"}
+    log.feed([*scored(-2.0, "new"), encode_chunks([Chunk(0, [1], [-1.0], [], "new", 1)])])
+    assert as_lists(log.prompt.to_json()) == {"logprobs": [None, -2.0], "top_logprobs": [], "version": "new"}
 
 
 @pytest.mark.parametrize(("largest", "width"), [(0, 1), (255, 1), (256, 2), (65_536, 3), (2**64 - 1, 8)])

@@ -12,11 +12,10 @@ from orchestrator.archive.database import archive_path
 from orchestrator.archive.reader import Reader
 from orchestrator.client import Handle
 from orchestrator.errors import Conflict, Unavailable
-from orchestrator.protocol.log_reader import LogReader
-from orchestrator.protocol.samples import assemble
 from orchestrator.store.versions import FORMAT
 from tests.chaos.trajectories import as_result, turns_of
 from tests.checks import PROMPT, labels, largest_gap
+from tests.logs import samples_in
 from tests.releases.record import REGEX, TOKENS, take_turn, write_adapters, write_versions
 from tests.stack import until
 
@@ -48,9 +47,9 @@ def test_a_run_goes_on_from_its_redis_and_its_store(stack, release, tmp_path):
     client, seen = stack.client, read(release, "seen.json")
     for key, (kind, value) in read(release, "redis.json").items():
         WRITERS[kind](stack.redis, key, value)
-    saved = assemble(2, LogReader().chunks(client.tickets.log(seen["begun"])))
     with pytest.raises(Unavailable):  # Redis still has the tokenizer files as the model came with them.
         client.text()
+    saved = samples_in(client.tickets.log(seen["begun"]), 2)
     stack.start()
     assert "episode" not in seen or client.read_episode(seen["episode"]) == seen["episode"]
 
@@ -63,8 +62,8 @@ def test_a_run_goes_on_from_its_redis_and_its_store(stack, release, tmp_path):
     assert [labels(sample) for sample in samples] == [["0", "step-1"], ["0", "step-1"], ["step-1"]]
     assert [len(sample["token_ids"]) for sample in samples] == [TOKENS] * 3
     for before, after in zip(saved, begun["samples"], strict=True):
-        assert 0 < len(before.token_ids) < TOKENS
-        assert after["token_ids"][: len(before.token_ids)] == before.token_ids
+        assert 0 < len(before["token_ids"]) < TOKENS
+        assert after["token_ids"][: len(before["token_ids"])] == before["token_ids"]
     versions = write_versions(tmp_path)
     assert max(largest_gap(begun, versions), largest_gap(queued, versions)) < 1e-3
 

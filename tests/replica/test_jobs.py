@@ -1,16 +1,16 @@
 """What a worker writes to a rollout's log, from the steps of a real engine."""
 
 from orchestrator.protocol.log_reader import LogReader
-from orchestrator.protocol.samples import Sample
 from tests.engine import driving
 from workers.replica import jobs as jobs_module
 from workers.replica.jobs import Jobs
 from workers.replica.messages import Job
 
 
-def receive(jobs, name, saved=None, lane="", **fields):
+def receive(jobs, name, log=None, lane="", **fields):
     rollout = driving.rollout(**fields)
-    jobs.receive(Job(name, name, rollout, lane, saved or [Sample() for _ in range(rollout.n)], 0, False))
+    log = log or LogReader(rollout.n)
+    jobs.receive(Job(name, name, rollout, lane, log.take_saved(), 0, False, log.counts["sampling_mask"]))
 
 
 def step(jobs, logs, count):
@@ -24,7 +24,7 @@ def step(jobs, logs, count):
 
 def test_a_job_waits_for_its_lane_and_its_tokens_name_that_lanes_run(model_a):
     engine, runs = driving.start(model_a), {}
-    jobs, logs = Jobs(engine, runs), {"other": LogReader(), "default": LogReader()}
+    jobs, logs = Jobs(engine, runs), {"other": LogReader(1), "default": LogReader(1)}
     receive(jobs, "other", lane="lane", max_tokens=2, prompt_logprobs=0)
     receive(jobs, "default", max_tokens=4, prompt_logprobs=0)
     step(jobs, logs, 2)
@@ -34,23 +34,23 @@ def test_a_job_waits_for_its_lane_and_its_tokens_name_that_lanes_run(model_a):
     driving.swap(engine, weights, "0", 1, keep_kv=False)
     runs |= {"lane": 2, "": 1}
     step(jobs, logs, 2)
-    (other,), (default,) = (log.take_samples(1) for log in logs.values())
+    other, default = (log.take()[0] for log in logs.values())
     assert other.weight_versions == [{"version": "7", "start": 0, "end": 2, "run": 2}]
     assert [(span["version"], span.get("run"), span["end"]) for span in default.weight_versions] == [
         ("0", None, 2),
         ("0", 1, 4),
     ]
-    assert other.prompt_scores["run"] == 2 and "run" not in default.prompt_scores and not jobs
+    assert [log.prompt.run for log in logs.values()] == [2, 0] and not jobs
 
 
 def test_a_rollout_ends_when_its_masks_pass_the_limit_on_any_worker(model_a, monkeypatch):
     monkeypatch.setattr(jobs_module, "MAX_MASK_IDS", 35)
-    engine, logs = driving.start(model_a), {"first": LogReader(), "moved": LogReader(), "short": LogReader()}
+    engine, logs = driving.start(model_a), {"first": LogReader(2), "moved": LogReader(2), "short": LogReader(2)}
     jobs, asked = Jobs(engine, {}), {"n": 2, "top_k": 5, "return_sampling_mask": True}
     receive(jobs, "first", **asked)
     receive(jobs, "short", max_tokens=4, **asked)
     step(jobs, logs, 2)
-    receive(jobs, "moved", logs["first"].take_samples(2), **asked)
+    receive(jobs, "moved", logs["first"], **asked)
     step(jobs, logs, 4)
     assert [log.lengths for log in logs.values()] == [{0: 4, 1: 4}, {0: 2, 1: 2}, {0: 4, 1: 4}]
     endings = [set(log.endings.values()) for log in logs.values()]

@@ -3,7 +3,6 @@
 import json
 import signal
 import socket
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -14,11 +13,10 @@ from orchestrator.ledger import records
 from orchestrator.ledger.connection import CALL_BYTES
 from orchestrator.ledger.fleet import Write
 from orchestrator.ledger.results import MAX_ENDINGS, PLAIN_LOGPROBS
-from orchestrator.protocol.log_format import LogWriter, Source, encode_chunks, row_type
-from orchestrator.protocol.rollouts import Rollout
-from orchestrator.protocol.samples import Chunk
 from tests.checks import PROMPT, start
+from tests.engine.chunks import Chunk
 from tests.ledger.playing import entry, sync, take
+from tests.logs import encode_chunks
 from tests.scale.recipes import (
     COLUMNS,
     IDS,
@@ -31,7 +29,6 @@ from tests.scale.recipes import (
     size,
 )
 from tests.stack import until
-from workers.consumer.worker import Worker
 
 LONG = {"n": 16, "max_tokens": size(1600, 16_384), "logprobs": 20, "ignore_eos": True}
 
@@ -142,17 +139,6 @@ def test_a_stock_app_gets_a_large_record_whose_writer_died_before_it_published(s
 
         assert sent.get(60, on_interval=store_and_die)["samples"][0]["token_ids"] == ids
     assert stack.redis.strlen(records.key(sent.id)) > CALL_BYTES
-
-
-def test_a_long_prompts_alternatives_are_not_handed_to_the_engine_that_continues_it():
-    length, writer = PLAIN_LOGPROBS // 128 + 1, LogWriter(0)
-    rollout = Rollout.parse({"prompt_token_ids": [1] * length, "max_tokens": 2, "prompt_logprobs": 128})
-    writer.add_prompt_scores(Source("0", 0), 128, bytes((length - 1) * row_type(128).itemsize))
-    writer.add_chunks([Chunk(0, [7], [-1.0], [], "0", 0)])
-    worker = SimpleNamespace(results=SimpleNamespace(pages=lambda _: [writer.take()]))
-    [saved] = Worker._saved_samples(worker, SimpleNamespace(task_id="any", log_length=1), rollout)
-    assert (saved.token_ids, len(saved.prompt_scores["logprobs"])) == ([7], length)
-    assert not saved.prompt_scores["top_logprobs"]
 
 
 def test_a_stream_is_read_from_redis_at_its_readers_pace(paced):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from orchestrator.protocol.episodes import Drawn, Episode, EpisodeSettings, pack
+from orchestrator.protocol.tokens import Tokens
 from orchestrator.protocol.trajectories import paths
 from orchestrator.text.model_text import ModelText
 from orchestrator.text.replies import ReplyRules
@@ -53,7 +54,9 @@ class Scripted:
         rules = ReplyRules(self.model.reasoning_after(transcript.prompt_ids), self.model.call_format, ["add", "see"])
         message = rules.message(text, turn_id, stop)
         spans, reason = [{"version": "0", "start": 0, "end": len(ids)}], "length" if ending == "length" else "stop"
-        drawn = Drawn(spans, reason, stop or None, 0, np.array(ids), -np.ones(len(ids)))
+        drawn = Drawn(
+            spans, reason, stop or None, 0, Tokens({"token_ids": np.array(ids), "logprobs": -np.ones(len(ids))})
+        )
         parts = transcript.opening, drawn, transcript.answer(message, text, stop)
         self.episode.feed(self.episode.position[0], [pack(turn_id, part) for part in parts])
         self.drawn[turn_id], self.rendered[turn_id] = ids, self.model.render_chat(fields)

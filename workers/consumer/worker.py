@@ -14,12 +14,11 @@ from orchestrator.broker.consumer import Consumer
 from orchestrator.errors import InvalidRequest, StartupError, Unavailable
 from orchestrator.ledger.envelope import Envelope
 from orchestrator.ledger.fleet import Fleet
-from orchestrator.ledger.results import PLAIN_LOGPROBS
 from orchestrator.ledger.tickets import Claim, ClaimLost, Observations, offers_to
 from orchestrator.protocol import operations
+from orchestrator.protocol.columns import BASIC, MASKS
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.rollouts import Rollout
-from orchestrator.protocol.samples import Sample
 from orchestrator.settings import ConnectionSettings, EngineSettings, WorkerSettings
 from workers.consumer.link import EngineLink
 from workers.replica.messages import Job, Launch, Limits
@@ -116,9 +115,7 @@ class Worker(Consumer):
 
         try:
             rollout: Rollout = claim.envelope.arguments()
-            saved = self._saved_samples(claim, rollout)
-            seeded, lane = rollout.seeded(claim.task_id), claim.lane or ""
-            job = Job(claim.task_id, claim.claim_id, seeded, lane, saved, claim.log_length, claim.needs_isolation)
+            job = self._job(claim, rollout)
             if job.sequences:
                 self._check_fits(claim, job, rollout)
                 link.submit(job, on_done=on_done)
@@ -127,18 +124,17 @@ class Worker(Consumer):
             self._refusals[claim.claim_id] = error
         self._end_task(trace)
 
-    def _saved_samples(self, claim: Claim, rollout: Rollout) -> list[Sample]:
-        # No engine needs earlier masks or alternatives. Masks are left out, and so are a large rollout's alternatives.
-        most_alternatives = rollout.n * (rollout.max_tokens or PLAIN_LOGPROBS) * rollout.logprobs
-        most_alternatives += len(rollout.prompt_token_ids) * (rollout.prompt_logprobs or 0)
-        log = LogReader(rollout.n, keep_alternatives=most_alternatives <= PLAIN_LOGPROBS, keep_masks=False)
+    def _job(self, claim: Claim, rollout: Rollout) -> Job:
+        log = LogReader(rollout.n, BASIC)
         for entries in self.results.pages(claim.task_id) if claim.log_length else ():
             log.feed(entries)
-        saved = log.take_samples(rollout.n)
+        saved = log.take_saved()
         if rollout.continues.first_commit is not None:  # An episode's lag counts from its first turn.
-            for sample in saved:
-                sample.first_commit = rollout.continues.first_commit
-        return saved
+            saved = [sample._replace(first_commit=rollout.continues.first_commit) for sample in saved]
+        seeded, lane, num_mask_ids = rollout.seeded(claim.task_id), claim.lane or "", log.counts[MASKS.name]
+        return Job(
+            claim.task_id, claim.claim_id, seeded, lane, saved, claim.log_length, claim.needs_isolation, num_mask_ids
+        )
 
     def _check_fits(self, claim: Claim, job: Job, rollout: Rollout) -> None:
         """Leave a rollout that this engine cannot run to a worker that can, or else end it.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from orchestrator.checkpoints.architecture import Architecture
-from orchestrator.protocol.samples import Sample
+from orchestrator.protocol.samples import SavedSample
 from workers.backends import host, open_backend
 from workers.engine.capacity import check_length, plan_capacity
 from workers.engine.lanes import LoadedLane
@@ -115,7 +115,7 @@ class Engine(EngineProtocol):
         self._scheduler.invalidate(lane, keep_kv=False)
         return old
 
-    def add(self, rollout_id: str, rollout: "Rollout", saved: abc.Sequence[Sample] = (), lane: str = "") -> None:
+    def add(self, rollout_id: str, rollout: "Rollout", saved: abc.Sequence[SavedSample] = (), lane: str = "") -> None:
         if not self.has_work:  # Every sample of the step ahead has ended, so this rollout need not wait behind it.
             self._stepper.roll_back_ahead()
         self._samples.add(rollout_id, rollout, saved, lane)

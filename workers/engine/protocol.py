@@ -10,7 +10,7 @@ from workers.scheduling.stats import EngineStats
 
 if TYPE_CHECKING:
     from orchestrator.protocol.rollouts import Rollout
-    from orchestrator.protocol.samples import Sample
+    from orchestrator.protocol.samples import SavedSample
     from orchestrator.settings import EngineSettings
 
 
@@ -65,7 +65,7 @@ class EngineProtocol(Protocol):
     def compile_grammar(self, rollout: "Rollout") -> object:
         """Compile and cache the rollout's grammar, so that `add` does not wait for it."""
 
-    def add(self, rollout_id: str, rollout: "Rollout", saved: Sequence["Sample"] = (), lane: str = "") -> None:
+    def add(self, rollout_id: str, rollout: "Rollout", saved: Sequence["SavedSample"] = (), lane: str = "") -> None:
         """`rollout` must fit and have a seed. `saved`, if given, is its `n` samples as another worker left them.
 
         An engine refuses a rollout by raising `InvalidRequest` before it has changed anything.

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from orchestrator.checkpoints.architecture import Architecture
-from orchestrator.protocol.samples import Sample
+from orchestrator.protocol.samples import SavedSample
 from workers.engine.constraints import Allowed, Constraint
 from workers.engine.lanes import LoadedLane
 from workers.engine.output import Ending, SampleKey, StepOutput
@@ -63,7 +63,7 @@ class OpenSamples:
     def compile_grammar(self, rollout: "Rollout") -> "Grammar | None":
         return self._grammars.compile(rollout.structured_outputs) if rollout.structured_outputs else None
 
-    def add(self, rollout_id: str, rollout: "Rollout", saved: abc.Sequence[Sample], lane: str) -> None:
+    def add(self, rollout_id: str, rollout: "Rollout", saved: abc.Sequence[SavedSample], lane: str) -> None:
         if rollout_id in self._rollouts:
             raise ValueError(f"rollout {rollout_id} is in this engine already")
         if lane not in self._lanes:
@@ -73,7 +73,7 @@ class OpenSamples:
         opened, constraint = _OpenRollout(rollout, lane, stopping), self._constraint(rollout, stopping)
         settings = sample_settings(rollout, self._architecture.vocab_size)
         salt = (rollout.cache_salt or "").encode(errors="surrogatepass")
-        for index, sample in enumerate(saved or [Sample()] * rollout.n):
+        for index, sample in enumerate(saved or [SavedSample()] * rollout.n):
             if sample.finish_reason is not None:
                 continue
             sequence = Sequence([*prompt, *sample.token_ids], len(prompt), lane=lane, salt=salt)

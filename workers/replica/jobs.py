@@ -8,9 +8,11 @@ from operator import itemgetter
 
 from orchestrator.errors import InvalidRequest, RegattaError, RolloutFailed
 from orchestrator.ledger.fleet import Write
-from orchestrator.protocol.log_format import LogWriter, Source, pack_rows, row_type
+from orchestrator.protocol.columns import asked_in
+from orchestrator.protocol.log_format import LogWriter, Origin, Rows
 from orchestrator.protocol.masks import PackedMasks
 from orchestrator.protocol.rollouts import MAX_MASK_IDS
+from orchestrator.protocol.tokens import Tokens
 from workers.engine import EngineProtocol, StepOutput
 from workers.replica.messages import Job
 
@@ -24,7 +26,6 @@ class _Progress:
     log: LogWriter
     indexes: list[int]
     """The samples that were unfinished when the job came."""
-    num_mask_ids: int
     is_rescore: bool
     policy: str
 
@@ -68,11 +69,11 @@ class Jobs:
     def receive(self, job: Job) -> None:
         self.received += job.sequences
         rollout, saved = job.rollout, job.saved
-        log = LogWriter(rollout.logprobs, has_masks=rollout.return_sampling_mask)
+        log = LogWriter(asked_in(rollout), job.num_mask_ids)
         indexes = [index for index, sample in enumerate(saved) if sample.finish_reason is None]
         policy, is_rescore = rollout.policy or "default", rollout.rescore is not None
         self._held[job.claim_id] = _Progress(
-            job.task_id, job.lane, job.log_length, len(indexes), log, indexes, saved[0].num_mask_ids, is_rescore, policy
+            job.task_id, job.lane, job.log_length, len(indexes), log, indexes, is_rescore, policy
         )
         self._backlog.append(job)
 
@@ -120,45 +121,32 @@ class Jobs:
         return self.isolated is not None or any(not (one.log_index and one.unfinished) for one in changed.values())
 
     def _add_columns(self, output: StepOutput) -> dict[str, _Progress]:
-        sources = {lane: Source(*version, self._runs.get(lane, 0)) for lane, version in output.versions.items()}
-        masks, changed = output.masks and PackedMasks.pack(*output.masks), {}
-        ids_before = output.masks.bounds.tolist() if output.masks else []
-        words_before = masks.bounds.tolist() if masks else []
-
+        origins = {lane: Origin(*version, self._runs.get(lane, 0)) for lane, version in output.versions.items()}
         for claim_id, scores in output.prompt_scores.items():
-            progress, width = self._held[claim_id], scores.top_ids.shape[1]
-            progress.log.add_prompt_scores(sources[progress.lane], width, pack_rows(scores.columns, width))
-        indexes = list(map(itemgetter(1), output.samples))
-        # The step's rows are packed once for each layout, and each rollout takes its slices.
-        packed: dict[tuple[int, bool], bytes] = {}
-        end, at_limit = 0, set()
-        for claim_id, rows in groupby(output.samples, itemgetter(0)):
+            progress = self._held[claim_id]
+            progress.log.add_prompt_scores(origins[progress.lane], Tokens.of_draws(*scores.columns))
+        tokens = Tokens.of_draws(*output.drawn.columns, sampling_mask=output.masks and PackedMasks.pack(*output.masks))
+        rows = Rows(tokens, list(map(itemgetter(1), output.samples)), output.stale_kv)
+        end, changed, at_limit = 0, {}, set()
+        for claim_id, own in groupby(output.samples, itemgetter(0)):
             progress = changed[claim_id] = self._held[claim_id]
-            log, start, end = progress.log, end, end + len(list(rows))
-            layout = width, has_masks = min(log.width, output.drawn.top_ids.shape[1]), log.has_masks
-            if layout not in packed:
-                columns = output.drawn.columns
-                packed[layout] = pack_rows(columns, width, indexes, output.stale_kv, masks if has_masks else None)
-            size = row_type(*layout).itemsize
-            log.add_rows(sources[progress.lane], width, packed[layout][start * size : end * size])
-            if has_masks and masks:
-                log.add_masks(masks.words[words_before[start] : words_before[end]])
-                progress.num_mask_ids += ids_before[end] - ids_before[start]
-                if progress.num_mask_ids > MAX_MASK_IDS:
-                    at_limit.add(claim_id)
+            start, end = end, end + len(list(own))
+            progress.log.add(origins[progress.lane], rows, start, end)
+            if progress.log.num_mask_ids > MAX_MASK_IDS:
+                at_limit.add(claim_id)
         for (claim_id, index), ending in output.endings.items():
             progress = changed[claim_id] = self._held[claim_id]
-            progress.log.end(sources[progress.lane], (index, *ending))
+            progress.log.end(origins[progress.lane], (index, *ending))
             progress.unfinished -= 1
         for claim_id in at_limit:
-            self._end_for_masks(claim_id, sources[self._held[claim_id].lane])
+            self._end_for_masks(claim_id, origins[self._held[claim_id].lane])
         return changed
 
-    def _end_for_masks(self, claim_id: str, source: Source) -> None:
+    def _end_for_masks(self, claim_id: str, origin: Origin) -> None:
         """Abort a rollout whose masks have reached their limit."""
         progress = self._held[claim_id]
         for index in progress.indexes:  # A sample that has ended since keeps its first ending.
-            progress.log.end(source, (index, "abort", "sampling_mask"))
+            progress.log.end(origin, (index, "abort", "sampling_mask"))
         progress.unfinished = 0
         self._engine.drop(claim_id)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from orchestrator.errors import RegattaError
 from orchestrator.protocol.rollouts import Rollout
-from orchestrator.protocol.samples import Sample
+from orchestrator.protocol.samples import SavedSample
 from orchestrator.settings import ConnectionSettings, EngineSettings, WorkerSettings
 
 
@@ -28,9 +28,11 @@ class Job:
     rollout: Rollout
     lane: str
     """The id of the policy or pin that the rollout names. A name may be used again, and an id is not."""
-    saved: list[Sample]
+    saved: list[SavedSample]
     log_length: int
     needs_isolation: bool
+    num_mask_ids: int = 0
+    """The number of ids in the sampling masks that the log has already."""
 
     @property
     def sequences(self) -> int:

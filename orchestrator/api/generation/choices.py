@@ -51,10 +51,10 @@ class Choices(Generation):
             "task_id": self.task_ids[delta.prompt],
         }
         if rollout.return_sampling_mask:
-            choice["sampling_mask"] = delta.tokens.masks_json()
+            choice["sampling_mask"] = delta.tokens.to_json("sampling_mask")
         if self._options.shows_ids:
             choice["prompt_token_ids"] = rollout.prompt_token_ids if delta.first else None
-            choice["token_ids"] = choice["completion_token_ids"] = delta.tokens.ids_json()
+            choice["token_ids"] = choice["completion_token_ids"] = delta.tokens.to_json("token_ids")
             choice["weight_versions"] = delta.weight_versions
         return choice
 

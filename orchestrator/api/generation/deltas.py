@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from orchestrator.protocol.columns import NO_TOKENS, Run, Scored, ScoredPrompt, add_span
-from orchestrator.protocol.samples import FinishReason, Span, StopReason
+from orchestrator.protocol.samples import FinishReason, Span, StopReason, add_span
+from orchestrator.protocol.tokens import NO_TOKENS, ScoredPrompt, Segment, Tokens
 from orchestrator.text.model_text import ModelText
 
 
@@ -25,7 +25,7 @@ class Delta(NamedTuple):
     sample: int
     first: bool
     text: str
-    tokens: Scored
+    tokens: Tokens
     weight_versions: Sequence[Span]
     finish_reason: FinishReason | None
     stop_reason: StopReason
@@ -40,22 +40,22 @@ class Delta(NamedTuple):
         spans = list(self.weight_versions)
         for span in later.weight_versions:
             add_span(spans, span)
-        tokens = Scored.join([self.tokens, later.tokens])
+        tokens = Tokens.join([self.tokens, later.tokens])
         return later._replace(first=self.first, text=self.text + later.text, tokens=tokens, weight_versions=spans)
 
 
-def _stop_string(run: Run) -> str | None:
-    return run.stop_reason if run.finish_reason == "stop" and isinstance(run.stop_reason, str) else None
+def _stop_string(segment: Segment) -> str | None:
+    return segment.stop_reason if segment.finish_reason == "stop" and isinstance(segment.stop_reason, str) else None
 
 
-def _shown(run: Run, rules: TextRules) -> list[int]:
-    token_ids: list[int] = run.tokens.token_ids.tolist()
-    ended_by_token = run.finish_reason == "stop" and _stop_string(run) is None
+def _shown(segment: Segment, rules: TextRules) -> list[int]:
+    token_ids: list[int] = segment.tokens.token_ids.tolist()
+    ended_by_token = segment.finish_reason == "stop" and _stop_string(segment) is None
     return token_ids[:-1] if ended_by_token and not rules.keep_stop else token_ids
 
 
 def _trim(text: str, last_token_at: int, stop: str, rules: TextRules) -> str:
-    """Cut the text at the stop string that the last token completed. `min_tokens` may have allowed earlier ones."""
+    """End the text at the stop string that the last token completed. `min_tokens` may have allowed earlier ones."""
     start = text.find(stop, max(last_token_at - len(stop) + 1, 0))
     if start < 0:
         start = text.rfind(stop)
@@ -63,16 +63,16 @@ def _trim(text: str, last_token_at: int, stop: str, rules: TextRules) -> str:
 
 
 def whole_sample(
-    prompt: int, index: int, run: Run, scores: ScoredPrompt | None, rules: TextRules, prompt_ids: list[int]
+    prompt: int, index: int, segment: Segment, scores: ScoredPrompt | None, rules: TextRules, prompt_ids: list[int]
 ) -> Delta:
     def decode(token_ids: list[int]) -> str:
         return rules.model.decode(token_ids, skip_special_tokens=rules.skip_special_tokens, prompt=prompt_ids)
 
-    shown = _shown(run, rules)
+    shown = _shown(segment, rules)
     text = decode(shown)
-    if stop := _stop_string(run):
+    if stop := _stop_string(segment):
         text = _trim(text, len(decode(shown[:-1]).rstrip("\N{REPLACEMENT CHARACTER}")), stop, rules)
-    return Delta(prompt, index, True, text, *run, scores)
+    return Delta(prompt, index, True, text, *segment, scores)
 
 
 class DeltaTracker:
@@ -86,20 +86,20 @@ class DeltaTracker:
         self._held = ""
         self._begun = False
 
-    def advance(self, run: Run, scores: ScoredPrompt | None) -> Delta:
+    def advance(self, segment: Segment, scores: ScoredPrompt | None) -> Delta:
         first, self._begun = not self._begun, True
-        return Delta(self._prompt, self._index, first, self._text(run), *run, scores)
+        return Delta(self._prompt, self._index, first, self._text(segment), *segment, scores)
 
-    def _text(self, run: Run) -> str:
+    def _text(self, segment: Segment) -> str:
         if self._decoder is None:
             return ""
-        shown = _shown(run, self._rules)
-        if stop := _stop_string(run):
+        shown = _shown(segment, self._rules)
+        if stop := _stop_string(segment):
             before = self._held + self._decoder.extend(shown[:-1])
             text = before + self._decoder.extend(shown[-1:]) + self._decoder.finish()
             return _trim(text, len(before), stop, self._rules)
         text = self._held + self._decoder.extend(shown)
-        if run.finish_reason is not None:
+        if segment.finish_reason is not None:
             return text + self._decoder.finish()
         # The end of the text may yet turn out to begin a stop string.
         safe = max(len(text) - self._holdback, 0)

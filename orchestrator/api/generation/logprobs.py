@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import cache, lru_cache
 from itertools import accumulate, repeat, starmap
 from typing import NamedTuple
@@ -11,7 +10,7 @@ import numpy as np
 
 from orchestrator.api.http.bodies import Json
 from orchestrator.protocol import json_pieces
-from orchestrator.protocol.columns import Scored, ScoredPrompt
+from orchestrator.protocol.tokens import ScoredPrompt, Tokens
 from orchestrator.text.model_text import ModelText
 
 
@@ -33,7 +32,7 @@ def token_names(model: ModelText, as_ids: bool) -> TokenNames:
     return TokenNames(by_id if as_ids else text, text, cache(lambda token: list(tokenizer.token_bytes(token))))
 
 
-def by_token(tokens: Scored, render: Callable[[Scored], object]) -> object:
+def by_token(tokens: Tokens, render: Callable[[Tokens], object]) -> object:
     """A JSON array with an item for each token. `render` lists the items of a part of the tokens."""
     weight = 2 * (1 + tokens.width)
     if len(tokens) * weight <= json_pieces.PIECE_ITEMS:
@@ -41,28 +40,28 @@ def by_token(tokens: Scored, render: Callable[[Scored], object]) -> object:
     return json_pieces.array(len(tokens), lambda rows: render(tokens[rows]), weight)
 
 
-def scored_rows(tokens: Scored) -> Iterator[tuple[int, float, tuple[list[int], list[float]]]]:
-    """Yield each token's id, its log-probability, and the ids and log-probabilities of its alternatives."""
-    tops = tokens.alternatives() if tokens.width else repeat(([], []))
+def scored_rows(tokens: Tokens) -> Iterator[tuple[int, float, tuple[list[int], list[float]]]]:
+    """Yield each token's id, its log-probability, and its top ids with their log-probabilities."""
+    tops = tokens.top_logprobs() if tokens.width else repeat(([], []))
     return zip(tokens.token_ids.tolist(), tokens.logprobs.tolist(), tops, strict=False)
 
 
-def with_prompt_ids(scores: ScoredPrompt, prompt: list[int]) -> Scored:
-    return replace(scores.tokens, token_ids=np.array(prompt, np.int32))
+def with_prompt_ids(scores: ScoredPrompt, prompt: list[int]) -> Tokens:
+    return Tokens(scores.tokens.columns | {"token_ids": np.array(prompt, np.int32)})
 
 
-def completion_logprobs(tokens: Scored, naming: TokenNames, offset: int) -> tuple[Json, int]:
-    """Return a completion's `logprobs` and the next token's text offset. Each token is among its own alternatives."""
+def completion_logprobs(tokens: Tokens, naming: TokenNames, offset: int) -> tuple[Json, int]:
+    """Return a completion's `logprobs` and the next token's text offset. Each token is among its own top ones."""
     name, token_ids = naming.name, tokens.token_ids.tolist()
     *offsets, end = accumulate(map(len, map(naming.text, token_ids)), initial=offset)
 
-    def entries(part: Scored) -> list[dict[str, float] | None]:
+    def entries(part: Tokens) -> list[dict[str, float] | None]:
         if part.width:
-            return list(starmap(alternatives, scored_rows(part)))
+            return list(starmap(by_name, scored_rows(part)))
         pairs = zip(map(name, part.token_ids.tolist()), part.logprobs.tolist(), strict=True)
         return [None if math.isnan(logprob) else {token: logprob} for token, logprob in pairs]
 
-    def alternatives(token: int, logprob: float, top: tuple[list[int], list[float]]) -> dict[str, float] | None:
+    def by_name(token: int, logprob: float, top: tuple[list[int], list[float]]) -> dict[str, float] | None:
         if math.isnan(logprob):
             return None
         named = dict(zip(map(name, top[0]), top[1], strict=True))
@@ -73,13 +72,13 @@ def completion_logprobs(tokens: Scored, naming: TokenNames, offset: int) -> tupl
 
     return {
         "tokens": json_pieces.array(len(tokens), lambda rows: list(map(name, token_ids[rows]))),
-        "token_logprobs": tokens.logprobs_json(),
+        "token_logprobs": tokens.to_json("logprobs"),
         "top_logprobs": by_token(tokens, entries),
         "text_offset": json_pieces.array(len(tokens), offsets.__getitem__),
     }, end
 
 
-def chat_logprobs(tokens: Scored, naming: TokenNames) -> object:
+def chat_logprobs(tokens: Tokens, naming: TokenNames) -> object:
     name, _, utf8 = naming
 
     def entry(token: int, logprob: float, top: tuple[list[int], list[float]]) -> Json:

@@ -24,6 +24,7 @@ from orchestrator.errors import Overloaded, RegattaError
 from orchestrator.protocol import json_pieces
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.rollouts import Rollout
+from orchestrator.protocol.tokens import Tokens
 
 _REPLY_PART_BYTES, _STREAM_PART_BYTES = 2**20, 2**16
 _MAX_LOADS = 8
@@ -35,6 +36,10 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+
+
+def _num_mask_ids(tokens: Tokens) -> int:
+    return int(tokens.masks.counts.sum()) if tokens.masks else 0
 
 
 class Generation(ABC):
@@ -55,7 +60,7 @@ class Generation(ABC):
         """A JSON array with an item for each delta. The items of a large reply are made only as they are sent."""
         longest_prompt = max(len(rollout.prompt_token_ids) for rollout in self.rollouts)
         parts = (delta.tokens for delta in deltas)
-        weight = max((longest_prompt + len(part)) * (1 + part.width) + part.num_mask_ids for part in parts)
+        weight = max((longest_prompt + len(part)) * (1 + part.width) + _num_mask_ids(part) for part in parts)
         return json_pieces.array(len(deltas), lambda rows: list(map(render, deltas[rows])), weight)
 
     @abstractmethod
@@ -146,9 +151,9 @@ def _gather(pieces: Iterator[bytes], size: int) -> bytes:
 
 def _whole_samples(generation: Generation, logs: list[LogReader]) -> list[Delta]:
     return [
-        whole_sample(prompt, index, run, log.prompt, generation.rules, generation.rollouts[prompt].prompt_token_ids)
+        whole_sample(prompt, index, segment, log.prompt, generation.rules, generation.rollouts[prompt].prompt_token_ids)
         for prompt, log in enumerate(logs)
-        for index, run in log.take().items()
+        for index, segment in log.take().items()
     ]
 
 
@@ -202,10 +207,10 @@ async def _events(generation: Generation, submission: Submission) -> AsyncIterat
         if rollout.prompt_logprobs is not None and log.prompt is None and not ended:
             continue  # Each sample's first delta shows the scores, which come with sample 0.
         deltas = []
-        for index, run in log.take().items():
+        for index, segment in log.take().items():
             if (prompt, index) not in trackers:
                 trackers[prompt, index] = DeltaTracker(prompt, index, generation.rules, rollout.prompt_token_ids)
-            deltas.append(trackers[prompt, index].advance(run, log.prompt))
+            deltas.append(trackers[prompt, index].advance(segment, log.prompt))
             await generation.before_sending(deltas[-1])
         async for part in _parts(event for delta in generation.shown(deltas) for event in generation.events(delta)):
             yield part

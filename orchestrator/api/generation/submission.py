@@ -57,7 +57,7 @@ class Submission:
             self._logs.append(LogReader(rollout.n))
             notify = partial(self._notify, prompt)
             self._followers.append(Follower(notify, live=stream, paced=stream, needs_result=False))
-            self._watches.append(handle.follow(self._followers[-1]))
+            self._watches.append(handle.watch(self._followers[-1]))
             self._watches[-1].add_done_callback(notify)
 
     @property

@@ -108,7 +108,7 @@ class Chat(Choices):
         has_calls = "tool_calls" in message or (delta.sample in self._parsers and self._parsers[delta.sample].num_calls)
         if self._asked.shows_ids:  # FastDeploy's clients look for the ids here.
             message["prompt_token_ids"] = self.rollouts[0].prompt_token_ids if delta.first else None
-            message["completion_token_ids"] = delta.tokens.ids_json()
+            message["completion_token_ids"] = delta.tokens.to_json("token_ids")
         logprobs = None
         if self._asked.logprobs:
             logprobs = {"content": chat_logprobs(delta.tokens, self.naming)}

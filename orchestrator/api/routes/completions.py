@@ -20,8 +20,8 @@ from orchestrator.api.generation.options import Options
 from orchestrator.api.generation.request import generate
 from orchestrator.api.http.bodies import Json
 from orchestrator.api.http.context import Context, Services
-from orchestrator.protocol.columns import Scored
 from orchestrator.protocol.rollouts import MAX_TOP_LOGPROBS, Rollout
+from orchestrator.protocol.tokens import Tokens
 
 DEFAULT_MAX_TOKENS = 16
 
@@ -83,8 +83,8 @@ class Completion(Choices):
         if echo:
             prompt, scores = self.rollouts[delta.prompt].prompt_token_ids, delta.prompt_scores
             # A rollout that is aborted before its first token has no scores.
-            echoed = with_prompt_ids(scores, prompt) if scores else Scored.unscored(prompt)
-            tokens = Scored.join([echoed.with_width(self._asked.logprobs or 0), tokens])
+            echoed = with_prompt_ids(scores, prompt) if scores else Tokens.unscored(prompt)
+            tokens = Tokens.join([echoed.with_width(self._asked.logprobs or 0), tokens])
         key = delta.prompt, delta.sample
         shown, self._offsets[key] = completion_logprobs(tokens, self.naming, self._offsets.get(key, 0))
         return shown

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.archive.records import ID, EndedRollout
+from orchestrator.archive.records import EndedRollout
 from orchestrator.errors import InvalidRequest, RecordLost
 from orchestrator.ledger import records
 from orchestrator.ledger.backlog import Entry
+from orchestrator.protocol.columns import BASIC, ID
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.rollouts import Rollout, Routing, Sampling
 
@@ -41,7 +42,7 @@ def ended_rollout(entry: Entry, model_name: str, store_id: str) -> EndedRollout:
         facts["arithmetic"] = "mixed" if continues.mixes_arithmetic else entry.arithmetic
     if entry.failure:
         return EndedRollout(**facts)
-    log = LogReader(rollout.n, keep_alternatives=False, keep_masks=False)
+    log = LogReader(rollout.n, BASIC)
     for page in entry.pages:
         log.feed(page)
     if log.unfinished:

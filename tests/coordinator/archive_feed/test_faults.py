@@ -15,11 +15,11 @@ from orchestrator.cli.status import render
 from orchestrator.client.overview import overview
 from orchestrator.errors import Unavailable
 from orchestrator.ledger.fleet import Write
-from orchestrator.protocol.log_format import encode_chunks
-from orchestrator.protocol.samples import Chunk
 from tests.archive.making import ended
 from tests.checks import PROMPT, start
+from tests.engine.chunks import Chunk
 from tests.ledger.playing import entry, sync, take
+from tests.logs import encode_chunks
 from tests.scale.recipes import used_memory
 from tests.stack import Stack, until
 

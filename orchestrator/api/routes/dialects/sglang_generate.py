@@ -25,8 +25,8 @@ from orchestrator.api.generation.translation import plain_seed
 from orchestrator.api.http.bodies import Fields, Json
 from orchestrator.api.http.context import Services
 from orchestrator.errors import InvalidRequest
-from orchestrator.protocol.columns import NO_TOKENS, Scored
 from orchestrator.protocol.rollouts import MAX_TOP_LOGPROBS, Rollout
+from orchestrator.protocol.tokens import NO_TOKENS, Tokens
 from orchestrator.store.journal import Journal
 
 DEFAULT_MAX_NEW_TOKENS = 128
@@ -151,7 +151,7 @@ class Generate(Generation):
             meta |= self._logprobs(prompt, delta)
         if self.rollouts[0].return_sampling_mask:
             meta |= self._masks(delta.tokens)
-        output = {"text": delta.text, "output_ids": delta.tokens.ids_json(), "meta_info": meta}
+        output = {"text": delta.text, "output_ids": delta.tokens.to_json("token_ids"), "meta_info": meta}
         return output | {"prompt_token_ids": prompt} if self._asked.return_prompt_token_ids else output
 
     def _version(self, delta: Delta) -> str:
@@ -159,24 +159,27 @@ class Generate(Generation):
             return delta.weight_versions[-1]["version"]
         return delta.prompt_scores.version if delta.prompt_scores else self._versions_at_start[delta.prompt]
 
-    def _masks(self, tokens: Scored) -> Json:
+    def _masks(self, tokens: Tokens) -> Json:
         if self._flat_masks:
             masks = tokens.masks.unpack() if tokens.masks else []
             offsets = np.cumsum([0, *map(len, masks)])
             return {"top_p_token_ids": _int32s(masks), "top_p_token_offsets": _int32s([offsets])}
-        meta = {"output_token_sampling_mask": tokens.masks_json(), "output_token_sampling_mask_length": len(tokens)}
+        meta = {
+            "output_token_sampling_mask": tokens.to_json("sampling_mask"),
+            "output_token_sampling_mask_length": len(tokens),
+        }
         is_within_mask = self.rollouts[0].logprobs_mode == "processed_logprobs"
-        return meta | {"output_token_sampling_logprobs": tokens.logprobs_json()} if is_within_mask else meta
+        return meta | {"output_token_sampling_logprobs": tokens.to_json("logprobs")} if is_within_mask else meta
 
     def _logprobs(self, prompt: list[int], delta: Delta) -> Json:
         def rows(token_ids: list[int], logprobs: list[float]) -> list[object]:
             return list(zip(logprobs, token_ids, map(self._token_text, token_ids), strict=True))
 
-        def drawn(tokens: Scored) -> list[object]:
+        def drawn(tokens: Tokens) -> list[object]:
             return rows(tokens.token_ids.tolist(), tokens.logprobs.tolist())
 
-        def tops(tokens: Scored) -> list[list[object]]:
-            return [rows(*top) for top in tokens.alternatives()] if tokens.width else []
+        def tops(tokens: Tokens) -> list[list[object]]:
+            return [rows(*top) for top in tokens.top_logprobs()] if tokens.width else []
 
         scores, start = delta.prompt_scores, self._asked.logprob_start_len
         given = with_prompt_ids(scores, prompt)[start:] if scores else NO_TOKENS

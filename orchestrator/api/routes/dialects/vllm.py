@@ -36,9 +36,9 @@ from orchestrator.checkpoints.adapter_config import MAX_RANK
 from orchestrator.client import Client
 from orchestrator.errors import InvalidRequest, Unavailable
 from orchestrator.protocol import operations
-from orchestrator.protocol.columns import Scored
 from orchestrator.protocol.policies import MAX_LANES
 from orchestrator.protocol.rollouts import MAX_MASK_IDS, Label, Rollout
+from orchestrator.protocol.tokens import Tokens
 
 VLLM_VERSION = "0.35.0"
 """The release of vLLM that these routes follow. Trainers decide by it which routes to call."""
@@ -77,7 +77,7 @@ def _scored(token: int, logprob: float) -> Json:
     return {"token": f"token_id:{token}", "token_id": token, "logprob": logprob}
 
 
-def _entries(tokens: Scored) -> list[Json]:
+def _entries(tokens: Tokens) -> list[Json]:
     return [
         _scored(token, logprob) | {"top_logprobs": list(map(_scored, *top))}
         for token, logprob, top in scored_rows(tokens)
@@ -124,7 +124,7 @@ class _Tokens(Choices):
         super().__init__(self._asked, served, [rollout])
 
     def content(self, delta: Delta) -> Json:
-        content: Json = {"token_ids": delta.tokens.ids_json(), "weight_versions": delta.weight_versions}
+        content: Json = {"token_ids": delta.tokens.to_json("token_ids"), "weight_versions": delta.weight_versions}
         content["logprobs"] = {"content": by_token(delta.tokens, _entries)} if self._scoring else None
         return content | {"text": delta.text} if self._asked.output_mode == "text" else content
 
