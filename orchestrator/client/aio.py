@@ -59,6 +59,7 @@ class AsyncRollouts:
         self._client.check(Rollout.parse(arguments(ids, sampling, self._client.text)))
 
     async def continue_rollout(self, result: RolloutResult) -> RolloutResult:
+        """Go on with a result's aborted samples, and wait without holding a thread."""
         return await self.generate(continues=result) if continuing.can_continue(result) else result.copy()
 
     async def _continue(self, prompt: Prompt | None, sampling: Mapping[str, Any]) -> RolloutResult:

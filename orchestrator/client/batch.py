@@ -13,21 +13,24 @@ from orchestrator.protocol.columns import COLUMNS
 
 @dataclass(frozen=True)
 class Batch:
-    """A row per sample: its prompt, its output, then padding. Every column describes the token in that column.
+    """Arrays with a row for each sample: its prompt, its output, then padding.
 
-    A trajectory is a row too. Its output is the tokens that have their loss in it, and it ends as its last turn did.
+    Each column describes the token in that column, so compare `logprobs[:, 1:]` with your logits at `[:, :-1]`. A
+    trajectory is a row too. Its output is the tokens that have their loss in it, and it ends as its last turn did.
     """
 
     token_ids: NDArray[np.int64]
+    """The ids, padded with `pad_token_id`."""
     attention_mask: NDArray[np.bool_]
     """True on the prompt and the output."""
     loss_mask: NDArray[np.bool_]
     """True on the output."""
     logprobs: NDArray[np.float32]
-    """0 outside the output."""
+    """Each output token's log-probability, and 0 elsewhere."""
     versions: NDArray[np.str_]
     """The label of the weights that drew each token. Empty outside the output."""
     stale_kv: NDArray[np.bool_]
+    """True on the output tokens that were drawn on KV from earlier weights."""
     rollout: NDArray[np.int64]
     """For each row, the index of its rollout, trajectory or episode in the input of `pad`."""
     finish_reasons: NDArray[np.str_]
@@ -66,6 +69,7 @@ def _without_unanswered(trajectory: Any) -> Any:
 
 
 def pad(results: Iterable[RolloutResult | Trajectory | EpisodeResult], pad_token_id: int = 0) -> Batch:
+    """Turn rollouts' results, trajectories and whole episodes, in any mix, into padded NumPy arrays."""
     rows = [row for index, result in enumerate(results) for row in _rows(index, result)]
     shape = len(rows), max((len(row.prompt) + len(row.scored["token_ids"]) for row in rows), default=0)
     longest_label = max((len(span["version"]) for row in rows for span in row.scored["weight_versions"]), default=1)

@@ -44,11 +44,16 @@ class LedgerAccess(Protocol):
 
 
 class Handle(Generic[T]):
-    """An accepted task. Call `result()`, or await it."""
+    """An accepted task. Call `result()`, or await it. Interrupting or cancelling the wait leaves the task running.
+
+    Redis keeps a rollout's result for a minute after it has been read, and an unread one for `--result-ttl`.
+    """
 
     def __init__(self, client: LedgerAccess, task_id: str, timeout: float, prompt: Sequence[int] | None = None) -> None:
-        self.id = self.task_id = task_id
-        """The two differ only for a continued rollout, which keeps the `id` of its first task."""
+        self.id = task_id
+        """The rollout's or the operation's id."""
+        self.task_id = task_id
+        """The Celery task's id. It differs from `id` only for a continued rollout, which keeps its first task's."""
         self.discard_when_read = False
         self._client = client
         self._deadline = time.monotonic() + timeout
@@ -80,7 +85,7 @@ class Handle(Generic[T]):
         return (yield from self.read_async(record).__await__())
 
     def watch(self, follower: Follower | None = None) -> Future[records.Record]:
-        # The future gives the terminal record. A follower also gets the log of a rollout that was sent with `stream`.
+        """Return a future for the terminal record. A follower gets the log of a rollout that was sent with `stream`."""
         return shielded(lambda: self._client.watcher.watch(self.task_id, deadline=self._deadline, follower=follower))
 
     def read(self, record: records.Record) -> T:
@@ -107,7 +112,7 @@ class Handle(Generic[T]):
         return record
 
     def cancel(self) -> bool:
-        """End a rollout now, with the tokens that it has. Returns False if it had ended or is not a rollout."""
+        """End a rollout now. Its result has the tokens so far. Returns False if it had ended or is not a rollout."""
 
         def cancel() -> bool:
             closed, _ = self._client.tickets.abort([self.task_id])

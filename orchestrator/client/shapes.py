@@ -26,19 +26,33 @@ class PromptScores(TypedDict):
 
 
 class SampleResult(TypedDict):
+    """One sample of a rollout."""
+
     token_ids: list[int]
+    """The output, with the end token if the model drew one."""
     logprobs: list[float]
+    """Each token's log-probability, by default in the distribution that it was drawn from; see `logprobs_mode`."""
     top_logprobs: list[TopLogprobs]
+    """For each token, `[id, logprob]` pairs with the likeliest first. It is empty unless `logprobs` was above 0."""
     weight_versions: list[Span]
+    """Spans that cover each token once."""
     finish_reason: FinishReason
+    """An aborted sample has the tokens that it had drawn."""
     stop_reason: StopReason
+    """The stop token or string that matched, or the cause of an abort, such as `stale` or `timeout`."""
     sampling_mask: NotRequired[list[list[int]]]
+    """Only with `return_sampling_mask`: for each token, the ascending ids that could have been drawn."""
 
 
 class RolloutResult(TypedDict):
+    """A prompt and its samples."""
+
     id: str
+    """The id by which the archive, `record_scores` and `abort` know the rollout."""
     prompt_token_ids: list[int]
+    """The prompt as the model saw it."""
     samples: list[SampleResult]
+    """The `n` samples."""
     prompt_logprobs: NotRequired[PromptScores | None]
     """Only if it was asked for. `None` if the rollout was aborted before its first token."""
     continuation: NotRequired[dict[str, Any]]
@@ -46,79 +60,133 @@ class RolloutResult(TypedDict):
 
 
 class RolloutFilters(TypedDict, total=False):
-    """The fields of `orchestrator.archive.query.Query`. Here `limit` counts over all pages, and has no default."""
+    """The filters and the order of `list_rollouts`."""
 
     policy: str | None
+    """A policy's name. A client that has a policy lists only that one, unless this is `None`."""
     version: str | int | None
+    """Some token is from a version with this label."""
     run: int | None
+    """Some token is from a version of this run."""
     finish_reason: str | None
+    """Some sample ended with `stop`, `length` or `abort`. `error` lists the rollouts that failed."""
     episode: str | None
+    """The turns of the episode with this id."""
     request_id: str | None
+    """The rollouts of the HTTP reply with this id."""
     sort: str | None
+    """A score's name, for the lowest mean first, or `-name` for the highest. Rollouts without it come last."""
     order: str
+    """`oldest` first, which is the default, or `newest`."""
     after: str | None
+    """A rollout's id. The list goes on from there."""
     limit: int | None
+    """The most rollouts in all. By default there is no limit."""
 
 
 class ArchivedSample(SampleResult):
+    """A sample as in its result, but without top log-probabilities and sampling masks."""
+
     text: NotRequired[str]
+    """Only with `text=True`."""
     pieces: NotRequired[list[str]]
+    """The text of each token. Only `read_rollout` gives it, with `text=True`."""
     length: NotRequired[int]
     """How many tokens it had, if they have been evicted."""
 
 
 class ArchivedRollout(TypedDict):
+    """A rollout as the archive keeps it."""
+
     id: str
+    """Its result's `id`. If a later rollout has taken that, it has a suffix such as `~7`."""
     tags: dict[str, str]
+    """As they were submitted."""
     policy: str
+    """The name of its policy."""
     ended_at: float
+    """Seconds since 1970."""
     episode: str | None
+    """The id of the episode whose turn it was."""
     request_id: str | None
+    """The id of its HTTP reply."""
     error: str | None
+    """Why it failed. A failed rollout has no samples."""
     scores: dict[str, list[float]]
+    """For each name, a number for each sample."""
     tokens_evicted: bool
-    """If so, its settings, prompt and tokens are empty."""
+    """Whether the archive was full and kept only its outline. Its settings, ids and text are then empty."""
     settings: dict[str, Any]
+    """Every sampling field, with the `seed` and `logprobs_mode` that applied. `arithmetic` is its compute dtype."""
     prompt_length: NotRequired[int]
+    """Only if its tokens have been evicted."""
     prompt: NotRequired[str]
+    """Only with `text=True`. Special tokens are spelled out."""
     prompt_pieces: NotRequired[list[str]]
+    """The text of each prompt token. Only `read_rollout` gives it, with `text=True`."""
     prompt_token_ids: list[int]
+    """The prompt as the model saw it."""
     samples: list[ArchivedSample]
+    """Its samples, bit for bit."""
 
 
 class EpisodeAddress(TypedDict):
+    """A new episode."""
+
     id: str
+    """The trainer reads, ends and scores the episode by this."""
     base_url: str
+    """The address for the agent's OpenAI client. It holds a secret that allows only this episode's turns."""
 
 
 class TurnResult(TypedDict):
-    """`start` and `end` enclose the turn's drawn tokens in its trajectory."""
+    """One turn of a trajectory."""
 
     start: int
+    """The index of its first drawn token in the trajectory."""
     end: int
+    """The index after its last drawn token."""
     finish_reason: FinishReason
+    """A turn with tool calls ends as `stop`."""
     stop_reason: StopReason
+    """As in a sample."""
     task_id: str
+    """The id of its rollout."""
 
 
 class Trajectory(TypedDict):
+    """One sequence of an episode's tokens to train on."""
+
     token_ids: list[int]
+    """The prompt of its last turn, what that turn drew, and the template's closing tokens if it did not draw them."""
     loss_mask: list[int]
+    """1 on the tokens that its turns drew. A token has its loss in one trajectory, or in none if it is unanswered."""
     logprobs: list[float]
-    """A token that has no loss here has 0."""
+    """Each drawn token's log-probability, and 0 elsewhere."""
     weight_versions: list[Span]
+    """Spans over the drawn tokens."""
     turns: list[TurnResult]
+    """The turns that drew them."""
     branched: Branched | None
-    """Why this trajectory began, or `None` for the first."""
+    """Why this trajectory began, or `None` for the first.
+
+    `retry`: an earlier turn had the same prompt. `branch`: other messages followed a turn that had been continued
+    already. `history`: the agent changed or dropped a message. `template`: the template renders the same messages anew.
+    `tools`: the template's arguments changed. `unanswered`: the agent never got the reply's end.
+    """
 
 
 class EpisodeResult(TypedDict):
+    """An episode's trajectories, with the `id`, `policy`, `tags` and `max_version_lag` that it began with."""
+
     id: str
     policy: str | None
     tags: dict[str, str]
     max_version_lag: int | None
     running_turns: int
+    """The number of turns that have not ended, and so are left out."""
     trajectories: list[Trajectory]
+    """Which of them has a turn can change until the episode ends."""
 
 
 class _State(TypedDict):
@@ -135,7 +203,9 @@ class StateResult(_State):
 
     policy: NotRequired[str]
     aborted: NotRequired[int]
+    """The number of rollouts that a pause ended."""
     overtaken: NotRequired[bool]
+    """Whether a later operation has undone this one."""
 
 
 class TakeOverResult(_State):
@@ -154,12 +224,16 @@ class TakeOverResult(_State):
 
 
 class PolicyStatus(TypedDict):
+    """A policy's served version, its pause and its pins."""
+
     policy: str
     version: str
     run: int
+    """The run in force. Each take-over begins one."""
     version_run: int
     """The run that made the served version."""
     base: str | None
+    """For an adapter, the label of the full version under it."""
     rank: int | None
     paused: bool
     pause_mode: PauseMode | None
@@ -167,11 +241,15 @@ class PolicyStatus(TypedDict):
 
 
 class Status(_State):
+    """The fleet's state. `version` is the default policy's, and `paused` is the whole fleet's."""
+
     policies: list[PolicyStatus]
     model: str
     max_model_len: int
     problem: str | None
+    """Why the fleet cannot serve, or `None`."""
     queued: int
+    """The number of rollouts that wait for a worker."""
     generated_tokens: int
     archive: ArchiveState
     progress: list[Mapping[str, Any]]
@@ -179,17 +257,21 @@ class Status(_State):
 
 
 class UpdateResult(TypedDict):
-    """The optional fields are absent if the fleet was already serving these weights."""
+    """The outcome of an update or a rollback. Optional fields are absent if these weights were served already."""
 
     version: str
+    """The label that is served now."""
     checksum: str
     changed: bool
+    """False if this version was served already."""
     paused: bool
     workers: list[Mapping[str, Any]]
+    """Each worker's outcome, with its staging and stall times."""
     policy: str
     created: bool
     """Whether this update made the policy."""
     run: int
+    """The run that made the version."""
     base: NotRequired[str]
     """For an adapter, the label of the full version under it."""
     previous_version: NotRequired[str | None]
@@ -197,16 +279,21 @@ class UpdateResult(TypedDict):
     delta: NotRequired[bool]
     """Whether the version is stored as a delta."""
     stored_bytes: NotRequired[int]
+    """The version's size in the store."""
     ingest_ms: NotRequired[float]
     stage_ms: NotRequired[float]
 
 
 class AbortResult(TypedDict):
+    """The number and the ids of the rollouts that an abort ended."""
+
     aborted: int
     req_ids: list[str]
 
 
 class DropResult(TypedDict):
+    """The outcome of `drop_policy`."""
+
     policy: str
     run: int
     """The run in which an update will make the policy again."""
@@ -216,6 +303,8 @@ class DropResult(TypedDict):
 
 
 class PinResult(TypedDict):
+    """The outcome of `pin` or `unpin`."""
+
     policy: str
     version: str
     run: int
@@ -223,3 +312,4 @@ class PinResult(TypedDict):
     workers: list[Mapping[str, Any]]
     changed: NotRequired[bool]
     unfinished: NotRequired[int]
+    """After `unpin`, the number of the version's rollouts that a pause or a sleep holds."""

@@ -127,7 +127,7 @@ class Submitter:
         return Handle(self, task_id, timeout, checked.prompt_token_ids if isinstance(checked, Rollout) else None)
 
     def handle(self, task_id: str) -> Handle:
-        """A handle for a task that has been accepted already, whoever sent it."""
+        """Return a handle for a task that has been accepted, whoever sent it. It reads large, packed results too."""
         return Handle(self, task_id, max(self.snapshot().rollout_timeout, operations.MAX_TIMEOUT))
 
     def snapshot(self) -> Snapshot:
@@ -152,7 +152,7 @@ class Submitter:
         return fleet
 
     def text(self) -> ModelText:
-        """The served model's tokenizer and chat template."""
+        """Return the served model's tokenizer and chat template. The first call loads them, which takes a moment."""
         fleet = self.snapshot()
         source = fleet.state and fleet.model and (fleet.state.store_id, fleet.model.chat_template)
         if self._text is None or (source and source != self._text[0]):

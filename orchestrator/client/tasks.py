@@ -37,6 +37,11 @@ class TaskClient(Submitter):
         sender_run: int | None = None,
         timeout: float | None = None,
     ) -> StateResult:
+        """Stop drawing tokens until `resume`, in the whole fleet or for one `policy`. New rollouts wait.
+
+        The mode `abort` ends rollouts with the tokens that they have, `keep` freezes them, and `wait` lets those that
+        have begun finish.
+        """
         return self._run_operation(
             StateResult, operations.PAUSE, mode=mode, policy=policy, sender_run=sender_run, timeout=timeout
         )
@@ -44,6 +49,7 @@ class TaskClient(Submitter):
     def resume(
         self, *, policy: str | None = None, sender_run: int | None = None, timeout: float | None = None
     ) -> StateResult:
+        """End the pause of the whole fleet, or of one `policy`. The two are separate, and each needs its own call."""
         return self._run_operation(
             StateResult, operations.RESUME, policy=policy, sender_run=sender_run, timeout=timeout
         )
@@ -61,7 +67,10 @@ class TaskClient(Submitter):
         sender_run: int | None = None,
         timeout: float | None = None,
     ) -> UpdateResult:
-        """Serve a checkpoint or an adapter that the coordinator can read. The folder may be deleted afterwards."""
+        """Serve a checkpoint or an adapter from a folder that the coordinator can read. It may be deleted afterwards.
+
+        Without `model_path`, the folder is `version` in `--weights-dir`. The rest is as for `publish`.
+        """
         return self._run_operation(
             UpdateResult,
             operations.UPDATE_WEIGHTS,
@@ -86,6 +95,10 @@ class TaskClient(Submitter):
         sender_run: int | None = None,
         timeout: float | None = None,
     ) -> UpdateResult:
+        """Serve a kept version again: by default, the one before. Raises `NotFound` for one that is no longer kept.
+
+        A label alone means the newest version that has had it, and `run` picks one of an earlier run.
+        """
         arguments = {
             "version": version,
             "policy": policy,
@@ -105,7 +118,10 @@ class TaskClient(Submitter):
         sender_run: int | None = None,
         timeout: float | None = None,
     ) -> PinResult:
-        """Keep a version stored and loaded, so that a rollout can name it as its `weight_version`."""
+        """Keep a version stored and loaded, so that a rollout can name it as its `weight_version`.
+
+        `run` is as for `rollback`. Raises `UpdateRefused` if the version does not fit in `--weights-memory`.
+        """
         return self._run_operation(
             PinResult, operations.PIN, version=version, policy=policy, run=run, sender_run=sender_run, timeout=timeout
         )
@@ -119,14 +135,14 @@ class TaskClient(Submitter):
         sender_run: int | None = None,
         timeout: float | None = None,
     ) -> PinResult:
-        """The version's running rollouts finish first."""
+        """Release a pinned version. Its running rollouts finish first."""
         arguments = {"version": version, "policy": policy, "run": run, "sender_run": sender_run, "timeout": timeout}
         return self._run_operation(PinResult, operations.UNPIN, **arguments)
 
     def drop_policy(
         self, policy: str | None = None, *, sender_run: int | None = None, timeout: float | None = None
     ) -> DropResult:
-        """Remove a policy with its versions and pins. Its running rollouts finish first."""
+        """Remove a policy with its versions and pins. The name is free at once, and accepted rollouts finish."""
         return self._run_operation(
             DropResult, operations.DROP_POLICY, policy=policy, sender_run=sender_run, timeout=timeout
         )
@@ -134,7 +150,11 @@ class TaskClient(Submitter):
     def take_over(
         self, policy: str | None = None, *, sender_run: int | None = None, timeout: float | None = None
     ) -> TakeOverResult:
-        """Begin a new run of a policy: end the earlier trainer's pause and rollouts, and free its labels."""
+        """Begin a policy's next run. A trainer that starts again from its checkpoint calls this first.
+
+        It ends the earlier trainer's pause, aborts its rollouts, frees its labels, and refuses its later operations and
+        scores. The served weights, kept versions and pins stay. Make the trainer's other clients after this call.
+        """
         return self._run_operation(
             TakeOverResult, operations.TAKE_OVER, policy=policy, sender_run=sender_run, timeout=timeout
         )
@@ -148,6 +168,10 @@ class TaskClient(Submitter):
         sender_run: int | None = None,
         timeout: float | None = None,
     ) -> AbortResult:
+        """End rollouts with the tokens that they have: those in `req_ids`, a `policy`'s, or all with `abort_all`.
+
+        An id is a rollout's or an HTTP reply's. Unknown and finished ones are skipped.
+        """
         ids = [req_ids] if isinstance(req_ids, str) else req_ids
         arguments = {
             "req_ids": ids,
@@ -161,11 +185,16 @@ class TaskClient(Submitter):
     def sleep(
         self, tags: Sequence[SleepTag] | None = None, *, sender_run: int | None = None, timeout: float | None = None
     ) -> StateResult:
+        """Free the workers' weights and KV cache, or only what `tags` names of `weight` and `kv_cache`.
+
+        Rollouts are kept. A client that has a `policy` gets `Conflict` if the fleet has any other.
+        """
         return self._run_operation(StateResult, operations.SLEEP, tags=tags, sender_run=sender_run, timeout=timeout)
 
     def wakeup(
         self, tags: Sequence[SleepTag] | None = None, *, sender_run: int | None = None, timeout: float | None = None
     ) -> StateResult:
+        """Undo `sleep`, for all or for `tags`, with the version that was published last. A pause stays in force."""
         return self._run_operation(StateResult, operations.WAKEUP, tags=tags, sender_run=sender_run, timeout=timeout)
 
     def audit(
@@ -180,7 +209,12 @@ class TaskClient(Submitter):
         sender_run: int | None = None,
         timeout: float | None = None,
     ) -> AuditResult:
-        """Score the newest archived rollouts again, on the versions that they name. Ctrl-C stops the audit."""
+        """Score the `last` 200 archived rollouts again, on the versions that they name. Ctrl-C stops the audit.
+
+        `version`, `policy` and `run` narrow the choice. A difference above `tolerance` raises nothing, so read
+        `passed`. `patience` is how many seconds to wait for a fleet that is paused, asleep or busy. Raises `Conflict`
+        if the archive is off.
+        """
         arguments = {"version": version, "policy": policy, "run": run, "last": last, "tolerance": tolerance}
         handle = self.submit(
             operations.AUDIT, arguments | {"patience": patience, "sender_run": sender_run, "timeout": timeout}
@@ -209,7 +243,7 @@ class TaskClient(Submitter):
         return cast(Status, status)
 
     def versions(self, policy: str | None = None) -> Result:
-        """A policy's current label, and its kept and pinned versions from oldest to newest."""
+        """Return a policy's served label as `version`, and its kept and pinned `versions` from oldest to newest."""
         _, found = self.find_policy(policy)
         pinned = [pin.version.name for pin in found.pins]
         only_pinned = [pin.version for pin in found.pins if all(pin.version.name != kept.name for kept in found.kept)]
@@ -223,10 +257,11 @@ class TaskClient(Submitter):
         return {"version": found.version.label, "versions": listed}
 
     def operations(self, limit: int = 100) -> list[Result]:
-        """Recent operations, newest first."""
+        """Return recent operations, newest first, of the last 200."""
         return self._history.recent(limit)
 
     def operation(self, task_id: str) -> Result:
+        """Return an operation's arguments, state, result or error, and whether it took effect."""
         return self._history.get(task_id)
 
     def _await_audit(self, handle: Handle) -> object:

@@ -47,13 +47,17 @@ T = TypeVar("T")
 
 
 class Client(TaskClient):
-    """A connection to a fleet, safe to share between threads.
+    """A connection to a fleet, for any number of threads and coroutines. Close it, or use it in a `with` block.
 
-    Without a URL it uses `REGATTA_REDIS_URL`, or else the Redis that `regatta up` started on this machine.
-    `api_url` and `api_key` (`REGATTA_API_URL`, `REGATTA_API_KEY`) make `publish` upload the weights, and episodes
-    use that API.
-    `on_progress` gets the phase and bytes of a long update twice a second. By default, lines go to standard error.
-    With `policy`, every rollout and operation that names no policy means that one, pauses and aborts included.
+    Without `redis_url` it uses `REGATTA_REDIS_URL`, or else the Redis that `regatta up` started on this machine.
+    `api_url` and `api_key` (`REGATTA_API_URL`, `REGATTA_API_KEY`) name the API for uploads, episodes and the archive.
+    With `policy`, every call that names no policy means that one, pauses and aborts included. `on_progress` is called
+    twice a second during a long update, with an object that has `subject`, `phase`, `done_bytes` and `total_bytes`. By
+    default, lines go to standard error.
+
+    Each operation takes `timeout`, which is 600 seconds by default. After that it raises `DeadlineExceeded`, which says
+    whether it took effect. It raises `Conflict` if another trainer has taken over since this client was made, or if
+    `sender_run` is not the run in force. Ctrl-C stops no operation but an audit.
     """
 
     def __init__(
@@ -75,6 +79,7 @@ class Client(TaskClient):
         self._pauses: dict[str | None, PauseCount] = {}
         self._streamed: WeakValueDictionary[str, Handle[RolloutResult]] = WeakValueDictionary()
         self.aio = AsyncCalls(self)
+        """The awaitable forms of the calls."""
 
     @property
     def celery_url(self) -> str:
@@ -82,27 +87,42 @@ class Client(TaskClient):
         return str(self.celery.conf.broker_read_url)
 
     def encode(self, prompt: Prompt, /, **template_variables: Any) -> list[int]:
-        """A prompt's token ids. The keywords, such as `tools`, go to the chat template."""
+        """Return the token ids of text or chat messages. Keywords, such as `tools`, go to the chat template."""
         return prompting.encode(prompt, self.text, **template_variables)
 
     def decode(self, token_ids: Ids, *, skip_special_tokens: bool = True, prompt: Ids = ()) -> str:
-        """The text that the ids add to the text of `prompt`, which is a rollout's `prompt_token_ids`."""
+        """Return the text of token ids, as it follows `prompt`, which is a rollout's `prompt_token_ids`."""
         return self.text().decode(
             prompting.plain(token_ids), skip_special_tokens=skip_special_tokens, prompt=prompting.plain(prompt)
         )
 
     def rollout(self, prompt: Prompt | None = None, **sampling: Any) -> Handle[RolloutResult]:
-        """Start sampling, and do not wait. `continues=result` goes on with an earlier result's aborted samples."""
+        """Start a rollout, and return its handle without waiting. The arguments are those of `generate`.
+
+        `continues=result`, with no other argument, goes on with a result's aborted samples as `continue_rollout` does.
+        """
         with abandon_on_interrupt(self.tickets) as task_id:
             return self._start_rollout(task_id, prompt, sampling)
 
     def generate(self, prompt: Prompt | None = None, **sampling: Any) -> RolloutResult:
-        """Sample, and wait. Ctrl-C cancels the rollout."""
+        """Sample from one prompt, and wait for the result. Ctrl-C cancels the rollout.
+
+        A prompt is text, chat messages, or token ids in a list, an array or a tensor. The keywords are the fields of
+        `Sampling`, `Routing` and `Labels`. Raises `InvalidRequest` for any other, or if the prompt and `max_tokens`
+        exceed `max_model_len`; `NotFound` for an unknown policy; `Overloaded` if the queue is full; and `RolloutFailed`
+        if the weights overflow or engines keep dying on it.
+        """
         with abandon_on_interrupt(self.tickets) as task_id:
             return self._start_rollout(task_id, prompt, sampling).result()
 
     def continue_rollout(self, result: RolloutResult) -> RolloutResult:
-        """Go on with a result's aborted samples, and wait. Ctrl-C cancels them."""
+        """Go on with a result's aborted samples, and wait. Ctrl-C cancels them.
+
+        The new result has the same `id`, and each sample from its first token. With the same weights, a sample ends as
+        it would have without the abort. The result is all that this needs, so it may have been saved as JSON by another
+        process. A sample that ended as `stale`, `sampling_mask`, `constraint` or `grammar` stays as it is. The call
+        fails once the rollout's policy has been dropped, even if its name has been used again.
+        """
         return self.generate(continues=result) if continuing.can_continue(result) else result.copy()
 
     def generate_many(
@@ -110,9 +130,9 @@ class Client(TaskClient):
     ) -> RolloutStream:
         """Start up to `max_in_flight` rollouts now, and another each time one is taken. `prompts` may be endless.
 
-        An item may be a row, as in a file of prompts: a dict of `prompt`, `messages` or `prompt_token_ids`, and
-        sampling fields of its own. Fields such as an answer are left alone. A shared `seed` is increased by each
-        prompt's index, because otherwise every rollout would draw the same random numbers.
+        An item is a prompt, or a row: a dict with `prompt`, `messages` or `prompt_token_ids`, and sampling fields that
+        replace the call's. A row's `tags` are added to the call's, and fields such as an answer are left alone. With a
+        shared `seed`, prompt `i` gets `seed + i`, so that the rollouts draw different random numbers.
         """
         if isinstance(prompts, str):
             raise InvalidRequest("prompts: this is one prompt; give a list, or use generate", "prompts")
@@ -141,7 +161,7 @@ class Client(TaskClient):
         return RolloutStream(self.tickets, prepare, prompts, max_in_flight)
 
     def signature(self, prompt: Prompt | None = None, **sampling: Any) -> Any:
-        """A rollout as a Celery signature, for chains, groups and chords. Its arguments are checked now."""
+        """Return a rollout as a Celery signature, for chains, groups and chords. Its arguments are checked now."""
         rollout = Rollout.parse(self._with_policy(GENERATE, prompting.arguments(prompt, sampling, self.text)))
         self.check(rollout)
         # The queue travels with the signature, because the app that sends it on may be the trainer's own.
@@ -151,27 +171,35 @@ class Client(TaskClient):
     def episode(
         self, *, policy: str | None = None, tags: Mapping[str, str] | None = None, max_version_lag: int | None = None
     ) -> EpisodeAddress:
-        """Begin an episode. Its `base_url` is at `api_url`, or else at an API of the fleet that runs on this host."""
+        """Begin an episode, which keeps the exact tokens of an agent's turns. Give the agent its `base_url`.
+
+        `policy` draws every turn, and each turn has `tags` in the archive. `max_version_lag` counts from the episode's
+        first token; beyond it, turns end as `abort`, `stale`. Raises `Unavailable` if there is no `api_url` and no API
+        on this host, and `Overloaded` beyond `--max-episodes`.
+        """
         url = self._find_api("an episode")
         return episodes.begin(self, url, {"policy": policy, "tags": tags, "max_version_lag": max_version_lag})
 
     def read_episode(self, episode: str | EpisodeAddress) -> EpisodeResult:
-        """The trajectories of the turns that have ended so far."""
+        """Return the trajectories of the turns that have ended so far. Raises `NotFound` after `--episode-ttl`."""
         return episodes.as_result(self.episodes.read(episodes.id_of(episode)))
 
     def end_episode(self, episode: str | EpisodeAddress) -> EpisodeResult:
-        """Abort an episode's running turns, and return its trajectories. Redis keeps them for only another minute."""
+        """Abort an episode's running turns, and return its trajectories. They can be read for another minute."""
         return episodes.as_result(self.episodes.end(episodes.id_of(episode)))
 
     def list_rollouts(
         self, *, tags: Mapping[str, object] | None = None, text: bool = False, **filters: Unpack[RolloutFilters]
     ) -> Iterator[ArchivedRollout]:
-        """The archived rollouts that pass every filter, oldest first. `text=True` adds prompts and samples as text."""
+        """Yield the archived rollouts that have all these `tags` and pass every filter. Pages are read as needed.
+
+        `text=True` adds prompts and samples as text. The archive is read through `api_url` or an API on this host.
+        """
         query = rollouts.query_of(tags, {"policy": self.policy, **filters})
         return rollouts.follow(self.remote_archive(text=text).page, query)
 
     def read_rollout(self, rollout: scoring.Scorable, *, text: bool = False) -> ArchivedRollout:
-        """One archived rollout, by its id, its handle, its result or the id of its HTTP reply."""
+        """Return an archived rollout by its id, handle, result or HTTP reply's id, or else raise `NotFound`."""
         return self.remote_archive(text=text).get(scoring.id_of(rollout))
 
     def remote_archive(self, *, text: bool) -> rollouts.RemoteArchive:
@@ -180,19 +208,29 @@ class Client(TaskClient):
     def record_scores(
         self, rollout: scoring.Scorable, scores: scoring.Scores, *, wait: bool = True, sender_run: int | None = None
     ) -> ScoresResult:
-        """Give the archive a number for each sample under each name, such as `{"reward": [1, 0]}`.
+        """Give the archive a finite number for each sample under each name, such as `{"reward": [1, 0]}`.
 
-        `rollout` is an id, a handle, a result, or an episode, each of whose answered turns gets the one number.
-        An archive that is off, broken or behind raises nothing; the answer has `recorded` false, and the reason.
+        `rollout` is an id, a handle or a result. It may be an episode, each of whose answered turns gets the one
+        number. The numbers are a list, an array or a tensor, and may be booleans. A rollout has up to 64 names, and
+        recording a name again replaces its numbers. Raises `NotFound` for an unknown id, and `InvalidRequest` for a
+        wrong count or a rollout that failed.
+
+        An archive that is off, broken or behind raises nothing: within 10 seconds the answer has `recorded` false, and
+        the reason. Scores that are only delayed are recorded later. `wait=False` only queues them, so a wrong id or
+        count shows only in the coordinator's log.
         """
         return scoring.record(self, rollout, scores, wait=wait, sender_run=sender_run)
 
     def rollout_id(self, result: RolloutResult) -> str:
-        """The result's `id`."""
+        """Return a result's `id`."""
         return scoring.id_of(result)
 
     def paused(self, mode: PauseMode = "keep", *, policy: str | None = None, timeout: float | None = None) -> Paused:
-        """For `with` or `async with`: no token is drawn inside the block. By default rollouts go on after it."""
+        """Pause for a `with` or `async with` block, in a mode of `pause`. By default, rollouts go on after it.
+
+        Rollouts that are submitted meanwhile are held, so do not wait for one inside the block. The last of several
+        nested blocks resumes, unless the fleet was paused before the first. Ctrl-C resumes too.
+        """
         policy = policy or self.policy
         return Paused(self._pauses.setdefault(policy, PauseCount(self, policy)), mode, timeout)
 
@@ -211,11 +249,21 @@ class Client(TaskClient):
         base_run: int | None = None,
         sender_run: int | None = None,
     ) -> UpdateResult:
-        """Serve a checkpoint's folder, or a Paddle, PyTorch or NumPy state dict. Do not change it during the call.
+        """Serve new weights, and return once no new token can come from older ones. It needs no pause.
 
-        If few values have changed, only those are sent. `delta=False` always sends the whole, and keeps no base.
-        `merged=True` says that the weights are a PEFT model's, after its `merge_adapter()`.
-        A LoRA adapter is a PEFT folder, or a state dict with its `adapter_config`. It lies over the version `base`.
+        `weights` is a checkpoint's folder, or a Paddle, PyTorch or NumPy state dict with transformers' names, in
+        float32, float16 or bfloat16. Do not change it during the call. The label `version` is the next free integer by
+        default. A new name as `policy` makes that policy. With `kv_cache="keep"`, running samples keep their old KV,
+        and their spans get `stale_kv`. If about a tenth of the values or fewer have changed, only those are sent;
+        `delta=False` always sends the whole.
+
+        A LoRA adapter is a PEFT folder, or a state dict with its `adapter_config`. It lies over the full version `base`
+        of the run `base_run`, which by default is the policy's present base. `merged=True` instead serves a PEFT model
+        as full weights, after its `merge_adapter()`.
+
+        A refused update changes nothing. It raises `InvalidCheckpoint` for a bad tensor or file, `Conflict` for a label
+        that other weights have had in this run, and `UpdateRefused` for lack of memory or disk, or weights that
+        overflow.
         """
         options = {"version": prompting.plain(version), "kv_cache": kv_cache, "timeout": timeout}
         options |= {"merged": merged} if merged else {}
@@ -238,6 +286,7 @@ class Client(TaskClient):
             )
 
     def status(self) -> Status:
+        """Return the fleet's state, policies, workers and queue. Raises `Unavailable` until the fleet has started."""
         work = list(self.progress.read().values())
         try:
             status = super().status()
@@ -254,11 +303,8 @@ class Client(TaskClient):
         return status
 
     def close(self) -> None:
-        """Close the connection, after ending any stream or `paused` block that is still open.
-
-        A block can be left open by a Ctrl-C that comes just as it begins or ends.
-        """
-        shielded(self._end_open_blocks)
+        """Close the connection, after ending any `generate_many` stream or `paused` block that is still open."""
+        shielded(self._end_open_blocks)  # A Ctrl-C just as a block begins or ends can leave it open.
         self._publisher.close()
         super().close()
 
@@ -310,7 +356,11 @@ class Client(TaskClient):
 
 
 class AsyncCalls(AsyncRollouts):
-    """`await client.aio.publish(...)` and so on. Cancelling ends a rollout, but not an operation."""
+    """`client.aio` has awaitable forms of the client's blocking calls, with the same arguments.
+
+    They are `generate`, `continue_rollout`, `publish`, `status`, `record_scores`, the calls for episodes, and the
+    operations. Cancelling ends a rollout, but not an operation.
+    """
 
     def __init__(self, client: Client) -> None:
         super().__init__(client, client.encode, client._start_rollout)

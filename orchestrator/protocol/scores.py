@@ -8,6 +8,8 @@ ARCHIVE_OFF = "the archive is off (--archive-bytes 0)"
 
 
 class ScoresResult(TypedDict):
+    """The answer of `record_scores`."""
+
     id: str
     recorded: bool
     """Whether the archive has the scores now."""
