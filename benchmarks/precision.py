@@ -1,4 +1,4 @@
-"""How far each server's log-probabilities are from those of float32 arithmetic."""
+"""How far each server's log-probabilities are from those computed in float32."""
 
 from pathlib import Path
 

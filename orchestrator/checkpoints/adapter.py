@@ -6,9 +6,10 @@ The module's output gains `scale * B @ (A @ x)`.
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from orchestrator.checkpoints.layout import ADAPTER_CONFIG, ADAPTER_FILE, adapte
 from orchestrator.checkpoints.reader import check_form, is_derived, unwrapped
 from orchestrator.checkpoints.saves import Save, Written
 from orchestrator.checkpoints.shard import Shard
-from orchestrator.checkpoints.tensors import DTYPES, Tensor, Tensors
+from orchestrator.checkpoints.tensors import Tensor, Tensors
 from orchestrator.errors import InvalidCheckpoint
 
 # A PEFT model's own state dict has the adapter's name before `weight`, and a saved adapter does not.
@@ -51,8 +52,8 @@ class PeftAdapter:
         tensors: dict[str, Tensor] = {}
         for module, scale in self.scales.items():
             for name in (f"{module}.lora_A.weight", f"{module}.lora_B.weight"):
-                tensors[name] = _Widened(name, self.halves[name].shape, self.halves[name])
-            tensors[f"{module}.scale"] = _Scale(f"{module}.scale", scale)
+                tensors[name] = _Float32(name, self.halves[name].shape, self.halves[name].pieces)
+            tensors[f"{module}.scale"] = _Float32(f"{module}.scale", (1,), partial(np.full, (1, 1), scale))
         return tensors
 
     def check_base(self, source: Path | str, base: Tensors, label: str) -> None:
@@ -182,30 +183,18 @@ def _rounds_to(values: np.ndarray, rounded: np.ndarray) -> bool:
 
 
 @dataclass(frozen=True)
-class _Widened:
+class _Float32:
     name: str
     shape: tuple[int, ...]
-    original: Tensor
+    read: Callable[[], Iterable[np.ndarray]]
+    """It gives the pieces in their own type."""
     dtype: str = "F32"
 
     def pieces(self, into: np.ndarray | None = None) -> Iterator[np.ndarray]:
         done = 0
-        for piece in self.original.pieces():
-            wide = np.empty(len(piece), DTYPES[self.dtype]) if into is None else into[done : done + len(piece)]
-            wide[:] = piece
+        for piece in self.read():
+            converted = np.empty(len(piece), np.float32) if into is None else into[done : done + len(piece)]
+            with np.errstate(over="ignore"):  # Whoever reads the tensor refuses an infinity by name.
+                converted[:] = piece
             done += len(piece)
-            yield wide
-
-
-@dataclass(frozen=True)
-class _Scale:
-    name: str
-    value: float
-    shape: tuple[int, ...] = (1,)
-    dtype: str = "F32"
-
-    def pieces(self, into: np.ndarray | None = None) -> Iterator[np.ndarray]:
-        piece = np.empty(1, DTYPES[self.dtype]) if into is None else into
-        with np.errstate(over="ignore"):  # Whoever reads the tensor refuses an infinity by name.
-            piece[:] = self.value
-        yield piece
+            yield converted

@@ -25,7 +25,7 @@ from orchestrator.errors import InvalidCheckpoint
 DELTA_FILE = "delta.safetensors"
 BASE_KEY = "base_checksum"
 BASE_FIELD = "base_version"
-"""The `field` of every error that the whole weights would avoid."""
+"""An error names this `field` if sending the whole weights would avoid it."""
 
 _GAP = np.dtype("<u4")
 _MAX_THREADS = 8

@@ -23,7 +23,7 @@ _TRAINING_STATE = re.compile(r"\.|optim|scheduler|scaler|rng_state|random_state|
 def weight_files(source: Path, within: Path | None = None, *, merged: bool = False) -> list[Path]:
     """List the weight files of `source`, which is a folder or one file. A listed file may not exist.
 
-    `merged` is the caller's word that the weights include any adapter that lies beside them.
+    `merged` is the caller's promise that the weights include any adapter that lies beside them.
     """
     try:
         names = _names(source, within)

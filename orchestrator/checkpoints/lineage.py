@@ -71,7 +71,7 @@ class _Name(NamedTuple):
 
 
 def check_trained_on(named: str, served: Sequence[str], label: str) -> None:
-    """`served` has the names of the version `label`, the most telling first. None after a hub id counts."""
+    """`served` has the names of the version `label`, the most telling first. Names after a hub id are ignored."""
     theirs = _Name.read(named)
     for name in served:
         ours = _Name.read(name)

@@ -65,7 +65,7 @@ def as_model(
 
 
 def by_canonical_name(source: Path | str, given: Iterable[T], *, merged: bool = False) -> dict[str, T]:
-    """`merged` is the caller's word that these are a PEFT model's tensors, after its `merge_adapter()`."""
+    """`merged` is the caller's promise that these are a PEFT model's tensors, after its `merge_adapter()`."""
     found: dict[str, T] = {}
     for tensor in given:
         parts = unwrapped(tensor.name)

@@ -25,7 +25,7 @@ _SAMPLES, _SAMPLE_BYTES = 16, 16 << 10
 
 
 class Written(NamedTuple):
-    """How a file was. This leaves out its ctime, which a `chmod` or a new hard link changes."""
+    """A file's state at one moment. This leaves out its ctime, which a `chmod` or a new hard link changes."""
 
     size: int
     mtime_ns: int
@@ -53,7 +53,7 @@ class Save(BaseModel):
     folder: str
     files: dict[str, Written]
     other_shards: dict[str, Written]
-    """Those that were not read. A save with another number of shards begins beside the old ones."""
+    """The shards that were not read. A save with another number of shards begins beside the old ones."""
 
     @classmethod
     def of(cls, folder: Path, opened: Mapping[Path, Written]) -> Self:

@@ -10,14 +10,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import ClassVar
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
+from orchestrator.checkpoints.tensors import DTYPES
 from orchestrator.errors import UpdateRefused
 from workers.backends import host
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+BFLOAT16 = DTYPES["BF16"]
 MIB = 1 << 20
 SLACK = 4096
 """Readable bytes after every array, because a vector load may run past the last element."""
@@ -28,7 +28,7 @@ _CACHE_LINE = 64
 
 
 def reserve(shape: tuple[int, ...], dtype: npt.DTypeLike = np.float32) -> np.ndarray:
-    """Zeros, in a mapping of their own."""
+    """Zeros, in a mapping of tnewest own."""
     count = math.prod(shape)
     return np.frombuffer(_new_mapping(_mapped_size(count * np.dtype(dtype).itemsize)), dtype, count).reshape(shape)
 
@@ -49,9 +49,9 @@ def _new_mapping(size: int) -> mmap.mmap:
 class Arena:
     """Lays out one version's weights end to end, and refuses before the machine runs out of memory.
 
-    Writing to fresh pages is several times slower than to used ones. So the newest arena inherits the mappings of
-    the weights that are dropped, and passes them on to the next. It keeps no more than its own size of them. They
-    go back to the system when it is dropped itself, as in a sleep.
+    Writing to fresh pages is several times slower than to used ones. So the mappings of dropped weights go to the
+    newest arena, which keeps up to its own size of them for the next update. They go back to the system when that
+    arena is dropped too, as in a sleep.
     """
 
     _newest: ClassVar[Callable[[], "Arena | None"]] = lambda: None
@@ -86,10 +86,10 @@ class Arena:
         mapping = _new_mapping(mapped) if mapping is None else mapping
         self._size += mapped
         chunk = np.frombuffer(mapping, np.uint8, size)
-        weakref.finalize(chunk, _bequeath, mapping)  # Every view of the chunk keeps it alive.
+        weakref.finalize(chunk, _keep_for_reuse, mapping)  # Every view of the chunk keeps it alive.
         return chunk
 
 
-def _bequeath(mapping: mmap.mmap) -> None:
-    if (heir := Arena._newest()) and len(mapping) + sum(map(len, heir._spare)) <= heir._size:
-        heir._spare.append(mapping)
+def _keep_for_reuse(mapping: mmap.mmap) -> None:
+    if (newest := Arena._newest()) and len(mapping) + sum(map(len, newest._spare)) <= newest._size:
+        newest._spare.append(mapping)

@@ -40,7 +40,7 @@ class Batch(NamedTuple):
     draws: tuple[Draws, ...] = ()
     """The first holds the plan's own draws, if it has any. The others score prompts."""
     adapters: tuple[AdaptedRows, ...] = ()
-    """They are in the order of their rows, and name each adapter once. The rows outside them use the base alone."""
+    """The ranges of rows that use an adapter, in order and one for each. Other rows use the base alone."""
 
     def picked_adapters(self, draws: Draws) -> tuple[AdaptedRows, ...]:
         """Like `adapters`, for the rows that `draws.logit_rows` picks."""
@@ -50,7 +50,7 @@ class Batch(NamedTuple):
 
     @classmethod
     def from_plan(cls, plan: Plan, after: Plan | None = None) -> "Batch":
-        """`after` is the plan that is still running, if `plan` was made ahead of its tokens."""
+        """`after` is the plan that is still running, if `plan` overlaps it."""
         drawing = {draw[0]: index for index, draw in enumerate(after.draws)} if after else {}
         token_ids: list[int] = []
         for sequence, start, end in plan.work:

@@ -40,10 +40,10 @@ def overflows_on_host(
     tensors = iter(source)
 
     def take(spec: WeightSpec) -> Any:
-        while spec not in builder.staged and (tensor := next(tensors, None)):
+        while spec not in builder.staged:
+            if (tensor := next(tensors, None)) is None:
+                raise builder.missing_error()
             builder.push(*tensor)
-        if spec not in builder.staged:
-            builder.check_complete()
         return builder.staged.pop(spec)
 
     with np.errstate(all="ignore"):

@@ -12,7 +12,7 @@ from workers.scheduling.sequence import Sequence
 TRIAL_BLOCK = 0
 """The scheduler never hands out this block of the KV pool, so a trial has room however full the pool is."""
 _PLACES = (0.13, 0.377, 0.237, 0.545)
-"""Where in the vocabulary the trial's tokens lie. Its two ends have special tokens, which may never be trained."""
+"""Where in the vocabulary the trial's tokens lie. They avoid its ends, where special tokens may be untrained."""
 
 
 def trial_tokens(vocab_size: int) -> list[int]:

@@ -69,13 +69,13 @@ class WeightsBuilder:
         if self._waiting.keys() >= shapes.keys():
             self.staged[spec] = self._stage(spec)
 
-    def check_complete(self) -> None:
-        if self._missing:
-            raise InvalidCheckpoint(f"missing tensor {next(iter(self._missing))}")
-
     def finish(self) -> Weights:
-        self.check_complete()
+        if self._missing:
+            raise self.missing_error()
         return Weights.of(self._architecture, self.staged, self._staging)
+
+    def missing_error(self) -> InvalidCheckpoint:
+        return InvalidCheckpoint(f"missing tensor {next(iter(self._missing))}")
 
     def _stage(self, spec: WeightSpec) -> Any:
         if isinstance(spec, Norm):

@@ -73,7 +73,7 @@ class CpuBackend:
         self.pool: Pool | None = None
         self.recordings: dict[int, _Recording] = {}
         """The last pass over each base, by the `id` of its weights."""
-        self._drawn: np.ndarray | None = None
+        self.drawn: np.ndarray | None = None
         """Where the last step puts the tokens of its plan."""
         self._setup = setup
         self._staged: weakref.ref[CpuStaging] | None = None
@@ -86,10 +86,8 @@ class CpuBackend:
         return 0 if self.team.size == 1 or (staged and staged()) else _MAX_OVERLAP_ROWS
 
     def memory(self) -> Memory:
-        setup, weights_dtype = self._setup, self.precision.matrices or self._setup.weights_dtype
-        return setup.memory_with_two_copies(
-            host.available_memory(), weights_dtype, self._kv.block_bytes, host.POOL_SHARE
-        )
+        dtype, block = self.precision.matrices or self._setup.weights_dtype, self._kv.block_bytes
+        return self._setup.memory_with_two_copies(host.available_memory(), dtype, block, host.POOL_SHARE)
 
     def begin_staging(self) -> CpuStaging:
         staging = CpuStaging(paired=self.paired)
@@ -125,10 +123,9 @@ class CpuBackend:
         return drawn
 
     def run(self, batch: Batch, weights: Weights, adapters: Sequence[Adapter] = ()) -> Pending:
-        assert self.pool is not None
-        step = CpuStep(self, batch, adapters, self.pool, self._drawn)
+        step = CpuStep(self, batch, adapters)
         decoder.run_head(step, weights, step.layers(weights), batch.draws)
-        self._drawn = step.results[0][0] if step.results else None
+        self.drawn = step.results[0][0] if step.results else None
         return step.start(weights)
 
     def working(self, role: str, size: int) -> Tensor:
@@ -153,17 +150,9 @@ def _bfloat16_precision(setup: Setup) -> Precision:
 
 
 class CpuStep:
-    def __init__(
-        self,
-        backend: CpuBackend,
-        batch: Batch,
-        adapters: Sequence[Adapter],
-        pool: Pool,
-        drawn_before: np.ndarray | None,
-    ) -> None:
-        self._backend = backend
-        self._pool = pool
-        self._batch = batch
+    def __init__(self, backend: CpuBackend, batch: Batch, adapters: Sequence[Adapter]) -> None:
+        assert backend.pool is not None
+        self._backend, self._pool, self._batch, drawn_before = backend, backend.pool, batch, backend.drawn
         self._packed: list[PackedAdapter] = [adapter.staged for adapter in adapters]
         self._program = program.Program()
         self._rows: dict[tuple[str, int, int], Rows] = {}
@@ -175,7 +164,7 @@ class CpuStep:
         rotations = backend.rotary.rotations(batch.positions)
         ranks = [packed.records[:, lora.RANKS] for packed in self._packed]
         self._ranks: list[int] = np.max(ranks, axis=0).tolist() if ranks else []
-        records, tables = _row_adapters(batch.adapters, self._packed, height), batch.block_tables.astype(np.int64)
+        records, tables = self._records(batch.adapters, height), batch.block_tables.astype(np.int64)
         # The block tables come last, since only their size can change while the number of rows stays.
         self._token_ids, self._rotations, self._adapters, *arrays = self._copy_in(
             batch.token_ids, rotations, records, batch.positions, batch.table_starts, tables
@@ -194,7 +183,7 @@ class CpuStep:
             hidden = decoder.run_layers(self, weights)
             recording = _Recording(key, self._program.jobs(), hidden, list(self._in_use))
             backend.recordings[id(weights)] = recording
-        self._in_use += [recording, weights]
+        self._in_use.append(recording)
         self._program = program.Program(opening, recording.jobs)
         return recording.hidden
 
@@ -240,14 +229,14 @@ class CpuStep:
 
     def draw(self, rows: Rows, head: Packed, draws: Draws) -> None:
         if self._rank(head):
-            records = _row_adapters(self._batch.picked_adapters(draws), self._packed, rows.height)
+            records = self._records(self._batch.picked_adapters(draws), rows.height)
             self._in_use.append(records)
-            self._adapters = records.ctypes.data
+            self._adapters = records.ctypes.data  # Only the picked rows are multiplied from here on.
         logits = self.linear(rows, head)
         self.results.append(add_draws(self._program, draws, logits.address, logits.stride, logits.width))
 
     def start(self, weights: Weights) -> Pending:
-        """Queue the copies of blocks, and start the program. It keeps its memory alive even if the engine goes."""
+        """Queue the copies of blocks, and start the program. It keeps the weights alive even if the engine goes."""
         backend, pool, copies = self._backend, self._pool, self._batch.copies
         for layers, address, words in pool.equal_layers:
             for source, target in copies:
@@ -281,6 +270,13 @@ class CpuStep:
         self._in_use += (joined, tensor)
         self._program.add(program.COPY, 1, tensor.data_ptr(), joined.ctypes.data, 0, size // 4)
         return [tensor.data_ptr() + offset for offset in offsets]
+
+    def _records(self, adapted: tuple[AdaptedRows, ...], height: int) -> np.ndarray:
+        """For each row, the address of its adapter's records, or 0."""
+        addresses = np.zeros(height, np.int64)
+        for adapter, start, end in adapted:
+            addresses[start:end] = self._packed[adapter].records.ctypes.data
+        return addresses
 
     def _span(self, spec: Attention) -> int:
         """The number of rows in a task of attention."""
@@ -331,14 +327,6 @@ class CpuStep:
 
 def _address(vector: Tensor | None) -> int:
     return 0 if vector is None else int(vector.data_ptr())
-
-
-def _row_adapters(adapters: tuple[AdaptedRows, ...], packed: list[PackedAdapter], height: int) -> np.ndarray:
-    """For each row, the address of its adapter's records, or 0."""
-    addresses = np.zeros(height, np.int64)
-    for adapter, start, end in adapters:
-        addresses[start:end] = packed[adapter].records.ctypes.data
-    return addresses
 
 
 def add_draws(

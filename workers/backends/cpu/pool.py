@@ -29,9 +29,9 @@ class Pool:
         self.num_blocks, self._block_bytes = num_blocks, 4 * sum(layer_words)
         self.words = reserve((num_blocks * sum(layer_words),))
         self._tensor = as_tensor(self.words)
-        ends = [num_blocks * words for words in accumulate(layer_words)]
-        self._layers = [layer.reshape(num_blocks, -1) for layer in np.split(self.words, ends[:-1])]
-        self.addresses: list[int] = [layer.ctypes.data for layer in self._layers]
+        starts = [num_blocks * words for words in accumulate(layer_words[:-1], initial=0)]
+        self._layers = [layer.reshape(num_blocks, -1) for layer in np.split(self.words, starts[1:])]
+        self.addresses = [self._tensor.data_ptr() + 4 * start for start in starts]
         runs = (list(run) for _, run in groupby(zip(self.addresses, layer_words, strict=True), lambda layer: layer[1]))
         self.equal_layers = [(len(run), *run[0]) for run in runs]
         """For each run of layers whose blocks have one size: how many they are, their address and that size."""

@@ -8,8 +8,9 @@ from orchestrator.checkpoints.layers import Matmul
 from orchestrator.checkpoints.tensors import all_finite
 from orchestrator.errors import UpdateRefused
 from workers.backends.cuda.kernels.adapters import ENTRY, MOST_MODULES, MOST_RANKS, PADDING
-from workers.backends.cuda.launch import aligned, item_bytes
+from workers.backends.cuda.launch import aligned
 from workers.backends.cuda.tuning import ADAPTED_ROWS
+from workers.backends.setup import ITEM_BYTES
 from workers.model.adapters import Adapter, Updates
 from workers.model.batch import AdaptedRows
 
@@ -39,8 +40,8 @@ def pack_adapter(updates: Updates, targets: Sequence[Matmul], dtype: str) -> np.
 
 def packed_bytes(stored_size: int, targets: Sequence[Matmul], dtype: str) -> int:
     """The most that `pack_adapter` makes of a stored adapter of this size, which is in float32."""
-    besides_values = 8 * len(ENTRY) + 2 * aligned(1) + MOST_RANKS * PADDING * item_bytes(dtype)
-    return stored_size * item_bytes(dtype) // 4 + len(targets) * MOST_MODULES * besides_values
+    besides_values = 8 * len(ENTRY) + 2 * aligned(1) + MOST_RANKS * PADDING * ITEM_BYTES[dtype]
+    return stored_size * ITEM_BYTES[dtype] // 4 + len(targets) * MOST_MODULES * besides_values
 
 
 def adapter_tasks(rows: Iterable[AdaptedRows], adapters: Sequence[Adapter]) -> np.ndarray:

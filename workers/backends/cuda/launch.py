@@ -2,25 +2,15 @@
 
 from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401  (It teaches NumPy the name bfloat16.)
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-_TYPES = {
-    "bfloat16": ("bf16", 2),
-    "float16": ("fp16", 2),
-    "float32": ("fp32", 4),
-    "float64": ("fp64", 8),
-    "int32": ("i32", 4),
-    "int64": ("i64", 8),
-}
+from workers.backends.setup import ITEM_BYTES
+
+_TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64", "int32": "i32", "int64": "i64"}
 ALIGNMENT = 16
 """The compiler may assume that a pointer to floats is a multiple of this, and then moves 16 bytes at a time."""
-
-
-def item_bytes(dtype: str) -> int:
-    return _TYPES[dtype][1]
 
 
 def aligned(size: int) -> int:
@@ -33,7 +23,7 @@ class Pointer(NamedTuple):
     dtype: str
 
     def skip(self, items: int) -> "Pointer":
-        return Pointer(self.address + items * item_bytes(self.dtype), self.dtype)
+        return Pointer(self.address + items * ITEM_BYTES[self.dtype], self.dtype)
 
 
 class Launch(NamedTuple):
@@ -50,19 +40,13 @@ class Launch(NamedTuple):
     def variant(self) -> tuple[Any, ...]:
         """Launches of one variant run the same compiled code."""
         types = tuple((pointer.dtype, _is_aligned(pointer)) for pointer in self.pointers)
-        return (
-            self.kernel.__name__,
-            types,
-            tuple(sorted(self.constants.items())),
-            self.warps,
-            self.stages,
-            self.registers,
-        )
+        constants = tuple(sorted(self.constants.items()))
+        return self.kernel.__name__, types, constants, self.warps, self.stages, self.registers
 
     def compile(self, capability: int) -> Any:
         """This needs no GPU. Triton keeps the result on disk."""
         names = self.kernel.arg_names
-        signature = {name: "*" + _TYPES[pointer.dtype][0] for name, pointer in zip(names, self.pointers, strict=False)}
+        signature = {name: "*" + _TYPES[pointer.dtype] for name, pointer in zip(names, self.pointers, strict=False)}
         signature |= dict.fromkeys(names[len(self.pointers) :], "constexpr")
         hints = {(at,): [["tt.divisibility", ALIGNMENT]] for at, one in enumerate(self.pointers) if _is_aligned(one)}
         options = {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}

@@ -1,5 +1,6 @@
 """Tests on the device that a matmul's bits do not depend on its tiling. NVIDIA does not promise that."""
 
+import ml_dtypes  # noqa: F401  (It teaches NumPy the name bfloat16.)
 import numpy as np
 
 from workers.backends.cuda.device import Device

@@ -8,7 +8,8 @@ from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.checkpoints.layers import Matmul, Norm, WeightSpec
 from workers.backends.allocators import Buffer
 from workers.backends.cuda.device import Device
-from workers.backends.cuda.launch import aligned, item_bytes
+from workers.backends.cuda.launch import aligned
+from workers.backends.setup import ITEM_BYTES
 
 
 class Matrix(NamedTuple):
@@ -26,7 +27,7 @@ class Offsets:
         """A `Matrix` for each matmul, and an offset for each norm."""
 
         def place(values: int) -> int:
-            offset, self.size = self.size, self.size + aligned(values * item_bytes(dtype))
+            offset, self.size = self.size, self.size + aligned(values * ITEM_BYTES[dtype])
             return offset
 
         for spec in architecture.weights():

@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from workers.backends.cuda.device import Device
-from workers.backends.cuda.launch import Pointer, aligned, item_bytes
+from workers.backends.cuda.launch import Pointer, aligned
+from workers.backends.setup import ITEM_BYTES
 
 _FIRST_SIZE = 1 << 20
 
@@ -35,7 +36,7 @@ class Transfers:
         return pinned
 
     def _take(self, shape: tuple[int, ...], dtype: str) -> np.ndarray:
-        size = math.prod(shape) * item_bytes(dtype)
+        size = math.prod(shape) * ITEM_BYTES[dtype]
         if self._used + size > len(self._buffers[-1]):
             self._buffers.append(self._device.pinned(2 * (len(self._buffers[-1]) + size)))
             self._used = 0

@@ -7,11 +7,11 @@ import triton
 
 from orchestrator.checkpoints.architecture import Architecture
 from workers.backends.cuda.kernels.adapters import MOST_MODULES, MOST_RANKS
-from workers.backends.cuda.launch import Pointer, aligned, item_bytes
+from workers.backends.cuda.launch import Pointer, aligned
 from workers.backends.cuda.staging import Offsets
 from workers.backends.cuda.tuning import ADAPTED_ROWS, TILE_QUERIES
 from workers.backends.geometry import KvGeometry
-from workers.backends.setup import Setup, Unsuitable
+from workers.backends.setup import ITEM_BYTES, Setup, Unsuitable
 from workers.model.draws import FIELD, MAX_TOP_LOGPROBS, SCORED_ROWS, mask_words
 
 SMALLEST_GRAPH = 64
@@ -113,12 +113,12 @@ class Layout:
 
     @property
     def workspace_bytes(self) -> int:
-        return sum(aligned(item_bytes(dtype) * length) for dtype, length in self.arrays.values())
+        return sum(aligned(ITEM_BYTES[dtype] * length) for dtype, length in self.arrays.values())
 
     def pointers(self, address: int) -> dict[str, Pointer]:
         """Where each array lies in a workspace that starts at `address`."""
         found = {}
         for name, (dtype, length) in self.arrays.items():
             found[name] = Pointer(address, dtype)
-            address += aligned(item_bytes(dtype) * length)
+            address += aligned(ITEM_BYTES[dtype] * length)
         return found

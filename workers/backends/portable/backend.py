@@ -34,12 +34,6 @@ class Linear(NamedTuple):
     bias: Tensor | None
 
 
-class _LowRank(NamedTuple):
-    outputs: slice
-    a: Tensor
-    b: Tensor
-
-
 class _Group(NamedTuple):
     """Consecutive sequences with equally many rows, which attend together over KV padded to the longest."""
 
@@ -103,7 +97,7 @@ class PortableBackend:
             return as_tensor(np.array(array, order="C")) if self.on_host else self.to_device(array)
 
         staged = {
-            target: [_LowRank(slice(first, first + len(b)), place(a), place(b)) for first, a, b in parts]
+            target: [(slice(first, first + len(b)), place(a), place(b)) for first, a, b in parts]
             for target, parts in updates.items()
         }
         return Adapter(frozenset(updates), staged)
