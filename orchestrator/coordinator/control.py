@@ -191,7 +191,7 @@ def _set_asleep(leader: Leader, claim: Claim, request: Sleep, *, asleep: bool) -
 
     def is_ready(worker: WorkerReport, state: FleetState) -> bool:
         """Until a load of weights ends, a worker has neither slept nor woken fully. No wake-up waits for an audit's."""
-        is_for_an_audit = not asleep and state.staging is not None and state.staging.is_loan
+        is_for_an_audit = not asleep and state.staging is not None and state.staging.kind == "audit"
         return worker.state != "starting" and (not worker.loading or is_for_an_audit)
 
     had_workers = bool(leader.fleet.view(claim).workers)

@@ -101,15 +101,20 @@ class Leader:
         except OSError as error:  # The state is in Redis, so the operation still counts. The next sweep saves it again.
             logger.error("the fleet state could not be saved in %s: %s", self.store.root, error.strerror)
 
+    def view(self, claim: Claim) -> FleetView:
+        """Raise `ClaimLost` if the claim is lost or this process is stopping, so that no operation delays its exit."""
+        if self._stopping.is_set():
+            raise ClaimLost
+        return self.fleet.view(claim)
+
     def poll_fleet(self, claim: Claim) -> Iterator[FleetView]:
         """Yield a view of the fleet now, and again after each report or poll interval, while the claim holds."""
-        while not self._stopping.is_set():
+        while True:
             seen = self._acks
-            yield self.fleet.view(claim)
+            yield self.view(claim)
             with self._acked:
                 if self._acks == seen:
                     self._acked.wait(POLL_INTERVAL)
-        raise ClaimLost
 
     def await_workers(
         self, claim: Claim, stamp: Stamp, ready: Callable[[WorkerReport, FleetState], bool] = lambda *_: True

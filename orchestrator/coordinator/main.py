@@ -2,7 +2,6 @@
 
 import logging
 import os
-import queue
 import socket
 import threading
 import time
@@ -65,19 +64,20 @@ class Coordinator(Consumer):
         self._uploads = SpentUploads(store.root, self._leader.fleet, history)
         self._archiver = Archiver(self._leader, self.connection, archive, self.wake, is_strict=is_strict)
         self._score_threads = ThreadPoolExecutor(8, "scores")
-        self._update_queue: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._audit_queue: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._updates = ThreadPoolExecutor(1, "updates")
+        self._audits = ThreadPoolExecutor(1, "audits")
 
     def serve(self) -> None:
-        for name, jobs in (("updates", self._update_queue), ("audits", self._audit_queue)):
-            threading.Thread(target=_run_in_turn, args=(jobs,), name=name, daemon=True).start()
         maintenance = Maintenance(self._leader, self._stager, self._uploads, on_lead=self.wake, on_fatal=self.stop)
         lease_thread = maintenance.start(self.stopping)
         self._archiver.start()
         try:
             self.run()
         finally:
+            self.stop()
             self._score_threads.shutdown(wait=False, cancel_futures=True)
+            self._audits.shutdown(cancel_futures=True)  # This comes first, since an audit submits to `_updates`.
+            self._updates.shutdown(wait=False, cancel_futures=True)
             self._archiver.stop()
             lease_thread.join(5)
             with suppress(Unavailable):  # If Redis is down, the lease simply expires.
@@ -108,11 +108,11 @@ class Coordinator(Consumer):
             self._archiver.scores.accept(claim)
             self._score_threads.submit(trace)
         elif claim.envelope.name == operations.AUDIT:
-            self._audit_queue.put(trace)
+            self._audits.submit(trace)
         elif claim.envelope.name in _CONTROL:
             threading.Thread(target=trace, daemon=True).start()
         else:
-            self._update_queue.put(trace)
+            self._updates.submit(trace)
 
     def perform(self, claim: Claim) -> tuple[object, Observations]:
         name = claim.envelope.name
@@ -120,24 +120,19 @@ class Coordinator(Consumer):
             return self._archiver.scores.answer(claim), ()
         if name == operations.AUDIT:
             # An audit is a client of the fleet. Importing the client here keeps it out of the coordinator's start.
-            from orchestrator.coordinator.audit.operation import AuditRun
+            from orchestrator.coordinator.audit.operation import Auditor
 
-            return AuditRun(self._leader, self._stager, self._update_queue, claim).outcome(self._redis_url), ()
+            return Auditor(self._leader, self._stager, self._updates, claim).outcome(self._redis_url), ()
         if name in _CONTROL:
             result = _CONTROL[name](self._leader, claim, claim.envelope.arguments())
             logger.debug("task %s (%s) is in force", claim.task_id, name)
             return result, ()
         result = VersionChange(self._leader, self._stager, claim).run()
-        policy = result.get("policy", self._leader.model_name)  # An earlier release may have begun the operation.
+        policy = claim.envelope.arguments().policy or self._leader.model_name
         verb = "pinned" if name == operations.PIN else "serving"
         logger.info("task %s (%s): %s version %s of %s", claim.task_id, name, verb, result["version"], policy)
         stalls = [worker["stall_ms"] for worker in result["workers"] if worker.get("stall_ms") is not None]
         return result, [("update_stall_seconds", stall / 1000) for stall in stalls]
-
-
-def _run_in_turn(jobs: queue.SimpleQueue[Callable[[], None]]) -> None:
-    while True:
-        jobs.get()()
 
 
 def run_coordinator(redis_url: str, connection: ConnectionSettings, settings: CoordinatorSettings) -> None:

@@ -106,8 +106,8 @@ class Maintenance:
         leader.save(state)
         if state.staging and self._has_ended(state.staging.operation):
             self._stager.withdraw(state.staging.attempt)
-        if state.loan and self._has_ended(state.loan.operation):
-            self._stager.end_loan(state.loan.id)
+        if state.temporary_pin and self._has_ended(state.temporary_pin.operation):
+            self._stager.unpin_temporary(state.temporary_pin)
         leader.tickets.unpark()
         unload_retired(leader, state)
         self._stager.prune()

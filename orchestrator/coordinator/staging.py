@@ -15,6 +15,7 @@ from orchestrator.errors import Conflict, DeadlineExceeded, UpdateRefused
 from orchestrator.ledger.history import History
 from orchestrator.ledger.progress import ProgressBoard
 from orchestrator.ledger.tickets import Claim, ClaimLost
+from orchestrator.protocol.policies import TemporaryPin
 from orchestrator.protocol.progress import Meter, as_lines
 from orchestrator.protocol.state import FleetState, Staging, WorkerReport
 
@@ -43,14 +44,14 @@ class Stager:
             self.prune()
             raise
 
-    def publish(self, claim: Claim, staging: Staging) -> None:
+    def publish(self, claim: Claim, staging: Staging) -> FleetState:
         def edit(state: FleetState) -> FleetState:
             # A folder that has left the state may be deleted at any moment, so it must never return.
             if staging.version and not staging.version.folders <= state.folders:
                 raise Conflict("weights that this operation needs were unpinned or dropped while it ran")
             return state.replace(staging=staging)
 
-        self._leader.change(edit, claim)
+        return self._leader.change(edit, claim)
 
     def withdraw(self, attempt: str) -> None:
         """Tell the workers to forget an attempt that will not be committed."""
@@ -59,14 +60,9 @@ class Stager:
             withdrawn = state.staging
             self._leader.change(lambda state: state.replace(staging=None) if state.staging == withdrawn else state)
 
-    def end_loan(self, loan_id: str) -> None:
-        """Have the workers unload an audit's version at once. They drop its rollouts."""
-
-        def has_it(state: FleetState | None) -> bool:
-            return bool(state and state.loan and state.loan.id == loan_id)
-
-        if has_it(self._leader.fleet.state()):
-            self._leader.change(lambda state: state.replace(loan=None) if has_it(state) else state)
+    def unpin_temporary(self, pin: TemporaryPin) -> None:
+        """Have the workers unload an audit's version at once. They refuse its open rollouts."""
+        self._leader.change(lambda state: state.replace(temporary_pin=None) if state.temporary_pin == pin else state)
 
     def prune(self) -> None:
         """Delete the store's folders that neither the state nor a loading worker uses, and dropped policies' labels."""
@@ -108,8 +104,6 @@ class Stager:
                 loads = [worker.progress for worker in view.workers if worker.progress]
                 done, total = sum(load.done_bytes for load in loads), sum(load.total_bytes or 0 for load in loads)
                 read.meter.begin("staging on the workers", total, done)
-            if view.state.loan and any(worker.needs_room for worker in view.workers):
-                self.end_loan(view.state.loan.id)
             seen_workers.update(worker.id for worker in view.workers)
             outcomes = [_staging_outcome(worker, staging) for worker in view.workers]
             refused = [outcome for outcome in outcomes if outcome["outcome"] == "refused"]
@@ -137,7 +131,7 @@ class Stager:
         return self._history.seconds_left(claim.task_id)
 
     def _seconds_left(self, claim: Claim, target: Target) -> float:
-        target.find(self._leader.fleet.view(claim).state)  # These raise if the claim or the run has been lost.
+        target.find(self._leader.view(claim).state)  # These raise if the claim or the run has been lost.
         return self.seconds_left(claim)
 
 

@@ -190,7 +190,7 @@ class VersionChange:
             current = self._still(policy, state)
             return state.with_policy(target.key, current.replace(pins=[*current.pins, pin])).replace(staging=None)
 
-        with self._staged("pin", version, self._staging(version.folder, pin.id).replace(is_pin=True)) as details:
+        with self._staged("pin", version, self._staging(version.folder, pin.id).replace(kind="pin")) as details:
             effect |= {"changed": True, **details}
             self._leader.change(edit, self._claim, effect)
             return effect

@@ -62,6 +62,10 @@ class FleetView(NamedTuple):
     overdue: bool
     """Whether the operation's deadline has passed."""
 
+    @property
+    def ready_workers(self) -> list[WorkerReport]:
+        return [worker for worker in self.workers if worker.state != "starting"]
+
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -116,8 +120,8 @@ def _pairs(flat: list[str]) -> dict[str, str]:
 def _lane_fields(state: FleetState) -> dict[str, str]:
     """What the script needs to know of the policies. lua/lanes.lua describes the fields."""
     fields = {f"line\n{lane.id}": "" for lane in state.lanes}
-    if loan := state.loan:
-        fields |= {f"line\n{loan.id}": "", f"policy\n{loan.policy_name}": loan.id}
+    if temporary := state.temporary_pin:
+        fields |= {f"line\n{temporary.id}": "", f"policy\n{temporary.policy_name}": temporary.id}
     for name, policy in state.policies.items():
         if name != DEFAULT:
             fields[f"policy\n{name}"] = policy.id

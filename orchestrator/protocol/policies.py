@@ -79,17 +79,18 @@ class Pin(Lane):
     """A later run has used its label, so the label alone no longer names it."""
 
 
-class Loan(Lane):
-    """A version that an audit has loaded. Unlike a pin it may go at any moment, even while it has rollouts.
+class TemporaryPin(Lane):
+    """A version that an audit has pinned. It belongs to no policy, and may go even while it has rollouts.
 
-    A worker serves it only if that worker staged it, so it never delays a start or a wake-up.
+    A worker serves it only while it has the weights loaded and no update needs their room. So it never delays a start,
+    a wake-up or an update.
     """
 
     operation: str
 
     @property
     def policy_name(self) -> str:
-        """What its rollouts give as their `policy`. So no real policy's pause, abort or take-over touches them."""
+        """Its rollouts name this as their `policy`, so that no real policy's pause or take-over touches them."""
         return f"audit {self.id}"
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from orchestrator.protocol.operations import KvPolicy, SleepTag
-from orchestrator.protocol.policies import DEFAULT, Admits, Lane, Loan, Pausable, Policy, Vacancy, policy_key
+from orchestrator.protocol.policies import DEFAULT, Admits, Lane, Pausable, Policy, TemporaryPin, Vacancy, policy_key
 from orchestrator.protocol.progress import Progress
 from orchestrator.protocol.rollouts import LogprobsMode
 from orchestrator.protocol.weights import Record, Version
@@ -18,19 +18,16 @@ Stamp = tuple[int, int]
 
 
 class Staging(Record):
-    """The update, pin or loan in progress. Its folder is safe from pruning; workers load it once `version` is set."""
-
-    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+    """A version on its way to the workers. Its folder is safe from pruning; workers load it once `version` is set."""
 
     operation: str
     attempt: str
     folder: str
     version: Version | None = None
     verify_checksum: bool = True
-    lane: str = Field(default=DEFAULT, validation_alias="line", serialization_alias="line")
-    """The id of the lane that will serve it, which may be a new one. Redis stores it as `line`."""
-    is_pin: bool = False
-    is_loan: bool = False
+    lane: str = DEFAULT
+    """The id of the lane that will serve it, which may be a new one."""
+    kind: Literal["update", "pin", "audit"] = "update"
 
 
 class FleetState(Pausable):
@@ -50,7 +47,7 @@ class FleetState(Pausable):
     """The latest names that have no policy now. The journal has them all."""
     take_overs: int = 0
     staging: Staging | None = None
-    loan: Loan | None = None
+    temporary_pin: TemporaryPin | None = None
     next_kv_cache: KvPolicy = "recompute"
     asleep: list[SleepTag] = Field(default=[])
     sleep_order: int = 0
@@ -83,16 +80,12 @@ class FleetState(Pausable):
         return self.policies[DEFAULT].version
 
     @property
-    def kept(self) -> list[Version]:
-        return self.policies[DEFAULT].kept
-
-    @property
     def commit(self) -> int:
         return self.policies[DEFAULT].commit
 
     @property
     def lanes(self) -> list[Lane]:
-        """Everything that an engine must serve. An audit's loan is not among them."""
+        """Everything that an engine must serve. An audit's temporary pin is not among them."""
         return [lane for policy in self.policies.values() for lane in policy.lanes] + self.retired
 
     @property
@@ -100,7 +93,7 @@ class FleetState(Pausable):
         """The store's folders that must stay."""
         versions = [version for policy in self.policies.values() for version in policy.kept]
         versions += [lane.version for lane in self.lanes]
-        versions += [other.version for other in (self.staging, self.loan) if other and other.version]
+        versions += [other.version for other in (self.staging, self.temporary_pin) if other and other.version]
         folders = {folder for version in versions for folder in version.folders}
         return folders | {self.staging.folder} if self.staging else folders
 
@@ -129,8 +122,8 @@ class FleetState(Pausable):
         return self.replace(dropped=dict(earlier) | {name: vacancy})
 
     def without_operations(self) -> Self:
-        """The state that is saved. A staging or a loan is useless once Redis has lost its operation's task."""
-        return self.replace(staging=None, loan=None)
+        """Return the state to save. A staging or a temporary pin is useless once Redis has lost its task."""
+        return self.replace(staging=None, temporary_pin=None)
 
     def retiring(self, lanes: list[Lane]) -> Self:
         bare = [Lane(id=lane.id, version=lane.version, commit=lane.commit, kv_cache=lane.kv_cache) for lane in lanes]
@@ -165,8 +158,6 @@ class WorkerReport(Record):
     loading: str | None = None
     """The store folder that the worker is loading weights from."""
     staged: StageOutcome | None = None
-    needs_room: bool = False
-    """It cannot begin to stage until an audit's loan has gone."""
     stall_ms: float | None = None
     """How long the last swap of weights kept the engine from stepping."""
     kv_wait_ms: float | None = None
@@ -197,7 +188,7 @@ class WorkerReport(Record):
         return self.state == "starting" or self.stamp >= stamp
 
     def summary(self) -> dict[str, Any]:
-        internal = {"stamp", "loading", "staged", "needs_room", "counters", "is_bit_exact"}
+        internal = {"stamp", "loading", "staged", "counters", "is_bit_exact"}
         return self.model_dump(exclude=internal)
 
 

@@ -4,7 +4,9 @@ import json
 import signal
 import sqlite3
 import uuid
+from collections import deque
 from contextlib import closing
+from itertools import cycle
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +16,7 @@ from orchestrator.archive.database import archive_path
 from orchestrator.client import Client
 from orchestrator.client.overview import overview
 from orchestrator.coordinator.audit.findings import Skip
-from orchestrator.coordinator.audit.loans import stored_version
+from orchestrator.coordinator.audit.pins import stored_version
 from orchestrator.coordinator.audit.spans import VersionName
 from orchestrator.errors import Conflict, InvalidRequest
 from orchestrator.protocol.operations import AUDIT, GENERATE, UPDATE_WEIGHTS, WAKEUP
@@ -24,7 +26,8 @@ from tests.cli import test_commands as commands
 from tests.deltas import save_slime_delta, stepped
 from tests.stack import Stack, until
 
-COORDINATOR = {"served_model_name": "tiny", "keep_versions": 3, "lease": 2}
+COORDINATOR = {"served_model_name": "tiny", "keep_versions": 3, "lease": 120}
+"""The long lease keeps a slow machine from fencing a worker or deposing the coordinator in the middle of an audit."""
 DIGITS = {"structured_outputs": {"regex": "[0-9]{50}"}}
 
 
@@ -43,7 +46,7 @@ def fleet(_fleet, models, request):
     _fleet.label = _fleet.client.update_weights(models[0], request.node.name)["version"]
     yield _fleet
     _fleet.reset_faults()
-    until(lambda: not (state(_fleet).loan or state(_fleet).staging or _fleet.redis.zcard("regatta:open")))
+    until(lambda: not (state(_fleet).temporary_pin or state(_fleet).staging or _fleet.redis.zcard("regatta:open")))
     for pin in _fleet.client.status()["policies"][0]["pins"]:
         _fleet.client.unpin(**pin)
 
@@ -55,6 +58,7 @@ def state(fleet):
 def draw(fleet, **fields):
     handle = fleet.client.rollout(PROMPT, **{"n": 2, "max_tokens": 6, "ignore_eos": True} | fields)
     handle.result()
+    until(lambda: not fleet.client.status()["archive"]["backlog"])
     return handle.id
 
 
@@ -84,8 +88,13 @@ def frozen_audit(fleet):
     return audit
 
 
+def kill_coordinator(fleet):
+    """Its lease is ended too, so that the next coordinator need not wait for that."""
+    fleet.coordinator.destroy()
+    fleet.redis.delete("regatta:leader")
+
+
 def edit_archive(fleet, rollout_id, column, edit):
-    until(lambda: not fleet.client.status()["archive"]["backlog"])
     with closing(sqlite3.connect(archive_path(fleet.data_dir), timeout=30)) as db, db:
         (old,) = db.execute(f"SELECT {column} FROM rollouts WHERE id = ?", (rollout_id,)).fetchone()
         db.execute(f"UPDATE rollouts SET {column} = ? WHERE id = ?", (edit(old), rollout_id))
@@ -196,14 +205,15 @@ def test_a_version_that_does_not_fit_is_skipped_and_one_in_memory_is_used(fleet,
     assert [pin["version"] for pin in client.status()["policies"][0]["pins"]] == [pinned]
 
 
-def test_a_loan_outlasts_updates_that_fit_and_gives_way_to_a_pin_that_does_not(fleet, models):
+def test_a_temporary_pin_outlasts_updates_that_fit_and_gives_way_to_a_pin_that_does_not(fleet, models):
     draw(fleet, **DIGITS)
     audit = held_audit(fleet)
-    loan = state(fleet).loan
+    pin = state(fleet).temporary_pin
     served = fleet.client.update_weights(models[1])["version"]
-    assert state(fleet).loan == loan
-    assert Journal(fleet.data_dir / "store").load().loan is None
+    assert state(fleet).temporary_pin == pin
+    assert Journal(fleet.data_dir / "store").load().temporary_pin is None
     fleet.client.pin(served)
+    assert [one["version"] for one in fleet.client.status()["policies"][0]["pins"]] == [served]
     fleet.reset_faults()
     assert skips(audit.result()) == {"no_room": 12}
 
@@ -222,7 +232,7 @@ def test_a_load_that_takes_long_gives_way_to_an_update(fleet, models):
 
 def relabel(fleet, label):
     """Update during an audit's load. This kind of update reads nothing, so `hold_load` does not hold it."""
-    until(lambda: (staging := state(fleet).staging) and staging.is_loan)
+    until(lambda: (staging := state(fleet).staging) and staging.kind == "audit")
     fleet.client.submit(UPDATE_WEIGHTS, {"relabel": True, "version": label}).result()
 
 
@@ -241,6 +251,23 @@ def test_updates_that_leave_no_time_for_a_load_are_named_and_loaded_weights_are_
     relabel(fleet, "third")
     assert_exact(audit.result(), 12)
     assert not audit.result()["versions"][0]["reloaded"]
+
+
+def test_pins_and_kept_adapters_are_checked_while_an_update_always_waits(fleet, models, adapters):
+    client = fleet.client
+    client.pin(fleet.label)
+    draw(fleet)
+    client.update_weights(adapters[0], policy="busy")
+    draw(fleet, policy="busy")
+    client.update_weights(adapters[1], policy="busy")
+    updates = deque(client.submit(UPDATE_WEIGHTS, {"model_path": str(model)}) for model in models[1:3])
+    audit, sources = client.submit(AUDIT, {"last": 2, "patience": 600}), cycle(models[1:3])
+    while client.operation(audit.id)["state"] in ("PENDING", "STARTED"):
+        updates.append(client.submit(UPDATE_WEIGHTS, {"model_path": str(next(sources))}))
+        assert updates.popleft().result()["changed"]
+    assert all(update.result()["changed"] for update in updates)
+    assert_exact(audit.result(), 24)
+    client.drop_policy("busy")
 
 
 def test_a_version_that_updates_push_out_of_the_store_is_skipped_because_of_them(fleet, models):
@@ -344,19 +371,24 @@ def test_an_audit_that_runs_out_of_time_says_so_and_one_that_is_interrupted_stop
     draw(fleet, **DIGITS)
     fleet.steer("hold_compile")
     assert skips(fleet.client.audit(last=1, timeout=2)) == {"timeout": 12}
-    until(lambda: not state(fleet).loan)
+    until(lambda: not state(fleet).temporary_pin)
     command = commands.start(fleet, "audit", "--last", 1)
-    loan = until(lambda: state(fleet).loan)
+    pin = until(lambda: state(fleet).temporary_pin)
     command.send_signal(signal.SIGINT)
     command.communicate()
-    until(lambda: not state(fleet).loan)
-    assert fleet.client.operation(loan.operation)["state"] == "REVOKED"
+    until(lambda: not state(fleet).temporary_pin)
+    assert fleet.client.operation(pin.operation)["state"] == "REVOKED"
 
 
-def test_the_next_coordinator_finishes_an_audit(fleet):
+@pytest.mark.parametrize("is_killed", [True, False])
+def test_the_next_coordinator_finishes_an_audit(fleet, is_killed):
     draw(fleet, **DIGITS)
     audit = held_audit(fleet)
-    fleet.coordinator.destroy()
+    if is_killed:
+        kill_coordinator(fleet)
+    else:
+        fleet.coordinator.terminate()
+        assert fleet.coordinator.wait(90) == 0
     fleet.start_coordinator(**COORDINATOR)
     fleet.reset_faults()
     assert_exact(audit.result(), 12)
@@ -364,13 +396,13 @@ def test_the_next_coordinator_finishes_an_audit(fleet):
 
 def test_an_audit_that_ends_without_its_coordinator_leaves_no_rollout_open(fleet):
     audit = frozen_audit(fleet)
-    fleet.coordinator.destroy()
+    kill_coordinator(fleet)
     fleet.client.celery.backend.mark_as_revoked(audit.id)
     fleet.start_coordinator(**COORDINATOR)
-    until(lambda: not (state(fleet).loan or fleet.redis.zcard("regatta:open")), timeout=20)
+    until(lambda: not (state(fleet).temporary_pin or fleet.redis.zcard("regatta:open")))
 
 
-def test_a_worker_that_joins_loads_no_loan_and_a_back_end_that_rounds_gets_a_tolerance(fleet, models):
+def test_a_worker_that_joins_loads_no_temporary_pin_and_a_back_end_that_rounds_gets_a_tolerance(fleet, models):
     """This replaces the fleet's worker, so it comes last."""
     draw(fleet, **DIGITS)
     audit = held_audit(fleet)

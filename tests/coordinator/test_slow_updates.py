@@ -57,7 +57,7 @@ def test_a_read_that_blocks_is_abandoned_at_its_deadline(own, models, stalled):
     assert client.rollback(timeout=30)["version"] == later["previous_version"]
 
     versions = own.data_dir / "store/versions"
-    kept = versions / client.fleet.state().kept[-1].folder
+    kept = versions / client.fleet.state().policies[""].kept[-1].folder
     (kept / "stalled").touch()
     with pytest.raises(DeadlineExceeded, match=f"rollback timed out while reading {kept}"):
         client.rollback("later", timeout=1)
@@ -97,7 +97,7 @@ def test_the_status_shows_a_workers_bytes_and_its_wait_for_kv(fleet, models):
     staging = until(lambda: [row for row in client.status()["progress"] if row["subject"] == "update"])
     loading = until(lambda: client.status()["workers"][0]["progress"])
     assert staging[0]["phase"] == "staging on the workers"
-    assert 0.9 * loading["total_bytes"] < loading["done_bytes"] <= loading["total_bytes"]
+    assert (loading["phase"], loading["total_bytes"]) == ("loading", client.fleet.state().staging.version.size)
     fleet.steer("hold_load", on=False)
     update.result()
     worker = until(lambda: [worker for worker in client.status()["workers"] if worker["kv_wait_ms"]])[0]
@@ -111,6 +111,7 @@ def test_a_load_that_hangs_holds_up_no_later_one(fleet, models):
     with pytest.raises(DeadlineExceeded, match="did not take effect"):
         client.update_weights(models[2], timeout=1)
     update = client.submit(UPDATE_WEIGHTS, {"model_path": str(models[0])})
-    until(lambda: client.status()["workers"][0]["progress"] and client.status()["workers"][0]["progress"]["done_bytes"])
+    staging = until(lambda: (staging := client.fleet.state().staging) and staging.operation == update.id and staging)
+    until(lambda: client.fleet.snapshot().workers[0].loading == staging.folder)
     fleet.steer("hold_load", on=False)
     assert update.result()["changed"]

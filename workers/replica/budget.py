@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from orchestrator.protocol.policies import Lane
+from orchestrator.protocol.policies import TemporaryPin
 from orchestrator.protocol.progress import format_size
 from orchestrator.protocol.state import FleetState, Staging
 from orchestrator.protocol.weights import Version
@@ -28,11 +28,14 @@ def refusal(engine: EngineProtocol, state: FleetState, staging: Staging | None =
     return None
 
 
-def is_in_the_way(engine: EngineProtocol, state: FleetState, staging: Staging, loan: Lane) -> bool:
-    """Return whether an audit's loan must go before `staging` begins. `refusal` does not count it."""
-    with_loan = state.retiring([loan])
-    is_short_later = _reserved_bytes(engine, with_loan, staging) > engine.weights_memory
-    return is_short_later or refusal(engine, with_loan, staging) is not None
+def has_room_for(engine: EngineProtocol, state: FleetState, pin: TemporaryPin) -> bool:
+    """Return whether a temporary pin may stay beside the staging, if there is one. `refusal` does not count the pin."""
+    staging, with_pin = state.staging, state.retiring([pin])
+    if staging is None or staging.version is None:
+        return True
+    return _reserved_bytes(engine, with_pin, staging) <= engine.weights_memory and not refusal(
+        engine, with_pin, staging
+    )
 
 
 def _bytes(engine: EngineProtocol, part: Version) -> int:
@@ -48,16 +51,16 @@ def _reserved_bytes(engine: EngineProtocol, state: FleetState, staging: Staging 
     """Return what it takes for every policy's next update to fit, once `staging` is committed.
 
     A pin shares the weights that a policy serves only until that policy moves on, so it counts as a copy of its own.
-    A loan does not, because it gives way.
+    A temporary pin does not, because it gives way.
     """
     by_policy = {policy.id: policy.version for policy in state.policies.values()}
     pinned = [pin.version for policy in state.policies.values() for pin in policy.pins]
     retired = [lane.version for lane in state.retired]
     if staging and staging.version:
-        if staging.is_pin or staging.is_loan:
-            (pinned if staging.is_pin else retired).append(staging.version)
-        else:
+        if staging.kind == "update":
             by_policy[staging.lane] = staging.version
+        else:
+            (pinned if staging.kind == "pin" else retired).append(staging.version)
     served = list(by_policy.values())
     pinned_folders = {part.folder for version in pinned for part in version.parts}
     bases = {version.base.folder for version in served if version.base}

@@ -26,12 +26,7 @@ class _Progress:
     log: LogWriter
     indexes: list[int]
     """The samples that were unfinished when the job came."""
-    is_rescore: bool
     policy: str
-
-
-def _no_loan() -> InvalidRequest:
-    return InvalidRequest("policy: this worker does not have the version to audit", "policy")
 
 
 class Jobs:
@@ -56,25 +51,22 @@ class Jobs:
     def is_blocked(self) -> bool:
         return bool(self._backlog or self.isolated)
 
-    def claims_outside(self, lanes: Container[str]) -> list[str]:
-        """The claim ids of the jobs whose lane is neither the default one nor in `lanes`."""
-        return [claim_id for claim_id, one in self._held.items() if one.lane and one.lane not in lanes]
+    def refuse_outside(self, lanes: Container[str]) -> None:
+        """Refuse the jobs whose lane has gone, since no step would end them.
 
-    def refuse_audits_outside(self, lanes: Container[str]) -> None:
-        """A loan, unlike any other lane, may go while its rollouts are open. Only a refusal ends them."""
-        for claim_id in self.claims_outside(lanes):
-            if self._held[claim_id].is_rescore:
-                self.refusals[claim_id] = _no_loan()
+        A temporary pin may go at any time. A job may also arrive after its claim was lost and its policy was dropped.
+        """
+        for claim_id, progress in self._held.items():
+            if progress.lane and progress.lane not in lanes:
+                self.refusals[claim_id] = InvalidRequest("policy: this worker no longer has its weights", "policy")
 
     def receive(self, job: Job) -> None:
         self.received += job.sequences
         rollout, saved = job.rollout, job.saved
         log = LogWriter(asked_in(rollout), job.num_mask_ids)
         indexes = [index for index, sample in enumerate(saved) if sample.finish_reason is None]
-        policy, is_rescore = rollout.policy or "default", rollout.rescore is not None
-        self._held[job.claim_id] = _Progress(
-            job.task_id, job.lane, job.log_length, len(indexes), log, indexes, is_rescore, policy
-        )
+        policy = rollout.policy or "default"
+        self._held[job.claim_id] = _Progress(job.task_id, job.lane, job.log_length, len(indexes), log, indexes, policy)
         self._backlog.append(job)
 
     def admit(self, reported_isolated: Job | None) -> None:
@@ -82,24 +74,18 @@ class Jobs:
 
         A job that needs isolation waits until the engine is empty and Redis has been told that the job runs alone
         (`reported_isolated`). If the engine then crashes, Redis counts the crash against that rollout only.
-        A job whose policy or pin the engine does not serve yet waits for that, and later jobs pass it. An audit's
-        job is refused instead, since its lane may never come.
+        A job whose policy or pin the engine does not serve yet waits for that, and later jobs pass it.
         """
-        while job := next((job for job in self._backlog if self._has_lane(job) or job.rollout.rescore), None):
+        while job := next((job for job in self._backlog if self._has_lane(job)), None):
             if job.needs_isolation and self.isolated is None and not self._engine.has_work and not self._unsaved:
                 self.isolated = job
             if (job.needs_isolation or self.isolated) and not (job is self.isolated and job is reported_isolated):
                 return
             try:
-                self._add(job)
+                self._engine.add(job.claim_id, job.rollout, job.saved, job.lane)
             except InvalidRequest as refusal:
                 self.refusals[job.claim_id] = refusal
             self._backlog.remove(job)
-
-    def _add(self, job: Job) -> None:
-        if not self._has_lane(job):
-            raise _no_loan()
-        self._engine.add(job.claim_id, job.rollout, job.saved, job.lane)
 
     def _has_lane(self, job: Job) -> bool:
         return not job.lane or job.lane in self._runs

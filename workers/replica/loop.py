@@ -32,7 +32,7 @@ MAX_SAVE_INTERVAL = 0.2
 _SMALL_BATCH = 50
 _STEPS_PER_SAVE = 4
 _MAX_LOST_CLAIMS = 4096
-_AWAITED = ("state", "stamp", "staged", "needs_room")
+_AWAITED = ("state", "stamp", "staged")
 """The fields of a report whose changes operations wait for."""
 _GAUGES = ("running", "waiting", "peak_running", "preemptions", "kv_blocks_used", "kv_blocks_total")
 _COUNTERS = ("generated_tokens", "prompt_tokens", "prefix_hit_tokens", "preemptions")
@@ -125,11 +125,8 @@ class EngineLoop:
             with self._lease.stepping():
                 if self._state is not None:
                     if not self._versions.is_current(self._state) or self._jobs.is_blocked:
-                        lanes = self._versions.lanes_of(self._state)
-                        self._jobs.refuse_audits_outside(lanes)
+                        self._jobs.refuse_outside(self._versions.lanes_of(self._state))
                         self._send_refusals()
-                        # A job can arrive after its claim was lost and its policy was dropped. No step would end it.
-                        self._send_done(self._jobs.drop(self._jobs.claims_outside(lanes)))
                     self._versions.follow(self._state)
                 self._admit()
             report = self._report()

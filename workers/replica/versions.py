@@ -29,7 +29,6 @@ class Versions:
         self.runs: dict[str, int] = {}
         """For each lane that the engine has weights for, the run that made its version."""
         self.staged: StageOutcome | None = None
-        self.needs_room = False
         self.stall_ms: float | None = None
         self._engine = engine
         self._source = source
@@ -40,8 +39,6 @@ class Versions:
         """Loaded weights and adapters, by their `Version.key`."""
         self._followed: FleetState | None = None
         self._attempt: tuple[str, bool] | None = None
-        self._staged_loan: str | None = None
-        """The id of the last loan whose weights this engine loaded."""
         self._checked: set[str] = set()
         """The keys of the versions that need no trial."""
         self._stage_ms = 0.0
@@ -61,7 +58,6 @@ class Versions:
             "loading": loading,
             "progress": self._progress if loading else None,
             "staged": self.staged,
-            "needs_room": self.needs_room,
             "stall_ms": self.stall_ms,
             "kv_wait_ms": self._engine.kv_wait_ms,
         }
@@ -70,9 +66,12 @@ class Versions:
         return state is self._followed
 
     def lanes_of(self, state: FleetState) -> dict[str, Lane]:
-        """What this engine is to serve, by id. That includes an audit's loan only while it has the loan's weights."""
-        loans = [state.loan] if state.loan and state.loan.id == self._staged_loan else []
-        return {lane.id: lane for lane in (*state.lanes, *loans)}
+        """Return what this engine is to serve, by id. A temporary pin is never loaded except by its staging."""
+        if self.is_current(state):
+            return self._lanes
+        lanes, pin = {lane.id: lane for lane in state.lanes}, state.temporary_pin
+        is_loaded = pin and all(part.key in self._parts for part in pin.version.parts)
+        return lanes | {pin.id: pin} if pin and is_loaded and budget.has_room_for(self._engine, state, pin) else lanes
 
     def follow(self, state: FleetState) -> None:
         """Take the next step towards `state`, without waiting for a load."""
@@ -92,7 +91,7 @@ class Versions:
     def _drop_weights(self) -> None:
         if self._parts:
             self._disposer.submit(lambda: None).result()  # The version before may still be on its way out.
-        self._followed = self._staged_loan = None
+        self._followed = None
         self._parts.clear()
         self.runs.clear()
         if self._load and not self._load.check_only:
@@ -151,16 +150,13 @@ class Versions:
 
     def _stage(self, state: FleetState, *, check_only: bool) -> None:
         """A sleeping worker only checks the weights. It loads the committed versions when it wakes."""
-        staging, loan, self.needs_room = state.staging, state.loan, False
+        staging = state.staging
         if staging is None or staging.version is None:
             self._attempt = None
             if not check_only or (self._load and self._load.check_only):  # Any other is being dropped already.
                 self._replace_load(None)
             return
         if self._attempt != (staging.attempt, check_only):
-            if loan and loan.id in self.runs and budget.is_in_the_way(self._engine, state, staging, loan):
-                self.needs_room = True
-                return
             self._attempt, self.staged, self._stage_ms = (staging.attempt, check_only), None, 0.0
             self._checked = {lane.version.key for lane in state.lanes}
             if cause := budget.refusal(self._engine, state, staging):
@@ -172,15 +168,13 @@ class Versions:
             return
         if self.staged is None:
             self._end_staging(staging, None)
-            if staging.is_loan and not check_only:
-                self._staged_loan = staging.lane
 
     def _has_tried(self, version: Version, staging: Staging, *, is_asleep: bool) -> bool:
         """Go on trying the version, on the device or else on the host, and return whether that has ended.
 
-        A loan needs no trial, since an audit gives it only tokens that it has drawn.
+        An audit's version needs no trial, since it is given only tokens that it has drawn.
         """
-        if version.key in self._checked or staging.is_loan:
+        if version.key in self._checked or staging.kind == "audit":
             return True
         if not is_asleep and not (self._load and self._load.check_only and self._load.attempt == staging.attempt):
             start, adapter = time.monotonic(), self._parts[version.key] if version.base else None
@@ -210,7 +204,7 @@ class Versions:
         self.staged = StageOutcome(
             attempt=staging.attempt, stage_ms=round(self._stage_ms, 3), error=error, is_over_budget=is_over_budget
         )
-        if error is not None and not (staging.is_loan and is_over_budget):
+        if error is not None and not (staging.kind == "audit" and is_over_budget):
             logger.warning("task %s: cannot stage its weights: %s", staging.operation, error)
 
     def _keep(self, load: Load) -> None:

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
 from itertools import islice
 
 from orchestrator.archive.database import ArchiveUnavailable, archive_path
@@ -10,8 +11,8 @@ from orchestrator.archive.query import Query
 from orchestrator.archive.reader import Reader, Summary
 from orchestrator.client.tasks import TaskClient
 from orchestrator.coordinator.audit.findings import Findings, Skip
-from orchestrator.coordinator.audit.loans import Borrowing, Displaced, Jobs, stored_version
-from orchestrator.coordinator.audit.questions import TOKENS_EVICTED, LoanLost, Questions
+from orchestrator.coordinator.audit.pins import Displaced, PinLost, Pinner, stored_version
+from orchestrator.coordinator.audit.questions import TOKENS_EVICTED, Questions
 from orchestrator.coordinator.audit.spans import ArchivedSpan, VersionName, spans_of
 from orchestrator.coordinator.leader import Leader
 from orchestrator.coordinator.reads import Read
@@ -26,15 +27,16 @@ from orchestrator.protocol.progress import Meter
 from orchestrator.protocol.scores import ARCHIVE_OFF, PATIENCE
 
 MAX_AT_ONCE = 32
-"""The most rollouts that an audit has open, so that a trainer's own wait behind only a few."""
+"""The most rollouts that an audit has open, so that a trainer's rollouts wait behind only a few."""
 _MARGIN = 2.0
 """An audit stops this many seconds before its deadline, so that it can still report what it has found."""
 _BUSY = "updates followed one another too closely for the version to be loaded between them"
 
 
-class AuditRun:
-    def __init__(self, leader: Leader, stager: Stager, updates: Jobs, claim: Claim) -> None:
-        self._leader, self._stager, self._updates, self._claim = leader, stager, updates, claim
+class Auditor:
+    def __init__(self, leader: Leader, stager: Stager, updates: Executor, claim: Claim) -> None:
+        self._leader, self._stager, self._claim = leader, stager, claim
+        self._pinner = Pinner(leader, stager, updates, claim, self._may_go_on)
         self._reader = Reader(archive_path(leader.store.root.parent))
         self._request: Audit = claim.envelope.arguments()
         self._findings = Findings(self._request.tolerance)
@@ -50,15 +52,15 @@ class AuditRun:
         """An unreadable archive's error is returned, because a task that raises `Unavailable` is run again."""
         try:
             with self._stager.metered(self._claim, "audit") as meter:
-                return self._run(redis_url, meter)
+                return self._audit(redis_url, meter)
         except ArchiveUnavailable as fault:
             return Unavailable(fault.message)
 
-    def _run(self, redis_url: str, meter: Meter) -> AuditResult:
+    def _audit(self, redis_url: str, meter: Meter) -> AuditResult:
         if not self._leader.settings.archive_bytes:
             raise Conflict(f"there is nothing to audit: {ARCHIVE_OFF}")
         if self._request.sender_run is not None:
-            Target(self._leader, self._claim, self._request).find(self._leader.fleet.view(self._claim).state)
+            Target(self._leader, self._claim, self._request).find(self._leader.view(self._claim).state)
         self._await_archiver()
         plan = self._plan()
         total = self._findings.tokens + sum(span.end - span.start for spans in plan.values() for span in spans)
@@ -88,13 +90,17 @@ class AuditRun:
             for part in version.parts:
                 if part.folder not in self._verified:
                     reader = leader.store.reader(part, meter)
-                    Read(reader.folder, meter, lambda: self._stop_at - time.monotonic(), reader.check).result()
+                    Read(reader.folder, meter, self._seconds_left, reader.check).result()
                     self._verified.add(part.folder)
         except InvalidCheckpoint as error:
             return error.message if version.folders <= leader.fleet.view(self._claim).state.folders else None
         except (Skip, DeadlineExceeded):
             meter.abandoned = True
         return None
+
+    def _seconds_left(self) -> float:
+        self._leader.view(self._claim)  # This raises if the claim is lost, or if the coordinator is stopping.
+        return self._stop_at - time.monotonic()
 
     def _await_archiver(self) -> None:
         """Let the rollouts that have just ended reach the archive."""
@@ -105,7 +111,7 @@ class AuditRun:
                 return
 
     def _plan(self) -> dict[VersionName, list[ArchivedSpan]]:
-        """The spans of each version. The newest comes first, since a fast trainer would outrun any other order."""
+        """Group the spans by version. The newest comes first, since a fast trainer would outrun any other order."""
         request, plan = self._request, defaultdict[VersionName, list[ArchivedSpan]](list)
         for heading, *_, tokens_evicted in islice(self._summaries(), request.last):
             for span in reversed(list(spans_of(heading))):
@@ -132,53 +138,38 @@ class AuditRun:
         """Load the version as often as it takes. Raise `Skip` for the spans that are left without an answer."""
         is_hurried = False
         while questions:
+            show_progress()
             try:
-                self._check_on_a_loan(name, questions, show_progress, is_hurried=is_hurried)
+                self._check_on_a_pin(name, questions, show_progress, is_hurried=is_hurried)
             except Displaced:
                 self._displaced_since = self._displaced_since or time.monotonic()
                 if is_hurried and time.monotonic() >= self._displaced_since + self._request.patience:
                     raise Skip("busy", _BUSY) from None
                 is_hurried = True
+            except PinLost:
+                continue
             except Skip as skip:
                 if is_hurried and self._displaced_since and skip.reason in ("not_kept", "timeout"):
                     raise Skip("busy", _BUSY) from None
                 raise
 
-    def _check_on_a_loan(
+    def _check_on_a_pin(
         self, name: VersionName, questions: Questions, show_progress: Callable[[], None], *, is_hurried: bool
     ) -> None:
-        """Return once every span has its answer, or the version has to be loaded again."""
-        borrowing = None
-        try:
+        for view in self._leader.poll_fleet(self._claim):
+            version = stored_version(self._leader, view.state, name)
+            if self._may_go_on(view):
+                break
+        with self._pinner.pinned(view.state, version, is_hurried=is_hurried) as pin, questions.withdrawn_afterwards():
+            self._displaced_since = None
             for view in self._leader.poll_fleet(self._claim):
-                show_progress()
-                workers = [worker for worker in view.workers if worker.state != "starting"]
-                self._findings.may_round |= not all(worker.is_bit_exact for worker in workers)
-                if borrowing is None:
-                    stored_version(self._leader, view.state, name)
-                if not self._may_go_on(view):
-                    continue
-                borrowing = borrowing or Borrowing(
-                    self._leader, self._stager, self._updates, self._claim, name, is_hurried=is_hurried
-                )
-                if not borrowing.done():
-                    continue
-                if (loan := borrowing.result()) is None:
-                    return
-                self._displaced_since = None
-                questions.collect(loan)
-                if view.state.stamp >= borrowing.stamp and view.state.loan != loan:
-                    return
-                if all(worker.stamp >= borrowing.stamp for worker in workers):
-                    questions.ask(loan, {worker.dtype for worker in workers}, self._at_once)
+                if self._may_go_on(view):
+                    self._findings.may_round |= not all(worker.is_bit_exact for worker in view.ready_workers)
+                    questions.collect(pin)
+                    questions.ask(pin, {worker.dtype for worker in view.ready_workers}, self._at_once)
+                    show_progress()
                 if not questions:
                     return
-        except LoanLost:
-            pass
-        finally:
-            questions.withdraw()
-            if borrowing:
-                borrowing.give_up()
 
     def _may_go_on(self, view: FleetView) -> bool:
         """Return whether the fleet takes rollouts now. Raise `Skip` once it has not for too long, or time is up."""
@@ -187,7 +178,7 @@ class AuditRun:
             obstacle = Skip("asleep", "the fleet is asleep")
         elif view.state.pause:
             obstacle = Skip("paused", "the fleet is paused")
-        elif all(worker.state == "starting" for worker in view.workers):
+        elif not view.ready_workers:
             obstacle = Skip("no_worker", "no worker is ready")
         elif now < self._stop_at:
             self._unhindered_at = now

@@ -1,8 +1,9 @@
 """The rollouts by which an audit has the workers score the spans of one version."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -13,18 +14,15 @@ from orchestrator.archive.records import EndedRollout
 from orchestrator.client.handle import Handle, abandon_rollouts
 from orchestrator.client.tasks import TaskClient
 from orchestrator.coordinator.audit.findings import Findings
+from orchestrator.coordinator.audit.pins import PinLost
 from orchestrator.coordinator.audit.spans import ArchivedSpan
 from orchestrator.errors import Conflict, InvalidRequest, NotFound, Overloaded, RolloutFailed
 from orchestrator.ledger.records import Record
 from orchestrator.protocol.audits import SkipReason
 from orchestrator.protocol.operations import GENERATE
-from orchestrator.protocol.policies import Loan
+from orchestrator.protocol.policies import TemporaryPin
 
 TOKENS_EVICTED = "the archive has evicted their tokens"
-
-
-class LoanLost(Exception):
-    """A worker does not have the version, because it joined or woke after the loan began, or the loan has ended."""
 
 
 class _Asked(NamedTuple):
@@ -45,20 +43,20 @@ class Questions:
     def __len__(self) -> int:
         return len(self.unasked) + len(self._asked)
 
-    def ask(self, loan: Loan, arithmetics: set[str | None], at_once: int) -> None:
-        """`arithmetics` has the type that each worker computes in, or `None` for one that does not say."""
+    def ask(self, pin: TemporaryPin, compute_dtypes: set[str | None], at_once: int) -> None:
+        """`compute_dtypes` has the type that each worker computes in."""
         while self.unasked and len(self._asked) < at_once:
             span = self.unasked[0]
-            if span.arithmetic and not arithmetics & {span.arithmetic, None}:
+            if span.arithmetic and span.arithmetic not in compute_dtypes:
                 self._findings.skip([span], "arithmetic", f"no worker computes in {span.arithmetic}, which drew them")
             else:
                 try:
-                    self._send(span, loan)
+                    self._send(span, pin)
                 except Overloaded:
                     return
             self.unasked.popleft()
 
-    def collect(self, loan: Loan) -> None:
+    def collect(self, pin: TemporaryPin) -> None:
         """Compare the answers that have come. A question that was aborted is asked again."""
         is_lost = False
         for asked in [asked for asked in self._asked if asked.record.done()]:
@@ -73,7 +71,7 @@ class Questions:
             else:
                 scores, (sample,) = result["prompt_logprobs"], result["samples"]
                 if scores:
-                    self._findings.compare(*asked[:3], scores["logprobs"][1:], reloaded=loan.version.is_own_copy)
+                    self._findings.compare(*asked[:3], scores["logprobs"][1:], reloaded=pin.version.is_own_copy)
                 elif sample["finish_reason"] == "abort" and sample["stop_reason"] in (None, "timeout"):
                     self.unasked.appendleft(asked.span)
                 else:
@@ -81,25 +79,29 @@ class Questions:
                     self._findings.skip([asked.span], "refused", f"a worker ended without scoring them ({cause})")
             self._asked = [other for other in self._asked if other is not asked]
         if is_lost:
-            raise LoanLost
+            raise PinLost
 
-    def withdraw(self) -> None:
-        """Abort the questions that have no answer yet. They count as unasked again."""
-        asked, self._asked = self._asked, []
-        self.unasked.extendleft(one.span for one in reversed(asked))
-        for one in asked:
-            one.record.cancel()
-        abandon_rollouts(self._client.tickets, [one.handle.id for one in asked])
+    @contextmanager
+    def withdrawn_afterwards(self) -> Iterator[None]:
+        """Abort the questions that have no answer when the block ends. They count as unasked again."""
+        try:
+            yield
+        finally:
+            asked, self._asked = self._asked, []
+            self.unasked.extendleft(one.span for one in reversed(asked))
+            for one in asked:
+                one.record.cancel()
+            abandon_rollouts(self._client.tickets, [one.handle.id for one in asked])
 
-    def _send(self, span: ArchivedSpan, loan: Loan) -> None:
+    def _send(self, span: ArchivedSpan, pin: TemporaryPin) -> None:
         try:
             rollout = self._read(span.rollout_id)
             if rollout.evicted:
                 raise NotFound(TOKENS_EVICTED)
-            handle = self._client.submit(GENERATE, span.question(rollout) | {"policy": loan.policy_name})
+            handle = self._client.submit(GENERATE, span.question(rollout) | {"policy": pin.policy_name})
         except NotFound as error:
             if error.field == "policy":
-                raise LoanLost from None
+                raise PinLost from None
             self._findings.skip([span], "evicted", TOKENS_EVICTED)
         except InvalidRequest as error:
             self._findings.skip([span], "refused", error.message)
