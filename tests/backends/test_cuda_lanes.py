@@ -6,7 +6,7 @@ from orchestrator.checkpoints.adapter_config import MAX_RANK
 from orchestrator.errors import UpdateRefused
 from tests.engine.driving import Run, expected_logprobs, generate, load, load_adapter, rollout, start, swap
 from tests.engine.lanes import Lanes
-from tests.engine.test_masks import CUTS, check_masks
+from tests.engine.test_masks import TRUNCATIONS, check_masks
 from tests.tiny import save_adapter, tiny_adapter, write_tiny_model
 from workers.backends.cuda.kernels.adapters import MOST_RANKS
 
@@ -35,7 +35,7 @@ def test_the_kernels_have_room_for_any_rank_that_is_accepted():
 
 
 def test_masks(bases):
-    check_masks(start(bases[0], kernels="cuda"), {None: bases[0]}, CUTS[1:3], max_tokens=2)
+    check_masks(start(bases[0], kernels="cuda"), {None: bases[0]}, TRUNCATIONS[1:3], max_tokens=2)
 
 
 def test_an_update_from_the_host_overwrites_only_weights_that_no_lane_keeps(bases):

@@ -148,7 +148,7 @@ def test_a_stop_string_may_span_tokens_and_workers(engine, model_a):
 
 
 @pytest.mark.parametrize(("temperature", "divisor"), [(0.7, 0.7), (0.0, 1.0)])
-def test_tempered_logprobs_have_the_temperature_and_no_cut(engine, model_a, temperature, divisor):
+def test_tempered_logprobs_have_the_temperature_and_no_truncation(engine, model_a, temperature, divisor):
     one = rollout(temperature=temperature, top_p=0.5, max_tokens=1, logprobs_mode="tempered_logprobs")
     (sample,) = generate(engine, one)
     scaled = plain_llama.logprobs(model_a, one.prompt_token_ids)[-1] / divisor

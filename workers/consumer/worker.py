@@ -72,7 +72,7 @@ class Worker(Consumer):
             return ()
         link, skips_continued = self._link, time.monotonic() < self._skip_continued_until
         wanted = [name for name in link.wanted_queues() if not (skips_continued and name == operations.CONTINUED)]
-        if operations.ROLLOUTS in wanted:  # An offer has been at the front of that queue already, so it comes first.
+        if operations.ROLLOUTS in wanted:  # A rollout offered to this worker has waited its turn already.
             wanted.insert(wanted.index(operations.ROLLOUTS), offers_to(link.worker_id))
         return wanted
 

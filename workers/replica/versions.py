@@ -117,7 +117,7 @@ class Versions:
                 self.stall_ms = round((time.monotonic() - start) * 1000, 3)
             self._followed = state
         if old:
-            self._disposer.submit(old.clear)  # Freeing the old weights can take longer than the swap.
+            self._disposer.submit(old.clear)  # Freeing the old weights can take longer than assigning the new.
 
     def _serves(self, lane: Lane) -> bool:
         return lane.id in self.runs and _identity(self._lanes[lane.id]) == _identity(lane)
