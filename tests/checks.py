@@ -6,6 +6,7 @@ from itertools import cycle, islice
 import numpy as np
 
 from orchestrator.protocol.operations import GENERATE
+from tests.logs import log_of
 from tests.plain_llama import PlainLlama
 from tests.stack import until
 
@@ -21,8 +22,8 @@ def start(client, max_tokens=400, prompt=PROMPT, alias=None, stream=False, **sam
 
 def await_progress(client, *handles):
     """Wait until each has saved two more entries, so that at least one was drawn after this call."""
-    before = [len(client.tickets.log(handle.task_id)) for handle in handles]
-    until(lambda: all(len(client.tickets.log(h.task_id)) > n + 1 for h, n in zip(handles, before, strict=True)))
+    before = [len(log_of(client, handle.task_id)) for handle in handles]
+    until(lambda: all(len(log_of(client, h.task_id)) > n + 1 for h, n in zip(handles, before, strict=True)))
 
 
 def open_rollouts(client):

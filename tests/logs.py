@@ -13,6 +13,10 @@ def encode_chunks(chunks):
     return entry_of_chunks(json.dumps(chunks))
 
 
+def log_of(client, task_id):
+    return [entry for page in client.results.pages(task_id) for entry in page]
+
+
 def as_lists(document):
     return json.loads(b"".join(json_pieces.encode(document)))
 

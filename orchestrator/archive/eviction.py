@@ -6,7 +6,7 @@ import sqlite3
 from orchestrator.archive import index
 from orchestrator.archive.index import Place
 from orchestrator.archive.reader import heading_of
-from orchestrator.archive.records import NO_TOKENS
+from orchestrator.archive.records import EVICTED
 from orchestrator.archive.space import Space
 
 TOKENS_SHARE = 1 / 4
@@ -54,4 +54,4 @@ def _evict_tokens(db: sqlite3.Connection, number: int) -> None:
     kept = db.execute("SELECT number, id, heading FROM rollouts WHERE number = ?", (number,)).fetchall()
     for table in ("tokens", "rollouts"):
         db.execute(f"DELETE FROM {table} WHERE number = ?", (number,))
-    db.executemany("INSERT INTO rollouts VALUES (?, ?, ?, ?, ?)", [(*row, *NO_TOKENS) for row in kept])
+    db.executemany("INSERT INTO rollouts VALUES (?, ?, ?, ?, ?)", [(*row, *EVICTED) for row in kept])

@@ -63,15 +63,6 @@ class Reader:
     def summaries(self, query: Query) -> Page[Summary]:
         return self._page(query, _summary)
 
-    def scan(self, query: Query) -> Iterator[Archived]:
-        """Yield the rollouts of every page. The file is not held open between two pages."""
-        while True:
-            rollouts, after = self.page(query)
-            yield from rollouts
-            if after is None:
-                return
-            query = query.model_copy(update={"after": after})
-
     def _page(self, query: Query, read: Callable[[sqlite3.Connection, int], tuple[T, int]]) -> Page[T]:
         rollouts: list[T] = []
         size, last = 0, None

@@ -13,9 +13,9 @@ from orchestrator.protocol import earlier_formats
 from orchestrator.protocol.columns import BASIC, COLUMNS, ID
 from orchestrator.protocol.rollouts import Rollout
 from orchestrator.protocol.samples import FinishReason, Span, StopReason
-from orchestrator.protocol.tokens import Segment, Tokens
+from orchestrator.protocol.tokens import NO_TOKENS, Segment, Tokens
 
-NO_TOKENS = "", b""
+EVICTED = "", b""
 """The settings and columns of a row whose tokens have been evicted."""
 
 Scores = Mapping[str, Sequence[float]]
@@ -50,7 +50,7 @@ class _Facts:
     tags: Mapping[str, str] = field(default_factory=dict)
     episode: str | None = None
     arithmetic: str | None = None
-    """The type in which its worker computed, if the worker named one."""
+    """The compute dtype that drew it, if its worker named one."""
     version_lag: int | None = None
     """The number of commits between its first token and its last."""
     error: str | None = None
@@ -96,7 +96,7 @@ class Heading(_Facts):
     prompt_length: int
     samples: Sequence[Outline]
     sums: Sums | None = None
-    """They are kept so that they can be taken back if it is continued. Format 1 has none."""
+    """The sums are kept so that they can be taken back if the rollout is continued. Archive format 1 has none."""
 
     def pack(self) -> str:
         known = {name: value for name, value in (self.facts() | {"sums": self.sums}).items() if value is not None}
@@ -162,8 +162,8 @@ class EndedRollout(_Facts):
 
     @classmethod
     def unpack(cls, heading: Heading, settings: str, columns: bytes) -> Self:
-        if (settings, columns) == NO_TOKENS:
-            empty = [Segment(Tokens.unscored([]), *sample[1:]) for sample in heading.samples]
+        if (settings, columns) == EVICTED:
+            empty = [Segment(NO_TOKENS, *sample[1:]) for sample in heading.samples]
             return cls(**heading.facts(), settings={}, prompt_token_ids=np.empty(0, ID), samples=empty, evicted=heading)
         prompt = np.frombuffer(columns, ID, heading.prompt_length)
         tokens = Tokens.unpack(memoryview(columns)[prompt.nbytes :], sum(sample.length for sample in heading.samples))

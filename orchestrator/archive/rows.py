@@ -11,7 +11,7 @@ import numpy as np
 from orchestrator.archive import eviction, index
 from orchestrator.archive.index import Place
 from orchestrator.archive.reader import heading_of, number_of, scores_of
-from orchestrator.archive.records import NO_TOKENS, EndedRollout, Heading, Scores, mean
+from orchestrator.archive.records import EVICTED, EndedRollout, Heading, Scores, mean
 from orchestrator.archive.space import Space
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.columns import LOGPROB
@@ -62,7 +62,7 @@ class Row(NamedTuple):
         """A rollout that is larger than `largest` is kept without its tokens."""
         text = rollout.heading().pack()
         row = cls(Heading.unpack(text), text, rollout.pack())  # Eviction will find the terms of the stored text.
-        return row if row.size <= largest else row._replace(tokens=NO_TOKENS)
+        return row if row.size <= largest else row._replace(tokens=EVICTED)
 
     @property
     def size(self) -> int:
@@ -150,7 +150,7 @@ def _insert(db: sqlite3.Connection, space: Space, row: Row, observer: Observer |
     values = number, heading.id, row.text, *row.tokens
     number = db.execute("INSERT INTO rollouts VALUES (?, ?, ?, ?, ?)", values).lastrowid or 0
     index.post(db, terms, None, Place(0, number))
-    if row.tokens != NO_TOKENS:
+    if row.tokens != EVICTED:
         eviction.queue_tokens(db, number, sum(map(len, row.tokens)))
     if observer:
         observer.added(db, heading)

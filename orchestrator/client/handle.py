@@ -126,10 +126,6 @@ class Handle(Generic[T]):
         """Say that the result has been read, so that Redis keeps it for only another minute."""
         self._client.tickets.delivered([self.task_id], DELIVERED_TTL)
 
-    def abandon(self) -> None:
-        """Cancel a rollout that nobody will read. This is for clean-up, so it ignores a Redis outage."""
-        abandon_rollouts(self._client.tickets, [self.task_id])
-
 
 def new_task_id() -> str:
     return str(uuid.uuid4())

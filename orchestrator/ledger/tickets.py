@@ -196,13 +196,6 @@ class Tickets:
         entries, more = self._connection.call("read_log", request, binary=True)
         return entries, bool(more)
 
-    def log(self, task_id: str) -> list[bytes]:
-        entries, more = self.log_page(task_id, 0)
-        while more:
-            page, more = self.log_page(task_id, len(entries))
-            entries += page
-        return entries
-
     def delivered(self, ids: Sequence[str], ttl: int) -> None:
         """Keep these rollouts' records for `ttl` seconds at most, counted from their release if that is to come."""
         for start in range(0, len(ids), BATCH):

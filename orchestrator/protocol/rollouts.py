@@ -82,7 +82,7 @@ class Rescore(Arguments):
     min_tokens: Integer = Field(default=0, ge=0)
     """The sample's own, since this rollout ends after one token."""
     arithmetic: Name | None = None
-    """Only a worker that computes in this type may answer."""
+    """Only a worker that has this compute dtype may answer."""
 
 
 class Sampling(Arguments):

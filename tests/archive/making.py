@@ -32,8 +32,17 @@ def score(writer, rollout_id, scores, unanswered=()):
 
 
 def listed(reader, **query):
-    return [rollout.id for rollout, _ in reader.scan(Query.parse(query))]
+    return [rollout.id for rollout, _ in scan(reader, **query)]
 
 
 def with_tokens(reader):
-    return [rollout.id for rollout, _ in reader.scan(Query()) if not rollout.evicted]
+    return [rollout.id for rollout, _ in scan(reader) if not rollout.evicted]
+
+
+def scan(reader, **filters):
+    """Yield the rollouts of every page."""
+    while True:
+        rollouts, filters["after"] = reader.page(Query.parse(filters))
+        yield from rollouts
+        if filters["after"] is None:
+            return

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from orchestrator import Client
 from orchestrator.archive.database import archive_path
-from orchestrator.archive.records import NO_TOKENS
+from orchestrator.archive.records import EVICTED
 from orchestrator.cli.commands import cli
 from orchestrator.errors import InvalidRequest, NotFound
 from orchestrator.protocol import json_pieces
@@ -115,7 +115,7 @@ def test_reads_and_the_audit_say_that_tokens_have_been_evicted(fleet, client):
     result = client.generate(PROMPT, max_tokens=3, ignore_eos=True)
     assert not client.read_rollout(result)["tokens_evicted"]
     with closing(sqlite3.connect(archive_path(fleet.data_dir))) as db, db:
-        db.execute("UPDATE rollouts SET settings = ?, columns = ? WHERE id = ?", (*NO_TOKENS, result["id"]))
+        db.execute("UPDATE rollouts SET settings = ?, columns = ? WHERE id = ?", (*EVICTED, result["id"]))
     found = client.read_rollout(result, text=True)
     assert (found["tokens_evicted"], found["prompt_length"], found["samples"][0]["length"]) == (True, len(PROMPT), 3)
     audit = client.audit(last=1)

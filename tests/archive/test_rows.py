@@ -15,7 +15,7 @@ from orchestrator.archive.reader import Reader
 from orchestrator.archive.rows import Scoring
 from orchestrator.archive.space import Space, default_bound
 from orchestrator.protocol import json_pieces
-from tests.archive.making import ended, listed, sample, score, with_tokens
+from tests.archive.making import ended, listed, sample, scan, score, with_tokens
 
 STUB = ended("a", samples=[sample([1], "0", "abort"), sample([2], "0", "stop")], request_id="reply", ended_at=1)
 
@@ -61,9 +61,9 @@ def test_a_saved_stub_that_is_continued_again_takes_the_id_and_leaves_scores_wit
     writer.add([STUB, continued("b", 2, samples=STUB.samples), continued("c", ended_at=4, length=9)])
     score(writer, "a", {"reward": [0, 1]})
     writer.add([continued("the same tokens", ended_at=5, length=9)])
-    assert [(one.task, scores) for one, scores in reader.scan(Query())] == [("the same tokens", {"reward": [0, 1]})]
+    assert [(one.task, scores) for one, scores in scan(reader)] == [("the same tokens", {"reward": [0, 1]})]
     writer.add([continued("other tokens", ended_at=6, length=7)])
-    rows = [(one.id, len(one.samples[0].tokens), scores) for one, scores in reader.scan(Query())]
+    rows = [(one.id, len(one.samples[0].tokens), scores) for one, scores in scan(reader)]
     assert rows == [("a~1", 9, {"reward": [0, 1]}), ("a", 7, {})]
 
 
@@ -79,7 +79,7 @@ def test_an_id_that_is_used_again_names_the_newer_rollout_and_both_are_kept(writ
     score(writer, "a", {"reward": [1, 1]})
     writer.add([ended("a", n=1, accepted_at=3, ended_at=4)])
     score(writer, "a", {"reward": [4]})
-    assert [(one.id, scores["reward"]) for one, scores in reader.scan(Query())] == [("a~1", [1, 1]), ("a", [4])]
+    assert [(one.id, scores["reward"]) for one, scores in scan(reader)] == [("a~1", [1, 1]), ("a", [4])]
     assert versions(reader)["0"]["scores"]["reward"]["mean"] == 2
 
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from orchestrator.archive.database import archive_path
-from orchestrator.archive.query import Query
 from orchestrator.archive.reader import Reader
+from tests.archive.making import scan
 from tests.stack import until
 
 _COMPARED = ("token_ids", "logprobs", "weight_versions", "finish_reason", "stop_reason")
@@ -31,7 +31,7 @@ def read_archive(stack):
                 accepted.add(task_id.decode())
             case [b"HSET", ticket, b"unarchived", _]:
                 accepted.remove(ticket.decode().removeprefix("regatta:ticket:"))
-    rollouts = [_as_result(*found) for found in Reader(archive_path(stack.data_dir)).scan(Query())]
+    rollouts = [_as_result(*found) for found in scan(Reader(archive_path(stack.data_dir)))]
     return Kept(rollouts, accepted, stack.client.status()["archive"]["missed"])
 
 

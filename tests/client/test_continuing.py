@@ -13,6 +13,7 @@ from orchestrator.errors import InvalidRequest
 from orchestrator.ledger import records
 from orchestrator.ledger.results import is_packed
 from tests.checks import PROMPT, await_progress, labels, largest_gap, open_rollouts, start, without_id
+from tests.logs import log_of
 from tests.stack import until
 
 EVERYTHING = {
@@ -126,7 +127,7 @@ def test_a_packed_result_goes_on_and_its_lag_counts_from_its_first_token(fleet, 
     client, old = fleet.client, fleet.client.status()["version"]
     fleet.steer("slow")
     handle = start(client, stream=True, n=8, logprobs=128, max_tokens=150, max_version_lag=1)
-    until(lambda: sum(map(len, client.tickets.log(handle.id))) > 250_000)
+    until(lambda: sum(map(len, log_of(client, handle.id))) > 250_000)
     handle.cancel()
     fleet.steer("slow", on=False)
     stub = handle.result(60)

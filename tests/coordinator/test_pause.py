@@ -9,6 +9,7 @@ from orchestrator.client.pausing import PauseCount
 from orchestrator.errors import DeadlineExceeded, Overtaken
 from orchestrator.protocol import operations
 from tests.checks import PROMPT, await_progress, largest_gap, start, without_id
+from tests.logs import log_of
 from tests.stack import until
 
 
@@ -20,7 +21,7 @@ def is_held(client, handle):
     """After a round of control, which every engine has answered, it has still saved nothing."""
     client.abort([])
     client.pause("wait")
-    return client.operation(handle.id)["state"] == "PENDING" and not client.tickets.log(handle.id)
+    return client.operation(handle.id)["state"] == "PENDING" and not log_of(client, handle.id)
 
 
 def test_abort_ends_running_and_queued_rollouts_with_the_tokens_they_have(fleet):
@@ -46,10 +47,10 @@ def test_keep_freezes_rollouts_and_resume_finishes_them_unchanged(fleet):
     handle = start(client, n=2, seed=4)
     await_progress(client, handle)
     client.pause("keep")
-    saved = client.tickets.log(handle.id)
+    saved = log_of(client, handle.id)
     fleet.steer("slow", on=False)
     assert client.pause("wait")["pause_mode"] == "keep"
-    assert client.tickets.log(handle.id) == saved
+    assert log_of(client, handle.id) == saved
     assert [worker["state"] for worker in client.status()["workers"]] == ["paused"]
     client.resume()
     assert without_id(handle.result(60)) == without_id(whole)

@@ -9,6 +9,7 @@ from orchestrator.errors import Conflict, InvalidRequest, NotFound, UpdateRefuse
 from orchestrator.protocol import operations
 from tests import checks
 from tests.checks import PROMPT, await_progress, labels, oracle, start, without_id
+from tests.logs import log_of
 from tests.stack import Stack, until
 
 
@@ -127,11 +128,11 @@ def test_a_paused_policy_holds_no_slot_and_goes_on_as_it_would_have(fleet, adapt
     await_progress(client, handles[0])
     with client.paused(policy="a"):
         fleet.reset_faults()
-        saved = [client.tickets.log(handle.id) for handle in handles]
+        saved = [log_of(client, handle.id) for handle in handles]
         assert sample(client)["samples"][0]["finish_reason"] == "length"
         assert not client.status()["paused"] and client.status()["queued"] == 3
         assert client.pause("wait")["paused"] and not client.resume()["paused"]
-        assert [client.tickets.log(handle.id) for handle in handles] == saved
+        assert [log_of(client, handle.id) for handle in handles] == saved
     assert [without_id(handle.result()) for handle in handles] == list(map(without_id, unbroken))
     until(lambda: not fleet.redis.keys("regatta:parked") + fleet.redis.keys("regatta:open_by_line"))
 

@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 from orchestrator.errors import Conflict, DeadlineExceeded, InvalidCheckpoint, InvalidRequest, NotFound, UpdateRefused
 from orchestrator.protocol import operations
 from tests.checks import PROMPT, await_progress, labels, largest_gap, start, without_id
+from tests.logs import log_of
 from tests.stack import until
 from tests.tiny import tiny_tensors, write_tiny_model
 
@@ -220,7 +221,7 @@ def test_rollouts_outlast_a_sleep_and_wake_on_the_update_made_meanwhile(fleet, m
     fleet.steer("slow", on=False)
     held = start(client, max_tokens=3, prompt=PROMPT[:2])
     new = client.update_weights(models[1])["version"]
-    assert not client.tickets.log(held.id)
+    assert not log_of(client, held.id)
     assert [worker["outcome"] for worker in client.wakeup()["workers"]] == ["serving"]
     assert [labels(rollout.result(60)["samples"][0]) for rollout in (handle, held)] == [[old, new], [new]]
     assert largest_gap(handle.result(), {old: models[0], new: models[1]}) < 1e-3

@@ -15,7 +15,7 @@ from orchestrator.errors import Conflict, Unavailable
 from orchestrator.store.versions import FORMAT
 from tests.chaos.trajectories import as_result, turns_of
 from tests.checks import PROMPT, labels, largest_gap
-from tests.logs import samples_in
+from tests.logs import log_of, samples_in
 from tests.releases.record import REGEX, TOKENS, take_turn, write_adapters, write_versions
 from tests.stack import until
 
@@ -49,7 +49,7 @@ def test_a_run_goes_on_from_its_redis_and_its_store(stack, release, tmp_path):
         WRITERS[kind](stack.redis, key, value)
     with pytest.raises(Unavailable):  # Redis still has the tokenizer files as the model came with them.
         client.text()
-    saved = samples_in(client.tickets.log(seen["begun"]), 2)
+    saved = samples_in(log_of(client, seen["begun"]), 2)
     stack.start()
     assert "episode" not in seen or client.read_episode(seen["episode"]) == seen["episode"]
 

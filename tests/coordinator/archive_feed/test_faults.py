@@ -8,14 +8,13 @@ import pytest
 from orchestrator.api.routes.archive_metrics import archive_metrics
 from orchestrator.archive import health
 from orchestrator.archive.database import archive_path
-from orchestrator.archive.query import Query
 from orchestrator.archive.reader import Reader
 from orchestrator.archive.writer import Writer
 from orchestrator.cli.status import render
 from orchestrator.client.overview import overview
 from orchestrator.errors import Unavailable
 from orchestrator.ledger.fleet import Write
-from tests.archive.making import ended
+from tests.archive.making import ended, scan
 from tests.checks import PROMPT, start
 from tests.engine.chunks import Chunk
 from tests.ledger.playing import entry, sync, take
@@ -46,7 +45,7 @@ def state(stack):
 
 def archived(stack):
     until(lambda: not state(stack)["backlog"])
-    return {rollout.id: (rollout, scores) for rollout, scores in Reader(archive_path(stack.data_dir)).scan(Query())}
+    return {rollout.id: (rollout, scores) for rollout, scores in scan(Reader(archive_path(stack.data_dir)))}
 
 
 def damage(stack):
