@@ -1,6 +1,6 @@
 """Rollouts and trajectories as padded arrays for a loss."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.client.shapes import EpisodeResult, RolloutResult, Trajectory
-from orchestrator.protocol.columns import COLUMNS
+from orchestrator.protocol.columns import BASIC, COLUMNS
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,8 @@ def _without_unanswered(trajectory: Any) -> Any:
     """An unanswered turn keeps its row, so that the rows still match the trajectories, but it has no output."""
     if trajectory.get("branched") != "unanswered":
         return trajectory
-    return {name: trajectory[name] for name in ("token_ids", "turns")} | {"loss_mask": False, "weight_versions": []}
+    blank = {"loss_mask": False, "logprobs": 0.0, "weight_versions": []}
+    return {name: trajectory[name] for name in ("token_ids", "turns")} | blank
 
 
 def pad(results: Iterable[RolloutResult | Trajectory | EpisodeResult], pad_token_id: int = 0) -> Batch:
@@ -76,8 +77,8 @@ def pad(results: Iterable[RolloutResult | Trajectory | EpisodeResult], pad_token
     outputs = [slice(len(row.prompt), len(row.prompt) + len(row.scored["token_ids"])) for row in rows]
     columns: dict[str, Any] = {}
     for name, column in COLUMNS.items():
-        lists = ((index, outputs[index], row.scored.get(name, ())) for index, row in enumerate(rows))
-        columns |= column.padded([placed for placed in lists if len(placed[2])], shape)
+        having = (index for index, row in enumerate(rows) if name in BASIC or isinstance(row.scored.get(name), Sized))
+        columns |= column.padded([(index, outputs[index], rows[index].scored[name]) for index in having], shape)
     batch = Batch(
         token_ids=np.full(shape, pad_token_id, np.int64),
         attention_mask=np.zeros(shape, np.bool_),

@@ -80,7 +80,8 @@ class Column:
         """Return the column's arrays in a `Batch`, by their names."""
         if self.pad_as is None:
             return {}
-        each = np.shape(placed[0][2][0]) if placed else ()
+        placed = [one for one in placed if one[1].start < one[1].stop]
+        each = np.shape(placed[0][2][0]) if placed and self.axes else ()
         array: np.ndarray = np.full((*shape, *each), self.blank, self.pad_as)
         for row, positions, listed in placed:
             array[row, positions] = listed
@@ -167,7 +168,7 @@ class _SamplingMasks(Column):
     def padded(self, placed: Placed, shape: tuple[int, int]) -> dict[str, np.ndarray]:
         counts = np.zeros(shape, np.int32)
         for row, positions, masks in placed:
-            counts[row, positions] = list(map(len, masks))
+            counts[row, positions] = list(map(len, masks)) or 0
         ids = np.fromiter(chain.from_iterable(mask for _, _, masks in placed for mask in masks), np.int32)
         return {self.name: ids, f"{self.name}_counts": counts}
 

@@ -64,3 +64,17 @@ def test_a_new_column_reaches_a_trajectory(segments):
     trajectory = path.to_json(np.ndarray.tolist)
     assert trajectory["experts"] == [[[-1, -1]] * 3, *EXPERTS[::2].tolist()]
     assert batch.pad([trajectory]).experts[0].tolist() == trajectory["experts"]
+
+
+def test_pad_needs_a_log_probability_for_each_token_and_ignores_gaps_in_other_columns():
+    sample = {"token_ids": [1, 2], "weight_versions": [], "finish_reason": "stop", "top_logprobs": None}
+    empty = sample | {"token_ids": [], "logprobs": [], "sampling_mask": []}
+
+    def padded(**columns):
+        return batch.pad([{"prompt_token_ids": [9], "samples": [empty, sample | columns]}])
+
+    assert padded(logprobs=[-1.0, -2.0], sampling_mask=None).logprobs.tolist() == [[0, 0, 0], [0, -1, -2]]
+    with pytest.raises(KeyError, match="logprobs"):
+        padded()
+    with pytest.raises(ValueError, match="broadcast"):
+        padded(logprobs=[])
