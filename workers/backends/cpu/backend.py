@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -77,7 +77,7 @@ class CpuBackend:
         """Where the last step puts the tokens of its plan."""
         self._setup = setup
         self._staged: weakref.ref[CpuStaging] | None = None
-        self._working: dict[str, Tensor] = {}
+        self._working: dict[Hashable, Tensor] = {}
 
     @property
     def max_overlap_rows(self) -> float:
@@ -128,7 +128,7 @@ class CpuBackend:
         self.drawn = step.results[0][0] if step.results else None
         return step.start(weights)
 
-    def working(self, role: str, size: int) -> Tensor:
+    def working(self, role: Hashable, size: int) -> Tensor:
         """At least `size` floats, kept from step to step so that their pages and cache lines are warm."""
         tensor = self._working.get(role)
         if tensor is None or tensor.shape[0] < size:
@@ -155,7 +155,7 @@ class CpuStep:
         self._backend, self._pool, self._batch, drawn_before = backend, backend.pool, batch, backend.drawn
         self._packed: list[PackedAdapter] = [adapter.staged for adapter in adapters]
         self._program = program.Program()
-        self._rows: dict[tuple[str, int, int], Rows] = {}
+        self._rows: dict[tuple[Hashable, int, int], Rows] = {}
         self._in_use: list[object] = [drawn_before]
         """The program holds only addresses, so these must be kept alive until it has run."""
         self.results: list[tuple[np.ndarray, np.ndarray | None]] = []
@@ -173,6 +173,7 @@ class CpuStep:
             drawn = (drawn_before.ctypes.data, drawn_before.strides[0])
             self._program.add(program.CARRY, 1, self._token_ids, height, *drawn)
         self._arrays = (height, *arrays)
+        self._heads = {spec: self._head_sizes(spec, height) for spec in backend.architecture.attentions}
 
     def layers(self, weights: Weights) -> Rows:
         """Queue the decoder's layers. If this base's last pass had as many rows, its jobs are used again."""
@@ -210,12 +211,10 @@ class CpuStep:
         return self._matmul(self._operand(matrix.spec.writes, rows.height, matrix.outputs), rows, matrix, dense.GATE)
 
     def attend(self, qkv: Rows, layer: int, query_norm: Tensor | None, key_norm: Tensor | None) -> Rows:
-        backend = self._backend
-        spec = backend.architecture.layers[layer].attention
-        out, span = self._operand("attended", qkv.height, spec.num_heads * spec.head_dim), self._span(spec)
-        tasks = spec.num_kv_heads * -(-qkv.height // span)
-        heads = (backend.block_size, spec.num_kv_heads, spec.group, spec.head_dim, backend.per_word)
-        shared = (qkv.address, qkv.stride, *self._arrays, self._pool.addresses[layer], *heads, span)
+        spec = self._backend.architecture.layers[layer].attention
+        out, heads = self._operand("attended", qkv.height, spec.num_heads * spec.head_dim), self._heads[spec]
+        tasks = spec.num_kv_heads * -(-qkv.height // heads[-1])
+        shared = (qkv.address, qkv.stride, *self._arrays, self._pool.addresses[layer], *heads)
         norms, rotations = (_address(query_norm), _address(key_norm)), self._rotations if spec.rotates else 0
         self._program.add(program.ROTATE_AND_STORE, tasks, *shared, rotations, *norms, self._epsilon)
         self._program.add(program.ATTEND, tasks, *shared, out.address, out.stride)
@@ -244,8 +243,8 @@ class CpuStep:
                 self._program.add(program.COPY, layers, *places, pool.num_blocks * words, words)
         longest = int(self._batch.positions.max()) + 1
         needed = max(dense.SCRATCH_FLOATS, sampler.scratch_floats(backend.architecture.vocab_size))
-        for spec in backend.architecture.attentions:
-            needed = max(needed, attention.scratch_floats(longest, self._span(spec) * spec.group, spec.head_dim))
+        for _, _, group, head_dim, _, span in self._heads.values():
+            needed = max(needed, attention.scratch_floats(longest, span * group, head_dim))
         needed += -needed % LINE
         scratch = backend.working("scratch", backend.team.size * needed)
         pool.use(max([int(self._batch.block_tables.max()), *(target for _, target in copies)]))
@@ -278,10 +277,11 @@ class CpuStep:
             addresses[start:end] = self._packed[adapter].records.ctypes.data
         return addresses
 
-    def _span(self, spec: Attention) -> int:
-        """The number of rows in a task of attention."""
-        rows, threads = len(self._batch.positions), self._backend.team.size
-        return attention.rows_per_task(rows, spec.num_kv_heads, spec.group, threads)
+    def _head_sizes(self, spec: Attention, height: int) -> tuple[int, ...]:
+        """The sizes that both attention kernels take. The last is the number of rows in a task."""
+        backend, kv_heads, group = self._backend, spec.num_kv_heads, spec.group
+        span = attention.rows_per_task(height, kv_heads, group, backend.team.size)
+        return backend.block_size, kv_heads, group, spec.head_dim, backend.per_word, span
 
     def _rank(self, matrix: Packed) -> int:
         """The length of the longest `A @ x` that any row has for this matrix. It is 0 if no adapter changes it."""
@@ -309,9 +309,9 @@ class CpuStep:
 
         A matmul also reads the padding after each row. Each width has its own memory, so that the padding stays zero.
         """
-        return self._output(f"{role} {width}", height, -(-width // self._backend.per_word))
+        return self._output((role, width), height, -(-width // self._backend.per_word))
 
-    def _output(self, role: str, height: int, width: int) -> Rows:
+    def _output(self, role: Hashable, height: int, width: int) -> Rows:
         """The working rows for a role."""
         rows = self._rows.get((role, height, width))
         if rows is None:
