@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from celery import Celery
-from kombu import Queue
+from kombu import Queue, pools
 
 from orchestrator.broker import transport
 from orchestrator.ledger.connection import CONNECT_TIMEOUT, REPLY_TIMEOUT, SERVER_REPLY_TIMEOUT, Connection
@@ -13,7 +13,28 @@ from orchestrator.ledger.urls import celery_url
 from orchestrator.protocol.operations import ARGUMENTS, QUEUES, queue_for
 
 
+class _Producers(pools.PoolGroup):  # type: ignore[misc]
+    def create(self, connection: Any, limit: int) -> Any:
+        return pools.ProducerPool(_CONNECTIONS[connection], limit=limit)
+
+
+_CONNECTIONS, _PRODUCERS = pools.Connections(limit=64), _Producers(limit=64)
+
+
 class _App(Celery):  # type: ignore[misc]
+    """Kombu's own pools share one limit in a process, so this app and the user's would resize each other's."""
+
+    @property
+    def pool(self) -> Any:
+        return self.producer_pool.connections
+
+    @property
+    def producer_pool(self) -> Any:
+        if self.amqp._producer_pool is None:  # Celery resets this after a fork.
+            self._ensure_after_fork()
+            self.amqp._producer_pool = _PRODUCERS[self.connection_for_write()]
+        return self.amqp._producer_pool
+
     def send_task(self, name: str, args: Any = None, kwargs: Any = None, *rest: Any, **options: Any) -> Any:
         if name in ARGUMENTS and isinstance(kwargs, dict):
             options.setdefault("kwargsrepr", describe(kwargs))
@@ -56,7 +77,6 @@ def create_app(
         broker_connection_retry_on_startup=True,
         broker_connection_max_retries=None,
         broker_channel_error_retry=True,
-        broker_pool_limit=64,
         task_publish_retry=consuming,  # A trainer or the API gets the error at once instead.
         task_publish_retry_policy={"max_retries": 10_000, "interval_start": 0.1, "interval_max": 0.5},
         result_backend_thread_safe=True,

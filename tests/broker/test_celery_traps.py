@@ -51,3 +51,10 @@ def test_kombu_pops_a_message_before_it_notes_who_has_it(stack, stock):
         assert not stack.redis.exists("unacked")
         connection.default_channel.handlers["BRPOP"] = lambda: None
         connection.default_channel._in_poll = None
+
+
+def test_a_stock_apps_first_send_does_not_resize_the_pool_that_a_client_is_using(stack, stock):
+    celery = stack.client.celery
+    with celery.producer_or_acquire():
+        stock.send_task("any", queue="q")
+    assert (stack.redis.llen("q"), celery.pool.limit, celery.producer_pool.limit, stock.pool.limit) == (1, 64, 64, 10)
