@@ -6,10 +6,11 @@ from typing import Any
 
 import click
 
-from orchestrator.cli.options import with_settings
+from orchestrator.cli.options import options_for, with_settings
 from orchestrator.cli.remote import connect, sender_run_option
 from orchestrator.logs import printable
 from orchestrator.protocol.audits import FAULTS, LISTED_VERSIONS, AuditResult, Counts, NamedVersion
+from orchestrator.protocol.operations import Audit
 from orchestrator.settings import ConnectionSettings
 
 _FILTERS = ("version", "run", "policy")
@@ -19,9 +20,7 @@ _FILTERS = ("version", "run", "policy")
 @click.option("--version", help="Check only the tokens that this version drew.")
 @click.option("--run", type=int, help="Check only the versions that this run made.")
 @click.option("--policy", help="Check only this policy's rollouts.")
-@click.option("--last", type=int, help="How many of the newest matching rollouts to check. Default: 200.")
-@click.option("--tolerance", type=float, help="The largest difference that passes. Default: 0, or 0.001 on portable.")
-@click.option("--patience", type=float, help="Seconds to wait for a paused, sleeping or busy fleet. Default: 15.")
+@options_for(Audit, "last", "tolerance", "patience")
 @click.option("--timeout", type=float, help="Seconds after which it reports what it has checked so far. Default: 600.")
 @click.option("--json", "as_json", is_flag=True, help="Print the whole result as JSON.")
 @sender_run_option

@@ -190,7 +190,7 @@ def _set_asleep(leader: Leader, claim: Claim, request: Sleep, *, asleep: bool) -
         return state.replace(asleep=sorted(tags), sleep_order=claim.order)
 
     def is_ready(worker: WorkerReport, state: FleetState) -> bool:
-        """Until a load of weights ends, a worker has neither slept nor woken fully. No wake-up waits for an audit's."""
+        """A worker is ready once it has no load under way, except that a wake-up ignores an audit's load."""
         is_for_an_audit = not asleep and state.staging is not None and state.staging.kind == "audit"
         return worker.state != "starting" and (not worker.loading or is_for_an_audit)
 

@@ -185,6 +185,6 @@ class Leader:
 
 
 def _without_orders(state: FleetState) -> FleetState:
-    """A Redis that has lost its data counts acceptances from the start."""
+    """Reset the saved orders of acceptance, since a Redis that has lost its data counts from zero again."""
     policies = {name: policy.replace(pause_order=0, run_order=0) for name, policy in state.policies.items()}
     return state.replace(policies=policies, dropped={}, pause_order=0, sleep_order=0)

@@ -46,13 +46,13 @@ def drop_policy(leader: Leader, claim: Claim, request: DropPolicy) -> Result:
 
     def edit(state: FleetState, effect: Result) -> FleetState:
         policy = target.get(state)
-        effect.update(lines=[lane.id for lane in policy.lanes], run=policy.run + 1)
+        effect.update(lanes=[lane.id for lane in policy.lanes], run=policy.run + 1)
         return state.without_policy(target.key, claim.order, target.holder)
 
     _, effect = leader.take_effect(claim, edit)
     leader.tickets.unpark()  # Its pause has ended with it.
-    result = {"policy": target.name, "run": effect.get("run", 0)}  # An earlier release may have begun the operation.
-    return result | _await_retirement(leader, claim, target, effect["lines"])
+    result = {"policy": target.name, "run": effect["run"]}
+    return result | _await_retirement(leader, claim, target, effect["lanes"])
 
 
 def unpin(leader: Leader, claim: Claim, request: PinVersion) -> Result:
@@ -63,7 +63,7 @@ def unpin(leader: Leader, claim: Claim, request: PinVersion) -> Result:
         for pin in policy.pins:
             label, run = pin.version.name
             if label == request.version and (not pin.superseded if request.run is None else run == request.run):
-                effect.update(lines=[pin.id], run=run)
+                effect.update(lanes=[pin.id], run=run)
                 others = [other for other in policy.pins if other is not pin]
                 return state.with_policy(target.key, policy.replace(pins=others)).retiring([pin])
         pinned = ", ".join(f"{pin.version.label} of run {pin.version.run}" for pin in policy.pins) or "none"
@@ -71,7 +71,7 @@ def unpin(leader: Leader, claim: Claim, request: PinVersion) -> Result:
 
     _, effect = leader.take_effect(claim, edit)
     result = {"policy": target.name, "version": request.version, "run": effect["run"], "pinned": False}
-    return result | _await_retirement(leader, claim, target, effect["lines"])
+    return result | _await_retirement(leader, claim, target, effect["lanes"])
 
 
 def unload_retired(leader: Leader, state: FleetState) -> FleetState:

@@ -11,27 +11,27 @@ from orchestrator.settings import CoordinatorSettings
 from orchestrator.store.versions import INITIAL
 
 
-class Source(NamedTuple):
+class CheckpointPath(NamedTuple):
     path: Path
     within: Path | None
     """The folder that all its files must be inside."""
 
 
-def find_source(request: UpdateWeights, settings: CoordinatorSettings, store_root: Path) -> Source:
+def find_source(request: UpdateWeights, settings: CoordinatorSettings, store_root: Path) -> CheckpointPath:
     if request.upload is not None:
         folder = store_root.absolute() / "uploads" / request.upload
-        return Source(folder, folder)
+        return CheckpointPath(folder, folder)
     weights_dir = settings.weights_dir
     if request.model_path is not None:
-        return Source((weights_dir or Path()) / request.model_path, weights_dir)
+        return CheckpointPath((weights_dir or Path()) / request.model_path, weights_dir)
     if weights_dir is None:
         raise InvalidRequest("model_path: required, since the fleet has no --weights-dir", "model_path")
-    return Source(weights_dir / str(request.version), weights_dir)
+    return CheckpointPath(weights_dir / str(request.version), weights_dir)
 
 
-def source_to_reload(served: Version, settings: CoordinatorSettings) -> Source | None:
+def source_to_reload(served: Version, settings: CoordinatorSettings) -> CheckpointPath | None:
     """Return `None` if the version came from no folder."""
     model = local_folder(settings.model)
     model = model and model.absolute()
     path = Path(served.source) if served.source else model if served.folder == INITIAL else None
-    return Source(path, None if path == model else settings.weights_dir) if path else None
+    return CheckpointPath(path, None if path == model else settings.weights_dir) if path else None

@@ -28,7 +28,10 @@ def refuse_superseded(state: FleetState, envelope: Envelope, order: int, policy_
 
 
 def _ahead_of(sender: Sender, run: int | None, key: str, held: Tenure, oldest: int, default: Policy) -> Tenure | None:
-    """Return the name's tenure or the default policy, if the sender is superseded in it. `run` is the one it gave."""
+    """Return the tenure in which the sender has been superseded, if any: `held`, or that of the default policy.
+
+    `run` is the run that the sender gave, and `oldest` is the earliest run of `held` that may still give orders.
+    """
     if sender.follows_default(held) and default.run:
         if sender.is_behind(DEFAULT, default, default.run) if run is None else run < default.run:
             return default
@@ -40,7 +43,7 @@ def _ahead_of(sender: Sender, run: int | None, key: str, held: Tenure, oldest: i
 
 
 class Target:
-    """The policy that an operation names. One that names none answers to the default policy's runs."""
+    """The policy that an operation names. Without a name, the sender is checked against the default policy's run."""
 
     def __init__(self, leader: Leader, claim: Claim, request: Operation) -> None:
         named: str | None = getattr(request, "policy", None)
@@ -111,7 +114,7 @@ class Target:
 
 
 def own_versions(policy: Policy) -> list[Version]:
-    """The served version comes first, because only that copy is sure to have the latest `alias` and `source`."""
+    """Return the versions that this policy labelled. The served one is first, since its fields are the newest."""
     return [version for version in (policy.version, *policy.stored) if version.policy_id == policy.id]
 
 

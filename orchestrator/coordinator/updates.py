@@ -9,7 +9,7 @@ from itertools import count
 
 from orchestrator.coordinator.control import abort_earlier
 from orchestrator.coordinator.leader import Leader
-from orchestrator.coordinator.sources import Source, find_source, source_to_reload
+from orchestrator.coordinator.sources import CheckpointPath, find_source, source_to_reload
 from orchestrator.coordinator.staging import Result, Stager
 from orchestrator.coordinator.targets import Target
 from orchestrator.errors import Conflict, InvalidRequest, UpdateRefused
@@ -67,7 +67,7 @@ class VersionChange:
             return self._ingest(policy, request, source) if source else self._unchanged(policy, policy.version)
         return self._ingest(policy, request, find_source(request, settings, self._leader.store.root))
 
-    def _ingest(self, policy: Policy | None, request: UpdateWeights, source: Source) -> Result:
+    def _ingest(self, policy: Policy | None, request: UpdateWeights, source: CheckpointPath) -> Result:
         """`policy` is `None` if this update makes it."""
         claim, target, stager, attempt = self._claim, self._target, self._stager, uuid.uuid4().hex
         base = self._base(policy, request)
@@ -120,27 +120,27 @@ class VersionChange:
             return self._commit(policy, version, request.kv_cache, details, on_demand=request.on_demand)
 
     def _base(self, policy: Policy | None, request: UpdateWeights) -> Version:
-        """Return the full version that the update will lie over, if it turns out to be an adapter."""
+        """Return the full version that will be the update's base, if it turns out to be an adapter."""
         label, target = request.base, self._target
         if label is None:
             full = self._state.delta_base(target.key)
-            # To the adapter routes, an adapter always lies over the model that the server has now.
+            # On the dialects' LoRA routes, an adapter's base is always the version that the default policy serves.
             follows = full.policy_id == DEFAULT and (request.on_demand or target.sender.uses_adapter_routes)
             return self._state.version.full if follows else full
         default = self._state.policies[DEFAULT]
-        borrowed = [version for version in (policy.stored if policy else ()) if version.policy_id == DEFAULT]
+        default_bases = [version for version in (policy.stored if policy else ()) if version.policy_id == DEFAULT]
         # A policy's own labels come first. Its adapters may have the same labels as the default's full versions.
         if policy and target.had_full(policy, label, request.base_run):
             owner = policy
         else:
-            owner = default.replace(kept=default.kept + borrowed)
+            owner = default.replace(kept=default.kept + default_bases)
         base = target.version(owner, label, request.base_run, "base")
         if base.rank:
             raise InvalidRequest(f"base: version {label!r} is an adapter, and a base must be a full version", "base")
         return base
 
     def _names_of(self, base: Version) -> list[str]:
-        """The served name comes last, since it may be any alias. By default it is only a path as it was typed."""
+        """Return the names by which an adapter may refer to this base, the most reliable first."""
         alias = self._leader.settings.served_model_name
         return [name for name in (base.source, self._leader.store.origin, alias) if name]
 
@@ -233,7 +233,7 @@ class VersionChange:
         return current
 
     def _made(self, version: Version, state: FleetState) -> Policy:
-        """Return a new policy. It goes on with the runs of its name."""
+        """Return a new policy, whose run numbers follow those of any dropped policy with the same name."""
         self._target.find(state)
         vacancy = self._target.vacancy(state) or Vacancy()
         if vacancy.run != version.run:
@@ -268,7 +268,7 @@ class VersionChange:
         *,
         on_demand: bool = False,
     ) -> Result:
-        # The pause may be another trainer's, so what it said of the KV does not reach a named policy.
+        # A pause may choose the next update's `kv_cache`. Named policies ignore that, as it may be another trainer's.
         is_default = self._target.key == DEFAULT
         from_pause = self._leader.fleet.view(self._claim).state.next_kv_cache if is_default else "recompute"
         kv_policy = kv_cache or from_pause

@@ -118,7 +118,7 @@ def _pairs(flat: list[str]) -> dict[str, str]:
 
 
 def _lane_fields(state: FleetState) -> dict[str, str]:
-    """What the script needs to know of the policies. lua/lanes.lua describes the fields."""
+    """Return what the script needs to know of the lanes. lua/lanes.lua describes the fields."""
     fields = {f"line\n{lane.id}": "" for lane in state.lanes}
     if temporary := state.temporary_pin:
         fields |= {f"line\n{temporary.id}": "", f"policy\n{temporary.policy_name}": temporary.id}

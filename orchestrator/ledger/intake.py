@@ -70,7 +70,8 @@ def _refusal(raw: bytes) -> tuple[str | None, str]:
 def _stand_in(raw: bytes) -> Envelope | None:
     """Return a task to refuse in place of a message that cannot run, if a chain, a chord or an errback waits for that.
 
-    Its ticket makes one consumer tell them, whatever dies. It is sent as scores, which enter no history or archive.
+    Its ticket ensures that one consumer fails them, whichever process dies. It has the name of `record_scores`,
+    because that task enters neither the history nor the archive.
     """
     with suppress(Exception):
         fields, (task_id, reason) = json.loads(raw), _refusal(raw)
@@ -158,7 +159,7 @@ class Intake:
         return int(self._connection.call("count_waiting", {"queue": queue}))
 
     def _await_message(self, queue: str, stopping: threading.Event) -> bool:
-        """Moving a message to where it is already waits for one without taking it."""
+        """Wait for a message without taking it, by moving it from the end of its list to that same end."""
 
         def peek(client: Any) -> bool:
             return client.blmove(queue, queue, POLL_INTERVAL, "RIGHT", "RIGHT") is not None
@@ -191,7 +192,7 @@ class Intake:
         return [_Found(name, raw, task) for raw, task in tasks if is_wanted(task)], end
 
     def _adopt(self, messages: Sequence[_Found], how: dict[str, Any]) -> list[str]:
-        """Return the ids that were closed. Many share a call, since Redis syncs for every 16 KB of a pipeline."""
+        """Return the ids that were closed. Messages share calls, since Redis would sync each 16 KB of a pipeline."""
         ids: list[str] = []
         rows: list[tuple[str | bytes, ...]] = []
         fleet_mode = self._connection.run(read_fleet_mode) if messages else None

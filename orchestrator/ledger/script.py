@@ -30,12 +30,12 @@ def _calls() -> Iterator[tuple[str, int]]:
     """Yield each command that the script calls, with its number of arguments there."""
     for call in re.finditer(r"call\(", _SOURCE):
         depth, arguments = 1, [""]
-        for token in re.finditer(r"'[^'\n]*'|[(){},]", _SOURCE[call.end() : call.end() + 1000]):
-            depth += (token[0] in "({") - (token[0] in ")}")
+        for piece in re.finditer(r"'[^'\n]*'|[(){},]", _SOURCE[call.end() : call.end() + 1000]):
+            depth += (piece[0] in "({") - (piece[0] in ")}")
             if depth == 0:
                 break
-            arguments += [""] if depth == 1 and token[0] == "," else []
-            arguments[-1] += token[0]
+            arguments += [""] if depth == 1 and piece[0] == "," else []
+            arguments[-1] += piece[0]
         for name in re.findall("'([A-Z]+)'", arguments[0]):
             yield name, len(arguments) - 1
 
@@ -68,7 +68,7 @@ def _quoted(words: Iterable[str]) -> str:
     return ",".join(f"'{word}'" for word in words)
 
 
-# Redis runs the whole script for each call, so the lists are in a function, and the usual check builds none.
+# Redis runs the whole script at each call. The lists are inside a function so that only a failed check builds them.
 _AT_EACH_CALL = [*IN_SCRIPT, ("DEL", "celery-task-meta-", "rollouts\\6\\22", "control"), ("SUBSCRIBE", *_CHANNEL_NAMES)]
 _NEEDS = f"""
 local function has_script_rights(may) return {" and ".join(f"may({_quoted(words)})" for words in _AT_EACH_CALL)} end

@@ -12,6 +12,7 @@ from orchestrator.ledger import records
 from orchestrator.ledger.connection import CALL_BYTES, Connection, explain_refusal, run_script
 from orchestrator.ledger.envelope import Envelope, read_fleet_mode
 from orchestrator.ledger.intake import SEPARATOR, Intake
+from orchestrator.protocol import earlier_formats
 from orchestrator.protocol.operations import QUEUES, ROLLOUTS, queue_for
 
 COORDINATOR = "coordinator"
@@ -44,8 +45,8 @@ class Claim:
     """Whether another worker with free slots has fewer sequences than this one."""
     log_length: int
     """The number of entries that earlier holders saved in a rollout's log."""
-    arithmetic: str | None = None
-    """The type that drew those entries, if their worker named one."""
+    compute_dtype: str | None = None
+    """The compute dtype that drew those entries, unless release 0.1 saved them."""
     lane: str | None = None
     """The id of the policy or the pin that draws a rollout, or `None` for the default policy."""
 
@@ -118,7 +119,7 @@ class Tickets:
         *,
         term: str | None = None,
         sequences: int = 0,
-        arithmetic: str | None = None,
+        compute_dtype: str | None = None,
     ) -> Claim | str:
         """Claim the task of a message that was just popped.
 
@@ -127,7 +128,7 @@ class Tickets:
         """
         claim_id = uuid.uuid4().hex
         request = envelope.ticket() | {"holder": holder, "term": term, "claim": claim_id, "sequences": sequences}
-        request |= {"arithmetic": arithmetic}
+        request |= {"compute_dtype": compute_dtype}
         answer, *ticket = self._connection.call("claim", request, records.pending(envelope.id), binary=True)
         if answer != b"granted":
             return str(answer.decode())
@@ -137,7 +138,7 @@ class Tickets:
             claim_id,
             int(order),
             bool(closed),
-            json.loads(effect) if effect else None,
+            earlier_formats.operation_effect(json.loads(effect)) if effect else None,
             bool(needs_isolation),
             bool(peer_has_less_load),
             log_length,

@@ -23,7 +23,7 @@ SETTLING_GRACE = 600.0
 """The same for a task that is closed, and whose record the coordinator has yet to write."""
 PAGE_BYTES = 2**16
 _LIVE_INTERVALS = (0.04, 0.01, 0.2)
-"""The seconds between two reads of growing logs: at least, for each log, and at most. Fewer reads cost less."""
+"""Growing logs are read at an interval that rises with their number: its least seconds, seconds per log, and most."""
 _BATCH = 500
 
 logger = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ class Watcher:
         self._live: set[str] = set()
         self._tickets, self._results = Tickets(connection), Results(connection)
         self._closed = False
-        self._subscription = Subscription(connection, [CHANGED], self._notify)
+        self._subscription = Subscription(connection, [CHANGED], self._read_soon)
         threading.Thread(target=self._run, name="watcher", daemon=True).start()
 
     def watch(
@@ -122,9 +122,6 @@ class Watcher:
             if not self._watches[watch.task_id]:
                 del self._watches[watch.task_id]
                 self._live.discard(watch.task_id)
-
-    def _notify(self, task_id: str | None) -> None:
-        self._read_soon(task_id)
 
     def _read_soon(self, task_id: str | None) -> None:
         with self._changed:

@@ -33,7 +33,24 @@ def _listed(token_ids: list[int], logprobs: list[float | None], tops: list[list[
     return Tokens({"token_ids": np.array(token_ids), "logprobs": np.array(logprobs, np.float64), **top})
 
 
+# Redis formats 1 to 3
+
+
+def fleet_state(stored: dict[str, Any]) -> dict[str, Any]:
+    """Formats 1 and 2 had one series of versions, at the top level. Format 3 had only the order of each drop."""
+    if "policies" not in stored:
+        default = {name: stored[name] for name in ("version", "commit", "kv_cache", "kept", "next_number")}
+        return stored | {"policies": {"": default | {"id": ""}}}
+    orders = {name: {"run_order": one} for name, one in stored.get("dropped", {}).items() if isinstance(one, int)}
+    return stored | {"dropped": stored["dropped"] | orders} if orders else stored
+
+
 # Redis formats 2 to 4
+
+
+def operation_effect(stored: dict[str, Any]) -> dict[str, Any]:
+    """A drop or an unpin noted its lanes as `lines`, and a drop noted no `run` at first."""
+    return {"run": 0, "lanes": stored["lines"]} | stored if "lines" in stored else stored
 
 
 def header_fields(stored: list[Any]) -> list[Any]:

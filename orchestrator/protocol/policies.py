@@ -34,7 +34,7 @@ class Tenure(Record):
     trainer: str | None = None
     """The id of the client that last took over, updated or dropped the policy."""
     given_run: int | None = None
-    """The run that the sender gave who dropped or made the policy. It stays good, so that nobody supersedes itself."""
+    """The `sender_run` of the operation that dropped or made the policy. It stays valid, so that sender can go on."""
 
 
 class Vacancy(Tenure):

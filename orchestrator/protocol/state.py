@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
+from orchestrator.protocol import earlier_formats
 from orchestrator.protocol.operations import KvPolicy, SleepTag
 from orchestrator.protocol.policies import DEFAULT, Admits, Lane, Pausable, Policy, TemporaryPin, Vacancy, policy_key
 from orchestrator.protocol.progress import Progress
@@ -55,17 +56,7 @@ class FleetState(Pausable):
     @model_validator(mode="before")
     @classmethod
     def _from_earlier_formats(cls, fields: Any) -> Any:
-        """Formats 1 and 2 have one series of versions, at the top level. It becomes the default policy."""
-        if "policies" in fields:
-            return fields
-        lane = {name: fields[name] for name in ("version", "commit", "kv_cache", "kept", "next_number")}
-        return fields | {"policies": {DEFAULT: lane | {"id": DEFAULT}}}
-
-    @field_validator("dropped", mode="before")
-    @classmethod
-    def _from_format_3(cls, dropped: dict[str, Any]) -> dict[str, Any]:
-        """Format 3 has only the acceptance order of each drop."""
-        return {name: {"run_order": one} if isinstance(one, int) else one for name, one in dropped.items()}
+        return earlier_formats.fleet_state(fields)
 
     @property
     def stamp(self) -> Stamp:

@@ -91,11 +91,11 @@ def test_a_rollout_that_is_handed_back_lets_others_pass_and_waits_for_a_worker_t
 @pytest.mark.parametrize("drew", ["float32", None])
 def test_a_rollout_has_the_arithmetic_of_the_worker_that_drew_its_first_token(bare, drew):
     start(bare.client)
-    bare.client.tickets.release(take(bare, "a", arithmetic="bfloat16"))
-    claim = take(bare, "a", arithmetic=drew)
+    bare.client.tickets.release(take(bare, "a", compute_dtype="bfloat16"))
+    claim = take(bare, "a", compute_dtype=drew)
     sync(bare, "a", entry(claim, 0))
     bare.client.tickets.release(claim)
-    assert take(bare, "a", arithmetic="float16").arithmetic == drew
+    assert take(bare, "a", compute_dtype="float16").compute_dtype == drew
 
 
 def test_a_write_after_a_hole_is_refused_and_the_rollout_requeued(bare):

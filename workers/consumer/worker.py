@@ -78,9 +78,9 @@ class Worker(Consumer):
 
     def claim(self, envelope: Envelope) -> Claim | None:
         limits = self._limits = self._link.limits or self._limits
-        arithmetic = limits.dtype if limits else None
+        compute_dtype = limits.dtype if limits else None
         claim = self.tickets.claim(
-            envelope, self._link.worker_id, sequences=envelope.num_samples, arithmetic=arithmetic
+            envelope, self._link.worker_id, sequences=envelope.num_samples, compute_dtype=compute_dtype
         )
         if claim == "returned" or (isinstance(claim, Claim) and claim.peer_has_less_load):
             self._backoff_until = time.monotonic() + CLAIM_BACKOFF
@@ -147,7 +147,7 @@ class Worker(Consumer):
             raise ClaimLost
         drawn = max(len(sample.token_ids) for sample in job.saved if sample.finish_reason is None)
         needed = len(rollout.prompt_token_ids) + (rollout.max_tokens or max(drawn + 1, rollout.min_tokens))
-        saved_in = (claim.arithmetic or self._unnamed_arithmetic) if claim.log_length else None
+        saved_in = (claim.compute_dtype or self._unnamed_arithmetic) if claim.log_length else None
         if rollout.rescore:
             saved_in = rollout.rescore.arithmetic
 

@@ -19,7 +19,7 @@ class Scoring:
 
     def __init__(self, tokens: list[int], num_top_logprobs: int, start: int = 1) -> None:
         self.scores = Drawn.from_pairs(Drawn.blank_pairs(len(tokens) - start, num_top_logprobs))
-        """Row i is for token `start + i`. A prompt that starts again overwrites what it had."""
+        """Row i is for token `start + i`. A sequence that is preempted computes its rows again."""
         self.first_position = start - 1
         """The first position whose logits are needed."""
         self._tokens = tokens
@@ -27,9 +27,9 @@ class Scoring:
         self._draw["num_top_logprobs"] = num_top_logprobs
 
     def draws(self, start: int, end: int, first_row: int) -> dict[int, Draws]:
-        """What scores the tokens that follow positions `start` to `end`, by their first row of `scores`.
+        """Return the draws that score the tokens after positions `start` to `end`.
 
-        Position `start` is row `first_row` of the batch.
+        The key of each is its first row in `scores`. Position `start` is row `first_row` of the batch.
         """
         found, end = {}, min(end, len(self._tokens) - 1)
         for position in range(max(start, self.first_position), end, SCORED_ROWS):
@@ -91,7 +91,7 @@ class Rescoring(Scoring):
             allowed.update()
 
     def _adjusted(self, draws: Draws, first_token: int) -> Draws:
-        if len(self._sequence.tokens) != first_token:  # The prompt has started again.
+        if len(self._sequence.tokens) != first_token:  # The sequence was preempted, and is being computed again.
             self._begin_at(first_token)
         penalties, bits = [], []
         for _ in draws.table:

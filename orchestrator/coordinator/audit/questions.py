@@ -47,8 +47,9 @@ class Questions:
         """`compute_dtypes` has the type that each worker computes in."""
         while self.unasked and len(self._asked) < at_once:
             span = self.unasked[0]
-            if span.arithmetic and span.arithmetic not in compute_dtypes:
-                self._findings.skip([span], "arithmetic", f"no worker computes in {span.arithmetic}, which drew them")
+            if span.compute_dtype and span.compute_dtype not in compute_dtypes:
+                detail = f"no worker computes in {span.compute_dtype}, which drew them"
+                self._findings.skip([span], "arithmetic", detail)
             else:
                 try:
                     self._send(span, pin)

@@ -24,16 +24,16 @@ class ArchivedSpan(NamedTuple):
     end: int
     version: VersionName
     is_stale: bool
-    arithmetic: str | None
+    compute_dtype: str | None
 
     def columns(self, rollout: EndedRollout) -> tuple[np.ndarray, np.ndarray]:
-        """Its token ids and their archived log-probabilities."""
+        """Return the span's token ids and their archived log-probabilities."""
         tokens = rollout.samples[self.sample].tokens[self.start : self.end]
         return tokens.token_ids, tokens.logprobs
 
     def question(self, rollout: EndedRollout) -> dict[str, Any]:
         output = rollout.samples[self.sample].tokens.token_ids[: self.end].tolist()
-        return rescoring(rollout.rollout(), output, self.start, self.arithmetic)
+        return rescoring(rollout.rollout(), output, self.start, self.compute_dtype)
 
 
 def spans_of(heading: Heading) -> Iterator[ArchivedSpan]:
@@ -44,14 +44,14 @@ def spans_of(heading: Heading) -> Iterator[ArchivedSpan]:
             yield ArchivedSpan(heading.id, index, span["start"], span["end"], name, is_stale, heading.arithmetic)
 
 
-def rescoring(rollout: Rollout, output: list[int], start: int = 0, arithmetic: str | None = None) -> dict[str, Any]:
-    """The arguments of the rollout that scores `output[start:]`, where `output` begins a sample of `rollout`."""
+def rescoring(rollout: Rollout, output: list[int], start: int = 0, compute_dtype: str | None = None) -> dict[str, Any]:
+    """Return the arguments of a rollout that scores `output[start:]`. `output` begins a sample of `rollout`."""
     rescore = {
         "prompt_length": len(rollout.prompt_token_ids),
         "start": start,
         "last_token_id": output[-1],
         "min_tokens": rollout.min_tokens,
-        "arithmetic": arithmetic,
+        "arithmetic": compute_dtype,
     }
     settings = rollout.arguments(Sampling) | {"min_tokens": 0, "stop": [], "return_sampling_mask": False}
     settings |= {"n": 1, "max_tokens": 1, "logprobs": 0, "prompt_logprobs": 0, "rescore": rescore}

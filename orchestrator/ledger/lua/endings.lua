@@ -7,15 +7,16 @@ local DRAFT_TTL = 120
 -- is nil if the claim is lost.
 function commands.begin_ending(task)
   local key = ticket_key(task.id)
-  local ticket = call('HMGET', key, 'claim', 'closed', 'lean', 'ending_claim', 'endings')
-  if ticket[1] ~= task.claim then return false end
-  local attempt = is_terminal(task.id) and 0 or ticket[4] == task.claim and tonumber(ticket[5])
+  local claim, closed, is_lean, counted_claim, endings =
+    fields(task.id, 'claim', 'closed', 'lean', 'ending_claim', 'endings')
+  if claim ~= task.claim then return false end
+  local attempt = is_terminal(task.id) and 0 or counted_claim == task.claim and tonumber(endings)
   if not attempt then
     attempt = call('HINCRBY', key, 'endings', 1)
     call('HSET', key, 'ending_claim', task.claim)
   end
-  local lean = ticket[2] and (ticket[3] or is_short_of_memory())
-  return { attempt, ticket[2], lean, call('STRLEN', record_key(task.id)), policy_of(task.id) }
+  local lean = closed and (is_lean or is_short_of_memory())
+  return { attempt, closed, lean, call('STRLEN', record_key(task.id)), policy_of(task.id) }
 end
 
 -- Stores one piece of a record that is too large for one call. Returns false if the pieces before it have been lost.
@@ -29,13 +30,12 @@ end
 
 local function finish(task, record, last_entry)
   local id = task.id
-  local ticket = call('HMGET', ticket_key(id), 'name', 'claim', 'closed', 'accepted')
-  local name = ticket[1]
-  -- A late batch must not end a rollout again whose record has been read and has expired.
-  if task.in_batch and ticket[3] ~= 'abort' then return 'refused' end
+  local name, claim, closed, accepted = fields(id, 'name', 'claim', 'closed', 'accepted')
+  -- A batch of endings may come late, when a rollout's record has been read and has expired. It must not end it again.
+  if task.in_batch and closed ~= 'abort' then return 'refused' end
   if task.claim then
-    if ticket[2] ~= task.claim then return 'refused' end
-  elseif name and task.terminal and not ticket[3] and not close(id, 'revoked') then
+    if claim ~= task.claim then return 'refused' end
+  elseif name and task.terminal and not closed and not close(id, 'revoked') then
     return 'refused'
   end
   if task.draft and call('STRLEN', draft_key(task.draft)) ~= task.size and not is_terminal(id) then return 'refused' end
@@ -58,7 +58,7 @@ local function finish(task, record, last_entry)
     if task.keep_log then call('HSET', ticket_key(id), 'stream', 1) end
     mark_ended(id)
     call('HINCRBY', METRICS, 'tasks|' .. name .. '|' .. status_of(id), 1)
-    observe('task_seconds|' .. name, (now() - ticket[4]) / 1000)
+    observe('task_seconds|' .. name, (now() - accepted) / 1000)
     for _, sample in ipairs(task.observations or {}) do observe(sample[1] .. '|', sample[2]) end
     if operation and call('EXPIRE', operation_key(id), ttl) == 1 then
       call('HSET', operation_key(id), 'ended', now())
@@ -79,18 +79,18 @@ end
 -- Deletes the ticket once the holder has run the task's callbacks. A task that has not ended is requeued instead.
 function commands.release(task)
   local id = task.id
-  local ticket = call('HMGET', ticket_key(id), 'claim', 'holder', 'closed', 'stream', 'ttl', 'next_task', 'next_message',
-    'next_pending', 'next_prompt')
-  if ticket[1] ~= task.claim then return end
-  if ticket[3] ~= 'ended' and not is_terminal(id) then return requeue(id) end
+  local claim, holder, closed, is_streamed, ttl = fields(id, 'claim', 'holder', 'closed', 'stream', 'ttl')
+  if claim ~= task.claim then return end
+  if closed ~= 'ended' and not is_terminal(id) then return requeue(id) end
   mark_ended(id)
-  call('SREM', held_key(ticket[2]), id)
+  call('SREM', held_key(holder), id)
+  local next_task, message, pending, prompt = fields(id, 'next_task', 'next_message', 'next_pending', 'next_prompt')
   call('DEL', ticket_key(id))
-  if ticket[5] then cap_ttl({ record_key(id) }, tonumber(ticket[5])) end
-  retire_log(id, ticket[4])
-  if not ticket[6] then return end
-  call('DEL', record_key(id)) -- A later holder may have written the forgotten record again.
-  admit(cjson.decode(ticket[6]), ticket[7], ticket[8], ticket[9])
+  if ttl then cap_ttl({ record_key(id) }, tonumber(ttl)) end
+  retire_log(id, is_streamed)
+  if not next_task then return end
+  call('DEL', record_key(id)) -- The sender forgot this record, but a later holder may have written it again.
+  admit(cjson.decode(next_task), message, pending, prompt)
 end
 
 -- Shortens the life of records and their logs once the caller has received them, or has left. The shorter life
@@ -106,18 +106,18 @@ function commands.delivered(request)
   end
 end
 
--- Gives up the claim to a rollout that its holder cannot run. It joins the back of its queue, where it holds up no other.
--- `reason` is set if no other worker can run it either. A worker that restarts is absent for a moment, so the rollout is
--- closed only when that has lasted. Answers whether it was closed.
+-- Gives up the claim to a rollout that its holder cannot run, and puts it at the back of its queue. `reason` is set if
+-- no other worker can run it either. A worker that restarts is absent for a moment, so the rollout is closed only when
+-- that has lasted for STRANDED_LEASES. Answers whether it was closed.
 function commands.hand_back(task)
   local id = task.id
-  local ticket = call('HMGET', ticket_key(id), 'claim', 'stranded', 'closed')
-  if ticket[1] ~= task.claim or ticket[3] then return false end
+  local claim, stranded_at, closed = fields(id, 'claim', 'stranded', 'closed')
+  if claim ~= task.claim or closed then return false end
   if not task.reason then
     call('HDEL', ticket_key(id), 'stranded')
-  elseif not ticket[2] then
+  elseif not stranded_at then
     call('HSET', ticket_key(id), 'stranded', now())
-  elseif now() - ticket[2] >= STRANDED_LEASES * limit('lease') * 1000 then
+  elseif now() - stranded_at >= STRANDED_LEASES * limit('lease') * 1000 then
     return close(id, task.reason)
   end
   unassign(id)
@@ -125,12 +125,12 @@ function commands.hand_back(task)
   return false
 end
 
--- Takes task ids and aliases, and perhaps the id of the only policy to touch. Answers the ids of the rollouts that it
--- closed, how many of them had begun, and how many of the names it is done with.
+-- Aborts rollouts by their task ids or aliases. With a `policy`, it leaves those of other policies alone. Answers the
+-- ids that it closed, how many of those had begun, and how many of the given names it has dealt with.
 function commands.abort(request)
   local closed, begun = {}, 0
   for done, name in ipairs(request.ids) do
-    -- Rollouts of other policies stay in the set, so a sample of it might never show the last one that is wanted.
+    -- Other policies' rollouts stay in an alias's set. So an abort of one policy reads the whole set, not a part.
     local most = request.policy and call('SCARD', alias_key(name)) + 1 or 256
     local ids = request.aliases and call('SRANDMEMBER', alias_key(name), most) or {}
     local has_more = #ids == most
@@ -165,14 +165,14 @@ end
 function commands.expire_one(request)
   local id = request.id
   if (tonumber(call('ZSCORE', DEADLINES, id)) or math.huge) <= now() then close(id, 'timeout') end
-  local ticket = call('HMGET', ticket_key(id), 'closed', 'message', 'prompt', 'lean')
-  if not ticket[1] or is_terminal(id) then return false end
+  local closed, message, prompt, is_lean = fields(id, 'closed', 'message', 'prompt', 'lean')
+  if not closed or is_terminal(id) then return false end
   if call('EXISTS', LEADER) == 1 then return { 'coordinator' } end
-  return { 'caller', ticket[1], ticket[2], ticket[3], ticket[4], policy_of(id) }
+  return { 'caller', closed, message, prompt, is_lean, policy_of(id) }
 end
 
 -- Answers what it takes to write the records of those aborted rollouts that have no tokens and no record yet, and how
--- many of the ids it is done with.
+-- many of the ids it has dealt with.
 function commands.read_tokenless(request)
   local rows = {}
   for done, id in ipairs(request.ids) do

@@ -1,7 +1,7 @@
 -- Whether this Redis can hold a fleet. That is checked before every command, because Redis does not undo a script that
 -- it stops half-way. script.py derives the names that are needed from these files.
 
--- A command that has been renamed raises an error here.
+-- Returns whether the ACL allows a command. One that has been renamed makes the check raise, and counts as forbidden.
 local function may(...)
   local is_known, is_allowed = pcall(redis.acl_check_cmd, ...)
   return is_known and is_allowed
@@ -14,7 +14,8 @@ local function add_refused_names(command, names, kind, refused)
   end
 end
 
--- With a `database`, this also covers what is done outside the script. Celery's channels are named after the database.
+-- Returns a message that names what the ACL forbids, if anything. With a `database`, it also checks the commands that
+-- run outside the script, and Celery's channels, which are named after the database.
 local function lack_of_rights(database)
   if not database and select(2, pcall(has_script_rights, redis.acl_check_cmd)) == true then return end
   local refused, examples, keys, channels = {}, needed_rights()
@@ -37,8 +38,8 @@ local function figure_in(info, name)
   return last and string.match(info, '^[^\r]*', last + 1)
 end
 
--- Formats before 5 kept no count of evictions, and a new database has none yet. A fleet's data that has lost its
--- format too is known by the other keys of its coordinator.
+-- Returns whether this database must hold a count of evictions, so that a missing count was itself evicted. Formats
+-- before 5 and a new database have none. If the format was evicted too, a coordinator's other keys show that it ran.
 local function is_count_expected()
   local format = tonumber(call('HGET', CONFIG, 'format'))
   if format then return format >= 5 end
@@ -82,7 +83,7 @@ local function is_whole_episode(id)
   return episode[1] and call('EXISTS', episode_log_key(id), turns_key(id)) == parts
 end
 
--- `failure` is a record whose last field is an empty task id.
+-- Stores `failure` as a task's record. That JSON ends with an empty task id, which is filled in here.
 local function fail_unfinished(id, failure)
   if is_terminal(id) then return end
   local record = string.sub(failure, 1, -4) .. cjson.encode(id) .. '}'
@@ -90,7 +91,7 @@ local function fail_unfinished(id, failure)
   call('PUBLISH', record_key(id), record)
 end
 
--- Each of these is of use without any other key.
+-- A repair keeps these keys, since none of them depends on another.
 local KEPT_KEYS = { [EVICTED] = true, [DAMAGED] = true, [MISSED] = true, [MISSED_IDS] = true, [METRICS] = true,
   [HISTORY] = true, [EPISODES] = true }
 

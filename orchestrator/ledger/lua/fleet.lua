@@ -54,10 +54,10 @@ function commands.sync(request, report)
   return { state[1] and 'synced' or 'stateless', changed_state, lost, num_continued, tostring(lease), is_full }
 end
 
-local GRACE_MS = 1500
+local GRACE_MS = 1500 -- the time that a lease gets for its renewal after a stall
 
--- Nobody can renew a lease while Redis is stalled or away. So a coordinator that finds a gap between its own calls gives
--- the workers, and perhaps the leader, time to renew theirs.
+-- Nobody can renew a lease while Redis is stalled or away. So a coordinator that finds a gap between its own calls
+-- gives the workers, and perhaps the leader, time to renew theirs.
 local function grant_grace(leader)
   for _, worker in ipairs(call('ZRANGEBYSCORE', LEASES, '-inf', now() + GRACE_MS)) do
     call('ZADD', LEASES, now() + GRACE_MS, worker)
@@ -71,7 +71,7 @@ function commands.lead(request)
   local leader, lease = call('GET', TERM), math.ceil(request.lease * 1000)
   if request.last and now() - request.last > request.interval * 1000 + lease / 5 then grant_grace(leader) end
   if leader ~= request.term and call('EXISTS', LEADER) == 1 then return { 'standby', now(), {} } end
-  -- Each write costs a sync, so a lease that is nearly whole is left as it is.
+  -- Redis syncs its disk after each write, so a lease that is nearly whole is left as it is.
   if call('PTTL', LEADER) < 0.85 * lease then call('SET', LEADER, request.term, 'PX', lease) end
   -- A restarted Redis may have lost its last writes, and so may list claims that their holders have given up. Every
   -- worker is therefore evicted.

@@ -43,10 +43,12 @@ local function is_known(id)
   return is_unended(id) or is_terminal(id)
 end
 
--- Removes a message, unless another process has. One that was among the `oldest` is still there or else gone, so
--- losing a race for it costs no search of the list.
+-- Removes a message, and returns false if another process has done so. A message that was read among the `oldest` can
+-- only be at that end of the list, so the rest is not searched.
 local function take_message(request, original)
-  if request.oldest and not call('LPOS', request.list, original, 'RANK', -1, 'MAXLEN', INTAKE_PAGE) then return false end
+  if request.oldest and not call('LPOS', request.list, original, 'RANK', -1, 'MAXLEN', INTAKE_PAGE) then
+    return false
+  end
   return remove_message(request.list, original)
 end
 

@@ -1,4 +1,5 @@
 -- Every key of Redis format 5, and the helpers that the other files share.
+-- Some stored names are older than the code's words: `line` is a lane, and `arithmetic` is a compute dtype.
 -- The files of this folder are joined into one script. ARGV[1] names a command, ARGV[2] holds its small arguments
 -- as JSON, and large strings follow so that they are never escaped.
 -- formats.py describes the earlier formats.
@@ -13,23 +14,23 @@ local function ticket_key(id) return 'regatta:ticket:' .. id end -- hash, from a
 --   holder, claim    the worker or coordinator that has claimed it, and the claim id that its writes must carry
 --   closed           why it may make no more progress: abort, timeout, revoked, ended (its record is terminal),
 --                    poisoned (engines kept crashing while it ran alone), unfit (no worker can hold it any more)
---                    or arithmetic (no worker has the arithmetic that drew its tokens), 'no policy' or 'not pinned'
+--                    or arithmetic (no worker has the compute dtype that drew its tokens), 'no policy' or 'not pinned'
 --   policy, line     the ids of a rollout's policy, and of its lane; absent for the default
 --   parked_from      the queue that it returns to when its policy resumes
 --   offered_to       the worker that a session's rollout is or was offered to; see sessions.lua
---   arithmetic       the type that drew a rollout's saved tokens, if its worker named one
+--   arithmetic       the compute dtype that drew a rollout's saved tokens; release 0.1 stored none
 --   unarchived       set on a rollout that stays out of the backlog
---   stranded         when it was first seen that no worker can continue it, since it last saved a token
+--   stranded         since when no worker has been able to continue it; saving a token clears this
 --   lean             set if it was closed while Redis was short of memory, so that its ending must free some
 --   endings          how many times a holder has begun to build its result
 --   ending_claim     the claim that `endings` counted last, so that a call repeated after a lost reply counts once
 --   strikes          its crash count: how many engines died while they held it, since it last saved a token
 --   effect           JSON that an operation stores when it changes the fleet state, so that it does so only once
 --   alias, stream    a rollout's request_id, and whether a caller reads its log, which then outlives the ticket
---   ttl              a shorter life for its record after the release, because its caller has read it or left
+--   ttl              the seconds that its record lasts after the release, if its caller has read it or has left
 --   next_task, next_message, next_pending, next_prompt: a task that uses the id again, and waits for the release
 local function log_key(id) return 'regatta:log:' .. id end -- list: a rollout's tokens; see protocol/log_format.py
-local function ended_key(id) return 'regatta:ended:' .. id end -- hash, while a rollout is in the backlog: some fields of
+local function ended_key(id) return 'regatta:ended:' .. id end -- hash for a rollout in the backlog: some fields of
 --   its ticket, its `size` with the log, when it `ended` in ms, the record of its `failure`, whether the archiver
 --   has `taken` it, and why it was `given_up` after that; see backlog.lua. If its id is used again, it and its log move
 --   to another name, and it keeps the `id`

@@ -2,7 +2,7 @@
 -- LANES is written together with the fleet state. The words of a field's name are joined by newlines:
 --   policy, <name>                     the policy's id
 --   pin, <policy id>, <run>, <label>   the pin's id. The run is empty in the field that the label alone names
---   line, <id>                         present while that policy or pin is loaded, even if it has been dropped
+--   line, <id>                         present while that lane is loaded, even if its policy or pin has been dropped
 --   admits, <policy id>                'continued' or 'none', while that policy is paused
 -- The default policy's id is empty.
 

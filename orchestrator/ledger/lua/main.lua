@@ -16,7 +16,7 @@ if unfit then return redis.error_reply('UNFIT ' .. unfit) end
 -- At its maxmemory Redis refuses a script's first write if that could take memory, and none of the later ones. Leases,
 -- operations and endings must go on, since only they can free memory. So the script then begins with a deletion, and
 -- its commands limit growth themselves: no rollout is accepted, and engines stop drawing tokens.
--- The archive's backlog gives way first, and nothing is refused for the memory that it takes.
+-- A stuck backlog of the archive is trimmed first. Redis does not count as full if only that backlog fills it.
 local probed = redis.pcall('SET', PROBE, '', 'XX')
 write_refusal = type(probed) == 'table' and probed.err or false
 is_full = write_refusal and string.find(write_refusal, 'OOM', 1, true) ~= nil

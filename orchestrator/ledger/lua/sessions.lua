@@ -4,7 +4,7 @@
 -- meanwhile. An offer that is not taken in time goes back to the front of the queue, and is never made again.
 
 local OFFER_MS = 1000
-local MAX_OFFERS = 32 -- for each worker. One that has this many counts as busy, and is not waited for
+local MAX_OFFERS = 32 -- A worker with this many open offers counts as busy, and gets no more.
 local SESSION_TTL, MAX_SESSIONS = 3600, 65536
 
 -- Returns the worker to which a rollout that was just popped should be offered, if there is one.
@@ -31,7 +31,7 @@ local function withdraw_offer(id)
   return true
 end
 
--- Each call adds one session at most and may forget two, so the old ones go without a sweep.
+-- Notes a session's worker. Each call also forgets up to two old sessions, so no sweep is needed.
 local function remember_session(session, worker)
   call('HSET', SESSIONS, session, worker)
   call('ZADD', SESSION_USES, now(), session)

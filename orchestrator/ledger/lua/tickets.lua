@@ -8,6 +8,10 @@ local function field(id, name)
   return call('HGET', ticket_key(id), name)
 end
 
+local function fields(id, ...)
+  return unpack(call('HMGET', ticket_key(id), ...))
+end
+
 local function status_of(id)
   return string.match(call('GETRANGE', record_key(id), 0, 40), '"status":%s*"(%u+)"')
 end
@@ -17,7 +21,7 @@ local function is_terminal(id)
   return status == 'SUCCESS' or status == 'FAILURE' or status == 'REVOKED'
 end
 
--- Only operations enter the history, and have their records kept for long.
+-- Only operations enter the history, and only their records last for OPERATION_TTL.
 local function is_operation(name)
   return queue_for(name) == CONTROL
 end
@@ -45,6 +49,7 @@ local function set_aside(id, name)
   if call('EXISTS', log_key(id)) == 1 then call('RENAME', log_key(id), log_key(name)) end
 end
 
+-- `pending` is the task's first record. A `log_length` means that the sender has filled the log with earlier tokens.
 local function open_ticket(task, message, pending, prompt)
   local id, rollout = task.id, task.name == GENERATE
   local timeout = task.timeout or limit('rollout_timeout')
@@ -82,10 +87,10 @@ local function count_bytes(id, queue, sign)
   if size then call('INCRBY', QUEUED_BYTES, sign * size) end
 end
 
--- A priority counts only in a task's first queue.
+-- A priority applies only in the queue that a task was sent to, and not once the task has been requeued or closed.
 local function priority_in(queue, id)
-  local ticket = call('HMGET', ticket_key(id), 'priority', 'name')
-  return queue == queue_for(ticket[2]) and ticket[1] or '0'
+  local priority, name = fields(id, 'priority', 'name')
+  return queue == queue_for(name) and priority or '0'
 end
 
 local function list_of(queue, id)
@@ -95,12 +100,13 @@ end
 -- Consumers pop from the right, so LPUSH joins the back of the queue and RPUSH its front. An offer names the `list`
 -- that takes the message in place of the queue's own.
 local function enqueue(id, queue, push, list)
-  local ticket = call('HMGET', ticket_key(id), 'order', 'message')
+  local order, message = fields(id, 'order', 'message')
   call('HSET', ticket_key(id), 'queue', queue)
   local priority = priority_in(queue, id)
-  if call('ZADD', queued_key(queue), priority * 2 ^ 42 + ticket[1], id) == 1 then count_bytes(id, queue, 1) end
-  if not is_parking(queue) then call(push, list or accepted_key(queue, priority), ticket[2]) end
-  spend(TICKET_COST + 4 * #ticket[2])
+  -- The score sorts by priority first, and then by the order of acceptance.
+  if call('ZADD', queued_key(queue), priority * 2 ^ 42 + order, id) == 1 then count_bytes(id, queue, 1) end
+  if not is_parking(queue) then call(push, list or accepted_key(queue, priority), message) end
+  spend(TICKET_COST + 4 * #message)
 end
 
 local function mark_dequeued(id, queue)
@@ -123,11 +129,12 @@ end
 
 -- Removes a ticket from its queue or from its holder. A worker is notified that it has lost the claim.
 local function unassign(id)
-  local ticket = call('HMGET', ticket_key(id), 'holder', 'claim', 'queue')
-  local holder, claim, queue = ticket[1], ticket[2], ticket[3]
+  local holder, claim, queue = fields(id, 'holder', 'claim', 'queue')
   if queue then
     mark_dequeued(id, queue)
-    if not is_parking(queue) and not withdraw_offer(id) then remove_message(list_of(queue, id), field(id, 'message')) end
+    if not is_parking(queue) and not withdraw_offer(id) then
+      remove_message(list_of(queue, id), field(id, 'message'))
+    end
   elseif holder then
     call('SREM', held_key(holder), id)
     if call('ZSCORE', LEASES, holder) and call('RPUSH', lost_key(holder), claim) == 1 then
@@ -149,19 +156,19 @@ end
 -- Ends a task without its holder's help, and refuses the holder's later writes. An operation that has taken effect
 -- cannot be closed. The coordinator writes the record afterwards, and takes operations before rollouts.
 local function close(id, reason)
-  local ticket = call('HMGET', ticket_key(id), 'name', 'closed', 'effect')
-  if not ticket[1] or ticket[2] or ticket[3] then return false end
+  local name, closed, effect = fields(id, 'name', 'closed', 'effect')
+  if not name or closed or effect then return false end
   unassign(id)
   mark_closed(id, reason)
   if is_short_of_memory() then call('HSET', ticket_key(id), 'lean', 1) end
-  enqueue(id, ENDED, is_operation(ticket[1]) and 'RPUSH' or 'LPUSH')
+  enqueue(id, ENDED, is_operation(name) and 'RPUSH' or 'LPUSH')
   return true
 end
 
 local function requeue(id)
   unassign(id)
-  local ticket = call('HMGET', ticket_key(id), 'name', 'closed')
-  enqueue(id, ticket[2] and ENDED or ticket[1] == GENERATE and CONTINUED or queue_for(ticket[1]), 'RPUSH')
+  local name, closed = fields(id, 'name', 'closed')
+  enqueue(id, closed and ENDED or name == GENERATE and CONTINUED or queue_for(name), 'RPUSH')
 end
 
 -- Sets aside a rollout that is in no queue and has no holder. A `wait` pause of the fleet does not wait for it.
@@ -194,6 +201,7 @@ local function held_by(holder)
   return ids
 end
 
+-- Returns why a queue cannot take another task of this size, or false if it can.
 local function exceeded_limit(queue, size)
   if queue == CONTROL then return count_queued(queue) >= MAX_QUEUED_OPERATIONS and 'full' end
   if queue == SCORES then
@@ -208,11 +216,11 @@ local function exceeded_limit(queue, size)
 end
 
 local function is_unended(id)
-  local ticket = call('HMGET', ticket_key(id), 'name', 'closed')
-  return ticket[1] and ticket[2] ~= 'ended'
+  local name, closed = fields(id, 'name', 'closed')
+  return name and closed ~= 'ended'
 end
 
--- Gives a task its ticket. With a reason, a rollout is closed instead of queued, and only then is the answer true.
+-- Gives a task its ticket and queues it. A rollout with a `reason` is closed instead, and only then is true returned.
 -- If an ended task with this id is still running its callbacks, its release admits the new one.
 local function admit(task, message, pending, prompt)
   local key = ticket_key(task.id)
@@ -237,7 +245,7 @@ local function may_overtake_intake(queue)
     or queue == CONTROL and call('EXISTS', unpack(intake_of('celery'))) > 0
 end
 
--- The record and the message are written together, the record first.
+-- Accepts a task from Regatta's own app. Its record is written before its message, in the same atomic step.
 function commands.accept(task, message, pending, prompt)
   if call('EXISTS', record_key(task.id)) == 1 or is_unended(task.id) then
     local digest = call('HGET', operation_key(task.id), 'digest')
@@ -263,29 +271,27 @@ local function may_take(task, queue)
 end
 
 local function granted(task)
-  local ticket = call('HMGET', ticket_key(task.id), 'order', 'closed', 'effect', 'strikes', 'prompt', 'arithmetic',
-    'line')
-  local peer_has_less_load = false
+  local order, closed, effect, crashes, prompt, dtype, lane =
+    fields(task.id, 'order', 'closed', 'effect', 'strikes', 'prompt', 'arithmetic', 'line')
+  local log_length, peer_has_less_load = call('LLEN', log_key(task.id)), false
   if task.holder ~= COORDINATOR then
     local load = call('ZADD', LOADS, 'XX', 'INCR', task.sequences, task.holder)
     peer_has_less_load = load and tonumber(load) > tonumber(call('ZRANGE', LOADS, 0, 0, 'WITHSCORES')[2])
+    -- This worker sets the compute dtype if no token is saved yet, or if a continuation did not ask for one.
+    if log_length == 0 or task.log_length and not dtype then
+      dtype = task.compute_dtype or ''
+      call('HSET', ticket_key(task.id), 'arithmetic', dtype)
+    end
   end
-  local needs_isolation = (tonumber(ticket[4]) or 0) >= ISOLATE_AFTER_CRASHES
-  local log_length = call('LLEN', log_key(task.id))
-  if (log_length == 0 or task.log_length and not ticket[6]) and task.holder ~= COORDINATOR then
-    ticket[6] = task.arithmetic or ''
-    call('HSET', ticket_key(task.id), 'arithmetic', ticket[6])
-  end
-  return { 'granted', ticket[1], ticket[2], ticket[3], needs_isolation, peer_has_less_load, log_length, ticket[5],
-    ticket[6], ticket[7] }
+  local needs_isolation = (tonumber(crashes) or 0) >= ISOLATE_AFTER_CRASHES
+  return { 'granted', order, closed, effect, needs_isolation, peer_has_less_load, log_length, prompt, dtype, lane }
 end
 
 -- Claims the task of a message that a consumer has popped. A duplicate message is dropped.
 function commands.claim(task, pending)
   local id = task.id
-  local ticket = call('HMGET', ticket_key(id), 'name', 'claim', 'queue')
-  if ticket[2] == task.claim then return granted(task) end
-  local queue = ticket[3]
+  local claim, queue = fields(id, 'claim', 'queue')
+  if claim == task.claim then return granted(task) end
   if not queue or is_parking(queue) then return { 'dropped' } end
   if queue ~= ENDED and is_terminal(id) and close(id, 'revoked') then return { 'dropped' } end
   if (queue == ROLLOUTS or queue == CONTINUED) == (task.holder == COORDINATOR) then return { 'dropped' } end

@@ -196,7 +196,7 @@ def test_a_rollout_that_times_out_is_archived_with_the_tokens_that_it_had(bare):
 
 
 def test_the_archive_notes_how_a_rollout_was_drawn(bare):
-    handle = end(bare, arithmetic="bfloat16")
+    handle = end(bare, compute_dtype="bfloat16")
     rollout, _ = archived(bare)[handle.id]
     assert (rollout.arithmetic, rollout.settings["logprobs_mode"]) == ("bfloat16", "processed_logprobs")
 
