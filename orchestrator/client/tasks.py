@@ -1,6 +1,6 @@
 """The client's basic calls: one method for each of the fleet's tasks, and for each view of its state."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 class TaskClient(Submitter):
-    """The part of `Client` that maps directly onto Regatta's tasks."""
+    """The part of `Client` that maps directly onto Regatta's tasks. A method's parameters are its task's arguments."""
 
     def pause(
         self,
@@ -42,17 +42,13 @@ class TaskClient(Submitter):
         The mode `abort` ends rollouts with the tokens that they have, `keep` freezes them, and `wait` lets those that
         have begun finish.
         """
-        return self._run_operation(
-            StateResult, operations.PAUSE, mode=mode, policy=policy, sender_run=sender_run, timeout=timeout
-        )
+        return self._run(StateResult, operations.PAUSE, locals())
 
     def resume(
         self, *, policy: str | None = None, sender_run: int | None = None, timeout: float | None = None
     ) -> StateResult:
         """End the pause of the whole fleet, or of one `policy`. The two are separate, and each needs its own call."""
-        return self._run_operation(
-            StateResult, operations.RESUME, policy=policy, sender_run=sender_run, timeout=timeout
-        )
+        return self._run(StateResult, operations.RESUME, locals())
 
     def update_weights(
         self,
@@ -71,19 +67,8 @@ class TaskClient(Submitter):
 
         Without `model_path`, the folder is `version` in `--weights-dir`. The rest is as for `publish`.
         """
-        return self._run_operation(
-            UpdateResult,
-            operations.UPDATE_WEIGHTS,
-            model_path=None if model_path is None else str(Path(model_path).expanduser().absolute()),
-            version=version,
-            policy=policy,
-            base=base,
-            base_run=base_run,
-            kv_cache=kv_cache,
-            verify_checksum=verify_checksum,
-            sender_run=sender_run,
-            timeout=timeout,
-        )
+        model_path = None if model_path is None else str(Path(model_path).expanduser().absolute())
+        return self._run(UpdateResult, operations.UPDATE_WEIGHTS, locals())
 
     def rollback(
         self,
@@ -99,15 +84,7 @@ class TaskClient(Submitter):
 
         A label alone means the newest version that has had it, and `run` picks one of an earlier run.
         """
-        arguments = {
-            "version": version,
-            "policy": policy,
-            "run": run,
-            "kv_cache": kv_cache,
-            "sender_run": sender_run,
-            "timeout": timeout,
-        }
-        return self._run_operation(UpdateResult, operations.ROLLBACK, **arguments)
+        return self._run(UpdateResult, operations.ROLLBACK, locals())
 
     def pin(
         self,
@@ -122,9 +99,7 @@ class TaskClient(Submitter):
 
         `run` is as for `rollback`. Raises `UpdateRefused` if the version does not fit in `--weights-memory`.
         """
-        return self._run_operation(
-            PinResult, operations.PIN, version=version, policy=policy, run=run, sender_run=sender_run, timeout=timeout
-        )
+        return self._run(PinResult, operations.PIN, locals())
 
     def unpin(
         self,
@@ -136,16 +111,13 @@ class TaskClient(Submitter):
         timeout: float | None = None,
     ) -> PinResult:
         """Release a pinned version. Its running rollouts finish first."""
-        arguments = {"version": version, "policy": policy, "run": run, "sender_run": sender_run, "timeout": timeout}
-        return self._run_operation(PinResult, operations.UNPIN, **arguments)
+        return self._run(PinResult, operations.UNPIN, locals())
 
     def drop_policy(
         self, policy: str | None = None, *, sender_run: int | None = None, timeout: float | None = None
     ) -> DropResult:
         """Remove a policy with its versions and pins. The name is free at once, and accepted rollouts finish."""
-        return self._run_operation(
-            DropResult, operations.DROP_POLICY, policy=policy, sender_run=sender_run, timeout=timeout
-        )
+        return self._run(DropResult, operations.DROP_POLICY, locals())
 
     def take_over(
         self, policy: str | None = None, *, sender_run: int | None = None, timeout: float | None = None
@@ -155,9 +127,7 @@ class TaskClient(Submitter):
         It ends the earlier trainer's pause, aborts its rollouts, frees its labels, and refuses its later operations and
         scores. The served weights, kept versions and pins stay. Make the trainer's other clients after this call.
         """
-        return self._run_operation(
-            TakeOverResult, operations.TAKE_OVER, policy=policy, sender_run=sender_run, timeout=timeout
-        )
+        return self._run(TakeOverResult, operations.TAKE_OVER, locals())
 
     def abort(
         self,
@@ -172,15 +142,8 @@ class TaskClient(Submitter):
 
         An id is a rollout's or an HTTP reply's. Unknown and finished ones are skipped.
         """
-        ids = [req_ids] if isinstance(req_ids, str) else req_ids
-        arguments = {
-            "req_ids": ids,
-            "abort_all": abort_all,
-            "policy": policy,
-            "sender_run": sender_run,
-            "timeout": timeout,
-        }
-        return self._run_operation(AbortResult, operations.ABORT, **arguments)
+        req_ids = [req_ids] if isinstance(req_ids, str) else req_ids
+        return self._run(AbortResult, operations.ABORT, locals())
 
     def sleep(
         self, tags: Sequence[SleepTag] | None = None, *, sender_run: int | None = None, timeout: float | None = None
@@ -189,13 +152,13 @@ class TaskClient(Submitter):
 
         Rollouts are kept. A client that has a `policy` gets `Conflict` if the fleet has any other.
         """
-        return self._run_operation(StateResult, operations.SLEEP, tags=tags, sender_run=sender_run, timeout=timeout)
+        return self._run(StateResult, operations.SLEEP, locals())
 
     def wakeup(
         self, tags: Sequence[SleepTag] | None = None, *, sender_run: int | None = None, timeout: float | None = None
     ) -> StateResult:
         """Undo `sleep`, for all or for `tags`, with the version that was published last. A pause stays in force."""
-        return self._run_operation(StateResult, operations.WAKEUP, tags=tags, sender_run=sender_run, timeout=timeout)
+        return self._run(StateResult, operations.WAKEUP, locals())
 
     def audit(
         self,
@@ -215,12 +178,9 @@ class TaskClient(Submitter):
         `passed`. `patience` is how many seconds to wait for a fleet that is paused, asleep or busy. Raises `Conflict`
         if the archive is off.
         """
-        arguments = {"version": version, "policy": policy, "run": run, "last": last, "tolerance": tolerance}
-        handle = self.submit(
-            operations.AUDIT, arguments | {"patience": patience, "sender_run": sender_run, "timeout": timeout}
-        )
+        handle = self.submit(operations.AUDIT, _arguments(operations.AUDIT, locals()))
         try:
-            return cast(AuditResult, self._await_audit(handle))
+            return cast(AuditResult, self._wait(operations.AUDIT, handle))
         except KeyboardInterrupt:
             shielded(lambda: self.celery.backend.mark_as_revoked(handle.id))
             raise
@@ -264,8 +224,12 @@ class TaskClient(Submitter):
         """Return an operation's arguments, state, result or error, and whether it took effect."""
         return self._history.get(task_id)
 
-    def _await_audit(self, handle: Handle) -> object:
+    def _run(self, _shape: type[T], task: str, parameters: Mapping[str, Any]) -> T:
+        return cast(T, self._wait(task, self.submit(task, _arguments(task, parameters))))
+
+    def _wait(self, task: str, handle: Handle) -> object:
         return handle.result()
 
-    def _run_operation(self, _shape: type[T], task: str, **arguments: Any) -> T:
-        return cast(T, self.submit(task, arguments).result())
+
+def _arguments(task: str, parameters: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in parameters.items() if name in operations.ARGUMENTS[task].model_fields}

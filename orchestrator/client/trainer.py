@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
-from typing import Any, TypeVar, Unpack, cast
+from typing import Any, Unpack, cast
 from weakref import WeakValueDictionary
 
 from orchestrator.client import continuing, episodes, rollouts
@@ -29,6 +29,7 @@ from orchestrator.errors import InvalidRequest, Unavailable
 from orchestrator.ledger.progress import ProgressBoard
 from orchestrator.ledger.shielding import shielded
 from orchestrator.protocol.operations import (
+    AUDIT,
     GENERATE,
     PIN,
     ROLLBACK,
@@ -42,8 +43,6 @@ from orchestrator.protocol.progress import Listener, Meter, Progress, as_lines, 
 from orchestrator.protocol.rollouts import Rollout, Sampling
 from orchestrator.protocol.scores import ScoresResult
 from orchestrator.settings import ConnectionSettings
-
-T = TypeVar("T")
 
 
 class Client(TaskClient):
@@ -308,13 +307,9 @@ class Client(TaskClient):
         self._publisher.close()
         super().close()
 
-    def _run_operation(self, _shape: type[T], task: str, **arguments: Any) -> T:
-        if task in (UPDATE_WEIGHTS, ROLLBACK, PIN):
-            return cast(T, self._follow(self.submit(task, arguments), self._listener()))
-        return super()._run_operation(_shape, task, **arguments)
-
-    def _await_audit(self, handle: Handle) -> object:
-        return self._follow(handle, self._listener())
+    def _wait(self, task: str, handle: Handle) -> object:
+        is_long = task in (UPDATE_WEIGHTS, ROLLBACK, PIN, AUDIT)
+        return self._follow(handle, self._listener()) if is_long else handle.result()
 
     def _find_api(self, user: str) -> str:
         if url := self._api_url or self.addresses.on_this_host():

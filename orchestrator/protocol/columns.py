@@ -61,7 +61,7 @@ class Column:
         return values
 
     def join(self, parts: Sequence[Any]) -> Any:
-        return np.concatenate(parts, dtype=self.dtype)
+        return np.concatenate(parts)
 
     def to_json(self, values: Any) -> object:
         """Return a list for `json_pieces.encode`, in which NaN becomes `null`."""
@@ -106,6 +106,12 @@ class _TopLogprobs(Column):
 
     def empty(self, length: int, width: int) -> np.ndarray:
         return np.full((length, width), np.array((0, -np.inf), self.dtype))
+
+    def take(self, values: np.ndarray, order: np.ndarray) -> np.ndarray:
+        return as_bytes(values).take(order, axis=0).view(self.dtype)
+
+    def join(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+        return np.concatenate(list(map(as_bytes, parts))).view(self.dtype)
 
     def narrowed(self, values: np.ndarray, asked: int) -> np.ndarray:
         return values[:, :asked]
@@ -198,6 +204,11 @@ Asked = tuple[tuple[str, int], ...]
 def asked_in(sampling: Sampling) -> Asked:
     values = ((name, getattr(sampling, column.asked_by)) for name, column in COLUMNS.items() if column.asked_by)
     return tuple((name, int(value)) for name, value in values if value)
+
+
+def as_bytes(cells: np.ndarray) -> np.ndarray:
+    """NumPy copies plain bytes ten times as fast as named fields."""
+    return cells.view(f"V{cells.itemsize}")
 
 
 def numbers(name: str, listed: object, length: int, axes: int = 0) -> np.ndarray:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import orjson
 
-from orchestrator.protocol.columns import BASIC, COLUMNS, MASKS, Asked
+from orchestrator.protocol.columns import BASIC, COLUMNS, MASKS, Asked, as_bytes
 from orchestrator.protocol.masks import PackedMasks
 from orchestrator.protocol.samples import FinishReason, StopReason
 from orchestrator.protocol.tokens import Layout, Tokens, cell_types
@@ -69,8 +69,8 @@ def _table(tokens: Tokens, layout: Layout, samples: object = 0, stale_kv: object
     table["sample"], table["stale_kv"] = samples, stale_kv
     for name, values in tokens.columns.items():
         cells = COLUMNS[name].to_cells(values)
-        if cells.dtype.names:  # NumPy copies plain bytes ten times as fast as named fields.
-            table[name].view(f"V{cells.itemsize}")[...] = cells.view(f"V{cells.itemsize}")
+        if cells.dtype.names:
+            as_bytes(table[name])[...] = as_bytes(cells)
         else:
             table[name] = cells
     return table
