@@ -41,8 +41,8 @@ class Worker(Consumer):
         super().__init__(redis_url, f"worker-{os.getpid()}@{socket.gethostname()}")
         self._settings = (redis_url, connection, worker, engine)
         self._fleet = Fleet(self.connection)
-        # Release 0.1 noted no arithmetic with a rollout's tokens. It had no --compute, so that flag means a difference.
-        self._unnamed_arithmetic = None if engine.compute == "float32" else "float32"
+        # Release 0.1 stored no compute dtype with its tokens. It had no --compute, so it computed as by default.
+        self._unnamed_dtype = None if engine.compute == "float32" else "float32"
         self._limits: Limits | None = None
         self._backoff_until = self._skip_continued_until = 0.0
         self._reading_log = threading.Event()
@@ -139,7 +139,7 @@ class Worker(Consumer):
     def _check_fits(self, claim: Claim, job: Job, rollout: Rollout) -> None:
         """Leave a rollout that this engine cannot run to a worker that can, or else end it.
 
-        It may be too long, or have tokens from another arithmetic. A rollout that has saved tokens ends with them. One
+        It may be too long, or have tokens from another compute dtype. A rollout with saved tokens ends with them. One
         that has none is refused.
         """
         limits = self._limits
@@ -147,12 +147,12 @@ class Worker(Consumer):
             raise ClaimLost
         drawn = max(len(sample.token_ids) for sample in job.saved if sample.finish_reason is None)
         needed = len(rollout.prompt_token_ids) + (rollout.max_tokens or max(drawn + 1, rollout.min_tokens))
-        saved_in = (claim.compute_dtype or self._unnamed_arithmetic) if claim.log_length else None
+        saved_in = (claim.compute_dtype or self._unnamed_dtype) if claim.log_length else None
         if rollout.rescore:
             saved_in = rollout.rescore.arithmetic
 
-        def agrees(arithmetic: str | None) -> bool:
-            return saved_in is None or arithmetic in (None, saved_in)
+        def agrees(dtype: str | None) -> bool:
+            return saved_in is None or dtype in (None, saved_in)
 
         is_too_long = needed > limits.max_model_len
         if is_too_long or not agrees(limits.dtype):
