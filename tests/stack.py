@@ -92,9 +92,8 @@ class Process(subprocess.Popen):
 class Stack:
     """`Stack(folder, model).start(workers=2)` gives a fleet. Keyword arguments are the roles' flags."""
 
-    def __init__(self, folder, model, python=sys.executable, path=ROOT):
-        """The roles run under `python`, with `path` as their PYTHONPATH."""
-        self.folder, self.model, self.python, self.path = folder, model, python, path
+    def __init__(self, folder, model):
+        self.folder, self.model = folder, model
         self.data_dir = folder / "data"
         self.processes, self.workers = [], []
         self.redis_port = free_port()
@@ -116,7 +115,7 @@ class Stack:
 
     def start(self, workers=1, coordinator=None, **worker_flags):
         store = VersionStore(self.data_dir / "store")
-        if self.path == ROOT and not store.initialised and "model" not in (coordinator or {}):
+        if not store.initialised and "model" not in (coordinator or {}):
             store.initialise(str(self.model))  # Each coordinator would spend seconds on importing transformers.
         self.start_coordinator(**coordinator or {})
         for _ in range(workers):
@@ -140,10 +139,10 @@ class Stack:
 
     def start_role(self, role, env=None, module="orchestrator", **options):
         options = {"data_dir": self.data_dir, "redis_url": self.redis_url} | options
-        return self._spawn(role, [self.python, "-m", module, role, *flags(options)], env)
+        return self._spawn(role, [sys.executable, "-m", module, role, *flags(options)], env)
 
     def start_module(self, module, *arguments):
-        return self._spawn(module.rpartition(".")[2], [self.python, "-m", module, *map(str, arguments)])
+        return self._spawn(module.rpartition(".")[2], [sys.executable, "-m", module, *map(str, arguments)])
 
     def start_coordinator(self, **options):
         self.coordinator = self.start_role("coordinator", **{"model": self.model} | options)
@@ -214,7 +213,7 @@ class Stack:
                     yield [file.read(int(file.readline()[1:] or 0) + 2)[:-2] for _ in range(int(header[1:]))]
 
     def _spawn(self, name, command, env=None, **options):
-        environment = clean_environment() | {"PYTHONPATH": str(self.path)} | (env or {})
+        environment = clean_environment() | {"PYTHONPATH": str(ROOT)} | (env or {})
         log = self.folder / f"{len(self.processes)}-{name}.log"
         self.processes.append(Process(command, log, env=environment, cwd=self.folder, **options))
         return self.processes[-1]

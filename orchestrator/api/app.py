@@ -1,5 +1,6 @@
-"""Builds the FastAPI app from the routes."""
+"""Builds the FastAPI app from the routes, and its OpenAPI document."""
 
+from functools import cache
 from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
@@ -7,8 +8,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from orchestrator.api.http.access import AccessMiddleware
+from orchestrator.api.http.bodies import Json
 from orchestrator.api.http.context import Services
 from orchestrator.api.http.replies import openai_error, reply
+from orchestrator.api.http.schemas import describe_request
 from orchestrator.api.routes import (
     chat,
     completions,
@@ -26,10 +29,49 @@ from orchestrator.api.routes.dialects import fastdeploy, lora, sglang, slime, to
 from orchestrator.errors import RegattaError
 
 _CLIENT_CLOSED = 499
+_FAMILIES = {
+    "Generation": (completions, chat),
+    "Episodes": (episodes,),
+    "Archive": (scores, rollouts),
+    "Control": (control,),
+    "Status": (health, status_page, metrics, policy_health),
+    "vLLM": (vllm, vllm_engine, tokenize),
+    "SGLang": (sglang, slime),
+    "Adapters": (lora,),
+    "FastDeploy": (fastdeploy,),
+    "Weights": (weights,),
+}
+_DESCRIPTION = (
+    'A body is JSON whatever its content type says, `null` selects a field\'s default, and values such as `"3"` are '
+    "converted. A control route also takes its fields in the query."
+)
+
+
+def _with_routes() -> FastAPI:
+    app = FastAPI(title="Regatta", description=_DESCRIPTION, version=version("regatta-rl"), openapi_url=None)
+    for family, modules in _FAMILIES.items():
+        for module in modules:
+            app.include_router(module.router, tags=[family])
+    return app
+
+
+@cache
+def openapi_document() -> Json:
+    """Return `/openapi.json`. The first line of an endpoint's docstring is its summary."""
+    document = _with_routes().openapi()
+    document["components"] = {"schemas": {}}
+    for route in (route for modules in _FAMILIES.values() for module in modules for route in module.router.routes):
+        for method in route.methods if route.include_in_schema else ():
+            operation = document["paths"][route.path_format][method.lower()]
+            operation["summary"], _, operation["description"] = operation["description"].partition("\n\n")
+            operation["responses"].pop("422", None)  # FastAPI adds its own error shape, which the routes do not use.
+            describe_request(operation, method, route.endpoint, document["components"]["schemas"])
+    return document
 
 
 def create_api(services: Services) -> FastAPI:
-    app = FastAPI(title="Regatta", version=version("regatta-rl"), docs_url=None, redoc_url=None)
+    app = _with_routes()
+    app.add_api_route("/openapi.json", lambda: reply(openapi_document()), include_in_schema=False)
     app.state.services = services
 
     @app.exception_handler(RegattaError)
@@ -48,10 +90,5 @@ def create_api(services: Services) -> FastAPI:
     async def client_disconnected(*_: object) -> Response:
         return Response(status_code=_CLIENT_CLOSED)
 
-    app.include_router(scores.router)
-    dialects = (vllm, vllm_engine, sglang, slime, lora, fastdeploy, tokenize)
-    monitoring = (status_page, metrics, policy_health)
-    for routes in (completions, chat, episodes, rollouts, control, health, *dialects, *monitoring, weights):
-        app.include_router(routes.router)
     app.add_middleware(AccessMiddleware, connection=services.connection, settings=services.settings)
     return app

@@ -42,8 +42,11 @@ def id_for(credential: str) -> str:
 
 class NewEpisode(Arguments):
     policy: Name | None = None
+    """The policy that draws every turn. Without it, that is the default policy."""
     tags: Tags = Field(default={})
+    """Up to 64 names, each with a text, which every turn has in the archive."""
     max_version_lag: Integer | None = Field(default=None, ge=0, lt=2**31)
+    """The most updates that the episode's tokens may span. Beyond that a turn ends as `abort`, with `stale`."""
 
 
 class EpisodeSettings(NewEpisode):

@@ -164,6 +164,7 @@ class Audit(PolicyOperation):
     """`policy`, `version` and `run` choose what to check. Each that is left out means all."""
 
     version: Label | None = None
+    """Only the tokens that versions of this label drew are checked."""
     last: Integer = Field(default=200, ge=1, le=100_000)
     """How many of the newest matching rollouts to check."""
     tolerance: Number | None = Field(default=None, ge=0)

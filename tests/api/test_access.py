@@ -8,9 +8,8 @@ import pytest
 from pydantic import SecretStr
 from starlette.responses import Response
 
-from orchestrator.api.app import create_api
+from orchestrator.api.app import openapi_document
 from orchestrator.api.http.access import AccessMiddleware
-from orchestrator.api.http.context import Services
 from orchestrator.errors import StartupError
 from orchestrator.net.access import check_start
 from orchestrator.settings import ApiSettings, ConnectionSettings
@@ -19,9 +18,8 @@ from tests.stack import free_port, until
 from tests.tiny import save_sharded, tiny_tensors
 
 
-@pytest.mark.filterwarnings("ignore:Duplicate Operation ID")
 def test_every_route_but_two_needs_the_key(keyed, fleet):
-    paths = create_api(Services(fleet.client, ApiSettings(), ConnectionSettings())).openapi()["paths"]
+    paths = openapi_document()["paths"]
     routes = [(method, re.sub(r"{.*?}", "x", path)) for path in paths for method in paths[path]]
     assert {("get", "/metrics"), ("post", "/v1/completions"), ("get", "/v1/weights/x")} < set(routes)
     epoch = fleet.client.status()["epoch"]

@@ -18,7 +18,7 @@ SAMPLING = frozenset({*fields_of(Sampling, Routing, Labels), *LOGPROB_FLAGS, *CO
 _UNSUPPORTED = {name: values for name, values in UNSUPPORTED.items() if name != "lora_path"}
 
 
-class _Salts(Fields):
+class Salts(Fields):
     cache_salt: str = ""
     extra_key: str = ""
     """SGLang also keeps cached prefixes apart by this field."""
@@ -31,7 +31,7 @@ def refuse_foreign(body: Json) -> None:
 
 def cache_salt(body: Json) -> Json:
     """The rollout's field for the salts in `body`, if it has any."""
-    salts = _Salts.parse(body)
+    salts = Salts.parse(body)
     salt = "\0".join(filter(None, (salts.cache_salt, salts.extra_key)))
     return {"cache_salt": salt} if salt else {}
 

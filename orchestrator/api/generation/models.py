@@ -14,8 +14,9 @@ ANY_MODEL = ("", *RESERVED_NAMES)
 PIN_FIELDS = [name for name in WeightsChoice.model_fields if name != "policy"]
 
 
-class _Names(Fields):
+class ModelNames(Fields):
     model: str = ""
+    """A policy's name, or an adapter's folder in `--weights-dir`. The served name or none is the default policy."""
     policy: str = ""
     lora_path: str = ""
     """SGLang names a loaded adapter by this field."""
@@ -47,7 +48,7 @@ def served_model(client: Client, *bodies: Json) -> ServedModel:
     fleet = client.snapshot()
     if fleet.state is None or fleet.model is None or fleet.max_model_len is None:
         raise Unavailable.not_started()
-    field, name = _chosen(_Names.parse(given), fleet.model.name)
+    field, name = _chosen(ModelNames.parse(given), fleet.model.name)
     key, state = fleet.model.policy_key(name), fleet.state
     if key not in state.policies:  # The policy may be newer than the snapshot.
         state = client.fleet.state() or state
@@ -58,7 +59,7 @@ def served_model(client: Client, *bodies: Json) -> ServedModel:
     return ServedModel(name, fleet.max_model_len, fleet.model.vocab_size, version, client.text(), weights)
 
 
-def _chosen(names: _Names, served: str) -> tuple[str, str]:
+def _chosen(names: ModelNames, served: str) -> tuple[str, str]:
     """Return the field that names the policy, and the name."""
     # OpenAI's clients must send a `model`, so the served model's name gives way to the other two fields.
     model = "" if names.model in (*ANY_MODEL, served) else names.model

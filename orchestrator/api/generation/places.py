@@ -35,7 +35,7 @@ _VLLM = {*_ANY_BODY, *_VLLM_OPTIONS, "token_ids", "sampling_params"}
 _VLLM_SAMPLING = {*_SAMPLING, *_VLLM_OPTIONS, "logprobs"}
 _SGLANG = {*_ANY_BODY, "text", "input_ids", "sampling_params", "return_prompt_token_ids"}
 _SGLANG |= {"return_logprob", "logprob_start_len", "top_logprobs_num", "return_text_in_logprobs"}
-_SGLANG_SAMPLING = _SAMPLING - {"prompt_logprobs"}
+_SGLANG_SAMPLING = _SAMPLING - {"prompt_logprobs"} | {"custom_params"}
 _ALSO_IN_METADATA = {"chat_template_kwargs", "enable_thinking", "logprobs", "top_logprobs", "return_token_ids"}
 IN_METADATA = SAMPLING - _LABELS | _ALSO_IN_METADATA | {"prompt_token_ids"}
 """FastDeploy also reads these from a chat's `metadata`. Proxies and agents keep `tags` of their own there."""

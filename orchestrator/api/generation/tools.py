@@ -28,9 +28,11 @@ class _Tool(Fields):
     function: _Function
 
 
-class _Tools(Fields):
+class ToolFields(Fields):
     tools: list[_Tool] = Field(default_factory=list)
+    """The functions that the model may call."""
     parallel_tool_calls: bool = True
+    """Whether a reply may have several calls."""
 
 
 class ToolChoice(NamedTuple):
@@ -52,7 +54,7 @@ def tool_choice(body: Json, text: ModelText, has_ids: bool) -> ToolChoice:
             "the model's chat template has no tool calls in a known format; start the fleet with a --chat-template "
             'that has, or send "none" and read the calls from the text'
         )
-    asked = _Tools.parse(body)
+    asked = ToolFields.parse(body)
     functions = [tool.function for tool in asked.tools]
     schemas = {one.name: arguments_schema(one.parameters, bool(one.strict)) for one in functions}
     if len(schemas) < len(functions):

@@ -1,6 +1,6 @@
 """Makes a rollout of sampling values as FastDeploy and vLLM read them. The task itself takes only plain ones."""
 
-from pydantic import Field, ValidationError
+from pydantic import Field, SkipValidation, ValidationError
 
 from orchestrator.api.http.bodies import Fields, Json
 from orchestrator.errors import InvalidRequest
@@ -14,13 +14,17 @@ _RANDOM_SEED = -1
 _PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty", "min_tokens")
 
 
-class _Foreign(Fields):
+class PeerSampling(Fields):
     """The fields that have values, or names, which a rollout does not take."""
 
     top_p: float = Field(default=1, ge=0, le=1)
     seed: int | None = Field(default=None, ge=-_SEEDS, lt=_SEEDS)
+    """A token's random number follows the seed, its sample and its position. -1 is random, which is the default."""
+    stop: SkipValidation[str | list[str] | None] = None
     temp_scaled_logprobs: bool | None = None
+    """FastDeploy's flag for log-probabilities after the temperature. It chooses `logprobs_mode`."""
     top_p_normalized_logprobs: bool | None = None
+    """FastDeploy's flag for log-probabilities after `top_p`. It chooses `logprobs_mode`."""
 
 
 def plain_seed(seed: int) -> int:
@@ -30,7 +34,7 @@ def plain_seed(seed: int) -> int:
 
 def translate(fields: Json) -> Rollout:
     """Values are converted where nothing is lost, so `"3"` and `3.0` are 3."""
-    foreign = _Foreign.parse(fields)
+    foreign = PeerSampling.parse(fields)
     given = fields | {"seed": None if foreign.seed in (None, _RANDOM_SEED) else plain_seed(foreign.seed or 0)}
     if foreign.top_p == 0:
         given["top_p"] = None
@@ -63,7 +67,7 @@ def _greedy(rollout: Rollout) -> Rollout:
     return rollout.model_copy(update={"temperature": 0.0})
 
 
-def _flagged_mode(rollout: Rollout, foreign: _Foreign) -> LogprobsMode:
+def _flagged_mode(rollout: Rollout, foreign: PeerSampling) -> LogprobsMode:
     """Find the mode that gives what FastDeploy's two flags ask for, and refuse the request if none does.
 
     FastDeploy starts from the model's own scores. One flag divides them by the temperature, and the other keeps the

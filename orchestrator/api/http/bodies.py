@@ -24,7 +24,7 @@ class Fields(Checked):
     `null` selects the default, unknown fields are ignored, and values such as `"3"` and `"true"` are converted.
     """
 
-    model_config = ConfigDict(frozen=True, protected_namespaces=())
+    model_config = ConfigDict(frozen=True, protected_namespaces=(), use_attribute_docstrings=True)
 
     @classmethod
     def parse(cls, fields: Mapping[str, Any]) -> Self:

@@ -13,7 +13,13 @@ from orchestrator.protocol import operations
 from orchestrator.protocol.senders import Sender
 from orchestrator.protocol.spelling import Place
 
-_QUERY = Place(["policy"])
+
+class PolicyQuery(Fields):
+    policy: str | None = None
+    """The policy to ask about. Without it, the answer is about the fleet or its default policy."""
+
+
+_QUERY = Place(PolicyQuery.model_fields)
 
 
 def check_update(services: Services, arguments: Json) -> None:
@@ -28,7 +34,7 @@ class _Run(Fields):
 def sender_run(request: Request, *given: object) -> int | None:
     """Return the sender's run, from `X-Regatta-Run`, the query's `sender_run` or the route's own fields.
 
-    Those that are `given` also count for the request's later operations.
+    The runs in `given` are kept with the request, so they also count for its later operations.
     """
     request.state.runs = runs = (*getattr(request.state, "runs", ()), *given)
     if any(isinstance(run, bool) for run in runs):
@@ -65,17 +71,13 @@ async def await_operation(request: Request, services: Services, handle: Handle) 
         raise
 
 
-async def run_operation(request: Request, services: Services, task: str, **arguments: object) -> Json:
-    return await await_operation(request, services, await submit_operation(request, services, task, arguments))
-
-
 async def fleet_status(services: Services) -> Status:
     return await services.pools.control.run(services.client.status)
 
 
 def queried_policy(request: Request) -> str | None:
     _QUERY.check(request.query_params)
-    return request.query_params.get("policy")
+    return PolicyQuery.parse(request.query_params).policy
 
 
 async def is_paused(request: Request, services: Services) -> bool:

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field
+from pydantic import Field, SkipValidation
 
 from orchestrator.api.generation import places
+from orchestrator.api.generation.body_types import body_of
 from orchestrator.api.generation.choices import Choices
 from orchestrator.api.generation.deltas import Delta
 from orchestrator.api.generation.fields import parse_rollout, sampling_fields
@@ -14,9 +15,10 @@ from orchestrator.api.generation.logprobs import chat_logprobs
 from orchestrator.api.generation.models import served_model
 from orchestrator.api.generation.options import Options
 from orchestrator.api.generation.request import generate
-from orchestrator.api.generation.tools import plan_reply, tool_choice
+from orchestrator.api.generation.tools import ToolFields, plan_reply, tool_choice
 from orchestrator.api.http.bodies import Fields, Json
 from orchestrator.api.http.context import Context, Services
+from orchestrator.api.http.schemas import takes
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.foreign_fields import UNSUPPORTED, refuse_unsupported
 from orchestrator.protocol.rollouts import MAX_TOP_LOGPROBS
@@ -30,17 +32,28 @@ router = APIRouter()
 
 class _Metadata(Fields):
     metadata: Json = Field(default_factory=dict)
+    """As in FastDeploy, this may hold sampling fields. The body's own win, and a text is only a label."""
 
 
 class _Options(Options):
     logprobs: bool = False
+    """Asks for each token's log-probability."""
     top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
+    """With `logprobs`, the number of top log-probabilities for each token."""
+    max_completion_tokens: SkipValidation[int | None] = None
+    """OpenAI's newer name for `max_tokens`."""
     tools: list[Json] | None = None
+    tool_choice: SkipValidation[str | Json] = "auto"
+    """`none`, `auto`, `required`, or `{"type": "function", "function": {"name": ...}}` for one function."""
     parse_reasoning: bool | None = None
+    """Whether reasoning is taken out of the content. By default it is, if there are tools or this is an episode."""
+
+
+CHAT_BODY = body_of(places.CHAT, _Metadata, _Options, ToolFields)
 
 
 def _with_metadata(body: Json) -> Json:
-    """FastDeploy also reads request fields from `metadata`, and the body's own win. To OpenAI, a text is a label."""
+    """Add the request fields that FastDeploy reads from `metadata`. A text there is one of OpenAI's labels."""
     metadata = {name: value for name, value in _Metadata.parse(body).metadata.items() if not isinstance(value, str)}
     places.METADATA.check(metadata)
     fields = {name: value for name, value in metadata.items() if name in _IN_METADATA}
@@ -139,5 +152,7 @@ class Chat(Choices):
 
 
 @router.post("/v1/chat/completions")
+@takes(CHAT_BODY)
 async def chat_completions(request: Request, services: Context) -> Response:
+    """Sample the assistant's next message, as OpenAI's chat completions do."""
     return await generate(request, services, Chat)

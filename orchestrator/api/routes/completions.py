@@ -6,6 +6,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from orchestrator.api.generation import places
+from orchestrator.api.generation.body_types import body_of
 from orchestrator.api.generation.choices import Choices
 from orchestrator.api.generation.deltas import Delta
 from orchestrator.api.generation.fields import (
@@ -20,6 +21,7 @@ from orchestrator.api.generation.options import Options
 from orchestrator.api.generation.request import generate
 from orchestrator.api.http.bodies import Json
 from orchestrator.api.http.context import Context, Services
+from orchestrator.api.http.schemas import takes
 from orchestrator.protocol.rollouts import MAX_TOP_LOGPROBS, Rollout
 from orchestrator.protocol.tokens import Tokens
 
@@ -30,11 +32,15 @@ router = APIRouter()
 
 class _Options(Options):
     logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
+    """Asks for log-probabilities, with this many top ones for each token. 0 gives the drawn token's alone."""
     prompt_logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
     max_tokens: int | None = None
+    """The most tokens in a sample: 16 if it is left out, and all that fit if it is `null`. 0 only scores the prompt."""
     min_tokens: int = 0
     echo: bool = False
+    """Puts the prompt before each sample, and with `logprobs` its scores too."""
     add_special_tokens: bool = True
+    """Lets the tokenizer add its own tokens, such as the one that begins a text."""
 
 
 class Completion(Choices):
@@ -91,5 +97,7 @@ class Completion(Choices):
 
 
 @router.post("/v1/completions")
+@takes(body_of(places.COMPLETION, _Options))
 async def completions(request: Request, services: Context) -> Response:
+    """Sample from one prompt or several, as OpenAI's completions do."""
     return await generate(request, services, Completion)

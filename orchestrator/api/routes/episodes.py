@@ -17,12 +17,13 @@ from orchestrator.api.http.bodies import Json, read_object
 from orchestrator.api.http.context import Context, Services
 from orchestrator.api.http.dispatch import fleet_status
 from orchestrator.api.http.replies import reply
-from orchestrator.api.routes.chat import Chat
+from orchestrator.api.http.schemas import takes
+from orchestrator.api.routes.chat import CHAT_BODY, Chat
 from orchestrator.api.routes.health import model_cards
 from orchestrator.client import Client, episodes
 from orchestrator.errors import Conflict, InvalidRequest, NotFound, Unavailable
 from orchestrator.protocol import earlier_formats, json_pieces, trajectories
-from orchestrator.protocol.episodes import BASE_PATH, Episode, EpisodeSettings
+from orchestrator.protocol.episodes import BASE_PATH, Episode, EpisodeSettings, NewEpisode
 from orchestrator.protocol.policies import DEFAULT
 from orchestrator.protocol.state import FleetState
 from orchestrator.text.model_text import ModelText
@@ -162,26 +163,32 @@ def _document(episode: Episode) -> Json:
 
 
 @router.post("/v1/episodes")
+@takes(NewEpisode)
 async def begin_episode(request: Request, services: Context) -> Response:
-    """The `base_url` has the address by which this caller reached the API."""
+    """Begin an episode, and return its `id` and the `base_url` for an agent.
+
+    The `base_url` has the address by which this caller reached the API.
+    """
     fields = await read_object(request, services)
     return reply(await services.pools.episodes.run(episodes.begin, services.client, str(request.base_url), fields))
 
 
 @router.get("/v1/episodes/{episode_id}")
 async def read_episode(episode_id: str, services: Context) -> Response:
+    """Return an episode's trajectories so far."""
     document = await services.pools.episodes.run(lambda: _document(services.client.episodes.read(episode_id)))
     return await reply_in_parts(services, json_pieces.encode(document))
 
 
 @router.delete("/v1/episodes/{episode_id}")
 async def end_episode(episode_id: str, services: Context) -> Response:
+    """End an episode and its running turns, and return its trajectories."""
     document = await services.pools.episodes.run(lambda: _document(services.client.episodes.end(episode_id)))
     return await reply_in_parts(services, json_pieces.encode(document))
 
 
 async def _agents_episode(episode_id: str, request: Request, services: Context) -> str:
-    """The access middleware has put the id in the credential's place, or else the caller is the trainer."""
+    """Return the episode's id, which the access middleware has put in the place of the path's credential."""
     if not (getattr(request.state, "is_agent", False) or earlier_formats.lacks_credential(episode_id)):
         raise NotFound("an episode takes turns only at its base_url, which its id does not give")
     if not services.client.episodes.is_recent(episode_id):  # A stranger is refused before any body is read.
@@ -193,7 +200,12 @@ _AgentsEpisode = Annotated[str, Depends(_agents_episode)]
 
 
 @router.post(BASE_PATH + "/chat/completions")
+@takes(CHAT_BODY)
 async def turn(episode: _AgentsEpisode, request: Request, services: Context) -> Response:
+    """Sample one turn of an episode, at its `base_url`.
+
+    `n` above 1 and token ids are refused.
+    """
     turns: list[Turn] = []  # A request is read again after its adapter has been loaded.
 
     def read(services: Services, body: Json) -> Turn:
@@ -221,9 +233,11 @@ async def _model_card(episode_id: str, services: Services) -> Json:
 
 @router.get(BASE_PATH + "/models")
 async def episode_models(episode: _AgentsEpisode, services: Context) -> Response:
+    """List the episode's policy as the only model, at its `base_url`."""
     return reply({"object": "list", "data": [await _model_card(episode, services)]})
 
 
 @router.get(BASE_PATH + "/models/{name:path}")
 async def episode_model(episode: _AgentsEpisode, name: str, services: Context) -> Response:
+    """Describe the episode's policy under any name, at its `base_url`."""
     return reply(await _model_card(episode, services))

@@ -21,7 +21,7 @@ router = APIRouter()
 
 _STARTED = int(time.time())
 _PATIENCE = 4
-"""Other calls wait through a stall of Redis, but a probe must have its answer soon."""
+"""`/health` waits this many seconds for Redis. Other routes wait through a stall, but a probe needs an answer."""
 
 
 def _full_disk(data_dir: Path) -> str:
@@ -35,6 +35,10 @@ def _full_disk(data_dir: Path) -> str:
 @router.get("/health")
 @router.head("/health")
 async def health(services: Context) -> Response:
+    """Answer 200 while the fleet can serve, and otherwise 503 with the `cause`.
+
+    That takes a coordinator, a loaded engine, and a Redis that has memory and can write to its disk.
+    """
     try:
         async with asyncio.timeout(_PATIENCE):
             cause = (await services.pools.control.run(services.client.fleet.snapshot)).problem()
@@ -47,6 +51,7 @@ async def health(services: Context) -> Response:
 
 @router.get("/v1/status")
 async def status(services: Context) -> Response:
+    """Return the fleet's pause, version, policies, queue, workers and archive."""
     return reply(await fleet_status(services))
 
 
@@ -60,11 +65,13 @@ def model_cards(status: Status) -> list[Json]:
 
 @router.get("/v1/models")
 async def models(services: Context) -> Response:
+    """List the policies as OpenAI's models, with the served model first."""
     return reply({"object": "list", "data": model_cards(await fleet_status(services))})
 
 
 @router.get("/v1/models/{name:path}")
 async def model(name: str, services: Context) -> Response:
+    """Describe one policy as an OpenAI model."""
     cards = model_cards(await fleet_status(services))
     for card in cards:
         if name in (card["id"], *ANY_MODEL):

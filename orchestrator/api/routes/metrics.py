@@ -55,6 +55,7 @@ _HISTOGRAMS: dict[str, tuple[str, str, Sequence[float]]] = {
 
 @router.get("/metrics")
 def metrics(services: Context) -> Response:
+    """Return the fleet's metrics for Prometheus, under Regatta's names and vLLM's."""
     fleet = services.client.fleet.snapshot()
     versions = services.client.health_board.read() if fleet.archive["max_bytes"] else []
     return Response(generate_latest(FleetMetrics(fleet, versions)), media_type=CONTENT_TYPE_PLAIN_0_0_4)

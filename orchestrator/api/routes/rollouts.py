@@ -3,12 +3,14 @@
 import asyncio
 import time
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
 
 from orchestrator.api.generation.request import reply_in_parts
+from orchestrator.api.http.bodies import Fields
 from orchestrator.api.http.context import Context, Services
+from orchestrator.api.http.schemas import Merged, takes
 from orchestrator.archive import documents
 from orchestrator.archive.database import archive_path, is_there
 from orchestrator.archive.query import Cursor, Query
@@ -24,12 +26,12 @@ router = APIRouter()
 
 
 def archive_of(services: Services) -> Reader:
-    """Its calls block, so they belong in `services.pools.archive`."""
+    """Return the archive's reader. Its calls block, so they belong in `services.pools.archive`."""
     return Reader(archive_path(services.connection.data_dir))
 
 
 def _state(services: Services) -> ArchiveState | None:
-    """The file can still be read while Redis is away."""
+    """Return `None` while Redis is unavailable, since the archive's file can still be read."""
     with suppress(Unavailable):
         return services.client.fleet.snapshot().archive
     return None
@@ -50,11 +52,14 @@ async def _catch_up(services: Services) -> None:
         )
 
 
-def _view(request: Request, *known: str) -> str:
-    view = request.query_params.get("view") or "ids"
-    if view not in ("ids", *known):
-        raise InvalidRequest(f"view: give ids or {' or '.join(known)}", "view")
-    return view
+class _View(Fields):
+    view: Literal["ids", "text"] = "ids"
+    """`text` adds the text of the prompt and of each sample, also as `prompt_pieces` and `pieces`, token by token."""
+
+
+class _ListView(Fields):
+    view: Literal["ids", "text", "summary"] = "ids"
+    """`text` adds the text of the prompt and of each sample. `summary` has lengths and previews in place of tokens."""
 
 
 def _query(request: Request) -> Query:
@@ -70,8 +75,10 @@ def _query(request: Request) -> Query:
 
 
 @router.get("/v1/rollouts")
+@takes(query=Merged([Query, _ListView], [*Query.model_fields, "view"]))
 async def list_rollouts(request: Request, services: Context) -> Response:
-    query, view = _query(request), _view(request, "text", "summary")
+    """Return `{rollouts, next}`: a page of the archived rollouts that pass every filter."""
+    query, view = _query(request), _ListView.parse({"view": request.query_params.get("view") or None}).view
     if Cursor.parse(query.after or "") is None:  # The later pages of a list need not wait again.
         await _catch_up(services)
 
@@ -85,8 +92,10 @@ async def list_rollouts(request: Request, services: Context) -> Response:
 
 
 @router.get("/v1/rollouts/{rollout_id:path}")
+@takes(query=_View)
 async def read_rollout(rollout_id: str, request: Request, services: Context) -> Response:
-    view = _view(request, "text")
+    """Return one archived rollout."""
+    view = _View.parse({"view": request.query_params.get("view") or None}).view
     await _catch_up(services)
 
     def read() -> documents.Json:

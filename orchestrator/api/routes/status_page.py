@@ -47,4 +47,5 @@ async def status_page() -> HTMLResponse:
 
 @router.get("/v1/overview")
 def status_and_operations(services: Context) -> Response:
+    """Return what the status page shows: the status, the progress and the recent operations."""
     return reply(overview(services.client))

@@ -9,6 +9,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse
 
 from orchestrator.api.http.context import Context
+from orchestrator.api.http.schemas import takes
 from orchestrator.checkpoints.delta import DELTA_FILE
 from orchestrator.checkpoints.layout import SINGLE_FILE
 from orchestrator.errors import NotFound, Unavailable
@@ -40,10 +41,12 @@ Limit = Annotated[int, Depends(_limit)]
 
 @router.post("/v1/uploads", status_code=201)
 def begin_upload(store: Store, limit: Limit) -> dict[str, Any]:
+    """Open an upload of a checkpoint, and return `{id, max_bytes}`."""
     return {"id": Uploads(store.root).begin(), "max_bytes": limit}
 
 
 @router.put("/v1/uploads/{upload}/{name:path}")
+@takes(bytes, media="application/octet-stream")
 async def receive_file(
     upload: str,
     name: str,
@@ -53,6 +56,10 @@ async def receive_file(
     limit: Limit,
     hash: Literal["sha256", "xxh3-128"] = "sha256",
 ) -> dict[str, Any]:
+    """Store one file of an upload, and return its `name`, `size` and hash.
+
+    A repeat replaces the file, and a broken transfer changes nothing.
+    """
     declared = request.headers.get("content-length")
     size, meter, showing = int(declared) if declared else None, Meter("upload"), ExitStack()
     with Uploads(store.root).receive(upload, name, size, limit, hash) as file:
@@ -74,7 +81,12 @@ async def receive_file(
 
 
 @router.post("/v1/uploads/{upload}")
+@takes(str, media="text/plain")
 async def finish_upload(upload: str, request: Request, store: Store, limit: Limit) -> dict[str, Any]:
+    """Finish an upload with exactly the files in the body, so that an update can read it.
+
+    The body is the output of `sha256sum`, or of `xxh128sum` for files that were sent with that hash.
+    """
     body = bytearray()
     async for received in request.stream():
         body += received
@@ -87,14 +99,15 @@ async def finish_upload(upload: str, request: Request, store: Store, limit: Limi
 
 @router.delete("/v1/uploads/{upload}", status_code=204)
 def abandon_upload(upload: str, store: Store) -> None:
+    """Drop an open upload."""
     Uploads(store.root).abandon(upload)
 
 
 @router.get("/v1/weights/{folder}")
 def send_weights(folder: str, store: Store) -> FileResponse:
-    """Send a folder's file: whole weights or a delta. `Range` resumes a transfer.
+    """Send a version's weights or delta to a worker.
 
-    A version is named by its folder, because it has no label while it is staged.
+    `Range` resumes a transfer. A version is named by its folder, because it has no label while it is staged.
     """
     delta = store.path(folder) / DELTA_FILE
     path = delta if delta.exists() else delta.with_name(SINGLE_FILE)

@@ -1,12 +1,11 @@
 """FastDeploy's older routes. Its `/v1` control routes are Regatta's own."""
 
-from fastapi import Request, Response
+from fastapi import Response
 
 from orchestrator.api.http.bodies import Fields
-from orchestrator.api.http.context import Context
 from orchestrator.api.http.replies import reply, router_with_errors
 from orchestrator.api.routes import control, health
-from orchestrator.api.routes.dialects.steps import read_fleet_wide, run_steps
+from orchestrator.api.routes.dialects.steps import Call, control_call
 from orchestrator.protocol import operations
 
 router = router_with_errors(control.failure)
@@ -15,14 +14,14 @@ for _method in ("GET", "POST"):
 
 
 @router.get("/clear_load_weight")
-async def clear_load_weight(request: Request, services: Context) -> Response:
-    await read_fleet_wide(request, services, Fields)
-    result = await run_steps(request, services, (operations.PAUSE, {"mode": "abort"}), (operations.SLEEP, {}))
-    return reply(control.success(result))
+@control_call(Fields, policy="refused")
+async def clear_load_weight(call: Call[Fields]) -> Response:
+    """Pause, which aborts every rollout, and sleep."""
+    return reply(control.success(await call.run_steps((operations.PAUSE, {"mode": "abort"}), (operations.SLEEP, {}))))
 
 
 @router.get("/update_model_weight")
-async def update_model_weight(request: Request, services: Context) -> Response:
-    """Load the newest published version again, and resume. The result names that version."""
-    await read_fleet_wide(request, services, Fields)
-    return reply(control.success(await run_steps(request, services, (operations.WAKEUP, {}), (operations.RESUME, {}))))
+@control_call(Fields, policy="refused")
+async def update_model_weight(call: Call[Fields]) -> Response:
+    """Wake up on the version that was published last, and resume."""
+    return reply(control.success(await call.run_steps((operations.WAKEUP, {}), (operations.RESUME, {}))))

@@ -2,16 +2,14 @@
 
 import asyncio
 
-from fastapi import Request, Response
+from fastapi import Response
 from pydantic import Field
 
 from orchestrator.api.http.adapters import adapter_path
 from orchestrator.api.http.bodies import Fields, Json
-from orchestrator.api.http.context import Context, Services
-from orchestrator.api.http.dispatch import await_operation, submit_operation
 from orchestrator.api.http.replies import reply, router_with_errors
 from orchestrator.api.routes.dialects import sglang
-from orchestrator.api.routes.dialects.steps import read_scoped
+from orchestrator.api.routes.dialects.steps import Call, control_call
 from orchestrator.errors import NotFound
 from orchestrator.protocol import operations
 from orchestrator.protocol.policies import DEFAULT
@@ -19,62 +17,65 @@ from orchestrator.protocol.rollouts import Label, Name
 from orchestrator.protocol.senders import Sender
 
 _POLL_SECONDS = 0.25
+_SENDER = Sender(uses_adapter_routes=True)
 
 router = router_with_errors(lambda error: sglang.failure(error) | {"error_message": error.message})
 
 
 class _Unload(Fields):
     lora_name: Name
+    """The adapter's name, which is a policy's name."""
 
 
 class _Load(_Unload):
     """A load always replaces the adapter of that name, so vLLM's `load_inplace` is not read."""
 
     lora_path: str = Field(min_length=1)
+    """The adapter's PEFT folder, on the coordinator's disk."""
     weight_version: Label | None = None
+    """The new version's label. The default is the next free integer."""
     base: Label | None = None
+    """The full version that the adapter lies over."""
 
 
 def _success(message: str, **fields: object) -> Response:
     return reply({"success": True, "status": "ok", "message": message, "error_message": "", **fields})
 
 
-async def _run(request: Request, services: Services, task: str, **arguments: object) -> Json:
-    handle = await submit_operation(request, services, task, arguments, Sender(uses_adapter_routes=True))
-    return await await_operation(request, services, handle)
-
-
 @router.post("/v1/load_lora_adapter")
 @router.post("/load_lora_adapter")
-async def load_lora_adapter(request: Request, services: Context) -> Response:
-    asked, _ = await read_scoped(request, services, _Load)
-    name = asked.lora_name
+@control_call(_Load, policy="ignored")
+async def load_lora_adapter(call: Call[_Load]) -> Response:
+    """Update or make a policy from a LoRA adapter, and return its `weight_version`, `run` and `base`."""
+    asked, name = call.asked, call.asked.lora_name
     arguments: Json = {"model_path": adapter_path(asked.lora_path), "version": asked.weight_version, "base": asked.base}
-    result = await _run(request, services, operations.UPDATE_WEIGHTS, policy=name, **arguments)
+    result = await call.run(operations.UPDATE_WEIGHTS, _SENDER, policy=name, **arguments)
     loaded = {"weight_version": result["version"], "run": result["run"], "base": result.get("base")}
     return _success(f"the adapter {name!r} is loaded", **loaded)
 
 
 @router.post("/v1/unload_lora_adapter")
 @router.post("/unload_lora_adapter")
-async def unload_lora_adapter(request: Request, services: Context) -> Response:
-    name = (await read_scoped(request, services, _Unload))[0].lora_name
-    _, policy = await services.pools.control.run(services.client.find_policy, name)
+@control_call(_Unload, policy="ignored")
+async def unload_lora_adapter(call: Call[_Unload]) -> Response:
+    """Drop an adapter's policy, and answer once it takes no new requests."""
+    name = call.asked.lora_name
+    _, policy = await call.services.pools.control.run(call.services.client.find_policy, name)
     if (base := policy.version.base) is None:
         raise NotFound(f"lora_name: {name!r} serves whole weights, and has no adapter to unload", "lora_name")
     if policy.id == DEFAULT:
-        await _run(request, services, operations.ROLLBACK, version=base.label, run=base.run)
+        await call.run(operations.ROLLBACK, _SENDER, version=base.label, run=base.run)
     else:
-        await _drop(request, services, name, policy.id)
+        await _drop(call, policy.id)
     return _success(f"the adapter {name!r} is unloaded")
 
 
-async def _drop(request: Request, services: Services, name: str, policy_id: str) -> None:
+async def _drop(call: Call[_Unload], policy_id: str) -> None:
     """Return once the policy takes no new rollouts. A trainer's step must not wait for the old ones to finish."""
-    dropping = asyncio.create_task(_run(request, services, operations.DROP_POLICY, policy=name))
+    dropping = asyncio.create_task(call.run(operations.DROP_POLICY, _SENDER, policy=call.asked.lora_name))
     try:
         while not (await asyncio.wait([dropping], timeout=_POLL_SECONDS))[0]:
-            state = await services.pools.control.run(services.client.fleet.state)
+            state = await call.services.pools.control.run(call.services.client.fleet.state)
             if state and all(policy.id != policy_id for policy in state.policies.values()):
                 return
         dropping.result()

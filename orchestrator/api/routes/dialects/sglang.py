@@ -7,12 +7,13 @@ from fastapi import Request, Response
 from orchestrator.api.generation.request import generate
 from orchestrator.api.http.bodies import Fields, Json
 from orchestrator.api.http.context import Context
-from orchestrator.api.http.dispatch import fleet_status, queried_policy, run_operation
+from orchestrator.api.http.dispatch import PolicyQuery, fleet_status, queried_policy
 from orchestrator.api.http.replies import openai_error, reply, router_with_errors
+from orchestrator.api.http.schemas import takes
 from orchestrator.api.routes import health
 from orchestrator.api.routes.dialects.refusals import NO_CHECKER, NO_TRANSFER, refuse
-from orchestrator.api.routes.dialects.sglang_generate import Generate
-from orchestrator.api.routes.dialects.steps import read_fleet_wide, read_scope, read_scoped
+from orchestrator.api.routes.dialects.sglang_generate import GENERATE_BODY, Generate
+from orchestrator.api.routes.dialects.steps import Call, control_call, sleep_tags
 from orchestrator.errors import InvalidRequest, RegattaError
 from orchestrator.protocol import operations
 
@@ -21,27 +22,34 @@ _PAUSES: dict[str, Json] = {
     "retract": {"mode": "keep"},
     "in_place": {"mode": "keep", "clear_cache": False},
 }
-_TAGS = {"weights": "weight", "kv_cache": "kv_cache"}
 
 
 class _Pause(Fields):
     mode: Literal["abort", "retract", "in_place"] = "abort"
+    """`abort` ends the rollouts. The others freeze them, and only `in_place` keeps their KV through an update."""
 
 
 class _Update(Fields):
     model_path: str
+    """The checkpoint's folder, on the coordinator's disk."""
     weight_version: str | int | None = None
+    """The new version's label. The default is the next free integer."""
     abort_all_requests: bool = False
+    """Aborts the running rollouts, if the checkpoint is accepted."""
     load_format: Literal["auto", "safetensors"] = "auto"
+    """Only safetensors files are read."""
 
 
 class _Abort(Fields):
     rid: str = ""
+    """The id of the request to abort. It is matched exactly."""
     abort_all: bool = False
+    """Aborts every rollout."""
 
 
 class _Memory(Fields):
     tags: list[Literal["weights", "kv_cache", "cuda_graph"]] | None = None
+    """Which memory is meant. The default is the weights and the KV."""
 
 
 def failure(error: RegattaError) -> Json:
@@ -60,71 +68,87 @@ for _path in ("/health_generate", "/ready"):
 
 @router.post("/generate")
 @router.put("/generate")
+@takes(GENERATE_BODY)
 async def generate_text(request: Request, services: Context) -> Response:
+    """Sample from text or token ids, and return `text`, `output_ids` and `meta_info`.
+
+    Each event of a stream has the whole sample so far.
+    """
     return await generate(request, services, Generate)
 
 
 @router.post("/pause_generation")
-async def pause_generation(request: Request, services: Context) -> Response:
-    asked, scope = await read_scoped(request, services, _Pause)
-    await run_operation(request, services, operations.PAUSE, **_PAUSES[asked.mode], **scope)
+@control_call(_Pause)
+async def pause_generation(call: Call[_Pause]) -> Response:
+    """Stop generating."""
+    await call.run(operations.PAUSE, **_PAUSES[call.asked.mode])
     return success("the fleet is paused")
 
 
 @router.post("/continue_generation")
-async def continue_generation(request: Request, services: Context) -> Response:
-    scope = await read_scope(request, services)
-    await run_operation(request, services, operations.RESUME, **scope)
+@control_call(Fields)
+async def continue_generation(call: Call[Fields]) -> Response:
+    """End a pause."""
+    await call.run(operations.RESUME)
     return success("the fleet is running")
 
 
 @router.post("/update_weights_from_disk")
-async def update_weights_from_disk(request: Request, services: Context) -> Response:
-    asked, scope = await read_scoped(request, services, _Update)
+@control_call(_Update)
+async def update_weights_from_disk(call: Call[_Update]) -> Response:
+    """Serve a checkpoint as a new version, and return its `weight_version`."""
+    asked, services = call.asked, call.services
     pulled = await services.pools.control.run(services.client.pulls.find, asked.model_path, str(asked.weight_version))
-    arguments: Json = {"model_path": pulled or asked.model_path, "version": asked.weight_version} | scope
+    arguments: Json = {"model_path": pulled or asked.model_path, "version": asked.weight_version}
     arguments |= {"abort_all": True} if asked.abort_all_requests else {}
-    version = (await run_operation(request, services, operations.UPDATE_WEIGHTS, **arguments))["version"]
+    version = (await call.run(operations.UPDATE_WEIGHTS, **arguments))["version"]
     return reply({"success": True, "message": f"the fleet serves version {version}", "weight_version": version})
 
 
 @router.post("/abort_request")
-async def abort_request(request: Request, services: Context) -> Response:
-    asked, scope = await read_scoped(request, services, _Abort)
+@control_call(_Abort)
+async def abort_request(call: Call[_Abort]) -> Response:
+    """Abort one request, or all of them."""
+    asked = call.asked
     if not (asked.rid or asked.abort_all):
         raise InvalidRequest("give rid or abort_all")
-    ids = [asked.rid] if asked.rid else None
-    result = await run_operation(request, services, operations.ABORT, req_ids=ids, abort_all=asked.abort_all, **scope)
+    result = await call.run(operations.ABORT, req_ids=[asked.rid] if asked.rid else None, abort_all=asked.abort_all)
     return success(f"rollouts aborted: {result['aborted']}")
 
 
 @router.get("/flush_cache")
 @router.post("/flush_cache")
 async def flush_cache() -> Response:
+    """Succeed and free nothing, because new weights never use the cached prefixes of old ones."""
     return success("nothing to flush: new weights never use the cached prefixes of old ones")
 
 
-async def _set_memory(request: Request, services: Context, task: str) -> Response:
-    asked = await read_fleet_wide(request, services, _Memory)
-    if tags := [_TAGS[tag] for tag in asked.tags or _TAGS if tag in _TAGS]:  # There are no CUDA graphs to free.
-        await run_operation(request, services, task, tags=tags)
-    return success(f"asleep: {', '.join((await fleet_status(services))['asleep']) or 'nothing'}")
+async def _set_memory(call: Call[_Memory], task: str) -> Response:
+    if tags := sleep_tags(call.asked.tags):
+        await call.run(task, tags=tags)
+    return success(f"asleep: {', '.join((await fleet_status(call.services))['asleep']) or 'nothing'}")
 
 
 @router.post("/release_memory_occupation")
-async def release_memory_occupation(request: Request, services: Context) -> Response:
-    return await _set_memory(request, services, operations.SLEEP)
+@control_call(_Memory, policy="refused")
+async def release_memory_occupation(call: Call[_Memory]) -> Response:
+    """Free the workers' weights, their KV or both."""
+    return await _set_memory(call, operations.SLEEP)
 
 
 @router.post("/resume_memory_occupation")
-async def resume_memory_occupation(request: Request, services: Context) -> Response:
-    return await _set_memory(request, services, operations.WAKEUP)
+@control_call(_Memory, policy="refused")
+async def resume_memory_occupation(call: Call[_Memory]) -> Response:
+    """Load again what `/release_memory_occupation` freed."""
+    return await _set_memory(call, operations.WAKEUP)
 
 
 @router.get("/model_info")
 @router.get("/get_model_info")
 @router.get("/get_weight_version")
+@takes(query=PolicyQuery)
 async def model_info(request: Request, services: Context) -> Response:
+    """Return the `model_path` and the served `weight_version`."""
     status = await fleet_status(services)
     _, policy = await services.pools.control.run(services.client.find_policy, queried_policy(request))
     names = {"model_path": status["model"], "tokenizer_path": status["model"]}

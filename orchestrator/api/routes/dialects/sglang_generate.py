@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import AliasChoices, ConfigDict, Field
+from pydantic import AliasChoices, ConfigDict, Field, SkipValidation
 
 from orchestrator.api.generation import places
+from orchestrator.api.generation.body_types import body_of
 from orchestrator.api.generation.deltas import Delta, TextRules
 from orchestrator.api.generation.fields import (
     at_the_top,
@@ -25,32 +26,40 @@ from orchestrator.api.generation.translation import plain_seed
 from orchestrator.api.http.bodies import Fields, Json
 from orchestrator.api.http.context import Services
 from orchestrator.errors import InvalidRequest
-from orchestrator.protocol.rollouts import MAX_TOP_LOGPROBS, Rollout
+from orchestrator.protocol.rollouts import MAX_TOP_LOGPROBS, LogprobsMode, Rollout
 from orchestrator.protocol.tokens import NO_TOKENS, Tokens
 from orchestrator.store.journal import Journal
 
 DEFAULT_MAX_NEW_TOKENS = 128
 
 _SGLANG_NAMES = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "seed": "sampling_seed"}
-_SGLANG_DEFAULTS: Json = {"fallback_logprobs_mode": "tempered_logprobs", "repetition_includes_prompt": False}
 _GREEDY_BELOW = 1e-6
 _RequestId = Annotated[str, Field(min_length=1, max_length=1024)]
 
 
 class _Request(Fields):
     rid: _RequestId | list[_RequestId] | None = Field(default=None, validation_alias=AliasChoices("rid", "request_id"))
+    """The id by which the request can be aborted, or a list with one for each prompt."""
     sampling_params: Json = Field(default_factory=dict)
+    """How every prompt is sampled."""
+    lora_path: SkipValidation[str | list[str | None] | None] = None
+    """A loaded adapter's name, or a list with one for each prompt."""
     stream: bool = False
     return_logprob: bool = False
+    """Adds `output_token_logprobs` to `meta_info`, with a row `[logprob, id, text]` for each token."""
     logprob_start_len: int = Field(default=-1, ge=-1)
+    """The prompt is scored from this position on. With -1 it is not scored."""
     top_logprobs_num: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
+    """The number of top log-probabilities for each token."""
     return_text_in_logprobs: bool = False
+    """Fills in the text of each row, which is otherwise `null`."""
     return_prompt_token_ids: bool = False
     return_sampling_mask: bool = False
+    """Adds `output_token_sampling_mask` to `meta_info`, and normalises the log-probabilities over it."""
 
 
 class _CustomParams(Fields):
-    """slime's own build of SGLang takes this one. Any other would be for a logit processor."""
+    """slime's build of SGLang takes this parameter. Others are for logit processors, which are not supported."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -59,12 +68,22 @@ class _CustomParams(Fields):
 
 class _Sampling(Fields):
     max_new_tokens: int | None = None
+    """The most tokens in a sample: 128 if it is left out, and all that fit with `null`. 0 only scores the prompt."""
     min_new_tokens: int = 0
+    """SGLang's name for `min_tokens`."""
     temperature: float = 1
     sampling_seed: int | None = None
+    """SGLang's name for `seed`. Here -1 is a seed like any other."""
     no_stop_trim: bool = False
+    """Keeps the string or token that ended a sample in its text."""
     skip_special_tokens: bool = True
+    repetition_includes_prompt: bool = False
+    fallback_logprobs_mode: LogprobsMode = "tempered_logprobs"
     custom_params: _CustomParams = _CustomParams()
+    """`return_top_p_token_ids` gives slime the masks, as `top_p_token_ids` and `top_p_token_offsets`."""
+
+
+GENERATE_BODY = body_of(places.SGLANG, _Request, sampling_params=body_of(places.SGLANG_SAMPLING, _Sampling))
 
 
 def _may_be_a_policy(services: Services, name: str) -> bool:
@@ -92,7 +111,8 @@ class Generate(Generation):
             models = [served_model(services.client, given, body)] * len(prompts)
         fields = at_the_top(body) | sampling_fields(given, [*_SGLANG_NAMES.values(), "no_stop_trim"])
         fields |= {ours: given[theirs] for ours, theirs in _SGLANG_NAMES.items() if theirs in given}
-        fields |= {name: default for name, default in _SGLANG_DEFAULTS.items() if fields.get(name) is None}
+        fields["fallback_logprobs_mode"] = sampling.fallback_logprobs_mode
+        fields["repetition_includes_prompt"] = sampling.repetition_includes_prompt
         if sampling.sampling_seed == -1:  # To SGLang this is a seed like any other, and not a random one.
             fields["seed"] = plain_seed(-1)
         if 0 < sampling.temperature < _GREEDY_BELOW:

@@ -10,8 +10,9 @@ from orchestrator.api.http.bodies import Fields, Json, read_object
 from orchestrator.api.http.context import Context, Services
 from orchestrator.api.http.dispatch import check_update, sender_run
 from orchestrator.api.http.replies import reply, router_with_errors
+from orchestrator.api.http.schemas import takes
 from orchestrator.api.routes.dialects.sglang import failure, success
-from orchestrator.api.routes.dialects.steps import read_scoped
+from orchestrator.api.routes.dialects.steps import Call, control_call
 from orchestrator.api.routes.load import Load
 from orchestrator.protocol.senders import superseded
 
@@ -20,20 +21,25 @@ router = router_with_errors(failure)
 
 class _Pull(Fields):
     local_checkpoint_dir: str = Field(min_length=1, max_length=4096)
+    """The folder that a later `/update_weights_from_disk` will name."""
     source_dir: str = Field(min_length=1)
+    """The folder that has each version as `weight_v<version>`."""
     target_version: int = Field(ge=0, lt=2**63)
+    """The version's number."""
 
 
 class _Worker(Fields):
     url: str
+    """The engine's address. It is not used."""
     worker_type: Literal["regular"] = "regular"
+    """There are no workers for prefill or decode alone."""
 
 
 @router.post("/pull_weights")
-async def pull_weights(request: Request, services: Context) -> Response:
-    """Nothing is copied. The update that names the local folder and this version will read the source itself."""
-    asked, scope = await read_scoped(request, services, _Pull)
-    run = sender_run(request)
+@control_call(_Pull)
+async def pull_weights(call: Call[_Pull]) -> Response:
+    """Note where a version lies, so that an update of the local folder within an hour reads it from there."""
+    asked, scope, services, run = call.asked, call.scope, call.services, sender_run(call.request)
     folder = str(PurePath(asked.source_dir, f"weight_v{asked.target_version:06}"))
 
     def note() -> None:
@@ -54,14 +60,15 @@ def _own_url(request: Request) -> str:
 @router.get("/workers")
 @router.get("/list_workers")
 async def workers(request: Request) -> Response:
-    """To a trainer, the fleet is a router with one engine, which has the same address."""
+    """List the fleet as a router's only engine, at the address that was called."""
     url = _own_url(request)
     return reply({"workers": [{"id": "0", "url": url, "worker_type": "regular"}], "total": 1, "urls": [url]})
 
 
 @router.post("/workers")
+@takes(_Worker)
 async def add_worker(request: Request, services: Context) -> Response:
-    """slime registers its engine with the router. The address is not used, because both are this fleet."""
+    """Succeed and add no engine, because the fleet is both slime's router and its engine."""
     _Worker.parse(await read_object(request, services))
     return success(f"the only engine is the fleet itself, at {_own_url(request)}")
 
@@ -81,9 +88,11 @@ async def _load(services: Services) -> Json:
 
 @router.get("/v1/loads")
 async def loads(services: Context) -> Response:
+    """Return `{loads}`: the whole fleet's running and waiting counts and KV use, as one engine's."""
     return reply({"loads": [await _load(services)]})
 
 
 @router.get("/get_load")
 async def get_load(services: Context) -> Response:
+    """Return the list that `/v1/loads` has in `loads`."""
     return reply([await _load(services)])

@@ -1,21 +1,27 @@
-"""Reads a call that was meant for another server, and runs the operations that it means."""
+"""Reads a control call that was meant for another server, and runs the operations that it means."""
 
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
-from typing import TypeVar
+from typing import Generic, Literal, TypeVar
 
-from fastapi import Request
+from fastapi import Request, Response
 from pydantic import AliasChoices
 
-from orchestrator.api.http.bodies import Fields, Json, parse_object, read_body, read_object
-from orchestrator.api.http.context import Services
-from orchestrator.api.http.dispatch import run_operation, sender_run, submit_operation
+from orchestrator.api.http.bodies import Fields, Json, parse_object, read_body
+from orchestrator.api.http.context import Context, Services
+from orchestrator.api.http.dispatch import await_operation, sender_run, submit_operation
+from orchestrator.api.http.schemas import Merged, takes
 from orchestrator.errors import InvalidRequest
+from orchestrator.protocol.operations import PolicyOperation
+from orchestrator.protocol.senders import Sender
 from orchestrator.protocol.spelling import Place
 
 Step = tuple[str, Json]
 """A task's name and its arguments."""
-Call = TypeVar("Call", bound=Fields)
+Asked = TypeVar("Asked", bound=Fields)
 
+_SLEEP_TAGS = {"weights": "weight", "kv_cache": "kv_cache"}
 _LABELS = ("version", "weight_version", "new_version")
 _ONLY_NATIVE = dict.fromkeys(("kv_cache", "base", "base_run", "merged"), "only /v1/update_weights reads this")
 
@@ -34,8 +40,8 @@ def _place(shape: type[Fields]) -> Place:
     return Place({*_names(shape), "policy", "run", "sender_run"}, elsewhere, may_hold_data=False)
 
 
-def _parse(request: Request, body: Json, shape: type[Call]) -> tuple[Call, Json]:
-    """The other servers have no `policy`. If it were ignored, a call that names a policy would change another.
+def _parse(request: Request, body: Json, shape: type[Asked]) -> tuple[Asked, Json]:
+    """Return a call's fields, from its body and its query, and its `policy` as an operation's arguments.
 
     No call of a dialect names a version's run, so `run` is the sender's, which the call's operations will carry.
     """
@@ -49,31 +55,54 @@ def _parse(request: Request, body: Json, shape: type[Call]) -> tuple[Call, Json]
     return shape.parse(body | in_query), {"policy": names[0]} if names else {}
 
 
-async def read_scoped(request: Request, services: Services, shape: type[Call]) -> tuple[Call, Json]:
-    """Return a call's fields, from its body and its query, and its `policy` as an operation's arguments."""
-    return _parse(request, await read_object(request, services), shape)
+@dataclass(frozen=True)
+class Call(Generic[Asked]):
+    request: Request
+    services: Services
+    asked: Asked
+    scope: Json
+    """The other servers have no `policy`, but a caller may add one to narrow the call's operations."""
+
+    async def run(self, task: str, sender: Sender | None = None, **arguments: object) -> Json:
+        handle = await submit_operation(self.request, self.services, task, arguments | self.scope, sender)
+        return await await_operation(self.request, self.services, handle)
+
+    async def run_steps(self, *steps: Step) -> Json:
+        """Run the operations in order, and return the last one's result."""
+        *earlier, (last_task, last_arguments) = steps
+        for task, arguments in earlier:
+            handle = await submit_operation(self.request, self.services, task, arguments)
+            # A disconnect must not end this wait, because the later operations would then never be sent.
+            async with self.services.waits.interruptible():
+                await handle
+        return await self.run(last_task, **last_arguments)
 
 
-async def read_scope(request: Request, services: Services) -> Json:
-    """The same for a call that reads nothing else. Its body need not be an object, unless it mentions a policy."""
-    body = await read_body(request, services)
-    return _parse(request, parse_object(body) if b"{" in body or b"policy" in body else {}, Fields)[1]
+def control_call(
+    shape: type[Asked], policy: Literal["read", "refused", "ignored"] = "read"
+) -> Callable[[Callable[[Call[Asked]], Awaitable[Response]]], Callable[..., Awaitable[Response]]]:
+    """Make an endpoint of a function that takes a `Call` with these fields."""
+    names = {*_names(shape), "sender_run", *(["policy"] if policy == "read" else [])}
+
+    def decorate(answer: Callable[[Call[Asked]], Awaitable[Response]]) -> Callable[..., Awaitable[Response]]:
+        @takes(Merged([PolicyOperation, shape], names))
+        async def endpoint(request: Request, services: Context) -> Response:
+            body = await read_body(request, services)
+            # A resume has no fields, so its body may be anything that does not try to name a policy.
+            is_unread = shape is Fields and policy == "read" and b"{" not in body and b"policy" not in body
+            asked, scope = _parse(request, {} if is_unread else parse_object(body), shape)
+            if scope and policy == "refused":
+                raise InvalidRequest(
+                    "policy: only the whole fleet sleeps and wakes; pause the policy instead", "policy"
+                )
+            return await answer(Call(request, services, asked, scope if policy == "read" else {}))
+
+        endpoint.__name__, endpoint.__doc__ = answer.__name__, answer.__doc__
+        return endpoint
+
+    return decorate
 
 
-async def read_fleet_wide(request: Request, services: Services, shape: type[Call]) -> Call:
-    """Return the fields of a call that always acts on every policy."""
-    asked, scope = await read_scoped(request, services, shape)
-    if scope:
-        raise InvalidRequest("policy: only the whole fleet sleeps and wakes; pause the policy instead", "policy")
-    return asked
-
-
-async def run_steps(request: Request, services: Services, *steps: Step) -> Json:
-    """Run the operations in order, and return the last one's result."""
-    *earlier, (last_task, last_arguments) = steps
-    for task, arguments in earlier:
-        handle = await submit_operation(request, services, task, arguments)
-        # A disconnect must not end this wait, because the later operations would then never be sent.
-        async with services.waits.interruptible():
-            await handle
-    return await run_operation(request, services, last_task, **last_arguments)
+def sleep_tags(tags: Sequence[str] | None) -> list[str]:
+    """Translate the tags of vLLM and SGLang. No tag means all, and those for memory that Regatta lacks are left out."""
+    return [_SLEEP_TAGS[tag] for tag in tags or _SLEEP_TAGS if tag in _SLEEP_TAGS]

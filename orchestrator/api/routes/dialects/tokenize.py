@@ -6,11 +6,13 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from orchestrator.api.generation import places
+from orchestrator.api.generation.body_types import body_of
 from orchestrator.api.generation.fields import refuse_foreign
 from orchestrator.api.generation.models import served_model
 from orchestrator.api.http.bodies import Fields, Json, parse_object, read_body
 from orchestrator.api.http.context import Context, Services
 from orchestrator.api.http.replies import reply
+from orchestrator.api.http.schemas import takes
 from orchestrator.errors import InvalidRequest
 from orchestrator.text.model_text import ModelText
 from orchestrator.text.tokenizer import Tokenizer
@@ -22,13 +24,18 @@ router = APIRouter()
 
 class _Tokenize(Fields):
     prompt: str | list[str] | None = None
+    """A text or several, in place of `messages`."""
     add_special_tokens: bool = True
+    """Lets the tokenizer add its own tokens. For `messages` the default is false."""
     return_token_strs: bool = False
+    """Adds `token_strs`, the name of each token."""
 
 
 class _Detokenize(Fields):
     tokens: _Ids | list[_Ids]
+    """Token ids, or several lists of them."""
     skip_special_tokens: bool | None = None
+    """Leaves special tokens out. By default vLLM's `prompt` keeps them, and SGLang's `text` does not."""
 
 
 def _tokenizer(text: ModelText) -> Tokenizer:
@@ -80,19 +87,22 @@ def _detokenize(services: Services, body: Json) -> Json:
         texts = [tokenizer.decode(ids, skip) for ids in batch]
         return texts if lists else texts[0]
 
-    # vLLM's `prompt` keeps special tokens, and SGLang's `text` leaves them out.
     return {"prompt": decoded(False), "text": decoded(True)}
 
 
 @router.post("/tokenize")
 @router.post("/v1/tokenize")
+@takes(body_of(places.TOKENIZE, _Tokenize))
 async def tokenize(request: Request, services: Context) -> Response:
+    """Turn text or a chat into `{tokens, count, max_model_len, token_strs}`."""
     body = await read_body(request, services)
     return await services.pools.submit.run(lambda: reply(_tokenize(services, parse_object(body))))
 
 
 @router.post("/detokenize")
 @router.post("/v1/detokenize")
+@takes(body_of(places.DETOKENIZE, _Detokenize))
 async def detokenize(request: Request, services: Context) -> Response:
+    """Turn token ids into text, as both `prompt` and `text`."""
     body = await read_body(request, services)
     return await services.pools.submit.run(lambda: reply(_detokenize(services, parse_object(body))))

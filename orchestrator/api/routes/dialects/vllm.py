@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, ConfigDict, Field
 
 from orchestrator.api.generation import places
+from orchestrator.api.generation.body_types import body_of
 from orchestrator.api.generation.choices import Choices
 from orchestrator.api.generation.deltas import Delta
 from orchestrator.api.generation.fields import (
@@ -21,8 +22,9 @@ from orchestrator.api.generation.options import Options
 from orchestrator.api.generation.request import generate
 from orchestrator.api.http.bodies import Fields, Json
 from orchestrator.api.http.context import Context, Services
-from orchestrator.api.http.dispatch import fleet_status, is_paused, queried_policy, run_operation
+from orchestrator.api.http.dispatch import PolicyQuery, fleet_status, is_paused, queried_policy
 from orchestrator.api.http.replies import reply
+from orchestrator.api.http.schemas import takes
 from orchestrator.api.routes.dialects.refusals import (
     NO_CHECKER,
     NO_PROFILER,
@@ -30,7 +32,7 @@ from orchestrator.api.routes.dialects.refusals import (
     ONLY_GENERATION,
     refuse,
 )
-from orchestrator.api.routes.dialects.steps import read_scope, read_scoped
+from orchestrator.api.routes.dialects.steps import Call, control_call
 from orchestrator.api.routes.load import Load
 from orchestrator.checkpoints.adapter_config import MAX_RANK
 from orchestrator.client import Client
@@ -48,21 +50,29 @@ router = APIRouter()
 
 class _Generate(Options):
     sampling_params: Json = Field(default_factory=dict)
+    """How the prompt is sampled. A choice has log-probabilities only if `logprobs` is given."""
     output_mode: Literal["tokens", "text"] = "tokens"
+    """With `text`, a choice also has its text."""
     detokenize: bool = True
+    """This must be true for the `output_mode` `text`."""
     return_sampling_mask: bool | None = None
+    """Adds `sampling_mask` to each choice. By default it comes with `top_k` or `top_p`, if it is sure to fit."""
 
 
 class _Pause(Fields):
     mode: operations.PauseMode = "abort"
+    """`abort` ends the rollouts, `keep` freezes them, and `wait` lets those that have begun finish."""
     clear_cache: bool = True
+    """False, with mode `keep`, lets running rollouts keep their KV through the next update."""
     wait_for_inflight_requests: bool = False
     """Older releases of vLLM use this field for mode `wait`."""
 
 
 class _Update(Fields):
     weight_dir: str | None = None
+    """The checkpoint's folder, on the coordinator's disk."""
     weight_version: Label | None = None
+    """The new version's label. The default is the next free integer."""
 
 
 class _Abort(Fields):
@@ -70,7 +80,9 @@ class _Abort(Fields):
     model_config = ConfigDict(extra="forbid")
 
     request_ids: list[str] | None = Field(default=None, validation_alias=AliasChoices("request_ids", "req_ids"))
+    """The ids of the requests to abort."""
     abort_all: bool | None = None
+    """Aborts every rollout. That is the default if no id is given."""
 
 
 def _scored(token: int, logprob: float) -> Json:
@@ -91,8 +103,8 @@ def _with_unasked_masks(client: Client, rollout: Rollout, served: ServedModel) -
     """
     each = rollout.top_k if rollout.top_k > 0 else served.vocab_size
     most_ids = rollout.n * (rollout.max_tokens or served.max_model_len) * each
-    is_cut, fits = rollout.top_k > 0 or rollout.top_p < 1, rollout.n == 1 or most_ids <= MAX_MASK_IDS
-    if is_cut and fits:
+    is_truncated, fits = rollout.top_k > 0 or rollout.top_p < 1, rollout.n == 1 or most_ids <= MAX_MASK_IDS
+    if is_truncated and fits:
         with suppress(InvalidRequest):
             client.check(masked := rollout.model_copy(update={"return_sampling_mask": True}))
             return masked
@@ -136,48 +148,55 @@ class _Tokens(Choices):
 
 
 @router.post("/inference/v1/generate")
+@takes(body_of(places.VLLM, _Generate, sampling_params=body_of(places.VLLM_SAMPLING, _Generate)))
 async def generate_tokens(request: Request, services: Context) -> Response:
+    """Sample from token ids, and return choices with `token_ids`, `logprobs` and `weight_versions`."""
     return await generate(request, services, _Tokens)
 
 
 @router.post("/pause")
-async def pause(request: Request, services: Context) -> Response:
-    asked, scope = await read_scoped(request, services, _Pause)
-    mode = "wait" if asked.wait_for_inflight_requests else asked.mode
-    await run_operation(request, services, operations.PAUSE, mode=mode, clear_cache=asked.clear_cache, **scope)
+@control_call(_Pause)
+async def pause(call: Call[_Pause]) -> Response:
+    """Stop generating."""
+    mode = "wait" if call.asked.wait_for_inflight_requests else call.asked.mode
+    await call.run(operations.PAUSE, mode=mode, clear_cache=call.asked.clear_cache)
     return reply({"status": "paused"})
 
 
 @router.post("/resume")
-async def resume(request: Request, services: Context) -> Response:
-    scope = await read_scope(request, services)
-    await run_operation(request, services, operations.RESUME, **scope)
+@control_call(Fields)
+async def resume(call: Call[Fields]) -> Response:
+    """End a pause."""
+    await call.run(operations.RESUME)
     return reply({"status": "resumed"})
 
 
 @router.get("/is_paused", name="is_paused")
+@takes(query=PolicyQuery)
 async def paused(request: Request, services: Context) -> Response:
+    """Say in `is_paused` whether the fleet, or one policy, is paused."""
     return reply({"is_paused": await is_paused(request, services)})
 
 
 @router.post("/abort_requests")
 @router.post("/inference/v1/abort_requests")
-async def abort_requests(request: Request, services: Context) -> Response:
-    asked, scope = await read_scoped(request, services, _Abort)
+@control_call(_Abort)
+async def abort_requests(call: Call[_Abort]) -> Response:
+    """Abort the requests with these ids, or all of them."""
+    asked = call.asked
     everything = not asked.request_ids if asked.abort_all is None else asked.abort_all
-    result = await run_operation(
-        request, services, operations.ABORT, req_ids=asked.request_ids or [], abort_all=everything, **scope
-    )
+    result = await call.run(operations.ABORT, req_ids=asked.request_ids or [], abort_all=everything)
     return reply({"status": "aborted", "aborted": result["aborted"]})
 
 
 @router.post("/update_weights")
-async def update_weights(request: Request, services: Context) -> Response:
-    asked, scope = await read_scoped(request, services, _Update)
+@control_call(_Update)
+async def update_weights(call: Call[_Update]) -> Response:
+    """Serve a checkpoint as a new version, in prime-rl's form, and return its `weight_version`."""
+    asked = call.asked
     if asked.weight_dir is None:
         raise InvalidRequest(f"weight_dir: give a checkpoint's folder; {NO_TRANSFER}", "weight_dir")
-    arguments = {"model_path": asked.weight_dir, "version": asked.weight_version} | scope
-    result = await run_operation(request, services, operations.UPDATE_WEIGHTS, **arguments)
+    result = await call.run(operations.UPDATE_WEIGHTS, model_path=asked.weight_dir, version=asked.weight_version)
     return reply({"status": "ok", "weight_version": result["version"]})
 
 
@@ -185,46 +204,55 @@ async def update_weights(request: Request, services: Context) -> Response:
 @router.post("/reset_mm_cache")
 @router.post("/reset_encoder_cache")
 async def reset_prefix_cache() -> Response:
-    """Trainers call this to drop KV from older weights. It does nothing, because new weights never meet that KV."""
+    """Succeed and free nothing, because new weights never use the cached prefixes of old ones."""
     return reply({"success": True})
 
 
 @router.get("/weight_info")
+@takes(query=PolicyQuery)
 async def weight_info(request: Request, services: Context) -> Response:
+    """Return the served `weight_version`."""
     _, policy = await services.pools.control.run(services.client.find_policy, queried_policy(request))
     return reply({"weight_version": policy.version.label})
 
 
 @router.get("/version")
 async def version(request: Request) -> Response:
+    """Return the `version` of vLLM that these routes follow, and `regatta_version`."""
     return reply({"version": VLLM_VERSION, "regatta_version": request.app.version})
 
 
 @router.get("/load")
 async def server_load(services: Context) -> Response:
+    """Return `server_load`, the number of sequences and rollouts that run or wait."""
     load = Load.of(await services.pools.control.run(services.client.fleet.snapshot))
     return reply({"server_load": load.running + load.waiting})
 
 
 @router.get("/get_world_size")
 async def get_world_size() -> Response:
+    """Return a `world_size` of 1, because one call controls every worker."""
     return reply({"world_size": 1})
 
 
 @router.get("/server_info")
 @router.get("/get_server_info")
 async def server_info(services: Context) -> Response:
+    """Describe the fleet as one replica, in vLLM's `vllm_config` and SGLang's parallel sizes.
+
+    `dtype` is the workers' least precise compute dtype, and `compute` names them all.
+    """
     status = await fleet_status(services)
     loaded = [worker for worker in status["workers"] if worker["state"] != "starting"]
     if not loaded:
         raise Unavailable("no engine has loaded the model yet")
-    arithmetics = sorted({worker.get("dtype") or "float32" for worker in loaded})  # The least precise comes first.
+    dtypes = sorted({worker.get("dtype") or "float32" for worker in loaded})  # The least precise comes first.
     fleet = await services.pools.control.run(services.client.snapshot)
     config = {
         "model_config": {
             "model": status["model"],
             "max_model_len": status["max_model_len"],
-            "dtype": f"torch.{arithmetics[0]}",
+            "dtype": f"torch.{dtypes[0]}",
             "logprobs_mode": fleet.logprobs_mode or "processed_logprobs",
             "return_sampling_mask": True,
         },
@@ -234,7 +262,7 @@ async def server_info(services: Context) -> Response:
         "parallel_config": {"data_parallel_size": 1, "tensor_parallel_size": 1},
     }
     sglang = {"tp_size": 1, "pp_size": 1, "dp_size": 1, "enable_memory_saver": False}
-    return reply({"vllm_config": config, "compute": ", ".join(arithmetics)} | sglang)
+    return reply({"vllm_config": config, "compute": ", ".join(dtypes)} | sglang)
 
 
 refuse(
