@@ -47,7 +47,7 @@ plugins:
             filters:
               - "!^_"
               # Other packages of Regatta call these, but trainers do not.
-              - "!^(submit|submit_as|snapshot|check|find_policy|of_result|follow|read|read_async|abandon)$"
+              - "!^(submit|submit_as|snapshot|check|find_policy|of_result|watch|read|read_async)$"
 
 nav:
   - Home: README.md
