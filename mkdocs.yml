@@ -21,6 +21,8 @@ theme:
     - {media: "(prefers-color-scheme: light)", scheme: default}
     - {media: "(prefers-color-scheme: dark)", scheme: slate}
 
+extra_css: [extra.css]
+
 markdown_extensions:
   - attr_list
   - mkdocs-click
@@ -44,10 +46,6 @@ plugins:
             show_root_full_path: false
             show_signature_annotations: true
             show_source: false
-            filters:
-              - "!^_"
-              # Other packages of Regatta call these, but trainers do not.
-              - "!^(submit|submit_as|snapshot|check|find_policy|of_result|watch|read|read_async)$"
 
 nav:
   - Home: README.md

@@ -6,25 +6,29 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from html import escape
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import click
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
+from typing_extensions import is_typeddict
 
 import orchestrator
 from orchestrator import errors
-from orchestrator.api.app import create_api
+from orchestrator.api.app import openapi_document
 from orchestrator.cli.commands import cli
 from orchestrator.cli.options import describe, flag
 from orchestrator.client import shapes
 from orchestrator.client.trainer import AsyncCalls
+from orchestrator.protocol import audits, scores
 from orchestrator.protocol.operations import ARGUMENTS, queue_for
 from orchestrator.protocol.rollouts import Labels, Routing, Sampling
 from orchestrator.settings import SECTIONS
 
 Schema = dict[str, Any]
+
+INTERNAL = {"Client": "runs|submit|submit_as|snapshot|check|find_policy", "Handle": "of_result|watch|read|read_async"}
+"""These members have docstrings and public names, because other packages of Regatta call them. Trainers do not."""
 
 
 def prose(text: str | None) -> str:
@@ -41,12 +45,15 @@ def table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
 
 def client() -> Iterator[str]:
     exported = [getattr(orchestrator, name) for name in orchestrator.__all__]
-    others = [each for module in (shapes, errors) for each in vars(module).values() if isinstance(each, type)]
-    for each in dict.fromkeys([orchestrator.Client, AsyncCalls, *exported, *others]):
-        if each.__module__.startswith("orchestrator.") and not each.__name__.startswith("_"):
+    calls = [orchestrator.Client, AsyncCalls, *(each for each in exported if not is_typeddict(each))]
+    results = [each for module in (shapes, audits, scores) for each in vars(module).values() if is_typeddict(each)]
+    failures = [each for each in vars(errors).values() if isinstance(each, type)]
+    for each in dict.fromkeys([*calls, *results, *failures]):
+        if not each.__name__.startswith("_"):
             # The fields of a result are all public, whereas a method without a docstring is internal.
-            is_result = issubclass(each, dict) if isinstance(each, type) else False
-            yield f"::: {each.__module__}.{each.__name__}\n    options: {{show_if_no_docstring: {is_result}}}"
+            options = {"show_if_no_docstring": each in results}
+            options["filters"] = ["!^_", f"!^({INTERNAL.get(each.__name__, '')})$"]
+            yield f"::: {each.__module__}.{each.__name__}\n    options: {json.dumps(options)}"
 
 
 def commands() -> Iterator[str]:
@@ -56,10 +63,12 @@ def commands() -> Iterator[str]:
 
 
 def settings() -> Iterator[str]:
+    listed = set()
     for section in SECTIONS:
         yield f"## {section.__name__.removesuffix('Settings').replace('Api', 'API')}\n\n{prose(section.__doc__)}"
-        rows = [(f"`{flag(name)}`", describe(field)) for name, field in section.model_fields.items()]
-        yield table(("Flag", "Meaning"), rows)
+        own = {name: field for name, field in section.model_fields.items() if name not in listed}
+        listed |= set(own)
+        yield table(("Flag", "Meaning"), [(f"`{flag(name)}`", describe(field)) for name, field in own.items()])
 
 
 def tasks() -> Iterator[str]:
@@ -71,31 +80,41 @@ def tasks() -> Iterator[str]:
     yield table(("Task", "Queue", "Arguments"), [(f"`{t}`", f"`{queue_for(t)}`", arguments(t)) for t in ARGUMENTS])
 
 
-def fields(properties: dict[str, Schema]) -> str:
-    def default(schema: Schema) -> str:
-        return "" if schema.get("default") is None else f"`{json.dumps(schema['default'])}`"
+def field_rows(schema: Schema, prefix: str = "") -> Iterator[tuple[str, str, str]]:
+    for name, field in schema.get("properties", {}).items():
+        default = "" if field.get("default") in (None, "", [], {}) else f"`{json.dumps(field['default'])}`"
+        required = name in schema.get("required", ())
+        yield f"`{prefix}{name}`", "required" if required else default, field.get("description", "")
+        yield from field_rows(field, f"{name}.")
 
-    rows = [(f"`{name}`", default(each), each.get("description", "")) for name, each in properties.items()]
-    return table(("Field", "Default", "Meaning"), rows) if rows else ""
+
+def fields(title: str, schema: Schema) -> str:
+    rows = list(field_rows(schema))
+    return table((title, "Default", "Meaning"), rows) if rows else ""
 
 
 def sampling() -> Iterator[str]:
     for part in (Sampling, Routing, Labels):
         yield prose(part.__doc__)
-        yield fields(part.model_json_schema()["properties"])
+        yield fields("Field", part.model_json_schema())
+
+
+def route_text(route: Schema) -> str:
+    query = {each["name"]: each["schema"] | each for each in route.get("parameters", ()) if each["in"] == "query"}
+    bodies = [fields("Field", each["schema"]) for each in route.get("requestBody", {}).get("content", {}).values()]
+    summary = prose(f"{route['summary']} {route['description']}")
+    return "\n\n".join([summary, *bodies, fields("Query", {"properties": query})])
 
 
 def routes() -> Iterator[str]:
-    document = create_api(SimpleNamespace(connection=None, settings=None)).openapi()
-    families = defaultdict(list)
-    for path, methods in document["paths"].items():
+    """Routes that are described alike are spellings of one another, and share an entry."""
+    families: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for path, methods in openapi_document()["paths"].items():
         for method, route in methods.items():
-            families[route.get("tags", ["Other"])[0]].append((f"{method.upper()} {path}", route))
-    for family, members in families.items():
+            families[route["tags"][0]][route_text(route)].append(f"`{method.upper()} {path}`")
+    for family, entries in families.items():
         yield f"## {family}"
-        for title, route in members:
-            yield f"### `{title}`\n\n{prose(route['summary'])}\n\n{prose(route.get('description'))}"
-            yield fields({each["name"]: each["schema"] | each for each in route.get("parameters", ())})
+        yield from (f"### {', '.join(sorted(titles))}\n\n{text}" for text, titles in entries.items())
 
 
 GENERATORS = {each.__name__: each for each in (client, commands, settings, tasks, sampling, routes)}
