@@ -2,7 +2,6 @@
 
 import pytest
 from celery import Celery
-from celery.exceptions import TimeoutError as CeleryTimeoutError
 from kombu import Connection, Queue
 
 from orchestrator.ledger import records
@@ -34,13 +33,16 @@ def test_celery_lets_a_late_write_replace_an_ending(stock):
 
 def test_celerys_wait_misses_a_record_that_was_not_announced(stack, stock):
     result = stock.send_task("any", queue="q")
-
-    def store_quietly():
-        stack.redis.set(records.key(result.id), records.ending(result.id, "done"))
-
-    with pytest.raises(CeleryTimeoutError):
-        result.get(1.5, on_interval=store_quietly)
-    assert stack.redis.exists(records.key(result.id))
+    key, ending = records.key(result.id), records.ending(result.id, "done")
+    rounds = stock.backend._wait_for_pending(stock.backend.add_pending_result(result), timeout=60)  # As `get` does.
+    next(rounds)
+    stack.redis.set(key, ending)
+    for _ in range(2):
+        next(rounds)
+    assert not result.on_ready.ready
+    stack.redis.publish(key, ending)
+    list(rounds)
+    assert result.on_ready.ready
 
 
 def test_kombu_pops_a_message_before_it_notes_who_has_it(stack, stock):

@@ -1,7 +1,6 @@
 """A Redis that evicts, forbids, stalls or is not a single primary."""
 
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -145,8 +144,10 @@ def test_a_stall_of_redis_costs_no_lease_and_fails_no_call(strict):
 @pytest.mark.parametrize("command", ["sadd", "brpop"])
 def test_a_right_that_is_taken_later_is_named_and_costs_nothing(strict, command):
     handle = start(strict.client, 50)
+    strict.redis.acl_log_reset()
     set_rights(strict, f"-{command}")
-    time.sleep(1.5)  # A role that floods its log does so by now.
+    until(lambda: sum(one["count"] for one in strict.redis.acl_log() if one["object"] == command) >= 2)
+    until(lambda: strict.http.get("/health").status_code == 503)
     for answer in (strict.http.get("/health"), complete(strict)):
         assert (answer.status_code, command.upper() in answer.text) == (503, True)
     set_rights(strict, f"+{command}")

@@ -2,12 +2,11 @@
 
 import asyncio
 import threading
-from concurrent.futures import wait
 from contextlib import closing
 
 import pytest
 
-from orchestrator.errors import Conflict, DeadlineExceeded, NotFound
+from orchestrator.errors import Conflict, DeadlineExceeded, NotFound, RecordLost
 from orchestrator.ledger import records
 from orchestrator.ledger.connection import Connection
 from orchestrator.ledger.watcher import CHANGED, Watcher
@@ -35,13 +34,20 @@ def subscribed_watcher(stack, sweep_interval):
     confirmed = threading.Event()
 
     class Confirming(Watcher):
-        def _notify(self, task_id):
-            if task_id is None:
-                confirmed.set()
+        def _read_soon(self, task_id):
+            confirmed.set() if task_id is None else super()._read_soon(task_id)
 
     watcher = Confirming(Connection(stack.redis_url), sweep_interval)
     assert confirmed.wait(30)
     return watcher
+
+
+def finish_due_reads(watcher):
+    """One thread reads in passes, so once a second probe has ended, every read that was due before the first has."""
+    for task_id in ("first probe", "second probe"):
+        probe = watcher.watch(task_id)
+        Watcher._read_soon(watcher, task_id)
+        assert isinstance(probe.exception(30), RecordLost)
 
 
 @pytest.mark.parametrize("guarded", [True, False])
@@ -52,7 +58,8 @@ def test_a_task_that_ends_before_its_caller_waits(fleet, guarded):
     if not guarded:
         watcher._read_soon = lambda _: None
     future = watcher.watch(handle.id)
-    assert bool(wait([future], 30 if guarded else 0.3).done) == guarded
+    finish_due_reads(watcher)
+    assert future.done() == guarded
     watcher.close()
 
 
@@ -63,7 +70,8 @@ def test_a_notification_that_is_dropped(stack, guarded):
     future = watcher.watch(handle.id, accepted=False)
     until(lambda: watcher._watches[handle.id][0].accepted)  # It has read the record, and found it pending.
     stack.redis.set(records.key(handle.id), records.ending(handle.id, {"paused": False}))
-    assert bool(wait([future], 30 if guarded else 0.3).done) == guarded
+    future.result(30) if guarded else finish_due_reads(watcher)
+    assert future.done() == guarded
     watcher.close()
 
 

@@ -1,7 +1,8 @@
 """Workers that do not have the coordinator's disk."""
 
 import hashlib
-from concurrent.futures import ThreadPoolExecutor, wait
+import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -87,17 +88,19 @@ def test_weights_that_are_always_wrong_are_refused(fetch, http, changes):
         fetch(str(http.base_url), committed=True, **changes)
 
 
-def test_only_staging_runs_out_of_patience(fetch, monkeypatch, caplog):
+def test_only_staging_runs_out_of_patience(fetch, monkeypatch):
     monkeypatch.setattr(transfers, "RETRY_SECONDS", 0)
     nowhere = f"http://127.0.0.1:{free_port()}"
     with pytest.raises(Unavailable, match=f"the API at {nowhere} is unavailable"):
         fetch(nowhere)
     meter = Meter()
     with ThreadPoolExecutor(1) as pool:
-        committed = pool.submit(fetch, nowhere, committed=True, meter=meter)
-        until(lambda: "trying again" in caplog.text.partition("trying again")[2])
-        assert not wait([committed], 0.3).done
-        meter.abandoned = True
+        with socket.create_server(("127.0.0.1", 0)) as broken:
+            broken.settimeout(60)
+            committed = pool.submit(fetch, f"http://127.0.0.1:{broken.getsockname()[1]}", committed=True, meter=meter)
+            for _ in range(4):  # Each further connection shows that the failure before it was retried.
+                broken.accept()[0].close()
+            meter.abandoned = True
         assert isinstance(committed.exception(), Unavailable)
 
 
