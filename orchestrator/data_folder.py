@@ -14,7 +14,7 @@ _OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 
 def close_data_folder(folder: Path, *, create: bool) -> None:
-    """A folder that has other uses, such as /tmp, a home or a team's folder, stays as it is and gets closed parts."""
+    """Close the folder. If it has other uses, as /tmp or a team's folder has, close only Regatta's parts of it."""
     try:
         if not create and not folder.is_dir():
             return
@@ -29,7 +29,7 @@ def close_data_folder(folder: Path, *, create: bool) -> None:
             _close(folder)
         elif create and top.st_mode & _OTHERS:
             _make_parts(folder)
-        _check_parts(folder)  # Until now, another user could still add one.
+        _check_parts(folder)  # Another user may have added a part since the first check.
         for name in _PARTS:  # A part may be a link to another disk, which the folder's own permissions do not cover.
             with suppress(FileNotFoundError):
                 _close(folder / name)

@@ -54,24 +54,27 @@ def find_start(data_dir: Path) -> Progress | None:
     return None
 
 
-def _local_api_url(settings: ConnectionSettings) -> str | None:
+def _stored_url(path: Path) -> str | None:
     with suppress(OSError):
-        return api_url_file(settings.data_dir).read_text().strip()
+        return path.read_text().strip()
     return None
+
+
+def private_url(data_dir: Path) -> str | None:
+    return _stored_url(private_url_file(data_dir))
 
 
 def find_redis_url(settings: ConnectionSettings | None = None) -> str:
     settings = settings or ConnectionSettings()
     if settings.redis_url is not None:
         return settings.redis_url.get_secret_value()
-    if settings.api_url is not None and settings.api_url.rstrip("/") != _local_api_url(settings):
+    if settings.api_url is not None and settings.api_url.rstrip("/") != _stored_url(api_url_file(settings.data_dir)):
         raise StartupError(f"the API at {settings.api_url} is not this machine's fleet; set its REGATTA_REDIS_URL too")
-    try:
-        return private_url_file(settings.data_dir).read_text().strip()
-    except OSError:
-        raise StartupError(
-            f"no fleet has run in {settings.data_dir}: start one with `regatta up`, or set REGATTA_REDIS_URL"
-        ) from None
+    if url := private_url(settings.data_dir):
+        return url
+    raise StartupError(
+        f"no fleet has run in {settings.data_dir}: start one with `regatta up`, or set REGATTA_REDIS_URL"
+    )
 
 
 def trainer_environment(settings: ConnectionSettings, published: PublishedSettings) -> dict[str, str]:
@@ -81,6 +84,6 @@ def trainer_environment(settings: ConnectionSettings, published: PublishedSettin
         parts = urlsplit(redis_url)
         credentials, at, _ = parts.netloc.rpartition("@")
         redis_url = parts._replace(netloc=credentials + at + published.published_redis).geturl()
-    api_url = published.published_api or settings.api_url or _local_api_url(settings)
+    api_url = published.published_api or settings.api_url or _stored_url(api_url_file(settings.data_dir))
     found = {"REGATTA_REDIS_URL": redis_url, "REGATTA_API_URL": api_url, "REGATTA_API_KEY": settings.plain_api_key}
     return {name: value for name, value in found.items() if value}

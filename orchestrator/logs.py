@@ -1,4 +1,4 @@
-"""The roles' logging. Users' text stays text in it: only a record's own start can begin a line at the margin."""
+"""The roles' logging. Control characters are escaped, so that a user's text cannot forge a line of the log."""
 
 import logging
 import os
@@ -18,7 +18,7 @@ def printable(text: object) -> str:
 
 
 def _traceback_lines(exc_info: Any) -> Iterator[str]:
-    """Only a frame may take several lines. The other parts hold the exceptions' messages."""
+    """Yield a traceback's lines, indented. Only frames keep their line breaks, since messages may quote a user."""
     for part in traceback.format_exception(*exc_info):
         lines = part.strip("\n").split("\n") if part.startswith('  File "') else [part.strip("\n")]
         yield from (f"  {printable(line)}" for line in lines)

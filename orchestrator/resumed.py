@@ -1,4 +1,4 @@
-"""What a fleet has taken over from its data folder, which `--model` alone would not show."""
+"""Tells the user what a restarted fleet has kept in its data folder: an update, other policies or a pause."""
 
 from collections.abc import Iterator
 

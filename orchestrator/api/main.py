@@ -41,7 +41,7 @@ class _Server(uvicorn.Server):
         self._waits = services.waits
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Uvicorn's handler would raise the signal again, and so exit before the rollouts have been cancelled."""
+        """Only ask for a shutdown. Uvicorn would raise the signal again, and exit before rollouts are cancelled."""
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -65,7 +65,7 @@ def run_api(redis_url: str, connection: ConnectionSettings, settings: ApiSetting
     check_start(connection, settings)
     _allow_many_connections()
     with listen(settings.host, settings.port, "--port") as listener, Client(redis_url) as client:
-        client.runs = None  # It speaks for every trainer, in any run.
+        client.runs = None  # The API sends operations for every trainer, so its client belongs to no run.
         services = Services(client, settings, connection)
         address = client.addresses.announce(http_url(settings.host, settings.port))
         # The pools close first, because their last calls may still hand rollouts to the clean-up thread.

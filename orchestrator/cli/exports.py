@@ -9,12 +9,10 @@ from typing import Any, BinaryIO
 import orjson
 
 from orchestrator.errors import InvalidRequest
+from orchestrator.protocol.json_pieces import escape_line_breaks
 
 GROUP_BYTES, GROUP_ROWS = 2**24, 1000
 """A Parquet row group ends at either limit. It is what the writer and most readers hold in memory."""
-
-_LINE_BREAKS = {letter.encode(): b"\\u%04x" % ord(letter) for letter in "\x85\u2028\u2029"}
-"""Python's `splitlines` also breaks lines at these characters."""
 
 Row = Mapping[str, Any]
 
@@ -22,9 +20,7 @@ Row = Mapping[str, Any]
 def write_json_lines(rows: Iterable[Row], output: BinaryIO) -> None:
     for row in rows:
         text = orjson.dumps({**row, "settings": _as_text(row["settings"])}, option=orjson.OPT_APPEND_NEWLINE)
-        for raw, escaped in () if text.isascii() else _LINE_BREAKS.items():
-            text = text.replace(raw, escaped)
-        output.write(text)
+        output.write(escape_line_breaks(text))
     output.flush()
 
 

@@ -3,7 +3,7 @@
 import importlib
 import importlib.util
 import shlex
-from types import ModuleType
+from typing import Any
 
 import click
 
@@ -26,27 +26,24 @@ from orchestrator.settings import (
     WorkerSettings,
 )
 
-_EXTRAS = {"server": ("fastapi", "huggingface_hub"), "worker": ("paddle", "numba"), "flower": ("flower",)}
+_EXTRAS = {"server": ["fastapi", "huggingface_hub"], "worker": ["paddle", "numba"], "flower": ["flower"]}
+_EXTRAS["all"] = _EXTRAS["server"] + _EXTRAS["worker"]
 
 
-def require(*extras: str, suggest: str) -> None:
-    for extra in extras:
-        for package in _EXTRAS[extra]:
-            if importlib.util.find_spec(package) is None:
-                raise StartupError(f"this command needs {package}: install Regatta as regatta-rl[{suggest}]")
-
-
-def _load_role(role: str, module: str, connection: ConnectionSettings) -> ModuleType:
-    """Do what every role needs, and import it. The import is late because the base install lacks its packages."""
+def _load(role: str, module: str, extra: str, connection: ConnectionSettings) -> Any:
+    """Prepare for a role, and return its `run_<role>`. The import is late because the base install lacks `extra`."""
+    for package in _EXTRAS[extra]:
+        if importlib.util.find_spec(package) is None:
+            raise StartupError(f"this command needs {package}: install Regatta as regatta-rl[{extra}]")
     configure_logging(role)
     close_data_folder(connection.data_dir, create=role not in ("api", "flower"))
-    return importlib.import_module(module)
+    return getattr(importlib.import_module(module), f"run_{role}")
 
 
-def _usable_redis(connection: ConnectionSettings) -> str:
-    url = find_redis_url(connection)
-    require_fit(url)
-    return url
+def _run(role: str, module: str, extra: str, connection: ConnectionSettings, *settings: object) -> None:
+    run, redis_url = _load(role, module, extra, connection), find_redis_url(connection)
+    require_fit(redis_url)
+    run(redis_url, connection, *settings)
 
 
 # FastDeploy also takes its flags with underscores, as in `--load_strategy`.
@@ -57,47 +54,36 @@ def _usable_redis(connection: ConnectionSettings) -> str:
 )
 def up(*settings: object) -> None:
     """Run Redis, the coordinator, the API, workers and Flower."""
-    require("server", "worker", suggest="all")
     (connection,) = (section for section in settings if isinstance(section, ConnectionSettings))
-    _load_role("up", "orchestrator.supervisor.up", connection).run_up(*settings)
+    _load("up", "orchestrator.supervisor.up", "all", connection)(*settings)
 
 
 @click.command()
 @with_settings(ApiSettings, ConnectionSettings)
 def api(settings: ApiSettings, connection: ConnectionSettings) -> None:
     """Run the HTTP front end."""
-    require("server", suggest="server")
-    _load_role("api", "orchestrator.api.main", connection).run_api(_usable_redis(connection), connection, settings)
+    _run("api", "orchestrator.api.main", "server", connection, settings)
 
 
 @click.command()
 @with_settings(CoordinatorSettings, ConnectionSettings)
 def coordinator(settings: CoordinatorSettings, connection: ConnectionSettings) -> None:
-    """Run the consumer of control operations. A second one stands by."""
-    require("server", suggest="server")
-    _load_role("coordinator", "orchestrator.coordinator.main", connection).run_coordinator(
-        _usable_redis(connection), connection, settings
-    )
+    """Run the coordinator, which carries out operations. A second one stands by."""
+    _run("coordinator", "orchestrator.coordinator.main", "server", connection, settings)
 
 
 @click.command()
 @with_settings(EngineSettings, WorkerSettings, ConnectionSettings)
 def worker(engine: EngineSettings, settings: WorkerSettings, connection: ConnectionSettings) -> None:
     """Run one model replica."""
-    require("worker", suggest="worker")
-    _load_role("worker", "workers.consumer.worker", connection).run_worker(
-        _usable_redis(connection), connection, settings, engine
-    )
+    _run("worker", "workers.consumer.worker", "worker", connection, settings, engine)
 
 
 @click.command()
 @with_settings(ListenSettings, FlowerSettings, ConnectionSettings)
 def flower(listen: ListenSettings, settings: FlowerSettings, connection: ConnectionSettings) -> None:
     """Run Flower, a read-only view of the fleet's tasks and queues."""
-    require("flower", suggest="flower")
-    _load_role("flower", "orchestrator.flower.main", connection).run_flower(
-        _usable_redis(connection), connection, listen, settings
-    )
+    _run("flower", "orchestrator.flower.main", "flower", connection, listen, settings)
 
 
 @click.command(name="connection")

@@ -71,7 +71,7 @@ class Client(TaskClient):
         super().__init__(redis_url, policy=policy)
         settings = ConnectionSettings()
         url = api_url or settings.api_url
-        key = api_key or (settings.api_key.get_secret_value() if settings.api_key else None)
+        key = api_key or settings.plain_api_key
         self._publisher = Publisher(self, Api(url, key, explicit=api_url is not None) if url else None)
         self._api_url, self._api_key, self._on_progress = url, key, on_progress
         self.progress = ProgressBoard(self._connection)

@@ -88,7 +88,7 @@ def may_be_dns_rebinding(headers: Mapping[str, str], listen_host: str) -> bool:
 
 
 def is_loopback_host_header(name: str) -> bool:
-    """The strictest defence against DNS rebinding. `name` is `Host` without its port, and may be `[::1]`."""
+    """Whether `name`, a `Host` header without its port, is one that DNS rebinding cannot give, such as `[::1]`."""
     return is_loopback(name.strip("[]"))
 
 

@@ -9,7 +9,7 @@ _ALL_STATES, _NO_COOKIE, _TCP_LISTEN = 2**32 - 1, 2**64 - 1, 10
 _REQUEST = struct.Struct("=IHH8x BB2xI 36s4xQ")
 """An `nlmsghdr` and an `inet_diag_req_v2`. It names one socket, so the kernel does a single hash lookup."""
 _REPLY = struct.Struct("=4xH10x xB2x 48x 12xII")
-"""Of an `nlmsghdr` and an `inet_diag_msg`: the type, and the socket's state, uid and inode."""
+"""This reads the type from an `nlmsghdr`, and the socket's state, uid and inode from an `inet_diag_msg`."""
 
 
 def peer_uid(connection: Any) -> int | None:

@@ -16,6 +16,7 @@ PIECE_ITEMS = 8192
 _OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_PASSTHROUGH_DATACLASS
 _PLACEHOLDER = uuid.uuid4().hex
 _QUOTED_PLACEHOLDER = f'"{_PLACEHOLDER}"'.encode()
+_LINE_BREAKS = {letter.encode(): b"\\u%04x" % ord(letter) for letter in "\x85\u2028\u2029"}
 
 Render = Callable[[slice], object]
 """Returns part of an array as something that orjson writes as one: a list, a NumPy array or a `Fragment`."""
@@ -85,3 +86,10 @@ def _without_brackets(pieces: Iterator[bytes]) -> Iterator[bytes]:
         yield held
         held = piece
     yield held[:-1]
+
+
+def escape_line_breaks(text: bytes) -> bytes:
+    """Escape the characters that JSON allows, but at which `splitlines`, and so httpx, breaks a line."""
+    for raw, escaped in () if text.isascii() else _LINE_BREAKS.items():
+        text = text.replace(raw, escaped)
+    return text

@@ -125,7 +125,7 @@ class Child:
                 self._last_line = line.strip() or self._last_line
                 if line.startswith(CAUSE_PREFIX):
                     self._cause = line.removeprefix(CAUSE_PREFIX).strip()
-                elif self.tier is Tier.REDIS:  # The rest is tuning advice. The roles log Redis's outages.
+                elif self.tier is Tier.REDIS:  # Redis prints mostly advice, and the roles log its outages.
                     if "AOF fsync policy" in line:
                         self._cause = f"Redis cannot write to its disk: make room in {self._folder}"
                 else:

@@ -12,7 +12,7 @@ from orchestrator.settings import EngineSettings
 
 
 def divide(workers: int, engine: EngineSettings, weight_bytes: int) -> list[dict[str, str]]:
-    """What to add to the environment of each worker."""
+    """Return the variables that give each worker its device, and its share of the cores and the memory."""
     if workers == 1:
         return [{}]
     # The table is found by name, as the worker role is, because the orchestrator also installs without the workers.

@@ -9,7 +9,8 @@ from itertools import product
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from orchestrator.discovery import private_url_file
+from orchestrator.cgroups import control_groups
+from orchestrator.discovery import private_url, private_url_file
 from orchestrator.errors import StartupError
 from orchestrator.supervisor.child import Child, Tier
 
@@ -45,21 +46,10 @@ def _find_server() -> str:
 def _memory_limit() -> int:
     """The machine's memory, or the lowest limit of this process's control groups."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            own = Path(path.lstrip("/"))
-            for group, name in product((own, *own.parents), ("memory.max", "memory.limit_in_bytes")):
-                with suppress(OSError, ValueError):  # The group is of the other cgroup version, or has no limit.
-                    limits.append(int(Path("/sys/fs/cgroup", controllers, group, name).read_text()))
+    for group, name in product(control_groups("memory"), ("memory.max", "memory.limit_in_bytes")):
+        with suppress(OSError, ValueError):  # The group is of the other cgroup version, or has no limit.
+            limits.append(int((group / name).read_text()))
     return min(limits)
-
-
-def last_url(data_dir: Path) -> str | None:
-    try:
-        return private_url_file(data_dir).read_text().strip()
-    except OSError:
-        return None
 
 
 def prepare(data_dir: Path, memory: int | None = None) -> tuple[str, Child]:
@@ -81,7 +71,7 @@ def _configure(data_dir: Path, memory: int) -> str:
     folder.chmod(0o700)
     port = password = None
     with suppress(ValueError):
-        last = urlsplit(last_url(data_dir) or "")
+        last = urlsplit(private_url(data_dir) or "")
         port, password = last.port, last.password
     password = password or secrets.token_hex(24)
     while port is None or not _is_free(port):

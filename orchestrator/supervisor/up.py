@@ -14,7 +14,7 @@ from pydantic import SecretStr
 from pydantic_settings import BaseSettings
 
 from orchestrator.checkpoints.hub import at_revision
-from orchestrator.discovery import announcing_start, api_url_file
+from orchestrator.discovery import announcing_start, api_url_file, private_url
 from orchestrator.errors import StartupError, Unavailable
 from orchestrator.ledger.connection import Connection
 from orchestrator.ledger.fitness import require_fit
@@ -109,7 +109,7 @@ def _check_addresses(connection: ConnectionSettings, api: ApiSettings, flower_po
 def _external_redis_url(connection: ConnectionSettings) -> str | None:
     url = connection.redis_url.get_secret_value() if connection.redis_url else None
     # After `eval "$(regatta connection)"`, the variable holds the URL of the private Redis.
-    if url is None or url == private_redis.last_url(connection.data_dir):
+    if url is None or url == private_url(connection.data_dir):
         return None
     redis_connection = Connection(url)
     try:
@@ -153,7 +153,7 @@ def _accepts(host: str, port: int) -> bool:
 
 
 def _state_once_served(fleet: Fleet, workers: list[Child], meter: Meter) -> FleetState | None:
-    """`None` until each of these workers has loaded the model. Redis may also list other hosts' or a killed run's."""
+    """Return the state once each of these workers has loaded the model. Redis may list other workers too."""
     try:
         snapshot = fleet.snapshot()
     except Unavailable:

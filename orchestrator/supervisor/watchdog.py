@@ -1,7 +1,7 @@
 """Ends the supervisor's children if the supervisor is killed.
 
-It is a process of its own, run as a script so that it starts at once. It reads `GROUP TIER` when a process group
-starts and `GROUP` when it has ended. The end of its input means that the supervisor has gone.
+The watchdog is a process of its own, run as a script so that it starts at once. It reads `GROUP TIER` when a process
+group starts and `GROUP` when it has ended. The end of its input means that the supervisor has gone.
 """
 
 import os

@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 
+from orchestrator import cgroups
 from orchestrator.errors import StartupError
 from orchestrator.settings import EngineSettings
 from tests.engine.driving import Run, expected_logprobs, generate, load, rollout, start, step
@@ -117,6 +118,6 @@ def test_container_limits_are_respected(files, tmp_path, monkeypatch):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(host, "CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(host, "MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(cgroups, "CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(cgroups, "MEMBERSHIP", tmp_path / "membership")
     assert (host.available_memory(), host.usable_cores()) == (500, 1)

@@ -3,12 +3,10 @@
 import ctypes
 import math
 import os
-from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
-CGROUP_ROOT = Path("/sys/fs/cgroup")
-MEMBERSHIP = Path("/proc/self/cgroup")
+from orchestrator.cgroups import control_groups
+
 POOL_SHARE = 0.25
 """Of the memory that the weights leave, a KV pool on the host takes this much. Redis and the trainer need the rest."""
 
@@ -17,7 +15,7 @@ def available_memory() -> int:
     import psutil  # An engine that keeps everything on a GPU runs without it.
 
     available = int(psutil.virtual_memory().available)
-    for group in _groups("memory"):
+    for group in control_groups("memory"):
         for limit, usage, cache in (
             ("memory.max", "memory.current", "{}_file"),
             ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_{}_file"),
@@ -39,7 +37,7 @@ def trim_heap() -> None:
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for group in _groups("cpu"):
+    for group in control_groups("cpu"):
         for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with suppress(OSError, ValueError):
                 quota, period = (int(word) for file in files for word in (group / file).read_text().split())
@@ -51,17 +49,3 @@ def usable_cores() -> int:
 def default_threads(cpu_share: float) -> int:
     # A share such as 1/3 is not exact, and the product must not fall just short of a whole core.
     return max(1, math.floor(usable_cores() * cpu_share + 1e-3))
-
-
-def _groups(controller: str) -> Iterator[Path]:
-    """This process's control group and its ancestors, any of which may set a limit."""
-    try:
-        lines = MEMBERSHIP.read_text().splitlines()
-    except OSError:
-        return
-    for line in lines:
-        _, controllers, path = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            own = Path(path.lstrip("/"))
-            for group in (own, *own.parents):
-                yield CGROUP_ROOT / controllers / group

@@ -200,6 +200,5 @@ def open_source(connection: ConnectionSettings, fleet: Fleet, state: FleetState)
             f"the fleet's version store is not in {store.root}; "
             "give the worker the coordinator's --data-dir, or --api-url to fetch the weights"
         )
-    key = connection.api_key.get_secret_value() if connection.api_key else None
-    api = transfers.open_api(connection.api_url, key, timeout=_READ_TIMEOUT)
+    api = transfers.open_api(connection.api_url, connection.plain_api_key, timeout=_READ_TIMEOUT)
     return ApiSource(api, fleet, connection.data_dir / "downloads")

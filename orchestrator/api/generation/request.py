@@ -29,8 +29,6 @@ from orchestrator.protocol.tokens import Tokens
 _REPLY_PART_BYTES, _STREAM_PART_BYTES = 2**20, 2**16
 _MAX_LOADS = 8
 """Other loads may push an adapter out before its rollouts are submitted, so a request may have to load it again."""
-_LINE_BREAKS = [(letter.encode(), json.dumps(letter).encode()[1:-1]) for letter in "\x85\u2028\u2029"]
-"""Some clients, such as httpx, also break lines at these characters, so a stream escapes them."""
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -193,9 +191,7 @@ def _frames(events: Iterable[object]) -> Iterator[bytes]:
 async def _parts(events: Iterable[object]) -> AsyncIterator[bytes]:
     frames = _frames(events)
     while part := _gather(frames, _STREAM_PART_BYTES):
-        for raw, escaped in () if part.isascii() else _LINE_BREAKS:
-            part = part.replace(raw, escaped)
-        yield part
+        yield json_pieces.escape_line_breaks(part)
         if len(part) >= _STREAM_PART_BYTES:
             await asyncio.sleep(0)
 

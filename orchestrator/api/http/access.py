@@ -57,7 +57,7 @@ class Forbidden(RegattaError):
 
 
 class UserCheckingProtocol(HttpToolsProtocol):
-    """Notes in each request's state whose connection it came on. `scope["client"]` would follow forwarded headers."""
+    """Notes whether a connection is from the fleet's own user. `scope["client"]` would follow forwarded headers."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -86,7 +86,7 @@ class AccessMiddleware:
             await self._app(scope, receive, send)
 
     def _admit(self, scope: Scope) -> None:
-        """Under a `base_url`, a caller without the trainer's access is let in too, and the route is told."""
+        """Refuse a caller who lacks the trainer's access, except under a `base_url`, where the route decides."""
         is_agent = _admit_agent(scope)
         try:
             self._check(scope)
@@ -113,9 +113,9 @@ class AccessMiddleware:
 
 
 def _admit_agent(scope: Scope) -> bool:
-    """Whether the path is under a `base_url`. Its credential then becomes the episode's id, so nothing can quote it.
+    """Return whether the path is under a `base_url`, and put the episode's id in place of its credential.
 
-    A made-up credential gives an id that no episode has.
+    So no log or error can quote a credential. A made-up one gives an id that no episode has.
     """
     found = _AGENT_PATH.fullmatch(scope["path"])
     if found is None:

@@ -18,10 +18,12 @@ from orchestrator.protocol.policies import MAX_LANES
 _UNSEEN_SECONDS = 1.0
 """An API that cannot see an adapter's files has the coordinator read them again after this long."""
 _Files = tuple[tuple[int, ...], ...] | None
-"""What changes when an adapter is saved again. It is empty without a folder, and `None` if the files are not seen."""
+"""The inode, size and times of an adapter's files. It is empty without a folder, and `None` if they cannot be seen."""
 
 
 class _Read(NamedTuple):
+    """The files and the base that an adapter had when it was last loaded."""
+
     files: _Files
     base: str
     ended_at: float = 0.0
@@ -93,7 +95,7 @@ class OnDemand:
         fleet = self._client.fleet.snapshot()
         if fleet.state is None or fleet.model is None or fleet.model.weights_dir is None:
             return None
-        # This only saves an operation. The coordinator confines the path, and decides if the folder is not seen here.
+        # This check only spares an operation that would fail. The coordinator checks the path itself.
         if (files := _files(fleet.model.weights_dir, name)) == ():
             return None
         arguments = {"model_path": adapter_path(name), "policy": name, "on_demand": True}
