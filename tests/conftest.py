@@ -74,8 +74,9 @@ def http(fleet, _shared_api):
     return _shared_api
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def _keyed_api(_shared_fleet):
+    """It ends with its module, because a client that has no key could otherwise find it in place of the open API."""
     key = secrets.token_urlsafe()
     http = _shared_fleet.start_api(host="0.0.0.0", env={"REGATTA_API_KEY": key})
     http.key, http.url, http.headers["Authorization"] = key, str(http.base_url), f"Bearer {key}"

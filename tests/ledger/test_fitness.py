@@ -144,13 +144,14 @@ def test_a_stall_of_redis_costs_no_lease_and_fails_no_call(strict):
 @pytest.mark.parametrize("command", ["sadd", "brpop"])
 def test_a_right_that_is_taken_later_is_named_and_costs_nothing(strict, command):
     handle = start(strict.client, 50)
-    strict.redis.acl_log_reset()
     set_rights(strict, f"-{command}")
-    until(lambda: sum(one["count"] for one in strict.redis.acl_log() if one["object"] == command) >= 2)
-    until(lambda: strict.http.get("/health").status_code == 503)
-    for answer in (strict.http.get("/health"), complete(strict)):
-        assert (answer.status_code, command.upper() in answer.text) == (503, True)
-    set_rights(strict, f"+{command}")
+    try:
+        until(lambda: f"forbids {command.upper()}" in strict.coordinator.log())
+        until(lambda: strict.http.get("/health").status_code == 503)
+        for answer in (strict.http.get("/health"), complete(strict)):
+            assert (answer.status_code, command.upper() in answer.text) == (503, True)
+    finally:
+        set_rights(strict, f"+{command}")
     assert len(handle.result(30)["samples"][0]["token_ids"]) == 50
     assert complete(strict).status_code == 200
     assert sum(process.log().count("Traceback") for process in strict.processes) < 10
