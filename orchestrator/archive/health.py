@@ -22,7 +22,6 @@ PAGE_VERSIONS = 1000
 _RECENT_VERSIONS = 256
 """`newest` chooses among this many of the latest versions, so its cost does not grow with the history."""
 
-
 _KEY = "policy, policy_id, run, version"
 # `id` and `changed` are stamps from `_next_stamp`. `since` is the number of the first rollout that the row counts.
 # `sums` and `scores` are JSON. A score's name has its exact sum, and its numbers of samples, groups and tied groups.
@@ -69,60 +68,58 @@ class VersionHealth(TypedDict):
     scores: dict[str, ScoreHealth]
 
 
-class Health:
-    """The writer's observer."""
+def prepare(db: sqlite3.Connection, max_bytes: int) -> None:
+    """The table counts against the archive's `max_bytes`."""
+    db.execute(_TABLE)
+    db.execute("CREATE INDEX IF NOT EXISTS health_by_end ON health (ended_at)")
+    _trim(db, max_bytes)
 
-    def __init__(self) -> None:
-        self._max_versions = MAX_VERSIONS
 
-    def prepare(self, db: sqlite3.Connection, max_bytes: int) -> None:
-        db.execute(_TABLE)
-        db.execute("CREATE INDEX IF NOT EXISTS health_by_end ON health (ended_at)")
-        self._max_versions = min(max(max_bytes // BYTES_PER_VERSION, NEWEST_VERSIONS), MAX_VERSIONS)
-        self._trim(db)
+def add(db: sqlite3.Connection, heading: Heading, max_bytes: int) -> None:
+    """Count a rollout that has ended, even if it is too large to keep."""
+    if (key := _key_of(heading)) is None or heading.sums is None:
+        return
+    own = "SELECT coalesce((SELECT number FROM rollouts WHERE id = ?), (SELECT max(number) + 1 FROM rollouts), 1)"
+    stamp, (number,) = _next_stamp(db), db.execute(own, (heading.id,)).fetchone()
+    if row := db.execute(f"SELECT id, sums FROM health WHERE ({_KEY}) = (?, ?, ?, ?)", key).fetchone():
+        changes = stamp, number, heading.ended_at, _total(row[1], heading.sums, 1), row[0]
+        db.execute("UPDATE health SET changed = ?, since = min(since, ?), ended_at = ?, sums = ? WHERE id = ?", changes)
+        return
+    row = stamp, stamp, number, heading.ended_at, *key, json.dumps(heading.sums)
+    db.execute("INSERT INTO health VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, '{}')", row)
+    _trim(db, max_bytes)
 
-    def added(self, db: sqlite3.Connection, heading: Heading) -> None:
-        if (key := _key_of(heading)) is None or heading.sums is None:
-            return
-        own = "SELECT coalesce((SELECT number FROM rollouts WHERE id = ?), (SELECT max(number) + 1 FROM rollouts), 1)"
-        stamp, (number,) = _next_stamp(db), db.execute(own, (heading.id,)).fetchone()
-        if row := db.execute(f"SELECT id, sums FROM health WHERE ({_KEY}) = (?, ?, ?, ?)", key).fetchone():
-            changes = stamp, number, heading.ended_at, _total(row[1], heading.sums, 1), row[0]
-            db.execute(
-                "UPDATE health SET changed = ?, since = min(since, ?), ended_at = ?, sums = ? WHERE id = ?", changes
-            )
-            return
-        row = stamp, stamp, number, heading.ended_at, *key, json.dumps(heading.sums)
-        db.execute("INSERT INTO health VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, '{}')", row)
-        self._trim(db)
 
-    def replaced(self, db: sqlite3.Connection, heading: Heading) -> None:
-        if heading.sums and (row := _row_that_counts(db, heading, "sums")):
-            changes = _next_stamp(db), _total(row[1], heading.sums, -1), row[0]
-            db.execute("UPDATE health SET changed = ?, sums = ? WHERE id = ?", changes)
+def take_back(db: sqlite3.Connection, heading: Heading) -> None:
+    """Stop counting a rollout whose later ending is about to be added."""
+    if heading.sums and (row := _row_that_counts(db, heading, "sums")):
+        changes = _next_stamp(db), _total(row[1], heading.sums, -1), row[0]
+        db.execute("UPDATE health SET changed = ?, sums = ? WHERE id = ?", changes)
 
-    @unpacking()
-    def scored(
-        self, db: sqlite3.Connection, heading: Heading, name: str, old: Sequence[float] | None, new: Sequence[float]
-    ) -> None:
-        if not (row := _row_that_counts(db, heading, "scores")):
-            return
-        scores = json.loads(row[1])
-        if name not in scores and len(scores) >= MAX_SCORE_NAMES:
-            return
-        # Fractions are exact, so a huge score neither overflows the sum nor leaves a trace once it is replaced.
-        total, *counts = scores.get(name, ("0", 0, 0, 0))
-        shares = zip(counts, _counts_of(new), _counts_of(old or ()), strict=True)
-        total = Fraction(total) + sum(map(Fraction, new)) - sum(map(Fraction, old or ()))
-        scores[name] = str(total), *(before + added - removed for before, added, removed in shares)
-        if scores[name][1] <= 0:
-            del scores[name]
-        changes = _next_stamp(db), json.dumps(scores), row[0]
-        db.execute("UPDATE health SET changed = ?, scores = ? WHERE id = ?", changes)
 
-    def _trim(self, db: sqlite3.Connection) -> None:
-        first_unwanted = "SELECT changed FROM health ORDER BY changed DESC LIMIT 1 OFFSET ?"
-        db.execute(f"DELETE FROM health WHERE changed <= ({first_unwanted})", (self._max_versions,))
+@unpacking()
+def score(db: sqlite3.Connection, heading: Heading, name: str, old: Sequence[float], new: Sequence[float]) -> None:
+    """Count the numbers `new` in place of `old`. Either may be empty."""
+    if not (row := _row_that_counts(db, heading, "scores")):
+        return
+    scores = json.loads(row[1])
+    if name not in scores and len(scores) >= MAX_SCORE_NAMES:
+        return
+    # Fractions are exact, so a huge score neither overflows the sum nor leaves a trace once it is replaced.
+    total, *counts = scores.get(name, ("0", 0, 0, 0))
+    shares = zip(counts, _counts_of(new), _counts_of(old), strict=True)
+    total = Fraction(total) + sum(map(Fraction, new)) - sum(map(Fraction, old))
+    scores[name] = str(total), *(before + added - removed for before, added, removed in shares)
+    if scores[name][1] <= 0:
+        del scores[name]
+    changes = _next_stamp(db), json.dumps(scores), row[0]
+    db.execute("UPDATE health SET changed = ?, scores = ? WHERE id = ?", changes)
+
+
+def _trim(db: sqlite3.Connection, max_bytes: int) -> None:
+    max_versions = min(max(max_bytes // BYTES_PER_VERSION, NEWEST_VERSIONS), MAX_VERSIONS)
+    first_unwanted = "SELECT changed FROM health ORDER BY changed DESC LIMIT 1 OFFSET ?"
+    db.execute(f"DELETE FROM health WHERE changed <= ({first_unwanted})", (max_versions,))
 
 
 def newest(db: sqlite3.Connection) -> list[VersionHealth]:
@@ -138,11 +135,11 @@ def newest(db: sqlite3.Connection) -> list[VersionHealth]:
     return list(chosen.values())
 
 
-def changes(db: sqlite3.Connection | None, after: int, policy: str | None = None) -> dict[str, Any]:
+def changes(db: sqlite3.Connection, after: int, policy: str | None = None) -> dict[str, Any]:
     """A page of the versions whose figures have changed since the page whose `next` was `after`."""
     rows = []
     column, wanted = ("policy_id", DEFAULT) if policy in RESERVED_NAMES else ("policy", policy)
-    if db and db.execute("SELECT 1 FROM sqlite_master WHERE name = 'health'").fetchone():
+    if db.execute("SELECT 1 FROM sqlite_master WHERE name = 'health'").fetchone():
         query = f"SELECT {_SHOWN} FROM health WHERE changed > ? AND {column} = coalesce(?, {column}) ORDER BY changed"
         rows = db.execute(f"{query} LIMIT {PAGE_VERSIONS}", (after, wanted)).fetchall()
     # A version whose rollouts were all continued under later ones is news only to a reader that has seen it.

@@ -2,13 +2,13 @@
 
 import math
 import sqlite3
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from orchestrator.archive import eviction, index
+from orchestrator.archive import eviction, health, index
 from orchestrator.archive.index import Place
 from orchestrator.archive.reader import heading_of, number_of, scores_of
 from orchestrator.archive.records import EVICTED, EndedRollout, Heading, Scores, mean
@@ -19,24 +19,6 @@ from orchestrator.protocol.samples import can_go_on
 
 MAX_SCORES = 64
 """The most names of scores that one rollout can have."""
-
-
-class Observer(Protocol):
-    """Keeps tables of its own in the archive. It is called inside the writer's transactions, so once for each event."""
-
-    def prepare(self, db: sqlite3.Connection, max_bytes: int) -> None:
-        """The file has been opened. The observer's tables count against `max_bytes`, and it has to bound them."""
-
-    def added(self, db: sqlite3.Connection, heading: Heading) -> None:
-        """A rollout has ended. This is called even if it is too large to keep."""
-
-    def replaced(self, db: sqlite3.Connection, heading: Heading) -> None:
-        """A later ending of this rollout is about to be added. Its scores have been taken back."""
-
-    def scored(
-        self, db: sqlite3.Connection, heading: Heading, name: str, old: Sequence[float] | None, new: Sequence[float]
-    ) -> None:
-        """The numbers `new` count in place of `old`. They are empty if a score is only taken back."""
 
 
 class Scoring(NamedTuple):
@@ -90,23 +72,22 @@ def verdict(db: sqlite3.Connection, row: Row) -> bool | None:
     return None
 
 
-def add(db: sqlite3.Connection, space: Space, row: Row, observer: Observer | None) -> tuple[bool, int]:
+def add(db: sqlite3.Connection, space: Space, row: Row) -> tuple[bool, int]:
     """Return whether the rollout fitted, and about how many bytes this call wrote."""
     if (fitted := verdict(db, row)) is not None:
         db.execute("INSERT OR IGNORE INTO last_batch VALUES (?, ?)", (row.digest, fitted))
         return fitted, 0
     db.execute("SAVEPOINT rollout")
-    fitted, written = _insert(db, space, row, observer) if row.size <= space.largest else (False, 0)
+    fitted, written = _insert(db, space, row) if row.size <= space.largest else (False, 0)
     if not fitted:  # It may have evicted even itself, so the others may as well stay.
         db.execute("ROLLBACK TO rollout")
-        if observer:
-            observer.added(db, row.heading)
+        health.add(db, row.heading, space.max_bytes)
     db.execute("RELEASE rollout")
     db.execute("INSERT INTO last_batch VALUES (?, ?)", (row.digest, fitted))
     return fitted, written
 
 
-def score(db: sqlite3.Connection, scoring: Scoring, observer: Observer | None) -> int:
+def score(db: sqlite3.Connection, scoring: Scoring) -> int:
     """Refuse the scores before anything is written, or else return about how many pages they changed."""
     rollout_id, scores, unanswered, check = scoring
     turns = [(turn.number, heading_of(db, turn.number)) for turn in index.walk(db, [("episode", rollout_id)])]
@@ -119,7 +100,7 @@ def score(db: sqlite3.Connection, scoring: Scoring, observer: Observer | None) -
         _check_scores(heading, scores_of(db, number), scores)
     # An episode counts once, under its last turn that drew a token, so a long one weighs no more than a short one.
     last = max(found, key=lambda one: (any(sample.length for sample in one[1].samples), one[0]))
-    return sum(_score(db, *one, scores, observer, counts=one is last) for one in found)
+    return sum(_score(db, *one, scores, counts=one is last) for one in found)
 
 
 def _find(db: sqlite3.Connection, rollout_id: str) -> tuple[int, Heading] | None:
@@ -127,7 +108,7 @@ def _find(db: sqlite3.Connection, rollout_id: str) -> tuple[int, Heading] | None
     return (found[0], heading_of(db, found[0])) if found else None
 
 
-def _insert(db: sqlite3.Connection, space: Space, row: Row, observer: Observer | None) -> tuple[bool, int]:
+def _insert(db: sqlite3.Connection, space: Space, row: Row) -> tuple[bool, int]:
     written = eviction.make_room(db, space, row.size)
     found, new = _find(db, row.heading.id), row.heading
     if found and new.task_id and found[1].samples and len(new.samples) != len(found[1].samples):
@@ -137,10 +118,9 @@ def _insert(db: sqlite3.Connection, space: Space, row: Row, observer: Observer |
     if found and _replaces(db, new, *found):
         number, old = found
         scores, counted = scores_of(db, number), _counted(db, number)
-        if observer:
-            for name in counted:
-                observer.scored(db, old, name, scores[name], ())
-            observer.replaced(db, old)
+        for name in counted:
+            health.score(db, old, name, scores[name], ())
+        health.take_back(db, old)
         written += eviction.remove(db, number) * space.page_size
         row = row.changed(request_id=old.request_id)
     elif found:  # Both are kept, and the id names the newer one from now on.
@@ -152,10 +132,9 @@ def _insert(db: sqlite3.Connection, space: Space, row: Row, observer: Observer |
     index.post(db, terms, None, Place(0, number))
     if row.tokens != EVICTED:
         eviction.queue_tokens(db, number, sum(map(len, row.tokens)))
-    if observer:
-        observer.added(db, heading)
+    health.add(db, heading, space.max_bytes)
     for name, numbers in scores.items() if heading.samples else ():
-        _score(db, number, heading, {name: numbers}, observer, counts=name in counted)
+        _score(db, number, heading, {name: numbers}, counts=name in counted)
     written += eviction.make_room(db, space, 0) + row.size + len(terms) * (1 + len(scores)) * space.page_size
     return db.execute("SELECT 1 FROM rollouts WHERE number = ?", (number,)).fetchone() is not None, written
 
@@ -172,9 +151,7 @@ def _counted(db: sqlite3.Connection, number: int) -> set[str]:
     return {name for (name,) in db.execute("SELECT name FROM scores WHERE number = ? AND counts", (number,))}
 
 
-def _score(
-    db: sqlite3.Connection, number: int, heading: Heading, scores: Scores, observer: Observer | None, *, counts: bool
-) -> int:
+def _score(db: sqlite3.Connection, number: int, heading: Heading, scores: Scores, *, counts: bool) -> int:
     before, counted, terms = scores_of(db, number), _counted(db, number), index.terms_of(heading)
     for name, numbers in scores.items():
         for (rank,) in db.execute("SELECT mean FROM scores WHERE number = ? AND name = ?", (number, name)).fetchall():
@@ -182,8 +159,8 @@ def _score(
         rank, packed = mean(numbers), np.array(numbers, LOGPROB).tobytes()
         db.execute("REPLACE INTO scores VALUES (?, ?, ?, ?, ?)", (number, name, rank, packed, counts))
         index.post(db, terms, name, Place(rank, number))
-        if observer and (counts or name in counted):
-            observer.scored(db, heading, name, before[name] if name in counted else None, numbers if counts else ())
+        if counts or name in counted:
+            health.score(db, heading, name, before[name] if name in counted else (), numbers if counts else ())
     return len(terms) * len(scores)
 
 

@@ -57,7 +57,7 @@ class Space:
         self.largest = self._full_largest = min(max_bytes // 4, db.getlimit(sqlite3.SQLITE_LIMIT_LENGTH) // 2)
         """The most bytes in one rollout. While it is written it takes room twice, in the WAL and in the database."""
         self._step = max(wal_bytes // 4, self.page_size)
-        self._max_bytes = max_bytes
+        self.max_bytes = max_bytes
 
     @property
     def step(self) -> int:
@@ -65,7 +65,7 @@ class Space:
 
         A file that is far above a lowered bound would take hours to shrink in that bound's small steps.
         """
-        excess = file_bytes(self._path, "") - self._max_bytes
+        excess = file_bytes(self._path, "") - self.max_bytes
         return max(self._step, min(excess // 64, _MOST_WAL_BYTES // 4))
 
     def heed_free_disk(self) -> None:
@@ -117,5 +117,5 @@ class Space:
         more = spare + 4 * self.step
         wal = file_bytes(self._path, "-wal") + more
         database = max(file_bytes(self._path, ""), pragma(self._db, "page_count") * self.page_size) + more
-        is_within = not self._is_strict or database + wal + _index_bytes(wal) <= self._max_bytes
+        is_within = not self._is_strict or database + wal + _index_bytes(wal) <= self.max_bytes
         return is_within and shutil.disk_usage(self._path).free - DISK_RESERVE > wal + more

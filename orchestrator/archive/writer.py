@@ -7,10 +7,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from orchestrator.archive import database, rows
+from orchestrator.archive import database, health, rows
 from orchestrator.archive.eviction import make_room
 from orchestrator.archive.records import EndedRollout
-from orchestrator.archive.rows import Observer, Row, Scoring
+from orchestrator.archive.rows import Row, Scoring
 from orchestrator.archive.space import Space, page_size_for
 from orchestrator.errors import Conflict, InvalidRequest, NotFound, RegattaError
 
@@ -27,8 +27,8 @@ class Writer:
     Every method may raise `ArchiveUnavailable`, and may then be called again with the same arguments.
     """
 
-    def __init__(self, path: Path, max_bytes: int, observer: Observer | None = None, *, is_strict: bool = True) -> None:
-        self.path, self.max_bytes, self._observer, self._is_strict = path, max_bytes, observer, is_strict
+    def __init__(self, path: Path, max_bytes: int, *, is_strict: bool = True) -> None:
+        self.path, self.max_bytes, self._is_strict = path, max_bytes, is_strict
         self._open: tuple[sqlite3.Connection, Space] | None = None
         self._inode = 0
 
@@ -50,7 +50,7 @@ class Writer:
                 written, step = 0, space.step
                 while True:
                     row = left.popleft()
-                    fitted, size = rows.add(db, space, row, self._observer)
+                    fitted, size = rows.add(db, space, row)
                     written += size
                     if not fitted:
                         too_large.append(row.heading.task)
@@ -69,7 +69,7 @@ class Writer:
                 pages = space.step // space.page_size
                 while len(refusals) < len(batch) and pages > 0:
                     try:
-                        pages -= rows.score(db, batch[len(refusals)], self._observer)
+                        pages -= rows.score(db, batch[len(refusals)])
                         refusals.append(None)
                     except (NotFound, InvalidRequest, Conflict) as refusal:
                         refusals.append(refusal)
@@ -86,7 +86,7 @@ class Writer:
 
     @contextmanager
     def connection(self) -> Iterator[sqlite3.Connection]:
-        """The open file, for reading an observer's tables."""
+        """The open file, for reading."""
         with self._opened() as (db, _):
             yield db
 
@@ -138,8 +138,7 @@ class Writer:
             space = Space(db, self.path, self.max_bytes, is_strict=self._is_strict)
             with _writing(db, space):
                 database.migrate(db)
-                if self._observer:
-                    self._observer.prepare(db, self.max_bytes)
+                health.prepare(db, self.max_bytes)
             _fit(db, space)
             self._open, self._inode = (db, space), self.path.stat().st_ino
         except BaseException:

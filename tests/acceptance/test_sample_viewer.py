@@ -8,7 +8,6 @@ import numpy as np
 from playwright.sync_api import expect
 
 from orchestrator.archive.database import archive_path
-from orchestrator.archive.health import Health
 from orchestrator.archive.writer import Writer
 from tests.acceptance.conftest import MARKUP
 from tests.archive.making import ended, sample, score
@@ -167,7 +166,7 @@ def test_a_long_run_is_followed_from_an_empty_archive_to_a_broken_one(page, stac
     )
     rollouts = [ended(step, version=str(step)) for step in range(1200)]
     rollouts[400:401] = [ended("long", samples=[long] * 2), *(ended(f"400-{k}", version="400") for k in range(40))]
-    with closing(Writer(archive_path(data_dir), 2**30, Health())) as writer:
+    with closing(Writer(archive_path(data_dir), 2**30)) as writer:
         writer.add(rollouts)
         score(writer, "long", {"reward": [-1, -1]})
         for step in {*range(0, 1200, 4)} - {400}:
@@ -222,7 +221,7 @@ def test_a_long_run_is_followed_from_an_empty_archive_to_a_broken_one(page, stac
     expect(page.locator("#list-note")).to_contain_text("No archived rollout passes these filters")
     page.goto(f"{http.base_url}#samples?finish_reason=error")
     expect(page.locator("#reading")).to_contain_text(f"This rollout failed: {MARKUP}")
-    with closing(Writer(archive_path(data_dir), 2**23, Health())) as writer:
+    with closing(Writer(archive_path(data_dir), 2**23)) as writer:
         writer.add([ended("bare", length=100_000)])
     page.goto(f"{http.base_url}#samples?id=bare")
     expect(page.locator(".sample").first).to_contain_text(re.compile("has evicted these tokens.*100,000 tokens"))

@@ -20,9 +20,7 @@ def reader(path):
 @pytest.fixture
 def open_writer(path):
     with ExitStack() as writers:
-        yield lambda max_bytes=2**30, observer=None, **options: writers.enter_context(
-            closing(Writer(path, max_bytes, observer, **options))
-        )
+        yield lambda max_bytes=2**30, **options: writers.enter_context(closing(Writer(path, max_bytes, **options)))
 
 
 @pytest.fixture

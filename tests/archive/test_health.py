@@ -26,7 +26,7 @@ def opened(tmp_path):
     def open_writer(max_bytes=2**30):
         if writers:
             writers.pop().close()
-        writers.append(Writer(tmp_path / "rollouts.sqlite3", max_bytes, health.Health()))
+        writers.append(Writer(tmp_path / "rollouts.sqlite3", max_bytes))
         return writers[0]
 
     yield open_writer

@@ -31,7 +31,7 @@ def versions(reader, policy=None):
 
 @pytest.fixture
 def writer(open_writer):
-    return open_writer(2**20, health.Health())
+    return open_writer(2**20)
 
 
 @pytest.mark.parametrize("later", [0, 40], ids=["with its tokens", "after its tokens were evicted"])
@@ -84,7 +84,7 @@ def test_an_id_that_is_used_again_names_the_newer_rollout_and_both_are_kept(writ
 
 
 def test_scores_that_come_after_the_tokens_have_gone_give_the_true_mean(open_writer, reader):
-    writer = open_writer(2**22, health.Health())
+    writer = open_writer(2**22)
     for start in range(0, 400, 50):
         writer.add([ended(number, n=16, length=500) for number in range(start, start + 50)])
     assert writer.add_scores([Scoring(str(n), {"reward": [float(n < 100)] * 16}) for n in range(400)]) == [None] * 400

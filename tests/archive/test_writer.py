@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from orchestrator.archive import database, space
+from orchestrator.archive import database, health, space
 from orchestrator.archive.database import ArchiveUnavailable, disk_bytes
 from orchestrator.archive.query import Query
 from orchestrator.archive.reader import Reader
@@ -20,22 +20,24 @@ from orchestrator.errors import InvalidRequest, NotFound
 from tests.archive.making import ended, listed, sample, score, with_tokens
 
 
-class Witness:
-    """An observer whose notes share the writer's transactions."""
+@pytest.fixture
+def witness(monkeypatch):
+    """Notes each change to the health inside the writer's transaction, and fails once on the rollout `fault`."""
+    witness = SimpleNamespace(fault=None)
 
-    fault = None
-
-    def prepare(self, db, max_bytes):
-        db.execute("CREATE TABLE IF NOT EXISTS seen (note)")
-
-    def added(self, db, rollout):
+    def add(db, rollout, max_bytes):
         db.execute("INSERT INTO seen VALUES (?)", (rollout.id,))
-        if rollout.id == self.fault:
-            self.fault = None
+        if rollout.id == witness.fault:
+            witness.fault = None
             raise OSError("No space left on device")
 
-    def scored(self, db, heading, name, old, new):
+    def score(db, heading, name, old, new):
         db.execute("INSERT INTO seen VALUES (?)", (f"{heading.id} {name} {old} {new}",))
+
+    monkeypatch.setattr(health, "prepare", lambda db, _: db.execute("CREATE TABLE IF NOT EXISTS seen (note)"))
+    monkeypatch.setattr(health, "add", add)
+    monkeypatch.setattr(health, "score", score)
+    return witness
 
 
 def notes(writer):
@@ -139,11 +141,11 @@ def test_a_rollout_that_cannot_fit_is_kept_without_its_tokens_and_evicts_no_othe
     assert verdicts == {False, True}
 
 
-def test_a_batch_that_comes_again_counts_once_even_if_it_was_evicted(open_writer, reader):
+def test_a_batch_that_comes_again_counts_once_even_if_it_was_evicted(open_writer, reader, witness):
     batch = [ended("huge", tags={"a": "b" * 50_000}), *(ended(number, tags={"a": "b" * 9000}) for number in range(15))]
-    with closing(open_writer(150_000, Witness())) as writer:
+    with closing(open_writer(150_000)) as writer:
         assert writer.add(batch) == ["huge"]
-    before, writer = listed(reader), open_writer(150_000, Witness())
+    before, writer = listed(reader), open_writer(150_000)
     assert "0" not in before
     assert writer.add(batch) == ["huge"]
     assert listed(reader) == before
@@ -153,9 +155,9 @@ def test_a_batch_that_comes_again_counts_once_even_if_it_was_evicted(open_writer
     assert notes(writer) == [*(rollout.id for rollout in batch), "new", "other"]
 
 
-def test_a_write_that_fails_can_be_made_again(open_writer, reader):
-    witness, batch = Witness(), [ended(number) for number in range(3)]
-    writer, witness.fault = open_writer(observer=witness), "1"
+def test_a_write_that_fails_can_be_made_again(open_writer, reader, witness):
+    batch = [ended(number) for number in range(3)]
+    writer, witness.fault = open_writer(), "1"
     with pytest.raises(ArchiveUnavailable, match="No space"):
         writer.add(batch)
     assert listed(reader) == []
@@ -199,8 +201,8 @@ def test_a_disk_that_takes_no_byte_is_named_and_nothing_is_lost(writer, reader):
     assert listed(reader) == ["0", "1"]
 
 
-def test_scores_are_added_all_or_none_and_a_name_is_replaced(open_writer, reader):
-    writer, most = open_writer(observer=Witness()), sys.float_info.max
+def test_scores_are_added_all_or_none_and_a_name_is_replaced(open_writer, reader, witness):
+    writer, most = open_writer(), sys.float_info.max
     writer.add([ended("a", n=3), ended("failed", samples=[], error="died")])
     score(writer, "a", {"reward": [0, 1, 1], "gap": [most] * 3})
     score(writer, "a", {"reward": [2, 3, 4]})

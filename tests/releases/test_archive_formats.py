@@ -9,7 +9,7 @@ import pytest
 
 from orchestrator.archive import documents
 from orchestrator.archive.database import FORMAT, archive_path
-from orchestrator.archive.health import Health, changes
+from orchestrator.archive.health import changes
 from orchestrator.archive.query import Query
 from orchestrator.archive.reader import Reader
 from orchestrator.archive.writer import Writer
@@ -22,7 +22,7 @@ from tests.archive.making import ended, listed, score, with_tokens
 def test_an_archive_is_read_and_written_on(tmp_path, number, is_migrated):
     folder = shutil.copytree(Path(__file__).parent / f"archive-{number}", tmp_path / "data")
     reader, seen = Reader(archive_path(folder)), json.loads((folder / "seen.json").read_text())
-    with closing(Writer(reader.path, 2**20, Health())) as writer:
+    with closing(Writer(reader.path, 2**20)) as writer:
         if is_migrated:
             writer.usage()
     for asked in seen:
@@ -35,7 +35,7 @@ def test_an_archive_is_read_and_written_on(tmp_path, number, is_migrated):
             assert wanted.items() <= found.items()
 
     before = listed(reader)
-    with closing(Writer(reader.path, 2**18, Health())) as writer:
+    with closing(Writer(reader.path, 2**18)) as writer:
         writer.add([ended("new")])
         score(writer, before[1], {"reward": [-1, -1]})
         assert listed(reader) == [*before, "new"]

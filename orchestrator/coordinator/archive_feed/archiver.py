@@ -37,7 +37,7 @@ class Archiver:
     ) -> None:
         self._leader, self._on_room = leader, on_room
         self._backlog = Backlog(connection)
-        self._writer = Writer(path, leader.settings.archive_bytes or 0, health.Health(), is_strict=is_strict)
+        self._writer = Writer(path, leader.settings.archive_bytes or 0, is_strict=is_strict)
         self._health_board = HealthBoard(connection)
         self._usage = Usage(0, 0)
         self._error: str | None = None

@@ -7,17 +7,19 @@ import runpy
 
 from orchestrator.archive import health
 
+_add, _score = health.add, health.score
 
-class _BuggyHealth(health.Health):
-    def added(self, db, rollout):
-        super().added(db, rollout)
-        assert "bug" not in rollout.tags
 
-    def scored(self, db, heading, name, old, new):
-        super().scored(db, heading, name, old, new)
-        assert name != "bug"
+def add(db, rollout, max_bytes):
+    _add(db, rollout, max_bytes)
+    assert "bug" not in rollout.tags
+
+
+def score(db, heading, name, old, new):
+    _score(db, heading, name, old, new)
+    assert name != "bug"
 
 
 if __name__ == "__main__":
-    health.Health = _BuggyHealth
+    health.add, health.score = add, score
     runpy.run_module("tests.stalled_disk", run_name="__main__")
