@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from orchestrator.archive import index
-from orchestrator.archive.database import BUSY_SECONDS, has_tables, is_there, naming_faults, unpacking
+from orchestrator.archive.database import BUSY_SECONDS, has_tables, is_there, migrate, naming_faults, unpacking
 from orchestrator.archive.index import Place
 from orchestrator.archive.query import MAX_LIMIT, Cursor, Query
 from orchestrator.archive.records import EndedRollout, Heading, Scores
@@ -53,8 +53,6 @@ class Reader:
     def get(self, rollout_id: str) -> Archived:
         """`rollout_id` is a task's id, or the id of an HTTP reply to one prompt."""
         with self.snapshot() as db:
-            if db is None:
-                raise _not_found(rollout_id)
             return _whole(db, number_of(db, rollout_id))[0]
 
     def page(self, query: Query) -> Page[Archived]:
@@ -67,26 +65,28 @@ class Reader:
         rollouts: list[T] = []
         size, last = 0, None
         with self.snapshot() as db:
-            for cursor in _matches(db, query) if db else ():
+            for cursor in _matches(db, query):
                 if len(rollouts) == min(query.limit, MAX_LIMIT) or size >= PAGE_BYTES:
                     return Page(rollouts, str(last))
-                assert db
                 rollout, its_size = read(db, cursor.place.number)
                 rollouts.append(rollout)
                 size, last = size + its_size, cursor
         return Page(rollouts, None)
 
     @contextmanager
-    def snapshot(self) -> Iterator[sqlite3.Connection | None]:
-        """A read transaction, or `None` if there is no archive yet. While it lasts, the WAL cannot be emptied."""
+    def snapshot(self) -> Iterator[sqlite3.Connection]:
+        """A read transaction. While it lasts, the WAL cannot be emptied."""
         with naming_faults(self.path):
-            if not is_there(self.path):
-                yield None
-                return
-            uri = f"{self.path.absolute().as_uri()}?mode=ro"
-            with closing(sqlite3.connect(uri, BUSY_SECONDS, isolation_level=None, uri=True)) as db:
-                db.execute("BEGIN")
-                yield db if has_tables(db, self.path) else None
+            if is_there(self.path):
+                uri = f"{self.path.absolute().as_uri()}?mode=ro"
+                with closing(sqlite3.connect(uri, BUSY_SECONDS, isolation_level=None, uri=True)) as db:
+                    db.execute("BEGIN")
+                    if has_tables(db, self.path):
+                        yield db
+                        return
+            with closing(sqlite3.connect(":memory:")) as empty:
+                migrate(empty)
+                yield empty
 
 
 def number_of(db: sqlite3.Connection, rollout_id: str) -> int:
@@ -100,7 +100,9 @@ def number_of(db: sqlite3.Connection, rollout_id: str) -> int:
             f"id: the request {rollout_id!r} has several rollouts; /v1/rollouts?request_id= lists their own ids", "id"
         )
     if not places:
-        raise _not_found(rollout_id)
+        raise NotFound(
+            f"the archive has no rollout {rollout_id!r}: it has not ended, was evicted, or was never archived", "id"
+        )
     return places[0].number
 
 
@@ -113,13 +115,6 @@ def heading_of(db: sqlite3.Connection, number: int) -> Heading:
 def scores_of(db: sqlite3.Connection, number: int) -> dict[str, list[float]]:
     rows = db.execute("SELECT name, numbers FROM scores WHERE number = ?", (number,))
     return {name: np.frombuffer(numbers, LOGPROB).tolist() for name, numbers in rows}
-
-
-def _not_found(rollout_id: str) -> NotFound:
-    return NotFound(
-        f"the archive has no rollout {rollout_id!r}: it has not ended, was evicted, or was never archived",
-        "id",
-    )
 
 
 @unpacking()
