@@ -3,7 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,55 +25,30 @@ ROUNDING = 1e-3
 """The default tolerance where a back end does not promise equal bits."""
 
 
-@dataclass
-class _Tally:
-    """A sample counts once, however many of its spans are added."""
-
-    samples: set[tuple[str, int]] = field(default_factory=set)
-    versions: dict[VersionName, None] = field(default_factory=dict)
-    tokens: int = 0
-
-    def add(self, span: ArchivedSpan, tokens: int) -> None:
-        if tokens:
-            self.samples.add((span.rollout_id, span.sample))
-            self.versions[span.version] = None
-            self.tokens += tokens
-
-    def counts(self) -> Counts:
-        return Counts(rollouts=len({one for one, _ in self.samples}), samples=len(self.samples), tokens=self.tokens)
-
-
-@dataclass
-class _Compared:
-    checked: _Tally = field(default_factory=_Tally)
-    different: _Tally = field(default_factory=_Tally)
-    largest: float = 0.0
-    reloaded: bool = True
-
-    @property
-    def largest_if_finite(self) -> float | None:
-        return self.largest if self.checked.tokens and math.isfinite(self.largest) else None
+class _Comparison(NamedTuple):
+    span: ArchivedSpan
+    different: int
+    """How many of its tokens differ by more than the tolerance."""
+    largest: float
+    reloaded: bool
 
 
 class Findings:
     def __init__(self, tolerance: float | None) -> None:
         self.may_round = False
         """Whether a worker has been seen whose back end is not bit-exact."""
+        self.tokens = 0
+        """How many have been checked or skipped."""
         self._tolerance = tolerance
-        self._all = _Compared()
-        self._by_version: defaultdict[VersionName, _Compared] = defaultdict(_Compared)
+        self._compared: defaultdict[VersionName, list[_Comparison]] = defaultdict(list)
+        self._largest = 0.0
         self._worst: Difference | None = None
-        self._skipped: defaultdict[SkipReason, _Tally] = defaultdict(_Tally)
+        self._skipped: defaultdict[SkipReason, list[ArchivedSpan]] = defaultdict(list)
         self._details: dict[SkipReason, str] = {}
 
     @property
     def tolerance(self) -> float:
         return self._tolerance if self._tolerance is not None else ROUNDING if self.may_round else 0.0
-
-    @property
-    def tokens(self) -> int:
-        """How many have been checked or skipped."""
-        return sum(tally.tokens for tally in (self._all.checked, *self._skipped.values()))
 
     def compare(
         self,
@@ -86,7 +62,8 @@ class Findings:
         gaps = np.abs(np.array(rescored, np.float64) - archived)
         gaps[np.isnan(gaps)] = math.inf
         place = int(gaps.argmax())
-        if gaps[place] > self._all.largest:
+        if gaps[place] > self._largest:
+            self._largest = gaps[place]
             self._worst = Difference(
                 **_named(span.version),
                 id=span.rollout_id,
@@ -96,48 +73,52 @@ class Findings:
                 archived=float(archived[place]),
                 rescored=rescored[place],
             )
-        for compared in (self._all, self._by_version[span.version]):
-            compared.checked.add(span, len(gaps))
-            compared.different.add(span, int(np.count_nonzero(gaps > self.tolerance)))
-            compared.largest = max(compared.largest, float(gaps[place]))
-            compared.reloaded &= reloaded
+        different = int(np.count_nonzero(gaps > self.tolerance))
+        self._compared[span.version].append(_Comparison(span, different, float(gaps[place]), reloaded))
+        self.tokens += span.length
 
     def skip(self, spans: Iterable[ArchivedSpan], reason: SkipReason, detail: str) -> None:
         """The first detail of each reason is the one that is reported."""
         for span in spans:
-            self._skipped[reason].add(span, span.end - span.start)
+            self._skipped[reason].append(span)
             self._details.setdefault(reason, detail)
+            self.tokens += span.length
 
     def result(self) -> AuditResult:
+        compared = list(chain(*self._compared.values()))
+        is_faulty = any(one.different for one in compared) or not self._skipped.keys().isdisjoint(FAULTS)
         return AuditResult(
-            passed=self._all.checked.tokens > 0
-            and not self._all.different.tokens
-            and self._skipped.keys().isdisjoint(FAULTS),
-            checked=self._all.checked.counts(),
-            different=self._all.different.counts(),
+            passed=bool(compared) and not is_faulty,
+            **_figures(compared),
             tolerance=self.tolerance,
-            largest_difference=self._all.largest_if_finite,
             worst=self._worst,
             versions=[
-                VersionFindings(
-                    **_named(name),
-                    checked=compared.checked.counts(),
-                    different=compared.different.counts(),
-                    largest_difference=compared.largest_if_finite,
-                    reloaded=compared.reloaded,
-                )
-                for name, compared in self._by_version.items()
+                VersionFindings(**_named(name), **_figures(own), reloaded=all(one.reloaded for one in own))
+                for name, own in self._compared.items()
             ],
-            skipped=[
-                Skipped(
-                    reason=reason,
-                    detail=self._details[reason],
-                    **tally.counts(),
-                    versions=[_named(name) for name in list(tally.versions)[:LISTED_VERSIONS]],
-                )
-                for reason, tally in self._skipped.items()
-            ],
+            skipped=[_skipped(reason, self._details[reason], spans) for reason, spans in self._skipped.items()],
         )
+
+
+def _counts(spans: list[ArchivedSpan], tokens: int) -> Counts:
+    """A sample counts once, however many of its spans are here."""
+    samples = {(span.rollout_id, span.sample) for span in spans}
+    return Counts(rollouts=len({rollout for rollout, _ in samples}), samples=len(samples), tokens=tokens)
+
+
+def _figures(compared: list[_Comparison]) -> Any:
+    largest = max((one.largest for one in compared), default=math.inf)
+    return {
+        "checked": _counts([one.span for one in compared], sum(one.span.length for one in compared)),
+        "different": _counts([one.span for one in compared if one.different], sum(one.different for one in compared)),
+        "largest_difference": largest if math.isfinite(largest) else None,
+    }
+
+
+def _skipped(reason: SkipReason, detail: str, spans: list[ArchivedSpan]) -> Skipped:
+    names = list(dict.fromkeys(span.version for span in spans))[:LISTED_VERSIONS]
+    counts = _counts(spans, sum(span.length for span in spans))
+    return Skipped(reason=reason, detail=detail, **counts, versions=list(map(_named, names)))
 
 
 def _named(name: VersionName) -> NamedVersion:

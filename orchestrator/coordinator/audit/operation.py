@@ -63,7 +63,7 @@ class Auditor:
             Target(self._leader, self._claim, self._request).find(self._leader.view(self._claim).state)
         self._await_archiver()
         plan = self._plan()
-        total = self._findings.tokens + sum(span.end - span.start for spans in plan.values() for span in spans)
+        total = self._findings.tokens + sum(span.length for spans in plan.values() for span in spans)
 
         def show_progress() -> None:
             meter.begin(f"{self._findings.tokens:,} of {total:,} tokens checked or skipped")

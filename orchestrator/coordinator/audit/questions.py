@@ -15,7 +15,7 @@ from orchestrator.client.handle import Handle, abandon_rollouts
 from orchestrator.client.tasks import TaskClient
 from orchestrator.coordinator.audit.findings import Findings
 from orchestrator.coordinator.audit.pins import PinLost
-from orchestrator.coordinator.audit.spans import ArchivedSpan
+from orchestrator.coordinator.audit.spans import ArchivedSpan, rescoring
 from orchestrator.errors import Conflict, InvalidRequest, NotFound, Overloaded, RolloutFailed
 from orchestrator.ledger.records import Record
 from orchestrator.protocol.audits import SkipReason
@@ -99,7 +99,10 @@ class Questions:
             rollout = self._read(span.rollout_id)
             if rollout.evicted:
                 raise NotFound(TOKENS_EVICTED)
-            handle = self._client.submit(GENERATE, span.question(rollout) | {"policy": pin.policy_name})
+            sample = rollout.samples[span.sample].tokens
+            output = sample.token_ids[: span.end].tolist()
+            question = rescoring(rollout.rollout(), output, span.start, span.compute_dtype)
+            handle = self._client.submit(GENERATE, question | {"policy": pin.policy_name})
         except NotFound as error:
             if error.field == "policy":
                 raise PinLost from None
@@ -108,5 +111,5 @@ class Questions:
             self._findings.skip([span], "refused", error.message)
         else:
             handle.discard_when_read = True
-            token_ids, logprobs = span.columns(rollout)
-            self._asked.append(_Asked(span, token_ids.copy(), logprobs.copy(), handle, handle.watch()))
+            tokens = sample[span.start : span.end]
+            self._asked.append(_Asked(span, tokens.token_ids.copy(), tokens.logprobs.copy(), handle, handle.watch()))

@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from orchestrator.archive.records import EndedRollout, Heading
+from orchestrator.archive.records import Heading
 from orchestrator.protocol.rollouts import Rollout, Sampling
 
 
@@ -26,14 +24,9 @@ class ArchivedSpan(NamedTuple):
     is_stale: bool
     compute_dtype: str | None
 
-    def columns(self, rollout: EndedRollout) -> tuple[np.ndarray, np.ndarray]:
-        """Return the span's token ids and their archived log-probabilities."""
-        tokens = rollout.samples[self.sample].tokens[self.start : self.end]
-        return tokens.token_ids, tokens.logprobs
-
-    def question(self, rollout: EndedRollout) -> dict[str, Any]:
-        output = rollout.samples[self.sample].tokens.token_ids[: self.end].tolist()
-        return rescoring(rollout.rollout(), output, self.start, self.compute_dtype)
+    @property
+    def length(self) -> int:
+        return self.end - self.start
 
 
 def spans_of(heading: Heading) -> Iterator[ArchivedSpan]:
