@@ -166,15 +166,7 @@ def _settle_soon(leader: Leader, aborted: list[str]) -> None:
         threading.Thread(target=settle, name="settle", daemon=True).start()
 
 
-def sleep(leader: Leader, claim: Claim, request: Sleep) -> Result:
-    return _set_asleep(leader, claim, request, asleep=True)
-
-
-def wakeup(leader: Leader, claim: Claim, request: Sleep) -> Result:
-    return _set_asleep(leader, claim, request, asleep=False)
-
-
-def _set_asleep(leader: Leader, claim: Claim, request: Sleep, *, asleep: bool) -> Result:
+def set_asleep(leader: Leader, claim: Claim, request: Sleep, *, asleep: bool) -> Result:
     target = Target(leader, claim, request)
 
     def edit(state: FleetState) -> FleetState:

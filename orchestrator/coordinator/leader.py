@@ -11,6 +11,8 @@ from typing import Any
 from orchestrator.errors import StartupError
 from orchestrator.ledger.connection import Connection, Subscription
 from orchestrator.ledger.fleet import ACKS, Fleet, FleetView
+from orchestrator.ledger.history import History
+from orchestrator.ledger.progress import ProgressBoard
 from orchestrator.ledger.results import Results
 from orchestrator.ledger.script import DEFAULT_LIMITS
 from orchestrator.ledger.tickets import Claim, ClaimLost, Tickets
@@ -39,6 +41,8 @@ class Leader:
         self.fleet = Fleet(connection)
         self.tickets = Tickets(connection)
         self.results = Results(connection)
+        self.history = History(connection)
+        self.board = ProgressBoard(Connection(connection.url))  # Its connection does not wait for a Redis that is away.
         self.store = store
         self.journal = Journal(store.root)
         self.settings = settings

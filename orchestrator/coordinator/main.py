@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from orchestrator.archive.database import archive_path
@@ -19,13 +20,10 @@ from orchestrator.coordinator import control, policies
 from orchestrator.coordinator.archive_feed.archiver import Archiver
 from orchestrator.coordinator.leader import Leader
 from orchestrator.coordinator.maintenance import Maintenance
-from orchestrator.coordinator.spent_uploads import SpentUploads
-from orchestrator.coordinator.staging import Stager
 from orchestrator.coordinator.updates import VersionChange
 from orchestrator.errors import StartupError, Unavailable
 from orchestrator.ledger.connection import Connection
 from orchestrator.ledger.envelope import Envelope
-from orchestrator.ledger.history import History
 from orchestrator.ledger.progress import ProgressBoard
 from orchestrator.ledger.tickets import COORDINATOR, Claim, Observations
 from orchestrator.protocol import operations
@@ -40,8 +38,8 @@ _CONTROL: dict[str, Callable[[Leader, Claim, Any], control.Result]] = {
     operations.PAUSE: control.pause,
     operations.RESUME: control.resume,
     operations.ABORT: control.abort,
-    operations.SLEEP: control.sleep,
-    operations.WAKEUP: control.wakeup,
+    operations.SLEEP: partial(control.set_asleep, asleep=True),
+    operations.WAKEUP: partial(control.set_asleep, asleep=False),
     operations.TAKE_OVER: policies.take_over,
     operations.DROP_POLICY: policies.drop_policy,
     operations.UNPIN: policies.unpin,
@@ -57,18 +55,13 @@ class Coordinator(Consumer):
         if not is_strict:
             settings = settings.model_copy(update={"archive_bytes": default_bound(archive)})
         self._leader = Leader(self.connection, store, settings, self.stopping)
-        board = ProgressBoard(Connection(redis_url))  # This connection does not wait for a Redis that is away.
-        history = History(self.connection)
-        self._redis_url = redis_url
-        self._stager = Stager(self._leader, history, board)
-        self._uploads = SpentUploads(store.root, self._leader.fleet, history)
-        self._archiver = Archiver(self._leader, self.connection, archive, self.wake, is_strict=is_strict)
+        self._archiver = Archiver(self._leader, archive, self.wake, is_strict=is_strict)
         self._score_threads = ThreadPoolExecutor(8, "scores")
         self._updates = ThreadPoolExecutor(1, "updates")
         self._audits = ThreadPoolExecutor(1, "audits")
 
     def serve(self) -> None:
-        maintenance = Maintenance(self._leader, self._stager, self._uploads, on_lead=self.wake, on_fatal=self.stop)
+        maintenance = Maintenance(self._leader, on_lead=self.wake, on_fatal=self.stop)
         lease_thread = maintenance.start(self.stopping)
         self._archiver.start()
         try:
@@ -122,12 +115,12 @@ class Coordinator(Consumer):
             # An audit is a client of the fleet. Importing the client here keeps it out of the coordinator's start.
             from orchestrator.coordinator.audit.operation import Auditor
 
-            return Auditor(self._leader, self._stager, self._updates, claim).outcome(self._redis_url), ()
+            return Auditor(self._leader, self._updates, claim).outcome(), ()
         if name in _CONTROL:
             result = _CONTROL[name](self._leader, claim, claim.envelope.arguments())
             logger.debug("task %s (%s) is in force", claim.task_id, name)
             return result, ()
-        result = VersionChange(self._leader, self._stager, claim).run()
+        result = VersionChange(self._leader, claim).run()
         policy = claim.envelope.arguments().policy or self._leader.model_name
         verb = "pinned" if name == operations.PIN else "serving"
         logger.info("task %s (%s): %s version %s of %s", claim.task_id, name, verb, result["version"], policy)

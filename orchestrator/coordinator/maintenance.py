@@ -7,7 +7,7 @@ from collections.abc import Callable
 from orchestrator.coordinator.leader import TICK_INTERVAL, Leader
 from orchestrator.coordinator.policies import unload_retired
 from orchestrator.coordinator.spent_uploads import SpentUploads
-from orchestrator.coordinator.staging import Stager
+from orchestrator.coordinator.staging import prune, unpin_temporary, withdraw
 from orchestrator.errors import StartupError, Unavailable
 from orchestrator.ledger import fitness
 from orchestrator.ledger.records import TERMINAL
@@ -19,17 +19,9 @@ logger = logging.getLogger(__name__)
 
 
 class Maintenance:
-    def __init__(
-        self,
-        leader: Leader,
-        stager: Stager,
-        uploads: SpentUploads,
-        on_lead: Callable[[], None],
-        on_fatal: Callable[[StartupError], None],
-    ) -> None:
+    def __init__(self, leader: Leader, on_lead: Callable[[], None], on_fatal: Callable[[StartupError], None]) -> None:
         self._leader = leader
-        self._stager = stager
-        self._uploads = uploads
+        self._uploads = SpentUploads(leader)
         self._on_lead = on_lead
         self._on_fatal = on_fatal
         self._knows_durability = False
@@ -105,10 +97,10 @@ class Maintenance:
         leader.tickets.intake.reroute()
         leader.save(state)
         if state.staging and self._has_ended(state.staging.operation):
-            self._stager.withdraw(state.staging.attempt)
+            withdraw(leader, state.staging.attempt)
         if state.temporary_pin and self._has_ended(state.temporary_pin.operation):
-            self._stager.unpin_temporary(state.temporary_pin)
+            unpin_temporary(leader, state.temporary_pin)
         leader.tickets.unpark()
         unload_retired(leader, state)
-        self._stager.prune()
+        prune(leader)
         self._uploads.sweep(sum(policy.commit for policy in state.policies.values()))

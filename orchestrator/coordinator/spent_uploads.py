@@ -6,8 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from orchestrator.ledger.fleet import Fleet
-from orchestrator.ledger.history import History
+from orchestrator.coordinator.leader import Leader
 from orchestrator.protocol.operations import UPDATE_WEIGHTS
 from orchestrator.store.uploads import OPEN, Uploads
 
@@ -20,24 +19,22 @@ _WHOLE_HISTORY = 1000
 
 
 class SpentUploads:
-    def __init__(self, store_root: Path, fleet: Fleet, history: History) -> None:
-        self._root = Uploads(store_root).root
-        self._fleet = fleet
-        self._history = history
+    def __init__(self, leader: Leader) -> None:
+        self._leader = leader
         self._last_sweep: tuple[float, int] = (0.0, -1)
 
     def sweep(self, commit: int) -> None:
         """Remove spent uploads. To spare Redis, this acts only after a new commit or every few seconds."""
         if commit == self._last_sweep[1] and time.monotonic() - self._last_sweep[0] < _INTERVAL:
             return
-        folders = [path for path in self._root.glob("*") if path.is_dir()]
+        folders = [path for path in Uploads(self._leader.store.root).root.glob("*") if path.is_dir()]
         if not folders:
             return
-        fleet = self._fleet.snapshot()
+        fleet = self._leader.fleet.snapshot()
         if fleet.state is None or fleet.queued_operations:
             return  # A queued update may name an upload, and one from a stock Celery app is not in the history yet.
         self._last_sweep = time.monotonic(), commit
-        operations = self._history.recent(_WHOLE_HISTORY)
+        operations = self._leader.history.recent(_WHOLE_HISTORY)
         for folder in folders:
             with suppress(FileNotFoundError):  # The API has just renamed or deleted this folder.
                 if is_spent(folder, operations, updating=fleet.state.staging is not None, now=time.time()):

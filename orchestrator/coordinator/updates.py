@@ -5,12 +5,14 @@ import uuid
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 from itertools import count
 
-from orchestrator.coordinator.control import abort_earlier
+from orchestrator.coordinator.control import Result, abort_earlier
 from orchestrator.coordinator.leader import Leader
+from orchestrator.coordinator.reads import Read
 from orchestrator.coordinator.sources import CheckpointPath, find_source, source_to_reload
-from orchestrator.coordinator.staging import Result, Stager
+from orchestrator.coordinator.staging import await_staged, await_swaps, metered, prune, publish, published
 from orchestrator.coordinator.targets import Target
 from orchestrator.errors import Conflict, InvalidRequest, UpdateRefused
 from orchestrator.ledger.tickets import Claim
@@ -27,9 +29,8 @@ MAX_ON_DEMAND = 8
 class VersionChange:
     """One such operation. `run` may be called again by a later leader, which then only waits for the workers."""
 
-    def __init__(self, leader: Leader, stager: Stager, claim: Claim) -> None:
+    def __init__(self, leader: Leader, claim: Claim) -> None:
         self._leader = leader
-        self._stager = stager
         self._claim = claim
         self._request: UpdateWeights | Rollback | PinVersion = claim.envelope.arguments()
         self._target = Target(leader, claim, self._request)
@@ -46,8 +47,8 @@ class VersionChange:
                     effect = self._rollback(request)
                 case PinVersion():
                     effect = self._pin(request)
-        result = self._stager.await_swaps(self._claim, self._target, effect, self._seen_workers)
-        self._stager.prune()
+        result = await_swaps(self._leader, self._claim, self._target, effect, self._seen_workers)
+        prune(self._leader)
         return result
 
     def _update(self, request: UpdateWeights) -> Result:
@@ -69,10 +70,10 @@ class VersionChange:
 
     def _ingest(self, policy: Policy | None, request: UpdateWeights, source: CheckpointPath) -> Result:
         """`policy` is `None` if this update makes it."""
-        claim, target, stager, attempt = self._claim, self._target, self._stager, uuid.uuid4().hex
+        leader, claim, target, attempt = self._leader, self._claim, self._target, uuid.uuid4().hex
         base = self._base(policy, request)
         staging = self._staging(attempt, policy.id if policy else uuid.uuid4().hex, attempt=attempt)
-        with stager.published(claim, staging), stager.metered(claim, "update") as meter:
+        with published(leader, claim, staging), metered(leader, claim, "update") as meter:
             readable: Future[StoredWeights] = Future()
             intake = Intake(
                 within=source.within,
@@ -85,8 +86,8 @@ class VersionChange:
                 on_readable=readable.set_result,
                 merged=request.merged,
             )
-            store = self._leader.store
-            ingest = stager.read(claim, target, source.path, meter, lambda: store.ingest(source.path, attempt, intake))
+            work = partial(leader.store.ingest, source.path, attempt, intake)
+            ingest = Read(source.path, meter, self._seconds_left, work)
             stored = ingest.result(early=readable)
             if request.base is not None and not stored.rank:
                 raise InvalidRequest("base: only an adapter has one, and this is a whole checkpoint", "base")
@@ -109,11 +110,11 @@ class VersionChange:
                 if request.version is not None:
                     raise Conflict(f"version {request.version!r} is being served with other weights", "version")
             staging = staging.replace(version=version)
-            stager.publish(claim, staging)
+            publish(leader, claim, staging)
             # Workers stage the weights while the ingest syncs them and finishes their checksum.
-            stage_ms, seen_workers = stager.await_staged(claim, target, staging, ingest)
+            stage_ms, seen_workers = await_staged(leader, claim, target, staging, ingest)
             version = version.replace(checksum=ingest.result().checksum)
-            _, latecomers = stager.await_staged(claim, target, staging, ingest)  # A worker may have joined meanwhile.
+            _, latecomers = await_staged(leader, claim, target, staging, ingest)  # A worker may have just joined.
             self._seen_workers = seen_workers | latecomers
             details: Result = {"delta": bool(version.chain), "stored_bytes": version.files[-1].size}
             details |= {"ingest_ms": ingest.elapsed_ms, "stage_ms": stage_ms}
@@ -207,19 +208,23 @@ class VersionChange:
     @contextmanager
     def _staged(self, subject: str, version: Version, staging: Staging) -> Iterator[Result]:
         """Have a stored version verified and staged while the block commits it. Yields how long staging took."""
-        claim, stager, store, staging = self._claim, self._stager, self._leader.store, staging.replace(version=version)
-        with stager.metered(claim, subject) as meter:
+        leader, claim, staging = self._leader, self._claim, staging.replace(version=version)
+        with metered(leader, claim, subject) as meter:
             # Workers verify it too, but the fleet may have no workers. An adapter's base is read only if it is new.
             served = {lane.version.full.folder for lane in self._state.lanes}
             parts = [part for part in version.parts if part is version or part.folder not in served]
             meter.begin("verifying", sum(part.size for part in parts))
-            readers = [store.reader(part, meter, verify=staging.verify_checksum) for part in parts]
-            for reader in readers:
-                verification = stager.read(claim, self._target, reader.folder, meter, reader.check)
+            for part in parts:
+                reader = leader.store.reader(part, meter, verify=staging.verify_checksum)
+                verification = Read(reader.folder, meter, self._seconds_left, reader.check)
                 verification.result()
-            with stager.published(claim, staging):
-                stage_ms, self._seen_workers = stager.await_staged(claim, self._target, staging, verification)
+            with published(leader, claim, staging):
+                stage_ms, self._seen_workers = await_staged(leader, claim, self._target, staging, verification)
                 yield {"stage_ms": stage_ms}
+
+    def _seconds_left(self) -> float:
+        self._target.find(self._leader.view(self._claim).state)  # These raise if the claim or the run has been lost.
+        return self._leader.history.seconds_left(self._claim.task_id)
 
     def _check_room_for_a_lane(self) -> None:
         if len(self._state.lanes) >= MAX_LANES:

@@ -18,7 +18,6 @@ from orchestrator.coordinator.archive_feed.scores import PendingScores
 from orchestrator.coordinator.leader import Leader
 from orchestrator.errors import InvalidRequest, NotFound, RecordLost, Unavailable
 from orchestrator.ledger.backlog import Backlog, Entry
-from orchestrator.ledger.connection import Connection
 from orchestrator.ledger.policy_health import HealthBoard
 from orchestrator.protocol.policies import DEFAULT, RESERVED_NAMES
 
@@ -32,20 +31,18 @@ logger = logging.getLogger(__name__)
 
 
 class Archiver:
-    def __init__(
-        self, leader: Leader, connection: Connection, path: Path, on_room: Callable[[], None], *, is_strict: bool
-    ) -> None:
+    def __init__(self, leader: Leader, path: Path, on_room: Callable[[], None], *, is_strict: bool) -> None:
         self._leader, self._on_room = leader, on_room
-        self._backlog = Backlog(connection)
+        self._backlog = Backlog(leader.connection)
         self._writer = Writer(path, leader.settings.archive_bytes or 0, is_strict=is_strict)
-        self._health_board = HealthBoard(connection)
+        self._health_board = HealthBoard(leader.connection)
         self._usage = Usage(0, 0)
         self._error: str | None = None
         self._reported_at = -IDLE_REPORT_INTERVAL
         self._has_news = False
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="archiver", daemon=True)
-        self.scores = PendingScores(leader, connection, self._writer)
+        self.scores = PendingScores(leader, self._writer)
 
     def start(self) -> None:
         if self._writer.max_bytes:

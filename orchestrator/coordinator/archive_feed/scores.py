@@ -15,7 +15,6 @@ from orchestrator.coordinator.targets import refuse_superseded
 from orchestrator.errors import InvalidRequest, NotFound, RegattaError, Unavailable
 from orchestrator.ledger import records
 from orchestrator.ledger.backlog import Backlog
-from orchestrator.ledger.connection import Connection
 from orchestrator.ledger.tickets import BATCH, Claim, ClaimLost
 from orchestrator.ledger.waiting_scores import Waiting, WaitingScores
 from orchestrator.protocol.operations import RecordScores
@@ -39,10 +38,10 @@ class _Caller:
 
 
 class PendingScores:
-    def __init__(self, leader: Leader, connection: Connection, writer: Writer) -> None:
+    def __init__(self, leader: Leader, writer: Writer) -> None:
         self.arrived = threading.Event()
         self._leader, self._writer = leader, writer
-        self._backlog, self._waiting = Backlog(connection), WaitingScores(connection)
+        self._backlog, self._waiting = Backlog(leader.connection), WaitingScores(leader.connection)
         self._count = 0
         """About how many calls wait in Redis."""
         self._is_crowded = False

@@ -16,7 +16,7 @@ from orchestrator.coordinator.audit.questions import TOKENS_EVICTED, Questions
 from orchestrator.coordinator.audit.spans import ArchivedSpan, VersionName, spans_of
 from orchestrator.coordinator.leader import Leader
 from orchestrator.coordinator.reads import Read
-from orchestrator.coordinator.staging import Stager
+from orchestrator.coordinator.staging import metered
 from orchestrator.coordinator.targets import Target
 from orchestrator.errors import Conflict, DeadlineExceeded, InvalidCheckpoint, Unavailable
 from orchestrator.ledger.fleet import FleetView
@@ -34,13 +34,13 @@ _BUSY = "updates followed one another too closely for the version to be loaded b
 
 
 class Auditor:
-    def __init__(self, leader: Leader, stager: Stager, updates: Executor, claim: Claim) -> None:
-        self._leader, self._stager, self._claim = leader, stager, claim
-        self._pinner = Pinner(leader, stager, updates, claim, self._may_go_on)
+    def __init__(self, leader: Leader, updates: Executor, claim: Claim) -> None:
+        self._leader, self._claim = leader, claim
+        self._pinner = Pinner(leader, updates, claim, self._may_go_on)
         self._reader = Reader(archive_path(leader.store.root.parent))
         self._request: Audit = claim.envelope.arguments()
         self._findings = Findings(self._request.tolerance)
-        seconds = stager.seconds_left(claim)
+        seconds = leader.history.seconds_left(claim.task_id)
         self._stop_at = time.monotonic() + max(seconds - _MARGIN, seconds / 2)
         self._unhindered_at = time.monotonic()
         self._displaced_since: float | None = None
@@ -48,15 +48,15 @@ class Auditor:
         self._verified: set[str] = set()
         self._at_once = min(MAX_AT_ONCE, max(leader.settings.max_queued // 4, 1))
 
-    def outcome(self, redis_url: str) -> AuditResult | Unavailable:
+    def outcome(self) -> AuditResult | Unavailable:
         """An unreadable archive's error is returned, because a task that raises `Unavailable` is run again."""
         try:
-            with self._stager.metered(self._claim, "audit") as meter:
-                return self._audit(redis_url, meter)
+            with metered(self._leader, self._claim, "audit") as meter:
+                return self._audit(meter)
         except ArchiveUnavailable as fault:
             return Unavailable(fault.message)
 
-    def _audit(self, redis_url: str, meter: Meter) -> AuditResult:
+    def _audit(self, meter: Meter) -> AuditResult:
         if not self._leader.settings.archive_bytes:
             raise Conflict(f"there is nothing to audit: {ARCHIVE_OFF}")
         if self._request.sender_run is not None:
@@ -68,7 +68,7 @@ class Auditor:
         def show_progress() -> None:
             meter.begin(f"{self._findings.tokens:,} of {total:,} tokens checked or skipped")
 
-        with TaskClient(redis_url) as client:
+        with TaskClient(self._leader.connection.url) as client:
             for name, spans in plan.items():
                 questions = Questions(client, self._reader, self._findings, spans)
                 try:

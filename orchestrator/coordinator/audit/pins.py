@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from orchestrator.coordinator.audit.findings import Skip
 from orchestrator.coordinator.audit.spans import VersionName
 from orchestrator.coordinator.leader import Leader
-from orchestrator.coordinator.staging import Stager
+from orchestrator.coordinator.staging import publish, unpin_temporary, withdraw
 from orchestrator.coordinator.targets import own_versions
 from orchestrator.errors import Conflict
 from orchestrator.ledger.fleet import FleetView
@@ -45,11 +45,9 @@ def stored_version(leader: Leader, state: FleetState, name: VersionName) -> Vers
 
 
 class Pinner:
-    def __init__(
-        self, leader: Leader, stager: Stager, updates: Executor, claim: Claim, may_go_on: Callable[[FleetView], bool]
-    ) -> None:
+    def __init__(self, leader: Leader, updates: Executor, claim: Claim, may_go_on: Callable[[FleetView], bool]) -> None:
         """`may_go_on` sees every view of the fleet during a load, and ends that load by raising."""
-        self._leader, self._stager, self._updates, self._claim = leader, stager, updates, claim
+        self._leader, self._updates, self._claim = leader, updates, claim
         self._may_go_on = may_go_on
 
     @contextmanager
@@ -70,7 +68,7 @@ class Pinner:
         try:
             yield pin
         finally:
-            self._stager.unpin_temporary(pin)
+            unpin_temporary(self._leader, pin)
 
     def _pin(self, version: Version) -> TemporaryPin:
         """Staging begins between two updates. The next update does not wait for it, but replaces it."""
@@ -85,7 +83,7 @@ class Pinner:
                 raise Displaced
             return state.replace(staging=None, temporary_pin=pin)
 
-        published = self._updates.submit(self._stager.publish, claim, staging)
+        published = self._updates.submit(publish, self._leader, claim, staging)
         self._updates.submit(has_ended.wait, 0 if version.is_own_copy else _SHARING_TIME)
         try:
             for view in self._leader.poll_fleet(claim):
@@ -99,7 +97,7 @@ class Pinner:
             has_ended.set()
             if not published.cancel():
                 wait([published])
-                self._stager.withdraw(staging.attempt)
+                withdraw(self._leader, staging.attempt)
         return pin
 
 
