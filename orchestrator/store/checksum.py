@@ -3,10 +3,10 @@
 import hashlib
 import os
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
-from pathlib import Path
-from typing import Self
+from typing import BinaryIO
 
 from orchestrator.protocol.progress import Meter
 
@@ -14,50 +14,30 @@ _READ_BYTES = 1 << 20
 """A piece of this size stays in the processor's cache between being read and being hashed."""
 
 
-class Checksum:
-    """Hashes some bytes on a thread of its own. Leaving its `with` block stops that."""
+def growing(file: BinaryIO, size: int) -> Iterator[memoryview]:
+    """Read a file that is still being written, and will have `size` bytes. A piece is empty if nothing has come."""
+    offset, buffer = 0, memoryview(bytearray(_READ_BYTES))
+    while offset < size:
+        if not (length := os.preadv(file.fileno(), [buffer], offset)):
+            time.sleep(0.001)
+        offset += length
+        yield buffer[:length]
 
-    def __init__(self) -> None:
-        self._stopped = threading.Event()
+
+class Checksum:
+    """Hashes some bytes on a thread of its own, until they end or it is closed."""
+
+    def __init__(self, pieces: Iterator[memoryview]) -> None:
+        self._is_closed = False
         self._result: Future[str] = Future()
         self._hashed = 0
-        self._thread: threading.Thread | None = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.stop()
-
-    def stop(self) -> None:
-        self._stopped.set()
-        if self._thread:
-            self._thread.join()  # The caller is about to close the files that it reads.
-
-    @property
-    def started(self) -> bool:
-        return self._thread is not None
-
-    def start(self, pieces: Iterator[memoryview]) -> None:
         # Unlike an executor's thread, a daemon cannot keep the process from exiting while a file system hangs.
         self._thread = threading.Thread(target=self._hash, args=(pieces,), name="checksum", daemon=True)
         self._thread.start()
 
-    def follow(self, path: Path, size: int) -> None:
-        """Start on a file that is still being written, and will have `size` bytes. The writer never waits for it."""
-        file = path.open("rb", buffering=0)
-
-        def pieces() -> Iterator[memoryview]:
-            with file:
-                offset, buffer = 0, memoryview(bytearray(_READ_BYTES))
-                while offset < size:
-                    if length := os.preadv(file.fileno(), [buffer], offset):
-                        offset += length
-                        yield buffer[:length]
-                    elif self._stopped.wait(0.001):
-                        return
-
-        self.start(pieces())
+    def close(self) -> None:
+        self._is_closed = True
+        self._thread.join()  # The caller is about to close the files that it reads.
 
     def result(self, meter: Meter, size: int) -> str:
         meter.begin("computing the checksum", size, counted := self._hashed)
@@ -70,7 +50,7 @@ class Checksum:
         digest = hashlib.sha256()
         try:
             for piece in pieces:
-                if self._stopped.is_set():
+                if self._is_closed:
                     break
                 digest.update(piece)
                 self._hashed += len(piece)

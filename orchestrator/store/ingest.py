@@ -6,7 +6,7 @@ SHA-256 is finished. Only then may it be committed.
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -26,7 +26,7 @@ from orchestrator.checkpoints.tensors import Tensors
 from orchestrator.errors import Conflict, InvalidCheckpoint
 from orchestrator.protocol.progress import Meter
 from orchestrator.protocol.weights import StoredFile, StoredWeights, Version
-from orchestrator.store.checksum import Checksum
+from orchestrator.store.checksum import Checksum, growing
 from orchestrator.store.files import drop_from_cache, partial_file, sync
 from orchestrator.store.reading import VersionReader, file_paths
 from orchestrator.store.saves import Saves, uploaded_save
@@ -70,7 +70,6 @@ class Ingest:
         self._intake = intake
         self._meter = intake.meter
         self._files = ExitStack()
-        self._checksum = Checksum()
         self._alias: str | None = None
         self._rank: int | None = None
 
@@ -105,7 +104,7 @@ class Ingest:
     def _store(self) -> StoredWeights:
         source, within = self._source, self._intake.within
         check_config(source, self._architecture, within)
-        with self._files, self._checksum:
+        with self._files:
             if not self._intake.merged and adapter_folder(source, within):
                 return self._from_adapter()
             if slime := find_slime_delta(source, within):
@@ -147,8 +146,8 @@ class Ingest:
         tensors = verified(patched(base, delta), delta)
         if len(served.files) > MAX_DELTAS:
             return self._store_whole(tensors)
-        self._checksum.start(canonical_pieces(self._source, patched(base, delta), check=False))
-        return self._store_delta(tensors, served, [delta.read(0, delta.size).data], delta.path)
+        checksum = self._hashing(canonical_pieces(self._source, patched(base, delta), check=False))
+        return self._store_delta(tensors, served, checksum, [delta.read(0, delta.size).data], delta.path)
 
     def _from_slime(self, delta: SlimeDelta) -> StoredWeights:
         served, self._alias = self._intake.served, delta.version
@@ -157,15 +156,18 @@ class Ingest:
         with self._reading_the_base():
             base = self._files.enter_context(self._reader(served).open())
         tensors = self._files.enter_context(open_slime_delta(self._source, delta, base, self._intake.within))
-        self._checksum.start(canonical_pieces(self._source, tensors, check=False))
+        checksum = self._hashing(canonical_pieces(self._source, tensors, check=False))
         self._meter.begin("verifying the base", served.size)
         with self._reading_the_base():  # The delta has no checksum for a tensor that it leaves alone.
             self._reader(served).check()
         self._meter.begin("converting the delta", served.size)
         fits = len(served.files) <= MAX_DELTAS
         if fits and (encoded := encode_delta(tensors, base, served.checksum, self._meter.advance)):
-            return self._store_delta(tensors, served, encoded)
-        return self._store_whole(tensors)
+            return self._store_delta(tensors, served, checksum, encoded, None)
+        return self._store_whole(tensors, checksum=checksum)
+
+    def _hashing(self, pieces: Iterator[memoryview]) -> Checksum:
+        return self._files.enter_context(closing(Checksum(pieces)))
 
     def _reader(self, base: Version) -> VersionReader:
         return VersionReader(self._target.parent, base, self._architecture, self._meter)
@@ -184,20 +186,21 @@ class Ingest:
         except InvalidCheckpoint as error:
             raise InvalidCheckpoint(f"the delta's base is unusable: {error}", BASE_FIELD) from None
 
-    def _store_whole(self, tensors: Tensors, original: Path | None = None) -> StoredWeights:
-        """`original` is a file that has the canonical bytes already."""
+    def _store_whole(
+        self, tensors: Tensors, original: Path | None = None, checksum: Checksum | None = None
+    ) -> StoredWeights:
+        """`original` is a file that has the canonical bytes already. `checksum` is given if it is under way."""
         path, size = self._target / SINGLE_FILE, canonical_size(tensors)
         with partial_file(path) as partial:
             linked = self._link(original, partial)
             with partial.open("rb" if linked else "wb") as file, PacedWriter(file) as writer:
-                if not self._checksum.started:
-                    self._checksum.follow(partial, size)
+                checksum = checksum or self._hashing(growing(self._files.enter_context(partial.open("rb")), size))
                 self._meter.begin("checking" if linked else "checking and copying", size)
                 digest = self._digest(canonical_pieces(self._source, tensors), None if linked else writer.write)
-            return self._seal(partial, path, self._describe(size, digest))
+            return self._seal(partial, path, self._describe(size, digest), checksum)
 
     def _store_delta(
-        self, tensors: Tensors, base: Version, encoded: list[memoryview], original: Path | None = None
+        self, tensors: Tensors, base: Version, checksum: Checksum, encoded: list[memoryview], original: Path | None
     ) -> StoredWeights:
         self._meter.begin("checking the delta", base.size)
         weights = self._describe(base.size, self._digest(canonical_pieces(self._source, tensors)))
@@ -208,7 +211,7 @@ class Ingest:
                 self._meter.begin("storing the delta", size)
                 digest = self._digest(encoded, None if linked else writer.write)
             chain = [*base.files, StoredFile(folder=self._target.name, size=size, digest=digest)]
-            return self._seal(partial, path, weights.replace(chain=chain))
+            return self._seal(partial, path, weights.replace(chain=chain), checksum)
 
     def _link(self, original: Path | None, partial: Path) -> bool:
         if original and self._intake.uploaded:
@@ -230,17 +233,17 @@ class Ingest:
         folder = self._target.name
         return StoredWeights(folder=folder, checksum="", size=size, digest=digest, alias=self._alias, rank=self._rank)
 
-    def _seal(self, partial: Path, path: Path, weights: StoredWeights) -> StoredWeights:
+    def _seal(self, partial: Path, path: Path, weights: StoredWeights, checksum: Checksum) -> StoredWeights:
         known = next((kept.checksum for kept in self._intake.kept if kept.digest == weights.digest), None)
         if known:
-            self._checksum.stop()
+            checksum.close()
         if self._intake.on_readable:
             # A crash may now leave a damaged file under its final name. No committed state names it, so it is pruned.
             partial = partial.replace(path)
             self._intake.on_readable(weights)
         self._meter.begin("syncing to disk", partial.stat().st_size, partial.stat().st_size)
         sync(partial)
-        checksum = known or self._checksum.result(self._meter, weights.size)
+        weights = weights.replace(checksum=known or checksum.result(self._meter, weights.size))
         partial.replace(path)
         sync(path.parent)
-        return weights.replace(checksum=checksum)
+        return weights

@@ -1,6 +1,6 @@
 """Reads a stored version: an adapter, or a whole file with any deltas applied to each piece as it passes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,7 @@ from orchestrator.checkpoints.hashes import hash_behind
 from orchestrator.checkpoints.layout import SINGLE_FILE
 from orchestrator.checkpoints.reader import open_checkpoint
 from orchestrator.checkpoints.shard import Shard
-from orchestrator.checkpoints.tensors import DTYPES, Tensor, Tensors, raw
+from orchestrator.checkpoints.tensors import DTYPES, Tensors, raw
 from orchestrator.errors import InvalidCheckpoint
 from orchestrator.protocol.progress import Meter
 from orchestrator.protocol.weights import StoredWeights
@@ -62,8 +62,8 @@ class VersionReader:
         with self.open() as tensors, self._checking(tensors) as check:
             for name, tensor in tensors.items():
                 array = np.empty(tensor.shape, DTYPES[tensor.dtype])
-                for _ in check.pieces(tensor, array.reshape(-1)):
-                    pass
+                for piece in tensor.pieces(array.reshape(-1)):
+                    check(piece)
                 yield name, array
 
     def file_bytes(self) -> Iterator[memoryview]:
@@ -71,7 +71,9 @@ class VersionReader:
         with self.open() as tensors, self._checking(tensors) as check:
             yield memoryview(canonical_header(tensors))
             for tensor in tensors.values():
-                yield from map(raw, check.pieces(tensor))
+                for piece in tensor.pieces():
+                    check(piece)
+                    yield raw(piece)
 
     def check(self) -> None:
         """Make the pass for its verification alone."""
@@ -79,25 +81,17 @@ class VersionReader:
             pass
 
     @contextmanager
-    def _checking(self, tensors: Tensors) -> Iterator["_Check"]:
-        check = _Check(self, canonical_header(tensors))
+    def _checking(self, tensors: Tensors) -> Iterator[Callable[[np.ndarray], None]]:
+        """Yield a function to call with each piece, while that is still in the processor's cache."""
+        expected = self.weights.digest or self.weights.checksum
+        digest = hash_behind(expected)
+        digest.update(canonical_header(tensors))
+
+        def check(piece: np.ndarray) -> None:
+            if self.verify:
+                digest.update(raw(piece))
+            self.meter.advance(piece.nbytes)
+
         yield check
-        if self.verify and (actual := check.digest.hexdigest()) != check.expected:
-            raise InvalidCheckpoint(f"{self.folder} is damaged: its checksum is {actual}, not {check.expected}")
-
-
-class _Check:
-    """Hashes each piece while it is still in the processor's cache."""
-
-    def __init__(self, reader: VersionReader, header: bytes) -> None:
-        self.expected = reader.weights.digest or reader.weights.checksum
-        self.digest = hash_behind(self.expected)
-        self.digest.update(header)
-        self._reader = reader
-
-    def pieces(self, tensor: Tensor, into: np.ndarray | None = None) -> Iterator[np.ndarray]:
-        for piece in tensor.pieces(into):
-            if self._reader.verify:
-                self.digest.update(raw(piece))
-            self._reader.meter.advance(piece.nbytes)
-            yield piece
+        if self.verify and (actual := digest.hexdigest()) != expected:
+            raise InvalidCheckpoint(f"{self.folder} is damaged: its checksum is {actual}, not {expected}")

@@ -58,10 +58,6 @@ class VersionStore:
         return exists(self._manifest_path)
 
     @property
-    def model(self) -> str:
-        return self._manifest.model
-
-    @property
     def origin(self) -> str:
         return self._manifest.origin
 

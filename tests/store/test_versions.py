@@ -78,7 +78,7 @@ def test_the_store_outlives_the_models_folder(store, model):
 def test_the_same_model_is_recognised_under_another_path(store, model, tmp_path):
     store.remove("initial")
     store.initialise(str(model.rename(tmp_path / "moved")))
-    assert (store.model, store.folders()) == (str(model), [])
+    assert (store.origin, store.folders()) == (str(model), [])
 
 
 @pytest.mark.parametrize("difference", [{"seed": 1}, {"rope_theta": 5.0}, {"eos_token_id": 0}])
@@ -109,7 +109,7 @@ def test_of_racing_models_exactly_one_gets_the_store(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         attempts = [pool.submit(VersionStore(tmp_path / "store").initialise, model) for model in models]
     store = VersionStore(tmp_path / "store")
-    assert [model for model, attempt in zip(models, attempts, strict=True) if not attempt.exception()] == [store.model]
+    assert [model for model, attempt in zip(models, attempts, strict=True) if not attempt.exception()] == [store.origin]
     store.reader(store.initial).check()
 
 
