@@ -166,4 +166,11 @@ class PublishedSettings(_Section):
 
 
 SECTIONS = [one for section in _Section.__subclasses__() for one in (section, *section.__subclasses__())]
-"""Every class of settings, in the order of this file."""
+"""Every class of settings above, in the order of this file."""
+
+
+# Pydantic lists the fields of the last base first, and --help follows that order.
+class FleetSettings(
+    WorkerSettings, EngineSettings, ConnectionSettings, FlowerSettings, UpSettings, ApiSettings, CoordinatorSettings
+):
+    """Everything that `regatta up` reads."""

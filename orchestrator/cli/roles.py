@@ -19,10 +19,10 @@ from orchestrator.settings import (
     ConnectionSettings,
     CoordinatorSettings,
     EngineSettings,
+    FleetSettings,
     FlowerSettings,
     ListenSettings,
     PublishedSettings,
-    UpSettings,
     WorkerSettings,
 )
 
@@ -49,13 +49,10 @@ def _run(role: str, module: str, extra: str, connection: ConnectionSettings, *se
 # FastDeploy also takes its flags with underscores, as in `--load_strategy`.
 @click.command(context_settings={"token_normalize_func": lambda name: name.replace("_", "-")})
 @with_fastdeploy_flags
-@with_settings(
-    CoordinatorSettings, ApiSettings, UpSettings, FlowerSettings, ConnectionSettings, EngineSettings, WorkerSettings
-)
-def up(*settings: object) -> None:
+@with_settings(FleetSettings)
+def up(settings: FleetSettings) -> None:
     """Run Redis, the coordinator, the API, workers and Flower."""
-    (connection,) = (section for section in settings if isinstance(section, ConnectionSettings))
-    _load("up", "orchestrator.supervisor.up", "all", connection)(*settings)
+    _load("up", "orchestrator.supervisor.up", "all", settings)(settings)
 
 
 @click.command()

@@ -11,7 +11,6 @@ from contextlib import ExitStack, suppress
 import psutil
 import redis
 from pydantic import SecretStr
-from pydantic_settings import BaseSettings
 
 from orchestrator.checkpoints.hub import at_revision
 from orchestrator.discovery import announcing_start, api_url_file, private_url
@@ -26,16 +25,7 @@ from orchestrator.net.listening import http_url, listen, local_address
 from orchestrator.protocol.progress import Meter, as_lines
 from orchestrator.protocol.state import FleetState
 from orchestrator.resumed import resumed_notes
-from orchestrator.settings import (
-    ApiSettings,
-    ConnectionSettings,
-    CoordinatorSettings,
-    EngineSettings,
-    FlowerSettings,
-    UpSettings,
-    WorkerSettings,
-    variable,
-)
+from orchestrator.settings import FleetSettings, variable
 from orchestrator.store.versions import VersionStore
 from orchestrator.supervisor import placement, private_redis
 from orchestrator.supervisor.child import Child, Tier
@@ -45,35 +35,25 @@ from orchestrator.text.chat_template import read_template
 logger = logging.getLogger(__name__)
 
 
-def run_up(
-    coordinator: CoordinatorSettings,
-    api: ApiSettings,
-    up: UpSettings,
-    flower: FlowerSettings,
-    connection: ConnectionSettings,
-    engine: EngineSettings,
-    worker: WorkerSettings,
-) -> None:
-    data_dir = connection.data_dir
-    flower_port = None if up.no_flower else flower.flower_port
+def run_up(settings: FleetSettings) -> None:
+    data_dir = settings.data_dir
     with lock_data_dir(data_dir) as children_lock, ExitStack() as starting:
         meter = Meter("start", "checking the settings")
         starting.enter_context(announcing_start(data_dir, meter, as_lines(logger.info)))
         # The quick checks come before the model's download, so that a mistake is reported at once.
-        _check_addresses(connection, api, flower_port)
-        if coordinator.chat_template:
-            read_template(coordinator.chat_template)
-        external_url = _external_redis_url(connection)
-        redis_url, server = (external_url, None) if external_url else private_redis.prepare(data_dir, up.redis_memory)
-        store = VersionStore(connection.store_dir)
-        store.initialise(at_revision(coordinator.model, coordinator.revision), meter)
+        _check_addresses(settings)
+        if settings.chat_template:
+            read_template(settings.chat_template)
+        external = _external_redis_url(settings)
+        redis_url, server = (external, None) if external else private_redis.prepare(data_dir, settings.redis_memory)
+        store = VersionStore(settings.store_dir)
+        store.initialise(at_revision(settings.model, settings.revision), meter)
         meter.begin("starting Redis, the coordinator and the API")
 
-        environment = _environment(coordinator, api, flower, connection, engine, worker)
-        environment["REGATTA_REDIS_URL"] = redis_url
+        environment = _environment(settings) | {"REGATTA_REDIS_URL": redis_url}
         workers = [
             _role("worker", Tier.WORKERS, environment | extra)
-            for extra in placement.divide(up.workers, engine, store.initial.size)
+            for extra in placement.divide(settings.workers, settings, store.initial.size)
         ]
         redis_connection = Connection(redis_url)
 
@@ -83,33 +63,31 @@ def run_up(
                 supervisor.run_until(lambda: _redis_answers(redis_connection), interval=0.005)
             supervisor.start(*workers, _role("coordinator", Tier.COORDINATOR, environment))
             supervisor.start(_role("api", Tier.FRONT, environment))
-            supervisor.run_until(lambda: _accepts(api.host, api.port))
-            if flower_port:  # Flower starts last, because generation does not need it.
+            supervisor.run_until(lambda: _accepts(settings.host, settings.port))
+            if not settings.no_flower:  # Flower starts last, because generation does not need it.
                 supervisor.start(_role("flower", Tier.FRONT, environment))
-                supervisor.run_until(lambda: _accepts(api.host, flower_port))
+                supervisor.run_until(lambda: _accepts(settings.host, settings.flower_port))
             state = supervisor.run_until(lambda: _state_once_served(Fleet(redis_connection), workers, meter))
             starting.close()
             supervisor.was_ready = True
-            api_url_file(data_dir).write_text(http_url(api.host, api.port) + "\n")
-            model = coordinator.served_model_name or coordinator.model
-            served = [f"Regatta is ready, serving {model}, version {state.version.label}.", *resumed_notes(state)]
-            _announce(served, redis_url, connection, api, flower_port)
+            api_url_file(data_dir).write_text(http_url(settings.host, settings.port) + "\n")
+            _announce(settings, state, redis_url)
             supervisor.run_until(lambda: False, interval=0.1)
 
 
-def _check_addresses(connection: ConnectionSettings, api: ApiSettings, flower_port: int | None) -> None:
-    check_start(connection, api)
-    with listen(api.host, api.port, "--port"):
-        if flower_port:
+def _check_addresses(settings: FleetSettings) -> None:
+    check_start(settings, settings)
+    with listen(settings.host, settings.port, "--port"):
+        if not settings.no_flower:
             if importlib.util.find_spec("flower") is None:
                 raise StartupError("Flower is not installed: install regatta-rl[flower], or pass --no-flower")
-            listen(api.host, flower_port, "--flower-port").close()
+            listen(settings.host, settings.flower_port, "--flower-port").close()
 
 
-def _external_redis_url(connection: ConnectionSettings) -> str | None:
-    url = connection.redis_url.get_secret_value() if connection.redis_url else None
+def _external_redis_url(settings: FleetSettings) -> str | None:
+    url = settings.redis_url.get_secret_value() if settings.redis_url else None
     # After `eval "$(regatta connection)"`, the variable holds the URL of the private Redis.
-    if url is None or url == private_url(connection.data_dir):
+    if url is None or url == private_url(settings.data_dir):
         return None
     redis_connection = Connection(url)
     try:
@@ -124,14 +102,12 @@ def _external_redis_url(connection: ConnectionSettings) -> str | None:
     return url
 
 
-def _environment(*sections: BaseSettings) -> dict[str, str]:
+def _environment(settings: FleetSettings) -> dict[str, str]:
     """Children get their settings as environment variables, because any user can read a command line."""
     environment = dict(os.environ)
-    for section in sections:
-        for name, value in section:
-            if value is not None:
-                text = value.get_secret_value() if isinstance(value, SecretStr) else str(value)
-                environment[variable(name)] = text
+    for name, value in settings:
+        if value is not None:
+            environment[variable(name)] = value.get_secret_value() if isinstance(value, SecretStr) else str(value)
     return environment
 
 
@@ -170,16 +146,16 @@ def _state_once_served(fleet: Fleet, workers: list[Child], meter: Meter) -> Flee
     return snapshot.state if is_ready else None
 
 
-def _announce(
-    served: list[str], redis_url: str, connection: ConnectionSettings, api: ApiSettings, flower_port: int | None
-) -> None:
-    url = http_url(api.host, api.port)
+def _announce(settings: FleetSettings, state: FleetState, redis_url: str) -> None:
+    model = settings.served_model_name or settings.model
+    served = [f"Regatta is ready, serving {model}, version {state.version.label}.", *resumed_notes(state)]
+    url = http_url(settings.host, settings.port)
     lines = [*map(printable, served), "", f"  API and status page  {url}"]
-    if flower_port:
-        sign_in = " (any user name; the password is the API key)" if connection.api_key else ""
-        lines.append(f"  Flower               {http_url(api.host, flower_port)}{sign_in}")
+    if not settings.no_flower:
+        sign_in = " (any user name; the password is the API key)" if settings.api_key else ""
+        lines.append(f"  Flower               {http_url(settings.host, settings.flower_port)}{sign_in}")
     lines.append(f"  Redis                {public_url(redis_url)} (`regatta connection` prints a trainer's settings)")
-    key = ' -H "Authorization: Bearer $REGATTA_API_KEY"' if connection.api_key else ""
+    key = ' -H "Authorization: Bearer $REGATTA_API_KEY"' if settings.api_key else ""
     body = json.dumps({"prompt": "The capital of France is", "max_tokens": 16})
     lines += ["", f"  curl {url}/v1/completions{key} -H 'Content-Type: application/json' -d '{body}'"]
     print("", *lines, "", "Ctrl-C stops everything.", sep="\n", flush=True)
