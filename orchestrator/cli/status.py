@@ -4,9 +4,8 @@ import json
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -17,7 +16,7 @@ from orchestrator.client.overview import duration, overview
 from orchestrator.discovery import find_redis_url, find_start
 from orchestrator.errors import StartupError, Unavailable
 from orchestrator.logs import printable
-from orchestrator.net import transfers
+from orchestrator.net.transfers import checked, open_api, with_retries
 from orchestrator.protocol.progress import format_size
 from orchestrator.settings import ConnectionSettings
 
@@ -37,59 +36,49 @@ def status(connection: ConnectionSettings, watch: bool, as_json: bool) -> None:
 
     It exits with 1 until the fleet answers, so a script can wait for it to succeed.
     """
-    with _reader(connection) as read:
-        if watch:
-            with suppress(KeyboardInterrupt):
-                _watch(read, as_json)
-            return
-        view, rates = read(), []
-        if "workers" in view and not as_json:
-            time.sleep(_INTERVAL / 2)  # Throughput is the difference between two readings.
-            before, view = view, read()
-            rates.append(_rate(before, view))
-        click.echo(json.dumps(view, indent=2) if as_json else render(view, rates))
-        if "workers" not in view:
-            sys.exit(1)
+    if watch:
+        with suppress(KeyboardInterrupt):
+            _watch(connection, as_json)
+        return
+    view, rates = _read(connection), []
+    if "workers" in view and not as_json:
+        time.sleep(_INTERVAL / 2)  # Throughput is the difference between two readings.
+        before, view = view, _read(connection)
+        rates.append(_rate(before, view))
+    click.echo(json.dumps(view, indent=2) if as_json else render(view, rates))
+    if "workers" not in view:
+        sys.exit(1)
 
 
-@contextmanager
-def _reader(connection: ConnectionSettings) -> Iterator[Callable[[], View]]:
-    """Yield a function that reads the view. Until the fleet answers, that only has the progress of `regatta up`."""
-    with ExitStack() as connections:
-        connect = cache(lambda: _connect(connection, connections))
-
-        def read() -> View:
-            start = find_start(connection.data_dir)
-            if start is None:
-                return connect()()
-            try:
-                view = connect()()
-            except (Unavailable, StartupError):
-                view = {"problem": "the fleet is starting", "progress": [], "activity": []}
-            if view["problem"] is None:
-                return view
-            progress, activity = [start.model_dump(), *view["progress"]], [str(start), *view["activity"]]
-            return view | {"state": "starting", "progress": progress, "activity": activity}
-
-        yield read
+def _read(connection: ConnectionSettings) -> View:
+    """Until the fleet answers, the view has only the progress of `regatta up`."""
+    start = find_start(connection.data_dir)
+    if start is None:
+        return _ask_fleet(connection)
+    try:
+        view = _ask_fleet(connection)
+    except (Unavailable, StartupError):
+        view = {"problem": "the fleet is starting", "progress": [], "activity": []}
+    if view["problem"] is None:
+        return view
+    progress, activity = [start.model_dump(), *view["progress"]], [str(start), *view["activity"]]
+    return view | {"state": "starting", "progress": progress, "activity": activity}
 
 
-def _connect(connection: ConnectionSettings, connections: ExitStack) -> Callable[[], View]:
+def _ask_fleet(connection: ConnectionSettings) -> View:
     if connection.api_url is None:
-        client = connections.enter_context(Client(find_redis_url(connection)))
-        return lambda: overview(client)
-    api = connections.enter_context(transfers.open_api(connection.api_url, connection.plain_api_key, timeout=10))
-    return lambda: transfers.with_retries(
-        api, lambda: transfers.checked(api, api.get("/v1/overview")).json(), keep_trying=lambda _: False
-    )
+        with Client(find_redis_url(connection)) as client:
+            return overview(client)
+    with open_api(connection.api_url, connection.plain_api_key, timeout=10) as api:
+        return dict(with_retries(api, lambda: checked(api, api.get("/v1/overview")), lambda _: False).json())
 
 
-def _watch(read: Callable[[], View], as_json: bool) -> None:
+def _watch(connection: ConnectionSettings, as_json: bool) -> None:
     rates: deque[float] = deque(maxlen=60)
     before = None
     while True:
         try:
-            view = read()
+            view = _read(connection)
         except Unavailable as error:
             before = None
             unreachable = {"state": "unreachable", "problem": error.message}
