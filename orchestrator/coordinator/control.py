@@ -57,7 +57,7 @@ def _scoped_result(view: FleetView, fenced: list[str], target: Target, **more: A
     return fleet_result(view, fenced, **more) | ({"policy": target.name} | policy.summary() if policy else {})
 
 
-def pause(leader: Leader, claim: Claim, request: Pause) -> Result:
+def pause(leader: Leader, claim: Claim, target: Target, request: Pause) -> Result:
     def edit(scope: Pausable) -> Pausable:
         if scope.pause_order > claim.order:
             return scope
@@ -67,7 +67,6 @@ def pause(leader: Leader, claim: Claim, request: Pause) -> Result:
         keep_kv = request.mode == "keep" and not request.clear_cache
         return scope if target.is_named else scope.replace(next_kv_cache="keep" if keep_kv else "recompute")
 
-    target = Target(leader, claim, request)
     state, policy_id = _edit_scope(leader, claim, target, edit)
     aborted: list[str] = []
     if request.mode == "abort":
@@ -103,20 +102,18 @@ def _drain(leader: Leader, claim: Claim, policy_id: str | None) -> FleetState:
     return view.state
 
 
-def resume(leader: Leader, claim: Claim, request: PolicyOperation) -> Result:
+def resume(leader: Leader, claim: Claim, target: Target, request: PolicyOperation) -> Result:
     def edit(scope: Pausable) -> Pausable:
         scope = scope.resumed(claim.order)
         return scope if target.is_named or scope.pause else scope.replace(next_kv_cache="recompute")
 
-    target = Target(leader, claim, request)
     state, policy_id = _edit_scope(leader, claim, target, edit)
     leader.tickets.unpark()
     view, fenced = leader.await_workers(claim, state.stamp)
     return _scoped_result(view, fenced, target, overtaken=_scope(view.state, policy_id).pause is not None)
 
 
-def abort(leader: Leader, claim: Claim, request: Abort) -> Result:
-    target = Target(leader, claim, request)
+def abort(leader: Leader, claim: Claim, target: Target, request: Abort) -> Result:
     state, policy_id = _edit_scope(leader, claim, target, lambda scope: scope)
     if request.abort_all or request.req_ids is None:
         aborted, state = abort_earlier(leader, claim, state, target, policy_id, include_later=claim.effect is None)
@@ -166,9 +163,7 @@ def _settle_soon(leader: Leader, aborted: list[str]) -> None:
         threading.Thread(target=settle, name="settle", daemon=True).start()
 
 
-def set_asleep(leader: Leader, claim: Claim, request: Sleep, *, asleep: bool) -> Result:
-    target = Target(leader, claim, request)
-
+def set_asleep(leader: Leader, claim: Claim, target: Target, request: Sleep, *, asleep: bool) -> Result:
     def edit(state: FleetState) -> FleetState:
         if (bound := target.sender.policy) and set(state.policies) != {policy_key(bound, leader.model_name)}:
             raise Conflict(

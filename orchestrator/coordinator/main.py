@@ -20,6 +20,7 @@ from orchestrator.coordinator import control, policies
 from orchestrator.coordinator.archive_feed.archiver import Archiver
 from orchestrator.coordinator.leader import Leader
 from orchestrator.coordinator.maintenance import Maintenance
+from orchestrator.coordinator.targets import Target
 from orchestrator.coordinator.updates import VersionChange
 from orchestrator.errors import StartupError, Unavailable
 from orchestrator.ledger.connection import Connection
@@ -34,7 +35,7 @@ from orchestrator.text.chat_template import read_template
 
 logger = logging.getLogger(__name__)
 
-_CONTROL: dict[str, Callable[[Leader, Claim, Any], control.Result]] = {
+_CONTROL: dict[str, Callable[[Leader, Claim, Target, Any], control.Result]] = {
     operations.PAUSE: control.pause,
     operations.RESUME: control.resume,
     operations.ABORT: control.abort,
@@ -117,7 +118,8 @@ class Coordinator(Consumer):
 
             return Auditor(self._leader, self._updates, claim).outcome(), ()
         if name in _CONTROL:
-            result = _CONTROL[name](self._leader, claim, claim.envelope.arguments())
+            request = claim.envelope.arguments()
+            result = _CONTROL[name](self._leader, claim, Target(self._leader, claim, request), request)
             logger.debug("task %s (%s) is in force", claim.task_id, name)
             return result, ()
         result = VersionChange(self._leader, claim).run()

@@ -10,9 +10,7 @@ from orchestrator.protocol.policies import DEFAULT, Vacancy
 from orchestrator.protocol.state import FleetState
 
 
-def take_over(leader: Leader, claim: Claim, request: PolicyOperation) -> Result:
-    target = Target(leader, claim, request)
-
+def take_over(leader: Leader, claim: Claim, target: Target, request: PolicyOperation) -> Result:
     def edit(state: FleetState, effect: Result) -> FleetState:
         policy, state = target.find(state), state.replace(take_overs=state.take_overs + 1)
         begun = {"run_order": claim.order, "take_over": state.take_overs, "trainer": target.sender.id}
@@ -39,8 +37,7 @@ def take_over(leader: Leader, claim: Claim, request: PolicyOperation) -> Result:
     return fleet_result(*leader.await_workers(claim, state.stamp), aborted=len(aborted)) | effect
 
 
-def drop_policy(leader: Leader, claim: Claim, request: DropPolicy) -> Result:
-    target = Target(leader, claim, request)
+def drop_policy(leader: Leader, claim: Claim, target: Target, request: DropPolicy) -> Result:
     if target.key == DEFAULT:
         raise InvalidRequest("policy: the default policy cannot be dropped; roll it back instead", "policy")
 
@@ -55,9 +52,7 @@ def drop_policy(leader: Leader, claim: Claim, request: DropPolicy) -> Result:
     return result | _await_retirement(leader, claim, target, effect["lanes"])
 
 
-def unpin(leader: Leader, claim: Claim, request: PinVersion) -> Result:
-    target = Target(leader, claim, request)
-
+def unpin(leader: Leader, claim: Claim, target: Target, request: PinVersion) -> Result:
     def edit(state: FleetState, effect: Result) -> FleetState:
         policy = target.get(state)
         for pin in policy.pins:
