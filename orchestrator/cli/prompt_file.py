@@ -34,6 +34,8 @@ DECOMPRESS: dict[str, Callable[[bytes], bytes]] = {
     ".zst": lambda content: _unzstd(content),
 }
 _VISIBLE = re.compile(r"\S")
+_FENCED = re.compile(r"(\s*)```\w* *([\r\n].*[\r\n]) *```\s*", re.S)
+"""A file that was copied from Markdown with its code fences."""
 
 
 def read_rows(content: bytes, name: str, form: Format | None = None, column: str | None = None) -> Rows:
@@ -88,6 +90,8 @@ def _decode(content: bytes, newline: str | None = None) -> str:
     except UnicodeDecodeError as error:
         number = error.object.count(b"\n", 0, error.start) + 1
         raise refusal(f"line {number}", f"not {error.encoding.upper()} text; save the file as UTF-8") from None
+    if fenced := _FENCED.fullmatch(text):
+        text = fenced[1] + fenced[2]
     return text.replace("\n\N{BYTE ORDER MARK}", "\n")  # Concatenated files each bring their own mark.
 
 

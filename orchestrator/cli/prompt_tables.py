@@ -160,8 +160,10 @@ def _rows(records: Iterable[Record], column: str | None) -> Rows:
         advice = "--column names the one that holds the prompt, and --format text reads a file without a header"
         raise refusal(place, f"no column is named {wanted}, among {str(header)[:300]}; {advice}")
     names = _names(header, place, column)
-    rows = {}
+    rows, is_fenced = {}, any(str(cells[0]).startswith("```") for _, cells in records[:start])
     for place, cells in records[start + 1 :]:
+        if is_fenced and str(cells[0]).strip() == "```":
+            raise refusal(place, "this ends a block of Markdown; keep only what is between the fences")
         if len(cells) < len(names) or any(str(cell).strip() for cell in cells[len(names) :]):
             advice = "put quotes around a cell that holds the delimiter or a line break"
             raise refusal(place, f"has {len(cells)} cells, and the header has {len(names)}; {advice}")

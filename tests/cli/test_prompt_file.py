@@ -108,6 +108,13 @@ def test_encodings_line_ends_and_blank_lines_make_no_difference(name, content):
             assert rows_of(saved, name) == [{"prompt": "first "}, {"prompt": "second é\u2028half"}]
 
 
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+@pytest.mark.parametrize(("name", "lines"), [("a.csv", "prompt\na"), ("a.txt", "\na"), ("a.json", '\n{"prompt": "a"}')])
+def test_the_fences_around_a_copied_file_are_not_prompts(name, lines, line_end):
+    copied = f"\n```{name[2:]}\n{lines}\n```\n".replace("\n", line_end)
+    assert read_rows(copied.encode(), name) == {"line 4": {"prompt": "a"}}
+
+
 def test_a_parquet_row_gets_no_keys_from_other_rows():
     def row(name):
         tool = {"name": "f", "parameters": {"properties": {name: {"type": "string"}}}}
@@ -123,6 +130,7 @@ def test_a_parquet_row_gets_no_keys_from_other_rows():
         ("a.csv", "prompt,Gold Answer\na,4\n", [{"prompt": "a", "Gold Answer": "4"}]),
         ("a.csv", "prompt, id\na, 4\n", [{"prompt": "a", "id": "4"}]),
         ("a.csv", "prompt;top_p\na;0,7\n", [{"prompt": "a", "top_p": 0.7}]),
+        ("a.csv", 'prompt\n"```\na\n```"\n```\n', [{"prompt": "```\na\n```"}, {"prompt": "```"}]),
         ("a.tsv", "prompt\nHello, world\n", [{"prompt": "Hello, world"}]),
         ("a.csv", "prompt;id\nBe kind, prompt, brief;4\n", [{"prompt": "Be kind, prompt, brief", "id": "4"}]),
         ("a.csv", "Saved,2026-01-02\nprompt,id\na,4\n", [{"prompt": "a", "id": "4"}]),
@@ -177,6 +185,7 @@ def test_a_cell_is_read_as_its_writer_meant_it(field, cell, value):
         ("a.csv", "question,kind\nWhy?,prompt\nHow?,reply\n", "line 1: no column is named prompt"),
         ("a.csv", "prompt\none, two\n", "line 2: has 2 cells"),
         ("a.csv", 'prompt,id\n"one,1\ntwo,2\n', "line 2: not valid CSV"),
+        ("a.csv", "Here it is:\n```csv\nprompt\na\n```\nEnjoy!", "line 5: this ends a block of Markdown"),
         ("a.csv", "prompt,prompt\na,b\n", "two columns"),
         ("a.csv", "prompt,stop\na,['b' 'c']\n", "line 2: stop: cannot read"),
         ("a.csv", "prompt;max_tokens\na;1,200\n", "two numbers"),
