@@ -2,7 +2,10 @@
 
 import importlib
 import importlib.util
+import os
 import shlex
+import time
+from contextlib import closing
 from typing import Any
 
 import click
@@ -12,7 +15,9 @@ from orchestrator.cli.options import with_settings
 from orchestrator.data_folder import close_data_folder
 from orchestrator.discovery import find_redis_url, trainer_environment
 from orchestrator.errors import StartupError
+from orchestrator.ledger.connection import Connection
 from orchestrator.ledger.fitness import require_fit
+from orchestrator.ledger.fleet import Fleet
 from orchestrator.logs import configure_logging
 from orchestrator.settings import (
     ApiSettings,
@@ -28,6 +33,8 @@ from orchestrator.settings import (
 
 _EXTRAS = {"server": ["fastapi", "huggingface_hub"], "worker": ["paddle", "numba"], "flower": ["flower"]}
 _EXTRAS["all"] = _EXTRAS["server"] + _EXTRAS["worker"]
+_HANDOVER_TIME = 6.0
+"""Seconds for which Redis may still hold the lease and the settings of a coordinator that has been replaced."""
 
 
 def _load(role: str, module: str, extra: str, connection: ConnectionSettings) -> Any:
@@ -38,6 +45,21 @@ def _load(role: str, module: str, extra: str, connection: ConnectionSettings) ->
     configure_logging(role)
     close_data_folder(connection.data_dir, create=role not in ("api", "flower"))
     return getattr(importlib.import_module(module), f"run_{role}")
+
+
+def _require_logprobs_mode(redis_url: str, mode: str) -> None:
+    """A worker once chose the mode, so its environment may still name one. The fleet must then have that mode."""
+    with closing(Connection(redis_url, wait_for_redis=True)) as connection:
+        led_since = time.monotonic()
+        while (fleet := Fleet(connection).snapshot()).logprobs_mode != mode:
+            if not fleet.has_leader:
+                led_since = time.monotonic()
+            elif time.monotonic() - led_since > _HANDOVER_TIME:
+                raise StartupError(
+                    f"REGATTA_LOGPROBS_MODE is {mode} here, but the coordinator, which chooses the mode, has "
+                    f"{fleet.logprobs_mode or 'none'}; set it there, or unset it here"
+                )
+            time.sleep(0.1)
 
 
 def _run(role: str, module: str, extra: str, connection: ConnectionSettings, *settings: object) -> None:
@@ -73,6 +95,8 @@ def coordinator(settings: CoordinatorSettings, connection: ConnectionSettings) -
 @with_settings(EngineSettings, WorkerSettings, ConnectionSettings)
 def worker(engine: EngineSettings, settings: WorkerSettings, connection: ConnectionSettings) -> None:
     """Run one model replica."""
+    if mode := os.environ.get("REGATTA_LOGPROBS_MODE"):
+        _require_logprobs_mode(find_redis_url(connection), mode)
     _run("worker", "workers.consumer.worker", "worker", connection, settings, engine)
 
 

@@ -51,8 +51,8 @@ def run_up(settings: FleetSettings) -> None:
         meter.begin("starting Redis, the coordinator and the API")
 
         environment = _environment(settings) | {"REGATTA_REDIS_URL": redis_url}
-        workers = [
-            _role("worker", Tier.WORKERS, environment | extra)
+        workers = [  # Without the mode, they need not wait to compare it with the coordinator's.
+            _role("worker", Tier.WORKERS, environment | extra | {"REGATTA_LOGPROBS_MODE": ""})
             for extra in placement.divide(settings.workers, settings, store.initial.size)
         ]
         redis_connection = Connection(redis_url)

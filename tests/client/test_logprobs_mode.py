@@ -32,3 +32,14 @@ def test_a_rollout_keeps_the_mode_that_the_fleet_had_when_it_was_accepted(stack)
         assert client.handle(task_id).result(60)["samples"] == raw
         assert client.record_scores(task_id, {"reward": 1})["recorded"]
         assert Reader(archive_path(stack.data_dir)).get(task_id).rollout.settings["logprobs_mode"] == "raw_logprobs"
+
+
+def test_a_worker_starts_only_if_the_mode_in_its_environment_is_the_fleets(stack):
+    agrees, differs = (
+        stack.start_worker({"REGATTA_LOGPROBS_MODE": f"{mode}_logprobs"}) for mode in ("raw", "tempered")
+    )
+    stack.start_coordinator(logprobs_mode="raw_logprobs")
+    assert differs.wait(120) == 1
+    assert differs.log().startswith("regatta: REGATTA_LOGPROBS_MODE is tempered_logprobs here, but the coordinator")
+    stack.await_workers(1)
+    assert agrees.poll() is None
