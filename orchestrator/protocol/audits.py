@@ -48,10 +48,14 @@ class Difference(NamedVersion):
     """`None` means that the version could not have drawn this token under the sample's settings."""
 
 
-class VersionFindings(NamedVersion):
+class Figures(TypedDict):
     checked: Counts
     different: Counts
     largest_difference: float | None
+    """`None` if nothing was checked, or if it is infinite because a token could not have been drawn."""
+
+
+class VersionFindings(NamedVersion, Figures):
     reloaded: bool
     """Whether the workers read all its weights from the store again, and did not use a copy that they had."""
 
@@ -63,14 +67,10 @@ class Skipped(Counts):
     """The first `LISTED_VERSIONS`."""
 
 
-class AuditResult(TypedDict):
+class AuditResult(Figures):
     passed: bool
     """Some token was checked, none differs by more than `tolerance`, and none was skipped for one of `FAULTS`."""
-    checked: Counts
-    different: Counts
     tolerance: float
-    largest_difference: float | None
-    """`None` if nothing was checked, or if it is infinite because a token could not have been drawn."""
     worst: Difference | None
     """Where the largest difference is, unless that is 0."""
     versions: list[VersionFindings]

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from orchestrator.protocol.audits import (
     AuditResult,
     Counts,
     Difference,
+    Figures,
     NamedVersion,
     Skipped,
     SkipReason,
@@ -106,7 +107,7 @@ def _counts(spans: list[ArchivedSpan], tokens: int) -> Counts:
     return Counts(rollouts=len({rollout for rollout, _ in samples}), samples=len(samples), tokens=tokens)
 
 
-def _figures(compared: list[_Comparison]) -> Any:
+def _figures(compared: list[_Comparison]) -> Figures:
     largest = max((one.largest for one in compared), default=math.inf)
     return {
         "checked": _counts([one.span for one in compared], sum(one.span.length for one in compared)),
