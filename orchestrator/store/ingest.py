@@ -138,11 +138,8 @@ class Ingest:
         return self._store_whole(adapter.tensors)
 
     def _from_delta(self, delta: Shard) -> StoredWeights:
-        served, wanted = self._intake.served, delta.metadata[BASE_KEY]
-        if served is None or served.checksum != wanted:
-            raise self._wrong_base(f"the weights with checksum {wanted[:64]}")
-        with self._reading_the_base():
-            base = self._files.enter_context(self._reader(served).open())
+        wanted = delta.metadata[BASE_KEY]
+        served, base = self._open_base(f"the weights with checksum {wanted[:64]}", lambda one: one.checksum == wanted)
         tensors = verified(patched(base, delta), delta)
         if len(served.files) > MAX_DELTAS:
             return self._store_whole(tensors)
@@ -150,11 +147,8 @@ class Ingest:
         return self._store_delta(tensors, served, checksum, [delta.read(0, delta.size).data], delta.path)
 
     def _from_slime(self, delta: SlimeDelta) -> StoredWeights:
-        served, self._alias = self._intake.served, delta.version
-        if served is None or not delta.is_against(served.label, served.alias):
-            raise self._wrong_base(f"version {delta.base_version!r}")
-        with self._reading_the_base():
-            base = self._files.enter_context(self._reader(served).open())
+        self._alias, wanted = delta.version, f"version {delta.base_version!r}"
+        served, base = self._open_base(wanted, lambda one: delta.is_against(one.label, one.alias))
         tensors = self._files.enter_context(open_slime_delta(self._source, delta, base, self._intake.within))
         checksum = self._hashing(canonical_pieces(self._source, tensors, check=False))
         self._meter.begin("verifying the base", served.size)
@@ -172,12 +166,15 @@ class Ingest:
     def _reader(self, base: Version) -> VersionReader:
         return VersionReader(self._target.parent, base, self._architecture, self._meter)
 
-    def _wrong_base(self, wanted: str) -> Conflict:
-        serving = f"version {self._intake.served.label!r}" if self._intake.served else "nothing"
-        return Conflict(
-            f"the delta was made against {wanted}, but the fleet serves {serving}; send the whole checkpoint",
-            BASE_FIELD,
-        )
+    def _open_base(self, wanted: str, is_wanted: Callable[[Version], bool]) -> tuple[Version, Tensors]:
+        """Return the served version and its tensors, if that is the base which a delta was made against."""
+        served = self._intake.served
+        if served is None or not is_wanted(served):
+            serving = f"version {served.label!r}" if served else "nothing"
+            problem = f"the delta was made against {wanted}, but the fleet serves {serving}"
+            raise Conflict(f"{problem}; send the whole checkpoint", BASE_FIELD)
+        with self._reading_the_base():
+            return served, self._files.enter_context(self._reader(served).open())
 
     @contextmanager
     def _reading_the_base(self) -> Iterator[None]:
