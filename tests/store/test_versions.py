@@ -70,7 +70,7 @@ def test_the_store_outlives_the_models_folder(store, model):
     shutil.rmtree(model)
     again = VersionStore(store.root)
     again.initialise(f"{model}/")
-    assert (again.model, again.initial, again.architecture.num_layers) == (str(model), store.initial, 2)
+    assert (again.origin, again.initial, again.architecture.num_layers) == (str(model), store.initial, 2)
     assert (again.base / "tokenizer.json").is_file()
     again.reader(again.initial).check()
 
