@@ -21,7 +21,7 @@ from workers.engine import EngineProtocol, EngineStats, StepOutput
 from workers.engine.masks import Masks
 from workers.engine.output import Ending, SampleKey
 from workers.model.draws import Drawn
-from workers.model.loading import NamedTensors
+from workers.model.weights import NamedTensors
 
 FULL_BATCH = 256
 PERIOD = 1009

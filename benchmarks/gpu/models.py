@@ -15,7 +15,7 @@ import numpy as np
 from orchestrator.checkpoints.architecture import Architecture
 from workers.engine import Engine, Weights
 from workers.model.adapters import Adapter
-from workers.model.loading import NamedTensors
+from workers.model.weights import NamedTensors
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 

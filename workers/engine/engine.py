@@ -18,9 +18,8 @@ from workers.engine.stepper import Stepper
 from workers.engine.stopping import load_tokenizer
 from workers.model import loading
 from workers.model.adapters import Adapter
-from workers.model.loading import NamedTensors
 from workers.model.trial import TRIAL_BLOCK, trial_batch, trial_tokens
-from workers.model.weights import Weights
+from workers.model.weights import NamedTensors, Weights
 from workers.scheduling.scheduler import Scheduler
 from workers.scheduling.stats import EngineStats
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from workers.engine.output import StepOutput
-from workers.model.loading import NamedTensors
+from workers.model.weights import NamedTensors
 from workers.scheduling.stats import EngineStats
 
 if TYPE_CHECKING:

@@ -1,7 +1,6 @@
 """A trial in NumPy, for an engine that has no memory to try weights in. It holds one layer at a time."""
 
 import math
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from workers.model import decoder
 from workers.model.adapters import Updates
 from workers.model.rotary import Rotary
 from workers.model.trial import trial_tokens
-from workers.model.weights import WeightsBuilder
+from workers.model.weights import NamedTensors, stage
 
 _OUTPUTS_AT_ONCE = 256
 """A matrix is widened to float32 this many rows at a time."""
@@ -32,19 +31,15 @@ class _HostStaging:
         return values.astype(np.float32)
 
 
-def overflows_on_host(
-    source: Iterable[tuple[str, np.ndarray]], model: Architecture, updates: Updates, dtype: str
-) -> bool:
+def overflows_on_host(source: NamedTensors, model: Architecture, updates: Updates, dtype: str) -> bool:
     """`dtype` is the engine's compute dtype, whose range may be less than float32's."""
-    builder, step = WeightsBuilder(model, _HostStaging()), _HostStep(model, updates, dtype)
-    tensors = iter(source)
+    arriving, step = stage(source, model, _HostStaging()), _HostStep(model, updates, dtype)
+    staged: dict[WeightSpec, Any] = {}
 
     def take(spec: WeightSpec) -> Any:
-        while spec not in builder.staged:
-            if (tensor := next(tensors, None)) is None:
-                raise builder.missing_error()
-            builder.push(*tensor)
-        return builder.staged.pop(spec)
+        while spec not in staged:
+            staged.update([next(arriving)])
+        return staged.pop(spec)
 
     with np.errstate(all="ignore"):
         hidden = step.embed(embedding := take(model.embedding))
@@ -52,8 +47,7 @@ def overflows_on_host(
             hidden = decoder.run_layer(step, hidden, {role: take(spec) for role, spec in layer.items()}, index)
         normed = step.norm(hidden, take(model.final_norm))
         logits = step.linear(normed, embedding if model.tied_embeddings else take(model.head))
-    for tensor in tensors:  # A source verifies what it gave only once it is read to its end.
-        builder.push(*tensor)
+    staged.update(arriving)  # A source verifies what it gave only once it is read to its end.
     return not np.isfinite(logits).all()
 
 

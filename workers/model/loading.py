@@ -1,6 +1,6 @@
-"""Pushes a source's tensors into a back end's staging, and checks that they survive the back end's precision."""
+"""Loads a source's tensors into a back end, and checks that they survive the back end's precision."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import starmap
@@ -13,15 +13,10 @@ from orchestrator.errors import InvalidCheckpoint, UpdateRefused
 from workers.model.adapters import Adapter, Updates, group_by_target
 from workers.model.host_trial import overflows_on_host
 from workers.model.interface import Backend, Precision
-from workers.model.weights import Weights, build_weights
-
-NamedTensors = Iterable[tuple[str, np.ndarray]]
-"""A source of a version, such as the store. It gives each tensor once, under its canonical name, in its own order."""
+from workers.model.weights import NamedTensors, Weights, build_weights
 
 
-def load_weights(
-    source: NamedTensors, architecture: Architecture, backend: Backend, *, known_finite: bool = False
-) -> Weights:
+def load_weights(source: NamedTensors, architecture: Architecture, backend: Backend, *, known_finite: bool) -> Weights:
     """`known_finite` says that the source raises unless it gave values that have been found finite before."""
     with _refusing_when_short("weights"):
         return build_weights(_in_precision(source, backend, known_finite), architecture, backend.begin_staging())
@@ -41,7 +36,7 @@ def read_updates(source: NamedTensors, architecture: Architecture) -> Updates:
 
 
 def overflows(
-    source: NamedTensors, updates: Updates, architecture: Architecture, backend: Backend, *, known_finite: bool = False
+    source: NamedTensors, updates: Updates, architecture: Architecture, backend: Backend, *, known_finite: bool
 ) -> bool:
     """Try the weights, and raise as `load_weights` would, but hold one layer at a time and nothing on the device."""
     with _refusing_when_short("weights"):

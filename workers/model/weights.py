@@ -1,6 +1,6 @@
-"""One version's weights, and the builder into which a source pushes its tensors."""
+"""One version's weights, and how a source's tensors are staged in the order in which they come."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,6 +11,11 @@ from orchestrator.checkpoints.layers import Matmul, Module, Norm, WeightSpec
 from orchestrator.errors import InvalidCheckpoint
 from workers.model import rotary
 
+NamedTensors = Iterable[tuple[str, np.ndarray]]
+"""A source of a version, such as the store. It gives each tensor once, under its canonical name, in its own order.
+
+An array may be kept for a while, so the source must not write to it again.
+"""
 Matrix = Any
 """A matmul's spec, weight and bias, in the back end's own layout."""
 Vector = Any
@@ -48,52 +53,37 @@ class Weights:
         return cls(staged[model.embedding], layers, staged[model.final_norm], head, staging)
 
 
-class WeightsBuilder:
-    """Takes a version's tensors in any order, and stages each weight as soon as all of its tensors have come."""
+def stage(source: NamedTensors, architecture: Architecture, staging: Staging) -> Iterator[tuple[WeightSpec, Any]]:
+    """Stage and yield each weight as soon as all of its tensors have come."""
+    missing = {name: spec for spec in architecture.weights() for name in spec.shapes}
+    waiting: dict[str, np.ndarray] = {}
+    stack_weights, stack_biases = _Stacker(), _Stacker()
 
-    def __init__(self, architecture: Architecture, staging: Staging) -> None:
-        self.staged: dict[WeightSpec, Any] = {}
-        self._architecture, self._staging = architecture, staging
-        self._missing = {name: spec for spec in architecture.weights() for name in spec.shapes}
-        self._waiting: dict[str, np.ndarray] = {}
-        """The tensors that are stacked with others that have not come yet."""
-        self._stack_weights, self._stack_biases = _Stacker(), _Stacker()
+    def take(module: Module, kind: str) -> np.ndarray:
+        return rotary.deinterleaved(waiting.pop(f"{module.name}.{kind}"), module)
 
-    def push(self, name: str, array: np.ndarray) -> None:
-        """The array may be kept for a while, so the caller must not write to it again."""
-        if (spec := self._missing.pop(name, None)) is None:
+    def staged(spec: WeightSpec) -> Any:
+        if isinstance(spec, Norm):
+            return staging.vector(spec, take(spec.module, "weight"))
+        weight = stack_weights([take(module, "weight") for module in spec.modules])
+        bias = stack_biases([take(module, "bias") for module in spec.modules]) if spec.bias else None
+        return staging.matrix(spec, weight, bias)
+
+    for name, array in source:
+        if (spec := missing.pop(name, None)) is None:
             raise InvalidCheckpoint(f"tensor {name} is unexpected, or came twice")
         if array.shape != (shapes := spec.shapes)[name]:
             raise InvalidCheckpoint(f"tensor {name} has shape {list(array.shape)}, not {list(shapes[name])}")
-        self._waiting[name] = array
-        if self._waiting.keys() >= shapes.keys():
-            self.staged[spec] = self._stage(spec)
-
-    def finish(self) -> Weights:
-        if self._missing:
-            raise self.missing_error()
-        return Weights.of(self._architecture, self.staged, self._staging)
-
-    def missing_error(self) -> InvalidCheckpoint:
-        return InvalidCheckpoint(f"missing tensor {next(iter(self._missing))}")
-
-    def _stage(self, spec: WeightSpec) -> Any:
-        if isinstance(spec, Norm):
-            return self._staging.vector(spec, self._take(spec.module, "weight"))
-        weight = self._stack_weights([self._take(module, "weight") for module in spec.modules])
-        bias = self._stack_biases([self._take(module, "bias") for module in spec.modules]) if spec.bias else None
-        return self._staging.matrix(spec, weight, bias)
-
-    def _take(self, module: Module, kind: str) -> np.ndarray:
-        return rotary.deinterleaved(self._waiting.pop(f"{module.name}.{kind}"), module)
+        waiting[name] = array
+        del array  # Once it is staged, its memory is free for the next tensor.
+        if waiting.keys() >= shapes.keys():
+            yield spec, staged(spec)
+    if missing:
+        raise InvalidCheckpoint(f"missing tensor {next(iter(missing))}")
 
 
-def build_weights(source: Iterable[tuple[str, np.ndarray]], architecture: Architecture, staging: Staging) -> Weights:
-    builder = WeightsBuilder(architecture, staging)
-    for name, array in source:
-        builder.push(name, array)
-        del array  # Its memory is then free for the next tensor.
-    return builder.finish()
+def build_weights(source: NamedTensors, architecture: Architecture, staging: Staging) -> Weights:
+    return Weights.of(architecture, dict(stage(source, architecture, staging)), staging)
 
 
 class _Stacker:
