@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from workers.replica.messages import Done, Failed, FreeSlots, Job, Launch, Limits, Ping, Refused
+from workers.replica.messages import Done, Failed, FreeSlots, Job, Launch, Limits, Ping
 
 PING_INTERVAL = 0.25
 EXIT_TIMEOUT = 3.0
@@ -21,12 +21,10 @@ class EngineLink:
         self.limits: Limits | None = None
         self.failure: str | None = None
         self.served = False
-        self.refusals: dict[str, Exception] = {}
-        """By claim id, why the engine refused a job. An entry is here before the job's `on_done` is called."""
         self._step_timeout = launch.worker.step_timeout
         self._slots = FreeSlots()
         self._sent = 0
-        self._waiting: dict[str, Callable[[], None]] = {}
+        self._waiting: dict[str, Callable[[Exception | None], None]] = {}
         self._closed = threading.Event()
         self._sending = threading.Lock()
         self._waiting_lock = threading.Lock()
@@ -42,11 +40,11 @@ class EngineLink:
         slots = self._slots
         return slots.queues if slots.free > self._sent - slots.received else ()
 
-    def submit(self, job: Job, on_done: Callable[[], None]) -> None:
-        """`on_done` is called once, even if the engine dies or has died."""
+    def submit(self, job: Job, on_done: Callable[[Exception | None], None]) -> None:
+        """`on_done` is called once, with the engine's refusal if there is one, even if the engine dies or has died."""
         with self._waiting_lock:
             if self._closed.is_set():
-                on_done()
+                on_done(None)
                 return
             self._waiting[job.claim_id] = on_done
         self._sent += job.sequences
@@ -65,11 +63,9 @@ class EngineLink:
                     case FreeSlots() as slots:
                         self._slots, self.served = slots, self.served or slots.free > 0
                         on_free_slots()
-                    case Done(claim_ids):
+                    case Done(claim_ids, refusal):
                         for claim_id in claim_ids:
-                            self._waiting.pop(claim_id)()
-                    case Refused(claim_id, error):
-                        self.refusals[claim_id] = error
+                            self._waiting.pop(claim_id)(refusal)
                     case Failed(cause):
                         self.failure = cause
         self._slots = FreeSlots()
@@ -91,7 +87,7 @@ class EngineLink:
             self._pipe.close()
             self._socket.close()
         while self._waiting:
-            self._waiting.popitem()[1]()
+            self._waiting.popitem()[1](None)
 
     def _send(self, message: object) -> None:
         with self._sending, suppress(OSError):  # `listen` finds out that the engine has gone.

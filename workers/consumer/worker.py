@@ -108,21 +108,22 @@ class Worker(Consumer):
         return self.results.outcome(claim), ()
 
     def _start(self, claim: Claim, link: EngineLink, trace: Callable[[], None]) -> None:
-        def on_done() -> None:
-            if refusal := link.refusals.pop(claim.claim_id, None):
+        def end(refusal: Exception | None) -> None:
+            if refusal:
                 self._refusals[claim.claim_id] = refusal
-            self._end_task(trace)
+            with suppress(RuntimeError):  # The executor has shut down while a log was being read.
+                self._endings.submit(trace)
 
         try:
             rollout: Rollout = claim.envelope.arguments()
             job = self._job(claim, rollout)
             if job.sequences:
                 self._check_fits(claim, job, rollout)
-                link.submit(job, on_done=on_done)
-                return
+                link.submit(job, on_done=end)
+            else:
+                end(None)
         except Exception as error:  # `perform` raises it again inside Celery's tracer, where it is handled.
-            self._refusals[claim.claim_id] = error
-        self._end_task(trace)
+            end(error)
 
     def _job(self, claim: Claim, rollout: Rollout) -> Job:
         log = LogReader(rollout.n, BASIC)
@@ -200,10 +201,6 @@ class Worker(Consumer):
         """Stop the engine at once, so that its rollouts are requeued without waiting for Celery to shut down."""
         self.stopping.wait()
         self._link.disconnect()
-
-    def _end_task(self, trace: Callable[[], None]) -> None:
-        with suppress(RuntimeError):  # The executor has shut down while a log was being read.
-            self._endings.submit(trace)
 
 
 def run_worker(redis_url: str, connection: ConnectionSettings, worker: WorkerSettings, engine: EngineSettings) -> None:

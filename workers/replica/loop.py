@@ -12,13 +12,14 @@ from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+from orchestrator.errors import RegattaError
 from orchestrator.protocol.operations import CONTINUED, ROLLOUTS
 from orchestrator.protocol.state import FleetState, WorkerReport, WorkerState
 from orchestrator.settings import EngineSettings
 from workers.engine import EngineProtocol
 from workers.replica.jobs import Jobs
 from workers.replica.lease import LeaseKeeper
-from workers.replica.messages import Done, FreeSlots, Job, Refused
+from workers.replica.messages import Done, FreeSlots, Job
 from workers.replica.source import Source
 from workers.replica.versions import Versions
 
@@ -114,8 +115,7 @@ class EngineLoop:
     def _send_refusals(self) -> None:
         while self._jobs.refusals:
             claim_id, error = self._jobs.refusals.popitem()
-            self._lease.send_to_consumer(Refused(claim_id, error))
-            self._send_done(self._jobs.drop([claim_id]))
+            self._send_done(self._jobs.drop([claim_id]), error)
 
     def _sync(self) -> None:
         """Send a report and apply the fleet state that comes back. Repeat until that leaves the report unchanged."""
@@ -163,9 +163,9 @@ class EngineLoop:
         while len(self._lost) > _MAX_LOST_CLAIMS:
             self._lost.popitem(last=False)
 
-    def _send_done(self, claim_ids: list[str]) -> None:
+    def _send_done(self, claim_ids: list[str], refusal: RegattaError | None = None) -> None:
         if claim_ids:
-            self._lease.send_to_consumer(Done(claim_ids))
+            self._lease.send_to_consumer(Done(claim_ids, refusal))
 
     def _worker_state(self) -> WorkerState:
         state = self._state

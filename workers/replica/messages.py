@@ -68,17 +68,11 @@ class FreeSlots:
 
 @dataclass(frozen=True)
 class Done:
-    """The engine has finished with these claims: either all their tokens are saved, or the claims were lost."""
+    """The engine has finished with these claims: all their tokens are saved, or the claims were lost or refused."""
 
     claim_ids: list[str]
-
-
-@dataclass(frozen=True)
-class Refused:
-    """The engine cannot run this claim's rollout. `Done` follows."""
-
-    claim_id: str
-    error: RegattaError
+    refusal: RegattaError | None = None
+    """Why the engine cannot run their rollouts."""
 
 
 @dataclass(frozen=True)
