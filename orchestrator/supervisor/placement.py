@@ -20,7 +20,7 @@ def divide(workers: int, engine: EngineSettings, weight_bytes: int) -> list[dict
     may_use_gpu = engine.device in ("auto", "gpu") and any("gpu" in backend.devices for backend in backends)
     gpus = _find_gpus() if may_use_gpu else []
     if not gpus and not engine.device.startswith("gpu"):
-        _check_memory(workers, max(backend.host_copies for backend in backends), weight_bytes)
+        _check_memory(workers, weight_bytes)
     devices = [gpus[index % len(gpus)] if gpus else None for index in range(workers)]
     return [
         {
@@ -46,11 +46,11 @@ def _find_gpus() -> list[str]:
     return [gpu for gpu in listed.replace(",", " ").split() if gpu != "-1"]
 
 
-def _check_memory(workers: int, copies: int, weight_bytes: int) -> None:
+def _check_memory(workers: int, weight_bytes: int) -> None:
     """An engine checks its own needs, but several that start together would all count the same free memory."""
-    needed, free = copies * workers * weight_bytes, psutil.virtual_memory().available
+    needed, free = 2 * workers * weight_bytes, psutil.virtual_memory().available
     if needed > free:
         raise StartupError(
             f"too little memory: {free >> 20:,} MiB is free, but {workers} workers need {needed >> 20:,} MiB "
-            f"for {copies} copies of the weights each; use fewer --workers"
+            "for 2 copies of the weights each; use fewer --workers"
         )

@@ -27,10 +27,10 @@ _LARGEST_CHUNK = 64 * MIB
 _CACHE_LINE = 64
 
 
-def reserve(shape: tuple[int, ...], dtype: npt.DTypeLike = np.float32) -> np.ndarray:
-    """Zeros, in a mapping of tnewest own."""
+def reserve(shape: tuple[int, ...]) -> np.ndarray:
+    """Return float32 zeros, in a mapping of their own."""
     count = math.prod(shape)
-    return np.frombuffer(_new_mapping(_mapped_size(count * np.dtype(dtype).itemsize)), dtype, count).reshape(shape)
+    return np.frombuffer(_new_mapping(_mapped_size(4 * count)), np.float32, count).reshape(shape)
 
 
 def _mapped_size(size: int) -> int:

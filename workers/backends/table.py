@@ -24,17 +24,15 @@ class Entry(NamedTuple):
     path: str
     """Called with a `Setup`, this gives the back end or raises `Unsuitable`."""
     devices: tuple[str, ...]
-    host_copies: int
-    """How many copies of the weights a worker holds on a CPU: the served one, and the one being staged."""
 
 
 def candidates(kernels: str) -> dict[str, Entry]:
     """The back ends that `--kernels` allows, the most preferred first."""
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     table = {
-        "cpu": Entry("workers.backends.cpu.backend:CpuBackend", ("cpu",), 2),
-        "cuda": Entry("workers.backends.cuda:open_cuda", ("cpu",) if interpreted else ("gpu",), 2),
-        "portable": Entry("workers.backends.portable.backend:PortableBackend", ("cpu", "gpu"), 2),
+        "cpu": Entry("workers.backends.cpu.backend:CpuBackend", ("cpu",)),
+        "cuda": Entry("workers.backends.cuda:open_cuda", ("cpu",) if interpreted else ("gpu",)),
+        "portable": Entry("workers.backends.portable.backend:PortableBackend", ("cpu", "gpu")),
     }
     return {name: entry for name, entry in table.items() if kernels in ("auto", name)}
 

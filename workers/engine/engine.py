@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.protocol.samples import SavedSample
-from workers.backends import host, open_backend
+from workers.backends import host
+from workers.backends.table import open_backend
 from workers.engine.capacity import check_length, plan_capacity
 from workers.engine.lanes import LoadedLane
 from workers.engine.output import StepOutput

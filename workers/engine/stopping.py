@@ -1,6 +1,6 @@
 """Decides when a sample is finished."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -31,17 +31,10 @@ def model_end_tokens(architecture: Architecture, tokenizer: "Tokenizer | None") 
 class StopStrings:
     """Watches the text that one sample adds to its prompt."""
 
-    def __init__(
-        self,
-        strings: list[str],
-        tokenizer: "Tokenizer",
-        earlier: Iterable[int],
-        prompt: Sequence[int],
-        skip_special_tokens: bool,
-    ) -> None:
-        self._strings = strings
-        self._longest = max(map(len, strings))
-        self._stream = tokenizer.stream(skip_special_tokens, prompt)
+    def __init__(self, rollout: "Rollout", tokenizer: "Tokenizer", earlier: Iterable[int]) -> None:
+        self._strings = rollout.stop
+        self._longest = max(map(len, rollout.stop))
+        self._stream = tokenizer.stream(rollout.skip_special_tokens, rollout.prompt_token_ids)
         self._tail = self._stream.extend(earlier)[-self._longest :]
         self._held = len(self._stream.held())
         """This many characters after the tail were searched already, while the stream still held them back."""
@@ -78,10 +71,7 @@ class Stopping:
 
     def watch(self, output: Iterable[int]) -> StopStrings | None:
         """Start looking for the stop strings in a sample that has drawn `output` so far."""
-        rollout = self._rollout
-        if not rollout.stop or self._tokenizer is None:
-            return None
-        return StopStrings(rollout.stop, self._tokenizer, output, rollout.prompt_token_ids, rollout.skip_special_tokens)
+        return StopStrings(self._rollout, self._tokenizer, output) if self._rollout.stop and self._tokenizer else None
 
     def closed_by(self, token_id: int) -> Ending:
         """Return the ending of a sample whose constraint left it only end tokens."""

@@ -29,7 +29,7 @@ def _serve(launch: Launch, lease: LeaseKeeper) -> None:
     if missing := sorted(get_protocol_members(EngineProtocol) - set(dir(engine))):
         raise StartupError(f"--engine {launch.worker.engine} lacks {', '.join(missing)} of EngineProtocol")
     has_tokenizer = (source.base / "tokenizer.json").exists()
-    lease.send_to_consumer(Limits(source.vocab_size, engine.max_model_len, has_tokenizer, engine.dtype))
+    lease.send_to_consumer(Limits(source.architecture.vocab_size, engine.max_model_len, has_tokenizer, engine.dtype))
     EngineLoop(engine, source, lease, launch.engine).run()
 
 

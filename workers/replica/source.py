@@ -8,9 +8,9 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import BinaryIO
 
 import httpx
 
@@ -36,21 +36,10 @@ _MAX_DOWNLOADS = 3
 logger = logging.getLogger(__name__)
 
 
-class Source(Protocol):
-    base: Path
-    vocab_size: int
-
-    def open(
-        self, version: Version, meter: Meter, *, verify: bool, committed: bool
-    ) -> AbstractContextManager[VersionReader]:
-        """Make the version readable on this host. Abandoning the meter stops a download or a read."""
-
-
 class StoreSource:
     def __init__(self, store: VersionStore) -> None:
         self._store = store
-        self.base = store.base
-        self.vocab_size = store.architecture.vocab_size
+        self.base, self.architecture = store.base, store.architecture
 
     @contextmanager
     def open(self, version: Version, meter: Meter, *, verify: bool, committed: bool) -> Iterator[VersionReader]:
@@ -71,8 +60,7 @@ class ApiSource:
             fleet.copy_base(self.base)
         except OSError as error:
             raise StartupError(f"cannot write in {downloads}: {error.strerror}; give another --data-dir") from None
-        self._architecture = Architecture.from_folder(self.base)
-        self.vocab_size = self._architecture.vocab_size
+        self.architecture = Architecture.from_folder(self.base)
         self._versions = self.base / "versions"
         self._fetched: set[str] = set()
         self._fetching = threading.Lock()
@@ -88,7 +76,7 @@ class ApiSource:
             finally:
                 self._keep_only(self._fetched)
         try:
-            yield VersionReader(self._versions, version, self._architecture, meter)
+            yield VersionReader(self._versions, version, self.architecture, meter)
         except InvalidCheckpoint:
             self._fetched = set()  # A kept file may have been damaged on this disk, so the next load starts afresh.
             raise
@@ -112,6 +100,10 @@ class ApiSource:
         for folder in self._versions.glob("*"):
             if folder.name not in self._fetched:
                 remove_folder(folder)
+
+
+Source = StoreSource | ApiSource
+"""Its `open` makes a version readable on this host. Abandoning the meter stops a download or a read."""
 
 
 class _Download:

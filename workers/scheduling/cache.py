@@ -72,10 +72,6 @@ class KvCache:
         self._trim(sequence, 0)
         sequence.computed, sequence.published, sequence.stale = 0, 0, False
 
-    def invalidate(self, lane: str) -> None:
-        """Let no sequence match what a lane has cached so far."""
-        self.pool.unpublish(lane)
-
     def _trim(self, sequence: Sequence, length: int) -> None:
         """Give back the blocks that the first `length` tokens do not need."""
         kept = self._blocks_for(length)

@@ -132,7 +132,7 @@ class Scheduler:
 
     def invalidate(self, lane: str, *, keep_kv: bool) -> None:
         """A lane's KV no longer matches its weights. Its running sequences go on over that KV, or start again."""
-        self.cache.invalidate(lane)
+        self.cache.pool.unpublish(lane)
         for sequence in reversed([sequence for sequence in self.running if sequence.lane == lane]):
             if keep_kv and not sequence.scoring:
                 sequence.stale = True
@@ -141,7 +141,7 @@ class Scheduler:
 
     def restart(self, sequence: Sequence, salt: bytes) -> None:
         """Compute a sequence again under another salt. Its KV is suspect, and so is what its lane has cached."""
-        self.cache.invalidate(sequence.lane)
+        self.cache.pool.unpublish(sequence.lane)
         if sequence in self.running:
             self._requeue(sequence)
         sequence.change_salt(salt)
