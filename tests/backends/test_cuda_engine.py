@@ -118,7 +118,7 @@ def test_an_update_that_would_be_rounded_is_refused_unless_dtype_allows_it(tmp_p
 def test_without_room_an_update_is_copied_over_the_served_weights(old, new):
     engine = start(old, kernels="cuda")
     device, one = engine.backend.device, rollout(max_tokens=2)
-    filler = device.allocator.allocate(device.free_memory() - 1000)
+    filler = device.allocate(device.free_memory() - 1000)
     staged = load(engine, new)
     assert engine.overflows(staged, None) is None  # The worker then tries them on the host.
     pinned, (before,) = staged.staging.pinned, generate(engine, one)
@@ -136,7 +136,7 @@ def test_waking_on_a_full_device_names_the_cause(old):
     engine = start(old, kernels="cuda")
     engine.release(weights=True, kv_cache=True)
     assert engine.backend.device.free_memory() == interpreter.MEMORY
-    filler = engine.backend.device.allocator.allocate(interpreter.MEMORY - 1000)
+    filler = engine.backend.device.allocate(interpreter.MEMORY - 1000)
     with pytest.raises(UpdateRefused, match="too little memory on the GPU for the weights"):
         load(engine, old)
     with pytest.raises(StartupError, match="too little memory on the GPU for the KV pool"):
@@ -182,7 +182,7 @@ def test_the_pool_leaves_room_for_what_the_graphs_were_measured_to_take(old, sha
 
     def costly_capture(launches):
         graph = capture(launches)
-        graph.memory = shared_device.allocator.allocate(1 << 20)
+        graph.memory = shared_device.allocate(1 << 20)
         return graph
 
     monkeypatch.setattr(shared_device, "capture", costly_capture)

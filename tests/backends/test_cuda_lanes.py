@@ -41,7 +41,7 @@ def test_masks(bases):
 def test_an_update_from_the_host_overwrites_only_weights_that_no_lane_keeps(bases):
     engine, one = start(bases[0], kernels="cuda"), rollout(max_tokens=1)
     engine.assign("pin", engine.lanes[""].weights, None, "0", 0, keep_kv=False)
-    filler = engine.backend.device.allocator.allocate(engine.backend.device.free_memory() - 1000)
+    filler = engine.backend.device.allocate(engine.backend.device.free_memory() - 1000)
     staged = load(engine, bases[1])
     del filler
     swap(engine, staged, "1", 1, keep_kv=False)
@@ -61,7 +61,7 @@ def test_an_adapter_takes_what_was_reckoned_or_is_refused(bases, tmp_path):
     huge = save_adapter(tmp_path / "huge", config | {"lora_alpha": 1e12}, tensors)
     with pytest.raises(UpdateRefused, match="too large for float16"):
         load_adapter(engine, huge)
-    filler = device.allocator.allocate(before - 1000)
+    filler = device.allocate(before - 1000)
     with pytest.raises(UpdateRefused, match="too little memory on the GPU for the adapter"):
         load_adapter(engine, folder)
     del filler

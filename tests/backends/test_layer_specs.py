@@ -74,7 +74,7 @@ def test_the_order_of_the_tensors_changes_no_bit(tmp_path, name):
     expected, tensors = generate(engine, one), list(tiny_tensors(**config).items())
     shuffled = [tensors[index] for index in np.random.default_rng(0).permutation(len(tensors))]
     if name == "cuda":  # On a full device, the new weights take the place of the old ones, and reuse their graphs.
-        engine.filler = engine.backend.device.allocator.allocate(engine.backend.device.free_memory() - 1000)
+        engine.filler = engine.backend.device.allocate(engine.backend.device.free_memory() - 1000)
     swap(engine, engine.load(shuffled), "0", 0, keep_kv=False)
     assert generate(engine, one) == expected
     assert engine.overflows_on_host(shuffled, [], known_finite=False) is False

@@ -1,7 +1,7 @@
 """Where a back end's memory comes from: Paddle, or CuPy or NumPy on a machine that has no Paddle."""
 
-import importlib.util
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any, Protocol
 
 import numpy as np
@@ -62,26 +62,22 @@ class CupyAllocator:
             self._pool.free_all_blocks()
 
 
-def _installed(package: str) -> bool:
-    return importlib.util.find_spec(package) is not None
-
-
 def open_allocator(device: str) -> Allocator:
-    if _installed("paddle"):
+    if find_spec("paddle"):
         return PaddleAllocator(device)
     return NumpyAllocator() if device == "cpu" else CupyAllocator(int(device.partition(":")[2]))
 
 
 def count_gpus() -> tuple[int, str]:
     """How many GPUs `open_allocator` could use, and the same in words."""
-    if _installed("paddle"):
+    if find_spec("paddle"):
         from workers.backends.paddle_tensors import paddle
 
         if not paddle.is_compiled_with_cuda():
             return 0, "this Paddle is built without CUDA"
         count = paddle.device.cuda.device_count()
         return count, f"Paddle sees {count} GPUs"
-    if not _installed("cupy"):
+    if not find_spec("cupy"):
         return 0, "neither Paddle nor CuPy is installed"
     import cupy
 

@@ -4,6 +4,7 @@ import logging
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -67,7 +68,7 @@ class CudaBackend:
         """One serves the step that is running, and the other the step that overlaps it."""
 
     def memory(self) -> Memory:
-        self.device.allocator.trim()
+        self.device.trim()
         with self._reservation.exclusive():
             others = self._reservation.others()
             free = self.device.free_memory() - others.still_to_take
@@ -84,28 +85,18 @@ class CudaBackend:
         return Memory(free, fixed, "the weights and a step's working memory", self._block_bytes, pool, budget)
 
     def begin_staging(self) -> CudaStaging:
-        self.device.allocator.trim()
-        try:
-            with self._reservation.exclusive():
-                if self._served and self._spare_memory() < self._weight_bytes:
-                    raise MemoryError
-                return CudaStaging(self.device, self.layout.offsets, self._allocate(self._weight_bytes))
-        except MemoryError:
-            if not self._served:
-                raise UpdateRefused(self._too_little_memory("the weights", self._weight_bytes)) from None
+        # The first weights are part of this worker's reservation, and have no others to take the place of.
+        if buffer := self._allocate_for_staging(self._weight_bytes, is_reserved=not self._served):
+            return CudaStaging(self.device, self.layout.offsets, buffer)
+        if not self._served:
+            raise UpdateRefused(self._too_little_memory("the weights", self._weight_bytes))
         pinned = self._spare_pinned.pop() if self._spare_pinned else self.device.pinned(self._weight_bytes)
         return CudaStaging(self.device, self.layout.offsets, pinned)
 
     def stage_adapter(self, updates: Updates) -> Adapter:
         packed = pack_adapter(updates, self.layout.architecture.lora_targets, self.dtype)
-        self.device.allocator.trim()
-        try:
-            with self._reservation.exclusive():
-                if self._spare_memory() < len(packed):
-                    raise MemoryError
-                buffer = self._allocate(len(packed))
-        except MemoryError:
-            raise UpdateRefused(self._too_little_memory("the adapter", len(packed))) from None
+        if (buffer := self._allocate_for_staging(len(packed), is_reserved=False)) is None:
+            raise UpdateRefused(self._too_little_memory("the adapter", len(packed)))
         self.device.write(buffer.address, packed)
         return Adapter(frozenset(updates), buffer)
 
@@ -141,7 +132,7 @@ class CudaBackend:
         self._pool = self._workspace = None
 
     def trim(self) -> None:
-        self.device.allocator.trim()
+        self.device.trim()
         host.trim_heap()
 
     def try_batch(self, batch: Batch, weights: Weights, adapters: Sequence[Adapter] = ()) -> list[Drawn] | None:
@@ -253,13 +244,18 @@ class CudaBackend:
             self._spare_pinned[:], staging.pinned = [staging.pinned], None
         return staging.on_device
 
-    def _spare_memory(self) -> int:
-        """What is free and reserved by nobody. This worker's own pool counts as reserved while it sleeps."""
-        asleep = 0 if self._pool else self._reservation.pool + self.layout.workspace_bytes
-        return self.device.free_memory() - self._reservation.others().still_to_take - asleep - self._graph_bytes
+    def _allocate_for_staging(self, size: int, *, is_reserved: bool) -> Buffer | None:
+        """Return `None` if there is no room. This worker's own pool counts as taken while it sleeps."""
+        self.device.trim()
+        with suppress(MemoryError), self._reservation.exclusive():
+            asleep = 0 if self._pool else self._reservation.pool + self.layout.workspace_bytes
+            spare = self.device.free_memory() - self._reservation.others().still_to_take - asleep - self._graph_bytes
+            if is_reserved or size <= spare:
+                return self._allocate(size)
+        return None
 
     def _allocate(self, size: int) -> Buffer:
-        buffer = self.device.allocator.allocate(size)
+        buffer = self.device.allocate(size)
         self._reservation.hold(size, buffer)
         return buffer
 

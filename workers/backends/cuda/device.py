@@ -10,13 +10,12 @@ from workers.backends.cuda.launch import Launch
 from workers.backends.cuda.tuning import Tuning
 
 
-class Device(Protocol):
+class Device(Allocator, Protocol):
     """Work is queued on one stream, and runs later and in order. Only the engine's thread queues it."""
 
     id: str
     """It is the same in every process that uses this device."""
     tuning: Tuning
-    allocator: Allocator
 
     def free_memory(self) -> int:
         """Any thread may call this."""

@@ -45,7 +45,6 @@ def _call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
 
 class Gpu:
     def __init__(self, index: int, allocator: Allocator) -> None:
-        self.allocator: Allocator = self
         self._library = allocator
         self._capturing = threading.RLock()
         """Taking or freeing memory may wait for the whole device, which would spoil a capture on another thread."""

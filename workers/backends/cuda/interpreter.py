@@ -22,28 +22,7 @@ from workers.backends.cuda.launch import Launch, Pointer
 from workers.backends.cuda.tuning import INTERPRETER_TUNING
 
 MEMORY = 4 << 30
-
-
-class _CountingAllocator:
-    """The host's memory, limited to a size as a device's is."""
-
-    def __init__(self, allocator: Allocator, size: int) -> None:
-        self.free = size
-        self._allocator = allocator
-
-    def allocate(self, size: int) -> Buffer:
-        if size > self.free:
-            raise MemoryError
-        buffer = self._allocator.allocate(size)
-        self._count(-size)
-        weakref.finalize(buffer, self._count, size)
-        return buffer
-
-    def trim(self) -> None:
-        self._allocator.trim()
-
-    def _count(self, change: int) -> None:
-        self.free += change
+"""The host's memory is limited to this size, as a device's is."""
 
 
 class Interpreter:
@@ -51,12 +30,23 @@ class Interpreter:
         _adapt_interpreter()
         self.id = f"interpreter-{uuid.uuid4().hex}"
         self.tuning = INTERPRETER_TUNING
-        self._memory = _CountingAllocator(allocator, MEMORY)
-        self.allocator: Allocator = self._memory
+        self._library = allocator
+        self._sizes: list[int] = []
         self._queue: deque[Callable[[], object]] = deque()
 
+    def allocate(self, size: int) -> Buffer:
+        if size > self.free_memory():
+            raise MemoryError
+        buffer = self._library.allocate(size)
+        self._sizes.append(size)
+        weakref.finalize(buffer, self._sizes.remove, size)
+        return buffer
+
+    def trim(self) -> None:
+        self._library.trim()
+
     def free_memory(self) -> int:
-        return self._memory.free
+        return MEMORY - sum(self._sizes)
 
     def pinned(self, size: int) -> np.ndarray:
         return np.empty(size, np.uint8)

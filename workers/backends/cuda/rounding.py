@@ -25,7 +25,7 @@ def probes(tuning: Tuning, dtype: str, address: int) -> list[Launch]:
 def tilings_round_alike(device: Device, dtype: str) -> bool:
     values = np.random.default_rng(0).standard_normal((_ROWS + _OUTPUTS) * _INPUTS, np.float32)
     operands = values.astype(dtype)
-    buffer = device.allocator.allocate(aligned(4) + operands.nbytes + 4 * _ROWS * _OUTPUTS)
+    buffer = device.allocate(aligned(4) + operands.nbytes + 4 * _ROWS * _OUTPUTS)
     launches = probes(device.tuning, dtype, buffer.address)
     count, rows, *_, target = launches[0].pointers
     device.write(count.address, np.array([_ROWS], np.int32))

@@ -1,7 +1,6 @@
 """Every array that a step uses besides the weights and the KV. Each keeps one address, which graphs depend on."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from itertools import accumulate
 
 import triton
 
@@ -24,16 +23,24 @@ def graph_rows(rows: int) -> int:
     return max(SMALLEST_GRAPH, int(triton.next_power_of_2(rows)))
 
 
-@dataclass(frozen=True)
 class Layout:
     """The sizes that follow from a model and the engine's settings."""
 
-    architecture: Architecture
-    dtype: str
-    block_size: int
-    max_rows: int
-    max_sequences: int
-    max_length: int
+    def __init__(
+        self, model: Architecture, dtype: str, block_size: int, max_rows: int, max_sequences: int, max_length: int
+    ) -> None:
+        self.architecture, self.dtype, self.block_size = model, dtype, block_size
+        self.max_rows, self.max_sequences, self.max_length = max_rows, max_sequences, max_length
+        self.max_draws = max(max_sequences, SCORED_ROWS)
+        self.padded_head_dim = max(16, int(triton.next_power_of_2(model.head_dim)))
+        self.group, *others = {spec.group for spec in model.attentions}
+        if others:  # One list of attention tasks serves every layer.
+            raise Unsuitable("it needs every layer to have the same number of query heads for each KV head")
+        self.kv = KvGeometry(model, block_size, dtype)
+        self.offsets = Offsets(model, dtype)
+        self.arrays = self._arrays()
+        sizes = (aligned(ITEM_BYTES[dtype] * length) for dtype, length in self.arrays.values())
+        *self._starts, self.workspace_bytes = accumulate(sizes, initial=0)
 
     @classmethod
     def of(cls, setup: Setup) -> "Layout":
@@ -42,32 +49,12 @@ class Layout:
         rows = min(settings.max_num_batched_tokens, settings.max_num_seqs * longest)
         return cls(model, setup.weights_dtype, settings.block_size, rows, settings.max_num_seqs, longest)
 
-    @property
-    def max_draws(self) -> int:
-        return max(self.max_sequences, SCORED_ROWS)
+    def pointers(self, address: int) -> dict[str, Pointer]:
+        """Where each array lies in a workspace that starts at `address`."""
+        places = zip(self.arrays.items(), self._starts, strict=True)
+        return {name: Pointer(address + start, dtype) for (name, (dtype, _)), start in places}
 
-    @property
-    def padded_head_dim(self) -> int:
-        return max(16, int(triton.next_power_of_2(self.architecture.head_dim)))
-
-    @cached_property
-    def group(self) -> int:
-        """The number of query heads that share a KV head. One list of attention tasks serves every layer."""
-        group, *others = {spec.group for spec in self.architecture.attentions}
-        if others:
-            raise Unsuitable("it needs every layer to have the same number of query heads for each KV head")
-        return group
-
-    @cached_property
-    def kv(self) -> KvGeometry:
-        return KvGeometry(self.architecture, self.block_size, self.dtype)
-
-    @cached_property
-    def offsets(self) -> Offsets:
-        return Offsets(self.architecture, self.dtype)
-
-    @cached_property
-    def arrays(self) -> dict[str, tuple[str, int]]:
+    def _arrays(self) -> dict[str, tuple[str, int]]:
         """The type and the greatest length of each array."""
         model, rows, draws = self.architecture, self.max_rows, self.max_draws
         heads = max(spec.num_heads for spec in model.attentions)
@@ -110,15 +97,3 @@ class Layout:
             "partial_totals": ("float32", partials * 2),
             "logits": ("float32", 2 * draws * model.vocab_size),  # The second half is for penalised copies.
         }
-
-    @property
-    def workspace_bytes(self) -> int:
-        return sum(aligned(ITEM_BYTES[dtype] * length) for dtype, length in self.arrays.values())
-
-    def pointers(self, address: int) -> dict[str, Pointer]:
-        """Where each array lies in a workspace that starts at `address`."""
-        found = {}
-        for name, (dtype, length) in self.arrays.items():
-            found[name] = Pointer(address, dtype)
-            address += aligned(ITEM_BYTES[dtype] * length)
-        return found
