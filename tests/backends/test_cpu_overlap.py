@@ -27,12 +27,12 @@ def test_nothing_is_overlapped_while_staged_weights_wait(model_a, model_b):
     engine = start(model_a, threads=2)
     going = Run(engine, rollout()).step()
     staged = load(engine, model_b)
-    assert going.step().engine._stepper.ahead is None
+    assert going.step().engine._stepper.overlapped is None
     del staged  # The update has failed.
-    assert going.step().engine._stepper.ahead is not None
+    assert going.step().engine._stepper.overlapped is not None
     staged = load(engine, model_b)
     swap(engine, staged, "1", 1, keep_kv=True)
-    assert going.step().engine._stepper.ahead is not None
+    assert going.step().engine._stepper.overlapped is not None
 
 
 def test_a_prompt_is_not_overlapped_since_a_swap_would_wait_for_it(model_a):

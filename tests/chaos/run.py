@@ -49,7 +49,7 @@ class Saboteur:
     def __init__(self, stack, workers, plant):
         self._stack, self._port = stack, free_port()
         self._worker_flags = {"engine": "tests.chaos.engine:RecordingEngine", "max_num_seqs": 6, "num_kv_blocks": 40}
-        self._worker_flags |= {"env": {"PLANT": plant or ""}, "threads": 2}  # With one, an engine never runs ahead.
+        self._worker_flags |= {"env": {"PLANT": plant or ""}, "threads": 2}  # With one, no steps overlap.
         self._starters = {"redis": self._start_redis, "api": self._start_api}
         self._starters["coordinator"] = lambda: stack.start_coordinator(lease=LEASE)
         self._starters |= {f"worker {index}": self._start_worker for index in range(workers)}

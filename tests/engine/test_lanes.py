@@ -88,7 +88,7 @@ rollouts = st.builds(
 
 @pytest.mark.parametrize("compute", ["float32", "bfloat16"])
 def test_bits_do_not_depend_on_the_other_lanes_of_a_batch(lanes, compute):
-    single, preemptions, steps_ahead = lanes.start(compute=compute, threads=1, max_num_seqs=1), [], []
+    single, preemptions, overlapped = lanes.start(compute=compute, threads=1, max_num_seqs=1), [], []
 
     @settings(max_examples=6, derandomize=True, database=None, deadline=None)
     @given(
@@ -107,13 +107,13 @@ def test_bits_do_not_depend_on_the_other_lanes_of_a_batch(lanes, compute):
         sizes = {"block_size": 4, "num_kv_blocks": blocks, "max_num_batched_tokens": budget}
         going = Run(engine := lanes.start(compute=compute, threads=threads, **sizes), *batch)
         while engine.has_work:
-            steps_ahead.append(going.step().engine._stepper.ahead)
+            overlapped.append(going.step().engine._stepper.overlapped)
         assert going.samples() == [generate(single, one) for one in batch]
         preemptions.append(engine.stats().preemptions)
 
     check()
     assert any(preemptions)
-    assert any(len(step.passes[0].batch.adapters) > 1 for step in steps_ahead if step)
+    assert any(len(step.passes[0].batch.adapters) > 1 for step in overlapped if step)
 
 
 def test_a_second_base_joins_under_overlap_scheduling(lanes):
@@ -121,8 +121,8 @@ def test_a_second_base_joins_under_overlap_scheduling(lanes):
     expected = [generate(engine, one) for one in (first, second)]
     going = Run(engine, first).step(3)
     going.add(second)
-    assert len(going.step().engine._stepper.ahead.passes) == 2
-    engine.unassign("pin")  # This rolls back the step ahead.
+    assert len(going.step().engine._stepper.overlapped.passes) == 2
+    engine.unassign("pin")  # This rolls back the overlapped step.
     assert going.finish() == expected
 
 

@@ -164,7 +164,9 @@ class Worker(Consumer):
             if others or claim.log_length:
                 self._skip_continued_until = time.monotonic() + HAND_BACK_PAUSE
                 if self.tickets.hand_back(claim, None if others else "unfit" if is_too_long else "arithmetic"):
-                    need = f"{needed} tokens" if is_too_long else f"{saved_in} arithmetic, which drew its tokens so far"
+                    need = (
+                        f"{needed} tokens" if is_too_long else f"compute dtype {saved_in}, which drew its tokens so far"
+                    )
                     logger.warning("task %s needs %s; no worker has that, so it ends as it is", claim.task_id, need)
                     self._skip_continued_until = 0
                 raise ClaimLost

@@ -85,7 +85,7 @@ class Engine(EngineProtocol):
     def overflows(self, weights: Weights, adapter: Adapter | None) -> bool | None:
         if not self._has_kv:
             return None
-        self._stepper.roll_back_ahead()
+        self._stepper.roll_back_overlapped()
         most = min(self.backend.block_size, self._settings.max_num_batched_tokens, self.max_model_len)
         batch = trial_batch(trial_tokens(self.architecture.vocab_size)[:most], adapted=adapter is not None)
         drawn = self.backend.try_batch(batch, weights, [adapter] if adapter else [])
@@ -116,8 +116,8 @@ class Engine(EngineProtocol):
         return old
 
     def add(self, rollout_id: str, rollout: "Rollout", saved: abc.Sequence[SavedSample] = (), lane: str = "") -> None:
-        if not self.has_work:  # Every sample of the step ahead has ended, so this rollout need not wait behind it.
-            self._stepper.roll_back_ahead()
+        if not self.has_work:  # The overlapped step has only ended samples, so this rollout need not wait for it.
+            self._stepper.roll_back_overlapped()
         self._samples.add(rollout_id, rollout, saved, lane)
 
     def drop(self, rollout_id: str) -> None:
@@ -131,7 +131,7 @@ class Engine(EngineProtocol):
     def release(self, *, weights: bool, kv_cache: bool) -> None:
         if not (weights or kv_cache):
             return
-        self._stepper.roll_back_ahead()
+        self._stepper.roll_back_overlapped()
         if weights:
             self._serve({name: lane._replace(weights=None, adapter=None) for name, lane in self.lanes.items()})
         if kv_cache:
@@ -147,7 +147,7 @@ class Engine(EngineProtocol):
             self._has_kv = True
 
     def _serve(self, lanes: dict[str, LoadedLane]) -> None:
-        self._stepper.roll_back_ahead()
+        self._stepper.roll_back_overlapped()
         self.backend.serve(*dict.fromkeys(lane.weights for lane in lanes.values() if lane.weights))
         self.lanes.clear()
         self.lanes.update(lanes)

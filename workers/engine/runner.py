@@ -107,7 +107,7 @@ class Runner:
         self.masked.discard(sequence)
 
     def start(self, plan: Plan, lanes: Mapping[str, LoadedLane], running: RunningStep | None) -> RunningStep:
-        """`running` is the step that has not been waited for yet, if `plan` was made ahead of its tokens."""
+        """`running` is the step that has not been waited for yet, if `plan` overlaps it."""
         still_drawing, last_base = (running.drawing, running.passes[0].weights) if running else ([], None)
         parts = split_by_base(plan, lanes, last_base)
         passes = [self._prepare(part, still_drawing) for part in parts]

@@ -16,7 +16,7 @@ class Stepper:
     def __init__(
         self, scheduler: Scheduler, runner: Runner, samples: OpenSamples, lanes: Mapping[str, LoadedLane]
     ) -> None:
-        self.ahead: RunningStep | None = None
+        self.overlapped: RunningStep | None = None
         """The next step, which the device is already running. A rollout that is added meanwhile misses it."""
         self.kv_wait_ms = 0.0
         self._scheduler, self._runner, self._samples, self._lanes = scheduler, runner, samples, lanes
@@ -27,11 +27,11 @@ class Stepper:
         output = StepOutput(versions, [], NOTHING_DRAWN, [], None, {}, {}, [])
         self._samples.end_overdue(output)
         began = time.monotonic()
-        running = self.ahead or self._start(None)
+        running = self.overlapped or self._start(None)
         if running is None:
             return output
         may_overlap = self._runner.may_overlap(running, self._scheduler.most_rows_next)
-        self.ahead = self._start(running) if may_overlap else None
+        self.overlapped = self._start(running) if may_overlap else None
         drawn, overflowed = running.wait()
         self._awaiting_kv = {sequence for sequence in self._awaiting_kv if sequence in self._samples.by_sequence}
         if self._awaiting_kv:
@@ -44,12 +44,12 @@ class Stepper:
         drawn, stale_kv, masks = running.columns(drawn, accepted)
         return output._replace(drawn=drawn, stale_kv=stale_kv, masks=masks)
 
-    def roll_back_ahead(self) -> None:
-        """Undo the step ahead. Random numbers follow the position, so a sample that goes on loses none of them."""
-        if ahead := self.ahead:
-            self.ahead = None
-            ahead.finish()
-            self._scheduler.roll_back(ahead.plan)
+    def roll_back_overlapped(self) -> None:
+        """Undo the overlapped step. Random numbers follow the position, so a sample that goes on loses none of them."""
+        if overlapped := self.overlapped:
+            self.overlapped = None
+            overlapped.finish()
+            self._scheduler.roll_back(overlapped.plan)
 
     def change_weights(self, lane: str, *, keep_kv: bool) -> None:
         """Invalidate a lane's KV, and begin to measure how long the samples that this interrupts have to wait."""
@@ -68,7 +68,7 @@ class Stepper:
         The NaN may be another sequence's: attention masks later tokens with a weight of zero, and zero times NaN is
         NaN, so one sequence's overflow can spoil the KV of a prefix that it shares.
         """
-        self.roll_back_ahead()
+        self.roll_back_overlapped()
         samples = self._samples.by_sequence
         for sequence in reversed([sequence for sequence in samples if sequence in overflowed]):
             if sample := samples.get(sequence):
