@@ -8,7 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from workers.replica.messages import Done, Failed, FreeSlots, Job, Launch, Limits, Ping
+from orchestrator.errors import StartupError
+from workers.replica.messages import Done, FreeSlots, Job, Launch, Limits, Ping
 
 PING_INTERVAL = 0.25
 EXIT_TIMEOUT = 3.0
@@ -19,7 +20,7 @@ class EngineLink:
     def __init__(self, launch: Launch) -> None:
         self.worker_id = launch.worker_id
         self.limits: Limits | None = None
-        self.failure: str | None = None
+        self.failure: StartupError | None = None
         self.served = False
         self._step_timeout = launch.worker.step_timeout
         self._slots = FreeSlots()
@@ -47,7 +48,7 @@ class EngineLink:
                 on_done(None)
                 return
             self._waiting[job.claim_id] = on_done
-        self._sent += job.sequences
+        self._sent += len(job.unfinished)
         self._send(job)
 
     def listen(self, on_free_slots: Callable[[], None]) -> int:
@@ -66,8 +67,8 @@ class EngineLink:
                     case Done(claim_ids, refusal):
                         for claim_id in claim_ids:
                             self._waiting.pop(claim_id)(refusal)
-                    case Failed(cause):
-                        self.failure = cause
+                    case StartupError() as failure:
+                        self.failure = failure
         self._slots = FreeSlots()
         try:
             return self._process.wait(EXIT_TIMEOUT)

@@ -117,7 +117,7 @@ class Worker(Consumer):
         try:
             rollout: Rollout = claim.envelope.arguments()
             job = self._job(claim, rollout)
-            if job.sequences:
+            if job.unfinished:
                 self._check_fits(claim, job, rollout)
                 link.submit(job, on_done=end)
             else:
@@ -146,7 +146,7 @@ class Worker(Consumer):
         limits = self._limits
         if limits is None:
             raise ClaimLost
-        drawn = max(len(sample.token_ids) for sample in job.saved if sample.finish_reason is None)
+        drawn = max(len(job.saved[index].token_ids) for index in job.unfinished)
         needed = len(rollout.prompt_token_ids) + (rollout.max_tokens or max(drawn + 1, rollout.min_tokens))
         saved_in = (claim.compute_dtype or self._unnamed_dtype) if claim.log_length else None
         if rollout.rescore:
@@ -191,7 +191,7 @@ class Worker(Consumer):
             failed_starts = 0 if link.served else failed_starts + 1
             how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
             if link.failure or failed_starts >= MAX_FAILED_STARTS:
-                self.stop(StartupError(link.failure or f"the engine {how} while starting, {failed_starts} times"))
+                self.stop(link.failure or StartupError(f"the engine {how} while starting, {failed_starts} times"))
             if self.stopping.is_set():
                 return
             logger.error("the engine of worker %s %s; its rollouts are requeued", link.worker_id, how)

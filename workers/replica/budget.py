@@ -33,9 +33,8 @@ def has_room_for(engine: EngineProtocol, state: FleetState, pin: TemporaryPin) -
     staging, with_pin = state.staging, state.retiring([pin])
     if staging is None or staging.version is None:
         return True
-    return _reserved_bytes(engine, with_pin, staging) <= engine.weights_memory and not refusal(
-        engine, with_pin, staging
-    )
+    fits = _reserved_bytes(engine, with_pin, staging) <= engine.weights_memory
+    return fits and not refusal(engine, with_pin, staging)
 
 
 def _bytes(engine: EngineProtocol, part: Version) -> int:

@@ -19,14 +19,10 @@ from workers.replica.messages import Job
 
 @dataclass(slots=True)
 class _Progress:
-    task_id: str
-    lane: str
+    job: Job
+    log: LogWriter
     log_index: int
     unfinished: int
-    log: LogWriter
-    indexes: list[int]
-    """The samples that were unfinished when the job came."""
-    policy: str
 
 
 class Jobs:
@@ -57,16 +53,13 @@ class Jobs:
         A temporary pin may go at any time. A job may also arrive after its claim was lost and its policy was dropped.
         """
         for claim_id, progress in self._held.items():
-            if progress.lane and progress.lane not in lanes:
+            if progress.job.lane and progress.job.lane not in lanes:
                 self.refusals[claim_id] = InvalidRequest("policy: this worker no longer has its weights", "policy")
 
     def receive(self, job: Job) -> None:
-        self.received += job.sequences
-        rollout, saved = job.rollout, job.saved
-        log = LogWriter(asked_in(rollout), job.num_mask_ids)
-        indexes = [index for index, sample in enumerate(saved) if sample.finish_reason is None]
-        policy = rollout.policy or "default"
-        self._held[job.claim_id] = _Progress(job.task_id, job.lane, job.log_length, len(indexes), log, indexes, policy)
+        log, unfinished = LogWriter(asked_in(job.rollout), job.num_mask_ids), len(job.unfinished)
+        self.received += unfinished
+        self._held[job.claim_id] = _Progress(job, log, job.log_length, unfinished)
         self._backlog.append(job)
 
     def admit(self, reported_isolated: Job | None) -> None:
@@ -99,10 +92,11 @@ class Jobs:
         changed = self._add_columns(output)
         self._unsaved |= changed
         for claim_id in output.overflowed:
-            progress = self._held[claim_id]
+            job = self._held[claim_id].job
+            version, policy = output.versions[job.lane][0], job.rollout.policy or "default"
             self.refusals[claim_id] = RolloutFailed(
-                f"version {output.versions[progress.lane][0]!r} of policy {progress.policy!r} overflows to NaN or "
-                "infinity on this rollout; roll back, or publish other weights"
+                f"version {version!r} of policy {policy!r} overflows to NaN or infinity on this rollout; "
+                "roll back, or publish other weights"
             )
         return self.isolated is not None or any(not (one.log_index and one.unfinished) for one in changed.values())
 
@@ -110,38 +104,32 @@ class Jobs:
         origins = {lane: Origin(*version, self._runs.get(lane, 0)) for lane, version in output.versions.items()}
         for claim_id, scores in output.prompt_scores.items():
             progress = self._held[claim_id]
-            progress.log.add_prompt_scores(origins[progress.lane], Tokens.of_draws(*scores.columns))
+            progress.log.add_prompt_scores(origins[progress.job.lane], Tokens.of_draws(*scores.columns))
         tokens = Tokens.of_draws(*output.drawn.columns, sampling_mask=output.masks and PackedMasks.pack(*output.masks))
         rows = Rows(tokens, list(map(itemgetter(1), output.samples)), output.stale_kv)
-        end, changed, at_limit = 0, {}, set()
+        end, changed = 0, {}
         for claim_id, own in groupby(output.samples, itemgetter(0)):
             progress = changed[claim_id] = self._held[claim_id]
             start, end = end, end + len(list(own))
-            progress.log.add(origins[progress.lane], rows, start, end)
-            if progress.log.num_mask_ids > MAX_MASK_IDS:
-                at_limit.add(claim_id)
+            progress.log.add(origins[progress.job.lane], rows, start, end)
         for (claim_id, index), ending in output.endings.items():
             progress = changed[claim_id] = self._held[claim_id]
-            progress.log.end(origins[progress.lane], (index, *ending))
+            progress.log.end(origins[progress.job.lane], (index, *ending))
             progress.unfinished -= 1
-        for claim_id in at_limit:
-            self._end_for_masks(claim_id, origins[self._held[claim_id].lane])
+        for claim_id, progress in changed.items():
+            if progress.log.num_mask_ids > MAX_MASK_IDS:
+                for index in progress.job.unfinished:  # A sample that has ended since keeps its first ending.
+                    progress.log.end(origins[progress.job.lane], (index, "abort", "sampling_mask"))
+                progress.unfinished = 0
+                self._engine.drop(claim_id)
         return changed
-
-    def _end_for_masks(self, claim_id: str, origin: Origin) -> None:
-        """Abort a rollout whose masks have reached their limit."""
-        progress = self._held[claim_id]
-        for index in progress.indexes:  # A sample that has ended since keeps its first ending.
-            progress.log.end(origin, (index, "abort", "sampling_mask"))
-        progress.unfinished = 0
-        self._engine.drop(claim_id)
 
     def take_writes(self) -> list[Write]:
         """Return the unsaved tokens as log entries. Call `saved` once Redis has handled them."""
         writes = []
         for claim_id, progress in self._unsaved.items():
             for entry in progress.log.take():
-                writes.append(Write(progress.task_id, claim_id, progress.log_index, entry))
+                writes.append(Write(progress.job.task_id, claim_id, progress.log_index, entry))
                 progress.log_index += 1
         return writes
 

@@ -1,4 +1,7 @@
-"""What a worker's consumer and its engine process say to each other."""
+"""What a worker's consumer and its engine process say to each other.
+
+An engine that cannot start, and would fail the same way again, also sends a `StartupError`.
+"""
 
 from dataclasses import dataclass
 
@@ -35,8 +38,9 @@ class Job:
     """The number of ids in the sampling masks that the log has already."""
 
     @property
-    def sequences(self) -> int:
-        return sum(sample.finish_reason is None for sample in self.saved)
+    def unfinished(self) -> list[int]:
+        """The indexes of the samples that have not ended."""
+        return [index for index, sample in enumerate(self.saved) if sample.finish_reason is None]
 
 
 @dataclass(frozen=True)
@@ -73,10 +77,3 @@ class Done:
     claim_ids: list[str]
     refusal: RegattaError | None = None
     """Why the engine cannot run their rollouts."""
-
-
-@dataclass(frozen=True)
-class Failed:
-    """The engine cannot start, and would fail the same way again."""
-
-    cause: str

@@ -14,7 +14,7 @@ from orchestrator.logs import configure_logging
 from workers.engine import EngineProtocol
 from workers.replica.lease import LeaseKeeper
 from workers.replica.loop import EngineLoop
-from workers.replica.messages import Failed, Launch, Limits
+from workers.replica.messages import Launch, Limits
 from workers.replica.source import open_source
 
 logger = logging.getLogger("workers.engine")
@@ -45,7 +45,7 @@ def main() -> None:
     try:
         _serve(launch, lease)
     except RegattaError as error:
-        lease.send_to_consumer(Failed(str(error)))
+        lease.send_to_consumer(StartupError(str(error)))
     except Exception:
         logger.exception("the engine failed")
     finally:

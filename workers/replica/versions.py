@@ -46,13 +46,9 @@ class Versions:
         self._progress: Progress | None = None
         self._disposer = ThreadPoolExecutor(1, "disposer")
 
-    @property
-    def loading(self) -> str | None:
-        return self._load.version.folder if self._load and not self._load.done.is_set() else None
-
     def report_fields(self) -> dict[str, object]:
         """This worker's part of its `WorkerReport` that is about weights."""
-        loading = self.loading
+        loading = self._load.version.folder if self._load and not self._load.done.is_set() else None
         return {
             "version": self._lanes[DEFAULT].version.label if self.runs else None,
             "loading": loading,
