@@ -96,7 +96,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         assert all((list(one.block_table), one.computed, one.stale) == ([], 0, False) for one in waiting)
         held = Counter(block for one in running for block in one.block_table)
         assert held == Counter({block: pool.holders(block) for block in range(pool.total)})
-        assert pool.used == len(held)
+        assert self.scheduler.stats().kv_blocks_used == len(held)
         for one in running:
             known = min(one.computed, len(one.tokens))
             assert self.runner.read(one, known) == one.tokens[:known]

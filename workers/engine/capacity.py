@@ -1,6 +1,6 @@
 """How much KV an engine gets, and so how long a sequence may be."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from orchestrator.errors import StartupError
 from workers.model.interface import Memory
@@ -9,17 +9,13 @@ if TYPE_CHECKING:
     from orchestrator.settings import EngineSettings
 
 
-class Capacity(NamedTuple):
-    num_blocks: int
-    max_model_len: int
-
-
 def check_length(settings: "EngineSettings", max_positions: int) -> None:
     if settings.max_model_len and settings.max_model_len > max_positions:
         raise StartupError(f"--max-model-len {settings.max_model_len} is more than the model's {max_positions}")
 
 
-def plan_capacity(settings: "EngineSettings", max_positions: int, block_size: int, memory: Memory) -> Capacity:
+def plan_capacity(settings: "EngineSettings", max_positions: int, block_size: int, memory: Memory) -> tuple[int, int]:
+    """Return the number of KV blocks, and the longest sequence."""
     asked_len = settings.max_model_len
     longest = asked_len or max_positions
     blocks_per_sequence = -(-longest // block_size)
@@ -38,7 +34,7 @@ def plan_capacity(settings: "EngineSettings", max_positions: int, block_size: in
     if pool_tokens < (asked_len or 2):
         wanted = f"--max-model-len {asked_len}" if asked_len else "a prompt and one new token"
         raise StartupError(f"the KV pool ({num_blocks} blocks of {block_size} tokens) is too small for {wanted}")
-    return Capacity(num_blocks, min(longest, pool_tokens))
+    return num_blocks, min(longest, pool_tokens)
 
 
 def _mib(size: int) -> str:

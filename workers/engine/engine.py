@@ -40,11 +40,10 @@ class Engine(EngineProtocol):
         self.backend = backend = open_backend(settings, architecture, base)
         self.dtype, self.is_bit_exact, self.block_size = backend.dtype, backend.is_bit_exact, backend.block_size
         memory = backend.memory()
-        capacity = plan_capacity(settings, architecture.max_positions, backend.block_size, memory)
+        num_blocks, self.max_model_len = plan_capacity(settings, architecture.max_positions, backend.block_size, memory)
         self.weights_memory = memory.weights
-        self.max_model_len = capacity.max_model_len
         self._scheduler = Scheduler(
-            num_blocks=capacity.num_blocks,
+            num_blocks=num_blocks,
             block_size=backend.block_size,
             max_num_seqs=settings.max_num_seqs,
             token_budget=settings.max_num_batched_tokens,
@@ -79,8 +78,7 @@ class Engine(EngineProtocol):
         return loading.load_adapter(tensors, self.architecture, self.backend)
 
     def overflows_on_host(self, tensors: NamedTensors, adapter: NamedTensors, *, known_finite: bool) -> bool:
-        updates = loading.read_updates(adapter, self.architecture)
-        return loading.overflows(tensors, updates, self.architecture, self.backend, known_finite=known_finite)
+        return loading.overflows(tensors, adapter, self.architecture, self.backend, known_finite=known_finite)
 
     def overflows(self, weights: Weights, adapter: Adapter | None) -> bool | None:
         if not self._has_kv:

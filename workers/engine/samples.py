@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 @dataclass(slots=True)
 class _OpenRollout:
     request: "Rollout"
-    lane: str
     stopping: Stopping
     unfinished: dict[int, Sequence] = field(default_factory=dict)
 
@@ -70,7 +69,7 @@ class OpenSamples:
             raise ValueError(f"rollout {rollout_id} is for lane {lane!r}, which has not been assigned")
         prompt, runner = rollout.prompt_token_ids, self._runner
         stopping = Stopping(rollout, self._architecture, self._max_model_len, self._tokenizer)
-        opened, constraint = _OpenRollout(rollout, lane, stopping), self._constraint(rollout, stopping)
+        opened, constraint = _OpenRollout(rollout, stopping), self._constraint(rollout, stopping)
         settings = sample_settings(rollout, self._architecture.vocab_size)
         salt = (rollout.cache_salt or "").encode(errors="surrogatepass")
         for index, sample in enumerate(saved or [SavedSample()] * rollout.n):
@@ -101,7 +100,7 @@ class OpenSamples:
                 self._forget(sequence)
 
     def uses(self, lane: str) -> bool:
-        return any(rollout.lane == lane for rollout in self._rollouts.values())
+        return any(sequence.lane == lane for sequence in self.by_sequence)
 
     def recheck(self, lane: str) -> None:
         """The lane has a new version, which may put its samples beyond their `max_version_lag`."""

@@ -24,10 +24,10 @@ def load_weights(source: NamedTensors, architecture: Architecture, backend: Back
 
 def load_adapter(source: NamedTensors, architecture: Architecture, backend: Backend) -> Adapter:
     with _refusing_when_short("adapter"), np.errstate(over="ignore", invalid="ignore"):
-        return backend.stage_adapter(read_updates(source, architecture))
+        return backend.stage_adapter(_read_updates(source, architecture))
 
 
-def read_updates(source: NamedTensors, architecture: Architecture) -> Updates:
+def _read_updates(source: NamedTensors, architecture: Architecture) -> Updates:
     with np.errstate(over="ignore", invalid="ignore"):
         updates = group_by_target(dict(source), architecture)
     if not all(all_finite(part.a) and all_finite(part.b) for parts in updates.values() for part in parts):
@@ -36,10 +36,11 @@ def read_updates(source: NamedTensors, architecture: Architecture) -> Updates:
 
 
 def overflows(
-    source: NamedTensors, updates: Updates, architecture: Architecture, backend: Backend, *, known_finite: bool
+    source: NamedTensors, adapter: NamedTensors, architecture: Architecture, backend: Backend, *, known_finite: bool
 ) -> bool:
     """Try the weights, and raise as `load_weights` would, but hold one layer at a time and nothing on the device."""
     with _refusing_when_short("weights"):
+        updates = _read_updates(adapter, architecture)
         return overflows_on_host(_in_precision(source, backend, known_finite), architecture, updates, backend.dtype)
 
 

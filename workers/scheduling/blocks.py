@@ -19,10 +19,6 @@ class BlockPool:
         self._digest_of: dict[int, bytes] = {}
 
     @property
-    def used(self) -> int:
-        return len(self._holders)
-
-    @property
     def free(self) -> int:
         return self.total - len(self._holders)
 

@@ -152,7 +152,7 @@ class Scheduler:
             waiting=len(self.waiting),
             peak_running=self._peak_running,
             preemptions=self._preemptions,
-            kv_blocks_used=self.cache.pool.used,
+            kv_blocks_used=self.cache.pool.total - self.cache.pool.free,
             kv_blocks_total=self.cache.pool.total,
             prompt_tokens=self._prompt_tokens,
             prefix_hit_tokens=self._prefix_hit_tokens,
