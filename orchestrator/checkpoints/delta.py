@@ -31,26 +31,17 @@ _GAP = np.dtype("<u4")
 _MAX_THREADS = 8
 
 
-@dataclass(frozen=True)
+@dataclass
 class Derived:
     """A tensor with the name, type and shape of another, whose pieces pass through a subclass."""
 
     base: Tensor
 
-    @property
-    def name(self) -> str:
-        return self.base.name
-
-    @property
-    def dtype(self) -> str:
-        return self.base.dtype
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.base.shape
+    def __post_init__(self) -> None:
+        self.name, self.dtype, self.shape = self.base.name, self.base.dtype, self.base.shape
 
 
-@dataclass(frozen=True)
+@dataclass
 class Verified(Derived):
     """A delta's result. After its last piece, it raises unless it has the checksum that the delta states."""
 
@@ -71,7 +62,7 @@ class Verified(Derived):
             )
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Patched(Derived):
     changes: StoredTensor
 

@@ -40,7 +40,7 @@ def weight_files(source: Path, within: Path | None = None, *, merged: bool = Fal
     if not merged and _has_weights(names):
         _refuse_adapter_beside(source, names)
     if INDEX_FILE not in names:
-        return [source / name for name in choose_without_index(str(source), names)]
+        return [source / name for name in _choose_without_index(source, names)]
     shards = indexed_shards(source / INDEX_FILE, within)
     if SINGLE_FILE in names and SINGLE_FILE not in shards:
         raise InvalidCheckpoint(
@@ -66,13 +66,13 @@ def indexed_shards(index: Path, within: Path | None = None) -> list[str]:
     return sorted(set(weight_map.values()))
 
 
-def choose_without_index(place: str, names: list[str]) -> list[str]:
-    """Pick the weight files from the `names` in a folder or repository. Error messages call it `place`."""
+def _choose_without_index(folder: Path, names: list[str]) -> list[str]:
+    """Pick the weight files from the `names` in a folder."""
     if SINGLE_FILE in names:
         return [SINGLE_FILE]
     candidates = _candidates(names)
     if not candidates:
-        raise InvalidCheckpoint(f"{place} {_why_no_weights(names)}")
+        raise InvalidCheckpoint(f"{folder} {_why_no_weights(names)}")
 
     numbered = [match for name in candidates if (match := NUMBERED_SHARD.fullmatch(name))]
     if len(numbered) == len(candidates) and len({(match["stem"], match["total"]) for match in numbered}) == 1:
@@ -80,10 +80,10 @@ def choose_without_index(place: str, names: list[str]) -> list[str]:
         if len(numbered) < int(total):
             absent = min(set(range(1, int(total) + 1)) - {int(match["number"]) for match in numbered})
             name = f"{numbered[0]['stem']}-{absent:0{len(numbered[0]['number'])}}-of-{total}.safetensors"
-            raise InvalidCheckpoint(f"{place} lacks the shard {name}; it may be half-written")
+            raise InvalidCheckpoint(f"{folder} lacks the shard {name}; it may be half-written")
     elif len(candidates) > 1:
         raise InvalidCheckpoint(
-            f"{place} is ambiguous: it has {', '.join(candidates[:4])} and no {INDEX_FILE}; name the file to use"
+            f"{folder} is ambiguous: it has {', '.join(candidates[:4])} and no {INDEX_FILE}; name the file to use"
         )
     return candidates
 

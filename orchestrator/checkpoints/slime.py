@@ -88,7 +88,7 @@ def _checksum(entry: StoredTensor) -> str:
     return entry.shard.metadata[entry.name].lower()
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Changed(Derived):
     entry: StoredTensor
 
