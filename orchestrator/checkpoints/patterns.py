@@ -26,8 +26,9 @@ def matching_names(
         return tuple(frozenset(filter(getattr(re.compile(around % each), method), names)) for each in patterns)
 
     def matched(pattern: str) -> frozenset[str]:
-        repeats = re.findall(r"\{(\d+)|\)\+", pattern)
-        if len(pattern) * math.prod(int(count or 1) + 1 for count in repeats) > _MAX_UNROLLED:
+        compact = "".join(pattern.split())  # With the flag `x`, a repeat may have spaces and comments in it.
+        copies = math.prod(int(count or 1) + 1 for count in re.findall(r"\{(\d+)|\)[+#]", compact))
+        if len(pattern) * copies > _MAX_UNROLLED or re.search(r"\{\d*#", compact):
             raise TimeoutError
         match = getattr(regex.compile(around % pattern, cache_pattern=False), method)
         return frozenset(name for name in names if match(name, timeout=max(deadline - time.thread_time(), 0)))
