@@ -105,7 +105,7 @@ class Architecture:
 
     @property
     def final_norm(self) -> Norm:
-        return Norm(Module("model.norm", self.hidden_size))
+        return Norm("model.norm", self.hidden_size)
 
     def weights(self) -> list[WeightSpec]:
         """Return every weight that a checkpoint has, in the order in which the store keeps them."""

@@ -17,12 +17,10 @@ class Module(NamedTuple):
     """The head size, if the checkpoint puts the two outputs that rotate together side by side. Otherwise it is 0."""
 
 
-class Norm(NamedTuple):
-    module: Module
-
+class Norm(Module):
     @property
     def shapes(self) -> Shapes:
-        return {f"{self.module.name}.weight": (self.module.outputs,)}
+        return {f"{self.name}.weight": (self.outputs,)}
 
 
 class Matmul(NamedTuple):
@@ -88,8 +86,8 @@ class Attention:
         queries, keys = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
         head = self.head_dim if self.rope_interleaved else 0
         norms = {
-            "query_norm": Norm(Module(f"{name}.q_norm", self.head_dim, head)),
-            "key_norm": Norm(Module(f"{name}.k_norm", self.head_dim, head)),
+            "query_norm": Norm(f"{name}.q_norm", self.head_dim, head),
+            "key_norm": Norm(f"{name}.k_norm", self.head_dim, head),
         }
         query, key = Module(f"{name}.q_proj", queries, head), Module(f"{name}.k_proj", keys, head)
         return {
@@ -127,8 +125,8 @@ class LayerSpec:
     def weights(self, name: str, hidden: int) -> dict[str, WeightSpec]:
         """Return the layer's weights by their roles in the decoder. Stored checksums depend on this order."""
         return {
-            "attention_norm": Norm(Module(f"{name}.input_layernorm", hidden)),
-            "mlp_norm": Norm(Module(f"{name}.post_attention_layernorm", hidden)),
+            "attention_norm": Norm(f"{name}.input_layernorm", hidden),
+            "mlp_norm": Norm(f"{name}.post_attention_layernorm", hidden),
             **self.attention.weights(f"{name}.self_attn", hidden),
             **self.mlp.weights(f"{name}.mlp", hidden),
         }

@@ -64,7 +64,7 @@ def stage(source: NamedTensors, architecture: Architecture, staging: Staging) ->
 
     def staged(spec: WeightSpec) -> Any:
         if isinstance(spec, Norm):
-            return staging.vector(spec, take(spec.module, "weight"))
+            return staging.vector(spec, take(spec, "weight"))
         weight = stack_weights([take(module, "weight") for module in spec.modules])
         bias = stack_biases([take(module, "bias") for module in spec.modules]) if spec.bias else None
         return staging.matrix(spec, weight, bias)

@@ -32,7 +32,7 @@ class Offsets:
 
         for spec in architecture.weights():
             if isinstance(spec, Norm):
-                self.of[spec] = place(spec.module.outputs)
+                self.of[spec] = place(spec.outputs)
             else:
                 offset = place(spec.outputs * spec.inputs)
                 self.of[spec] = Matrix(spec, offset, place(spec.outputs) if spec.bias else None)
