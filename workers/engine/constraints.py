@@ -31,7 +31,6 @@ class Constraint:
         listed = rollout.allowed_token_ids
         self.grammar = grammar
         self.failures = 0
-        self.min_tokens = rollout.min_tokens
         self.listed = _packed(listed, vocab_size) if listed else None
         self.ends = _packed(stopping.end_tokens, vocab_size)
         self.last_resort = _packed(stopping.end_tokens | stopping.model_end_tokens, vocab_size)
@@ -41,21 +40,21 @@ class Constraint:
 class Allowed:
     """The ids that one sample's next draw may take. They follow from its tokens alone."""
 
-    def __init__(self, constraint: Constraint, sequence: Sequence) -> None:
+    def __init__(self, constraint: Constraint, sequence: Sequence, min_tokens: int) -> None:
         self.bits = constraint.ends
         self.is_closing = False
         """Only end tokens are left, so the next one ends the sample in spite of `min_tokens` and `ignore_eos`."""
         self.is_fixed = False
         """No later token will change `bits`."""
         self.dead_end: Ending | None = None
-        self._constraint, self._sequence = constraint, sequence
+        self._constraint, self._sequence, self._min_tokens = constraint, sequence, min_tokens
         self._cursor = constraint.grammar.cursor() if constraint.grammar else None
         self.update()
 
     def update(self) -> None:
         """Take in the sequence's new tokens."""
         constraint, sequence = self._constraint, self._sequence
-        is_early = len(sequence.tokens) - sequence.prompt_length < constraint.min_tokens
+        is_early = len(sequence.tokens) - sequence.prompt_length < self._min_tokens
         if self._cursor is None:
             assert constraint.listed is not None
             bits, is_complete, self.is_fixed = constraint.listed, True, not is_early

@@ -2,7 +2,7 @@
 
 from collections import abc
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from orchestrator.checkpoints.architecture import Architecture
@@ -82,10 +82,14 @@ class OpenSamples:
             if rollout.return_sampling_mask:
                 runner.masked.add(sequence)
             if constraint:
-                runner.allowed[sequence] = Allowed(constraint, sequence)
+                runner.allowed[sequence] = Allowed(constraint, sequence, rollout.min_tokens)
             self._renew_penalties(sequence, opened)
             if rollout.prompt_logprobs is not None and index == 0 and not output:
-                scoring = runner.scoring[sequence] = self._scoring(rollout, settings[0], stopping)
+                scoring = runner.scoring[sequence] = (
+                    Rescoring(rollout, settings[0], constraint, stopping.forbidden_early)
+                    if rollout.rescore
+                    else Scoring(prompt, rollout.prompt_logprobs)
+                )
                 sequence.scoring, sequence.scored_from = True, scoring.first_position
             opened.unfinished[index] = sequence
             self._rollouts[rollout_id] = opened
@@ -133,11 +137,6 @@ class OpenSamples:
         if not (grammar or rollout.allowed_token_ids):
             return None
         return Constraint(rollout, grammar, stopping, self._architecture.vocab_size)
-
-    def _scoring(self, rollout: "Rollout", settings: bytes, stopping: Stopping) -> Scoring:
-        if rollout.rescore:
-            return Rescoring(rollout, settings, partial(self._constraint, stopping=stopping), stopping.forbidden_early)
-        return Scoring(rollout.prompt_token_ids, rollout.prompt_logprobs or 0)
 
     def _overdue(self, sequence: Sequence) -> Ending | None:
         sample = self.by_sequence[sequence]

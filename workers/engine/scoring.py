@@ -1,6 +1,5 @@
 """Log-probabilities of given tokens, gathered as a prompt is computed."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -54,11 +53,7 @@ class Rescoring(Scoring):
     """
 
     def __init__(
-        self,
-        request: "Rollout",
-        settings: bytes,
-        constraint_of: Callable[["Rollout"], Constraint | None],
-        forbidden_early: frozenset[int],
+        self, request: "Rollout", settings: bytes, constraint: Constraint | None, forbidden_early: frozenset[int]
     ) -> None:
         """`settings` is from `sample_settings`."""
         rescore, prompt = request.rescore, request.prompt_token_ids
@@ -67,7 +62,7 @@ class Rescoring(Scoring):
         as_drawn = {"prompt_token_ids": prompt[: rescore.prompt_length], "min_tokens": rescore.min_tokens}
         self._rollout = request.model_copy(update=as_drawn)
         self._draw = draw_table([settings])
-        self._constraint = constraint_of(self._rollout)
+        self._constraint = constraint
         self._forbidden_early = frozenset() if self._constraint else forbidden_early
         self._begin_at(self.first_position + 1)
 
@@ -78,7 +73,7 @@ class Rescoring(Scoring):
     def _begin_at(self, length: int) -> None:
         self._sequence = sequence = Sequence(self._tokens[:length], len(self._rollout.prompt_token_ids))
         self._penalties = Penalties.of(self._rollout, sequence, self._forbidden_early)
-        self._allowed = self._constraint and Allowed(self._constraint, sequence)
+        self._allowed = self._constraint and Allowed(self._constraint, sequence, self._rollout.min_tokens)
 
     def _advance(self) -> None:
         sequence, allowed = self._sequence, self._allowed

@@ -60,7 +60,6 @@ class Stopping:
         self._rollout, self._tokenizer = rollout, tokenizer
         room = max_model_len - len(rollout.prompt_token_ids)
         self.max_tokens = min(rollout.max_tokens or room, room)
-        self._min_tokens = rollout.min_tokens
         self.model_end_tokens = model_end_tokens(architecture, tokenizer)
         self._reasons: dict[int, int | None] = {token_id: token_id for token_id in rollout.stop_token_ids}
         if not rollout.ignore_eos:
@@ -80,7 +79,7 @@ class Stopping:
     def after(self, token_id: int, length: int, strings: StopStrings | None) -> Ending | None:
         """Return the ending that this token brings, if any. `length` counts the sample's tokens, this one included."""
         string = strings.push(token_id) if strings else None
-        if length >= self._min_tokens:
+        if length >= self._rollout.min_tokens:
             if token_id in self._reasons:
                 return "stop", self._reasons[token_id]
             if string is not None:
