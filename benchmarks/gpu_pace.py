@@ -69,10 +69,6 @@ class ColumnEngine(EngineProtocol):
     def has_work(self) -> bool:
         return bool(self._sequences)
 
-    @property
-    def kv_wait_ms(self) -> float:
-        return 0.0
-
     def stats(self) -> EngineStats:
         running = min(len(self._sequences), self._slots)
         return EngineStats(running=running, waiting=len(self._sequences) - running, generated_tokens=self._generated)

@@ -194,7 +194,7 @@ def test_the_wait_for_kv_lasts_until_every_interrupted_sample_draws_again(model_
     engine = start(model_a, max_num_batched_tokens=16)
     run = Run(engine, rollout(range(40))).step(5)
     swap(engine, load(engine, model_a), "1", 1, keep_kv=keep_kv)
-    waits = [run.step().engine.kv_wait_ms for _ in range(5)]
+    waits = [run.step().engine.stats().kv_wait_ms for _ in range(5)]
     if keep_kv:
         assert waits == [0] * 5
     else:  # Its 43 tokens take three steps.

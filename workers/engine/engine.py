@@ -61,12 +61,8 @@ class Engine(EngineProtocol):
     def has_work(self) -> bool:
         return bool(self._samples.by_sequence)
 
-    @property
-    def kv_wait_ms(self) -> float:
-        return self._stepper.kv_wait_ms
-
     def stats(self) -> EngineStats:
-        return self._scheduler.stats()
+        return self._scheduler.stats()._replace(kv_wait_ms=self._stepper.kv_wait_ms)
 
     def load(self, tensors: NamedTensors, *, known_finite: bool = False) -> Weights:
         try:

@@ -36,10 +36,6 @@ class EngineProtocol(Protocol):
     @property
     def has_work(self) -> bool: ...
 
-    @property
-    def kv_wait_ms(self) -> float:
-        """How long steps have taken since the last `assign`, until every sample that it interrupted drew again."""
-
     def stats(self) -> EngineStats: ...
 
     def bytes_for(self, stored_size: int, *, is_adapter: bool) -> int:

@@ -35,7 +35,7 @@ _STEPS_PER_SAVE = 4
 _MAX_LOST_CLAIMS = 4096
 _AWAITED = ("state", "stamp", "staged")
 """Operations wait for these fields of a report, so a change in one is announced."""
-_GAUGES = ("running", "waiting", "peak_running", "preemptions", "kv_blocks_used", "kv_blocks_total")
+_GAUGES = ("running", "waiting", "peak_running", "preemptions", "kv_blocks_used", "kv_blocks_total", "kv_wait_ms")
 _COUNTERS = ("generated_tokens", "prompt_tokens", "prefix_hit_tokens", "preemptions")
 
 logger = logging.getLogger(__name__)

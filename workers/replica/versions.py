@@ -55,7 +55,6 @@ class Versions:
             "progress": self._progress if loading else None,
             "staged": self.staged,
             "stall_ms": self.stall_ms,
-            "kv_wait_ms": self._engine.kv_wait_ms,
         }
 
     def is_current(self, state: FleetState) -> bool:

@@ -18,3 +18,5 @@ class EngineStats(NamedTuple):
     generated_tokens: int = 0
     starved: bool = False
     """A sequence waits for lack of KV blocks."""
+    kv_wait_ms: float = 0.0
+    """How long steps have taken since the last swap, until every sample that it interrupted drew again."""
