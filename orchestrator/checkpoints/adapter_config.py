@@ -127,31 +127,22 @@ class AdapterConfig(BaseModel):
         chosen, lists = self.layers_to_transform, self.layers_pattern or "layers"
         numbers = {str(number) for number in (chosen if isinstance(chosen, list) else [chosen])}
         patterns = (lists,) if isinstance(lists, str) else tuple(lists)
-        in_a_layer = set[str]().union(*_matching("layers_pattern", patterns, names, r"(?:^|.*?\.)%s\.\d+\."))
+        in_a_layer = set[str]().union(*matching_names("layers_pattern", patterns, names, r"(?:^|.*?\.)%s\.\d+\."))
         return {name for name in in_a_layer if numbers.intersection(name.split("."))}
 
 
 def _selected(key: str, wanted: list[str] | str, names: tuple[str, ...]) -> set[str]:
     """A string is a regular expression for the whole name, and a list holds the ends of names."""
     if isinstance(wanted, str):
-        return set(_matching(key, (wanted,), names, whole=True)[0])
+        return set(matching_names(key, (wanted,), names, whole=True)[0])
     ends = set(wanted)
     return {name for name in names if any(name.split(".", cut)[-1] in ends for cut in range(name.count(".") + 1))}
 
 
 def _by_pattern(key: str, values: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     """Give each module the value of the first pattern that matches the end of its name."""
-    matches = zip(_matching(key, tuple(values), names, r"(.*\.)?(%s)$"), values.values(), strict=True)
+    matches = zip(matching_names(key, tuple(values), names, r"(.*\.)?(%s)$"), values.values(), strict=True)
     return {name: value for matched, value in reversed(list(matches)) for name in matched}
-
-
-def _matching(
-    key: str, patterns: tuple[str, ...], names: tuple[str, ...], around: str = "%s", *, whole: bool = False
-) -> tuple[frozenset[str], ...]:
-    try:
-        return matching_names(patterns, names, around, whole=whole)
-    except ValueError as error:
-        raise _refuse(key, str(error)) from None
 
 
 def _refuse(key: str, reason: str) -> InvalidCheckpoint:

@@ -1,4 +1,4 @@
-"""Matches a user's regular expressions against module names, with a limit on the time that it may take."""
+"""Matches the regular expressions of an adapter's config against module names, with a limit on the time."""
 
 import math
 import re
@@ -7,6 +7,8 @@ from functools import lru_cache
 
 import regex
 
+from orchestrator.errors import InvalidCheckpoint
+
 _CPU_SECONDS = 2
 _MAX_UNROLLED = 2**17
 """`regex` compiles a copy of a repeated part for each required repeat, and its timeout does not cover that."""
@@ -14,11 +16,11 @@ _MAX_UNROLLED = 2**17
 
 @lru_cache(maxsize=64)
 def matching_names(
-    patterns: tuple[str, ...], names: tuple[str, ...], around: str = "%s", *, whole: bool = False
+    key: str, patterns: tuple[str, ...], names: tuple[str, ...], around: str = "%s", *, whole: bool = False
 ) -> tuple[frozenset[str], ...]:
     """Return the names that each pattern matches, once it is put in place of the `%s` in `around`.
 
-    `whole` chooses `fullmatch` over `match`. A pattern that is invalid or too slow raises `ValueError`.
+    `whole` chooses `fullmatch` over `match`. A pattern that is invalid or too slow is refused by the config's `key`.
     """
     method, deadline = "fullmatch" if whole else "match", time.thread_time() + _CPU_SECONDS
     if len(patterns) <= len(names) and all(re.fullmatch(r"[\w.]{0,200}", pattern) for pattern in patterns):
@@ -36,6 +38,7 @@ def matching_names(
     try:
         return tuple(map(matched, patterns))
     except (TimeoutError, RecursionError):
-        raise ValueError(f"is too large, or takes over {_CPU_SECONDS} s to match; write a simpler pattern") from None
-    except regex.error as error:
-        raise ValueError(f"is not a valid regular expression: {error}") from None
+        reason = f"is too large, or takes over {_CPU_SECONDS} s to match; write a simpler pattern"
+    except (regex.error, ValueError) as error:
+        reason = f"is not a valid regular expression: {error}"
+    raise InvalidCheckpoint(f"adapter_config.json: {key} {reason}")
