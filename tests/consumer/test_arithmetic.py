@@ -19,7 +19,7 @@ def test_a_sample_goes_on_only_in_the_arithmetic_that_began_it(stack):
     client.fleet.evict("release 0.1", crashed=False)
     first = stack.start_worker(compute="bfloat16")
     assert ending(from_release) == ("abort", "arithmetic", True)
-    assert "needs float32 arithmetic" in first.log()
+    assert "its tokens so far, float32;" in first.log()
 
     whole = start(client, 300, seed=5).result(60)["samples"]
     stack.steer("slow")

@@ -9,7 +9,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from orchestrator.errors import StartupError
-from workers.replica.messages import Done, FreeSlots, Job, Launch, Limits, Ping
+from workers.replica.messages import Done, FreeSlots, Job, Limits, Ping, Startup
 
 PING_INTERVAL = 0.25
 EXIT_TIMEOUT = 3.0
@@ -17,12 +17,12 @@ START_TIMEOUT = 300.0
 
 
 class EngineLink:
-    def __init__(self, launch: Launch) -> None:
-        self.worker_id = launch.worker_id
+    def __init__(self, startup: Startup) -> None:
+        self.worker_id = startup.worker_id
         self.limits: Limits | None = None
         self.failure: StartupError | None = None
         self.served = False
-        self._step_timeout = launch.worker.step_timeout
+        self._step_timeout = startup.worker.step_timeout
         self._slots = FreeSlots()
         self._sent = 0
         self._waiting: dict[str, Callable[[Exception | None], None]] = {}
@@ -34,7 +34,7 @@ class EngineLink:
             command = [sys.executable, "-P", "-m", "workers.replica.process", str(theirs.fileno())]
             self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
         self._pipe: Connection = Connection(self._socket.dup().detach())
-        self._send(launch)
+        self._send(startup)
         threading.Thread(target=self._ping, daemon=True).start()
 
     def wanted_queues(self) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from orchestrator.broker.consumer import Consumer
-from orchestrator.errors import InvalidRequest, StartupError, Unavailable
+from orchestrator.errors import InvalidRequest, RegattaError, StartupError, Unavailable
 from orchestrator.ledger.envelope import Envelope
 from orchestrator.ledger.fleet import Fleet
 from orchestrator.ledger.tickets import Claim, ClaimLost, Observations, offers_to
@@ -21,7 +21,7 @@ from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.rollouts import Rollout
 from orchestrator.settings import ConnectionSettings, EngineSettings, WorkerSettings
 from workers.consumer.link import EngineLink
-from workers.replica.messages import Job, Launch, Limits
+from workers.replica.messages import Job, Limits, Startup
 
 CLAIM_BACKOFF = 0.01
 """Seconds that a worker waits before its next claim, so that a worker with less load gets the next rollout."""
@@ -54,13 +54,17 @@ class Worker(Consumer):
     def serve(self) -> None:
         supervisor = threading.Thread(target=self._supervise_engine, name="engine link")
         supervisor.start()
-        threading.Thread(target=self._disconnect_on_stop, daemon=True).start()
         try:
             self.run()
         finally:
             self.stop()
             supervisor.join()
             self._endings.shutdown(wait=False, cancel_futures=True)  # The tasks' next holder ends them.
+
+    def stop(self, cause: RegattaError | None = None) -> None:
+        """Stop the engine at once, so that its rollouts are requeued without waiting for Celery to shut down."""
+        super().stop(cause)
+        self._link.disconnect()
 
     def may_adopt(self) -> bool:
         return self._link.limits is not None
@@ -164,9 +168,7 @@ class Worker(Consumer):
             if others or claim.log_length:
                 self._skip_continued_until = time.monotonic() + HAND_BACK_PAUSE
                 if self.tickets.hand_back(claim, None if others else "unfit" if is_too_long else "arithmetic"):
-                    need = (
-                        f"{needed} tokens" if is_too_long else f"compute dtype {saved_in}, which drew its tokens so far"
-                    )
+                    need = f"{needed} tokens" if is_too_long else f"the compute dtype of its tokens so far, {saved_in}"
                     logger.warning("task %s needs %s; no worker has that, so it ends as it is", claim.task_id, need)
                     self._skip_continued_until = 0
                 raise ClaimLost
@@ -178,7 +180,7 @@ class Worker(Consumer):
             )
 
     def _launch(self) -> EngineLink:
-        return EngineLink(Launch(f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}", *self._settings))
+        return EngineLink(Startup(f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}", *self._settings))
 
     def _supervise_engine(self) -> None:
         failed_starts = 0
@@ -198,11 +200,6 @@ class Worker(Consumer):
             self._link = self._launch()
             if self.stopping.is_set():
                 self._link.disconnect()
-
-    def _disconnect_on_stop(self) -> None:
-        """Stop the engine at once, so that its rollouts are requeued without waiting for Celery to shut down."""
-        self.stopping.wait()
-        self._link.disconnect()
 
 
 def run_worker(redis_url: str, connection: ConnectionSettings, worker: WorkerSettings, engine: EngineSettings) -> None:

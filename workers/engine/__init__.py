@@ -3,8 +3,7 @@
 from workers.engine.engine import Engine
 from workers.engine.output import StepOutput
 from workers.engine.protocol import EngineProtocol
-from workers.model.adapters import Adapter
 from workers.model.weights import Weights
 from workers.scheduling.stats import EngineStats
 
-__all__ = ["Adapter", "Engine", "EngineProtocol", "EngineStats", "StepOutput", "Weights"]
+__all__ = ["Engine", "EngineProtocol", "EngineStats", "StepOutput", "Weights"]

@@ -14,7 +14,7 @@ from orchestrator.errors import Unavailable
 from orchestrator.ledger.connection import Connection, Subscription
 from orchestrator.ledger.fleet import WAKE, Fleet
 from orchestrator.protocol.state import FleetState, WorkerReport
-from workers.replica.messages import Job, Launch, Ping
+from workers.replica.messages import Job, Ping, Startup
 
 logger = logging.getLogger(__name__)
 
@@ -22,10 +22,10 @@ logger = logging.getLogger(__name__)
 class LeaseKeeper:
     """Keeps the worker's lease. It expires if this process or the consumer is frozen, or if a step hangs."""
 
-    def __init__(self, launch: Launch, pipe: Pipe) -> None:
-        self._connection = Connection(launch.redis_url, wait_for_redis=True)
+    def __init__(self, startup: Startup, pipe: Pipe) -> None:
+        self._connection = Connection(startup.redis_url, wait_for_redis=True)
         self.fleet = Fleet(self._connection)
-        self.blank_report = WorkerReport(id=launch.worker_id, pid=os.getpid())
+        self.blank_report = WorkerReport(id=startup.worker_id, pid=os.getpid())
         self.inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         """Jobs from the consumer. A `None` asks the loop to sync with Redis."""
         self.on_job: Callable[[Job], None] = self.inbox.put
@@ -33,13 +33,13 @@ class LeaseKeeper:
         self.duration = 1.0
         self.renewed_at = self._heard_at = time.monotonic()
         self._pipe, self._sending = pipe, threading.Lock()
-        self._step_timeout = launch.worker.step_timeout
+        self._step_timeout = startup.worker.step_timeout
         self._stepping_since: float | None = None
         threading.Thread(target=self._listen, args=(pipe,), daemon=True).start()
         threading.Thread(target=self._watch_steps, daemon=True).start()
         self.duration = self.fleet.sync(self.blank_report, known=None, join=True).lease
         threading.Thread(target=self._keep_alive, daemon=True).start()
-        Subscription(self._connection, [WAKE, f"{WAKE}:{launch.worker_id}"], lambda _: self.request_sync())
+        Subscription(self._connection, [WAKE, f"{WAKE}:{startup.worker_id}"], lambda _: self.request_sync())
 
     @property
     def heartbeat_interval(self) -> float:

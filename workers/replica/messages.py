@@ -12,7 +12,7 @@ from orchestrator.settings import ConnectionSettings, EngineSettings, WorkerSett
 
 
 @dataclass(frozen=True)
-class Launch:
+class Startup:
     """The consumer's first message."""
 
     worker_id: str

@@ -14,23 +14,23 @@ from orchestrator.logs import configure_logging
 from workers.engine import EngineProtocol
 from workers.replica.lease import LeaseKeeper
 from workers.replica.loop import EngineLoop
-from workers.replica.messages import Launch, Limits
+from workers.replica.messages import Limits, Startup
 from workers.replica.source import open_source
 
 logger = logging.getLogger("workers.engine")
 
 
-def _serve(launch: Launch, lease: LeaseKeeper) -> None:
-    engine_class = pkgutil.resolve_name(launch.worker.engine)
+def _serve(startup: Startup, lease: LeaseKeeper) -> None:
+    engine_class = pkgutil.resolve_name(startup.worker.engine)
     # This must follow the engine's import, because Paddle installs a SIGTERM handler of its own.
     signal.signal(signal.SIGTERM, lambda *_: lease.exit_process())
-    source = open_source(launch.connection, lease.fleet, lease.await_state())
-    engine: EngineProtocol = engine_class(launch.engine, source.base)
+    source = open_source(startup.connection, lease.fleet, lease.await_state())
+    engine: EngineProtocol = engine_class(startup.engine, source.base)
     if missing := sorted(get_protocol_members(EngineProtocol) - set(dir(engine))):
-        raise StartupError(f"--engine {launch.worker.engine} lacks {', '.join(missing)} of EngineProtocol")
+        raise StartupError(f"--engine {startup.worker.engine} lacks {', '.join(missing)} of EngineProtocol")
     has_tokenizer = (source.base / "tokenizer.json").exists()
     lease.send_to_consumer(Limits(source.architecture.vocab_size, engine.max_model_len, has_tokenizer, engine.dtype))
-    EngineLoop(engine, source, lease, launch.engine).run()
+    EngineLoop(engine, source, lease, startup.engine).run()
 
 
 def main() -> None:
@@ -38,12 +38,12 @@ def main() -> None:
     configure_logging("engine")
     pipe: Connection = Connection(int(sys.argv[1]))
     try:
-        launch = pipe.recv()
+        startup = pipe.recv()
     except (EOFError, ConnectionError):
         return  # The consumer has gone.
-    lease = LeaseKeeper(launch, pipe)
+    lease = LeaseKeeper(startup, pipe)
     try:
-        _serve(launch, lease)
+        _serve(startup, lease)
     except RegattaError as error:
         lease.send_to_consumer(StartupError(str(error)))
     except Exception:
