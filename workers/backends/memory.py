@@ -73,6 +73,12 @@ class Arena:
         taken, self._rest = self._rest[:size], self._rest[size + -size % _CACHE_LINE :]
         return taken.view(dtype).reshape(shape)
 
+    def widened(self, values: np.ndarray) -> np.ndarray:
+        """Return a float32 copy."""
+        copy = self.take(values.shape, np.float32)
+        copy[...] = values
+        return copy
+
     def _next_chunk(self, size: int) -> np.ndarray:
         mapped = _mapped_size(size)
         mapping = next((spare for spare in self._spare if len(spare) == mapped), None)

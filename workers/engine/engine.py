@@ -89,7 +89,7 @@ class Engine(EngineProtocol):
         return self._samples.compile_grammar(rollout)
 
     def bytes_for(self, stored_size: int, *, is_adapter: bool) -> int:
-        return (self.backend.bytes_for_adapter if is_adapter else self.backend.bytes_for_weights)(stored_size)
+        return self.backend.bytes_for(stored_size, is_adapter=is_adapter)
 
     def assign(
         self, lane: str, weights: Weights, adapter: Adapter | None, version: str, commit: int, *, keep_kv: bool
@@ -134,6 +134,7 @@ class Engine(EngineProtocol):
             self.backend.release_kv()
             self._has_kv = False
         self.backend.trim()
+        host.trim_heap()
 
     def restore_kv(self) -> None:
         if not self._has_kv:

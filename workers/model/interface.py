@@ -96,11 +96,8 @@ class Backend(Protocol):
     def stage_adapter(self, updates: Updates) -> Adapter:
         """Lay out an adapter. Any thread may call this."""
 
-    def bytes_for_weights(self, stored_size: int) -> int:
-        """What a stored version of this size takes once it is staged."""
-
-    def bytes_for_adapter(self, stored_size: int) -> int:
-        """What a stored adapter of this size, which is in float32, takes once it is staged."""
+    def bytes_for(self, stored_size: int, *, is_adapter: bool) -> int:
+        """What a stored version of this size takes once it is staged. An adapter is stored in float32."""
 
     def serve(self, *bases: Weights) -> None:
         """From now on batches run only on these weights. Let go of any others, and of every adapter.
@@ -114,7 +111,7 @@ class Backend(Protocol):
         """Let go of the KV pool and of any working memory."""
 
     def trim(self) -> None:
-        """Return to the system what allocators keep of the memory that was let go."""
+        """Return to the device what its allocator keeps of the memory that was let go."""
 
     def try_batch(self, batch: Batch, weights: Weights, adapters: Sequence[Adapter] = ()) -> list[Drawn] | None:
         """Run a batch whose weights may be only staged, and keep nothing of them. No step is running meanwhile.

@@ -97,11 +97,10 @@ class CpuBackend:
     def stage_adapter(self, updates: Updates) -> Adapter:
         return Adapter(frozenset(updates), pack_adapter(updates, self.architecture.lora_targets, self.per_word))
 
-    def bytes_for_weights(self, stored_size: int) -> int:
+    def bytes_for(self, stored_size: int, *, is_adapter: bool) -> int:
+        if is_adapter:
+            return stored_size // self.per_word
         return self._setup.weight_bytes(self.precision.matrices) if self.precision.matrices else stored_size
-
-    def bytes_for_adapter(self, stored_size: int) -> int:
-        return stored_size // self.per_word
 
     def serve(self, *bases: Weights) -> None:
         self.recordings, self._staged = {}, None
@@ -115,7 +114,7 @@ class CpuBackend:
         self.pool, self.recordings, self._working = None, {}, {}
 
     def trim(self) -> None:
-        host.trim_heap()
+        """This back end's memory is in mappings, which go back when they are dropped."""
 
     def try_batch(self, batch: Batch, weights: Weights, adapters: Sequence[Adapter] = ()) -> list[Drawn]:
         drawn = self.run(batch, weights, adapters)()

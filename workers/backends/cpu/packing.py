@@ -44,30 +44,26 @@ class CpuStaging:
         self._paired = paired
 
     def matrix(self, spec: Matmul, weight: np.ndarray, bias: np.ndarray | None) -> Packed:
-        return pack(self._arena, spec, weight, bias, paired=self._paired)
+        if weight.dtype == np.float16 and not WIDENS_FLOAT16:
+            weight = weight.astype(np.float32)
+        form = {"float32": tiles.FLOAT32, "bfloat16": tiles.BFLOAT16, "float16": tiles.FLOAT16}[weight.dtype.name]
+        if self._paired:
+            weight, form = _padded_rows(weight, 2).view(np.float32), tiles.PAIRS
+        bits = f"u{weight.itemsize}"
+        # Each column of a panel gets the number of its output, counted from 1 so that 0 can stand for padding.
+        halves = _halves(np.arange(1, len(weight) + 1), spec.gated)
+        count, turns = len(halves[0]), -(-weight.shape[1] // STREAMS)
+        sources = np.stack(halves, axis=2 if weight.dtype == memory.BFLOAT16 else 1).reshape(count, 2 * LANES)
+        panels = self._arena.take((-(-count // BUNDLE), STREAMS, BUNDLE, turns, 2 * LANES), weight.dtype)
+        words = _padded_rows(weight.view(bits), STREAMS).reshape(-1).view(np.uint64)
+        _deal(panels.view(bits).reshape(-1), words, padded(sources, BUNDLE), turns, STREAMS, BUNDLE)
+
+        biases = None if bias is None else as_tensor(self._arena.widened(np.stack(_halves(bias, spec.gated), axis=1)))
+        outputs = len(weight) // 2 if spec.gated else len(weight)
+        return Packed(spec, as_tensor(panels), biases, outputs, turns, form, count)
 
     def vector(self, spec: Norm, values: np.ndarray) -> Tensor:
-        return pack_vector(self._arena, values)
-
-
-def pack(arena: Arena, spec: Matmul, weight: np.ndarray, bias: np.ndarray | None, *, paired: bool) -> Packed:
-    if weight.dtype == np.float16 and not WIDENS_FLOAT16:
-        weight = weight.astype(np.float32)
-    form = {"float32": tiles.FLOAT32, "bfloat16": tiles.BFLOAT16, "float16": tiles.FLOAT16}[weight.dtype.name]
-    if paired:
-        weight, form = _padded_rows(weight, 2).view(np.float32), tiles.PAIRS
-    bits = f"u{weight.itemsize}"
-    # Each column of a panel gets the number of its output, counted from 1 so that 0 can stand for padding.
-    halves = _halves(np.arange(1, len(weight) + 1), spec.gated)
-    count, turns = len(halves[0]), -(-weight.shape[1] // STREAMS)
-    sources = np.stack(halves, axis=2 if weight.dtype == memory.BFLOAT16 else 1).reshape(count, 2 * LANES)
-    panels = arena.take((-(-count // BUNDLE), STREAMS, BUNDLE, turns, 2 * LANES), weight.dtype)
-    words = _padded_rows(weight.view(bits), STREAMS).reshape(-1).view(np.uint64)
-    _deal(panels.view(bits).reshape(-1), words, padded(sources, BUNDLE), turns, STREAMS, BUNDLE)
-
-    bias_tensor = None if bias is None else pack_vector(arena, np.stack(_halves(bias, spec.gated), axis=1))
-    outputs = len(weight) // 2 if spec.gated else len(weight)
-    return Packed(spec, as_tensor(panels), bias_tensor, outputs, turns, form, count)
+        return as_tensor(self._arena.widened(values))
 
 
 @njit(nogil=True)  # type: ignore[misc, untyped-decorator, unused-ignore]
@@ -103,12 +99,6 @@ def _deal(panels: np.ndarray, words: np.ndarray, sources: np.ndarray, turns: int
 
 with suppress(RuntimeError):  # Numba raises if it has no folder that it can write to.
     _deal.enable_caching()
-
-
-def pack_vector(arena: Arena, values: np.ndarray) -> Tensor:
-    widened = arena.take(values.shape, np.float32)
-    widened[...] = values
-    return as_tensor(widened)
 
 
 def _halves(array: np.ndarray, gated: bool) -> list[np.ndarray]:

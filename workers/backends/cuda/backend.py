@@ -10,7 +10,6 @@ from dataclasses import replace
 import numpy as np
 
 from orchestrator.errors import StartupError, UpdateRefused
-from workers.backends import host
 from workers.backends.allocators import Buffer
 from workers.backends.cuda.adapters import adapter_tasks, pack_adapter, packed_bytes
 from workers.backends.cuda.attention import plan_attention
@@ -100,12 +99,10 @@ class CudaBackend:
         self.device.write(buffer.address, packed)
         return Adapter(frozenset(updates), buffer)
 
-    def bytes_for_weights(self, stored_size: int) -> int:
-        """Graphs name the addresses of weights, so each base has its own."""
-        return self._weight_bytes + self._graph_bytes
-
-    def bytes_for_adapter(self, stored_size: int) -> int:
-        return packed_bytes(stored_size, self.layout.architecture.lora_targets, self.dtype)
+    def bytes_for(self, stored_size: int, *, is_adapter: bool) -> int:
+        if is_adapter:
+            return packed_bytes(stored_size, self.layout.architecture.lora_targets, self.dtype)
+        return self._weight_bytes + self._graph_bytes  # Graphs name the addresses of weights, so each base has its own.
 
     def serve(self, *bases: Weights) -> None:
         leaving = [weights for weights in self._served if weights not in bases]
@@ -133,7 +130,6 @@ class CudaBackend:
 
     def trim(self) -> None:
         self.device.trim()
-        host.trim_heap()
 
     def try_batch(self, batch: Batch, weights: Weights, adapters: Sequence[Adapter] = ()) -> list[Drawn] | None:
         staging, served = weights.staging, tuple(self._served)

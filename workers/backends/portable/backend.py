@@ -57,11 +57,9 @@ class PortableStaging:
         return self._place(values)
 
     def _place(self, values: np.ndarray) -> Tensor:
-        if not self._backend.on_host:
-            return self._backend.to_device(values.astype(np.float32))
-        widened = self._arena.take(values.shape, np.float32)
-        widened[...] = values
-        return as_tensor(widened)
+        if self._backend.on_host:
+            return as_tensor(self._arena.widened(values))
+        return self._backend.to_device(values.astype(np.float32))
 
 
 class PortableBackend:
@@ -102,11 +100,8 @@ class PortableBackend:
         }
         return Adapter(frozenset(updates), staged)
 
-    def bytes_for_weights(self, stored_size: int) -> int:
-        return self._setup.weight_bytes(self.dtype)
-
-    def bytes_for_adapter(self, stored_size: int) -> int:
-        return stored_size
+    def bytes_for(self, stored_size: int, *, is_adapter: bool) -> int:
+        return stored_size if is_adapter else self._setup.weight_bytes(self.dtype)
 
     def serve(self, *bases: Weights) -> None:
         """This back end holds no weights between steps."""
@@ -127,7 +122,6 @@ class PortableBackend:
 
     def trim(self) -> None:
         self._allocator.trim()
-        host.trim_heap()
 
     def try_batch(self, batch: Batch, weights: Weights, adapters: Sequence[Adapter] = ()) -> list[Drawn]:
         return self.run(batch, weights, adapters)()
