@@ -85,7 +85,9 @@ def field_rows(schema: Schema, prefix: str = "") -> Iterator[tuple[str, str, str
         default = "" if field.get("default") in (None, "", [], {}) else f"`{json.dumps(field['default'])}`"
         required = name in schema.get("required", ())
         yield f"`{prefix}{name}`", "required" if required else default, field.get("description", "")
-        yield from field_rows(field, f"{name}.")
+        if "$ref" in field:
+            inner = openapi_document()["components"]["schemas"][field["$ref"].rpartition("/")[2]]
+            yield from field_rows(inner, f"{prefix}{name}.")
 
 
 def fields(title: str, schema: Schema) -> str:

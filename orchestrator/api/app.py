@@ -75,8 +75,8 @@ def create_api(services: Services) -> FastAPI:
     app.state.services = services
 
     @app.exception_handler(RegattaError)
-    async def refuse(_: Request, error: RegattaError) -> Response:
-        return reply(openai_error(error), error.http_status)
+    async def refuse(request: Request, error: RegattaError) -> Response:
+        return reply(getattr(request.state, "error_shape", openai_error)(error), error.http_status)
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:

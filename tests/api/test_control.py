@@ -58,6 +58,13 @@ def test_arguments_come_from_the_query_or_from_a_body_of_any_type(http):
     assert http.post("/v1/wakeup").json()["result"]["asleep"] == []
 
 
+def test_the_query_takes_an_argument_of_any_type(http):
+    label = uuid.uuid4().hex
+    relabelled = post(http, f"/v1/update_weights?relabel=true&merged=0&version={label}&timeout=60")
+    assert relabelled["result"]["version"] == label
+    assert "relabel" in post(http, "/v1/update_weights?relabel=perhaps", 400)["error_message"]
+
+
 def test_refusals_are_4xx_in_the_envelope(http, tmp_path):
     for path, body, status, named in [
         ("/v1/pause", {"mode": "later"}, 400, "mode"),

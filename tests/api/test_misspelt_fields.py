@@ -91,6 +91,15 @@ def test_a_control_calls_field_is_read_from_its_query_too(fleet, http):
     assert "did you mean policy" in refusal(http.get("/is_paused?polcy=side"))["message"]
 
 
+@pytest.mark.parametrize(
+    ("route", "meant"),
+    [("/v1/versions?polcy=side", "policy"), ("/v1/operations?limt=1", "limit"), ("/v1/policy_health?aftr=1", "after")],
+)
+def test_a_misspelt_query_is_refused(http, route, meant):
+    response = http.get(route)
+    assert response.status_code == 400 and f"did you mean {meant}" in response.text
+
+
 def test_a_misplaced_field_passes_if_it_asks_for_nothing(http):
     idle = {"top_logprobs": 0, "return_logprob": False, "add_generation_prompt": True, "tools": [], "topp": None}
     assert sampled(ask(http, COMPLETIONS, False, idle)) == sampled(ask(http, COMPLETIONS, False, {}))

@@ -5,8 +5,7 @@ from jsonschema import Draft202012Validator
 from openapi_spec_validator import validate
 
 from orchestrator.api.app import openapi_document
-from orchestrator.api.generation import places
-from orchestrator.protocol.foreign_fields import OTHER_SPELLINGS
+from tests.api.test_peer_fields import MODELS
 
 DOCUMENT = openapi_document()
 OPERATIONS = {(method, path): one for path, methods in DOCUMENT["paths"].items() for method, one in methods.items()}
@@ -26,8 +25,14 @@ def schema_of(path, method="post"):
     return content["schema"]
 
 
+def fields_in(schema):
+    if "$ref" in schema:
+        schema = DOCUMENT["components"]["schemas"][schema["$ref"].rpartition("/")[2]]
+    return schema.get("properties", {})
+
+
 def undescribed(schema):
-    for name, field in schema.get("properties", {}).items():
+    for name, field in fields_in(schema).items():
         yield from [] if field.get("description") else [name]
         yield from undescribed(field)
 
@@ -49,22 +54,14 @@ def test_every_route_that_reads_a_body_describes_each_field():
     assert {(path, name) for method, path in with_body for name in undescribed(schema_of(path, method))} == set()
 
 
-@pytest.mark.parametrize(
-    ("path", "place", "inner"),
-    [
-        ("/v1/completions", places.COMPLETION, None),
-        ("/v1/chat/completions", places.CHAT, None),
-        ("/generate", places.SGLANG, places.SGLANG_SAMPLING),
-        ("/inference/v1/generate", places.VLLM, places.VLLM_SAMPLING),
-        ("/tokenize", places.TOKENIZE, None),
-        ("/detokenize", places.DETOKENIZE, None),
-    ],
-)
-def test_a_generation_route_lists_every_field_that_it_reads(path, place, inner):
-    """`rid` is another name for `request_id`. Some routes know the other names here only to refuse them."""
-    fields, others = schema_of(path)["properties"], {"rid", "echo", *OTHER_SPELLINGS}
-    assert set(place.read) - others <= fields.keys()
-    assert inner is None or set(inner.read) - others <= fields["sampling_params"]["properties"].keys()
+@pytest.mark.parametrize("peer", MODELS)
+def test_a_generation_route_lists_every_field_that_it_reads(peer):
+    """`rid` is another name for `request_id`."""
+    path, nested, kinds = MODELS[peer]
+    fields = fields_in(schema_of(path))
+    listed = fields_in(fields["sampling_params"]) if nested else fields
+    assert set(kinds["read"]) - {"rid"} <= listed.keys()
+    assert listed.keys().isdisjoint(kinds["refused"])
 
 
 @pytest.mark.parametrize(

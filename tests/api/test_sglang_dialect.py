@@ -153,3 +153,8 @@ def test_its_words_on_the_chat_route(http):
 
 def test_model_means_nothing_to_a_fleet_with_one_policy(http):
     assert len(post(http, "/generate", model="any name", **asking(max_new_tokens=2))["output_ids"]) == 2
+
+
+@pytest.mark.parametrize("name", ["min_new_tokens", "min_tokens"])
+def test_the_default_length_grows_to_the_least_that_is_asked_for(http, name):
+    assert len(post(http, "/generate", **asking(**{name: 130}))["output_ids"]) == 130

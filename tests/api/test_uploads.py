@@ -231,3 +231,10 @@ def test_an_upload_is_spent_a_minute_after_success_and_ten_after_failure(tmp_pat
     use = {"arguments": {"upload": tmp_path.name}, "state": state, "ended_at": 1000}
     assert is_spent(tmp_path, [use], updating=False, now=1000 + age) == spent
     assert not is_spent(tmp_path, [use | {"state": "STARTED"}, use], updating=False, now=1000 + age)
+
+
+def test_an_unknown_hash_is_refused_like_any_other_field(http):
+    _, place = begin(http)
+    refusal = http.put(f"{place}/model.safetensors?hash=md5", content=b"a")
+    assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "hash")
+    http.delete(place).raise_for_status()

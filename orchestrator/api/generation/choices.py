@@ -5,10 +5,10 @@ import uuid
 from abc import abstractmethod
 from collections.abc import Iterable
 
+from orchestrator.api.generation.bodies import Options
 from orchestrator.api.generation.deltas import Delta, TextRules
 from orchestrator.api.generation.logprobs import prompt_logprobs, token_names
 from orchestrator.api.generation.models import ServedModel
-from orchestrator.api.generation.options import Options
 from orchestrator.api.generation.request import Generation
 from orchestrator.api.http.bodies import Json
 from orchestrator.protocol.rollouts import Rollout

@@ -1,79 +1,61 @@
-"""The request fields of other servers: which reach a rollout, and which are refused."""
+"""Makes rollouts of a request's fields."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+from orchestrator.api.generation.bodies import SamplingFields
 from orchestrator.api.generation.models import ServedModel
-from orchestrator.api.generation.translation import LOGPROB_FLAGS, translate, within_context
-from orchestrator.api.http.bodies import Fields, Json
+from orchestrator.api.generation.translation import LOGPROB_FLAGS, translate
+from orchestrator.api.http.bodies import Json
 from orchestrator.client import Client
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.constraints import CONSTRAINT_FIELDS, grammar_field
-from orchestrator.protocol.foreign_fields import OTHER_SPELLINGS, UNSUPPORTED, UNSUPPORTED_OVER_HTTP, refuse_unsupported
 from orchestrator.protocol.rollouts import Labels, Rollout, Routing, Sampling, WeightsChoice, fields_of
 
 _READ_BY_ROUTES = {*fields_of(WeightsChoice), "logprobs", "session_id"}
 SAMPLING = frozenset({*fields_of(Sampling, Routing, Labels), *LOGPROB_FLAGS, *CONSTRAINT_FIELDS}) - _READ_BY_ROUTES
-"""The fields that go from a body to its rollouts as they are."""
-_UNSUPPORTED = {name: values for name, values in UNSUPPORTED.items() if name != "lora_path"}
-
-
-class Salts(Fields):
-    cache_salt: str = ""
-    extra_key: str = ""
-    """SGLang also keeps cached prefixes apart by this field."""
-
-
-def refuse_foreign(body: Json) -> None:
-    refuse_unsupported(body, _UNSUPPORTED)
-    refuse_unsupported(body, UNSUPPORTED_OVER_HTTP)
-
-
-def cache_salt(body: Json) -> Json:
-    """The rollout's field for the salts in `body`, if it has any."""
-    salts = Salts.parse(body)
-    salt = "\0".join(filter(None, (salts.cache_salt, salts.extra_key)))
-    return {"cache_salt": salt} if salt else {}
-
-
-def at_the_top(body: Json) -> Json:
-    """The rollout's fields that come beside `sampling_params`, on routes that have those."""
-    return cache_salt(body) | {name: body.get(name) for name in Labels.model_fields}
-
-
-def sampling_fields(body: Json, translated: Collection[str] = ()) -> Json:
-    """Pick the sampling fields that have Regatta's own names. `Rollout` checks their values later."""
-    refuse_foreign(body)
-    understood = {*translated, *LOGPROB_FLAGS}
-    refuse_unsupported(body, {name: values for name, values in OTHER_SPELLINGS.items() if name not in understood})
-    refuse_unsupported(body, {"best_of": (1, body.get("n"))})
-    return {name: value for name, value in body.items() if name in SAMPLING and name != "cache_salt"} | cache_salt(body)
+"""The fields that go from a body to its rollouts, whatever the route."""
 
 
 def split_prompts(given: object, field: str, limit: int) -> list[str | list[int]]:
     """Turn text, token ids or a list of either into a list of prompts. The ids are checked later."""
     prompts: list[Any] = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
-    if len(prompts) > limit:
-        raise InvalidRequest(f"{field}: {len(prompts)} prompts are more than --max-prompts ({limit})", field)
+    check_count(len(prompts), field, limit)
     if not all(prompt and isinstance(prompt, str | list) for prompt in prompts):
         raise InvalidRequest(f"{field}: give text, token ids or a list of either, and none of them empty", field)
     return prompts
 
 
-def default_max_tokens(usual: int, served: ServedModel, prompt: list[int], min_tokens: int) -> int:
-    """Fit a route's default to the prompt and to `min_tokens`, so that the default never causes a refusal."""
-    return max(min(usual, served.max_model_len - len(prompt)), min_tokens, 1)
+def check_count(prompts: int, field: str, limit: int) -> None:
+    if prompts > limit:
+        raise InvalidRequest(f"{field}: {prompts} prompts are more than --max-prompts ({limit})", field)
 
 
-def parse_rollout(client: Client, fields: Json, request_names: Mapping[str, str], context: int | None) -> Rollout:
-    """Build a rollout that the fleet can run. An error calls a field by its name in `request_names`.
+def parse_rollout(
+    client: Client,
+    served: ServedModel,
+    asked: SamplingFields,
+    own: Json,
+    request_names: Mapping[str, str],
+    *,
+    usual_tokens: int | None = None,
+    shorten: bool = True,
+) -> Rollout:
+    """Build a rollout that the fleet can run, from the fields that were `asked` and the route's `own`, which win.
 
-    A `max_tokens` that reaches beyond `context` tokens is lowered. Without `context` it is refused.
+    An error calls a field by its name in `request_names`. `usual_tokens` stands in for a `max_tokens` that is left out,
+    and never causes a refusal. A `max_tokens` beyond the context is lowered, or refused if `shorten` is false.
     """
+    salt = "\0".join(filter(None, (asked.cache_salt, asked.extra_key)))
+    fields = asked.given(SAMPLING) | served.weights | {"cache_salt": salt or None} | own
     try:
-        rollout = translate(fields)
-        if context is not None:
-            rollout = within_context(rollout, context)
+        rollout = translate(fields, asked)
+        room, least = served.max_model_len - len(rollout.prompt_token_ids), max(rollout.min_tokens, 1)
+        if rollout.max_tokens is None and usual_tokens:
+            rollout = rollout.model_copy(update={"max_tokens": max(min(usual_tokens, room), least)})
+        if shorten and rollout.max_tokens and rollout.max_tokens > room:
+            # If the prompt or `min_tokens` cannot fit, the check names that instead.
+            rollout = rollout.model_copy(update={"max_tokens": room if room >= least else None})
         client.check(rollout)
     except InvalidRequest as error:
         if error.field == "structured_outputs":

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple, Self
 
-from orchestrator.api.http.bodies import Fields, Json
+from orchestrator.api.generation.bodies import Weights
+from orchestrator.api.http.bodies import Json
 from orchestrator.client import Client
 from orchestrator.errors import InvalidRequest, NotFound, Unavailable
 from orchestrator.protocol.policies import RESERVED_NAMES
@@ -12,14 +13,6 @@ from orchestrator.text.model_text import ModelText
 ANY_MODEL = ("", *RESERVED_NAMES)
 """These also mean the default policy, because FastDeploy's examples name the model `"default"` or `"null"`."""
 PIN_FIELDS = [name for name in WeightsChoice.model_fields if name != "policy"]
-
-
-class ModelNames(Fields):
-    model: str = ""
-    """A policy's name, or an adapter's folder in `--weights-dir`. The served name or none is the default policy."""
-    policy: str = ""
-    lora_path: str = ""
-    """SGLang names a loaded adapter by this field."""
 
 
 class UnknownModel(NotFound):
@@ -42,28 +35,28 @@ class ServedModel(NamedTuple):
     """The fields by which a rollout names these weights."""
 
 
-def served_model(client: Client, *bodies: Json) -> ServedModel:
-    """Find the policy that a request names. A field of a later body wins over that of an earlier one."""
-    given = {name: value for body in bodies for name, value in body.items() if value is not None}
+def served_model(client: Client, asked: Weights) -> ServedModel:
+    """Find the policy that a request names."""
     fleet = client.snapshot()
     if fleet.state is None or fleet.model is None or fleet.max_model_len is None:
         raise Unavailable.not_started()
-    field, name = _chosen(ModelNames.parse(given), fleet.model.name)
+    field, name = _chosen(asked, fleet.model.name)
     key, state = fleet.model.policy_key(name), fleet.state
     if key not in state.policies:  # The policy may be newer than the snapshot.
         state = client.fleet.state() or state
     if key not in state.policies:
         raise UnknownModel.called(name, fleet.model.name, field)
-    weights = {pin: given[pin] for pin in PIN_FIELDS if pin in given} | ({"policy": key} if key else {})
-    version = str(given.get("weight_version", state.policies[key].version.label))
+    weights = asked.given(PIN_FIELDS) | ({"policy": key} if key else {})
+    version = str(weights.get("weight_version", state.policies[key].version.label))
     return ServedModel(name, fleet.max_model_len, fleet.model.vocab_size, version, client.text(), weights)
 
 
-def _chosen(names: ModelNames, served: str) -> tuple[str, str]:
+def _chosen(names: Weights, served: str) -> tuple[str, str]:
     """Return the field that names the policy, and the name."""
     # OpenAI's clients must send a `model`, so the served model's name gives way to the other two fields.
     model = "" if names.model in (*ANY_MODEL, served) else names.model
-    given = {field: name for field, name in (names.model_dump() | {"model": model}).items() if name}
+    named = {"model": model, "policy": names.policy, "lora_path": names.lora_path}
+    given = {field: name for field, name in named.items() if name}
     if len(set(given.values())) > 1:
         raise InvalidRequest(f"{' and '.join(given)} name different policies; give one", list(given)[-1])
     return next(iter(given.items()), ("model", served))

@@ -1,81 +1,93 @@
-"""Which fields each generation route reads, and where. Any other of ours would be ignored there, so it is refused."""
+"""Reads a generation route's body. A field of ours that the route would ignore is refused, with advice."""
 
 from collections.abc import Collection
+from typing import TypeVar
 
+from orchestrator.api.generation.bodies import (
+    ChatBody,
+    CompletionBody,
+    SamplingFields,
+    SglangBody,
+    SglangParams,
+    StreamOptions,
+    VllmBody,
+    VllmParams,
+)
 from orchestrator.api.generation.fields import SAMPLING
-from orchestrator.api.generation.options import Options, StreamOptions
-from orchestrator.api.http.bodies import Json
-from orchestrator.protocol.foreign_fields import OTHER_SPELLINGS, UNSUPPORTED, UNSUPPORTED_OVER_HTTP
-from orchestrator.protocol.rollouts import Labels, WeightsChoice, fields_of
+from orchestrator.api.http.bodies import Fields, Json
+from orchestrator.protocol.foreign_fields import OTHER_SPELLINGS, UNSUPPORTED, UNSUPPORTED_OVER_HTTP, refuse_unsupported
+from orchestrator.protocol.rollouts import Labels
 from orchestrator.protocol.spelling import WRAPPERS, Place
-from orchestrator.text.model_text import ChatOptions
 
-_WEIGHTS = {"model", "lora_path", *fields_of(WeightsChoice)}
-_LABELS = fields_of(Labels)
-_SALTS = {"cache_salt", "extra_key"}
-_ANY_BODY = {*_WEIGHTS, *_SALTS, *_LABELS, "session_id", "request_id", "rid", "stream", "return_sampling_mask"}
-_SAMPLING = {*SAMPLING, *OTHER_SPELLINGS, *_SALTS, *_WEIGHTS}
-"""`sampling_fields` refuses the other spellings that a route does not understand."""
-_OPTIONS = {*Options.model_fields}
+Shape = TypeVar("Shape", bound=Fields)
 
-_COMPLETION = {
-    *_ANY_BODY,
-    *_SAMPLING,
-    *_OPTIONS,
-    "prompt",
-    "prompt_token_ids",
-    "logprobs",
-    "echo",
-    "add_special_tokens",
+FOREIGN = {name: harmless for name, harmless in {**UNSUPPORTED, **UNSUPPORTED_OVER_HTTP}.items() if name != "lora_path"}
+_OURS = {*OTHER_SPELLINGS, *CompletionBody.names(), *ChatBody.names(), *VllmBody.names(), *SglangBody.names()}
+ADVICE = {
+    **dict.fromkeys(_OURS, "not read by this route"),
+    **dict.fromkeys(StreamOptions.names(), "belongs in stream_options"),
+    **dict.fromkeys(WRAPPERS, "its fields belong in the body itself"),
 }
-_CHAT = _COMPLETION - {"prompt"} | {*ChatOptions.model_fields, "messages", "input_ids", "metadata", "top_logprobs"}
-_CHAT |= {"tool_choice", "parallel_tool_calls", "parse_reasoning"}
-_VLLM_OPTIONS = {*_OPTIONS, "rid", "output_mode", "detokenize"}
-_VLLM = {*_ANY_BODY, *_VLLM_OPTIONS, "token_ids", "sampling_params"}
-_VLLM_SAMPLING = {*_SAMPLING, *_VLLM_OPTIONS, "logprobs"}
-_SGLANG = {*_ANY_BODY, "text", "input_ids", "sampling_params", "return_prompt_token_ids"}
-_SGLANG |= {"return_logprob", "logprob_start_len", "top_logprobs_num", "return_text_in_logprobs"}
-_SGLANG_SAMPLING = _SAMPLING - {"prompt_logprobs"} | {"custom_params"}
-_ALSO_IN_METADATA = {"chat_template_kwargs", "enable_thinking", "logprobs", "top_logprobs", "return_token_ids"}
-IN_METADATA = SAMPLING - _LABELS | _ALSO_IN_METADATA | {"prompt_token_ids"}
-"""FastDeploy also reads these from a chat's `metadata`. Proxies and agents keep `tags` of their own there."""
+QUERY = Place((), dict.fromkeys(ADVICE, "belongs in the body, and not in the query"))
 
 _HARMLESS = {"metadata", "detokenize", "tool_choice", "parallel_tool_calls"}
 """These change nothing on a route that does not read them."""
-_ADVICE = {
-    **dict.fromkeys(_COMPLETION | _CHAT | _VLLM | _SGLANG, "not read by this route"),
-    **dict.fromkeys(StreamOptions.model_fields, "belongs in stream_options"),
-    **dict.fromkeys(WRAPPERS, "its fields belong in the body itself"),
-}
-_FOREIGN = {*UNSUPPORTED, *UNSUPPORTED_OVER_HTTP} - {"lora_path"}
-"""`refuse_foreign` decides on these."""
+_ALWAYS_GIVEN = ("return_token_ids", "return_weight_versions")
+_INSIDE, _OUTSIDE = "belongs in sampling_params", "belongs at the top of the body"
 
 
 def _place(
     read: Collection[str], others: Collection[str] = (), advice: str = "", harmless: Collection[str] = ()
 ) -> Place:
     """`others` are the fields of another place in the same request, and `advice` points there."""
-    return Place(read, _ADVICE | dict.fromkeys(others, advice), {*_FOREIGN, *_HARMLESS, *harmless})
+    return Place(read, ADVICE | dict.fromkeys(others, advice), {*FOREIGN, *_HARMLESS, *harmless})
 
 
-_INSIDE, _OUTSIDE = "belongs in sampling_params", "belongs at the top of the body"
-_ALWAYS_GIVEN = ("return_token_ids", "return_weight_versions")
-
-COMPLETION = _place(_COMPLETION, ["input_ids"], "not supported")
-CHAT = _place(_CHAT)
-METADATA = _place(IN_METADATA, _CHAT, f"{_OUTSIDE}; a label in metadata is a text", [*_LABELS, "session_id"])
-_STREAM_OPTIONS = _place(StreamOptions.model_fields, _CHAT, _OUTSIDE)
-VLLM = _place(_VLLM, _VLLM_SAMPLING, _INSIDE, ["add_special_tokens"])
-VLLM_SAMPLING = _place(_VLLM_SAMPLING, _VLLM, _OUTSIDE)
-SGLANG = _place(_SGLANG, _SGLANG_SAMPLING, _INSIDE, _ALWAYS_GIVEN)
-SGLANG_SAMPLING = _place(_SGLANG_SAMPLING, _SGLANG, _OUTSIDE, _ALWAYS_GIVEN)
-TOKENIZE = Place({*ChatOptions.model_fields, *_WEIGHTS, "prompt", "messages", "return_token_strs"}, foreign=_ADVICE)
-"""A caller may send a whole request here, to count its tokens."""
-QUERY = Place((), dict.fromkeys(_ADVICE, "belongs in the body, and not in the query"))
-DETOKENIZE = Place({*_WEIGHTS, "tokens", "skip_special_tokens"})
+def _known(shape: type[SamplingFields]) -> set[str]:
+    """`read` refuses the other spellings that a route does not understand, unless their values change nothing."""
+    return {*shape.names(), *OTHER_SPELLINGS}
 
 
-def check_names(body: Json, place: Place) -> None:
-    place.check(body)
-    if isinstance(options := body.get("stream_options"), dict):
+_PLACES: dict[type[Fields], Place] = {
+    CompletionBody: _place(_known(CompletionBody), ["input_ids"], "not supported"),
+    ChatBody: _place({*_known(ChatBody), "echo"}),
+    VllmBody: _place(VllmBody.names(), _known(VllmParams), _INSIDE, ["add_special_tokens"]),
+    VllmParams: _place(_known(VllmParams), VllmBody.names(), _OUTSIDE),
+    SglangBody: _place(SglangBody.names(), _known(SglangParams), _INSIDE, _ALWAYS_GIVEN),
+    SglangParams: _place(_known(SglangParams), SglangBody.names(), _OUTSIDE, _ALWAYS_GIVEN),
+}
+_STREAM_OPTIONS = _place(StreamOptions.names(), _known(ChatBody), _OUTSIDE)
+_ALSO_IN_METADATA = {"chat_template_kwargs", "enable_thinking", "logprobs", "top_logprobs", "return_token_ids"}
+_METADATA = _place(
+    SAMPLING.difference(Labels.model_fields) | _ALSO_IN_METADATA | {"prompt_token_ids"},
+    _known(ChatBody),
+    f"{_OUTSIDE}; a label in metadata is a text",
+    [*Labels.model_fields, "session_id"],  # Proxies and agents keep `tags` of their own there.
+)
+_FROM_METADATA = {*_METADATA.read, *UNSUPPORTED, "completion_token_ids", "generated_token_ids"}
+
+
+def read(shape: type[Shape], fields: Json) -> Shape:
+    """Parse a body, or its `sampling_params`."""
+    _PLACES[shape].check(fields)
+    if isinstance(options := fields.get("stream_options"), dict):
         _STREAM_OPTIONS.check(options)
+    names = shape.names()
+    unread = {name: value for name, value in fields.items() if name not in names}
+    refuse_unsupported(unread, FOREIGN)
+    if issubclass(shape, SamplingFields):
+        refuse_unsupported(unread, {**OTHER_SPELLINGS, "best_of": (1, fields.get("n")), "echo": (False,)})
+    elif isinstance(params := fields.get("sampling_params"), dict):
+        # They are read apart, so that an error names the field inside them.
+        fields = fields | {"sampling_params": read(VllmParams if shape is VllmBody else SglangParams, params)}
+    return shape.parse(fields)
+
+
+def with_metadata(body: Json) -> Json:
+    """Add the fields that FastDeploy reads from a chat's `metadata`. A text there is one of OpenAI's labels."""
+    if not isinstance(metadata := body.get("metadata"), dict):
+        return body
+    metadata = {name: value for name, value in metadata.items() if not isinstance(value, str)}
+    _METADATA.check(metadata)
+    fields = {name: value for name, value in metadata.items() if name in _FROM_METADATA}
+    return fields | {name: value for name, value in body.items() if value is not None}

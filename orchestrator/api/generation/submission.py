@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from orchestrator.api.generation.bodies import Weights
 from orchestrator.api.generation.models import UnknownModel, served_model
 from orchestrator.api.http.context import Services
 from orchestrator.client import Handle
@@ -52,7 +53,7 @@ class Submission:
             except NotFound as error:
                 if error.field != "policy" or rollout.policy is None:
                     raise
-                raise UnknownModel.called(rollout.policy, served_model(client).name) from None
+                raise UnknownModel.called(rollout.policy, served_model(client, Weights()).name) from None
             self._handles.append(handle)
             self._logs.append(LogReader(rollout.n))
             notify = partial(self._notify, prompt)

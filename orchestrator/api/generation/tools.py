@@ -10,7 +10,7 @@ from orchestrator.protocol.constraints import grammar_field
 from orchestrator.protocol.rollouts import Rollout
 from orchestrator.text.formats import THINK_END
 from orchestrator.text.grammar_source import to_lark
-from orchestrator.text.model_text import ModelText
+from orchestrator.text.model_text import ModelText, read_options
 from orchestrator.text.replies import ReplyRules
 from orchestrator.text.reply_grammar import Schema, arguments_schema, reply_grammar
 
@@ -44,10 +44,10 @@ class ToolChoice(NamedTuple):
 
 def tool_choice(body: Json, text: ModelText, has_ids: bool) -> ToolChoice:
     """`has_ids` says that the request brings its prompt as token ids. Such a caller reads the model's text itself."""
-    choice = "auto" if body.get("tool_choice") is None else body["tool_choice"]
-    if choice == "none" or (choice == "auto" and (has_ids or not body.get("tools"))):
+    choice, tools = "auto" if body.get("tool_choice") is None else body["tool_choice"], read_options(body).tools
+    if choice == "none" or (choice == "auto" and (has_ids or not tools)):
         return ToolChoice({})
-    if not body.get("tools"):
+    if not tools:
         raise _refusal('without tools it must be "none" or "auto"')
     if not text.call_format:
         raise _refusal(

@@ -1,5 +1,7 @@
 """Makes a rollout of sampling values as FastDeploy and vLLM read them. The task itself takes only plain ones."""
 
+from typing import Annotated
+
 from pydantic import Field, SkipValidation, ValidationError
 
 from orchestrator.api.http.bodies import Fields, Json
@@ -12,15 +14,18 @@ LOGPROB_FLAGS = ("temp_scaled_logprobs", "top_p_normalized_logprobs")
 _SEEDS = 2**63
 _RANDOM_SEED = -1
 _PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty", "min_tokens")
+Seed = Annotated[int, Field(ge=-_SEEDS, lt=_SEEDS)]
 
 
 class PeerSampling(Fields):
     """The fields that have values, or names, which a rollout does not take."""
 
     top_p: float = Field(default=1, ge=0, le=1)
-    seed: int | None = Field(default=None, ge=-_SEEDS, lt=_SEEDS)
+    """Truncates to the likeliest tokens that together have this much probability. 0 is greedy."""
+    seed: Seed | None = None
     """A token's random number follows the seed, its sample and its position. -1 is random, which is the default."""
     stop: SkipValidation[str | list[str] | None] = None
+    """One string or several, each of which ends a sample. The ids keep the token that completed it."""
     temp_scaled_logprobs: bool | None = None
     """FastDeploy's flag for log-probabilities after the temperature. It chooses `logprobs_mode`."""
     top_p_normalized_logprobs: bool | None = None
@@ -32,10 +37,10 @@ def plain_seed(seed: int) -> int:
     return seed + _SEEDS if seed < 0 else seed
 
 
-def translate(fields: Json) -> Rollout:
+def translate(fields: Json, foreign: PeerSampling) -> Rollout:
     """Values are converted where nothing is lost, so `"3"` and `3.0` are 3."""
-    foreign = PeerSampling.parse(fields)
-    given = fields | {"seed": None if foreign.seed in (None, _RANDOM_SEED) else plain_seed(foreign.seed or 0)}
+    seed = fields.get("seed", _RANDOM_SEED)
+    given = fields | {"seed": None if seed == _RANDOM_SEED else plain_seed(seed)}
     if foreign.top_p == 0:
         given["top_p"] = None
     if isinstance(stop := fields.get("stop"), str | list):
@@ -48,14 +53,6 @@ def translate(fields: Json) -> Rollout:
     if "logprobs" in given and foreign.model_fields_set.intersection(LOGPROB_FLAGS):
         rollout = rollout.model_copy(update={"logprobs_mode": _flagged_mode(rollout, foreign)})
     return _greedy(rollout) if foreign.top_p == 0 else rollout
-
-
-def within_context(rollout: Rollout, max_model_len: int) -> Rollout:
-    """Lower `max_tokens` to what fits. If the prompt or `min_tokens` cannot fit, the later check names that instead."""
-    room = max_model_len - len(rollout.prompt_token_ids)
-    if rollout.max_tokens is None or rollout.max_tokens <= room:
-        return rollout
-    return rollout.model_copy(update={"max_tokens": room if room >= max(rollout.min_tokens, 1) else None})
 
 
 def _greedy(rollout: Rollout) -> Rollout:

@@ -22,6 +22,7 @@ from orchestrator.net.access import (
     may_be_dns_rebinding,
 )
 from orchestrator.protocol.episodes import BASE_PATH, CREDENTIAL, id_for
+from orchestrator.protocol.operations import UpdateWeights
 from orchestrator.settings import ConnectionSettings, ListenSettings
 
 PUBLIC_PATHS = ("/", "/health")
@@ -30,8 +31,9 @@ _AGENT_PATH = re.compile(f"/v1/episodes/({CREDENTIAL})(/.*)?", re.DOTALL)
 
 def check_update(services: Services, arguments: Mapping[str, Any]) -> None:
     """Stop a remote or unknown caller from making the coordinator read any path. This call may block on Redis."""
+    path = UpdateWeights.parse(arguments).model_path
     is_known = services.connection.api_key is not None or is_owner_only(services.connection, services.settings)
-    if arguments.get("model_path") is None or (is_known and is_loopback(services.settings.host)):
+    if path is None or (is_known and is_loopback(services.settings.host)):
         return
     model = services.client.fleet.snapshot().model
     if model is None:

@@ -1,10 +1,11 @@
 """Reads a request's JSON, whatever content type it claims."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any, Self
 
 from fastapi import Request
-from pydantic import ConfigDict
+from pydantic import AliasChoices, ConfigDict
 from pydantic_core import from_json
 
 from orchestrator.api.http.context import Services
@@ -27,8 +28,20 @@ class Fields(Checked):
     model_config = ConfigDict(frozen=True, protected_namespaces=(), use_attribute_docstrings=True)
 
     @classmethod
+    @cache
+    def names(cls) -> frozenset[str]:
+        """Return every name under which a request may give a field."""
+        aliases = (field.validation_alias for field in cls.model_fields.values())
+        others = (name for alias in aliases if isinstance(alias, AliasChoices) for name in alias.choices)
+        return frozenset({*cls.model_fields, *map(str, others)})
+
+    @classmethod
     def parse(cls, fields: Mapping[str, Any]) -> Self:
         return cls.check({name: value for name, value in fields.items() if value is not None})
+
+    def given(self, names: Iterable[str]) -> Json:
+        """Return those of these fields that the request gave."""
+        return {name: getattr(self, name) for name in self.model_fields_set.intersection(names)}
 
 
 async def read_body(request: Request, services: Services) -> bytes:

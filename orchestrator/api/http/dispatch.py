@@ -3,7 +3,7 @@
 from fastapi import Request
 from pydantic import Field
 
-from orchestrator.api.http import access
+from orchestrator.api.http.access import check_update
 from orchestrator.api.http.bodies import Fields, Json
 from orchestrator.api.http.context import Services
 from orchestrator.client import Handle
@@ -11,7 +11,6 @@ from orchestrator.client.shapes import Status
 from orchestrator.errors import InvalidRequest, Unavailable
 from orchestrator.protocol import operations
 from orchestrator.protocol.senders import Sender
-from orchestrator.protocol.spelling import Place
 
 
 class PolicyQuery(Fields):
@@ -19,27 +18,15 @@ class PolicyQuery(Fields):
     """The policy to ask about. Without it, the answer is about the fleet or its default policy."""
 
 
-_QUERY = Place(PolicyQuery.model_fields)
-
-
-def check_update(services: Services, arguments: Json) -> None:
-    operations.UpdateWeights.parse(arguments)
-    access.check_update(services, arguments)
-
-
 class _Run(Fields):
     sender_run: int | None = Field(default=None, ge=0, lt=2**31)
 
 
 def sender_run(request: Request, *given: object) -> int | None:
-    """Return the sender's run, from `X-Regatta-Run`, the query's `sender_run` or the route's own fields.
-
-    The runs in `given` are kept with the request, so they also count for its later operations.
-    """
-    request.state.runs = runs = (*getattr(request.state, "runs", ()), *given)
-    if any(isinstance(run, bool) for run in runs):
+    """Return the sender's run, from `X-Regatta-Run`, the query's `sender_run` or the route's own fields."""
+    if any(isinstance(run, bool) for run in given):
         raise InvalidRequest("sender_run: a run is an integer", "sender_run")
-    runs += (*request.headers.getlist("x-regatta-run"), *request.query_params.getlist("sender_run"))
+    runs = (*given, *request.headers.getlist("x-regatta-run"), *request.query_params.getlist("sender_run"))
     distinct = {_Run.parse({"sender_run": run}).sender_run for run in runs} - {None}
     if len(distinct) > 1:
         raise InvalidRequest("sender_run: X-Regatta-Run, the query and the body disagree", "sender_run")
@@ -75,13 +62,7 @@ async def fleet_status(services: Services) -> Status:
     return await services.pools.control.run(services.client.status)
 
 
-def queried_policy(request: Request) -> str | None:
-    _QUERY.check(request.query_params)
-    return PolicyQuery.parse(request.query_params).policy
-
-
-async def is_paused(request: Request, services: Services) -> bool:
-    """Return whether the fleet is paused, or the policy that the query names."""
-    name = queried_policy(request)
+async def is_paused(services: Services, name: str | None) -> bool:
+    """Return whether the fleet is paused, or the policy of this name."""
     state, policy = await services.pools.control.run(services.client.find_policy, name)
     return bool(state.pause or (name and policy.pause))

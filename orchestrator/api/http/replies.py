@@ -1,11 +1,9 @@
 """JSON replies, and errors in the shape that each family of routes uses."""
 
 import json
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Callable
 
-from fastapi import APIRouter, Request, Response
-from fastapi.routing import APIRoute
+from fastapi import APIRouter, Depends, Request, Response
 
 from orchestrator.api.http.bodies import Json
 from orchestrator.errors import RegattaError
@@ -33,16 +31,7 @@ def openai_error(error: RegattaError) -> Json:
 def router_with_errors(shape: ErrorShape) -> APIRouter:
     """Make a router whose error replies have this shape instead of OpenAI's."""
 
-    class Route(APIRoute):
-        def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-            handle = super().get_route_handler()
+    async def note_shape(request: Request) -> None:
+        request.state.error_shape = shape
 
-            async def handle_or_refuse(request: Request) -> Response:
-                try:
-                    return await handle(request)
-                except RegattaError as error:
-                    return reply(shape(error), error.http_status)
-
-            return handle_or_refuse
-
-    return APIRouter(route_class=Route)
+    return APIRouter(dependencies=[Depends(note_shape)])

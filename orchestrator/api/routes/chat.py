@@ -4,60 +4,24 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field, SkipValidation
 
 from orchestrator.api.generation import places
-from orchestrator.api.generation.body_types import body_of
+from orchestrator.api.generation.bodies import ChatBody
 from orchestrator.api.generation.choices import Choices
 from orchestrator.api.generation.deltas import Delta
-from orchestrator.api.generation.fields import parse_rollout, sampling_fields
+from orchestrator.api.generation.fields import parse_rollout
 from orchestrator.api.generation.logprobs import chat_logprobs
 from orchestrator.api.generation.models import served_model
-from orchestrator.api.generation.options import Options
 from orchestrator.api.generation.request import generate
-from orchestrator.api.generation.tools import ToolFields, plan_reply, tool_choice
-from orchestrator.api.http.bodies import Fields, Json
+from orchestrator.api.generation.tools import plan_reply, tool_choice
+from orchestrator.api.http.bodies import Json
 from orchestrator.api.http.context import Context, Services
 from orchestrator.api.http.schemas import takes
 from orchestrator.errors import InvalidRequest
-from orchestrator.protocol.foreign_fields import UNSUPPORTED, refuse_unsupported
-from orchestrator.protocol.rollouts import MAX_TOP_LOGPROBS
 from orchestrator.text.model_text import ModelText
 from orchestrator.text.replies import ReplyParser, ReplyRules
 
-_IN_METADATA = {*places.IN_METADATA, *UNSUPPORTED, "completion_token_ids", "generated_token_ids"}
-
 router = APIRouter()
-
-
-class _Metadata(Fields):
-    metadata: Json = Field(default_factory=dict)
-    """As in FastDeploy, this may hold sampling fields. The body's own win, and a text is only a label."""
-
-
-class _Options(Options):
-    logprobs: bool = False
-    """Asks for each token's log-probability."""
-    top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
-    """With `logprobs`, the number of top log-probabilities for each token."""
-    max_completion_tokens: SkipValidation[int | None] = None
-    """OpenAI's newer name for `max_tokens`."""
-    tools: list[Json] | None = None
-    tool_choice: SkipValidation[str | Json] = "auto"
-    """`none`, `auto`, `required`, or `{"type": "function", "function": {"name": ...}}` for one function."""
-    parse_reasoning: bool | None = None
-    """Whether reasoning is taken out of the content. By default it is, if there are tools or this is an episode."""
-
-
-CHAT_BODY = body_of(places.CHAT, _Metadata, _Options, ToolFields)
-
-
-def _with_metadata(body: Json) -> Json:
-    """Add the request fields that FastDeploy reads from `metadata`. A text there is one of OpenAI's labels."""
-    metadata = {name: value for name, value in _Metadata.parse(body).metadata.items() if not isinstance(value, str)}
-    places.METADATA.check(metadata)
-    fields = {name: value for name, value in metadata.items() if name in _IN_METADATA}
-    return fields | {name: value for name, value in body.items() if value is not None}
 
 
 class Chat(Choices):
@@ -66,18 +30,15 @@ class Chat(Choices):
     """Whether reasoning is taken out of the content even in a request that offers no tools."""
 
     def __init__(self, services: Services, body: Json) -> None:
-        places.check_names(body, places.CHAT)
-        body = _with_metadata(body)
-        self._asked = asked = _Options.parse(body)
-        served = served_model(services.client, body)
-        refuse_unsupported(body, {"echo": (False,)})
+        body = places.with_metadata(body)
+        self._asked = asked = places.read(ChatBody, body)
+        served = served_model(services.client, asked)
         if asked.top_logprobs and not asked.logprobs:
             raise InvalidRequest("top_logprobs: needs logprobs to be true", "top_logprobs")
-        fields = sampling_fields(body, ["max_completion_tokens"]) | served.weights
-        fields["logprobs"] = asked.top_logprobs if asked.logprobs else None
+        fields: Json = {"logprobs": asked.top_logprobs if asked.logprobs else None}
         request_names = {}
-        if body.get("max_completion_tokens") is not None:
-            fields["max_tokens"], request_names["max_tokens"] = body["max_completion_tokens"], "max_completion_tokens"
+        if asked.max_completion_tokens is not None:
+            fields["max_tokens"], request_names["max_tokens"] = asked.max_completion_tokens, "max_completion_tokens"
         source = next((name for name in ("prompt_token_ids", "input_ids") if body.get(name) not in (None, [])), None)
         tools = tool_choice(body, served.text, has_ids=source is not None)
         is_agent = bool(tools.schemas) or self.always_parses
@@ -85,7 +46,7 @@ class Chat(Choices):
         fields["prompt_token_ids"] = body[source] if source else self.prompt_ids(body, text)
         request_names["prompt_token_ids"] = source or "messages"
         fields |= self.rollout_fields(body)
-        rollout = parse_rollout(services.client, fields, request_names, served.max_model_len)
+        rollout = parse_rollout(services.client, served, asked, fields, request_names)
         # SGLang's router sends `separate_reasoning: true` with every request, so only false says anything.
         usual = is_agent and body.get("separate_reasoning") is not False
         parse_reasoning = usual if asked.parse_reasoning is None else asked.parse_reasoning
@@ -93,7 +54,7 @@ class Chat(Choices):
         if grammar:
             fields |= {"response_format": None, "structured_outputs": {"grammar": grammar}}
             request_names["structured_outputs"] = "tools" if tools.schemas else "response_format"
-            rollout = parse_rollout(services.client, fields, request_names, served.max_model_len)
+            rollout = parse_rollout(services.client, served, asked, fields, request_names)
         self._parsers: dict[int, ReplyParser] = {}
         super().__init__(asked, served, [rollout])
         if self.reply != ReplyRules():
@@ -152,7 +113,7 @@ class Chat(Choices):
 
 
 @router.post("/v1/chat/completions")
-@takes(CHAT_BODY)
+@takes(ChatBody)
 async def chat_completions(request: Request, services: Context) -> Response:
     """Sample the assistant's next message, as OpenAI's chat completions do."""
     return await generate(request, services, Chat)

@@ -1,13 +1,17 @@
 """The native control routes. They answer in FastDeploy's envelope."""
 
+from contextlib import suppress
+from typing import Any
+
 from fastapi import Request, Response
-from pydantic import ConfigDict, Field
+from pydantic import Field, TypeAdapter, ValidationError
+from starlette.datastructures import QueryParams
 
 from orchestrator.api.http.bodies import Fields, Json, read_object
 from orchestrator.api.http.context import Context
 from orchestrator.api.http.dispatch import PolicyQuery, await_operation, is_paused, submit_operation
 from orchestrator.api.http.replies import reply, router_with_errors
-from orchestrator.api.http.schemas import Merged, takes
+from orchestrator.api.http.schemas import InQuery, takes
 from orchestrator.errors import InvalidRequest, RegattaError
 from orchestrator.protocol import operations
 
@@ -27,23 +31,9 @@ _OPERATIONS = {
 }
 
 
-class _OperationQuery(Fields):
-    """The query arguments that need converting from text. Others go to the task, which refuses unknown ones."""
-
-    model_config = ConfigDict(extra="allow")
-
+class _Wait(Fields):
     wait: bool = True
     """With false, the answer is 202 at once, and `Location` has the operation's address."""
-    timeout: float | None = None
-    clear_cache: bool | None = None
-    verify_checksum: bool | None = None
-    abort_all: bool | None = None
-    run: int | None = None
-    sender_run: int | None = None
-    base_run: int | None = None
-    last: int | None = None
-    tolerance: float | None = None
-    patience: float | None = None
 
 
 class _Page(Fields):
@@ -62,10 +52,18 @@ def failure(error: RegattaError, task_id: str | None = None) -> Json:
 router = router_with_errors(failure)
 
 
-def _arguments(request: Request, query: _OperationQuery, body: Json) -> Json:
-    given = query.model_dump(exclude_unset=True, exclude={"wait"})
-    for name in given.keys() & {"req_ids", "tags"}:
-        given[name] = [item.strip() for items in request.query_params.getlist(name) for item in items.split(",")]
+def _query_value(query: QueryParams, task: str, name: str) -> object:
+    """Convert a text to its argument's type. If that cannot be done, the task refuses the text and names the cause."""
+    if name in ("req_ids", "tags"):
+        return [item.strip() for items in query.getlist(name) for item in items.split(",")]
+    with suppress(KeyError, ValidationError):
+        kind: Any = operations.ARGUMENTS[task].model_fields[name].annotation
+        return TypeAdapter(kind).validate_python(query[name], strict=False)
+    return query[name]
+
+
+def _arguments(query: QueryParams, task: str, body: Json) -> Json:
+    given = {name: _query_value(query, task, name) for name in query if name != "wait"}
     for name in given.keys() & body.keys():
         if body[name] not in (None, given[name]):
             raise InvalidRequest(f"{name}: the query and the body disagree", name)
@@ -74,12 +72,10 @@ def _arguments(request: Request, query: _OperationQuery, body: Json) -> Json:
 
 def _add_operation(path: str, task: str, summary: str) -> None:
     @router.post(path, name=task, description=summary)
-    @takes(operations.ARGUMENTS[task], query=Merged([_OperationQuery], ["wait"]))
-    async def run(request: Request, services: Context) -> Response:
-        query = _OperationQuery.parse(request.query_params)
-        handle = await submit_operation(
-            request, services, task, _arguments(request, query, await read_object(request, services))
-        )
+    @takes(operations.ARGUMENTS[task])
+    async def run(query: InQuery[_Wait], request: Request, services: Context) -> Response:
+        arguments = _arguments(request.query_params, task, await read_object(request, services))
+        handle = await submit_operation(request, services, task, arguments)
         if not query.wait:
             accepted = reply(success(None, handle.id), 202)
             accepted.headers["Location"] = f"/v1/operations/{handle.id}"
@@ -95,26 +91,22 @@ for _path, _operation in _OPERATIONS.items():
 
 
 @router.get("/v1/is_paused", name="is_paused")
-@takes(query=PolicyQuery)
-async def paused(request: Request, services: Context) -> Response:
+async def paused(query: InQuery[PolicyQuery], services: Context) -> Response:
     """Say in `is_paused` whether the fleet, or one policy, is paused."""
-    return reply(success({"is_paused": await is_paused(request, services)}))
+    return reply(success({"is_paused": await is_paused(services, query.policy)}))
 
 
 @router.get("/v1/versions")
-@takes(query=PolicyQuery)
-async def versions(request: Request, services: Context) -> Response:
+async def versions(query: InQuery[PolicyQuery], services: Context) -> Response:
     """Return a policy's served `version`, and its kept `versions` from oldest to newest."""
-    policy = PolicyQuery.parse(request.query_params).policy
-    return reply(success(await services.pools.control.run(services.client.versions, policy)))
+    return reply(success(await services.pools.control.run(services.client.versions, query.policy)))
 
 
 @router.get("/v1/operations")
-@takes(query=_Page)
-async def recent_operations(request: Request, services: Context) -> Response:
+async def recent_operations(query: InQuery[_Page], services: Context) -> Response:
     """List the last 200 operations at most, newest first."""
-    limit = _Page.parse(request.query_params).limit
-    return reply(success({"operations": await services.pools.control.run(services.client.operations, limit)}))
+    recent = await services.pools.control.run(services.client.operations, query.limit)
+    return reply(success({"operations": recent}))
 
 
 @router.get("/v1/operations/{task_id}")

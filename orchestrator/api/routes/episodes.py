@@ -10,6 +10,7 @@ import numpy as np
 from fastapi import APIRouter, Depends, Request, Response
 from starlette.types import Message, Receive, Scope, Send
 
+from orchestrator.api.generation.bodies import ChatBody, Weights
 from orchestrator.api.generation.deltas import Delta
 from orchestrator.api.generation.models import PIN_FIELDS, served_model
 from orchestrator.api.generation.request import generate, reply_in_parts
@@ -18,7 +19,7 @@ from orchestrator.api.http.context import Context, Services
 from orchestrator.api.http.dispatch import fleet_status
 from orchestrator.api.http.replies import reply
 from orchestrator.api.http.schemas import takes
-from orchestrator.api.routes.chat import CHAT_BODY, Chat
+from orchestrator.api.routes.chat import Chat
 from orchestrator.api.routes.health import model_cards
 from orchestrator.client import Client, episodes
 from orchestrator.errors import Conflict, InvalidRequest, NotFound, Unavailable
@@ -200,7 +201,7 @@ _AgentsEpisode = Annotated[str, Depends(_agents_episode)]
 
 
 @router.post(BASE_PATH + "/chat/completions")
-@takes(CHAT_BODY)
+@takes(ChatBody)
 async def turn(episode: _AgentsEpisode, request: Request, services: Context) -> Response:
     """Sample one turn of an episode, at its `base_url`.
 
@@ -224,7 +225,7 @@ async def turn(episode: _AgentsEpisode, request: Request, services: Context) -> 
 async def _model_card(episode_id: str, services: Services) -> Json:
     def find_name() -> str:
         settings = services.client.episodes.read_for_turn(episode_id).settings
-        return served_model(services.client, _for_policy(services.client, settings, {})).name
+        return served_model(services.client, Weights.parse(_for_policy(services.client, settings, {}))).name
 
     name = await services.pools.episodes.run(find_name)
     cards = model_cards(await fleet_status(services))

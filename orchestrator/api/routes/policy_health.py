@@ -1,12 +1,12 @@
 """`GET /v1/policy_health`: the figures of every version that the archive knows, which the status page plots."""
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from pydantic import Field
 
 from orchestrator.api.http.bodies import Fields
 from orchestrator.api.http.context import Context
 from orchestrator.api.http.replies import reply
-from orchestrator.api.http.schemas import takes
+from orchestrator.api.http.schemas import InQuery
 from orchestrator.api.routes.rollouts import archive_of
 from orchestrator.archive import health
 from orchestrator.protocol.rollouts import Name
@@ -22,13 +22,11 @@ class _Cursor(Fields):
 
 
 @router.get("/v1/policy_health")
-@takes(query=_Cursor)
-async def policy_health(request: Request, services: Context) -> Response:
+async def policy_health(query: InQuery[_Cursor], services: Context) -> Response:
     """Return `{versions, next, more}`: the figures of up to 1,000 versions, from their archived samples."""
-    cursor = _Cursor.parse({name: value or None for name, value in request.query_params.items()})
 
     def read() -> Response:
         with archive_of(services).snapshot() as db:
-            return reply(health.changes(db, cursor.after, cursor.policy))
+            return reply(health.changes(db, query.after, query.policy))
 
     return await services.pools.archive.run(read)

@@ -3,19 +3,19 @@
 import asyncio
 import time
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 
 from orchestrator.api.generation.request import reply_in_parts
 from orchestrator.api.http.bodies import Fields
 from orchestrator.api.http.context import Context, Services
-from orchestrator.api.http.schemas import Merged, takes
+from orchestrator.api.http.schemas import InQuery
 from orchestrator.archive import documents
 from orchestrator.archive.database import archive_path, is_there
 from orchestrator.archive.query import Cursor, Query
 from orchestrator.archive.reader import Reader
-from orchestrator.errors import InvalidRequest, Unavailable
+from orchestrator.errors import Unavailable
 from orchestrator.ledger.backlog import ArchiveState
 from orchestrator.protocol import json_pieces
 
@@ -57,34 +57,20 @@ class _View(Fields):
     """`text` adds the text of the prompt and of each sample, also as `prompt_pieces` and `pieces`, token by token."""
 
 
-class _ListView(Fields):
+class _List(Query):
     view: Literal["ids", "text", "summary"] = "ids"
     """`text` adds the text of the prompt and of each sample. `summary` has lengths and previews in place of tokens."""
 
 
-def _query(request: Request) -> Query:
-    fields: dict[str, Any] = {}
-    for name, value in request.query_params.multi_items():
-        if name == "tag":
-            fields.setdefault(name, []).append(value)
-        elif name in fields:
-            raise InvalidRequest(f"{name}: give it once; only tag may be repeated", name)
-        elif name != "view":
-            fields[name] = value
-    return Query.parse(fields)
-
-
 @router.get("/v1/rollouts")
-@takes(query=Merged([Query, _ListView], [*Query.model_fields, "view"]))
-async def list_rollouts(request: Request, services: Context) -> Response:
+async def list_rollouts(query: InQuery[_List], services: Context) -> Response:
     """Return `{rollouts, next}`: a page of the archived rollouts that pass every filter."""
-    query, view = _query(request), _ListView.parse({"view": request.query_params.get("view") or None}).view
     if Cursor.parse(query.after or "") is None:  # The later pages of a list need not wait again.
         await _catch_up(services)
 
     def read() -> documents.Json:
-        tokenizer = None if view == "ids" else services.client.text().tokenizer
-        if view == "summary":
+        tokenizer = None if query.view == "ids" else services.client.text().tokenizer
+        if query.view == "summary":
             return documents.summaries(archive_of(services).summaries(query), tokenizer)
         return documents.page(archive_of(services).page(query), tokenizer)
 
@@ -92,14 +78,12 @@ async def list_rollouts(request: Request, services: Context) -> Response:
 
 
 @router.get("/v1/rollouts/{rollout_id:path}")
-@takes(query=_View)
-async def read_rollout(rollout_id: str, request: Request, services: Context) -> Response:
+async def read_rollout(rollout_id: str, query: InQuery[_View], services: Context) -> Response:
     """Return one archived rollout."""
-    view = _View.parse({"view": request.query_params.get("view") or None}).view
     await _catch_up(services)
 
     def read() -> documents.Json:
-        tokenizer = None if view == "ids" else services.client.text().tokenizer
+        tokenizer = None if query.view == "ids" else services.client.text().tokenizer
         return documents.whole(archive_of(services).get(rollout_id), tokenizer, pieces=True)
 
     return await reply_in_parts(services, json_pieces.encode(await services.pools.archive.run(read)))

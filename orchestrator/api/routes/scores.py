@@ -8,7 +8,7 @@ from orchestrator.api.http.bodies import Fields, read_object
 from orchestrator.api.http.context import Context
 from orchestrator.api.http.dispatch import sender_run
 from orchestrator.api.http.replies import reply
-from orchestrator.api.http.schemas import takes
+from orchestrator.api.http.schemas import InQuery, takes
 from orchestrator.client import Handle, scores
 from orchestrator.client.handle import new_task_id
 from orchestrator.errors import RecordLost
@@ -24,13 +24,13 @@ class _Query(Fields):
 
 
 @router.post("/v1/rollouts/{rollout_id:path}/scores")
-@takes(RecordScores.model_fields["scores"].annotation, query=_Query)
-async def record_scores(rollout_id: str, request: Request, services: Context) -> Response:
+@takes(RecordScores.model_fields["scores"].annotation)
+async def record_scores(rollout_id: str, query: InQuery[_Query], request: Request, services: Context) -> Response:
     """Give an archived rollout or episode a number for each sample, as in `{"reward": [1, 0]}`.
 
     The answer is `{id, recorded, reason}`.
     """
-    wait, given = _Query.parse(request.query_params).wait, await read_object(request, services)
+    wait, given = query.wait, await read_object(request, services)
     is_a_score = isinstance(given.get("sender_run"), list)
     run = sender_run(request, None if is_a_score else given.pop("sender_run", None))
     sent = await services.pools.episodes.run(

@@ -8,8 +8,9 @@ from fastapi import APIRouter, Depends, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse
 
+from orchestrator.api.http.bodies import Fields
 from orchestrator.api.http.context import Context
-from orchestrator.api.http.schemas import takes
+from orchestrator.api.http.schemas import InQuery, takes
 from orchestrator.checkpoints.delta import DELTA_FILE
 from orchestrator.checkpoints.layout import SINGLE_FILE
 from orchestrator.errors import NotFound, Unavailable
@@ -39,6 +40,11 @@ def _limit(store: Store) -> int:
 Limit = Annotated[int, Depends(_limit)]
 
 
+class _Hashing(Fields):
+    hash: Literal["sha256", "xxh3-128"] = "sha256"
+    """The hash of the file that the reply gives, and that finishing the upload checks."""
+
+
 @router.post("/v1/uploads", status_code=201)
 def begin_upload(store: Store, limit: Limit) -> dict[str, Any]:
     """Open an upload of a checkpoint, and return `{id, max_bytes}`."""
@@ -48,13 +54,7 @@ def begin_upload(store: Store, limit: Limit) -> dict[str, Any]:
 @router.put("/v1/uploads/{upload}/{name:path}")
 @takes(bytes, media="application/octet-stream")
 async def receive_file(
-    upload: str,
-    name: str,
-    request: Request,
-    services: Context,
-    store: Store,
-    limit: Limit,
-    hash: Literal["sha256", "xxh3-128"] = "sha256",
+    upload: str, name: str, request: Request, services: Context, store: Store, limit: Limit, query: InQuery[_Hashing]
 ) -> dict[str, Any]:
     """Store one file of an upload, and return its `name`, `size` and hash.
 
@@ -62,7 +62,7 @@ async def receive_file(
     """
     declared = request.headers.get("content-length")
     size, meter, showing = int(declared) if declared else None, Meter("upload"), ExitStack()
-    with Uploads(store.root).receive(upload, name, size, limit, hash) as file:
+    with Uploads(store.root).receive(upload, name, size, limit, query.hash) as file:
         meter.begin(f"receiving {name}", size)
         showing.enter_context(services.client.progress.showing(meter, as_lines(logger.info)))
         try:
@@ -75,7 +75,7 @@ async def receive_file(
                     buffer.clear()
             await run_in_threadpool(file.write, buffer)
             meter.begin(f"syncing {name} to disk", file.size, file.size)
-            return {"name": name, "size": file.size, hash: await run_in_threadpool(file.keep)}
+            return {"name": name, "size": file.size, query.hash: await run_in_threadpool(file.keep)}
         finally:
             await run_in_threadpool(showing.close)  # This calls Redis, which the event loop must not wait for.
 

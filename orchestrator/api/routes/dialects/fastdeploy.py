@@ -2,10 +2,9 @@
 
 from fastapi import Response
 
-from orchestrator.api.http.bodies import Fields
 from orchestrator.api.http.replies import reply, router_with_errors
 from orchestrator.api.routes import control, health
-from orchestrator.api.routes.dialects.steps import Call, control_call
+from orchestrator.api.routes.dialects.steps import Call, FleetWide
 from orchestrator.protocol import operations
 
 router = router_with_errors(control.failure)
@@ -14,14 +13,12 @@ for _method in ("GET", "POST"):
 
 
 @router.get("/clear_load_weight")
-@control_call(Fields, policy="refused")
-async def clear_load_weight(call: Call[Fields]) -> Response:
+async def clear_load_weight(call: Call[FleetWide]) -> Response:
     """Pause, which aborts every rollout, and sleep."""
     return reply(control.success(await call.run_steps((operations.PAUSE, {"mode": "abort"}), (operations.SLEEP, {}))))
 
 
 @router.get("/update_model_weight")
-@control_call(Fields, policy="refused")
-async def update_model_weight(call: Call[Fields]) -> Response:
+async def update_model_weight(call: Call[FleetWide]) -> Response:
     """Wake up on the version that was published last, and resume."""
     return reply(control.success(await call.run_steps((operations.WAKEUP, {}), (operations.RESUME, {}))))

@@ -6,10 +6,10 @@ from fastapi import Response
 from pydantic import Field
 
 from orchestrator.api.http.adapters import adapter_path
-from orchestrator.api.http.bodies import Fields, Json
+from orchestrator.api.http.bodies import Json
 from orchestrator.api.http.replies import reply, router_with_errors
 from orchestrator.api.routes.dialects import sglang
-from orchestrator.api.routes.dialects.steps import Call, control_call
+from orchestrator.api.routes.dialects.steps import Call, CallFields
 from orchestrator.errors import NotFound
 from orchestrator.protocol import operations
 from orchestrator.protocol.policies import DEFAULT
@@ -22,7 +22,7 @@ _SENDER = Sender(uses_adapter_routes=True)
 router = router_with_errors(lambda error: sglang.failure(error) | {"error_message": error.message})
 
 
-class _Unload(Fields):
+class _Unload(CallFields):
     lora_name: Name
     """The adapter's name, which is a policy's name."""
 
@@ -44,7 +44,6 @@ def _success(message: str, **fields: object) -> Response:
 
 @router.post("/v1/load_lora_adapter")
 @router.post("/load_lora_adapter")
-@control_call(_Load, policy="ignored")
 async def load_lora_adapter(call: Call[_Load]) -> Response:
     """Update or make a policy from a LoRA adapter, and return its `weight_version`, `run` and `base`."""
     asked, name = call.asked, call.asked.lora_name
@@ -56,7 +55,6 @@ async def load_lora_adapter(call: Call[_Load]) -> Response:
 
 @router.post("/v1/unload_lora_adapter")
 @router.post("/unload_lora_adapter")
-@control_call(_Unload, policy="ignored")
 async def unload_lora_adapter(call: Call[_Unload]) -> Response:
     """Drop an adapter's policy, and answer once it takes no new requests."""
     name = call.asked.lora_name

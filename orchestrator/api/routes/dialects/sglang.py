@@ -4,16 +4,17 @@ from typing import Literal
 
 from fastapi import Request, Response
 
+from orchestrator.api.generation.bodies import SglangBody
 from orchestrator.api.generation.request import generate
-from orchestrator.api.http.bodies import Fields, Json
+from orchestrator.api.http.bodies import Json
 from orchestrator.api.http.context import Context
-from orchestrator.api.http.dispatch import PolicyQuery, fleet_status, queried_policy
+from orchestrator.api.http.dispatch import PolicyQuery, fleet_status
 from orchestrator.api.http.replies import openai_error, reply, router_with_errors
-from orchestrator.api.http.schemas import takes
+from orchestrator.api.http.schemas import InQuery, takes
 from orchestrator.api.routes import health
 from orchestrator.api.routes.dialects.refusals import NO_CHECKER, NO_TRANSFER, refuse
-from orchestrator.api.routes.dialects.sglang_generate import GENERATE_BODY, Generate
-from orchestrator.api.routes.dialects.steps import Call, control_call, sleep_tags
+from orchestrator.api.routes.dialects.sglang_generate import Generate
+from orchestrator.api.routes.dialects.steps import Call, FleetWide, Scoped, sleep_tags
 from orchestrator.errors import InvalidRequest, RegattaError
 from orchestrator.protocol import operations
 
@@ -24,12 +25,12 @@ _PAUSES: dict[str, Json] = {
 }
 
 
-class _Pause(Fields):
+class _Pause(Scoped):
     mode: Literal["abort", "retract", "in_place"] = "abort"
     """`abort` ends the rollouts. The others freeze them, and only `in_place` keeps their KV through an update."""
 
 
-class _Update(Fields):
+class _Update(Scoped):
     model_path: str
     """The checkpoint's folder, on the coordinator's disk."""
     weight_version: str | int | None = None
@@ -40,14 +41,14 @@ class _Update(Fields):
     """Only safetensors files are read."""
 
 
-class _Abort(Fields):
+class _Abort(Scoped):
     rid: str = ""
     """The id of the request to abort. It is matched exactly."""
     abort_all: bool = False
     """Aborts every rollout."""
 
 
-class _Memory(Fields):
+class _Memory(FleetWide):
     tags: list[Literal["weights", "kv_cache", "cuda_graph"]] | None = None
     """Which memory is meant. The default is the weights and the KV."""
 
@@ -68,7 +69,7 @@ for _path in ("/health_generate", "/ready"):
 
 @router.post("/generate")
 @router.put("/generate")
-@takes(GENERATE_BODY)
+@takes(SglangBody)
 async def generate_text(request: Request, services: Context) -> Response:
     """Sample from text or token ids, and return `text`, `output_ids` and `meta_info`.
 
@@ -78,7 +79,6 @@ async def generate_text(request: Request, services: Context) -> Response:
 
 
 @router.post("/pause_generation")
-@control_call(_Pause)
 async def pause_generation(call: Call[_Pause]) -> Response:
     """Stop generating."""
     await call.run(operations.PAUSE, **_PAUSES[call.asked.mode])
@@ -86,15 +86,13 @@ async def pause_generation(call: Call[_Pause]) -> Response:
 
 
 @router.post("/continue_generation")
-@control_call(Fields)
-async def continue_generation(call: Call[Fields]) -> Response:
+async def continue_generation(call: Call[Scoped]) -> Response:
     """End a pause."""
     await call.run(operations.RESUME)
     return success("the fleet is running")
 
 
 @router.post("/update_weights_from_disk")
-@control_call(_Update)
 async def update_weights_from_disk(call: Call[_Update]) -> Response:
     """Serve a checkpoint as a new version, and return its `weight_version`."""
     asked, services = call.asked, call.services
@@ -106,7 +104,6 @@ async def update_weights_from_disk(call: Call[_Update]) -> Response:
 
 
 @router.post("/abort_request")
-@control_call(_Abort)
 async def abort_request(call: Call[_Abort]) -> Response:
     """Abort one request, or all of them."""
     asked = call.asked
@@ -130,14 +127,12 @@ async def _set_memory(call: Call[_Memory], task: str) -> Response:
 
 
 @router.post("/release_memory_occupation")
-@control_call(_Memory, policy="refused")
 async def release_memory_occupation(call: Call[_Memory]) -> Response:
     """Free the workers' weights, their KV or both."""
     return await _set_memory(call, operations.SLEEP)
 
 
 @router.post("/resume_memory_occupation")
-@control_call(_Memory, policy="refused")
 async def resume_memory_occupation(call: Call[_Memory]) -> Response:
     """Load again what `/release_memory_occupation` freed."""
     return await _set_memory(call, operations.WAKEUP)
@@ -146,11 +141,10 @@ async def resume_memory_occupation(call: Call[_Memory]) -> Response:
 @router.get("/model_info")
 @router.get("/get_model_info")
 @router.get("/get_weight_version")
-@takes(query=PolicyQuery)
-async def model_info(request: Request, services: Context) -> Response:
+async def model_info(query: InQuery[PolicyQuery], services: Context) -> Response:
     """Return the `model_path` and the served `weight_version`."""
     status = await fleet_status(services)
-    _, policy = await services.pools.control.run(services.client.find_policy, queried_policy(request))
+    _, policy = await services.pools.control.run(services.client.find_policy, query.policy)
     names = {"model_path": status["model"], "tokenizer_path": status["model"]}
     return reply(names | {"is_generation": True, "weight_version": policy.version.label})
 

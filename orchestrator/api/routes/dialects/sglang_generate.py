@@ -3,30 +3,22 @@
 import base64
 import uuid
 from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-from pydantic import AliasChoices, ConfigDict, Field, SkipValidation
 
 from orchestrator.api.generation import places
-from orchestrator.api.generation.body_types import body_of
+from orchestrator.api.generation.bodies import SglangBody, SglangParams, with_outer
 from orchestrator.api.generation.deltas import Delta, TextRules
-from orchestrator.api.generation.fields import (
-    at_the_top,
-    default_max_tokens,
-    parse_rollout,
-    refuse_foreign,
-    sampling_fields,
-    split_prompts,
-)
+from orchestrator.api.generation.fields import parse_rollout, split_prompts
 from orchestrator.api.generation.logprobs import by_token, token_names, with_prompt_ids
 from orchestrator.api.generation.models import ServedModel, served_model
 from orchestrator.api.generation.request import Generation
 from orchestrator.api.generation.translation import plain_seed
-from orchestrator.api.http.bodies import Fields, Json
+from orchestrator.api.http.bodies import Json
 from orchestrator.api.http.context import Services
 from orchestrator.errors import InvalidRequest
-from orchestrator.protocol.rollouts import MAX_TOP_LOGPROBS, LogprobsMode, Rollout
+from orchestrator.protocol.rollouts import Rollout
 from orchestrator.protocol.tokens import NO_TOKENS, Tokens
 from orchestrator.store.journal import Journal
 
@@ -34,56 +26,6 @@ DEFAULT_MAX_NEW_TOKENS = 128
 
 _SGLANG_NAMES = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "seed": "sampling_seed"}
 _GREEDY_BELOW = 1e-6
-_RequestId = Annotated[str, Field(min_length=1, max_length=1024)]
-
-
-class _Request(Fields):
-    rid: _RequestId | list[_RequestId] | None = Field(default=None, validation_alias=AliasChoices("rid", "request_id"))
-    """The id by which the request can be aborted, or a list with one for each prompt."""
-    sampling_params: Json = Field(default_factory=dict)
-    """How every prompt is sampled."""
-    lora_path: SkipValidation[str | list[str | None] | None] = None
-    """A loaded adapter's name, or a list with one for each prompt."""
-    stream: bool = False
-    return_logprob: bool = False
-    """Adds `output_token_logprobs` to `meta_info`, with a row `[logprob, id, text]` for each token."""
-    logprob_start_len: int = Field(default=-1, ge=-1)
-    """The prompt is scored from this position on. With -1 it is not scored."""
-    top_logprobs_num: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
-    """The number of top log-probabilities for each token."""
-    return_text_in_logprobs: bool = False
-    """Fills in the text of each row, which is otherwise `null`."""
-    return_prompt_token_ids: bool = False
-    return_sampling_mask: bool = False
-    """Adds `output_token_sampling_mask` to `meta_info`, and normalises the log-probabilities over it."""
-
-
-class _CustomParams(Fields):
-    """slime's build of SGLang takes this parameter. Others are for logit processors, which are not supported."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    return_top_p_token_ids: bool = False
-
-
-class _Sampling(Fields):
-    max_new_tokens: int | None = None
-    """The most tokens in a sample: 128 if it is left out, and all that fit with `null`. 0 only scores the prompt."""
-    min_new_tokens: int = 0
-    """SGLang's name for `min_tokens`."""
-    temperature: float = 1
-    sampling_seed: int | None = None
-    """SGLang's name for `seed`. Here -1 is a seed like any other."""
-    no_stop_trim: bool = False
-    """Keeps the string or token that ended a sample in its text."""
-    skip_special_tokens: bool = True
-    repetition_includes_prompt: bool = False
-    fallback_logprobs_mode: LogprobsMode = "tempered_logprobs"
-    custom_params: _CustomParams = _CustomParams()
-    """`return_top_p_token_ids` gives slime the masks, as `top_p_token_ids` and `top_p_token_offsets`."""
-
-
-GENERATE_BODY = body_of(places.SGLANG, _Request, sampling_params=body_of(places.SGLANG_SAMPLING, _Sampling))
 
 
 def _may_be_a_policy(services: Services, name: str) -> bool:
@@ -92,48 +34,55 @@ def _may_be_a_policy(services: Services, name: str) -> bool:
     return bool(len(state.policies) > 1 or was_one or services.on_demand.has_folder(name))
 
 
+def _own_fields(asked: SglangBody, sampling: SglangParams) -> Json:
+    """Return the rollout's fields that SGLang spells in its own way, or for which it has other defaults."""
+    given = sampling.given(_SGLANG_NAMES.values())
+    fields = {ours: given[theirs] for ours, theirs in _SGLANG_NAMES.items() if theirs in given}
+    if sampling.sampling_seed == -1:  # To SGLang this is a seed like any other, and not a random one.
+        fields["seed"] = plain_seed(-1)
+    fields["fallback_logprobs_mode"] = sampling.fallback_logprobs_mode
+    fields["repetition_includes_prompt"] = sampling.repetition_includes_prompt
+    if 0 < sampling.temperature < _GREEDY_BELOW:
+        fields["temperature"] = 0
+    if sampling.return_sampling_mask or sampling.custom_params.return_top_p_token_ids:
+        fields["return_sampling_mask"] = True
+        if not sampling.given(["logprobs_mode"]):
+            fields["logprobs_mode"] = "processed_logprobs"  # A trainer that replays masks normalises over them.
+    if asked.return_logprob:
+        fields["logprobs"] = asked.top_logprobs_num
+        fields["prompt_logprobs"] = asked.top_logprobs_num if asked.logprob_start_len >= 0 else None
+    return fields | {"max_tokens": 1} if sampling.max_new_tokens == 0 else fields
+
+
 class Generate(Generation):
     def __init__(self, services: Services, body: Json) -> None:
-        places.check_names(body, places.SGLANG)
-        refuse_foreign(body)
-        self._asked = asked = _Request.parse(body)
-        places.check_names(asked.sampling_params, places.SGLANG_SAMPLING)
-        given, sampling = asked.sampling_params | {"custom_params": None}, _Sampling.parse(asked.sampling_params)
-        field = "text" if body.get("input_ids") is None and body.get("text") is not None else "input_ids"
-        prompts = split_prompts(body.get(field), field, services.settings.max_prompts)
         if body.get("model") is not None and not _may_be_a_policy(services, str(body["model"])):
             body = body | {"model": None}  # SGLang ignores this field.
-        if isinstance(adapters := body.get("lora_path"), list):
+        self._asked = asked = places.read(SglangBody, body)
+        sampling = with_outer(asked.sampling_params, asked)
+        field = "text" if asked.input_ids is None and asked.text is not None else "input_ids"
+        prompts = split_prompts(body.get(field), field, services.settings.max_prompts)
+        if isinstance(adapters := asked.lora_path, list):
             if len(adapters) != len(prompts):
                 raise InvalidRequest(f"lora_path: {len(adapters)} names for {len(prompts)} prompts", "lora_path")
-            models = [served_model(services.client, given, body | {"lora_path": name}) for name in adapters]
+            models = [served_model(services.client, sampling.model_copy(update={"lora_path": one})) for one in adapters]
         else:
-            models = [served_model(services.client, given, body)] * len(prompts)
-        fields = at_the_top(body) | sampling_fields(given, [*_SGLANG_NAMES.values(), "no_stop_trim"])
-        fields |= {ours: given[theirs] for ours, theirs in _SGLANG_NAMES.items() if theirs in given}
-        fields["fallback_logprobs_mode"] = sampling.fallback_logprobs_mode
-        fields["repetition_includes_prompt"] = sampling.repetition_includes_prompt
-        if sampling.sampling_seed == -1:  # To SGLang this is a seed like any other, and not a random one.
-            fields["seed"] = plain_seed(-1)
-        if 0 < sampling.temperature < _GREEDY_BELOW:
-            fields["temperature"] = 0
-        self._flat_masks = sampling.custom_params.return_top_p_token_ids
-        if asked.return_sampling_mask or self._flat_masks:
-            fields["return_sampling_mask"] = True
-        if fields.get("return_sampling_mask") and fields.get("logprobs_mode") is None:
-            fields["logprobs_mode"] = "processed_logprobs"  # A trainer that replays masks normalises over them.
-        if asked.return_logprob:
-            fields["logprobs"] = asked.top_logprobs_num
-            fields["prompt_logprobs"] = asked.top_logprobs_num if asked.logprob_start_len >= 0 else None
+            models = [served_model(services.client, sampling)] * len(prompts)
+        own, request_names = _own_fields(asked, sampling), _SGLANG_NAMES | {"prompt_token_ids": field}
+        # An explicit `null` asks for all the tokens that fit.
+        usual = (
+            None
+            if {"max_new_tokens", "max_tokens"} & set(body.get("sampling_params") or ())
+            else DEFAULT_MAX_NEW_TOKENS
+        )
         self.prompt_only = sampling.max_new_tokens == 0
-        if self.prompt_only:
-            fields["max_tokens"] = 1
+        self._flat_masks = sampling.custom_params.return_top_p_token_ids
 
         def rollout(prompt: Any, served: ServedModel) -> Rollout:
-            ids = served.text.encode(prompt) if isinstance(prompt, str) else prompt
-            budget = default_max_tokens(DEFAULT_MAX_NEW_TOKENS, served, ids, sampling.min_new_tokens)
-            arguments = {"max_tokens": budget} | fields | served.weights | {"prompt_token_ids": ids}
-            return parse_rollout(services.client, arguments, _SGLANG_NAMES | {"prompt_token_ids": field}, None)
+            fields = own | {"prompt_token_ids": served.text.encode(prompt) if isinstance(prompt, str) else prompt}
+            return parse_rollout(
+                services.client, served, sampling, fields, request_names, usual_tokens=usual, shorten=False
+            )
 
         self.rollouts = list(map(rollout, prompts, models))
         self.aliases = asked.rid if isinstance(asked.rid, list) else [asked.rid or uuid.uuid4().hex] * len(prompts)

@@ -6,20 +6,20 @@ from typing import Literal
 from fastapi import Request, Response
 from pydantic import Field
 
+from orchestrator.api.http.access import check_update
 from orchestrator.api.http.bodies import Fields, Json, read_object
 from orchestrator.api.http.context import Context, Services
-from orchestrator.api.http.dispatch import check_update, sender_run
 from orchestrator.api.http.replies import reply, router_with_errors
 from orchestrator.api.http.schemas import takes
 from orchestrator.api.routes.dialects.sglang import failure, success
-from orchestrator.api.routes.dialects.steps import Call, control_call
+from orchestrator.api.routes.dialects.steps import Call, Scoped
 from orchestrator.api.routes.load import Load
 from orchestrator.protocol.senders import superseded
 
 router = router_with_errors(failure)
 
 
-class _Pull(Fields):
+class _Pull(Scoped):
     local_checkpoint_dir: str = Field(min_length=1, max_length=4096)
     """The folder that a later `/update_weights_from_disk` will name."""
     source_dir: str = Field(min_length=1)
@@ -36,16 +36,15 @@ class _Worker(Fields):
 
 
 @router.post("/pull_weights")
-@control_call(_Pull)
 async def pull_weights(call: Call[_Pull]) -> Response:
     """Note where a version lies, so that an update of the local folder within an hour reads it from there."""
-    asked, scope, services, run = call.asked, call.scope, call.services, sender_run(call.request)
+    asked, services, run = call.asked, call.services, call.asked.sender_run
     folder = str(PurePath(asked.source_dir, f"weight_v{asked.target_version:06}"))
 
     def note() -> None:
         check_update(services, {"model_path": folder})
-        if run is not None and run != (policy := services.client.find_policy(scope.get("policy"))[1]).run:
-            raise superseded(scope.get("policy", "default"), policy)
+        if run is not None and run != (policy := services.client.find_policy(asked.policy)[1]).run:
+            raise superseded(asked.policy or "default", policy)
         services.client.pulls.note(asked.local_checkpoint_dir, str(asked.target_version), folder)
 
     if asked.target_version:  # Version 0 is the model that the run starts from, which has no folder there.

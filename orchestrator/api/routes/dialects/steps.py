@@ -1,106 +1,101 @@
 """Reads a control call that was meant for another server, and runs the operations that it means."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Generic, Literal, TypeVar
+from typing import Annotated, Generic, TypeVar
 
-from fastapi import Request, Response
-from pydantic import AliasChoices
+from fastapi import Depends, Request
 
 from orchestrator.api.http.bodies import Fields, Json, parse_object, read_body
 from orchestrator.api.http.context import Context, Services
 from orchestrator.api.http.dispatch import await_operation, sender_run, submit_operation
-from orchestrator.api.http.schemas import Merged, takes
+from orchestrator.api.http.schemas import declared
+from orchestrator.client import Handle
 from orchestrator.errors import InvalidRequest
-from orchestrator.protocol.operations import PolicyOperation
+from orchestrator.protocol.rollouts import Name, RunNumber
 from orchestrator.protocol.senders import Sender
 from orchestrator.protocol.spelling import Place
 
 Step = tuple[str, Json]
 """A task's name and its arguments."""
-Asked = TypeVar("Asked", bound=Fields)
 
 _SLEEP_TAGS = {"weights": "weight", "kv_cache": "kv_cache"}
 _LABELS = ("version", "weight_version", "new_version")
 _ONLY_NATIVE = dict.fromkeys(("kv_cache", "base", "base_run", "merged"), "only /v1/update_weights reads this")
 
 
-@cache
-def _names(shape: type[Fields]) -> frozenset[str]:
-    aliases = (field.validation_alias for field in shape.model_fields.values())
-    others = (name for alias in aliases if isinstance(alias, AliasChoices) for name in alias.choices)
-    return frozenset({*shape.model_fields, *map(str, others)})
+class CallFields(Fields):
+    """The fields of a control call, which come in its body or its query."""
+
+    sender_run: RunNumber | None = None
+    """The run that the sender belongs to. The operation is refused in any other."""
 
 
-@cache
-def _place(shape: type[Fields]) -> Place:
-    label = next((name for name in _LABELS if name in _names(shape)), None)
-    elsewhere = _ONLY_NATIVE | dict.fromkeys(_LABELS, f"this route calls it {label}") if label else {}
-    return Place({*_names(shape), "policy", "run", "sender_run"}, elsewhere, may_hold_data=False)
+class FleetWide(CallFields):
+    """A call that always acts on every policy, and so refuses to be given one."""
 
 
-def _parse(request: Request, body: Json, shape: type[Asked]) -> tuple[Asked, Json]:
-    """Return a call's fields, from its body and its query, and its `policy` as an operation's arguments.
+class Scoped(CallFields):
+    """The other servers have no `policy`, but a caller may add one to narrow the call's operations."""
 
-    No call of a dialect names a version's run, so `run` is the sender's, which the call's operations will carry.
-    """
-    query = request.query_params
-    _place(shape).check({**body, **query})
-    sender_run(request, body.pop("sender_run", None), body.pop("run", None), query.get("run"))
-    names = [name for name in (query.get("policy"), body.pop("policy", None)) if name is not None]
-    if names and names[0] != names[-1]:
-        raise InvalidRequest("policy: the query and the body disagree", "policy")
-    in_query = {name: query.getlist(name) if name == "tags" else query[name] for name in _names(shape) & query.keys()}
-    return shape.parse(body | in_query), {"policy": names[0]} if names else {}
+    policy: Name | None = None
+    """The policy to act on. Without it, a pause, resume or abort reaches all, and the rest the default one."""
+
+
+Asked = TypeVar("Asked", bound=CallFields)
 
 
 @dataclass(frozen=True)
-class Call(Generic[Asked]):
+class _Call(Generic[Asked]):
     request: Request
     services: Services
     asked: Asked
-    scope: Json
-    """The other servers have no `policy`, but a caller may add one to narrow the call's operations."""
+
+    async def _submit(self, task: str, arguments: Json, sender: Sender | None = None) -> Handle:
+        arguments = arguments | self.asked.given(Scoped.names())
+        return await submit_operation(self.request, self.services, task, arguments, sender)
 
     async def run(self, task: str, sender: Sender | None = None, **arguments: object) -> Json:
-        handle = await submit_operation(self.request, self.services, task, arguments | self.scope, sender)
-        return await await_operation(self.request, self.services, handle)
+        return await await_operation(self.request, self.services, await self._submit(task, arguments, sender))
 
     async def run_steps(self, *steps: Step) -> Json:
         """Run the operations in order, and return the last one's result."""
         *earlier, (last_task, last_arguments) = steps
         for task, arguments in earlier:
-            handle = await submit_operation(self.request, self.services, task, arguments)
+            handle = await self._submit(task, arguments)
             # A disconnect must not end this wait, because the later operations would then never be sent.
             async with self.services.waits.interruptible():
                 await handle
         return await self.run(last_task, **last_arguments)
 
 
-def control_call(
-    shape: type[Asked], policy: Literal["read", "refused", "ignored"] = "read"
-) -> Callable[[Callable[[Call[Asked]], Awaitable[Response]]], Callable[..., Awaitable[Response]]]:
-    """Make an endpoint of a function that takes a `Call` with these fields."""
-    names = {*_names(shape), "sender_run", *(["policy"] if policy == "read" else [])}
+@cache
+def _place(shape: type[CallFields]) -> Place:
+    label = next((name for name in _LABELS if name in shape.names()), None)
+    elsewhere = _ONLY_NATIVE | dict.fromkeys(_LABELS, f"this route calls it {label}") if label else {}
+    return Place({*shape.names(), "policy", "run"}, elsewhere, may_hold_data=False)
 
-    def decorate(answer: Callable[[Call[Asked]], Awaitable[Response]]) -> Callable[..., Awaitable[Response]]:
-        @takes(Merged([PolicyOperation, shape], names))
-        async def endpoint(request: Request, services: Context) -> Response:
-            body = await read_body(request, services)
-            # A resume has no fields, so its body may be anything that does not try to name a policy.
-            is_unread = shape is Fields and policy == "read" and b"{" not in body and b"policy" not in body
-            asked, scope = _parse(request, {} if is_unread else parse_object(body), shape)
-            if scope and policy == "refused":
-                raise InvalidRequest(
-                    "policy: only the whole fleet sleeps and wakes; pause the policy instead", "policy"
-                )
-            return await answer(Call(request, services, asked, scope if policy == "read" else {}))
 
-        endpoint.__name__, endpoint.__doc__ = answer.__name__, answer.__doc__
-        return endpoint
+async def _read_call(request: Request, services: Context) -> _Call[CallFields]:
+    shape, query = declared(request.scope["endpoint"], "call"), request.query_params
+    sent = await read_body(request, services)
+    # A resume has no fields, so its body may be anything that does not try to name a policy.
+    body = {} if shape is Scoped and b"{" not in sent and b"policy" not in sent else parse_object(sent)
+    _place(shape).check({**body, **query})
+    # No call of a dialect names a version's run, so `run` is the sender's.
+    run = sender_run(request, body.get("sender_run"), body.pop("run", None), query.get("run"))
+    policies = [name for name in (query.get("policy"), body.get("policy")) if name is not None]
+    if policies and policies[0] != policies[-1]:
+        raise InvalidRequest("policy: the query and the body disagree", "policy")
+    if policies and issubclass(shape, FleetWide):
+        raise InvalidRequest("policy: only the whole fleet sleeps and wakes; pause the policy instead", "policy")
+    in_query = {name: query.getlist(name) if name == "tags" else query[name] for name in shape.names() & query.keys()}
+    return _Call(request, services, shape.parse(body | in_query | {"sender_run": run}))
 
-    return decorate
+
+Call = Annotated[_Call[Asked], Depends(_read_call)]
+"""An endpoint's parameter `call: Call[...]` has the request's fields in that type."""
 
 
 def sleep_tags(tags: Sequence[str] | None) -> list[str]:

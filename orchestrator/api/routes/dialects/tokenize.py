@@ -3,18 +3,20 @@
 from typing import Annotated
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field
+from pydantic import Field, SkipValidation
 
 from orchestrator.api.generation import places
-from orchestrator.api.generation.body_types import body_of
-from orchestrator.api.generation.fields import refuse_foreign
+from orchestrator.api.generation.bodies import Weights
+from orchestrator.api.generation.fields import check_count
 from orchestrator.api.generation.models import served_model
-from orchestrator.api.http.bodies import Fields, Json, parse_object, read_body
+from orchestrator.api.http.bodies import Json, parse_object, read_body
 from orchestrator.api.http.context import Context, Services
 from orchestrator.api.http.replies import reply
 from orchestrator.api.http.schemas import takes
 from orchestrator.errors import InvalidRequest
-from orchestrator.text.model_text import ModelText
+from orchestrator.protocol.foreign_fields import refuse_unsupported
+from orchestrator.protocol.spelling import Place
+from orchestrator.text.model_text import ChatOptions, ModelText
 from orchestrator.text.tokenizer import Tokenizer
 
 _Ids = list[Annotated[int, Field(ge=0)]]
@@ -22,7 +24,9 @@ _Ids = list[Annotated[int, Field(ge=0)]]
 router = APIRouter()
 
 
-class _Tokenize(Fields):
+class _Tokenize(Weights, ChatOptions):
+    messages: SkipValidation[list[Json] | None] = None
+    """A chat, which the model's own template renders."""
     prompt: str | list[str] | None = None
     """A text or several, in place of `messages`."""
     add_special_tokens: bool = True
@@ -31,11 +35,16 @@ class _Tokenize(Fields):
     """Adds `token_strs`, the name of each token."""
 
 
-class _Detokenize(Fields):
+class _Detokenize(Weights):
     tokens: _Ids | list[_Ids]
     """Token ids, or several lists of them."""
     skip_special_tokens: bool | None = None
     """Leaves special tokens out. By default vLLM's `prompt` keeps them, and SGLang's `text` does not."""
+
+
+_TOKENIZE = Place(_Tokenize.names(), foreign=places.ADVICE)
+"""A caller may send a whole request here, to count its tokens."""
+_DETOKENIZE = Place(_Detokenize.names())
 
 
 def _tokenizer(text: ModelText) -> Tokenizer:
@@ -44,24 +53,19 @@ def _tokenizer(text: ModelText) -> Tokenizer:
     return text.tokenizer
 
 
-def _check_batch(services: Services, field: str, count: int) -> None:
-    if count > (limit := services.settings.max_prompts):
-        raise InvalidRequest(f"{field}: {count} prompts are more than --max-prompts ({limit})", field)
-
-
 def _tokenize(services: Services, body: Json) -> Json:
-    places.TOKENIZE.check(body)
+    _TOKENIZE.check(body)
     asked = _Tokenize.parse(body)
-    served = served_model(services.client, body)
+    served = served_model(services.client, asked)
     tokenizer = _tokenizer(served.text)
-    refuse_foreign(body)
-    if (asked.prompt is None) == (body.get("messages") is None):
+    refuse_unsupported(body, places.FOREIGN)
+    if (asked.prompt is None) == (asked.messages is None):
         raise InvalidRequest("prompt: give either a prompt or messages", "prompt")
     if asked.prompt is None:
         batch = [served.text.read_chat(body)]
     else:
         prompts = [asked.prompt] if isinstance(asked.prompt, str) else asked.prompt
-        _check_batch(services, "prompt", len(prompts))
+        check_count(len(prompts), "prompt", services.settings.max_prompts)
         batch = [tokenizer.encode(prompt, asked.add_special_tokens) for prompt in prompts]
     columns: Json = {"tokens": batch, "count": list(map(len, batch))}
     if asked.return_token_strs:
@@ -72,13 +76,13 @@ def _tokenize(services: Services, body: Json) -> Json:
 
 
 def _detokenize(services: Services, body: Json) -> Json:
-    places.DETOKENIZE.check(body)
+    _DETOKENIZE.check(body)
     asked = _Detokenize.parse(body)
-    served = served_model(services.client, body)
+    served = served_model(services.client, asked)
     tokenizer = _tokenizer(served.text)
     lists = [ids for ids in asked.tokens if isinstance(ids, list)]
     batch = lists or [[token for token in asked.tokens if isinstance(token, int)]]
-    _check_batch(services, "tokens", len(batch))
+    check_count(len(batch), "tokens", services.settings.max_prompts)
     if (largest := max(max(ids, default=0) for ids in batch)) >= served.vocab_size:
         raise InvalidRequest(f"tokens: id {largest} is outside the vocabulary of {served.vocab_size} tokens", "tokens")
 
@@ -92,7 +96,7 @@ def _detokenize(services: Services, body: Json) -> Json:
 
 @router.post("/tokenize")
 @router.post("/v1/tokenize")
-@takes(body_of(places.TOKENIZE, _Tokenize))
+@takes(_Tokenize)
 async def tokenize(request: Request, services: Context) -> Response:
     """Turn text or a chat into `{tokens, count, max_model_len, token_strs}`."""
     body = await read_body(request, services)
@@ -101,7 +105,7 @@ async def tokenize(request: Request, services: Context) -> Response:
 
 @router.post("/detokenize")
 @router.post("/v1/detokenize")
-@takes(body_of(places.DETOKENIZE, _Detokenize))
+@takes(_Detokenize)
 async def detokenize(request: Request, services: Context) -> Response:
     """Turn token ids into text, as both `prompt` and `text`."""
     body = await read_body(request, services)

@@ -1,30 +1,23 @@
 """vLLM's routes for reinforcement learning, as prime-rl and TRL call them."""
 
 from contextlib import suppress
-from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, ConfigDict, Field
 
 from orchestrator.api.generation import places
-from orchestrator.api.generation.body_types import body_of
+from orchestrator.api.generation.bodies import VllmBody, with_outer
 from orchestrator.api.generation.choices import Choices
 from orchestrator.api.generation.deltas import Delta
-from orchestrator.api.generation.fields import (
-    at_the_top,
-    parse_rollout,
-    refuse_foreign,
-    sampling_fields,
-)
+from orchestrator.api.generation.fields import parse_rollout
 from orchestrator.api.generation.logprobs import by_token, scored_rows
 from orchestrator.api.generation.models import ServedModel, served_model
-from orchestrator.api.generation.options import Options
 from orchestrator.api.generation.request import generate
-from orchestrator.api.http.bodies import Fields, Json
+from orchestrator.api.http.bodies import Json
 from orchestrator.api.http.context import Context, Services
-from orchestrator.api.http.dispatch import PolicyQuery, fleet_status, is_paused, queried_policy
+from orchestrator.api.http.dispatch import PolicyQuery, fleet_status, is_paused
 from orchestrator.api.http.replies import reply
-from orchestrator.api.http.schemas import takes
+from orchestrator.api.http.schemas import InQuery, takes
 from orchestrator.api.routes.dialects.refusals import (
     NO_CHECKER,
     NO_PROFILER,
@@ -32,7 +25,7 @@ from orchestrator.api.routes.dialects.refusals import (
     ONLY_GENERATION,
     refuse,
 )
-from orchestrator.api.routes.dialects.steps import Call, control_call
+from orchestrator.api.routes.dialects.steps import Call, Scoped
 from orchestrator.api.routes.load import Load
 from orchestrator.checkpoints.adapter_config import MAX_RANK
 from orchestrator.client import Client
@@ -48,18 +41,7 @@ VLLM_VERSION = "0.35.0"
 router = APIRouter()
 
 
-class _Generate(Options):
-    sampling_params: Json = Field(default_factory=dict)
-    """How the prompt is sampled. A choice has log-probabilities only if `logprobs` is given."""
-    output_mode: Literal["tokens", "text"] = "tokens"
-    """With `text`, a choice also has its text."""
-    detokenize: bool = True
-    """This must be true for the `output_mode` `text`."""
-    return_sampling_mask: bool | None = None
-    """Adds `sampling_mask` to each choice. By default it comes with `top_k` or `top_p`, if it is sure to fit."""
-
-
-class _Pause(Fields):
+class _Pause(Scoped):
     mode: operations.PauseMode = "abort"
     """`abort` ends the rollouts, `keep` freezes them, and `wait` lets those that have begun finish."""
     clear_cache: bool = True
@@ -68,14 +50,14 @@ class _Pause(Fields):
     """Older releases of vLLM use this field for mode `wait`."""
 
 
-class _Update(Fields):
+class _Update(Scoped):
     weight_dir: str | None = None
     """The checkpoint's folder, on the coordinator's disk."""
     weight_version: Label | None = None
     """The new version's label. The default is the next free integer."""
 
 
-class _Abort(Fields):
+class _Abort(Scoped):
     # A body without ids aborts every request, so a misspelt field must be refused and not ignored.
     model_config = ConfigDict(extra="forbid")
 
@@ -115,29 +97,20 @@ class _Tokens(Choices):
     id_prefix, kind, chunk_kind = "generate", "generate", "generate.chunk"
 
     def __init__(self, services: Services, body: Json) -> None:
-        places.check_names(body, places.VLLM)
-        refuse_foreign(body)
-        sampling = _Generate.parse(body).sampling_params
-        places.check_names(sampling, places.VLLM_SAMPLING)
-        self._asked = _Generate.parse(sampling | body)
-        served = served_model(services.client, sampling, body)
-        if self._asked.output_mode == "text" and not self._asked.detokenize:
+        outer = places.read(VllmBody, body)
+        self._asked = asked = with_outer(outer.sampling_params, outer)
+        served = served_model(services.client, asked)
+        if asked.output_mode == "text" and not asked.detokenize:
             raise InvalidRequest("detokenize: output_mode text needs it to be true", "detokenize")
-        self._scoring = sampling.get("logprobs") is not None
-        fields = at_the_top(body) | sampling_fields(sampling) | served.weights
-        fields |= {"prompt_token_ids": body.get("token_ids"), "logprobs": sampling.get("logprobs")}
-        if not self._asked.skip_special_tokens:
-            fields["skip_special_tokens"] = False
-        if self._asked.return_sampling_mask is not None:
-            fields["return_sampling_mask"] = self._asked.return_sampling_mask
-        rollout = parse_rollout(services.client, fields, {"prompt_token_ids": "token_ids"}, served.max_model_len)
-        if self._asked.return_sampling_mask is None:
+        own = {"prompt_token_ids": outer.token_ids, "logprobs": asked.logprobs}
+        rollout = parse_rollout(services.client, served, asked, own, {"prompt_token_ids": "token_ids"})
+        if asked.return_sampling_mask is None:
             rollout = _with_unasked_masks(services.client, rollout, served)
-        super().__init__(self._asked, served, [rollout])
+        super().__init__(asked, served, [rollout])
 
     def content(self, delta: Delta) -> Json:
         content: Json = {"token_ids": delta.tokens.to_json("token_ids"), "weight_versions": delta.weight_versions}
-        content["logprobs"] = {"content": by_token(delta.tokens, _entries)} if self._scoring else None
+        content["logprobs"] = None if self._asked.logprobs is None else {"content": by_token(delta.tokens, _entries)}
         return content | {"text": delta.text} if self._asked.output_mode == "text" else content
 
     def head(self) -> Json:
@@ -148,14 +121,13 @@ class _Tokens(Choices):
 
 
 @router.post("/inference/v1/generate")
-@takes(body_of(places.VLLM, _Generate, sampling_params=body_of(places.VLLM_SAMPLING, _Generate)))
+@takes(VllmBody)
 async def generate_tokens(request: Request, services: Context) -> Response:
     """Sample from token ids, and return choices with `token_ids`, `logprobs` and `weight_versions`."""
     return await generate(request, services, _Tokens)
 
 
 @router.post("/pause")
-@control_call(_Pause)
 async def pause(call: Call[_Pause]) -> Response:
     """Stop generating."""
     mode = "wait" if call.asked.wait_for_inflight_requests else call.asked.mode
@@ -164,23 +136,20 @@ async def pause(call: Call[_Pause]) -> Response:
 
 
 @router.post("/resume")
-@control_call(Fields)
-async def resume(call: Call[Fields]) -> Response:
+async def resume(call: Call[Scoped]) -> Response:
     """End a pause."""
     await call.run(operations.RESUME)
     return reply({"status": "resumed"})
 
 
 @router.get("/is_paused", name="is_paused")
-@takes(query=PolicyQuery)
-async def paused(request: Request, services: Context) -> Response:
+async def paused(query: InQuery[PolicyQuery], services: Context) -> Response:
     """Say in `is_paused` whether the fleet, or one policy, is paused."""
-    return reply({"is_paused": await is_paused(request, services)})
+    return reply({"is_paused": await is_paused(services, query.policy)})
 
 
 @router.post("/abort_requests")
 @router.post("/inference/v1/abort_requests")
-@control_call(_Abort)
 async def abort_requests(call: Call[_Abort]) -> Response:
     """Abort the requests with these ids, or all of them."""
     asked = call.asked
@@ -190,7 +159,6 @@ async def abort_requests(call: Call[_Abort]) -> Response:
 
 
 @router.post("/update_weights")
-@control_call(_Update)
 async def update_weights(call: Call[_Update]) -> Response:
     """Serve a checkpoint as a new version, in prime-rl's form, and return its `weight_version`."""
     asked = call.asked
@@ -209,10 +177,9 @@ async def reset_prefix_cache() -> Response:
 
 
 @router.get("/weight_info")
-@takes(query=PolicyQuery)
-async def weight_info(request: Request, services: Context) -> Response:
+async def weight_info(query: InQuery[PolicyQuery], services: Context) -> Response:
     """Return the served `weight_version`."""
-    _, policy = await services.pools.control.run(services.client.find_policy, queried_policy(request))
+    _, policy = await services.pools.control.run(services.client.find_policy, query.policy)
     return reply({"weight_version": policy.version.label})
 
 

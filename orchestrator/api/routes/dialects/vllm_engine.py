@@ -10,33 +10,33 @@ from orchestrator.api.http.context import Context
 from orchestrator.api.http.dispatch import fleet_status
 from orchestrator.api.http.replies import reply
 from orchestrator.api.routes.dialects.refusals import NO_TRANSFER
-from orchestrator.api.routes.dialects.steps import Call, Step, control_call, sleep_tags
+from orchestrator.api.routes.dialects.steps import Call, FleetWide, Scoped, Step, sleep_tags
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol import operations
 
 router = APIRouter()
 
 
-class _Sleep(Fields):
+class _Sleep(FleetWide):
     level: int = Field(default=1, ge=0, le=2)
     """Level 0 only pauses. Levels 1 and 2 are the same, because the store always keeps the weights."""
     mode: operations.PauseMode = "abort"
     """What the pause does to rollouts: `abort` ends them, `keep` freezes them, and `wait` lets them finish."""
 
 
-class _WakeUp(Fields):
+class _WakeUp(FleetWide):
     tags: list[Literal["weights", "kv_cache", "scheduling"]] = Field(default_factory=list)
     """Which memory is meant. The default is the weights and the KV."""
 
 
-class _Relabel(Fields):
+class _Relabel(Scoped):
     new_version: str | int
     """The new label. One that was used before is refused."""
     abort_all_requests: bool = False
     """SGLang's field, which aborts the running rollouts."""
 
 
-class _Rpc(Fields):
+class _Rpc(Scoped):
     method: str
     """Only `reload_weights` is served."""
     args: list[Any] = Field(default_factory=list)
@@ -44,6 +44,7 @@ class _Rpc(Fields):
     keywords: Json = Field(default_factory=dict, validation_alias=AliasChoices("kwargs"))
     """`weights_path` is the checkpoint's folder. The default is the one that the served weights came from."""
     timeout: float | None = None
+    """Seconds to wait for the update."""
 
 
 class _Reload(Fields):
@@ -54,7 +55,6 @@ class _Reload(Fields):
 
 
 @router.post("/sleep")
-@control_call(_Sleep, policy="refused")
 async def sleep(call: Call[_Sleep]) -> Response:
     """Pause, and then free the weights and the KV."""
     sleeping: list[Step] = [(operations.SLEEP, {})] if call.asked.level else []
@@ -63,15 +63,13 @@ async def sleep(call: Call[_Sleep]) -> Response:
 
 
 @router.post("/release_kv_cache_memory")
-@control_call(Fields, policy="refused")
-async def release_kv_cache_memory(call: Call[Fields]) -> Response:
+async def release_kv_cache_memory(call: Call[FleetWide]) -> Response:
     """Free the KV until `/wake_up`."""
     await call.run(operations.SLEEP, tags=["kv_cache"])
     return reply({"status": "kv_cache_released"})
 
 
 @router.post("/wake_up")
-@control_call(_WakeUp, policy="refused")
 async def wake_up(call: Call[_WakeUp]) -> Response:
     """Load again what a sleep freed, and resume once nothing is asleep."""
     tags = sleep_tags(call.asked.tags)
@@ -92,7 +90,6 @@ async def is_sleeping(services: Context) -> Response:
 
 
 @router.post("/update_weight_version")
-@control_call(_Relabel)
 async def update_weight_version(call: Call[_Relabel]) -> Response:
     """Give the served weights a new label, while earlier tokens keep the old one."""
     arguments: Json = {"version": call.asked.new_version, "relabel": True}
@@ -102,7 +99,6 @@ async def update_weight_version(call: Call[_Relabel]) -> Response:
 
 
 @router.post("/collective_rpc")
-@control_call(_Rpc)
 async def collective_rpc(call: Call[_Rpc]) -> Response:
     """Run `reload_weights` as an update, and return its `weight_version`."""
     asked = call.asked
