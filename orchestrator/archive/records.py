@@ -123,8 +123,7 @@ class EndedRollout(_Facts):
 
     def rollout(self) -> Rollout:
         """The request that draws these samples."""
-        fields = earlier_formats.rollout_arguments(self.settings)
-        return Rollout.parse(fields | {"prompt_token_ids": self.prompt_token_ids.tolist()})
+        return earlier_formats.stored_rollout({**self.settings, "prompt_token_ids": self.prompt_token_ids.tolist()})
 
     def heading(self) -> Heading:
         outlines = [Outline(len(tokens), *ending) for tokens, *ending in self.samples]  # type: ignore[arg-type]

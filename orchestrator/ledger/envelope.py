@@ -181,9 +181,8 @@ class Envelope:
         try:
             if self.name != GENERATE:
                 return ARGUMENTS[self.name].parse(keywords)
-            if ACCEPTED in self.headers:
-                keywords = earlier_formats.rollout_arguments(keywords)
-            return Rollout.parse(keywords).settled(self.fleet_mode)
+            parse = earlier_formats.stored_rollout if ACCEPTED in self.headers else Rollout.parse
+            return parse(keywords).settled(self.fleet_mode)
         except InvalidRequest as error:
             return error
 

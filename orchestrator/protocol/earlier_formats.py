@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.columns import MASKS, TOP
 from orchestrator.protocol.log_format import LogWriter, Origin, Rows
-from orchestrator.protocol.rollouts import MAX_TOP_LOGPROBS
+from orchestrator.protocol.rollouts import MAX_TOP_LOGPROBS, Arguments, Rollout, Routing
 from orchestrator.protocol.tokens import Tokens
 
 # Redis format 1
@@ -64,29 +63,37 @@ def header_fields(stored: list[Any]) -> list[Any]:
 # Redis format 4 and archive format 1
 
 
-def rollout_arguments(stored: Mapping[str, Any]) -> dict[str, Any]:
+class _FoldedRollout(Rollout):
     """A rollout was continued by a task for each sample, whose prompt ended with that sample's `drawn` tokens.
 
-    Such a task becomes an ordinary rollout of its longer prompt, unless its settings tell a prompt from an output.
+    They count as output in every rule, but the task's log, result and archived sample have only the later tokens.
     """
-    fields, continues = dict(stored), stored.get("continues")
-    if not isinstance(continues, dict) or continues.keys().isdisjoint(("first_sample", "drawn")):
-        return fields
-    drawn, first_sample = continues.get("drawn", 0), continues.get("first_sample", 0)
-    reads_output = any(map(fields.get, ("presence_penalty", "frequency_penalty", "structured_outputs")))
-    if drawn and (
-        reads_output or (fields.get("repetition_includes_prompt") is False and "repetition_penalty" in fields)
-    ):
-        raise InvalidRequest(
-            "continues: an earlier release continued one sample here, and its penalties or grammar need the first "
-            "part of that sample; continue the first result again",
-            "continues",
-        )
-    if fields.get("max_tokens"):
-        fields["max_tokens"] = max(fields["max_tokens"] - drawn, 1)
-    fields |= {"continues": None, "min_tokens": max(fields.get("min_tokens", 0) - drawn, 0)}
-    # The tasks of one rollout share a seed, and would now all draw as its first sample.
-    return fields | {"seed": (fields.get("seed", 0) + first_sample) % 2**63}
+
+    drawn: int
+
+    def arguments(self, *parts: type[Arguments]) -> dict[str, Any]:
+        """The archive keeps `drawn` beside the routing, where its format 1 has it."""
+        return super().arguments(*parts) | ({"continues": {"drawn": self.drawn}} if Routing in parts else {})
+
+
+def stored_rollout(stored: Mapping[str, Any]) -> Rollout:
+    continues = stored.get("continues")
+    if not isinstance(continues, dict):
+        return Rollout.parse(stored)
+    continues = dict(continues)
+    fields = {**stored, "continues": continues}
+    if first_sample := continues.pop("first_sample", 0):  # These tasks share a seed, and must not all draw as sample 0.
+        fields["seed"] = (stored.get("seed", 0) + first_sample) % 2**63
+    drawn = continues.pop("drawn", 0)
+    return _FoldedRollout.parse(fields | {"drawn": drawn}) if drawn else Rollout.parse(fields)
+
+
+def unfolded(rollout: Rollout) -> tuple[Rollout, list[int]]:
+    """Return a rollout with its true prompt, and the output of its one sample that came before its own tokens."""
+    if not isinstance(rollout, _FoldedRollout):
+        return rollout, []
+    prompt, output = rollout.prompt_token_ids[: -rollout.drawn], rollout.prompt_token_ids[-rollout.drawn :]
+    return Rollout.parse(rollout.model_dump(exclude={"drawn"}) | {"prompt_token_ids": prompt}), output
 
 
 def sample_index(number: Any, n: int) -> Any:

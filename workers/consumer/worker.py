@@ -15,10 +15,9 @@ from orchestrator.errors import InvalidRequest, RegattaError, StartupError, Unav
 from orchestrator.ledger.envelope import Envelope
 from orchestrator.ledger.fleet import Fleet
 from orchestrator.ledger.tickets import Claim, ClaimLost, Observations, offers_to
-from orchestrator.protocol import operations
+from orchestrator.protocol import earlier_formats, operations
 from orchestrator.protocol.columns import BASIC, MASKS
 from orchestrator.protocol.log_reader import LogReader
-from orchestrator.protocol.rollouts import Rollout
 from orchestrator.settings import ConnectionSettings, EngineSettings, WorkerSettings
 from workers.consumer.link import EngineLink
 from workers.replica.messages import Job, Limits, Startup
@@ -119,21 +118,23 @@ class Worker(Consumer):
                 self._endings.submit(trace)
 
         try:
-            rollout: Rollout = claim.envelope.arguments()
-            job = self._job(claim, rollout)
+            job = self._job(claim)
             if job.unfinished:
-                self._check_fits(claim, job, rollout)
+                self._check_fits(claim, job)
                 link.submit(job, on_done=end)
             else:
                 end(None)
         except Exception as error:  # `perform` raises it again inside Celery's tracer, where it is handled.
             end(error)
 
-    def _job(self, claim: Claim, rollout: Rollout) -> Job:
+    def _job(self, claim: Claim) -> Job:
+        rollout, earlier = earlier_formats.unfolded(claim.envelope.arguments())
         log = LogReader(rollout.n, BASIC)
         for entries in self.results.pages(claim.task_id) if claim.log_length else ():
             log.feed(entries)
         saved = log.take_saved()
+        if earlier:
+            saved[0] = saved[0]._replace(token_ids=[*earlier, *saved[0].token_ids])
         if rollout.continues.first_commit is not None:  # An episode's lag counts from its first turn.
             saved = [sample._replace(first_commit=rollout.continues.first_commit) for sample in saved]
         seeded, lane, num_mask_ids = rollout.seeded(claim.task_id), claim.lane or "", log.counts[MASKS.name]
@@ -141,13 +142,13 @@ class Worker(Consumer):
             claim.task_id, claim.claim_id, seeded, lane, saved, claim.log_length, claim.needs_isolation, num_mask_ids
         )
 
-    def _check_fits(self, claim: Claim, job: Job, rollout: Rollout) -> None:
+    def _check_fits(self, claim: Claim, job: Job) -> None:
         """Leave a rollout that this engine cannot run to a worker that can, or else end it.
 
         It may be too long, or have tokens from another compute dtype. A rollout with saved tokens ends with them. One
         that has none is refused.
         """
-        limits = self._limits
+        limits, rollout = self._limits, job.rollout
         if limits is None:
             raise ClaimLost
         drawn = max(len(job.saved[index].token_ids) for index in job.unfinished)
