@@ -71,7 +71,6 @@ def run_api(redis_url: str, connection: ConnectionSettings, settings: ApiSetting
         # The pools close first, because their last calls may still hand rollouts to the clean-up thread.
         with closing(services.cleanup), closing(services.pools), closing(address):
             server = _Server(services)
-            _ = client.watcher  # This starts the watcher now. Later, two threads could each start one.
             gc.freeze()  # Garbage collection blocks the event loop, so it should skip what imports have created.
             logger.info("listening on %s:%d", settings.host, settings.port)
             server.run([listener])

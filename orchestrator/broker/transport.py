@@ -3,7 +3,6 @@
 Both override private methods. tests/broker/test_celery_traps.py shows the faults that they work around.
 """
 
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
@@ -164,8 +163,8 @@ class Backend(SyncBackendMixin, RedisBackend):  # type: ignore[misc]
         if consumer:  # Celery would fail a chord whose results it could not read at the first attempt.
             self.connparams["retry"] = Retry(ConstantBackoff(RETRY_INTERVAL), -1)
         self._connection = consumer or Connection(url)
-        self._watcher: Watcher | None = None
-        self._starting = threading.Lock()
+        self._tickets, self._results = tickets.Tickets(self._connection), Results(self._connection)
+        self._watcher = Watcher(self._connection)
 
     def _get_client(self) -> type[Redis]:
         return _Client
@@ -183,18 +182,16 @@ class Backend(SyncBackendMixin, RedisBackend):  # type: ignore[misc]
         # The consumer has already stored the record of a claimed task, unless Celery is revoking that task.
         if getattr(request, CLAIM, None) is None or state == "REVOKED":
             record = self._get_result_meta(result, state, traceback, request) | {"task_id": task_id}
-            tickets.Tickets(self._connection).store(task_id, self.encode(record), terminal=state in records.TERMINAL)
+            self._tickets.store(task_id, self.encode(record), terminal=state in records.TERMINAL)
         return result
 
     def meta_from_decoded(self, meta: records.Record) -> Any:
         """Every way of reading a record passes here, so this app gets a result of any size as plain lists."""
-        return super().meta_from_decoded(Results(self._connection).expand(meta))
+        return super().meta_from_decoded(self._results.expand(meta))
 
     def wait_for(
         self, task_id: str, timeout: float | None = None, on_interval: Callable[[], None] | None = None, **_: Any
     ) -> Any:
-        with self._starting:
-            self._watcher = self._watcher or Watcher(self._connection)
         # A later task of a chain has no record until the task before it has ended.
         future = self._watcher.watch(task_id, accepted=False)
         left = float("inf") if timeout is None else timeout
@@ -214,6 +211,5 @@ class Backend(SyncBackendMixin, RedisBackend):  # type: ignore[misc]
         return found
 
     def close(self) -> None:
-        if self._watcher:
-            self._watcher.close()
+        self._watcher.close()
         self._connection.close()

@@ -38,9 +38,7 @@ class LedgerAccess(Protocol):
 
     tickets: Tickets
     results: Results
-
-    @property
-    def watcher(self) -> Watcher: ...
+    watcher: Watcher
 
 
 class Handle(Generic[T]):

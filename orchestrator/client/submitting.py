@@ -4,7 +4,6 @@ import tempfile
 import time
 import uuid
 from collections.abc import Mapping
-from functools import cached_property
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -51,6 +50,7 @@ class Submitter:
         self.celery = create_app(url)
         self.tickets = Tickets(self._connection)
         self.results = Results(self._connection)
+        self.watcher = Watcher(self._connection)
         self.fleet = Fleet(self._connection)
         self.pulls = Pulls(self._connection)
         self.episodes = Episodes(self._connection)
@@ -61,10 +61,6 @@ class Submitter:
         self._text: tuple[object, ModelText] | None = None
         self.runs: Runs | None = Runs(self.fleet, policy)
         """The runs that this client belongs to, which it stamps on its operations. `None` stamps nothing."""
-
-    @cached_property
-    def watcher(self) -> Watcher:
-        return Watcher(self._connection)
 
     def submit(
         self,
@@ -171,7 +167,7 @@ class Submitter:
         raise NotFound.policy(name)
 
     def close(self) -> None:
-        self._end_waits()
+        shielded(self.watcher.close)
         self.celery.backend.close()
         self.celery.close()
         self._connection.close()
@@ -181,10 +177,6 @@ class Submitter:
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close()
-
-    def _end_waits(self) -> None:
-        if "watcher" in vars(self):
-            shielded(self.watcher.close)
 
     def _with_policy(self, task: str, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
         """Fill in a bound client's policy. On a rollout, an explicit `None` means the default policy."""

@@ -332,7 +332,7 @@ class Client(TaskClient):
 
     def _end_open_blocks(self) -> None:
         unread = [handle.id for reference in reversed(self._streamed.valuerefs()) if (handle := reference())]
-        self._end_waits()  # This comes first, or a stream's reader would take the cancelled rollouts for results.
+        self.watcher.close()  # This comes first, or a stream's reader would take the cancelled rollouts for results.
         abandon_rollouts(self.tickets, unread)
         for pauses in list(self._pauses.values()):
             pauses.close()

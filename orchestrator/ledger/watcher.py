@@ -31,15 +31,14 @@ logger = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class Follower:
-    """Receives a rollout's log page by page, on the watcher's thread, before the watch ends."""
+    """Receives a rollout's log page by page, on the watcher's thread, before the watch ends.
+
+    The watch of a rollout that succeeds then ends with a record that has no result, since the log has it all.
+    """
 
     on_page: Callable[[list[bytes]], None]
-    live: bool = True
-    """Whether the pages are wanted as they are saved. Otherwise they come every half second."""
-    paced: bool = False
-    """Whether the watcher waits, after each page, until `Watcher.resume` is called."""
-    needs_result: bool = True
-    """If it is false, the watch of a rollout that succeeds ends with a record that has no result."""
+    is_streamed: bool = False
+    """Whether pages come as they are saved, each after a call of `Watcher.resume`. Otherwise they come twice a second."""
     log_index: int = 0
     is_busy: bool = False
     is_behind: bool = False
@@ -64,7 +63,10 @@ class _Watch:
 
 
 class Watcher:
-    """Serves any number of waiters, threads and coroutines alike, with two threads and one subscription."""
+    """Serves any number of waiters, threads and coroutines alike, with two threads and one subscription.
+
+    They start with the first watch, since many clients never wait.
+    """
 
     def __init__(self, connection: Connection, sweep_interval: float = SWEEP_INTERVAL) -> None:
         self._connection = connection
@@ -75,8 +77,7 @@ class Watcher:
         self._live: set[str] = set()
         self._tickets, self._results = Tickets(connection), Results(connection)
         self._closed = False
-        self._subscription = Subscription(connection, [CHANGED], self._read_soon)
-        threading.Thread(target=self._run, name="watcher", daemon=True).start()
+        self._subscription: Subscription | None = None
 
     def watch(
         self,
@@ -95,21 +96,25 @@ class Watcher:
         with self._changed:
             if self._closed:
                 raise Unavailable("the client is closed")
+            if self._subscription is None:
+                self._subscription = Subscription(self._connection, [CHANGED], self._read_soon)
+                threading.Thread(target=self._run, name="watcher", daemon=True).start()
             self._watches.setdefault(task_id, []).append(watch)
         watch.future.add_done_callback(lambda _: self._forget(watch))
         self._read_soon(task_id)  # It may have ended already.
         return watch.future
 
     def resume(self, task_id: str, follower: Follower) -> None:
-        """Say that a paced follower is ready for its next page."""
+        """Say that a streamed follower is ready for its next page."""
         with self._changed:
             follower.is_busy = False
             if follower.is_behind:
                 self._read_soon(task_id)
 
     def close(self) -> None:
-        self._subscription.close()
         with self._changed:
+            if self._subscription:
+                self._subscription.close()
             self._closed = True
             left = [watch for watches in self._watches.values() for watch in watches]
             self._changed.notify()
@@ -182,8 +187,8 @@ class Watcher:
     def _deliver(self, task_id: str, follower: Follower, entries: list[bytes], *, more: bool) -> None:
         with self._changed:
             follower.log_index += len(entries)
-            follower.is_busy, follower.is_behind = follower.paced, more
-            if follower.live and task_id in self._watches:
+            follower.is_busy, follower.is_behind = follower.is_streamed, more
+            if follower.is_streamed and task_id in self._watches:
                 self._live.add(task_id)
             if more:
                 self._due.add(task_id)
@@ -199,7 +204,7 @@ class Watcher:
             # The coordinator closes overdue tasks too, if there is one.
             if time.monotonic() > watch.deadline and self._results.ensure_ending(watch.task_id):
                 watch.grace = SETTLING_GRACE
-        elif status == "SUCCESS" and watch.follower and not watch.follower.needs_result:
+        elif status == "SUCCESS" and watch.follower:
             watch.end({"status": status, "result": None, "task_id": watch.task_id})
         elif record := records.decode(text) if text else self._tickets.record(watch.task_id):
             watch.end(record)

@@ -128,7 +128,8 @@ def test_another_worker_continues_a_rollout_with_no_gap_and_no_repeat(pair, faul
         assert "Traceback" not in consumer.log()
     until(lambda: worker["id"] not in [alive["id"] for alive in client.status()["workers"]])
     pair.steer("slow", on=False)
-    assert without_id(ended.result(60)["result"]) == without_id(undisturbed)
+    ended.result(60)
+    assert without_id(handle.result(60)) == without_id(undisturbed)
     assert samples_in(streamed, 2) == undisturbed["samples"]
     assert client.status()["generated_tokens"] - drawn < 800  # It went on from the saved tokens.
     if fault != "kill engine":

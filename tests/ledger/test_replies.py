@@ -38,6 +38,7 @@ def subscribed_watcher(stack, sweep_interval):
             confirmed.set() if task_id is None else super()._read_soon(task_id)
 
     watcher = Confirming(Connection(stack.redis_url), sweep_interval)
+    watcher.watch("the first watch subscribes").cancel()
     assert confirmed.wait(30)
     return watcher
 

@@ -57,7 +57,7 @@ class Submission:
             self._handles.append(handle)
             self._logs.append(LogReader(rollout.n))
             notify = partial(self._notify, prompt)
-            self._followers.append(Follower(notify, live=stream, paced=stream, needs_result=False))
+            self._followers.append(Follower(notify, is_streamed=stream))
             self._watches.append(handle.watch(self._followers[-1]))
             self._watches[-1].add_done_callback(notify)
 
