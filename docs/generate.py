@@ -27,7 +27,10 @@ from orchestrator.settings import SECTIONS
 
 Schema = dict[str, Any]
 
-INTERNAL = {"Client": "runs|submit|submit_as|snapshot|check|find_policy", "Handle": "of_result|watch|read|read_async"}
+INTERNAL = {
+    "Client": "runs|submit|send_rollout|snapshot|check|find_policy",
+    "Handle": "of_result|watch|read|read_async",
+}
 """These members have docstrings and public names, because other packages of Regatta call them. Trainers do not."""
 
 

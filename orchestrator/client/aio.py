@@ -7,8 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, ParamSpec, TypeVar
 
 from orchestrator.client import continuing
-from orchestrator.client.handle import Handle, abandon_on_interrupt, abandon_rollouts
-from orchestrator.client.prompts import Prompt, arguments
+from orchestrator.client.handle import abandon_on_interrupt, abandon_rollouts
+from orchestrator.client.prompts import Prompt, arguments, encode
 from orchestrator.client.shapes import RolloutResult
 from orchestrator.client.submitting import Submitter
 from orchestrator.protocol.constraints import grammar_field
@@ -37,23 +37,18 @@ def on_a_thread(call: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
 class AsyncRollouts:
     """The awaitable calls that sample. They hold no thread while they wait."""
 
-    def __init__(
-        self,
-        client: Submitter,
-        encode: Callable[[Prompt], list[int]],
-        start_rollout: Callable[[str, Prompt | None, Mapping[str, Any]], Handle[RolloutResult]],
-    ) -> None:
-        self._client, self._encode, self._start_rollout = client, encode, start_rollout
+    def __init__(self, client: Submitter) -> None:
+        self._client = client
 
     async def generate(self, prompt: Prompt | None = None, **sampling: Any) -> RolloutResult:
         """Sample, and wait without holding a thread, so that thousands of calls can be gathered."""
         if sampling.get("continues") is not None:
             return await self._continue(prompt, sampling)
-        ids = None if prompt is None else await asyncio.to_thread(self._encode, prompt)
+        ids = None if prompt is None else await asyncio.to_thread(encode, prompt, self._client.text)
         if grammar_field(sampling):  # Compiling may take seconds. The client remembers the verdict.
             await asyncio.to_thread(self._check, ids, sampling)
         with abandon_on_interrupt(self._client.tickets) as task_id:
-            return await self._start_rollout(task_id, ids, sampling)
+            return await continuing.start_rollout(self._client, task_id, ids, sampling)
 
     def _check(self, ids: list[int] | None, sampling: Mapping[str, Any]) -> None:
         self._client.check(Rollout.parse(arguments(ids, sampling, self._client.text)))
@@ -66,7 +61,7 @@ class AsyncRollouts:
         """Sending takes time in proportion to the earlier tokens, so it is kept off the event loop."""
         tickets = self._client.tickets
         with abandon_on_interrupt(tickets) as task_id:
-            sending = _start_thread(self._start_rollout, task_id, prompt, sampling)
+            sending = _start_thread(continuing.start_rollout, self._client, task_id, prompt, sampling)
             try:
                 handle = await asyncio.wrap_future(sending)
             except asyncio.CancelledError:  # The thread may still send the task.

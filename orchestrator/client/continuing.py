@@ -5,19 +5,19 @@ which a worker takes up as it does a rollout that has lost its worker. That task
 are thus the whole rollout, under the first task's id.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+from orchestrator.client import prompts
 from orchestrator.client.handle import Handle
-from orchestrator.client.prompts import plain
+from orchestrator.client.prompts import Prompt, plain
 from orchestrator.client.shapes import RolloutResult
-from orchestrator.client.tasks import TaskClient
+from orchestrator.client.submitting import Submitter
 from orchestrator.errors import Conflict, InvalidRequest
 from orchestrator.protocol.continuation import AbortedResult
 from orchestrator.protocol.rollouts import Rollout
 from orchestrator.protocol.samples import can_go_on
 
-Send = Callable[[str, Mapping[str, Any]], Handle[RolloutResult]]
 _NOT_ARGUMENTS = ("policy_id", "commits")
 
 
@@ -33,7 +33,14 @@ def can_continue(result: object) -> bool:
     return any(can_go_on(sample["finish_reason"], sample.get("stop_reason")) for sample in samples)
 
 
-def start(client: TaskClient, task_id: str, result: Any, send: Send) -> Handle[RolloutResult]:
+def start_rollout(
+    client: Submitter, task_id: str, prompt: Prompt | None, sampling: Mapping[str, Any]
+) -> Handle[RolloutResult]:
+    """Send a new rollout, or go on with the result that `sampling` has as `continues`."""
+    if (result := sampling.get("continues")) is None:
+        return client.send_rollout(prompts.arguments(prompt, sampling, client.text), task_id)
+    if prompt is not None or len(sampling) > 1:
+        raise InvalidRequest("continues: a rollout keeps its prompt and settings, so give no others", "continues")
     if not can_continue(result):
         return Handle.of_result(client, dict(result))
     rollout = _rollout_of(result)
@@ -58,7 +65,7 @@ def start(client: TaskClient, task_id: str, result: Any, send: Send) -> Handle[R
     if rollout.continues.arithmetic and offered and offered.isdisjoint((rollout.continues.arithmetic, None)):
         continues |= {"arithmetic": None, "mixes_arithmetic": True}
     with client.results.prefilled(task_id, entries):
-        handle = send(task_id, arguments)
+        handle = client.send_rollout(arguments, task_id)
     handle.id = continues["id"] or task_id
     return handle
 

@@ -6,12 +6,12 @@ from typing import Any, cast
 import numpy as np
 
 from orchestrator.client.shapes import EpisodeAddress, EpisodeResult
-from orchestrator.client.tasks import TaskClient
+from orchestrator.client.submitting import Submitter
 from orchestrator.protocol import trajectories
 from orchestrator.protocol.episodes import BASE_PATH, Episode, EpisodeSettings, NewEpisode, id_for, new_credential
 
 
-def begin(client: TaskClient, api_url: str, fields: Mapping[str, Any]) -> EpisodeAddress:
+def begin(client: Submitter, api_url: str, fields: Mapping[str, Any]) -> EpisodeAddress:
     asked = NewEpisode.parse(fields)
     _, policy = client.find_policy(asked.policy)
     named = {"policy": (asked.policy or client.policy) if policy.id else None, "policy_id": policy.id}

@@ -3,7 +3,7 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any, Generic, Protocol, Self
@@ -53,6 +53,7 @@ class Handle(Generic[T]):
         self.task_id = task_id
         """The Celery task's id. It differs from `id` only for a continued rollout, which keeps its first task's."""
         self.discard_when_read = False
+        self.on_result: Callable[[Any], None] | None = None
         self._client = client
         self._deadline = time.monotonic() + timeout
         self._record: records.Record | None = None
@@ -94,6 +95,9 @@ class Handle(Generic[T]):
                 with suppress(Unavailable):  # The result is here, and the record expires anyway.
                     self.discard()
         result: T = records.unpack(self._record)
+        if on_result := self.on_result:
+            self.on_result = None
+            on_result(result)
         return result
 
     async def read_async(self, record: records.Record) -> T:

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from orchestrator.client.handle import Handle
-from orchestrator.client.tasks import TaskClient
+from orchestrator.client.submitting import Submitter
 from orchestrator.errors import Unavailable
 from orchestrator.ledger.records import TERMINAL
 from orchestrator.ledger.shielding import shielded
@@ -20,7 +20,7 @@ class PauseCount:
     paused before the first began.
     """
 
-    def __init__(self, client: TaskClient, policy: str | None = None) -> None:
+    def __init__(self, client: Submitter, policy: str | None = None) -> None:
         self._client = client
         self._policy = policy
         self._lock = threading.Lock()

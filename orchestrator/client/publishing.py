@@ -26,7 +26,7 @@ from orchestrator.checkpoints.saves import SAVE_FILE, Save
 from orchestrator.checkpoints.tensors import Tensors
 from orchestrator.client.shapes import UpdateResult
 from orchestrator.client.state_dict import NAME, adapter_tensors, as_tensors, plain_config
-from orchestrator.client.tasks import TaskClient
+from orchestrator.client.submitting import Submitter
 from orchestrator.discovery import api_url_file
 from orchestrator.errors import Conflict, InvalidCheckpoint, InvalidRequest, Unavailable, UpdateRefused
 from orchestrator.protocol.progress import Meter
@@ -64,7 +64,7 @@ class _Published(NamedTuple):
 
 
 class Publisher:
-    def __init__(self, client: TaskClient, api: Api | None) -> None:
+    def __init__(self, client: Submitter, api: Api | None) -> None:
         self._client = client
         self._api = api
         self._lock = threading.Lock()
@@ -115,14 +115,12 @@ class Publisher:
         self._remember({}, others=())
 
     def _fleet(self) -> tuple[FleetState, ModelInfo, Architecture]:
-        fleet = self._client.fleet.snapshot()
-        if fleet.state is None or fleet.model is None:
-            raise Unavailable.not_started()
-        if self._architecture is None or self._architecture[0] != fleet.state.store_id:
+        state, model = self._client.fleet.snapshot().started()
+        if self._architecture is None or self._architecture[0] != state.store_id:
             with tempfile.TemporaryDirectory() as folder:
                 self._client.fleet.copy_base(Path(folder))
-                self._architecture = fleet.state.store_id, Architecture.from_folder(Path(folder))
-        return fleet.state, fleet.model, self._architecture[1]
+                self._architecture = state.store_id, Architecture.from_folder(Path(folder))
+        return state, model, self._architecture[1]
 
     def _local_store(self, state: FleetState, model: ModelInfo) -> VersionStore | None:
         """Return the fleet's store, if this process may write in it as the coordinator's own user."""

@@ -6,10 +6,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from orchestrator.client.handle import Handle
 from orchestrator.errors import Unavailable
 from orchestrator.ledger.fleet import Fleet
-from orchestrator.ledger.records import Record
 from orchestrator.protocol import operations
 from orchestrator.protocol.policies import DEFAULT, policy_key
 from orchestrator.protocol.senders import Sender
@@ -63,17 +61,3 @@ class Runs:
         for name in [name for name in self._by_key if name not in state.policies][:-_DROPPED_NAMES]:
             del self._by_key[name]
             self._has_forgotten = True
-
-
-class RunHandle(Handle):
-    """The handle of an operation whose result says which run its sender is in."""
-
-    TASKS = (operations.TAKE_OVER, operations.UPDATE_WEIGHTS)
-    unnoted: tuple[Runs, str] | None = None
-
-    def read(self, record: Record) -> Any:
-        result = super().read(record)
-        if self.unnoted:
-            (runs, task), self.unnoted = self.unnoted, None
-            runs.note(task, result)
-        return result

@@ -4,14 +4,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, cast
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from orchestrator.client.handle import Handle, new_task_id
-from orchestrator.client.outbox import Outbox
 from orchestrator.client.prompts import plain
-from orchestrator.client.tasks import TaskClient
+from orchestrator.client.submitting import Submitter
 from orchestrator.errors import InvalidRequest, NotFound, Unavailable
 from orchestrator.protocol.operations import RECORD_SCORES, RecordScores
 from orchestrator.protocol.scores import ARCHIVE_OFF, PATIENCE, ScoresResult, not_recorded
@@ -23,9 +21,8 @@ Scores = Mapping[str, Sequence[float] | np.ndarray | float]
 MAX_WAIT = 2 * PATIENCE
 """The coordinator answers sooner than this, unless it has died or has a long queue of scores."""
 QUEUED = "the scores are queued"
+KEPT = "this process keeps the scores, and sends them when it can"
 NO_ANSWER = f"the coordinator has not answered; {QUEUED}"
-
-_OUTBOXES: WeakKeyDictionary[TaskClient, Outbox] = WeakKeyDictionary()
 
 
 def id_of(rollout: Scorable) -> str:
@@ -36,13 +33,13 @@ def id_of(rollout: Scorable) -> str:
 
 
 def send(
-    client: TaskClient, task_id: str, arguments: Mapping[str, Any], *, wait: bool
+    client: Submitter, task_id: str, arguments: Mapping[str, Any], *, wait: bool
 ) -> Handle[ScoresResult] | ScoresResult:
     """Return the task's handle if it is worth waiting for, and otherwise the answer. Raise if Redis cannot take it."""
     rollout_id, fleet = arguments["id"], client.snapshot()
     if not fleet.archive["max_bytes"]:
         return not_recorded(rollout_id, ARCHIVE_OFF)
-    handle = client.submit_as(task_id, RECORD_SCORES, arguments)
+    handle = client.submit(RECORD_SCORES, arguments, task_id=task_id)
     with suppress(Unavailable):
         handle.discard()  # The record's short life begins when the task has ended.
     if not fleet.has_leader:
@@ -66,15 +63,15 @@ def answer(rollout_id: str, sent: Handle[ScoresResult] | ScoresResult) -> Scores
 
 
 def record(
-    client: TaskClient, rollout: Scorable, scores: Scores, *, wait: bool, sender_run: int | None = None
+    client: Submitter, rollout: Scorable, scores: Scores, *, wait: bool, sender_run: int | None = None
 ) -> ScoresResult:
     rollout_id, given = id_of(rollout), plain(scores)
     if isinstance(given, dict):
         given = {name: _as_numbers(numbers) for name, numbers in given.items()}
-    outbox = _OUTBOXES.setdefault(client, Outbox())
-    sent = outbox.send(partial(send, client, new_task_id(), arguments_of(rollout_id, given, sender_run), wait=wait))
+    arguments = arguments_of(rollout_id, given, sender_run)
+    sent = client.outbox.send(partial(send, client, new_task_id(), arguments, wait=wait))
     if sent is None:
-        return not_recorded(rollout_id, f"{outbox.cause}; this process keeps the scores, and sends them when it can")
+        return not_recorded(rollout_id, f"{client.outbox.cause}; {KEPT}")
     try:
         return answer(rollout_id, sent)
     except NotFound as error:

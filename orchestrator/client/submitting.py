@@ -4,15 +4,16 @@ import tempfile
 import time
 import uuid
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Self
 
 from kombu.exceptions import OperationalError
 
 from orchestrator.broker.app import create_app
 from orchestrator.client.handle import Handle, new_task_id
-from orchestrator.client.runs import RunHandle, Runs
+from orchestrator.client.outbox import Outbox
+from orchestrator.client.runs import Runs
 from orchestrator.discovery import find_redis_url
 from orchestrator.errors import InvalidRequest, NotFound, Unavailable
 from orchestrator.ledger.addresses import Addresses
@@ -57,6 +58,7 @@ class Submitter:
         self.addresses = Addresses(self._connection)
         self.health_board = HealthBoard(self._connection)
         self._history = History(self._connection)
+        self.outbox = Outbox()
         self._recent: tuple[float, Snapshot] | None = None
         self._text: tuple[object, ModelText] | None = None
         self.runs: Runs | None = Runs(self.fleet, policy)
@@ -67,6 +69,7 @@ class Submitter:
         task: str,
         arguments: Mapping[str, Any] | None = None,
         *,
+        task_id: str | None = None,
         idempotency_key: str | None = None,
         alias: str | None = None,
         stream: bool = False,
@@ -74,23 +77,13 @@ class Submitter:
     ) -> Handle:
         """Check the arguments, create the task's record and enqueue it. Does not wait.
 
-        A repeated `idempotency_key` gets the first task's handle. `alias` is another name by which to abort a rollout.
-        `sender` describes a caller for whom this client sends an operation.
+        A caller that chooses the `task_id` can undo the task even if this call is interrupted. A repeated
+        `idempotency_key` gets the first task's handle. `alias` is another name by which to abort a rollout. `sender`
+        describes a caller for whom this client sends an operation.
         """
-        task_id = new_task_id() if idempotency_key is None else str(uuid.uuid5(_IDEMPOTENCY, task + idempotency_key))
-        return self.submit_as(task_id, task, arguments, alias=alias, stream=stream, sender=sender)
-
-    def submit_as(
-        self,
-        task_id: str,
-        task: str,
-        arguments: Mapping[str, Any] | None = None,
-        *,
-        alias: str | None = None,
-        stream: bool = False,
-        sender: Sender | None = None,
-    ) -> Handle:
-        """Submit under an id that the caller chose, so that it can undo the task even if this call is interrupted."""
+        if idempotency_key is not None:
+            task_id = str(uuid.uuid5(_IDEMPOTENCY, task + idempotency_key))
+        task_id = task_id or new_task_id()
         if task not in operations.ARGUMENTS:
             raise InvalidRequest(f"no task is called {task!r}; there are {', '.join(operations.ARGUMENTS)}")
         checked = operations.ARGUMENTS[task].parse(self._with_policy(task, arguments or {}))
@@ -116,11 +109,16 @@ class Submitter:
             self._connection.run(send)
         except OperationalError as error:
             raise self._connection.unavailable(error) from None
-        if self.runs is not None and task in RunHandle.TASKS:
-            handle = RunHandle(self, task_id, timeout)
-            handle.unnoted = self.runs, task
-            return handle
-        return Handle(self, task_id, timeout, checked.prompt_token_ids if isinstance(checked, Rollout) else None)
+        handle = Handle(self, task_id, timeout, checked.prompt_token_ids if isinstance(checked, Rollout) else None)
+        if self.runs is not None and task in (operations.TAKE_OVER, operations.UPDATE_WEIGHTS):
+            handle.on_result = partial(self.runs.note, task)
+        return handle
+
+    def send_rollout(self, arguments: Mapping[str, Any], task_id: str | None = None) -> Handle[Any]:
+        """Submit a rollout whose result is read once, so that Redis need not keep it for long after that."""
+        handle = self.submit(operations.GENERATE, arguments, task_id=task_id)
+        handle.discard_when_read = True
+        return handle
 
     def handle(self, task_id: str) -> Handle:
         """Return a handle for a task that has been accepted, whoever sent it. It reads large, packed results too."""
@@ -159,11 +157,9 @@ class Submitter:
 
     def find_policy(self, policy: str | None = None) -> tuple[FleetState, Policy]:
         """Return the fleet state, and the policy of that name in it."""
-        fleet, name = self.fleet.snapshot(), policy or self.policy
-        if fleet.state is None or fleet.model is None:
-            raise Unavailable.not_started()
-        if found := fleet.state.policies.get(fleet.model.policy_key(name)):
-            return fleet.state, found
+        (state, model), name = self.fleet.snapshot().started(), policy or self.policy
+        if found := state.policies.get(model.policy_key(name)):
+            return state, found
         raise NotFound.policy(name)
 
     def close(self) -> None:
@@ -175,7 +171,7 @@ class Submitter:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
     def _with_policy(self, task: str, arguments: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -10,7 +10,7 @@ from orchestrator.client import continuing, episodes, rollouts
 from orchestrator.client import prompts as prompting
 from orchestrator.client import scores as scoring
 from orchestrator.client.aio import AsyncRollouts, on_a_thread
-from orchestrator.client.handle import Handle, abandon_on_interrupt, abandon_rollouts, new_task_id
+from orchestrator.client.handle import Handle, abandon_on_interrupt, abandon_rollouts
 from orchestrator.client.pausing import PauseCount, Paused
 from orchestrator.client.prompts import Ids, Prompt
 from orchestrator.client.publishing import Api, Publisher, Weights
@@ -101,7 +101,7 @@ class Client(TaskClient):
         `continues=result`, with no other argument, goes on with a result's aborted samples as `continue_rollout` does.
         """
         with abandon_on_interrupt(self.tickets) as task_id:
-            return self._start_rollout(task_id, prompt, sampling)
+            return continuing.start_rollout(self, task_id, prompt, sampling)
 
     def generate(self, prompt: Prompt | None = None, **sampling: Any) -> RolloutResult:
         """Sample from one prompt, and wait for the result. Ctrl-C cancels the rollout.
@@ -112,7 +112,7 @@ class Client(TaskClient):
         if the weights overflow or engines keep dying on it.
         """
         with abandon_on_interrupt(self.tickets) as task_id:
-            return self._start_rollout(task_id, prompt, sampling).result()
+            return continuing.start_rollout(self, task_id, prompt, sampling).result()
 
     def continue_rollout(self, result: RolloutResult) -> RolloutResult:
         """Go on with a result's aborted samples, and wait. Ctrl-C cancels them.
@@ -151,7 +151,7 @@ class Client(TaskClient):
             arguments = prompting.for_row(shared | {"seed": None if seed is None else (seed + index) % 2**63}, own)
 
             def send() -> Handle[RolloutResult]:
-                handle = self._send_rollout(new_task_id(), arguments)
+                handle = self.send_rollout(arguments)
                 self._streamed[handle.id] = handle
                 return handle
 
@@ -337,18 +337,6 @@ class Client(TaskClient):
         for pauses in list(self._pauses.values()):
             pauses.close()
 
-    def _start_rollout(self, task_id: str, prompt: Prompt | None, sampling: Mapping[str, Any]) -> Handle[RolloutResult]:
-        if (result := sampling.get("continues")) is None:
-            return self._send_rollout(task_id, prompting.arguments(prompt, sampling, self.text))
-        if prompt is not None or len(sampling) > 1:
-            raise InvalidRequest("continues: a rollout keeps its prompt and settings, so give no others", "continues")
-        return continuing.start(self, task_id, result, self._send_rollout)
-
-    def _send_rollout(self, task_id: str, arguments: Mapping[str, Any]) -> Handle[RolloutResult]:
-        handle = self.submit_as(task_id, GENERATE, arguments)
-        handle.discard_when_read = True
-        return cast("Handle[RolloutResult]", handle)
-
 
 class AsyncCalls(AsyncRollouts):
     """`client.aio` has awaitable forms of the client's blocking calls, with the same arguments.
@@ -358,7 +346,7 @@ class AsyncCalls(AsyncRollouts):
     """
 
     def __init__(self, client: Client) -> None:
-        super().__init__(client, client.encode, client._start_rollout)
+        super().__init__(client)
         self.publish = on_a_thread(client.publish)
         self.update_weights = on_a_thread(client.update_weights)
         self.rollback = on_a_thread(client.rollback)

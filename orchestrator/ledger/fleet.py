@@ -95,6 +95,12 @@ class Snapshot:
     def logprobs_mode(self) -> LogprobsMode | None:
         return self.model.logprobs_mode if self.model else None
 
+    def started(self) -> tuple[FleetState, ModelInfo]:
+        """Return the state and the model, or raise `Unavailable` if no coordinator has announced them yet."""
+        if self.state is None or self.model is None:
+            raise Unavailable.not_started()
+        return self.state, self.model
+
     def problem(self) -> str | None:
         if self.write_refusal:  # This comes first, because it makes leases expire too.
             return self.write_refusal

@@ -9,7 +9,7 @@ from itertools import islice
 from orchestrator.archive.database import ArchiveUnavailable, archive_path
 from orchestrator.archive.query import Query
 from orchestrator.archive.reader import Reader, Summary
-from orchestrator.client.tasks import TaskClient
+from orchestrator.client.submitting import Submitter
 from orchestrator.coordinator.audit.findings import Findings, Skip
 from orchestrator.coordinator.audit.pins import Displaced, PinLost, Pinner, stored_version
 from orchestrator.coordinator.audit.questions import TOKENS_EVICTED, Questions
@@ -68,7 +68,7 @@ class Auditor:
         def show_progress() -> None:
             meter.begin(f"{self._findings.tokens:,} of {total:,} tokens checked or skipped")
 
-        with TaskClient(self._leader.connection.url) as client:
+        with Submitter(self._leader.connection.url) as client:
             for name, spans in plan.items():
                 questions = Questions(client, self._reader, self._findings, spans)
                 try:

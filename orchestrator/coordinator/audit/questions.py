@@ -12,14 +12,13 @@ import numpy as np
 from orchestrator.archive.reader import Reader
 from orchestrator.archive.records import EndedRollout
 from orchestrator.client.handle import Handle, abandon_rollouts
-from orchestrator.client.tasks import TaskClient
+from orchestrator.client.submitting import Submitter
 from orchestrator.coordinator.audit.findings import Findings
 from orchestrator.coordinator.audit.pins import PinLost
 from orchestrator.coordinator.audit.spans import ArchivedSpan, rescoring
 from orchestrator.errors import Conflict, InvalidRequest, NotFound, Overloaded, RolloutFailed
 from orchestrator.ledger.records import Record
 from orchestrator.protocol.audits import SkipReason
-from orchestrator.protocol.operations import GENERATE
 from orchestrator.protocol.policies import TemporaryPin
 
 TOKENS_EVICTED = "the archive has evicted their tokens"
@@ -34,7 +33,7 @@ class _Asked(NamedTuple):
 
 
 class Questions:
-    def __init__(self, client: TaskClient, reader: Reader, findings: Findings, spans: list[ArchivedSpan]) -> None:
+    def __init__(self, client: Submitter, reader: Reader, findings: Findings, spans: list[ArchivedSpan]) -> None:
         self.unasked = deque(spans)
         self._client, self._findings = client, findings
         self._asked: list[_Asked] = []
@@ -102,7 +101,7 @@ class Questions:
             sample = rollout.samples[span.sample].tokens
             output = sample.token_ids[: span.end].tolist()
             question = rescoring(rollout.rollout(), output, span.start, span.compute_dtype)
-            handle = self._client.submit(GENERATE, question | {"policy": pin.policy_name})
+            handle = self._client.send_rollout(question | {"policy": pin.policy_name})
         except NotFound as error:
             if error.field == "policy":
                 raise PinLost from None
@@ -110,6 +109,5 @@ class Questions:
         except InvalidRequest as error:
             self._findings.skip([span], "refused", error.message)
         else:
-            handle.discard_when_read = True
             tokens = sample[span.start : span.end]
             self._asked.append(_Asked(span, tokens.token_ids.copy(), tokens.logprobs.copy(), handle, handle.watch()))
