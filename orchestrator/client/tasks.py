@@ -1,9 +1,11 @@
 """The client's basic calls: one method for each of the fleet's tasks, and for each view of its state."""
 
+import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypedDict, TypeVar, Unpack, cast
 
 from orchestrator.client.handle import Handle
 from orchestrator.client.shapes import (
@@ -18,25 +20,34 @@ from orchestrator.client.shapes import (
 )
 from orchestrator.client.submitting import Submitter
 from orchestrator.errors import Unavailable
+from orchestrator.ledger.progress import ProgressBoard
 from orchestrator.ledger.shielding import shielded
 from orchestrator.protocol import operations
 from orchestrator.protocol.audits import AuditResult
 from orchestrator.protocol.operations import KvPolicy, PauseMode, SleepTag
+from orchestrator.protocol.progress import Listener, Progress, as_lines, reporting
 
 T = TypeVar("T")
+_LONG = (operations.UPDATE_WEIGHTS, operations.ROLLBACK, operations.PIN, operations.AUDIT)
+"""The operations whose progress the coordinator reports."""
+
+
+class Options(TypedDict, total=False):
+    """The keywords that every operation takes."""
+
+    sender_run: int | None
+    timeout: float | None
 
 
 class TaskClient(Submitter):
     """The part of `Client` that maps directly onto Regatta's tasks. A method's parameters are its task's arguments."""
 
-    def pause(
-        self,
-        mode: PauseMode = "abort",
-        *,
-        policy: str | None = None,
-        sender_run: int | None = None,
-        timeout: float | None = None,
-    ) -> StateResult:
+    def __init__(self, redis_url: str | None, policy: str | None, on_progress: Listener | None) -> None:
+        super().__init__(redis_url, policy=policy)
+        self.progress = ProgressBoard(self._connection)
+        self._on_progress = on_progress
+
+    def pause(self, mode: PauseMode = "abort", *, policy: str | None = None, **options: Unpack[Options]) -> StateResult:
         """Stop drawing tokens until `resume`, in the whole fleet or for one `policy`. New rollouts wait.
 
         The mode `abort` ends rollouts with the tokens that they have, `keep` freezes them, and `wait` lets those that
@@ -44,9 +55,7 @@ class TaskClient(Submitter):
         """
         return self._run(StateResult, operations.PAUSE, locals())
 
-    def resume(
-        self, *, policy: str | None = None, sender_run: int | None = None, timeout: float | None = None
-    ) -> StateResult:
+    def resume(self, *, policy: str | None = None, **options: Unpack[Options]) -> StateResult:
         """End the pause of the whole fleet, or of one `policy`. The two are separate, and each needs its own call."""
         return self._run(StateResult, operations.RESUME, locals())
 
@@ -60,8 +69,7 @@ class TaskClient(Submitter):
         base_run: int | None = None,
         kv_cache: KvPolicy | None = None,
         verify_checksum: bool | None = None,
-        sender_run: int | None = None,
-        timeout: float | None = None,
+        **options: Unpack[Options],
     ) -> UpdateResult:
         """Serve a checkpoint or an adapter from a folder that the coordinator can read. It may be deleted afterwards.
 
@@ -77,8 +85,7 @@ class TaskClient(Submitter):
         policy: str | None = None,
         run: int | None = None,
         kv_cache: KvPolicy | None = None,
-        sender_run: int | None = None,
-        timeout: float | None = None,
+        **options: Unpack[Options],
     ) -> UpdateResult:
         """Serve a kept version again: by default, the one before. Raises `NotFound` for one that is no longer kept.
 
@@ -87,13 +94,7 @@ class TaskClient(Submitter):
         return self._run(UpdateResult, operations.ROLLBACK, locals())
 
     def pin(
-        self,
-        version: str | int,
-        *,
-        policy: str | None = None,
-        run: int | None = None,
-        sender_run: int | None = None,
-        timeout: float | None = None,
+        self, version: str | int, *, policy: str | None = None, run: int | None = None, **options: Unpack[Options]
     ) -> PinResult:
         """Keep a version stored and loaded, so that a rollout can name it as its `weight_version`.
 
@@ -102,26 +103,16 @@ class TaskClient(Submitter):
         return self._run(PinResult, operations.PIN, locals())
 
     def unpin(
-        self,
-        version: str | int,
-        *,
-        policy: str | None = None,
-        run: int | None = None,
-        sender_run: int | None = None,
-        timeout: float | None = None,
+        self, version: str | int, *, policy: str | None = None, run: int | None = None, **options: Unpack[Options]
     ) -> PinResult:
         """Release a pinned version. Its running rollouts finish first."""
         return self._run(PinResult, operations.UNPIN, locals())
 
-    def drop_policy(
-        self, policy: str | None = None, *, sender_run: int | None = None, timeout: float | None = None
-    ) -> DropResult:
+    def drop_policy(self, policy: str | None = None, **options: Unpack[Options]) -> DropResult:
         """Remove a policy with its versions and pins. The name is free at once, and accepted rollouts finish."""
         return self._run(DropResult, operations.DROP_POLICY, locals())
 
-    def take_over(
-        self, policy: str | None = None, *, sender_run: int | None = None, timeout: float | None = None
-    ) -> TakeOverResult:
+    def take_over(self, policy: str | None = None, **options: Unpack[Options]) -> TakeOverResult:
         """Begin a policy's next run. A trainer that starts again from its checkpoint calls this first.
 
         It ends the earlier trainer's pause, aborts its rollouts, frees its labels, and refuses its later operations and
@@ -135,8 +126,7 @@ class TaskClient(Submitter):
         *,
         abort_all: bool = False,
         policy: str | None = None,
-        sender_run: int | None = None,
-        timeout: float | None = None,
+        **options: Unpack[Options],
     ) -> AbortResult:
         """End rollouts with the tokens that they have: those in `req_ids`, a `policy`'s, or all with `abort_all`.
 
@@ -145,18 +135,14 @@ class TaskClient(Submitter):
         req_ids = [req_ids] if isinstance(req_ids, str) else req_ids
         return self._run(AbortResult, operations.ABORT, locals())
 
-    def sleep(
-        self, tags: Sequence[SleepTag] | None = None, *, sender_run: int | None = None, timeout: float | None = None
-    ) -> StateResult:
+    def sleep(self, tags: Sequence[SleepTag] | None = None, **options: Unpack[Options]) -> StateResult:
         """Free the workers' weights and KV cache, or only what `tags` names of `weight` and `kv_cache`.
 
         Rollouts are kept. A client that has a `policy` gets `Conflict` if the fleet has any other.
         """
         return self._run(StateResult, operations.SLEEP, locals())
 
-    def wakeup(
-        self, tags: Sequence[SleepTag] | None = None, *, sender_run: int | None = None, timeout: float | None = None
-    ) -> StateResult:
+    def wakeup(self, tags: Sequence[SleepTag] | None = None, **options: Unpack[Options]) -> StateResult:
         """Undo `sleep`, for all or for `tags`, with the version that was published last. A pause stays in force."""
         return self._run(StateResult, operations.WAKEUP, locals())
 
@@ -169,8 +155,7 @@ class TaskClient(Submitter):
         last: int | None = None,
         tolerance: float | None = None,
         patience: float | None = None,
-        sender_run: int | None = None,
-        timeout: float | None = None,
+        **options: Unpack[Options],
     ) -> AuditResult:
         """Score the `last` 200 archived rollouts again, on the versions that they name. Ctrl-C stops the audit.
 
@@ -178,17 +163,17 @@ class TaskClient(Submitter):
         `passed`. `patience` is how many seconds to wait for a fleet that is paused, asleep or busy. Raises `Conflict`
         if the archive is off.
         """
-        handle = self.submit(operations.AUDIT, _arguments(operations.AUDIT, locals()))
-        try:
-            return cast(AuditResult, self._wait(operations.AUDIT, handle))
-        except KeyboardInterrupt:
-            shielded(lambda: self.celery.backend.mark_as_revoked(handle.id))
-            raise
+        return self._run(AuditResult, operations.AUDIT, locals())
 
     def status(self) -> Status:
-        fleet = self.fleet.snapshot()
+        """Return the fleet's state, policies, workers and queue. Raises `Unavailable` until the fleet has started."""
+        work, fleet = list(self.progress.read().values()), self.fleet.snapshot()
         if fleet.state is None or fleet.model is None:
-            raise Unavailable.not_started()
+            start = next((progress for progress in work if progress.subject == "start"), None)
+            raise Unavailable(f"the fleet is starting: {start.detail}") if start else Unavailable.not_started()
+        for worker in fleet.workers:
+            if load := worker.progress:
+                work.append(load.replace(subject=f"worker {worker.id}, {load.subject}"))
         named = ((name or fleet.model.name, policy) for name, policy in fleet.state.policies.items())
         status = fleet.state.summary() | {
             "policies": [{"policy": name} | policy.summary() for name, policy in named],
@@ -199,6 +184,7 @@ class TaskClient(Submitter):
             "generated_tokens": fleet.counters.get("generated_tokens", 0),
             "workers": [worker.summary() for worker in fleet.workers],
             "archive": fleet.archive,
+            "progress": [progress.model_dump() for progress in work],
         }
         return cast(Status, status)
 
@@ -225,11 +211,25 @@ class TaskClient(Submitter):
         return self._history.get(task_id)
 
     def _run(self, _shape: type[T], task: str, parameters: Mapping[str, Any]) -> T:
-        return cast(T, self._wait(task, self.submit(task, _arguments(task, parameters))))
+        arguments = {name: value for name, value in parameters.items() if name not in ("self", "options")}
+        handle = self.submit(task, arguments | parameters["options"])
+        try:
+            return cast(T, self._follow(handle, self._listener()) if task in _LONG else handle.result())
+        except KeyboardInterrupt:
+            if task == operations.AUDIT:
+                shielded(lambda: self.celery.backend.mark_as_revoked(handle.id))
+            raise
 
-    def _wait(self, task: str, handle: Handle) -> object:
-        return handle.result()
+    def _listener(self) -> Listener:
+        return self._on_progress or as_lines(lambda line: print(f"regatta: {line}", file=sys.stderr, flush=True))
 
+    def _follow(self, handle: Handle, listener: Listener) -> object:
+        """Wait for an operation's result, and pass on the progress that the coordinator reports."""
 
-def _arguments(task: str, parameters: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in parameters.items() if name in operations.ARGUMENTS[task].model_fields}
+        def read() -> Progress | None:
+            with suppress(Unavailable):
+                return self.progress.read().get(handle.id)
+            return None
+
+        with reporting(read, listener):
+            return handle.result()

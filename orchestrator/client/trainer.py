@@ -1,8 +1,7 @@
 """What a training loop calls."""
 
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any, Unpack, cast
 from weakref import WeakValueDictionary
 
@@ -20,26 +19,14 @@ from orchestrator.client.shapes import (
     EpisodeResult,
     RolloutFilters,
     RolloutResult,
-    Status,
     UpdateResult,
 )
 from orchestrator.client.stream import RolloutStream
 from orchestrator.client.tasks import TaskClient
 from orchestrator.errors import InvalidRequest, Unavailable
-from orchestrator.ledger.progress import ProgressBoard
 from orchestrator.ledger.shielding import shielded
-from orchestrator.protocol.operations import (
-    AUDIT,
-    GENERATE,
-    PIN,
-    ROLLBACK,
-    ROLLOUTS,
-    UPDATE_WEIGHTS,
-    KvPolicy,
-    PauseMode,
-    UpdateWeights,
-)
-from orchestrator.protocol.progress import Listener, Meter, Progress, as_lines, reporting
+from orchestrator.protocol.operations import GENERATE, ROLLOUTS, UPDATE_WEIGHTS, KvPolicy, PauseMode, UpdateWeights
+from orchestrator.protocol.progress import Listener, Meter
 from orchestrator.protocol.rollouts import Rollout, Sampling
 from orchestrator.protocol.scores import ScoresResult
 from orchestrator.settings import ConnectionSettings
@@ -68,13 +55,12 @@ class Client(TaskClient):
         on_progress: Listener | None = None,
         policy: str | None = None,
     ) -> None:
-        super().__init__(redis_url, policy=policy)
+        super().__init__(redis_url, policy, on_progress)
         settings = ConnectionSettings()
         url = api_url or settings.api_url
         key = api_key or settings.plain_api_key
         self._publisher = Publisher(self, Api(url, key, explicit=api_url is not None) if url else None)
-        self._api_url, self._api_key, self._on_progress = url, key, on_progress
-        self.progress = ProgressBoard(self._connection)
+        self._api_url, self._api_key = url, key
         self._pauses: dict[str | None, PauseCount] = {}
         self._streamed: WeakValueDictionary[str, Handle[RolloutResult]] = WeakValueDictionary()
         self.aio = AsyncCalls(self)
@@ -284,51 +270,16 @@ class Client(TaskClient):
                 weights, update, meter, delta=delta, merged=merged, policy=policy, adapter_config=adapter_config
             )
 
-    def status(self) -> Status:
-        """Return the fleet's state, policies, workers and queue. Raises `Unavailable` until the fleet has started."""
-        work = list(self.progress.read().values())
-        try:
-            status = super().status()
-        except Unavailable:
-            if start := next((progress for progress in work if progress.subject == "start"), None):
-                raise Unavailable(f"the fleet is starting: {start.detail}") from None
-            raise
-        loads = [
-            load | {"subject": f"worker {worker['id']}, {load['subject']}"}
-            for worker in status["workers"]
-            if (load := worker["progress"])
-        ]
-        status["progress"] = [*(progress.model_dump() for progress in work), *loads]
-        return status
-
     def close(self) -> None:
         """Close the connection, after ending any `generate_many` stream or `paused` block that is still open."""
         shielded(self._end_open_blocks)  # A Ctrl-C just as a block begins or ends can leave it open.
         self._publisher.close()
         super().close()
 
-    def _wait(self, task: str, handle: Handle) -> object:
-        is_long = task in (UPDATE_WEIGHTS, ROLLBACK, PIN, AUDIT)
-        return self._follow(handle, self._listener()) if is_long else handle.result()
-
     def _find_api(self, user: str) -> str:
         if url := self._api_url or self.addresses.on_this_host():
             return url
         raise Unavailable(f"{user} needs an API, and none runs on this host; give api_url or REGATTA_API_URL")
-
-    def _listener(self) -> Listener:
-        return self._on_progress or as_lines(lambda line: print(f"regatta: {line}", file=sys.stderr, flush=True))
-
-    def _follow(self, handle: Handle, listener: Listener) -> object:
-        """Wait for an operation's result, and pass on the progress that the coordinator reports."""
-
-        def read() -> Progress | None:
-            with suppress(Unavailable):
-                return self.progress.read().get(handle.id)
-            return None
-
-        with reporting(read, listener):
-            return handle.result()
 
     def _end_open_blocks(self) -> None:
         unread = [handle.id for reference in reversed(self._streamed.valuerefs()) if (handle := reference())]

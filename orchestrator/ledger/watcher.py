@@ -38,7 +38,7 @@ class Follower:
 
     on_page: Callable[[list[bytes]], None]
     is_streamed: bool = False
-    """Whether pages come as they are saved, each after a call of `Watcher.resume`. Otherwise they come twice a second."""
+    """Whether pages come as they are saved, each after `Watcher.resume`. Otherwise they come twice a second."""
     log_index: int = 0
     is_busy: bool = False
     is_behind: bool = False

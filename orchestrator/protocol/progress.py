@@ -5,18 +5,15 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from pydantic import BaseModel, ConfigDict
-
 from orchestrator.errors import DeadlineExceeded
 from orchestrator.logs import printable
+from orchestrator.protocol.weights import Record
 
 REPORT_INTERVAL = 0.5
 LOG_INTERVAL = 3.0
 
 
-class Progress(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class Progress(Record):
     subject: str
     """What is making progress: `start`, `publish`, `upload`, `update`, `rollback`, `audit` or a worker."""
     phase: str

@@ -12,6 +12,7 @@ import pytest
 
 from orchestrator import Client
 from orchestrator.cli.commands import cli
+from orchestrator.client.tasks import Options
 from tests.docs.pages import PAGES, code_spans, prose, read, shell_lines, snippets
 from tests.stack import ROOT
 
@@ -43,7 +44,8 @@ def test_calls_fit_the_clients_signatures(page):
     for call in (node for node in nodes if isinstance(node, ast.Call)):
         if name := re.fullmatch(r"client\.(\w+)", ast.unparse(call.func)):
             keywords = {keyword.arg: None for keyword in call.keywords}
-            inspect.signature(getattr(Client, name[1])).bind("self", *call.args, **keywords)
+            bound = inspect.signature(getattr(Client, name[1])).bind("self", *call.args, **keywords)
+            assert bound.arguments.get("options", {}).keys() <= Options.__optional_keys__
 
 
 def test_the_clients_attributes_exist(reader):
