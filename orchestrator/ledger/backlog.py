@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import TypedDict
 
-from orchestrator.ledger.connection import CALL_BYTES, Connection
+from orchestrator.ledger.connection import CALL_BYTES, Connection, as_hash
 from orchestrator.ledger.envelope import Envelope
 from orchestrator.ledger.results import Results
 from orchestrator.ledger.tickets import BATCH, Tickets
@@ -34,7 +34,6 @@ def archive_state(
     max_bytes: int, published: str | None, backlog: int, backlog_bytes: int, lag_ms: int, missed: list[str]
 ) -> ArchiveState:
     size, rollouts, error = json.loads(published) if published and max_bytes else (0, 0, None)
-    counts = zip(missed[::2], map(int, missed[1::2]), strict=True)
     return ArchiveState(
         max_bytes=max_bytes,
         bytes=size,
@@ -42,7 +41,7 @@ def archive_state(
         backlog=backlog,
         backlog_bytes=backlog_bytes,
         lag_seconds=max(lag_ms, 0) / 1000,
-        missed={cause: count for cause, count in counts if count > 0},
+        missed={cause: int(count) for cause, count in as_hash(missed).items() if int(count) > 0},
         error=error,
     )
 
@@ -91,7 +90,7 @@ class Backlog:
         return bool(self._connection.call("remembers", {"id": name}))
 
     def _entry(self, raw_id: bytes, flat: list[bytes], page: list[bytes], more: int | None = None) -> Entry:
-        task_id, fields = raw_id.decode(), dict(zip(flat[::2], flat[1::2], strict=True))
+        task_id, fields = raw_id.decode(), as_hash(flat)
 
         def text(name: str) -> str | None:
             return fields.get(name.encode(), b"").decode(errors="replace") or None

@@ -52,6 +52,11 @@ def run_script(client: Any, command: str, request: dict[str, Any], *blobs: Blob)
     return SCRIPT(args=[command, json.dumps(fields), *blobs], client=client)
 
 
+def as_hash(flat: list[T]) -> dict[T, T]:
+    """The script gives a hash as one list, in which each name is followed by its value."""
+    return dict(zip(flat[::2], flat[1::2], strict=True))
+
+
 def explain_refusal(refusal: str) -> str:
     """Say why Redis refuses writes, and what helps."""
     if "UNFIT " in refusal:
@@ -79,8 +84,6 @@ class Connection:
         self.url = url
         self._wait_for_redis = wait_for_redis
         self._given_up = threading.Event()
-        if not wait_for_redis:
-            self.give_up()
         self.stalled_at = -math.inf
         """When the last slow answer came, on the monotonic clock."""
         self._logged_at = -OUTAGE_LOG_INTERVAL

@@ -111,21 +111,26 @@ class Envelope:
         except Exception:  # Each decompressor has errors of its own.
             return None
 
+    @property
+    def _keywords(self) -> dict[str, Any]:
+        """These are not checked, so they are known without the prompt, and even if one of them is not valid."""
+        return self._body[1] if self._body else {}
+
     def settled(self, read_mode: Callable[[], LogprobsMode | None]) -> "Envelope":
         """A stock Celery app's rollout, or one that an earlier release accepted, may lack its `logprobs_mode`."""
-        lacks_mode = self.name == GENERATE and self._body and not self._body[1].get("logprobs_mode")
+        lacks_mode = self.name == GENERATE and not self._keywords.get("logprobs_mode")
         return replace(self, fleet_mode=read_mode()) if lacks_mode else self
 
     @property
     def num_samples(self) -> int:
-        """A rollout's `n`, which is known even without its prompt. It is 0 if it is not valid."""
-        n = (self._body[1].get("n") or 1) if self._body else 0
+        """A rollout's `n`, or 0 if that is not valid."""
+        n = (self._keywords.get("n") or 1) if self._body else 0
         return n if type(n) is int and 0 < n <= MAX_SAMPLES else 0
 
     @property
     def named_weights(self) -> dict[str, Any]:
-        """A rollout's policy, pinned version and run, which are known even without its prompt."""
-        given = self._body[1] if self._body else {}
+        """A rollout's policy, pinned version and run."""
+        given = self._keywords
         if given.get("policy") in RESERVED_NAMES:
             given = given | {"policy": None}
         names = {"policy": "policy", "version": "weight_version", "run": "run"}
@@ -133,25 +138,10 @@ class Envelope:
 
     @property
     def tags(self) -> dict[str, str]:
-        """A rollout's tags, which are known even if another argument is not valid."""
         try:
-            return Labels.parse({"tags": self._body and self._body[1].get("tags")}).tags
+            return Labels.parse({"tags": self._keywords.get("tags")}).tags
         except InvalidRequest:
             return {}
-
-    @property
-    def continues(self) -> Continues | None:
-        """What a rollout inherits from an earlier task, which is known even without its prompt."""
-        given = self._body and self._body[1].get("continues")
-        with suppress(InvalidRequest):
-            return Continues.parse(given) if isinstance(given, dict) else None
-        return None
-
-    @property
-    def session(self) -> str | None:
-        """A digest of a rollout's `session_id`, so that Redis keeps as little for a long id as for a short one."""
-        given = self._body[1].get("session_id") if self._body else None
-        return hashlib.sha256(_as_text(given).encode()).hexdigest()[:32] if given else None
 
     @property
     def has_callbacks(self) -> bool:
@@ -194,21 +184,32 @@ class Envelope:
 
     def ticket(self) -> dict[str, Any]:
         """The fields that the script needs in order to accept this task."""
-        fields: dict[str, Any] = {"id": self.id, "name": self.name}
-        if self.name == GENERATE:
-            continues = self.continues
+        fields = {"id": self.id, "name": self.name}
+        return fields | (self._rollout_ticket() if self.name == GENERATE else self._operation_ticket())
+
+    def _rollout_ticket(self) -> dict[str, Any]:
+        given, continues = self._keywords, Continues()
+        if isinstance(given.get("continues"), dict):
+            with suppress(InvalidRequest):
+                continues = Continues.parse(given["continues"])
+        fields = self.named_weights | {
             # An abort or a score that names a continued rollout finds its current task by the alias.
-            alias = _as_text(self.headers.get(ALIAS) or (continues and continues.id) or "")
-            if continues and continues.log_length:
-                fields |= {"log_length": continues.log_length, "log_bytes": continues.log_bytes}
-                fields["earlier_arithmetic"] = continues.arithmetic
-            fields |= {"alias": alias or None, "stream": STREAM in self.headers, "session": self.session}
+            "alias": _as_text(self.headers.get(ALIAS) or continues.id or "") or None,
+            "stream": STREAM in self.headers,
             # An audit's own rollouts only score what the archive has already.
-            fields["unarchived"] = self._body is not None and self._body[1].get("rescore") is not None
-            return fields | self.named_weights
+            "unarchived": given.get("rescore") is not None,
+        }
+        if session := given.get("session_id"):  # With a digest, Redis keeps as little for a long id as for a short one.
+            fields["session"] = hashlib.sha256(_as_text(session).encode()).hexdigest()[:32]
+        if continues.log_length:
+            fields |= {"log_length": continues.log_length, "log_bytes": continues.log_bytes}
+            fields["earlier_arithmetic"] = continues.arithmetic
+        return fields
+
+    def _operation_ticket(self) -> dict[str, Any]:
         given = self._parsed.model_dump(exclude_unset=True) if isinstance(self._parsed, Operation) else {}
         identity = self._parsed.model_dump(exclude={"timeout"}) if isinstance(self._parsed, Operation) else {}
-        return fields | {
+        return {
             "timeout": given.get("timeout", DEFAULT_TIMEOUT),
             "arguments": json.dumps(
                 {name: value[:20] if isinstance(value, list) else value for name, value in given.items()}

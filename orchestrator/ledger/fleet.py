@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -12,7 +13,7 @@ from orchestrator.checkpoints.hub import BASE_FILES
 from orchestrator.errors import DeadlineExceeded, Unavailable
 from orchestrator.ledger import formats
 from orchestrator.ledger.backlog import ArchiveState, archive_state
-from orchestrator.ledger.connection import CALL_BYTES, FORMAT, RETRY_INTERVAL, Connection, explain_refusal
+from orchestrator.ledger.connection import CALL_BYTES, FORMAT, RETRY_INTERVAL, Connection, as_hash, explain_refusal
 from orchestrator.ledger.script import DEFAULT_LIMITS
 from orchestrator.ledger.tickets import Claim, ClaimLost
 from orchestrator.protocol.policies import DEFAULT
@@ -119,10 +120,6 @@ def _reports(texts: list[str]) -> list[WorkerReport]:
     return sorted((WorkerReport.model_validate_json(text) for text in texts), key=lambda report: report.id)
 
 
-def _pairs(flat: list[str]) -> dict[str, str]:
-    return dict(zip(flat[::2], flat[1::2], strict=True))
-
-
 def _lane_fields(state: FleetState) -> dict[str, str]:
     """Return what the script needs to know of the lanes. lua/lanes.lua describes the fields."""
     fields = {f"line\n{lane.id}": "" for lane in state.lanes}
@@ -165,12 +162,11 @@ class Fleet:
             if (leader and not expired) or time.monotonic() > self._connection.stalled_at + _RENEWAL_TIME:
                 break
             time.sleep(RETRY_INTERVAL)
-        config, metrics, reports = _pairs(config), _pairs(metrics), _reports(texts)
+        config, metrics, reports = as_hash(config), as_hash(metrics), _reports(texts)
         formats.refuse_newer(int(config.get("format", FORMAT)))
-        counters = {name[8:]: int(count) for name, count in metrics.items() if name.startswith("retired|")}
+        counters = Counter({name[8:]: int(count) for name, count in metrics.items() if name.startswith("retired|")})
         for report in reports:
-            for name, count in report.counters.items():
-                counters[name] = counters.get(name, 0) + count
+            counters.update(report.counters)
         return Snapshot(
             state=FleetState.model_validate_json(state) if state else None,
             model=ModelInfo.model_validate_json(config["model"]) if config else None,
@@ -248,7 +244,7 @@ class Fleet:
 
     def awaits_upgrade(self) -> bool:
         """Whether an earlier release led last. The model's tokenizer files have not been normalised then."""
-        return int(self._connection.run(lambda client: client.hget(_CONFIG, "format")) or FORMAT) < FORMAT
+        return formats.stored_format(self._connection) < FORMAT
 
     def copy_base(self, folder: Path) -> None:
         """Write the model's configuration, tokenizer and chat template into a folder."""

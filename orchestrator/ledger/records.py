@@ -1,7 +1,6 @@
 """Celery's result records, as JSON that a stock Celery app reads."""
 
 import json
-from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
@@ -35,9 +34,9 @@ def _encode(task_id: str, status: str, result: object) -> str:
     return json.dumps(_record(task_id, status, result), separators=(",", ":"))
 
 
-def rollout_ending(task_id: str, result: dict[str, object]) -> Iterator[bytes]:
-    """The terminal record for a rollout's result, in pieces."""
-    return json_pieces.encode(_record(task_id, "SUCCESS", result))
+def rollout_ending(task_id: str, result: dict[str, object]) -> bytes:
+    """The terminal record for a rollout's result."""
+    return b"".join(json_pieces.encode(_record(task_id, "SUCCESS", result)))
 
 
 def decode(text: bytes) -> Record:

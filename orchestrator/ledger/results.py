@@ -80,7 +80,8 @@ class Results:
     def pages(self, task_id: str, start: int = 0) -> Iterator[list[bytes]]:
         more = True
         while more:
-            entries, more = self._tickets.log_page(task_id, start)
+            request = {"id": task_id, "start": start, "size": CALL_BYTES}
+            entries, more = self._connection.call("read_log", request, binary=True)
             start += len(entries)
             yield entries
 
@@ -121,11 +122,11 @@ class Results:
 
     def store(self, task_id: str, ending: RolloutEnding, claim_id: str | None) -> bool:
         """Write a rollout's record. Returns False if an earlier ending stands."""
-        record = b"".join(records.rollout_ending(task_id, ending.result))
-        request = {"id": task_id, "claim": claim_id, "terminal": True, "ttl": ending.ttl}
+        record = records.rollout_ending(task_id, ending.result)
+        request: dict[str, Any] = {"id": task_id, "claim": claim_id, "terminal": True, "ttl": ending.ttl}
         request["keep_log"] = "packed" in ending.result
         if ending.version_lag is not None:
-            request["observations"] = [("version_lag", ending.version_lag)]  # type: ignore[assignment]
+            request["observations"] = [("version_lag", ending.version_lag)]
         is_large = len(record) > CALL_BYTES
         if is_large:
             request |= {"draft": self._draft(record), "size": len(record)}
@@ -168,7 +169,7 @@ class Results:
                 envelope = Envelope(json.loads(message), prompt).settled(self._tickets.fleet_mode)
                 ending = self._build(envelope, (), reason.decode(), lean=bool(lean))
                 if isinstance(ending, RolloutEnding):
-                    record = b"".join(records.rollout_ending(envelope.id, ending.result))
+                    record = records.rollout_ending(envelope.id, ending.result)
                     if len(record) <= CALL_BYTES:
                         endings.append((envelope.id, record, ending.last_entry))
             self._connection.run(partial(_finish_each, endings))

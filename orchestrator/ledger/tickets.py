@@ -191,12 +191,6 @@ class Tickets:
             if len(piece) < CALL_BYTES or len(pieces) * CALL_BYTES == size:
                 return b"".join(pieces)
 
-    def log_page(self, task_id: str, start: int) -> tuple[list[bytes], bool]:
-        """Return a page of a rollout's log, from entry `start` on, and whether more follow."""
-        request = {"id": task_id, "start": start, "size": CALL_BYTES}
-        entries, more = self._connection.call("read_log", request, binary=True)
-        return entries, bool(more)
-
     def delivered(self, ids: Sequence[str], ttl: int) -> None:
         """Keep these rollouts' records for `ttl` seconds at most, counted from their release if that is to come."""
         for start in range(0, len(ids), BATCH):

@@ -123,10 +123,14 @@ local function enter_backlog(id)
   call('INCRBY', BACKLOG_BYTES, size)
 end
 
+local function is_unfinished(id)
+  local name, closed = fields(id, 'name', 'closed')
+  return name == GENERATE and closed ~= 'ended'
+end
+
 -- Notes that a task's record is terminal. A rollout enters the backlog here, and so only once.
 local function mark_ended(id)
-  local ticket = call('HMGET', ticket_key(id), 'name', 'closed')
-  if ticket[1] == GENERATE and ticket[2] ~= 'ended' then enter_backlog(id) end
+  if is_unfinished(id) then enter_backlog(id) end
   mark_closed(id, 'ended')
 end
 
@@ -164,11 +168,6 @@ function commands.acknowledge(request)
     local name = taken_as(outcome[1])
     if name then leave_backlog(name, 1, outcome[2]) end
   end
-end
-
-local function is_unfinished(id)
-  local ticket = call('HMGET', ticket_key(id), 'name', 'closed')
-  return ticket[1] == GENERATE and ticket[2] ~= 'ended'
 end
 
 -- Returns whether a rollout with this id or alias, or a turn of the episode with this id, has yet to end.
