@@ -45,16 +45,13 @@ class Column:
     def to_cells(self, values: Any) -> Any:
         return values
 
-    def from_cells(self, cells: np.ndarray, words: bytes) -> Any:
-        """`words` are the bytes that follow the rows of a log's block."""
-        return cells
+    def from_cells(self, cells: np.ndarray, words: bytes, order: np.ndarray) -> Any:
+        """Return the values of the cells in this `order`. `words` are the bytes that follow a block's rows."""
+        return cells.take(order, axis=0)
 
     def count(self, cells: np.ndarray) -> int:
         """Return how many items a result will list for these cells."""
         return cells.size
-
-    def take(self, values: Any, order: np.ndarray) -> Any:
-        return values.take(order, axis=0)
 
     def narrowed(self, values: Any, asked: int) -> Any:
         """Return what one rollout asked for, of values that were computed for several."""
@@ -107,8 +104,8 @@ class _TopLogprobs(Column):
     def empty(self, length: int, width: int) -> np.ndarray:
         return np.full((length, width), np.array((0, -np.inf), self.dtype))
 
-    def take(self, values: np.ndarray, order: np.ndarray) -> np.ndarray:
-        return as_bytes(values).take(order, axis=0).view(self.dtype)
+    def from_cells(self, cells: np.ndarray, words: bytes, order: np.ndarray) -> np.ndarray:
+        return as_bytes(cells).take(order, axis=0).view(self.dtype)
 
     def join(self, parts: Sequence[np.ndarray]) -> np.ndarray:
         return np.concatenate(list(map(as_bytes, parts))).view(self.dtype)
@@ -149,14 +146,11 @@ class _SamplingMasks(Column):
         cells["count"], cells["size"] = values.counts, values.sizes
         return cells
 
-    def from_cells(self, cells: np.ndarray, words: bytes) -> PackedMasks:
-        return PackedMasks.of_sizes(cells["count"], cells["size"], np.frombuffer(words, PackedMasks.WORD))
+    def from_cells(self, cells: np.ndarray, words: bytes, order: np.ndarray) -> PackedMasks:
+        return PackedMasks.of_sizes(cells["count"], cells["size"], np.frombuffer(words, PackedMasks.WORD)).take(order)
 
     def count(self, cells: np.ndarray) -> int:
         return int(cells["count"].sum())
-
-    def take(self, values: PackedMasks, order: np.ndarray) -> PackedMasks:
-        return values.take(order)
 
     def join(self, parts: Sequence[PackedMasks]) -> PackedMasks:
         return PackedMasks.join(parts)

@@ -69,9 +69,6 @@ class Opening(NamedTuple):
     """The ids with which the template ends an assistant's message."""
     token_ids: np.ndarray
 
-    def columns(self) -> tuple[Sequence[object], bytes]:
-        return self[:-1], self.token_ids.astype(ID).tobytes()
-
 
 class Drawn(NamedTuple):
     """A turn's sample, which any process copies from the rollout's log once that has ended."""
@@ -92,9 +89,6 @@ class Drawn(NamedTuple):
         """Whether the model drew the end of its message. A request's own stop token may be the line break after it."""
         return self.stop_token in (closing if self.stop_reason is None else closing[:1])
 
-    def columns(self) -> tuple[Sequence[object], bytes]:
-        return (*self[:-1], *self.tokens.layout), self.tokens.pack()
-
 
 class Answer(NamedTuple):
     """What the agent was told, in the form in which a later history is compared with it."""
@@ -106,19 +100,18 @@ class Answer(NamedTuple):
     stop: str
     """The text of the stop string or stop token, which the ids have and the reply leaves out."""
 
-    def columns(self) -> tuple[Sequence[object], bytes]:
-        return self[:], b""
 
-
-class Unsent:
+class Unsent(NamedTuple):
     """Takes a turn's `Answer` back. That is stored before the reply's end is sent, and the sending may then fail."""
-
-    def columns(self) -> tuple[Sequence[object], bytes]:
-        return (), b""
 
 
 def pack(turn_id: str, part: Opening | Drawn | Answer | Unsent) -> bytes:
-    fields, columns = part.columns()
+    fields: Sequence[object] = part
+    columns = b""
+    if isinstance(part, Opening):
+        fields, columns = part[:-1], part.token_ids.astype(ID).tobytes()
+    elif isinstance(part, Drawn):
+        fields, columns = (*part[:-1], *part.tokens.layout), part.tokens.pack()
     header = orjson.dumps([type(part).__name__, turn_id, *fields])
     return _HEADER_SIZE.pack(len(header)) + header + columns
 

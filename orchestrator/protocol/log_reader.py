@@ -120,7 +120,7 @@ class LogReader:
             column, cells = COLUMNS[name], rows[name]
             self.counts[name] += column.count(cells)
             if name in self._keep:
-                columns[name] = column.take(column.from_cells(cells, mask_words), order)
+                columns[name] = column.from_cells(cells, mask_words, order)
         return Tokens(columns)
 
     def _add_prompt_scores(self, header: Header, rows: np.ndarray) -> None:

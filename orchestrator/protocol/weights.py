@@ -1,5 +1,6 @@
 """Stored weights, and the versions that label them."""
 
+from operator import not_
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -10,10 +11,6 @@ class Record(BaseModel):
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
-
-
-def _is_empty(value: object) -> bool:
-    return not value
 
 
 class StoredFile(Record):
@@ -31,13 +28,13 @@ class StoredWeights(Record):
     """SHA-256 of the canonical file, in hex. It is empty while an update is still computing it."""
     size: int
     """The bytes of the canonical file, even if only a delta is stored."""
-    digest: str | None = Field(default=None, exclude_if=_is_empty)
+    digest: str | None = Field(default=None, exclude_if=not_)
     """XXH3-128 of the canonical file, by which every read is verified."""
-    chain: list[StoredFile] = Field(default=[], exclude_if=_is_empty)
+    chain: list[StoredFile] = Field(default=[], exclude_if=not_)
     """For a delta: a whole file, and then the deltas to apply to it in turn. The last is in `folder`."""
-    alias: str | None = Field(default=None, exclude_if=_is_empty)
+    alias: str | None = Field(default=None, exclude_if=not_)
     """The number that slime gave these weights, by which its next delta names them."""
-    rank: int | None = Field(default=None, exclude_if=_is_empty)
+    rank: int | None = Field(default=None, exclude_if=not_)
     """Only an adapter has this: the largest rank of its layers."""
 
     @property
@@ -50,16 +47,16 @@ class Version(StoredWeights):
     created_at: float
     parent: str | None = None
     """The label that was being served when this version arrived: where a rollback goes by default."""
-    source: str | None = Field(default=None, exclude_if=_is_empty)
+    source: str | None = Field(default=None, exclude_if=not_)
     """The whole checkpoint or the adapter that it was read from by path, which a reload reads again."""
-    policy_id: str = Field(default="", exclude_if=_is_empty)
+    policy_id: str = Field(default="", exclude_if=not_)
     """The policy that gave it its label. An adapter's base may be the default policy's."""
-    run: int = Field(default=0, exclude_if=_is_empty)
+    run: int = Field(default=0, exclude_if=not_)
     """The run of its policy in which it was made. A label is used once in each run."""
-    parent_run: int = Field(default=0, exclude_if=_is_empty)
-    base: "Version | None" = Field(default=None, exclude_if=_is_empty)
+    parent_run: int = Field(default=0, exclude_if=not_)
+    base: "Version | None" = Field(default=None, exclude_if=not_)
     """The full version under an adapter."""
-    is_own_copy: bool = Field(default=False, exclude_if=_is_empty)
+    is_own_copy: bool = Field(default=False, exclude_if=not_)
     """Workers read it from the store again, even if another lane has these weights loaded. An audit asks for this."""
 
     @property
