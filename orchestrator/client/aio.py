@@ -44,14 +44,12 @@ class AsyncRollouts:
         """Sample, and wait without holding a thread, so that thousands of calls can be gathered."""
         if sampling.get("continues") is not None:
             return await self._continue(prompt, sampling)
-        ids = None if prompt is None else await asyncio.to_thread(encode, prompt, self._client.text)
+        client = self._client
+        ids = None if prompt is None else await asyncio.to_thread(encode, prompt, client.text)
         if grammar_field(sampling):  # Compiling may take seconds. The client remembers the verdict.
-            await asyncio.to_thread(self._check, ids, sampling)
-        with abandon_on_interrupt(self._client.tickets) as task_id:
-            return await continuing.start_rollout(self._client, task_id, ids, sampling)
-
-    def _check(self, ids: list[int] | None, sampling: Mapping[str, Any]) -> None:
-        self._client.check(Rollout.parse(arguments(ids, sampling, self._client.text)))
+            await asyncio.to_thread(lambda: client.check(Rollout.parse(arguments(ids, sampling, client.text))))
+        with abandon_on_interrupt(client.tickets) as task_id:
+            return await continuing.start_rollout(client, task_id, ids, sampling)
 
     async def continue_rollout(self, result: RolloutResult) -> RolloutResult:
         """Go on with a result's aborted samples, and wait without holding a thread."""

@@ -3,7 +3,6 @@
 import atexit
 import logging
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
@@ -41,8 +40,9 @@ class Outbox:
             self._calls.append(call)
             if len(self._calls) == 1:
                 logger.warning("%s; scores wait in this process until Redis takes them", self.cause)
-                atexit.register(self._finish)
-                threading.Thread(target=self._send_all, name="regatta-scores", daemon=True).start()
+                sender = threading.Thread(target=self._send_all, name="regatta-scores", daemon=True)
+                atexit.register(self._finish, sender)
+                sender.start()
         return None
 
     def _send_all(self) -> None:
@@ -58,10 +58,8 @@ class Outbox:
                     atexit.unregister(self._finish)
                     return
 
-    def _finish(self) -> None:
-        deadline = time.monotonic() + EXIT_PATIENCE
-        while self._calls and time.monotonic() < deadline:
-            time.sleep(RETRY_INTERVAL)
+    def _finish(self, sender: threading.Thread) -> None:
+        sender.join(EXIT_PATIENCE)
         if self._calls:
             logger.error(
                 "the scores of %d calls are lost, because this process exits: %s", len(self._calls), self.cause

@@ -44,7 +44,7 @@ _IDEMPOTENCY = uuid.UUID("6f1d0a52-3c0e-4b7a-9a55-0d6a1c7e9b41")
 class Submitter:
     """The part of `Client` that checks, stamps and sends any task."""
 
-    def __init__(self, redis_url: str | None = None, *, policy: str | None = None) -> None:
+    def __init__(self, redis_url: str | None, policy: str | None = None) -> None:
         self.policy = policy
         url = redis_url or find_redis_url()
         self._connection = Connection(url)

@@ -43,7 +43,7 @@ class TaskClient(Submitter):
     """The part of `Client` that maps directly onto Regatta's tasks. A method's parameters are its task's arguments."""
 
     def __init__(self, redis_url: str | None, policy: str | None, on_progress: Listener | None) -> None:
-        super().__init__(redis_url, policy=policy)
+        super().__init__(redis_url, policy)
         self.progress = ProgressBoard(self._connection)
         self._on_progress = on_progress
 

@@ -64,15 +64,11 @@ class Episodes:
         """Whether this process has served the episode. This does not block."""
         return episode_id in self._recent
 
-    def read(self, episode_id: str) -> Episode:
-        """Read the whole episode, into an object that is the caller's alone."""
-        return self._read(episode_id, None)
-
     def read_for_turn(self, episode_id: str) -> Episode:
         """Read only what the episode has gained since this process last served it. Later calls add to the object."""
         with self._lock:
             known = self._recent.get(episode_id)
-        episode = self._read(episode_id, known)
+        episode = self.read(episode_id, known)
         _check("ended" if episode.has_ended else "done", episode_id)
         with self._lock:
             self._recent[episode_id] = episode
@@ -109,7 +105,8 @@ class Episodes:
     def unanswer_turn(self, episode_id: str, turn_id: str) -> None:
         self._connection.call("unanswer_turn", {"id": episode_id, "turn": turn_id}, pack(turn_id, Unsent()))
 
-    def _read(self, episode_id: str, episode: Episode | None) -> Episode:
+    def read(self, episode_id: str, episode: Episode | None = None) -> Episode:
+        """Read what an `episode` object lacks. Without one, read all, into an object that is the caller's alone."""
         _check_id(episode_id)
         while True:
             start, last = episode.position if episode else (0, b"")
