@@ -51,6 +51,11 @@ class PackedMasks:
         return cls.of_sizes(*map(np.concatenate, columns))
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        """Like any column, it has a row for each token. A mask counts as one cell."""
+        return self.counts.shape
+
+    @property
     def sizes(self) -> np.ndarray:
         """The number of words in each mask."""
         return np.diff(self.bounds)

@@ -80,7 +80,7 @@ class Tokens:
     @property
     def layout(self) -> Layout:
         further = (name for name in COLUMNS if name in self.columns and name not in BASIC)
-        return tuple((name, *COLUMNS[name].to_cells(self.columns[name][:0]).shape[1:]) for name in further)
+        return tuple((name, *self.columns[name].shape[1:]) for name in further)
 
     @property
     def token_ids(self) -> np.ndarray:
