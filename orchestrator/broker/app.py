@@ -65,8 +65,7 @@ def create_app(
         broker_url=url,
         broker_transport=f"{transport.__name__}:Transport",
         broker_transport_options={
-            "consuming": consuming,
-            "url_number": transport.register_url(redis_url, connection),
+            "app_number": transport.register(redis_url, connection),
             "socket_timeout": SERVER_REPLY_TIMEOUT if consuming else REPLY_TIMEOUT,
             "socket_connect_timeout": CONNECT_TIMEOUT,
             "max_retries": None if consuming else 0,

@@ -30,25 +30,18 @@ from orchestrator.ledger.urls import connection_options
 from orchestrator.ledger.watcher import SWEEP_INTERVAL, Watcher
 from orchestrator.protocol.operations import QUEUES, queue_for
 
-_URLS: list[str] = []
-_CONSUMERS: dict[str, Connection] = {}
-"""By URL, the connection of this process's consumer, whose calls wait for Redis."""
+_APPS: list[tuple[str, Connection | None]] = []
+"""Each app's Redis URL, and if the app is a consumer's, that consumer's connection, whose calls wait for Redis."""
 # The task that completes a chord takes a lock before it sends the callback. If its process dies there, the task is
 # traced again at once, and must not find that lock. Beginning with a deletion also lets the script run in a full Redis.
 _UNLOCK_CHORD = "if redis.call('GET', KEYS[6]) ~= 'done' then redis.call('DEL', KEYS[6]) end"
 
 
-def register_url(url: str, consumer: Connection | None) -> int:
-    """A number that stands for the URL in the transport's options, which Celery shows to anyone who inspects it."""
-    if url not in _URLS:
-        _URLS.append(url)
-    if consumer:
-        _CONSUMERS[url] = consumer
-    return _URLS.index(url)
-
-
-def _consumer_of(options: dict[str, Any]) -> Connection | None:
-    return _CONSUMERS[_URLS[options["url_number"]]] if options["consuming"] else None
+def register(url: str, consumer: Connection | None) -> int:
+    """A number that stands for both in the transport's options, which Celery shows to anyone who inspects it."""
+    if (url, consumer) not in _APPS:
+        _APPS.append((url, consumer))
+    return _APPS.index((url, consumer))
 
 
 class _Client(Redis):
@@ -71,14 +64,15 @@ class Channel(kombu_redis.Channel):  # type: ignore[misc]
 
     def __init__(self, transport: Any, **options: Any) -> None:
         """A consumer waits here for a Redis that it can use. Celery would reconnect, and log, without a pause."""
-        if consumer := _consumer_of(transport.client.transport_options):
+        self._url, self._consumer = _APPS[transport.client.transport_options["app_number"]]
+        if self._consumer:
             with suppress(Unavailable):  # The consumer is stopping.
-                consumer.await_fit()
+                self._consumer.await_fit()
         super().__init__(transport, **options)
 
     def _put(self, queue: str, message: dict[str, Any], **options: Any) -> None:
         """Every way of sending a task ends here, so this is where its record is created."""
-        envelope, is_consuming = Envelope.open(message), self.connection.client.transport_options["consuming"]
+        envelope, is_consuming = Envelope.open(message), self._consumer is not None
         if envelope is None and not is_consuming:
             super()._put(queue, message, **options)
             return
@@ -93,9 +87,7 @@ class Channel(kombu_redis.Channel):  # type: ignore[misc]
                 tickets.accept(client, envelope, self._adopt_waiting, bounded=not is_consuming)
 
     def _adopt_waiting(self, queue: str) -> None:
-        options = self.connection.client.transport_options
-        consumer = _consumer_of(options)
-        with nullcontext(consumer) if consumer else closing(Connection(_URLS[options["url_number"]])) as connection:
+        with nullcontext(self._consumer) if self._consumer else closing(Connection(self._url)) as connection:
             Intake(connection).adopt_waiting(queue)
 
     def _q_for_pri(self, queue: str, pri: int) -> str:
@@ -104,8 +96,7 @@ class Channel(kombu_redis.Channel):  # type: ignore[misc]
 
     def _connparams(self, asynchronous: bool = False) -> Any:
         """Add the options of the Redis URL that Kombu's own URL cannot carry."""
-        url = _URLS[self.connection.client.transport_options["url_number"]]
-        return super()._connparams(asynchronous) | connection_options(url)
+        return super()._connparams(asynchronous) | connection_options(self._url)
 
     def _get_client(self) -> type[Redis]:
         return _Client
@@ -157,9 +148,8 @@ class Backend(SyncBackendMixin, RedisBackend):  # type: ignore[misc]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        url = _URLS[self.app.conf.broker_transport_options["url_number"]]
+        url, consumer = _APPS[self.app.conf.broker_transport_options["app_number"]]
         self.connparams |= connection_options(url)
-        consumer = _consumer_of(self.app.conf.broker_transport_options)
         if consumer:  # Celery would fail a chord whose results it could not read at the first attempt.
             self.connparams["retry"] = Retry(ConstantBackoff(RETRY_INTERVAL), -1)
         self._connection = consumer or Connection(url)
