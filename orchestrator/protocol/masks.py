@@ -58,7 +58,8 @@ class PackedMasks:
     @property
     def sizes(self) -> np.ndarray:
         """The number of words in each mask."""
-        return np.diff(self.bounds)
+        sizes: np.ndarray = self.bounds[1:] - self.bounds[:-1]  # Each step calls this, and `np.diff` is slower.
+        return sizes
 
     def __getitem__(self, rows: slice) -> "PackedMasks":
         start, end, _ = rows.indices(len(self.counts))
