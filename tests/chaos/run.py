@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 
 import psutil
 
@@ -140,7 +141,7 @@ def run_chaos(folder, faults, seed, workers=3, plant=None, progress=lambda _: No
         try:
             saboteur.start_side_trainer()
             deck = []
-            for number in range(faults):
+            for number in takewhile(lambda _: not trainer.has_failed, range(faults)):
                 time.sleep(chance.uniform(0.3, 2.5))
                 deck = deck or chance.sample(FAULTS, len(FAULTS))
                 target, kind = deck.pop()
@@ -151,7 +152,7 @@ def run_chaos(folder, faults, seed, workers=3, plant=None, progress=lambda _: No
             saboteur.settle()
             updates = counts["updates"]
             with suppress(AssertionError):  # `stop` has the better message.
-                until(lambda: counts["updates"] > updates + 3)
+                until(lambda: counts["updates"] > updates + 3 or trainer.has_failed)
             auditor.stop()
             saboteur.stop_side_trainer()
             trainer.stop()

@@ -5,7 +5,7 @@ import random
 import threading
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
@@ -100,12 +100,16 @@ class Trainer:
         self._loops.append(self._pool.submit(diverging.train, random.Random(f"{seed} diverging")))
         self._loops.append(self._pool.submit(self._update, random.Random(seed)))
 
+    @property
+    def has_failed(self):
+        return any(loop.done() for loop in self._loops)
+
     def stop(self):
         """Raises whatever a trainer should never have seen. The side policy's trainer must have ended."""
         self._stopping.set()
         self._orders.take_over(SIDE)
-        for loop in self._loops:
-            loop.result(2 * PATIENCE)
+        for loop in as_completed(self._loops, 2 * PATIENCE):  # The first failure is the cause of any others.
+            loop.result()
         self._http.close()
         self._scorer.close()
         for policy in (None, SIDE, PASSING):
@@ -268,6 +272,7 @@ class Trainer:
         self._versions.intend(PASSING, label, run, self._full[1], adapter)
         made = self._orders.give(operations.UPDATE_WEIGHTS, policy=PASSING, model_path=str(adapter), version=label)
         assert (made["created"], made["run"]) == (True, run)
+        self._client.runs.note(operations.UPDATE_WEIGHTS, made)  # The order may have gone over HTTP.
 
     def _wake_up(self):
         """A wake-up fails, as it should, when a fault takes every worker meanwhile. The trainer then asks again."""
