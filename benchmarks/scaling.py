@@ -25,7 +25,7 @@ def _step_microseconds(queued: int, context: int) -> float:
     scheduler, start = _filled(queued, context), 0.0
     for step in range(257):
         plan = scheduler.plan()
-        scheduler.commit(plan.drawing, [1] * len(plan.draws))
+        scheduler.commit(plan, [1] * len(plan.draws))
         start = start if step else time.perf_counter()  # The first step is the prompts'.
     return (time.perf_counter() - start) / 256 * 1e6
 

@@ -103,7 +103,7 @@ def test_each_kernel(tmp_path, kind, dtype, sizes, heads, block_size, lengths):
         step = Lockstep(cuda, portable, batch, weights, {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.1}[dtype])
         decoder.run_layers(step, Pair(*(engine.lanes[""].weights for engine in engines)))
         assert step.compared == {"embed", "norm", "linear", "attend", "add_linear", "gated_linear"}
-        scheduler.commit(plan.drawing, [turn] * len(plan.draws))
+        scheduler.commit(plan, [turn] * len(plan.draws))
 
 
 @pytest.fixture(scope="module")

@@ -50,6 +50,10 @@ class FakeRunner:
         self.names = {}
         self.lengths = {}
         """The length at which each unfinished sequence ends."""
+        self.stops = {}
+        """The token that ends a sequence early, for some sequences."""
+        self.accepted = []
+        """What the last commit returned."""
         self.scored = {}
         """For each scoring sequence, the version that gave the logits of each position."""
         self.computed_tokens = 0
@@ -72,19 +76,27 @@ class FakeRunner:
         self.versions[lane] += 1
         self.scheduler.invalidate(lane, keep_kv=keep_kv)
 
-    def step(self, overlap=False):
+    def guess(self, sequence, right, wrong=0):
+        """Return a draft of this many right tokens, followed by wrong ones."""
+        tokens = list(sequence.tokens)
+        for index in range(right + wrong):
+            tokens.append((next_token(tokens, self.names[sequence]) + (index >= right)) % 3)
+        return tokens[len(sequence.tokens) :]
+
+    def step(self, overlap=False, drafts=None):
         """With `overlap`, the next step is planned and run before this one's tokens are committed."""
-        plan, tokens = self.ahead or self._run(self.scheduler.plan(), {})
+        plan, tokens = self.ahead or self._run(self.scheduler.plan(drafts or {}), {})
         self.ahead = None
-        if overlap and not any(sequence.scoring for sequence in self.lengths):
+        if overlap and not plan.drafts and not any(sequence.scoring for sequence in self.lengths):
             drawing = dict(zip(plan.drawing, tokens, strict=True))
-            self.ahead = self._run(self.scheduler.plan(), drawing)
-        self.scheduler.commit(plan.drawing, tokens, self._on_token)
+            self.ahead = self._run(self.scheduler.plan(drafts or {}), drawing)
+        self.accepted = self.scheduler.commit(plan, tokens, self._on_token)
         return plan
 
-    def _on_token(self, sequence):
-        if len(sequence.tokens) == self.lengths[sequence]:
+    def _on_token(self, sequence, token):
+        if len(sequence.tokens) == self.lengths[sequence] or token == self.stops.get(sequence):
             self.remove(sequence)
+        return sequence in self.lengths
 
     def roll_back(self):
         if self.ahead:
@@ -99,7 +111,7 @@ class FakeRunner:
             version = self.versions[sequence.lane]
             if sequence.scoring:
                 self.scored.setdefault(sequence, [])[start:] = [version] * (end - start)
-            known = [*sequence.tokens, still_drawing.get(sequence)]
+            known = [*sequence.tokens, *plan.drafts.get(sequence, [still_drawing.get(sequence)])]
             for position in range(start, end):
                 self.slots[self._slot(sequence, position)] = (known[position], version, sequence.salt, sequence.lane)
         contexts = [self.read(sequence, end) for sequence, _, end in plan.work]

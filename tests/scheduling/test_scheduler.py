@@ -158,10 +158,48 @@ def test_a_step_that_is_rolled_back_is_computed_again_and_changes_no_token():
     assert interrupted == plain and twice > once
 
 
-def test_a_commit_gives_a_sequence_several_tokens_until_it_ends():
+def undrafted(prompt, new_tokens):
     runner = FakeRunner()
-    short, long = runner.add([1, 2], 2), runner.add([2], 12)
-    runner.scheduler.plan()
-    accepted = runner.scheduler.commit([short] * 3 + [long] * 2, [5, 6, 7, 8, 9], runner._on_token)
-    assert (accepted, short.tokens, long.tokens) == ([0, 1, 3, 4], [1, 2, 5, 6], [2, 8, 9])
-    assert runner.scheduler.stats().generated_tokens == 4
+    sequence = runner.add(prompt, new_tokens)
+    runner.finish()
+    return sequence.tokens
+
+
+@pytest.mark.parametrize(("right", "wrong"), [(0, 3), (2, 4), (6, 0)])
+def test_a_step_accepts_the_right_drafts_and_one_token_more(right, wrong):
+    runner = FakeRunner()
+    sequence = runner.add(range(3), 12)
+    plan = runner.step(drafts={sequence: runner.guess(sequence, right, wrong)})
+    assert [position for _, _, position in plan.draws] == list(range(3, 4 + right + wrong))
+    assert runner.accepted == list(range(right + 1)) and sequence.computed == 3 + right
+    stats = runner.scheduler.stats()
+    assert (stats.generated_tokens, stats.kv_blocks_used) == (right + 1, -(-(4 + right) // 4))
+    runner.finish()
+    assert sequence.tokens == undrafted(range(3), 12)
+    runner.add(sequence.tokens, 1)
+    runner.finish()
+    assert runner.scheduler.stats().prefix_hit_tokens == 12
+
+
+@pytest.mark.parametrize("ending", ["limit", "stop"])
+def test_an_ending_among_the_drafts_drops_the_rest(ending):
+    expected, runner = undrafted([1, 2], 12), FakeRunner(max_num_seqs=16)
+    count = next(count for count in range(2, 6) if expected[1 + count] not in expected[2 : 1 + count])
+    first, second = runner.add([1, 2], count if ending == "limit" else 12), runner.add([2], 12)
+    if ending == "stop":
+        runner.stops[first] = expected[1 + count]
+    runner.step(drafts={first: runner.guess(first, 6), second: runner.guess(second, 1)})
+    assert first.tokens == expected[: 2 + count] and list(runner.lengths) == [second]
+    assert runner.accepted == [*range(count), 7, 8]
+    assert runner.scheduler.stats().kv_blocks_used == 1
+
+
+@pytest.mark.parametrize(
+    ("limits", "taken"), [({"token_budget": 8}, [2]), ({"max_num_seqs": 5}, [3]), ({"num_blocks": 2}, []), ({}, [4, 2])]
+)
+def test_drafts_take_only_what_the_step_has_left_over(limits, taken):
+    runner = FakeRunner(**limits)
+    sequences = [runner.add([token] * 3, 9) for token in range(2)]
+    plan = runner.step(drafts={one: runner.guess(one, 4) for one in sequences})
+    assert [sequence for sequence, _, _ in plan.work] == sequences
+    assert list(map(len, plan.drafts.values())) == taken and not runner.scheduler.stats().preemptions

@@ -54,6 +54,12 @@ class SchedulerMachine(RuleBasedStateMachine):
             self.runner.step(overlap=True)
             self.holds_together()
 
+    @precondition(lambda self: not self.paused)
+    @rule(right=st.integers(0, 4), wrong=st.integers(0, 2), overlap=st.booleans())
+    def step_with_drafts(self, right, wrong, overlap):
+        plan = self.runner.step(overlap, {one: self.runner.guess(one, right, wrong) for one in self.runner.lengths})
+        assert sum(end - start for _, start, end in plan.work) <= self.budget and len(plan.draws) <= self.slots
+
     @rule()
     def roll_back_the_step_ahead(self):
         self.runner.roll_back()
@@ -98,7 +104,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         assert held == Counter({block: pool.holders(block) for block in range(pool.total)})
         assert self.scheduler.stats().kv_blocks_used == len(held)
         for one in running:
-            known = min(one.computed, len(one.tokens))
+            known = min(one.computed, len(one.tokens))  # The step ahead may hold drafts.
             assert self.runner.read(one, known) == one.tokens[:known]
 
     def teardown(self):

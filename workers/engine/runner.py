@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import chain, compress
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -37,9 +37,10 @@ class _Prepared(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class RunningStep:
     plan: Plan
+    """Its draws are in the order of their results."""
     rows: int
     drawing: list[Sequence]
-    """The sequence of each of the plan's draws, in the order of their results."""
+    """The sequence of each of the plan's draws."""
     masked: list[bool]
     """Whether each draw has a row in the result's `mask_bits`. It is empty if no sequence wants masks."""
     stale_kv: list[bool]
@@ -92,11 +93,11 @@ class Runner:
     def may_overlap(self, running: RunningStep, next_rows: int) -> bool:
         """Return whether the next step may start before `running` has ended.
 
-        Penalties and grammars depend on the token before, and scores cannot be taken back once they are recorded.
-        A back end feeds a batch only from the one just before it.
+        Penalties and grammars depend on the token before, and a sequence's length depends on its accepted drafts.
+        Scores cannot be taken back once they are recorded. A back end feeds a batch only from the one just before it.
         """
         fits = max(running.rows, next_rows) <= self._backend.max_overlap_rows
-        is_known = not self.penalties and all(one.is_fixed for one in self.allowed.values())
+        is_known = not (self.penalties or running.plan.drafts) and all(one.is_fixed for one in self.allowed.values())
         return fits and len(running.passes) == 1 and is_known and not self.scoring
 
     def forget(self, sequence: Sequence) -> None:
@@ -108,18 +109,19 @@ class Runner:
 
     def start(self, plan: Plan, lanes: Mapping[str, LoadedLane], running: RunningStep | None) -> RunningStep:
         """`running` is the step that has not been waited for yet, if `plan` overlaps it."""
-        still_drawing, last_base = (running.drawing, running.passes[0].weights) if running else ([], None)
+        after, last_base = (running.plan, running.passes[0].weights) if running else (None, None)
         parts = split_by_base(plan, lanes, last_base)
-        passes = [self._prepare(part, still_drawing) for part in parts]
+        passes = [self._prepare(part, after) for part in parts]
         pending = passes[0].run(self._backend)
-        drawing = list(chain.from_iterable(part.plan.drawing for part in parts))
+        plan = Plan.joined([part.plan for part in parts])
+        drawing = plan.drawing
         masked = [sequence in self.masked for sequence in drawing] if self.masked else []
         rows, stale_kv = sum(len(one.batch.positions) for one in passes), [sequence.stale for sequence in drawing]
         return RunningStep(plan, rows, drawing, masked, stale_kv, passes, pending, self._backend)
 
-    def _prepare(self, part: Pass, still_drawing: list[Sequence]) -> _Prepared:
+    def _prepare(self, part: Pass, after: Plan | None) -> _Prepared:
         plan = part.plan
-        batch = Batch.from_plan(plan, still_drawing)
+        batch = Batch.from_plan(plan, after)
         settings = list(map(self.settings.__getitem__, plan.drawing))
         draws = [plan_draws(plan, batch, settings, self.penalties, self.masked)] if settings else []
         if draws and self.allowed:

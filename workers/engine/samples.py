@@ -14,7 +14,7 @@ from workers.engine.runner import Runner
 from workers.engine.sampling import Penalties, sample_settings
 from workers.engine.scoring import Rescoring, Scoring
 from workers.engine.stopping import Stopping, StopStrings, model_end_tokens
-from workers.scheduling.scheduler import Scheduler
+from workers.scheduling.scheduler import OnToken, Scheduler
 from workers.scheduling.sequence import Sequence
 
 if TYPE_CHECKING:
@@ -117,12 +117,18 @@ class OpenSamples:
             if sequence in self.by_sequence and (ending := self._overdue(sequence)):
                 self._end(sequence, ending, output)
 
-    def record(self, output: StepOutput, sequence: Sequence) -> None:
-        """Note a sequence's newest token, and any ending that it brings, in `output`."""
-        sample, tokens = self.by_sequence[sequence], sequence.tokens
-        output.samples.append(sample.key)
-        if len(tokens) >= sample.quiet_until or tokens[-1] in sample.rollout.stopping.end_tokens:
-            self._examine(sequence, sample, tokens[-1], output)
+    def recorder(self, output: StepOutput) -> OnToken:
+        """Return the function for `Scheduler.commit` that notes each accepted token, and any ending, in `output`."""
+        samples, add_row = self.by_sequence, output.samples.append
+
+        def record(sequence: Sequence, token_id: int) -> bool:
+            sample = samples[sequence]
+            add_row(sample.key)
+            if len(sequence.tokens) < sample.quiet_until and token_id not in sample.rollout.stopping.end_tokens:
+                return True
+            return self._examine(sequence, sample, token_id, output)
+
+        return record
 
     @cached_property
     def _grammars(self) -> "Grammars":
@@ -149,15 +155,21 @@ class OpenSamples:
         allowed = self._runner.allowed.get(sequence)
         return allowed.dead_end if allowed else None
 
-    def _examine(self, sequence: Sequence, sample: _OpenSample, token_id: int, output: StepOutput) -> None:
-        """Do what a sample's newest token calls for."""
+    def _examine(self, sequence: Sequence, sample: _OpenSample, token_id: int, output: StepOutput) -> bool:
+        """Do what a sample's newest token calls for.
+
+        Return whether a draw that was planned before this token was known still holds. It does not if the sample has
+        ended, or if the token may have changed its penalties or its allowed ids.
+        """
         rollout, runner = sample.rollout, self._runner
         length = len(sequence.tokens) - sequence.prompt_length
         if sample.first_commit is None:
             sample.first_commit = self._lanes[sequence.lane].commit
         if scoring := runner.scoring.pop(sequence, None):
             output.prompt_scores[sample.key[0]] = scoring.scores
-        ending, allowed = rollout.stopping.after(token_id, length, sample.stop_strings), runner.allowed.get(sequence)
+        allowed, penalties = runner.allowed.get(sequence), runner.penalties.get(sequence)
+        ending = rollout.stopping.after(token_id, length, sample.stop_strings)
+        is_unchanged = penalties is None and (allowed is None or allowed.is_fixed)
         if allowed and allowed.is_closing:
             ending = rollout.stopping.closed_by(token_id)
         elif allowed and not (ending or allowed.is_fixed):
@@ -167,10 +179,11 @@ class OpenSamples:
             self._end(sequence, ending, output)
         elif length == rollout.request.min_tokens:
             self._renew_penalties(sequence, rollout)
-        elif penalties := runner.penalties.get(sequence):
+        elif penalties:
             penalties.count(token_id)
-        elif sample.stop_strings is None and (allowed is None or allowed.is_fixed):
+        elif is_unchanged and sample.stop_strings is None:
             sample.quiet_until = sequence.prompt_length + rollout.stopping.max_tokens
+        return is_unchanged and not ending
 
     def _renew_penalties(self, sequence: Sequence, rollout: _OpenRollout) -> None:
         self._runner.penalties.pop(sequence, None)

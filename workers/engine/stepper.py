@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Mapping
-from functools import partial
 
 from workers.engine.lanes import LoadedLane
 from workers.engine.output import StepOutput
@@ -37,8 +36,8 @@ class Stepper:
         if self._awaiting_kv:
             self.kv_wait_ms = round(self.kv_wait_ms + (time.monotonic() - began) * 1000, 3)
             self._awaiting_kv.difference_update(running.drawing)
-        record = partial(self._samples.record, output)
-        accepted = self._scheduler.commit(running.drawing, drawn.token_ids.tolist(), record, void=overflowed)
+        record = self._samples.recorder(output)
+        accepted = self._scheduler.commit(running.plan, drawn.token_ids.tolist(), record, void=overflowed)
         if overflowed:
             self._retry_or_drop(overflowed, output)
         drawn, stale_kv, masks = running.columns(drawn, accepted)

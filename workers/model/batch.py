@@ -8,7 +8,6 @@ import numpy as np
 
 from workers.model.draws import Draws
 from workers.scheduling.plan import Plan
-from workers.scheduling.sequence import Sequence
 
 
 def _integers(values: Iterable[int]) -> np.ndarray:
@@ -50,15 +49,17 @@ class Batch(NamedTuple):
         return tuple(rows for rows in found if rows.start < rows.end)
 
     @classmethod
-    def from_plan(cls, plan: Plan, still_drawing: Iterable[Sequence] = ()) -> "Batch":
-        """`still_drawing` has the sequence of each draw of the step that `plan` overlaps."""
-        drawing = {sequence: index for index, sequence in enumerate(still_drawing)}
+    def from_plan(cls, plan: Plan, after: Plan | None = None) -> "Batch":
+        """`after` is the plan that is still running, if `plan` overlaps it."""
+        drawing = {draw[0]: index for index, draw in enumerate(after.draws)} if after else {}
         token_ids: list[int] = []
         for sequence, start, end in plan.work:
             if sequence in drawing:
                 token_ids.append(-1 - drawing[sequence])
             else:
                 token_ids += sequence.tokens[start:end]
+                if plan.drafts:
+                    token_ids += plan.drafts.get(sequence, ())
         tables = [work[0].block_table for work in plan.work]
         starts, ends = _integers(map(itemgetter(1), plan.work)), _integers(map(itemgetter(2), plan.work))
         lengths = _integers(map(len, tables))

@@ -74,7 +74,7 @@ class KvCache:
     def _publish(self, sequence: Sequence) -> None:
         """Blocks are published when they are planned, so that sequences admitted later in the same step share them.
 
-        A block that holds a token that is still being drawn has no digest yet and waits for a later step.
+        A block that holds a draft, or a token that is still being drawn, has no digest yet and waits for a later step.
         """
         full = min(sequence.computed, len(sequence.tokens)) // self._block_size
         for index in range(sequence.published, 0 if sequence.stale else full):

@@ -1,6 +1,8 @@
 """What one step does. A batch row exists only here, so it lasts one step."""
 
+from collections.abc import Mapping
 from operator import itemgetter
+from types import MappingProxyType
 from typing import NamedTuple
 
 from workers.scheduling.sequence import Sequence
@@ -9,10 +11,14 @@ from workers.scheduling.sequence import Sequence
 Work = tuple[Sequence, int, int]
 """`(sequence, start, end)` computes the KV of `sequence.tokens[start:end]`.
 
-With overlap scheduling, the last of them may be the token that the plan before is still drawing.
+`end` may lie past the known tokens. The rest are then the sequence's drafts or, with overlap scheduling, the one token
+that the plan before is still drawing.
 """
 Draw = tuple[Sequence, int, int]
 """`(sequence, place, position)` draws the token at `position`, from logits that `Plan.work[place]` computes."""
+Drafts = Mapping[Sequence, list[int]]
+"""For some sequences, a guess at their next tokens."""
+NO_DRAFTS: Drafts = MappingProxyType({})
 
 
 class Plan(NamedTuple):
@@ -23,6 +29,8 @@ class Plan(NamedTuple):
     """They are ordered by their work and then by position."""
     copies: tuple[tuple[int, int], ...]
     """Blocks to copy once the work is done, as (source, target)."""
+    drafts: Drafts = NO_DRAFTS
+    """A sequence with drafts has a draw for the position of each, and one more after the last."""
 
     @property
     def drawing(self) -> list[Sequence]:
@@ -34,4 +42,13 @@ class Plan(NamedTuple):
         moved = {place: index for index, place in enumerate(places)}
         draws = [(one, moved[place], position) for one, place, position in self.draws if place in moved]
         draws.sort(key=itemgetter(1))
-        return Plan(tuple(map(self.work.__getitem__, places)), tuple(draws), ())
+        return Plan(tuple(map(self.work.__getitem__, places)), tuple(draws), (), self.drafts)
+
+    @staticmethod
+    def joined(plans: list["Plan"]) -> "Plan":
+        """Put together the parts that `select` has made of one plan."""
+        whole = plans[0]
+        for work, draws, copies, drafts in plans[1:]:
+            moved = tuple((one, len(whole.work) + place, position) for one, place, position in draws)
+            whole = Plan(whole.work + work, whole.draws + moved, whole.copies + copies, drafts)
+        return whole

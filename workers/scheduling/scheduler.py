@@ -1,13 +1,18 @@
 """Continuous batching: each step spends one token budget on tokens that have no KV yet."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Container, Iterable
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable
+from itertools import filterfalse
+from operator import itemgetter
 
 from workers.scheduling.blocks import BlockPool
 from workers.scheduling.cache import KvCache
-from workers.scheduling.plan import Draw, Plan, Work
+from workers.scheduling.plan import NO_DRAFTS, Drafts, Draw, Plan, Work
 from workers.scheduling.sequence import Sequence
 from workers.scheduling.stats import EngineStats
+
+OnToken = Callable[[Sequence, int], bool]
+"""A commit calls this for each token that a sequence gains. It returns whether the step may give it another."""
 
 
 class Scheduler:
@@ -44,10 +49,11 @@ class Scheduler:
         else:
             del self.waiting[sequence]
 
-    def plan(self) -> Plan:
+    def plan(self, drafts: Drafts = NO_DRAFTS) -> Plan:
         """Choose a step. Its plan must be committed or rolled back before the KV is invalidated.
 
-        The plan before may still be running. This one then assumes that no sequence ends in it.
+        The plan before may still be running, unless it has drafts. This one then assumes that no sequence ends in it.
+        No draft may reach past the longest sequence that the model allows.
         """
         work: list[Work] = []
         draws: list[Draw] = []
@@ -97,30 +103,33 @@ class Scheduler:
                 draws.append((sequence, len(work) - 1, len(sequence.tokens)))
             else:
                 budget -= prefill(sequence)
-        return Plan(tuple(work), tuple(draws), tuple(copies))
+        taken = self._add_drafts(work, draws, drafts, budget) if drafts else NO_DRAFTS
+        return Plan(tuple(work), tuple(draws), tuple(copies), taken)
 
     def commit(
-        self,
-        drawing: list[Sequence],
-        tokens: Iterable[int],
-        on_token: Callable[[Sequence], None] = lambda _: None,
-        void: Container[Sequence] = (),
+        self, plan: Plan, tokens: Iterable[int], on_token: OnToken = lambda *_: True, void: Iterable[Sequence] = ()
     ) -> list[int]:
-        """Give each of a plan's draws its token, in order, and return the indexes of those that were accepted.
+        """Record that the plan ran, and return the indexes of the draws that were accepted.
 
-        `on_token` follows each accepted token, and may remove the sequence. A sequence accepts nothing once it has been
-        removed, or if it is in `void`; the caller must then restart or remove it.
+        `tokens` has an entry for each draw. A sequence accepts its draws in order, up to the first that differs from
+        its draft or for which `on_token` returns False. `on_token` may remove the sequence. A sequence accepts nothing
+        if it has been removed, or if it is in `void`; the caller must then restart or remove it.
         """
-        accepted = []
-        for index, (sequence, token) in enumerate(zip(drawing, tokens, strict=True)):
+        rejected, closed = set(), set(void)
+        guesses = {sequence: iter(draft) for sequence, draft in plan.drafts.items()}
+        for index, (sequence, token) in enumerate(zip(plan.drawing, tokens, strict=True)):
             # Planning the next step may have preempted the sequence, which keeps its token all the same.
-            if (sequence.block_table or sequence in self.waiting) and sequence not in void:
-                sequence.tokens.append(token)
-                sequence.scoring = False
-                accepted.append(index)
-                on_token(sequence)
-        self._generated_tokens += len(accepted)
-        return accepted
+            if (closed and sequence in closed) or not (sequence.block_table or sequence in self.waiting):
+                rejected.add(index)
+                continue
+            sequence.tokens.append(token)
+            sequence.scoring = False
+            goes_on = on_token(sequence, token)
+            if guesses and sequence in guesses and not (goes_on and token == next(guesses[sequence], None)):
+                closed.add(sequence)
+                self.cache.roll_back(sequence, len(sequence.tokens) - 1)
+        self._generated_tokens += len(plan.draws) - len(rejected)
+        return list(filterfalse(rejected.__contains__, range(len(plan.draws))))
 
     def roll_back(self, plan: Plan) -> None:
         """Undo the last plan, which has run but is not committed. A later plan draws its tokens again."""
@@ -178,6 +187,24 @@ class Scheduler:
             sequence.admitted_before = True
             self._prompt_tokens += sequence.prompt_length
             self._prefix_hit_tokens += min(sequence.computed, sequence.prompt_length)
+
+    def _add_drafts(self, work: list[Work], draws: list[Draw], drafts: Drafts, budget: int) -> Drafts:
+        """Extend the work and the draws, and return the drafts that fit.
+
+        Drafts take only the tokens, draws and blocks that the step has left over, so they never hold a sequence back.
+        """
+        taken, spare = {}, min(budget, self._max_num_seqs - len(draws))
+        draws_from = Counter(place for _, place, _ in draws)
+        for place, (sequence, start, end) in enumerate(work):
+            draft = drafts.get(sequence, [])[:spare]
+            # A draft must follow a known token, and no fork may inherit it.
+            may_draft = draft and end == len(sequence.tokens) and draws_from[place] == 1
+            if may_draft and self.cache.advance(sequence, end + len(draft)):
+                work[place], taken[sequence] = (sequence, start, end + len(draft)), draft
+                draws += [(sequence, place, end + 1 + offset) for offset in range(len(draft))]
+                spare -= len(draft)
+        draws.sort(key=itemgetter(1))
+        return taken
 
     def _requeue(self, sequence: Sequence) -> None:
         self._vacate(sequence)

@@ -127,7 +127,7 @@ def _logits(backend: Backend, setup: Setup, length: int) -> np.ndarray:
             if not np.allclose(ours, defined, rtol=0, atol=1e-3):
                 raise Mismatch(f"the sampler gave {ours.tolist()}, and the portable one {defined.tolist()}")
         found.append(logits - logits.mean(axis=1, keepdims=True))
-        scheduler.commit(plan.drawing, range(10 * turn, 10 * turn + len(plan.draws)))
+        scheduler.commit(plan, range(10 * turn, 10 * turn + len(plan.draws)))
     return np.concatenate(found)
 
 
