@@ -26,7 +26,7 @@ class KvCache:
 
         Blocks for all of its tokens are taken at once, so that a long prefill never preempts anyone.
         """
-        fresh = -(-len(sequence.tokens) // self._block_size) - len(shared)
+        fresh = self._blocks_for(len(sequence.tokens)) - len(shared)
         if fresh + sum(not self.pool.holders(block) for block in shared) > self.pool.free:
             return False
         for block in shared:
@@ -50,10 +50,11 @@ class KvCache:
 
     def advance(self, sequence: Sequence, end: int) -> bool:
         """Note that a step computes the sequence up to position `end`, or return False if the pool has no room."""
-        while end > len(sequence.block_table) * self._block_size:
-            if not self.pool.free:
+        if end > len(sequence.block_table) * self._block_size:
+            fresh = self._blocks_for(end) - len(sequence.block_table)
+            if fresh > self.pool.free:
                 return False
-            sequence.block_table.append(self.pool.allocate())
+            sequence.block_table.extend(self.pool.allocate() for _ in range(fresh))
         sequence.computed = end
         if end // self._block_size > sequence.published:
             self._publish(sequence)
@@ -65,11 +66,17 @@ class KvCache:
         No token's KV depends on a later token, so the earlier entries stay and the later ones are overwritten.
         """
         sequence.computed = min(sequence.computed, length)
+        self._trim(sequence, len(sequence.tokens))
 
     def free(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.block_table)
-        del sequence.block_table[:]
+        self._trim(sequence, 0)
         sequence.computed, sequence.published, sequence.stale = 0, 0, False
+
+    def _trim(self, sequence: Sequence, length: int) -> None:
+        """Give back the blocks that the first `length` tokens do not need."""
+        kept = self._blocks_for(length)
+        self.pool.release(sequence.block_table[kept:])
+        del sequence.block_table[kept:]
 
     def _publish(self, sequence: Sequence) -> None:
         """Blocks are published when they are planned, so that sequences admitted later in the same step share them.
@@ -80,3 +87,6 @@ class KvCache:
         for index in range(sequence.published, 0 if sequence.stale else full):
             self.pool.publish(sequence.block_table[index], sequence.lane, sequence.digest(index, self._block_size))
         sequence.published = full
+
+    def _blocks_for(self, length: int) -> int:
+        return -(-length // self._block_size)
