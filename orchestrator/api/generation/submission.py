@@ -5,12 +5,11 @@ from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from orchestrator.api.generation.bodies import Weights
 from orchestrator.api.generation.models import UnknownModel, served_model
 from orchestrator.api.http.context import Services
-from orchestrator.client import Handle
 from orchestrator.errors import NotFound, RecordLost
 from orchestrator.ledger import records
 from orchestrator.ledger.watcher import Follower
@@ -19,24 +18,16 @@ from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.rollouts import Rollout
 
 
-class LogUpdate(NamedTuple):
-    """One prompt's log has grown, or its rollout has ended."""
-
-    prompt: int
-    log: LogReader
-    ended: bool
-
-
 class Submission:
     """Every reply is made from the rollouts' logs, so no result is parsed from JSON only to become JSON again."""
 
     def __init__(self, services: Services) -> None:
         self._services = services
-        self._handles: list[Handle] = []
+        self.task_ids: list[str] = []
         self._followers: list[Follower] = []
         self._logs: list[LogReader] = []
         self._watches: list[Future[records.Record]] = []
-        self._ended: set[int] = set()
+        self._ended: set[str] = set()
         self._released = False
         self._loop = asyncio.get_running_loop()
         self._updates: asyncio.Queue[tuple[int, list[bytes] | Future[records.Record]]] = asyncio.Queue()
@@ -54,41 +45,37 @@ class Submission:
                 if error.field != "policy" or rollout.policy is None:
                     raise
                 raise UnknownModel.called(rollout.policy, served_model(client, Weights()).name) from None
-            self._handles.append(handle)
+            self.task_ids.append(handle.id)
             self._logs.append(LogReader(rollout.n))
             notify = partial(self._notify, prompt)
             self._followers.append(Follower(notify, is_streamed=stream))
             self._watches.append(handle.watch(self._followers[-1]))
             self._watches[-1].add_done_callback(notify)
 
-    @property
-    def task_ids(self) -> list[str]:
-        return [handle.id for handle in self._handles]
-
     def _notify(self, prompt: int, update: list[bytes] | Future[records.Record]) -> None:
         if not self._released:
             with suppress(RuntimeError):  # The event loop has closed since that check.
                 self._loop.call_soon_threadsafe(self._updates.put_nowait, (prompt, update))
 
-    async def progress(self) -> AsyncIterator[LogUpdate]:
-        """Yield updates until every rollout has ended. The first one to fail raises its error.
+    async def progress(self) -> AsyncIterator[tuple[int, LogReader, bool]]:
+        """Yield `(prompt, log, has_ended)` until every rollout has ended. The first one to fail raises its error.
 
         A stream's next page is read from Redis only when the caller comes back for more.
         """
-        while len(self._ended) < len(self._handles):
+        while len(self._ended) < len(self.task_ids):
             prompt, update = await self._updates.get()
-            task_id, log = self._handles[prompt].id, self._logs[prompt]
+            task_id, log = self.task_ids[prompt], self._logs[prompt]
             if isinstance(update, list):
                 log.feed(update)
-                yield LogUpdate(prompt, log, ended=False)
+                yield prompt, log, False
                 self._services.client.watcher.resume(task_id, self._followers[prompt])
                 await asyncio.sleep(0)  # This lets other requests run even if this one has a backlog.
                 continue
             records.unpack(update.result())
             if log.unfinished:
                 raise RecordLost(f"the tokens of task {task_id} are gone: Redis lost them, or they expired")
-            self._ended.add(prompt)
-            yield LogUpdate(prompt, log, ended=True)
+            self._ended.add(task_id)
+            yield prompt, log, True
 
     async def whole_logs(self) -> list[LogReader]:
         async for _ in self.progress():
@@ -103,5 +90,4 @@ class Submission:
     def _clean_up(self) -> None:
         for watch in self._watches:
             watch.cancel()
-        unwanted = [handle for prompt, handle in enumerate(self._handles) if prompt not in self._ended]
-        self._services.cleanup.add(unwanted, [self._handles[prompt] for prompt in self._ended])
+        self._services.cleanup.add([one for one in self.task_ids if one not in self._ended], self._ended)

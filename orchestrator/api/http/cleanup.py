@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterable
 from contextlib import suppress
 
-from orchestrator.client import Client, Handle
+from orchestrator.client import Client
 from orchestrator.client.handle import DELIVERED_TTL
 from orchestrator.errors import Unavailable
 
@@ -21,16 +21,16 @@ class Cleanup:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._changed = threading.Condition()
-        self._unwanted: list[Handle] = []
-        self._delivered: list[Handle] = []
+        self._unwanted: list[str] = []
+        self._delivered: list[str] = []
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="cleanup", daemon=True)
         self._thread.start()
 
-    def add(self, unwanted: Iterable[Handle], delivered: Iterable[Handle]) -> None:
+    def add(self, unwanted_ids: Iterable[str], delivered_ids: Iterable[str]) -> None:
         with self._changed:
-            self._unwanted += unwanted
-            self._delivered += delivered
+            self._unwanted += unwanted_ids
+            self._delivered += delivered_ids
             self._changed.notify()
 
     def close(self) -> None:
@@ -51,7 +51,7 @@ class Cleanup:
                 with self._changed:
                     delivered, self._delivered = self._delivered, []
                 with suppress(Unavailable):  # The records then expire at their usual time.
-                    self._client.tickets.delivered([handle.id for handle in delivered], DELIVERED_TTL)
+                    self._client.tickets.delivered(delivered, DELIVERED_TTL)
             elif not self._cancel():
                 # Rollouts survive a restart of Redis, so cancelling is retried until Redis is back.
                 with self._changed:
@@ -60,7 +60,7 @@ class Cleanup:
     def _cancel(self) -> bool:
         batch = self._unwanted.copy()
         try:
-            self._client.tickets.abort([handle.id for handle in batch])
+            self._client.tickets.abort(batch)
         except Unavailable:
             return False
         with self._changed:
