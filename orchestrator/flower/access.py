@@ -10,7 +10,7 @@ from tornado.httputil import HTTPServerRequest
 from tornado.iostream import IOStream
 from tornado.web import RequestHandler
 
-from orchestrator.net.access import OWNER_ONLY, is_key, is_loopback_host_header, is_other_origin, is_own_user
+from orchestrator.net.access import OWNER_ONLY, is_key, is_loopback, is_other_origin, is_own_user
 
 _OPEN_PATH = "/healthcheck"
 _SEARCH_PATH = "/tasks/datatable"
@@ -27,7 +27,7 @@ class UserCheckingServer(HTTPServer):
 def refusal(request: HTTPServerRequest, password: str | None, *, owner_only: bool) -> tuple[HTTPStatus, str] | None:
     if is_other_origin(request.headers.get("Origin"), request.host):
         return HTTPStatus.FORBIDDEN, "Another site's page may not use Flower."
-    if owner_only and not is_loopback_host_header(request.host_name):
+    if owner_only and not is_loopback(request.host_name.strip("[]")):  # DNS rebinding cannot give such a name.
         return HTTPStatus.FORBIDDEN, "Without an API key, Flower answers only as localhost."
     if owner_only and request.path != _OPEN_PATH and getattr(request.connection, "stream", None) not in _own_streams:
         return HTTPStatus.FORBIDDEN, OWNER_ONLY

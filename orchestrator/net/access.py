@@ -87,11 +87,6 @@ def may_be_dns_rebinding(headers: Mapping[str, str], listen_host: str) -> bool:
     return is_loopback(listen_host) or "origin" in headers
 
 
-def is_loopback_host_header(name: str) -> bool:
-    """Whether `name`, a `Host` header without its port, is one that DNS rebinding cannot give, such as `[::1]`."""
-    return is_loopback(name.strip("[]"))
-
-
 def _can_tell_users_apart() -> bool:
     with (
         socket.create_server(("127.0.0.1", 0)) as server,

@@ -80,10 +80,7 @@ class AccessMiddleware:
             if scope["type"] != "lifespan":
                 self._admit(scope)
         except (Unauthorised, Forbidden) as refusal:
-            response = reply(openai_error(refusal), refusal.http_status)
-            if isinstance(refusal, Unauthorised):
-                response.headers["WWW-Authenticate"] = "Bearer"
-            await response(scope, receive, send)
+            await reply(openai_error(refusal), refusal.http_status)(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 

@@ -13,7 +13,8 @@ ErrorShape = Callable[[RegattaError], Json]
 _RETRY_LATER = {"Retry-After": "1"}
 _NEVER_RETRY = {"x-should-retry": "false"}
 """The `openai` package repeats a request after a 409 or a 500, unless this header tells it not to."""
-_HEADERS = {409: _NEVER_RETRY, 429: _RETRY_LATER, 500: _NEVER_RETRY, 503: _RETRY_LATER}
+_NEEDS_KEY = {"WWW-Authenticate": "Bearer"}
+_HEADERS = {401: _NEEDS_KEY, 409: _NEVER_RETRY, 429: _RETRY_LATER, 500: _NEVER_RETRY, 503: _RETRY_LATER}
 _ERROR_TYPES = {404: "not_found_error", 429: "rate_limit_error"}
 
 

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from orchestrator.api.http.adapters import adapter_path
 from orchestrator.api.http.bodies import Json
-from orchestrator.api.http.replies import reply, router_with_errors
+from orchestrator.api.http.replies import router_with_errors
 from orchestrator.api.routes.dialects import sglang
 from orchestrator.api.routes.dialects.steps import Call, CallFields
 from orchestrator.errors import NotFound
@@ -38,10 +38,6 @@ class _Load(_Unload):
     """The full version that the adapter lies over."""
 
 
-def _success(message: str, **fields: object) -> Response:
-    return reply({"success": True, "status": "ok", "message": message, "error_message": "", **fields})
-
-
 @router.post("/v1/load_lora_adapter")
 @router.post("/load_lora_adapter")
 async def load_lora_adapter(call: Call[_Load]) -> Response:
@@ -50,7 +46,7 @@ async def load_lora_adapter(call: Call[_Load]) -> Response:
     arguments: Json = {"model_path": adapter_path(asked.lora_path), "version": asked.weight_version, "base": asked.base}
     result = await call.run(operations.UPDATE_WEIGHTS, _SENDER, policy=name, **arguments)
     loaded = {"weight_version": result["version"], "run": result["run"], "base": result.get("base")}
-    return _success(f"the adapter {name!r} is loaded", **loaded)
+    return sglang.success(f"the adapter {name!r} is loaded", error_message="", **loaded)
 
 
 @router.post("/v1/unload_lora_adapter")
@@ -65,7 +61,7 @@ async def unload_lora_adapter(call: Call[_Unload]) -> Response:
         await call.run(operations.ROLLBACK, _SENDER, version=base.label, run=base.run)
     else:
         await _drop(call, policy.id)
-    return _success(f"the adapter {name!r} is unloaded")
+    return sglang.success(f"the adapter {name!r} is unloaded", error_message="")
 
 
 async def _drop(call: Call[_Unload], policy_id: str) -> None:

@@ -11,8 +11,6 @@ NO_TRANSFER = (
     "set the trainer to save safetensors and update from disk"
 )
 NO_CHECKER = "weights are not read back; every update is verified by its checksum, which /v1/versions shows"
-NO_PROFILER = "there is no profiler; /metrics has the fleet's timings"
-ONLY_GENERATION = "only generation is served; use /v1/completions or /v1/chat/completions"
 
 
 def refuse(router: APIRouter, reason: str, paths: Iterable[str]) -> None:

@@ -58,8 +58,8 @@ def failure(error: RegattaError) -> Json:
     return {"success": False, "message": error.message} | openai_error(error)
 
 
-def success(message: str) -> Response:
-    return reply({"success": True, "status": "ok", "message": message})
+def success(message: str, **fields: object) -> Response:
+    return reply({"success": True, "status": "ok", "message": message, **fields})
 
 
 router = router_with_errors(failure)
@@ -98,8 +98,7 @@ async def update_weights_from_disk(call: Call[_Update]) -> Response:
     asked, services = call.asked, call.services
     pulled = await services.pools.control.run(services.client.pulls.find, asked.model_path, str(asked.weight_version))
     arguments: Json = {"model_path": pulled or asked.model_path, "version": asked.weight_version}
-    arguments |= {"abort_all": True} if asked.abort_all_requests else {}
-    version = (await call.run(operations.UPDATE_WEIGHTS, **arguments))["version"]
+    version = (await call.run(operations.UPDATE_WEIGHTS, abort_all=asked.abort_all_requests, **arguments))["version"]
     return reply({"success": True, "message": f"the fleet serves version {version}", "weight_version": version})
 
 

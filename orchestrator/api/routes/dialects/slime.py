@@ -7,12 +7,11 @@ from fastapi import Request, Response
 from pydantic import Field
 
 from orchestrator.api.http.access import check_update
-from orchestrator.api.http.bodies import Fields, Json, read_object
+from orchestrator.api.http.bodies import Json
 from orchestrator.api.http.context import Context, Services
 from orchestrator.api.http.replies import reply, router_with_errors
-from orchestrator.api.http.schemas import takes
 from orchestrator.api.routes.dialects.sglang import failure, success
-from orchestrator.api.routes.dialects.steps import Call, Scoped
+from orchestrator.api.routes.dialects.steps import Call, CallFields, Scoped
 from orchestrator.api.routes.load import Load
 from orchestrator.protocol.senders import superseded
 
@@ -28,7 +27,7 @@ class _Pull(Scoped):
     """The version's number."""
 
 
-class _Worker(Fields):
+class _Worker(CallFields):
     url: str
     """The engine's address. It is not used."""
     worker_type: Literal["regular"] = "regular"
@@ -65,11 +64,9 @@ async def workers(request: Request) -> Response:
 
 
 @router.post("/workers")
-@takes(_Worker)
-async def add_worker(request: Request, services: Context) -> Response:
+async def add_worker(call: Call[_Worker]) -> Response:
     """Succeed and add no engine, because the fleet is both slime's router and its engine."""
-    _Worker.parse(await read_object(request, services))
-    return success(f"the only engine is the fleet itself, at {_own_url(request)}")
+    return success(f"the only engine is the fleet itself, at {_own_url(call.request)}")
 
 
 async def _load(services: Services) -> Json:

@@ -18,13 +18,7 @@ from orchestrator.api.http.context import Context, Services
 from orchestrator.api.http.dispatch import PolicyQuery, fleet_status, is_paused
 from orchestrator.api.http.replies import reply
 from orchestrator.api.http.schemas import InQuery, takes
-from orchestrator.api.routes.dialects.refusals import (
-    NO_CHECKER,
-    NO_PROFILER,
-    NO_TRANSFER,
-    ONLY_GENERATION,
-    refuse,
-)
+from orchestrator.api.routes.dialects.refusals import NO_CHECKER, NO_TRANSFER, refuse
 from orchestrator.api.routes.dialects.steps import Call, Scoped
 from orchestrator.api.routes.load import Load
 from orchestrator.checkpoints.adapter_config import MAX_RANK
@@ -248,9 +242,9 @@ refuse(
     ],
 )
 refuse(router, NO_CHECKER, ["/weight_checker"])
-refuse(router, NO_PROFILER, ["/start_profile", "/stop_profile"])
+refuse(router, "there is no profiler; /metrics has the fleet's timings", ["/start_profile", "/stop_profile"])
 refuse(
     router,
-    ONLY_GENERATION,
+    "only generation is served; use /v1/completions or /v1/chat/completions",
     ["/v1/responses", "/v1/messages", "/v1/embeddings", "/v1/score", "/v1/reward", "/pooling", "/classify"],
 )

@@ -92,8 +92,7 @@ async def is_sleeping(services: Context) -> Response:
 @router.post("/update_weight_version")
 async def update_weight_version(call: Call[_Relabel]) -> Response:
     """Give the served weights a new label, while earlier tokens keep the old one."""
-    arguments: Json = {"version": call.asked.new_version, "relabel": True}
-    arguments |= {"abort_all": True} if call.asked.abort_all_requests else {}
+    arguments: Json = {"version": call.asked.new_version, "relabel": True, "abort_all": call.asked.abort_all_requests}
     version = (await call.run(operations.UPDATE_WEIGHTS, **arguments))["version"]
     return reply({"success": True, "message": f"the fleet serves version {version}", "new_version": version})
 
