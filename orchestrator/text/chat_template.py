@@ -5,6 +5,7 @@ import re
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime
 from functools import cache, cached_property
 from pathlib import Path
@@ -34,14 +35,13 @@ _RENDERED_CALL: dict[CallFormat, re.Pattern[str]] = {
 }
 
 
+@dataclass(frozen=True, eq=False)
 class ChatTemplate:
-    def __init__(
-        self, sources: Mapping[str, str], special_tokens: Mapping[str, str], *, keeps_calls: bool = False
-    ) -> None:
-        """`sources` has the template named `default`, and perhaps `tool_use` for requests that bring tools."""
-        self._sources = sources
-        self._special_tokens = special_tokens
-        self._keeps_calls = keeps_calls
+    sources: Mapping[str, str]
+    """The template named `default`, and perhaps `tool_use` for requests that bring tools."""
+    special_tokens: Mapping[str, str]
+    keeps_calls: bool = False
+    """Whether a message's calls are written in its content, where the template would leave them out."""
 
     @classmethod
     def from_files(cls, files: Mapping[str, str], special_tokens: Mapping[str, str]) -> Self | None:
@@ -61,17 +61,13 @@ class ChatTemplate:
         found = _RENDERED_CALL["hermes"].search(self._probe)
         return found[1] if found else "\n"
 
-    def keeping_calls(self) -> Self:
-        """Return a template that writes a message's calls in its content, where this one would leave them out."""
-        return type(self)(self._sources, self._special_tokens, keeps_calls=True)
-
     @property
     def has_reasoning(self) -> bool:
-        return any(THINK_START[1:] in source for source in self._sources.values())
+        return any(THINK_START[1:] in source for source in self.sources.values())
 
     @cached_property
     def _probe(self) -> str:
-        context = {"documents": None, **self._special_tokens, "tools": _TOOLS, "add_generation_prompt": False}
+        context = {"documents": None, **self.special_tokens, "tools": _TOOLS, "add_generation_prompt": False}
         try:
             return _render(self._source(context), _CHAT, context)
         except InvalidRequest:
@@ -83,7 +79,7 @@ class ChatTemplate:
         return CALL_START in self._probe and '"arguments"' in self._probe and "probed_tool" not in self._probe
 
     def _source(self, context: Mapping[str, Any]) -> str:
-        return self._sources["tool_use" if context["tools"] is not None and "tool_use" in self._sources else "default"]
+        return self.sources["tool_use" if context["tools"] is not None and "tool_use" in self.sources else "default"]
 
     def render(
         self,
@@ -103,11 +99,11 @@ class ChatTemplate:
             raise InvalidRequest(
                 "continue_final_message: add_generation_prompt must then be false", "continue_final_message"
             )
-        context = {"tools": None, "documents": None, **self._special_tokens, **variables}
+        context = {"tools": None, "documents": None, **self.special_tokens, **variables}
         context["add_generation_prompt"] = add_generation_prompt
         source = self._source(context)
         chat = read_messages(messages)
-        if self._keeps_calls and self._wants_calls_in_content:
+        if self.keeps_calls and self._wants_calls_in_content:
             chat = list(map(with_calls_in_content, chat))
         if not _NAMES_DEVELOPER.search(source):
             chat = without_developer(chat)

@@ -2,15 +2,17 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field
 
 from orchestrator.checkpoints.hub import read_base
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.spelling import Place
+from orchestrator.protocol.validation import Checked
 from orchestrator.text.chat_template import ChatTemplate
 from orchestrator.text.formats import MARKERS, THINK_END, THINK_START, CallFormat
 from orchestrator.text.replies import Reasoning
@@ -22,7 +24,7 @@ _VARIABLES = Place(["enable_thinking", "add_generation_prompt", "continue_final_
 """A template may have variables of any other name."""
 
 
-class ChatOptions(BaseModel):
+class ChatOptions(Checked):
     """The fields beside `messages` that shape a chat's prompt."""
 
     model_config = ConfigDict(use_attribute_docstrings=True)
@@ -39,7 +41,7 @@ class ChatOptions(BaseModel):
     """Lets the tokenizer add its start token, besides any that the template wrote."""
     enable_thinking: bool | None = Field(default=None, exclude=True)
     """Switches reasoning on or off, in a template that has this variable."""
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field(default={})
     """Further variables for the chat template."""
 
 
@@ -85,7 +87,7 @@ class ModelText:
     def for_agents(self) -> Self:
         """A copy whose template renders every tool call, and whose decoding keeps the tags of calls and reasoning."""
         shown = copy.copy(self)
-        shown.template = self.template and self.template.keeping_calls()
+        shown.template = self.template and replace(self.template, keeps_calls=True)
         shown.tokenizer = self.tokenizer and self.tokenizer.showing(MARKERS)
         return shown
 
@@ -112,10 +114,7 @@ class ModelText:
 
 
 def read_options(fields: Mapping[str, Any]) -> ChatOptions:
-    try:
-        options = ChatOptions.model_validate({name: value for name, value in fields.items() if value is not None})
-    except ValidationError as error:
-        raise InvalidRequest.from_validation(error) from None
+    options = ChatOptions.check({name: value for name, value in fields.items() if value is not None})
     if options.enable_thinking is not None:
         options.chat_template_kwargs.setdefault("enable_thinking", options.enable_thinking)
     return options
