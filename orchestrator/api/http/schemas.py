@@ -27,7 +27,7 @@ def takes(body: Any, media: str = "application/json") -> Callable[[Endpoint], En
 
 
 def declared(endpoint: Callable[..., Any], parameter: str) -> Any:
-    """Return the type that an endpoint names in `query: InQuery[...]` or `call: Call[...]`, if it has that."""
+    """Return the type that an endpoint names in `query: InQuery[...]` or `call: Control[...]`, if it has that."""
     annotation = endpoint.__annotations__.get(parameter)
     while inner := get_args(annotation):
         annotation = inner[0]

@@ -9,7 +9,7 @@ from orchestrator.api.http.adapters import adapter_path
 from orchestrator.api.http.bodies import Json
 from orchestrator.api.http.replies import router_with_errors
 from orchestrator.api.routes.dialects import sglang
-from orchestrator.api.routes.dialects.steps import Call, CallFields
+from orchestrator.api.routes.dialects.steps import Control, ControlFields
 from orchestrator.errors import NotFound
 from orchestrator.protocol import operations
 from orchestrator.protocol.policies import DEFAULT
@@ -22,7 +22,7 @@ _SENDER = Sender(uses_adapter_routes=True)
 router = router_with_errors(lambda error: sglang.failure(error) | {"error_message": error.message})
 
 
-class _Unload(CallFields):
+class _Unload(ControlFields):
     lora_name: Name
     """The adapter's name, which is a policy's name."""
 
@@ -40,7 +40,7 @@ class _Load(_Unload):
 
 @router.post("/v1/load_lora_adapter")
 @router.post("/load_lora_adapter")
-async def load_lora_adapter(call: Call[_Load]) -> Response:
+async def load_lora_adapter(call: Control[_Load]) -> Response:
     """Update or make a policy from a LoRA adapter, and return its `weight_version`, `run` and `base`."""
     asked, name = call.asked, call.asked.lora_name
     arguments: Json = {"model_path": adapter_path(asked.lora_path), "version": asked.weight_version, "base": asked.base}
@@ -51,7 +51,7 @@ async def load_lora_adapter(call: Call[_Load]) -> Response:
 
 @router.post("/v1/unload_lora_adapter")
 @router.post("/unload_lora_adapter")
-async def unload_lora_adapter(call: Call[_Unload]) -> Response:
+async def unload_lora_adapter(call: Control[_Unload]) -> Response:
     """Drop an adapter's policy, and answer once it takes no new requests."""
     name = call.asked.lora_name
     _, policy = await call.services.pools.control.run(call.services.client.find_policy, name)
@@ -64,7 +64,7 @@ async def unload_lora_adapter(call: Call[_Unload]) -> Response:
     return sglang.success(f"the adapter {name!r} is unloaded", error_message="")
 
 
-async def _drop(call: Call[_Unload], policy_id: str) -> None:
+async def _drop(call: Control[_Unload], policy_id: str) -> None:
     """Return once the policy takes no new rollouts. A trainer's step must not wait for the old ones to finish."""
     dropping = asyncio.create_task(call.run(operations.DROP_POLICY, _SENDER, policy=call.asked.lora_name))
     try:

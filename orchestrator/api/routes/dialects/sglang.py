@@ -14,7 +14,7 @@ from orchestrator.api.http.schemas import InQuery, takes
 from orchestrator.api.routes import health
 from orchestrator.api.routes.dialects.refusals import NO_CHECKER, NO_TRANSFER, refuse
 from orchestrator.api.routes.dialects.sglang_generate import Generate
-from orchestrator.api.routes.dialects.steps import Call, FleetWide, Scoped, sleep_tags
+from orchestrator.api.routes.dialects.steps import Control, FleetWide, Scoped, sleep_tags
 from orchestrator.errors import InvalidRequest, RegattaError
 from orchestrator.protocol import operations
 
@@ -79,21 +79,21 @@ async def generate_text(request: Request, services: Context) -> Response:
 
 
 @router.post("/pause_generation")
-async def pause_generation(call: Call[_Pause]) -> Response:
+async def pause_generation(call: Control[_Pause]) -> Response:
     """Stop generating."""
     await call.run(operations.PAUSE, **_PAUSES[call.asked.mode])
     return success("the fleet is paused")
 
 
 @router.post("/continue_generation")
-async def continue_generation(call: Call[Scoped]) -> Response:
+async def continue_generation(call: Control[Scoped]) -> Response:
     """End a pause."""
     await call.run(operations.RESUME)
     return success("the fleet is running")
 
 
 @router.post("/update_weights_from_disk")
-async def update_weights_from_disk(call: Call[_Update]) -> Response:
+async def update_weights_from_disk(call: Control[_Update]) -> Response:
     """Serve a checkpoint as a new version, and return its `weight_version`."""
     asked, services = call.asked, call.services
     pulled = await services.pools.control.run(services.client.pulls.find, asked.model_path, str(asked.weight_version))
@@ -103,7 +103,7 @@ async def update_weights_from_disk(call: Call[_Update]) -> Response:
 
 
 @router.post("/abort_request")
-async def abort_request(call: Call[_Abort]) -> Response:
+async def abort_request(call: Control[_Abort]) -> Response:
     """Abort one request, or all of them."""
     asked = call.asked
     if not (asked.rid or asked.abort_all):
@@ -119,20 +119,20 @@ async def flush_cache() -> Response:
     return success("nothing to flush: new weights never use the cached prefixes of old ones")
 
 
-async def _set_memory(call: Call[_Memory], task: str) -> Response:
+async def _set_memory(call: Control[_Memory], task: str) -> Response:
     if tags := sleep_tags(call.asked.tags):
         await call.run(task, tags=tags)
     return success(f"asleep: {', '.join((await fleet_status(call.services))['asleep']) or 'nothing'}")
 
 
 @router.post("/release_memory_occupation")
-async def release_memory_occupation(call: Call[_Memory]) -> Response:
+async def release_memory_occupation(call: Control[_Memory]) -> Response:
     """Free the workers' weights, their KV or both."""
     return await _set_memory(call, operations.SLEEP)
 
 
 @router.post("/resume_memory_occupation")
-async def resume_memory_occupation(call: Call[_Memory]) -> Response:
+async def resume_memory_occupation(call: Control[_Memory]) -> Response:
     """Load again what `/release_memory_occupation` freed."""
     return await _set_memory(call, operations.WAKEUP)
 

@@ -11,7 +11,7 @@ from orchestrator.api.http.bodies import Json
 from orchestrator.api.http.context import Context, Services
 from orchestrator.api.http.replies import reply, router_with_errors
 from orchestrator.api.routes.dialects.sglang import failure, success
-from orchestrator.api.routes.dialects.steps import Call, CallFields, Scoped
+from orchestrator.api.routes.dialects.steps import Control, ControlFields, Scoped
 from orchestrator.api.routes.load import Load
 from orchestrator.protocol.senders import superseded
 
@@ -27,7 +27,7 @@ class _Pull(Scoped):
     """The version's number."""
 
 
-class _Worker(CallFields):
+class _Worker(ControlFields):
     url: str
     """The engine's address. It is not used."""
     worker_type: Literal["regular"] = "regular"
@@ -35,7 +35,7 @@ class _Worker(CallFields):
 
 
 @router.post("/pull_weights")
-async def pull_weights(call: Call[_Pull]) -> Response:
+async def pull_weights(call: Control[_Pull]) -> Response:
     """Note where a version lies, so that an update of the local folder within an hour reads it from there."""
     asked, services, run = call.asked, call.services, call.asked.sender_run
     folder = str(PurePath(asked.source_dir, f"weight_v{asked.target_version:06}"))
@@ -64,7 +64,7 @@ async def workers(request: Request) -> Response:
 
 
 @router.post("/workers")
-async def add_worker(call: Call[_Worker]) -> Response:
+async def add_worker(call: Control[_Worker]) -> Response:
     """Succeed and add no engine, because the fleet is both slime's router and its engine."""
     return success(f"the only engine is the fleet itself, at {_own_url(call.request)}")
 

@@ -25,29 +25,29 @@ _LABELS = ("version", "weight_version", "new_version")
 _ONLY_NATIVE = dict.fromkeys(("kv_cache", "base", "base_run", "merged"), "only /v1/update_weights reads this")
 
 
-class CallFields(Fields):
+class ControlFields(Fields):
     """The fields of a control call, which come in its body or its query."""
 
     sender_run: RunNumber | None = None
     """The run that the sender belongs to. The operation is refused in any other."""
 
 
-class FleetWide(CallFields):
+class FleetWide(ControlFields):
     """A call that always acts on every policy, and so refuses to be given one."""
 
 
-class Scoped(CallFields):
+class Scoped(ControlFields):
     """The other servers have no `policy`, but a caller may add one to narrow the call's operations."""
 
     policy: Name | None = None
     """The policy to act on. Without it, a pause, resume or abort reaches all, and the rest the default one."""
 
 
-Asked = TypeVar("Asked", bound=CallFields)
+Asked = TypeVar("Asked", bound=ControlFields)
 
 
 @dataclass(frozen=True)
-class _Call(Generic[Asked]):
+class _Control(Generic[Asked]):
     request: Request
     services: Services
     asked: Asked
@@ -71,13 +71,13 @@ class _Call(Generic[Asked]):
 
 
 @cache
-def _place(shape: type[CallFields]) -> Place:
+def _place(shape: type[ControlFields]) -> Place:
     label = next((name for name in _LABELS if name in shape.names()), None)
     elsewhere = _ONLY_NATIVE | dict.fromkeys(_LABELS, f"this route calls it {label}") if label else {}
     return Place({*shape.names(), "policy", "run"}, elsewhere, may_hold_data=False)
 
 
-async def _read_call(request: Request, services: Context) -> _Call[CallFields]:
+async def _read_call(request: Request, services: Context) -> _Control[ControlFields]:
     shape, query = declared(request.scope["endpoint"], "call"), request.query_params
     sent = await read_body(request, services)
     # A resume has no fields, so its body may be anything that does not try to name a policy.
@@ -91,11 +91,11 @@ async def _read_call(request: Request, services: Context) -> _Call[CallFields]:
     if policies and issubclass(shape, FleetWide):
         raise InvalidRequest("policy: only the whole fleet sleeps and wakes; pause the policy instead", "policy")
     in_query = {name: query.getlist(name) if name == "tags" else query[name] for name in shape.names() & query.keys()}
-    return _Call(request, services, shape.parse(body | in_query | {"sender_run": run}))
+    return _Control(request, services, shape.parse(body | in_query | {"sender_run": run}))
 
 
-Call = Annotated[_Call[Asked], Depends(_read_call)]
-"""An endpoint's parameter `call: Call[...]` has the request's fields in that type."""
+Control = Annotated[_Control[Asked], Depends(_read_call)]
+"""An endpoint's parameter `call: Control[...]` has the request's fields in that type."""
 
 
 def sleep_tags(tags: Sequence[str] | None) -> list[str]:

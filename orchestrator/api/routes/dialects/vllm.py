@@ -19,7 +19,7 @@ from orchestrator.api.http.dispatch import PolicyQuery, fleet_status, is_paused
 from orchestrator.api.http.replies import reply
 from orchestrator.api.http.schemas import InQuery, takes
 from orchestrator.api.routes.dialects.refusals import NO_CHECKER, NO_TRANSFER, refuse
-from orchestrator.api.routes.dialects.steps import Call, Scoped
+from orchestrator.api.routes.dialects.steps import Control, Scoped
 from orchestrator.api.routes.load import Load
 from orchestrator.checkpoints.adapter_config import MAX_RANK
 from orchestrator.client import Client
@@ -122,7 +122,7 @@ async def generate_tokens(request: Request, services: Context) -> Response:
 
 
 @router.post("/pause")
-async def pause(call: Call[_Pause]) -> Response:
+async def pause(call: Control[_Pause]) -> Response:
     """Stop generating."""
     mode = "wait" if call.asked.wait_for_inflight_requests else call.asked.mode
     await call.run(operations.PAUSE, mode=mode, clear_cache=call.asked.clear_cache)
@@ -130,7 +130,7 @@ async def pause(call: Call[_Pause]) -> Response:
 
 
 @router.post("/resume")
-async def resume(call: Call[Scoped]) -> Response:
+async def resume(call: Control[Scoped]) -> Response:
     """End a pause."""
     await call.run(operations.RESUME)
     return reply({"status": "resumed"})
@@ -144,7 +144,7 @@ async def paused(query: InQuery[PolicyQuery], services: Context) -> Response:
 
 @router.post("/abort_requests")
 @router.post("/inference/v1/abort_requests")
-async def abort_requests(call: Call[_Abort]) -> Response:
+async def abort_requests(call: Control[_Abort]) -> Response:
     """Abort the requests with these ids, or all of them."""
     asked = call.asked
     everything = not asked.request_ids if asked.abort_all is None else asked.abort_all
@@ -153,7 +153,7 @@ async def abort_requests(call: Call[_Abort]) -> Response:
 
 
 @router.post("/update_weights")
-async def update_weights(call: Call[_Update]) -> Response:
+async def update_weights(call: Control[_Update]) -> Response:
     """Serve a checkpoint as a new version, in prime-rl's form, and return its `weight_version`."""
     asked = call.asked
     if asked.weight_dir is None:

@@ -10,7 +10,7 @@ from orchestrator.api.http.context import Context
 from orchestrator.api.http.dispatch import fleet_status
 from orchestrator.api.http.replies import reply
 from orchestrator.api.routes.dialects.refusals import NO_TRANSFER
-from orchestrator.api.routes.dialects.steps import Call, FleetWide, Scoped, Step, sleep_tags
+from orchestrator.api.routes.dialects.steps import Control, FleetWide, Scoped, Step, sleep_tags
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol import operations
 
@@ -55,7 +55,7 @@ class _Reload(Fields):
 
 
 @router.post("/sleep")
-async def sleep(call: Call[_Sleep]) -> Response:
+async def sleep(call: Control[_Sleep]) -> Response:
     """Pause, and then free the weights and the KV."""
     sleeping: list[Step] = [(operations.SLEEP, {})] if call.asked.level else []
     await call.run_steps((operations.PAUSE, {"mode": call.asked.mode}), *sleeping)
@@ -63,14 +63,14 @@ async def sleep(call: Call[_Sleep]) -> Response:
 
 
 @router.post("/release_kv_cache_memory")
-async def release_kv_cache_memory(call: Call[FleetWide]) -> Response:
+async def release_kv_cache_memory(call: Control[FleetWide]) -> Response:
     """Free the KV until `/wake_up`."""
     await call.run(operations.SLEEP, tags=["kv_cache"])
     return reply({"status": "kv_cache_released"})
 
 
 @router.post("/wake_up")
-async def wake_up(call: Call[_WakeUp]) -> Response:
+async def wake_up(call: Control[_WakeUp]) -> Response:
     """Load again what a sleep freed, and resume once nothing is asleep."""
     tags = sleep_tags(call.asked.tags)
     steps: list[Step] = [(operations.WAKEUP, {"tags": tags})] if tags else []
@@ -90,7 +90,7 @@ async def is_sleeping(services: Context) -> Response:
 
 
 @router.post("/update_weight_version")
-async def update_weight_version(call: Call[_Relabel]) -> Response:
+async def update_weight_version(call: Control[_Relabel]) -> Response:
     """Give the served weights a new label, while earlier tokens keep the old one."""
     arguments: Json = {"version": call.asked.new_version, "relabel": True, "abort_all": call.asked.abort_all_requests}
     version = (await call.run(operations.UPDATE_WEIGHTS, **arguments))["version"]
@@ -98,7 +98,7 @@ async def update_weight_version(call: Call[_Relabel]) -> Response:
 
 
 @router.post("/collective_rpc")
-async def collective_rpc(call: Call[_Rpc]) -> Response:
+async def collective_rpc(call: Control[_Rpc]) -> Response:
     """Run `reload_weights` as an update, and return its `weight_version`."""
     asked = call.asked
     if asked.method != "reload_weights":
