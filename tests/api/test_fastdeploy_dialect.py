@@ -1,6 +1,7 @@
 """What FastDeploy's clients send, and what its words mean."""
 
 import uuid
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -109,3 +110,11 @@ def test_weights_are_cleared_published_and_loaded(http, fleet, models):
     assert (result["asleep"], result["paused"], result["version"], version(fleet)) == ([], False, label, label)
     [choice] = complete(http, **ASKED)["choices"]
     assert choice["logprobs"]["token_logprobs"] == expected(models[1], PROMPT, choice["token_ids"])
+
+
+def test_a_greedy_top_p_keeps_the_temperature_in_the_fleets_tempered_mode(stack):
+    stack.start(1, {"logprobs_mode": "tempered_logprobs"})
+    with closing(stack.start_api()) as http:
+        asked = {"top_p": 0, "temperature": 0.5, "logprobs": 0, "max_tokens": 4}
+        named = first_choice(http, **asked, logprobs_mode="tempered_logprobs")
+        assert first_choice(http, **asked)["logprobs"] == named["logprobs"]

@@ -49,7 +49,7 @@ def parse_rollout(
     salt = "\0".join(filter(None, (asked.cache_salt, asked.extra_key)))
     fields = asked.given(SAMPLING) | served.weights | {"cache_salt": salt or None} | own
     try:
-        rollout = translate(fields, asked)
+        rollout = translate(fields, asked, client.snapshot().logprobs_mode)
         room, least = served.max_model_len - len(rollout.prompt_token_ids), max(rollout.min_tokens, 1)
         if rollout.max_tokens is None and usual_tokens:
             rollout = rollout.model_copy(update={"max_tokens": max(min(usual_tokens, room), least)})

@@ -37,7 +37,7 @@ def plain_seed(seed: int) -> int:
     return seed + _SEEDS if seed < 0 else seed
 
 
-def translate(fields: Json, foreign: PeerSampling) -> Rollout:
+def translate(fields: Json, foreign: PeerSampling, fleet_mode: LogprobsMode | None) -> Rollout:
     """Values are converted where nothing is lost, so `"3"` and `3.0` are 3."""
     seed = fields.get("seed", _RANDOM_SEED)
     given = fields | {"seed": None if seed == _RANDOM_SEED else plain_seed(seed)}
@@ -52,12 +52,12 @@ def translate(fields: Json, foreign: PeerSampling) -> Rollout:
         raise InvalidRequest.from_validation(error) from None
     if "logprobs" in given and foreign.model_fields_set.intersection(LOGPROB_FLAGS):
         rollout = rollout.model_copy(update={"logprobs_mode": _flagged_mode(rollout, foreign)})
-    return _greedy(rollout) if foreign.top_p == 0 else rollout
+    return _greedy(rollout, fleet_mode) if foreign.top_p == 0 else rollout
 
 
-def _greedy(rollout: Rollout) -> Rollout:
+def _greedy(rollout: Rollout, fleet_mode: LogprobsMode | None) -> Rollout:
     """Always take the likeliest token. The temperature stays only if the log-probabilities asked for depend on it."""
-    if (rollout.logprobs_mode or rollout.fallback_logprobs_mode) == "tempered_logprobs":
+    if rollout.settled(fleet_mode).logprobs_mode == "tempered_logprobs":
         return rollout.model_copy(update={"top_k": 1})
     if rollout.logprobs_mode == "processed_logprobs":
         return rollout.model_copy(update={"top_k": 1, "temperature": rollout.temperature or 1.0})
