@@ -13,6 +13,7 @@ from orchestrator.protocol.rollouts import (
     MAX_TOP_LOGPROBS,
     Labels,
     LogprobsMode,
+    Rollout,
     Routing,
     Sampling,
     TokenId,
@@ -45,11 +46,19 @@ _Labels = create_model("_Labels", __base__=Fields, **_passed_on(Labels))
 _Template = create_model("_Template", __base__=Fields, **_passed_on(ChatOptions, ToolFields))
 
 
+def _describe_as_in_rollouts(schema: Json) -> None:
+    """A field that has no description of its own here means what it does in a rollout."""
+    for name, field in schema["properties"].items():
+        if "description" not in field:
+            field["description"] = Rollout.model_fields[name].description
+
+
 class Weights(_Pin):
+    model_config = ConfigDict(json_schema_extra=_describe_as_in_rollouts)
+
     model: str = ""
     """A policy's name, or an adapter's folder in `--weights-dir`. The served name or none is the default policy."""
     policy: str = ""
-    """A policy's name, which wins over the served name in `model`."""
     lora_path: str = ""
     """SGLang names a loaded adapter by this field."""
 
@@ -58,11 +67,9 @@ class _Anywhere(Weights, _Labels):
     """A route that has `sampling_params` reads these fields both inside and beside them."""
 
     cache_salt: str = ""
-    """Only rollouts with the same salt share cached prefixes."""
     extra_key: str = ""
     """SGLang also keeps cached prefixes apart by this field."""
     return_sampling_mask: bool | None = None
-    """Adds `sampling_mask` to each sample: for each token, the ascending ids that could have been drawn."""
 
 
 class SamplingFields(_Anywhere, PeerSampling, _Sampling):
@@ -72,7 +79,6 @@ class SamplingFields(_Anywhere, PeerSampling, _Sampling):
 
 class Body(_Anywhere):
     session_id: SkipValidation[str | None] = None
-    """Asks for the worker that served this id last, and waits about a second for it at most. It changes no token."""
     stream: bool = False
     """Sends the reply as server-sent events."""
 
@@ -123,7 +129,6 @@ class ChoiceFields(Options, SamplingFields):
     logprobs: _Top | None = None
     """Asks for log-probabilities, with this many top ones for each token. 0 gives the drawn token's alone."""
     prompt_logprobs: _Top | None = None
-    """Returns the model's own log-probability of each prompt token after the first, and this many top ones."""
 
 
 class CompletionBody(ChoiceFields, Body):
@@ -203,9 +208,7 @@ class SglangParams(SamplingFields):
     skip_special_tokens: bool = True
     """Leaves special tokens out of the text, and so out of the search for stop strings."""
     repetition_includes_prompt: bool = False
-    """Whether `repetition_penalty` counts the prompt as well as the output."""
     fallback_logprobs_mode: LogprobsMode = "tempered_logprobs"
-    """The mode to use if neither `logprobs_mode` nor `--logprobs-mode` chooses one."""
     custom_params: _CustomParams = _CustomParams()
     """slime's way to ask for sampling masks."""
 

@@ -21,11 +21,9 @@ class PeerSampling(Fields):
     """The fields that have values, or names, which a rollout does not take."""
 
     top_p: float = Field(default=1, ge=0, le=1)
-    """Truncates to the likeliest tokens that together have this much probability. 0 is greedy."""
     seed: Seed | None = None
     """A token's random number follows the seed, its sample and its position. -1 is random, which is the default."""
     stop: SkipValidation[str | list[str] | None] = None
-    """One string or several, each of which ends a sample. The ids keep the token that completed it."""
     temp_scaled_logprobs: bool | None = None
     """FastDeploy's flag for log-probabilities after the temperature. It chooses `logprobs_mode`."""
     top_p_normalized_logprobs: bool | None = None
