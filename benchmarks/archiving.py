@@ -12,7 +12,7 @@ import psutil
 from benchmarks.gpu_pace import FULL_BATCH
 from benchmarks.servers import Server, regatta
 from benchmarks.workloads import WORKLOADS, Figures, alternate, compare, settle, tokens_per_second
-from tests.scale.recipes import COLUMNS, long_prompt, paced_fleet, write_long_model
+from tests.scale.recipes import long_prompt, paced_fleet, write_long_model
 from tests.stack import until
 
 PACE = 20_000
@@ -61,7 +61,7 @@ def archive_pace(folder: Path, seconds: float = 20) -> Figures:
 
 
 def _paced(folder: Path, model: Path, archive_bytes: int, n: int, max_tokens: int, count: int) -> Figures:
-    with paced_fleet(folder, model, COLUMNS, PACE, archive_bytes=archive_bytes) as stack:
+    with paced_fleet(folder, model, PACE, archive_bytes=archive_bytes) as stack:
         client, coordinator, lag = stack.client, psutil.Process(stack.coordinator.pid), 0.0
         prompts: Iterator[list[int]] = islice(repeat(long_prompt(128)), count)
         settle()

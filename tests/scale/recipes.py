@@ -30,7 +30,7 @@ def write_long_model(folder, vocab_size=VOCAB_SIZE):
 
 
 @contextmanager
-def paced_fleet(folder, model, pace=400_000, workers=1, **coordinator):
+def paced_fleet(folder, model, pace=400_000, *, workers=1, **coordinator):
     with Stack(folder, model) as stack:
         environment = {"TOKENS_PER_SECOND": str(pace)}
         yield stack.start(workers, coordinator, engine=COLUMNS, max_num_seqs=256, env=environment)
