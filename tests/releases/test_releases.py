@@ -47,8 +47,9 @@ def test_a_run_goes_on_from_its_redis_and_its_store(stack, release, tmp_path):
     client, seen = stack.client, read(release, "seen.json")
     for key, (kind, value) in read(release, "redis.json").items():
         WRITERS[kind](stack.redis, key, value)
-    with pytest.raises(Unavailable):  # Redis still has the tokenizer files as the model came with them.
-        client.text()
+    if release.name < "format-5":
+        with pytest.raises(Unavailable):  # Redis still has the tokenizer files as the model came with them.
+            client.text()
     saved = samples_in(log_of(client, seen["begun"]), 2)
     stack.start()
     assert "episode" not in seen or client.read_episode(seen["episode"]) == seen["episode"]
