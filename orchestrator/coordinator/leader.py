@@ -48,7 +48,7 @@ class Leader:
         self.settings = settings
         self.model_name = settings.served_model_name or settings.model
         self._template = read_template(settings.chat_template) if settings.chat_template else None
-        self._stopping = stopping
+        self.stopping = stopping
         self._writing = threading.Lock()
         self._acked = threading.Condition()
         self._acks = 0
@@ -107,7 +107,7 @@ class Leader:
 
     def view(self, claim: Claim) -> FleetView:
         """Raise `ClaimLost` if the claim is lost or this process is stopping, so that no operation delays its exit."""
-        if self._stopping.is_set():
+        if self.stopping.is_set():
             raise ClaimLost
         return self.fleet.view(claim)
 

@@ -33,6 +33,8 @@ from orchestrator.settings import ConnectionSettings, CoordinatorSettings
 from orchestrator.store.versions import VersionStore
 from orchestrator.text.chat_template import read_template
 
+_EXIT_PATIENCE = 3.0
+
 logger = logging.getLogger(__name__)
 
 _CONTROL: dict[str, Callable[[Leader, Claim, Target, Any], control.Result]] = {
@@ -62,20 +64,25 @@ class Coordinator(Consumer):
         self._audits = ThreadPoolExecutor(1, "audits")
 
     def serve(self) -> None:
-        maintenance = Maintenance(self._leader, on_lead=self.wake, on_fatal=self.stop)
-        lease_thread = maintenance.start(self.stopping)
+        lease_thread = Maintenance(self._leader, on_lead=self.wake, on_fatal=self.stop).start()
         self._archiver.start()
         try:
             self.run()
         finally:
             self.stop()
-            self._score_threads.shutdown(wait=False, cancel_futures=True)
-            self._audits.shutdown(cancel_futures=True)  # This comes first, since an audit submits to `_updates`.
-            self._updates.shutdown(wait=False, cancel_futures=True)
             self._archiver.stop()
             lease_thread.join(5)
             with suppress(Unavailable):  # If Redis is down, the lease simply expires.
                 self._leader.fleet.release_leadership(self._leader.term)
+            threading.Thread(target=self._exit_if_stuck, daemon=True).start()
+            for executor in (self._score_threads, self._audits, self._updates):  # An audit submits to `_updates`.
+                executor.shutdown(cancel_futures=True)
+
+    def _exit_if_stuck(self) -> None:
+        """Python waits for every executor's threads before it exits, and a disk that hangs may hold one for ever."""
+        time.sleep(_EXIT_PATIENCE)
+        logger.warning("exiting without work that is stuck, perhaps on a disk: %s", self._cause or "a stop was asked")
+        os._exit(1 if self._cause else 0)
 
     def may_adopt(self) -> bool:
         """Until it leads, Redis may hold an earlier coordinator's `--logprobs-mode`."""

@@ -28,23 +28,20 @@ class Maintenance:
         self._missed: list[str] = []
         self._refusal: str | None = None
 
-    def start(self, stopping: threading.Event) -> threading.Thread:
+    def start(self) -> threading.Thread:
         """Start the threads, and return the one that renews the lease.
 
         The others do what must not delay a renewal: work that grows with the queue, and work that touches the disk.
         """
         chores = [(self._tick, TICK_INTERVAL), (self._expire, TICK_INTERVAL)]
         chores += [(self._sweep, SWEEP_INTERVAL), (self._look_after_redis, SWEEP_INTERVAL)]
-        threads = [
-            threading.Thread(target=self._repeat, args=(work, interval, stopping), daemon=True)
-            for work, interval in chores
-        ]
+        threads = [threading.Thread(target=self._repeat, args=chore, daemon=True) for chore in chores]
         for thread in threads:
             thread.start()
         return threads[0]
 
-    def _repeat(self, work: Callable[[], None], interval: float, stopping: threading.Event) -> None:
-        while not stopping.is_set():
+    def _repeat(self, work: Callable[[], None], interval: float) -> None:
+        while not self._leader.stopping.is_set():
             try:
                 work()
             except (ClaimLost, Unavailable):
@@ -53,7 +50,7 @@ class Maintenance:
                 self._on_fatal(error)
             except Exception:
                 logger.exception("housekeeping failed")
-            stopping.wait(interval)
+            self._leader.stopping.wait(interval)
 
     def _tick(self) -> None:
         was_leading = self._leader.leading

@@ -1,9 +1,8 @@
 """An operation's read of weights, which may be slow or may never return."""
 
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -29,8 +28,9 @@ class Read(Generic[T]):
         self.elapsed_ms = 0.0
         self._seconds_left = seconds_left
         self._source = source
-        self._result: Future[T] = Future()
-        threading.Thread(target=self._run, args=(work,), name="read", daemon=True).start()
+        thread = ThreadPoolExecutor(1, "read")
+        self._result = thread.submit(self._timed, work)
+        thread.shutdown(wait=False)
 
     def has_ended(self) -> bool:
         """Return whether the read has succeeded. If it has failed, raise its error."""
@@ -51,12 +51,8 @@ class Read(Generic[T]):
                 )
         return next(future for future in futures if future.done()).result()
 
-    def _run(self, work: Callable[[], T]) -> None:
+    def _timed(self, work: Callable[[], T]) -> T:
         start = time.monotonic()
-        try:
-            value = work()
-        except Exception as error:
-            self._result.set_exception(error)
-        else:
-            self.elapsed_ms = ms_since(start)
-            self._result.set_result(value)
+        value = work()
+        self.elapsed_ms = ms_since(start)
+        return value

@@ -2,10 +2,9 @@
 
 import hashlib
 import os
-import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import BinaryIO
 
 from orchestrator.protocol.progress import Meter
@@ -29,15 +28,13 @@ class Checksum:
 
     def __init__(self, pieces: Iterator[memoryview]) -> None:
         self._is_closed = False
-        self._result: Future[str] = Future()
         self._hashed = 0
-        # Unlike an executor's thread, a daemon cannot keep the process from exiting while a file system hangs.
-        self._thread = threading.Thread(target=self._hash, args=(pieces,), name="checksum", daemon=True)
-        self._thread.start()
+        self._thread = ThreadPoolExecutor(1, "checksum")
+        self._result = self._thread.submit(self._hash, pieces)
 
     def close(self) -> None:
         self._is_closed = True
-        self._thread.join()  # The caller is about to close the files that it reads.
+        self._thread.shutdown()  # The caller is about to close the files that it reads.
 
     def result(self, meter: Meter, size: int) -> str:
         meter.begin("computing the checksum", size, counted := self._hashed)
@@ -46,15 +43,11 @@ class Checksum:
             meter.advance(counted - before)
         return self._result.result()
 
-    def _hash(self, pieces: Iterator[memoryview]) -> None:
+    def _hash(self, pieces: Iterator[memoryview]) -> str:
         digest = hashlib.sha256()
-        try:
-            for piece in pieces:
-                if self._is_closed:
-                    break
-                digest.update(piece)
-                self._hashed += len(piece)
-        except Exception as error:
-            self._result.set_exception(error)
-        else:
-            self._result.set_result(digest.hexdigest())
+        for piece in pieces:
+            if self._is_closed:
+                break
+            digest.update(piece)
+            self._hashed += len(piece)
+        return digest.hexdigest()

@@ -8,7 +8,7 @@ import pytest
 
 from orchestrator import Client
 from orchestrator.errors import DeadlineExceeded, UpdateRefused
-from orchestrator.protocol.operations import UPDATE_WEIGHTS
+from orchestrator.protocol.operations import AUDIT, UPDATE_WEIGHTS
 from tests.checks import PROMPT, await_progress, labels, start
 from tests.deltas import save_model
 from tests.stack import ROOT, Stack, clean_environment, until
@@ -115,3 +115,21 @@ def test_a_load_that_hangs_holds_up_no_later_one(fleet, models):
     until(lambda: client.fleet.snapshot().workers[0].loading == staging.folder)
     fleet.steer("hold_load", on=False)
     assert update.result()["changed"]
+
+
+@pytest.mark.parametrize(
+    "task, place, thread", [(UPDATE_WEIGHTS, "store/state", "updates"), (AUDIT, "archive", "audits")]
+)
+def test_a_coordinator_stops_while_an_operation_hangs_on_its_disk(tmp_path, models, task, place, thread):
+    with Stack(tmp_path, models[0]) as stack:
+        stack.start(0, {"module": "tests.stalled_disk", "lease": 60})
+        until(lambda: stack.client.status()["archive"]["bytes"])
+        stalled = stack.data_dir / place / "stalled"
+        stalled.touch()
+        operation = stack.client.submit(task, {"model_path": str(models[1])} if task == UPDATE_WEIGHTS else {})
+        until(lambda: f"{thread}_0 is stalled" in stack.coordinator.log())
+        assert stack.coordinator.stop() == 0
+        assert not stack.client.fleet.snapshot().has_leader
+        stalled.unlink()
+        stack.start_coordinator()
+        assert operation.result()

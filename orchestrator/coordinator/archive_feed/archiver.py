@@ -40,7 +40,6 @@ class Archiver:
         self._error: str | None = None
         self._reported_at = -IDLE_REPORT_INTERVAL
         self._has_news = False
-        self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="archiver", daemon=True)
         self.scores = PendingScores(leader, self._writer)
 
@@ -50,23 +49,20 @@ class Archiver:
 
     def stop(self) -> None:
         """What is left in the backlog waits for the next leader. A disk that hangs does not hold up the exit."""
-        self._stopping.set()
-        self.scores.close()
+        self.scores.wake_all()
         if self._thread.is_alive():
             self._thread.join(PASS_INTERVAL)
 
     def _run(self) -> None:
         with closing(self._writer):
-            while not self._stopping.is_set():
+            while not self._leader.stopping.is_set():
                 self.scores.arrived.clear()
-                try:
-                    if self._leader.leading:
+                if self._leader.leading:
+                    with suppress(Unavailable):  # Redis is away, and this process is stopping.
                         self._pass()
-                except Unavailable:
-                    pass  # Redis is away, and this process is stopping.
                 if self._error:
-                    self._stopping.wait(RETRY_INTERVAL)
-                elif not self._stopping.is_set():
+                    self._leader.stopping.wait(RETRY_INTERVAL)
+                elif not self._leader.stopping.is_set():
                     self.scores.arrived.wait(PASS_INTERVAL)
 
     def _pass(self) -> None:

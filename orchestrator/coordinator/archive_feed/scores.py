@@ -49,7 +49,6 @@ class PendingScores:
         self._callers: dict[str, _Caller] = {}
         self._changed = threading.Condition()
         self._fault: str | None = None
-        self._is_closed = False
         self._writing_since: float | None = None
 
     @property
@@ -77,14 +76,14 @@ class PendingScores:
         deadline = caller.deadline if since is None else min(caller.deadline, since + PATIENCE)
         with self._changed:
             self._changed.wait_for(
-                lambda: caller.outcome or self._fault or self._is_closed, deadline - time.monotonic()
+                lambda: caller.outcome or self._fault or self._leader.stopping.is_set(), deadline - time.monotonic()
             )
             self._callers.pop(claim.task_id, None)
         if isinstance(caller.outcome, Exception):
             raise caller.outcome
         if caller.outcome:
             return caller.outcome
-        if self._is_closed:
+        if self._leader.stopping.is_set():
             raise ClaimLost  # The next leader gets the task.
         cause = self._fault or ("it has not ended yet" if caller.is_unfinished else "the archive is behind")
         return not_recorded(asked.id, f"{cause}; {_LATER}")
@@ -95,9 +94,9 @@ class PendingScores:
             self._fault = fault
             self._changed.notify_all()
 
-    def close(self) -> None:
+    def wake_all(self) -> None:
+        """Let the callers and the archiver see that the coordinator is stopping."""
         with self._changed:
-            self._is_closed = True
             self._changed.notify_all()
         self.arrived.set()
 
