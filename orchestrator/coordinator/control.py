@@ -140,8 +140,7 @@ def abort_earlier(
     """
     is_on_time = include_later or (claim.envelope.name == TAKE_OVER and claim.effect is None)
     unticketed = leader.tickets.intake.abort(_in_scope(leader, target, policy_id)) if is_on_time else []
-    earlier, begun = leader.tickets.open_rollouts(before=claim.order)
-    earlier += leader.tickets.intake.adopted_after(claim.order) if is_on_time else []
+    earlier, begun = leader.tickets.open_rollouts(before=claim.order, adopted=is_on_time)
     aborted, were_running = leader.tickets.abort((begun if include_later else []) + earlier, policy=policy_id)
     _settle_soon(leader, unticketed + aborted)
     return unticketed + aborted, leader.change(lambda state: state, claim) if were_running else state

@@ -100,10 +100,8 @@ class Intake:
                 pass
         while not stopping.is_set():
             try:
-                if watched and self._await_message(watched, stopping):
-                    is_waiting = not self.adopt()  # Its queue is full.
-                else:
-                    is_waiting = not self.adopt() and not watched
+                has_waited = watched and not self._await_message(watched, stopping)
+                is_waiting = not self.adopt() and not has_waited  # A message stays while its queue is full.
             except Unavailable:
                 is_waiting = True
             except Exception:
@@ -146,14 +144,6 @@ class Intake:
                 closed += self._adopt(found, {"reason": "abort"})
                 start = None if end is None else end - len(found)
         return closed
-
-    def adopted_after(self, order: int) -> list[str]:
-        """Return the open rollouts of stock apps that were accepted after that position, but perhaps sent before."""
-        adopted, after = [], order
-        while after is not None:
-            ids, after = self._connection.call("adopted_after", {"after": after})
-            adopted += ids
-        return adopted
 
     def count_waiting(self, queue: str) -> int:
         return int(self._connection.call("count_waiting", {"queue": queue}))

@@ -143,12 +143,8 @@ class Results:
         The coordinator writes that record. If there is no coordinator, this call does.
         """
         answer = self._connection.call("expire_one", {"id": task_id}, binary=True)
-        if answer and answer[0] == b"caller":
-            _, reason, message, prompt, lean, policy_id = answer
-            envelope = Envelope(json.loads(message), prompt).settled(self._tickets.fleet_mode)
-            outcome = self._build(
-                envelope, self.pages(task_id), reason.decode(), lean=bool(lean), policy_id=policy_id.decode()
-            )
+        if answer and answer != b"coordinator":
+            outcome = self._build_closed(answer[1:], self.pages(task_id))
             if isinstance(outcome, RolloutEnding):
                 self.store(task_id, outcome, None)
             else:
@@ -165,13 +161,11 @@ class Results:
             rows, count = self._connection.call("read_tokenless", {"ids": ids[done : done + BATCH]}, binary=True)
             done += count
             endings = []
-            for reason, message, prompt, lean in rows:
-                envelope = Envelope(json.loads(message), prompt).settled(self._tickets.fleet_mode)
-                ending = self._build(envelope, (), reason.decode(), lean=bool(lean))
-                if isinstance(ending, RolloutEnding):
-                    record = records.rollout_ending(envelope.id, ending.result)
+            for task_id, *ticket in rows:
+                if isinstance(ending := self._build_closed(ticket, ()), RolloutEnding):
+                    record = records.rollout_ending(task_id.decode(), ending.result)
                     if len(record) <= CALL_BYTES:
-                        endings.append((envelope.id, record, ending.last_entry))
+                        endings.append((task_id.decode(), record, ending.last_entry))
             self._connection.run(partial(_finish_each, endings))
 
     def expand(self, record: records.Record) -> records.Record:
@@ -189,9 +183,12 @@ class Results:
         result["samples"] = [_as_lists(sample) for sample in parts.pop("samples")]
         return record | {"result": result | _as_lists(parts)}
 
-    def _build(
-        self, envelope: Envelope, pages: Pages, reason: str | None, *, lean: bool, policy_id: str = ""
-    ) -> object:
+    def _build_closed(self, ticket: list[Any], pages: Pages) -> object:
+        reason, message, prompt, lean, policy_id = ticket
+        envelope = Envelope(json.loads(message), prompt).settled(self._tickets.fleet_mode)
+        return self._build(envelope, pages, reason.decode(), lean=bool(lean), policy_id=(policy_id or b"").decode())
+
+    def _build(self, envelope: Envelope, pages: Pages, reason: str | None, *, lean: bool, policy_id: str) -> object:
         try:
             arguments = envelope.arguments()
         except InvalidRequest as error:
@@ -246,7 +243,8 @@ class Results:
         fields = rollout.seeded(task_id).arguments(Sampling, Routing, Labels)
         fields["continues"] = rollout.continues.model_dump(include={"leg", "mixes_arithmetic"}, exclude_defaults=True)
         if log.lengths:  # The later tokens are drawn in the same compute dtype, whichever worker goes on.
-            fields["continues"]["arithmetic"] = self._connection.call("compute_dtype", {"id": task_id}) or None
+            dtype = self._connection.run(lambda client: client.hget(f"regatta:ticket:{task_id}", "arithmetic"))
+            fields["continues"]["arithmetic"] = dtype or None
         # A policy's name may be dropped and used afresh, with the same labels. Its id tells the two apart.
         return outline | {"continuation": fields | {"policy_id": policy_id} if policy_id else fields}
 

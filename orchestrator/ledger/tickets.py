@@ -210,18 +210,17 @@ class Tickets:
             begun, done = begun + newly_begun, done + newly_done
         return closed, begun
 
-    def open_rollouts(self, before: int) -> tuple[list[str], list[str]]:
-        """Return the open rollouts accepted up to position `before`, and the open rollouts that have begun."""
-        earlier: list[tuple[str, float]] = []
+    def open_rollouts(self, before: int, *, adopted: bool = False) -> tuple[list[str], list[str]]:
+        """Return the open rollouts accepted up to position `before`, and the open rollouts that have begun.
 
-        def read_page(client: Any) -> Any:
-            after = f"({earlier[-1][1] if earlier else 0}"
-            return client.zrangebyscore("regatta:open", after, before, 0, _PAGE, withscores=True)
-
-        while page := self._connection.run(read_page):
-            earlier += page
+        With `adopted`, the first list also has stock apps' later rollouts, which may have been sent before.
+        """
+        earlier, after = [], 0
+        while after is not None:
+            ids, after = self._connection.call("read_open", {"after": after, "before": before, "adopted": adopted})
+            earlier += ids
         begun = self._connection.run(lambda client: set(client.sscan_iter("regatta:begun", count=_PAGE)))
-        return [task_id for task_id, _ in earlier], list(begun)
+        return earlier, list(begun)
 
     def count_begun(self, policy: str) -> int:
         """Return how many unfinished rollouts of the policy with this id a worker has claimed at some point."""

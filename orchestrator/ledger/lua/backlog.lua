@@ -123,14 +123,9 @@ local function enter_backlog(id)
   call('INCRBY', BACKLOG_BYTES, size)
 end
 
-local function is_unfinished(id)
-  local name, closed = fields(id, 'name', 'closed')
-  return name == GENERATE and closed ~= 'ended'
-end
-
 -- Notes that a task's record is terminal. A rollout enters the backlog here, and so only once.
 local function mark_ended(id)
-  if is_unfinished(id) then enter_backlog(id) end
+  if unended_task(id) == GENERATE then enter_backlog(id) end
   mark_closed(id, 'ended')
 end
 
@@ -175,9 +170,9 @@ local function is_awaited(id)
   local turns = call('ZRANGE', turns_key(id), 0, -1)
   spend((1 + #turns) * SCAN_COST * 8)
   for _, turn in ipairs(turns) do
-    if is_unfinished(turn) then return true end
+    if unended_task(turn) == GENERATE then return true end
   end
-  return is_unfinished(id) or call('EXISTS', alias_key(id)) == 1
+  return unended_task(id) == GENERATE or call('EXISTS', alias_key(id)) == 1
 end
 
 -- Keeps a claimed task's scores until the archiver has settled them. If it has, this answers the task's record.

@@ -125,6 +125,17 @@ function commands.hand_back(task)
   return false
 end
 
+-- Reads the next open rollouts after position `after`. Answers those that were accepted up to position `before`, with
+-- any later ones of stock apps if `adopted` is set, and then the last position that it read.
+function commands.read_open(request)
+  local ids, last = {}, request.adopted and '+inf' or request.before
+  local open = call('ZRANGEBYSCORE', OPEN, '(' .. request.after, last, 'WITHSCORES', 'LIMIT', 0, 1000)
+  for i = 1, #open, 2 do
+    if tonumber(open[i + 1]) <= request.before or field(open[i], 'priority') then ids[#ids + 1] = open[i] end
+  end
+  return { ids, open[#open] or false }
+end
+
 -- Aborts rollouts by their task ids or aliases. With a `policy`, it leaves those of other policies alone. Answers the
 -- ids that it closed, how many of those had begun, and how many of the given names it has dealt with.
 function commands.abort(request)
@@ -160,15 +171,18 @@ function commands.expire()
   return any_closed
 end
 
+-- Returns what it takes to write a closed task's record without a claim.
+local function closed_ticket(id)
+  return { id, fields(id, 'closed', 'message', 'prompt', 'lean', 'policy') }
+end
+
 -- Closes one task if it is past its deadline. If its record is still to be written, the answer says by whom: the
 -- coordinator, or else the caller, who then gets what it needs for that.
 function commands.expire_one(request)
   local id = request.id
   if (tonumber(call('ZSCORE', DEADLINES, id)) or math.huge) <= now() then close(id, 'timeout') end
-  local closed, message, prompt, is_lean = fields(id, 'closed', 'message', 'prompt', 'lean')
-  if not closed or is_terminal(id) then return false end
-  if call('EXISTS', LEADER) == 1 then return { 'coordinator' } end
-  return { 'caller', closed, message, prompt, is_lean, policy_of(id) }
+  if not field(id, 'closed') or is_terminal(id) then return false end
+  return call('EXISTS', LEADER) == 1 and 'coordinator' or closed_ticket(id)
 end
 
 -- Answers what it takes to write the records of those aborted rollouts that have no tokens and no record yet, and how
@@ -177,10 +191,10 @@ function commands.read_tokenless(request)
   local rows = {}
   for done, id in ipairs(request.ids) do
     if is_spent() then return { rows, done - 1 } end
-    local ticket = call('HMGET', ticket_key(id), 'closed', 'message', 'prompt', 'lean')
-    if ticket[1] == 'abort' and not is_terminal(id) and call('EXISTS', log_key(id)) == 0 then
+    local ticket = closed_ticket(id)
+    if ticket[2] == 'abort' and not is_terminal(id) and call('EXISTS', log_key(id)) == 0 then
       rows[#rows + 1] = ticket
-      spend(#ticket[2] + 4 * #(ticket[3] or '')) -- An id takes several times its packed size in the record.
+      spend(#ticket[3] + 4 * #(ticket[4] or '')) -- An id takes several times its packed size in the record.
     end
   end
   return { rows, #request.ids }

@@ -40,7 +40,7 @@ function commands.search_intake(request)
 end
 
 local function is_known(id)
-  return is_unended(id) or is_terminal(id)
+  return unended_task(id) or is_terminal(id)
 end
 
 -- Removes a message, and returns false if another process has done so. A message that was read among the `oldest` can
@@ -70,16 +70,6 @@ function commands.turn_away(request, record, original)
   if not take_message(request, original) then return false end
   if request.id and not is_known(request.id) then finish({ id = request.id }, record) end
   return true
-end
-
--- Answers the adopted ones among the next open rollouts after position `after`, and the last position that it read.
-function commands.adopted_after(request)
-  local page_of_open = call('ZRANGEBYSCORE', OPEN, '(' .. request.after, '+inf', 'WITHSCORES', 'LIMIT', 0, 500)
-  local ids = {}
-  for i = 1, #page_of_open, 2 do
-    if field(page_of_open[i], 'priority') then ids[#ids + 1] = page_of_open[i] end
-  end
-  return { ids, page_of_open[#page_of_open] or false }
 end
 
 -- Counts the tasks that wait in a queue or in its intake.

@@ -48,11 +48,6 @@ function commands.drop_prefill(request)
   if call('EXISTS', ticket_key(request.id), record_key(request.id)) == 0 then call('UNLINK', log_key(request.id)) end
 end
 
--- Answers the compute dtype that drew a rollout's tokens, which only its ticket knows.
-function commands.compute_dtype(request)
-  return field(request.id, 'arithmetic')
-end
-
 -- Returns a list's entries from index `start` on, until they reach `size` bytes, and whether more follow.
 local function page(key, start, size)
   local entries, count = {}, 1

@@ -215,9 +215,10 @@ local function exceeded_limit(queue, size)
   return queued > 0 and queued + size > limit('max_queued_bytes') and 'too many bytes'
 end
 
-local function is_unended(id)
+-- Returns the name of the task with this id, unless that has ended.
+local function unended_task(id)
   local name, closed = fields(id, 'name', 'closed')
-  return name and closed ~= 'ended'
+  return closed ~= 'ended' and name
 end
 
 -- Gives a task its ticket and queues it. A rollout with a `reason` is closed instead, and only then is true returned.
@@ -247,7 +248,7 @@ end
 
 -- Accepts a task from Regatta's own app. Its record is written before its message, in the same atomic step.
 function commands.accept(task, message, pending, prompt)
-  if call('EXISTS', record_key(task.id)) == 1 or is_unended(task.id) then
+  if call('EXISTS', record_key(task.id)) == 1 or unended_task(task.id) then
     local digest = call('HGET', operation_key(task.id), 'digest')
     return digest and digest ~= task.digest and 'different' or 'repeated'
   end
