@@ -25,17 +25,23 @@ def api_url_file(data_dir: Path) -> Path:
     return data_dir / "api-url"
 
 
+def write_private(path: Path, text: str) -> None:
+    """Replace a file with one that only its owner can read, even if other users may write in the folder."""
+    partial = path.with_name(f"{path.name}.partial")
+    partial.unlink(missing_ok=True)
+    partial.touch(0o600, exist_ok=False)
+    partial.write_text(text)
+    partial.replace(path)
+
+
 @contextmanager
 def announcing_start(data_dir: Path, meter: Meter, *listeners: Listener) -> Iterator[None]:
     """Keep the progress of `regatta up` in a file, because at first there is no Redis to keep it in."""
-    path, partial = data_dir / _START_FILE, data_dir / f"{_START_FILE}.partial"
+    path = data_dir / _START_FILE
 
     def write(progress: Progress) -> None:
         with suppress(OSError):  # The start itself reports a disk that cannot be written.
-            partial.unlink(missing_ok=True)
-            partial.touch(0o600, exist_ok=False)  # Other users may be able to write in the folder.
-            partial.write_text(progress.model_dump_json())
-            partial.replace(path)
+            write_private(path, progress.model_dump_json())
 
     write(meter.read())
     try:

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.archive.reader import Archived, Page, Summary
+from orchestrator.archive.query import Page
+from orchestrator.archive.reader import Archived, Summary
 from orchestrator.archive.records import EndedRollout, Heading, Scores
 from orchestrator.protocol import json_pieces
 from orchestrator.protocol.rollouts import Routing, Sampling

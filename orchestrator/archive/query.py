@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from collections.abc import Callable, Iterator, Mapping
+from typing import Annotated, Any, Generic, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import ConfigDict, Field, field_validator
 
@@ -16,6 +16,15 @@ MAX_LIMIT = 1000
 
 _Text = Annotated[str, Field(max_length=4096)]
 _CURSOR = re.compile(r"at~(\d{1,18})(?:~(-?\d+(?:\.\d+)?(?:e-?\d+)?))?", re.ASCII)
+
+
+T = TypeVar("T")
+
+
+class Page(NamedTuple, Generic[T]):
+    rollouts: list[T]
+    next: str | None
+    """The `after` of the next page, unless this is the last."""
 
 
 class Cursor(NamedTuple):
@@ -98,3 +107,11 @@ class Query(Checked):
         else:
             named |= {"version": self.version, "run": self.run}
         return terms + [(name, value) for name, value in named.items() if value is not None]
+
+    def follow(self, read_page: Callable[[Self], Page[T]]) -> Iterator[T]:
+        """Yield up to `limit` rollouts, reading each page only when it is needed."""
+        left, after = self.limit, self.after
+        while left > 0:
+            rollouts, after = read_page(self.model_copy(update={"after": after, "limit": min(left, MAX_LIMIT)}))
+            yield from rollouts
+            left = left - len(rollouts) if after else 0

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from orchestrator.archive import index
 from orchestrator.archive.database import BUSY_SECONDS, has_tables, is_there, migrate, naming_faults, unpacking
 from orchestrator.archive.index import Place
-from orchestrator.archive.query import MAX_LIMIT, Cursor, Query
+from orchestrator.archive.query import MAX_LIMIT, Cursor, Page, Query
 from orchestrator.archive.records import EndedRollout, Heading, Scores
 from orchestrator.errors import InvalidRequest, NotFound
 from orchestrator.protocol.columns import ID, LOGPROB
@@ -36,12 +36,6 @@ class Summary(NamedTuple):
     output_start: list[int]
     """The first ids of sample 0."""
     tokens_evicted: bool
-
-
-class Page(NamedTuple, Generic[T]):
-    rollouts: list[T]
-    next: str | None
-    """The `after` of the next page, unless this is the last."""
 
 
 class Reader:

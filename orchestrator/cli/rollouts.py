@@ -1,7 +1,7 @@
 """`regatta rollouts`: the archive as JSON Lines or Parquet."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, BinaryIO, cast
@@ -10,18 +10,20 @@ import click
 
 from orchestrator.archive import documents
 from orchestrator.archive.database import archive_path, is_there
-from orchestrator.archive.query import Query
+from orchestrator.archive.query import Page, Query
 from orchestrator.archive.reader import Reader
 from orchestrator.cli import exports
 from orchestrator.cli.options import options_for, with_settings
 from orchestrator.cli.remote import connect
-from orchestrator.client.rollouts import ReadPage, RemoteArchive, follow, query_of
+from orchestrator.client.rollouts import RemoteArchive, query_of
 from orchestrator.client.shapes import ArchivedRollout
 from orchestrator.errors import NotFound, Unavailable
 from orchestrator.protocol import json_pieces
 from orchestrator.settings import ConnectionSettings
 from orchestrator.store.versions import VersionStore
 from orchestrator.text.tokenizer import Tokenizer
+
+ReadPage = Callable[[Query], Page[ArchivedRollout]]
 
 
 @click.command()
@@ -50,7 +52,7 @@ def rollouts(connection: ConnectionSettings, output: str, **filters: Any) -> Non
 
 def _rows(read_page: ReadPage, query: Query) -> Iterator[ArchivedRollout]:
     """The first page is read at once, so that a wrong filter or address leaves the output as it was."""
-    found = follow(read_page, query)
+    found = query.follow(read_page)
     first = list(islice(found, 1))
     if not first:
         click.echo("regatta: no archived rollout matches", err=True)
@@ -86,8 +88,8 @@ def _on_disk(data_dir: Path, store: VersionStore) -> ReadPage:
     reader = Reader(archive_path(data_dir))
     tokenizer = Tokenizer.from_files(store.base_files()) if store.initialised else None
 
-    def read_page(query: Query) -> Mapping[str, Any]:
+    def read_page(query: Query) -> Page[ArchivedRollout]:
         pieces = json_pieces.encode(documents.page(reader.page(query), tokenizer))
-        return dict(json_pieces.decode(b"".join(pieces)))
+        return Page(**json_pieces.decode(b"".join(pieces)))
 
     return read_page

@@ -1,18 +1,16 @@
 """Reads the archive, through an API."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, cast
 from urllib.parse import quote
 
-from orchestrator.archive.query import MAX_LIMIT, Query
+from orchestrator.archive.query import Page, Query
 from orchestrator.client.shapes import ArchivedRollout
 from orchestrator.errors import InvalidRequest
 from orchestrator.net.transfers import checked, open_api, with_retries
 from orchestrator.protocol import json_pieces
 
 _TIMEOUT = 120.0
-
-ReadPage = Callable[[Query], Mapping[str, Any]]
 
 
 def query_of(tags: Mapping[str, object] | None, filters: Mapping[str, Any]) -> Query:
@@ -23,23 +21,12 @@ def query_of(tags: Mapping[str, object] | None, filters: Mapping[str, Any]) -> Q
     return Query.parse({"tag": [f"{name}:{text}" for name, text in (tags or {}).items()], **filters, "limit": limit})
 
 
-def follow(read_page: ReadPage, query: Query) -> Iterator[ArchivedRollout]:
-    """Yield up to `query.limit` rollouts, reading each page only when it is needed."""
-    left, after = query.limit, query.after
-    while left > 0:
-        page = read_page(query.model_copy(update={"after": after, "limit": min(left, MAX_LIMIT)}))
-        yield from page["rollouts"]
-        left, after = left - len(page["rollouts"]), page["next"]
-        if after is None:
-            return
-
-
 class RemoteArchive:
     def __init__(self, url: str, key: str | None, *, text: bool) -> None:
         self._url, self._key, self._view = url, key, {"view": "text"} if text else {}
 
-    def page(self, query: Query) -> Mapping[str, Any]:
-        return self._get("/v1/rollouts", query.model_dump(exclude_defaults=True))
+    def page(self, query: Query) -> Page[ArchivedRollout]:
+        return Page(**self._get("/v1/rollouts", query.model_dump(exclude_defaults=True)))
 
     def get(self, rollout_id: str) -> ArchivedRollout:
         if not rollout_id:

@@ -181,7 +181,7 @@ class Client(TaskClient):
         `text=True` adds prompts and samples as text. The archive is read through `api_url` or an API on this host.
         """
         query = rollouts.query_of(tags, {"policy": self.policy, **filters})
-        return rollouts.follow(self.remote_archive(text=text).page, query)
+        return query.follow(self.remote_archive(text=text).page)
 
     def read_rollout(self, rollout: scoring.Scorable, *, text: bool = False) -> ArchivedRollout:
         """Return an archived rollout by its id, handle, result or HTTP reply's id, or else raise `NotFound`."""

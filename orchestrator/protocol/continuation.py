@@ -3,7 +3,7 @@
 A result may have been saved, read again or edited, so everything that a worker or the archive relies on is checked.
 """
 
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import ConfigDict, Field, model_validator
@@ -91,7 +91,7 @@ class AbortedResult(_Part):
         if rollout.prompt_logprobs is not None and self.samples[0].length:
             self._write_prompt_scores(log, rollout, vocab_size)
         tokens = [sample.tokens(asked, vocab_size) for sample in self.samples]
-        for index, span, drawn_at in sorted(self._blocks(commit), key=lambda block: block.commit):
+        for index, span, drawn_at in self._in_order_of_commits(commit):
             rows = Rows(tokens[index][span.start : span.end], index, span.stale_kv)
             log.add(Origin(span.version, drawn_at, span.run), rows, 0, span.end - span.start)
         for index, sample in enumerate(self.samples):
@@ -99,15 +99,19 @@ class AbortedResult(_Part):
                 log.end(Origin("", commit), (index, sample.finish_reason, sample.stop_reason))
         return log.take()
 
-    def _blocks(self, current: int) -> list["_Block"]:
-        """A lag needs only the commits of first tokens and of the last token, so every later span gets the latter."""
+    def _in_order_of_commits(self, current: int) -> list[tuple[int, _Span, int]]:
+        """Return each span between its sample's index and its commit.
+
+        A lag needs only the commits of first tokens and of the last token, so every later span gets the latter.
+        """
         firsts, last = self.continuation.commits or ([], current)
         known, last = dict(enumerate(firsts)), min(last, current)
-        return [
-            _Block(index, span, last if span.start or (first := known.get(index)) is None else min(first, last))
+        spans = [
+            (index, span, last if span.start or (first := known.get(index)) is None else min(first, last))
             for index, sample in enumerate(self.samples)
             for span in sample.weight_versions
         ]
+        return sorted(spans, key=lambda one: one[2])
 
     def _write_prompt_scores(self, log: LogWriter, rollout: Rollout, vocab_size: int) -> None:
         if (scores := self.prompt_logprobs) is None:
@@ -117,9 +121,3 @@ class AbortedResult(_Part):
         if rollout.prompt_logprobs:
             columns[TOP.name] = TOP.parse(scores.top_logprobs, length, rollout.prompt_logprobs, vocab_size)
         log.add_prompt_scores(Origin(scores.version, 0, scores.run), Tokens(columns)[1:])
-
-
-class _Block(NamedTuple):
-    sample: int
-    span: _Span
-    commit: int

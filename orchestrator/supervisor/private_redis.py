@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from orchestrator.cgroups import control_groups
-from orchestrator.discovery import private_url, private_url_file
+from orchestrator.discovery import private_url, private_url_file, write_private
 from orchestrator.errors import StartupError
 from orchestrator.supervisor.child import Child, Tier
 
@@ -77,8 +77,8 @@ def _configure(data_dir: Path, memory: int) -> str:
     while port is None or not _is_free(port):
         port = secrets.choice(_PORTS)
     url = f"redis://:{password}@127.0.0.1:{port}/0"
-    _write_private(folder / "redis.conf", _CONFIGURATION.format(port=port, password=password, memory=memory))
-    _write_private(url_file, url + "\n")
+    write_private(folder / "redis.conf", _CONFIGURATION.format(port=port, password=password, memory=memory))
+    write_private(url_file, url + "\n")
     return url
 
 
@@ -88,10 +88,3 @@ def _is_free(port: int) -> bool:
     except OSError:
         return False
     return True
-
-
-def _write_private(path: Path, text: str) -> None:
-    partial = path.with_suffix(".partial")
-    partial.touch(mode=0o600)
-    partial.write_text(text)
-    partial.replace(path)

@@ -131,7 +131,7 @@ def test_the_key_guards_it(fleet, keyed):
 
 
 def test_the_command_writes_the_same_from_the_api_and_from_the_disk(fleet, client, http, mine, monkeypatch):
-    monkeypatch.setattr("orchestrator.client.rollouts.MAX_LIMIT", 2)
+    monkeypatch.setattr("orchestrator.archive.query.MAX_LIMIT", 2)
     for reward in (2, 0, 3, 1):
         handle = client.rollout("one", max_tokens=3, tags=mine)
         handle.result()

@@ -2,13 +2,12 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Executor
-from itertools import islice
 
 from orchestrator.archive.database import ArchiveUnavailable, archive_path
 from orchestrator.archive.query import Query
-from orchestrator.archive.reader import Reader, Summary
+from orchestrator.archive.reader import Reader
 from orchestrator.client.submitting import Submitter
 from orchestrator.coordinator.audit.findings import Findings, Skip
 from orchestrator.coordinator.audit.pins import Displaced, PinLost, Pinner, stored_version
@@ -113,7 +112,9 @@ class Auditor:
     def _plan(self) -> dict[VersionName, list[ArchivedSpan]]:
         """Group the spans by version. The newest comes first, since a fast trainer would outrun any other order."""
         request, plan = self._request, defaultdict[VersionName, list[ArchivedSpan]](list)
-        for heading, *_, tokens_evicted in islice(self._summaries(), request.last):
+        filters = request.model_dump(include={"policy", "version", "run"})
+        query = Query.parse(filters | {"order": "newest", "limit": request.last})
+        for heading, *_, tokens_evicted in query.follow(self._reader.summaries):
             for span in reversed(list(spans_of(heading))):
                 if request.version not in (None, span.version.version) or request.run not in (None, span.version.run):
                     continue
@@ -124,15 +125,6 @@ class Auditor:
                 else:
                     plan[span.version].append(span)
         return plan
-
-    def _summaries(self) -> Iterator[Summary]:
-        query = Query.parse(self._request.model_dump(include={"policy", "version", "run"}) | {"order": "newest"})
-        while True:
-            summaries, after = self._reader.summaries(query)
-            yield from summaries
-            if after is None:
-                return
-            query = query.model_copy(update={"after": after})
 
     def _check(self, name: VersionName, questions: Questions, show_progress: Callable[[], None]) -> None:
         """Load the version as often as it takes. Raise `Skip` for the spans that are left without an answer."""
