@@ -19,8 +19,8 @@ from celery.worker import strategy as celery_strategy
 from orchestrator.broker.app import create_app
 from orchestrator.broker.transport import envelope_of
 from orchestrator.errors import InvalidRequest, RegattaError, Unavailable
-from orchestrator.ledger import formats, records
-from orchestrator.ledger.connection import FORMAT, Connection
+from orchestrator.ledger import records
+from orchestrator.ledger.connection import Connection
 from orchestrator.ledger.envelope import CLAIM, Envelope, describe
 from orchestrator.ledger.intake import REFUSED
 from orchestrator.ledger.results import Results, RolloutEnding
@@ -78,7 +78,7 @@ class Consumer(ABC):
 
     @abstractmethod
     def may_adopt(self) -> bool:
-        """Return whether Redis has the fleet's settings yet, which accepting a stock Celery app's rollout takes."""
+        """Return whether a leader has set Redis up, so that its intake holds no tickets of an earlier format."""
 
     def run(self) -> None:
         """Consume until `stop`, SIGINT or SIGTERM."""
@@ -88,7 +88,7 @@ class Consumer(ABC):
         self._app.set_default()  # Celery's tracer looks up the default app, from any thread.
         # A coordinator adopts a stock app's messages as they come. Workers poll, so that rollouts go on without one.
         for watched in (CONTROL, ROLLOUTS) if CONTROL in self.queues else (None,):
-            arguments = self.stopping, watched, self._is_ready_to_adopt
+            arguments = self.stopping, watched, self.may_adopt
             threading.Thread(target=self.tickets.intake.serve, args=arguments, daemon=True).start()
         worker = self._app.WorkController(
             hostname=self._hostname,
@@ -115,10 +115,6 @@ class Consumer(ABC):
     def wake(self) -> None:
         if self._hub is not None:
             self._hub.call_soon(lambda: None)
-
-    def _is_ready_to_adopt(self) -> bool:
-        """Until a leader has upgraded an earlier format, the intake also holds messages that have tickets."""
-        return self.may_adopt() and formats.stored_format(self.connection) == FORMAT
 
     def _pool(self) -> type:
         consumer = self

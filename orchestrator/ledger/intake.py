@@ -95,9 +95,8 @@ class Intake:
 
     def serve(self, stopping: threading.Event, watched: str | None, is_ready: Callable[[], bool]) -> None:
         """Adopt messages until `stopping`: at once if they come to the `watched` queue, and otherwise by polling."""
-        with suppress(Unavailable):  # The process is stopping.
-            while not (is_ready() or stopping.wait(POLL_INTERVAL / 5)):
-                pass
+        while not (is_ready() or stopping.wait(POLL_INTERVAL / 5)):
+            pass
         while not stopping.is_set():
             try:
                 has_waited = watched and not self._await_message(watched, stopping)

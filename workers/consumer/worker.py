@@ -66,7 +66,7 @@ class Worker(Consumer):
         self._link.disconnect()
 
     def may_adopt(self) -> bool:
-        return self._link.limits is not None
+        return self._link.limits is not None  # An engine starts only once a leader has upgraded Redis.
 
     def wanted_queues(self) -> Sequence[str]:
         if (wait := self._backoff_until - time.monotonic()) > 0:
