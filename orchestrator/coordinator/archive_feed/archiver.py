@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.archive import health
@@ -19,7 +18,6 @@ from orchestrator.coordinator.leader import Leader
 from orchestrator.errors import InvalidRequest, NotFound, RecordLost, Unavailable
 from orchestrator.ledger.backlog import Backlog, Entry
 from orchestrator.ledger.policy_health import HealthBoard
-from orchestrator.protocol.policies import DEFAULT, RESERVED_NAMES
 
 PASS_INTERVAL = 0.25
 """Seconds between two passes over the backlog, unless scores arrive. Larger batches cost less for each rollout."""
@@ -67,14 +65,14 @@ class Archiver:
 
     def _pass(self) -> None:
         error = None
+        self.scores.pass_began_at = time.monotonic()
         try:
-            with self.scores.writing():
-                if self._error:
-                    self._usage = self._writer.usage()  # No log is read for a file that still cannot be opened.
-                if self.scores.record(after=self._drain):
-                    self._has_news = True
-                    self._on_room()
-                self._report()
+            if self._error:
+                self._usage = self._writer.usage()  # No log is read for a file that still cannot be opened.
+            if self.scores.record(after=self._drain):
+                self._has_news = True
+                self._on_room()
+            self._report()
         except ArchiveUnavailable as fault:
             error = fault.message
         except Unavailable:
@@ -88,7 +86,7 @@ class Archiver:
         elif self._error and not error:
             logger.info("the archive can be written again")
         before, self._error = self._error, error
-        self.scores.note_fault(error)
+        self.scores.end_pass(error)
         if error or before:
             self._backlog.publish(*self._usage, error)
 
@@ -121,12 +119,7 @@ class Archiver:
     def _read(self, entry: Entry) -> EndedRollout | None:
         """One rollout that cannot be read must not hold up all the others."""
         try:
-            rollout = ended_rollout(entry, self._leader.model_name, self._leader.journal.store_id)
-            task_id = None if rollout.id == entry.id else entry.id
-            policy = self._leader.model_name if rollout.policy in RESERVED_NAMES else rollout.policy
-            if rollout.error and rollout.policy_id == DEFAULT and policy != self._leader.model_name:
-                rollout = replace(rollout, policy_id="unknown")  # It named a policy that does not exist.
-            return replace(rollout, task_id=task_id, accepted_at=entry.accepted_at, policy=policy)
+            return ended_rollout(entry, self._leader.model_name, self._leader.journal.store_id)
         except RecordLost as error:
             logger.warning("task %s cannot be archived: %s", entry.id, error)
         except Unavailable:

@@ -20,6 +20,7 @@ def ended_rollout(entry: Entry, model_name: str, store_id: str) -> EndedRollout:
         raise RecordLost("Redis needed its memory")
     facts: dict[str, Any] = {
         "id": entry.id,
+        "accepted_at": entry.accepted_at,
         "ended_at": entry.ended_at,
         "policy": entry.envelope.named_weights.get("policy", model_name)[:200],
         "policy_id": entry.policy_id,
@@ -39,6 +40,7 @@ def ended_rollout(entry: Entry, model_name: str, store_id: str) -> EndedRollout:
     facts["prompt_token_ids"] = np.array(ids, ID)
     if (continues := rollout.continues).leg:
         facts |= {"id": rollout.id_in(entry.id), "leg": continues.leg, "request_id": None}
+        facts["task_id"] = None if facts["id"] == entry.id else entry.id
         facts["arithmetic"] = "mixed" if continues.mixes_arithmetic else entry.arithmetic
     if entry.failure:
         return EndedRollout(**facts)

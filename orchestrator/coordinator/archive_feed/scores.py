@@ -3,8 +3,8 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from orchestrator.archive.records import Heading
@@ -49,7 +49,8 @@ class PendingScores:
         self._callers: dict[str, _Caller] = {}
         self._changed = threading.Condition()
         self._fault: str | None = None
-        self._writing_since: float | None = None
+        self.pass_began_at: float | None = None
+        """The archiver sets this, so that `answer` can tell when a pass is taking too long."""
 
     @property
     def has_room(self) -> bool:
@@ -72,7 +73,7 @@ class PendingScores:
     def answer(self, claim: Claim) -> ScoresResult:
         """Wait for an accepted task's outcome. An archive that is broken or stuck makes nobody wait."""
         asked: RecordScores = claim.envelope.arguments()
-        caller, since = self._callers.get(claim.task_id) or _Caller(0), self._writing_since
+        caller, since = self._callers.get(claim.task_id) or _Caller(0), self.pass_began_at
         deadline = caller.deadline if since is None else min(caller.deadline, since + PATIENCE)
         with self._changed:
             self._changed.wait_for(
@@ -88,10 +89,10 @@ class PendingScores:
         cause = self._fault or ("it has not ended yet" if caller.is_unfinished else "the archive is behind")
         return not_recorded(asked.id, f"{cause}; {_LATER}")
 
-    def note_fault(self, fault: str | None) -> None:
-        """Say why the archiver's last pass failed, if it did."""
+    def end_pass(self, fault: str | None) -> None:
+        """Note that the archiver's pass is over, and why it failed if it did."""
         with self._changed:
-            self._fault = fault
+            self._fault, self.pass_began_at = fault, None
             self._changed.notify_all()
 
     def wake_all(self) -> None:
@@ -99,15 +100,6 @@ class PendingScores:
         with self._changed:
             self._changed.notify_all()
         self.arrived.set()
-
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        """Mark a pass of the archiver, so that `answer` can tell when one is taking too long."""
-        self._writing_since = time.monotonic()
-        try:
-            yield
-        finally:
-            self._writing_since = None
 
     def record(self, after: Callable[[], None]) -> bool:
         """Write the scores of rollouts that have ended, once `after` has archived those. Returns whether it wrote."""
