@@ -8,7 +8,6 @@ from typing import Any
 from orchestrator.client.handle import Handle
 from orchestrator.client.submitting import Submitter
 from orchestrator.errors import Unavailable
-from orchestrator.ledger.records import TERMINAL
 from orchestrator.ledger.shielding import shielded
 from orchestrator.protocol.operations import PAUSE, RESUME, PauseMode
 
@@ -31,7 +30,7 @@ class PauseCount:
     def enter(self, **arguments: Any) -> Handle:
         with self._lock:
             # While this client's own resume is on its way, a paused fleet does not mean that somebody else paused it.
-            if not self._blocks and not self._is_resuming():
+            if not self._blocks and (self._resume is None or self._client.tickets.has_ended(self._resume.id)):
                 scope = self._client.find_policy(self._policy)[1] if self._policy else self._client.fleet.state()
                 self._was_paused = scope is not None and scope.pause is not None
             handle = self._client.submit(PAUSE, arguments | {"policy": self._policy})
@@ -53,10 +52,6 @@ class PauseCount:
             if self._blocks and not self._was_paused:
                 self._client.submit(RESUME, {"policy": self._policy})
                 self._was_paused = True  # A block that ends later must not resume the fleet again.
-
-    def _is_resuming(self) -> bool:
-        record = self._client.tickets.record(self._resume.id) if self._resume else None
-        return record is not None and record["status"] not in TERMINAL
 
 
 class Paused:

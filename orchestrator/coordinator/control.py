@@ -90,8 +90,7 @@ def _drain(leader: Leader, claim: Claim, policy_id: str | None) -> FleetState:
     for view in leader.poll_fleet(claim):
         if _scope(view.state, policy_id).admits != "continued":
             break
-        begun = view.begun if policy_id is None else leader.tickets.count_begun(policy_id)
-        if begun == 0:
+        if (begun := leader.tickets.count_begun(policy_id)) == 0:
             # Rewriting the state makes every worker report again, so the status shows them as paused.
             return leader.change(lambda state: state, claim)
         if view.overdue:

@@ -10,7 +10,6 @@ from orchestrator.coordinator.spent_uploads import SpentUploads
 from orchestrator.coordinator.staging import prune, unpin_temporary, withdraw
 from orchestrator.errors import StartupError, Unavailable
 from orchestrator.ledger import fitness
-from orchestrator.ledger.records import TERMINAL
 from orchestrator.ledger.tickets import ClaimLost
 
 SWEEP_INTERVAL = 1.0
@@ -80,10 +79,6 @@ class Maintenance:
             logger.info("Redis accepts writes again")
         self._refusal = refusal
 
-    def _has_ended(self, operation: str) -> bool:
-        record = self._leader.tickets.record(operation)
-        return record is None or record["status"] in TERMINAL
-
     def _sweep(self) -> None:
         leader = self._leader
         state = leader.fleet.state() if leader.leading else None
@@ -93,9 +88,9 @@ class Maintenance:
         self._missed = leader.tickets.resend_lost(self._missed)
         leader.tickets.intake.reroute()
         leader.save(state)
-        if state.staging and self._has_ended(state.staging.operation):
+        if state.staging and leader.tickets.has_ended(state.staging.operation):
             withdraw(leader, state.staging.attempt)
-        if state.temporary_pin and self._has_ended(state.temporary_pin.operation):
+        if state.temporary_pin and leader.tickets.has_ended(state.temporary_pin.operation):
             unpin_temporary(leader, state.temporary_pin)
         leader.tickets.unpark()
         unload_retired(leader, state)

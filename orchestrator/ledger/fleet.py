@@ -58,8 +58,6 @@ class FleetView(NamedTuple):
 
     state: FleetState
     workers: list[WorkerReport]
-    begun: int
-    """The number of unfinished rollouts that a worker has claimed at some point."""
     overdue: bool
     """Whether the operation's deadline has passed."""
 
@@ -275,8 +273,7 @@ class Fleet:
             raise ClaimLost
 
     def view(self, claim: Claim) -> FleetView:
-        status, *found = self._connection.call("view", claim.script_fields())
-        if status == "deposed" or found[0] is None:
+        is_held, state, texts, is_overdue = self._connection.call("view", claim.script_fields())
+        if not is_held or state is None:
             raise ClaimLost
-        state, texts, begun = found
-        return FleetView(FleetState.model_validate_json(state), _reports(texts), begun, status == "overdue")
+        return FleetView(FleetState.model_validate_json(state), _reports(texts), bool(is_overdue))

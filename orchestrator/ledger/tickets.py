@@ -174,6 +174,10 @@ class Tickets:
         text = self.record_bytes(task_id)
         return records.decode(text) if text else None
 
+    def has_ended(self, task_id: str) -> bool:
+        record = self.record(task_id)
+        return record is None or record["status"] in records.TERMINAL
+
     def record_bytes(self, task_id: str) -> bytes | None:
         """Read a record. A large one comes in pieces, which is safe because only a terminal record is large."""
         key, pieces = records.key(task_id), list[bytes]()
@@ -222,8 +226,8 @@ class Tickets:
         begun = self._connection.run(lambda client: set(client.sscan_iter("regatta:begun", count=_PAGE)))
         return earlier, list(begun)
 
-    def count_begun(self, policy: str) -> int:
-        """Return how many unfinished rollouts of the policy with this id a worker has claimed at some point."""
+    def count_begun(self, policy: str | None) -> int:
+        """Return how many unfinished rollouts a worker has claimed at some point: of all, or of one policy's id."""
         return int(self._connection.call("count_begun", {"policy": policy}))
 
     def count_open(self, lanes: Sequence[str]) -> list[int]:

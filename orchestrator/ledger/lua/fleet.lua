@@ -123,9 +123,8 @@ end
 
 -- Returns what an operation reads while it waits. A worker whose lease has expired is listed until it is fenced.
 function commands.view(request)
-  if field(request.id, 'claim') ~= request.claim then return { 'deposed' } end
-  return { is_overdue(request.id) and 'overdue' or 'on time', call('HGET', STATE, 'json'), call('HVALS', WORKERS),
-    call('SCARD', BEGUN) }
+  local is_held = field(request.id, 'claim') == request.claim
+  return { is_held, call('HGET', STATE, 'json'), call('HVALS', WORKERS), is_overdue(request.id) }
 end
 
 function commands.status()

@@ -9,7 +9,7 @@ local function begun_of(policy)
 end
 
 function commands.count_begun(request)
-  return #begun_of(request.policy)
+  return request.policy and #begun_of(request.policy) or call('SCARD', BEGUN)
 end
 
 -- Takes a paused policy's rollouts from the workers, whose later writes are refused. Answers whether more are left.
