@@ -6,7 +6,7 @@ import logging
 import os
 import socket
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
 import psutil
 import redis
@@ -89,16 +89,14 @@ def _external_redis_url(settings: FleetSettings) -> str | None:
     # After `eval "$(regatta connection)"`, the variable holds the URL of the private Redis.
     if url is None or url == private_url(settings.data_dir):
         return None
-    redis_connection = Connection(url)
     try:
         require_fit(url)
-        redis_connection.run(lambda client: client.ping())
+        with closing(Connection(url)) as connection:
+            connection.run(lambda client: client.ping())
     except Unavailable as error:
         raise StartupError(error.message) from None
     except (redis.RedisError, OSError, TypeError) as error:  # An unknown option in the URL is a TypeError.
         raise StartupError(f"Redis at {public_url(url)} cannot be used: {error}") from None
-    finally:
-        redis_connection.close()
     return url
 
 
