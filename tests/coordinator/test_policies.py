@@ -1,5 +1,7 @@
 """Named policies, adapters as versions, and pins, on a fleet of two workers."""
 
+import signal
+
 import pytest
 from celery import Celery
 
@@ -333,3 +335,18 @@ def test_nothing_from_before_a_drop_reaches_the_next_policy_of_that_name(fleet, 
     assert client.update_weights(adapters[1], policy="a")["version"] == "1"
     with pytest.raises(Conflict, match="another one has that name now"):
         client.continue_rollout(running.result())
+
+
+def test_rollouts_that_are_aborted_together_before_their_first_token_name_their_policys_id(fleet, adapters):
+    client = fleet.client
+    client.update_weights(adapters[0], policy="a")
+    client.pause("keep")
+    ids = [start(client, policy="a").id for _ in range(2)]
+    fleet.coordinator.send_signal(signal.SIGSTOP)
+    try:
+        client.tickets.abort(ids)
+        client.results.settle_tokenless(ids)
+        noted = {client.tickets.record(one)["result"]["continuation"].get("policy_id") for one in ids}
+    finally:
+        fleet.coordinator.send_signal(signal.SIGCONT)
+    assert noted == {client.find_policy("a")[1].id}
