@@ -74,8 +74,7 @@ class Tokenizer:
         It differs from their text alone: SentencePiece drops the space at the start of a document, and the first ids
         may complete a character that the prompt began.
         """
-        shown = [token_id for token_id in ids if self.has_text(token_id, skip_special_tokens)]
-        return self.text_after(self._end_of(prompt, skip_special_tokens), shown)
+        return self.stream(skip_special_tokens, prompt).finish(ids)
 
     def showing(self, tokens: Iterable[str]) -> Self:
         """Return a tokenizer that decodes these tokens even where it skips the other special ones."""
@@ -183,8 +182,9 @@ class TextStream:
         middle = len(shown) // 2
         return self.extend(shown[:middle]) + self.extend(shown[middle:])
 
-    def finish(self) -> str:
-        """Return the text that was held back because it might have been an incomplete character."""
+    def finish(self, token_ids: Iterable[int] = ()) -> str:
+        """Push the last tokens, and return all the text that is left, even if it ends in an incomplete character."""
+        self._pending += [one for one in token_ids if self._tokenizer.has_text(one, self._skip_special_tokens)]
         return self._release(self._pending_text()) if self._pending else ""
 
     def held(self) -> str:

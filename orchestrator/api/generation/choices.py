@@ -22,10 +22,10 @@ class Choices(Generation):
     def __init__(self, options: Options, served: ServedModel, rollouts: list[Rollout]) -> None:
         # The reply's id is also the name by which to abort it.
         self.id = options.request_id or f"{self.id_prefix}-{uuid.uuid4().hex}"
-        self.rollouts, self.aliases, self.stream = rollouts, [self.id] * len(rollouts), options.stream
-        self.rules = TextRules(
+        rules = TextRules(
             served.text, rollouts[0].stop, options.include_stop_str_in_output, options.skip_special_tokens
         )
+        super().__init__(rollouts, [self.id] * len(rollouts), rules, stream=options.stream)
         self.naming = token_names(served.text, options.return_tokens_as_token_ids)
         self._options = options
         self._model, self._created = served.name, int(time.time())

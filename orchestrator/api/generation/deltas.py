@@ -44,16 +44,6 @@ class Delta(NamedTuple):
         return later._replace(first=self.first, text=self.text + later.text, tokens=tokens, weight_versions=spans)
 
 
-def _stop_string(segment: Segment) -> str | None:
-    return segment.stop_reason if segment.finish_reason == "stop" and isinstance(segment.stop_reason, str) else None
-
-
-def _shown(segment: Segment, rules: TextRules) -> list[int]:
-    token_ids: list[int] = segment.tokens.token_ids.tolist()
-    ended_by_token = segment.finish_reason == "stop" and _stop_string(segment) is None
-    return token_ids[:-1] if ended_by_token and not rules.keep_stop else token_ids
-
-
 def _trim(text: str, last_token_at: int, stop: str, rules: TextRules) -> str:
     """End the text at the stop string that the last token completed. `min_tokens` may have allowed earlier ones."""
     start = text.find(stop, max(last_token_at - len(stop) + 1, 0))
@@ -62,21 +52,8 @@ def _trim(text: str, last_token_at: int, stop: str, rules: TextRules) -> str:
     return text if start < 0 else text[: start + len(stop) * rules.keep_stop]
 
 
-def whole_sample(
-    prompt: int, index: int, segment: Segment, scores: ScoredPrompt | None, rules: TextRules, prompt_ids: list[int]
-) -> Delta:
-    def decode(token_ids: list[int]) -> str:
-        return rules.model.decode(token_ids, skip_special_tokens=rules.skip_special_tokens, prompt=prompt_ids)
-
-    shown = _shown(segment, rules)
-    text = decode(shown)
-    if stop := _stop_string(segment):
-        text = _trim(text, len(decode(shown[:-1]).rstrip("\N{REPLACEMENT CHARACTER}")), stop, rules)
-    return Delta(prompt, index, True, text, *segment, scores)
-
-
 class DeltaTracker:
-    """Follows one growing sample, and keeps none of its tokens. Its deltas add up to what `whole_sample` returns."""
+    """Follows one sample, and keeps none of its tokens. However it is divided, its deltas add up to the same text."""
 
     def __init__(self, prompt: int, index: int, rules: TextRules, prompt_ids: list[int]) -> None:
         self._prompt, self._index, self._rules = prompt, index, rules
@@ -93,15 +70,16 @@ class DeltaTracker:
     def _text(self, segment: Segment) -> str:
         if self._decoder is None:
             return ""
-        shown = _shown(segment, self._rules)
-        if stop := _stop_string(segment):
-            before = self._held + self._decoder.extend(shown[:-1])
-            text = before + self._decoder.extend(shown[-1:]) + self._decoder.finish()
-            return _trim(text, len(before), stop, self._rules)
-        text = self._held + self._decoder.extend(shown)
+        token_ids, has_stopped = segment.tokens.token_ids.tolist(), segment.finish_reason == "stop"
+        if has_stopped and isinstance(segment.stop_reason, str):
+            before = self._held + self._decoder.extend(token_ids[:-1])
+            last_token_at = len(before) + len(self._decoder.held())
+            return _trim(before + self._decoder.finish(token_ids[-1:]), last_token_at, segment.stop_reason, self._rules)
         if segment.finish_reason is not None:
-            return text + self._decoder.finish()
+            shown = token_ids[:-1] if has_stopped and not self._rules.keep_stop else token_ids
+            return self._held + self._decoder.finish(shown)
         # The end of the text may yet turn out to begin a stop string.
+        text = self._held + self._decoder.extend(token_ids)
         safe = max(len(text) - self._holdback, 0)
         self._held = text[safe:]
         return text[:safe]

@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from orchestrator.api.generation import places
-from orchestrator.api.generation.deltas import Delta, DeltaTracker, TextRules, whole_sample
+from orchestrator.api.generation.deltas import Delta, DeltaTracker, TextRules
 from orchestrator.api.generation.models import UnknownModel
 from orchestrator.api.generation.submission import Submission
 from orchestrator.api.http.bodies import Json, parse_object, read_body
@@ -43,16 +43,22 @@ def _num_mask_ids(tokens: Tokens) -> int:
 class Generation(ABC):
     """One parsed request: its checked rollouts, and how its dialect formats their samples."""
 
-    rollouts: list[Rollout]
-    aliases: list[str]
     task_ids: list[str]
-    rules: TextRules
-    stream: bool
     prompt_only = False
     """Set when the request only scores its prompt. A rollout always draws a token, which the reply then omits."""
 
-    def shown(self, deltas: list[Delta]) -> list[Delta]:
-        return [delta.without_output() for delta in deltas] if self.prompt_only else deltas
+    def __init__(self, rollouts: list[Rollout], aliases: list[str], rules: TextRules, *, stream: bool) -> None:
+        self.rollouts, self.aliases, self.rules, self.stream = rollouts, aliases, rules, stream
+        self._trackers: dict[tuple[int, int], DeltaTracker] = {}
+
+    def deltas(self, prompt: int, log: LogReader) -> Iterator[Delta]:
+        """Take what is new in a rollout's log, as one delta for each sample."""
+        prompt_ids = self.rollouts[prompt].prompt_token_ids
+        for index, segment in log.take().items():
+            if (prompt, index) not in self._trackers:
+                self._trackers[prompt, index] = DeltaTracker(prompt, index, self.rules, prompt_ids)
+            delta = self._trackers[prompt, index].advance(segment, log.prompt)
+            yield delta.without_output() if self.prompt_only else delta
 
     def by_delta(self, deltas: list[Delta], render: Callable[[Delta], Json]) -> object:
         """A JSON array with an item for each delta. The items of a large reply are made only as they are sent."""
@@ -147,28 +153,20 @@ def _gather(pieces: Iterator[bytes], size: int) -> bytes:
     return b"".join(gathered)
 
 
-def _whole_samples(generation: Generation, logs: list[LogReader]) -> list[Delta]:
-    return [
-        whole_sample(prompt, index, segment, log.prompt, generation.rules, generation.rollouts[prompt].prompt_token_ids)
-        for prompt, log in enumerate(logs)
-        for index, segment in log.take().items()
-    ]
-
-
-def _document(generation: Generation, deltas: list[Delta]) -> Iterator[bytes]:
-    yield from json_pieces.encode(generation.document(generation.shown(deltas)))
-
-
 async def _whole_reply(services: Services, generation: Generation, logs: list[LogReader]) -> Response:
-    deltas = await services.pools.render.run(_whole_samples, generation, logs)
+    def render() -> tuple[list[Delta], object]:
+        deltas = [delta for prompt, log in enumerate(logs) for delta in generation.deltas(prompt, log)]
+        return deltas, generation.document(deltas)
+
+    deltas, document = await services.pools.render.run(render)
     for delta in deltas:
         await generation.before_sending(delta)
-    return await reply_in_parts(services, _document(generation, deltas))
+    return await reply_in_parts(services, document)
 
 
-async def reply_in_parts(services: Services, pieces: Iterator[bytes]) -> Response:
+async def reply_in_parts(services: Services, document: object) -> Response:
     """A large reply is made part by part, as fast as its caller reads it."""
-    next_part = partial(services.pools.render.run, _gather, pieces, _REPLY_PART_BYTES)
+    next_part = partial(services.pools.render.run, _gather, json_pieces.encode(document), _REPLY_PART_BYTES)
     first = await next_part()
     if len(first) < _REPLY_PART_BYTES:
         return Response(first, media_type="application/json")
@@ -197,18 +195,13 @@ async def _parts(events: Iterable[object]) -> AsyncIterator[bytes]:
 
 
 async def _events(generation: Generation, submission: Submission) -> AsyncIterator[bytes]:
-    trackers: dict[tuple[int, int], DeltaTracker] = {}
     async for prompt, log, ended in submission.progress():
-        rollout = generation.rollouts[prompt]
-        if rollout.prompt_logprobs is not None and log.prompt is None and not ended:
+        if generation.rollouts[prompt].prompt_logprobs is not None and log.prompt is None and not ended:
             continue  # Each sample's first delta shows the scores, which come with sample 0.
-        deltas = []
-        for index, segment in log.take().items():
-            if (prompt, index) not in trackers:
-                trackers[prompt, index] = DeltaTracker(prompt, index, generation.rules, rollout.prompt_token_ids)
-            deltas.append(trackers[prompt, index].advance(segment, log.prompt))
-            await generation.before_sending(deltas[-1])
-        async for part in _parts(event for delta in generation.shown(deltas) for event in generation.events(delta)):
+        deltas = list(generation.deltas(prompt, log))
+        for delta in deltas:
+            await generation.before_sending(delta)
+        async for part in _parts(event for delta in deltas for event in generation.events(delta)):
             yield part
     async for part in _parts(generation.last_events()):
         yield part

@@ -178,14 +178,14 @@ async def begin_episode(request: Request, services: Context) -> Response:
 async def read_episode(episode_id: str, services: Context) -> Response:
     """Return an episode's trajectories so far."""
     document = await services.pools.episodes.run(lambda: _document(services.client.episodes.read(episode_id)))
-    return await reply_in_parts(services, json_pieces.encode(document))
+    return await reply_in_parts(services, document)
 
 
 @router.delete("/v1/episodes/{episode_id}")
 async def end_episode(episode_id: str, services: Context) -> Response:
     """End an episode and its running turns, and return its trajectories."""
     document = await services.pools.episodes.run(lambda: _document(services.client.episodes.end(episode_id)))
-    return await reply_in_parts(services, json_pieces.encode(document))
+    return await reply_in_parts(services, document)
 
 
 async def _agents_episode(episode_id: str, request: Request, services: Context) -> str:

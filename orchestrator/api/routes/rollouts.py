@@ -17,7 +17,6 @@ from orchestrator.archive.query import Cursor, Query
 from orchestrator.archive.reader import Reader
 from orchestrator.errors import Unavailable
 from orchestrator.ledger.backlog import ArchiveState
-from orchestrator.protocol import json_pieces
 
 _MOST_LAG = 10.0
 """A read does not wait for an archive that is more than this many seconds behind."""
@@ -74,7 +73,7 @@ async def list_rollouts(query: InQuery[_List], services: Context) -> Response:
             return documents.summaries(archive_of(services).summaries(query), tokenizer)
         return documents.page(archive_of(services).page(query), tokenizer)
 
-    return await reply_in_parts(services, json_pieces.encode(await services.pools.archive.run(read)))
+    return await reply_in_parts(services, await services.pools.archive.run(read))
 
 
 @router.get("/v1/rollouts/{rollout_id:path}")
@@ -86,4 +85,4 @@ async def read_rollout(rollout_id: str, query: InQuery[_View], services: Context
         tokenizer = None if query.view == "ids" else services.client.text().tokenizer
         return documents.whole(archive_of(services).get(rollout_id), tokenizer, pieces=True)
 
-    return await reply_in_parts(services, json_pieces.encode(await services.pools.archive.run(read)))
+    return await reply_in_parts(services, await services.pools.archive.run(read))

@@ -70,11 +70,8 @@ class Generate(Generation):
             models = [served_model(services.client, sampling)] * len(prompts)
         own, request_names = _own_fields(asked, sampling), _SGLANG_NAMES | {"prompt_token_ids": field}
         # An explicit `null` asks for all the tokens that fit.
-        usual = (
-            None
-            if {"max_new_tokens", "max_tokens"} & set(body.get("sampling_params") or ())
-            else DEFAULT_MAX_NEW_TOKENS
-        )
+        has_length = {"max_new_tokens", "max_tokens"} & set(body.get("sampling_params") or ())
+        usual = None if has_length else DEFAULT_MAX_NEW_TOKENS
         self.prompt_only = sampling.max_new_tokens == 0
         self._flat_masks = sampling.custom_params.return_top_p_token_ids
 
@@ -84,13 +81,13 @@ class Generate(Generation):
                 services.client, served, sampling, fields, request_names, usual_tokens=usual, shorten=False
             )
 
-        self.rollouts = list(map(rollout, prompts, models))
-        self.aliases = asked.rid if isinstance(asked.rid, list) else [asked.rid or uuid.uuid4().hex] * len(prompts)
-        if len(self.aliases) != len(prompts):
-            raise InvalidRequest(f"rid: {len(self.aliases)} ids for {len(prompts)} prompts", "rid")
-        self.stream = asked.stream
+        rollouts = list(map(rollout, prompts, models))
+        aliases = asked.rid if isinstance(asked.rid, list) else [asked.rid or uuid.uuid4().hex] * len(prompts)
+        if len(aliases) != len(prompts):
+            raise InvalidRequest(f"rid: {len(aliases)} ids for {len(prompts)} prompts", "rid")
         text = models[0].text
-        self.rules = TextRules(text, self.rollouts[0].stop, sampling.no_stop_trim, sampling.skip_special_tokens)
+        rules = TextRules(text, rollouts[0].stop, sampling.no_stop_trim, sampling.skip_special_tokens)
+        super().__init__(rollouts, aliases, rules, stream=asked.stream)
         self._single = prompts[0] is body[field] and self.rollouts[0].n == 1
         self._token_text = token_names(text, False).text if asked.return_text_in_logprobs else lambda _: None
         self._versions_at_start = [served.version for served in models]
