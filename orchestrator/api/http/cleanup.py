@@ -5,7 +5,8 @@ A trainer that dies leaves thousands of rollouts at once, so they are cancelled 
 
 import logging
 import threading
-from collections.abc import Iterable
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from orchestrator.client import Client
@@ -18,44 +19,36 @@ logger = logging.getLogger(__name__)
 
 
 class Cleanup:
+    """Callers only add to the end of a list and the thread only removes from its start, so the lists need no lock."""
+
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._changed = threading.Condition()
         self._unwanted: list[str] = []
         self._delivered: list[str] = []
-        self._closed = False
-        self._thread = threading.Thread(target=self._run, name="cleanup", daemon=True)
-        self._thread.start()
+        self._closed = threading.Event()
+        self._thread = ThreadPoolExecutor(1, "cleanup")
 
-    def add(self, unwanted_ids: Iterable[str], delivered_ids: Iterable[str]) -> None:
-        with self._changed:
-            self._unwanted += unwanted_ids
-            self._delivered += delivered_ids
-            self._changed.notify()
+    def add(self, unwanted_ids: Collection[str], delivered_ids: Collection[str]) -> None:
+        self._unwanted.extend(unwanted_ids)
+        self._delivered.extend(delivered_ids)
+        if unwanted_ids or delivered_ids:
+            self._thread.submit(self._run)
 
     def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify()
-        self._thread.join()
+        self._closed.set()
+        self._thread.shutdown(cancel_futures=True)
         if self._unwanted and not self._cancel():
             logger.warning("%d rollouts lost their callers, but could not be cancelled", len(self._unwanted))
 
     def _run(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._unwanted or self._delivered or self._closed)
-            if self._closed:
+        # Rollouts survive a restart of Redis, so cancelling is retried until Redis is back.
+        while self._unwanted and not self._cancel():
+            if self._closed.wait(_RETRY_INTERVAL):
                 return
-            if not self._unwanted:
-                with self._changed:
-                    delivered, self._delivered = self._delivered, []
-                with suppress(Unavailable):  # The records then expire at their usual time.
-                    self._client.tickets.delivered(delivered, DELIVERED_TTL)
-            elif not self._cancel():
-                # Rollouts survive a restart of Redis, so cancelling is retried until Redis is back.
-                with self._changed:
-                    self._changed.wait_for(lambda: self._closed, _RETRY_INTERVAL)
+        if batch := self._delivered.copy():
+            del self._delivered[: len(batch)]
+            with suppress(Unavailable):  # The records then expire at their usual time.
+                self._client.tickets.delivered(batch, DELIVERED_TTL)
 
     def _cancel(self) -> bool:
         batch = self._unwanted.copy()
@@ -63,7 +56,6 @@ class Cleanup:
             self._client.tickets.abort(batch)
         except Unavailable:
             return False
-        with self._changed:
-            del self._unwanted[: len(batch)]
-            self._delivered += batch
+        del self._unwanted[: len(batch)]
+        self._delivered.extend(batch)
         return True
