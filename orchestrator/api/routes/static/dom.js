@@ -35,6 +35,7 @@ function element(tag, className, ...children) {
   return node;
 }
 
+const tableRow = (title, ...cells) => Object.assign(element("tr", "", ...cells), { title });
 const cell = (className, ...children) => element("td", className, ...children);
 const badge = (state) => element("span", `badge ${TONES[state] ?? ""}`, state);
 

@@ -11,8 +11,8 @@ function workerRow(worker) {
   const share = worker.kv_blocks_total ? worker.kv_blocks_used / worker.kv_blocks_total : 0;
   const bar = meter(share);
   bar.classList.toggle("full", share > 0.9);
-  const row = element(
-    "tr", "",
+  return tableRow(
+    `Engine process ${worker.pid}`,
     cell("", worker.id),
     cell("", badge(worker.state)),
     ...[worker.version, worker.dtype].map((name) => cell("", name ?? "–")),
@@ -20,31 +20,28 @@ function workerRow(worker) {
     cell("kv", bar, `${count(worker.kv_blocks_used)} of ${count(worker.kv_blocks_total)}`),
     ...[worker.stall_ms, worker.kv_wait_ms].map((ms) => cell("number", ms === null ? "–" : duration(ms))),
   );
-  return Object.assign(row, { title: `Engine process ${worker.pid}` });
 }
 
 function policyRow(policy) {
-  const row = element(
-    "tr", "",
+  return tableRow(
+    `Policy ${policy.name}`,
     cell("details", policy.name),
     cell("", badge(policy.state)),
     cell("details", policy.version),
     cell("number", policy.run),
     cell("details", policy.pins),
   );
-  return Object.assign(row, { title: `Policy ${policy.name}` });
 }
 
 function operationRow(operation, now) {
-  const row = element(
-    "tr", "",
+  return tableRow(
+    `Task ${operation.id}`,
     cell("", operation.name.replace("regatta.", "")),
     cell("", badge(operation.outcome)),
     cell("number", ago(now - (operation.accepted_at ?? now))),
     cell("number", operation.duration_ms === null ? "–" : duration(operation.duration_ms)),
     cell("details", operation.details, operation.error ? element("span", "error", operation.error) : ""),
   );
-  return Object.assign(row, { title: `Task ${operation.id}` });
 }
 
 function record(fleet) {
