@@ -11,7 +11,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from orchestrator.api.http.context import Services
 from orchestrator.api.http.replies import openai_error, reply
-from orchestrator.errors import InvalidRequest, RegattaError, Unavailable
+from orchestrator.errors import InvalidRequest, RegattaError
 from orchestrator.net.access import (
     OWNER_ONLY,
     is_cross_site,
@@ -35,9 +35,7 @@ def check_update(services: Services, arguments: Mapping[str, Any]) -> None:
     is_known = services.connection.api_key is not None or is_owner_only(services.connection, services.settings)
     if path is None or (is_known and is_loopback(services.settings.host)):
         return
-    model = services.client.fleet.snapshot().model
-    if model is None:
-        raise Unavailable.not_started()
+    _, model = services.client.fleet.snapshot().started()
     if model.weights_dir is None:
         raise InvalidRequest(
             "model_path: the API listens beyond loopback or has --allow-open, so updates by path need the "
