@@ -155,3 +155,14 @@ def test_each_field_is_read_or_refused_unless_it_changes_nothing(http, name):
             assert (error["message"] == f"{field}: not supported") == (kind == "refused"), field
     inert = dict.fromkeys(fields["inert"], NONSENSE) | dict.fromkeys(fields["refused"])
     assert sampled(ask(http, route, nested, inert)) == sampled(ask(http, route, nested, {}))
+
+
+@pytest.mark.parametrize("route", BODIES)
+def test_a_salt_or_a_policy_beyond_its_length_is_refused(http, route):
+    def answer(**fields):
+        return http.post(route, json=BODIES[route] | fields)
+
+    assert answer(cache_salt="s" * 1024).status_code == 200
+    for field, length, status in (("cache_salt", 1025, 400), ("policy", 201, 404)):
+        refusal = answer(**{field: "s" * length})
+        assert (refusal.status_code, refusal.json()["error"]["param"]) == (status, field)

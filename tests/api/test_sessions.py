@@ -25,3 +25,9 @@ def test_no_session_id_is_refused_or_changes_a_reply(fleet, http, header, noted)
     plain, in_session = (reply.json()["choices"][0]["logprobs"] for reply in replies)
     assert plain == in_session
     assert fleet.redis.hlen("regatta:sessions") == before + noted
+
+
+def test_a_session_id_in_the_body_is_hashed_beyond_its_length(fleet, http):
+    session = "s" * 201
+    assert http.post(COMPLETIONS, json=BODIES[COMPLETIONS] | {"session_id": session}).status_code == 200
+    assert remembered(fleet, hashlib.sha256(session.encode()).hexdigest()) and not remembered(fleet, session)
