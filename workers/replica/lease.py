@@ -35,9 +35,11 @@ class LeaseKeeper:
         self._pipe, self._sending = pipe, threading.Lock()
         self._step_timeout = startup.worker.step_timeout
         self._stepping_since: float | None = None
-        threading.Thread(target=self._listen, args=(pipe,), daemon=True).start()
-        threading.Thread(target=self._watch_steps, daemon=True).start()
-        self.duration = self.fleet.sync(self.blank_report, known=None, join=True).lease
+        self._joining = threading.Lock()
+        with self._joining:
+            threading.Thread(target=self._listen, args=(pipe,), daemon=True).start()
+            threading.Thread(target=self._watch_steps, daemon=True).start()
+            self.duration = self.fleet.sync(self.blank_report, known=None, join=True).lease
         threading.Thread(target=self._keep_alive, daemon=True).start()
         Subscription(self._connection, [WAKE, f"{WAKE}:{startup.worker_id}"], lambda _: self.request_sync())
 
@@ -77,7 +79,7 @@ class LeaseKeeper:
 
     def exit_process(self) -> NoReturn:
         self._connection.give_up()
-        with suppress(Unavailable):
+        with self._joining, suppress(Unavailable):  # A worker that left before it had joined would stay listed.
             self.requeue_rollouts()
         os._exit(0)
 
