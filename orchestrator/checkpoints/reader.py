@@ -16,6 +16,7 @@ from orchestrator.checkpoints.tensors import DTYPES, Tensor, bits
 from orchestrator.errors import InvalidCheckpoint
 
 T = TypeVar("T", bound=Tensor)
+NOT_TIED = f"tensor {OUTPUT_HEAD} differs from {EMBEDDING}, but the model has tie_word_embeddings"
 
 # torch.compile, DDP, FSDP and activation checkpointing each add a level to the names of what they wrap.
 _WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_fpw_module", "_checkpoint_wrapped_module"}
@@ -132,6 +133,4 @@ def _check_tied(source: Path | str, head: Tensor, embedding: Tensor) -> None:
         ours, theirs = pair if head.dtype == embedding.dtype else (piece.astype(np.float32) for piece in pair)
         # Bits are compared, so that a NaN in both is not reported as a difference.
         if not np.array_equal(bits(ours), bits(theirs)):
-            raise InvalidCheckpoint(
-                f"{source}: tensor {OUTPUT_HEAD} differs from {EMBEDDING}, but the model has tie_word_embeddings"
-            )
+            raise InvalidCheckpoint(f"{source}: {NOT_TIED}")

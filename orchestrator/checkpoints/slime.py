@@ -18,7 +18,7 @@ from orchestrator.checkpoints.architecture import EMBEDDING, OUTPUT_HEAD
 from orchestrator.checkpoints.delta import Derived, Verified
 from orchestrator.checkpoints.files import confine, exists, open_file, read_json
 from orchestrator.checkpoints.layout import INDEX_FILE
-from orchestrator.checkpoints.reader import by_canonical_name
+from orchestrator.checkpoints.reader import NOT_TIED, by_canonical_name
 from orchestrator.checkpoints.shard import Shard, StoredTensor
 from orchestrator.checkpoints.tensors import Tensor, Tensors, byte_size
 from orchestrator.errors import InvalidCheckpoint, InvalidRequest
@@ -70,9 +70,7 @@ def open_slime_delta(source: Path, delta: SlimeDelta, base: Tensors, within: Pat
         if OUTPUT_HEAD not in base and (head := changes.pop(OUTPUT_HEAD, None)):
             embedding = changes.setdefault(EMBEDDING, head)
             if _checksum(embedding) != _checksum(head):
-                raise InvalidCheckpoint(
-                    f"{source}: tensor {OUTPUT_HEAD} differs from {EMBEDDING}, but the model has tie_word_embeddings"
-                )
+                raise InvalidCheckpoint(f"{source}: {NOT_TIED}")
         result: dict[str, Tensor] = dict(base)
         for name, entry in changes.items():
             if name not in base:
