@@ -6,9 +6,9 @@ import numpy as np
 
 from benchmarks.servers import Server
 from benchmarks.workloads import Figures
-from orchestrator.checkpoints.reader import read_tensors
 from orchestrator.protocol.rollouts import Rollout
 from orchestrator.settings import EngineSettings
+from tests.tiny import read_tensors
 
 _PROMPTS = (
     "The history of the lighthouse begins with",

@@ -7,9 +7,9 @@ from pathlib import Path
 import psutil
 
 from benchmarks.workloads import Figures, alternate, compare, prompt
-from orchestrator.checkpoints.reader import read_tensors
 from orchestrator.protocol.rollouts import Rollout
 from orchestrator.settings import EngineSettings
+from tests.tiny import read_tensors
 from workers.scheduling.scheduler import Scheduler
 from workers.scheduling.sequence import Sequence
 

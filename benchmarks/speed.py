@@ -15,9 +15,9 @@ from safetensors.numpy import save_file
 from benchmarks.servers import Server
 from benchmarks.workloads import WORKLOADS, Figures, Request, alternate, compare, prompt, settle, tokens_per_second
 from orchestrator.checkpoints.architecture import EMBEDDING, OUTPUT_HEAD, Architecture
-from orchestrator.checkpoints.reader import read_tensors
 from orchestrator.protocol.rollouts import Rollout
 from orchestrator.settings import EngineSettings
+from tests.tiny import read_tensors
 
 
 def _rate(server: Server, workload: str, **changes: float) -> float:

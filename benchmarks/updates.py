@@ -23,12 +23,11 @@ from benchmarks.workloads import Figures, alternate, compare, settle
 from orchestrator import Client
 from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.checkpoints.hub import find_model
-from orchestrator.checkpoints.reader import read_tensors
 from orchestrator.discovery import private_url_file
 from orchestrator.settings import DEFAULT_MODEL
 from tests.relay import Relay
 from tests.stack import Stack
-from tests.tiny import write_tiny_model
+from tests.tiny import read_tensors, write_tiny_model
 
 FLAGS = "--max-model-len 2048 --num-kv-blocks 256 --no-flower"
 WARM_UPS = 2

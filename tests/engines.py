@@ -4,8 +4,8 @@ import os
 import time
 from pathlib import Path
 
-from orchestrator.checkpoints.reader import read_tensors
 from orchestrator.errors import InvalidCheckpoint
+from tests.tiny import read_tensors
 from workers.engine import Engine
 
 POISON = "poison"

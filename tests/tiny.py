@@ -11,6 +11,8 @@ from orchestrator.checkpoints.adapter import linear_shapes, open_adapter
 from orchestrator.checkpoints.adapter_config import AdapterConfig
 from orchestrator.checkpoints.architecture import EMBEDDING, OUTPUT_HEAD, Architecture
 from orchestrator.checkpoints.canonical import canonical_pieces
+from orchestrator.checkpoints.reader import open_checkpoint
+from orchestrator.checkpoints.tensors import DTYPES
 
 VOCAB_SIZE = 300
 SPECIAL_TOKENS = ["<|pad|>", "<|start|>", "<|end|>"]
@@ -215,3 +217,10 @@ def sentencepiece_tokenizer():
         "decoder": {"type": "Sequence", "decoders": steps},
         "model": {"type": "BPE", "vocab": vocab, "merges": merges, "byte_fallback": True, "unk_token": "<unk>"},
     }
+
+
+def read_tensors(folder, architecture, *, within=None):
+    """Yield a checkpoint's tensors as `Engine.load` takes them. This raises if a file changes while it is read."""
+    with open_checkpoint(Path(folder), architecture, within=within) as tensors:
+        for name, tensor in tensors.items():
+            yield name, tensor.read_bytes().view(DTYPES[tensor.dtype]).reshape(tensor.shape)

@@ -84,7 +84,7 @@ class _PlainModel:
 
     def generate(self, ids: Any, tokens: int) -> Any:
         model, (batch, length) = self._model, ids.shape
-        shape = (model.num_layers, 2, batch, model.layers[0].attention.num_kv_heads, length + tokens, model.head_dim)
+        shape = (len(model.layers), 2, batch, model.layers[0].attention.num_kv_heads, length + tokens, model.head_dim)
         cache, start = torch.empty(shape, dtype=torch.bfloat16, device=DEVICE), 0
         for _ in range(tokens):
             drawn = torch.multinomial(self._logits(ids[:, start:], start, cache).float().softmax(-1), 1)

@@ -9,7 +9,7 @@ from paddle.nn import functional
 
 from orchestrator import Batch
 from orchestrator.checkpoints.architecture import EMBEDDING, OUTPUT_HEAD, Architecture
-from orchestrator.checkpoints.reader import read_tensors
+from orchestrator.checkpoints.reader import open_checkpoint
 
 Tensor = Any
 
@@ -39,8 +39,9 @@ class Policy:
         self._shape = shape = Architecture.from_folder(folder)
         if shape.model_type != "llama" or shape.rope_scaling or any(".bias" in name for name in shape.tensor_shapes()):
             raise SystemExit("this example's trainer knows only Llama without biases or rope scaling")
-        self._stored = dict(read_tensors(folder, shape))
-        upper = tuple(f"model.layers.{layer}." for layer in range(shape.num_layers)[-trained_layers:])
+        with open_checkpoint(folder, shape) as saved:
+            self._stored = {name: np.concatenate([*one.pieces()]).reshape(one.shape) for name, one in saved.items()}
+        upper = tuple(f"model.layers.{layer}." for layer in range(len(shape.layers))[-trained_layers:])
         self._weights = {
             name: paddle.to_tensor(array.astype(np.float32), stop_gradient=not name.startswith(upper))
             for name, array in self._stored.items()
@@ -60,7 +61,7 @@ class Policy:
         rotation = [paddle.to_tensor(part(angles).astype(np.float32)) for part in (np.cos, np.sin)]
 
         x = functional.embedding(paddle.to_tensor(tree.token_ids), self._weights[EMBEDDING])
-        for layer in (f"model.layers.{index}" for index in range(self._shape.num_layers)):
+        for layer in (f"model.layers.{index}" for index in range(len(self._shape.layers))):
             x = x + self._attention(self._norm(x, f"{layer}.input_layernorm"), f"{layer}.self_attn", mask, rotation)
             x = x + self._mlp(self._norm(x, f"{layer}.post_attention_layernorm"), f"{layer}.mlp")
 

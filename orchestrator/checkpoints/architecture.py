@@ -60,10 +60,6 @@ class Architecture:
             eos_token_ids=_end_tokens(config, "config.json", vocab),
         )
 
-    @property
-    def num_layers(self) -> int:
-        return len(self.layers)
-
     @cached_property
     def attentions(self) -> frozenset[Attention]:
         """The distinct specs of attention among the layers."""

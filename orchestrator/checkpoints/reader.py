@@ -24,19 +24,6 @@ _PEFT_LEVELS = re.compile(r"^base_model\.model\.|\.base_layer\b|\.modules_to_sav
 _DERIVED_BUFFERS = {"inv_freq", "original_inv_freq", "cos_cached", "sin_cached", "_extra_state"}
 
 
-def read_tensors(
-    folder: Path | str, architecture: Architecture, *, within: Path | None = None
-) -> Iterator[tuple[str, np.ndarray]]:
-    """Yield each tensor as a new, writable array of its stored type, in the order of `tensor_shapes()`.
-
-    Names, shapes and types are checked before the first is yielded. Do not use the arrays until the iterator ends,
-    because it raises if a file changes while it is read.
-    """
-    with open_checkpoint(Path(folder), architecture, within=within) as tensors:
-        for name, tensor in tensors.items():
-            yield name, tensor.read_bytes().view(DTYPES[tensor.dtype]).reshape(tensor.shape)
-
-
 @contextmanager
 def open_checkpoint(
     source: Path, architecture: Architecture, *, within: Path | None = None, merged: bool = False

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from orchestrator.checkpoints.reader import read_tensors
 from tests.engine.driving import Run, generate, load, load_adapter, rollout, start
 from tests.engine.lanes import SIZES
 from tests.engine.test_updates import altered
 from tests.tiny import (
     OVERFLOWING_TOKEN,
     read_adapter,
+    read_tensors,
     write_diverged_adapter,
     write_fragile_adapter,
     write_tiny_adapter,

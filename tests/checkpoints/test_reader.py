@@ -9,9 +9,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from orchestrator.checkpoints.architecture import EMBEDDING, OUTPUT_HEAD, Architecture
-from orchestrator.checkpoints.reader import read_tensors
 from orchestrator.errors import InvalidCheckpoint
-from tests.tiny import save_sharded, tiny_config, tiny_tensors, write_tiny_model
+from tests.tiny import read_tensors, save_sharded, tiny_config, tiny_tensors, write_tiny_model
 
 UNTIED = Architecture.from_config(tiny_config())
 TIED = Architecture.from_config(tiny_config(tie_word_embeddings=True))

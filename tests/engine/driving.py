@@ -2,12 +2,11 @@
 
 from collections import defaultdict
 
-from orchestrator.checkpoints.reader import read_tensors
 from orchestrator.protocol.rollouts import Rollout
 from orchestrator.settings import EngineSettings
 from tests import plain_llama
 from tests.engine.chunks import assemble, chunks_of
-from tests.tiny import read_adapter
+from tests.tiny import read_adapter, read_tensors
 from workers.engine import Engine
 
 

@@ -70,7 +70,7 @@ def test_the_store_outlives_the_models_folder(store, model):
     shutil.rmtree(model)
     again = VersionStore(store.root)
     again.initialise(f"{model}/")
-    assert (again.origin, again.initial, again.architecture.num_layers) == (str(model), store.initial, 2)
+    assert (again.origin, again.initial, len(again.architecture.layers)) == (str(model), store.initial, 2)
     assert (again.base / "tokenizer.json").is_file()
     again.reader(again.initial).check()
 
@@ -120,7 +120,7 @@ def test_nothing_of_a_killed_first_start_survives_the_next(tmp_path, model):
     other = write_tiny_model(tmp_path / "other", num_hidden_layers=1)
     (other / "tokenizer.json").unlink()
     store.initialise(str(other))
-    assert store.architecture.num_layers == 1
+    assert len(store.architecture.layers) == 1
     assert not [*store.root.rglob("*.partial"), *store.root.rglob("tokenizer.json")]
 
 
