@@ -19,8 +19,7 @@ class Hash(Protocol):
 
 
 class _Adler32:
-    def __init__(self) -> None:
-        self._value = zlib.adler32(b"")
+    _value = zlib.adler32(b"")
 
     def update(self, data: Any, /) -> None:
         self._value = zlib.adler32(data, self._value)

@@ -43,10 +43,6 @@ def byte_size(tensor: Tensor) -> int:
     return math.prod(tensor.shape) * DTYPES[tensor.dtype].itemsize
 
 
-def in_pieces(values: np.ndarray) -> Iterator[np.ndarray]:
-    return (values[first : first + PIECE] for first in range(0, len(values), PIECE))
-
-
 def bits(values: np.ndarray) -> np.ndarray:
     return values.view(f"u{values.itemsize}")
 

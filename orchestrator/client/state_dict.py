@@ -12,7 +12,7 @@ import numpy as np
 from orchestrator.checkpoints.adapter import as_adapter
 from orchestrator.checkpoints.architecture import OUTPUT_HEAD, Architecture
 from orchestrator.checkpoints.reader import as_model
-from orchestrator.checkpoints.tensors import Tensors, in_pieces
+from orchestrator.checkpoints.tensors import PIECE, Tensors
 from orchestrator.errors import InvalidCheckpoint, InvalidRequest
 
 NAME = "the state dict"
@@ -36,7 +36,7 @@ class _TrainerTensor:
         values = np.ascontiguousarray(array.T if self.transposed else array).reshape(-1)
         if into is not None:
             into[:] = values
-        return in_pieces(values if into is None else into)
+        return iter(np.split(values if into is None else into, range(PIECE, len(values), PIECE)))
 
 
 def as_tensors(state: Mapping[str, Any], architecture: Architecture, *, merged: bool = False) -> Tensors:

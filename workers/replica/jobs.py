@@ -69,7 +69,7 @@ class Jobs:
         (`reported_isolated`). If the engine then crashes, Redis counts the crash against that rollout only.
         A job whose policy or pin the engine does not serve yet waits for that, and later jobs pass it.
         """
-        while job := next((job for job in self._backlog if self._has_lane(job)), None):
+        while job := next((job for job in self._backlog if not job.lane or job.lane in self._runs), None):
             if job.needs_isolation and self.isolated is None and not self._engine.has_work and not self._unsaved:
                 self.isolated = job
             if (job.needs_isolation or self.isolated) and not (job is self.isolated and job is reported_isolated):
@@ -79,9 +79,6 @@ class Jobs:
             except InvalidRequest as refusal:
                 self.refusals[job.claim_id] = refusal
             self._backlog.remove(job)
-
-    def _has_lane(self, job: Job) -> bool:
-        return not job.lane or job.lane in self._runs
 
     def step(self) -> bool:
         """Run a step of the engine, buffer its tokens, and return whether to save them at once.
