@@ -1,12 +1,13 @@
 """Writes archived rollouts as JSON Lines or Parquet, a few at a time."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from importlib import import_module
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import orjson
+from more_itertools import constrained_batches
 
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.json_pieces import escape_line_breaks
@@ -34,7 +35,7 @@ def write_parquet(rows: Iterable[Row], path: Path) -> None:
     batches = (arrow.RecordBatch.from_pylist([_for_table(row)], schema) for row in rows)
     try:  # A file that was cut short would load as if it were whole, so it gets its name last.
         with draft.open("wb") as file, parquet.ParquetWriter(file, schema, compression="zstd") as writer:
-            for group in _groups(batches):
+            for group in constrained_batches(batches, GROUP_BYTES, GROUP_ROWS, lambda one: one.nbytes, strict=False):
                 writer.write_table(arrow.Table.from_batches(group).combine_chunks())
         draft.replace(path)
     finally:
@@ -60,18 +61,6 @@ def _for_table(row: Row) -> Row:
     ]
     texts = {name: _as_text(row[name]) for name in ("tags", "scores", "settings")}
     return {"prompt_length": len(row["prompt_token_ids"]), **row, **texts, "samples": samples}
-
-
-def _groups(batches: Iterable[Any]) -> Iterator[list[Any]]:
-    group, size = [], 0
-    for batch in batches:
-        group.append(batch)
-        size += batch.nbytes
-        if size >= GROUP_BYTES or len(group) == GROUP_ROWS:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
 
 
 def _as_text(value: object) -> str:

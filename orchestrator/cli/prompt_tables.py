@@ -12,6 +12,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+from more_itertools import duplicates_everseen
+
 from orchestrator.client.prompts import PROMPT_FIELDS, ROW_FIELDS
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.constraints import CONSTRAINT_FIELDS, SPELLINGS
@@ -178,11 +180,8 @@ def _names(header: list[Any], place: str, column: str | None) -> list[str]:
     spellings = {name: name for name in _FIELDS - CONSTRAINT_FIELDS} | ({_key(column): column} if column else {})
     given = [str(cell).strip() for cell in header]
     names = [name if spellings.get(_key(name)) in given else spellings.get(_key(name), name) for name in given]
-    seen = set()
-    for name in filter(None, names):
-        if name in seen:
-            raise refusal(place, f"two columns are named {name!r}")
-        seen.add(name)
+    if twice := next(duplicates_everseen(filter(None, names)), None):
+        raise refusal(place, f"two columns are named {twice!r}")
     return names
 
 

@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 import click
+from more_itertools import spy
 
 from orchestrator.archive import documents
 from orchestrator.archive.database import archive_path, is_there
@@ -52,13 +52,12 @@ def rollouts(connection: ConnectionSettings, output: str, **filters: Any) -> Non
 
 def _rows(read_page: ReadPage, query: Query) -> Iterator[ArchivedRollout]:
     """The first page is read at once, so that a wrong filter or address leaves the output as it was."""
-    found = query.follow(read_page)
-    first = list(islice(found, 1))
+    first, found = spy(query.follow(read_page))
     if not first:
         click.echo("regatta: no archived rollout matches", err=True)
     elif query.score and not query.after and query.score not in first[0]["scores"]:
         click.echo(f"regatta: none of these rollouts has a score called {query.score!r}", err=True)
-    return _noting_evictions(chain(first, found))
+    return _noting_evictions(found)
 
 
 def _noting_evictions(rows: Iterator[ArchivedRollout]) -> Iterator[ArchivedRollout]:

@@ -9,6 +9,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from more_itertools import constrained_batches
+
 from orchestrator.checkpoints.hub import BASE_FILES
 from orchestrator.errors import DeadlineExceeded, Unavailable
 from orchestrator.ledger import formats
@@ -134,19 +136,6 @@ def _lane_fields(state: FleetState) -> dict[str, str]:
     return fields
 
 
-def _call_sized(writes: Sequence[Write]) -> list[list[Write]]:
-    """Split the writes into groups that each fit in one call. There is always at least one."""
-    groups: list[list[Write]] = [[]]
-    size = 0
-    for write in writes:
-        if size > CALL_BYTES:
-            groups.append([])
-            size = 0
-        groups[-1].append(write)
-        size += len(write.entry) + _WRITE_COST
-    return groups
-
-
 class Fleet:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -200,7 +189,8 @@ class Fleet:
         that it is running alone. `announce` wakes the operations that wait for workers.
         """
         request = {"worker": report.id, "stamp": _stamp_text(known), "join": join, "load": load, "isolated": isolated}
-        *earlier, last = _call_sized(writes)
+        calls = constrained_batches(writes, CALL_BYTES, get_len=lambda one: len(one.entry) + _WRITE_COST, strict=False)
+        *earlier, last = calls if writes else [writes]
         lost_earlier = [claim_id for group in earlier for claim_id in self._save(group)]
         request |= {"announce": announce, "writes": [write[:3] for write in last]}
         entries = (write.entry for write in last)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import orjson
+from more_itertools import mark_ends
 
 PIECE_ITEMS = 8192
 """About how many numbers go into one piece."""
@@ -64,7 +65,8 @@ def encode(document: object) -> Iterator[bytes]:
         for start, end in pairwise([*long.starts, long.length]):
             if start:
                 yield b","
-            yield from _without_brackets(encode(long.render(slice(start, end))))
+            for is_first, is_last, piece in mark_ends(encode(long.render(slice(start, end)))):
+                yield piece[is_first : len(piece) - is_last]  # This drops the part's own brackets.
         yield b"]"
     yield last
 
@@ -78,14 +80,6 @@ def decode(text: bytes) -> Any:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def _without_brackets(pieces: Iterator[bytes]) -> Iterator[bytes]:
-    held = next(pieces)[1:]
-    for piece in pieces:
-        yield held
-        held = piece
-    yield held[:-1]
 
 
 def escape_line_breaks(text: bytes) -> bytes:

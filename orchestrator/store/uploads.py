@@ -6,12 +6,15 @@ uploads/<id>/<name>                 a finished upload, which appears by a rename
 
 import fcntl
 import math
+import os
 import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from more_itertools import map_except
 
 from orchestrator.checkpoints.architecture import EMBEDDING, Architecture
 from orchestrator.checkpoints.files import MAX_JSON_BYTES
@@ -213,8 +216,5 @@ class IncomingFile:
 
 
 def _total_size(paths: Iterable[Path]) -> int:
-    total = 0
-    for path in paths:
-        with suppress(FileNotFoundError):  # Another request has just renamed or dropped it.
-            total += path.stat().st_size
-    return total
+    """Another request may have just renamed or dropped a file."""
+    return sum(map_except(os.path.getsize, paths, FileNotFoundError))

@@ -8,9 +8,10 @@ worker has no unsaved token from an older state.
 import logging
 import queue
 import time
-from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+
+from cachetools import FIFOCache
 
 from orchestrator.errors import RegattaError
 from orchestrator.protocol.operations import CONTINUED, ROLLOUTS
@@ -56,7 +57,7 @@ class EngineLoop:
         self._num_continued = 0
         self._slots = FreeSlots()
         self._sync_at = 0.0
-        self._lost: OrderedDict[str, None] = OrderedDict()
+        self._lost: FIFOCache[str, None] = FIFOCache(_MAX_LOST_CLAIMS)
         """The ids of recently lost claims. A job may arrive from the consumer after its claim was lost."""
         self._compiler = ThreadPoolExecutor(1, "grammars")
         lease.on_job = self._compile_first
@@ -160,8 +161,6 @@ class EngineLoop:
         self._lease.duration, self._redis_is_full = synced.lease, synced.is_full
         self._send_done(self._jobs.saved() + self._jobs.drop(list(synced.lost)))
         self._lost.update(dict.fromkeys(synced.lost))
-        while len(self._lost) > _MAX_LOST_CLAIMS:
-            self._lost.popitem(last=False)
 
     def _send_done(self, claim_ids: list[str], refusal: RegattaError | None = None) -> None:
         if claim_ids:
