@@ -139,3 +139,4 @@ def test_nothing_is_lost_with_consumers_that_die(bare, stock, moment):
     assert [outcome(result)["paused"] for result in results[:2]] == [False, False]
     until(results[2].ready)
     worker.stop()
+    bare.await_workers(0)  # The killed engine is listed until its lease ends, which would fail the reset's wake-up.
