@@ -17,6 +17,7 @@ from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.rollouts import Rollout
 from orchestrator.protocol.samples import SavedSample
 from orchestrator.settings import EngineSettings
+from workers.backends.setup import DEFAULT_LIMITS
 from workers.engine import EngineProtocol, EngineStats, StepOutput
 from workers.engine.masks import Masks
 from workers.engine.output import Ending, SampleKey
@@ -57,7 +58,8 @@ class ColumnEngine(EngineProtocol):
     def __init__(self, settings: EngineSettings, base: Path) -> None:
         self.dtype, self.is_bit_exact, self.block_size = settings.compute, False, settings.block_size
         self.max_model_len, self.weights_memory = settings.max_model_len or 1_000_000, 0
-        self._slots = settings.max_num_seqs
+        self.max_num_seqs = settings.max_num_seqs or DEFAULT_LIMITS.max_num_seqs
+        self.max_num_batched_tokens = settings.max_num_batched_tokens or DEFAULT_LIMITS.max_num_batched_tokens
         self._ids, self._logprobs = table(json.loads((base / "config.json").read_text())["vocab_size"])
         self._sequences: list[_Sequence] = []
         self._versions: dict[str, tuple[str, int]] = {}
@@ -70,7 +72,7 @@ class ColumnEngine(EngineProtocol):
         return bool(self._sequences)
 
     def stats(self) -> EngineStats:
-        running = min(len(self._sequences), self._slots)
+        running = min(len(self._sequences), self.max_num_seqs)
         return EngineStats(running=running, waiting=len(self._sequences) - running, generated_tokens=self._generated)
 
     def bytes_for(self, stored_size: int, *, is_adapter: bool) -> int:
@@ -137,7 +139,7 @@ class ColumnEngine(EngineProtocol):
         """Wait until a GPU would have finished the step, and return the sequences that gain a token."""
         self._step_at = max(self._step_at + self._step_seconds, time.monotonic())
         time.sleep(max(self._step_at - time.monotonic(), 0))
-        running = self._sequences[: self._slots]
+        running = self._sequences[: self.max_num_seqs]
         for sequence in running:
             sequence.length += 1
         self._sequences = [sequence for sequence in self._sequences if sequence.length < sequence.max_tokens]

@@ -32,7 +32,7 @@ def _nothing(*_: Any) -> None:
 def _start(context: int) -> Engine:
     os.environ["TRITON_INTERPRET"] = "1"
     blocks = (SEQUENCES // GROUP * context + 2 * SEQUENCES * STEPS) // 16
-    engine = models.start(CONFIG, device="cpu", max_num_seqs=SEQUENCES, num_kv_blocks=blocks)
+    engine = models.start(CONFIG, device="cpu", num_kv_blocks=blocks)
     backend: Any = engine.backend
     backend.tuning = backend.tuning.for_gpu(90, 132)
     device = backend.device

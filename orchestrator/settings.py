@@ -101,11 +101,15 @@ class EngineSettings(_Section):
         1, gt=0, le=1, description="The fraction of the default KV pool to take, on a device that workers share."
     )
     device_workers: int = Field(1, ge=1, description="How many workers share this GPU. The first leaves room for all.")
-    max_num_seqs: int = Field(64, ge=1, description="The most sequences that one engine runs at once.")
+    max_num_seqs: int | None = Field(
+        None, ge=1, description="The most sequences that one engine runs at once. Default: 256 with cuda, or else 64."
+    )
     max_model_len: int | None = Field(
         None, ge=2, description="The most tokens of prompt and output. Default: the model's, or what the KV pool holds."
     )
-    max_num_batched_tokens: int = Field(512, ge=1, description="The most tokens that one step computes.")
+    max_num_batched_tokens: int | None = Field(
+        None, ge=1, description="The most tokens that one step computes. Default: 4096 with cuda, or else 512."
+    )
     block_size: int = Field(16, ge=1, description="Tokens in a KV block.")
     num_kv_blocks: int | None = Field(None, ge=1, description="KV blocks for each engine. Default: by free memory.")
     weights_memory: int | None = Field(

@@ -56,7 +56,7 @@ def config_of(name: str, **changes: Any) -> dict[str, Any]:
 def settings(**changes: Any) -> Any:
     """What an engine reads of `EngineSettings`."""
     fixed = {"compute": "float32", "device": "auto", "kernels": "cuda", "dtype": "auto", "logprobs_mode": None}
-    limits = {"max_num_seqs": 256, "max_num_batched_tokens": 2048, "max_model_len": None, "block_size": 16}
+    limits = {"max_num_seqs": None, "max_num_batched_tokens": None, "max_model_len": None, "block_size": 16}
     memory = {"num_kv_blocks": None, "weights_memory": None, "memory_share": 1, "device_workers": 1}
     return SimpleNamespace(**fixed | limits | memory | changes)
 

@@ -156,6 +156,8 @@ class WorkerReport(Record):
     progress: Progress | None = None
     """How far the worker has got with fetching or loading weights."""
     max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
     dtype: str | None = None
     """The engine's compute dtype, such as "float32". It is `None` while the worker starts."""
     is_bit_exact: bool = False

@@ -47,6 +47,22 @@ def test_a_sample_is_scored_again_to_the_bit_with_room_for_every_rows_penalties(
     assert rescored(engine, one, [200]) == rescored(engine, rollout(top_p=1e-6), [200]) == [float("-inf")]
 
 
+@pytest.mark.parametrize(
+    ("settings", "limits"),
+    [
+        ({"kernels": "cuda"}, (256, 4096)),
+        ({"kernels": "cuda", "max_num_seqs": 64}, (64, 4096)),
+        ({"kernels": "cuda", "max_num_batched_tokens": 512}, (256, 512)),
+        ({"kernels": "cpu"}, (64, 512)),
+        ({"kernels": "portable"}, (64, 512)),
+    ],
+)
+def test_the_back_end_chooses_each_limit_that_is_not_set(old, settings, limits):
+    engine = Engine(EngineSettings(device="cpu", **settings), old)
+    assert (engine.max_num_seqs, engine.max_num_batched_tokens) == limits
+    assert engine.stats().kv_blocks_total == limits[0] * engine.max_model_len // engine.block_size
+
+
 def test_decoding_replays_graphs_and_queues_the_next_step_before_it_waits(old, monkeypatch):
     engine = start(old, kernels="cuda")
     device, events = engine.backend.device, []
@@ -186,8 +202,8 @@ def test_the_pool_leaves_room_for_what_the_graphs_were_measured_to_take(old, sha
         return graph
 
     monkeypatch.setattr(shared_device, "capture", costly_capture)
-    # There are four graphs of layers and five of heads, each with and without adapters, and one that copies blocks.
-    assert plain - pool_bytes() == pytest.approx(0.9 * 0.9 * (19 << 20), rel=0.01)
+    # There are seven graphs of layers and five of heads, each with and without adapters, and one that copies blocks.
+    assert plain - pool_bytes() == pytest.approx(0.9 * 0.9 * (25 << 20), rel=0.01)
 
 
 def test_a_device_whose_tilings_round_differently_gets_one_tiling(old, monkeypatch, caplog):

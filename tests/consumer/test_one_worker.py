@@ -28,6 +28,11 @@ def test_a_starved_pool_gives_the_results_of_a_roomy_one(fleet, starved):
     assert worker["peak_running"] <= 6 and worker["kv_blocks_used"] == 0
 
 
+def test_a_worker_reports_the_limits_that_it_was_given_or_that_its_back_end_chose(fleet, starved):
+    workers = [stack.client.status()["workers"][0] for stack in (starved, fleet)]
+    assert [(one["max_num_seqs"], one["max_num_batched_tokens"]) for one in workers] == [(6, 16), (16, 512)]
+
+
 @pytest.mark.parametrize("fault", ["raise", "hold_step", "stopped"])
 def test_an_engine_that_raises_or_hangs_fails_the_health_check_and_its_rollout_is_answered(starved, fault):
     assert starved.http.get("/health").status_code == 200

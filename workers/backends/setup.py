@@ -8,7 +8,7 @@ from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.checkpoints.files import read_json
 from orchestrator.errors import StartupError
 from workers.backends import host
-from workers.model.interface import Memory, Precision
+from workers.model.interface import BatchLimits, Memory, Precision
 
 if TYPE_CHECKING:
     from orchestrator.settings import EngineSettings
@@ -17,6 +17,10 @@ ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8, "int32": 
 _TWO_COPIES = "two copies of the weights (one to serve, one to stage)"
 _HOST_WEIGHTS_SHARE, _GPU_WEIGHTS_SHARE = 0.5, 0.1
 """By default, pins, adapters and other policies may take this much of the memory that two copies leave."""
+
+DEFAULT_LIMITS = BatchLimits(64, 512)
+CUDA_LIMITS = BatchLimits(256, 4096)
+"""A GPU's matmuls wait for memory until they have some hundreds of rows, and a prompt gains from several thousand."""
 
 
 class Unsuitable(Exception):
@@ -45,6 +49,12 @@ class Setup(NamedTuple):
     @property
     def threads(self) -> int:
         return self.settings.threads or host.default_threads(self.settings.cpu_share)
+
+    def limits(self, default: BatchLimits = DEFAULT_LIMITS) -> BatchLimits:
+        return BatchLimits(
+            self.settings.max_num_seqs or default.max_num_seqs,
+            self.settings.max_num_batched_tokens or default.max_num_batched_tokens,
+        )
 
     def weight_bytes(self, dtype: str) -> int:
         return ITEM_BYTES[dtype] * sum(math.prod(shape) for shape in self.architecture.tensor_shapes().values())

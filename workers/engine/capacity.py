@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from orchestrator.errors import StartupError
-from workers.model.interface import Memory
+from workers.model.interface import Backend, Memory
 
 if TYPE_CHECKING:
     from orchestrator.settings import EngineSettings
@@ -14,9 +14,9 @@ def check_length(settings: "EngineSettings", max_positions: int) -> None:
         raise StartupError(f"--max-model-len {settings.max_model_len} is more than the model's {max_positions}")
 
 
-def plan_capacity(settings: "EngineSettings", max_positions: int, block_size: int, memory: Memory) -> tuple[int, int]:
+def plan_capacity(settings: "EngineSettings", max_positions: int, backend: Backend, memory: Memory) -> tuple[int, int]:
     """Return the number of KV blocks, and the longest sequence."""
-    asked_len = settings.max_model_len
+    asked_len, block_size = settings.max_model_len, backend.block_size
     longest = asked_len or max_positions
     blocks_per_sequence = -(-longest // block_size)
 
@@ -24,7 +24,7 @@ def plan_capacity(settings: "EngineSettings", max_positions: int, block_size: in
     if num_blocks is None:
         affordable = int(min(memory.default_pool * settings.memory_share, memory.free - memory.fixed)) // memory.block
         least = blocks_per_sequence if asked_len else -(-2 // block_size)
-        num_blocks = max(least, min(affordable, settings.max_num_seqs * blocks_per_sequence))
+        num_blocks = max(least, min(affordable, backend.limits.max_num_seqs * blocks_per_sequence))
     if memory.fixed + num_blocks * memory.block > memory.free:
         raise StartupError(
             f"too little memory: {_mib(memory.free)} is free, but {memory.fixed_purpose} "

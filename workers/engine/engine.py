@@ -34,19 +34,19 @@ class Engine(EngineProtocol):
     """The built-in engine. `EngineProtocol` documents its methods."""
 
     def __init__(self, settings: "EngineSettings", base: Path) -> None:
-        self._settings = settings
         self.architecture = architecture = Architecture.from_folder(base)
         check_length(settings, architecture.max_positions)
         self.backend = backend = open_backend(settings, architecture, base)
         self.dtype, self.is_bit_exact, self.block_size = backend.dtype, backend.is_bit_exact, backend.block_size
+        self.max_num_seqs, self.max_num_batched_tokens = backend.limits
         memory = backend.memory()
-        num_blocks, self.max_model_len = plan_capacity(settings, architecture.max_positions, backend.block_size, memory)
+        num_blocks, self.max_model_len = plan_capacity(settings, architecture.max_positions, backend, memory)
         self.weights_memory = memory.weights
         self._scheduler = Scheduler(
             num_blocks=num_blocks,
             block_size=backend.block_size,
-            max_num_seqs=settings.max_num_seqs,
-            token_budget=settings.max_num_batched_tokens,
+            max_num_seqs=self.max_num_seqs,
+            token_budget=self.max_num_batched_tokens,
             first_block=TRIAL_BLOCK + 1,
         )
         self.lanes = {"": LoadedLane()}
@@ -80,7 +80,7 @@ class Engine(EngineProtocol):
         if not self._has_kv:
             return None
         self._stepper.roll_back_overlapped()
-        most = min(self.backend.block_size, self._settings.max_num_batched_tokens, self.max_model_len)
+        most = min(self.backend.block_size, self.max_num_batched_tokens, self.max_model_len)
         batch = trial_batch(trial_tokens(self.architecture.vocab_size)[:most], adapted=adapter is not None)
         drawn = self.backend.try_batch(batch, weights, [adapter] if adapter else [])
         return None if drawn is None else not all(map(math.isfinite, drawn[0].logprobs))

@@ -27,6 +27,9 @@ class EngineProtocol(Protocol):
     """Whether a token's log-probability has the same bits in any batch."""
     block_size: int
     max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    """The engine chooses each of these three that the settings leave as `None`."""
     weights_memory: int
     """The bytes that all loaded weights and adapters may take together. The worker keeps to this."""
 

@@ -24,6 +24,11 @@ class Precision(NamedTuple):
     """Whether weights that would lose bits in those types are rounded. Otherwise they are refused."""
 
 
+class BatchLimits(NamedTuple):
+    max_num_seqs: int
+    max_num_batched_tokens: int
+
+
 class Memory(NamedTuple):
     """A back end's figures for sizing the KV pool, in bytes."""
 
@@ -83,6 +88,8 @@ class Backend(Protocol):
     """Whether a token's log-probability has the same bits in any batch, drawn or scored."""
     block_size: int
     precision: Precision
+    limits: BatchLimits
+    """What the settings ask for, or else this back end's defaults."""
 
     @property
     def max_overlap_rows(self) -> float:

@@ -16,7 +16,6 @@ from cachetools import FIFOCache
 from orchestrator.errors import RegattaError
 from orchestrator.protocol.operations import CONTINUED, ROLLOUTS
 from orchestrator.protocol.state import FleetState, WorkerReport, WorkerState
-from orchestrator.settings import EngineSettings
 from workers.engine import EngineProtocol
 from workers.replica.jobs import Jobs
 from workers.replica.lease import LeaseKeeper
@@ -43,10 +42,9 @@ logger = logging.getLogger(__name__)
 
 
 class EngineLoop:
-    def __init__(self, engine: EngineProtocol, source: Source, lease: LeaseKeeper, settings: EngineSettings) -> None:
+    def __init__(self, engine: EngineProtocol, source: Source, lease: LeaseKeeper) -> None:
         self._engine = engine
         self._lease = lease
-        self._settings = settings
         self._versions = Versions(engine, source, on_loaded=lease.request_sync)
         self._jobs = Jobs(engine, self._versions.runs)
         self._state: FleetState | None = None
@@ -183,6 +181,8 @@ class EngineLoop:
             stamp=self._state.stamp if self._state else self._lease.blank_report.stamp,
             **self._versions.report_fields(),
             max_model_len=self._engine.max_model_len,
+            max_num_seqs=self._engine.max_num_seqs,
+            max_num_batched_tokens=self._engine.max_num_batched_tokens,
             dtype=self._engine.dtype,
             block_size=self._engine.block_size,
             is_bit_exact=self._engine.is_bit_exact,
@@ -194,7 +194,7 @@ class EngineLoop:
         stats = self._engine.stats()
         if stats.starved or self._jobs.is_blocked or self._redis_is_full:
             return 0
-        return max(0, self._settings.max_num_seqs - stats.running - stats.waiting)
+        return max(0, self._engine.max_num_seqs - stats.running - stats.waiting)
 
     def _send_free_slots(self) -> None:
         queues: tuple[str, ...] = ()

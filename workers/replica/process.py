@@ -30,7 +30,7 @@ def _serve(startup: Startup, lease: LeaseKeeper) -> None:
         raise StartupError(f"--engine {startup.worker.engine} lacks {', '.join(missing)} of EngineProtocol")
     has_tokenizer = (source.base / "tokenizer.json").exists()
     lease.send_to_consumer(Limits(source.architecture.vocab_size, engine.max_model_len, has_tokenizer, engine.dtype))
-    EngineLoop(engine, source, lease, startup.engine).run()
+    EngineLoop(engine, source, lease).run()
 
 
 def main() -> None:

@@ -67,6 +67,7 @@ class CpuBackend:
         self.block_size = setup.settings.block_size + -setup.settings.block_size % self.per_word
         self._kv = KvGeometry(self.architecture, self.block_size, self.dtype)
         self.precision = _bfloat16_precision(setup) if self.paired else setup.float32_precision()
+        self.limits = setup.limits()
         self.team = program.ThreadTeam(setup.threads, flushes_subnormals=self.paired)
         self.epsilon = np.array([self.architecture.rms_norm_eps], np.float64)
         self.rotary = Rotary(self.architecture)

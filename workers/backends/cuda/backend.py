@@ -22,7 +22,7 @@ from workers.backends.cuda.step import Addresses, Part, every_graph
 from workers.backends.cuda.transfers import Transfers
 from workers.backends.cuda.tuning import SINGLE_TILING
 from workers.backends.cuda.workspace import Layout, graph_rows
-from workers.backends.setup import Setup
+from workers.backends.setup import CUDA_LIMITS, Setup
 from workers.model.adapters import Adapter, Updates
 from workers.model.batch import AdaptedRows, Batch
 from workers.model.draws import Drawn, Draws, mask_words
@@ -45,7 +45,7 @@ class CudaBackend:
     def __init__(self, setup: Setup, device: Device) -> None:
         self.device = device
         self.layout = layout = Layout.of(setup)
-        self.dtype, self.block_size = layout.dtype, layout.block_size
+        self.dtype, self.block_size, self.limits = layout.dtype, layout.block_size, setup.limits(CUDA_LIMITS)
         self.precision = Precision(self.dtype, self.dtype, may_round=setup.asked_dtype is not None)
         self._block_bytes, self._weight_bytes = layout.kv.block_bytes, layout.offsets.size
         self._settings, self._asked_budget = setup.settings, setup.asked_weights_memory(self._weight_bytes)

@@ -10,7 +10,7 @@ from workers.backends.cuda.launch import Pointer, aligned
 from workers.backends.cuda.staging import Offsets
 from workers.backends.cuda.tuning import ADAPTED_ROWS, TILE_QUERIES
 from workers.backends.geometry import KvGeometry
-from workers.backends.setup import ITEM_BYTES, Setup, Unsuitable
+from workers.backends.setup import CUDA_LIMITS, ITEM_BYTES, Setup, Unsuitable
 from workers.model.draws import FIELD, MAX_TOP_LOGPROBS, SCORED_ROWS, mask_words
 
 SMALLEST_GRAPH = 64
@@ -46,8 +46,9 @@ class Layout:
     def of(cls, setup: Setup) -> "Layout":
         settings, model = setup.settings, setup.architecture
         longest = settings.max_model_len or model.max_positions
-        rows = min(settings.max_num_batched_tokens, settings.max_num_seqs * longest)
-        return cls(model, setup.weights_dtype, settings.block_size, rows, settings.max_num_seqs, longest)
+        sequences, tokens = setup.limits(CUDA_LIMITS)
+        rows = min(tokens, sequences * longest)
+        return cls(model, setup.weights_dtype, settings.block_size, rows, sequences, longest)
 
     def pointers(self, address: int) -> dict[str, Pointer]:
         """Where each array lies in a workspace that starts at `address`."""

@@ -71,6 +71,7 @@ class PortableBackend:
         self.architecture = setup.architecture
         self.block_size = setup.settings.block_size
         self.precision = setup.float32_precision()
+        self.limits = setup.limits()
         self.rotary = Rotary(self.architecture)
         self.on_host = setup.device == "cpu"
         self.kv: list[Tensor] = []
