@@ -1,17 +1,20 @@
-"""Where a back end's memory comes from: Paddle, or CuPy or NumPy on a machine that has no Paddle."""
+"""Where a back end's memory comes from: Paddle, or NVIDIA's driver or NumPy on a machine that has no Paddle."""
 
+import weakref
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any, Protocol
 
 import numpy as np
 
+from workers.backends.libcuda import call
+
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
     address: int
     owner: Any
-    """The tensor or array whose memory this is. The memory lasts as long as it does."""
+    """The tensor or array whose memory this is, if there is one. The memory lasts as long as the buffer does."""
 
 
 class Allocator(Protocol):
@@ -46,26 +49,30 @@ class PaddleAllocator:
             self._paddle.device.cuda.empty_cache()
 
 
-class CupyAllocator:
-    def __init__(self, index: int) -> None:
-        import cupy
+class DriverAllocator:
+    """It uses the calling thread's context. Freeing waits for the whole device, so only these two methods free."""
 
-        self._device, self._pool = cupy.cuda.Device(index), cupy.cuda.MemoryPool()
+    def __init__(self) -> None:
+        from cuda.bindings import driver
+
+        self._driver = driver
+        self._unused: list[int] = []
 
     def allocate(self, size: int) -> Buffer:
-        with self._device:
-            memory = self._pool.malloc(size)
-        return Buffer(memory.ptr, memory)
+        self.trim()
+        buffer = Buffer(int(call(self._driver.cuMemAlloc, max(size, 1))), None)
+        weakref.finalize(buffer, self._unused.append, buffer.address)
+        return buffer
 
     def trim(self) -> None:
-        with self._device:
-            self._pool.free_all_blocks()
+        while self._unused:
+            call(self._driver.cuMemFree, self._unused.pop())
 
 
 def open_allocator(device: str) -> Allocator:
     if find_spec("paddle"):
         return PaddleAllocator(device)
-    return NumpyAllocator() if device == "cpu" else CupyAllocator(int(device.partition(":")[2]))
+    return NumpyAllocator() if device == "cpu" else DriverAllocator()
 
 
 def count_gpus() -> tuple[int, str]:
@@ -77,9 +84,11 @@ def count_gpus() -> tuple[int, str]:
             return 0, "this Paddle is built without CUDA"
         count = paddle.device.cuda.device_count()
         return count, f"Paddle sees {count} GPUs"
-    if not find_spec("cupy"):
-        return 0, "neither Paddle nor CuPy is installed"
-    import cupy
+    try:
+        from cuda.bindings import driver
 
-    count = cupy.cuda.runtime.getDeviceCount() if cupy.is_available() else 0
-    return count, f"CuPy sees {count} GPUs"
+        call(driver.cuInit, 0)
+    except (ImportError, RuntimeError) as error:
+        return 0, f"Paddle is not installed, and NVIDIA's driver cannot be used: {error}"
+    count = call(driver.cuDeviceGetCount)
+    return count, f"NVIDIA's driver sees {count} GPUs"

@@ -10,12 +10,15 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import triton
 from cuda.bindings import driver
+from triton.backends.nvidia.driver import CudaDriver
 
 from workers.backends import host
 from workers.backends.allocators import Allocator, Buffer
 from workers.backends.cuda.launch import Launch
 from workers.backends.cuda.tuning import Tuning
+from workers.backends.libcuda import call
 from workers.backends.setup import Unsuitable
 
 _OLDEST_CAPABILITY = 80
@@ -33,39 +36,31 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
-    """A driver function returns a status, and then its results."""
-    status, *results = function(*arguments)
-    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise MemoryError(f"{function.__name__} found too little memory")
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"{function.__name__} failed with {status.name}")
-    return results[0] if len(results) == 1 else results
-
-
 class Gpu:
     def __init__(self, index: int, allocator: Allocator) -> None:
         self._library = allocator
         self._capturing = threading.RLock()
         """Taking or freeing memory may wait for the whole device, which would spoil a capture on another thread."""
-        _call(driver.cuInit, 0)
-        device = _call(driver.cuDeviceGet, index)
+        call(driver.cuInit, 0)
+        device = call(driver.cuDeviceGet, index)
         major, minor, processors = (
-            _call(
-                driver.cuDeviceGetAttribute, getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device
-            )
+            call(driver.cuDeviceGetAttribute, getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
             for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
         )
         self._capability = 10 * major + minor
         if self._capability < _OLDEST_CAPABILITY:
             raise Unsuitable(f"it needs compute capability 8.0 or later, and this GPU has {major}.{minor}")
-        self.id = _call(driver.cuDeviceGetUuid, device).bytes.hex()
+        self.id = call(driver.cuDeviceGetUuid, device).bytes.hex()
         self.tuning = Tuning.for_gpu(self._capability, processors)
-        # Paddle and CuPy use the primary context too, so their memory is valid in it.
-        self._context = _call(driver.cuDevicePrimaryCtxRetain, device)
+        # Paddle uses the primary context too, so its memory is valid in it.
+        self._context = call(driver.cuDevicePrimaryCtxRetain, device)
         self._bind()
+        # Triton would otherwise ask PyTorch for the driver and the device, which fails if that PyTorch has no CUDA.
+        launcher = CudaDriver()
+        launcher.get_current_device = lambda: index
+        triton.runtime.driver.set_active(launcher)
         flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value
-        self._stream, self._loading_stream = (_call(driver.cuStreamCreate, flags) for _ in range(2))
+        self._stream, self._loading_stream = (call(driver.cuStreamCreate, flags) for _ in range(2))
         self._compiled: dict[tuple[Any, ...], Any] = {}
 
     def allocate(self, size: int) -> Buffer:
@@ -80,7 +75,7 @@ class Gpu:
 
     def free_memory(self) -> int:
         self._bind()
-        return int(_call(driver.cuMemGetInfo)[0])
+        return int(call(driver.cuMemGetInfo)[0])
 
     def pinned(self, size: int) -> np.ndarray:
         # Pinned pages cannot be swapped or reclaimed, so beyond a container's limit the process would be killed.
@@ -88,22 +83,22 @@ class Gpu:
             raise MemoryError
         with self._capturing:
             self._bind()
-            address = int(_call(driver.cuMemHostAlloc, size, 0))
+            address = int(call(driver.cuMemHostAlloc, size, 0))
         memory = (ctypes.c_uint8 * size).from_address(address)
         self._destroy_with(memory, self._free_pinned, address)
         return np.ctypeslib.as_array(memory)
 
     def write(self, address: int, array: np.ndarray) -> None:
         self._bind()
-        _call(driver.cuMemcpyHtoDAsync, address, array.ctypes.data, array.nbytes, self._loading_stream)
-        _call(driver.cuStreamSynchronize, self._loading_stream)
+        call(driver.cuMemcpyHtoDAsync, address, array.ctypes.data, array.nbytes, self._loading_stream)
+        call(driver.cuStreamSynchronize, self._loading_stream)
 
     def queue_upload(self, address: int, pinned: np.ndarray) -> None:
         self._bind()
-        _call(driver.cuMemcpyHtoDAsync, address, pinned.ctypes.data, pinned.nbytes, self._stream)
+        call(driver.cuMemcpyHtoDAsync, address, pinned.ctypes.data, pinned.nbytes, self._stream)
 
     def queue_download(self, pinned: np.ndarray, address: int) -> None:
-        _call(driver.cuMemcpyDtoHAsync, pinned.ctypes.data, address, pinned.nbytes, self._stream)
+        call(driver.cuMemcpyDtoHAsync, pinned.ctypes.data, address, pinned.nbytes, self._stream)
 
     def load(self, launches: Sequence[Launch]) -> None:
         self._bind()
@@ -119,29 +114,29 @@ class Gpu:
         # In this mode the loading thread may go on copying meanwhile.
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         with self._capturing, _no_collection():
-            _call(driver.cuStreamBeginCapture, self._stream, mode)
+            call(driver.cuStreamBeginCapture, self._stream, mode)
             for launch in launches:
                 constants = (launch.constants[name] for name in launch.kernel.arg_names[len(launch.pointers) :])
                 arguments = (*(pointer.address for pointer in launch.pointers), *constants)
                 self._compiled[launch.variant][launch.grid](*arguments, stream=int(self._stream))
-            graph = _call(driver.cuStreamEndCapture, self._stream)
-        executable = _call(driver.cuGraphInstantiate, graph, 0)
-        _call(driver.cuGraphDestroy, graph)
-        _call(driver.cuGraphUpload, executable, self._stream)
+            graph = call(driver.cuStreamEndCapture, self._stream)
+        executable = call(driver.cuGraphInstantiate, graph, 0)
+        call(driver.cuGraphDestroy, graph)
+        call(driver.cuGraphUpload, executable, self._stream)
 
         def replay() -> None:
-            _call(driver.cuGraphLaunch, executable, self._stream)
+            call(driver.cuGraphLaunch, executable, self._stream)
 
         self._destroy_with(replay, driver.cuGraphExecDestroy, executable)
         return replay
 
     def mark(self) -> Callable[[], None]:
         self._bind()
-        event = _call(driver.cuEventCreate, driver.CUevent_flags.CU_EVENT_DISABLE_TIMING.value)
-        _call(driver.cuEventRecord, event, self._stream)
+        event = call(driver.cuEventCreate, driver.CUevent_flags.CU_EVENT_DISABLE_TIMING.value)
+        call(driver.cuEventRecord, event, self._stream)
 
         def wait() -> None:
-            _call(driver.cuEventSynchronize, event)
+            call(driver.cuEventSynchronize, event)
 
         self._destroy_with(wait, driver.cuEventDestroy, event)
         return wait
@@ -152,11 +147,11 @@ class Gpu:
 
     def _bind(self) -> None:
         """Each thread has a current context of its own."""
-        _call(driver.cuCtxSetCurrent, self._context)
+        call(driver.cuCtxSetCurrent, self._context)
 
     def _destroy_with(self, owner: object, destroy: Callable[..., Any], handle: Any) -> None:
         def finalise() -> None:
             self._bind()
-            _call(destroy, handle)
+            call(destroy, handle)
 
         weakref.finalize(owner, finalise).atexit = False
