@@ -15,6 +15,7 @@ import triton
 
 from benchmarks.gpu.models import CONFIGS
 from orchestrator.checkpoints.architecture import Architecture
+from tests.gpu.hazards import overwritten_inputs
 from workers.backends.cuda import rounding
 from workers.backends.cuda.step import every_graph
 from workers.backends.cuda.tuning import SINGLE_TILING, Tuning
@@ -64,6 +65,8 @@ def inspect(launch, capability):
         faults.append(f"needs {shared} bytes of shared memory, and the GPU has {gpu.shared_bytes}")
     if launch.kernel.__name__ in MATMULS and instructions != {gpu.instruction}:
         faults.append(f"multiplies with {sorted(instructions) or 'no tensor-core instruction'}, not {gpu.instruction}")
+    if hazards := overwritten_inputs(code):
+        faults.append(f"overwrites the inputs of a running HGMMA, with {hazards[0]}")
     sizes = " ".join(f"{name}={value}" for name, value in launch.constants.items() if re.search("PUTS|TILE", name))
     types = "/".join(sorted({pointer.dtype for pointer in launch.pointers if pointer.dtype.endswith("16")}))
     line = f"{capability} {launch.kernel.__name__} {types} {sizes}: {used['REG']} registers, {shared >> 10} KiB shared"
