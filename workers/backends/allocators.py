@@ -38,6 +38,9 @@ class PaddleAllocator:
     def __init__(self, device: str) -> None:
         from workers.backends.paddle_tensors import paddle
 
+        if device != "cpu":
+            # `empty_cache` opens a context on every selected GPU, and by default those include the trainer's.
+            paddle.set_flags({"FLAGS_selected_gpus": device.partition(":")[2]})
         self._paddle, self.place = paddle, paddle.set_device(device)
 
     def allocate(self, size: int) -> Buffer:
