@@ -73,6 +73,7 @@ USER 10001
 FROM client-packages AS gpu-worker-packages
 ARG PADDLE_INDEX=https://www.paddlepaddle.org.cn/packages/stable/cu126/
 # The wheel depends on NVIDIA's CUDA libraries, so the host needs to supply only the driver.
+# Triton needs version 580 of it for Hopper and later GPUs.
 # It may also pin NVIDIA's Python bindings to its own version of CUDA, so our pin of those is left out.
 RUN sed --in-place '/^cuda-/d' requirements.txt \
     && pip install --constraint requirements.txt --extra-index-url "$PADDLE_INDEX" ".[gpu]" \

@@ -89,6 +89,9 @@ class EngineSettings(_Section):
     kernels: Literal["auto", "portable", "cpu", "cuda"] = Field(
         "auto", description="The back end. auto is cpu on a CPU. On a GPU it is cuda, or portable if cuda cannot run."
     )
+    no_kernel_check: bool = Field(
+        False, description="Do not check the cuda kernels at the start. The worker is then not bit-exact."
+    )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="The dtype of the weights in memory. auto never rounds the checkpoint's."
     )

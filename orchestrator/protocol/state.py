@@ -162,6 +162,8 @@ class WorkerReport(Record):
     """The engine's compute dtype, such as "float32". It is `None` while the worker starts."""
     is_bit_exact: bool = False
     """Its back end gives a token the same log-probability in any batch."""
+    kernel_check: str | None = None
+    """What the check of the cuda kernels found at the start, or why they are not in use."""
     running: int = 0
     waiting: int = 0
     peak_running: int = 0
@@ -181,7 +183,7 @@ class WorkerReport(Record):
         return self.state == "starting" or self.stamp >= stamp
 
     def summary(self) -> dict[str, Any]:
-        internal = {"stamp", "loading", "staged", "counters", "is_bit_exact"}
+        internal = {"stamp", "loading", "staged", "counters"}
         return self.model_dump(exclude=internal)
 
 

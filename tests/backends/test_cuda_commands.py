@@ -17,8 +17,13 @@ from tests.up import Up
 def test_the_whole_stack_serves_before_and_after_an_update(tmp_path, kind):
     folders = [write_tiny_model(tmp_path / str(seed), seed, model_type=kind) for seed in range(2)]
     prompt = list(range(3, 23))
-    with Up(tmp_path, folders[0], kernels="cuda", no_flower=True) as up, up.await_ready().client() as client:
+    options = {"kernels": "cuda", "no_flower": True} | ({} if kind == "qwen2" else {"no_kernel_check": True})
+    with Up(tmp_path, folders[0], **options) as up, up.await_ready().client() as client:
         assert "using the cuda back end" in up.log()
+        (worker,) = client.status()["workers"]
+        assert worker["is_bit_exact"] == (kind == "qwen2")
+        if kind == "qwen2":
+            assert "bits are equal" in worker["kernel_check"] and worker["kernel_check"] in up.log()
         for label, folder in enumerate(folders):
             client.publish(folder)
             for sample in client.generate(prompt, n=2, max_tokens=3, ignore_eos=True)["samples"]:

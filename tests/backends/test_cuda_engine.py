@@ -234,17 +234,41 @@ def auto(monkeypatch, tmp_path, caplog):
     monkeypatch.setattr(table, "candidates", lambda _: {name: candidates[name] for name in ("cuda", "portable")})
     caplog.set_level(logging.WARNING)
     folder = write_tiny_model(tmp_path, dtype="bfloat16", model_type="qwen3", **SMALL)
-    return lambda: type(Engine(EngineSettings(), folder).backend).__name__
+
+    def open_engine(code):
+        monkeypatch.setattr(check, "COMMAND", [sys.executable, "-c", code])
+        return Engine(EngineSettings(no_kernel_check=False), folder)
+
+    return open_engine
 
 
-def test_auto_takes_cuda_once_its_check_has_passed(auto, caplog):
-    assert (auto(), caplog.text) == ("CudaBackend", "")
+def with_logprobs_changed(change):
+    """The check, over kernels whose log-probabilities are off."""
+    return f"""
+import numpy as np
+from workers.backends.cuda import check
+distributions = check._distributions
+def changed(backend, batch, *more):
+    logprobs = distributions(backend, batch, *more)
+    return {change}
+check._distributions = changed
+check.main()
+"""
 
 
-WRONG_POSITIONS = """
-from workers.backends.cuda import backend, check
-run = backend.CudaBackend.run
-backend.CudaBackend.run = lambda self, batch, *more: run(self, batch._replace(positions=batch.positions // 2), *more)
+def test_a_worker_whose_bits_follow_the_batch_serves_with_cuda_and_is_not_bit_exact(auto, caplog):
+    engine = auto(with_logprobs_changed("np.nextafter(logprobs, 0) if len(batch.bounds) > 2 else logprobs"))
+    assert (type(engine.backend).__name__, engine.is_bit_exact) == ("CudaBackend", False)
+    assert "bits are NOT equal" in engine.kernel_check and engine.kernel_check in caplog.text
+
+
+WRONG_SCALE = """
+from workers.backends.cuda import check, interpreter
+interpret = interpreter._interpret
+def wrong(launch):
+    scale = {name: 1.05 * value for name, value in launch.constants.items() if name == "SCALE"}
+    interpret(launch._replace(constants=launch.constants | scale))
+interpreter._interpret = wrong
 check.main()
 """
 
@@ -252,22 +276,25 @@ check.main()
 @pytest.mark.parametrize(
     ("code", "cause"),
     [
-        (WRONG_POSITIONS, "status 1: Mismatch: logits differ from the portable back end's"),
+        (WRONG_SCALE, "status 1: Mismatch: log-probabilities differ from float32's"),
         ("import os; os.kill(os.getpid(), 9)", "status -9"),
     ],
     ids=["wrong", "killed"],
 )
-def test_auto_falls_back_with_the_cause(auto, monkeypatch, caplog, code, cause):
-    monkeypatch.setattr(check, "COMMAND", [sys.executable, "-c", code])
-    assert auto() == "PortableBackend"
-    assert cause in caplog.text
+def test_auto_falls_back_and_reports_the_cause(auto, caplog, code, cause):
+    engine = auto(code)
+    assert (type(engine.backend).__name__, engine.is_bit_exact) == ("PortableBackend", False)
+    assert cause in engine.kernel_check and engine.kernel_check in caplog.text
 
 
-def test_a_check_that_hangs_is_ended(auto, monkeypatch, caplog):
-    monkeypatch.setattr(check, "COMMAND", [sys.executable, "-c", "import signal; signal.pause()"])
+def test_a_check_that_hangs_is_ended(auto, monkeypatch):
     monkeypatch.setattr(check, "TIMEOUT", 0.2)
-    assert auto() == "PortableBackend"
-    assert "did not end within 0.2 s" in caplog.text
+    assert "did not end within 0.2 s" in auto("import signal; signal.pause()").kernel_check
+
+
+def test_kernels_that_were_not_checked_are_not_bit_exact(old):
+    engine = start(old, kernels="cuda", no_kernel_check=True)
+    assert (engine.is_bit_exact, engine.kernel_check) == (False, None)
 
 
 def test_a_gpu_does_not_round_float32_weights_unasked(old):

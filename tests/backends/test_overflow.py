@@ -38,9 +38,10 @@ def engine(request, model):
 
 
 def assert_same(engine, ours, theirs):
+    tolerance = 1e-4 if type(engine.backend).__name__ == "PortableBackend" else 0
     assert [one.token_ids for one in ours] == [one.token_ids for one in theirs]
     for mine, expected in zip(ours, theirs, strict=True):
-        assert mine.logprobs == pytest.approx(expected.logprobs, rel=0, abs=0 if engine.backend.is_bit_exact else 1e-4)
+        assert mine.logprobs == pytest.approx(expected.logprobs, rel=0, abs=tolerance)
 
 
 def test_a_trial_finds_overflow_on_the_device_and_on_the_host_and_changes_no_sample(engine, model, tmp_path):

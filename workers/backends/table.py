@@ -42,6 +42,7 @@ def open_backend(settings: "EngineSettings", architecture: Architecture, base: P
     device = _choose_device(settings, {kind for entry in entries.values() for kind in entry.devices})
     setup = Setup(settings, architecture, base, device)
     names = [name for name, entry in entries.items() if device.partition(":")[0] in entry.devices]
+    refusal = None
     while True:
         name = names.pop(0)
         try:
@@ -51,8 +52,10 @@ def open_backend(settings: "EngineSettings", architecture: Architecture, base: P
         except Unsuitable as cause:
             if not names:
                 raise StartupError(f"--kernels {name} cannot be used: {cause}") from None
-            logger.warning("using the slower %s back end on %s, and not the %s one: %s", names[0], device, name, cause)
+            refusal = f"using the slower {names[0]} back end on {device}, and not the {name} one: {cause}"
+            logger.warning("%s", refusal)
         else:
+            backend.kernel_check = backend.kernel_check or refusal
             logger.info("using the %s back end on %s, in %s", name, device, backend.dtype)
             return backend
 

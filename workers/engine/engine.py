@@ -39,6 +39,7 @@ class Engine(EngineProtocol):
         self.backend = backend = open_backend(settings, architecture, base)
         self.dtype, self.is_bit_exact, self.block_size = backend.dtype, backend.is_bit_exact, backend.block_size
         self.max_num_seqs, self.max_num_batched_tokens = backend.limits
+        self.kernel_check = backend.kernel_check
         memory = backend.memory()
         num_blocks, self.max_model_len = plan_capacity(settings, architecture.max_positions, backend, memory)
         self.weights_memory = memory.weights

@@ -25,6 +25,8 @@ class EngineProtocol(Protocol):
     """The compute dtype. A rollout that has begun moves only between engines with the same one."""
     is_bit_exact: bool
     """Whether a token's log-probability has the same bits in any batch."""
+    kernel_check: str | None = None
+    """What the engine found as it checked its kernels, in a sentence for the worker's status."""
     block_size: int
     max_model_len: int
     max_num_seqs: int

@@ -86,6 +86,8 @@ class Backend(Protocol):
     """The compute dtype."""
     is_bit_exact: bool
     """Whether a token's log-probability has the same bits in any batch, drawn or scored."""
+    kernel_check: str | None
+    """What the check at start found, or why a faster back end is not in use."""
     block_size: int
     precision: Precision
     limits: BatchLimits

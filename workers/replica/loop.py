@@ -186,6 +186,7 @@ class EngineLoop:
             dtype=self._engine.dtype,
             block_size=self._engine.block_size,
             is_bit_exact=self._engine.is_bit_exact,
+            kernel_check=self._engine.kernel_check,
             counters={name: getattr(stats, name) - getattr(self._counted_from, name) for name in _COUNTERS},
             **{name: getattr(stats, name) for name in _GAUGES},
         )

@@ -57,6 +57,7 @@ class _Recording(NamedTuple):
 
 class CpuBackend:
     is_bit_exact = True
+    kernel_check: str | None = None
 
     def __init__(self, setup: Setup) -> None:
         self.architecture = setup.architecture

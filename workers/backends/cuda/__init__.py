@@ -1,9 +1,12 @@
 """The back end for NVIDIA GPUs: batch-invariant Triton kernels, replayed as CUDA graphs."""
 
 import importlib.util
+import logging
 
 from workers.backends.setup import Setup, Unsuitable
 from workers.model.interface import Backend
+
+logger = logging.getLogger(__name__)
 
 
 def open_cuda(setup: Setup) -> Backend:
@@ -16,6 +19,14 @@ def open_cuda(setup: Setup) -> Backend:
     from workers.backends.cuda.backend import CudaBackend
     from workers.backends.cuda.device import open_device
 
-    if setup.settings.kernels == "auto" and (fault := check.find_fault(setup)):
-        raise Unsuitable(fault)
-    return CudaBackend(setup, open_device(setup.device))
+    if setup.device != "cpu":
+        from workers.backends.cuda.gpu import usable_capability
+
+        usable_capability(int(setup.device.partition(":")[2]))
+    # The check ends before this process opens the device, which may allow only one process at a time.
+    finding = None if setup.settings.no_kernel_check else check.run(setup)
+    backend = CudaBackend(setup, open_device(setup.device))
+    if finding:
+        backend.is_bit_exact, backend.kernel_check = finding.has_equal_bits, str(finding)
+        logger.log(logging.INFO if finding.has_equal_bits else logging.WARNING, "checked the cuda kernels: %s", finding)
+    return backend

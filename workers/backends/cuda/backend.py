@@ -40,7 +40,9 @@ logger = logging.getLogger(__name__)
 
 class CudaBackend:
     max_overlap_rows = math.inf
-    is_bit_exact = True
+    is_bit_exact = False
+    """Only the check at start can show this of a device."""
+    kernel_check: str | None = None
 
     def __init__(self, setup: Setup, device: Device) -> None:
         self.device = device

@@ -1,134 +1,185 @@
-"""Compares the cuda back end with the portable one, on a small random model that has the served model's heads.
+"""The check at start. It runs the kernels on a small random model that has the served model's heads.
 
 It runs in a child process, because after a CUDA fault a process can do nothing more on that device.
 """
 
+import json
 import math
 import pickle
 import signal
 import subprocess
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
-from itertools import starmap
+from itertools import pairwise
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from orchestrator.checkpoints.architecture import Architecture
 from workers.backends.cuda.backend import CudaBackend
 from workers.backends.cuda.device import open_device
+from workers.backends.cuda.reference import Reference, ReferenceStaging
 from workers.backends.portable.sampler import sample
-from workers.backends.setup import Setup
-from workers.model.adapters import Adapter, group_by_target
+from workers.backends.setup import Setup, Unsuitable
+from workers.model.adapters import Adapter, Updates, group_by_target
 from workers.model.batch import AdaptedRows, Batch
 from workers.model.draws import MAX_TOP_LOGPROBS, PROCESSED, RAW, TEMPERED, Draws, greedy_draws
-from workers.model.interface import Backend
-from workers.model.weights import Weights, build_weights
+from workers.model.weights import NamedTensors, Weights, build_weights
 from workers.scheduling.scheduler import Scheduler
 from workers.scheduling.sequence import Sequence
 
 COMMAND = [sys.executable, "-P", "-m", "workers.backends.cuda.check"]
 TIMEOUT = 300.0
-_TOLERANCE = 0.08
-"""The error allowed in a row of logits, relative to its norm. 16-bit rounding stays below it; a wrong mask does not."""
+_MARGIN, _FLOAT32_ERROR = 3, 1e-4
+"""A log-probability may be off by this many times the most that rounding alone does to one, and by float32's error."""
 _VOCAB = MAX_TOP_LOGPROBS
 """With so few tokens, a draw can list them all."""
-_SEQUENCES, _BUDGET, _STEPS, _RANK = 8, 200, 7, 20
+_SEQUENCES, _BUDGET, _RANK = 8, 200, 20
+_LISTED_ROWS = 5
+"""The check reads the distributions at this many positions at the end of each chunk."""
 
 
 class Mismatch(Exception):
     pass
 
 
-def find_fault(setup: Setup) -> str | None:
-    """Why the cuda back end must not be used, in one line."""
+class Finding(NamedTuple):
+    error: float
+    """The largest difference between a log-probability and the reference's in float32."""
+    allowed: float
+    has_equal_bits: bool
+
+    def __str__(self) -> str:
+        bits = "equal" if self.has_equal_bits else "NOT equal"
+        return (
+            f"log-probabilities differ from float32's by up to {self.error:.2g}, where the dtype allows "
+            f"{self.allowed:.2g}; bits are {bits} alone, in a batch and scored as a prompt"
+        )
+
+
+class _Text(NamedTuple):
+    tokens: tuple[int, ...]
+    is_adapted: bool = False
+
+
+def run(setup: Setup) -> Finding:
+    """Raises `Unsuitable` if the kernels' results are wrong, or if there are none."""
     try:
         child = subprocess.run(COMMAND, input=pickle.dumps(setup), capture_output=True, timeout=TIMEOUT, check=False)
     except subprocess.TimeoutExpired:
-        return f"its check did not end within {TIMEOUT:g} s"
+        raise Unsuitable(f"its check did not end within {TIMEOUT:g} s") from None
     except OSError as error:
-        return f"its check could not start: {error}"
-    if child.returncode == 0:
-        return None
+        raise Unsuitable(f"its check could not start: {error}") from None
     said = (child.stdout.strip() or child.stderr.strip()).decode(errors="replace").splitlines()
-    return f"its check ended with status {child.returncode}" + (f": {said[-1]}" if said else "")
+    if child.returncode:
+        raise Unsuitable(f"its check ended with status {child.returncode}" + (f": {said[-1]}" if said else ""))
+    return Finding(*json.loads(said[-1]))
 
 
-def compare(served: Setup) -> None:
-    from workers.backends.portable.backend import PortableBackend  # Only the child process needs Paddle's operators.
-
+def compare(served: Setup) -> Finding:
     device = open_device(served.device)
-    length = device.tuning.split + 2
+    # Timing admits only tilings that give the bits of these. Small chunks give the sampler several.
+    device.tuning = replace(device.tuning, chunk=_VOCAB // 2)
+    length = device.tuning.split + 24
+    backend = CudaBackend(_small_setup(served, length), device)
+    model, blocks = backend.layout.architecture, _SEQUENCES * -(-length // backend.block_size)
+    tensors, updates = list(_random_tensors(model, backend.dtype)), _random_updates(model)
+    backend.allocate_kv(blocks)
+    weights = build_weights(tensors, model, backend.begin_staging())
+    backend.serve(weights)
+    adapter = backend.stage_adapter(updates)
+
+    long = _Text(tuple(np.random.default_rng(0).integers(_VOCAB, size=length).tolist()))
+    short, adapted = _Text((3, 1, 4, 15)), _Text((9, 2, 6, 5, 35), is_adapted=True)
+    # The crowd has a one-token prompt, an adapter, a chunked prefill, a fork, and a short tail after a prefix hit.
+    crowd = [(short, 1), (adapted, 2), (long, length - 3), (long, length - 3), (long, length - 1)]
+    found: dict[_Text, dict[int, list[np.ndarray]]] = {}
+    for prompts in (crowd, [(short, 1)], [(adapted, len(adapted.tokens))], [(long, length)]):
+        for text, position, logprobs in _follow(backend, weights, adapter, blocks, prompts):
+            found.setdefault(text, {}).setdefault(position, []).append(logprobs)
+
+    plain, errors, roundings = build_weights(tensors, model, ReferenceStaging()), [], []
+    for text, rows in found.items():
+        exact, rounded = (
+            Reference(model, updates if text.is_adapted else {}, dtype).logprobs(plain, list(text.tokens))[list(rows)]
+            for dtype in ("float32", backend.dtype)
+        )
+        errors += [np.abs(ways - expected).max() for ways, expected in zip(rows.values(), exact, strict=True)]
+        roundings.append(np.abs(rounded - exact).max())
+    equal = all(np.array_equal(*pair) for rows in found.values() for ways in rows.values() for pair in pairwise(ways))
+    finding = Finding(float(np.max(errors)), _MARGIN * float(max(roundings)) + _FLOAT32_ERROR, equal)
+    if not finding.error <= finding.allowed:
+        raise Mismatch(finding)
+    return finding
+
+
+def _small_setup(served: Setup, length: int) -> Setup:
     # The model has one layer of each kind, and one more so that it has at least two.
     kinds = [replace(layer, mlp=replace(layer.mlp, intermediate_size=256)) for layer in served.architecture.layers]
     model = replace(served.architecture, layers=(kinds[0], *dict.fromkeys(kinds)), vocab_size=_VOCAB)
-    limits = {"max_num_seqs": _SEQUENCES, "max_num_batched_tokens": _BUDGET, "max_model_len": length + _STEPS}
-    setup = served._replace(architecture=model, settings=served.settings.model_copy(update=limits))
-    expected = _logits(PortableBackend(setup), setup, length)
-    # With one processor to fill, even this small model gets the largest tiles. Small chunks give the sampler several.
-    for processors in {device.tuning.processors, 1}:
-        device.tuning = replace(device.tuning, processors=processors, chunk=_VOCAB // 2)
-        ours = _logits(CudaBackend(setup, device), setup, length)
-        error = (np.linalg.norm(ours - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
-        if not error < _TOLERANCE:
-            raise Mismatch(f"logits differ from the portable back end's by {error:.0%}")
+    limits = {"max_num_seqs": _SEQUENCES, "max_num_batched_tokens": _BUDGET, "max_model_len": length}
+    settings: Any = SimpleNamespace(**vars(served.settings) | limits | {"weights_memory": None})
+    return served._replace(architecture=model, settings=settings)
 
 
-def _serve_random_weights(backend: Backend, setup: Setup, seed: int) -> Weights:
-    random, shapes = np.random.default_rng(seed), setup.architecture.tensor_shapes()
-
-    def tensor(name: str, shape: tuple[int, ...]) -> tuple[str, np.ndarray]:
+def _random_tensors(model: Architecture, dtype: str) -> NamedTensors:
+    random = np.random.default_rng(0)
+    for name, shape in model.tensor_shapes().items():
         noise = random.standard_normal(shape, np.float32)
         values = noise / shape[1] ** 0.5 if len(shape) == 2 else 0.2 * noise + name.endswith("norm.weight")
-        return name, np.asarray(values).astype(setup.weights_dtype)
-
-    weights = build_weights(starmap(tensor, shapes.items()), setup.architecture, backend.begin_staging())
-    backend.serve(weights)
-    return weights
+        yield name, np.asarray(values).astype(dtype)
 
 
-def _random_adapter(backend: Backend, model: Architecture) -> Adapter:
+def _random_updates(model: Architecture) -> Updates:
     """The adapter changes every LoRA target."""
-    random, tensors = np.random.default_rng(0), {}
+    random, tensors = np.random.default_rng(1), {}
     for matmul in model.lora_targets:
         for name, outputs, _ in matmul.modules:
             a, b = (random.standard_normal(shape, np.float32) for shape in ((_RANK, matmul.inputs), (outputs, _RANK)))
             tensors[f"{name}.lora_A.weight"], tensors[f"{name}.lora_B.weight"] = a / matmul.inputs**0.5, b
             tensors[f"{name}.scale"] = np.full(1, 0.3 / _RANK**0.5, np.float32)
-    return backend.stage_adapter(group_by_target(tensors, model))
+    return group_by_target(tensors, model)
 
 
-def _logits(backend: Backend, setup: Setup, length: int) -> np.ndarray:
-    """Run a one-token prompt, a chunked prefill, a fork, a prefix hit and decoding over two splits, after an update.
-
-    In the last step, all rows but one have an adapter.
-    """
-    blocks = 4 * -(-(length + _STEPS) // backend.block_size)
+def _follow(
+    backend: CudaBackend, weights: Weights, adapter: Adapter, blocks: int, prompts: list[tuple[_Text, int]]
+) -> Iterator[tuple[_Text, int, np.ndarray]]:
+    """Prefill each text up to its prompt's length and decode the rest. Yield positions and their distributions."""
     scheduler = Scheduler(
         num_blocks=blocks, block_size=backend.block_size, max_num_seqs=_SEQUENCES, token_budget=_BUDGET
     )
-    long = [7 * index % _VOCAB for index in range(length)]
-    for prompt in ([3], long, long, [*long[: length // 2], 1, 2, 3]):
-        scheduler.add(Sequence(list(prompt), len(prompt)))
-    backend.allocate_kv(blocks)
-    for seed in range(2):
-        weights = _serve_random_weights(backend, setup, seed)
-    found, adapter = [], _random_adapter(backend, setup.architecture)
-    for turn in range(_STEPS):
-        plan = scheduler.plan()
+    texts = {Sequence(list(text.tokens[:length]), length): text for text, length in prompts}
+    for sequence in texts:
+        scheduler.add(sequence)
+    while (plan := scheduler.plan()).work:
         batch = Batch.from_plan(plan)
-        if turn == _STEPS - 1:
-            batch = batch._replace(adapters=(AdaptedRows(0, 1, len(batch.positions)),))
-        listing = greedy_draws(len(plan.work))
-        listing["source"], listing["num_top_logprobs"] = np.arange(len(listing)), _VOCAB
-        draws = (Draws(batch.bounds[1:] - 1, listing), _varied_draws(batch.bounds[-1:] - 1))
-        listed, drawn = backend.run(batch._replace(draws=draws), weights, [adapter] if batch.adapters else [])()
-        logits = np.take_along_axis(listed.top_logprobs, listed.top_ids.argsort(), 1)
-        for ours, defined in zip(drawn.columns, sample(logits[-1:].astype(np.float32), draws[1]).columns, strict=True):
-            if not np.allclose(ours, defined, rtol=0, atol=1e-3):
-                raise Mismatch(f"the sampler gave {ours.tolist()}, and the portable one {defined.tolist()}")
-        found.append(logits - logits.mean(axis=1, keepdims=True))
-        scheduler.commit(plan, range(10 * turn, 10 * turn + len(plan.draws)))
-    return np.concatenate(found)
+        chunks = [(texts[work[0]], *bounds) for work, bounds in zip(plan.work, pairwise(batch.bounds), strict=True)]
+        listed = {row: text for text, start, end in chunks for row in range(start, end)[-_LISTED_ROWS:]}
+        adapted = tuple(AdaptedRows(0, start, end) for text, start, end in chunks if text.is_adapted)
+        logprobs = _distributions(backend, batch._replace(adapters=adapted), list(listed), weights, adapter)
+        yield from zip(listed.values(), batch.positions[list(listed)].tolist(), logprobs, strict=True)
+        following = [texts[sequence].tokens[len(sequence.tokens) :] for sequence in plan.drawing]
+        scheduler.commit(plan, [tokens[0] if tokens else 0 for tokens in following])
+        for sequence, tokens in zip(plan.drawing, following, strict=True):
+            if not tokens:
+                scheduler.remove(sequence)
+
+
+def _distributions(
+    backend: CudaBackend, batch: Batch, rows: list[int], weights: Weights, adapter: Adapter
+) -> np.ndarray:
+    """Run the batch, and return all the log-probabilities of these rows. The last row also tests the sampler."""
+    listing = greedy_draws(len(rows))
+    listing["source"], listing["num_top_logprobs"] = np.arange(len(rows)), _VOCAB
+    draws = (Draws(np.array(rows), listing), _varied_draws(np.array(rows[-1:])))
+    listed, drawn = backend.run(batch._replace(draws=draws), weights, [adapter] if batch.adapters else [])()
+    logprobs = np.take_along_axis(listed.top_logprobs, listed.top_ids.argsort(), 1)
+    for ours, defined in zip(drawn.columns, sample(logprobs[-1:].astype(np.float32), draws[1]).columns, strict=True):
+        if not np.allclose(ours, defined, rtol=0, atol=_FLOAT32_ERROR):
+            raise Mismatch(f"the sampler gave {ours.tolist()}, and the portable one {defined.tolist()}")
+    return logprobs
 
 
 def _varied_draws(logit_rows: np.ndarray) -> Draws:
@@ -143,7 +194,7 @@ def _varied_draws(logit_rows: np.ndarray) -> Draws:
 def main() -> None:
     signal.alarm(math.ceil(TIMEOUT))  # If the engine is stopped meanwhile, nothing else ends a check that hangs.
     try:
-        compare(pickle.load(sys.stdin.buffer))
+        print(json.dumps(compare(pickle.load(sys.stdin.buffer))))
     except Exception as error:
         print(" ".join(f"{type(error).__name__}: {error}".split())[:500])
         sys.exit(1)

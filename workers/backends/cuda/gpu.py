@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 import triton
 from cuda.bindings import driver
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.backends.nvidia.driver import CudaDriver
 
+from orchestrator.errors import StartupError
 from workers.backends import host
 from workers.backends.allocators import Allocator, Buffer
 from workers.backends.cuda.launch import Launch
@@ -36,20 +38,35 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
+def _attribute(index: int, name: str) -> int:
+    attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(call(driver.cuDeviceGetAttribute, attribute, call(driver.cuDeviceGet, index)))
+
+
+def usable_capability(index: int) -> int:
+    """The GPU's compute capability, if the kernels can run there. This opens no context."""
+    call(driver.cuInit, 0)
+    major, minor = (_attribute(index, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+    if (capability := 10 * major + minor) < _OLDEST_CAPABILITY:
+        raise Unsuitable(f"it needs compute capability 8.0 or later, and this GPU has {major}.{minor}")
+    # A driver loads the code of any assembler of its own major version of CUDA, or of an earlier one.
+    needed, version = int(get_ptxas(capability).version.partition(".")[0]), call(driver.cuDriverGetVersion)
+    if version // 1000 < needed:
+        # `Unsuitable` would make --kernels auto serve far more slowly, on a GPU that only needs an update.
+        raise StartupError(
+            f"NVIDIA's driver is too old: it supports CUDA {version // 1000}.{version % 1000 // 10}, and the kernels "
+            f"for this GPU need CUDA {needed}. Update the driver, or give --kernels portable, which is much slower"
+        )
+    return capability
+
+
 class Gpu:
     def __init__(self, index: int, allocator: Allocator) -> None:
         self._library = allocator
         self._capturing = threading.RLock()
         """Taking or freeing memory may wait for the whole device, which would spoil a capture on another thread."""
-        call(driver.cuInit, 0)
-        device = call(driver.cuDeviceGet, index)
-        major, minor, processors = (
-            call(driver.cuDeviceGetAttribute, getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
-            for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
-        )
-        self._capability = 10 * major + minor
-        if self._capability < _OLDEST_CAPABILITY:
-            raise Unsuitable(f"it needs compute capability 8.0 or later, and this GPU has {major}.{minor}")
+        self._capability = usable_capability(index)
+        device, processors = call(driver.cuDeviceGet, index), _attribute(index, "MULTIPROCESSOR_COUNT")
         self.id = call(driver.cuDeviceGetUuid, device).bytes.hex()
         self.tuning = Tuning.for_gpu(self._capability, processors)
         # Paddle uses the primary context too, so its memory is valid in it.
@@ -115,11 +132,13 @@ class Gpu:
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         with self._capturing, _no_collection():
             call(driver.cuStreamBeginCapture, self._stream, mode)
-            for launch in launches:
-                constants = (launch.constants[name] for name in launch.kernel.arg_names[len(launch.pointers) :])
-                arguments = (*(pointer.address for pointer in launch.pointers), *constants)
-                self._compiled[launch.variant][launch.grid](*arguments, stream=int(self._stream))
-            graph = call(driver.cuStreamEndCapture, self._stream)
+            try:
+                for launch in launches:
+                    constants = (launch.constants[name] for name in launch.kernel.arg_names[len(launch.pointers) :])
+                    arguments = (*(pointer.address for pointer in launch.pointers), *constants)
+                    self._compiled[launch.variant][launch.grid](*arguments, stream=int(self._stream))
+            finally:  # A stream that went on capturing would run nothing more.
+                graph = call(driver.cuStreamEndCapture, self._stream)
         executable = call(driver.cuGraphInstantiate, graph, 0)
         call(driver.cuGraphDestroy, graph)
         call(driver.cuGraphUpload, executable, self._stream)

@@ -65,6 +65,7 @@ class PortableStaging:
 class PortableBackend:
     dtype = "float32"
     is_bit_exact = False
+    kernel_check: str | None = None
     max_overlap_rows: float = 0
 
     def __init__(self, setup: Setup) -> None:
