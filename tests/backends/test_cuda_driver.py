@@ -1,9 +1,11 @@
 """What lies between the kernels and a GPU: the driver's rules, the assembler's hazard and Paddle's devices."""
 
+import os
 import subprocess
 import sys
 
 import pytest
+from triton import knobs
 
 from tests.gpu import stand_in
 from tests.gpu.hazards import overwritten_inputs
@@ -40,6 +42,35 @@ WAIT, LEAVE_ONE = "WARPGROUP.DEPBAR.LE gsb0, 0x0", "WARPGROUP.DEPBAR.LE gsb0, 0x
 def test_a_write_is_a_hazard_until_the_instruction_that_reads_the_register_has_been_waited_for(lines, is_faulty):
     code = ".L_x_0:\n" + "".join(f"    /*{16 * at:04x}*/    {line} ;\n" for at, line in enumerate([*lines, "EXIT"]))
     assert bool(overwritten_inputs(code)) == is_faulty
+
+
+WITNESS = """
+import triton, triton.language as tl
+from tests.gpu.compile import inspect
+from workers.backends.cuda.launch import Launch, Pointer
+
+@triton.jit
+def doubled_matmul(left, right, target):
+    rows, inputs, sums = tl.arange(0, 64), tl.arange(0, 32), tl.zeros((64, 64), tl.float32)
+    for start in range(0, 4096, 32):
+        places = start + rows[:, None] * 4096 + inputs[None, :]
+        sums = tl.dot(2 * tl.load(left + places), tl.trans(tl.load(right + places)), sums)
+    tl.store(target + rows[:, None] * 64 + rows[None, :], sums)
+
+pointers = (Pointer(0, "float16"), Pointer(0, "float16"), Pointer(0, "float32"))
+print(inspect(Launch(doubled_matmul, (1, 1, 1), pointers, {}, stages=3), 90)[1])
+"""
+
+
+def test_compiling_finds_the_hazard_that_cuda_12_assembles_and_cuda_13_does_not(tmp_path):
+    (script := tmp_path / "witness.py").write_text(WITNESS)
+
+    def faults(assembler):
+        variables = {"TRITON_INTERPRET": "0", "TRITON_PTXAS_BLACKWELL_PATH": assembler.path, "PYTHONPATH": str(ROOT)}
+        return subprocess.check_output([sys.executable, script], env=os.environ | variables, text=True)
+
+    assert "overwrites the inputs of a running HGMMA" in faults(knobs.nvidia.ptxas)
+    assert faults(knobs.nvidia.ptxas_blackwell) == "[]\n"
 
 
 def test_paddle_is_kept_to_the_workers_gpu_before_it_opens_one(monkeypatch):
