@@ -5,6 +5,7 @@ It runs in a child process, because after a CUDA fault a process can do nothing 
 
 import json
 import math
+import os
 import pickle
 import signal
 import subprocess
@@ -194,10 +195,11 @@ def _varied_draws(logit_rows: np.ndarray) -> Draws:
 def main() -> None:
     signal.alarm(math.ceil(TIMEOUT))  # If the engine is stopped meanwhile, nothing else ends a check that hangs.
     try:
-        print(json.dumps(compare(pickle.load(sys.stdin.buffer))))
+        print(json.dumps(compare(pickle.load(sys.stdin.buffer))), flush=True)
     except Exception as error:
         print(" ".join(f"{type(error).__name__}: {error}".split())[:500])
         sys.exit(1)
+    os._exit(0)  # What the GPU's libraries do or print as they shut down must not count against the kernels.
 
 
 if __name__ == "__main__":
