@@ -65,7 +65,7 @@ class Gpu:
         self._library = allocator
         self._capturing = threading.RLock()
         """Taking or freeing memory may wait for the whole device, which would spoil a capture on another thread."""
-        self._capability = usable_capability(index)
+        self._capability = capability = usable_capability(index)
         device, processors = call(driver.cuDeviceGet, index), _attribute(index, "MULTIPROCESSOR_COUNT")
         self.id = call(driver.cuDeviceGetUuid, device).bytes.hex()
         self.tuning = Tuning.for_gpu(self._capability, processors)
@@ -75,6 +75,7 @@ class Gpu:
         # Triton would otherwise ask PyTorch for the driver and the device, which fails if that PyTorch has no CUDA.
         launcher = CudaDriver()
         launcher.get_current_device = lambda: index
+        launcher.get_device_capability = lambda _: divmod(capability, 10)
         triton.runtime.driver.set_active(launcher)
         flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value
         self._stream, self._loading_stream = (call(driver.cuStreamCreate, flags) for _ in range(2))
