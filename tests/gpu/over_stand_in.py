@@ -76,6 +76,13 @@ def test_an_engine_serves_updates_and_sleeps_within_the_drivers_rules(monkeypatc
     assert faults() == before
 
 
+def test_a_device_that_is_opened_again_frees_what_was_left_on_it():
+    open_device("gpu:1").allocate(60 << 30)
+    device = open_device("gpu:1")
+    device.trim()
+    assert device.free_memory() > 60 << 30
+
+
 def test_the_check_at_start_refuses_a_device_that_computes_nothing():
     with pytest.raises(StartupError, match="--kernels cuda cannot be used: its check ended with status 1: Mismatch"):
         start(no_kernel_check=False)

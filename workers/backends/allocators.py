@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import dataclass
+from functools import cache
 from importlib.util import find_spec
 from typing import Any, Protocol
 
@@ -72,7 +73,9 @@ class DriverAllocator:
             call(self._driver.cuMemFree, self._unused.pop())
 
 
+@cache
 def open_allocator(device: str) -> Allocator:
+    """A process has one for each device, so it can also free what an earlier engine has left."""
     if find_spec("paddle"):
         return PaddleAllocator(device)
     return NumpyAllocator() if device == "cpu" else DriverAllocator()
