@@ -53,10 +53,11 @@ def test_kernels_compile_for_real_gpus(capability, only, count):
 
 def test_compiling_finds_spills_too_much_shared_memory_and_other_instructions():
     code = """
-from tests.gpu.compile import Tuning, inspect, rounding
-from workers.backends.cuda.tuning import Tiling
-for tiling, capability in ((Tiling(128, 128, 2, 5), 89), (Tiling(16, 32, 4, 2), 90)):
-    print(inspect(*rounding.probes(Tuning(1, (tiling,), 64), "float16", 0), capability)[1])
+from tests.gpu.compile import inspect, variants
+matmul = next(launch for launch in variants("Qwen3-0.6B", "float16", 90).values() if "ACTION" in launch.constants)
+for rows, outputs, warps, stages, capability in ((128, 128, 2, 5, 89), (16, 32, 4, 2, 90)):
+    constants = matmul.constants | {"TILE_ROWS": rows, "TILE_OUTPUTS": outputs}
+    print(inspect(matmul._replace(constants=constants, warps=warps, stages=stages), capability)[1])
 """
     _, output = run_python("-c", code, interpreted=False)
     assert all(fault in output for fault in ("spills", "bytes of shared memory", "['HMMA'], not HGMMA")), output

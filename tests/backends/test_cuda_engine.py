@@ -14,8 +14,6 @@ from tests.engine.test_rescoring import PENALTIES, rescored
 from tests.tiny import write_tiny_model
 from workers.backends import table
 from workers.backends.cuda import check, interpreter, open_cuda
-from workers.backends.cuda.interpreter import Interpreter
-from workers.backends.cuda.tuning import SINGLE_TILING
 from workers.backends.setup import Setup, Unsuitable
 from workers.engine import Engine
 from workers.model import draws
@@ -204,23 +202,6 @@ def test_the_pool_leaves_room_for_what_the_graphs_were_measured_to_take(old, sha
     monkeypatch.setattr(shared_device, "capture", costly_capture)
     # There are seven graphs of layers and five of heads, each with and without adapters, and one that copies blocks.
     assert plain - pool_bytes() == pytest.approx(0.9 * 0.9 * (25 << 20), rel=0.01)
-
-
-def test_a_device_whose_tilings_round_differently_gets_one_tiling(old, monkeypatch, caplog):
-    capture = Interpreter.capture
-
-    def uneven_capture(device, launches):
-        uneven = [
-            one._replace(constants=one.constants | {"TILE_INPUTS": 32})
-            if one.constants.get("TILE_ROWS") == 128
-            else one
-            for one in launches
-        ]
-        return capture(device, uneven)
-
-    monkeypatch.setattr(Interpreter, "capture", uneven_capture)
-    assert start(old, kernels="cuda").backend.tuning.tilings == (SINGLE_TILING,)
-    assert "do not round alike" in caplog.text
 
 
 def test_back_ends_can_list_as_many_top_logprobs_as_a_rollout_may_ask_for():

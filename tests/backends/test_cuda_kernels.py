@@ -12,7 +12,6 @@ from tests.backends.sampler_cases import assert_drawn_as_defined, sampler_cases
 from tests.engine.driving import Run, generate, rollout, start
 from tests.tiny import write_tiny_model
 from workers.backends.cuda import attention, workspace
-from workers.backends.cuda import backend as cuda_backend
 from workers.backends.cuda.attention import plan_attention
 from workers.backends.cuda.step import Addresses, CudaStep, Part
 from workers.backends.portable.backend import PortableStep
@@ -168,9 +167,7 @@ def test_a_group_reads_its_shared_split_once_and_keeps_its_bits(alone, monkeypat
     # 33 samples of two heads need a second tile. The neighbour shares blocks with them, but no whole split.
     prompt, plans = [*one.prompt_token_ids, *range(7)], []
     crowd = [rollout(prompt[:120] + prompt[:14], max_tokens=2), rollout(prompt, n=33, max_tokens=2)]
-    monkeypatch.setattr(
-        cuda_backend, "plan_attention", lambda *asked: plans.append(plan_attention(*asked)) or plans[-1]
-    )
+    monkeypatch.setattr(attention, "plan_attention", lambda *asked: plans.append(plan_attention(*asked)) or plans[-1])
     together = Run(start(folder, kernels="cuda", block_size=7), *crowd).finish()
     first_split = sorted(task[:2] for task in plans[1].tasks.tolist() if task[2] == 0)
     assert first_split == [[0, 2], [2, 64], [66, 2]]

@@ -16,9 +16,8 @@ import triton
 from benchmarks.gpu.models import CONFIGS
 from orchestrator.checkpoints.architecture import Architecture
 from tests.gpu.hazards import overwritten_inputs
-from workers.backends.cuda import rounding
-from workers.backends.cuda.step import every_graph
-from workers.backends.cuda.tuning import SINGLE_TILING, Tuning
+from workers.backends.cuda.step import every_launch
+from workers.backends.cuda.tuning import Tuning
 from workers.backends.cuda.workspace import Layout
 
 
@@ -42,10 +41,7 @@ def variants(model, dtype, capability):
     architecture = Architecture.from_config(CONFIGS[model])
     layout = Layout(architecture, dtype, 16, 16_384, 1024, architecture.max_positions)
     tunings = [Tuning.for_gpu(capability, processors) for processors in GPUS[capability].processors]
-    launches = rounding.probes(tunings[0], dtype, 0)
-    for tuning in (*tunings, Tuning(1, (SINGLE_TILING,), tunings[0].tile_keys)):
-        launches += [launch for graph in every_graph(layout, tuning).values() for launch in graph]
-    return {launch.variant: launch for launch in launches}
+    return {launch.variant: launch for tuning in tunings for launch in every_launch(layout, tuning)}
 
 
 def inspect(launch, capability):

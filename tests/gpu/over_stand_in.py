@@ -42,7 +42,7 @@ def copying(address, grid=(1, 1, 1)):
 
 def test_an_engine_serves_updates_and_sleeps_within_the_drivers_rules(monkeypatch):
     for_gpu, before = Tuning.for_gpu, faults()
-    monkeypatch.setattr(Tuning, "for_gpu", lambda *gpu: for_gpu(*gpu))
+    monkeypatch.setattr(Tuning, "for_gpu", lambda *gpu: for_gpu(*gpu).untimed())
     engine = start()
     device = engine.backend.device
     engine.assign("adapted", engine.lanes[""].weights, models.random_adapter(engine, 16), "0", 0, keep_kv=False)

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workers.backends.cuda.tuning import TILE_QUERIES
-from workers.backends.cuda.workspace import SPARE_PARTIALS
+from workers.backends.cuda.tuning import TILE_QUERIES, Tuning
+from workers.backends.cuda.workspace import SPARE_PARTIALS, Layout
 from workers.model.batch import Batch
 
 
@@ -14,6 +14,13 @@ class AttentionWork(NamedTuple):
 
     tasks: np.ndarray
     first_partials: np.ndarray
+
+
+def attention_inputs(batch: Batch, layout: Layout, tuning: Tuning) -> dict[str, np.ndarray]:
+    """What attention's kernels read of a batch, by the name of its array in the workspace."""
+    work = plan_attention(batch, layout.group, layout.block_size, tuning.split)
+    tables = {"positions": batch.positions, "table_starts": batch.table_starts, "block_tables": batch.block_tables}
+    return tables | {"task_counts": np.array([len(work.tasks)])} | work._asdict()
 
 
 def plan_attention(batch: Batch, group: int, block_size: int, split: int) -> AttentionWork:

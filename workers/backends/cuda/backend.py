@@ -1,26 +1,23 @@
 """The cuda back end's side of the interface."""
 
-import logging
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 
 from orchestrator.errors import StartupError, UpdateRefused
 from workers.backends.allocators import Buffer
 from workers.backends.cuda.adapters import adapter_tasks, pack_adapter, packed_bytes
-from workers.backends.cuda.attention import plan_attention
+from workers.backends.cuda.attention import attention_inputs
 from workers.backends.cuda.device import Device
 from workers.backends.cuda.launch import Launch, Pointer
 from workers.backends.cuda.reservations import Reservation
-from workers.backends.cuda.rounding import tilings_round_alike
 from workers.backends.cuda.staging import CudaStaging
-from workers.backends.cuda.step import Addresses, Part, every_graph
+from workers.backends.cuda.step import Addresses, Part, every_step
+from workers.backends.cuda.timing import tune
 from workers.backends.cuda.transfers import Transfers
-from workers.backends.cuda.tuning import SINGLE_TILING
 from workers.backends.cuda.workspace import Layout, graph_rows
 from workers.backends.setup import CUDA_LIMITS, Setup
 from workers.model.adapters import Adapter, Updates
@@ -34,8 +31,6 @@ _USABLE_SHARE = 0.9
 """The default pool leaves a tenth of the spare memory to the driver, and to other programs."""
 _ADAPTERS_SHARE = 0.1
 """Without --weights-memory, this much of what the pool could take is kept for adapters."""
-
-logger = logging.getLogger(__name__)
 
 
 class CudaBackend:
@@ -53,10 +48,7 @@ class CudaBackend:
         self._settings, self._asked_budget = setup.settings, setup.asked_weights_memory(self._weight_bytes)
         self._reservation = Reservation(device.id)
         self._reservation.reserve(fixed=(self._asked_budget or self._weight_bytes) + layout.workspace_bytes, pool=0)
-        self.tuning = device.tuning
-        if not tilings_round_alike(device, self.dtype):
-            logger.warning("this GPU's matmul tilings do not round alike; using one for every batch, which is slower")
-            self.tuning = replace(self.tuning, tilings=(SINGLE_TILING,))
+        self.tuning = tune(device, layout, self._allocate, self._reservation.exclusive(f"timing-{device.id}"))
         self._graph_bytes = self._measure_graphs()
         self._served: dict[Weights, Buffer] = {}
         self._spare_pinned: list[np.ndarray] = []
@@ -148,16 +140,11 @@ class CudaBackend:
         self._transfers.rotate()
         self._transfers[0].reset()
         rows = len(batch.positions)
-        work = plan_attention(batch, self.layout.group, self.block_size, self.tuning.split)
         self._upload(
-            batch_counts=np.array([rows, len(work.tasks), len(batch.copies)]),
+            batch_counts=np.array([rows, len(batch.copies)]),
             token_ids=batch.token_ids,
-            positions=batch.positions,
-            table_starts=batch.table_starts,
-            block_tables=batch.block_tables,
-            tasks=work.tasks,
-            first_partials=work.first_partials,
             copies=np.array(batch.copies),
+            **attention_inputs(batch, self.layout, self.tuning),
         )
         if batch.adapters:
             self._upload_tasks(batch.adapters, adapters)
@@ -207,7 +194,7 @@ class CudaBackend:
     def launches(self, part: Part, weights: Weights) -> list[Launch]:
         assert self._workspace and self._pool
         addresses = Addresses(self._served[weights].address, self._workspace.address, self._pool.address)
-        return part.launches(self.layout, self.tuning, addresses, weights)
+        return part.step(self.layout, self.tuning, addresses, weights).launches
 
     def _replay(self, part: Part, weights: Weights) -> None:
         key = self._served[weights], part
@@ -217,7 +204,7 @@ class CudaBackend:
 
     def _measure_graphs(self) -> int:
         """Load every kernel, and return what all the graphs take together. Kernels allocate nothing as they run."""
-        graphs = every_graph(self.layout, self.tuning).values()
+        graphs = [step.launches for step in every_step(self.layout, self.tuning).values()]
         self.device.load([launch for launches in graphs for launch in launches])
         with self._reservation.exclusive():
             before = self.device.free_memory()

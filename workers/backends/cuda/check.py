@@ -82,7 +82,7 @@ def run(setup: Setup) -> Finding:
 def compare(served: Setup) -> Finding:
     device = open_device(served.device)
     # Timing admits only tilings that give the bits of these. Small chunks give the sampler several.
-    device.tuning = replace(device.tuning, chunk=_VOCAB // 2)
+    device.tuning = replace(device.tuning.untimed(), chunk=_VOCAB // 2)
     length = device.tuning.split + 24
     backend = CudaBackend(_small_setup(served, length), device)
     model, blocks = backend.layout.architecture, _SEQUENCES * -(-length // backend.block_size)

@@ -15,6 +15,8 @@ class Device(Allocator, Protocol):
 
     id: str
     """It is the same in every process that uses this device."""
+    kind: str
+    """Its model, its driver and its assembler. Devices of one kind run the same code at the same speed."""
     tuning: Tuning
 
     def free_memory(self) -> int:

@@ -68,6 +68,9 @@ class Gpu:
         self._capability = capability = usable_capability(index)
         device, processors = call(driver.cuDeviceGet, index), _attribute(index, "MULTIPROCESSOR_COUNT")
         self.id = call(driver.cuDeviceGetUuid, device).bytes.hex()
+        name = call(driver.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
+        assembler = get_ptxas(self._capability).version
+        self.kind = f"{name}, {processors} processors, driver {call(driver.cuDriverGetVersion)}, ptxas {assembler}"
         self.tuning = Tuning.for_gpu(self._capability, processors)
         # Paddle uses the primary context too, so its memory is valid in it.
         self._context = call(driver.cuDevicePrimaryCtxRetain, device)

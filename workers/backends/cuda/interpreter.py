@@ -26,6 +26,8 @@ MEMORY = 4 << 30
 
 
 class Interpreter:
+    kind = "interpreter"
+
     def __init__(self, allocator: Allocator) -> None:
         _adapt_interpreter()
         self.id = f"interpreter-{uuid.uuid4().hex}"

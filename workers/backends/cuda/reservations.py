@@ -42,9 +42,9 @@ class Reservation:
             self._save()
 
     @contextmanager
-    def exclusive(self) -> Iterator[None]:
-        """While one worker measures or takes memory in this block, no other does."""
-        with (self._folder / "lock").open("a") as lock:
+    def exclusive(self, name: str = "lock") -> Iterator[None]:
+        """While one worker measures or takes memory in this block, no other does. Another name is another lock."""
+        with (self._folder / name).open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 

@@ -1,6 +1,7 @@
 """The decoder's calls as launches. They name addresses only, so they serve every batch of up to their height."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +12,8 @@ from workers.backends.cuda.kernels import adapters, attention, matmul, sampler
 from workers.backends.cuda.kernels import rows as row_kernels
 from workers.backends.cuda.launch import Launch, Pointer
 from workers.backends.cuda.staging import Matrix
-from workers.backends.cuda.tuning import ADAPTED_ROWS, TILE_INPUTS, TILE_QUERIES, TILE_RANKS, Tiling, Tuning
-from workers.backends.cuda.workspace import SMALLEST_GRAPH, Layout, graph_rows
+from workers.backends.cuda.tuning import ADAPTED_ROWS, TILE_QUERIES, TILE_RANKS, Problem, Tiling, Tuning
+from workers.backends.cuda.workspace import Layout, graph_heights
 from workers.model import decoder
 from workers.model.draws import Draws, greedy_draws
 from workers.model.weights import Weights
@@ -32,27 +33,30 @@ class Addresses(NamedTuple):
     pool: int
 
 
+_NOWHERE = Addresses(0, 0, 0)
+"""Launches with these addresses can be compiled and captured, but must never run."""
+
+
 class Rows(NamedTuple):
     values: Pointer
     height: Pointer
     """Where the device holds the number of rows."""
 
 
-def matmul_launch(
-    tiling: Tiling, height: int, rows: Rows, weight: Pointer, bias: Pointer | None, target: Pointer, **constants: Any
-) -> Launch:
-    tiles = -(-height // tiling.rows)
-    together = min(tiles, _ROW_TILES_TOGETHER)
-    grid = (together, -(-constants["OUTPUTS"] // tiling.outputs), -(-tiles // together))
-    constants |= {"TILE_ROWS": tiling.rows, "TILE_OUTPUTS": tiling.outputs, "TILE_INPUTS": TILE_INPUTS}
-    pointers = (rows.height, rows.values, weight, bias or weight, target)
-    constants["HAS_BIAS"] = bias is not None
-    return Launch(matmul.matmul, grid, pointers, constants, tiling.warps, tiling.stages)
+class Choice(NamedTuple):
+    """A launch that can be made with any of several tilings."""
+
+    problem: Problem
+    tilings: tuple[Tiling, ...]
+    launch: Callable[[Tiling], Launch]
+    writes: tuple[Pointer, ...]
+    """The arrays of the workspace that hold its result."""
 
 
 class CudaStep:
     def __init__(self, layout: Layout, tuning: Tuning, addresses: Addresses, height: int, adapted: bool) -> None:
         self.launches: list[Launch] = []
+        self.choices: list[Choice] = []
         self._layout, self._tuning, self._addresses, self._height = layout, tuning, addresses, height
         self._model, self._adapted = layout.architecture, adapted
         self._arrays = layout.pointers(addresses.workspace)
@@ -104,7 +108,15 @@ class CudaStep:
         )
         # Two programs fit on a processor at once. They take the tasks in turn.
         grid = (spec.num_kv_heads, max(2 * tuning.processors // spec.num_kv_heads, 1), 1)
-        pointers = (qkv.height.skip(1), arrays["tasks"], *tables, arrays["first_partials"], qkv.values, pool, *partials)
+        pointers = (
+            arrays["task_counts"],
+            arrays["tasks"],
+            *tables,
+            arrays["first_partials"],
+            qkv.values,
+            pool,
+            *partials,
+        )
         tiles = {"SPLIT": tuning.split, "TILE_QUERIES": TILE_QUERIES, "TILE_KEYS": tuning.tile_keys}
         scale = {"SCALE": math.log2(math.e) / math.sqrt(spec.head_dim)}
         self.launches.append(Launch(attention.attend, grid, pointers, paged | tiles | scale, stages=3))
@@ -130,10 +142,18 @@ class CudaStep:
 
     def copy_blocks(self) -> None:
         layout, width = self._layout, math.gcd(*self._layout.kv.layer_values)
-        pointers = (self.hidden.height.skip(2), self._arrays["copies"], Pointer(self._addresses.pool, layout.dtype))
+        pointers = (self.hidden.height.skip(1), self._arrays["copies"], Pointer(self._addresses.pool, layout.dtype))
         constants = {"PIECES": layout.kv.block_values // width, "WIDTH": width, "TILE": 4096}
         grid = (constants["PIECES"], -(-self._tuning.processors // 8), 1)
         self.launches.append(Launch(row_kernels.copy_blocks, grid, pointers, constants))
+
+    def choose(self, kernel: str, launch: Callable[[Tiling], Launch], *writes: Pointer) -> None:
+        """Add a launch with the tiling that was timed fastest of `Tuning.candidates[kernel]`."""
+        tilings = self._tuning.candidates[kernel]
+        sizes = (f"{name}={value}" for name, value in launch(tilings[0]).constants.items() if "TILE" not in name)
+        problem = Problem(kernel, " ".join([*sizes, writes[0].dtype]), self._height)
+        self.choices.append(Choice(problem, tilings, launch, writes))
+        self.launches.append(launch(self._tuning.chosen.get(problem, tilings[0])))
 
     def _weight(self, offset: int) -> Pointer:
         return Pointer(self._addresses.weights + offset, self._layout.dtype)
@@ -155,10 +175,18 @@ class CudaStep:
 
     def _matmul(self, rows: Rows, matrix: Matrix, target: Pointer, action: Any) -> Rows:
         spec, weight = matrix.spec, self._weight(matrix.offset)
-        tiling = self._tuning.tiling(self._height, spec.outputs)
-        bias = None if matrix.bias_offset is None else self._weight(matrix.bias_offset)
-        sizes = {"INPUTS": spec.inputs, "OUTPUTS": spec.outputs, "ACTION": action.value}
-        self.launches.append(matmul_launch(tiling, self._height, rows, weight, bias, target, **sizes))
+        bias = weight if matrix.bias_offset is None else self._weight(matrix.bias_offset)
+        pointers, height = (rows.height, rows.values, weight, bias, target), self._height
+        sizes = {"INPUTS": spec.inputs, "OUTPUTS": spec.outputs, "HAS_BIAS": spec.bias, "ACTION": action.value}
+
+        def launch(tiling: Tiling) -> Launch:
+            row_tiles = -(-height // tiling.rows)
+            together = min(row_tiles, _ROW_TILES_TOGETHER)
+            grid = (together, -(-spec.outputs // tiling.columns), -(-row_tiles // together))
+            tile = {"TILE_ROWS": tiling.rows, "TILE_OUTPUTS": tiling.columns, "TILE_INPUTS": tiling.depth}
+            return Launch(matmul.matmul, grid, pointers, sizes | tile, tiling.warps, tiling.stages)
+
+        self.choose("matmul", launch, target)
         if self._adapted:
             self._add_updates(rows, spec, target)
         return rows._replace(values=target)
@@ -169,7 +197,7 @@ class CudaStep:
         programs, modules = min(_TASK_PROGRAMS, tuning.processors), len(spec.modules)
         stride = 2 if spec.gated else 1  # The outputs of a gated matmul's two modules alternate.
         grid = (programs, adapters.MOST_RANKS // TILE_RANKS, modules)
-        sizes = tile | {"INPUTS": spec.inputs, "TILE_INPUTS": TILE_INPUTS}
+        sizes = tile | {"INPUTS": spec.inputs, "TILE_INPUTS": 64}
         self.launches.append(Launch(adapters.shrink, grid, (*tasks, rows.values, arrays["reduced"]), sizes, stages=4))
         grid = (programs, -(-spec.outputs // stride // tuning.tile_expanded), modules)
         sizes = tile | {"WIDTH": spec.outputs, "STRIDE": stride, "TILE_OUTPUTS": tuning.tile_expanded}
@@ -185,7 +213,7 @@ class Part(NamedTuple):
     adapted: bool = False
     """Every matmul then looks for updates in the rows' adapters, so one graph serves all adapters."""
 
-    def launches(self, layout: Layout, tuning: Tuning, addresses: Addresses, weights: Weights) -> list[Launch]:
+    def step(self, layout: Layout, tuning: Tuning, addresses: Addresses, weights: Weights) -> CudaStep:
         step = CudaStep(layout, tuning, addresses, self.height, self.adapted)
         if self.name == "layers":
             decoder.run_layers(step, weights)
@@ -193,16 +221,22 @@ class Part(NamedTuple):
             decoder.run_head(step, weights, step.hidden, [_ANY_DRAWS])
         else:
             step.copy_blocks()
-        return step.launches
+        return step
 
 
-def every_graph(layout: Layout, tuning: Tuning) -> dict[Part, list[Launch]]:
-    """All that an engine may come to launch, with addresses that must never be used."""
+def every_step(layout: Layout, tuning: Tuning, addresses: Addresses = _NOWHERE) -> dict[Part, CudaStep]:
+    """All that an engine may come to launch."""
     parts = [Part("copies", 0)]
     for name, most in (("layers", layout.max_rows), ("head", layout.max_draws)):
-        doublings = (graph_rows(most) // SMALLEST_GRAPH).bit_length()
-        parts += [
-            Part(name, SMALLEST_GRAPH << power, adapted) for power in range(doublings) for adapted in (False, True)
-        ]
+        parts += [Part(name, height, adapted) for height in graph_heights(most) for adapted in (False, True)]
     weights = Weights.of(layout.architecture, layout.offsets.of, None)
-    return {part: part.launches(layout, tuning, Addresses(0, 0, 0), weights) for part in parts}
+    return {part: part.step(layout, tuning, addresses, weights) for part in parts}
+
+
+def every_launch(layout: Layout, tuning: Tuning) -> list[Launch]:
+    """A launch of each variant that an engine may compile for its steps, whatever its timing chooses."""
+    steps = every_step(layout, tuning).values()
+    choices = {choice.problem: choice for step in steps for choice in step.choices}.values()
+    launches = [launch for step in steps for launch in step.launches]
+    launches += [choice.launch(tiling) for choice in choices for tiling in choice.tilings]
+    return list({launch.variant: launch for launch in launches}.values())

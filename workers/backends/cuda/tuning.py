@@ -1,10 +1,9 @@
-"""Tile sizes. Only the tile of a matmul follows the batch, and it never changes the order of a sum."""
+"""Tile sizes. A kernel that has several candidates gets the one that `timing.py` finds fastest."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-TILE_INPUTS = 64
-"""Every matmul takes this many inputs at a time."""
 TILE_QUERIES = 64
 """Attention has this one tile for decoding and for prefill, so both run the same instructions."""
 ADAPTED_ROWS, TILE_RANKS = 64, 16
@@ -12,24 +11,61 @@ ADAPTED_ROWS, TILE_RANKS = 64, 16
 
 
 class Tiling(NamedTuple):
-    rows: int
-    """It is never below 64, because a lower tile would use another instruction on compute capability 9.0."""
-    outputs: int
-    warps: int
-    stages: int
+    """One way to launch a kernel. A size that the kernel does not have is 0."""
+
+    rows: int = 0
+    columns: int = 0
+    depth: int = 0
+    """The inputs that one turn of the kernel's loop sums over."""
+    warps: int = 4
+    stages: int = 1
+    programs: int = 0
+    """For a kernel whose programs take tasks in turn, how many do."""
 
 
-_TILINGS = (Tiling(128, 128, 8, 3), Tiling(64, 128, 4, 4), Tiling(64, 64, 4, 6), Tiling(64, 32, 4, 6))
-_HOPPER_TILING = Tiling(128, 256, 8, 3)
-SINGLE_TILING = _TILINGS[2]
-"""The tiling of every matmul on a device whose tilings do not round alike."""
+class Problem(NamedTuple):
+    """The launches that share one choice of tiling."""
+
+    kernel: str
+    shape: str
+    height: int
+
+
+Candidates = Mapping[str, tuple[Tiling, ...]]
+"""The tilings of each kernel. The first is the reference: it defines the bits, and must fit on every device."""
+
+# No matmul has fewer than 64 rows, because a lower tile would use another instruction on compute capability 9.0.
+_CANDIDATES: Candidates = {
+    "matmul": (
+        Tiling(64, 64, 64, 4, 4),
+        Tiling(64, 32, 64, 4, 6),
+        Tiling(64, 64, 128, 4, 4),
+        Tiling(64, 128, 64, 4, 4),
+        Tiling(128, 64, 64, 4, 4),
+        Tiling(128, 128, 64, 8, 3),
+        Tiling(128, 128, 32, 4, 4),
+        Tiling(128, 256, 32, 8, 4),
+    ),
+}
+_HOPPER_CANDIDATES: Candidates = {
+    "matmul": (
+        Tiling(64, 64, 64, 4, 6),
+        Tiling(64, 32, 128, 4, 6),
+        Tiling(64, 64, 128, 4, 6),
+        Tiling(64, 128, 64, 4, 4),
+        Tiling(64, 128, 128, 4, 4),
+        Tiling(128, 64, 64, 4, 4),
+        Tiling(128, 128, 64, 8, 3),
+        Tiling(128, 128, 64, 8, 6),
+        Tiling(128, 256, 64, 8, 4),
+    ),
+}
 
 
 @dataclass(frozen=True)
 class Tuning:
     processors: int
-    tilings: tuple[Tiling, ...]
-    """The tilings of a matmul, the largest first."""
+    candidates: Candidates
     tile_keys: int
     split: int = 512
     """Attention divides a context into splits of this many positions."""
@@ -41,21 +77,27 @@ class Tuning:
     """The logits that the sampler reads at a time."""
     tile_expanded: int = 64
     """The outputs to which one program adds an adapter's update."""
+    chosen: Mapping[Problem, Tiling] = field(default_factory=dict)
+    """A problem that is not here gets its kernel's reference."""
 
     @classmethod
     def for_gpu(cls, capability: int, processors: int) -> "Tuning":
         if capability // 10 == 9:
-            return cls(processors, (_HOPPER_TILING, *_TILINGS), tile_keys=64)
-        return cls(processors, _TILINGS, tile_keys=32)
+            return cls(processors, {**_CANDIDATES, **_HOPPER_CANDIDATES}, tile_keys=64)
+        return cls(processors, _CANDIDATES, tile_keys=32)
 
-    def tiling(self, rows: int, outputs: int) -> Tiling:
-        """The largest tile that the rows fill and that still gives nearly every processor a program."""
-        for tiling in self.tilings:
-            programs = -(-rows // tiling.rows) * -(-outputs // tiling.outputs)
-            if tiling.rows <= rows and programs >= 0.9 * self.processors:
-                return tiling
-        return self.tilings[-1]
+    def untimed(self) -> "Tuning":
+        """Only the references, which leaves nothing to time."""
+        return replace(self, candidates={kernel: tilings[:1] for kernel, tilings in self.candidates.items()}, chosen={})
 
 
-INTERPRETER_TUNING = Tuning(1, _TILINGS, tile_keys=64, split=128, tile_rows=64, tile_heads=512, tile_expanded=256)
+INTERPRETER_TUNING = Tuning(
+    1,
+    {"matmul": (Tiling(128, 128, 64),)},
+    tile_keys=64,
+    split=128,
+    tile_rows=64,
+    tile_heads=512,
+    tile_expanded=256,
+)
 """The interpreter's time goes by the number of programs. Its splits are short so that tiny models have several."""

@@ -13,14 +13,21 @@ from workers.backends.geometry import KvGeometry
 from workers.backends.setup import CUDA_LIMITS, ITEM_BYTES, Setup, Unsuitable
 from workers.model.draws import FIELD, MAX_TOP_LOGPROBS, SCORED_ROWS, mask_words
 
-SMALLEST_GRAPH = 64
+_GRAPH_STEP, _FINE_GRAPHS = 64, 512
 SPARE_PARTIALS = 4096
 """Room for this many partial results of attention, beyond one for each row."""
 
 
 def graph_rows(rows: int) -> int:
-    """The height of the graph that runs a batch of this many rows. Programs beyond the real rows end at once."""
-    return max(SMALLEST_GRAPH, int(triton.next_power_of_2(rows)))
+    """The height of the graph that runs a batch of this many rows. Programs beyond the real rows end at once.
+
+    Up to a few hundred rows, one more tile of rows can change which tiling fills the device best.
+    """
+    return rows + -rows % _GRAPH_STEP if rows <= _FINE_GRAPHS else int(triton.next_power_of_2(rows))
+
+
+def graph_heights(most_rows: int) -> list[int]:
+    return sorted({graph_rows(rows) for rows in range(1, most_rows + 1, _GRAPH_STEP)})
 
 
 class Layout:
@@ -67,7 +74,8 @@ class Layout:
         ungated = max((spec.outputs for spec in model.lora_targets if spec.gated), default=0)
         # The entries for `hidden` and `logits` below replace the general ones, since those two are in float32.
         return {name: (self.dtype, rows * width) for name, width in widths.items()} | {
-            "batch_counts": ("int32", 3),  # Rows, attention tasks and block copies.
+            "batch_counts": ("int32", 2),  # Rows and block copies.
+            "task_counts": ("int32", 1),
             "draw_counts": ("int32", 3),  # Rows of logits, draws and top log-probabilities.
             "adapter_task_count": ("int32", 1),
             "adapter_tasks": ("int64", 3 * (self.max_sequences + max(rows, draws) // ADAPTED_ROWS)),
