@@ -10,7 +10,7 @@ import numpy as np
 from orchestrator.errors import StartupError, UpdateRefused
 from workers.backends.allocators import Buffer
 from workers.backends.cuda.adapters import adapter_tasks, pack_adapter, packed_bytes
-from workers.backends.cuda.attention import attention_inputs
+from workers.backends.cuda.attention import plan_attention
 from workers.backends.cuda.device import Device
 from workers.backends.cuda.launch import Launch, Pointer
 from workers.backends.cuda.reservations import Reservation
@@ -144,7 +144,7 @@ class CudaBackend:
             batch_counts=np.array([rows, len(batch.copies)]),
             token_ids=batch.token_ids,
             copies=np.array(batch.copies),
-            **attention_inputs(batch, self.layout, self.tuning),
+            **plan_attention(batch, self.layout, self.tuning),
         )
         if batch.adapters:
             self._upload_tasks(batch.adapters, adapters)

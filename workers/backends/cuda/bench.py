@@ -6,7 +6,7 @@ import numpy as np
 
 from workers.backends.allocators import Buffer
 from workers.backends.cuda.adapters import adapter_tasks, pack_adapter
-from workers.backends.cuda.attention import attention_inputs
+from workers.backends.cuda.attention import plan_attention, prefill_rows
 from workers.backends.cuda.device import Device
 from workers.backends.cuda.kernels import trials
 from workers.backends.cuda.launch import Launch, Pointer, aligned
@@ -53,7 +53,7 @@ class Bench:
         if part.name == "head":
             self._write(draw_counts=np.array([rows, rows, 0]))
         else:
-            self._write(batch_counts=np.array([rows, 0]), **attention_inputs(self._batch(rows), layout, self._tuning))
+            self._write(batch_counts=np.array([rows, 0]), **plan_attention(self._batch(rows), layout, self._tuning))
 
     def refill(self, arrays: Iterable[Pointer]) -> None:
         for array in arrays:
@@ -72,7 +72,8 @@ class Bench:
     def _batch(self, rows: int) -> Batch:
         """As many sequences as possible decode, each over more than two splits. The other rows are a prefill."""
         layout, longest = self._layout, self._layout.max_length
-        tail = _SHORTEST_TAIL
+        prefill = prefill_rows(layout, self._tuning)
+        tail = prefill if rows >= prefill else _SHORTEST_TAIL
         sequences = max(min(layout.max_sequences, rows - tail + 1), -(-rows // longest))
         counts = 1 + np.clip(rows - sequences - np.arange(sequences) * (longest - 1), 0, longest - 1)
         lengths = np.minimum(counts + 9 * self._tuning.split // 4, longest)

@@ -2,17 +2,27 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import triton
 
 from orchestrator.checkpoints.layers import Matmul
+from workers.backends.cuda.attention import prefill_rows
 from workers.backends.cuda.kernels import adapters, attention, matmul, sampler
 from workers.backends.cuda.kernels import rows as row_kernels
 from workers.backends.cuda.launch import Launch, Pointer
 from workers.backends.cuda.staging import Matrix
-from workers.backends.cuda.tuning import ADAPTED_ROWS, TILE_QUERIES, TILE_RANKS, Problem, Tiling, Tuning
+from workers.backends.cuda.tuning import (
+    ADAPTED_ROWS,
+    PREFILL_QUERIES,
+    TILE_QUERIES,
+    TILE_RANKS,
+    Problem,
+    Tiling,
+    Tuning,
+)
 from workers.backends.cuda.workspace import Layout, graph_heights
 from workers.model import decoder
 from workers.model.draws import Draws, greedy_draws
@@ -100,28 +110,37 @@ class CudaStep:
         }
 
         norms = (self._weight(query_norm or 0), self._weight(key_norm or 0))
-        self._for_each_head(
-            attention.rotate_and_store,
-            spec.num_heads + 2 * spec.num_kv_heads,
-            (qkv.height, *tables, arrays["rotations"], *norms, qkv.values, pool),
-            paged | {"HAS_NORM": query_norm is not None, "EPSILON": self._model.rms_norm_eps, "ROTATES": spec.rotates},
-        )
-        # Two programs fit on a processor at once. They take the tasks in turn.
-        grid = (spec.num_kv_heads, max(2 * tuning.processors // spec.num_kv_heads, 1), 1)
-        pointers = (
-            arrays["task_counts"],
-            arrays["tasks"],
-            *tables,
-            arrays["first_partials"],
-            qkv.values,
-            pool,
-            *partials,
-        )
-        tiles = {"SPLIT": tuning.split, "TILE_QUERIES": TILE_QUERIES, "TILE_KEYS": tuning.tile_keys}
-        scale = {"SCALE": math.log2(math.e) / math.sqrt(spec.head_dim)}
-        self.launches.append(Launch(attention.attend, grid, pointers, paged | tiles | scale, stages=3))
-        finishing = (qkv.height, arrays["first_partials"], *partials, arrays["attended"])
-        self._for_each_head(attention.finish, spec.num_heads, finishing, heads)
+        rotating = (qkv.height, *tables, arrays["rotations"], *norms, qkv.values, pool)
+        options = {"HAS_NORM": query_norm is not None, "EPSILON": self._model.rms_norm_eps, "ROTATES": spec.rotates}
+        grid = (-(-self._height * (spec.num_heads + 2 * spec.num_kv_heads) // tuning.tile_heads), 1, 1)
+        options["TILE_HEADS"] = tuning.tile_heads
+        self.launches.append(Launch(attention.rotate_and_store, grid, rotating, paged | options))
+
+        attending = (arrays["tasks"], *tables, arrays["first_partials"], qkv.values, pool, *partials)
+        # The tile of keys sets the order of the sums, so it follows the model and the device but never a timing.
+        keys = max(tuning.tile_keys * 128 // max(layout.padded_head_dim, 128), 16)
+        sizes = paged | {
+            "SCALE": math.log2(math.e) / math.sqrt(spec.head_dim),
+            "SPLIT": tuning.split,
+            "TILE_KEYS": keys,
+        }
+
+        def attend(task_range: Pointer, queries: int, tiling: Tiling) -> Launch:
+            tiles = queries // tiling.rows
+            grid = (spec.num_kv_heads, max(tiling.programs * tuning.processors // spec.num_kv_heads // tiles, 1), tiles)
+            constants = sizes | {"TILE_QUERIES": tiling.rows}
+            return Launch(attention.attend, grid, (task_range, *attending), constants, tiling.warps, tiling.stages)
+
+        def finish(tiling: Tiling) -> Launch:
+            grid = (-(-self._height * spec.num_heads // tiling.rows), 1, 1)
+            pointers = (qkv.height, arrays["first_partials"], *partials, arrays["attended"])
+            constants = heads | {"TILE_HEADS": tiling.rows, "TILE_STAGES": tiling.stages}
+            return Launch(attention.finish, grid, pointers, constants, tiling.warps)
+
+        self.choose("attend", partial(attend, arrays["task_bounds"], TILE_QUERIES), *partials)
+        if self._height >= prefill_rows(layout, tuning):
+            self.choose("prefill", partial(attend, arrays["task_bounds"].skip(1), PREFILL_QUERIES), *partials)
+        self.choose("finish", finish, arrays["attended"])
         return qkv._replace(values=arrays["attended"])
 
     def pick(self, rows: Rows, draws: Draws) -> Rows:
@@ -167,11 +186,6 @@ class CudaStep:
         width, tile = self._model.hidden_size, self._tuning.tile_rows
         constants |= {"WIDTH": width, "PADDED": triton.next_power_of_2(width), "TILE_ROWS": tile}
         self.launches.append(Launch(kernel, (-(-self._height // tile), 1, 1), pointers, constants, warps=8))
-
-    def _for_each_head(self, kernel: Any, heads: int, pointers: tuple[Pointer, ...], constants: dict[str, Any]) -> None:
-        tile = self._tuning.tile_heads
-        grid = (-(-self._height * heads // tile), 1, 1)
-        self.launches.append(Launch(kernel, grid, pointers, constants | {"TILE_HEADS": tile}))
 
     def _matmul(self, rows: Rows, matrix: Matrix, target: Pointer, action: Any) -> Rows:
         spec, weight = matrix.spec, self._weight(matrix.offset)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-TILE_QUERIES = 64
-"""Attention has this one tile for decoding and for prefill, so both run the same instructions."""
+TILE_QUERIES, PREFILL_QUERIES = 64, 128
+"""The most queries in a task of attention, and in one of a long prefill."""
 ADAPTED_ROWS, TILE_RANKS = 64, 16
 """The tile of an adapter's two matmuls."""
 
@@ -20,7 +20,7 @@ class Tiling(NamedTuple):
     warps: int = 4
     stages: int = 1
     programs: int = 0
-    """For a kernel whose programs take tasks in turn, how many do."""
+    """How many take the tasks in turn: for each processor in attention, and for each tile of an adapter's matmul."""
 
 
 class Problem(NamedTuple):
@@ -34,6 +34,8 @@ class Problem(NamedTuple):
 Candidates = Mapping[str, tuple[Tiling, ...]]
 """The tilings of each kernel. The first is the reference: it defines the bits, and must fit on every device."""
 
+# The block table's load takes half of attention's stages, so it needs five to fetch keys and values ahead.
+_ATTENTION = (Tiling(TILE_QUERIES, stages=5, programs=2), Tiling(TILE_QUERIES, stages=5, programs=8))
 # No matmul has fewer than 64 rows, because a lower tile would use another instruction on compute capability 9.0.
 _CANDIDATES: Candidates = {
     "matmul": (
@@ -46,6 +48,10 @@ _CANDIDATES: Candidates = {
         Tiling(128, 128, 32, 4, 4),
         Tiling(128, 256, 32, 8, 4),
     ),
+    "attend": (*_ATTENTION, Tiling(TILE_QUERIES, stages=7, programs=2)),
+    # Both launches of attention have one reference, which is why a token has the same bits in either.
+    "prefill": (*_ATTENTION, *(Tiling(PREFILL_QUERIES, warps=8, stages=5, programs=count) for count in (1, 8))),
+    "finish": (Tiling(8, stages=4), Tiling(8), Tiling(32)),
 }
 _HOPPER_CANDIDATES: Candidates = {
     "matmul": (
@@ -72,7 +78,7 @@ class Tuning:
     tile_rows: int = 1
     """The rows that one program normalises or gathers."""
     tile_heads: int = 8
-    """The heads that one program rotates or finishes."""
+    """The heads that one program rotates."""
     chunk: int = 4096
     """The logits that the sampler reads at a time."""
     tile_expanded: int = 64
@@ -93,7 +99,12 @@ class Tuning:
 
 INTERPRETER_TUNING = Tuning(
     1,
-    {"matmul": (Tiling(128, 128, 64),)},
+    {
+        "matmul": (Tiling(128, 128, 64),),
+        "attend": (Tiling(TILE_QUERIES),),
+        "prefill": (Tiling(PREFILL_QUERIES),),
+        "finish": (Tiling(512),),
+    },
     tile_keys=64,
     split=128,
     tile_rows=64,

@@ -14,8 +14,8 @@ from workers.backends.setup import CUDA_LIMITS, ITEM_BYTES, Setup, Unsuitable
 from workers.model.draws import FIELD, MAX_TOP_LOGPROBS, SCORED_ROWS, mask_words
 
 _GRAPH_STEP, _FINE_GRAPHS = 64, 512
-SPARE_PARTIALS = 4096
-"""Room for this many partial results of attention, beyond one for each row."""
+_SPARE_PARTIALS = 8192
+"""Room for this many partial results of attention, beyond one for each row of the largest step."""
 
 
 def graph_rows(rows: int) -> int:
@@ -39,6 +39,7 @@ class Layout:
         self.architecture, self.dtype, self.block_size = model, dtype, block_size
         self.max_rows, self.max_sequences, self.max_length = max_rows, max_sequences, max_length
         self.max_draws = max(max_sequences, SCORED_ROWS)
+        self.max_partials = max_rows + _SPARE_PARTIALS
         self.padded_head_dim = max(16, int(triton.next_power_of_2(model.head_dim)))
         self.group, *others = {spec.group for spec in model.attentions}
         if others:  # One list of attention tasks serves every layer.
@@ -66,7 +67,7 @@ class Layout:
         """The type and the greatest length of each array."""
         model, rows, draws = self.architecture, self.max_rows, self.max_draws
         heads = max(spec.num_heads for spec in model.attentions)
-        partials, penalties = (rows + SPARE_PARTIALS) * heads, draws * model.vocab_size
+        partials, penalties = self.max_partials * heads, draws * model.vocab_size
         tiles = -(-self.group // TILE_QUERIES)
         widths: dict[str, int] = {}
         for spec in model.lora_targets:
@@ -75,7 +76,7 @@ class Layout:
         # The entries for `hidden` and `logits` below replace the general ones, since those two are in float32.
         return {name: (self.dtype, rows * width) for name, width in widths.items()} | {
             "batch_counts": ("int32", 2),  # Rows and block copies.
-            "task_counts": ("int32", 1),
+            "task_bounds": ("int32", 3),  # The prefills' tasks lie between the last two.
             "draw_counts": ("int32", 3),  # Rows of logits, draws and top log-probabilities.
             "adapter_task_count": ("int32", 1),
             "adapter_tasks": ("int64", 3 * (self.max_sequences + max(rows, draws) // ADAPTED_ROWS)),
@@ -84,7 +85,7 @@ class Layout:
             "positions": ("int32", rows),
             "table_starts": ("int32", rows),
             "block_tables": ("int32", self.max_sequences * -(-self.max_length // self.block_size)),
-            "tasks": ("int32", 4 * (rows + SPARE_PARTIALS) * tiles),
+            "tasks": ("int32", 4 * self.max_partials * tiles),
             "first_partials": ("int32", rows + 1),
             "copies": ("int32", 2 * self.max_sequences),
             "logit_rows": ("int32", draws),

@@ -4,9 +4,9 @@ The pool is [blocks, layers, kv_heads, 2, block_size, head_dim], with keys befor
 of its layer in block 0, and `BLOCK_STRIDE` values lie between two blocks.
 
 A query's context is divided into splits of `SPLIT` positions. Each split's softmax is computed on its own, and the
-splits are then folded together in order. In a prefill one program computes and folds them all. In decoding, each split
-has a program of its own and `finish` folds them. Both use `_fold`, and folding with an empty result changes no bit, so
-a query's result is the same either way.
+splits are then folded together in order. In a long prefill one program computes and folds them all. In decoding and in
+a short tail, each split has a program of its own and `finish` folds them. Both use `_fold`, and folding with an empty
+result changes no bit, so a query's result is the same either way.
 """
 
 import triton
@@ -97,14 +97,14 @@ def _empty(ROWS: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _task_queries(task: tl.tensor, kv_head: tl.tensor, GROUP: tl.constexpr, TILE_QUERIES: tl.constexpr) -> tl.tensor:
     """For each place in the tile: whether it holds a query, and that query's row and head."""
-    lanes = tl.arange(0, TILE_QUERIES)
+    lanes = tl.program_id(2) * TILE_QUERIES + tl.arange(0, TILE_QUERIES)
     query = tl.load(task, volatile=True) + lanes
     return lanes < tl.load(task + 1, volatile=True), query // GROUP, kv_head * GROUP + query % GROUP
 
 
 @triton.jit
 def attend(
-    task_count: tl.tensor,
+    task_range: tl.tensor,
     tasks: tl.tensor,
     positions: tl.tensor,
     table_starts: tl.tensor,
@@ -129,16 +129,19 @@ def attend(
 
     That head's queries are numbered row by row. A task is four numbers: its first query, how many it has, its first
     split and the split after its last. Its queries belong to one sequence, or to neighbours that share that split.
+    The grid's axes are KV heads, programs that take the tasks in turn, and the tiles of a task.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     kv_head, dims = tl.program_id(0), tl.arange(0, PADDED)[None, :]
     pool += kv_head * (2 * BLOCK_SIZE * HEAD_DIM)
-    for task in range(tl.program_id(1), tl.load(task_count), tl.num_programs(1)):
+    skipped = tl.program_id(2) * TILE_QUERIES
+    for task in range(tl.load(task_range) + tl.program_id(1), tl.load(task_range + 1), tl.num_programs(1)):
         first, count = tl.load(tasks + 4 * task), tl.load(tasks + 4 * task + 1)
         first_split, end_split = tl.load(tasks + 4 * task + 2), tl.load(tasks + 4 * task + 3)
         real, row, head = _task_queries(tasks + 4 * task, kv_head, GROUP, TILE_QUERIES)
         position = tl.load(positions + row, real, 0)
-        length = tl.minimum(tl.load(positions + (first + count - 1) // GROUP) + 1, end_split * SPLIT)
+        last_position = tl.load(positions + (first + tl.minimum(count, skipped + TILE_QUERIES) - 1) // GROUP)
+        length = tl.where(skipped < count, tl.minimum(last_position + 1, end_split * SPLIT), 0)
         table = block_tables + tl.load(table_starts + first // GROUP)
         in_qkv = qkv + (row * (HEADS + 2 * KV_HEADS) + head).to(tl.int64)[:, None] * HEAD_DIM + dims
         queries = tl.load(in_qkv, real[:, None] & (dims < HEAD_DIM), 0.0)
@@ -180,6 +183,7 @@ def finish(
     HEAD_DIM: tl.constexpr,
     PADDED: tl.constexpr,
     TILE_HEADS: tl.constexpr,
+    TILE_STAGES: tl.constexpr,
 ) -> None:
     """Fold each query's partial results in order, and divide. Row r has those from `first_partials[r]` to the next."""
     index, dims = tl.program_id(0) * TILE_HEADS + tl.arange(0, TILE_HEADS), tl.arange(0, PADDED)[None, :]
@@ -188,7 +192,7 @@ def finish(
     first = tl.load(first_partials + row, real, 0)
     count = tl.load(first_partials + row + 1, real, 0) - first
     peak, total, sums = _empty(TILE_HEADS, PADDED)
-    for part in range(tl.max(count, 0)):
+    for part in tl.range(tl.max(count, 0), num_stages=TILE_STAGES):
         partial, present = (first + part) * HEADS + head, part < count
         part_peak = tl.load(partial_totals + 2 * partial, present, _EMPTY)
         part_total = tl.load(partial_totals + 2 * partial + 1, present, 0.0)
