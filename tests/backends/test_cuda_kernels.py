@@ -1,6 +1,7 @@
 """Each Triton kernel against the portable back end, and batch invariance, under Triton's interpreter."""
 
 import ctypes
+from copy import copy
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,8 @@ from hypothesis import strategies as st
 from tests.backends.sampler_cases import assert_drawn_as_defined, sampler_cases
 from tests.engine.driving import Run, generate, rollout, start
 from tests.tiny import write_tiny_model
-from workers.backends.cuda import attention, workspace
+from workers.backends.cuda import backend as cuda_backend
+from workers.backends.cuda import workspace
 from workers.backends.cuda.attention import plan_attention
 from workers.backends.cuda.step import Addresses, CudaStep, Part
 from workers.backends.portable.backend import PortableStep
@@ -162,20 +164,29 @@ def test_a_scored_token_has_the_bits_that_it_had_when_drawn(alone):
     assert (scores["logprobs"][-4:], scores["top_logprobs"][-4:]) == (drawn.logprobs, drawn.top_logprobs)
 
 
+def without_room(batch, layout, tuning):
+    """A plan that has room for only one partial result in each row, and so splits nothing."""
+    layout = copy(layout)
+    layout.max_partials = len(batch.positions)
+    return plan_attention(batch, layout, tuning)
+
+
 def test_a_group_reads_its_shared_split_once_and_keeps_its_bits(alone, monkeypatch):
     folder, one, _ = alone
     # 33 samples of two heads need a second tile. The neighbour shares blocks with them, but no whole split.
     prompt, plans = [*one.prompt_token_ids, *range(7)], []
     crowd = [rollout(prompt[:120] + prompt[:14], max_tokens=2), rollout(prompt, n=33, max_tokens=2)]
-    monkeypatch.setattr(attention, "plan_attention", lambda *asked: plans.append(plan_attention(*asked)) or plans[-1])
+    monkeypatch.setattr(
+        cuda_backend, "plan_attention", lambda *asked: plans.append(plan_attention(*asked)) or plans[-1]
+    )
     together = Run(start(folder, kernels="cuda", block_size=7), *crowd).finish()
-    first_split = sorted(task[:2] for task in plans[1].tasks.tolist() if task[2] == 0)
+    first_split = sorted(task[:2] for task in plans[1]["tasks"].tolist() if task[2] == 0)
     assert first_split == [[0, 2], [2, 64], [66, 2]]
-    monkeypatch.setattr(attention, "SPARE_PARTIALS", 0)
+    monkeypatch.setattr(cuda_backend, "plan_attention", without_room)
     assert Run(start(folder, kernels="cuda"), *crowd).finish() == together
 
 
 def test_decoding_has_the_same_bits_when_its_splits_share_a_program(alone, monkeypatch):
     folder, one, expected = alone
-    monkeypatch.setattr(attention, "SPARE_PARTIALS", 0)
+    monkeypatch.setattr(cuda_backend, "plan_attention", without_room)
     assert generate(start(folder, kernels="cuda"), one) == [expected]

@@ -30,6 +30,15 @@ def test_each_lane_has_its_own_weights_and_the_same_bits_as_alone(tmp_path):
     assert [generate(engine, one) for one in batch[1:3]] == together[1:3]
 
 
+def test_an_adapter_sums_several_pieces_of_inputs_and_modules_that_straddle_tiles(tmp_path):
+    """The last of `down_proj`'s three pieces is short, and `k_proj` starts at column 250 of tiles of 256."""
+    sizes = {"num_attention_heads": 5, "head_dim": 50, "intermediate_size": 523}
+    lanes = Lanes(tmp_path, dtype="float32", **SMALL | sizes)
+    batch = [rollout(PROMPT[:4], policy=lane, max_tokens=1) for lane in ("all", "uneven")]
+    for one, (sample,) in zip(batch, Run(lanes.start(kernels="cuda"), *batch).finish(), strict=True):
+        assert sample.logprobs == pytest.approx(lanes.expected(one.policy, PROMPT[:4], sample.token_ids), abs=2e-4)
+
+
 def test_the_kernels_have_room_for_any_rank_that_is_accepted():
     assert MAX_RANK <= MOST_RANKS
 

@@ -3,6 +3,7 @@
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from triton.runtime.errors import OutOfResources
@@ -11,7 +12,7 @@ from tests.engine.driving import generate, rollout, start
 from tests.tiny import write_tiny_model
 from workers.backends.cuda import interpreter, timing
 from workers.backends.cuda.interpreter import Interpreter
-from workers.backends.cuda.tuning import INTERPRETER_TUNING, Tiling
+from workers.backends.cuda.tuning import INTERPRETER_TUNING, Tiling, Tuning
 
 REFERENCE, ALIKE, UNLIKE, TOO_LARGE = (Tiling(64, *sizes) for sizes in ((256, 64), (128, 64), (256, 16), (512, 64)))
 """The interpreter rounds once in each turn of a matmul's loop, so another depth gives other bits."""
@@ -47,7 +48,8 @@ def sweeps(candidates, monkeypatch):
         made.append(layout)
         results = [timing.Result(REFERENCE, 3, True), timing.Result(ALIKE, 2, True), timing.Result(UNLIKE, 1, False)]
         choices = (choice for step in timing.every_step(layout, tuning).values() for choice in step.choices)
-        return [timing.Trial(one, results) for one in {choice.problem for choice in choices if choice.tilings[1:]}]
+        problems = {choice.problem for choice in choices if choice.tilings[1:]}
+        return [(one, partial(timing.Trial, one, results)) for one in problems]
 
     monkeypatch.setattr(timing, "sweep", sweep)
     return made
@@ -74,6 +76,19 @@ def test_the_fastest_candidate_that_fits_and_has_the_references_bits_is_used(fol
     launched.clear()
     assert (generate(engine, one), engine.backend.device.free_memory()) == expected
     assert (set(engine.backend.tuning.chosen.values()), launched) == ({ALIKE}, {ALIKE.columns})
+
+
+def test_every_kernels_trial_does_work_and_finds_its_gpu_tiles_alike(folder, candidates):
+    """Only the depth of a sum is kept, which is what the interpreter rounds by."""
+    backend = start(folder, **LIMITS | {"max_num_batched_tokens": 70, "max_model_len": 80}).backend
+    gpu = Tuning.for_gpu(90, 1).candidates
+    pairs = {
+        name: (first._replace(programs=1), last._replace(depth=first.depth, programs=2))
+        for name, (first, *_, last) in gpu.items()
+    }
+    trials = timing.sweep(backend.device, backend.layout, replace(backend.tuning, candidates=pairs))
+    runs = {problem.kernel: run for problem, run in trials}
+    assert {name: run().best for name, run in runs.items()} == dict.fromkeys(gpu, 1)
 
 
 def test_a_trial_in_which_nothing_is_computed_keeps_the_reference(folder, candidates, monkeypatch):

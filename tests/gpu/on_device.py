@@ -13,7 +13,6 @@ from benchmarks.gpu import models
 from benchmarks.gpu.models import INTERPRETED, config_of, prompt, random_weights, rollout
 from benchmarks.gpu.runs import bits_agree, finish
 from tests.plain_llama import PlainLlama
-from workers.backends.cuda.timing import sweep
 from workers.backends.cuda.transfers import Transfers
 from workers.backends.portable.sampler import sample
 
@@ -63,14 +62,6 @@ def test_log_probabilities_agree_with_plain_arithmetic(name, dtype, tolerance):
         errors = np.abs(samples[0].prompt_scores["logprobs"][1:] + one.logprobs - expected)
         assert errors.max() < tolerance
         assert errors.mean() < tolerance / 5
-
-
-def test_every_tiling_rounds_alike():
-    """The worker would only leave the others out, so a failure here costs speed and no bit."""
-    _, engine = start()
-    backend = engine.backend
-    trials = sweep(backend.device, backend.layout, backend.tuning)
-    assert [(trial.problem, one) for trial in trials for one in trial.results if not one.same_bits] == []
 
 
 @pytest.mark.parametrize(

@@ -29,9 +29,10 @@ def pack_adapter(updates: Updates, targets: Sequence[Matmul], dtype: str) -> np.
     for target, parts in updates.items():
         for index, (first_output, a, b) in enumerate(parts):
             # A gated matmul alternates the gate's outputs with those of `up`.
-            first_column = min(first_output, 1) if targets[target].gated else first_output
-            padded = np.pad(b.T, ((0, 0), (0, -len(b) % PADDING)))
-            table[target, index] = len(a), place(a), place(padded), len(b), first_column
+            before = 0 if targets[target].gated else first_output % PADDING
+            first_column = min(first_output, 1) if targets[target].gated else first_output - before
+            padded = np.pad(b.T, ((0, 0), (before, -(before + len(b)) % PADDING)))
+            table[target, index] = len(a), place(a), place(padded), padded.shape[1], first_column
     packed = np.zeros(end, np.uint8)
     for offset, array in arrays.items():
         packed[offset : offset + array.nbytes] = array.reshape(-1).view(np.uint8)
@@ -40,8 +41,9 @@ def pack_adapter(updates: Updates, targets: Sequence[Matmul], dtype: str) -> np.
 
 def packed_bytes(stored_size: int, targets: Sequence[Matmul], dtype: str) -> int:
     """The most that `pack_adapter` makes of a stored adapter of this size, which is in float32."""
-    besides_values = 8 * len(ENTRY) + 2 * aligned(1) + MOST_RANKS * PADDING * ITEM_BYTES[dtype]
-    return stored_size * ITEM_BYTES[dtype] // 4 + len(targets) * MOST_MODULES * besides_values
+    padded = sum(len(spec.modules) for spec in targets if any(module.outputs % PADDING for module in spec.modules))
+    values = stored_size // 4 + padded * MOST_RANKS * 2 * PADDING
+    return values * ITEM_BYTES[dtype] + len(targets) * MOST_MODULES * (8 * len(ENTRY) + 2 * aligned(1))
 
 
 def adapter_tasks(rows: Iterable[AdaptedRows], adapters: Sequence[Adapter]) -> np.ndarray:

@@ -31,8 +31,6 @@ from workers.model.weights import Weights
 _ROW_TILES_TOGETHER = 8
 _GATED_OUTPUTS = 1024
 """The outputs that one program of `gate` takes."""
-_TASK_PROGRAMS = 8
-"""This many programs take the adapters' tasks in turn, for each tile of a matmul."""
 _ANY_DRAWS = Draws(np.empty(0, np.int64), greedy_draws(0))
 """The kernels read their draws from the workspace, so the launches are the same for all."""
 
@@ -206,16 +204,29 @@ class CudaStep:
         return rows._replace(values=target)
 
     def _add_updates(self, rows: Rows, spec: Matmul, target: Pointer) -> None:
-        arrays, tuning, tile = self._arrays, self._tuning, {"TILE_ROWS": ADAPTED_ROWS, "TILE_RANKS": TILE_RANKS}
+        arrays, modules, (pieces, piece) = self._arrays, len(spec.modules), adapters.pieces(spec.inputs)
         tasks = (arrays["adapter_task_count"], arrays["adapter_tasks"], arrays["lora_targets"].skip(spec.lora_target))
-        programs, modules = min(_TASK_PROGRAMS, tuning.processors), len(spec.modules)
-        stride = 2 if spec.gated else 1  # The outputs of a gated matmul's two modules alternate.
-        grid = (programs, adapters.MOST_RANKS // TILE_RANKS, modules)
-        sizes = tile | {"INPUTS": spec.inputs, "TILE_INPUTS": 64}
-        self.launches.append(Launch(adapters.shrink, grid, (*tasks, rows.values, arrays["reduced"]), sizes, stages=4))
-        grid = (programs, -(-spec.outputs // stride // tuning.tile_expanded), modules)
-        sizes = tile | {"WIDTH": spec.outputs, "STRIDE": stride, "TILE_OUTPUTS": tuning.tile_expanded}
-        self.launches.append(Launch(adapters.expand, grid, (*tasks, arrays["reduced"], target), sizes, registers=255))
+        common = {"PIECES": pieces, "TILE_ROWS": ADAPTED_ROWS, "TILE_RANKS": TILE_RANKS}
+
+        def shrink(tiling: Tiling) -> Launch:
+            grid, pointers = (pieces, tiling.programs, modules), (*tasks, rows.values, arrays["reduced"])
+            sizes = common | {"INPUTS": spec.inputs, "PIECE": piece, "TILE_INPUTS": tiling.depth}
+            return Launch(adapters.shrink, grid, pointers, sizes, tiling.warps, tiling.stages)
+
+        def expand(tiling: Tiling) -> Launch:
+            grid = (-(-spec.outputs // tiling.columns), tiling.programs, 1)
+            stride = 2 if spec.gated else 1  # The outputs of a gated matmul's two modules alternate.
+            sizes = common | {
+                "WIDTH": spec.outputs,
+                "MODULES": modules,
+                "STRIDE": stride,
+                "TILE_OUTPUTS": tiling.columns,
+            }
+            pointers = (*tasks, arrays["reduced"], target, rows.values)
+            return Launch(adapters.expand, grid, pointers, sizes, tiling.warps, registers=255)
+
+        self.choose("shrink", shrink, arrays["reduced"])
+        self.choose("expand", expand, target)
 
 
 class Part(NamedTuple):

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ from workers.backends.allocators import Buffer
 from workers.backends.cuda.bench import Bench
 from workers.backends.cuda.device import Device
 from workers.backends.cuda.launch import Launch
-from workers.backends.cuda.step import Choice, every_step
+from workers.backends.cuda.step import Choice, Part, every_step
 from workers.backends.cuda.tuning import Problem, Tiling, Tuning
 from workers.backends.cuda.workspace import Layout
 
@@ -70,8 +71,11 @@ def seconds(device: Device, graphs: Sequence[Sequence[Launch]]) -> list[float]:
 
 def sweep(
     device: Device, layout: Layout, tuning: Tuning, allocate: Callable[[int], Buffer] | None = None
-) -> Iterator[Trial]:
-    """Try every problem that has several candidates. This takes as much memory as the weights and the workspace."""
+) -> Iterator[tuple[Problem, Callable[[], Trial]]]:
+    """Each problem that has several candidates, and a call that tries them.
+
+    This takes as much of the device's memory as the weights and the workspace.
+    """
     bench = Bench(device, layout, tuning, allocate or device.allocate)
     problems: dict[Problem, list[Choice]] = {}
     parts = {}
@@ -83,11 +87,11 @@ def sweep(
     with suppress(OutOfResources):
         device.load([first.launch(tiling) for first, *_ in problems.values() for tiling in first.tilings])
     for problem, choices in problems.items():
-        bench.prepare(parts[problem])
-        yield Trial(problem, _try(device, bench, choices[: max(_TIMED_ROWS // problem.height, 2)]))
+        yield problem, partial(_try, device, bench, parts[problem], choices[: max(_TIMED_ROWS // problem.height, 2)])
 
 
-def _try(device: Device, bench: Bench, choices: list[Choice]) -> list[Result]:
+def _try(device: Device, bench: Bench, part: Part, choices: list[Choice]) -> Trial:
+    bench.prepare(part)
     first, digests = choices[0], {}
     bench.refill(first.writes)
     untouched = bench.digest(first.writes)
@@ -102,7 +106,8 @@ def _try(device: Device, bench: Bench, choices: list[Choice]) -> list[Result]:
     bench.refill(first.writes)
     # A reference that wrote nothing proves nothing about the others.
     reference = digests.get(first.tilings[0], untouched)
-    return [Result(one, times.get(one), digests.get(one) == reference != untouched) for one in first.tilings]
+    results = [Result(one, times.get(one), digests.get(one) == reference != untouched) for one in first.tilings]
+    return Trial(first.problem, results)
 
 
 def tune(
@@ -119,7 +124,7 @@ def tune(
         if (best := _read(key)) is None:
             logger.info("timing the kernels on this GPU; later starts will reuse the result")
             try:
-                best = bytes(trial.best for trial in sweep(device, layout, tuning, allocate))
+                best = bytes(run().best for _, run in sweep(device, layout, tuning, allocate))
             except MemoryError:
                 logger.warning("too little memory on the GPU to time the kernels; using slower default tilings")
                 return tuning

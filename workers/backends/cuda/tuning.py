@@ -52,6 +52,8 @@ _CANDIDATES: Candidates = {
     # Both launches of attention have one reference, which is why a token has the same bits in either.
     "prefill": (*_ATTENTION, *(Tiling(PREFILL_QUERIES, warps=8, stages=5, programs=count) for count in (1, 8))),
     "finish": (Tiling(8, stages=4), Tiling(8), Tiling(32)),
+    "shrink": tuple(Tiling(depth=depth, stages=4, programs=count) for depth in (64, 128) for count in (16, 64)),
+    "expand": tuple(Tiling(columns=32 * warps, warps=warps, programs=count) for warps in (4, 8) for count in (4, 16)),
 }
 _HOPPER_CANDIDATES: Candidates = {
     "matmul": (
@@ -81,8 +83,6 @@ class Tuning:
     """The heads that one program rotates."""
     chunk: int = 4096
     """The logits that the sampler reads at a time."""
-    tile_expanded: int = 64
-    """The outputs to which one program adds an adapter's update."""
     chosen: Mapping[Problem, Tiling] = field(default_factory=dict)
     """A problem that is not here gets its kernel's reference."""
 
@@ -104,11 +104,12 @@ INTERPRETER_TUNING = Tuning(
         "attend": (Tiling(TILE_QUERIES),),
         "prefill": (Tiling(PREFILL_QUERIES),),
         "finish": (Tiling(512),),
+        "shrink": (Tiling(depth=256, programs=1),),
+        "expand": (Tiling(columns=256, programs=1),),
     },
     tile_keys=64,
     split=128,
     tile_rows=64,
     tile_heads=512,
-    tile_expanded=256,
 )
 """The interpreter's time goes by the number of programs. Its splits are short so that tiny models have several."""

@@ -5,7 +5,7 @@ from itertools import accumulate
 import triton
 
 from orchestrator.checkpoints.architecture import Architecture
-from workers.backends.cuda.kernels.adapters import MOST_MODULES, MOST_RANKS
+from workers.backends.cuda.kernels.adapters import MOST_MODULES, MOST_RANKS, pieces
 from workers.backends.cuda.launch import Pointer, aligned
 from workers.backends.cuda.staging import Offsets
 from workers.backends.cuda.tuning import ADAPTED_ROWS, TILE_QUERIES
@@ -73,6 +73,7 @@ class Layout:
         for spec in model.lora_targets:
             widths[spec.writes] = max(widths.get(spec.writes, 0), spec.outputs // 2 if spec.gated else spec.outputs)
         ungated = max((spec.outputs for spec in model.lora_targets if spec.gated), default=0)
+        most_pieces = max(pieces(spec.inputs)[0] for spec in model.lora_targets)
         # The entries for `hidden` and `logits` below replace the general ones, since those two are in float32.
         return {name: (self.dtype, rows * width) for name, width in widths.items()} | {
             "batch_counts": ("int32", 2),  # Rows and block copies.
@@ -101,7 +102,7 @@ class Layout:
             "picked": ("float32", draws * model.hidden_size),
             "normed": (self.dtype, max(rows, draws) * model.hidden_size),
             "attended": (self.dtype, rows * heads * model.head_dim),
-            "reduced": (self.dtype, max(rows, draws) * MOST_MODULES * MOST_RANKS),
+            "reduced": ("float32", max(rows, draws) * MOST_MODULES * most_pieces * MOST_RANKS),
             "ungated": ("float32", rows * ungated),
             "partial_sums": ("float32", partials * self.padded_head_dim),
             "partial_totals": ("float32", partials * 2),
