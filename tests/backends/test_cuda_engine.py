@@ -196,12 +196,12 @@ def test_the_pool_leaves_room_for_what_the_graphs_were_measured_to_take(old, sha
 
     def costly_capture(launches):
         graph = capture(launches)
-        graph.memory = shared_device.allocate(1 << 20)
+        graph.memory = shared_device.allocate(1 << 18)
         return graph
 
     monkeypatch.setattr(shared_device, "capture", costly_capture)
-    # There are seven graphs of layers and five of heads, each with and without adapters, and one that copies blocks.
-    assert plain - pool_bytes() == pytest.approx(0.9 * 0.9 * (25 << 20), rel=0.01)
+    # There are eleven graphs of layers and nine of heads, each with and without adapters, and one that copies blocks.
+    assert plain - pool_bytes() == pytest.approx(0.9 * 0.9 * (41 << 18), rel=0.01)
 
 
 def test_back_ends_can_list_as_many_top_logprobs_as_a_rollout_may_ask_for():

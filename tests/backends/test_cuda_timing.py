@@ -130,21 +130,20 @@ def test_a_cache_that_cannot_be_written_costs_only_time(folder, sweeps, tmp_path
     assert "timing cannot be cached" in caplog.text
 
 
-@pytest.mark.parametrize("one_device", [True, False])
-def test_workers_that_start_together_leave_one_whole_file(folder, sweeps, tmp_path, one_device):
+@pytest.mark.parametrize("one_host", [True, False])
+def test_workers_that_start_together_leave_one_whole_file(folder, sweeps, tmp_path, one_host):
     backend = start(folder, **LIMITS).backend
     (path,) = tmp_path.glob("cache/*/*")
     whole = path.read_bytes()
     path.unlink()
 
-    def tune(worker):
-        alone = backend._reservation.exclusive(f"timing-test-{0 if one_device else worker}")
-        return timing.tune(backend.device, backend.layout, None, alone)
+    def tune(_):
+        return backend._tune() if one_host else timing.tune(backend.device, backend.layout, None)
 
     with ThreadPoolExecutor(8) as workers:
         assert list(workers.map(tune, range(8))) == [backend.tuning] * 8
     assert [path.read_bytes() for path in tmp_path.glob("cache/*/*")] == [whole]
-    assert len(sweeps) == 2 or not one_device
+    assert len(sweeps) == 2 or not one_host
 
 
 def test_without_memory_for_the_trials_the_references_serve_and_nothing_is_cached(folder, candidates, tmp_path, caplog):
@@ -154,7 +153,7 @@ def test_without_memory_for_the_trials_the_references_serve_and_nothing_is_cache
     )
     filler = backend.device.allocate(backend.device.free_memory())
     with caplog.at_level(logging.WARNING):
-        tuning = timing.tune(backend.device, backend.layout, backend.device.allocate, backend._reservation.exclusive())
+        tuning = timing.tune(backend.device, backend.layout, backend.device.allocate)
     assert (tuning.chosen, list(tmp_path.glob("cache/*/*"))) == ({}, [])
     assert "too little memory on the GPU to time" in caplog.text
     del filler

@@ -18,6 +18,7 @@ from workers.backends.cuda.staging import CudaStaging
 from workers.backends.cuda.step import Addresses, Part, every_step
 from workers.backends.cuda.timing import tune
 from workers.backends.cuda.transfers import Transfers
+from workers.backends.cuda.tuning import Tuning
 from workers.backends.cuda.workspace import Layout, graph_rows
 from workers.backends.setup import CUDA_LIMITS, Setup
 from workers.model.adapters import Adapter, Updates
@@ -48,7 +49,7 @@ class CudaBackend:
         self._settings, self._asked_budget = setup.settings, setup.asked_weights_memory(self._weight_bytes)
         self._reservation = Reservation(device.id)
         self._reservation.reserve(fixed=(self._asked_budget or self._weight_bytes) + layout.workspace_bytes, pool=0)
-        self.tuning = tune(device, layout, self._allocate, self._reservation.exclusive(f"timing-{device.id}"))
+        self.tuning = self._tune()
         self._graph_bytes = self._measure_graphs()
         self._served: dict[Weights, Buffer] = {}
         self._spare_pinned: list[np.ndarray] = []
@@ -201,6 +202,20 @@ class CudaBackend:
         if key not in self._graphs:
             self._graphs[key] = self.device.capture(self.launches(part, weights))
         self._graphs[key]()
+
+    def _tune(self) -> Tuning:
+        """The trials borrow the memory that is reserved for the weights and the workspace."""
+
+        def allocate(size: int) -> Buffer:
+            with self._reservation.exclusive():
+                return self._allocate(size)
+
+        # One worker of a host compiles and times, undisturbed, and the others then find its result in the cache.
+        with self._reservation.exclusive("timing"):
+            tuning = tune(self.device, self.layout, allocate)
+            with self._reservation.exclusive():
+                self.device.trim()
+        return tuning
 
     def _measure_graphs(self) -> int:
         """Load every kernel, and return what all the graphs take together. Kernels allocate nothing as they run."""

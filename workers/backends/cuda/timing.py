@@ -11,7 +11,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -78,7 +78,7 @@ def sweep(
     """
     bench = Bench(device, layout, tuning, allocate or device.allocate)
     problems: dict[Problem, list[Choice]] = {}
-    parts = {}
+    parts: dict[Problem, Part] = {}
     for part, step in every_step(layout, tuning, bench.addresses).items():
         for choice in step.choices:
             if len(choice.tilings) > 1 and parts.setdefault(choice.problem, part) == part:
@@ -110,25 +110,22 @@ def _try(device: Device, bench: Bench, part: Part, choices: list[Choice]) -> Tri
     return Trial(first.problem, results)
 
 
-def tune(
-    device: Device, layout: Layout, allocate: Callable[[int], Buffer], alone: AbstractContextManager[None]
-) -> Tuning:
-    """The device's tuning with its choices made. Inside `alone`, no other worker times anything on this device."""
+def tune(device: Device, layout: Layout, allocate: Callable[[int], Buffer]) -> Tuning:
+    """The device's tuning with its choices made."""
     tuning = device.tuning
     if all(len(tilings) == 1 for tilings in tuning.candidates.values()):
         return tuning
     steps = every_step(layout, tuning).values()
     problems = {one.problem: one.tilings for step in steps for one in step.choices if len(one.tilings) > 1}
     key = _cache_key(device, layout)
-    with alone:
-        if (best := _read(key)) is None:
-            logger.info("timing the kernels on this GPU; later starts will reuse the result")
-            try:
-                best = bytes(run().best for _, run in sweep(device, layout, tuning, allocate))
-            except MemoryError:
-                logger.warning("too little memory on the GPU to time the kernels; using slower default tilings")
-                return tuning
-            _write(key, best)
+    if (best := _read(key)) is None:
+        logger.info("timing the kernels on this GPU; later starts will reuse the result")
+        try:
+            best = bytes(run().best for _, run in sweep(device, layout, tuning, allocate))
+        except MemoryError:
+            logger.warning("too little memory on the GPU to time the kernels; using slower default tilings")
+            return tuning
+        _write(key, best)
     return replace(tuning, chosen={one: problems[one][index] for one, index in zip(problems, best, strict=True)})
 
 

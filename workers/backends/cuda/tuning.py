@@ -53,7 +53,7 @@ _CANDIDATES: Candidates = {
     "prefill": (*_ATTENTION, *(Tiling(PREFILL_QUERIES, warps=8, stages=5, programs=count) for count in (1, 8))),
     "finish": (Tiling(8, stages=4), Tiling(8), Tiling(32)),
     "shrink": tuple(Tiling(depth=depth, stages=4, programs=count) for depth in (64, 128) for count in (16, 64)),
-    "expand": tuple(Tiling(columns=32 * warps, warps=warps, programs=count) for warps in (4, 8) for count in (4, 16)),
+    "expand": tuple(Tiling(columns=16 * warps, warps=warps, programs=count) for warps in (8, 4) for count in (4, 16)),
 }
 _HOPPER_CANDIDATES: Candidates = {
     "matmul": (

@@ -87,11 +87,10 @@ def expand(
     """
     TAKEN: tl.constexpr = TILE_OUTPUTS // STRIDE
     rows, ranks = tl.arange(0, TILE_ROWS)[:, None], tl.arange(0, TILE_RANKS)
-    columns = tl.program_id(0) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[None, :]
     for task in range(tl.program_id(1), tl.load(task_count), tl.num_programs(1)):
         first_row, row_count, adapter, entries = _read_task(tasks, task, lora_target)
         sums, all_ranks = tl.zeros((TILE_ROWS, TILE_OUTPUTS), tl.float32), tl.zeros((), tl.int32)
-        for module in tl.static_range(MODULES):
+        for module in range(MODULES):
             entry = entries + module * _ENTRY_SIZE
             first_column = tl.load(entry + _FIRST_COLUMN).to(tl.int32)
             # Rounding these to the padding tells the compiler that it may load 16 bytes at a time.
@@ -116,6 +115,7 @@ def expand(
                 sums = tl.dot(left.to(right.dtype), right, sums)
             all_ranks += rank
         if all_ranks > 0:
+            columns = tl.program_id(0) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[None, :]
             in_target = target + first_row * WIDTH + (rows * WIDTH + columns)
             mask = (rows < row_count) & (columns < WIDTH)
             tl.store(in_target, (tl.load(in_target, mask, 0.0).to(tl.float32) + sums).to(target.dtype.element_ty), mask)
