@@ -33,7 +33,7 @@ from workers.scheduling.sequence import Sequence
 
 COMMAND = [sys.executable, "-P", "-m", "workers.backends.cuda.check"]
 TIMEOUT = 300.0
-_MARGIN, _FLOAT32_ERROR = 3, 1e-4
+_MARGIN, _FLOAT32_ERROR = 2, 1e-4
 """A log-probability may be off by this many times the most that rounding alone does to one, and by float32's error."""
 _VOCAB = MAX_TOP_LOGPROBS
 """With so few tokens, a draw can list them all."""
