@@ -15,7 +15,7 @@ _FIELDS = {
     "note": {"type": "string"},
 }
 _PERSON = {"type": "object", "properties": _FIELDS, "required": list(_FIELDS), "additionalProperties": False}
-_CREW = {"type": "array", "items": _PERSON, "minItems": 10, "x-guidance": {"whitespace_flexible": False}}
+CREW = {"type": "array", "items": _PERSON, "minItems": 10, "x-guidance": {"whitespace_flexible": False}}
 """No sample can finish this in the tokens that it has, so both sides draw equally many.
 
 Whitespace is off, because after a random prompt the model would spend many tokens on it, and their masks are cheap.
@@ -26,7 +26,7 @@ def schema_groups(ours: Server, rounds: int) -> Figures:
     """`groups` with a schema, against the same without. Each round's schema is new, so its compilation counts."""
 
     def constrained() -> list[Request]:
-        schema = _CREW | {"title": uuid.uuid4().hex}
+        schema = CREW | {"title": uuid.uuid4().hex}
         return [request._replace(schema=schema) for request in WORKLOADS["groups"]()]
 
     def rate(requests: Callable[[], list[Request]]) -> float:

@@ -1,20 +1,34 @@
-"""The host's time for a decoding step of 256 sequences. The real cuda back end runs over a device that does nothing."""
+"""The host's time for a decoding step of 256 sequences. The real cuda back end runs over a device that does nothing.
+
+Every sample draws the tokens of one JSON text, which follows the schema of the constrained case.
+"""
 
 import argparse
+import json
 import os
-import statistics
+import shutil
+import tempfile
 import time
+from itertools import product
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from benchmarks.constraints import CREW
 from benchmarks.gpu import models
+from orchestrator.checkpoints.architecture import Architecture
+from orchestrator.checkpoints.hub import find_model
+from orchestrator.settings import DEFAULT_MODEL
+from orchestrator.text.tokenizer import Tokenizer
 from workers.engine import Engine
+from workers.model.batch import Batch
 
 SEQUENCES, GROUP, STEPS = 256, 16, 200
-# The host's work depends on the size and grouping of the heads, which are Qwen3-8B's, and not on the other sizes.
+# The host's work depends on the vocabulary, and on the size and grouping of the heads, which are Qwen3-8B's.
 CONFIG = {
     "model_type": "qwen3",
     "dtype": "bfloat16",
-    "vocab_size": 1000,
     "hidden_size": 64,
     "intermediate_size": 64,
     "num_hidden_layers": 1,
@@ -23,50 +37,86 @@ CONFIG = {
     "head_dim": 128,
     "max_position_embeddings": 40_960,
 }
+CASES: dict[str, dict[str, Any]] = {
+    "plain": {},
+    "constrained": {"structured_outputs": {"json": json.dumps(CREW)}},
+    "penalised": {"frequency_penalty": 0.1, "repetition_penalty": 1.1},
+}
+CLOCKS = {"engine's thread": time.thread_time, "all threads": time.process_time, "elapsed": time.perf_counter}
+_PERSON = {
+    "name": "Ada Byron",
+    "age": 36,
+    "role": "helm",
+    "active": True,
+    "note": "She knows every rock on this coast.",
+}
 
 
 def _nothing(*_: Any) -> None:
     pass
 
 
-def _start(context: int) -> Engine:
+def _start(model: Path, context: int) -> Engine:
     os.environ["TRITON_INTERPRET"] = "1"
     blocks = (SEQUENCES // GROUP * context + 2 * SEQUENCES * STEPS) // 16
-    engine = models.start(CONFIG, device="cpu", num_kv_blocks=blocks)
+    config = CONFIG | {"vocab_size": Architecture.from_folder(model).vocab_size}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        shutil.copy(model / "tokenizer.json", folder)
+        engine = Engine(models.settings(device="cpu", num_kv_blocks=blocks), Path(folder))
+    engine.assign("", models.random_weights(engine, 0), None, "0", 0, keep_kv=False)
+    tokenizer = Tokenizer.from_folder(model)
+    assert tokenizer is not None
+    script = np.array(tokenizer.encode(json.dumps([_PERSON] * 30, separators=(",", ":")), add_special_tokens=False))
+
     backend: Any = engine.backend
-    backend.tuning = backend.tuning.for_gpu(90, 132)
-    device = backend.device
+    device, begin, drawn = backend.device, backend.begin, [script]
+
+    def noting_tokens(batch: Batch, *more: Any) -> Any:
+        for draws in batch.draws:
+            drawn[0] = script[batch.positions[draws.logit_rows[draws.table["source"].astype(int)]] + 1 - context]
+        return begin(batch, *more)
+
+    backend.tuning, backend.begin = backend.tuning.for_gpu(90, 132), noting_tokens
     device.queue_upload, device.capture, device.mark = _nothing, lambda _: _nothing, lambda: _nothing
-    device.queue_download = lambda pinned, _: pinned.fill(7)
+    device.queue_download = lambda pinned, _: np.copyto(pinned.T, drawn[0])
     return engine
 
 
-def measure(context: int) -> float:
-    """Milliseconds of processor time for a step."""
-    engine = _start(context)
+def measure(engine: Engine, context: int, fields: dict[str, Any]) -> np.ndarray:
+    """Return the milliseconds that a step takes by each of the clocks."""
     for index in range(SEQUENCES // GROUP):
         prompt = models.prompt(context, engine.architecture.vocab_size, index)
-        engine.add(str(index), models.rollout(prompt, n=GROUP, seed=index, max_tokens=2 * STEPS))
+        rollout = models.rollout(prompt, n=GROUP, seed=index, max_tokens=2 * STEPS, **fields)
+        engine.compile_grammar(rollout)
+        engine.add(str(index), rollout)
     while engine.stats().waiting:
         engine.step_columns()
     for _ in range(20):
         engine.step_columns()
-    tokens, start = engine.stats().generated_tokens, time.process_time()
-    for _ in range(STEPS // 2):
+    tokens, start = engine.stats().generated_tokens, np.array([clock() for clock in CLOCKS.values()])
+    for _ in range(STEPS):
         engine.step_columns()
-    elapsed = time.process_time() - start
-    assert engine.stats().generated_tokens - tokens == SEQUENCES * STEPS // 2
-    return elapsed / (STEPS // 2) * 1000
+    elapsed: np.ndarray = np.array([clock() for clock in CLOCKS.values()]) - start
+    assert engine.stats().generated_tokens - tokens == SEQUENCES * STEPS
+    for index in range(SEQUENCES // GROUP):
+        engine.drop(str(index))
+    return elapsed / STEPS * 1000
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--contexts", type=int, nargs="+", default=[512, 4000], help="The prompts' lengths.")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="The model whose vocabulary is used.")
     asked = parser.parse_args()
     for context in asked.contexts:
-        times = [measure(context) for _ in range(asked.rounds)]
-        print(f"prompts of {context}: {statistics.median(times):.2f} ms ({min(times):.2f} to {max(times):.2f})")
+        engine = _start(find_model(asked.model), context)
+        times = np.array([[measure(engine, context, one) for one in CASES.values()] for _ in range(asked.rounds)])
+        for (case, name), (clock, label) in product(enumerate(CASES), enumerate(CLOCKS)):
+            ours, ratios = times[:, case, clock], times[:, case, clock] / times[:, 0, clock]
+            spread = f", {np.median(ratios):.2f} of plain ({ratios.min():.2f} to {ratios.max():.2f})" if case else ""
+            print(f"prompts of {context}, {name}, {label}: {np.median(ours):.2f} ms{spread}")
 
 
 if __name__ == "__main__":

@@ -58,7 +58,7 @@ def settings(**changes: Any) -> Any:
     fixed = {"compute": "float32", "device": "auto", "kernels": "cuda", "dtype": "auto", "logprobs_mode": None}
     limits = {"max_num_seqs": None, "max_num_batched_tokens": None, "max_model_len": None, "block_size": 16}
     memory = {"num_kv_blocks": None, "weights_memory": None, "memory_share": 1, "device_workers": 1}
-    fixed["no_kernel_check"] = True
+    fixed |= {"no_kernel_check": True, "threads": None, "cpu_share": 1}
     return SimpleNamespace(**fixed | limits | memory | changes)
 
 

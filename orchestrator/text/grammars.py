@@ -2,16 +2,18 @@
 
 import json
 import logging
+import os
 import pickle
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Collection, Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher
+from llguidance import LLExecutor, LLMatcher
 
 from orchestrator.errors import InvalidRequest
 from orchestrator.text import grammar_source
@@ -27,14 +29,22 @@ _ACCEPT_SECONDS, _ENGINE_SECONDS = 2, 6
 """The processor time of that trial. An engine allows more, so that a slower machine runs what was accepted."""
 _DEAD_END = "NoExtensionBias"
 """llguidance's error begins with this when no token can continue the output."""
+_MOST_THREADS = 16
+_MASK_STACK = 2**24
+"""A mask recurses as deeply as its regex nests, and Rust's threads would have a quarter of the main thread's stack."""
+_SAMPLES_PER_LEXER = 16
+_LEXERS_SECONDS = 0.25
+"""A grammar gets only as many lexers as can be compiled in this much processor time."""
 _building = threading.Lock()
 
 logger = logging.getLogger(__name__)
 
 
 class Grammars:
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int] = ()) -> None:
-        """No text matches one of `end_tokens`, or an id that the tokenizer lacks."""
+    def __init__(
+        self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int] = (), threads: int = 1
+    ) -> None:
+        """No text matches one of `end_tokens`, or an id that the tokenizer lacks. `threads` may compute masks."""
         markers = tokenizer.markers().union(end_tokens)
 
         def spelling(token_id: int) -> bytes:
@@ -44,7 +54,7 @@ class Grammars:
             return b"" if spelt.startswith(MARKER) else spelt  # UTF-8 never has this byte.
 
         tokens = list(map(spelling, range(vocab_size)))
-        self.vocab_size = vocab_size
+        self.vocab_size, self._threads = vocab_size, min(threads, _MOST_THREADS)
         self._markers = [token for token in tokens if token.startswith(MARKER)]
         self._vocabulary = vocabulary(tokens)
         self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
@@ -64,6 +74,30 @@ class Grammars:
 
     def fresh_matcher(self, structured_outputs: Mapping[str, Any]) -> LLMatcher:
         return new_matcher(self._vocabulary, structured_outputs)
+
+    def fill_masks(self, cursors: list["Cursor"], masks: np.ndarray) -> tuple[list[bool], list[int]]:
+        """Write the ids that may follow each cursor's output to its row of `masks`, as packed bits and in parallel.
+
+        `masks` is contiguous, and has `vocab_size // 32 + 1` words in a row. Return whether each output is complete,
+        and the rows that hold only once `Cursor.recheck` has been called for them.
+        """
+        if steps := [step for cursor in cursors if (step := cursor.catch_up())]:
+            self._executor.consume_token_par(steps)
+        matchers = [cursor.matcher for cursor in cursors]
+        rows = list(zip(matchers, range(len(matchers)), strict=True))
+        self._executor.unsafe_compute_mask_ptr(rows, masks.ctypes.data, masks[0].nbytes, len(masks))
+        masks[:, -1] &= (1 << self.vocab_size % 32) - 1  # This takes out llguidance's own end token.
+        complete = list(map(LLMatcher.is_accepting, matchers))
+        if not any(map(LLMatcher.is_error, matchers)):
+            return complete, []
+        # A lexer may have been spoilt while another thread was in the middle of a mask, which then shows no error.
+        spoilt = set(filter(_is_spoilt, {cursor.origin for cursor in cursors if cursor.matcher.is_error()}))
+        return complete, [row for row, one in enumerate(cursors) if one.matcher.is_error() or one.origin in spoilt]
+
+    @cached_property
+    def _executor(self) -> LLExecutor:
+        os.environ.setdefault("RUST_MIN_STACK", str(_MASK_STACK))
+        return LLExecutor(self._threads)
 
     def _fault(self, key: str) -> str | None:
         found = self._compile(key, _ACCEPT_SECONDS)
@@ -85,6 +119,7 @@ class Grammars:
         structured_outputs = json.loads(key)
         if len(key) > _SMALL and not self._survives_trial(structured_outputs, seconds):
             return f"too complex: it nests too deeply, or takes over {seconds} s to compile"
+        began = time.thread_time()
         try:
             matcher = self.fresh_matcher(structured_outputs)
         except (ValueError, RecursionError) as error:
@@ -92,7 +127,8 @@ class Grammars:
         matcher.compute_bitmask()
         if error_text := matcher.get_error():
             return "no output can match it" if error_text.startswith(_DEAD_END) else _shortened(error_text)
-        return Grammar(self, structured_outputs, matcher)
+        affordable = _LEXERS_SECONDS / max(time.thread_time() - began, 1e-6)
+        return Grammar(self, structured_outputs, matcher, min(self._threads, int(affordable)))
 
 
 def grammars_of(tokenizer: Tokenizer, vocab_size: int) -> Grammars:
@@ -114,62 +150,76 @@ def _shortened(error: str) -> str:
     return "\n".join(line if len(line) <= 300 else f"{line[:150]} ... {line[-150:]}" for line in lines[:8])
 
 
+def _is_spoilt(origin: LLMatcher) -> bool:
+    """A lexer that has reached a limit fails for every matcher that shares it."""
+    probe = origin.deep_copy()
+    probe.compute_bitmask()
+    return probe.is_error()
+
+
 class Grammar:
-    """One compiled grammar. Its cursors share a lexer, which grows as they go and so makes later masks cheaper."""
+    """One compiled grammar.
 
-    def __init__(self, grammars: Grammars, structured_outputs: Mapping[str, Any], start: LLMatcher) -> None:
-        self.vocab_size = grammars.vocab_size
-        self._grammars, self._structured_outputs, self._start = grammars, structured_outputs, start
+    The copies of a matcher share its lexer, which grows as they go and so makes later masks cheaper. A lexer serves one
+    thread at a time, so a grammar with many samples has several matchers to copy.
+    """
 
-    def cursor(self) -> "Cursor":
-        return Cursor(self)
+    def __init__(
+        self, grammars: Grammars, structured_outputs: Mapping[str, Any], origin: LLMatcher, most_lexers: int
+    ) -> None:
+        self.grammars, self.origins = grammars, [origin]
+        self._structured_outputs, self._most_lexers = structured_outputs, most_lexers
+        self._expected = self._cursors = 0
 
-    def matcher(self) -> LLMatcher:
-        return self._start.deep_copy()
+    def expect(self, samples: int) -> None:
+        """Compile the lexers that this many more samples call for. One thread may call this while another steps."""
+        self._expected += samples
+        while len(self.origins) < min(self._expected / _SAMPLES_PER_LEXER, self._most_lexers):
+            self.origins.append(self.grammars.fresh_matcher(self._structured_outputs))
 
-    def repair(self) -> None:
-        """A lexer that has reached a limit fails for everyone who shares it. If so, give later matchers a new one."""
-        probe = self.matcher()
-        probe.compute_bitmask()
-        if probe.is_error():
-            self._start = self._grammars.fresh_matcher(self._structured_outputs)
+    def cursor(self, tokens: list[int], start: int) -> "Cursor":
+        """Follow the output `tokens[start:]`, which may only grow."""
+        # A thread takes neighbouring rows of a batch, so neighbours share a lexer.
+        lexer, self._cursors = self._cursors // _SAMPLES_PER_LEXER % len(self.origins), self._cursors + 1
+        return Cursor(self, lexer, tokens, start)
+
+    def repair(self, lexer: int) -> None:
+        if _is_spoilt(self.origins[lexer]):
+            self.origins[lexer] = self.grammars.fresh_matcher(self._structured_outputs)
 
 
 class Cursor:
     """One sample's place in a grammar. It depends only on the sample's tokens, so any worker can find it again."""
 
-    def __init__(self, grammar: Grammar) -> None:
-        self._grammar = grammar
-        self._matcher = grammar.matcher()
-        self._consumed = 0
+    def __init__(self, grammar: Grammar, lexer: int, tokens: list[int], start: int) -> None:
+        self.grammar, self._lexer, self._tokens, self._start = grammar, lexer, tokens, start
+        self._consumed = start
+        self._rewind()
 
-    def allowed(self, tokens: list[int], start: int, *, may_retry: bool) -> tuple[np.ndarray, bool] | None:
-        """The ids that may follow the output `tokens[start:]` as packed bits, and whether that output is complete.
+    def catch_up(self) -> tuple[LLMatcher, int] | None:
+        """Consume the new tokens. If there is just one, return it for the caller to consume along with others'."""
+        consumed, self._consumed = self._consumed, len(self._tokens)
+        if self._consumed == consumed + 1:
+            return self.matcher, self._tokens[-1]
+        if self._consumed > consumed:
+            self.matcher.consume_tokens(self._tokens[consumed:])
+        return None
 
-        The output may only grow from call to call. `None` means that the grammar has reached one of llguidance's
-        limits, or that the output does not follow it.
+    def recheck(self, mask: np.ndarray, *, may_retry: bool) -> bool | None:
+        """Settle a row that `fill_masks` has left in doubt, and return whether the output is complete.
+
+        `None` means that the grammar has reached one of llguidance's limits, or that the output does not follow it.
         """
-        mask = self._mask(tokens[start + self._consumed :])
-        self._consumed = len(tokens) - start
-        if may_retry and self._matcher.is_error():
+        if may_retry:
             # Another sample may have spoilt the shared lexer. The failure counts only if a new lexer repeats it.
-            self._grammar.repair()
-            self._matcher = self._grammar.matcher()
-            mask = self._mask(tokens[start:])
-        if (error := self._matcher.get_error()).startswith(_DEAD_END):
-            mask = bytes(len(mask))
-        elif error:
+            self.grammar.repair(self._lexer)
+            self._rewind()
+            self.grammar.grammars.fill_masks([self], mask[None])
+        if (error := self.matcher.get_error()) and not error.startswith(_DEAD_END):
             logger.warning("a sample ends, since its grammar has failed: %s", _shortened(error))
             return None
-        word, bit = divmod(self._grammar.vocab_size, 32)
-        bits = np.frombuffer(bytearray(mask), np.uint32)
-        has_end = bool(bits.item(word) >> bit)
-        if has_end:
-            bits[word] ^= 1 << bit
-        # A range of tokens, such as `<[*]>`, also has llguidance's end token, though the output may be incomplete.
-        return bits[: word + bool(bit)], has_end and self._matcher.is_accepting()
+        return self.matcher.is_accepting()
 
-    def _mask(self, new: list[int]) -> bytes:
-        if new:
-            self._matcher.consume_tokens(new)
-        return self._matcher.compute_bitmask()
+    def _rewind(self) -> None:
+        self.origin = self.grammar.origins[self._lexer]
+        self.matcher, self._consumed = self.origin.deep_copy(), self._start

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from tests.engine.driving import Run, rollout, start
 from tests.stack import until
 from workers.backends.cpu import pool as pools
 from workers.backends.cpu.pool import Pool
@@ -93,3 +94,10 @@ atexit.register(lambda: print([thread.name for thread in threading.enumerate()])
 """
     output = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2], text=True, timeout=60)
     assert output == "['MainThread']\n"
+
+
+def test_an_engine_is_idle_although_it_has_queued_the_draws_of_a_step_that_no_sample_needs(model_a):
+    engine = start(model_a, threads=2)
+    Run(engine, rollout(presence_penalty=1)).finish()
+    assert engine._stepper.overlapped is not None
+    until(lambda: not is_touching())

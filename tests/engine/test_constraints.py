@@ -246,6 +246,25 @@ def test_a_grammar_that_reaches_a_limit_ends_only_the_samples_that_led_it_there(
     assert generate(engine, led_to(A)) == good
 
 
+def test_many_samples_of_a_grammar_get_a_lexer_for_each_thread_and_keep_their_bits(model_a, monkeypatch):
+    monkeypatch.setattr(grammars, "_LEXERS_SECONDS", 1e6)
+    engine, serial = start(model_a, threads=3), start(model_a, threads=1)
+    batch = [
+        constrained(regex=EXPLOSIVE, fields={"n": n, "logit_bias": {shunned: -100}})
+        for n, shunned in ((20, B), (2, A), (40, B))
+    ]
+    grammar, *_ = map(engine.compile_grammar, batch)
+    assert (len(grammar.origins), len(serial.compile_grammar(batch[2]).origins)) == (3, 1)
+    first, bad, last = Run(engine, *batch).finish()
+    assert [first, last] == [generate(serial, one) for one in batch[::2]]
+    assert {sample.stop_reason for sample in bad} == {"grammar"}
+
+
+def test_a_grammar_that_is_slow_to_compile_gets_no_second_lexer(model_a, monkeypatch):
+    monkeypatch.setattr(grammars, "_LEXERS_SECONDS", 0)
+    assert len(start(model_a, threads=3).compile_grammar(constrained(regex="a+", fields={"n": 64})).origins) == 1
+
+
 def test_a_grammar_is_compiled_once_and_a_bad_one_changes_nothing(engine, monkeypatch):
     compiled, compile = [], grammars.new_matcher
     monkeypatch.setattr(grammars, "new_matcher", lambda *given: compiled.append(given) or compile(*given))

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from orchestrator.errors import StartupError
@@ -39,11 +40,14 @@ def model(folder, template, special=None):
 
 
 def follows(text, grammar, output):
-    cursor, ids = Grammars(text.tokenizer, 304).compile({"grammar": grammar}).cursor(), text.encode(output)
-    for length, token_id in enumerate(ids):
-        if not cursor.allowed(ids[:length], 0, may_retry=False)[0][token_id // 32] >> token_id % 32 & 1:
+    grammars, ids, masks = Grammars(text.tokenizer, 304), [], np.empty((1, 10), np.uint32)
+    cursors = [grammars.compile({"grammar": grammar}).cursor(ids, 0)]
+    for token_id in text.encode(output):
+        grammars.fill_masks(cursors, masks)
+        if not masks[0, token_id // 32] >> token_id % 32 & 1:
             return False
-    return cursor.allowed(ids, 0, may_retry=False)[1]
+        ids.append(token_id)
+    return grammars.fill_masks(cursors, masks) == ([True], [])
 
 
 @pytest.mark.parametrize("special", [None, False, True])

@@ -1,13 +1,14 @@
 """Which tokens a sample may draw next, under its rollout's `structured_outputs` and `allowed_token_ids`."""
 
 from collections.abc import Collection
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from workers.engine.output import Ending
 from workers.engine.stopping import Stopping
-from workers.model.draws import mask_words
+from workers.model.draws import ALL_ALLOWED, mask_words
 from workers.scheduling.sequence import Sequence
 
 if TYPE_CHECKING:
@@ -29,49 +30,74 @@ class Constraint:
 
     def __init__(self, rollout: "Rollout", grammar: "Grammar | None", stopping: Stopping, vocab_size: int) -> None:
         listed = rollout.allowed_token_ids
-        self.grammar = grammar
+        self.grammar, self.vocab_size = grammar, vocab_size
         self.failures = 0
         self.listed = _packed(listed, vocab_size) if listed else None
-        self.ends = _packed(stopping.end_tokens, vocab_size)
-        self.last_resort = _packed(stopping.end_tokens | stopping.model_end_tokens, vocab_size)
-        """These are the end tokens, including those that `ignore_eos` disregards."""
+        self.ends = stopping.end_tokens
+        self.last_resort = _packed(stopping.possible_ends.intersection(listed or stopping.possible_ends), vocab_size)
+        """These are the end tokens that the list allows, including those that `ignore_eos` disregards."""
 
 
 class Allowed:
-    """The ids that one sample's next draw may take. They follow from its tokens alone."""
+    """What one sample's next draw may take. It follows from the sample's tokens alone."""
 
     def __init__(self, constraint: Constraint, sequence: Sequence, min_tokens: int) -> None:
-        self.bits = constraint.ends
+        self.constraint, self.tokens = constraint, sequence.tokens
+        self.early_until = sequence.prompt_length + min_tokens
+        self.cursor = constraint.grammar.cursor(sequence.tokens, sequence.prompt_length) if constraint.grammar else None
         self.is_closing = False
         """Only end tokens are left, so the next one ends the sample in spite of `min_tokens` and `ignore_eos`."""
-        self.is_fixed = False
-        """No later token will change `bits`."""
         self.dead_end: Ending | None = None
-        self._constraint, self._sequence, self._min_tokens = constraint, sequence, min_tokens
-        self._cursor = constraint.grammar.cursor() if constraint.grammar else None
-        self.update()
 
-    def update(self) -> None:
-        """Take in the sequence's new tokens."""
-        constraint, sequence = self._constraint, self._sequence
-        is_early = len(sequence.tokens) - sequence.prompt_length < self._min_tokens
-        if self._cursor is None:
-            assert constraint.listed is not None
-            bits, is_complete, self.is_fixed = constraint.listed, True, not is_early
-        else:
-            may_retry = constraint.failures < _MAX_FAILURES
-            found = self._cursor.allowed(sequence.tokens, sequence.prompt_length, may_retry=may_retry)
+
+def next_masks(samples: list[Allowed]) -> tuple[np.ndarray, dict[Allowed, int]]:
+    """Return `Draws.allowed_bits` for the next draw of these distinct samples, and the row of each.
+
+    This also sets their `is_closing` and `dead_end`. The row of a sample at a dead end is `ALL_ALLOWED`.
+    """
+    owners = [one for one in samples if one.cursor]
+    cursors = [one.cursor for one in owners if one.cursor]
+    rows = dict(zip(owners, range(len(owners)), strict=True))
+    # Samples without a grammar share a row with those of their rollout that are on the same side of `min_tokens`.
+    shared: dict[tuple[Constraint, bool], int] = {}
+    for one in samples if len(owners) < len(samples) else ():
+        if not one.cursor:
+            rows[one] = row = shared.setdefault((one.constraint, len(one.tokens) < one.early_until), len(owners))
+            if row == len(owners):
+                owners.append(one)
+
+    vocab_size = samples[0].constraint.vocab_size
+    masks, complete = np.empty((len(owners), vocab_size // 32 + 1), np.uint32), np.ones(len(owners), bool)
+    masks[len(cursors) :] = 2**32 - 1
+    if cursors:
+        complete[: len(cursors)], doubtful = cursors[0].grammar.grammars.fill_masks(cursors, masks[: len(cursors)])
+        for row in doubtful:
+            constraint = owners[row].constraint
+            found = cursors[row].recheck(masks[row], may_retry=constraint.failures < _MAX_FAILURES)
+            complete[row] = bool(found)
             if found is None:
                 constraint.failures += 1
-                self.dead_end = "abort", "grammar"
-                return
-            bits, is_complete = found
-            bits = self._within_list(bits | constraint.ends if is_complete else bits)
-        self.bits = bits & ~constraint.ends if is_early else bits
-        if not np.count_nonzero(self.bits):
-            self.bits, self.is_closing = self._within_list(constraint.last_resort), True
-            if not (is_complete and self.bits.any()):
-                self.dead_end = "abort", "constraint"
+                owners[row].dead_end = "abort", "grammar"
+    bits = masks[:, : mask_words(vocab_size)]
+    _apply_ends_and_lists(bits, owners, complete)
 
-    def _within_list(self, bits: np.ndarray) -> np.ndarray:
-        return bits if self._constraint.listed is None else bits & self._constraint.listed
+    empty = set(np.flatnonzero(bits.max(axis=1) == 0).tolist())
+    for one, row in rows.items() if empty else ():
+        if row in empty:
+            bits[row], one.is_closing = one.constraint.last_resort, True
+            if not (complete[row] and bits[row].any()):
+                rows[one], one.dead_end = ALL_ALLOWED, one.dead_end or ("abort", "constraint")
+    return bits, rows
+
+
+def _apply_ends_and_lists(bits: np.ndarray, samples: list[Allowed], complete: np.ndarray) -> None:
+    """End tokens are forbidden before `min_tokens`, and allowed after it wherever the output is complete."""
+    early = np.array([len(one.tokens) < one.early_until for one in samples])
+    if len(changed := np.flatnonzero(complete | early)):
+        ends = [samples[row].constraint.ends for row in changed.tolist()]
+        rows, ids = changed.repeat(list(map(len, ends))), np.fromiter(chain.from_iterable(ends), np.uint32)
+        np.bitwise_or.at(bits, (rows, ids // 32), 1 << ids % 32)
+        np.bitwise_xor.at(bits, (rows, ids // 32), early[rows].astype(np.uint32) << ids % 32)
+    for row, one in enumerate(samples):
+        if one.constraint.listed is not None:
+            bits[row] &= one.constraint.listed

@@ -53,7 +53,10 @@ class Engine(EngineProtocol):
         self.lanes = {"": LoadedLane()}
         """The samples and the stepper read this, so it is only ever changed in place."""
         runner, tokenizer = Runner(backend), load_tokenizer(base)
-        self._samples = OpenSamples(self._scheduler, runner, self.lanes, architecture, tokenizer, self.max_model_len)
+        threads = settings.threads or host.default_threads(settings.cpu_share)
+        self._samples = OpenSamples(
+            self._scheduler, runner, self.lanes, architecture, tokenizer, self.max_model_len, threads
+        )
         self._stepper = Stepper(self._scheduler, runner, self._samples, self.lanes)
         self._has_kv = False
         self.restore_kv()

@@ -7,15 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workers.engine.constraints import Allowed
+from workers.engine.constraints import Allowed, next_masks
 from workers.engine.lanes import LoadedLane, Pass, split_by_base
 from workers.engine.masks import Masks
-from workers.engine.sampling import Penalties, plan_draws, with_allowed
+from workers.engine.output import Ending
+from workers.engine.sampling import Penalties, plan_draws, with_penalties
 from workers.engine.scoring import Scoring
 from workers.model.adapters import Adapter
 from workers.model.batch import AdaptedRows, Batch
-from workers.model.draws import Drawn
-from workers.model.interface import Backend, Pending
+from workers.model.draws import ALL_ALLOWED, Drawn, Draws
+from workers.model.interface import Backend, Pending, QueueDraws
 from workers.model.weights import Weights
 from workers.scheduling.plan import Plan
 from workers.scheduling.sequence import Sequence
@@ -25,6 +26,8 @@ NOTHING_DRAWN = Drawn.from_pairs(Drawn.blank_pairs(0, 0))
 
 class _Prepared(NamedTuple):
     batch: Batch
+    drawing: list[Sequence]
+    """The sequence of each draw in the first of the batch's `draws`. It is empty if that only scores a prompt."""
     weights: Weights
     adapters: list[Adapter]
     scored: list[tuple[Sequence, Scoring, int]]
@@ -34,7 +37,7 @@ class _Prepared(NamedTuple):
         return backend.run(self.batch, self.weights, self.adapters)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class RunningStep:
     plan: Plan
     """Its draws are in the order of their results."""
@@ -47,8 +50,14 @@ class RunningStep:
     """Whether each draw reads stale KV. It is noted at the start, since the next plan may preempt the sequence."""
     passes: list[_Prepared]
     """Only the first pass has been started, and `finish` runs the others."""
-    _pending: Pending
     _backend: Backend
+    _queue_draws: QueueDraws | None
+    """It is set until `queue_draws`, if only the layers have been started."""
+    _pending: Pending | None
+
+    def queue_draws(self) -> None:
+        if self._queue_draws:
+            self._pending, self._queue_draws = self._queue_draws(self.passes[0].batch.draws), None
 
     def wait(self) -> tuple[Drawn, set[Sequence]]:
         """Return the result of the draws, and the sequences that overflowed. Prompts' scores go to their `Scoring`."""
@@ -76,6 +85,7 @@ class RunningStep:
 
     def finish(self) -> list[list[Drawn]]:
         """Run every pass to its end."""
+        assert self._pending is not None
         return [self._pending(), *(one.run(self._backend)() for one in self.passes[1:])]
 
 
@@ -93,12 +103,11 @@ class Runner:
     def may_overlap(self, running: RunningStep, next_rows: int) -> bool:
         """Return whether the next step may start before `running` has ended.
 
-        Penalties and grammars depend on the token before, and a sequence's length depends on its accepted drafts.
-        Scores cannot be taken back once they are recorded. A back end feeds a batch only from the one just before it.
+        A sequence's length depends on its accepted drafts. Scores cannot be taken back once they are recorded. A back
+        end feeds a batch only from the one just before it.
         """
         fits = max(running.rows, next_rows) <= self._backend.max_overlap_rows
-        is_known = not (self.penalties or running.plan.drafts) and all(one.is_fixed for one in self.allowed.values())
-        return fits and len(running.passes) == 1 and is_known and not self.scoring
+        return fits and len(running.passes) == 1 and not (running.plan.drafts or self.scoring)
 
     def forget(self, sequence: Sequence) -> None:
         del self.settings[sequence]
@@ -108,25 +117,59 @@ class Runner:
         self.masked.discard(sequence)
 
     def start(self, plan: Plan, lanes: Mapping[str, LoadedLane], running: RunningStep | None) -> RunningStep:
-        """`running` is the step that has not been waited for yet, if `plan` overlaps it."""
+        """`running` is the step that has not been waited for yet, if `plan` overlaps it. `complete` must follow.
+
+        Penalties and allowed ids depend on the token before. If there are any, only the layers start now.
+        """
         after, last_base = (running.plan, running.passes[0].weights) if running else (None, None)
         parts = split_by_base(plan, lanes, last_base)
         passes = [self._prepare(part, after) for part in parts]
-        pending = passes[0].run(self._backend)
+        first, backend = passes[0], self._backend
+        if first.drawing and (self.penalties or self.allowed):
+            queue_draws, pending = backend.begin(first.batch, first.weights, first.adapters), None
+        else:
+            queue_draws, pending = None, first.run(backend)
         plan = Plan.joined([part.plan for part in parts])
-        drawing = plan.drawing
+        drawing = first.drawing if len(passes) == 1 else plan.drawing
         masked = [sequence in self.masked for sequence in drawing] if self.masked else []
         rows, stale_kv = sum(len(one.batch.positions) for one in passes), [sequence.stale for sequence in drawing]
-        return RunningStep(plan, rows, drawing, masked, stale_kv, passes, pending, self._backend)
+        return RunningStep(plan, rows, drawing, masked, stale_kv, passes, backend, queue_draws, pending)
+
+    def complete(self, step: RunningStep) -> dict[Sequence, Ending]:
+        """Give the step's draws their penalties and allowed ids, once the step before has been committed.
+
+        Return the endings of the sequences that have nothing left to draw. The caller must remove those.
+        """
+        dead_ends: dict[Sequence, Ending] = {}
+        for index, one in enumerate(step.passes if self.penalties or self.allowed else ()):
+            if one.drawing:
+                draws, *scores = one.batch.draws
+                draws = self._with_allowed(self._with_penalties(draws, one.drawing), one.drawing, dead_ends)
+                step.passes[index] = one._replace(batch=one.batch._replace(draws=(draws, *scores)))
+        step.queue_draws()
+        return dead_ends
+
+    def _with_penalties(self, draws: Draws, drawing: list[Sequence]) -> Draws:
+        if not self.penalties:
+            return draws
+        return with_penalties(draws, [one and one.catch_up() for one in map(self.penalties.get, drawing)])
+
+    def _with_allowed(self, draws: Draws, drawing: list[Sequence], dead_ends: dict[Sequence, Ending]) -> Draws:
+        found = list(map(self.allowed.get, drawing)) if self.allowed else []
+        # A sequence with drafts has several draws.
+        if not (distinct := list(dict.fromkeys(filter(None, found)))):
+            return draws
+        bits, rows = next_masks(distinct)
+        draws.table["allowed_row"] = [rows[one] if one else ALL_ALLOWED for one in found]
+        if ALL_ALLOWED in rows.values():
+            dead_ends |= {key: one.dead_end for key, one in zip(drawing, found, strict=True) if one and one.dead_end}
+        return draws._replace(allowed_bits=bits)
 
     def _prepare(self, part: Pass, after: Plan | None) -> _Prepared:
-        plan = part.plan
+        plan, drawing = part.plan, part.plan.drawing
         batch = Batch.from_plan(plan, after)
-        settings = list(map(self.settings.__getitem__, plan.drawing))
-        draws = [plan_draws(plan, batch, settings, self.penalties, self.masked)] if settings else []
-        if draws and self.allowed:
-            found = map(self.allowed.get, plan.drawing)
-            draws[0] = with_allowed(draws[0], [allowed.bits if allowed else None for allowed in found])
+        settings = list(map(self.settings.__getitem__, drawing))
+        draws = [plan_draws(plan, batch, settings, self.masked)] if settings else []
         scored = []
         for first_row, (sequence, start, end) in zip(batch.bounds, plan.work if self.scoring else (), strict=False):
             if sequence.scoring:
@@ -137,4 +180,4 @@ class Runner:
         row = batch.bounds.item
         adapted = tuple(AdaptedRows(index, row(start), row(end)) for index, (_, start, end) in enumerate(part.adapters))
         adapters = [adapter for adapter, _, _ in part.adapters]
-        return _Prepared(batch._replace(draws=tuple(draws), adapters=adapted), part.weights, adapters, scored)
+        return _Prepared(batch._replace(draws=tuple(draws), adapters=adapted), drawing, part.weights, adapters, scored)

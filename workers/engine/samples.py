@@ -1,5 +1,6 @@
 """The unfinished samples in an engine: how one begins, what each new token means for it, and how it ends."""
 
+import math
 from collections import abc
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,7 +12,7 @@ from workers.engine.constraints import Allowed, Constraint
 from workers.engine.lanes import LoadedLane
 from workers.engine.output import Ending, SampleKey, StepOutput
 from workers.engine.runner import Runner
-from workers.engine.sampling import Penalties, sample_settings
+from workers.engine.sampling import Penalties, penalises, sample_settings
 from workers.engine.scoring import Rescoring, Scoring
 from workers.engine.stopping import Stopping, StopStrings, model_end_tokens
 from workers.scheduling.scheduler import OnToken, Scheduler
@@ -36,6 +37,8 @@ class _OpenSample:
     rollout: _OpenRollout
     stop_strings: StopStrings | None
     first_commit: int | None
+    varies_until: float
+    """Up to this length of the sequence, a new token may change the next draw's penalties or allowed ids."""
     quiet_until: int = 0
     """While the sequence is shorter than this, a new token needs no attention unless it is an end token."""
 
@@ -51,16 +54,20 @@ class OpenSamples:
         architecture: Architecture,
         tokenizer: "Tokenizer | None",
         max_model_len: int,
+        threads: int,
     ) -> None:
         self.by_sequence: dict[Sequence, _OpenSample] = {}
         self._scheduler, self._runner, self._lanes = scheduler, runner, lanes
         self._architecture, self._tokenizer, self._max_model_len = architecture, tokenizer, max_model_len
+        self._threads = threads
         self._rollouts: dict[str, _OpenRollout] = {}
         self._unchecked: list[Sequence] = []
         """Sequences that may have to end without another token. Steps check only these, since the queue can be long."""
 
     def compile_grammar(self, rollout: "Rollout") -> "Grammar | None":
-        return self._grammars.compile(rollout.structured_outputs) if rollout.structured_outputs else None
+        if grammar := self._grammar(rollout):
+            grammar.expect(rollout.n)
+        return grammar
 
     def add(self, rollout_id: str, rollout: "Rollout", saved: abc.Sequence[SavedSample], lane: str) -> None:
         if rollout_id in self._rollouts:
@@ -72,6 +79,7 @@ class OpenSamples:
         opened, constraint = _OpenRollout(rollout, stopping), self._constraint(rollout, stopping)
         settings = sample_settings(rollout, self._architecture.vocab_size)
         salt = (rollout.cache_salt or "").encode(errors="surrogatepass")
+        varies = math.inf if rollout.structured_outputs or penalises(rollout) else len(prompt) + rollout.min_tokens
         for index, sample in enumerate(saved or [SavedSample()] * rollout.n):
             if sample.finish_reason is not None:
                 continue
@@ -93,9 +101,9 @@ class OpenSamples:
                 sequence.scoring, sequence.scored_from = True, scoring.first_position
             opened.unfinished[index] = sequence
             self._rollouts[rollout_id] = opened
-            self.by_sequence[sequence] = _OpenSample((rollout_id, index), opened, strings, sample.first_commit)
+            self.by_sequence[sequence] = _OpenSample((rollout_id, index), opened, strings, sample.first_commit, varies)
             self._scheduler.add(sequence)
-            if output or constraint or sample.first_commit is not None:
+            if output or sample.first_commit is not None:
                 self._unchecked.append(sequence)
 
     def drop(self, rollout_id: str) -> None:
@@ -115,20 +123,24 @@ class OpenSamples:
         unchecked, self._unchecked = self._unchecked, []
         for sequence in unchecked:
             if sequence in self.by_sequence and (ending := self._overdue(sequence)):
-                self._end(sequence, ending, output)
+                self.end(sequence, ending, output)
 
     def recorder(self, output: StepOutput) -> OnToken:
         """Return the function for `Scheduler.commit` that notes each accepted token, and any ending, in `output`."""
         samples, add_row = self.by_sequence, output.samples.append
 
         def record(sequence: Sequence, token_id: int) -> bool:
-            sample = samples[sequence]
+            sample, length = samples[sequence], len(sequence.tokens)
             add_row(sample.key)
-            if len(sequence.tokens) < sample.quiet_until and token_id not in sample.rollout.stopping.end_tokens:
-                return True
-            return self._examine(sequence, sample, token_id, output)
+            is_quiet = length < sample.quiet_until and token_id not in sample.rollout.stopping.possible_ends
+            # A draw that was made before this token was known holds only if the token has not changed its rules.
+            return (is_quiet or self._examine(sequence, sample, token_id, output)) and length > sample.varies_until
 
         return record
+
+    def end(self, sequence: Sequence, ending: Ending, output: StepOutput) -> None:
+        output.endings[self.by_sequence[sequence].key] = ending
+        self._forget(sequence)
 
     @cached_property
     def _grammars(self) -> "Grammars":
@@ -136,10 +148,13 @@ class OpenSamples:
 
         assert self._tokenizer is not None
         ends = model_end_tokens(self._architecture, self._tokenizer)
-        return Grammars(self._tokenizer, self._architecture.vocab_size, ends)
+        return Grammars(self._tokenizer, self._architecture.vocab_size, ends, self._threads)
+
+    def _grammar(self, rollout: "Rollout") -> "Grammar | None":
+        return self._grammars.compile(rollout.structured_outputs) if rollout.structured_outputs else None
 
     def _constraint(self, rollout: "Rollout", stopping: Stopping) -> Constraint | None:
-        grammar = self.compile_grammar(rollout)
+        grammar = self._grammar(rollout)
         if not (grammar or rollout.allowed_token_ids):
             return None
         return Constraint(rollout, grammar, stopping, self._architecture.vocab_size)
@@ -152,38 +167,28 @@ class OpenSamples:
         lag, commit = sample.rollout.request.max_version_lag, self._lanes[sequence.lane].commit
         if lag is not None and sample.first_commit is not None and commit - sample.first_commit > lag:
             return "abort", "stale"
-        allowed = self._runner.allowed.get(sequence)
-        return allowed.dead_end if allowed else None
+        return None
 
     def _examine(self, sequence: Sequence, sample: _OpenSample, token_id: int, output: StepOutput) -> bool:
-        """Do what a sample's newest token calls for.
-
-        Return whether a draw that was planned before this token was known still holds. It does not if the sample has
-        ended, or if the token may have changed its penalties or its allowed ids.
-        """
+        """Do what a sample's newest token calls for, and return whether the sample goes on."""
         rollout, runner = sample.rollout, self._runner
         length = len(sequence.tokens) - sequence.prompt_length
         if sample.first_commit is None:
             sample.first_commit = self._lanes[sequence.lane].commit
         if scoring := runner.scoring.pop(sequence, None):
             output.prompt_scores[sample.key[0]] = scoring.scores
-        allowed, penalties = runner.allowed.get(sequence), runner.penalties.get(sequence)
         ending = rollout.stopping.after(token_id, length, sample.stop_strings)
-        is_unchanged = penalties is None and (allowed is None or allowed.is_fixed)
-        if allowed and allowed.is_closing:
+        if (allowed := runner.allowed.get(sequence)) and allowed.is_closing:
             ending = rollout.stopping.closed_by(token_id)
-        elif allowed and not (ending or allowed.is_fixed):
-            allowed.update()
-            ending = allowed.dead_end
         if ending:
-            self._end(sequence, ending, output)
-        elif length == rollout.request.min_tokens:
+            self.end(sequence, ending, output)
+            return False
+        least, most = rollout.request.min_tokens, rollout.stopping.max_tokens
+        if length == least:
             self._renew_penalties(sequence, rollout)
-        elif penalties:
-            penalties.count(token_id)
-        elif is_unchanged and sample.stop_strings is None:
-            sample.quiet_until = sequence.prompt_length + rollout.stopping.max_tokens
-        return is_unchanged and not ending
+        if sample.stop_strings is None:
+            sample.quiet_until = sequence.prompt_length + (least if length < least < most else most)
+        return True
 
     def _renew_penalties(self, sequence: Sequence, rollout: _OpenRollout) -> None:
         self._runner.penalties.pop(sequence, None)
@@ -191,10 +196,6 @@ class OpenSamples:
         forbidden = frozenset() if sequence in self._runner.allowed else rollout.stopping.forbidden_early
         if penalties := Penalties.of(rollout.request, sequence, forbidden):
             self._runner.penalties[sequence] = penalties
-
-    def _end(self, sequence: Sequence, ending: Ending, output: StepOutput) -> None:
-        output.endings[self.by_sequence[sequence].key] = ending
-        self._forget(sequence)
 
     def _forget(self, sequence: Sequence) -> None:
         self._scheduler.remove(sequence)

@@ -2,14 +2,14 @@
 
 import math
 from array import array
-from collections import Counter, abc
+from collections import abc
 from operator import itemgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from workers.model.batch import Batch
-from workers.model.draws import ALL_ALLOWED, DRAW, FIELD, PROCESSED, RAW, TEMPERED, Draws, greedy_draws
+from workers.model.draws import DRAW, FIELD, PROCESSED, RAW, TEMPERED, Draws, greedy_draws
 from workers.scheduling.plan import Plan
 from workers.scheduling.sequence import Sequence
 
@@ -83,10 +83,11 @@ class Penalties:
 
     def __init__(self, rollout: "Rollout", sequence: Sequence, forbidden: frozenset[int]) -> None:
         self.token_ids, self.amounts = array("q"), array("f")
-        self._rollout = rollout
-        self._forbidden = forbidden
+        self._tokens, self._counted, self._forbidden = sequence.tokens, sequence.prompt_length, forbidden
+        self._counts_tokens = penalises(rollout)
+        self._presence, self._frequency = rollout.presence_penalty, rollout.frequency_penalty
         self._places: dict[int, int] = {}
-        self._counts: Counter[int] = Counter()
+        self._counts: dict[int, int] = {}
         self._biases = {int(token_id): bias for token_id, bias in rollout.logit_bias.items()}
         for token_id in self._biases:
             self._set(token_id, 0.0, repeats=False)
@@ -95,22 +96,23 @@ class Penalties:
         if rollout.repetition_penalty != 1 and rollout.repetition_includes_prompt:
             for token_id in set(rollout.prompt_token_ids) - forbidden:
                 self._set(token_id, 0.0)
-        for token_id in sequence.tokens[sequence.prompt_length :]:
-            self.count(token_id)
 
     @classmethod
     def of(cls, rollout: "Rollout", sequence: Sequence, end_tokens: frozenset[int]) -> "Penalties | None":
         """Return `None` if the sample has no penalties. Call this again when the sample reaches `min_tokens`."""
         early = len(sequence.tokens) - sequence.prompt_length < rollout.min_tokens
         forbidden = end_tokens if early else frozenset()
-        is_needed = forbidden or _penalises(rollout) or rollout.logit_bias
+        is_needed = forbidden or penalises(rollout) or rollout.logit_bias
         return cls(rollout, sequence, forbidden) if is_needed else None
 
-    def count(self, token_id: int) -> None:
-        rollout = self._rollout
-        if _penalises(rollout) and token_id not in self._forbidden:
-            self._counts[token_id] += 1
-            self._set(token_id, rollout.presence_penalty + rollout.frequency_penalty * self._counts[token_id])
+    def catch_up(self) -> "Penalties":
+        """Count the sequence's new tokens."""
+        for token_id in self._tokens[self._counted :] if self._counts_tokens else ():
+            if token_id not in self._forbidden:
+                count = self._counts[token_id] = self._counts.get(token_id, 0) + 1
+                self._set(token_id, self._presence + self._frequency * count)
+        self._counted = len(self._tokens)
+        return self
 
     def copied(self) -> CopiedPenalties:
         """Return the next draw's penalties in a copy that later tokens do not change."""
@@ -126,18 +128,8 @@ class Penalties:
             self.token_ids[place], self.amounts[place] = entry, amount
 
 
-def _penalises(rollout: "Rollout") -> bool:
+def penalises(rollout: "Rollout") -> bool:
     return bool(rollout.presence_penalty or rollout.frequency_penalty or rollout.repetition_penalty != 1)
-
-
-def with_allowed(draws: Draws, allowed: list[np.ndarray | None]) -> Draws:
-    """`allowed` has each draw's row of bits, or `None`. Draws that have the same array share a row."""
-    rows = {id(bits): bits for bits in allowed if bits is not None}
-    if not rows:
-        return draws
-    places = {key: place for place, key in enumerate(rows)}
-    draws.table["allowed_row"] = [places.get(id(bits), ALL_ALLOWED) for bits in allowed]
-    return draws._replace(allowed_bits=np.array(list(rows.values())))
 
 
 def with_penalties(draws: Draws, found: abc.Sequence[Penalties | CopiedPenalties | None]) -> Draws:
@@ -150,10 +142,8 @@ def with_penalties(draws: Draws, found: abc.Sequence[Penalties | CopiedPenalties
     return draws._replace(penalised_ids=token_ids, penalty_amounts=amounts)
 
 
-def plan_draws(
-    plan: Plan, batch: Batch, settings: list[bytes], penalties: dict[Sequence, Penalties], masked: set[Sequence]
-) -> Draws:
-    """`settings` has an entry for each of the plan's draws."""
+def plan_draws(plan: Plan, batch: Batch, settings: list[bytes], masked: set[Sequence]) -> Draws:
+    """Return the plan's draws, without penalties or allowed ids. `settings` has an entry for each."""
     samples, table = np.frombuffer(b"".join(settings), _SETTINGS), draw_table(settings)
     work, positions = (np.fromiter(map(itemgetter(field), plan.draws), np.int64, len(table)) for field in (1, 2))
     first_rows = batch.bounds[work]
@@ -165,5 +155,4 @@ def plan_draws(
     asking = [index for index, draw in enumerate(plan.draws) if draw[0] in masked] if masked else []
     if asking:
         table["mask_row"][asking] = range(len(asking))
-    draws = Draws(logit_rows, table, num_masks=len(asking))
-    return with_penalties(draws, [penalties.get(draw[0]) for draw in plan.draws]) if penalties else draws
+    return Draws(logit_rows, table, num_masks=len(asking))

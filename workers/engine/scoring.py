@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from workers.engine.constraints import Allowed, Constraint
-from workers.engine.sampling import Penalties, draw_table, with_allowed, with_penalties
-from workers.model.draws import SCORED_ROWS, Drawn, Draws, greedy_draws
+from workers.engine.constraints import Allowed, Constraint, next_masks
+from workers.engine.sampling import Penalties, draw_table, with_penalties
+from workers.model.draws import ALL_ALLOWED, SCORED_ROWS, Drawn, Draws, greedy_draws
 from workers.scheduling.sequence import Sequence
 
 if TYPE_CHECKING:
@@ -76,24 +76,25 @@ class Rescoring(Scoring):
         self._allowed = self._constraint and Allowed(self._constraint, sequence, self._rollout.min_tokens)
 
     def _advance(self) -> None:
-        sequence, allowed = self._sequence, self._allowed
+        sequence = self._sequence
         sequence.tokens.append(self._tokens[len(sequence.tokens)])
         if len(sequence.tokens) - sequence.prompt_length == self._rollout.min_tokens:
             self._penalties = Penalties.of(self._rollout, sequence, self._forbidden_early)
-        elif self._penalties:
-            self._penalties.count(sequence.tokens[-1])
-        if allowed and not (allowed.is_fixed or allowed.dead_end):
-            allowed.update()
 
     def _adjusted(self, draws: Draws, first_token: int) -> Draws:
         if len(self._sequence.tokens) != first_token:  # The sequence was preempted, and is being computed again.
             self._begin_at(first_token)
-        penalties, bits = [], []
-        for _ in draws.table:
-            penalties.append(self._penalties and self._penalties.copied())
+        penalties, allowed = [], self._allowed
+        bits: list[np.ndarray] = []
+        for draw in draws.table:
+            penalties.append(self._penalties and self._penalties.catch_up().copied())
             # Only a token that the constraint forbids leads to a dead end, and that token's own score shows it.
-            bits.append(self._allowed.bits if self._allowed and not self._allowed.dead_end else None)
+            if allowed and not allowed.dead_end:
+                mask, rows = next_masks([allowed])
+                if rows[allowed] != ALL_ALLOWED:
+                    draw["allowed_row"] = len(bits)
+                    bits.append(mask[0])
             # No draw follows the last token. It may be an end token, which a grammar would refuse.
             if len(self._sequence.tokens) + 1 < len(self._tokens):
                 self._advance()
-        return with_allowed(with_penalties(draws, penalties), bits)
+        return with_penalties(draws._replace(allowed_bits=np.array(bits)) if bits else draws, penalties)

@@ -26,11 +26,11 @@ class Stepper:
         output = StepOutput(versions, [], NOTHING_DRAWN, [], None, {}, {}, [])
         self._samples.end_overdue(output)
         began = time.monotonic()
-        running = self.overlapped or self._start(None)
+        running = self.overlapped or self._complete(self._start(None), output)
         if running is None:
             return output
         may_overlap = self._runner.may_overlap(running, self._scheduler.most_rows_next)
-        self.overlapped = self._start(running) if may_overlap else None
+        following = self._start(running) if may_overlap else None
         drawn, overflowed = running.wait()
         self._awaiting_kv = {sequence for sequence in self._awaiting_kv if sequence in self._samples.by_sequence}
         if self._awaiting_kv:
@@ -38,6 +38,7 @@ class Stepper:
             self._awaiting_kv.difference_update(running.drawing)
         record = self._samples.recorder(output)
         accepted = self._scheduler.commit(running.plan, drawn.token_ids.tolist(), record, void=overflowed)
+        self.overlapped = self._complete(following, output)
         if overflowed:
             self._retry_or_drop(overflowed, output)
         drawn, stale_kv, masks = running.columns(drawn, accepted)
@@ -60,6 +61,11 @@ class Stepper:
     def _start(self, running: RunningStep | None) -> RunningStep | None:
         plan = self._scheduler.plan()
         return self._runner.start(plan, self._lanes, running) if plan.work else None
+
+    def _complete(self, step: RunningStep | None, output: StepOutput) -> RunningStep | None:
+        for sequence, ending in self._runner.complete(step).items() if step else ():
+            self._samples.end(sequence, ending, output)
+        return step
 
     def _retry_or_drop(self, overflowed: set[Sequence], output: StepOutput) -> None:
         """Compute each sequence once more without sharing KV, and drop its rollout if it has had that chance.

@@ -60,11 +60,13 @@ class Stopping:
         self._rollout, self._tokenizer = rollout, tokenizer
         room = max_model_len - len(rollout.prompt_token_ids)
         self.max_tokens = min(rollout.max_tokens or room, room)
-        self.model_end_tokens = model_end_tokens(architecture, tokenizer)
+        model_ends = model_end_tokens(architecture, tokenizer)
         self._reasons: dict[int, int | None] = {token_id: token_id for token_id in rollout.stop_token_ids}
         if not rollout.ignore_eos:
-            self._reasons.update(dict.fromkeys(self.model_end_tokens))
+            self._reasons.update(dict.fromkeys(model_ends))
         self.end_tokens = frozenset(self._reasons)
+        self.possible_ends = self.end_tokens | model_ends
+        """A constraint that has nothing else left ends a sample with one of these, in spite of `ignore_eos`."""
         # If every token ends the sample, forbidding them all until `min_tokens` would leave nothing to draw.
         self.forbidden_early = self.end_tokens if len(self.end_tokens) < architecture.vocab_size else frozenset()
 

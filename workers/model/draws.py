@@ -81,7 +81,8 @@ class Draws(NamedTuple):
     """How many of the draws have a `mask_row`. Those count up from 0 in the order of the draws."""
     allowed_bits: np.ndarray = np.empty((0, 0), np.uint32)
     """[at most one row for each draw, `mask_words`], with bits as in `Drawn.mask_bits`. The score of an id whose bit is
-    clear becomes minus infinity. A row leaves at least one id that no penalty forbids, and none past the vocabulary."""
+    clear becomes minus infinity. A row leaves at least one id that no penalty forbids, and none past the vocabulary.
+    The rows need not be adjacent in memory."""
 
     @property
     def num_top_logprobs(self) -> int:

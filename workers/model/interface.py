@@ -13,6 +13,8 @@ Rows = Any
 
 Pending = Callable[[], list[Drawn]]
 """Waits for a step to end, and returns the result of each of its batch's `draws`."""
+QueueDraws = Callable[[tuple[Draws, ...]], Pending]
+"""Completes a step that `Backend.begin` has begun, with what its batch's `draws` should be."""
 
 
 class Precision(NamedTuple):
@@ -130,3 +132,9 @@ class Backend(Protocol):
 
     def run(self, batch: Batch, weights: Weights, adapters: Sequence[Adapter] = ()) -> Pending:
         """A step with several bases runs a batch for each, and waits for one before it starts the next."""
+
+    def begin(self, batch: Batch, weights: Weights, adapters: Sequence[Adapter] = ()) -> QueueDraws:
+        """Like `run`, but queue only the layers, so that the host can work out the draws while they run.
+
+        The batch has draws, and the result must be called before any other batch is started.
+        """

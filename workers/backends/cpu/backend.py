@@ -2,7 +2,8 @@
 
 import logging
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ from workers.model import decoder
 from workers.model.adapters import Adapter, Updates
 from workers.model.batch import AdaptedRows, Batch
 from workers.model.draws import Drawn, Draws, mask_words
-from workers.model.interface import Memory, Pending, Precision
+from workers.model.interface import Memory, Pending, Precision, QueueDraws
 from workers.model.rotary import Rotary
 from workers.model.weights import Weights
 
@@ -125,9 +126,12 @@ class CpuBackend:
 
     def run(self, batch: Batch, weights: Weights, adapters: Sequence[Adapter] = ()) -> Pending:
         step = CpuStep(self, batch, adapters)
-        decoder.run_head(step, weights, step.layers(weights), batch.draws)
-        self.drawn = step.results[0][0] if step.results else None
-        return step.start(weights)
+        return step.complete(weights, step.layers(weights), batch.draws, [])
+
+    def begin(self, batch: Batch, weights: Weights, adapters: Sequence[Adapter] = ()) -> QueueDraws:
+        step = CpuStep(self, batch, adapters)
+        hidden = step.layers(weights)
+        return partial(step.complete, weights, hidden, started=[step.start(weights)])
 
     def working(self, role: Hashable, size: int) -> Tensor:
         """At least `size` floats, kept from step to step so that their pages and cache lines are warm."""
@@ -154,12 +158,13 @@ class CpuStep:
     def __init__(self, backend: CpuBackend, batch: Batch, adapters: Sequence[Adapter]) -> None:
         assert backend.pool is not None
         self._backend, self._pool, self._batch, drawn_before = backend, backend.pool, batch, backend.drawn
+        self._pool.use(max([int(batch.block_tables.max()), *(target for _, target in batch.copies)]))
         self._packed: list[PackedAdapter] = [adapter.staged for adapter in adapters]
         self._program = program.Program()
         self._rows: dict[tuple[Hashable, int, int], Rows] = {}
         self._in_use: list[object] = [drawn_before]
         """The program holds only addresses, so these must be kept alive until it has run."""
-        self.results: list[tuple[np.ndarray, np.ndarray | None]] = []
+        self._results: list[tuple[np.ndarray, np.ndarray | None]] = []
         height = len(batch.positions)
         self._epsilon = backend.epsilon.ctypes.data
         rotations = backend.rotary.rotations(batch.positions)
@@ -233,31 +238,41 @@ class CpuStep:
             self._in_use.append(records)
             self._adapters = records.ctypes.data  # Only the picked rows are multiplied from here on.
         logits = self.linear(rows, head)
-        self.results.append(add_draws(self._program, draws, logits.address, logits.stride, logits.width))
+        draws = draws._replace(allowed_bits=np.ascontiguousarray(draws.allowed_bits))
+        self._in_use.append(draws)
+        self._results.append(add_draws(self._program, draws, logits.address, logits.stride, logits.width))
 
-    def start(self, weights: Weights) -> Pending:
-        """Queue the copies of blocks, and start the program. It keeps the weights alive even if the engine goes."""
-        backend, pool, copies = self._backend, self._pool, self._batch.copies
+    def complete(
+        self, weights: Weights, hidden: Rows, draws: tuple[Draws, ...], started: list[Callable[[], None]]
+    ) -> Pending:
+        """Queue the head and the copies of blocks, and start. `started` has what `start` has returned so far."""
+        decoder.run_head(self, weights, hidden, draws)
+        pool, results, copies = self._pool, self._results, self._batch.copies
+        self._backend.drawn = results[0][0] if results else None
         for layers, address, words in pool.equal_layers:
             for source, target in copies:
                 places = (address + 4 * words * block for block in (target, source))
                 self._program.add(program.COPY, layers, *places, pool.num_blocks * words, words)
+        started = [*started, self.start(weights)]
+
+        def wait() -> list[Drawn]:
+            for finish in started:
+                finish()
+            pool.rest()
+            return [Drawn.from_pairs(*result) for result in results]
+
+        return wait
+
+    def start(self, weights: Weights) -> Callable[[], None]:
+        """Start the jobs that are queued, as one program. It keeps the weights alive even if the engine goes."""
+        backend, jobs, self._program = self._backend, self._program, program.Program()
         longest = int(self._batch.positions.max()) + 1
         needed = max(dense.SCRATCH_FLOATS, sampler.scratch_floats(backend.architecture.vocab_size))
         for _, _, group, head_dim, _, span in self._heads.values():
             needed = max(needed, attention.scratch_floats(longest, span * group, head_dim))
         needed += -needed % LINE
         scratch = backend.working("scratch", backend.team.size * needed)
-        pool.use(max([int(self._batch.block_tables.max()), *(target for _, target in copies)]))
-        memory = (self, weights, scratch)
-        finish, results = backend.team.start(self._program, scratch.data_ptr(), 4 * needed, memory), self.results
-
-        def wait() -> list[Drawn]:
-            finish()
-            pool.rest()
-            return [Drawn.from_pairs(*result) for result in results]
-
-        return wait
+        return backend.team.start(jobs, scratch.data_ptr(), 4 * needed, (self, weights, scratch))
 
     def _copy_in(self, *arrays: np.ndarray) -> list[int]:
         """Queue a copy of arrays into working memory, whose address stays the same from step to step.

@@ -71,8 +71,8 @@ class ThreadTeam:
         self._flushes = flushes_subnormals
         self._work = compiled()
         self._helpers = ThreadPoolExecutor(max(size - 1, 1), thread_name_prefix="kernels")
-        self._newest = np.zeros((1, 1), np.int64)
-        """The counters of the program that was started last."""
+        self._newest: list[np.ndarray] = []
+        """The counters of the program that was started last. The next program adds its own to this list."""
 
     def start(self, program: Program, scratch: int, scratch_bytes: int, memory: object = None) -> Callable[[], None]:
         """Returns the function that helps with the program until it has ended. These must be called in order.
@@ -80,7 +80,9 @@ class ThreadTeam:
         `scratch` is the address of `scratch_bytes` for each thread. `memory` is kept alive while the program runs.
         """
         jobs, in_use = program.jobs(), [memory]
-        counters = self._newest = np.zeros((len(jobs), (self.size + 1) * _LINE), np.int64)
+        counters = np.zeros((len(jobs), (self.size + 1) * _LINE), np.int64)
+        self._newest.append(counters)
+        latest = self._newest = [counters]
 
         def work(thread: int, following: np.ndarray) -> None:
             self._work(jobs, counters, following, self.size, self._flushes, thread, scratch + thread * scratch_bytes)
@@ -90,7 +92,7 @@ class ThreadTeam:
         # No helper comes to a program early, since each is held by the one before until that has ended.
         for thread in range(1, self.size):
             self._helpers.submit(work, thread, counters)
-        return lambda: work(0, self._newest if self.size > 1 else counters)
+        return lambda: work(0, latest[-1] if self.size > 1 else counters)
 
 
 @kernel

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
@@ -24,7 +25,7 @@ from workers.backends.setup import CUDA_LIMITS, Setup
 from workers.model.adapters import Adapter, Updates
 from workers.model.batch import AdaptedRows, Batch
 from workers.model.draws import Drawn, Draws, mask_words
-from workers.model.interface import Memory, Pending, Precision
+from workers.model.interface import Memory, Pending, Precision, QueueDraws
 from workers.model.rotary import Rotary
 from workers.model.weights import Weights
 
@@ -138,6 +139,9 @@ class CudaBackend:
             self.serve(*served)
 
     def run(self, batch: Batch, weights: Weights, adapters: Sequence[Adapter] = ()) -> Pending:
+        return self.begin(batch, weights, adapters)(batch.draws)
+
+    def begin(self, batch: Batch, weights: Weights, adapters: Sequence[Adapter] = ()) -> QueueDraws:
         self._transfers.rotate()
         self._transfers[0].reset()
         rows = len(batch.positions)
@@ -152,7 +156,12 @@ class CudaBackend:
         self._replay(Part("layers", graph_rows(rows), bool(batch.adapters)), weights)
         if batch.copies:
             self._replay(Part("copies", 0), weights)
-        results = [self._draw(batch, draws, weights, adapters) for draws in batch.draws]
+        return partial(self._queue_draws, batch, weights, adapters)
+
+    def _queue_draws(
+        self, batch: Batch, weights: Weights, adapters: Sequence[Adapter], all_draws: tuple[Draws, ...]
+    ) -> Pending:
+        results = [self._draw(batch, draws, weights, adapters) for draws in all_draws]
         wait = self.device.mark()
 
         def collect() -> list[Drawn]:

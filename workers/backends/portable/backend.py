@@ -18,7 +18,7 @@ from workers.model import decoder
 from workers.model.adapters import Adapter, Updates
 from workers.model.batch import Batch
 from workers.model.draws import Drawn, Draws
-from workers.model.interface import Memory, Pending
+from workers.model.interface import Memory, Pending, QueueDraws
 from workers.model.rotary import Rotary
 from workers.model.weights import Weights
 
@@ -136,6 +136,10 @@ class PortableBackend:
             for layer in self.kv:
                 paddle.scatter_(layer, targets, paddle.gather(layer, sources))
         return lambda: step.drawn
+
+    def begin(self, batch: Batch, weights: Weights, adapters: Sequence[Adapter] = ()) -> QueueDraws:
+        """This back end has no queue, so it computes nothing until the draws are known."""
+        return lambda draws: self.run(batch._replace(draws=draws), weights, adapters)
 
 
 class PortableStep:
