@@ -223,7 +223,7 @@ class CudaStep:
                 "TILE_OUTPUTS": tiling.columns,
             }
             pointers = (*tasks, arrays["reduced"], target, rows.values)
-            return Launch(adapters.expand, grid, pointers, sizes, tiling.warps, registers=255)
+            return Launch(adapters.expand, grid, pointers, sizes, tiling.warps)
 
         self.choose("shrink", shrink, arrays["reduced"])
         self.choose("expand", expand, target)

@@ -101,7 +101,8 @@ def expand(
             # `shrink` has written whole tiles of ranks, with zeros beyond the last.
             for start in range(0, rank, TILE_RANKS):
                 left = tl.zeros((TILE_ROWS, TILE_RANKS), tl.float32)
-                for piece in tl.static_range(PIECES):
+                # With `static_range`, Triton would send each piece through shared memory before adding it.
+                for piece in range(PIECES):
                     places = _reduced_at(reduced, first_row, rows, module, piece, PIECES) + start + ranks[None, :]
                     left += tl.load(places, rows < row_count, 0.0)
                 taken = start + ranks[:, None]
