@@ -34,6 +34,7 @@ GPUS = {
     90: Gpu((114, 132), 227 << 10, "HGMMA"),
 }
 MATMULS = ("matmul", "attend", "shrink", "expand")
+PIPELINED = ("matmul", "attend", "shrink")
 
 
 def variants(model, dtype, capability):
@@ -42,6 +43,13 @@ def variants(model, dtype, capability):
     layout = Layout(architecture, dtype, 16, 16_384, 1024, architecture.max_positions)
     tunings = [Tuning.for_gpu(capability, processors) for processors in GPUS[capability].processors]
     return {launch.variant: launch for tuning in tunings for launch in every_launch(layout, tuning)}
+
+
+def fetches_ahead(code):
+    """Whether the loop that multiplies copies asynchronously, and leaves copies in flight whenever it waits."""
+    loop = re.split(r"tt\.dot|warp_group_dot", code)[0].rpartition("scf.for")[2]
+    in_flight = re.findall(r"async_wait.*num = (\d+)", loop)
+    return bool(in_flight) and "0" not in in_flight
 
 
 def inspect(launch, capability):
@@ -61,6 +69,8 @@ def inspect(launch, capability):
         faults.append(f"needs {shared} bytes of shared memory, and the GPU has {gpu.shared_bytes}")
     if launch.kernel.__name__ in MATMULS and instructions != {gpu.instruction}:
         faults.append(f"multiplies with {sorted(instructions) or 'no tensor-core instruction'}, not {gpu.instruction}")
+    if launch.kernel.__name__ in PIPELINED and not fetches_ahead(compiled.asm["ttgir"]):
+        faults.append("waits for all its loads before it multiplies")
     if hazards := overwritten_inputs(code):
         faults.append(f"overwrites the inputs of a running HGMMA, with {hazards[0]}")
     sizes = " ".join(f"{name}={value}" for name, value in launch.constants.items() if re.search("PUTS|TILE", name))

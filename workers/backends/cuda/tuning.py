@@ -45,8 +45,7 @@ _CANDIDATES: Candidates = {
         Tiling(64, 128, 64, 4, 4),
         Tiling(128, 64, 64, 4, 4),
         Tiling(128, 128, 64, 8, 3),
-        Tiling(128, 128, 32, 4, 4),
-        Tiling(128, 256, 32, 8, 4),
+        Tiling(128, 128, 32, 8, 5),
     ),
     "attend": (*_ATTENTION, Tiling(TILE_QUERIES, stages=7, programs=2)),
     # Both launches of attention have one reference, which is why a token has the same bits in either.
