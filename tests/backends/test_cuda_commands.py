@@ -41,8 +41,9 @@ def run_python(*arguments, interpreted):
 @pytest.mark.parametrize(
     ("capability", "only", "count"),
     [
-        ("90", "^(?!matmul|shrink|expand)|'INPUTS': 12288.*'TILE_OUTPUTS': (32|256)|shrink.*12288|'STRIDE': 2", 13),
-        ("89", "attend|: 24576.*'TILE_ROWS': 128", 3),
+        ("90", "^(?!matmul|shrink|expand)|'INPUTS': 12288.*'TILE_OUTPUTS': (32|256)|shrink.*12288|'STRIDE': 2", 19),
+        ("89", "attend|: 24576.*'TILE_ROWS': 128.*'TILE_OUTPUTS': 128, 'TILE_INPUTS': 64", 5),
+        ("80", "attend.*'TILE_QUERIES': 128", 1),
     ],
 )
 def test_kernels_compile_for_real_gpus(capability, only, count):
@@ -51,16 +52,19 @@ def test_kernels_compile_for_real_gpus(capability, only, count):
     assert (status, output.splitlines()[-1]) == (0, f"{count} passed, 0 failed"), output
 
 
-def test_compiling_finds_spills_too_much_shared_memory_and_other_instructions():
+def test_compiling_finds_spills_too_much_shared_memory_other_instructions_and_no_pipeline():
     code = """
 from tests.gpu.compile import inspect, variants
 matmul = next(launch for launch in variants("Qwen3-0.6B", "float16", 90).values() if "ACTION" in launch.constants)
 for rows, outputs, warps, stages, capability in ((128, 128, 2, 5, 89), (16, 32, 4, 2, 90)):
     constants = matmul.constants | {"TILE_ROWS": rows, "TILE_OUTPUTS": outputs}
     print(inspect(matmul._replace(constants=constants, warps=warps, stages=stages), capability)[1])
+attend = next(launch for launch in variants("Qwen3-8B", "bfloat16", 90).values() if "SPLIT" in launch.constants)
+print("Three stages:", inspect(attend._replace(stages=3), 90)[1])
 """
     _, output = run_python("-c", code, interpreted=False)
     assert all(fault in output for fault in ("spills", "bytes of shared memory", "['HMMA'], not HGMMA")), output
+    assert "Three stages: ['waits for all its loads before it multiplies']" in output
 
 
 def test_the_tests_for_a_gpu_run_without_paddle_or_the_servers_packages():

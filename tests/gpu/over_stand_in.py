@@ -4,6 +4,7 @@ import ctypes
 import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,11 +13,14 @@ from cuda.bindings import driver
 
 from benchmarks.gpu import models
 from benchmarks.gpu.runs import finish
+from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.errors import StartupError
 from workers.backends.cuda.device import open_device
 from workers.backends.cuda.kernels import rows
 from workers.backends.cuda.launch import Launch, Pointer
-from workers.backends.cuda.tuning import Tuning
+from workers.backends.cuda.timing import sweep
+from workers.backends.cuda.tuning import Tiling, Tuning
+from workers.backends.cuda.workspace import Layout
 from workers.backends.libcuda import call
 from workers.backends.setup import Unsuitable
 
@@ -38,6 +42,19 @@ def serve(engine, **fields):
 def copying(address, grid=(1, 1, 1)):
     pointers = (Pointer(address, "int32"), Pointer(address, "int32"), Pointer(address, "float16"))
     return Launch(rows.copy_blocks, grid, pointers, {"PIECES": 1, "WIDTH": 64, "TILE": 64})
+
+
+def test_the_timing_stays_within_the_drivers_rules_and_leaves_out_what_does_not_fit():
+    device, before = open_device("gpu:1"), faults()
+    reference, too_large = device.tuning.candidates["shrink"][0], Tiling(depth=256, stages=8, programs=1)
+    tuning = device.tuning.untimed()
+    tuning = replace(tuning, candidates=tuning.candidates | {"shrink": (reference, too_large)})
+    layout = Layout(Architecture.from_config(CONFIG), "bfloat16", 16, 200, 8, 536)
+    _, run = next(sweep(device, layout, tuning))
+    trial = run()
+    # Nothing is computed here, so no candidate is shown to have the reference's bits.
+    assert [(one.seconds is None, one.same_bits) for one in trial.results] == [(False, False), (True, False)]
+    assert (trial.best, faults()) == (0, before)
 
 
 def test_an_engine_serves_updates_and_sleeps_within_the_drivers_rules(monkeypatch):
