@@ -1,6 +1,5 @@
 """How a worker chooses its tilings and caches them. The trials run under Triton's interpreter, with made-up times."""
 
-import logging
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -59,7 +58,7 @@ def chosen(folder, **settings):
     return set(start(folder, **LIMITS | settings).backend.tuning.chosen.values())
 
 
-def test_the_fastest_candidate_that_fits_and_has_the_references_bits_is_used(folder, candidates, monkeypatch):
+def test_the_fastest_candidate_that_fits_and_has_the_references_bits_is_used(folder, candidates, monkeypatch, caplog):
     one, capture, launched = rollout(range(3, 20), max_tokens=2), Interpreter.capture, set()
     plain = start(folder, **LIMITS)
     expected = generate(plain, one), plain.backend.device.free_memory()
@@ -76,6 +75,7 @@ def test_the_fastest_candidate_that_fits_and_has_the_references_bits_is_used(fol
     launched.clear()
     assert (generate(engine, one), engine.backend.device.free_memory()) == expected
     assert (set(engine.backend.tuning.chosen.values()), launched) == ({ALIKE}, {ALIKE.columns})
+    assert "did not give the reference's bits, of matmul" in caplog.text
 
 
 def test_every_kernels_trial_does_work_and_finds_its_gpu_tiles_alike(folder, candidates):
@@ -130,20 +130,20 @@ def test_a_cache_that_cannot_be_written_costs_only_time(folder, sweeps, tmp_path
     assert "timing cannot be cached" in caplog.text
 
 
-@pytest.mark.parametrize("one_host", [True, False])
-def test_workers_that_start_together_leave_one_whole_file(folder, sweeps, tmp_path, one_host):
+@pytest.mark.parametrize("one_device", [True, False])
+def test_workers_that_start_together_leave_one_whole_file(folder, sweeps, tmp_path, one_device):
     backend = start(folder, **LIMITS).backend
     (path,) = tmp_path.glob("cache/*/*")
     whole = path.read_bytes()
     path.unlink()
 
     def tune(_):
-        return backend._tune() if one_host else timing.tune(backend.device, backend.layout, None)
+        return backend._tune() if one_device else timing.tune(backend.device, backend.layout, None)
 
     with ThreadPoolExecutor(8) as workers:
         assert list(workers.map(tune, range(8))) == [backend.tuning] * 8
     assert [path.read_bytes() for path in tmp_path.glob("cache/*/*")] == [whole]
-    assert len(sweeps) == 2 or not one_host
+    assert len(sweeps) == 2 or not one_device
 
 
 def test_without_memory_for_the_trials_the_references_serve_and_nothing_is_cached(folder, candidates, tmp_path, caplog):
@@ -152,8 +152,7 @@ def test_without_memory_for_the_trials_the_references_serve_and_nothing_is_cache
         backend.tuning, candidates=backend.tuning.candidates | {"matmul": (REFERENCE, ALIKE)}
     )
     filler = backend.device.allocate(backend.device.free_memory())
-    with caplog.at_level(logging.WARNING):
-        tuning = timing.tune(backend.device, backend.layout, backend.device.allocate)
+    tuning = timing.tune(backend.device, backend.layout, backend.device.allocate)
     assert (tuning.chosen, list(tmp_path.glob("cache/*/*"))) == ({}, [])
     assert "too little memory on the GPU to time" in caplog.text
     del filler

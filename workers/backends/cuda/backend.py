@@ -219,8 +219,10 @@ class CudaBackend:
             with self._reservation.exclusive():
                 return self._allocate(size)
 
-        # One worker of a host compiles and times, undisturbed, and the others then find its result in the cache.
-        with self._reservation.exclusive("timing"):
+        if self.device.tuning == self.device.tuning.untimed():
+            return self.device.tuning
+        # Workers that share the device would spoil each other's timing. The later ones find the result in the cache.
+        with self._reservation.exclusive(f"timing-{self.device.id}"):
             tuning = tune(self.device, self.layout, allocate)
             with self._reservation.exclusive():
                 self.device.trim()

@@ -113,18 +113,20 @@ def _try(device: Device, bench: Bench, part: Part, choices: list[Choice]) -> Tri
 def tune(device: Device, layout: Layout, allocate: Callable[[int], Buffer]) -> Tuning:
     """The device's tuning with its choices made."""
     tuning = device.tuning
-    if all(len(tilings) == 1 for tilings in tuning.candidates.values()):
-        return tuning
     steps = every_step(layout, tuning).values()
     problems = {one.problem: one.tilings for step in steps for one in step.choices if len(one.tilings) > 1}
     key = _cache_key(device, layout)
     if (best := _read(key)) is None:
         logger.info("timing the kernels on this GPU; later starts will reuse the result")
         try:
-            best = bytes(run().best for _, run in sweep(device, layout, tuning, allocate))
+            trials = [run() for _, run in sweep(device, layout, tuning, allocate)]
         except MemoryError:
             logger.warning("too little memory on the GPU to time the kernels; using slower default tilings")
             return tuning
+        timed = [(trial.problem.kernel, one) for trial in trials for one in trial.results if one.seconds is not None]
+        if unlike := ", ".join(sorted({kernel for kernel, result in timed if not result.same_bits})):
+            logger.warning("leaving out tilings that did not give the reference's bits, of %s", unlike)
+        best = bytes(trial.best for trial in trials)
         _write(key, best)
     return replace(tuning, chosen={one: problems[one][index] for one, index in zip(problems, best, strict=True)})
 
