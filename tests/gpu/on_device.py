@@ -5,6 +5,7 @@ docs/how-to/gpu.md lists the few packages that it needs. With TRITON_INTERPRET=1
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -114,10 +115,10 @@ def test_adapters_and_two_bases_share_a_step_and_change_no_bit_of_one_another():
 
 def test_the_sampler_draws_what_sampling_defines():
     config, engine = start()
-    backend, run, vocab, checked = engine.backend, engine.backend.run, config["vocab_size"], []
+    backend, begin, vocab, checked = engine.backend, engine.backend.begin, config["vocab_size"], []
 
-    def run_and_compare(batch, *more):
-        pending, (draws,), transfers = run(batch, *more), batch.draws, Transfers(backend.device)
+    def draw_and_compare(queue_draws, all_draws):
+        pending, (draws,), transfers = queue_draws(all_draws), all_draws, Transfers(backend.device)
         logits = transfers.download(backend.arrays["logits"], (len(draws.logit_rows), vocab))
         backend.device.mark()()
         (drawn,), defined = pending(), sample(logits, draws)
@@ -130,7 +131,7 @@ def test_the_sampler_draws_what_sampling_defines():
             np.testing.assert_array_equal(drawn.mask_bits.view(np.uint32), defined.mask_bits)
         return pending
 
-    backend.run = run_and_compare
+    backend.begin = lambda *given: partial(draw_and_compare, begin(*given))
     cases = [
         {"logprobs": 20},
         {"temperature": 0.0, "repetition_penalty": 1.3, "logprobs": 1},
