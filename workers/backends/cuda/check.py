@@ -21,12 +21,12 @@ import numpy as np
 from orchestrator.checkpoints.architecture import Architecture
 from workers.backends.cuda.backend import CudaBackend
 from workers.backends.cuda.device import open_device
-from workers.backends.cuda.reference import Reference, ReferenceStaging
 from workers.backends.portable.sampler import sample
 from workers.backends.setup import Setup, Unsuitable
 from workers.model.adapters import Adapter, Updates, group_by_target
 from workers.model.batch import AdaptedRows, Batch
 from workers.model.draws import MAX_TOP_LOGPROBS, PROCESSED, RAW, TEMPERED, Draws, greedy_draws
+from workers.model.numpy_step import NumpyStaging, NumpyStep
 from workers.model.weights import NamedTensors, Weights, build_weights
 from workers.scheduling.scheduler import Scheduler
 from workers.scheduling.sequence import Sequence
@@ -101,10 +101,10 @@ def compare(served: Setup) -> Finding:
         for text, position, logprobs in _follow(backend, weights, adapter, blocks, prompts):
             found.setdefault(text, {}).setdefault(position, []).append(logprobs)
 
-    plain, errors, roundings = build_weights(tensors, model, ReferenceStaging()), [], []
+    plain, errors, roundings = build_weights(tensors, model, NumpyStaging()), [], []
     for text, rows in found.items():
         exact, rounded = (
-            Reference(model, updates if text.is_adapted else {}, dtype).logprobs(plain, list(text.tokens))[list(rows)]
+            NumpyStep(model, list(text.tokens), updates if text.is_adapted else {}, dtype).logprobs(plain)[list(rows)]
             for dtype in ("float32", backend.dtype)
         )
         errors += [np.abs(ways - expected).max() for ways, expected in zip(rows.values(), exact, strict=True)]
