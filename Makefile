@@ -47,7 +47,7 @@ test-gpu:
 	$(GPU_PYTHON) -m pytest --noconftest -p no:cacheprovider tests/gpu/on_device.py $(ARGS)
 
 bench-gpu:
-	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+	$(GPU_PYTHON) -m benchmarks.gpu --again . $(ARGS)
 
 # Builds the manual into build/site. A broken link or anchor fails the build.
 docs: environment

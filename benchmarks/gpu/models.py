@@ -5,6 +5,8 @@ import math
 import os
 import tempfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -55,10 +57,10 @@ def config_of(name: str, **changes: Any) -> dict[str, Any]:
 
 def settings(**changes: Any) -> Any:
     """What an engine reads of `EngineSettings`."""
-    fixed = {"compute": "float32", "device": "auto", "kernels": "cuda", "dtype": "auto", "logprobs_mode": None}
+    fixed = {"compute": "float32", "device": "auto", "kernels": "cuda", "dtype": "auto", "no_kernel_check": True}
     limits = {"max_num_seqs": None, "max_num_batched_tokens": None, "max_model_len": None, "block_size": 16}
     memory = {"num_kv_blocks": None, "weights_memory": None, "memory_share": 1, "device_workers": 1}
-    fixed |= {"no_kernel_check": True, "threads": None, "cpu_share": 1}
+    fixed |= {"threads": None, "cpu_share": 1}
     return SimpleNamespace(**fixed | limits | memory | changes)
 
 
@@ -112,10 +114,16 @@ def random_adapter(engine: Engine, rank: int) -> Adapter:
     return engine.load_adapter(tensors.items())
 
 
-def start(config: dict[str, Any], **changes: Any) -> Engine:
+@contextmanager
+def folder_of(config: dict[str, Any]) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        engine = Engine(settings(**changes), Path(folder))
+        yield Path(folder)
+
+
+def start(config: dict[str, Any], **changes: Any) -> Engine:
+    with folder_of(config) as folder:
+        engine = Engine(settings(**changes), folder)
     engine.assign("", random_weights(engine, 0), None, "0", 0, keep_kv=False)
     return engine
 

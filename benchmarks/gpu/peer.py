@@ -1,126 +1,89 @@
-"""What the engine is compared with: PyTorch's copies and matmuls, and transformers' `generate` or a plain loop."""
+"""What the engine is compared with: PyTorch's copies and matmuls, and transformers' `generate`."""
 
-import importlib.util
+import statistics
 import time
 from collections.abc import Callable
+from functools import partial
+from itertools import cycle
 from typing import Any
 
 import torch
 from torch.nn import functional
 
-from benchmarks.gpu.models import INTERPRETED
-from orchestrator.checkpoints.architecture import EMBEDDING, OUTPUT_HEAD, Architecture
+from benchmarks.gpu import workloads
+from benchmarks.gpu.models import INTERPRETED, config_of
+from benchmarks.gpu.parts import Steps
+from benchmarks.gpu.results import Values
+from orchestrator.checkpoints.architecture import Architecture
 
 DEVICE = "cpu" if INTERPRETED else "cuda"
 
 
-def seconds(call: Callable[[], object], repeats: int) -> float:
-    """The time of one call, after one that warms up."""
-
-    def run(count: int) -> float:
+def _seconds(call: Callable[[], object], repeats: int = 10) -> float:
+    """The median time of one call. The first round warms up."""
+    rounds = []
+    for _ in range(6):
         start = time.perf_counter()
-        for _ in range(count):
+        for _ in range(repeats):
             call()
-        if DEVICE == "cuda":
-            torch.cuda.synchronize()
-        return (time.perf_counter() - start) / count
-
-    run(1)
-    return run(repeats)
+        torch.get_device_module(DEVICE).synchronize()
+        rounds.append((time.perf_counter() - start) / repeats)
+    return statistics.median(rounds[1:])
 
 
-def bandwidth() -> float:
-    """Bytes a second that a large copy reads and writes."""
-    source = torch.zeros(1 << (24 if INTERPRETED else 31), dtype=torch.uint8, device=DEVICE)
-    target = torch.empty_like(source)
-    return 2 * len(source) / seconds(lambda: target.copy_(source), 20)
-
-
-def random(*shape: int) -> Any:
+def _random(*shape: int) -> Any:
+    """A GPU runs faster on zeros than on real values."""
     return torch.randn(shape, dtype=torch.bfloat16, device=DEVICE) / shape[-1] ** 0.5
 
 
-def matmul_seconds(rows: int, inputs: int, outputs: int, repeats: int) -> float:
-    left, right = random(rows, inputs), random(outputs, inputs)
-    return seconds(lambda: functional.linear(left, right), repeats)
+def _bandwidth() -> Values:
+    source = _random(1 << (20 if INTERPRETED else 30))
+    target = torch.empty_like(source)
+    return {"GB/s": 2 * source.nbytes / _seconds(lambda: target.copy_(source)) / 1e9}
 
 
-def give_back() -> None:
-    if DEVICE == "cuda":
-        torch.cuda.empty_cache()
+def _tensor_cores() -> Values:
+    size = 64 if INTERPRETED else 8192
+    return {"TFLOP/s": 2 * size**3 / _seconds(partial(functional.linear, *_random(2, size, size))) / 1e12}
+
+
+def limits(_model: str) -> Steps:
+    yield "bandwidth", _bandwidth
+    yield "tensor cores", _tensor_cores
 
 
 @torch.inference_mode()
-def groups(config: dict[str, Any], prompts: list[list[int]], n: int, tokens: int) -> tuple[str, float]:
-    """The peer's name, and its seconds for `n` samples of each prompt."""
-    if importlib.util.find_spec("transformers"):
-        name, generate = "transformers' generate", _transformers(config)
-    else:
-        name, generate = "a plain PyTorch loop", _PlainModel(Architecture.from_config(config)).generate
-    ids = torch.tensor(prompts, device=DEVICE).repeat_interleave(n, 0)
-    generate(ids[:2, :8], 2).tolist()
-    start = time.perf_counter()
-    output = generate(ids, tokens).tolist()
-    elapsed = time.perf_counter() - start
-    assert len(output[0]) == ids.shape[1] + tokens
-    return name, elapsed
+def _groups(config: dict[str, Any]) -> Values:
+    import transformers
 
-
-def _transformers(config: dict[str, Any]) -> Callable[[Any, int], Any]:
-    from transformers import AutoConfig, AutoModelForCausalLM
-
+    shape = transformers.AutoConfig.for_model(**config)
     with torch.device(DEVICE):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=torch.bfloat16).eval()
+        model = transformers.AutoModelForCausalLM.from_config(shape, dtype=torch.bfloat16).eval()
+    ids = torch.tensor(workloads.new_prompts(config["vocab_size"]), device=DEVICE).repeat_interleave(workloads.GROUP, 0)
     plain = {"do_sample": True, "top_k": None, "eos_token_id": None, "pad_token_id": 0}
-    return lambda ids, tokens: model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, **plain)
+
+    def generate(tokens: int) -> float:
+        start = time.perf_counter()
+        output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, **plain).cpu()
+        return (output.numel() - ids.numel()) / (time.perf_counter() - start)
+
+    generate(2)
+    return {"tokens/s": generate(workloads.TOKENS), "transformers": transformers.__version__}
 
 
-class _PlainModel:
-    """A Qwen3 decoder with one dense KV cache for the whole batch."""
+def _matmuls(config: dict[str, Any], rows: int) -> Values:
+    """Microseconds for each shape. Several weights take turns, so that none stays in the L2 cache."""
+    found = {}
+    for inputs, outputs in dict.fromkeys(
+        (spec.inputs, spec.outputs) for spec in Architecture.from_config(config).lora_targets
+    ):
+        left, weights = _random(rows, inputs), cycle(_random(8, outputs, inputs))
+        seconds = _seconds(lambda left=left, weights=weights: functional.linear(left, next(weights)), 16)
+        found[f"{inputs} to {outputs}, µs"] = seconds * 1e6
+    return found
 
-    def __init__(self, model: Architecture) -> None:
-        self._model = model
-        self._weights = {name: random(*shape) for name, shape in model.tensor_shapes().items()}
 
-    def generate(self, ids: Any, tokens: int) -> Any:
-        model, (batch, length) = self._model, ids.shape
-        shape = (len(model.layers), 2, batch, model.layers[0].attention.num_kv_heads, length + tokens, model.head_dim)
-        cache, start = torch.empty(shape, dtype=torch.bfloat16, device=DEVICE), 0
-        for _ in range(tokens):
-            drawn = torch.multinomial(self._logits(ids[:, start:], start, cache).float().softmax(-1), 1)
-            ids, start = torch.cat([ids, drawn], 1), ids.shape[1]
-        return ids
-
-    def _logits(self, ids: Any, start: int, cache: Any) -> Any:
-        model, end = self._model, start + ids.shape[1]
-        frequencies = model.rope_theta ** -(torch.arange(0, model.head_dim, 2, device=DEVICE) / model.head_dim)
-        angles = torch.arange(start, end, device=DEVICE)[:, None] * frequencies
-        cos, sin = angles.cos().bfloat16(), angles.sin().bfloat16()
-
-        def linear(rows: Any, name: str) -> Any:
-            return functional.linear(rows, self._weights[f"{name}.weight"])
-
-        def norm(rows: Any, name: str) -> Any:
-            return functional.rms_norm(rows, rows.shape[-1:], self._weights[f"{name}.weight"], model.rms_norm_eps)
-
-        def heads(rows: Any, name: str) -> Any:
-            return linear(rows, f"{name}_proj").unflatten(-1, (-1, model.head_dim)).transpose(1, 2)
-
-        def rotated(rows: Any, name: str) -> Any:
-            low, high = norm(heads(rows, name), f"{name}_norm").chunk(2, -1)
-            return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
-
-        hidden = self._weights[EMBEDDING][ids]
-        for index, (keys, values) in enumerate(cache):
-            layer = f"model.layers.{index}"
-            rows, attention = norm(hidden, f"{layer}.input_layernorm"), f"{layer}.self_attn"
-            keys[:, :, start:end] = rotated(rows, f"{attention}.k")
-            values[:, :, start:end] = heads(rows, f"{attention}.v")
-            operands = rotated(rows, f"{attention}.q"), keys[:, :, :end], values[:, :, :end]
-            mixed = functional.scaled_dot_matmul_attention(*operands, is_causal=not start, enable_gqa=True)
-            hidden = hidden + linear(mixed.transpose(1, 2).flatten(2), f"{attention}.o_proj")
-            rows = norm(hidden, f"{layer}.post_attention_layernorm")
-            inner = functional.silu(linear(rows, f"{layer}.mlp.gate_proj")) * linear(rows, f"{layer}.mlp.up_proj")
-            hidden = hidden + linear(inner, f"{layer}.mlp.down_proj")
-        head = self._weights[EMBEDDING if model.tied_embeddings else OUTPUT_HEAD]
-        return functional.linear(norm(hidden[:, -1], "model.norm"), head)
+def steps(model: str) -> Steps:
+    yield "groups", partial(_groups, config_of(model))
+    for rows in workloads.HEIGHTS:
+        yield f"cuBLAS, {rows} rows", partial(_matmuls, config_of(model), rows)

@@ -30,5 +30,7 @@ def bits_agree(engine: Engine, length: int, tokens: int, crowd: int) -> dict[str
     *_, fresh, cached = finish(engine, *others, *copies)
     ((scored,),) = finish(engine, rollout(ids + alone.token_ids, max_tokens=1, prompt_logprobs=0))
     assert scored.prompt_scores is not None
+    if not any(alone.logprobs):
+        raise RuntimeError("every log-probability is 0, so the kernels have computed nothing")
     scores = scored.prompt_scores["logprobs"][length:]
     return {"in a crowd": alone == fresh[0] and fresh == cached, "scored": scores == alone.logprobs}

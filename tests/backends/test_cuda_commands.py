@@ -1,4 +1,4 @@
-"""The cuda back end as users run it: the whole stack, `make compile-gpu`, and `make test-gpu` on a bare host."""
+"""The cuda back end as users run it: the whole stack, and `make compile-gpu`."""
 
 import os
 import subprocess
@@ -65,16 +65,3 @@ print("Three stages:", inspect(attend._replace(stages=3), 90)[1])
     _, output = run_python("-c", code, interpreted=False)
     assert all(fault in output for fault in ("spills", "bytes of shared memory", "['HMMA'], not HGMMA")), output
     assert "Three stages: ['waits for all its loads before it multiplies']" in output
-
-
-def test_the_tests_for_a_gpu_run_without_paddle_or_the_servers_packages():
-    code = """
-import sys, pytest
-QUICK = "odd or tiling or adapters or sampler or update or sleep"
-for name in "paddle pydantic redis celery numba psutil tokenizers safetensors".split():
-    sys.modules[name] = None
-import workers.backends, workers.engine
-sys.exit(pytest.main(["--noconftest", "-q", "-p", "no:cacheprovider", "tests/gpu/on_device.py", "-k", QUICK]))
-"""
-    status, output = run_python("-c", code, interpreted=True)
-    assert (status, " passed" in output) == (0, True), output

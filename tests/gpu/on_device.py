@@ -1,11 +1,15 @@
-"""`make test-gpu`: the cuda back end on a GPU, with random weights of real shapes and fewer layers.
+"""The cuda back end on a GPU, with random weights of real shapes and fewer layers.
 
-docs/how-to/gpu.md lists the few packages that it needs. With TRITON_INTERPRET=1 it runs on small shapes.
+`python -m benchmarks.gpu` runs these first. Each new shape takes long to compile, so the other shapes come last.
 """
 
 import gc
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +21,7 @@ from tests.plain_llama import PlainLlama
 from workers.backends.cuda.transfers import Transfers
 from workers.backends.portable.sampler import sample
 
+ROOT = Path(__file__).parents[2]
 LONG = 140 if INTERPRETED else 1100
 """A context of several splits."""
 TOKENS = 3 if INTERPRETED else 24
@@ -45,30 +50,46 @@ def plain_model(config, engine, seed):
     return PlainLlama.of_tensors(config, tensors)
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype", "tolerance"),
-    [
-        *((name, "float16", 0.03) for name in ("Qwen3-0.6B", *OTHER_SHAPES)),
-        *((name, "bfloat16", 0.2) for name in ("Qwen3-8B", "Llama-3.1-8B")),
-    ],
-)
-def test_log_probabilities_agree_with_plain_arithmetic(name, dtype, tolerance):
+def test_this_assembler_builds_attention_and_adapters_without_a_fault():
+    choice = [
+        "--models",
+        "Qwen3-8B",
+        "--dtypes",
+        "bfloat16",
+        "--capabilities",
+        "90",
+        "--only",
+        "^(attend|shrink|expand)",
+    ]
+    command, environment = [sys.executable, "-m", "tests.gpu.compile", *choice], os.environ | {"TRITON_INTERPRET": "0"}
+    child = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True)
+    print(child.stdout)
+    assert child.returncode == 0, [line for line in child.stdout.splitlines() if "FAILED" in line]
+
+
+def test_the_check_at_start_passes(record_property, monkeypatch, name="Qwen3-8B", dtype="bfloat16"):
+    # The check's process must find this checkout, which need not be installed.
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    _, engine = start(name, dtype, no_kernel_check=False)
+    record_property("check", engine.kernel_check)
+    assert engine.is_bit_exact, engine.kernel_check
+
+
+def test_log_probabilities_agree_with_plain_arithmetic(record_property, name="Qwen3-8B", dtype="bfloat16"):
     config, engine = start(name, dtype, max_num_batched_tokens=LONG // 2 + 5)
-    ids = prompt(LONG, config["vocab_size"], 0)
+    ids, tolerance = prompt(LONG, config["vocab_size"], 0), {"float16": 0.03, "bfloat16": 0.2}[dtype]
     (samples,) = finish(engine, rollout(ids, n=2, max_tokens=TOKENS, prompt_logprobs=0))
-    plain = plain_model(config, engine, 0)
+    plain, errors = plain_model(config, engine, 0), []
     for one in samples:
         tokens = ids + one.token_ids
         expected = plain.logprobs(tokens)[np.arange(len(tokens) - 1), tokens[1:]]
-        errors = np.abs(samples[0].prompt_scores["logprobs"][1:] + one.logprobs - expected)
-        assert errors.max() < tolerance
-        assert errors.mean() < tolerance / 5
+        errors.append(np.abs(samples[0].prompt_scores["logprobs"][1:] + one.logprobs - expected))
+    record_property("largest error", np.max(errors))
+    assert np.max(errors) < tolerance
+    assert np.mean(errors, axis=1).max() < tolerance / 5
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype"), [("Qwen3-8B", "bfloat16"), ("Qwen3-0.6B", "float16"), ("Qwen2.5-0.5B", "bfloat16")]
-)
-def test_bits_are_equal_alone_in_a_crowd_and_scored_as_a_prompt(name, dtype):
+def test_bits_are_equal_alone_in_a_crowd_and_scored_as_a_prompt(name="Qwen3-8B", dtype="bfloat16"):
     _, engine = start(name, dtype)
     assert bits_agree(engine, LONG, TOKENS, crowd=2 if INTERPRETED else 30) == {"in a crowd": True, "scored": True}
 
@@ -183,3 +204,16 @@ def test_sleep_frees_the_device_and_changes_no_bit():
     engine.restore_kv()
     engine.assign("", random_weights(engine, 0), None, "0", 0, keep_kv=False)
     assert finish(engine, one) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *((name, "float16") for name in ("Qwen3-0.6B", *OTHER_SHAPES)),
+        *((name, "bfloat16") for name in ("Qwen2.5-0.5B", "Llama-3.1-8B")),
+    ],
+)
+def test_another_shape(record_property, monkeypatch, name, dtype):
+    test_log_probabilities_agree_with_plain_arithmetic(record_property, name, dtype)
+    test_bits_are_equal_alone_in_a_crowd_and_scored_as_a_prompt(name, dtype)
+    test_the_check_at_start_passes(record_property, monkeypatch, name, dtype)
