@@ -81,7 +81,8 @@ def next_masks(samples: list[Allowed]) -> tuple[np.ndarray, dict[Allowed, int]]:
     bits = masks[:, : mask_words(vocab_size)]
     _apply_ends_and_lists(bits, owners, complete)
 
-    empty = set(np.flatnonzero(bits.max(axis=1) == 0).tolist())
+    # A vocabulary begins with the single bytes, and nearly every mask has one, so few rows have to be read whole.
+    empty = {row for row in np.flatnonzero(bits[:, :16].max(axis=1) == 0).tolist() if not bits[row].max()}
     for one, row in rows.items() if empty else ():
         if row in empty:
             bits[row], one.is_closing = one.constraint.last_resort, True
