@@ -4,6 +4,7 @@ import argparse
 import re
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 from cuda.bindings import driver
@@ -22,6 +23,14 @@ PARTS = {
     "kernels": "benchmarks.gpu.kernels:steps",
     "sweep": "benchmarks.gpu.kernels:sweep",
 }
+_STOPS = (signal.SIGINT, signal.SIGTERM)
+
+
+def _stop(number: int, _frame: object) -> None:
+    # `timeout` sends its signal twice, and the second must not interrupt the ending of the child or the report.
+    for stop in _STOPS:
+        signal.signal(stop, signal.SIG_IGN)
+    sys.exit(128 + number)
 
 
 def device_name() -> str:
@@ -48,16 +57,17 @@ def main() -> None:
 
     # Each model and device has files of its own, so that no report mixes two.
     title = f"{asked.model} on {device_name()}"
-    results = Results(asked.output, re.sub(r"[^\w.]+", "-", title), lambda saved: report(title, saved))
+    results = Results(asked.output, re.sub(r"[^\w.]+", "-", title), partial(report, title, PARTS))
     if asked.again:
         results.forget(asked.parts, asked.again)
     if kept := len(list(results)):
         print(f"Keeping {kept} results of an earlier run. If the code has changed, add `--again .`", flush=True)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for number in _STOPS:
+        signal.signal(number, _stop)
     try:
         run_parts({name: PARTS[name] for name in asked.parts}, (asked.model,), results, asked.timeout)
     finally:
-        print(f"\n{report(title, results, brief=True)}\nAll results are in {results.path('md')}.", flush=True)
+        print(f"\n{report(title, PARTS, results, brief=True)}\nAll results are in {results.path('md')}.", flush=True)
     sys.exit(any(result.failed for result in results if result.part in asked.parts))
 
 

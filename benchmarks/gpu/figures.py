@@ -85,8 +85,9 @@ def _decoding(engine: Engine, sequences: int) -> Values:
         start = time.perf_counter()
         drawn = sum(len(engine.step_columns().samples) for _ in range(_DECODING_STEPS))
         seconds = (time.perf_counter() - start) * sequences / drawn
-    kv_bytes = (held + (drawn - sequences) / 2) * KvGeometry(model, 1, engine.dtype).block_bytes
-    return {"ms": seconds * 1e3, "tokens/s": sequences / seconds, "GB": (2 * models.parameters(model) + kv_bytes) / 1e9}
+    tokens = held + (drawn - sequences) / 2
+    read = 2 * models.parameters(model) + tokens * KvGeometry(model, 1, engine.dtype).block_bytes
+    return {"ms": seconds * 1e3, "tokens/s": sequences / seconds, "mean context": tokens / sequences, "GB": read / 1e9}
 
 
 def prefill_operations(model: Architecture, length: int) -> int:
@@ -107,8 +108,8 @@ def _prefill(engine: Engine) -> Values:
 
 
 def _groups(engine: Engine, prompts: int = PROMPTS, length: int = CONTEXT, n: int = GROUP, **more: Any) -> Values:
-    """The prompts' time counts too. A short run comes first, and captures the graphs."""
-    for tokens in (min(TOKENS - 1, 4), TOKENS):
+    """The prompts' time counts too. A short run comes first, in which all samples meet, and captures the graphs."""
+    for tokens in (min(TOKENS - 1, 32), TOKENS):
         ids = new_prompts(engine.architecture.vocab_size, prompts, length)
         seconds = _generate(engine, ids, n=n, max_tokens=tokens, **more)
     return {"tokens/s": prompts * n * TOKENS / seconds}

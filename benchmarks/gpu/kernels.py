@@ -94,7 +94,7 @@ def _candidates(run: Callable[[], timing.Trial]) -> Values:
         return " ".join(f"{field}={size}" for field, size in tiling._asdict().items() if size)
 
     trial = run()
-    found: Values = {"chosen": name(trial.results[trial.best].tiling)}
+    found: Values = {"fastest with equal bits": name(trial.results[trial.best].tiling)}
     # The first candidate is the reference, and is rejected only if it wrote nothing.
     rejected = " (other bits)" if trial.results[0].same_bits else " (not compared)"
     for tiling, seconds, same_bits in trial.results:

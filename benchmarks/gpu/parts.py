@@ -77,10 +77,14 @@ def _run_child(part: str, path: str, arguments: tuple[Any, ...], results: Result
         results.finish(part)
     finally:
         child.kill()
+        # A process that the step started, such as the check at start, would go on using the GPU during later timings.
+        with suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
         child.join(_GRACE)
 
 
 def _child(path: str, arguments: tuple[Any, ...], done: set[str], timeout: int, log: Path, parent: Connection) -> None:
+    os.setpgrp()
     with log.open("a") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)

@@ -1,11 +1,15 @@
 """What the engine is compared with: PyTorch's copies and matmuls, and transformers' `generate`."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable
 from functools import partial
 from itertools import cycle
 from typing import Any
+
+# The cache of `generate` grows at each token. With fixed segments, PyTorch would keep asking the driver for memory.
+os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
 
 import torch
 from torch.nn import functional
@@ -56,6 +60,8 @@ def limits(_model: str) -> Steps:
 def _groups(config: dict[str, Any]) -> Values:
     import transformers
 
+    # On an H100 PyTorch prefers cuDNN's attention, which would compile anew for each length, inside the timing.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     shape = transformers.AutoConfig.for_model(**config)
     with torch.device(DEVICE):
         model = transformers.AutoModelForCausalLM.from_config(shape, dtype=torch.bfloat16).eval()

@@ -1,6 +1,7 @@
 """Sets the figures against their targets."""
 
 import math
+from collections.abc import Iterable
 from functools import partial
 
 from benchmarks.gpu.models import INTERPRETED
@@ -8,7 +9,7 @@ from benchmarks.gpu.results import Results
 from benchmarks.gpu.workloads import ADAPTERS, DECODING, LONG_PROMPT, RANK
 
 
-def report(title: str, results: Results, *, brief: bool = False) -> str:
+def report(title: str, parts: Iterable[str], results: Results, *, brief: bool = False) -> str:
     """A brief report lists only the results that failed."""
     lines = [f"# {title}", ""]
     if INTERPRETED:
@@ -16,7 +17,7 @@ def report(title: str, results: Results, *, brief: bool = False) -> str:
     lines += ["| Figure | Found | Target | Verdict |", "|---|---|---|---|"]
     lines += [f"| {' | '.join(row)} |" for row in _rows(results)]
     failed = [result for result in results if result.failed]
-    unfinished = sorted({result.part for result in results} - results.finished)
+    unfinished = [part for part in parts if part not in results.finished]
     lines += ["", f"Steps: {len(list(results))}. Failed: {len(failed)}. Unfinished: {', '.join(unfinished) or 'none'}."]
     return "\n".join([*lines, "", *(f"- {result}" for result in (failed if brief else results)), ""])
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import select
 import signal
 import subprocess
 import sysconfig
@@ -56,7 +57,7 @@ def test_it_runs_with_the_listed_packages_and_goes_on_after_being_cut_off(bare_p
     with start(bare_python, tmp_path, *parts, **quick) as first:
         assert any(line.startswith("engine, decoding 1: ") for line in first.stdout)
         first.terminate()
-        assert "Unfinished: engine" in first.stdout.read()
+        assert "Unfinished: limits, engine, peer, kernels, sweep." in first.stdout.read()
     before = saved()
     with start(bare_python, tmp_path, *parts, **quick) as second:
         output = second.stdout.read()
@@ -65,7 +66,7 @@ def test_it_runs_with_the_listed_packages_and_goes_on_after_being_cut_off(bare_p
     assert saved()[: len(before)] == before
     assert "| Bits alone and scored | equal | equal | met |" in output
     assert re.search(r"kernels, adapters: .*shrink.*", output)
-    assert re.search(r"sweep, matmul .*chosen", output)
+    assert re.search(r"sweep, matmul .*fastest", output)
 
 
 def test_without_a_gpu_it_says_how_to_rehearse(bare_python, tmp_path):
@@ -131,6 +132,23 @@ def test_a_fault_or_a_hang_costs_one_step_and_is_repeated_only_on_request(tmp_pa
     assert capsys.readouterr().out == "troubled, differs: FAILED: equal: False\n"
 
 
+def leaves_a_process(fifo):
+    def step():
+        subprocess.Popen(["sleep", "1000"], stdout=os.open(fifo, os.O_WRONLY))
+        raise TimeoutError
+
+    yield "step", step
+
+
+def test_the_processes_of_a_failed_step_are_ended(tmp_path):
+    os.mkfifo(fifo := tmp_path / "fifo")
+    with os.fdopen(os.open(fifo, os.O_RDONLY | os.O_NONBLOCK)) as held_by_the_process:
+        results = Results(tmp_path, "results", lambda _: "")
+        run_parts({"part": f"{__name__}:leaves_a_process"}, (fifo,), results, 200)
+        assert results.get("part", "step").error == "TimeoutError:"
+        assert select.select([held_by_the_process], [], [], 30)[0]
+
+
 def test_a_part_that_has_had_its_turn_lets_the_others_go_first(tmp_path):
     results = Results(tmp_path, "results", lambda _: "")
     run_parts(dict.fromkeys("ab", f"{__name__}:healthy"), (), results, 200, turn=1e-9)
@@ -149,7 +167,7 @@ def test_a_failing_test_is_reported_with_its_cause_and_a_passing_one_with_its_va
 
 
 def test_figures_are_set_against_their_targets(tmp_path):
-    results = Results(tmp_path, "results", lambda saved: report("Title", saved))
+    results = Results(tmp_path, "results", lambda saved: report("Title", (), saved))
     for part, step, values in [
         ("limits", "bandwidth", {"GB/s": 3000}),
         ("limits", "tensor cores", {"TFLOP/s": 800}),
