@@ -243,12 +243,16 @@ def test_a_worker_whose_bits_follow_the_batch_serves_with_cuda_and_is_not_bit_ex
     assert "bits are NOT equal" in engine.kernel_check and engine.kernel_check in caplog.text
 
 
+# Only a long prefill's attention is wrong, on a device with as many processors as an H100.
 WRONG_SCALE = """
-from workers.backends.cuda import check, interpreter
+from dataclasses import replace
+from workers.backends.cuda import check, interpreter, tuning
+interpreter.INTERPRETER_TUNING = replace(tuning.INTERPRETER_TUNING, processors=132)
 interpret = interpreter._interpret
 def wrong(launch):
-    scale = {name: 1.05 * value for name, value in launch.constants.items() if name == "SCALE"}
-    interpret(launch._replace(constants=launch.constants | scale))
+    if launch.constants.get("TILE_QUERIES") == tuning.PREFILL_QUERIES:
+        launch = launch._replace(constants=launch.constants | {"SCALE": 1.05 * launch.constants["SCALE"]})
+    interpret(launch)
 interpreter._interpret = wrong
 check.main()
 """

@@ -82,7 +82,9 @@ def run(setup: Setup) -> Finding:
 def compare(served: Setup) -> Finding:
     device = open_device(served.device)
     # Timing admits only tilings that give the bits of these. Small chunks give the sampler several.
-    device.tuning = replace(device.tuning.untimed(), chunk=_VOCAB // 2)
+    # With so few processors, a chunk of the long text takes a long prefill's way through attention.
+    processors = -(-max(spec.num_heads for spec in served.architecture.attentions) // 2)
+    device.tuning = replace(device.tuning.untimed(), chunk=_VOCAB // 2, processors=processors)
     length = device.tuning.split + 24
     backend = CudaBackend(_small_setup(served, length), device)
     model, blocks = backend.layout.architecture, _SEQUENCES * -(-length // backend.block_size)
