@@ -7,10 +7,11 @@ import sys
 import pytest
 from triton import knobs
 
+from orchestrator.errors import StartupError
 from tests.gpu import stand_in
 from tests.gpu.hazards import overwritten_inputs
 from tests.stack import ROOT
-from workers.backends.allocators import PaddleAllocator
+from workers.backends import allocators
 from workers.backends.paddle_tensors import paddle
 
 
@@ -77,5 +78,15 @@ def test_paddle_is_kept_to_the_workers_gpu_before_it_opens_one(monkeypatch):
     calls = []  # Paddle's CPU build has neither the flag nor the device.
     monkeypatch.setattr(paddle, "set_flags", calls.append)
     monkeypatch.setattr(paddle, "set_device", calls.append)
-    PaddleAllocator("gpu:3")
+    allocators.PaddleAllocator("gpu:3")
     assert calls == [{"FLAGS_selected_gpus": "3"}, "gpu:3"]
+
+
+def test_a_gpu_that_only_the_driver_sees_stops_the_worker(monkeypatch):
+    monkeypatch.setattr(paddle, "is_compiled_with_cuda", lambda: True)
+    monkeypatch.setattr(paddle.device.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(allocators, "_count_with_driver", lambda: (0, ""))
+    assert allocators.count_gpus() == (0, "Paddle sees 0 GPUs")
+    monkeypatch.setattr(allocators, "_count_with_driver", lambda: (1, ""))
+    with pytest.raises(StartupError, match="probably too old"):
+        allocators.count_gpus()

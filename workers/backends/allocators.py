@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from orchestrator.errors import StartupError
 from workers.backends.libcuda import call
 
 
@@ -83,18 +84,27 @@ def open_allocator(device: str) -> Allocator:
 
 def count_gpus() -> tuple[int, str]:
     """How many GPUs `open_allocator` could use, and the same in words."""
-    if find_spec("paddle"):
-        from workers.backends.paddle_tensors import paddle
+    if not find_spec("paddle"):
+        return _count_with_driver()
+    from workers.backends.paddle_tensors import paddle
 
-        if not paddle.is_compiled_with_cuda():
-            return 0, "this Paddle is built without CUDA"
-        count = paddle.device.cuda.device_count()
-        return count, f"Paddle sees {count} GPUs"
+    if not paddle.is_compiled_with_cuda():
+        return 0, "this Paddle is built without CUDA"
+    count = paddle.device.cuda.device_count()
+    if not count and _count_with_driver()[0]:  # Otherwise --device auto would quietly serve on the CPU.
+        raise StartupError(
+            f"NVIDIA's driver has a GPU that Paddle cannot use, so it is probably too old for CUDA "
+            f"{paddle.version.cuda()}. Update the driver, or give --device cpu"
+        )
+    return count, f"Paddle sees {count} GPUs"
+
+
+def _count_with_driver() -> tuple[int, str]:
     try:
         from cuda.bindings import driver
 
         call(driver.cuInit, 0)
     except (ImportError, RuntimeError) as error:
-        return 0, f"Paddle is not installed, and NVIDIA's driver cannot be used: {error}"
+        return 0, f"NVIDIA's driver cannot be used: {error}"
     count = call(driver.cuDeviceGetCount)
     return count, f"NVIDIA's driver sees {count} GPUs"
