@@ -18,7 +18,7 @@ from workers.backends.setup import ITEM_BYTES
 from workers.model.adapters import Adapter, LowRank, Updates
 from workers.model.batch import AdaptedRows, Batch
 
-_RANK, _ADAPTED_RUNS = 16, 16
+_RANK, _ADAPTED_RUNS, _LONG_SPLITS = 16, 16, 32
 _SHORTEST_TAIL = 20
 """One sequence has at least this many rows, so that attention's tile has queries in every warp."""
 
@@ -77,6 +77,8 @@ class Bench:
         sequences = max(min(layout.max_sequences, rows - tail + 1), -(-rows // longest))
         counts = 1 + np.clip(rows - sequences - np.arange(sequences) * (longest - 1), 0, longest - 1)
         lengths = np.minimum(counts + 9 * self._tuning.split // 4, longest)
+        # Only a context of many splits shows whether `finish` gains from fetching them ahead.
+        lengths[sequences // 2] = min(counts[sequences // 2] + _LONG_SPLITS * self._tuning.split, longest)
         bounds, blocks = np.concatenate([[0], counts.cumsum()]), -(-lengths // layout.block_size)
         positions = np.arange(rows) + (lengths - bounds[1:]).repeat(counts)
         tables, starts = np.arange(blocks.sum()) % self._blocks, (blocks.cumsum() - blocks).repeat(counts)
