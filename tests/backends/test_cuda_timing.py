@@ -1,19 +1,21 @@
 """How a worker chooses its tilings and caches them. The trials run under Triton's interpreter, with made-up times."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
 import pytest
-from triton.runtime.errors import OutOfResources
+from triton.runtime.errors import OutOfResources, PTXASError
 
+from orchestrator.errors import StartupError
 from tests.engine.driving import generate, rollout, start
 from tests.tiny import write_tiny_model
-from workers.backends.cuda import interpreter, timing
+from workers.backends.cuda import interpreter, timing, workspace
 from workers.backends.cuda.interpreter import Interpreter
 from workers.backends.cuda.tuning import INTERPRETER_TUNING, Tiling, Tuning
 
-REFERENCE, ALIKE, UNLIKE, TOO_LARGE = (Tiling(64, *sizes) for sizes in ((256, 64), (128, 64), (256, 16), (512, 64)))
+REFERENCE, ALIKE, UNLIKE = (Tiling(64, *sizes) for sizes in ((256, 64), (128, 64), (256, 16)))
 """The interpreter rounds once in each turn of a matmul's loop, so another depth gives other bits."""
 LIMITS = {"kernels": "cuda", "max_num_seqs": 2, "max_num_batched_tokens": 24, "max_model_len": 40}
 
@@ -58,24 +60,63 @@ def chosen(folder, **settings):
     return set(start(folder, **LIMITS | settings).backend.tuning.chosen.values())
 
 
-def test_the_fastest_candidate_that_fits_and_has_the_references_bits_is_used(folder, candidates, monkeypatch, caplog):
+def test_the_fastest_candidate_that_has_the_references_bits_is_used(folder, candidates, monkeypatch, caplog):
     one, capture, launched = rollout(range(3, 20), max_tokens=2), Interpreter.capture, set()
     plain = start(folder, **LIMITS)
     expected = generate(plain, one), plain.backend.device.free_memory()
 
-    def capture_what_fits(device, launches):
-        if any(launch.constants.get("TILE_OUTPUTS") == TOO_LARGE.columns for launch in launches):
-            raise OutOfResources(2, 1, "shared memory")
+    def noted_capture(device, launches):
         launched.update(launch.constants["TILE_OUTPUTS"] for launch in launches if "ACTION" in launch.constants)
         return capture(device, launches)
 
-    monkeypatch.setattr(Interpreter, "capture", capture_what_fits)
-    candidates(matmul=(REFERENCE, ALIKE, UNLIKE, TOO_LARGE))
+    monkeypatch.setattr(Interpreter, "capture", noted_capture)
+    candidates(matmul=(REFERENCE, ALIKE, UNLIKE))
     engine = start(folder, **LIMITS)
     launched.clear()
     assert (generate(engine, one), engine.backend.device.free_memory()) == expected
     assert (set(engine.backend.tuning.chosen.values()), launched) == ({ALIKE}, {ALIKE.columns})
     assert "did not give the reference's bits, of matmul" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        partial(OutOfResources, 2, 1, "shared memory"),
+        partial(PTXASError, "it crashed"),
+        partial(RuntimeError, "a pass"),
+    ],
+)
+def test_a_candidate_that_cannot_be_built_is_left_out_and_keeps_no_memory(folder, candidates, monkeypatch, failure):
+    plain, capture = start(folder, **LIMITS).backend, Interpreter.capture
+
+    def load(_, launches):
+        if any(launch.constants.get("TILE_OUTPUTS") == ALIKE.columns for launch in launches):
+            error = failure()  # As in Triton, this makes a cycle, which holds the frames of all callers.
+            raise error
+
+    monkeypatch.setattr(Interpreter, "load", load)
+    monkeypatch.setattr(Interpreter, "capture", lambda *given: load(*given) or capture(*given))
+    candidates(matmul=(REFERENCE, ALIKE))
+    gc.disable()
+    try:
+        backend = start(folder, **LIMITS).backend
+        assert set(backend.tuning.chosen.values()) == {REFERENCE}
+        assert backend.device.free_memory() == plain.device.free_memory()
+    finally:
+        gc.enable()
+
+
+def test_a_candidate_that_faults_stops_one_start_and_is_not_run_again(folder, candidates, monkeypatch, caplog):
+    def interpret(launch):
+        if launch.constants.get("TILE_OUTPUTS") == ALIKE.columns:
+            raise RuntimeError("CUDA_ERROR_ILLEGAL_ADDRESS")
+
+    monkeypatch.setattr(interpreter, "_interpret", interpret)
+    candidates(matmul=(REFERENCE, ALIKE))
+    with pytest.raises(StartupError, match=r"matmul with Tiling\(rows=64, columns=128.*ILLEGAL_ADDRESS"):
+        chosen(folder)
+    assert chosen(folder) == set()
+    assert "using slower default tilings" in caplog.text
 
 
 def test_every_kernels_trial_does_work_and_finds_its_gpu_tiles_alike(folder, candidates):
@@ -106,6 +147,7 @@ def test_a_choice_is_reused_until_something_that_it_depends_on_changes(folder, s
         lambda: chosen(folder, max_num_batched_tokens=70),
         lambda: chosen(folder, block_size=5),
         lambda: chosen(write_tiny_model(tmp_path / "other")),
+        lambda: monkeypatch.setattr(workspace, "SCORED_ROWS", 128) or chosen(folder),
         lambda: monkeypatch.setattr(Interpreter, "kind", "another driver") or chosen(folder),
         lambda: monkeypatch.setattr(timing, "triton_key", lambda: "another Triton") or chosen(folder),
         lambda: monkeypatch.setenv("DISABLE_PTXAS_OPT", "1") or chosen(folder),

@@ -1,5 +1,6 @@
 """The cuda back end's side of the interface."""
 
+import gc
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -224,6 +225,7 @@ class CudaBackend:
         # Workers that share the device would spoil each other's timing. The later ones find the result in the cache.
         with self._reservation.exclusive(f"timing-{self.device.id}"):
             tuning = tune(self.device, self.layout, allocate)
+            gc.collect()  # The traceback of a candidate's error is in a cycle, and holds the trials' memory.
             with self._reservation.exclusive():
                 self.device.trim()
         return tuning

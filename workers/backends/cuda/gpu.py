@@ -125,8 +125,10 @@ class Gpu:
         self._bind()
         new = {launch.variant: launch for launch in launches if launch.variant not in self._compiled}
         with ThreadPoolExecutor(host.usable_cores()) as compilers:
-            kernels = list(compilers.map(lambda launch: launch.compile(self._capability), new.values()))
-        for variant, kernel in zip(new, kernels, strict=True):
+            # With `map`, one kernel's failure would cancel the others, which would later be compiled one at a time.
+            compiling = {variant: compilers.submit(launch.compile, self._capability) for variant, launch in new.items()}
+        for variant, future in compiling.items():
+            kernel = future.result()
             kernel[1, 1, 1]  # Asking for a launcher loads the kernel's module, which must not happen in a capture.
             self._compiled[variant] = kernel
 

@@ -18,9 +18,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from triton._C.libtriton import get_cache_invalidating_env_vars
+from triton.errors import TritonError
 from triton.runtime.cache import get_cache_manager, triton_key
-from triton.runtime.errors import OutOfResources
 
+from orchestrator.errors import StartupError
 from workers.backends.allocators import Buffer
 from workers.backends.cuda.bench import Bench
 from workers.backends.cuda.device import Device
@@ -34,6 +35,10 @@ _TIMED_ROWS = 2048
 """A timing runs a launch in enough layers to have this many rows. Their weights then do not fit in the L2 cache."""
 _SOURCES = Path(__file__).parent
 _FILE = "tilings"
+_FAULTED = b""
+"""The cache holds this in place of choices if a trial made the device fault."""
+_UNUSABLE = (TritonError, RuntimeError)
+"""Triton raises these for a kernel that it cannot compile, load or launch."""
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +46,7 @@ logger = logging.getLogger(__name__)
 class Result(NamedTuple):
     tiling: Tiling
     seconds: float | None
-    """The time of one launch, or `None` if the device cannot hold the kernel."""
+    """The time of one launch, or `None` if the kernel cannot be built for the device or does not fit on it."""
     same_bits: bool
 
 
@@ -83,8 +88,8 @@ def sweep(
         for choice in step.choices:
             if len(choice.tilings) > 1 and parts.setdefault(choice.problem, part) == part:
                 problems.setdefault(choice.problem, []).append(choice)
-    # One call compiles all candidates in parallel. Those that do not fit are found one by one afterwards.
-    with suppress(OutOfResources):
+    # One call compiles all candidates in parallel. Those that are unusable are found one by one afterwards.
+    with suppress(*_UNUSABLE):
         device.load([first.launch(tiling) for first, *_ in problems.values() for tiling in first.tilings])
     for problem, choices in problems.items():
         yield problem, partial(_try, device, bench, parts[problem], choices[: max(_TIMED_ROWS // problem.height, 2)])
@@ -96,11 +101,17 @@ def _try(device: Device, bench: Bench, part: Part, choices: list[Choice]) -> Tri
     bench.refill(first.writes)
     untouched = bench.digest(first.writes)
     for tiling in first.tilings:
-        with suppress(OutOfResources):
+        try:
             graph = device.capture([first.launch(tiling)])
+        except _UNUSABLE as error:
+            logger.info("leaving out %s with %s: %.300s", first.problem.kernel, tiling, str(error))
+            continue
+        try:
             graph()
             digests[tiling] = bench.digest(first.writes)
-            bench.refill(first.writes)
+        except RuntimeError as error:
+            raise RuntimeError(f"{first.problem.kernel} with {tiling}: {error}") from error
+        bench.refill(first.writes)
     graphs = [[choice.launch(tiling) for choice in choices] for tiling in digests]
     times = {tiling: total / len(choices) for tiling, total in zip(digests, seconds(device, graphs), strict=True)}
     bench.refill(first.writes)
@@ -115,7 +126,7 @@ def tune(device: Device, layout: Layout, allocate: Callable[[int], Buffer]) -> T
     tuning = device.tuning
     steps = every_step(layout, tuning).values()
     problems = {one.problem: one.tilings for step in steps for one in step.choices if len(one.tilings) > 1}
-    key = _cache_key(device, layout)
+    key = _cache_key(device, layout, list(problems))
     if (best := _read(key)) is None:
         logger.info("timing the kernels on this GPU; later starts will reuse the result")
         try:
@@ -123,20 +134,26 @@ def tune(device: Device, layout: Layout, allocate: Callable[[int], Buffer]) -> T
         except MemoryError:
             logger.warning("too little memory on the GPU to time the kernels; using slower default tilings")
             return tuning
+        except RuntimeError as error:  # After a fault, this process can do nothing more on the device.
+            _write(key, _FAULTED)
+            raise StartupError(f"timing the kernels failed, so the next start will skip it: {error}") from error
         timed = [(trial.problem.kernel, one) for trial in trials for one in trial.results if one.seconds is not None]
         if unlike := ", ".join(sorted({kernel for kernel, result in timed if not result.same_bits})):
             logger.warning("leaving out tilings that did not give the reference's bits, of %s", unlike)
         best = bytes(trial.best for trial in trials)
         _write(key, best)
+    if best == _FAULTED:
+        logger.warning("using slower default tilings, since timing once failed; empty TRITON_CACHE_DIR to try again")
+        return tuning
     return replace(tuning, chosen={one: problems[one][index] for one, index in zip(problems, best, strict=True)})
 
 
-def _cache_key(device: Device, layout: Layout) -> str:
-    """A hash of all that could change which candidate is fastest, or how one rounds."""
+def _cache_key(device: Device, layout: Layout, problems: list[Problem]) -> str:
+    """A hash of all that could change which candidate is fastest, how one rounds, or what a stored index means."""
     limits = (layout.block_size, layout.max_rows, layout.max_sequences, layout.max_length)
     sources = [path.read_bytes() for path in sorted(_SOURCES.rglob("*.py"))]
     compiler = (triton_key(), sorted(get_cache_invalidating_env_vars().items()))
-    facts = (device.kind, device.tuning, compiler, sources, layout.architecture, layout.dtype, limits)
+    facts = (device.kind, device.tuning, compiler, sources, layout.architecture, layout.dtype, limits, problems)
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
