@@ -22,6 +22,7 @@ PARTS = {
     "peer": "benchmarks.gpu.peer:steps",
     "kernels": "benchmarks.gpu.kernels:steps",
     "sweep": "benchmarks.gpu.kernels:sweep",
+    "shapes": "benchmarks.gpu.checks:shapes",
 }
 _STOPS = (signal.SIGINT, signal.SIGTERM)
 

@@ -42,7 +42,12 @@ def _run(test: str) -> Values:
     return _pytest(test).values
 
 
-def steps(_model: str, file: Path = _ROOT / "tests/gpu/on_device.py") -> Steps:
+def steps(_model: str, file: Path = _ROOT / "tests/gpu/on_device.py", *, other_shapes: bool = False) -> Steps:
     """A test's values are what it gave to pytest's `record_property`."""
     for name in _pytest("--collect-only", str(file)).tests:
-        yield name.removeprefix("test_"), partial(_run, f"{file}::{name}")
+        if name.startswith("test_another_shape") == other_shapes:
+            yield name.removeprefix("test_"), partial(_run, f"{file}::{name}")
+
+
+shapes = partial(steps, other_shapes=True)
+"""Each further shape needs kernels of its own. That takes minutes in all, so these tests come after the figures."""

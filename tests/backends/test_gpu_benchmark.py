@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.gpu import models
+from benchmarks.gpu.__main__ import PARTS
 from benchmarks.gpu.figures import prefill_operations
 from benchmarks.gpu.parts import run_parts
 from benchmarks.gpu.report import report
@@ -57,7 +58,7 @@ def test_it_runs_with_the_listed_packages_and_goes_on_after_being_cut_off(bare_p
     with start(bare_python, tmp_path, *parts, **quick) as first:
         assert any(line.startswith("engine, decoding 1: ") for line in first.stdout)
         first.terminate()
-        assert "Unfinished: limits, engine, peer, kernels, sweep." in first.stdout.read()
+        assert "Unfinished: limits, engine, peer, kernels, sweep, shapes." in first.stdout.read()
     before = saved()
     with start(bare_python, tmp_path, *parts, **quick) as second:
         output = second.stdout.read()
@@ -156,13 +157,15 @@ def test_a_part_that_has_had_its_turn_lets_the_others_go_first(tmp_path):
 
 
 def test_a_failing_test_is_reported_with_its_cause_and_a_passing_one_with_its_values(tmp_path):
-    file = tmp_path / "test_two.py"
-    file.write_text("def test_bad(): 1 / 0\ndef test_good(record_property): record_property('error', 0.5)\n")
+    file = tmp_path / "test_three.py"
+    tests = ("another_shape(): pass", "bad(): 1 / 0", "good(record_property): record_property('error', 0.5)")
+    file.write_text("".join(f"def test_{test}\n" for test in tests))
     results = Results(tmp_path, "results", lambda _: "")
-    run_parts({"tests": "benchmarks.gpu.checks:steps"}, ("", file), results, 200)
+    run_parts({part: PARTS[part] for part in ("tests", "shapes")}, ("", file), results, 200)
     assert list(map(str, results)) == [
         "tests, bad: FAILED: RuntimeError: ZeroDivisionError: division by zero",
         "tests, good: error: 0.5",
+        "shapes, another_shape: passed",
     ]
 
 

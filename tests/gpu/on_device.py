@@ -1,6 +1,6 @@
 """The cuda back end on a GPU, with random weights of real shapes and fewer layers.
 
-`python -m benchmarks.gpu` runs these first. Each new shape takes long to compile, so the other shapes come last.
+`python -m benchmarks.gpu` runs these first, except `test_another_shape`, which it runs last.
 """
 
 import gc
