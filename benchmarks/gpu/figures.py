@@ -50,7 +50,9 @@ def steps(model: str) -> Steps:
 
 def _settings(engine: Engine) -> Values:
     kv_tokens = engine.stats().kv_blocks_total * engine.block_size
-    return engine.backend.limits._asdict() | {"KV tokens": kv_tokens, "Triton": version("triton")}
+    # An engine whose timing has once failed runs with no timed tiling, and its figures must show that.
+    found = {"KV tokens": kv_tokens, "timed tilings": len(engine.backend.tuning.chosen), "Triton": version("triton")}
+    return engine.backend.limits._asdict() | found
 
 
 def adapter_lanes(engine: Engine) -> list[str]:

@@ -99,7 +99,7 @@ def _candidates(run: Callable[[], timing.Trial]) -> Values:
     rejected = " (other bits)" if trial.results[0].same_bits else " (not compared)"
     for tiling, seconds, same_bits in trial.results:
         if seconds is None:
-            found[name(tiling)] = "does not fit"
+            found[name(tiling)] = "cannot run here"
         else:
             found[f"{name(tiling)}{'' if same_bits else rejected}, µs"] = seconds * 1e6
     return found
