@@ -8,8 +8,10 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Collection, Mapping
-from functools import cached_property, lru_cache
+import weakref
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -35,6 +37,8 @@ _MASK_STACK = 2**24
 _SAMPLES_PER_LEXER = 16
 _LEXERS_SECONDS = 0.25
 """A grammar gets only as many lexers as can be compiled in this much processor time."""
+_SPARE_LEXERS = 32
+"""A lexer can grow to tens of megabytes. Beyond each grammar's first, only this many are kept without a sample."""
 _building = threading.Lock()
 
 logger = logging.getLogger(__name__)
@@ -59,6 +63,7 @@ class Grammars:
         self._vocabulary = vocabulary(tokens)
         self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
         self._verdicts = lru_cache(_CACHED_VERDICTS)(self._fault)
+        self.spare_lexers: deque[Lexer] = deque(maxlen=_SPARE_LEXERS)
 
     def check(self, structured_outputs: Mapping[str, Any]) -> None:
         """Raise `InvalidRequest` unless this compiles. Any thread may call it."""
@@ -128,7 +133,8 @@ class Grammars:
         if error_text := matcher.get_error():
             return "no output can match it" if error_text.startswith(_DEAD_END) else _shortened(error_text)
         affordable = _LEXERS_SECONDS / max(time.thread_time() - began, 1e-6)
-        return Grammar(self, structured_outputs, matcher, min(self._threads, int(affordable)))
+        fresh = partial(self.fresh_matcher, structured_outputs)
+        return Grammar(self, Lexer(fresh, matcher), min(self._threads, int(affordable)))
 
 
 def grammars_of(tokenizer: Tokenizer, vocab_size: int) -> Grammars:
@@ -157,41 +163,53 @@ def _is_spoilt(origin: LLMatcher) -> bool:
     return probe.is_error()
 
 
+class Lexer:
+    """The copies of `origin` share its lexer, which grows as they go and so makes later masks cheaper."""
+
+    def __init__(self, fresh: Callable[[], LLMatcher], origin: LLMatcher) -> None:
+        self.fresh, self.origin = fresh, origin
+
+    def repair(self) -> None:
+        if _is_spoilt(self.origin):
+            self.origin = self.fresh()
+
+
 class Grammar:
-    """One compiled grammar.
+    """One compiled grammar. A lexer serves one thread at a time, so a grammar with many samples at once has several."""
 
-    The copies of a matcher share its lexer, which grows as they go and so makes later masks cheaper. A lexer serves one
-    thread at a time, so a grammar with many samples has several matchers to copy.
-    """
+    def __init__(self, grammars: Grammars, first: Lexer, most_lexers: int) -> None:
+        self.grammars, self._first, self._most_lexers = grammars, first, most_lexers
+        self._lexers = [weakref.ref(first)]
+        self._cursors: weakref.WeakSet[Cursor] = weakref.WeakSet()
+        self._expected = self._begun = 0
 
-    def __init__(
-        self, grammars: Grammars, structured_outputs: Mapping[str, Any], origin: LLMatcher, most_lexers: int
-    ) -> None:
-        self.grammars, self.origins = grammars, [origin]
-        self._structured_outputs, self._most_lexers = structured_outputs, most_lexers
-        self._expected = self._cursors = 0
+    @property
+    def lexers(self) -> list[Lexer]:
+        return [lexer for reference in self._lexers if (lexer := reference())]
 
     def expect(self, samples: int) -> None:
         """Compile the lexers that this many more samples call for. One thread may call this while another steps."""
-        self._expected += samples
-        while len(self.origins) < min(self._expected / _SAMPLES_PER_LEXER, self._most_lexers):
-            self.origins.append(self.grammars.fresh_matcher(self._structured_outputs))
+        self._expected = max(self._expected, self._begun) + samples
+        at_once, lexers = self._expected - self._begun + len(self._cursors), self.lexers
+        while len(lexers) < min(at_once / _SAMPLES_PER_LEXER, self._most_lexers):
+            lexers.append(Lexer(self._first.fresh, self._first.fresh()))
+            self.grammars.spare_lexers.append(lexers[-1])
+        self._lexers = list(map(weakref.ref, lexers))
 
     def cursor(self, tokens: list[int], start: int) -> "Cursor":
         """Follow the output `tokens[start:]`, which may only grow."""
         # A thread takes neighbouring rows of a batch, so neighbours share a lexer.
-        lexer, self._cursors = self._cursors // _SAMPLES_PER_LEXER % len(self.origins), self._cursors + 1
-        return Cursor(self, lexer, tokens, start)
-
-    def repair(self, lexer: int) -> None:
-        if _is_spoilt(self.origins[lexer]):
-            self.origins[lexer] = self.grammars.fresh_matcher(self._structured_outputs)
+        lexers = self.lexers
+        cursor = Cursor(self, lexers[self._begun // _SAMPLES_PER_LEXER % len(lexers)], tokens, start)
+        self._cursors.add(cursor)
+        self._begun += 1
+        return cursor
 
 
 class Cursor:
     """One sample's place in a grammar. It depends only on the sample's tokens, so any worker can find it again."""
 
-    def __init__(self, grammar: Grammar, lexer: int, tokens: list[int], start: int) -> None:
+    def __init__(self, grammar: Grammar, lexer: Lexer, tokens: list[int], start: int) -> None:
         self.grammar, self._lexer, self._tokens, self._start = grammar, lexer, tokens, start
         self._consumed = start
         self._rewind()
@@ -212,7 +230,7 @@ class Cursor:
         """
         if may_retry:
             # Another sample may have spoilt the shared lexer. The failure counts only if a new lexer repeats it.
-            self.grammar.repair(self._lexer)
+            self._lexer.repair()
             self._rewind()
             self.grammar.grammars.fill_masks([self], mask[None])
         if (error := self.matcher.get_error()) and not error.startswith(_DEAD_END):
@@ -221,5 +239,5 @@ class Cursor:
         return self.matcher.is_accepting()
 
     def _rewind(self) -> None:
-        self.origin = self.grammar.origins[self._lexer]
+        self.origin = self._lexer.origin
         self.matcher, self._consumed = self.origin.deep_copy(), self._start

@@ -254,15 +254,36 @@ def test_many_samples_of_a_grammar_get_a_lexer_for_each_thread_and_keep_their_bi
         for n, shunned in ((20, B), (2, A), (40, B))
     ]
     grammar, *_ = map(engine.compile_grammar, batch)
-    assert (len(grammar.origins), len(serial.compile_grammar(batch[2]).origins)) == (3, 1)
+    assert (len(grammar.lexers), len(serial.compile_grammar(batch[2]).lexers)) == (3, 1)
     first, bad, last = Run(engine, *batch).finish()
     assert [first, last] == [generate(serial, one) for one in batch[::2]]
     assert {sample.stop_reason for sample in bad} == {"grammar"}
 
 
+def test_only_samples_that_run_together_get_more_lexers_and_few_of_those_outlive_them(model_a, monkeypatch):
+    monkeypatch.setattr(grammars, "_LEXERS_SECONDS", 1e6)
+    monkeypatch.setattr(grammars, "_SPARE_LEXERS", 2)
+    engine = start(model_a, threads=3)
+    run = Run(engine)
+
+    def add(regex):
+        one = constrained(regex=regex, fields={"n": 16})
+        grammar = engine.compile_grammar(one)
+        run.add(one)
+        return grammar
+
+    for _ in range(3):
+        in_turn = add("a")
+        run.finish()
+    older, newer = [add(regex) for regex in "bbbccc"][::3]
+    assert [len(grammar.lexers) for grammar in (in_turn, older, newer)] == [1, 3, 3]
+    run.finish()
+    assert [len(grammar.lexers) for grammar in (in_turn, older, newer)] == [1, 1, 3]
+
+
 def test_a_grammar_that_is_slow_to_compile_gets_no_second_lexer(model_a, monkeypatch):
     monkeypatch.setattr(grammars, "_LEXERS_SECONDS", 0)
-    assert len(start(model_a, threads=3).compile_grammar(constrained(regex="a+", fields={"n": 64})).origins) == 1
+    assert len(start(model_a, threads=3).compile_grammar(constrained(regex="a+", fields={"n": 64})).lexers) == 1
 
 
 def test_a_grammar_is_compiled_once_and_a_bad_one_changes_nothing(engine, monkeypatch):
