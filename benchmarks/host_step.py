@@ -1,6 +1,6 @@
 """The host's time for a decoding step of 256 sequences. The real cuda back end runs over a device that does nothing.
 
-Every sample draws the tokens of one JSON text, which follows the schema of the constrained case.
+Every sample draws the tokens of one JSON text, which follows the schema of the constrained cases.
 """
 
 import argparse
@@ -9,9 +9,11 @@ import os
 import shutil
 import tempfile
 import time
+from collections.abc import Callable
 from itertools import product
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 
@@ -37,11 +39,13 @@ CONFIG = {
     "head_dim": 128,
     "max_position_embeddings": 40_960,
 }
-CASES: dict[str, dict[str, Any]] = {
-    "plain": {},
-    "constrained": {"structured_outputs": {"json": json.dumps(CREW)}},
-    "penalised": {"frequency_penalty": 0.1, "repetition_penalty": 1.1},
+CASES: dict[str, Callable[[], dict[str, Any]]] = {
+    "plain": dict,
+    "one schema": lambda: {"structured_outputs": {"json": json.dumps(CREW)}},
+    "a new schema for each group": lambda: {"structured_outputs": {"json": json.dumps(CREW | {"title": uuid4().hex})}},
+    "penalised": lambda: {"frequency_penalty": 0.1, "repetition_penalty": 1.1},
 }
+"""Each returns the fields of one group's rollout."""
 CLOCKS = {"engine's thread": time.thread_time, "all threads": time.process_time, "elapsed": time.perf_counter}
 _PERSON = {
     "name": "Ada Byron",
@@ -83,11 +87,11 @@ def _start(model: Path, context: int) -> Engine:
     return engine
 
 
-def measure(engine: Engine, context: int, fields: dict[str, Any]) -> np.ndarray:
+def measure(engine: Engine, context: int, fields: Callable[[], dict[str, Any]]) -> np.ndarray:
     """Return the milliseconds that a step takes by each of the clocks."""
     for index in range(SEQUENCES // GROUP):
         prompt = models.prompt(context, engine.architecture.vocab_size, index)
-        rollout = models.rollout(prompt, n=GROUP, seed=index, max_tokens=2 * STEPS, **fields)
+        rollout = models.rollout(prompt, n=GROUP, seed=index, max_tokens=2 * STEPS, **fields())
         engine.compile_grammar(rollout)
         engine.add(str(index), rollout)
     while engine.stats().waiting:
