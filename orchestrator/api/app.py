@@ -13,6 +13,7 @@ from orchestrator.api.http.context import Services
 from orchestrator.api.http.replies import openai_error, reply
 from orchestrator.api.http.schemas import describe_request
 from orchestrator.api.routes import (
+    agents,
     chat,
     completions,
     control,
@@ -31,7 +32,7 @@ from orchestrator.errors import RegattaError
 _CLIENT_CLOSED = 499
 _FAMILIES = {
     "Generation": (completions, chat),
-    "Episodes": (episodes,),
+    "Episodes": (episodes, agents),
     "Archive": (scores, rollouts),
     "Control": (control,),
     "Status": (health, status_page, metrics, policy_health),
