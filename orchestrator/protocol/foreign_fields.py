@@ -20,7 +20,6 @@ UNSUPPORTED: Harmless = {
     "function_call": ("none",),
     "functions": ([],),
     "modalities": (["text"], []),
-    "reasoning_effort": (),
     "suffix": ("",),
     "verbosity": (),
     "web_search_options": (),

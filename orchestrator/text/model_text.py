@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field
 
@@ -17,6 +17,8 @@ from orchestrator.text.chat_template import ChatTemplate
 from orchestrator.text.formats import MARKERS, THINK_END, THINK_START, CallFormat
 from orchestrator.text.replies import Reasoning
 from orchestrator.text.tokenizer import Tokenizer
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _PROMPT_END = 64
 """This many tokens at the end of a prompt are enough to show whether it opens or closes the reasoning."""
@@ -41,6 +43,8 @@ class ChatOptions(Checked):
     """Lets the tokenizer add its start token, besides any that the template wrote."""
     enable_thinking: bool | None = Field(default=None, exclude=True)
     """Switches reasoning on or off, in a template that has this variable."""
+    reasoning_effort: Effort | None = Field(default=None, exclude=True)
+    """A variable for the chat template. `none` also switches `enable_thinking` off, and any other value on."""
     chat_template_kwargs: dict[str, Any] = Field(default={})
     """Further variables for the chat template."""
 
@@ -117,4 +121,7 @@ def read_options(fields: Mapping[str, Any]) -> ChatOptions:
     options = ChatOptions.check({name: value for name, value in fields.items() if value is not None})
     if options.enable_thinking is not None:
         options.chat_template_kwargs.setdefault("enable_thinking", options.enable_thinking)
+    if options.reasoning_effort is not None:
+        options.chat_template_kwargs["reasoning_effort"] = options.reasoning_effort
+        options.chat_template_kwargs.setdefault("enable_thinking", options.reasoning_effort != "none")
     return options

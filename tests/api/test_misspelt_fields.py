@@ -128,7 +128,7 @@ def test_a_text_in_metadata_is_a_label(http):
         "temperature": "0",
         "stop": "a",
         "enable_thinking": "no",
-        "reasoning_effort": "low",
+        "reasoning_effort": "some",
     }
     body = {"messages": BODIES[CHAT]["messages"], "max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
 

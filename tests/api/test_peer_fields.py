@@ -58,8 +58,8 @@ MODELS = {
     "vLLM ChatCompletionRequest": model(
         CHAT,
         VLLM,
-        read=CHAT_FIELDS + "tool_choice add_generation_prompt continue_final_message documents",
-        refused="reasoning_effort include_reasoning echo chat_template return_prompt_text",
+        read=CHAT_FIELDS + "tool_choice add_generation_prompt continue_final_message documents reasoning_effort",
+        refused="include_reasoning echo chat_template return_prompt_text",
         inert="parallel_tool_calls media_io_kwargs mm_processor_kwargs",
     ),
     "vLLM GenerateRequest": model(
@@ -85,9 +85,10 @@ MODELS = {
     "SGLang ChatCompletionRequest": model(
         CHAT,
         SGLANG,
-        read=CHAT_FIELDS + "tool_choice continue_final_message input_ids return_prompt_token_ids return_sampling_mask",
+        read=CHAT_FIELDS + "reasoning_effort tool_choice continue_final_message input_ids return_prompt_token_ids "
+        "return_sampling_mask",
         refused="return_meta_info return_input_ids_in_sglext return_output_ids_in_sglext "
-        "sampling_logprobs_mode return_flat_raw_output_top_logprobs return_flat_raw_sampling_mask reasoning_effort "
+        "sampling_logprobs_mode return_flat_raw_output_top_logprobs return_flat_raw_sampling_mask "
         "reasoning thinking task doc_split_options",
         inert="parallel_tool_calls return_flat_raw_top_logprobs_b64 return_flat_raw_sampling_mask_b64 "
         "separate_reasoning stream_reasoning max_dynamic_patch min_dynamic_patch use_audio_in_video video_config",
