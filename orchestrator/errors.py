@@ -39,6 +39,20 @@ class InvalidRequest(RegattaError):
         return cls(f"{place}: {reason}", str(field))
 
 
+class ContextFull(InvalidRequest):
+    """The prompt, with the tokens that were asked for, does not fit in `max_model_len`."""
+
+    @classmethod
+    def of(
+        cls, max_model_len: int, prompt_tokens: int, field: str, output_tokens: int = 0, at_least: bool = False
+    ) -> "ContextFull":
+        """Agent harnesses recognise a full context by the first sentence, which is vLLM's."""
+        prompt = f"prompt has {'at least ' * at_least}{prompt_tokens} tokens"
+        cause = f"and {output_tokens} more exceed" if output_tokens else "which leaves no room in"
+        limit = f"This model's maximum context length is {max_model_len} tokens."
+        return cls(f"{field}: {limit} However, your {prompt}, {cause} max_model_len ({max_model_len})", field)
+
+
 class InvalidCheckpoint(RegattaError):
     """A checkpoint is unreadable, damaged or made for another model."""
 

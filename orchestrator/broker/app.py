@@ -8,9 +8,10 @@ from kombu import Queue, pools
 
 from orchestrator.broker import transport
 from orchestrator.ledger.connection import CONNECT_TIMEOUT, REPLY_TIMEOUT, SERVER_REPLY_TIMEOUT, Connection
-from orchestrator.ledger.envelope import describe
+from orchestrator.ledger.envelope import PROMPT, describe
 from orchestrator.ledger.urls import celery_url
 from orchestrator.protocol.operations import ARGUMENTS, QUEUES, queue_for
+from orchestrator.protocol.token_ids import TokenIds
 
 
 class _Producers(pools.PoolGroup):  # type: ignore[misc]
@@ -39,6 +40,9 @@ class _App(Celery):  # type: ignore[misc]
         if name in ARGUMENTS and isinstance(kwargs, dict):
             options.setdefault("kwargsrepr", describe(kwargs))
             options.setdefault("argsrepr", "()")
+            if isinstance(kwargs.get("prompt_token_ids"), TokenIds):
+                kwargs = dict(kwargs)
+                options["headers"] = (options.get("headers") or {}) | {PROMPT: kwargs.pop("prompt_token_ids")}
         return super().send_task(name, args, kwargs, *rest, **options)
 
 

@@ -21,11 +21,14 @@ from orchestrator.protocol import earlier_formats
 from orchestrator.protocol.operations import ARGUMENTS, DEFAULT_TIMEOUT, GENERATE, Operation
 from orchestrator.protocol.policies import RESERVED_NAMES
 from orchestrator.protocol.rollouts import MAX_SAMPLES, Arguments, Continues, Labels, LogprobsMode, Rollout
+from orchestrator.protocol.token_ids import TokenIds
 
 ACCEPTED = "regatta_accepted"
 ALIAS = "regatta_alias"
 STREAM = "regatta_stream"
 CLAIM = "regatta_claim"
+PROMPT = "regatta_prompt"
+"""This header takes a packed prompt from `send_task` to the transport, past Celery's JSON. It is never stored."""
 
 _short = reprlib.Repr()
 _short.maxlist, _short.maxdict, _short.maxstring = 4, 8, 120
@@ -35,8 +38,8 @@ def describe(fields: dict[str, Any]) -> str:
     """Format arguments as one short line, for Flower."""
     return ", ".join(
         f"{name}=<{len(value)} ids>"
-        if name.endswith("_ids") and isinstance(value, list) and len(value) > _short.maxlist
-        else f"{name}={_short.repr(value)}"
+        if name.endswith("_ids") and isinstance(value, list | TokenIds) and len(value) > _short.maxlist
+        else f"{name}={_short.repr(value.tolist() if isinstance(value, TokenIds) else value)}"
         for name, value in fields.items()
         if value is not None
     )
@@ -52,18 +55,17 @@ def read_fleet_mode(client: Any) -> LogprobsMode | None:
     return mode
 
 
-def pack_ids(ids: list[int]) -> bytes:
+def pack_ids(ids: TokenIds) -> bytes:
     """The first byte says how many bytes each id takes, which is the fewest that hold the largest."""
-    width = max(-(-max(ids).bit_length() // 8), 1)
-    return bytes([width]) + np.array(ids, "<u8").view(np.uint8).reshape(-1, 8)[:, :width].tobytes()
+    width = max(-(-ids.largest.bit_length() // 8), 1)
+    return bytes([width]) + np.asarray(ids, "<i4").view(np.uint8).reshape(-1, 4)[:, :width].tobytes()
 
 
-def unpack_ids(packed: bytes) -> list[int]:
+def unpack_ids(packed: bytes) -> np.ndarray:
     narrow = np.frombuffer(packed, np.uint8, offset=1).reshape(-1, packed[0])
     wide = np.zeros((len(narrow), 8), np.uint8)
     wide[:, : packed[0]] = narrow
-    ids: list[int] = wide.view("<u8").ravel().tolist()
-    return ids
+    return wide.view("<u8").ravel()
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,9 @@ class Envelope:
             headers = fields["headers"]
             if headers["task"] not in ARGUMENTS or not isinstance(headers["id"], str | int | UUID):
                 return None
-            return cls(fields | {"headers": headers | {"id": str(headers["id"]).encode().decode()}})
+            headers = headers | {"id": str(headers["id"]).encode().decode()}
+            prompt = headers.pop(PROMPT, None)
+            return cls(fields | {"headers": headers}, pack_ids(prompt) if isinstance(prompt, TokenIds) else None)
         except (ValueError, KeyError, TypeError):  # Encoding an id that has a lone surrogate raises a ValueError too.
             return None
 
@@ -219,14 +223,13 @@ class Envelope:
 
     def blobs(self) -> tuple[str, str, bytes]:
         """Return the message, marked as accepted, the task's PENDING record, and the prompt that the message omits."""
-        marked, prompt = self.message | {"headers": self.headers | {ACCEPTED: 1}}, b""
+        marked, prompt = self.message | {"headers": self.headers | {ACCEPTED: 1}}, self.prompt or b""
         rollout = None if ACCEPTED in self.headers else self._parsed
-        # An id too large to pack is outside any vocabulary. It stays in the message, and a worker refuses it.
-        if self._body and isinstance(rollout, Rollout) and max(rollout.prompt_token_ids) < 2**64:
+        if self._body and isinstance(rollout, Rollout):
             _positional, keywords, canvas = self._body
             others = {name: value for name, value in keywords.items() if name != "prompt_token_ids"}
             others["logprobs_mode"] = rollout.logprobs_mode
             marked["body"] = base64.b64encode(json.dumps([[], others, canvas]).encode()).decode()
             marked["headers"].pop("compression", None)
-            prompt = pack_ids(rollout.prompt_token_ids)
+            prompt = prompt or pack_ids(rollout.prompt_token_ids)
         return json.dumps(marked, default=str, separators=(",", ":")), records.pending(self.id), prompt

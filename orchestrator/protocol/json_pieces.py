@@ -11,6 +11,8 @@ import numpy as np
 import orjson
 from more_itertools import mark_ends
 
+from orchestrator.protocol.token_ids import TokenIds
+
 PIECE_ITEMS = 8192
 """About how many numbers go into one piece."""
 
@@ -49,7 +51,11 @@ def ragged_array(weights: np.ndarray, render: Render) -> object:
 def encode(document: object) -> Iterator[bytes]:
     postponed: list[_LongArray] = []
 
-    def postpone(value: object) -> str:
+    def postpone(value: object) -> object:
+        if isinstance(value, TokenIds):
+            value = array(len(value), np.asarray(value).__getitem__)
+            if not isinstance(value, _LongArray):
+                return value
         if not isinstance(value, _LongArray):
             raise TypeError
         postponed.append(value)

@@ -10,8 +10,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from orchestrator.errors import InvalidRequest
+from orchestrator.errors import ContextFull, InvalidRequest
 from orchestrator.protocol.constraints import LogitBias, StructuredOutputs, respelled
+from orchestrator.protocol.token_ids import TokenId as TokenId
+from orchestrator.protocol.token_ids import TokenIds
 from orchestrator.protocol.validation import Checked
 
 MAX_SAMPLES = 1024
@@ -26,7 +28,6 @@ LogprobsMode = Literal["processed_logprobs", "raw_logprobs", "tempered_logprobs"
 Integer = Annotated[int, Field(strict=True)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Flag = Annotated[bool, Field(strict=True)]
-TokenId = Annotated[int, Field(strict=True, ge=0)]
 Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]+$")]
 Label = Annotated[Name, BeforeValidator(lambda label: str(label) if type(label) is int else label)]
 """A version's label. A step's number counts as one."""
@@ -44,6 +45,11 @@ class Arguments(Checked):
     def parse(cls, fields: Mapping[str, Any]) -> Self:
         known = cls.model_fields
         return cls.check({name: value for name, value in fields.items() if value is not None or name not in known})
+
+    def keywords(self) -> dict[str, Any]:
+        """The fields that were given, as Regatta's own Celery app takes them. A prompt stays packed."""
+        packed = {name: value for name, value in vars(self).items() if isinstance(value, TokenIds)}
+        return packed | self.model_dump(exclude_unset=True, exclude=set(packed))
 
 
 def fields_of(*parts: type[Arguments]) -> set[str]:
@@ -195,7 +201,7 @@ class Labels(Arguments):
 class Rollout(Labels, Routing, Sampling):
     """The arguments of `regatta.generate`."""
 
-    prompt_token_ids: list[TokenId] = Field(min_length=1)
+    prompt_token_ids: TokenIds
     """The prompt. Its ids are used as they are, and are never decoded and encoded again."""
     continues: Continues = Continues()
     """The client sets this for a continued rollout, and the API for an episode's turn."""
@@ -220,24 +226,18 @@ class Rollout(Labels, Routing, Sampling):
         """Refuse what this model could never run."""
         for field in ("prompt_token_ids", "stop_token_ids", "allowed_token_ids", "logit_bias"):
             ids = map(int, self.logit_bias) if field == "logit_bias" else getattr(self, field) or ()
-            largest = max(ids, default=0)
+            largest = ids.largest if isinstance(ids, TokenIds) else max(ids, default=0)
             if largest >= vocab_size:
                 raise InvalidRequest(f"{field}: id {largest} is outside the vocabulary of {vocab_size} tokens", field)
         if self.rescore and self.rescore.last_token_id >= vocab_size:
             raise InvalidRequest(f"rescore: last_token_id is outside the vocabulary of {vocab_size} tokens", "rescore")
         prompt = len(self.prompt_token_ids)
         if prompt >= max_model_len:
-            raise InvalidRequest(
-                f"prompt_token_ids: a prompt of {prompt} tokens leaves no room in max_model_len ({max_model_len})",
-                "prompt_token_ids",
-            )
+            raise ContextFull.of(max_model_len, prompt, "prompt_token_ids")
         for field in ("max_tokens", "min_tokens"):
             wanted = getattr(self, field) or 0
             if prompt + wanted > max_model_len:
-                raise InvalidRequest(
-                    f"{field}: {wanted} after a prompt of {prompt} tokens exceeds max_model_len ({max_model_len})",
-                    field,
-                )
+                raise ContextFull.of(max_model_len, prompt, field, wanted)
         tokens = self.n * (self.max_tokens or max_model_len - prompt)
         if tokens * (1 + self.logprobs) + prompt * (self.prompt_logprobs or 0) > MAX_LOGPROBS:
             raise InvalidRequest(

@@ -11,8 +11,16 @@ from typing import Self
 import tokenizers
 
 from orchestrator.checkpoints.hub import read_base
-from orchestrator.errors import InvalidRequest
+from orchestrator.errors import ContextFull, InvalidRequest
 
+MAX_COUNTED = 2**20
+"""A caller that only wants a text's ids gets this many, even if the context is shorter."""
+_PIECE, _OVERLAP = 2**16, 2**10
+"""A long text is counted in pieces of this many characters, each read behind the end of the one before."""
+_CUT_TOKENS = 16
+"""This is more than a cut between two such pieces adds to their count."""
+_WINDOWS = 64
+_BLANKS = re.compile(r"\s{2,}")
 _SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"
 """SentencePiece writes a space as this character."""
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -48,6 +56,8 @@ class Tokenizer:
         self._special = {token_id for token_id, token in self._added.items() if token.special}
         self._byte_level = "ByteLevel(" in repr(backend.decoder)
         self._byte_fallback = "ByteFallback(" in repr(backend.decoder)
+        self._swallows_blanks = any(token.lstrip or token.rstrip for token in self._added.values())
+        self._swallows_blanks |= "Strip(" in repr(backend.normalizer)
         self._token = cache(self._look_up)
 
     @classmethod
@@ -58,15 +68,36 @@ class Tokenizer:
     def from_folder(cls, base: Path) -> Self | None:
         return cls.from_files(read_base(base))
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True, limit: int | None = None) -> list[int]:
+        """A long text that is far beyond `limit` tokens is refused, at the cost of encoding only that many."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InvalidRequest(f"the text has an unpaired surrogate at character {error.start}") from None
-        # Unlike `encode`, this call computes no offsets and lets other threads run.
-        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        token_ids: list[int] = encoding.ids
+        if limit and len(text) > _PIECE and self._estimate(text) > 1.25 * limit:
+            self._refuse_beyond(limit, text)
+        token_ids: list[int] = self._encoding(text, add_special_tokens).ids
         return token_ids
+
+    def _encoding(self, text: str, add_special_tokens: bool = False) -> tokenizers.Encoding:
+        # Unlike `encode`, this call computes no offsets and lets other threads run.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+
+    def _estimate(self, text: str) -> float:
+        """Guess the number of tokens from a sample. The guess only spares a text that fits from being read twice."""
+        sample = "".join(text[start : start + 128] for start in range(0, len(text), len(text) // _WINDOWS))
+        return len(self._encoding(sample)) * len(text) / len(sample)
+
+    def _refuse_beyond(self, limit: int, text: str) -> None:
+        """Count too few tokens and never too many, so that a text which fits is never refused."""
+        least = 0
+        for start in range(0, len(text), _PIECE):
+            before, piece = text[max(start - _OVERLAP, 0) : start], text[start : start + _PIECE]
+            if self._swallows_blanks:  # A token in another piece may take in all of these blanks.
+                before, piece = _BLANKS.sub(" ", before), _BLANKS.sub(" ", piece)
+            least += len(self._encoding(before + piece)) - len(self._encoding(before)) - _CUT_TOKENS
+            if least > limit:
+                raise ContextFull.of(limit, least, "prompt", at_least=True)
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True, prompt: Sequence[int] = ()) -> str:
         """Return the text that the ids add to the text of `prompt`.

@@ -38,9 +38,8 @@ class Submission:
         for prompt, (rollout, alias) in enumerate(zip(rollouts, aliases, strict=True)):
             if self._released:
                 return
-            arguments = rollout.model_dump(exclude_unset=True)
             try:
-                handle = client.submit(operations.GENERATE, arguments, alias=alias, stream=True)
+                handle = client.submit(operations.GENERATE, rollout.keywords(), alias=alias, stream=True)
             except NotFound as error:
                 if error.field != "policy" or rollout.policy is None:
                     raise

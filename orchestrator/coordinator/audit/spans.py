@@ -41,7 +41,7 @@ def spans_of(heading: Heading) -> Iterator[ArchivedSpan]:
 def rescoring(rollout: Rollout, output: list[int], start: int = 0, compute_dtype: str | None = None) -> dict[str, Any]:
     """Return the arguments of a rollout that scores `output[start:]`. `output` begins a sample of `rollout`."""
     rollout, earlier = earlier_formats.unfolded(rollout)
-    output, start = earlier + output, len(earlier) + start
+    output, start = [*earlier, *output], len(earlier) + start
     rescore = {
         "prompt_length": len(rollout.prompt_token_ids),
         "start": start,
