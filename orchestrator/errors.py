@@ -40,17 +40,16 @@ class InvalidRequest(RegattaError):
 
 
 class ContextFull(InvalidRequest):
-    """The prompt, with the tokens that were asked for, does not fit in `max_model_len`."""
+    """The prompt, or the prompt and the tokens that must follow it, do not fit in the model's context."""
 
     @classmethod
-    def of(
-        cls, max_model_len: int, prompt_tokens: int, field: str, output_tokens: int = 0, at_least: bool = False
-    ) -> "ContextFull":
-        """Agent harnesses recognise a full context by the first sentence, which is vLLM's."""
-        prompt = f"prompt has {'at least ' * at_least}{prompt_tokens} tokens"
-        cause = f"and {output_tokens} more exceed" if output_tokens else "which leaves no room in"
-        limit = f"This model's maximum context length is {max_model_len} tokens."
-        return cls(f"{field}: {limit} However, your {prompt}, {cause} max_model_len ({max_model_len})", field)
+    def of(cls, field: str, tokens: int, limit: int, how: str = "") -> "ContextFull":
+        """Harnesses look for these words: Claude Code for the first sentence, LiteLLM and verifiers for the second."""
+        return cls(
+            f"{field}: prompt is too long: {tokens} tokens > {limit} maximum. This model's maximum context length is "
+            f"{limit} tokens (max_model_len), and the request needs {how or tokens}",
+            field,
+        )
 
 
 class InvalidCheckpoint(RegattaError):

@@ -75,7 +75,7 @@ class CoordinatorSettings(_Section):
     rollout_timeout: float = Field(21_600, gt=0, description="Seconds after which a rollout ends with what it has.")
     episode_ttl: int = Field(3600, ge=1, le=2**31, description="Seconds for which an episode outlives its last turn.")
     max_episodes: int = Field(20_000, ge=1, description="The most episodes that may be open at once.")
-    max_episode_bytes: int = Field(2**24, ge=1, description="Bytes beyond which an episode takes no more turns.")
+    max_episode_bytes: int = Field(2**26, ge=1, description="Bytes beyond which an episode takes no more turns.")
     archive_bytes: int | None = Field(
         None, ge=0, description="The most bytes for the archive. 0 turns it off. Default: a quarter of the free disk."
     )
@@ -141,6 +141,9 @@ class ApiSettings(ListenSettings):
 
     port: int = Field(8000, ge=1, le=65_535, description="The API's port.")
     max_body_bytes: int = Field(16 * 2**20, ge=1024, description="The most bytes in a request's JSON body.")
+    max_in_flight_bytes: int = Field(
+        2**31, ge=1, description="The most bytes of one API process's memory for requests that it has not answered."
+    )
     max_prompts: int = Field(256, ge=1, description="The most prompts in one request.")
 
 

@@ -233,11 +233,15 @@ class Rollout(Labels, Routing, Sampling):
             raise InvalidRequest(f"rescore: last_token_id is outside the vocabulary of {vocab_size} tokens", "rescore")
         prompt = len(self.prompt_token_ids)
         if prompt >= max_model_len:
-            raise ContextFull.of(max_model_len, prompt, "prompt_token_ids")
+            raise ContextFull.of(
+                "prompt_token_ids", prompt + 1, max_model_len, f"{prompt} for its prompt and 1 to draw"
+            )
         for field in ("max_tokens", "min_tokens"):
             wanted = getattr(self, field) or 0
             if prompt + wanted > max_model_len:
-                raise ContextFull.of(max_model_len, prompt, field, wanted)
+                raise ContextFull.of(
+                    field, prompt + wanted, max_model_len, f"{prompt} for its prompt and {wanted} more"
+                )
         tokens = self.n * (self.max_tokens or max_model_len - prompt)
         if tokens * (1 + self.logprobs) + prompt * (self.prompt_logprobs or 0) > MAX_LOGPROBS:
             raise InvalidRequest(

@@ -3,11 +3,25 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
+import numpy as np
 from pydantic import BaseModel, GetCoreSchemaHandler, ValidationError
 from pydantic_core import CoreSchema
 
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.near_names import nearest
+
+MAX_JSON_ITEMS = 2**19
+
+
+def check_json_size(text: bytes | bytearray, name: str) -> None:
+    """Refuse JSON with too many strings, arrays and objects. No other thread runs while a parser builds them."""
+    if len(text) <= 2 * MAX_JSON_ITEMS:
+        return
+    letters = np.frombuffer(text.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    is_quote = letters == ord('"')
+    opens = ((letters == ord("[")) | (letters == ord("{"))) & ~np.logical_xor.accumulate(is_quote)
+    if np.count_nonzero(is_quote) // 2 + np.count_nonzero(opens) > MAX_JSON_ITEMS:
+        raise InvalidRequest(f"{name} has more than {MAX_JSON_ITEMS} strings, arrays and objects")
 
 
 def _stop_lists_at_first_error(schema: object) -> None:

@@ -97,7 +97,7 @@ class Tokenizer:
                 before, piece = _BLANKS.sub(" ", before), _BLANKS.sub(" ", piece)
             least += len(self._encoding(before + piece)) - len(self._encoding(before)) - _CUT_TOKENS
             if least > limit:
-                raise ContextFull.of(limit, least, "prompt", at_least=True)
+                raise ContextFull.of("prompt", least, limit, f"at least {least}")
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True, prompt: Sequence[int] = ()) -> str:
         """Return the text that the ids add to the text of `prompt`.

@@ -12,6 +12,7 @@ from orchestrator.protocol.columns import TOP
 from orchestrator.protocol.log_format import LogWriter, Origin, Rows
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.rollouts import Rollout
+from orchestrator.protocol.token_ids import TokenIds
 from orchestrator.protocol.tokens import Tokens
 from tests.engine.chunks import Chunk, assemble
 from tests.logs import as_lists, encode_chunks
@@ -92,10 +93,10 @@ def test_scores_that_a_dead_worker_left_are_replaced():
     assert as_lists(log.prompt.to_json()) == {"logprobs": [None, -2.0], "top_logprobs": [], "version": "new"}
 
 
-@pytest.mark.parametrize(("largest", "width"), [(0, 1), (255, 1), (256, 2), (65_536, 3), (2**64 - 1, 8)])
+@pytest.mark.parametrize(("largest", "width"), [(0, 1), (255, 1), (256, 2), (65_536, 3), (2**31 - 1, 4)])
 def test_a_prompt_is_packed_in_the_fewest_bytes(largest, width):
-    packed = pack_ids([0, largest, largest // 2])
-    assert (len(packed), unpack_ids(packed)) == (1 + 3 * width, [0, largest, largest // 2])
+    packed = pack_ids(TokenIds("i", [0, largest, largest // 2]))
+    assert (len(packed), unpack_ids(packed).tolist()) == (1 + 3 * width, [0, largest, largest // 2])
 
 
 def test_one_rollouts_log_probabilities_are_limited():

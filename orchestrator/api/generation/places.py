@@ -65,10 +65,12 @@ _METADATA = _place(
     [*Labels.model_fields, "session_id"],  # Proxies and agents keep `tags` of their own there.
 )
 _FROM_METADATA = {*_METADATA.read, *UNSUPPORTED, "completion_token_ids", "generated_token_ids"}
+_PROMPT_FIELDS = {"messages", "tools", "documents", "chat_template_kwargs", "metadata"}
+_PROMPT_FIELDS |= {"prompt", "text", "prompt_token_ids", "input_ids", "token_ids"}
 
 
 def read(shape: type[Shape], fields: Json) -> Shape:
-    """Parse a body, or its `sampling_params`."""
+    """Parse a body, or its `sampling_params`. The result outlives the body, so it has None for the prompt's fields."""
     _PLACES[shape].check(fields)
     if isinstance(options := fields.get("stream_options"), dict):
         _STREAM_OPTIONS.check(options)
@@ -80,7 +82,7 @@ def read(shape: type[Shape], fields: Json) -> Shape:
     elif isinstance(params := fields.get("sampling_params"), dict):
         # They are read apart, so that an error names the field inside them.
         fields = fields | {"sampling_params": read(VllmParams if shape is VllmBody else SglangParams, params)}
-    return shape.parse(fields)
+    return shape.parse(fields).model_copy(update=dict.fromkeys(_PROMPT_FIELDS.intersection(names)))
 
 
 def with_metadata(body: Json) -> Json:

@@ -2,11 +2,11 @@
 
 import asyncio
 import hashlib
-import json
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
@@ -19,7 +19,8 @@ from orchestrator.api.generation.models import UnknownModel
 from orchestrator.api.generation.submission import Submission
 from orchestrator.api.http.bodies import Json, parse_object, read_body
 from orchestrator.api.http.context import Services
-from orchestrator.api.http.replies import openai_error
+from orchestrator.api.http.events import Framing
+from orchestrator.api.http.in_flight import ROLLOUT_BYTES, size_of
 from orchestrator.errors import Overloaded, RegattaError
 from orchestrator.protocol import json_pieces
 from orchestrator.protocol.log_reader import LogReader
@@ -41,8 +42,12 @@ def _num_mask_ids(tokens: Tokens) -> int:
 
 
 class Generation(ABC):
-    """One parsed request: its checked rollouts, and how its dialect formats their samples."""
+    """One parsed request: its checked rollouts, and how its dialect formats their samples.
 
+    It lives while the request waits, so it keeps nothing of the body that its reply does not need.
+    """
+
+    framing = Framing()
     task_ids: list[str]
     prompt_only = False
     """Set when the request only scores its prompt. A rollout always draws a token, which the reply then omits."""
@@ -85,18 +90,38 @@ class Generation(ABC):
         """This is awaited for each delta, before the caller is sent any of it."""
 
 
-async def generate(request: Request, services: Services, read: Callable[[Services, Json], Generation]) -> Response:
+Read = Callable[[Services, Json], Generation]
+
+
+async def generate(request: Request, services: Services, read: Read) -> Response:
     """An adapter in --weights-dir is loaded if it is new or has changed, and the request begins again."""
     places.QUERY.check(request.query_params)
-    body = await read_body(request, services)
+    share = request.state.share
+    body = await read_body(request, services, share)
     for _ in range(_MAX_LOADS):
         try:
-            return await _answer(request, services, read, body)
+            return await _answer(request, services, read, body, Submission(services, share))
         except UnknownModel as error:
             async with services.waits.interruptible(request.receive):
                 if not await services.on_demand.load(error.name):
                     raise
     raise Overloaded("model: too many adapters are being loaded on demand at once; try again", "model")
+
+
+async def _answer(
+    request: Request, services: Services, read: Read, body: bytearray, submission: Submission
+) -> Response:
+    accept, streaming = partial(_accept, services, read, body, request.headers.get("x-session-id"), submission), False
+    try:
+        async with services.waits.interruptible(request.receive):
+            generation = await submission.start(accept, len(body))
+            if not generation.stream:
+                return await _whole_reply(services, generation, await submission.whole_logs())
+        streaming = True
+        return _EventStream(services, generation.framing, _events(generation, submission), submission.release)
+    finally:
+        if not streaming:
+            submission.release()
 
 
 def _in_session(rollouts: list[Rollout], session: str) -> list[Rollout]:
@@ -110,36 +135,20 @@ def _in_session(rollouts: list[Rollout], session: str) -> list[Rollout]:
     return [one.model_copy(update=named) if session and one.session_id is None else one for one in rollouts]
 
 
-async def _answer(
-    request: Request, services: Services, read: Callable[[Services, Json], Generation], body: bytes
-) -> Response:
-    submission = Submission(services)
-
-    def accept() -> Generation:
-        fields = parse_object(body)
-        generation = read(services, fields)
-        if name := services.on_demand.outdated(rollout.policy for rollout in generation.rollouts):
-            raise UnknownModel.called(name, "default")
-        session = request.headers.get("x-session-id") or str(fields.get("session_id") or "")
-        generation.rollouts = _in_session(generation.rollouts, session)
-        submission.submit(generation.rollouts, generation.aliases, stream=generation.stream)
-        generation.task_ids = submission.task_ids
-        if len(generation.task_ids) == len(generation.rollouts):  # There are fewer if the caller has left.
-            generation.accepted()
-        return generation
-
-    accepting = services.pools.submit.start(accept)
-    streaming = False
-    try:
-        async with services.waits.interruptible(request.receive):
-            generation = await asyncio.wrap_future(accepting)
-            if not generation.stream:
-                return await _whole_reply(services, generation, await submission.whole_logs())
-        streaming = True
-        return _EventStream(services, _events(generation, submission), lambda: submission.release(accepting))
-    finally:
-        if not streaming:
-            submission.release(accepting)
+def _accept(services: Services, read: Read, body: bytearray, session: str | None, submission: Submission) -> Generation:
+    """Read and submit a request. It then holds only what its `Generation` keeps, and that is what its share counts."""
+    fields = parse_object(body)
+    generation = read(services, fields)
+    if name := services.on_demand.outdated(rollout.policy for rollout in generation.rollouts):
+        raise UnknownModel.called(name, "default")
+    generation.rollouts = _in_session(generation.rollouts, session or str(fields.get("session_id") or ""))
+    submission.submit(generation.rollouts, generation.aliases, stream=generation.stream)
+    generation.task_ids = submission.task_ids
+    if len(generation.task_ids) == len(generation.rollouts):  # There are fewer if the caller has left.
+        generation.accepted()
+    body.clear()
+    submission.share.hold(size_of(vars(generation)) + ROLLOUT_BYTES * len(generation.rollouts))
+    return generation
 
 
 def _gather(pieces: Iterator[bytes], size: int) -> bytes:
@@ -179,15 +188,8 @@ async def reply_in_parts(services: Services, document: object) -> Response:
     return StreamingResponse(parts(first), media_type="application/json")
 
 
-def _frames(events: Iterable[object]) -> Iterator[bytes]:
-    for event in events:
-        yield b"data: "
-        yield from json_pieces.encode(event)
-        yield b"\n\n"
-
-
-async def _parts(events: Iterable[object]) -> AsyncIterator[bytes]:
-    frames = _frames(events)
+async def _parts(framing: Framing, events: Iterable[object]) -> AsyncIterator[bytes]:
+    frames = chain.from_iterable(map(framing.frame, events))
     while part := _gather(frames, _STREAM_PART_BYTES):
         yield json_pieces.escape_line_breaks(part)
         if len(part) >= _STREAM_PART_BYTES:
@@ -201,19 +203,21 @@ async def _events(generation: Generation, submission: Submission) -> AsyncIterat
         deltas = list(generation.deltas(prompt, log))
         for delta in deltas:
             await generation.before_sending(delta)
-        async for part in _parts(event for delta in deltas for event in generation.events(delta)):
+        async for part in _parts(generation.framing, chain.from_iterable(map(generation.events, deltas))):
             yield part
-    async for part in _parts(generation.last_events()):
+    async for part in _parts(generation.framing, generation.last_events()):
         yield part
 
 
 class _EventStream(Response):
-    def __init__(self, services: Services, frames: AsyncIterator[bytes], release: Callable[[], None]) -> None:
+    def __init__(
+        self, services: Services, framing: Framing, frames: AsyncIterator[bytes], release: Callable[[], None]
+    ) -> None:
         super().__init__()
-        self._waits, self._frames, self._release = services.waits, frames, release
+        self._waits, self._framing, self._frames, self._release = services.waits, framing, frames, release
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        ending = b""
+        failure = None
         with suppress(ClientDisconnect):
             try:
                 await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
@@ -222,7 +226,7 @@ class _EventStream(Response):
                         # This waits while the caller is not reading, and so does the reading of the log.
                         await send({"type": "http.response.body", "body": frames, "more_body": True})
             except RegattaError as error:
-                ending = b"data: %b\n\n" % json.dumps(openai_error(error), separators=(",", ":")).encode()
+                failure = error
             finally:
                 self._release()
-            await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+            await send({"type": "http.response.body", "body": self._framing.ending(failure)})

@@ -1,15 +1,17 @@
 """The rollouts of one request, from their submission to their clean-up."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+import sys
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from orchestrator.api.generation.bodies import Weights
 from orchestrator.api.generation.models import UnknownModel, served_model
 from orchestrator.api.http.context import Services
+from orchestrator.api.http.in_flight import ROLLOUT_BYTES, Share
 from orchestrator.errors import NotFound, RecordLost
 from orchestrator.ledger import records
 from orchestrator.ledger.watcher import Follower
@@ -17,12 +19,15 @@ from orchestrator.protocol import operations
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.rollouts import Rollout
 
+T = TypeVar("T")
+
 
 class Submission:
     """Every reply is made from the rollouts' logs, so no result is parsed from JSON only to become JSON again."""
 
-    def __init__(self, services: Services) -> None:
-        self._services = services
+    def __init__(self, services: Services, share: Share) -> None:
+        self._services, self.share = services, share
+        self._accepting: Future[Any] | None = None
         self.task_ids: list[str] = []
         self._followers: list[Follower] = []
         self._logs: list[LogReader] = []
@@ -32,9 +37,15 @@ class Submission:
         self._loop = asyncio.get_running_loop()
         self._updates: asyncio.Queue[tuple[int, list[bytes] | Future[records.Record]]] = asyncio.Queue()
 
+    async def start(self, accept: Callable[[], T], body_size: int) -> T:
+        """Run `accept`, which calls `submit`, on a thread."""
+        self._accepting = accepting = self._services.pools.for_body(body_size).start(accept)
+        return await asyncio.wrap_future(accepting)
+
     def submit(self, rollouts: Sequence[Rollout], aliases: Sequence[str], *, stream: bool) -> None:
         """This call blocks. The rollouts have been checked, so only a change in the fleet stops it part-way."""
         client = self._services.client
+        self.share.check(sum(sys.getsizeof(one.prompt_token_ids) + ROLLOUT_BYTES for one in rollouts))
         for prompt, (rollout, alias) in enumerate(zip(rollouts, aliases, strict=True)):
             if self._released:
                 return
@@ -81,10 +92,12 @@ class Submission:
             pass
         return self._logs
 
-    def release(self, after: Future[Any]) -> None:
-        """Cancel unfinished rollouts and discard finished ones, once `after`, the call to `submit`, has ended."""
+    def release(self) -> None:
+        """Cancel unfinished rollouts and discard finished ones, once the thread that submits them has ended."""
         self._released = True
-        after.add_done_callback(lambda _: self._clean_up())
+        accepting, self._accepting = self._accepting, None
+        if accepting:
+            accepting.add_done_callback(lambda _: self._clean_up())
 
     def _clean_up(self) -> None:
         for watch in self._watches:

@@ -1,18 +1,21 @@
 """Reads a request's JSON, whatever content type it claims."""
 
-from collections.abc import Iterable, Mapping
+from codecs import BOM_UTF8
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from fastapi import Request
 from pydantic import AliasChoices, ConfigDict
 from pydantic_core import from_json
 
 from orchestrator.api.http.context import Services
+from orchestrator.api.http.in_flight import Share
 from orchestrator.errors import InvalidRequest
-from orchestrator.protocol.validation import Checked
+from orchestrator.protocol.validation import Checked, check_json_size
 
 Json = dict[str, Any]
+T = TypeVar("T")
 
 
 class BodyTooLarge(InvalidRequest):
@@ -44,24 +47,31 @@ class Fields(Checked):
         return {name: getattr(self, name) for name in self.model_fields_set.intersection(names)}
 
 
-async def read_body(request: Request, services: Services) -> bytes:
-    limit = services.settings.max_body_bytes
-    refusal = f"the body is larger than --max-body-bytes ({limit})"
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise BodyTooLarge(refusal)
-    body = bytearray()
+async def read_body(request: Request, services: Services, share: Share | None = None) -> bytearray:
+    """A control route gives no `share`, so that a full process can still be told to resume or abort."""
+    limit, body = services.settings.max_body_bytes, bytearray()
+
+    def check(size: int) -> None:
+        if size > limit:
+            raise BodyTooLarge(f"the body is larger than --max-body-bytes ({limit})")
+        if share:
+            share.check(size)
+            share.hold(len(body))  # Only what has come counts, so a stalled sender reserves nothing.
+
+    check(announced := int(request.headers.get("content-length", 0)))
     async with services.waits.interruptible():
         async for part in request.stream():
             body += part
-            if len(body) > limit:
-                raise BodyTooLarge(refusal)
-    return bytes(body)
+            check(max(len(body), announced))
+    return body
 
 
-def parse_object(body: bytes) -> Json:
+def parse_object(body: bytes | bytearray) -> Json:
     """An empty body counts as an empty object."""
+    check_json_size(body, "the body")
+    text = body[len(BOM_UTF8) :] if body.startswith(BOM_UTF8) else body
     try:
-        fields = from_json(body.removeprefix(b"\xef\xbb\xbf").strip() or b"{}")
+        fields = from_json(text) if text and not text.isspace() else None
     except ValueError as error:
         raise InvalidRequest(f"the body is not JSON: {error}") from None
     if not isinstance(fields, dict | None):
@@ -71,3 +81,9 @@ def parse_object(body: bytes) -> Json:
 
 async def read_object(request: Request, services: Services) -> Json:
     return parse_object(await read_body(request, services))
+
+
+async def answer_in_pool(request: Request, services: Services, answer: Callable[[Services, Json], T]) -> T:
+    """Parse a body that may hold a prompt, and answer it, away from the event loop."""
+    body = await read_body(request, services, request.state.share)
+    return await services.pools.for_body(len(body)).run(lambda: answer(services, parse_object(body)))

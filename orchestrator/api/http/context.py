@@ -1,5 +1,7 @@
 """The objects that all routes share, as a FastAPI dependency."""
 
+from collections.abc import AsyncIterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated
@@ -8,6 +10,7 @@ from fastapi import Depends, Request
 
 from orchestrator.api.http.adapters import OnDemand
 from orchestrator.api.http.cleanup import Cleanup
+from orchestrator.api.http.in_flight import InFlight, Share
 from orchestrator.api.http.pools import ThreadPools
 from orchestrator.api.http.waits import Waits
 from orchestrator.client import Client
@@ -28,13 +31,19 @@ class Services:
         return Cleanup(self.client)
 
     @cached_property
+    def in_flight(self) -> InFlight:
+        return InFlight(self.settings.max_in_flight_bytes)
+
+    @cached_property
     def on_demand(self) -> OnDemand:
         return OnDemand(self.client, self.pools.control)
 
 
-async def _services(request: Request) -> Services:
+async def _services(request: Request) -> AsyncIterator[Services]:
+    """The request's share of the bytes in flight lasts until its reply has been sent."""
     services: Services = request.app.state.services
-    return services
+    with closing(Share(services.in_flight)) as request.state.share:
+        yield services
 
 
 Context = Annotated[Services, Depends(_services)]

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from orchestrator.errors import Unavailable
 
 T = TypeVar("T")
+LARGE_BODY_BYTES = 2**21
 
 
 class ThreadPool:
@@ -43,10 +44,15 @@ class ThreadPools:
     def __init__(self) -> None:
         self.control = ThreadPool("control", 8)
         self.submit = ThreadPool("submit", 2)
+        self.large = ThreadPool("large", 1)
         self.render = ThreadPool("render", 1)
         self.episodes = ThreadPool("episodes", 2)
         self.archive = ThreadPool("archive", 2)
 
+    def for_body(self, size: int) -> ThreadPool:
+        """A large body can take seconds and many times its size to read, so those take turns and hold up no others."""
+        return self.large if size > LARGE_BODY_BYTES else self.submit
+
     def close(self) -> None:
-        for pool in (self.control, self.submit, self.render, self.episodes, self.archive):
+        for pool in (self.control, self.submit, self.large, self.render, self.episodes, self.archive):
             pool.close()

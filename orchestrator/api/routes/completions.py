@@ -29,8 +29,9 @@ class Completion(Choices):
     def __init__(self, services: Services, body: Json) -> None:
         self._asked = asked = places.read(CompletionBody, body)
         served = served_model(services.client, asked)
-        field = "prompt" if asked.prompt_token_ids in (None, []) else "prompt_token_ids"
-        self._prompts = split_prompts(body.get(field), field, services.settings.max_prompts)
+        field = "prompt" if body.get("prompt_token_ids") in (None, []) else "prompt_token_ids"
+        prompts = split_prompts(body.get(field), field, services.settings.max_prompts)
+        self._echoed = [prompt if asked.echo and isinstance(prompt, str) else None for prompt in prompts]
         own = {"logprobs": asked.logprobs}
         if asked.echo and asked.logprobs is not None:
             own["prompt_logprobs"] = max(asked.logprobs, asked.prompt_logprobs or 0)
@@ -46,7 +47,7 @@ class Completion(Choices):
             fields, request_names = own | {"prompt_token_ids": prompt}, {"prompt_token_ids": field}
             return parse_rollout(services.client, served, asked, fields, request_names, usual_tokens=usual)
 
-        super().__init__(asked, served, [rollout(prompt) for prompt in self._prompts])
+        super().__init__(asked, served, [rollout(prompt) for prompt in prompts])
 
     def content(self, delta: Delta) -> Json:
         echo = self._asked.echo and delta.first
@@ -57,9 +58,8 @@ class Completion(Choices):
         return content | self.scores(delta) if delta.first and self._asked.prompt_logprobs is not None else content
 
     def _prompt_text(self, index: int) -> str:
-        prompt = self._prompts[index]
-        if isinstance(prompt, str):
-            return prompt
+        if text := self._echoed[index]:
+            return text
         return self.rules.model.decode(self.rollouts[index].prompt_token_ids, skip_special_tokens=False)
 
     def _logprobs(self, delta: Delta, echo: bool) -> Json:

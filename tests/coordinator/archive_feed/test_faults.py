@@ -12,7 +12,7 @@ from orchestrator.archive.reader import Reader
 from orchestrator.archive.writer import Writer
 from orchestrator.cli.status import render
 from orchestrator.client.overview import overview
-from orchestrator.errors import Unavailable
+from orchestrator.errors import InvalidRequest, Unavailable
 from orchestrator.ledger.fleet import Write
 from tests.archive.making import ended, scan
 from tests.checks import PROMPT, start
@@ -177,7 +177,8 @@ def test_a_rollout_or_a_score_that_the_writer_fails_on_holds_up_no_other(bare):
 def test_a_rollout_that_is_aborted_with_an_impossible_id_holds_up_no_other(bare):
     task = bare.client.celery.send_task("regatta.generate", kwargs={"prompt_token_ids": [2**40], "tags": {"a": "b"}})
     bare.client.abort(abort_all=True)
-    bare.client.handle(task.id).result()
+    with pytest.raises(InvalidRequest, match="outside the vocabulary"):
+        bare.client.handle(task.id).result()
     good = end(bare)
     kept = archived(bare)
     assert good.id in kept and kept[task.id][0].tags == {"a": "b"}

@@ -2,7 +2,7 @@
 
 import base64
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,7 +60,7 @@ class Generate(Generation):
             body = body | {"model": None}  # SGLang ignores this field.
         self._asked = asked = places.read(SglangBody, body)
         sampling = with_outer(asked.sampling_params, asked)
-        field = "text" if asked.input_ids is None and asked.text is not None else "input_ids"
+        field = "text" if body.get("input_ids") is None and body.get("text") is not None else "input_ids"
         prompts = split_prompts(body.get(field), field, services.settings.max_prompts)
         if isinstance(adapters := asked.lora_path, list):
             if len(adapters) != len(prompts):
@@ -137,7 +137,7 @@ class Generate(Generation):
         is_within_mask = self.rollouts[0].logprobs_mode == "processed_logprobs"
         return meta | {"output_token_sampling_logprobs": tokens.to_json("logprobs")} if is_within_mask else meta
 
-    def _logprobs(self, prompt: list[int], delta: Delta) -> Json:
+    def _logprobs(self, prompt: Sequence[int], delta: Delta) -> Json:
         def rows(token_ids: list[int], logprobs: list[float]) -> list[object]:
             return list(zip(logprobs, token_ids, map(self._token_text, token_ids), strict=True))
 

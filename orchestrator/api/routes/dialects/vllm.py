@@ -96,7 +96,7 @@ class _Tokens(Choices):
         served = served_model(services.client, asked)
         if asked.output_mode == "text" and not asked.detokenize:
             raise InvalidRequest("detokenize: output_mode text needs it to be true", "detokenize")
-        own = {"prompt_token_ids": outer.token_ids, "logprobs": asked.logprobs}
+        own = {"prompt_token_ids": body.get("token_ids"), "logprobs": asked.logprobs}
         rollout = parse_rollout(services.client, served, asked, own, {"prompt_token_ids": "token_ids"})
         if asked.return_sampling_mask is None:
             rollout = _with_unasked_masks(services.client, rollout, served)
