@@ -1,7 +1,7 @@
 """Turns a trainer's text and chats into the served model's token ids. HTTP, the client and files all come here."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +16,7 @@ from orchestrator.protocol.validation import Checked
 from orchestrator.text.chat_template import ChatTemplate
 from orchestrator.text.formats import MARKERS, THINK_END, THINK_START, CallFormat
 from orchestrator.text.replies import Reasoning
-from orchestrator.text.tokenizer import Tokenizer
+from orchestrator.text.tokenizer import MAX_COUNTED, Tokenizer
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -50,7 +50,9 @@ class ChatOptions(Checked):
 
 
 class ModelText:
-    def __init__(self, base: Path) -> None:
+    def __init__(self, base: Path, max_model_len: Callable[[], int | None] = lambda: None) -> None:
+        """`max_model_len` is asked each time, because it changes with the workers."""
+        self._limit = max_model_len
         files = read_base(base)
         self.tokenizer = Tokenizer.from_files(files)
         self.template = ChatTemplate.from_files(files, self.tokenizer.named_tokens if self.tokenizer else {})
@@ -58,7 +60,7 @@ class ModelText:
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         if self.tokenizer is None:
             raise InvalidRequest("prompt: the model has no tokenizer.json; send token ids", "prompt")
-        return self.tokenizer.encode(text, add_special_tokens)
+        return self.tokenizer.encode(text, add_special_tokens, self._limit())
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **keywords: Any) -> list[int]:
         """A keyword is one of `ChatOptions`, or else a variable for the template."""
@@ -93,7 +95,16 @@ class ModelText:
         shown = copy.copy(self)
         shown.template = self.template and replace(self.template, keeps_calls=True)
         shown.tokenizer = self.tokenizer and self.tokenizer.showing(MARKERS)
+        vars(shown).pop("for_counting", None)
         return shown
+
+    @cached_property
+    def for_counting(self) -> Self:
+        """A copy that also encodes texts beyond the context, since a caller counts tokens in order to shorten one."""
+        wider = copy.copy(self)
+        vars(wider).pop("for_agents", None)
+        wider._limit = lambda: max(self._limit() or 0, MAX_COUNTED)
+        return wider
 
     def reasoning_after(self, prompt: Sequence[int]) -> Reasoning:
         if self.template is None or not self.template.has_reasoning:
