@@ -22,6 +22,7 @@ from benchmarks import (
     scaling,
     speed,
     tokens,
+    turns,
     updates,
 )
 from benchmarks.servers import Server, regatta
@@ -39,7 +40,7 @@ ALONE += ["schema_groups"]
 ALONE += ["prefix_hits"]
 ALONE += ["archive_pages"]
 ALONE += ["archive_groups", "archive_pace"]
-ALONE += ["token_cpu"]
+ALONE += ["token_cpu", "turn_cost"]
 
 
 def _parse() -> argparse.Namespace:
@@ -138,6 +139,7 @@ def _measures(arguments: argparse.Namespace, folder: Path, servers: ExitStack) -
         "prefix_hits": partial(affinity.prefix_hits, folder),
         "archive_pages": partial(paging.archive_pages, folder, rounds),
         "token_cpu": lambda: tokens.token_cpu(folder, model, rounds),
+        "turn_cost": lambda: turns.turn_cost(folder, model, rounds),
         **{one.__name__: partial(one, folder) for one in (tokens.queue_memory, tokens.slowest_call, tokens.tenfold)},
         **{
             measure.__name__: partial(measure, folder)

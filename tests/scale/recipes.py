@@ -4,7 +4,9 @@ The tests here are small enough for CI. With FULL_SIZE=1 they run at the size of
 """
 
 import os
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
 
 import numpy as np
 
@@ -43,6 +45,20 @@ def long_prompt(length, seed=0):
 def queue_prompts(client, count, length):
     prompt = long_prompt(length)
     return [start(client, 16, prompt, n=16) for _ in range(count)]
+
+
+@contextmanager
+def waiting_requests(stack, requests):
+    """Send each `(url, body)` at once to a paused fleet, and yield their connections when all the rollouts wait."""
+    stack.client.pause("keep")
+    with ExitStack() as opened:
+        connections = [opened.enter_context(closing(HTTPConnection(urlsplit(url).netloc))) for url, _ in requests]
+        for connection, (url, body) in zip(connections, requests, strict=True):
+            connection.request("POST", urlsplit(url).path, body)
+        until(lambda: len(stack.redis.keys("regatta:ticket:*")) >= len(requests), timeout=600, interval=0.1)
+        yield connections
+    stack.reset()
+    await_settled(stack)
 
 
 def draw(stack, tokens, **sampling):
