@@ -3,14 +3,16 @@
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 
 from orchestrator.coordinator.leader import TICK_INTERVAL, Leader
 from orchestrator.coordinator.policies import unload_retired
 from orchestrator.coordinator.spent_uploads import SpentUploads
 from orchestrator.coordinator.staging import prune, unpin_temporary, withdraw
-from orchestrator.errors import StartupError, Unavailable
+from orchestrator.errors import NotFound, StartupError, Unavailable
 from orchestrator.ledger import fitness
-from orchestrator.ledger.tickets import ClaimLost
+from orchestrator.ledger.episodes import Episodes
+from orchestrator.ledger.tickets import BATCH, ClaimLost
 
 SWEEP_INTERVAL = 1.0
 
@@ -21,6 +23,7 @@ class Maintenance:
     def __init__(self, leader: Leader, on_lead: Callable[[], None], on_fatal: Callable[[StartupError], None]) -> None:
         self._leader = leader
         self._uploads = SpentUploads(leader)
+        self._episodes = Episodes(leader.connection)
         self._on_lead = on_lead
         self._on_fatal = on_fatal
         self._knows_durability = False
@@ -32,7 +35,7 @@ class Maintenance:
 
         The others do what must not delay a renewal: work that grows with the queue, and work that touches the disk.
         """
-        chores = [(self._tick, TICK_INTERVAL), (self._expire, TICK_INTERVAL)]
+        chores = [(self._tick, TICK_INTERVAL), (self._expire, TICK_INTERVAL), (self._end_episodes, TICK_INTERVAL)]
         chores += [(self._sweep, SWEEP_INTERVAL), (self._look_after_redis, SWEEP_INTERVAL)]
         threads = [threading.Thread(target=self._repeat, args=chore, daemon=True) for chore in chores]
         for thread in threads:
@@ -70,6 +73,13 @@ class Maintenance:
         """Close overdue tasks. Their records are written afterwards, as they come through the queue of ended tasks."""
         if self._leader.leading:
             self._leader.tickets.expire()
+
+    def _end_episodes(self) -> None:
+        """End the episodes whose time is up, so that the archive gets them like any other."""
+        if self._leader.leading:
+            for episode_id in self._leader.connection.call("overdue_episodes", {"count": BATCH}):
+                with suppress(NotFound):
+                    self._episodes.end(episode_id)
 
     def _report_refusal(self) -> None:
         refusal = self._leader.fleet.snapshot().write_refusal

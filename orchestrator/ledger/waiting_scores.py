@@ -21,6 +21,8 @@ class Waiting(NamedTuple):
     """It is `None` while that rollout, or a turn of that episode, has yet to end."""
     unanswered: list[str]
     """The episode's turns whose replies its agent had not got."""
+    group: str | None
+    """The episode's group, while Redis has the episode."""
 
 
 class WaitingScores:
@@ -37,8 +39,8 @@ class WaitingScores:
         """Return some of the calls, oldest first from index `start` on, and the number of all that wait."""
         count, rows = self._connection.call("read_scores", {"start": start, "count": BATCH})
         return [
-            Waiting(task_id, int(order), target, message and Envelope(json.loads(message)), json.loads(turns) or [])
-            for task_id, order, target, message, turns in rows
+            Waiting(task, int(order), target, message and Envelope(json.loads(message)), json.loads(turns) or [], group)
+            for task, order, target, message, turns, group in rows
         ], count
 
     def settle(self, outcomes: Mapping[str, object]) -> None:

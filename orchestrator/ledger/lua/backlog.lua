@@ -1,12 +1,22 @@
--- The backlog holds ended rollouts until the archive has them. It has no bound but Redis's own, which holds up new
--- work until the archiver has caught up. Only while the archive is stuck does it give way, and count what it misses.
--- Scores wait here too, and never give way.
+-- The backlog holds ended rollouts and episodes until the archive has them. It has no bound but Redis's own, which
+-- holds up new work until the archiver has caught up. Only while the archive is stuck does it give way, and count what
+-- it misses. Scores wait here too, and never give way.
 
 local STUCK_AFTER = 60000 -- the ms for which a leader must have archived nothing of a backlog
 local MAX_STUCK_BYTES = 2 ^ 30 -- the bound of a stuck backlog in a Redis without a maxmemory
 local MAX_MISSED_IDS = 10000
 local ENTRY_OVERHEAD = 512 -- about the bytes that an entry takes besides its message, its prompt and its log
 local TRIM_STEP = 256 -- the most entries that one call gives up; it is more than the archiver takes at once
+local ENDED_EPISODE_TTL = 60
+local EPISODE_ENTRY = '\6episode:' -- With the episode's id, this names its entry.
+
+local function episode_of(name)
+  return string.match(name, '^' .. EPISODE_ENTRY .. '(.*)')
+end
+
+local function entry_log_key(name)
+  return episode_of(name) and episode_log_key(episode_of(name)) or log_key(name)
+end
 
 -- Returns whether a rollout's ticket or its place in the backlog keeps its log from expiring.
 local function is_log_held(id)
@@ -16,9 +26,10 @@ end
 -- A log that is no longer held lasts as long as its caller or its episode may read it.
 local function retire_log(id, is_read)
   if is_log_held(id) then return end
-  local ttl = math.max(is_read and call('PTTL', record_key(id)) or 0, call('PTTL', kept_key(id)))
-  if ttl > 0 then return call('PEXPIRE', log_key(id), ttl) end
-  call(is_full and 'DEL' or 'UNLINK', log_key(id)) -- A full Redis needs the memory before its next command.
+  local keeper = episode_of(id) and episode_key(episode_of(id)) or kept_key(id)
+  local ttl = math.max(is_read and call('PTTL', record_key(id)) or 0, call('PTTL', keeper))
+  if ttl > 0 then return call('PEXPIRE', entry_log_key(id), ttl) end
+  call(is_full and 'DEL' or 'UNLINK', entry_log_key(id)) -- A full Redis needs the memory before its next command.
 end
 
 local function backlog_bytes()
@@ -97,6 +108,19 @@ local function clear_backlog()
   call('DEL', MISSED_IDS, ARCHIVE, POLICY_HEALTH, 'regatta:backlog_wait')
 end
 
+-- `entry` is a list of its other fields' names and values.
+local function add_to_backlog(name, alias, size, entry)
+  if is_stuck() and backlog_bytes() > 0 then
+    local room, cause = spare_memory() / 4, 'redis_memory'
+    if room == math.huge then room, cause = MAX_STUCK_BYTES, 'backlog_full' end
+    if backlog_bytes() + size > room then return count_miss(cause, name, alias) end
+  end
+  leave_backlog(name, 1, 'lost') -- A continued rollout sets no earlier one with its id aside.
+  call('HSET', ended_key(name), 'size', size, 'ended', now(), unpack(entry))
+  call('RPUSH', BACKLOG, name)
+  call('INCRBY', BACKLOG_BYTES, size)
+end
+
 local ENTRY_FIELDS = { 'message', 'prompt', 'policy', 'alias', 'stream', 'closed', 'arithmetic', 'accepted' }
 
 local function enter_backlog(id)
@@ -105,22 +129,42 @@ local function enter_backlog(id)
   if status_of(id) ~= 'SUCCESS' then failure = call('GETRANGE', record_key(id), 0, SMALL_RECORD) end
   local size = ENTRY_OVERHEAD + #ticket[1] + #(ticket[2] or '') + #(failure or '')
     + (call('MEMORY', 'USAGE', log_key(id), 'SAMPLES', 0) or 0)
-  if is_stuck() and backlog_bytes() > 0 then
-    local room, cause = spare_memory() / 4, 'redis_memory'
-    if room == math.huge then room, cause = MAX_STUCK_BYTES, 'backlog_full' end
-    if backlog_bytes() + size > room then return count_miss(cause, id, ticket[4]) end
-  end
-  leave_backlog(id, 1, 'lost') -- A continued rollout sets no earlier one with its id aside.
-  local entry = { 'size', size, 'ended', now(), 'failure', failure or '' }
+  local entry = { 'failure', failure or '' }
   for i, name in ipairs(ENTRY_FIELDS) do
     if ticket[i] then
       table.insert(entry, name)
       table.insert(entry, ticket[i])
     end
   end
-  call('HSET', ended_key(id), unpack(entry))
-  call('RPUSH', BACKLOG, id)
-  call('INCRBY', BACKLOG_BYTES, size)
+  add_to_backlog(id, ticket[4], size, entry)
+end
+
+-- Hands over an episode that has ended and has all its turns' tokens. Its entry's `message` is its settings.
+local function retire_episode(id)
+  if call('ZREM', EPISODES, id) == 0 then return end
+  local name, episode = EPISODE_ENTRY .. id, call('HMGET', episode_key(id), 'settings', 'bytes', 'expired')
+  for _, key in ipairs({ episode_key(id), turns_key(id) }) do call('EXPIRE', key, ENDED_EPISODE_TTL) end
+  call('PERSIST', episode_log_key(id))
+  if limit('archive_bytes') > 0 then
+    local entries = call('LLEN', episode_log_key(id))
+    local entry = { 'message', episode[1], 'alias', id, 'entries', entries, 'expired', episode[3] or '' }
+    add_to_backlog(name, id, ENTRY_OVERHEAD + episode[2], entry)
+  end
+  retire_log(name)
+end
+
+-- Answers some of the episodes whose time is up. They take no more turns, and the caller must end them.
+function commands.overdue_episodes(request)
+  local ids = {}
+  for _, id in ipairs(call('ZRANGEBYSCORE', EPISODES, '-inf', now(), 'LIMIT', 0, request.count)) do
+    if call('EXISTS', episode_key(id)) == 0 then
+      call('ZREM', EPISODES, id)
+    else
+      if call('HSETNX', episode_key(id), 'ended', 1) == 1 then call('HSET', episode_key(id), 'expired', 1) end
+      ids[#ids + 1] = id
+    end
+  end
+  return ids
 end
 
 -- Notes that a task's record is terminal. A rollout enters the backlog here, and so only once.
@@ -140,11 +184,15 @@ function commands.read_backlog(request)
     local entry = call('HGETALL', ended_key(name))
     call('HSETNX', ended_key(name), 'taken', 1)
     for _, part in ipairs(entry) do spend(#part) end
-    rows[i], seen[id] = { id, entry, page(log_key(name), 0, id == name and request.size or math.huge) }, true
+    rows[i], seen[id] = { id, entry, page(entry_log_key(name), 0, id == name and request.size or math.huge) }, true
     if is_spent() then break end
   end
   if #rows == 0 then call('DEL', 'regatta:backlog_wait') end
   return { call('LLEN', BACKLOG), rows }
+end
+
+function commands.read_entry_log(request)
+  return { page(entry_log_key(request.id), request.start, request.size) }
 end
 
 -- Returns the name of the entry that the archiver took for this id. Any other is a later rollout with the same id.
@@ -185,18 +233,21 @@ function commands.keep_scores(task)
     or cjson.encode(call('ZRANGEBYSCORE', turns_key(task.target), 0, 1))
   if call('ZADD', 'regatta:waiting_scores', 'NX', ticket[3], task.id) == 1 then
     call('HSET', 'regatta:scores:' .. task.id, 'target', task.target, 'message', ticket[4], 'unanswered', unanswered)
+    local settings = call('HGET', episode_key(task.target), 'settings')
+    local group = settings and cjson.decode(settings).group
+    if type(group) == 'string' then call('HSET', 'regatta:scores:' .. task.id, 'group', group) end
   end
   return false
 end
 
 -- Answers how many calls wait, and for some of them: the task's id and order, the id that it scores, its message
--- unless that rollout has yet to end, and the episode's unanswered turns.
+-- unless that rollout has yet to end, and the episode's unanswered turns and group.
 function commands.read_scores(request)
   local rows, last = {}, request.start + request.count - 1
   local calls = call('ZRANGE', 'regatta:waiting_scores', request.start, last, 'WITHSCORES')
   for i = 1, #calls, 2 do
-    local kept = call('HMGET', 'regatta:scores:' .. calls[i], 'target', 'message', 'unanswered')
-    rows[#rows + 1] = { calls[i], calls[i + 1], kept[1], not is_awaited(kept[1]) and kept[2], kept[3] }
+    local kept = call('HMGET', 'regatta:scores:' .. calls[i], 'target', 'message', 'unanswered', 'group')
+    rows[#rows + 1] = { calls[i], calls[i + 1], kept[1], not is_awaited(kept[1]) and kept[2], kept[3], kept[4] }
     spend(#kept[2])
     if is_spent() then break end
   end
