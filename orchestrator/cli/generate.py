@@ -13,16 +13,19 @@ from typing import Any, TextIO, get_args
 import click
 from pydantic_core import to_jsonable_python
 
+from orchestrator.api.generation.deltas import DeltaTracker, TextRules
 from orchestrator.cli.options import describe, options_for, tags_option, with_settings
 from orchestrator.cli.prompt_file import DECOMPRESS, FORMATS, Format, read_rows
 from orchestrator.cli.prompt_tables import Row, Rows
 from orchestrator.cli.remote import connect
 from orchestrator.client import Client
+from orchestrator.client.chats import SHAREGPT
 from orchestrator.client.prompts import PROMPT_FIELDS, ROW_FIELDS, for_row, read_row
-from orchestrator.client.shapes import RolloutResult
+from orchestrator.client.shapes import RolloutResult, SampleResult
 from orchestrator.client.stream import RolloutStream
 from orchestrator.errors import InvalidRequest, RegattaError
 from orchestrator.protocol.rollouts import Rollout
+from orchestrator.protocol.tokens import Segment, Tokens
 from orchestrator.settings import ConnectionSettings
 
 _SUFFIX = "|".join(map(re.escape, [*FORMATS, *DECOMPRESS]))
@@ -106,8 +109,8 @@ def _prepare(client: Client, row: Row, sampling: Row, column: str | None, chat: 
     """Check a row without sending it. Returns its rollout's own arguments, and its fields as the output has them."""
     asked = row
     if column is not None:
-        others = {name: value for name, value in row.items() if name != column and name not in PROMPT_FIELDS}
-        asked = others | {column if column in PROMPT_FIELDS else "prompt": row[column]}
+        others = {name: value for name, value in row.items() if name not in (column, *PROMPT_FIELDS)}
+        asked = others | {column if column in (*PROMPT_FIELDS, SHAREGPT) else "prompt": row[column]}
     if chat and isinstance(asked.get("prompt"), str):
         asked = asked | {"prompt": [{"role": "user", "content": asked["prompt"]}]}
     try:
@@ -139,12 +142,14 @@ def _line(row: Row, result: Row) -> Row:
 
 
 def _with_text(client: Client, result: RolloutResult, rollout: Row) -> list[Row]:
-    decode = partial(
-        client.text().decode,
-        skip_special_tokens=rollout.get("skip_special_tokens", True),
-        prompt=rollout["prompt_token_ids"],
-    )
-    return [{"text": decode(sample["token_ids"]), **sample} for sample in result["samples"]]
+    """The text is what the HTTP routes give, and so it lacks the stop string or token that the ids end with."""
+    rules = TextRules(client.text(), [], skip_special_tokens=rollout.get("skip_special_tokens", True))
+
+    def text_of(sample: SampleResult) -> str:
+        whole = Segment(Tokens.unscored(sample["token_ids"]), (), sample["finish_reason"], sample["stop_reason"])
+        return DeltaTracker(0, 0, rules, rollout["prompt_token_ids"]).advance(whole, None).text
+
+    return [{"text": text_of(sample), **sample} for sample in result["samples"]]
 
 
 def _in_order(stream: RolloutStream, bar: Any) -> Iterator[RolloutResult]:

@@ -14,6 +14,7 @@ from typing import Any
 
 from more_itertools import duplicates_everseen
 
+from orchestrator.client.chats import SHAREGPT
 from orchestrator.client.prompts import PROMPT_FIELDS, ROW_FIELDS
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.constraints import CONSTRAINT_FIELDS, SPELLINGS
@@ -33,7 +34,7 @@ _TEXT_FIELDS = ("cache_salt", "logprobs_mode", "fallback_logprobs_mode", "sessio
 _COUNTS = ("n", "max_tokens", "min_tokens", "top_k", "seed")
 _COLUMN_NAME = re.compile(r"[^\W\d][\w -]*")
 _CHAT = re.compile(
-    r"""\s*\[\s*\{\s*(["'](role|content)["']\s*:|["'].*?["']role["']\s*:\s*["'](system|user)["'])""", re.S
+    r"""\s*\[\s*\{\s*(["'](role|content|from|value)["']\s*:|["'].*?["']role["']\s*:\s*["'](system|user)["'])""", re.S
 )
 _LIST_OF_TEXTS = re.compile(r"""\s*\[\s*(["'].*["']\s*,?\s*)?\]\s*""", re.S)
 _GAPS = ("", "na", "n/a", "nan", "null")
@@ -85,23 +86,33 @@ def read_columnar(content: bytes, column: str | None, *, parquet: bool) -> Rows:
         else:  # Feather uses Arrow's file format, and the `datasets` package its stream format.
             table = (arrow.ipc.open_file if content.startswith(b"ARROW1") else arrow.ipc.open_stream)(source).read_all()
         table.validate(full=True)
-        names, rows = _names(table.column_names, "the header", column), table.to_pylist(maps_as_pydicts="strict")
-    except (arrow.ArrowException, OSError, ValueError, OverflowError, KeyError) as error:
+        names = _names(table.column_names, "the header", column)
+        read = (ROW_FIELDS | {column, SHAREGPT}) - {"prompt_token_ids"}
+        columns = [
+            [_from_arrow(cell, cells.type, name in read) for cell in cells.to_pylist(maps_as_pydicts="strict")]
+            for name, cells in zip(names, table.columns, strict=True)
+        ]
+    except (arrow.ArrowException, OSError, ValueError, OverflowError, KeyError, RecursionError) as error:
         raise InvalidRequest(f"is not a readable {'Parquet' if parquet else 'Arrow'} file: {error}") from None
-    read = (ROW_FIELDS | {column}) - {"prompt_token_ids"}
-    found = {}
-    for number, row in enumerate(rows, 1):
-        cells = (_without_nulls(cell) if name in read else cell for name, cell in zip(names, row.values(), strict=True))
-        found[f"row {number}"] = _row(names, cells, f"row {number}", column)
-    return found
+    rows = enumerate(zip(*columns, strict=True), 1)
+    return {f"row {number}": _row(names, cells, f"row {number}", column) for number, cells in rows}
 
 
-def _without_nulls(cell: object) -> object:
-    """Arrow gives each object in a column the keys of all the others, as nulls, which a template would write out."""
-    if isinstance(cell, dict):
-        return {name: _without_nulls(item) for name, item in cell.items() if item is not None}
-    if isinstance(cell, list) and any(isinstance(item, dict | list) for item in cell):
-        return list(map(_without_nulls, cell))
+def _from_arrow(cell: Any, kind: Any, drops_nulls: bool) -> object:
+    """Decode Arrow's JSON type at any depth.
+
+    Arrow gives each struct in a column the keys of all the others, as nulls, which a template would write out.
+    """
+    if cell is not None and getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads(cell)
+    if isinstance(cell, dict):  # This is a map, which has one type for its items, or else a struct.
+        return {
+            name: _from_arrow(item, kind.item_type if hasattr(kind, "item_type") else kind[name].type, drops_nulls)
+            for name, item in cell.items()
+            if item is not None or not drops_nulls
+        }
+    if isinstance(cell, list) and ((inner := kind.value_type).num_fields or hasattr(inner, "extension_name")):
+        return [_from_arrow(item, inner, drops_nulls) for item in cell]
     return cell
 
 
@@ -140,7 +151,7 @@ def _key(name: object) -> str:
 
 def _header_at(records: Iterable[Record], column: str | None) -> int | None:
     """Find the header among the records that are not blank. A title may stand above it."""
-    wanted, widest_names = {_key(column)} if column else set(PROMPT_FIELDS), 0
+    wanted, widest_names = {_key(column)} if column else {*PROMPT_FIELDS, SHAREGPT}, 0
     for index, (_, cells) in enumerate(islice(_filled(records), _MAX_TITLE_ROWS)):
         words = [word for cell in cells if (word := str(cell).strip())]
         if wanted.intersection(map(_key, words)):
@@ -189,7 +200,7 @@ def _row(names: list[str], cells: Iterable[Any], place: str, column: str | None)
     row: Row = {}
     parsed = _FIELDS - set(PROMPT_FIELDS) | {column} if column else _FIELDS
     for number, (name, cell) in enumerate(zip(names, cells, strict=False), 1):
-        if name == (column or "prompt") and name not in ("messages", "prompt_token_ids"):
+        if name in ((column,) if column else ("prompt", SHAREGPT)) and name not in ("messages", "prompt_token_ids"):
             row[name] = _prompt(cell, place, name)
         elif name in parsed and isinstance(cell, str):
             row[name] = _field(name, cell, place)

@@ -1,14 +1,13 @@
 """Converts a trainer's prompts and sampling fields into the arguments of `regatta.generate`."""
 
-import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from orchestrator.client.chats import SHAREGPT, as_prompt, warn_once
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.constraints import CONSTRAINT_FIELDS, GRAMMAR_FIELDS, grammar_field
 from orchestrator.protocol.foreign_fields import OTHER_SPELLINGS, UNSUPPORTED, refuse_unsupported
@@ -40,8 +39,9 @@ _ROW = Place(
 _LARGEST_EXACT_FLOAT = 2**53
 _TAGS: TypeAdapter[dict[str, str]] = TypeAdapter(Tags)
 
-logger = logging.getLogger(__name__)
-_warn_once = cache(logger.warning)
+
+class _RowSampling(Routing, Sampling):
+    """The fields that a row may set, apart from its prompt and its tags."""
 
 
 def plain(value: Any) -> Any:
@@ -97,6 +97,8 @@ def arguments(prompt: Prompt | None, sampling: Mapping[str, Any], text: Callable
 def prompt_field(row: Mapping[str, Any]) -> str:
     """Return the name of the one field that holds a row's prompt."""
     given = [name for name in PROMPT_FIELDS if not is_gap(row.get(name))]
+    if not given and not is_gap(row.get(SHAREGPT)):  # Beside a prompt, this is one of the trainer's own fields.
+        return SHAREGPT
     if len(given) != 1:
         found = ", ".join(repr(name) for name in given or row if not is_gap(row[name])) or "no value"
         raise InvalidRequest(f"needs exactly one of {', '.join(PROMPT_FIELDS)}; it has {found}", "prompt")
@@ -108,18 +110,18 @@ def read_row(item: Prompt | Mapping[str, Any], text: Callable[[], ModelText]) ->
     row = item if isinstance(item, Mapping) else {"prompt": item}
     try:
         given = {name: plain(value) for name, value in row.items() if name in ROW_FIELDS or name in _UNSUPPORTED}
+        field = prompt_field(row)
+        prompt = given.pop(field) if field in given else plain(row[field])
     except RecursionError:
         raise InvalidRequest("the row is nested too deeply") from None
     given["tags"] = _tags_of(given.get("tags"))
     given = {name: value for name, value in given.items() if not is_gap(value)}
     refuse_unsupported({name: value for name, value in given.items() if name not in ROW_FIELDS}, _UNSUPPORTED)
     _ROW.check({name: value for name, value in row.items() if not (is_gap(value) or _is_blank(value))})
-    field = prompt_field(row)
-    prompt = given.pop(field)
     if field != "prompt" and not isinstance(prompt, list):
         raise InvalidRequest(f"{field}: must be a list", field)
-    if field == "messages" or (field == "prompt" and _is_chat(prompt)):
-        ids = text().read_chat(given | {"messages": prompt})
+    if field in ("messages", SHAREGPT) or (field == "prompt" and _is_chat(prompt)):
+        ids = text().read_chat(given | as_prompt(prompt, given, row.get("system") if field == SHAREGPT else None))
     else:
         # In a table that mixes text and chats, a text's row has the chats' columns too, but empty.
         options = {name: given[name] for name in ("tools", "chat_template_kwargs") if given.get(name)}
@@ -127,14 +129,25 @@ def read_row(item: Prompt | Mapping[str, Any], text: Callable[[], ModelText]) ->
         ids = encode(_whole(prompt), text, add_special_tokens=given.get("add_special_tokens", True), **options)
     if not ids:
         raise InvalidRequest(f"{field}: is empty", field)
-    sampling = {name: _whole(value) for name, value in given.items() if name in _SAMPLING}
+    sampling = {name: value for name, value in given.items() if name in _SAMPLING}
     if "session_id" in sampling:  # A data set may number its sessions.
         sampling["session_id"] = str(sampling["session_id"]) or None
     if chosen := grammar_field(sampling):  # A row's constraint replaces the call's, however either is spelt.
         sampling |= {name: None for name in GRAMMAR_FIELDS if name != chosen}
     else:
         sampling = {name: value for name, value in sampling.items() if name not in GRAMMAR_FIELDS}
-    return sampling | {"prompt_token_ids": ids}
+    return sampling | _converted(sampling) | {"prompt_token_ids": ids}
+
+
+def _converted(sampling: Mapping[str, Any]) -> dict[str, Any]:
+    """Convert values where nothing is lost, as the HTTP routes do, so that `"3"` and `3.0` are 3."""
+    names = {name for name in sampling if name in _RowSampling.model_fields} - {*GRAMMAR_FIELDS, "session_id"}
+    try:
+        return _RowSampling.model_validate({name: sampling[name] for name in names}, strict=False).model_dump(
+            include=names
+        )
+    except ValidationError as error:
+        raise InvalidRequest.from_validation(error) from None
 
 
 def for_row(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
@@ -150,7 +163,7 @@ def _tags_of(column: object) -> dict[str, str] | None:
     try:
         return _TAGS.validate_python({name: text for name, text in column.items() if not is_gap(text)})
     except ValidationError:
-        _warn_once("a row's tags are not kept with its rollout; they must be at most 64 names, each with a text")
+        warn_once("a row's tags are not kept with its rollout; they must be at most 64 names, each with a text")
         return None
 
 

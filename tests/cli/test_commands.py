@@ -39,6 +39,17 @@ def test_output_is_in_input_order_with_each_rows_own_fields(fleet, tmp_path):
     assert lines[1]["samples"] == [sample | {"text": fleet.client.decode(sample["token_ids"])} for sample in wanted]
 
 
+def test_a_samples_text_ends_where_it_does_over_http(fleet, http):
+    asked = {"prompt": "one", "seed": 3, "max_tokens": "12", "allowed_token_ids": fleet.client.encode("abcdefgh")}
+    (drawn,) = fleet.client.generate(**asked | {"max_tokens": 12})["samples"]
+    whole = fleet.client.decode(drawn["token_ids"])
+    rows = [asked | {"stop": whole[4:6]}, asked | {"stop_token_ids": drawn["token_ids"][3:4]}]
+    _, output, _ = run(fleet, "generate", stdin="\n".join(map(json.dumps, rows)))
+    texts = [json.loads(line)["samples"][0]["text"] for line in output.splitlines()]
+    assert texts == [http.post("/v1/completions", json=row).json()["choices"][0]["text"] for row in rows]
+    assert texts[0] == whole.partition(whole[4:6])[0]
+
+
 def test_a_prompt_may_be_an_argument(fleet):
     prompt = "Is 1/2 small? Answer in pom.xml"
     code, output, _ = run(fleet, "generate", prompt, "--chat", "--max-tokens", 1)

@@ -1,4 +1,5 @@
 import bz2
+import csv
 import gzip
 import io
 import json
@@ -15,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.cli.prompt_file import read_rows
+from orchestrator.client.chats import warn_once
 from orchestrator.client.prompts import read_row
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.rollouts import Rollout
@@ -260,7 +262,12 @@ def test_a_row_has_its_own_session_and_thinking(tmp_path):
         ({"prompt": "a", "chat_template_kwargs": {"a": 1}}, "only chat messages"),
         ({"messages": CHAT, "chat_template_kwargs": {"chat_template": "a"}}, "cannot be set here"),
         ({"messages": CHAT, "continue_final_message": True, "add_generation_prompt": True}, "must then be false"),
-        ({"messages": [{"from": "human", "value": "a"}]}, "needs a role"),
+        ({"messages": [{"speaker": "human", "value": "a"}]}, "needs a role"),
+        ({"messages": [{"role": "assistant", "content": "a"}]}, "only the assistant's answer"),
+        ({"conversations": "Hello"}, "conversations: must be a list"),
+        ({"conversations": [{"from": "function_call", "value": "f("}]}, "function_call: not valid JSON"),
+        ({"messages": CHAT, "tools": "search, calculator"}, "tools: not valid JSON"),
+        ({"prompt": "a", "max_tokens": "2.5"}, "max_tokens: .*integer"),
         ({"messages": [{"role": "user", "Content": "a"}]}, "belongs in content"),
         ({"messages": [{"role": "user", "message": "a"}]}, "belongs in content"),
         ({"messages": [{"role": "user", "text": "a"}]}, "belongs in content"),
@@ -288,3 +295,82 @@ def test_a_table_gives_constraints_only_under_their_exact_names(model):
     first, second = (Rollout.parse(read_row(row, lambda: model)) for row in rows_of(table, "a.csv"))
     assert (first.structured_outputs, first.logit_bias) == ({"regex": "[12]"}, {"5": -1})
     assert (second.structured_outputs, second.logit_bias) == ({"choice": ["x"]}, {})
+
+
+def test_a_rows_values_are_converted_as_over_http(model):
+    row = {
+        "max_tokens": "2",
+        "n": 3.0,
+        "temperature": "0.5",
+        "ignore_eos": "true",
+        "stop_token_ids": ["5"],
+        "stop": "7",
+    }
+    wanted = {"max_tokens": 2, "n": 3, "temperature": 0.5, "ignore_eos": True, "stop_token_ids": [5], "stop": ["7"]}
+    own = read_row(row | {"prompt": [5]}, lambda: model)
+    assert Rollout.parse(own) == Rollout.parse(wanted | {"prompt_token_ids": [5]})
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.arrow"])
+def test_arrows_json_type_is_decoded_at_any_depth(name):
+    function = {"name": "f", "parameters": {"properties": {"a": {"default": None, "enum": [2**70]}}}}
+    text, kind = json.dumps(function), pa.json_()
+
+    def typed(values, plain, wanted):
+        return pa.array(values, plain).cast(wanted)
+
+    def tools(function):
+        return pa.large_list(pa.struct({"type": pa.string(), "function": function, "cache": pa.string()}))
+
+    table = pa.table(
+        {
+            "messages": typed([list(map(json.dumps, CHAT))], pa.list_(pa.string()), pa.list_(kind)),
+            "tools": typed([[{"type": "function", "function": text}]], tools(pa.string()), tools(kind)),
+            "answer": typed([text], pa.string(), kind),
+            "by_name": typed([{"f": text}], pa.map_(pa.string(), pa.string()), pa.map_(pa.string(), kind)),
+            "gap": typed([None], pa.string(), kind),
+        }
+    )
+    file = io.BytesIO()
+    with (pa.parquet.ParquetWriter if name == "a.parquet" else pa.ipc.new_stream)(file, table.schema) as writer:
+        writer.write_table(table)
+    wanted = {"messages": CHAT, "tools": [{"type": "function", "function": function}], "answer": function}
+    assert rows_of(file.getvalue(), name) == [wanted | {"by_name": {"f": function}, "gap": None}]
+
+
+@pytest.fixture(scope="module")
+def echo(tmp_path_factory):
+    """Returns what a template is given for a row."""
+    folder = write_tiny_model(tmp_path_factory.mktemp("echo"))
+    (folder / "chat_template.jinja").write_text("{{ [messages, tools] | tojson }}")
+    text = ModelText(folder)
+    return lambda row: json.loads(text.decode(read_row(row, lambda: text)["prompt_token_ids"]))
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
+def test_a_sharegpt_row_is_read_without_its_answer(echo, name):
+    call, tools = {"name": "f", "arguments": {"a": 1}}, [{"name": "f"}]
+    said = [("human", "Hi"), ("function_call", json.dumps(call)), ("observation", "3"), ("gpt", "It is 3.")]
+    chat = [{"from": sender, "value": value} for sender, value in said]
+    row, file = {"conversations": chat, "system": "Be brief.", "tools": json.dumps(tools)}, io.BytesIO()
+    pa.parquet.write_table(pa.Table.from_pylist([row]), file)
+    table = io.StringIO()
+    csv.writer(table).writerows([row, row.values()])
+    (read,) = rows_of({"a.jsonl": json.dumps(row), "a.csv": table.getvalue(), "a.parquet": file.getvalue()}[name], name)
+    wanted = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "tool_calls": [{"type": "function", "function": call}], "content": ""},
+        {"role": "tool", "content": "3"},
+    ]
+    assert echo(read) == [wanted, tools]
+    assert echo({"prompt": CHAT, "conversations": chat}) == [CHAT, None]
+
+
+def test_the_answer_at_a_chats_end_is_left_out_with_a_message_unless_the_row_asks_for_it(echo, caplog):
+    warn_once.cache_clear()
+    answered = [*CHAT, {"role": "assistant", "content": "The answer"}]
+    for row in ({"messages": answered}, {"prompt": answered}, answered):
+        assert echo(row) == [CHAT, None]
+    assert len(caplog.messages) == 1 and "left out of the prompt" in caplog.text
+    assert echo({"messages": answered, "add_generation_prompt": True}) == [answered, None]
