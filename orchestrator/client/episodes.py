@@ -17,7 +17,7 @@ def begin(client: Submitter, api_url: str, fields: Mapping[str, Any]) -> Episode
     named = {"policy": (asked.policy or client.policy) if policy.id else None, "policy_id": policy.id}
     credential = new_credential()
     episode_id = id_for(credential)
-    client.episodes.create(episode_id, EpisodeSettings(**asked.model_dump() | named))
+    client.episode_logs.create(episode_id, EpisodeSettings(**asked.model_dump() | named))
     return {"id": episode_id, "base_url": api_url.rstrip("/") + BASE_PATH.format(episode_id=credential)}
 
 

@@ -72,6 +72,8 @@ class RolloutFilters(TypedDict, total=False):
     """Some sample ended with `stop`, `length` or `abort`. `error` lists the rollouts that failed."""
     episode: str | None
     """The turns of the episode with this id."""
+    session_id: str | None
+    """The rollouts that were sent with this session id."""
     request_id: str | None
     """The rollouts of the HTTP reply with this id."""
     sort: str | None
@@ -108,6 +110,8 @@ class ArchivedRollout(TypedDict):
     """Seconds since 1970."""
     episode: str | None
     """The id of the episode whose turn it was."""
+    session_id: str | None
+    """The session that it was sent with, unless it is an episode's turn."""
     request_id: str | None
     """The id of its HTTP reply."""
     error: str | None

@@ -54,7 +54,7 @@ class Submitter:
         self.watcher = Watcher(self._connection)
         self.fleet = Fleet(self._connection)
         self.pulls = Pulls(self._connection)
-        self.episodes = Episodes(self._connection)
+        self.episode_logs = Episodes(self._connection)
         self.addresses = Addresses(self._connection)
         self.health_board = HealthBoard(self._connection)
         self._history = History(self._connection)

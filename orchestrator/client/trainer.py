@@ -167,11 +167,11 @@ class Client(TaskClient):
 
     def read_episode(self, episode: str | EpisodeAddress) -> EpisodeResult:
         """Return the trajectories of the turns that have ended so far. Raises `NotFound` after `--episode-ttl`."""
-        return episodes.as_result(self.episodes.read(episodes.id_of(episode)))
+        return episodes.as_result(self.episode_logs.read(episodes.id_of(episode)))
 
     def end_episode(self, episode: str | EpisodeAddress) -> EpisodeResult:
         """Abort an episode's running turns, and return its trajectories. They can be read for another minute."""
-        return episodes.as_result(self.episodes.end(episodes.id_of(episode)))
+        return episodes.as_result(self.episode_logs.end(episodes.id_of(episode)))
 
     def list_rollouts(
         self, *, tags: Mapping[str, object] | None = None, text: bool = False, **filters: Unpack[RolloutFilters]

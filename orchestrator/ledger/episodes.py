@@ -11,14 +11,14 @@ from orchestrator.errors import Conflict, NotFound, Overloaded, RecordLost, Rega
 from orchestrator.ledger.connection import CALL_BYTES, Connection, explain_refusal
 from orchestrator.ledger.results import Results
 from orchestrator.protocol.columns import COLUMNS
-from orchestrator.protocol.episodes import Answer, Drawn, Episode, EpisodeSettings, Opening, Unsent, pack
+from orchestrator.protocol.episodes import Answer, Asked, Drawn, Episode, EpisodeSettings, Opening, Unsent, pack
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.tokens import Segment
 
 _CACHE_BYTES = 2**28
 _EPISODE_ID = re.compile(r"[0-9a-f]{32}")
 _REFUSALS: dict[str, tuple[type[RegattaError], str]] = {
-    "unknown": (NotFound, "no episode has the id {!r}; one expires after --episode-ttl, or a minute after its end"),
+    "unknown": (NotFound, "no open episode has the id {!r}; one ends by itself after --episode-ttl"),
     "ended": (NotFound, "episode {} has been ended, and takes no more turns"),
     "lost": (RecordLost, "Redis has lost the latest part of episode {}; send the request again"),
     "out of memory": (Unavailable, explain_refusal("maxmemory")),
@@ -40,6 +40,11 @@ def _check_id(episode_id: object) -> None:
         raise NotFound("no episode has this id; an id is 32 hexadecimal digits")
 
 
+def _place(episode_id: str, episode: Episode | None) -> dict[str, object]:
+    start, last = episode.position if episode else (0, b"")
+    return {"id": episode_id, "start": start, "last": hashlib.sha1(last).hexdigest()}
+
+
 def _drawn(pages: Iterable[list[bytes]]) -> Drawn:
     log = LogReader(1, [name for name, column in COLUMNS.items() if column.in_trajectories])
     for entries in pages:
@@ -58,7 +63,8 @@ class Episodes:
         self._lock = threading.Lock()
 
     def create(self, episode_id: str, settings: EpisodeSettings) -> None:
-        _check(self._connection.call("create_episode", {"id": episode_id}, settings.model_dump_json()), episode_id)
+        request = {"id": episode_id, "room": (settings.n or 1) - settings.index}
+        _check(self._connection.call("create_episode", request, settings.model_dump_json()), episode_id)
 
     def is_recent(self, episode_id: str) -> bool:
         """Whether this process has served the episode. This does not block."""
@@ -90,16 +96,25 @@ class Episodes:
         commits = [_drawn([entries]).first_commit for entries, _ in firsts]
         return min((commit for commit in (episode.first_commit, *commits) if commit is not None), default=None)
 
-    def open_turn(self, episode_id: str, turn_id: str, opening: Opening) -> None:
+    def open_turn(self, episode: Episode, turn_id: str, opening: Opening, asked: Asked) -> None:
         """Make an accepted rollout a turn. From here on its tokens reach the episode, whichever process dies."""
-        request = {"id": episode_id, "turn": turn_id, "parent": opening.parent}
-        _check(self._connection.call("open_turn", request, pack(turn_id, opening)), episode_id)
+        with episode.opening_lock:
+            while True:
+                with episode.lock:
+                    request = _place(episode.id, episode) | {"turns": len(episode.turns)}
+                    entry = episode.pack_opening(turn_id, opening, asked)
+                answer = self._connection.call(
+                    "open_turn", request | {"turn": turn_id, "parent": opening.parent}, entry
+                )
+                if answer != "behind":
+                    return _check(answer, episode.id)
+                episode = self.read(episode.id, episode)
 
-    def close_turn(self, episode_id: str, turn_id: str, answer: Answer | None = None) -> None:
+    def close_turn(self, episode_id: str, turn_id: str, answer: Answer | None = None, reply: bytes = b"") -> None:
         """Copy the tokens of a turn that has ended."""
         parts: list[Drawn | Answer | None] = [_drawn(self._results.pages(turn_id)), answer]
         request = {"id": episode_id, "turn": turn_id}
-        entries = [pack(turn_id, part) for part in parts if part]
+        entries = [pack(turn_id, part, reply) for part in parts if part]
         _check(self._connection.call("close_turn", request, *entries), episode_id)
 
     def unanswer_turn(self, episode_id: str, turn_id: str) -> None:
@@ -109,12 +124,11 @@ class Episodes:
         """Read what an `episode` object lacks. Without one, read all, into an object that is the caller's alone."""
         _check_id(episode_id)
         while True:
-            start, last = episode.position if episode else (0, b"")
-            request = {"id": episode_id, "start": start, "last": hashlib.sha1(last).hexdigest(), "size": CALL_BYTES}
+            request = _place(episode_id, episode) | {"size": CALL_BYTES}
             answer = self._connection.call("read_episode", request, binary=True)
             _check("done" if answer else "unknown", episode_id)
             settings, has_ended, start, entries, more, finished = answer
-            if episode is None or settings:
+            if episode is None or (settings and request["start"]):
                 episode = Episode(episode_id, EpisodeSettings.model_validate_json(settings))
             episode.feed(start, entries)
             episode.has_ended = bool(has_ended)

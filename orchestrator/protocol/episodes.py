@@ -1,23 +1,28 @@
 """An episode as it is stored: its settings, and a log that gains up to four entries for each turn.
 
-An entry is a length, a header as JSON, and packed columns. A turn stores only the ids that it adds to its parent's.
+An entry is a length, a header as JSON, and packed data. A turn stores only the ids and the text that are new.
 """
 
 import secrets
 import struct
 import threading
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from itertools import accumulate
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
 import orjson
-from pydantic import Field
+from pydantic import BeforeValidator, Field, model_validator
+from pydantic_core import from_json, to_json
 
+from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.columns import ID
-from orchestrator.protocol.rollouts import Arguments, Integer, Name, Tags
+from orchestrator.protocol.constraints import respelled
+from orchestrator.protocol.rollouts import MAX_SAMPLES, Integer, Label, Name, Sampling, Tags, WeightsChoice
 from orchestrator.protocol.samples import FinishReason, Span, StopReason
+from orchestrator.protocol.sharing import Copy, Rope, find_copies, without
 from orchestrator.protocol.tokens import Tokens
 
 Branched = Literal["retry", "branch", "history", "template", "tools", "unanswered"]
@@ -26,8 +31,13 @@ BASE_PATH = "/v1/episodes/{episode_id}/v1"
 """A `base_url` has the credential in place of the id. It ends in `/v1`, because some clients insist on that."""
 CREDENTIAL = "agent-[0-9a-f]+"
 
-_HEADER_SIZE = struct.Struct("<I")
-_TURN_BYTES = 2048
+TURN_SAMPLING = set(Sampling.model_fields) - {"n", "logprobs", "prompt_logprobs", "fallback_logprobs_mode"}
+"""The sampling fields that a trainer may set for an episode, and that each turn of a trajectory has."""
+
+_USUAL_SAMPLING = Sampling().model_dump_json(include=TURN_SAMPLING)
+_NO_IDS = np.empty(0, ID)
+_SIZE = struct.Struct("<I")
+_TURN_BYTES = 4096
 """About the memory that a turn takes in a reader, besides its columns."""
 
 
@@ -40,18 +50,46 @@ def id_for(credential: str) -> str:
     return uuid.uuid5(uuid.NAMESPACE_URL, credential).hex
 
 
-class NewEpisode(Arguments):
+def _checked_sampling(given: object) -> dict[str, Any]:
+    """Only the fields that were given stay, since a default must not win over what the agent sends."""
+    if not isinstance(given, Mapping):
+        raise ValueError("give an object of sampling fields")
+    try:
+        sampling = Sampling.parse(respelled(given))
+    except InvalidRequest as error:
+        raise ValueError(error.message) from None
+    if others := sampling.model_fields_set.difference(TURN_SAMPLING):
+        raise ValueError(f"{min(others)} is not a setting of a turn")
+    return sampling.model_dump(exclude_unset=True)
+
+
+class NewEpisode(WeightsChoice):
     policy: Name | None = None
     """The policy that draws every turn. Without it, that is the default policy."""
+    weight_version: Label | None = None
+    """A pinned version of the policy, which draws every turn. The default is the served version."""
+    sampling: Annotated[dict[str, Any], BeforeValidator(_checked_sampling)] = Field(default={})
+    """Sampling fields for every turn, each of which wins over what the agent sends."""
     tags: Tags = Field(default={})
     """Up to 64 names, each with a text, which every turn has in the archive."""
     max_version_lag: Integer | None = Field(default=None, ge=0, lt=2**31)
     """The most updates that the episode's tokens may span. Beyond that a turn ends as `abort`, with `stale`."""
+    n: Integer | None = Field(default=None, ge=1, le=MAX_SAMPLES)
+    """Begins a group of this many episodes, which are compared as a rollout's samples are."""
+
+    @model_validator(mode="after")
+    def _a_pin_has_no_lag(self) -> Self:
+        if self.weight_version is not None and self.max_version_lag is not None:
+            raise ValueError("max_version_lag: one weight_version draws every turn, so there is no lag to bound")
+        return self
 
 
 class EpisodeSettings(NewEpisode):
     policy_id: str
     """A policy's name may be dropped and used afresh. Its id tells the two apart."""
+    group: str | None = None
+    index: int = 0
+    """Its place in its group."""
 
 
 class Opening(NamedTuple):
@@ -105,15 +143,45 @@ class Unsent(NamedTuple):
     """Takes a turn's `Answer` back. That is stored before the reply's end is sent, and the sending may then fail."""
 
 
-def pack(turn_id: str, part: Opening | Drawn | Answer | Unsent) -> bytes:
-    fields: Sequence[object] = part
-    columns = b""
+class Asked(NamedTuple):
+    """What a turn's request held besides its prompt. The texts are JSON."""
+
+    sampling: bytes = b"null"
+    """The settings that draw the turn, where they differ from the defaults."""
+    tools: bytes = b"null"
+    messages: bytes = b"[]"
+    thread: str = ""
+    """A digest of the chat's first messages. Turns that have the same are likely to share most of the rest."""
+    is_prefilled: bool = False
+    """Whether the reply goes on from the last message, and so takes its place."""
+
+
+class _Sharing(NamedTuple):
+    """How an `Opening`'s entry draws on earlier turns. Redis format 5 had none, and kept no messages."""
+
+    bases: Sequence[str] = ()
+    id_copies: Sequence[Copy] = ()
+    text_copies: Sequence[Copy] = ()
+    text_bytes: int = 0
+    """The entry ends with this many bytes of text."""
+    text_ends: Sequence[int] = (0, 0, 0)
+    """Where the sampling, the tools and the messages end in the turn's text. Its reply follows them."""
+    thread: str = ""
+    is_prefilled: bool = False
+
+
+def _entry(kind: str, turn_id: str, fields: Sequence[object], *data: bytes) -> bytes:
+    header = orjson.dumps([kind, turn_id, *fields])
+    return b"".join([_SIZE.pack(len(header)), header, *data])
+
+
+def pack(turn_id: str, part: Opening | Drawn | Answer | Unsent, reply: bytes = b"") -> bytes:
+    """`reply` is an `Answer`'s message. `Episode.pack_opening` packs an opening with its messages."""
     if isinstance(part, Opening):
-        fields, columns = part[:-1], part.token_ids.astype(ID).tobytes()
-    elif isinstance(part, Drawn):
-        fields, columns = (*part[:-1], *part.tokens.layout), part.tokens.pack()
-    header = orjson.dumps([type(part).__name__, turn_id, *fields])
-    return _HEADER_SIZE.pack(len(header)) + header + columns
+        return _entry("Opening", turn_id, part[:-1], part.token_ids.astype(ID).tobytes())
+    if isinstance(part, Drawn):
+        return _entry("Drawn", turn_id, (*part[:-1], *part.tokens.layout), part.tokens.pack())
+    return _entry(type(part).__name__, turn_id, part, reply)
 
 
 @dataclass(eq=False)
@@ -122,17 +190,41 @@ class Turn:
     """The task id of its rollout."""
     parent: "Turn | None"
     opening: Opening
+    """Its `token_ids` are empty, since `ids` has them."""
+    sharing: _Sharing
+    ids: Rope
+    text: Rope
+    prompt_size: int
     drawn: Drawn | None = None
     answer: Answer | None = None
 
     def token_ids(self) -> np.ndarray:
         """Return the whole prompt, and then the drawn ids."""
-        parts, turn = [], self
-        while True:
-            parts += [turn.drawn.tokens.token_ids, turn.opening.token_ids] if turn.drawn else [turn.opening.token_ids]
-            if turn.parent is None:
-                return np.concatenate(parts[::-1])
-            turn = turn.parent
+        return np.frombuffer(self.ids.read(), ID)
+
+    def sampling(self) -> dict[str, Any] | None:
+        """Return every setting that drew the turn, or `None` if an earlier release stored it."""
+        stored = orjson.loads(self._text(0) or b"null")
+        return None if stored is None else from_json(_USUAL_SAMPLING) | stored
+
+    def tools(self) -> bytes:
+        return self._text(1) or b"null"
+
+    def messages(self) -> bytes:
+        """Return the JSON of the messages that the agent sent, and then of the reply if it got that."""
+        sent, reply = self._text(2) or b"[]", self._text(3)
+        if not (self.answer and reply) or sent == b"[]":
+            return sent
+        if not self.sharing.is_prefilled:
+            return b"%b,%b]" % (sent[:-1], reply)
+        (*before, begun), added = from_json(sent), from_json(reply)
+        start, rest = begun.get("content") or "", added.get("content") or ""
+        content = start + rest if isinstance(start, str) else [*start, {"type": "text", "text": rest}]
+        return to_json([*before, begun | added | {"content": content}])
+
+    def _text(self, part: int) -> bytes:
+        bounds = 0, *self.sharing.text_ends, self.text.size
+        return self.text.cut(*bounds[part : part + 2]).read()
 
 
 class Episode:
@@ -140,43 +232,81 @@ class Episode:
 
     def __init__(self, episode_id: str, settings: EpisodeSettings) -> None:
         self.id, self.settings = episode_id, settings
+        self.entries: list[bytes] = []
         self.turns: dict[str, Turn] = {}
         """In the order of their acceptance."""
         self.answered: dict[str, list[Turn]] = {}
         """By `Answer.history_digest`, oldest first."""
+        self.ids, self._text = Rope(bytearray()), Rope(bytearray())
+        """These are empty. Every turn's ropes grow from them, and so share their pools."""
+        self._latest: dict[str | None, Turn] = {}
+        """The latest turn of each thread, and under `None` of all."""
         self.first_commit: int | None = None
-        self.position = 0, b""
-        """The number of entries so far, and the last one."""
         self.lock = threading.Lock()
         """Hold this to go through `turns` while another thread may feed."""
+        self.opening_lock = threading.Lock()
+        """A process opens one turn at a time, so that each can share what the one before has stored."""
         self.size = _TURN_BYTES
         self.has_ended = False
+
+    @classmethod
+    def of(cls, episode_id: str, settings: str | bytes, entries: list[bytes]) -> Self:
+        episode = cls(episode_id, EpisodeSettings.model_validate_json(settings))
+        episode.feed(0, entries)
+        return episode
+
+    @property
+    def position(self) -> tuple[int, bytes]:
+        """The number of entries so far, and the last one."""
+        count = len(self.entries)
+        return count, self.entries[count - 1] if count else b""
+
+    def pack_opening(self, turn_id: str, opening: Opening, asked: Asked) -> bytes:
+        """Leave out what the likeliest earlier turns have, wherever an edit of the history has moved it."""
+        likely = self.turns.get(opening.parent or ""), self._latest.get(asked.thread), self._latest.get(None)
+        bases = list(dict.fromkeys(filter(None, likely)))
+        ids, texts = opening.token_ids.astype(ID).tobytes(), (asked.sampling, asked.tools, asked.messages)
+        text, ends = b"".join(texts), list(accumulate(map(len, texts)))
+        id_copies = find_copies(ids, [base.ids.read() for base in bases], ID.itemsize)
+        text_copies = find_copies(text, [base.text.read() for base in bases])
+        ids, text, names = without(ids, id_copies), without(text, text_copies), [base.id for base in bases]
+        sharing = _Sharing(names, id_copies, text_copies, len(text), ends, asked.thread, asked.is_prefilled)
+        return _entry("Opening", turn_id, (*opening[:-1], *sharing), ids, text)
 
     def feed(self, start: int, entries: list[bytes]) -> None:
         """Add a page of the log, which begins at index `start`. Another thread may have added some of it already."""
         with self.lock:
-            for entry in entries[self.position[0] - start :]:
+            for entry in entries[len(self.entries) - start :]:
                 self._add(entry)
-                self.position = self.position[0] + 1, entry
-                self.size += len(entry)
+                self.entries.append(entry)
+                self.size += 2 * len(entry)  # The pools have a copy.
 
     def _add(self, entry: bytes) -> None:
-        start = _HEADER_SIZE.size + _HEADER_SIZE.unpack_from(entry)[0]
-        kind, turn_id, *fields = orjson.loads(entry[_HEADER_SIZE.size : start])
+        start = _SIZE.size + _SIZE.unpack_from(entry)[0]
+        (kind, turn_id, *fields), data = orjson.loads(entry[_SIZE.size : start]), memoryview(entry)[start:]
         if kind == "Opening":
-            opening = Opening._make([*fields, np.frombuffer(entry, ID, offset=start)])
-            self.turns[turn_id] = Turn(turn_id, self.turns[opening.parent] if opening.parent else None, opening)
-            self.size += _TURN_BYTES
-        elif kind == "Drawn":
-            tokens = Tokens.unpack(memoryview(entry)[start:], layout=tuple(map(tuple, fields[4:])))
-            drawn = self.turns[turn_id].drawn = Drawn._make([*fields[:4], tokens])
+            self._open(turn_id, Opening._make([*fields[:6], _NO_IDS]), _Sharing(*fields[6:]), data)
+            return
+        turn = self.turns[turn_id]
+        if kind == "Drawn":
+            length = max((span["end"] for span in fields[0]), default=0)
+            drawn = Drawn._make([*fields[:4], Tokens.unpack(data, length, tuple(map(tuple, fields[4:])))])
+            turn.ids, turn.drawn = turn.ids.extended(drawn.tokens.token_ids.tobytes()), drawn
             if drawn.first_commit is not None and (self.first_commit is None or drawn.first_commit < self.first_commit):
                 self.first_commit = drawn.first_commit
         elif kind == "Unsent":
-            turn = self.turns[turn_id]
             assert turn.answer
             digest, turn.answer = turn.answer.history_digest, None
             self.answered[digest] = [other for other in self.answered[digest] if other is not turn]
         else:
-            answer = self.turns[turn_id].answer = Answer._make(fields)
-            self.answered.setdefault(answer.history_digest, []).append(self.turns[turn_id])
+            turn.text, turn.answer = turn.text.extended(data), Answer._make(fields)
+            self.answered.setdefault(turn.answer.history_digest, []).append(turn)
+
+    def _open(self, turn_id: str, opening: Opening, sharing: _Sharing, data: memoryview) -> None:
+        parent, bases = self.turns[opening.parent] if opening.parent else None, [self.turns[n] for n in sharing.bases]
+        middle = len(data) - sharing.text_bytes
+        ids = (parent or self).ids.extended(data[:middle], sharing.id_copies, [base.ids for base in bases])
+        text = self._text.extended(data[middle:], sharing.text_copies, [base.text for base in bases])
+        turn = Turn(turn_id, parent, opening, sharing, ids, text, ids.size // ID.itemsize)
+        self.turns[turn_id] = self._latest[sharing.thread] = self._latest[None] = turn
+        self.size += _TURN_BYTES + ids.ranges.nbytes + text.ranges.nbytes

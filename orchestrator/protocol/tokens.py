@@ -58,15 +58,21 @@ class Tokens:
         types = {name: np.dtype((dtype, shape)) for name, dtype, shape in cell_types(layout)}
         if length is None:
             length = len(packed) // sum(dtype.itemsize for dtype in types.values())
-        columns, offset = {}, 0
+        columns: dict[str, Any] = {}
+        offset = 0
         for name, dtype in types.items():
             columns[name] = np.frombuffer(packed, dtype, length, offset)
             offset += columns[name].nbytes
+        if MASKS.name in columns:
+            cells, words = columns[MASKS.name], np.frombuffer(packed[offset:], PackedMasks.WORD)
+            columns[MASKS.name] = PackedMasks.of_sizes(cells["count"], cells["size"], words)
         return cls(columns)
 
     def pack(self) -> bytes:
-        """Return one column after another, as episodes and the archive store them."""
-        return b"".join(np.asarray(self.columns[name], dtype).tobytes() for name, dtype, _ in cell_types(self.layout))
+        """Return one column after another and then the masks' words, as episodes and the archive store them."""
+        types = cell_types(self.layout)
+        cells = [np.asarray(COLUMNS[name].to_cells(self.columns[name]), dtype) for name, dtype, _ in types]
+        return b"".join(part.tobytes() for part in ([*cells, self.masks.words] if self.masks else cells))
 
     def __len__(self) -> int:
         return len(self.columns["token_ids"])

@@ -18,14 +18,12 @@ class Path(NamedTuple):
     def to_json(self, listed: Callable[[np.ndarray], object]) -> dict[str, Any]:
         last, ending = self.turns[-1]
         token_ids = last.token_ids()
-        end = len(token_ids) - sum(len(turn.opening.token_ids) + len(drawn.tokens) for turn, drawn in self.turns)
         if ending.finish_reason != "abort" and not ending.is_closed(last.opening.closing):
             token_ids = np.concatenate([token_ids, np.array(last.opening.closing, token_ids.dtype)])
         columns = {"token_ids": token_ids, "loss_mask": np.zeros(len(token_ids), np.uint8)}
         spans, turns = [], []
         for turn, drawn in self.turns:
-            start = end + len(turn.opening.token_ids)
-            end = start + len(drawn.tokens)
+            start, end = turn.prompt_size, turn.prompt_size + len(drawn.tokens)
             columns["loss_mask"][start:end] = self.branched != "unanswered"
             for name, values in drawn.tokens.columns.items():
                 if name not in columns:

@@ -175,7 +175,7 @@ def test_a_reply_that_was_stored_but_could_not_be_sent_has_no_loss(http, fleet, 
 
     async def ask(services):
         loop, broken, stored = asyncio.get_running_loop(), asyncio.Event(), []
-        unread, close_turn = [{"type": "http.request", "body": body}], services.client.episodes.close_turn
+        unread, close_turn = [{"type": "http.request", "body": body}], services.client.episode_logs.close_turn
 
         def close_and_break(*arguments):
             if moment == "storing":
@@ -189,7 +189,7 @@ def test_a_reply_that_was_stored_but_could_not_be_sent_has_no_loss(http, fleet, 
             if stored:
                 broken.set()
 
-        monkeypatch.setattr(services.client.episodes, "close_turn", close_and_break)
+        monkeypatch.setattr(services.client.episode_logs, "close_turn", close_and_break)
         scope = {"type": "http", "method": "POST", "path": chat(episode), "query_string": b"", "headers": []}
         await create_api(services)(scope, receive, write)
         assert stored

@@ -57,8 +57,8 @@ async def _agents_episode(episode_id: str, request: Request, services: Context) 
     """Return the episode's id, which the access middleware has put in the place of the path's credential."""
     if not (getattr(request.state, "is_agent", False) or earlier_formats.lacks_credential(episode_id)):
         raise NotFound("an episode takes turns only at its base_url, which its id does not give")
-    if not services.client.episodes.is_recent(episode_id):  # A stranger is refused before any body is read.
-        await services.pools.episodes.run(services.client.episodes.read_for_turn, episode_id)
+    if not services.client.episode_logs.is_recent(episode_id):  # A stranger is refused before any body is read.
+        await services.pools.episodes.run(services.client.episode_logs.read_for_turn, episode_id)
     return episode_id
 
 
@@ -89,7 +89,7 @@ async def turn(episode: _AgentsEpisode, request: Request, services: Context) -> 
 
 async def _model_card(episode_id: str, services: Services) -> Json:
     def find_name() -> str:
-        settings = services.client.episodes.read_for_turn(episode_id).settings
+        settings = services.client.episode_logs.read_for_turn(episode_id).settings
         return served_model(services.client, Weights.parse(for_policy(services.client, settings, {}))).name
 
     name = await services.pools.episodes.run(find_name)

@@ -42,12 +42,12 @@ async def begin_episode(request: Request, services: Context) -> Response:
 @router.get("/v1/episodes/{episode_id}")
 async def read_episode(episode_id: str, services: Context) -> Response:
     """Return an episode's trajectories so far."""
-    document = await services.pools.episodes.run(lambda: _document(services.client.episodes.read(episode_id)))
+    document = await services.pools.episodes.run(lambda: _document(services.client.episode_logs.read(episode_id)))
     return await reply_in_parts(services, document)
 
 
 @router.delete("/v1/episodes/{episode_id}")
 async def end_episode(episode_id: str, services: Context) -> Response:
     """End an episode and its running turns, and return its trajectories."""
-    document = await services.pools.episodes.run(lambda: _document(services.client.episodes.end(episode_id)))
+    document = await services.pools.episodes.run(lambda: _document(services.client.episode_logs.end(episode_id)))
     return await reply_in_parts(services, document)

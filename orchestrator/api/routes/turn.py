@@ -5,6 +5,9 @@ import uuid
 from concurrent.futures import Future
 from contextlib import suppress
 
+from pydantic_core import to_json
+from xxhash import xxh3_64_hexdigest
+
 from orchestrator.api.generation.deltas import Delta
 from orchestrator.api.generation.models import PIN_FIELDS
 from orchestrator.api.http.bodies import Json
@@ -12,10 +15,10 @@ from orchestrator.api.http.context import Services
 from orchestrator.api.routes.chat import Chat
 from orchestrator.client import Client
 from orchestrator.errors import Conflict, InvalidRequest, Unavailable
-from orchestrator.protocol.episodes import EpisodeSettings
+from orchestrator.protocol.episodes import TURN_SAMPLING, Asked, EpisodeSettings
 from orchestrator.protocol.policies import DEFAULT
 from orchestrator.protocol.state import FleetState
-from orchestrator.text.model_text import ModelText
+from orchestrator.text.model_text import ModelText, read_options
 from orchestrator.text.transcript import Transcript
 
 
@@ -28,7 +31,7 @@ class Turn(Chat):
     is_closed = False
 
     def __init__(self, episode_id: str, is_trainer: bool, services: Services, body: Json) -> None:
-        self._services, self._episodes = services, services.client.episodes
+        self._services, self._episodes = services, services.client.episode_logs
         self._episode = self._episodes.read_for_turn(episode_id)
         self._texts: list[str] = []
         for field in () if is_trainer else PIN_FIELDS:
@@ -47,6 +50,7 @@ class Turn(Chat):
 
     def prompt_ids(self, body: Json, text: ModelText) -> list[int]:
         self._transcript = Transcript(text, body, self._episode)
+        self._chat = _asked(body)
         return self._transcript.prompt_ids
 
     def rollout_fields(self, body: Json) -> Json:
@@ -62,7 +66,10 @@ class Turn(Chat):
 
     def accepted(self) -> None:
         assert self._transcript
-        self._episodes.open_turn(self._episode.id, self.task_ids[0], self._transcript.opening)
+        rollout = self.rollouts[0].seeded(self.task_ids[0]).settled(self._services.client.snapshot().logprobs_mode)
+        sampling = rollout.model_dump_json(include=TURN_SAMPLING, exclude_defaults=True).encode()
+        asked = self._chat._replace(sampling=sampling)
+        self._episodes.open_turn(self._episode, self.task_ids[0], self._transcript.opening, asked)
 
     async def before_sending(self, delta: Delta) -> None:
         """The episode has the turn before the agent sees its end, so the next turn finds it on any API process."""
@@ -83,8 +90,25 @@ class Turn(Chat):
 
     def _close(self, whole: Delta) -> None:
         assert self._transcript
-        answer = self._transcript.answer(self.message(whole), whole.text, self._stop(whole))
-        self._episodes.close_turn(self._episode.id, self.task_ids[0], answer)
+        answer = self._transcript.answer(message := self.message(whole), whole.text, self._stop(whole))
+        self._episodes.close_turn(self._episode.id, self.task_ids[0], answer, to_json(message))
+
+
+def count_tokens(episode_id: str, services: Services, body: Json) -> int:
+    """Return the length of the prompt that a chat would have as the episode's next turn."""
+    episode = services.client.episode_logs.read_for_turn(episode_id)
+    return len(Transcript(services.client.text().for_agents, body, episode).prompt_ids)
+
+
+def _asked(body: Json) -> Asked:
+    messages = body["messages"]
+    first_user = next((place for place, message in enumerate(messages) if message["role"] == "user"), 0)
+    return Asked(
+        tools=to_json(body.get("tools"), inf_nan_mode="null"),
+        messages=to_json(messages, inf_nan_mode="null"),
+        thread=xxh3_64_hexdigest(to_json(messages[: first_user + 1])),
+        is_prefilled=read_options(body).continue_final_message,
+    )
 
 
 def for_policy(client: Client, settings: EpisodeSettings, body: Json) -> Json:

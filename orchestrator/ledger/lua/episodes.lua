@@ -1,5 +1,7 @@
 -- Episodes. A turn is a rollout, whose log is kept until some process has copied its tokens into the episode.
 
+do -- Lua allows the script 200 locals at once, and no other file needs these.
+
 local MAX_RUNNING_TURNS = 64
 local ENDED_EPISODE_TTL = 60
 local UNCOPIED, COPIED, ANSWERED = 0, 1, 2
@@ -31,24 +33,32 @@ local function add_entry(id, entry)
   call('HINCRBY', episode_key(id), 'bytes', #entry)
 end
 
+-- The episode is refused unless there is `room` for it and for the rest of its group.
 function commands.create_episode(request, settings)
   if call('EXISTS', episode_key(request.id)) == 1 then return 'done' end
   if is_full then return 'out of memory' end
-  local expired = call('ZCOUNT', EPISODES, '-inf', now())
-  if call('ZCARD', EPISODES) - expired >= limit('max_episodes') then return 'too many episodes' end
+  local open = call('ZCOUNT', EPISODES, now() + 1, '+inf')
+  if open + request.room > limit('max_episodes') then return 'too many episodes' end
+  local expired = call('ZCARD', EPISODES) - open
   if expired > 0 then call('ZREMRANGEBYRANK', EPISODES, 0, math.min(expired, 100) - 1) end
   call('HSET', episode_key(request.id), 'settings', settings, 'bytes', #settings)
   renew_episode(request.id)
   return 'done'
 end
 
+-- A caller that has `start` entries gives the SHA-1 of its last one, since a restarted Redis may have lost entries
+-- and gained others.
+local function has_same_log(request)
+  local start = request.start
+  return start == 0 or redis.sha1hex(call('LINDEX', episode_log_key(request.id), start - 1) or '') == request.last
+end
+
 -- Answers the settings, whether the episode has ended, the index of a page of its log, that page, whether more follow,
--- and the turns that wait to be copied. A reader that has `start` entries gives the SHA-1 of its last one. It is sent
--- back to the beginning if that differs, since a restarted Redis may have lost entries and gained others.
+-- and the turns that wait to be copied. A reader whose log differs is sent back to the beginning.
 function commands.read_episode(request)
   local id, start = request.id, request.start
   if call('EXISTS', episode_key(id)) == 0 then return false end
-  if start > 0 and redis.sha1hex(call('LINDEX', episode_log_key(id), start - 1) or '') ~= request.last then start = 0 end
+  if not has_same_log(request) then start = 0 end
   local entries, more = page(episode_log_key(id), start, request.size)
   local finished = {}
   for _, turn in ipairs(uncopied_turns(id)) do
@@ -57,12 +67,15 @@ function commands.read_episode(request)
   return { start == 0 and call('HGET', episode_key(id), 'settings'), has_ended(id), start, entries, more, finished }
 end
 
+-- The entry copies from earlier turns, so its caller must know them all.
 function commands.open_turn(request, entry)
   local id = request.id
   if call('EXISTS', episode_key(id)) == 0 then return 'unknown' end
   if call('ZSCORE', turns_key(id), request.turn) then return 'done' end
   if has_ended(id) then return 'ended' end
   if request.parent and tonumber(call('ZSCORE', turns_key(id), request.parent)) ~= ANSWERED then return 'lost' end
+  if not has_same_log(request) then return 'lost' end
+  if call('ZCARD', turns_key(id)) > request.turns then return 'behind' end
   if call('HGET', episode_key(id), 'bytes') + #entry > limit('max_episode_bytes') then return 'too many bytes' end
   if #uncopied_turns(id) >= MAX_RUNNING_TURNS then return 'too many turns' end
   call('ZADD', turns_key(id), UNCOPIED, request.turn)
@@ -114,4 +127,6 @@ function commands.end_episode(request)
   end
   renew_episode(id)
   return closed
+end
+
 end
