@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from orchestrator.protocol import json_pieces
 from orchestrator.protocol.columns import COLUMNS
 from orchestrator.protocol.episodes import Branched, Drawn, Episode, Turn
 
@@ -17,7 +18,7 @@ class Path(NamedTuple):
 
     def to_json(self, listed: Callable[[np.ndarray], object]) -> dict[str, Any]:
         last, ending = self.turns[-1]
-        token_ids = last.token_ids()
+        token_ids = last.token_ids().copy()
         if ending.finish_reason != "abort" and not ending.is_closed(last.opening.closing):
             token_ids = np.concatenate([token_ids, np.array(last.opening.closing, token_ids.dtype)])
         columns = {"token_ids": token_ids, "loss_mask": np.zeros(len(token_ids), np.uint8)}
@@ -72,3 +73,13 @@ def summary(episode: Episode) -> dict[str, Any]:
     """The fields that come beside the trajectories."""
     running = sum(turn.drawn is None for turn in episode.turns.values())
     return {"id": episode.id, **episode.settings.model_dump(exclude={"policy_id"}), "running_turns": running}
+
+
+def document(episode: Episode) -> dict[str, Any]:
+    """An episode for `json_pieces.encode`. Trajectories repeat each other's context, so each is made as it is sent."""
+    found = paths(episode)
+
+    def render(rows: slice) -> object:
+        return [path.to_json(lambda column: json_pieces.array(len(column), column.__getitem__)) for path in found[rows]]
+
+    return summary(episode) | {"trajectories": json_pieces.array(len(found), render, json_pieces.PIECE_ITEMS)}
