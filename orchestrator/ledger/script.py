@@ -23,7 +23,16 @@ local function queue_for(name)
 end
 """
 _PARTS = "keys lanes sessions tickets logs backlog endings intake policies episodes fleet fitness main"
-_SOURCE = _FROM_PYTHON + "\n".join((files(__package__) / f"lua/{part}.lua").read_text() for part in _PARTS.split())
+_SELF_CONTAINED = ("policies", "episodes", "fleet")
+"""No later part uses the names in these. Each is a block of its own, since Lua allows only 200 names in one scope."""
+
+
+def _read(part: str) -> str:
+    text = (files(__package__) / f"lua/{part}.lua").read_text()
+    return f"do\n{text}end\n" if part in _SELF_CONTAINED else text
+
+
+_SOURCE = _FROM_PYTHON + "\n".join(map(_read, _PARTS.split()))
 
 
 def _calls() -> Iterator[tuple[str, int]]:
