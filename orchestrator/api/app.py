@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from orchestrator.api.http.access import AccessMiddleware
 from orchestrator.api.http.bodies import Json
 from orchestrator.api.http.context import Services
-from orchestrator.api.http.replies import openai_error, reply
+from orchestrator.api.http.replies import reply
 from orchestrator.api.http.schemas import describe_request
 from orchestrator.api.routes import (
     agents,
@@ -24,6 +24,7 @@ from orchestrator.api.routes import (
     rollouts,
     scores,
     status_page,
+    translated,
     weights,
 )
 from orchestrator.api.routes.dialects import fastdeploy, lora, sglang, slime, tokenize, vllm, vllm_engine
@@ -31,7 +32,7 @@ from orchestrator.errors import RegattaError
 
 _CLIENT_CLOSED = 499
 _FAMILIES = {
-    "Generation": (completions, chat),
+    "Generation": (completions, chat, translated),
     "Episodes": (episodes, agents),
     "Archive": (scores, rollouts),
     "Control": (control,),
@@ -77,7 +78,7 @@ def create_api(services: Services) -> FastAPI:
 
     @app.exception_handler(RegattaError)
     async def refuse(request: Request, error: RegattaError) -> Response:
-        return reply(getattr(request.state, "error_shape", openai_error)(error), error.http_status)
+        return reply(request.state.error_shape(error), error.http_status)
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:

@@ -11,6 +11,7 @@ from orchestrator.api.generation.logprobs import prompt_logprobs, token_names
 from orchestrator.api.generation.models import ServedModel
 from orchestrator.api.generation.request import Generation
 from orchestrator.api.http.bodies import Json
+from orchestrator.api.http.events import Event
 from orchestrator.protocol.rollouts import Rollout
 
 
@@ -28,7 +29,7 @@ class Choices(Generation):
         super().__init__(rollouts, [self.id] * len(rollouts), rules, stream=options.stream)
         self.naming = token_names(served.text, options.return_tokens_as_token_ids)
         self._options = options
-        self._model, self._created = served.name, int(time.time())
+        self._model, self._created, self.max_model_len = served.name, int(time.time()), served.max_model_len
         self._prompt_tokens = sum(len(rollout.prompt_token_ids) for rollout in rollouts)
         self._completion_tokens = 0
 
@@ -77,7 +78,7 @@ class Choices(Generation):
         document = self.head() | {"object": self.kind, "choices": choices, "usage": self._usage()}
         return document | self.prompt_fields(deltas[0])
 
-    def events(self, delta: Delta) -> Iterable[Json]:
+    def events(self, delta: Delta) -> Iterable[Event]:
         self._completion_tokens += len(delta.tokens)
         event = self.head() | {"object": self.chunk_kind, "choices": [self.choice(delta)]}
         if self._options.stream_options.include_usage:

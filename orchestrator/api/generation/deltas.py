@@ -36,12 +36,13 @@ class Delta(NamedTuple):
         bare = self._replace(text="", tokens=NO_TOKENS, weight_versions=[])
         return bare._replace(finish_reason="length", stop_reason=None) if self.finish_reason == "stop" else bare
 
-    def joined(self, later: "Delta") -> "Delta":
-        spans = list(self.weight_versions)
-        for span in later.weight_versions:
+    @staticmethod
+    def join(deltas: Sequence["Delta"]) -> "Delta":
+        spans: list[Span] = []
+        for span in (span for delta in deltas for span in delta.weight_versions):
             add_span(spans, span)
-        tokens = Tokens.join([self.tokens, later.tokens])
-        return later._replace(first=self.first, text=self.text + later.text, tokens=tokens, weight_versions=spans)
+        text, tokens = "".join(delta.text for delta in deltas), Tokens.join([delta.tokens for delta in deltas])
+        return deltas[-1]._replace(first=deltas[0].first, text=text, tokens=tokens, weight_versions=spans)
 
 
 def _trim(text: str, last_token_at: int, stop: str, rules: TextRules) -> str:

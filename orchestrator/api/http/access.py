@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from orchestrator.api.http.context import Services
-from orchestrator.api.http.replies import openai_error, reply
+from orchestrator.api.http.replies import error_shape_at, reply
 from orchestrator.errors import InvalidRequest, RegattaError
 from orchestrator.net.access import (
     OWNER_ONLY,
@@ -74,11 +74,13 @@ class AccessMiddleware:
         self._is_owner_only = is_owner_only(connection, settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        shape = error_shape_at(scope.get("path", ""))
         try:
             if scope["type"] != "lifespan":
+                scope.setdefault("state", {})["error_shape"] = shape
                 self._admit(scope)
         except (Unauthorised, Forbidden) as refusal:
-            await reply(openai_error(refusal), refusal.http_status)(scope, receive, send)
+            await reply(shape(refusal), refusal.http_status)(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
@@ -91,7 +93,7 @@ class AccessMiddleware:
             if not is_agent:
                 raise
         else:
-            scope.setdefault("state", {})["is_trainer"] = True
+            scope["state"]["is_trainer"] = True
 
     def _check(self, scope: Scope) -> None:
         headers = Headers(scope=scope)
@@ -102,9 +104,10 @@ class AccessMiddleware:
         if self._is_owner_only and not scope.get("state", {}).get("is_own_user"):
             raise Forbidden(OWNER_ONLY)
         if self._key is not None:
-            scheme, _, key = headers.get("authorization", "").partition(" ")
-            if not (is_key(key.strip().encode(), self._key.get_secret_value()) and scheme.lower() == "bearer"):
-                raise Unauthorised("this fleet needs its key, as the header `Authorization: Bearer <key>`")
+            scheme, _, bearer = headers.get("authorization", "").partition(" ")
+            given = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+            if not any(is_key(key.strip().encode(), self._key.get_secret_value()) for key in given if key):
+                raise Unauthorised("this fleet needs its key, as `Authorization: Bearer <key>` or `x-api-key: <key>`")
         if is_cross_site(headers):
             raise Forbidden("pages of other sites may not use this fleet")
 
@@ -119,8 +122,8 @@ def _admit_agent(scope: Scope) -> bool:
         return False
     credential, route = found.groups("")
     if not route.startswith("/v1/"):
-        raise Forbidden("an episode's base_url serves only /chat/completions and /models")
+        raise Forbidden("an episode's base_url serves only /chat/completions, /responses, /messages and /models")
     scope["path"] = BASE_PATH.format(episode_id=id_for(credential)) + route.removeprefix("/v1").rstrip("/")
     scope["raw_path"] = None
-    scope.setdefault("state", {})["is_agent"] = True
+    scope["state"]["is_agent"] = True
     return True

@@ -1,12 +1,14 @@
 """Server-sent events."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from orchestrator.api.http.replies import openai_error
 from orchestrator.errors import RegattaError
 from orchestrator.protocol import json_pieces
+
+Event = Mapping[str, Any]
 
 
 class Framing:

@@ -1,5 +1,6 @@
 """The routes at an episode's `base_url`."""
 
+from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Request, Response
@@ -14,7 +15,10 @@ from orchestrator.api.http.dispatch import fleet_status
 from orchestrator.api.http.replies import reply
 from orchestrator.api.http.schemas import takes
 from orchestrator.api.routes.health import model_cards
-from orchestrator.api.routes.turn import Turn, for_policy
+from orchestrator.api.routes.translated import MESSAGES, RESPONSES, Api, Translated
+from orchestrator.api.routes.turn import Turn, count_tokens, for_policy
+from orchestrator.api.translators.messages_request import MessagesBody
+from orchestrator.api.translators.responses_request import ResponsesBody
 from orchestrator.errors import NotFound
 from orchestrator.protocol import earlier_formats
 from orchestrator.protocol.episodes import BASE_PATH
@@ -65,17 +69,17 @@ async def _agents_episode(episode_id: str, request: Request, services: Context) 
 _AgentsEpisode = Annotated[str, Depends(_agents_episode)]
 
 
-@router.post(BASE_PATH + "/chat/completions")
-@takes(ChatBody)
-async def turn(episode: _AgentsEpisode, request: Request, services: Context) -> Response:
-    """Sample one turn of an episode, at its `base_url`.
+class _TranslatedTurn(Translated, Turn):
+    pass
 
-    `n` above 1 and token ids are refused.
-    """
+
+async def _take_turn(episode: str, request: Request, services: Services, api: Api | None = None) -> Response:
     turns: list[Turn] = []  # A request is read again after its adapter has been loaded.
+    known = episode, getattr(request.state, "is_trainer", False)
+    read_turn = api.reader(partial(_TranslatedTurn, *known)) if api else partial(Turn, *known)
 
     def read(services: Services, body: Json) -> Turn:
-        turns.append(Turn(episode, getattr(request.state, "is_trainer", False), services, body))
+        turns.append(read_turn(services, body))
         return turns[-1]
 
     try:
@@ -85,6 +89,37 @@ async def turn(episode: _AgentsEpisode, request: Request, services: Context) -> 
             await turns[-1].not_sent()
         raise
     return _Delivery(request, turns[-1], response)
+
+
+@router.post(BASE_PATH + "/chat/completions")
+@takes(ChatBody)
+async def turn(episode: _AgentsEpisode, request: Request, services: Context) -> Response:
+    """Sample one turn of an episode, at its `base_url`.
+
+    `n` above 1 and token ids are refused.
+    """
+    return await _take_turn(episode, request, services)
+
+
+@router.post(BASE_PATH + "/responses")
+@takes(ResponsesBody)
+async def responses_turn(episode: _AgentsEpisode, request: Request, services: Context) -> Response:
+    """Sample one turn of an episode through the Responses API."""
+    return await _take_turn(episode, request, services, RESPONSES)
+
+
+@router.post(BASE_PATH + "/messages")
+@takes(MessagesBody)
+async def messages_turn(episode: _AgentsEpisode, request: Request, services: Context) -> Response:
+    """Sample one turn of an episode through the Messages API."""
+    return await _take_turn(episode, request, services, MESSAGES)
+
+
+@router.post(BASE_PATH + "/messages/count_tokens")
+@takes(MessagesBody)
+async def count_turn_tokens(episode: _AgentsEpisode, request: Request, services: Context) -> Response:
+    """Return the `input_tokens` that a request to the Messages API would have as the episode's next turn."""
+    return reply({"input_tokens": await MESSAGES.count(request, services, partial(count_tokens, episode))})
 
 
 async def _model_card(episode_id: str, services: Services) -> Json:

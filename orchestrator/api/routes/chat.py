@@ -16,6 +16,7 @@ from orchestrator.api.generation.request import generate
 from orchestrator.api.generation.tools import plan_reply, tool_choice
 from orchestrator.api.http.bodies import Json
 from orchestrator.api.http.context import Context, Services
+from orchestrator.api.http.events import Event
 from orchestrator.api.http.schemas import takes
 from orchestrator.errors import InvalidRequest
 from orchestrator.text.model_text import ModelText
@@ -71,7 +72,7 @@ class Chat(Choices):
         """The assistant's message for a whole sample."""
         return self.reply.message(delta.text, self._key(delta), self._stop(delta))
 
-    def events(self, delta: Delta) -> Iterable[Json]:
+    def events(self, delta: Delta) -> Iterable[Event]:
         # A choice's first event has only the role, because OpenAI's package would count its tokens twice.
         if delta.first:
             yield from super().events(delta.without_output()._replace(finish_reason=None, stop_reason=None))
@@ -83,11 +84,11 @@ class Chat(Choices):
         if self._asked.shows_ids:  # FastDeploy's clients look for the ids here.
             message["prompt_token_ids"] = self.rollouts[0].prompt_token_ids if delta.first else None
             message["completion_token_ids"] = delta.tokens.to_json("token_ids")
-        logprobs = None
-        if self._asked.logprobs:
-            logprobs = {"content": chat_logprobs(delta.tokens, self.naming)}
-        fields = {"delta" if self.stream else "message": message, "logprobs": logprobs}
+        fields = {"delta" if self.stream else "message": message, "logprobs": self.logprobs(delta)}
         return fields | {"finish_reason": "tool_calls"} if has_calls and delta.finish_reason == "stop" else fields
+
+    def logprobs(self, delta: Delta) -> Json | None:
+        return {"content": chat_logprobs(delta.tokens, self.naming)} if self._asked.logprobs else None
 
     def _addition(self, delta: Delta) -> Json:
         """What a stream's event adds to its message."""

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from orchestrator.api.http.bodies import Json
+from orchestrator.api.http.events import Event
 from orchestrator.api.http.replies import anthropic_error
-from orchestrator.api.translators.reply import Ending, Event, Reply, TextField, as_written
+from orchestrator.api.translators.reply import Ending, Reply, TextField, as_written
 from orchestrator.errors import RegattaError
 
 if TYPE_CHECKING:

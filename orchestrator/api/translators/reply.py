@@ -1,15 +1,14 @@
 """What the two APIs' replies share: a chat's message as a list of parts, which a stream opens and closes in turn."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import orjson
 
 from orchestrator.api.http.bodies import Json
-from orchestrator.api.http.events import Framing
+from orchestrator.api.http.events import Event, Framing
 
-Event = Mapping[str, Any]
 TextField = Literal["reasoning", "content"]
 _TEXT_FIELDS: tuple[TextField, ...] = ("reasoning", "content")
 

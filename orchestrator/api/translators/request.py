@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NoReturn
 
 from pydantic import SkipValidation
+from pydantic_core import to_json
 
 from orchestrator.api.generation.bodies import ChatBody
 from orchestrator.api.http.bodies import Fields, Json
@@ -65,7 +66,7 @@ class History:
         self._pieces.setdefault(field, []).append(piece)
 
     def add_call(self, call_id: str, name: str, arguments: object) -> None:
-        function = {"name": name, "arguments": arguments}
+        function = {"name": name, "arguments": arguments if isinstance(arguments, str) else to_json(arguments).decode()}
         self.add_piece("tool_calls", {"id": call_id, "type": "function", "function": function})
 
     def reply_has(self, *fields: str) -> bool:

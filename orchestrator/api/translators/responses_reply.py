@@ -8,8 +8,10 @@ import orjson
 from pydantic_core import to_json
 
 from orchestrator.api.http.bodies import Json
+from orchestrator.api.http.events import Event
+from orchestrator.api.http.in_flight import size_of
 from orchestrator.api.http.replies import openai_error
-from orchestrator.api.translators.reply import Ending, Event, Reply, TextField
+from orchestrator.api.translators.reply import Ending, Reply, TextField
 from orchestrator.api.translators.responses_tools import Origin, call_item
 from orchestrator.errors import RegattaError
 
@@ -30,9 +32,13 @@ class ResponsesReply(Reply):
     def __init__(self, echoed: Json, origins: Mapping[str, Origin], encrypts: bool) -> None:
         super().__init__()
         # As bytes, the tools take little room while the request waits, and no time on the event loop.
-        self._echoed = {name: orjson.Fragment(to_json(value, inf_nan_mode="null")) for name, value in echoed.items()}
+        self._echoed = {name: to_json(value, inf_nan_mode="null") for name, value in echoed.items()}
         self._origins, self._encrypts = origins, encrypts
         self._numbers = count()
+
+    def __sizeof__(self) -> int:
+        """The bound on the bytes in flight counts this."""
+        return size_of(self._echoed, self._origins)
 
     def started(self) -> Iterator[Event]:
         for step in ("created", "in_progress"):
@@ -46,7 +52,8 @@ class ResponsesReply(Reply):
     def text_added(self, field: TextField, text: str) -> Event:
         if field == "reasoning":
             return self._text_event(field, "reasoning_text.delta", delta=text)
-        return self._text_event(field, "output_text.delta", delta=text, logprobs=self.logprobs)
+        logprobs, self.logprobs = self.logprobs, ()
+        return self._text_event(field, "output_text.delta", delta=text, logprobs=logprobs)
 
     def text_closed(self, field: TextField, text: str) -> Iterator[Event]:
         item = self._text_item(field, text)
@@ -57,7 +64,7 @@ class ResponsesReply(Reply):
         else:
             logprobs = self.ending_of_sample and self.ending_of_sample.choice["logprobs"]
             part["logprobs"] = logprobs["content"] if logprobs else []
-            if logprobs and self.logprobs:  # The last tokens added no text.
+            if self.logprobs:  # The last tokens added no text.
                 yield self.text_added(field, "")
             yield self._text_event(field, "output_text.done", text=text, logprobs=part["logprobs"])
         yield self._text_event(field, "content_part.done", part=part)
@@ -93,7 +100,8 @@ class ResponsesReply(Reply):
         head, ending = self.head, self.ending_of_sample
         response = {"id": head.id, "object": "response", "created_at": head.created, "model": head.model}
         response |= {"status": "in_progress", "error": None, "incomplete_details": None, "output": list(self.parts)}
-        response |= {"store": False, "usage": None, **self._echoed}
+        response |= {name: orjson.Fragment(value) for name, value in self._echoed.items()}
+        response |= {"store": False, "usage": None}
         if ending is None:
             return response
         usage = {

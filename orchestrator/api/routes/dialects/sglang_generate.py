@@ -99,7 +99,7 @@ class Generate(Generation):
     def events(self, delta: Delta) -> Iterable[Json]:
         """Each event has the whole sample so far."""
         index = delta.prompt * self.rollouts[0].n + delta.sample
-        self._so_far[index] = self._so_far[index].joined(delta) if index in self._so_far else delta
+        self._so_far[index] = Delta.join([self._so_far[index], delta]) if index in self._so_far else delta
         output = self._output(self._so_far[index])
         yield output if self._single else output | {"index": index}
 
