@@ -56,7 +56,7 @@ def _trim(text: str, last_token_at: int, stop: str, rules: TextRules) -> str:
 class DeltaTracker:
     """Follows one sample, and keeps none of its tokens. However it is divided, its deltas add up to the same text."""
 
-    def __init__(self, prompt: int, index: int, rules: TextRules, prompt_ids: list[int]) -> None:
+    def __init__(self, prompt: int, index: int, rules: TextRules, prompt_ids: Sequence[int]) -> None:
         self._prompt, self._index, self._rules = prompt, index, rules
         tokenizer = rules.model.tokenizer
         self._decoder = tokenizer.stream(rules.skip_special_tokens, prompt_ids) if tokenizer else None

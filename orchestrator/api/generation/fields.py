@@ -63,5 +63,5 @@ def parse_rollout(
         if error.field is None or error.field not in request_names:
             raise
         name = request_names[error.field]
-        raise InvalidRequest(name + error.message.removeprefix(error.field), name) from None
+        raise type(error)(name + error.message.removeprefix(error.field), name) from None
     return rollout

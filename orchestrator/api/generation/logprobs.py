@@ -1,7 +1,7 @@
 """Log-probabilities in OpenAI's and vLLM's shapes."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
 from itertools import accumulate, repeat, starmap
 from typing import NamedTuple
@@ -46,7 +46,7 @@ def scored_rows(tokens: Tokens) -> Iterator[tuple[int, float, tuple[list[int], l
     return zip(tokens.token_ids.tolist(), tokens.logprobs.tolist(), tops, strict=False)
 
 
-def with_prompt_ids(scores: ScoredPrompt, prompt: list[int]) -> Tokens:
+def with_prompt_ids(scores: ScoredPrompt, prompt: Sequence[int]) -> Tokens:
     return Tokens(scores.tokens.columns | {"token_ids": np.array(prompt, np.int32)})
 
 
@@ -88,7 +88,7 @@ def chat_logprobs(tokens: Tokens, naming: TokenNames) -> object:
     return by_token(tokens, lambda part: list(starmap(entry, scored_rows(part))))
 
 
-def prompt_logprobs(prompt: list[int], scores: ScoredPrompt | None, naming: TokenNames) -> object:
+def prompt_logprobs(prompt: Sequence[int], scores: ScoredPrompt | None, naming: TokenNames) -> object:
     """Give each prompt token after the first an entry that holds it and the likeliest tokens, keyed by id.
 
     The rank of a token outside the top k is not computed, so it is null.

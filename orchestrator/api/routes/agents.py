@@ -119,7 +119,7 @@ async def messages_turn(episode: _AgentsEpisode, request: Request, services: Con
 @takes(MessagesBody)
 async def count_turn_tokens(episode: _AgentsEpisode, request: Request, services: Context) -> Response:
     """Return the `input_tokens` that a request to the Messages API would have as the episode's next turn."""
-    return reply({"input_tokens": await MESSAGES.count(request, services, partial(count_tokens, episode))})
+    return reply({"input_tokens": await MESSAGES.count_tokens(request, services, partial(count_tokens, episode))})
 
 
 async def _model_card(episode_id: str, services: Services) -> Json:

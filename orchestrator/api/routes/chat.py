@@ -1,6 +1,6 @@
 """`/v1/chat/completions`, with the model's own template."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from fastapi import APIRouter, Request, Response
@@ -61,7 +61,7 @@ class Chat(Choices):
         if self.reply != ReplyRules():
             self.rules = replace(self.rules, model=served.text.for_agents)
 
-    def prompt_ids(self, body: Json, text: ModelText) -> list[int]:
+    def prompt_ids(self, body: Json, text: ModelText) -> Sequence[int]:
         return text.read_chat(body)
 
     def rollout_fields(self, body: Json) -> Json:

@@ -37,6 +37,10 @@ class Translated(Chat):
     framing: Reply
     _reasons = False
 
+    def accepted(self) -> None:
+        self.framing.head = Head(self.id, self.task_ids[0], self._model, self._created, self._prompt_tokens)
+        super().accepted()
+
     def document(self, deltas: list[Delta]) -> Json:
         consume(self.events(*deltas))
         return self.framing.document()
@@ -44,7 +48,6 @@ class Translated(Chat):
     def events(self, delta: Delta) -> Iterable[Event]:
         writer = self.framing
         if delta.first:
-            writer.head = Head(self.id, self.task_ids[0], self._model, self._created, self._prompt_tokens)
             self._deltas: list[Delta] = []
             self._unshown: list[Tokens] = []
             self._addition(delta)
@@ -78,6 +81,7 @@ class Translated(Chat):
 
 
 Made = TypeVar("Made", bound=Translated)
+_Count = Callable[[Services, Json], int]
 
 
 class Api(NamedTuple):
@@ -96,7 +100,7 @@ class Api(NamedTuple):
 
         return read
 
-    async def count(self, request: Request, services: Services, count_chat: Callable[[Services, Json], int]) -> int:
+    async def count_tokens(self, request: Request, services: Services, count_chat: _Count) -> int:
         def count(services: Services, body: Json) -> int:
             fields, _ = self.translate(body)
             with self._own_names(body):
@@ -110,7 +114,7 @@ class Api(NamedTuple):
         try:
             yield
         except InvalidRequest as error:
-            if error.field not in self.names or error.field in body:
+            if error.field is None or error.field not in self.names or error.field in body:
                 raise
             name, (place, _, reason) = self.names[error.field], error.message.partition(": ")
             raise type(error)(f"{name}: {reason if place.startswith(error.field) else error}", name) from None
@@ -148,4 +152,4 @@ async def messages(request: Request, services: Context) -> Response:
 @takes(MessagesBody)
 async def count_message_tokens(request: Request, services: Context) -> Response:
     """Return the `input_tokens` of a request to the Messages API."""
-    return reply({"input_tokens": await MESSAGES.count(request, services, _count_chat)})
+    return reply({"input_tokens": await MESSAGES.count_tokens(request, services, _count_chat)})

@@ -14,8 +14,8 @@ from orchestrator.api.translators.request import (
     TranslatedBody,
     items,
     named_tool,
-    refuse,
-    refuse_item,
+    refusal,
+    unreadable,
 )
 
 NAMES = {"stop": "stop_sequences", "response_format": "output_config", "reasoning_effort": "output_config"}
@@ -102,7 +102,7 @@ def _check_edits(management: Json) -> None:
             case {"type": str(kind), "keep": "all" | {"type": "all"}} if kind.startswith("clear_thinking"):
                 pass
             case _:
-                refuse_item(edit, place, {"clear_thinking_20251015": 'keep to be "all"'})
+                raise unreadable(edit, place, {"clear_thinking_20251015": 'keep to be "all"'})
 
 
 def _tool_choice(choice: _ToolChoice | None) -> Json:
@@ -125,12 +125,12 @@ class _Conversation:
         if text := "\n".join(text for text in system if not text.startswith(_BILLING)):
             self.history.add("system", text)
         if not asked.messages:
-            refuse("messages", "at least one is needed")
+            raise refusal("messages", "at least one is needed")
         for message, place in items(asked.messages, "messages"):
             self._add_message(message, place)
         self.history.end_reply()
         if not self.history.messages:
-            refuse("messages", "at least one needs content")
+            raise refusal("messages", "at least one needs content")
 
     def _add_tool(self, tool: Any, place: str, is_listed: bool) -> str:
         match tool:
@@ -141,8 +141,8 @@ class _Conversation:
                 self.tools.add(name, tool, schema, is_listed=is_listed and not tool.get("defer_loading"))
                 return name
             case dict() if tool.get("type") is None:
-                refuse(place, "a tool needs a name and an input_schema")
-        refuse_item(tool, place, {"custom": "a name and an input_schema"})
+                raise refusal(place, "a tool needs a name and an input_schema")
+        raise unreadable(tool, place, {"custom": "a name and an input_schema"})
 
     def _add_message(self, message: Any, place: str) -> None:
         match message:
@@ -159,7 +159,7 @@ class _Conversation:
                 if isinstance(config := message.get("output_config"), dict):
                     self.effort = config.get("effort") or self.effort
             case _:
-                refuse(place, "a message needs content, and the role user, assistant or system")
+                raise refusal(place, "a message needs content, and the role user, assistant or system")
 
     def _add_to_reply(self, block: Any, place: str) -> None:
         match block:
@@ -209,4 +209,4 @@ class _Conversation:
         match block:
             case {"type": "text", "text": str(text)}:
                 return text
-        refuse_item(block, place, supported)
+        raise unreadable(block, place, supported)

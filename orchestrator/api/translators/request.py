@@ -3,7 +3,7 @@
 import json
 import uuid
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 from pydantic import SkipValidation
 from pydantic_core import to_json
@@ -107,7 +107,7 @@ class Tools:
 
     def describe(self, name: str, place: str) -> str:
         if name not in self._callable:
-            refuse(place, f"{name[:200]!r} is not among the tools")
+            raise refusal(place, f"{name[:200]!r} is not among the tools")
         return json.dumps(self._callable[name], ensure_ascii=False)
 
     def fields(self, body: Json) -> Json:
@@ -126,20 +126,20 @@ def named_tool(name: str) -> Json:
 def items(given: object, place: str) -> Iterator[tuple[Any, str]]:
     """Yield each item of a list, and its place."""
     if not isinstance(given, list):
-        refuse(place, "must be a list")
+        raise refusal(place, "must be a list")
     for index, item in enumerate(given):
         yield item, f"{place}[{index}]"
 
 
-def refuse(place: str, reason: str) -> NoReturn:
-    raise InvalidRequest(f"{place}: {reason}", place.partition("[")[0].partition(".")[0])
+def refusal(place: str, reason: str) -> InvalidRequest:
+    return InvalidRequest(f"{place}: {reason}", place.partition("[")[0].partition(".")[0])
 
 
-def refuse_item(item: object, place: str, needs: Mapping[str, str]) -> NoReturn:
-    """Refuse an item that could not be read. `needs` says what each supported type must have."""
+def unreadable(item: object, place: str, needs: Mapping[str, str]) -> InvalidRequest:
+    """Say why an item could not be read. `needs` says what each supported type must have."""
     kind = item.get("type") if isinstance(item, dict) else None
     if not isinstance(kind, str):
-        refuse(place, f"must be an object whose type is one of {', '.join(needs)}")
+        return refusal(place, f"must be an object whose type is one of {', '.join(needs)}")
     if kind in needs:
-        refuse(place, f"the type {kind!r} needs {needs[kind]}")
-    refuse(place, f"the type {kind[:200]!r} is not supported; this takes {', '.join(needs)}")
+        return refusal(place, f"the type {kind!r} needs {needs[kind]}")
+    return refusal(place, f"the type {kind[:200]!r} is not supported; this takes {', '.join(needs)}")

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import Field, SkipValidation
 
 from orchestrator.api.http.bodies import Fields, Json
-from orchestrator.api.translators.request import History, OtherFields, TranslatedBody, items, refuse, refuse_item
+from orchestrator.api.translators.request import History, OtherFields, TranslatedBody, items, refusal, unreadable
 from orchestrator.api.translators.responses_reply import OWN_REASONING, ResponsesReply
 from orchestrator.api.translators.responses_tools import (
     SEARCH,
@@ -79,7 +79,9 @@ OTHERS = OtherFields(
     },
     unsupported={
         **dict.fromkeys(("conversation", "messages", "moderation", "previous_response_id", "prompt"), ()),
-        **{"background": (False,), "context_management": ([],), "truncation": ("disabled",)},
+        "background": (False,),
+        "context_management": ([],),
+        "truncation": ("disabled",),
     },
 )
 
@@ -117,7 +119,7 @@ def _texts(content: object, place: str) -> list[str]:
             case {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)
             case _:
-                refuse_item(part, inner, _PARTS)
+                raise unreadable(part, inner, _PARTS)
     return texts
 
 
@@ -130,7 +132,7 @@ def _reasoning(item: Json, place: str) -> str:
         return opaque.removeprefix(OWN_REASONING)
     text = "\n\n".join(_texts(item.get("summary") or [], f"{place}.summary"))
     if opaque and not text:
-        refuse(place, "encrypted_content from another server cannot be read; leave the item out")
+        raise refusal(place, "encrypted_content from another server cannot be read; leave the item out")
     return text
 
 
@@ -177,7 +179,7 @@ class _Conversation:
                 else:
                     self.tools.read(tools, f"{place}.tools")
             case _:
-                refuse_item({"type": "message"} | item if isinstance(item, dict) else item, place, _ITEMS)
+                raise unreadable({"type": "message"} | item if isinstance(item, dict) else item, place, _ITEMS)
 
     def _load(self, tools: object, place: str) -> str:
         names = self.tools.read(tools, f"{place}.tools", is_listed=False)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from orchestrator.api.http.bodies import Json
 from orchestrator.api.translators.reply import as_written
-from orchestrator.api.translators.request import Tools, items, named_tool, refuse, refuse_item
+from orchestrator.api.translators.request import Tools, items, named_tool, refusal, unreadable
 
 if TYPE_CHECKING:
     from openai.types.responses import ResponseCustomToolCallParam, ResponseFunctionToolCallParam
@@ -61,7 +61,7 @@ class ResponsesTools(Tools):
             case {"type": "tool_search", "execution": "client"}:
                 name, parameters = SEARCH, tool.get("parameters")
             case _:
-                refuse_item(tool, place, _TOOLS)
+                raise unreadable(tool, place, _TOOLS)
         notes.append(tool.get("description"))
         if isinstance(grammar := tool.get("format"), dict) and grammar.get("definition"):
             notes.append(f"The input follows this {grammar.get('syntax')} grammar:\n{grammar['definition']}")
@@ -79,7 +79,7 @@ def tool_choice(choice: Any) -> object:
         case {"type": "allowed_tools", "mode": mode, "tools": list(tools)}:
             return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(map(_chosen, tools))}}
         case str():
-            refuse("tool_choice", 'must be "none", "auto", "required" or an object')
+            raise refusal("tool_choice", 'must be "none", "auto", "required" or an object')
     return _chosen(choice)
 
 
@@ -87,7 +87,9 @@ def _chosen(tool: Any) -> Json:
     match tool:
         case {"type": "function" | "custom", "name": str(name)}:
             return named_tool(function_name(name, tool.get("namespace")))
-    refuse_item(tool, "tool_choice", {"function": "a name", "custom": "a name", "allowed_tools": "a mode and tools"})
+    raise unreadable(
+        tool, "tool_choice", {"function": "a name", "custom": "a name", "allowed_tools": "a mode and tools"}
+    )
 
 
 def call_item(origin: Origin, call_id: str, arguments: str) -> "Call":
