@@ -1,8 +1,11 @@
-"""An agent that plays episodes through the API, asks again after a fault, and notes what it was given."""
+"""An agent that plays episodes through all three APIs, asks again after a fault, and notes what it was given."""
 
 import json
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import cycle
+from typing import NamedTuple
 
 import httpx
 
@@ -37,6 +40,42 @@ class Played:
     """The episode as it was read after the last reply, and as its end gave it."""
 
 
+def _read_chat(documents):
+    choices = [document["choices"][0] for document in documents]
+    return choices, [(choice.get("delta") or choice.get("message") or {}).get("content") or "" for choice in choices]
+
+
+def _read_response(documents):
+    if "output" in (last := documents[-1]):
+        return [last["choice"]], [part["text"] for item in last["output"] for part in item["content"]]
+    texts = [event["delta"] for event in documents if event["type"] == "response.output_text.delta"]
+    return [last["response"]["choice"]], texts
+
+
+def _read_message(documents):
+    if "content" in (last := documents[-1]):
+        return [last["choice"]], [block["text"] for block in last["content"]]
+    assert last["type"] == "message_stop"
+    texts = [event["delta"]["text"] for event in documents if event["type"] == "content_block_delta"]
+    return [documents[-2]["choice"]], texts
+
+
+class Api(NamedTuple):
+    path: str
+    history: str
+    limit: str
+    stop: str
+    read: Callable
+    """Gives the choices and the texts of a whole reply, or of a stream's events."""
+
+
+APIS = [
+    Api("/chat/completions", "messages", "max_tokens", "stop", _read_chat),
+    Api("/responses", "input", "max_output_tokens", "stop", _read_response),
+    Api("/messages", "messages", "max_tokens", "stop_sequences", _read_message),
+]
+
+
 class _AskAgain(Exception):
     pass
 
@@ -44,6 +83,7 @@ class _AskAgain(Exception):
 class Agent:
     def __init__(self, http, notes, stopping):
         self._http, self._notes, self._stopping = http, notes, stopping
+        self._apis = cycle(APIS)
 
     def play(self, chance):
         while not self._stopping.is_set():
@@ -60,10 +100,12 @@ class Agent:
         history, parent = [], None
         for number in range(chance.randint(2, 5)):
             messages = [*history, {"role": "user", "content": f"{episode['id'][:8]} {number}"}]
-            body = {"messages": messages, "logprobs": True, "return_token_ids": True, **constraint}
-            body |= {"max_tokens": chance.randint(1, 16), "stream": chance.random() < 0.5}
-            body |= {"stop": chance.choice([None, None, ["a", "e", "7"]])}
-            given = self._insist(self._turn, episode["base_url"] + "/chat/completions", body)
+            api = next(self._apis)
+            body = {api.history: messages, "logprobs": True, "return_token_ids": True, **constraint}
+            body |= {api.limit: chance.randint(1, 16), "stream": chance.random() < 0.5}
+            body |= {api.stop: chance.choice([None, None, ["a", "e", "7"]])}
+            given = self._insist(self._turn, api, episode["base_url"], body)
+            self._notes.counts[f"turns through {api.path}"] += 1
             given.parent = parent
             played.given.append(given)
             if self._stopping.is_set() or given.stop_reason == "stale":
@@ -87,14 +129,14 @@ class Agent:
     def _call(self, method, path, body=None):
         return _unless_error(self._http.request(method, path, json=body).json())
 
-    def _turn(self, url, body):
-        reply = self._http.post(url, json=body)
+    def _turn(self, api, base_url, body):
+        reply = self._http.post(base_url + api.path, json=body)
         if reply.headers["content-type"].startswith("text/event-stream"):
-            *frames, last = reply.text.removesuffix("\n\n").split("\n\n")
-            assert last == "data: [DONE]"
-            parts = [_unless_error(json.loads(frame.removeprefix("data: ")))["choices"][0] for frame in frames]
+            lines = [frame.partition("data: ")[2] for frame in reply.text.removesuffix("\n\n").split("\n\n")]
+            assert api.read is not _read_chat or lines.pop() == "[DONE]"
         else:
-            parts = _unless_error(reply.json())["choices"]
+            lines = [reply.text]
+        parts, texts = api.read([_unless_error(json.loads(line)) for line in lines])
         return Given(
             parts[0]["task_id"],
             parts[0]["prompt_token_ids"],
@@ -102,13 +144,16 @@ class Agent:
             [token["logprob"] for part in parts for token in part["logprobs"]["content"]],
             parts[-1]["finish_reason"],
             parts[-1]["stop_reason"],
-            "".join((part.get("delta") or part.get("message") or {}).get("content") or "" for part in parts),
+            "".join(texts),
         )
 
 
 def _unless_error(document):
     """A 500 is a rollout that was given up. The checker counts those from their records."""
     if error := document.get("error"):
-        assert error["code"] == 503 or (error["code"] == 500 and "have the cause" in error["message"]), error
+        is_unavailable = error.get("code") == 503 or error["type"] == "overloaded_error"
+        assert is_unavailable or (
+            error["type"] in ("server_error", "api_error") and "have the cause" in error["message"]
+        ), error
         raise _AskAgain
     return document

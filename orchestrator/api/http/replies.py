@@ -17,7 +17,14 @@ _NEVER_RETRY = {"x-should-retry": "false"}
 _NEEDS_KEY = {"WWW-Authenticate": "Bearer"}
 _HEADERS = {401: _NEEDS_KEY, 409: _NEVER_RETRY, 429: _RETRY_LATER, 500: _NEVER_RETRY, 503: _RETRY_LATER}
 _ERROR_TYPES = {404: "not_found_error", 429: "rate_limit_error"}
-_ANTHROPIC_TYPES = _ERROR_TYPES | {401: "authentication_error", 403: "permission_error", 413: "request_too_large"}
+_ANTHROPIC_TYPES = _ERROR_TYPES | {
+    401: "authentication_error",
+    403: "permission_error",
+    409: "conflict_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
 _MESSAGES_PATH = re.compile("/v1/messages(/|$)")
 
 

@@ -24,9 +24,9 @@ class Product(pydantic.BaseModel):
 
 
 @contextmanager
-def looping(qwen, with_faults):
+def looping(qwen, with_faults, says=LOOP):
     """Yield an episode's `base_url` and a tool. The faults come in the middle of the second turn."""
-    qwen.script(*LOOP)
+    qwen.script(*says)
     (episode, _), calls, faults = qwen.episode(), [], []
 
     def multiply(a: int, b: int) -> str:
@@ -40,7 +40,7 @@ def looping(qwen, with_faults):
     with ThreadPoolExecutor(1) as pool:
         yield episode["base_url"], multiply
     assert [fault.result() for fault in faults] == [None] * with_faults
-    assert qwen.said_in(episode) == LOOP and sorted(calls) == [(2, 3), (4, 5), (6, 20)]
+    assert qwen.said_in(episode) == says and sorted(calls) == [(2, 3), (4, 5), (6, 20)]
     text = qwen.client.decode(qwen.trajectory["token_ids"])
     assert all(f"<tool_response>\n{a * b}\n</tool_response>" in text for a, b in calls)
     second = qwen.trajectory["turns"][1]
@@ -56,11 +56,14 @@ def agents(monkeypatch):
     import agents
 
     agents.set_tracing_disabled(True)
+    monkeypatch.setattr("agents.models.openai_provider._http_client", None)  # It belongs to an earlier event loop.
     return agents
 
 
-@both_ways
-def test_the_agents_sdk_with_its_defaults(qwen, agents, monkeypatch, streamed):
+@pytest.mark.parametrize("streamed", [False, True], ids=["defaults", "streamed and reasoning"])
+def test_the_agents_sdk(qwen, agents, monkeypatch, streamed):
+    """With its default model, it asks for no reasoning."""
+
     async def run(agent):
         if not streamed:
             return await agents.Runner.run(agent, QUESTION)
@@ -68,9 +71,11 @@ def test_the_agents_sdk_with_its_defaults(qwen, agents, monkeypatch, streamed):
         assert "tool_called" in {getattr(event, "name", None) async for event in result.stream_events()}
         return result
 
-    with looping(qwen, with_faults=not streamed) as (base_url, multiply):
+    says = LOOP if streamed else [reply.partition("</think>\n\n")[2] for reply in LOOP]
+    with looping(qwen, with_faults=not streamed, says=says) as (base_url, multiply):
         monkeypatch.setenv("OPENAI_BASE_URL", base_url)
-        agent = agents.Agent(name="Calculator", instructions="Use the tool.", tools=[agents.function_tool(multiply)])
+        tools, model = [agents.function_tool(multiply)], "any" if streamed else None
+        agent = agents.Agent(name="Calculator", instructions="Use the tool.", tools=tools, model=model)
         assert asyncio.run(run(agent)).final_output == "It is 120."
 
 
