@@ -58,6 +58,7 @@ nav:
       - Restart a trainer: how-to/restart.md
       - Stock trainers: how-to/stock-trainers.md
       - Agents: how-to/agents.md
+      - Harnesses: how-to/harnesses.md
       - Tools: how-to/tools.md
       - Constrain the output: how-to/constraints.md
       - Files of prompts: how-to/prompt-files.md

@@ -23,6 +23,8 @@ NAMES = {"stop": "stop_sequences", "response_format": "output_config", "reasonin
 
 _BILLING = "x-anthropic-billing-header:"
 """Claude Code begins its system prompt with this block. It is not meant for the model, and may change each turn."""
+_LOADED = ["Tool loaded."]
+"""Claude Code adds this to a search's result. As the user's message, it would make Qwen3 drop the earlier reasoning."""
 _TEXT = {"text": "text"}
 _BLOCKS = {
     "user": _TEXT | {"tool_result": "tool_use_id"},
@@ -179,7 +181,9 @@ class _Conversation:
                     self.history.add_result(call_id, self._result(block, f"{inner}.content"))
                 case _:
                     texts.append(self._text(block, inner, _BLOCKS["user"]))
-        if texts or not content:
+        if texts == _LOADED and isinstance(content, list) and len(content) > 1:
+            self.history.messages[-1]["content"] += f"\n{texts[0]}"
+        elif texts or not content:
             self.history.add("user", "\n".join(texts))
 
     def _result(self, result: Json, place: str) -> str:

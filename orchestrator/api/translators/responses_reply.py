@@ -29,11 +29,11 @@ _STREAMED_CALLS = {
 
 
 class ResponsesReply(Reply):
-    def __init__(self, echoed: Json, origins: Mapping[str, Origin], encrypts: bool) -> None:
+    def __init__(self, echoed: Json, origins: Mapping[str, Origin]) -> None:
         super().__init__()
         # As bytes, the tools take little room while the request waits, and no time on the event loop.
         self._echoed = {name: to_json(value, inf_nan_mode="null") for name, value in echoed.items()}
-        self._origins, self._encrypts = origins, encrypts
+        self._origins = origins
         self._numbers = count()
 
     def __sizeof__(self) -> int:
@@ -59,7 +59,7 @@ class ResponsesReply(Reply):
         item = self._text_item(field, text)
         (part,) = item["content"]
         if field == "reasoning":
-            item |= {"encrypted_content": OWN_REASONING + text} if self._encrypts else {}
+            item["encrypted_content"] = OWN_REASONING + text
             yield self._text_event(field, "reasoning_text.done", text=text)
         else:
             logprobs = self.ending_of_sample and self.ending_of_sample.choice["logprobs"]

@@ -63,7 +63,7 @@ class ResponsesBody(TranslatedBody):
     text: _Text | None = None
     """Its `format` asks for JSON."""
     include: list[str] = Field(default_factory=list)
-    """This may ask for `message.output_text.logprobs` and `reasoning.encrypted_content`."""
+    """This may ask for `message.output_text.logprobs`. Reasoning always has its `encrypted_content`."""
     top_logprobs: int | None = None
     """The number of top log-probabilities for each token."""
     metadata: Json | None = None
@@ -104,7 +104,7 @@ def translate(body: Json) -> tuple[Json, ResponsesReply]:
     echoed |= {name: getattr(asked, name) for name in ("instructions", "max_output_tokens", "metadata", "top_logprobs")}
     echoed |= {"tools": asked.tools or [], "tool_choice": asked.tool_choice}
     echoed |= {"parallel_tool_calls": asked.parallel_tool_calls}
-    reply = ResponsesReply(echoed, chat.tools.origins, "reasoning.encrypted_content" in asked.include)
+    reply = ResponsesReply(echoed, chat.tools.origins)
     return OTHERS.chat_body(body, "resp", fields | chat.tools.fields(body)), reply
 
 

@@ -260,6 +260,7 @@ def test_the_deferred_tools_and_system_messages_that_claude_code_sends(qwen):
     history = [ASK, {"role": "system", "content": "It is Monday.", "output_config": {"effort": "low"}}]
     history += sent_back(MESSAGES, ask(qwen, MESSAGES, history, tools=[search], **fields))
     history[-1]["content"][0]["content"] = [{"type": "tool_reference", "tool_name": "add"}]
+    history[-1]["content"].append({"type": "text", "text": "Tool loaded."})
     history += sent_back(MESSAGES, ask(qwen, MESSAGES, history, tools=[search, deferred], **fields))
     history[-1]["content"][0]["is_error"] = True
     history += [
