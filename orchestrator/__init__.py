@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from orchestrator.client.handle import Handle
     from orchestrator.client.shapes import (
         ArchivedRollout,
+        EpisodeAddress,
+        EpisodeGroup,
         EpisodeResult,
         RolloutResult,
         SampleResult,
@@ -24,6 +26,8 @@ __all__ = [
     "ArchivedRollout",
     "Batch",
     "Client",
+    "EpisodeAddress",
+    "EpisodeGroup",
     "EpisodeResult",
     "Handle",
     "RolloutResult",

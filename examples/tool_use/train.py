@@ -3,8 +3,8 @@
 import json
 from collections import deque
 from collections.abc import Generator
-from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice, starmap
 from pathlib import Path
 
 import click
@@ -14,7 +14,7 @@ from examples.fleet import temporary_fleet
 from examples.grpo.loop import TRAINED_LAYERS, Attempt, Group, Grpo
 from examples.grpo.policy import Policy
 from examples.tool_use import stock
-from orchestrator import Client
+from orchestrator import Client, EpisodeAddress
 from orchestrator.checkpoints.hub import find_model
 from orchestrator.settings import DEFAULT_MODEL
 
@@ -26,8 +26,7 @@ class Trainer(Grpo[stock.Problem]):
         super().__init__(client, policy, *stock.split())
         self.http = DefaultHttpxClient(trust_env=False)  # All episodes share its connections, which skip any proxy.
 
-    def attempt(self, problem: stock.Problem, seed: int, split: str) -> Attempt:
-        episode = self.client.episode(tags={"split": split, "item": problem.item})
+    def attempt(self, problem: stock.Problem, episode: EpisodeAddress, seed: int, split: str) -> Attempt:
         agent = OpenAI(base_url=episode["base_url"], api_key="none", http_client=self.http)
         answer = stock.solve(agent, problem, seed)
         attempt = Attempt(self.client.end_episode(episode), stock.reward(problem, answer))
@@ -36,10 +35,12 @@ class Trainer(Grpo[stock.Problem]):
 
     def sample(self, problems: list[stock.Problem], n: int, seed: int, in_flight: int, split: str) -> Generator[Group]:
         with ThreadPoolExecutor(in_flight * n) as agents:
-            groups = (
-                [agents.submit(self.attempt, problem, seed + index * n + each, split) for each in range(n)]
-                for index, problem in enumerate(problems)
-            )
+
+            def begin(index: int, problem: stock.Problem) -> list[Future[Attempt]]:
+                group = self.client.episodes(n, tags={"split": split, "item": problem.item})
+                return [agents.submit(self.attempt, problem, one, seed + index, split) for one in group["episodes"]]
+
+            groups = starmap(begin, enumerate(problems))
             running = deque(islice(groups, in_flight))
             while running:
                 group = [attempt.result() for attempt in running.popleft()]

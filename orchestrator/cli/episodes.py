@@ -5,20 +5,29 @@ from typing import Any
 
 import click
 
-from orchestrator.cli.options import options_for, tags_option, with_settings
+from orchestrator.cli.options import describe, options_for, tags_option, with_settings
 from orchestrator.cli.remote import connect
 from orchestrator.protocol.episodes import NewEpisode
 from orchestrator.settings import ConnectionSettings
 
 
+def _as_object(_context: click.Context, _option: click.Parameter, given: str | None) -> object:
+    try:
+        return None if given is None else json.loads(given)
+    except ValueError as error:
+        raise click.BadParameter(f"it is not JSON: {error}") from None
+
+
 @click.command()
-@options_for(NewEpisode, "policy", "max_version_lag")
+@options_for(NewEpisode, "policy", "weight_version", "run", "max_version_lag")
+@click.option("-n", "--n", type=int, help=describe(NewEpisode.model_fields["n"]))
+@click.option("--sampling", metavar="JSON", callback=_as_object, help=describe(NewEpisode.model_fields["sampling"]))
 @tags_option
 @with_settings(ConnectionSettings)
-def episode(connection: ConnectionSettings, **arguments: Any) -> None:
-    """Begin an episode, and print its id and the base_url for an agent."""
+def episode(connection: ConnectionSettings, n: int | None, **options: Any) -> None:
+    """Begin an episode, and print its id and the base_url for an agent. With --n, begin and print a group."""
     with connect(connection) as client:
-        click.echo(json.dumps(client.episode(**arguments)))
+        click.echo(json.dumps(client.episode(**options) if n is None else client.episodes(n, **options)))
 
 
 @click.command("read-episode")

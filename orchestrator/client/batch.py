@@ -7,8 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from orchestrator.client.deferred import Deferred
 from orchestrator.client.shapes import EpisodeResult, RolloutResult, Trajectory
 from orchestrator.protocol.columns import BASIC, COLUMNS
+from orchestrator.protocol.masks import PackedMasks
+
+_LISTS = Sized, PackedMasks
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Batch:
     sampling_mask: NDArray[np.int32]
     """The ids of all the sampling masks, end to end: token after token, and row after row."""
     sampling_mask_counts: NDArray[np.int32]
-    """How many of those ids belong to each token. 0 outside the output, and in a sample without masks."""
+    """How many of those ids belong to each token. 0 outside the output, and in a sample or turn without masks."""
 
 
 class _Row(NamedTuple):
@@ -57,8 +61,15 @@ class _Row(NamedTuple):
 def _rows(index: int, given: Any) -> list[_Row]:
     if "samples" in given:
         return [_Row(index, given["prompt_token_ids"], sample, sample["finish_reason"]) for sample in given["samples"]]
-    trajectories = map(_without_unanswered, given.get("trajectories", [given]))
+    trajectories = map(_without_unanswered, map(_unlisted, given.get("trajectories", [given])))
     return [_Row(index, [], one, one["turns"][-1]["finish_reason"], one["loss_mask"]) for one in trajectories]
+
+
+def _unlisted(trajectory: Any) -> Any:
+    """Lists that nobody has read yet go into the batch without ever being made."""
+    if not isinstance(trajectory, Deferred):
+        return trajectory
+    return {name: trajectory.packed(name) for name in trajectory if name != "messages"}
 
 
 def _without_unanswered(trajectory: Any) -> Any:
@@ -77,8 +88,8 @@ def pad(results: Iterable[RolloutResult | Trajectory | EpisodeResult], pad_token
     outputs = [slice(len(row.prompt), len(row.prompt) + len(row.scored["token_ids"])) for row in rows]
     columns: dict[str, Any] = {}
     for name, column in COLUMNS.items():
-        having = (index for index, row in enumerate(rows) if name in BASIC or isinstance(row.scored.get(name), Sized))
-        columns |= column.padded([(index, outputs[index], rows[index].scored[name]) for index in having], shape)
+        having = (at for at, row in enumerate(rows) if name in BASIC or isinstance(row.scored.get(name), _LISTS))
+        columns |= column.padded([(at, outputs[at], rows[at].scored[name]) for at in having], shape)
     batch = Batch(
         token_ids=np.full(shape, pad_token_id, np.int64),
         attention_mask=np.zeros(shape, np.bool_),
@@ -92,7 +103,7 @@ def pad(results: Iterable[RolloutResult | Trajectory | EpisodeResult], pad_token
     )
     for row, (_, prompt, sample, _, has_loss) in enumerate(rows):
         start, end = outputs[row].start, outputs[row].stop
-        batch.token_ids[row, :end] = prompt + sample["token_ids"]
+        batch.token_ids[row, :start], batch.token_ids[row, start:end] = prompt, sample["token_ids"]
         batch.attention_mask[row, :end] = True
         batch.loss_mask[row, start:end] = has_loss
         for span in sample["weight_versions"]:

@@ -1,24 +1,63 @@
 """Begins, reads and ends episodes. Their turns go through the API."""
 
+import uuid
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
+from pydantic_core import from_json
 
-from orchestrator.client.shapes import EpisodeAddress, EpisodeResult
+from orchestrator.client.deferred import Deferred, Later
+from orchestrator.client.shapes import EpisodeAddress, EpisodeGroup, EpisodeResult
 from orchestrator.client.submitting import Submitter
+from orchestrator.errors import InvalidRequest
 from orchestrator.protocol import trajectories
+from orchestrator.protocol.columns import ID
 from orchestrator.protocol.episodes import BASE_PATH, Episode, EpisodeSettings, NewEpisode, id_for, new_credential
+from orchestrator.protocol.policies import Policy
+from orchestrator.protocol.rollouts import Rollout
+
+_LISTED_AT_ONCE = 2**19
+"""An episode's result lists this many numbers beyond the episode's own ids. Further lists wait until they are read."""
 
 
-def begin(client: Submitter, api_url: str, fields: Mapping[str, Any]) -> EpisodeAddress:
+def begin(client: Submitter, api_url: str, fields: Mapping[str, Any]) -> EpisodeAddress | EpisodeGroup:
+    """Begin an episode, or with `n` a group."""
     asked = NewEpisode.parse(fields)
     _, policy = client.find_policy(asked.policy)
-    named = {"policy": (asked.policy or client.policy) if policy.id else None, "policy_id": policy.id}
-    credential = new_credential()
-    episode_id = id_for(credential)
-    client.episode_logs.create(episode_id, EpisodeSettings(**asked.model_dump() | named))
-    return {"id": episode_id, "base_url": api_url.rstrip("/") + BASE_PATH.format(episode_id=credential)}
+    _check_sampling(client, asked)
+    found = {
+        "policy": (asked.policy or client.policy) if policy.id else None,
+        "policy_id": policy.id,
+        "run": None if asked.weight_version is None else _run_of_pin(policy, asked),
+        "group": uuid.uuid4().hex if asked.n else None,
+    }
+    settings, addresses = EpisodeSettings(**asked.model_dump() | found), list[EpisodeAddress]()
+    for index in range(asked.n or 1):
+        credential = new_credential()
+        client.episode_logs.create(episode_id := id_for(credential), settings.model_copy(update={"index": index}))
+        addresses.append({"id": episode_id, "base_url": api_url.rstrip("/") + BASE_PATH.format(episode_id=credential)})
+    return {"group": settings.group, "episodes": addresses} if settings.group else addresses[0]
+
+
+def _check_sampling(client: Submitter, asked: NewEpisode) -> None:
+    """The trainer hears of a mistake, and not its agents. A turn lowers `max_tokens` to fit, and may truncate."""
+    left_to_turns = {"max_tokens": None, "return_sampling_mask": None}
+    try:
+        client.check(Rollout.parse(asked.sampling | left_to_turns | {"prompt_token_ids": [0]}))
+    except InvalidRequest as error:
+        raise InvalidRequest(f"sampling: {error.message}", "sampling") from None
+
+
+def _run_of_pin(policy: Policy, asked: NewEpisode) -> int:
+    """A later run may use the label again, and the episode must keep to these weights."""
+    for pin in policy.pins:
+        label, run = pin.version.name
+        if label == asked.weight_version and (not pin.superseded if asked.run is None else run == asked.run):
+            return run
+    message = f"weight_version: version {asked.weight_version!r} is not pinned; pin it first"
+    raise InvalidRequest(message, "weight_version")
 
 
 def id_of(episode: str | Mapping[str, Any]) -> str:
@@ -26,5 +65,35 @@ def id_of(episode: str | Mapping[str, Any]) -> str:
 
 
 def as_result(episode: Episode) -> EpisodeResult:
-    listed = [path.to_json(np.ndarray.tolist) for path in trajectories.paths(episode)]
-    return cast(EpisodeResult, trajectories.summary(episode) | {"trajectories": listed})
+    """Each branch repeats its context, so the lists of many would take far more memory than the episode does."""
+    room, listed, numbers = _LISTED_AT_ONCE + len(episode.ids.pool) // ID.itemsize, [], _Numbers()
+    for path in trajectories.paths(episode):
+        room -= path.size
+        unpack = _listed if room >= 0 else numbers.listed
+        later = {name: Later(partial(path.column, name), unpack) for name in path.names}
+        trajectory = Deferred(later | path.outline() | {"messages": Later(path.last.messages, from_json)})
+        listed.append(dict(trajectory) if room >= 0 else trajectory)
+    return cast(EpisodeResult, trajectories.summary(episode, from_json) | {"trajectories": listed})
+
+
+def _listed(values: Any) -> Any:
+    return values.tolist()
+
+
+class _Numbers:
+    """Makes lists that share one object for each id, and one for the log-probability of the context."""
+
+    def __init__(self) -> None:
+        self._ids = np.empty(0, object)
+
+    def listed(self, values: Any) -> Any:
+        if not isinstance(values, np.ndarray) or values.ndim > 1 or values.itemsize == 1:
+            return values.tolist()
+        if values.dtype == ID:
+            if len(self._ids) <= (largest := int(values.max())):
+                self._ids = np.arange(largest + 1).astype(object)
+            return self._ids[values].tolist()
+        objects, drawn = np.empty(len(values), object), np.flatnonzero(values)
+        objects.fill(0.0)
+        objects[drawn] = values[drawn]
+        return objects.tolist()

@@ -143,6 +143,31 @@ class EpisodeAddress(TypedDict):
     """The address for the agent's OpenAI client. It holds a secret that allows only this episode's turns."""
 
 
+class EpisodeOptions(TypedDict, total=False):
+    """What a trainer decides for every turn of an episode."""
+
+    policy: str | None
+    """The policy that draws the turns."""
+    sampling: Mapping[str, Any] | None
+    """Sampling fields, each of which wins over what the agent sends."""
+    weight_version: str | int | None
+    """A pinned version that draws the turns."""
+    run: int | None
+    """The run that made `weight_version`, if it is not the newest version with that label."""
+    max_version_lag: int | None
+    """It counts from the episode's first token. Beyond it, turns end as `abort`, `stale`."""
+    tags: Mapping[str, str] | None
+    """The archive finds the episode and its turns by these."""
+
+
+class EpisodeGroup(TypedDict):
+    """New episodes for one task, which are compared as a rollout's samples are."""
+
+    group: str
+    """The group's id."""
+    episodes: list[EpisodeAddress]
+
+
 class TurnResult(TypedDict):
     """One turn of a trajectory."""
 
@@ -156,6 +181,8 @@ class TurnResult(TypedDict):
     """As in a sample."""
     task_id: str
     """The id of its rollout."""
+    sampling: dict[str, Any] | None
+    """The sampling fields that drew it, with its `seed` and `logprobs_mode`. An earlier release's turn has none."""
 
 
 class Trajectory(TypedDict):
@@ -167,6 +194,10 @@ class Trajectory(TypedDict):
     """1 on the tokens that its turns drew. A token has its loss in one trajectory, or in none if it is unanswered."""
     logprobs: list[float]
     """Each drawn token's log-probability, and 0 elsewhere."""
+    sampling_mask: NotRequired[list[list[int]]]
+    """For each token, the ids that could have been drawn. It is empty outside the turns that kept masks."""
+    messages: list[dict[str, Any]]
+    """The chat that its last turn was sent, and that turn's reply."""
     weight_versions: list[Span]
     """Spans over the drawn tokens."""
     turns: list[TurnResult]
@@ -181,12 +212,22 @@ class Trajectory(TypedDict):
 
 
 class EpisodeResult(TypedDict):
-    """An episode's trajectories, with the `id`, `policy`, `tags` and `max_version_lag` that it began with."""
+    """An episode's trajectories, with its `id` and the options that it began with."""
 
     id: str
     policy: str | None
     tags: dict[str, str]
     max_version_lag: int | None
+    sampling: dict[str, Any]
+    weight_version: str | None
+    run: int | None
+    group: str | None
+    index: int
+    """Its place in its group."""
+    messages: list[dict[str, Any]]
+    """The chat of the latest answered turn, with its reply, in the form of chat completions."""
+    tools: list[dict[str, Any]] | None
+    """The tools of that turn."""
     running_turns: int
     """The number of turns that have not ended, and so are left out."""
     trajectories: list[Trajectory]

@@ -96,7 +96,7 @@ class Submitter:
             sender = self.runs.sender(task, getattr(checked, "policy", None))
         if sender is not None:
             headers[SENDER] = sender.model_dump(exclude_defaults=True)
-        options = {"kwargs": checked.model_dump(exclude_unset=True), "headers": headers}
+        options = {"kwargs": checked.keywords(), "headers": headers}
         # Celery looks for the calling task on the thread that sends, which may not be this one.
         if parent := self.celery.current_worker_task:
             options |= {"parent_id": parent.request.id, "root_id": parent.request.root_id or parent.request.id}

@@ -16,6 +16,8 @@ from orchestrator.client.publishing import Api, Publisher, Weights
 from orchestrator.client.shapes import (
     ArchivedRollout,
     EpisodeAddress,
+    EpisodeGroup,
+    EpisodeOptions,
     EpisodeResult,
     RolloutFilters,
     RolloutResult,
@@ -153,17 +155,18 @@ class Client(TaskClient):
         keywords = rollout.model_dump(exclude_unset=True)
         return self.celery.signature(GENERATE, kwargs=keywords, immutable=True, queue=ROLLOUTS)
 
-    def episode(
-        self, *, policy: str | None = None, tags: Mapping[str, str] | None = None, max_version_lag: int | None = None
-    ) -> EpisodeAddress:
+    def episode(self, **options: Unpack[EpisodeOptions]) -> EpisodeAddress:
         """Begin an episode, which keeps the exact tokens of an agent's turns. Give the agent its `base_url`.
 
-        `policy` draws every turn, and each turn has `tags` in the archive. `max_version_lag` counts from the episode's
-        first token; beyond it, turns end as `abort`, `stale`. Raises `Unavailable` if there is no `api_url` and no API
-        on this host, and `Overloaded` beyond `--max-episodes`.
+        Raises `Unavailable` if there is no `api_url` and no API on this host, and `Overloaded` beyond `--max-episodes`.
         """
-        url = self._find_api("an episode")
-        return episodes.begin(self, url, {"policy": policy, "tags": tags, "max_version_lag": max_version_lag})
+        if "n" in options:
+            raise InvalidRequest("n: begin a group with episodes(n)", "n")
+        return cast(EpisodeAddress, episodes.begin(self, self._find_api("an episode"), options))
+
+    def episodes(self, n: int, **options: Unpack[EpisodeOptions]) -> EpisodeGroup:
+        """Begin a group of `n` episodes with the same options. A `seed` gives each its own random numbers."""
+        return cast(EpisodeGroup, episodes.begin(self, self._find_api("an episode"), {**options, "n": n or 0}))
 
     def read_episode(self, episode: str | EpisodeAddress) -> EpisodeResult:
         """Return the trajectories of the turns that have ended so far. Raises `NotFound` after `--episode-ttl`."""
@@ -314,5 +317,6 @@ class AsyncCalls(AsyncRollouts):
         self.status = on_a_thread(client.status)
         self.record_scores = on_a_thread(client.record_scores)
         self.episode = on_a_thread(client.episode)
+        self.episodes = on_a_thread(client.episodes)
         self.read_episode = on_a_thread(client.read_episode)
         self.end_episode = on_a_thread(client.end_episode)

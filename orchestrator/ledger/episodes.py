@@ -15,7 +15,7 @@ from orchestrator.protocol.episodes import Answer, Asked, Drawn, Episode, Episod
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.tokens import Segment
 
-_CACHE_BYTES = 2**28
+_CACHE_BYTES = 2**30
 _EPISODE_ID = re.compile(r"[0-9a-f]{32}")
 _REFUSALS: dict[str, tuple[type[RegattaError], str]] = {
     "unknown": (NotFound, "no open episode has the id {!r}; one ends by itself after --episode-ttl"),

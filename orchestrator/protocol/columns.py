@@ -60,6 +60,13 @@ class Column:
     def join(self, parts: Sequence[Any]) -> Any:
         return np.concatenate(parts)
 
+    def spread(self, parts: Sequence[tuple[int, Any]], length: int) -> Any:
+        """Return a trajectory's values, from those of its turns. Each part has the position at which it starts."""
+        values = np.full((length, *parts[0][1].shape[1:]), self.blank, self.dtype)
+        for start, part in parts:
+            values[start : start + len(part)] = part
+        return values
+
     def to_json(self, values: Any) -> object:
         """Return a list for `json_pieces.encode`, in which NaN becomes `null`."""
         if values.size <= json_pieces.PIECE_ITEMS:
@@ -155,6 +162,10 @@ class _SamplingMasks(Column):
     def join(self, parts: Sequence[PackedMasks]) -> PackedMasks:
         return PackedMasks.join(parts)
 
+    def spread(self, parts: Sequence[tuple[int, PackedMasks]], length: int) -> PackedMasks:
+        cells = super().spread([(start, self.to_cells(masks)) for start, masks in parts], length)
+        return PackedMasks.of_sizes(cells["count"], cells["size"], np.concatenate([masks.words for _, masks in parts]))
+
     def to_json(self, values: PackedMasks) -> object:
         return json_pieces.ragged_array(values.counts, lambda rows: values[rows].unpack())
 
@@ -166,18 +177,20 @@ class _SamplingMasks(Column):
         return PackedMasks.pack(ids, bounds)
 
     def padded(self, placed: Placed, shape: tuple[int, int]) -> dict[str, np.ndarray]:
-        counts = np.zeros(shape, np.int32)
+        counts, ids = np.zeros(shape, np.int32), [np.empty(0, np.int32)]
         for row, positions, masks in placed:
-            counts[row, positions] = list(map(len, masks)) or 0
-        ids = np.fromiter(chain.from_iterable(mask for _, _, masks in placed for mask in masks), np.int32)
-        return {self.name: ids, f"{self.name}_counts": counts}
+            if isinstance(masks, PackedMasks):
+                counts[row, positions] = masks.counts
+                ids += masks.take(np.flatnonzero(masks.counts)).unpack()
+            else:
+                counts[row, positions] = list(map(len, masks)) or 0
+                ids.append(np.fromiter(chain.from_iterable(masks), np.int32))
+        return {self.name: np.concatenate(ids, dtype=np.int32, casting="unsafe"), f"{self.name}_counts": counts}
 
 
 _PLACE, _MASK_SIZE = np.dtype([("token_id", ID), ("logprob", LOGPROB)]), np.dtype([("count", "<u4"), ("size", "<u4")])
 TOP = _TopLogprobs("top_logprobs", _PLACE, axes=1, asked_by="logprobs", in_trajectories=False)
-MASKS = _SamplingMasks(
-    "sampling_mask", _MASK_SIZE, asked_by="return_sampling_mask", is_always_listed=False, in_trajectories=False
-)
+MASKS = _SamplingMasks("sampling_mask", _MASK_SIZE, asked_by="return_sampling_mask", is_always_listed=False)
 COLUMNS: dict[str, Column] = {
     column.name: column
     for column in (

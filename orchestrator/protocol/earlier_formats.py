@@ -93,7 +93,7 @@ def unfolded(rollout: Rollout) -> tuple[Rollout, list[int]]:
     if not isinstance(rollout, _FoldedRollout):
         return rollout, []
     prompt, output = rollout.prompt_token_ids[: -rollout.drawn], rollout.prompt_token_ids[-rollout.drawn :]
-    return Rollout.parse(rollout.model_dump(exclude={"drawn"}) | {"prompt_token_ids": prompt}), output
+    return Rollout.parse(rollout.model_dump(exclude={"drawn"}) | {"prompt_token_ids": prompt}), output.tolist()
 
 
 def sample_index(number: Any, n: int) -> Any:

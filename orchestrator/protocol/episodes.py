@@ -198,6 +198,14 @@ class Turn:
     drawn: Drawn | None = None
     answer: Answer | None = None
 
+    @property
+    def is_closed(self) -> bool:
+        """Whether the model drew an end token: its own, the template's, or a special one that the request named."""
+        if self.drawn is None or self.drawn.stop_token is None:
+            return False
+        is_special = self.answer is not None and not self.answer.stop
+        return self.drawn.stop_reason is None or is_special or self.drawn.stop_token in self.opening.closing[:1]
+
     def token_ids(self) -> np.ndarray:
         """Return the whole prompt, and then the drawn ids."""
         return np.frombuffer(self.ids.read(), ID)
@@ -232,7 +240,10 @@ class Episode:
 
     def __init__(self, episode_id: str, settings: EpisodeSettings) -> None:
         self.id, self.settings = episode_id, settings
+        self.position = 0, b""
+        """The number of entries so far, and the last one."""
         self.entries: list[bytes] = []
+        """The log, if it was given whole. An API holds thousands of open episodes, and those go without."""
         self.turns: dict[str, Turn] = {}
         """In the order of their acceptance."""
         self.answered: dict[str, list[Turn]] = {}
@@ -253,13 +264,8 @@ class Episode:
     def of(cls, episode_id: str, settings: str | bytes, entries: list[bytes]) -> Self:
         episode = cls(episode_id, EpisodeSettings.model_validate_json(settings))
         episode.feed(0, entries)
+        episode.entries = entries
         return episode
-
-    @property
-    def position(self) -> tuple[int, bytes]:
-        """The number of entries so far, and the last one."""
-        count = len(self.entries)
-        return count, self.entries[count - 1] if count else b""
 
     def pack_opening(self, turn_id: str, opening: Opening, asked: Asked) -> bytes:
         """Leave out what the likeliest earlier turns have, wherever an edit of the history has moved it."""
@@ -276,10 +282,10 @@ class Episode:
     def feed(self, start: int, entries: list[bytes]) -> None:
         """Add a page of the log, which begins at index `start`. Another thread may have added some of it already."""
         with self.lock:
-            for entry in entries[len(self.entries) - start :]:
+            for entry in entries[self.position[0] - start :]:
                 self._add(entry)
-                self.entries.append(entry)
-                self.size += 2 * len(entry)  # The pools have a copy.
+                self.position = self.position[0] + 1, entry
+                self.size += len(entry)
 
     def _add(self, entry: bytes) -> None:
         start = _SIZE.size + _SIZE.unpack_from(entry)[0]

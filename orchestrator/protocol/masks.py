@@ -72,6 +72,14 @@ class PackedMasks:
         places = np.repeat(self.bounds[rows] - bounds[:-1], sizes) + np.arange(bounds[-1])
         return PackedMasks(self.counts[rows], bounds, self.words[places])
 
+    def tolist(self) -> list[list[int]]:
+        """Most of a trajectory's masks are empty, and those need no array."""
+        masks: list[list[int]] = [[] for _ in range(len(self.counts))]
+        rows = np.flatnonzero(self.counts)
+        for row, mask in zip(rows.tolist(), self.take(rows).unpack(), strict=True):
+            masks[row] = mask.tolist()
+        return masks
+
     def unpack(self) -> list[np.ndarray]:
         """The ids of each mask."""
         masks = [self.words[start:end] for start, end in pairwise(self.bounds.tolist())]

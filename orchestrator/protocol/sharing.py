@@ -81,6 +81,8 @@ class Rope(NamedTuple):
         """Return a longer rope, from the copies and the `rest` that they left. Only that joins the pool."""
         used, done, parts = len(self.pool), 0, [self.ranges]
         self.pool.extend(rest)
+        if not copies and len(self.ranges) == 1 and self.ranges[0, 1] == used:  # Most turns only append.
+            return self._replace(ranges=np.array([[self.ranges[0, 0], len(self.pool)]]))
         for at, base, start, end in copies:
             parts += [np.array([[used, used + at - done]]), bases[base].cut(start, end).ranges]
             used, done = used + at - done, at + end - start

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import orjson
 
 from orchestrator.protocol import json_pieces
-from orchestrator.protocol.columns import COLUMNS
+from orchestrator.protocol.columns import COLUMNS, ID
 from orchestrator.protocol.episodes import Branched, Drawn, Episode, Turn
+from orchestrator.protocol.masks import PackedMasks
 
 
 class Path(NamedTuple):
@@ -16,25 +18,67 @@ class Path(NamedTuple):
     turns: list[tuple[Turn, Drawn]]
     branched: Branched | None
 
-    def to_json(self, listed: Callable[[np.ndarray], object]) -> dict[str, Any]:
-        last, ending = self.turns[-1]
-        token_ids = last.token_ids().copy()
-        if ending.finish_reason != "abort" and not ending.is_closed(last.opening.closing):
-            token_ids = np.concatenate([token_ids, np.array(last.opening.closing, token_ids.dtype)])
-        columns = {"token_ids": token_ids, "loss_mask": np.zeros(len(token_ids), np.uint8)}
+    @property
+    def last(self) -> Turn:
+        return self.turns[-1][0]
+
+    @property
+    def closing(self) -> list[int]:
+        """The template's ids that end the last message, unless its turn drew them or was aborted."""
+        turn, drawn = self.turns[-1]
+        return [] if drawn.finish_reason == "abort" or turn.is_closed else turn.opening.closing
+
+    @property
+    def length(self) -> int:
+        return self.last.prompt_size + len(self.turns[-1][1].tokens) + len(self.closing)
+
+    @property
+    def size(self) -> int:
+        """The number of its tokens, and of the lists and ids in its sampling masks."""
+        ids = [int(drawn.tokens.masks.counts.sum()) for _, drawn in self.turns if drawn.tokens.masks]
+        return 2 * self.length + sum(ids) if ids else self.length
+
+    @property
+    def names(self) -> list[str]:
+        """Its lists that have an item for each token."""
+        return [
+            *(name for name in COLUMNS if any(name in drawn.tokens.columns for _, drawn in self.turns)),
+            "loss_mask",
+        ]
+
+    def column(self, name: str) -> Any:
+        if name == "token_ids":
+            return np.concatenate([self.last.token_ids(), np.array(self.closing, ID)])
+        if name == "loss_mask":
+            mask = np.zeros(self.length, np.uint8)
+            for turn, drawn in self.turns:
+                mask[turn.prompt_size :][: len(drawn.tokens)] = self.branched != "unanswered"
+            return mask
+        having = [
+            (turn.prompt_size, one.tokens.columns[name]) for turn, one in self.turns if name in one.tokens.columns
+        ]
+        return COLUMNS[name].spread(having, self.length)
+
+    def outline(self) -> dict[str, Any]:
+        """All of a trajectory but its tokens and its messages."""
         spans, turns = [], []
         for turn, drawn in self.turns:
             start, end = turn.prompt_size, turn.prompt_size + len(drawn.tokens)
-            columns["loss_mask"][start:end] = self.branched != "unanswered"
-            for name, values in drawn.tokens.columns.items():
-                if name not in columns:
-                    columns[name] = np.full((len(token_ids), *values.shape[1:]), COLUMNS[name].blank, values.dtype)
-                columns[name][start:end] = values
             spans += [one | {"start": start + one["start"], "end": start + one["end"]} for one in drawn.weight_versions]
             reasons = {"finish_reason": drawn.finish_reason, "stop_reason": drawn.stop_reason}
-            turns.append({"start": start, "end": end, **reasons, "task_id": turn.id})
-        lists = {name: listed(values) for name, values in columns.items()}
-        return lists | {"weight_versions": spans, "turns": turns, "branched": self.branched}
+            turns.append({"start": start, "end": end, **reasons, "task_id": turn.id, "sampling": turn.sampling()})
+        return {"weight_versions": spans, "turns": turns, "branched": self.branched}
+
+    def to_json(self, listed: Callable[[Any], object]) -> dict[str, Any]:
+        lists = {name: listed(self.column(name)) for name in self.names}
+        return lists | self.outline() | {"messages": orjson.Fragment(self.last.messages())}
+
+    def to_compact_json(self) -> dict[str, Any]:
+        """The ids are ranges of the episode's, and each turn has the other columns of the tokens that it drew."""
+        outline = self.outline()
+        for listed, (_, drawn) in zip(outline["turns"], self.turns, strict=True):
+            listed |= {name: drawn.tokens.to_json(name) for name in drawn.tokens.columns if name != "token_ids"}
+        return {"token_ranges": self.last.ids.ranges // ID.itemsize, "closing_token_ids": self.closing} | outline
 
 
 def paths(episode: Episode) -> list[Path]:
@@ -69,17 +113,31 @@ def paths(episode: Episode) -> list[Path]:
     return found
 
 
-def summary(episode: Episode) -> dict[str, Any]:
-    """The fields that come beside the trajectories."""
-    running = sum(turn.drawn is None for turn in episode.turns.values())
-    return {"id": episode.id, **episode.settings.model_dump(exclude={"policy_id"}), "running_turns": running}
+def summary(episode: Episode, parse: Callable[[bytes], object] = orjson.Fragment) -> dict[str, Any]:
+    """The fields that come beside the trajectories. The chat is that of the latest turn that the agent got."""
+    turns = list(episode.turns.values())
+    latest = next((turn for turn in reversed(turns) if turn.answer), turns[-1] if turns else None)
+    return {
+        "id": episode.id,
+        **episode.settings.model_dump(exclude={"policy_id", "n"}),
+        "running_turns": sum(turn.drawn is None for turn in turns),
+        "messages": parse(latest.messages()) if latest else [],
+        "tools": parse(latest.tools()) if latest else None,
+    }
 
 
-def document(episode: Episode) -> dict[str, Any]:
+def _in_pieces(values: Any) -> object:
+    if isinstance(values, PackedMasks):
+        return json_pieces.ragged_array(values.counts + 1, lambda rows: values[rows].tolist())
+    return json_pieces.array(len(values), values.__getitem__)
+
+
+def document(episode: Episode, compact: bool = False) -> dict[str, Any]:
     """An episode for `json_pieces.encode`. Trajectories repeat each other's context, so each is made as it is sent."""
     found = paths(episode)
 
     def render(rows: slice) -> object:
-        return [path.to_json(lambda column: json_pieces.array(len(column), column.__getitem__)) for path in found[rows]]
+        return [path.to_compact_json() if compact else path.to_json(_in_pieces) for path in found[rows]]
 
-    return summary(episode) | {"trajectories": json_pieces.array(len(found), render, json_pieces.PIECE_ITEMS)}
+    shared = {"token_ids": _in_pieces(np.frombuffer(bytes(episode.ids.pool), ID))} if compact else {}
+    return summary(episode) | shared | {"trajectories": json_pieces.array(len(found), render, json_pieces.PIECE_ITEMS)}

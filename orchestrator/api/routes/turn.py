@@ -2,12 +2,14 @@
 
 import asyncio
 import uuid
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 
 from pydantic_core import to_json
 from xxhash import xxh3_64_hexdigest
 
+from orchestrator.api.generation import places, turn_sampling
 from orchestrator.api.generation.deltas import Delta
 from orchestrator.api.generation.models import PIN_FIELDS
 from orchestrator.api.http.bodies import Json
@@ -15,7 +17,9 @@ from orchestrator.api.http.context import Services
 from orchestrator.api.routes.chat import Chat
 from orchestrator.client import Client
 from orchestrator.errors import Conflict, InvalidRequest, Unavailable
-from orchestrator.protocol.episodes import TURN_SAMPLING, Asked, EpisodeSettings
+from orchestrator.protocol.columns import MASKS
+from orchestrator.protocol.episodes import TURN_SAMPLING, Asked, Episode, EpisodeSettings
+from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.policies import DEFAULT
 from orchestrator.protocol.state import FleetState
 from orchestrator.text.model_text import ModelText, read_options
@@ -27,49 +31,71 @@ class Turn(Chat):
 
     always_parses = True
     _transcript: Transcript | None = None
+    _unopened: tuple[Episode, Asked] | None = None
+    """A turn lets go of these once it is in the episode's log, since thousands of turns may wait at once."""
     _closing: Future[None] | None = None
     is_closed = False
 
     def __init__(self, episode_id: str, is_trainer: bool, services: Services, body: Json) -> None:
-        self._services, self._episodes = services, services.client.episode_logs
-        self._episode = self._episodes.read_for_turn(episode_id)
+        self._services, self._episodes, self._episode_id = services, services.client.episode_logs, episode_id
+        episode = self._episodes.read_for_turn(episode_id)
+        self._unopened, settings = (episode, Asked()), episode.settings
         self._texts: list[str] = []
-        for field in () if is_trainer else PIN_FIELDS:
+        for field in () if is_trainer or settings.weight_version else PIN_FIELDS:
             if body.get(field) not in (None, ""):
                 raise InvalidRequest(f"{field}: only a caller with the trainer's access may choose the weights", field)
-        super().__init__(services, for_policy(services.client, self._episode.settings, body))
+        body = for_policy(services.client, settings, places.with_metadata(body))
+        super().__init__(services, turn_sampling.overridden(body, settings.sampling))
+        self._shows_masks = self.rollouts[0].return_sampling_mask and bool(body.get("return_sampling_mask"))
+        self.rollouts = [turn_sampling.for_episode(services.client, self.rollouts[0], settings)]
         if self._options.request_id and not is_trainer:
             # The agent's choice may be the name by which another rollout is aborted and scored.
             self.aliases = [uuid.uuid4().hex]
-        if self.rollouts[0].weight_version and self._episode.settings.max_version_lag is not None:
+        if self.rollouts[0].weight_version and settings.max_version_lag is not None:
             raise InvalidRequest("weight_version: the episode's max_version_lag cannot count a pin", "weight_version")
         if self.rollouts[0].n > 1:
             raise InvalidRequest("n: a turn has one sample; send several requests, which may run at once", "n")
         if self._transcript is None:
             raise InvalidRequest("prompt_token_ids: an episode makes the ids itself; send messages", "prompt_token_ids")
 
-    def prompt_ids(self, body: Json, text: ModelText) -> list[int]:
-        self._transcript = Transcript(text, body, self._episode)
-        self._chat = _asked(body)
+    def prompt_ids(self, body: Json, text: ModelText) -> Sequence[int]:
+        assert self._unopened
+        episode, _ = self._unopened
+        self._transcript = Transcript(text, body, episode)
+        self._unopened = episode, _asked(body)
         return self._transcript.prompt_ids
 
     def rollout_fields(self, body: Json) -> Json:
-        fields: Json = {"session_id": self._episode.id, "episode": self._episode.id}
+        assert self._unopened
+        episode, _ = self._unopened
+        fields: Json = {"session_id": episode.id, "episode": episode.id}
         if isinstance(own := body.get("tags") or {}, dict):  # The rollout's check refuses anything else.
-            fields["tags"] = own | self._episode.settings.tags
-        if (lag := self._episode.settings.max_version_lag) is not None:
+            fields["tags"] = own | episode.settings.tags
+        if (lag := episode.settings.max_version_lag) is not None:
             fields |= {
                 "max_version_lag": lag,
-                "continues": {"first_commit": self._episodes.first_commit(self._episode)},
+                "continues": {"first_commit": self._episodes.first_commit(episode)},
             }
         return fields
 
     def accepted(self) -> None:
-        assert self._transcript
-        rollout = self.rollouts[0].seeded(self.task_ids[0]).settled(self._services.client.snapshot().logprobs_mode)
-        sampling = rollout.model_dump_json(include=TURN_SAMPLING, exclude_defaults=True).encode()
-        asked = self._chat._replace(sampling=sampling)
-        self._episodes.open_turn(self._episode, self.task_ids[0], self._transcript.opening, asked)
+        assert self._transcript and self._unopened
+        (episode, asked), self._unopened = self._unopened, None
+        sampling = (
+            self.rollouts[0].seeded(self.task_ids[0]).model_dump_json(include=TURN_SAMPLING, exclude_defaults=True)
+        )
+        asked = asked._replace(sampling=sampling.encode())
+        self._episodes.open_turn(episode, self.task_ids[0], self._transcript.opening, asked)
+
+    def deltas(self, prompt: int, log: LogReader) -> Iterator[Delta]:
+        """Masks that the agent did not ask for are only for the trajectory."""
+        for delta in super().deltas(prompt, log):
+            if not self._shows_masks:
+                delta.tokens.columns.pop(MASKS.name, None)
+            yield delta
+
+    def choice(self, delta: Delta) -> Json:
+        return {name: value for name, value in super().choice(delta).items() if self._shows_masks or name != MASKS.name}
 
     async def before_sending(self, delta: Delta) -> None:
         """The episode has the turn before the agent sees its end, so the next turn finds it on any API process."""
@@ -86,12 +112,12 @@ class Turn(Chat):
             return
         await asyncio.gather(asyncio.wrap_future(self._closing), return_exceptions=True)
         with suppress(Unavailable):
-            await self._services.pools.submit.run(self._episodes.unanswer_turn, self._episode.id, self.task_ids[0])
+            await self._services.pools.submit.run(self._episodes.unanswer_turn, self._episode_id, self.task_ids[0])
 
     def _close(self, whole: Delta) -> None:
         assert self._transcript
         answer = self._transcript.answer(message := self.message(whole), whole.text, self._stop(whole))
-        self._episodes.close_turn(self._episode.id, self.task_ids[0], answer, to_json(message))
+        self._episodes.close_turn(self._episode_id, self.task_ids[0], answer, to_json(message))
 
 
 def count_tokens(episode_id: str, services: Services, body: Json) -> int:
@@ -126,4 +152,5 @@ def for_policy(client: Client, settings: EpisodeSettings, body: Json) -> Json:
             raise InvalidRequest(f"{field}: the episode is not for the policy {name!r}; begin one that is", field)
     if body.get("max_version_lag") is not None and settings.max_version_lag is not None:
         raise InvalidRequest("max_version_lag: the episode has its own", "max_version_lag")
-    return body | {"model": key, "policy": None, "lora_path": None}
+    pin = {field: getattr(settings, field) for field in PIN_FIELDS} if settings.weight_version else {}
+    return body | {"model": key, "policy": None, "lora_path": None} | pin

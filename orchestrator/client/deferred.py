@@ -1,0 +1,46 @@
+"""A dict whose large values are made when they are first read."""
+
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(slots=True)
+class Later:
+    packed: Callable[[], Any]
+    """Returns the value in a form that has no object for each item."""
+    unpack: Callable[[Any], Any]
+
+
+class Deferred(dict[str, Any]):
+    """`dict`'s own methods would hand out a `Later`, so those of a mapping replace them."""
+
+    def __getitem__(self, name: str) -> Any:
+        if isinstance(value := super().__getitem__(name), Later):
+            self[name] = value = value.unpack(value.packed())
+        return value
+
+    def __iter__(self) -> Iterator[str]:
+        """Only with this do `dict()`, `copy`, `|` and `**` read each value through `__getitem__`."""
+        return super().__iter__()
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+    def packed(self, name: str) -> Any:
+        """Return a value, packed if it has not been read yet."""
+        value = super().__getitem__(name)
+        return value.packed() if isinstance(value, Later) else value
+
+    get, items, values, __eq__ = Mapping.get, Mapping.items, Mapping.values, Mapping.__eq__  # type: ignore[assignment]
+    popitem, setdefault = MutableMapping.popitem, MutableMapping.setdefault
+
+    def pop(self, name: str, *default: Any) -> Any:
+        self.get(name)
+        return super().pop(name, *default)
