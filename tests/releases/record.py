@@ -71,9 +71,12 @@ def take_turn(http, path, messages, max_tokens):
 
 def begin_episode(stack, http):
     """Leaves an episode with one answered turn, and a second that is running."""
-    episode = http.post("/v1/episodes", json={"tags": {"task": "7"}}).json()
+    sampling = {"top_k": 3, "return_sampling_mask": True, "logprobs_mode": "raw_logprobs"}
+    episode = http.post("/v1/episodes", json={"tags": {"task": "7"}, "sampling": sampling, "n": 2}).json()["episodes"][
+        1
+    ]
     episode_id, path = episode["id"], episode["base_url"].removeprefix(str(http.base_url).rstrip("/"))
-    messages = [{"role": "user", "content": "One"}]
+    messages = [{"role": "user", "content": "One, which is long enough for the second turn to copy it from the first."}]
     messages += [take_turn(http, path, messages, 12)["message"], {"role": "user", "content": "Two"}]
     ThreadPoolExecutor(1).submit(take_turn, http, path, messages, TOKENS)
     until(lambda: stack.client.read_episode(episode_id)["running_turns"])

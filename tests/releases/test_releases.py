@@ -43,6 +43,15 @@ def read(release, name):
     return json.loads((release / name).read_text(), object_hook=unpack)
 
 
+def has_all(read_now, seen):
+    """Later releases add fields."""
+    if isinstance(seen, dict):
+        return all(has_all(read_now[name], value) for name, value in seen.items())
+    if isinstance(seen, list):
+        return len(read_now) == len(seen) and all(map(has_all, read_now, seen))
+    return read_now == seen
+
+
 def test_a_run_goes_on_from_its_redis_and_its_store(stack, release, tmp_path):
     client, seen = stack.client, read(release, "seen.json")
     for key, (kind, value) in read(release, "redis.json").items():
@@ -52,7 +61,7 @@ def test_a_run_goes_on_from_its_redis_and_its_store(stack, release, tmp_path):
             client.text()
     saved = samples_in(log_of(client, seen["begun"]), 2)
     stack.start()
-    assert "episode" not in seen or client.read_episode(seen["episode"]) == seen["episode"]
+    assert "episode" not in seen or has_all(client.read_episode(seen["episode"]), seen["episode"])
 
     assert client.status()["pause_mode"] == "keep"
     assert (client.versions(), client.operations()) == (seen["versions"], seen["operations"])
@@ -114,6 +123,7 @@ def check_that_the_episode_goes_on(stack, seen, versions):
     (before,), (main, unanswered) = episode["trajectories"], ended["trajectories"]
     assert main["token_ids"][: len(before["token_ids"])] == before["token_ids"]
     assert [turn["task_id"] for turn in main["turns"]] == [before["turns"][0]["task_id"], repeated["task_id"]]
+    assert ended["messages"] == [*seen["messages"], ended["messages"][-1]] == main["messages"]
     assert (unanswered["branched"], sum(unanswered["loss_mask"])) == ("unanswered", 0)
     assert [turn["end"] - turn["start"] for turn in unanswered["turns"]] == [TOKENS]
     assert labels(unanswered) == ["0", "step-1"]
