@@ -21,7 +21,7 @@ class RecordingEngine(SteeredEngine):
 
     def add(self, rollout_id, rollout, saved=(), lane=""):
         lengths = Counter({index: len(sample.token_ids) for index, sample in enumerate(saved)})
-        self._drawn[rollout_id] = None if rollout.rescore else rollout.prompt_token_ids, lengths, lane
+        self._drawn[rollout_id] = None if rollout.rescore else list(rollout.prompt_token_ids), lengths, lane
         if rollout.logprobs:
             self._long.add(rollout_id)
         super().add(rollout_id, rollout, saved, lane)

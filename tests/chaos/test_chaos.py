@@ -2,6 +2,7 @@ import copy
 
 import pytest
 
+from tests.chaos.agent import APIS
 from tests.chaos.archive import archive_problems
 from tests.chaos.checker import check, results_by_task
 from tests.chaos.run import FAULTS, run_chaos
@@ -21,6 +22,7 @@ def test_a_short_run_has_no_violation(history):
     assert figures["turns that went on from another"] > 0 and figures["constrained rollouts"] > 0
     assert figures["tasks of a stock Celery app"] > 0 and figures["diverged adapters refused"] > 0
     assert figures["rollouts archived"] > 0
+    assert all(figures[f"turns through {api.path}"] > 0 for api in APIS)
 
 
 def test_the_audit_of_an_honest_fleet_finds_no_bit_changed(history):

@@ -5,7 +5,7 @@ from tests.text.reference.cases import HERE
 from tests.tiny import write_tiny_model
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def _fleet(tmp_path_factory):
     folder = tmp_path_factory.mktemp("harnesses")
     models = [write_tiny_model(folder / str(seed), seed, max_position_embeddings=CONTEXT) for seed in range(2)]

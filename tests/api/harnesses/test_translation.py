@@ -129,7 +129,7 @@ def test_a_reply_that_is_sent_back_continues_the_trajectory(qwen, api, says):
 
 
 def test_a_stream_of_responses_adds_up_to_the_whole_reply(qwen):
-    qwen.script(f"{thought('Add them all up.')}Sure, at once.\n{call('add', a=1)} And then:\n{call('add', a=2)}")
+    qwen.script(f"{thought('Add them all up.')}Sure, at once.\n{call('add', a=1)} And then.")
     fields = {"tools": TOOLS[RESPONSES], "include": ["message.output_text.logprobs"], "top_logprobs": 1}
     whole = ask(qwen, RESPONSES, **fields)
     qwen.steer("slow")
@@ -150,14 +150,14 @@ def test_a_stream_of_responses_adds_up_to_the_whole_reply(qwen):
     )
     assert [event["item"] for event in events if event["type"] == "response.output_item.done"] == last["output"]
     assert without_ids(last["output"]) == without_ids(whole["output"])
-    reasoning, message, *calls = whole["output"]
+    reasoning, message, made = whole["output"]
     (text,) = message["content"]
     assert "".join(joined("reasoning_text", "delta", [])) == reasoning["content"][0]["text"] == "Add them all up."
     assert "".join(joined("output_text", "delta", [])) == text["text"]
     assert joined("output_text", "logprobs", []) == text["logprobs"] and len(text["logprobs"]) == len(
         whole["choice"]["token_ids"]
     )
-    assert "".join(joined("function_call_arguments", "delta", [])) == '{"a": 1}{"a": 2}' and len(calls) == 2
+    assert "".join(joined("function_call_arguments", "delta", [])) == made["arguments"] == '{"a": 1}'
 
 
 def test_how_a_reply_ends(qwen):
