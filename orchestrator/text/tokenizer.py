@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 import tokenizers
+from more_itertools import chunked
 
 from orchestrator.checkpoints.hub import read_base
 from orchestrator.errors import ContextFull, InvalidRequest
@@ -20,6 +21,7 @@ _PIECE, _OVERLAP = 2**16, 2**10
 _CUT_TOKENS = 16
 """This is more than a cut between two such pieces adds to their count."""
 _WINDOWS = 64
+_DECODED_AT_ONCE = 2**15
 _BLANKS = re.compile(r"\s{2,}")
 _SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"
 """SentencePiece writes a space as this character."""
@@ -105,7 +107,10 @@ class Tokenizer:
         It differs from their text alone: SentencePiece drops the space at the start of a document, and the first ids
         may complete a character that the prompt began.
         """
-        return self.stream(skip_special_tokens, prompt).finish(ids)
+        stream = self.stream(skip_special_tokens, prompt)
+        # The library holds the GIL while it decodes, so a long list goes in parts.
+        *parts, last = list(chunked(ids, _DECODED_AT_ONCE)) or [[]]
+        return "".join([*map(stream.extend, parts), stream.finish(last)])
 
     def showing(self, tokens: Iterable[str]) -> Self:
         """Return a tokenizer that decodes these tokens even where it skips the other special ones."""

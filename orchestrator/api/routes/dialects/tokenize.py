@@ -9,13 +9,15 @@ from orchestrator.api.generation import places
 from orchestrator.api.generation.bodies import Weights
 from orchestrator.api.generation.fields import check_count
 from orchestrator.api.generation.models import served_model
-from orchestrator.api.http.bodies import Json, parse_object, read_body
+from orchestrator.api.generation.request import reply_in_parts
+from orchestrator.api.http.bodies import Json, answer_in_pool
 from orchestrator.api.http.context import Context, Services
-from orchestrator.api.http.replies import reply
 from orchestrator.api.http.schemas import takes
 from orchestrator.errors import InvalidRequest
+from orchestrator.protocol import json_pieces
 from orchestrator.protocol.foreign_fields import refuse_unsupported
 from orchestrator.protocol.spelling import Place
+from orchestrator.protocol.token_ids import TokenIds
 from orchestrator.text.model_text import ChatOptions, ModelText
 from orchestrator.text.tokenizer import Tokenizer
 
@@ -53,23 +55,27 @@ def _tokenizer(text: ModelText) -> Tokenizer:
     return text.tokenizer
 
 
+def _names(tokenizer: Tokenizer, ids: TokenIds) -> object:
+    return json_pieces.array(len(ids), lambda rows: list(map(tokenizer.token_name, ids[rows])))
+
+
 def _tokenize(services: Services, body: Json) -> Json:
     _TOKENIZE.check(body)
     asked = _Tokenize.parse(body)
     served = served_model(services.client, asked)
-    tokenizer = _tokenizer(served.text)
+    tokenizer, text = _tokenizer(served.text), served.text.for_counting
     refuse_unsupported(body, places.FOREIGN)
     if (asked.prompt is None) == (asked.messages is None):
         raise InvalidRequest("prompt: give either a prompt or messages", "prompt")
     if asked.prompt is None:
-        batch = [served.text.read_chat(body)]
+        batch = [TokenIds("i", text.read_chat(body))]
     else:
         prompts = [asked.prompt] if isinstance(asked.prompt, str) else asked.prompt
         check_count(len(prompts), "prompt", services.settings.max_prompts)
-        batch = [tokenizer.encode(prompt, asked.add_special_tokens) for prompt in prompts]
+        batch = [TokenIds("i", text.encode(one, add_special_tokens=asked.add_special_tokens)) for one in prompts]
     columns: Json = {"tokens": batch, "count": list(map(len, batch))}
     if asked.return_token_strs:
-        columns["token_strs"] = [list(map(tokenizer.token_name, ids)) for ids in batch]
+        columns["token_strs"] = [_names(tokenizer, ids) for ids in batch]
     if not isinstance(asked.prompt, list):
         columns = {name: column[0] for name, column in columns.items()}
     return {"token_strs": None, "max_model_len": served.max_model_len} | columns
@@ -99,8 +105,7 @@ def _detokenize(services: Services, body: Json) -> Json:
 @takes(_Tokenize)
 async def tokenize(request: Request, services: Context) -> Response:
     """Turn text or a chat into `{tokens, count, max_model_len, token_strs}`."""
-    body = await read_body(request, services)
-    return await services.pools.submit.run(lambda: reply(_tokenize(services, parse_object(body))))
+    return await reply_in_parts(services, await answer_in_pool(request, services, _tokenize))
 
 
 @router.post("/detokenize")
@@ -108,5 +113,4 @@ async def tokenize(request: Request, services: Context) -> Response:
 @takes(_Detokenize)
 async def detokenize(request: Request, services: Context) -> Response:
     """Turn token ids into text, as both `prompt` and `text`."""
-    body = await read_body(request, services)
-    return await services.pools.submit.run(lambda: reply(_detokenize(services, parse_object(body))))
+    return await reply_in_parts(services, await answer_in_pool(request, services, _detokenize))
