@@ -15,6 +15,7 @@ from orchestrator.api.translators.request import (
     items,
     named_tool,
     refusal,
+    text_or_parts,
     unreadable,
 )
 
@@ -188,7 +189,7 @@ class _Conversation:
 
     def _result(self, result: Json, place: str) -> str:
         texts = []
-        for block, inner in _blocks(result.get("content") or [], place):
+        for block, inner in _blocks(text_or_parts(result.get("content")), place):
             match block:
                 case {"type": "tool_reference", "tool_name": str(name)}:
                     texts.append(self.tools.describe(name, inner))

@@ -119,6 +119,13 @@ class Tools:
         return fields
 
 
+def text_or_parts(result: object) -> object:
+    """A tool's result that is neither, such as an object, becomes JSON text."""
+    if result is None or isinstance(result, str | list):
+        return result or ""
+    return json.dumps(result, ensure_ascii=False)
+
+
 def named_tool(name: str) -> Json:
     return {"type": "function", "function": {"name": name}}
 

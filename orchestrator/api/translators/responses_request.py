@@ -5,7 +5,15 @@ from typing import Any
 from pydantic import Field, SkipValidation
 
 from orchestrator.api.http.bodies import Fields, Json
-from orchestrator.api.translators.request import History, OtherFields, TranslatedBody, items, refusal, unreadable
+from orchestrator.api.translators.request import (
+    History,
+    OtherFields,
+    TranslatedBody,
+    items,
+    refusal,
+    text_or_parts,
+    unreadable,
+)
 from orchestrator.api.translators.responses_reply import OWN_REASONING, ResponsesReply
 from orchestrator.api.translators.responses_tools import (
     SEARCH,
@@ -162,7 +170,7 @@ class _Conversation:
             case {"type": "function_call", "call_id": str(call_id), "name": str(name), "arguments": str(arguments)}:
                 history.add_call(call_id, function_name(name, item.get("namespace")), arguments)
             case {"type": "function_call_output" | "custom_tool_call_output", "call_id": str(call_id), "output": given}:
-                history.add_result(call_id, "\n".join(_texts(given, f"{place}.output")))
+                history.add_result(call_id, "\n".join(_texts(text_or_parts(given), f"{place}.output")))
             case {"type": "reasoning"}:
                 if history.reply_has("content", "tool_calls"):
                     history.end_reply()

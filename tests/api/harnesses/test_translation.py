@@ -276,6 +276,14 @@ def user(*blocks):
     return [{"role": "user", "content": list(blocks)}]
 
 
+@pytest.mark.parametrize("result", [{"hour": 1742}, 0, False])
+def test_a_result_that_is_not_text_reaches_the_prompt_as_json(qwen, result):
+    item = {"type": "function_call_output", "call_id": "a", "output": result}
+    block = {"type": "tool_result", "tool_use_id": "a", "content": result}
+    for api, history in ((RESPONSES, [item]), (MESSAGES, user(block))):
+        assert f"<tool_response>\n{json.dumps(result)}\n" in prompt_of(qwen, api, [ASK, *history])
+
+
 REFUSED = [
     (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id: not supported"),
     (RESPONSES, {"background": True}, "background: not supported"),
