@@ -1,36 +1,31 @@
 """Compiles structured outputs for one model, and follows a sample through them."""
 
+import hashlib
 import json
 import logging
 import os
-import pickle
-import subprocess
-import sys
 import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
-from llguidance import LLExecutor, LLMatcher
+from cachetools import LRUCache, cached
+from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
-from orchestrator.errors import InvalidRequest
-from orchestrator.text import grammar_source
-from orchestrator.text.grammar_source import MARKER, new_matcher, vocabulary
+from orchestrator.errors import InvalidRequest, Unavailable
+from orchestrator.text.grammar_source import DEAD_END, MARKER, first_fault, new_matcher, shortened, vocabulary
 from orchestrator.text.tokenizer import Tokenizer
+from orchestrator.text.trials import Verdict, await_trial, describe_tokens, start_trial
 
 CACHED_GRAMMARS = 32
-_CACHED_VERDICTS = 256
-_SMALL = 4096
-"""llguidance bounds neither its time nor its stack, and a long chain of rules kills the process that compiles it. So a
-grammar with more characters than this is first tried in a child process."""
+_CACHED_VERDICTS = 4096
 _ACCEPT_SECONDS, _ENGINE_SECONDS = 2, 6
-"""The processor time of that trial. An engine allows more, so that a slower machine runs what was accepted."""
-_DEAD_END = "NoExtensionBias"
-"""llguidance's error begins with this when no token can continue the output."""
+"""The processor time of a grammar's trial. An engine allows more, so that a slower machine runs what was accepted."""
 _MOST_THREADS = 16
 _MASK_STACK = 2**24
 """A mask recurses as deeply as its regex nests, and Rust's threads would have a quarter of the main thread's stack."""
@@ -39,7 +34,6 @@ _LEXERS_SECONDS = 0.25
 """A grammar gets only as many lexers as can be compiled in this much processor time."""
 _SPARE_LEXERS = 32
 """A lexer can grow to tens of megabytes. Beyond each grammar's first, only this many are kept without a sample."""
-_building = threading.Lock()
 
 logger = logging.getLogger(__name__)
 
@@ -49,36 +43,37 @@ class Grammars:
         self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int] = (), threads: int = 1
     ) -> None:
         """No text matches one of `end_tokens`, or an id that the tokenizer lacks. `threads` may compute masks."""
-        markers = tokenizer.markers().union(end_tokens)
-
-        def spelling(token_id: int) -> bytes:
-            spelt = tokenizer.token_bytes(token_id)
-            if token_id in markers:
-                return MARKER + (spelt or b"<[%d]>" % token_id)
-            return b"" if spelt.startswith(MARKER) else spelt  # UTF-8 never has this byte.
-
-        tokens = list(map(spelling, range(vocab_size)))
+        self._tokenizer, self._markers = tokenizer, tokenizer.markers().union(end_tokens)
         self.vocab_size, self._threads = vocab_size, min(threads, _MOST_THREADS)
-        self._markers = [token for token in tokens if token.startswith(MARKER)]
-        self._vocabulary = vocabulary(tokens)
-        self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
-        self._verdicts = lru_cache(_CACHED_VERDICTS)(self._fault)
+        markers = [self._spelling(token_id) for token_id in sorted(self._markers) if token_id < vocab_size]
+        self._special_tokens = describe_tokens(markers, vocab_size)
+        # Threads that need the same one of these wait for the first.
+        self._vocabulary = cached({}, condition=threading.Condition())(self._index_vocabulary)
+        self._compiled = cached(LRUCache(CACHED_GRAMMARS), condition=threading.Condition())(self._compile)
+        self._verdicts: LRUCache[bytes, Future[Verdict]] = LRUCache(_CACHED_VERDICTS)
+        self._lock = threading.Lock()
         self.spare_lexers: deque[Lexer] = deque(maxlen=_SPARE_LEXERS)
 
     def check(self, structured_outputs: Mapping[str, Any]) -> None:
         """Raise `InvalidRequest` unless this compiles. Any thread may call it."""
-        if fault := self._verdicts(json.dumps(structured_outputs)):
+        text = json.dumps(structured_outputs)
+        key = hashlib.sha256(text.encode()).digest()
+        with self._lock:
+            trial = self._verdicts.get(key)
+            if trial is None or (trial.done() and trial.exception()):
+                trial = self._verdicts[key] = start_trial(text, self._special_tokens, _ACCEPT_SECONDS, wants_lark=False)
+        if fault := await_trial(trial).fault:
             raise _refusal(fault)
 
     def compile(self, structured_outputs: Mapping[str, Any]) -> "Grammar":
         """Raises `InvalidRequest`. Any thread may call it, but only one may use the grammars that it returns."""
-        found = self._compiled(json.dumps(structured_outputs), _ENGINE_SECONDS)
+        try:
+            found = self._compiled(json.dumps(structured_outputs))
+        except Unavailable as error:
+            found = error.message
         if isinstance(found, str):
             raise _refusal(found)
         return found
-
-    def fresh_matcher(self, structured_outputs: Mapping[str, Any]) -> LLMatcher:
-        return new_matcher(self._vocabulary, structured_outputs)
 
     def fill_masks(self, cursors: list["Cursor"], masks: np.ndarray) -> tuple[list[bool], list[int]]:
         """Write the ids that may follow each cursor's output to its row of `masks`, as packed bits and in parallel.
@@ -104,56 +99,32 @@ class Grammars:
         os.environ.setdefault("RUST_MIN_STACK", str(_MASK_STACK))
         return LLExecutor(self._threads)
 
-    def _fault(self, key: str) -> str | None:
-        found = self._compile(key, _ACCEPT_SECONDS)
-        return found if isinstance(found, str) else None
+    def _spelling(self, token_id: int) -> bytes:
+        spelt = self._tokenizer.token_bytes(token_id)
+        if token_id in self._markers:
+            return MARKER + (spelt or b"<[%d]>" % token_id)
+        return b"" if spelt.startswith(MARKER) else spelt  # UTF-8 never has this byte.
 
-    def _survives_trial(self, structured_outputs: Mapping[str, Any], seconds: int) -> bool:
-        given = pickle.dumps((structured_outputs, self._markers, self.vocab_size, seconds))
-        try:
-            command = [sys.executable, "-P", grammar_source.__file__]
-            child = subprocess.run(command, input=given, capture_output=True)
-        except OSError as error:
-            raise _refusal(f"the process that tries a large grammar could not start: {error}") from None
-        if child.returncode > 0:  # A limit kills the child with a signal, so the grammar did not cause this.
-            raise _refusal(f"the process that tries a large grammar failed: {child.stderr[-200:]!r}")
-        return child.returncode == 0
+    def _index_vocabulary(self) -> LLTokenizer:
+        return vocabulary(list(map(self._spelling, range(self.vocab_size))))
 
-    def _compile(self, key: str, seconds: int) -> "Grammar | str":
-        """An invalid grammar's error is returned instead of raised, so that the caches keep it too."""
-        structured_outputs = json.loads(key)
-        if len(key) > _SMALL and not self._survives_trial(structured_outputs, seconds):
-            return f"too complex: it nests too deeply, or takes over {seconds} s to compile"
-        began = time.thread_time()
-        try:
-            matcher = self.fresh_matcher(structured_outputs)
-        except (ValueError, RecursionError) as error:
-            return _shortened(str(error))
-        matcher.compute_bitmask()
-        if error_text := matcher.get_error():
-            return "no output can match it" if error_text.startswith(_DEAD_END) else _shortened(error_text)
+    def _compile(self, key: str) -> "Grammar | str":
+        """An invalid grammar's error is returned instead of raised, so that the cache keeps it too."""
+        trial, tokens = start_trial(key, self._special_tokens, _ENGINE_SECONDS, wants_lark=True), self._vocabulary()
+        lark, fault = trial.result()
+        began, fresh = time.thread_time(), partial(new_matcher, tokens, lark)
+        if fault := fault or first_fault(matcher := fresh()):
+            return fault
         affordable = _LEXERS_SECONDS / max(time.thread_time() - began, 1e-6)
-        fresh = partial(self.fresh_matcher, structured_outputs)
         return Grammar(self, Lexer(fresh, matcher), min(self._threads, int(affordable)))
 
 
-def grammars_of(tokenizer: Tokenizer, vocab_size: int) -> Grammars:
-    """Indexing a vocabulary can take a second, so threads that need the same one wait for the first."""
-    with _building:
-        return _grammars_of(tokenizer, vocab_size)
-
-
-_grammars_of = lru_cache(2)(Grammars)
+grammars_of = lru_cache(2)(Grammars)
+os.register_at_fork(after_in_child=grammars_of.cache_clear)  # A trial that is under way would never end there.
 
 
 def _refusal(reason: str) -> InvalidRequest:
     return InvalidRequest(f"structured_outputs: {reason}", "structured_outputs")
-
-
-def _shortened(error: str) -> str:
-    """llguidance quotes the grammar's lines, which may be very long."""
-    lines = error.partition("<backtrace>")[0].replace("<non-verbose/>", "").strip().splitlines()
-    return "\n".join(line if len(line) <= 300 else f"{line[:150]} ... {line[-150:]}" for line in lines[:8])
 
 
 def _is_spoilt(origin: LLMatcher) -> bool:
@@ -182,13 +153,18 @@ class Grammar:
         self._lexers = [weakref.ref(first)]
         self._cursors: weakref.WeakSet[Cursor] = weakref.WeakSet()
         self._expected = self._begun = 0
+        self._expecting = threading.Lock()
 
     @property
     def lexers(self) -> list[Lexer]:
         return [lexer for reference in self._lexers if (lexer := reference())]
 
     def expect(self, samples: int) -> None:
-        """Compile the lexers that this many more samples call for. One thread may call this while another steps."""
+        """Compile the lexers that this many more samples call for. Any thread may call this while another steps."""
+        with self._expecting:
+            self._expect(samples)
+
+    def _expect(self, samples: int) -> None:
         self._expected = max(self._expected, self._begun) + samples
         at_once, lexers = self._expected - self._begun + len(self._cursors), self.lexers
         while len(lexers) < min(at_once / _SAMPLES_PER_LEXER, self._most_lexers):
@@ -233,8 +209,8 @@ class Cursor:
             self._lexer.repair()
             self._rewind()
             self.grammar.grammars.fill_masks([self], mask[None])
-        if (error := self.matcher.get_error()) and not error.startswith(_DEAD_END):
-            logger.warning("a sample ends, since its grammar has failed: %s", _shortened(error))
+        if (error := self.matcher.get_error()) and not error.startswith(DEAD_END):
+            logger.warning("a sample ends, since its grammar has failed: %s", shortened(error))
             return None
         return self.matcher.is_accepting()
 
