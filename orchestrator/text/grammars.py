@@ -34,6 +34,8 @@ _LEXERS_SECONDS = 0.25
 """A grammar gets only as many lexers as can be compiled in this much processor time."""
 _SPARE_LEXERS = 32
 """A lexer can grow to tens of megabytes. Beyond each grammar's first, only this many are kept without a sample."""
+_SKIMMED_TOKENS, _SKIM_SECONDS = 8, 0.002
+_this_thread = threading.local()
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +83,10 @@ class Grammars:
         `masks` is contiguous, and has `vocab_size // 32 + 1` words in a row. Return whether each output is complete,
         and the rows that hold only once `Cursor.recheck` has been called for them.
         """
-        if steps := [step for cursor in cursors if (step := cursor.catch_up())]:
+        if executor := getattr(_this_thread, "executor", None):
+            for cursor in cursors:
+                cursor.catch_up_without_gil(executor)
+        elif steps := [step for cursor in cursors if (step := cursor.catch_up())]:
             self._executor.consume_token_par(steps)
         matchers = [cursor.matcher for cursor in cursors]
         rows = list(zip(matchers, range(len(matchers)), strict=True))
@@ -94,10 +99,16 @@ class Grammars:
         spoilt = set(filter(_is_spoilt, {cursor.origin for cursor in cursors if cursor.matcher.is_error()}))
         return complete, [row for row, one in enumerate(cursors) if one.matcher.is_error() or one.origin in spoilt]
 
+    def failed_matcher(self) -> LLMatcher:
+        return new_matcher(self._vocabulary(), "?")
+
+    def masks_in_turn(self, samples: int) -> float:
+        """About how many of these samples' masks one thread computes."""
+        return max(samples / self._threads, min(samples, _SAMPLES_PER_LEXER))
+
     @cached_property
     def _executor(self) -> LLExecutor:
-        os.environ.setdefault("RUST_MIN_STACK", str(_MASK_STACK))
-        return LLExecutor(self._threads)
+        return _new_executor(self._threads)
 
     def _spelling(self, token_id: int) -> bytes:
         spelt = self._tokenizer.token_bytes(token_id)
@@ -121,6 +132,16 @@ class Grammars:
 
 grammars_of = lru_cache(2)(Grammars)
 os.register_at_fork(after_in_child=grammars_of.cache_clear)  # A trial that is under way would never end there.
+
+
+def work_in_background() -> None:
+    """From now on, this thread's calls of `fill_masks` for a single cursor hold up no other thread."""
+    _this_thread.executor = _new_executor(1)
+
+
+def _new_executor(threads: int) -> LLExecutor:
+    os.environ.setdefault("RUST_MIN_STACK", str(_MASK_STACK))
+    return LLExecutor(threads)
 
 
 def _refusal(reason: str) -> InvalidRequest:
@@ -186,7 +207,7 @@ class Cursor:
     """One sample's place in a grammar. It depends only on the sample's tokens, so any worker can find it again."""
 
     def __init__(self, grammar: Grammar, lexer: Lexer, tokens: list[int], start: int) -> None:
-        self.grammar, self._lexer, self._tokens, self._start = grammar, lexer, tokens, start
+        self.grammar, self.lexer, self._tokens, self._start = grammar, lexer, tokens, start
         self._consumed = start
         self._rewind()
 
@@ -199,21 +220,38 @@ class Cursor:
             self.matcher.consume_tokens(self._tokens[consumed:])
         return None
 
-    def recheck(self, mask: np.ndarray, *, may_retry: bool) -> bool | None:
+    def skim(self) -> bool:
+        """Consume all but the last few new tokens. Return False, and stop early, if that turns out to be slow."""
+        while (end := self._consumed + _SKIMMED_TOKENS) < len(self._tokens):
+            began = time.thread_time()
+            self.matcher.consume_tokens(self._tokens[self._consumed : end])
+            self._consumed = end
+            if time.thread_time() - began > _SKIM_SECONDS:
+                return False
+        return True
+
+    def catch_up_without_gil(self, executor: LLExecutor) -> None:
+        """llguidance lets go of the GIL only for a token of several matchers, so one that has failed takes part."""
+        self.skim()
+        failed = self.grammar.grammars.failed_matcher()
+        for token in self._tokens[self._consumed :]:
+            executor.consume_token_par([(self.matcher, token), (failed, token)])
+            self._consumed += 1
+
+    def recheck(self, mask: np.ndarray) -> bool | None:
         """Settle a row that `fill_masks` has left in doubt, and return whether the output is complete.
 
         `None` means that the grammar has reached one of llguidance's limits, or that the output does not follow it.
         """
-        if may_retry:
-            # Another sample may have spoilt the shared lexer. The failure counts only if a new lexer repeats it.
-            self._lexer.repair()
-            self._rewind()
-            self.grammar.grammars.fill_masks([self], mask[None])
+        # Another sample may have spoilt the shared lexer. The failure counts only if a new lexer repeats it.
+        self.lexer.repair()
+        self._rewind()
+        self.grammar.grammars.fill_masks([self], mask[None])
         if (error := self.matcher.get_error()) and not error.startswith(DEAD_END):
             logger.warning("a sample ends, since its grammar has failed: %s", shortened(error))
             return None
         return self.matcher.is_accepting()
 
     def _rewind(self) -> None:
-        self.origin = self._lexer.origin
+        self.origin = self.lexer.origin
         self.matcher, self._consumed = self.origin.deep_copy(), self._start

@@ -6,6 +6,7 @@ A rewrite may leave out valid outputs, such as an object without its tag. It add
 import json
 import re
 from collections.abc import Iterator
+from decimal import Decimal
 from itertools import combinations, count, filterfalse
 from typing import Any
 from urllib.parse import unquote
@@ -19,6 +20,8 @@ Schema = dict[str, Any]
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _SUBSCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 _ANNOTATIONS = {"title", "description", "default", "examples", "discriminator", "deprecated"}
+_LARGEST_DIVISOR = 100_000
+"""llguidance searches all remainders without a limit, so a single mask could take minutes."""
 _SHORT_ESCAPES = 'nrbtf"\\'
 _NEEDS_LONG_ESCAPE = re.compile(r"\\u00[01]|\x7f")
 
@@ -58,7 +61,7 @@ def enforceable(root: Schema) -> Schema:
         if options.get("lenient"):
             _drop_unsupported(schema)
         else:
-            _refuse_repeated_keys(schema)
+            _refuse_unsupported(schema)
     return root
 
 
@@ -198,7 +201,9 @@ def _refuse_rounded(values: list[object]) -> None:
 def _as_read(number: float) -> object:
     if isinstance(number, int):
         return number
-    return json.loads(LLMatcher.grammar_from_json_schema(f'{{"const": {number}}}'))["grammars"][0]["json_schema"]["const"]
+    # Giving an option makes llguidance parse the text and write it again.
+    grammar = LLMatcher.grammar_from_json_schema(json.dumps({"const": number}), {"lenient": False})
+    return json.loads(grammar)["grammars"][0]["json_schema"]["const"]
 
 
 def _restate_text(schema: Schema) -> None:
@@ -218,11 +223,22 @@ def _restate_text(schema: Schema) -> None:
 def _drop_unsupported(schema: Schema) -> None:
     """A lenient llguidance passes over an unknown keyword, but not over a known one with a value that it refuses."""
     for name in schema.keys() & {"pattern", "multipleOf"}:
-        if LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema({name: schema[name]})):
+        alone = {name: schema[name]}
+        if _has_large_divisor(alone) or LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(alone)):
             del schema[name]
 
 
-def _refuse_repeated_keys(schema: Schema) -> None:
+def _has_large_divisor(schema: Schema) -> bool:
+    if type(divisor := schema.get("multipleOf")) not in (int, float):
+        return False
+    return int(format(Decimal(repr(divisor)).normalize(), "f").replace(".", "")) > _LARGEST_DIVISOR
+
+
+def _refuse_unsupported(schema: Schema) -> None:
+    if _has_large_divisor(schema):
+        raise ValueError(f"multipleOf may be at most {_LARGEST_DIVISOR}, when it is read without its decimal point")
     least, required = schema.get("minProperties"), schema.get("required", [])
     if isinstance(least, int) and isinstance(required, list) and least > len(set(map(str, required))) + 1:
-        raise ValueError("minProperties may exceed the number of required properties by one at most, as keys may repeat")
+        raise ValueError(
+            "minProperties may exceed the number of required properties by one at most, as keys may repeat"
+        )

@@ -226,7 +226,8 @@ def test_another_engine_goes_on_with_the_same_bits(engine, model_a, alone, steps
 def test_saved_tokens_that_break_the_grammar_end_their_sample(engine):
     run = Run(engine)
     engine.add("r0", constrained(regex="a+", fields={"n": 1}), [Sample([B], [0.0])])
-    assert [chunk[-3:-1] for chunk in run.step().chunks["r0"]] == [("abort", "grammar")]
+    run.finish()
+    assert [chunk[-3:-1] for chunk in run.chunks["r0"]] == [("abort", "grammar")]
 
 
 # After a `b` the lexer needs more work for one mask than llguidance allows.

@@ -26,7 +26,11 @@ KEYS = ["a", "b", "ab", "é", "\n", "\x01"]
 
 def exact_multiple(validator, divisor, instance, schema):
     """The library divides floats, and so finds that 0.3 is no multiple of 0.1."""
-    if validator.is_type(instance, "number") and abs(instance) < 1e14 and Fraction(str(instance)) % Fraction(str(divisor)):
+    if (
+        validator.is_type(instance, "number")
+        and abs(instance) < 1e14
+        and Fraction(str(instance)) % Fraction(str(divisor))
+    ):
         yield jsonschema.ValidationError(f"{instance} is not a multiple of {divisor}")
 
 
@@ -60,7 +64,9 @@ def random_schema(rng, depth):
     match rng.choice(["number", "number", "integer", "string", "listed"] + ["array", "object", "joined"] * depth):
         case "number" | "integer" as kind:
             bounds = dict.fromkeys(BOUNDS, lambda: number(rng))
-            return {"type": kind} | some(3, **bounds, multipleOf=lambda: rng.choice([2, 7, 0.25, 0.01, 1.5, 10**9]))
+            return {"type": kind} | some(
+                3, **bounds, multipleOf=lambda: rng.choice([2, 7, 0.25, 0.01, 1.5, 3600, 10**9])
+            )
         case "string":
             texts = {"pattern": lambda: rng.choice(PATTERNS), "format": lambda: rng.choice(FORMATS)}
             return {"type": "string"} | some(2, minLength=small, maxLength=small, **texts)
@@ -119,7 +125,10 @@ def test_random_outputs_follow_random_schemas():
     ],
 )
 def test_the_edges_of_a_schema(schema, allowed, forbidden):
-    for given in ({"json": json.dumps(schema)}, {"grammar": f'// "\nstart: /"/? "%json {{"? %json {json.dumps(schema)}'}):
+    for given in (
+        {"json": json.dumps(schema)},
+        {"grammar": f'// "\nstart: /"/? "%json {{"? %json {json.dumps(schema)}'},
+    ):
         matcher = compiled(**given)
         assert [text for text in allowed + forbidden if accepts(matcher, text)] == allowed
 
@@ -149,7 +158,7 @@ class Bud(BaseModel):
 
 class Bloom(BaseModel):
     kind: Literal["bud", "shoot"] = "bud"
-    colour: Colour = Colour.RED
+    colour: Literal["red"] = "red"
 
 
 class Branch(BaseModel):

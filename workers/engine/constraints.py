@@ -15,9 +15,6 @@ if TYPE_CHECKING:
     from orchestrator.protocol.rollouts import Rollout
     from orchestrator.text.grammars import Grammar
 
-_MAX_FAILURES = 8
-"""After this many failures in a rollout's grammar its samples stop retrying, since a retry may compile it again."""
-
 
 def _packed(token_ids: Collection[int], vocab_size: int) -> np.ndarray:
     chosen = np.zeros(32 * mask_words(vocab_size), bool)
@@ -31,7 +28,6 @@ class Constraint:
     def __init__(self, rollout: "Rollout", grammar: "Grammar | None", stopping: Stopping, vocab_size: int) -> None:
         listed = rollout.allowed_token_ids
         self.grammar, self.vocab_size = grammar, vocab_size
-        self.failures = 0
         self.listed = _packed(listed, vocab_size) if listed else None
         self.ends = stopping.end_tokens
         self.last_resort = _packed(stopping.possible_ends.intersection(listed or stopping.possible_ends), vocab_size)
@@ -50,10 +46,11 @@ class Allowed:
         self.dead_end: Ending | None = None
 
 
-def next_masks(samples: list[Allowed]) -> tuple[np.ndarray, dict[Allowed, int]]:
+def next_masks(samples: list[Allowed], doubted: list[Allowed] | None = None) -> tuple[np.ndarray, dict[Allowed, int]]:
     """Return `Draws.allowed_bits` for the next draw of these distinct samples, and the row of each.
 
     This also sets their `is_closing` and `dead_end`. The row of a sample at a dead end is `ALL_ALLOWED`.
+    With `doubted`, a sample whose grammar may have failed is added to that, and is left for a later call to settle.
     """
     owners = [one for one in samples if one.cursor]
     cursors = [one.cursor for one in owners if one.cursor]
@@ -72,11 +69,11 @@ def next_masks(samples: list[Allowed]) -> tuple[np.ndarray, dict[Allowed, int]]:
     if cursors:
         complete[: len(cursors)], doubtful = cursors[0].grammar.grammars.fill_masks(cursors, masks[: len(cursors)])
         for row in doubtful:
-            constraint = owners[row].constraint
-            found = cursors[row].recheck(masks[row], may_retry=constraint.failures < _MAX_FAILURES)
-            complete[row] = bool(found)
+            if doubted is not None:
+                doubted.append(owners[row])
+                continue
+            complete[row] = bool(found := cursors[row].recheck(masks[row]))
             if found is None:
-                constraint.failures += 1
                 owners[row].dead_end = "abort", "grammar"
     bits = masks[:, : mask_words(vocab_size)]
     _apply_ends_and_lists(bits, owners, complete)
@@ -84,7 +81,7 @@ def next_masks(samples: list[Allowed]) -> tuple[np.ndarray, dict[Allowed, int]]:
     # A vocabulary begins with the single bytes, and nearly every mask has one, so few rows have to be read whole.
     empty = {row for row in np.flatnonzero(bits[:, :16].max(axis=1) == 0).tolist() if not bits[row].max()}
     for one, row in rows.items() if empty else ():
-        if row in empty:
+        if row in empty and one not in (doubted or ()):
             bits[row], one.is_closing = one.constraint.last_resort, True
             if not (complete[row] and bits[row].any()):
                 rows[one], one.dead_end = ALL_ALLOWED, one.dead_end or ("abort", "constraint")

@@ -1,18 +1,19 @@
 """Starts a plan on a back end, and collects its tokens."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 
-from workers.engine.constraints import Allowed, next_masks
+from workers.engine.constraints import Allowed
 from workers.engine.lanes import LoadedLane, Pass, split_by_base
 from workers.engine.masks import Masks
 from workers.engine.output import Ending
 from workers.engine.sampling import Penalties, plan_draws, with_penalties
 from workers.engine.scoring import Scoring
+from workers.engine.slow_masks import SlowMasks
 from workers.model.adapters import Adapter
 from workers.model.batch import AdaptedRows, Batch
 from workers.model.draws import ALL_ALLOWED, Drawn, Draws
@@ -54,6 +55,8 @@ class RunningStep:
     _queue_draws: QueueDraws | None
     """It is set until `queue_draws`, if only the layers have been started."""
     _pending: Pending | None
+    unready: set[Sequence] = field(default_factory=set)
+    """These sequences' masks were not ready, so their draws are void."""
 
     def queue_draws(self) -> None:
         if self._queue_draws:
@@ -98,6 +101,7 @@ class Runner:
         self.allowed: dict[Sequence, Allowed] = {}
         self.scoring: dict[Sequence, Scoring] = {}
         self.masked: set[Sequence] = set()
+        self.slow_masks = SlowMasks(self.allowed)
         self._backend = backend
 
     def may_overlap(self, running: RunningStep, next_rows: int) -> bool:
@@ -144,7 +148,7 @@ class Runner:
         for index, one in enumerate(step.passes if self.penalties or self.allowed else ()):
             if one.drawing:
                 draws, *scores = one.batch.draws
-                draws = self._with_allowed(self._with_penalties(draws, one.drawing), one.drawing, dead_ends)
+                draws = self._with_allowed(self._with_penalties(draws, one.drawing), one.drawing, step, dead_ends)
                 step.passes[index] = one._replace(batch=one.batch._replace(draws=(draws, *scores)))
         step.queue_draws()
         return dead_ends
@@ -154,12 +158,17 @@ class Runner:
             return draws
         return with_penalties(draws, [one and one.catch_up() for one in map(self.penalties.get, drawing)])
 
-    def _with_allowed(self, draws: Draws, drawing: list[Sequence], dead_ends: dict[Sequence, Ending]) -> Draws:
+    def _with_allowed(
+        self, draws: Draws, drawing: list[Sequence], step: RunningStep, dead_ends: dict[Sequence, Ending]
+    ) -> Draws:
         found = list(map(self.allowed.get, drawing)) if self.allowed else []
         # A sequence with drafts has several draws.
         if not (distinct := list(dict.fromkeys(filter(None, found)))):
             return draws
-        bits, rows = next_masks(distinct)
+        bits, rows = self.slow_masks.masks(distinct)
+        if len(rows) < len(distinct):
+            step.unready.update(key for key, one in zip(drawing, found, strict=True) if one and one not in rows)
+            found = [one if one in rows else None for one in found]
         draws.table["allowed_row"] = [rows[one] if one else ALL_ALLOWED for one in found]
         if ALL_ALLOWED in rows.values():
             dead_ends |= {key: one.dead_end for key, one in zip(drawing, found, strict=True) if one and one.dead_end}

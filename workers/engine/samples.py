@@ -1,6 +1,7 @@
 """The unfinished samples in an engine: how one begins, what each new token means for it, and how it ends."""
 
 import math
+import threading
 from collections import abc
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -59,7 +60,7 @@ class OpenSamples:
         self.by_sequence: dict[Sequence, _OpenSample] = {}
         self._scheduler, self._runner, self._lanes = scheduler, runner, lanes
         self._architecture, self._tokenizer, self._max_model_len = architecture, tokenizer, max_model_len
-        self._threads = threads
+        self._threads, self._making_grammars = threads, threading.Lock()
         self._rollouts: dict[str, _OpenRollout] = {}
         self._unchecked: list[Sequence] = []
         """Sequences that may have to end without another token. Steps check only these, since the queue can be long."""
@@ -91,12 +92,13 @@ class OpenSamples:
                 runner.masked.add(sequence)
             if constraint:
                 runner.allowed[sequence] = Allowed(constraint, sequence, rollout.min_tokens)
+                runner.slow_masks.enter(runner.allowed[sequence])
             self._renew_penalties(sequence, opened)
             if rollout.prompt_logprobs is not None and index == 0 and not output:
                 scoring = runner.scoring[sequence] = (
                     Rescoring(rollout, settings[0], constraint, stopping.forbidden_early)
                     if rollout.rescore
-                    else Scoring(prompt, rollout.prompt_logprobs)
+                    else Scoring(prompt.tolist(), rollout.prompt_logprobs)
                 )
                 sequence.scoring, sequence.scored_from = True, scoring.first_position
             opened.unfinished[index] = sequence
@@ -151,7 +153,11 @@ class OpenSamples:
         return Grammars(self._tokenizer, self._architecture.vocab_size, ends, self._threads)
 
     def _grammar(self, rollout: "Rollout") -> "Grammar | None":
-        return self._grammars.compile(rollout.structured_outputs) if rollout.structured_outputs else None
+        if not rollout.structured_outputs:
+            return None
+        with self._making_grammars:
+            grammars = self._grammars
+        return grammars.compile(rollout.structured_outputs)
 
     def _constraint(self, rollout: "Rollout", stopping: Stopping) -> Constraint | None:
         grammar = self._grammar(rollout)

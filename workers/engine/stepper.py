@@ -28,6 +28,7 @@ class Stepper:
         began = time.monotonic()
         running = self.overlapped or self._complete(self._start(None), output)
         if running is None:
+            self._runner.slow_masks.wait()
             return output
         may_overlap = self._runner.may_overlap(running, self._scheduler.most_rows_next)
         following = self._start(running) if may_overlap else None
@@ -36,8 +37,9 @@ class Stepper:
         if self._awaiting_kv:
             self.kv_wait_ms = round(self.kv_wait_ms + (time.monotonic() - began) * 1000, 3)
             self._awaiting_kv.difference_update(running.drawing)
-        record = self._samples.recorder(output)
-        accepted = self._scheduler.commit(running.plan, drawn.token_ids.tolist(), record, void=overflowed)
+        record, void = self._samples.recorder(output), overflowed | running.unready
+        accepted = self._scheduler.commit(running.plan, drawn.token_ids.tolist(), record, void)
+        self._scheduler.redraw(running.unready)
         self.overlapped = self._complete(following, output)
         if overflowed:
             self._retry_or_drop(overflowed, output)
@@ -59,7 +61,8 @@ class Stepper:
         self._samples.recheck(lane)
 
     def _start(self, running: RunningStep | None) -> RunningStep | None:
-        plan = self._scheduler.plan()
+        held = self._runner.slow_masks.held(running.drawing if running else ())
+        plan = self._scheduler.plan(held=held | running.unready if running else held)
         return self._runner.start(plan, self._lanes, running) if plan.work else None
 
     def _complete(self, step: RunningStep | None, output: StepOutput) -> RunningStep | None:

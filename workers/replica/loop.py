@@ -33,6 +33,8 @@ MAX_SAVE_INTERVAL = 0.2
 _SMALL_BATCH = 50
 _STEPS_PER_SAVE = 4
 _MAX_LOST_CLAIMS = 4096
+_COMPILING_THREADS = 256
+"""Every rollout of a slow grammar waits on a thread of its own, and other grammars must still find one."""
 _AWAITED = ("state", "stamp", "staged")
 """Operations wait for these fields of a report, so a change in one is announced."""
 _GAUGES = ("running", "waiting", "peak_running", "preemptions", "kv_blocks_used", "kv_blocks_total", "kv_wait_ms")
@@ -57,7 +59,7 @@ class EngineLoop:
         self._sync_at = 0.0
         self._lost: FIFOCache[str, None] = FIFOCache(_MAX_LOST_CLAIMS)
         """The ids of recently lost claims. A job may arrive from the consumer after its claim was lost."""
-        self._compiler = ThreadPoolExecutor(1, "grammars")
+        self._compiler = ThreadPoolExecutor(_COMPILING_THREADS, "grammars")
         lease.on_job = self._compile_first
 
     def run(self) -> None:

@@ -1,7 +1,7 @@
 """Continuous batching: each step spends one token budget on tokens that have no KV yet."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from itertools import filterfalse
 from operator import itemgetter
 
@@ -49,11 +49,12 @@ class Scheduler:
         else:
             del self.waiting[sequence]
 
-    def plan(self, drafts: Drafts = NO_DRAFTS) -> Plan:
+    def plan(self, drafts: Drafts = NO_DRAFTS, held: Container[Sequence] = ()) -> Plan:
         """Choose a step. Its plan must be committed or rolled back before the KV is invalidated.
 
         The plan before may still be running, unless it has drafts. This one then assumes that no sequence ends in it.
-        No draft may reach past the longest sequence that the model allows.
+        No draft may reach past the longest sequence that the model allows. The sequences in `held` keep their
+        slots and blocks, but do not decode.
         """
         work: list[Work] = []
         draws: list[Draw] = []
@@ -76,6 +77,8 @@ class Scheduler:
             start = sequence.computed
             if start < len(sequence.tokens) - 1:
                 budget -= prefill(sequence)
+                continue
+            if held and sequence in held:
                 continue
             # The sequence is decoding: it computes its last token, or the one that the plan before is still drawing.
             end = start + 1
@@ -113,7 +116,7 @@ class Scheduler:
 
         `tokens` has an entry for each draw. A sequence accepts its draws in order, up to the first that differs from
         its draft or for which `on_token` returns False. `on_token` may remove the sequence. A sequence accepts nothing
-        if it has been removed, or if it is in `void`; the caller must then restart or remove it.
+        if it has been removed, or if it is in `void`; the caller must then restart, redraw or remove it.
         """
         rejected, closed = set(), set(void)
         guesses = {sequence: iter(draft) for sequence, draft in plan.drafts.items()}
@@ -136,7 +139,11 @@ class Scheduler:
         for sequence, start, _ in plan.work:
             self.cache.roll_back(sequence, start)
         # A sequence that was forked had no work of its own, and its draw needs the logits of its last token.
-        for sequence in plan.drawing:
+        self.redraw(plan.drawing)
+
+    def redraw(self, sequences: Iterable[Sequence]) -> None:
+        """Have a later plan compute each sequence's last token again. No plan that is under way may have them."""
+        for sequence in sequences:
             self.cache.roll_back(sequence, len(sequence.tokens) - 1)
 
     def invalidate(self, lane: str, *, keep_kv: bool) -> None:
