@@ -218,6 +218,6 @@ def test_what_pydantic_writes_is_served(kind, lenient):
     ],
 )
 def test_what_cannot_be_enforced_is_refused_unless_the_schema_is_lenient(schema, output):
-    with pytest.raises(ValueError):  # noqa: PT011
+    with pytest.raises(ValueError):
         compiled(json=json.dumps(schema))
     assert accepts(compiled(json=json.dumps(schema | {"x-guidance": {"lenient": True}})), output)

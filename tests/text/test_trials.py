@@ -13,9 +13,10 @@ from tests.tiny import VOCAB_SIZE
 
 ANY_ORDER = 'start: p::0x0\np::_: ""' + "".join(f"\n | i{n} p::set_bit({n}) %if bit_clear({n})" for n in range(12))
 ANY_ORDER += "".join(f'\ni{n}: "{n}"?' for n in range(12))
+MANY = {f"p{n}": {"type": "integer"} for n in range(3000)}
 COSTLY = [
     {"grammar": ANY_ORDER},
-    {"json": json.dumps({"type": "array", "minItems": 2**40})},
+    {"json": json.dumps({"properties": MANY, "minProperties": 1, "additionalProperties": False})},
     {"grammar": "root ::= r0\n" + "".join(f'r{n} ::= "a" r{n + 1}?\n' for n in range(9000)) + 'r9000 ::= "b"'},
 ]
 

@@ -172,7 +172,7 @@ class Runner:
         draws.table["allowed_row"] = [rows[one] if one else ALL_ALLOWED for one in found]
         if ALL_ALLOWED in rows.values():
             dead_ends |= {key: one.dead_end for key, one in zip(drawing, found, strict=True) if one and one.dead_end}
-        return draws._replace(allowed_bits=bits)
+        return draws if bits is None else draws._replace(allowed_bits=bits)
 
     def _prepare(self, part: Pass, after: Plan | None) -> _Prepared:
         plan, drawing = part.plan, part.plan.drawing

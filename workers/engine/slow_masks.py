@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _FAIR_SECONDS = 0.0002
 """A mask may take this long. Most take a tenth of it."""
 _TOLERANCE = 0.02
-"""Time beyond the fair share adds up, and this many seconds of it have consequences. A lexer's first masks need less."""
+"""Time beyond that adds up, and this many seconds of it have consequences. A new lexer needs less to warm up."""
 _MOST_CREDIT = 0.1
 _WATCHED_STEPS = 8
 _IDLE_WAIT = 0.02
