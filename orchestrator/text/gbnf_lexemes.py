@@ -10,7 +10,7 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache, reduce
+from functools import cache, lru_cache, reduce
 from itertools import count, groupby
 from operator import or_
 
@@ -24,6 +24,7 @@ _CAREFUL_ROUNDS = 8
 _FIRST_OF_SEVERAL_BYTES = 128
 
 
+@lru_cache(32)
 def gbnf_as_lark(source: str) -> str:
     """Raises `ValueError`."""
     try:

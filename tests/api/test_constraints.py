@@ -3,7 +3,9 @@
 import asyncio
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from orchestrator.errors import InvalidRequest
@@ -11,6 +13,7 @@ from orchestrator.protocol.constraints import MAX_GRAMMAR_CHARACTERS
 from tests.api.calls import PROMPT, first_choice, post, stream
 from tests.checks import await_progress, open_rollouts, start
 from tests.stack import until
+from tests.text.test_trials import ANY_ORDER
 
 SCHEMA = {"type": "array", "prefixItems": [{"enum": ["x", "y"]}], "minItems": 1, "maxItems": 1}
 LISTED = r'\[\s*"[xy]"\s*\]'
@@ -77,6 +80,21 @@ def test_a_bad_or_huge_constraint_is_refused_under_its_own_name_and_never_accept
     with pytest.raises(InvalidRequest, match="surrogate"):
         fleet.client.rollout(PROMPT, regex="\ud800")
     assert not open_rollouts(fleet.client)
+
+
+def test_grammars_that_would_compile_for_minutes_hold_up_no_other_request(http):
+    def burning():
+        trials = (child for child in psutil.Process().children(recursive=True) if child.status() == "running")
+        return sum("orchestrator.text.trials" in child.cmdline() for child in trials)
+
+    with ThreadPoolExecutor(3) as threads:
+        grammars = [f"{ANY_ORDER} // {number}" for number in range(3)]
+        refusals = [threads.submit(post, http, "/v1/completions", 400, prompt=PROMPT, ebnf=one) for one in grammars]
+        until(lambda: burning() == 3)
+        assert first_choice(http, regex="passing", max_tokens=9)["text"] == "passing"
+        assert not any(refusal.done() for refusal in refusals)
+        assert all("too complex" in refusal.result()["error"]["message"] for refusal in refusals)
+    assert not burning()
 
 
 def test_a_grammar_that_is_being_compiled_holds_up_no_other_rollout_and_no_operation(fleet):
