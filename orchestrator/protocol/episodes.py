@@ -123,10 +123,6 @@ class Drawn(NamedTuple):
         by_token = self.finish_reason == "stop" and not isinstance(self.stop_reason, str)
         return int(self.tokens.token_ids[-1]) if by_token and len(self.tokens) else None
 
-    def is_closed(self, closing: list[int]) -> bool:
-        """Whether the model drew the end of its message. A request's own stop token may be the line break after it."""
-        return self.stop_token in (closing if self.stop_reason is None else closing[:1])
-
 
 class Answer(NamedTuple):
     """What the agent was told, in the form in which a later history is compared with it."""

@@ -8,30 +8,56 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache, cached_property
+from itertools import takewhile
 from pathlib import Path
+from types import BuiltinMethodType
 from typing import Any, NoReturn, Self
 
 from jinja2 import Template, TemplateError, TemplateSyntaxError, meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from orchestrator.errors import InvalidRequest, StartupError
-from orchestrator.text.formats import CALL_START, THINK_START, CallFormat
-from orchestrator.text.messages import Message, read_messages, with_calls_in_content, without_developer
+from orchestrator.text.delivery import Chat, deliverable
+from orchestrator.text.formats import (
+    CALL_START,
+    FUNCTION_START,
+    THINK_END,
+    THINK_START,
+    CallFormat,
+    json_text,
+    split_reasoning,
+)
+from orchestrator.text.messages import (
+    REASONING_NAMES,
+    Message,
+    read_messages,
+    with_reasoning_apart,
+    with_reasoning_in_content,
+    without_developer,
+)
 
 _TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
-_USUAL_ROLES = {"system", "user", "assistant", "tool"}
 _NAMES_DEVELOPER = re.compile(r"""["']developer["']""")
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_PLAIN_ATTRIBUTES: dict[type, set[str]] = {
+    str: {"startswith", "endswith", "strip", "lstrip", "rstrip", "split"},
+    dict: {"get", "items"},
+    LoopContext: {"index", "index0", "first", "last", "previtem", "nextitem"},
+}
 
 # A template's format of tool calls is learnt from how it renders this chat.
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer", "description": "A number."}}}
 _TOOLS = [{"type": "function", "function": {"name": "offered", "description": "A tool.", "parameters": _PARAMETERS}}]
 _CALL = {"id": "123456789", "type": "function", "function": {"name": "probed_tool", "arguments": {"a": 1}}}
-_CHAT: list[Message] = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
+_ASK: Message = {"role": "user", "content": "Hi"}
+_CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _RENDERED_CALL: dict[CallFormat, re.Pattern[str]] = {
     "hermes": re.compile(CALL_START + r'(\s*)\{[^<]*"name":\s*"probed_tool"'),
     "llama": re.compile(r'\{"name":\s*"probed_tool",\s*"parameters":'),
+    "xml": re.compile(rf"{CALL_START}\s*{FUNCTION_START}probed_tool>\s*<parameter=a>"),
 }
 
 
@@ -40,8 +66,6 @@ class ChatTemplate:
     sources: Mapping[str, str]
     """The template named `default`, and perhaps `tool_use` for requests that bring tools."""
     special_tokens: Mapping[str, str]
-    keeps_calls: bool = False
-    """Whether a message's calls are written in its content, where the template would leave them out."""
 
     @classmethod
     def from_files(cls, files: Mapping[str, str], special_tokens: Mapping[str, str]) -> Self | None:
@@ -51,32 +75,46 @@ class ChatTemplate:
     @cached_property
     def call_format(self) -> CallFormat | None:
         """How the model calls a tool, or None if the template has no calls, or has them in an unknown format."""
-        if self._wants_calls_in_content:
+        probe = self._probe(_ASK, _CALLING)
+        # SmolLM3's template tells the model how to call a tool, but does not render a message's `tool_calls`.
+        if CALL_START in probe and '"arguments"' in probe and "probed_tool" not in probe:
             return "hermes"
-        return next((name for name, call in _RENDERED_CALL.items() if call.search(self._probe)), None)
+        return next((name for name, call in _RENDERED_CALL.items() if call.search(probe)), None)
 
-    @property
+    @cached_property
     def call_padding(self) -> str:
         """The white space that the template writes between a call and its markers."""
-        found = _RENDERED_CALL["hermes"].search(self._probe)
+        found = _RENDERED_CALL["hermes"].search(self._probe(_ASK, _CALLING))
         return found[1] if found else "\n"
 
-    @property
+    @cached_property
     def has_reasoning(self) -> bool:
         return any(THINK_START[1:] in source for source in self.sources.values())
 
     @cached_property
-    def _probe(self) -> str:
-        context = {"documents": None, **self.special_tokens, "tools": _TOOLS, "add_generation_prompt": False}
+    def reply_header(self) -> str:
+        """The text that opens the assistant's turn, without any reasoning."""
+        before, prompt = self._probe(_ASK), self._probe(_ASK, add_generation_prompt=True)
+        shared = sum(1 for _ in takewhile(bool, map(str.__eq__, before, prompt)))
+        return prompt[shared:].partition(THINK_START)[0].strip()
+
+    @cached_property
+    def _opens_reasoning(self) -> bool:
+        return self._probe(_ASK, add_generation_prompt=True).rstrip().endswith(THINK_START)
+
+    @cached_property
+    def _reads_reasoning(self) -> bool:
+        """Whether the template takes reasoning from a field. SmolLM3's expects it in the content."""
+        return "probed_thought" in self._probe(_ASK, _CALLING | dict.fromkeys(REASONING_NAMES, "probed_thought"))
+
+    def _probe(self, *messages: Message, add_generation_prompt: bool = False) -> str:
+        context = {"documents": None, **self.special_tokens, "tools": _TOOLS}
         try:
-            return _render(self._source(context), _CHAT, context)
+            return _render(
+                self._source(context), list(messages), context | {"add_generation_prompt": add_generation_prompt}
+            )
         except InvalidRequest:
             return ""
-
-    @property
-    def _wants_calls_in_content(self) -> bool:
-        """SmolLM3's template tells the model how to call a tool, but does not render a message's `tool_calls`."""
-        return CALL_START in self._probe and '"arguments"' in self._probe and "probed_tool" not in self._probe
 
     def _source(self, context: Mapping[str, Any]) -> str:
         return self.sources["tool_use" if context["tools"] is not None and "tool_use" in self.sources else "default"]
@@ -102,13 +140,35 @@ class ChatTemplate:
         context = {"tools": None, "documents": None, **self.special_tokens, **variables}
         context["add_generation_prompt"] = add_generation_prompt
         source = self._source(context)
-        chat = read_messages(messages)
-        if self.keeps_calls and self._wants_calls_in_content:
-            chat = list(map(with_calls_in_content, chat))
+        if not all(isinstance(context[name], list | tuple | None) for name in ("tools", "documents")):
+            raise InvalidRequest("chat_template_kwargs: tools and documents must be lists", "chat_template_kwargs")
+        read = read_messages(messages)
         if not _NAMES_DEVELOPER.search(source):
-            chat = without_developer(chat)
-        _check_roles(source, chat, context)
-        return (_render_unfinished if continue_final_message else _render)(source, chat, context)
+            read = without_developer(read)
+        if self.has_reasoning and self._reads_reasoning:
+            read = [with_reasoning_apart(message, self._opens_reasoning) for message in read]
+        elif self.has_reasoning:
+            read = list(map(with_reasoning_in_content, read))
+        thought = _unfinished_reasoning(read[-1]) if continue_final_message and len(read) > 1 else None
+        if thought is not None:  # A template would close the reasoning, or write an empty one before it.
+            read, continue_final_message, context["add_generation_prompt"] = read[:-1], False, True
+
+        def write(chat: Chat) -> str:
+            filled = context | {"tools": chat.tools, "documents": chat.documents}
+            return (_render_unfinished if chat.is_continued else _render)(source, chat.messages, filled)
+
+        chat = Chat(read, context["tools"], context["documents"], self.call_format, continue_final_message)
+        text = write(deliverable(chat, write))
+        if thought is not None and text.rstrip().endswith(THINK_START):
+            return text + thought.lstrip().removeprefix(THINK_START).removeprefix(text.rpartition(THINK_START)[2])
+        return text + (thought or "")
+
+
+def _unfinished_reasoning(message: Message) -> str | None:
+    content = message["content"]
+    if message["role"] != "assistant" or "tool_calls" in message or message.get("reasoning"):
+        return None
+    return content if split_reasoning(content) and THINK_END not in content else None
 
 
 def _render(source: str, chat: list[Message], context: Mapping[str, Any]) -> str:
@@ -118,22 +178,11 @@ def _render(source: str, chat: list[Message], context: Mapping[str, Any]) -> str
         raise InvalidRequest(f"messages: the model's chat template failed: {error}", "messages") from None
 
 
-def _check_roles(source: str, chat: list[Message], context: Mapping[str, Any]) -> None:
-    """Refuse a role that the template skips, such as `User`. A unique marker as its content reveals that."""
-    markers = {message["role"]: uuid.uuid4().hex for message in chat if message["role"] not in _USUAL_ROLES}
-    if not markers:
-        return
-    marked = [message | {"content": markers.get(message["role"], message["content"])} for message in chat]
-    text = _render(source, marked, context)
-    for role, marker in markers.items():
-        if marker not in text:
-            raise InvalidRequest(f"messages: the model's chat template leaves out the role {role!r}", "messages")
-
-
 def _render_unfinished(source: str, chat: list[Message], context: Mapping[str, Any]) -> str:
     """Put a marker after the last message's text, and cut the rendered chat there."""
     marker = uuid.uuid4().hex
-    last = chat[-1] | {"content": f"{chat[-1]['content']}{marker} "}
+    content = chat[-1]["content"]
+    last = chat[-1] | {"content": f"{content if isinstance(content, str) else json_text(content)}{marker} "}
     text, found, rest = _render(source, [*chat[:-1], last], context).rpartition(marker)
     if not found:
         raise InvalidRequest(
@@ -153,11 +202,30 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's checks take most of a long chat's time. What templates do for every message is safe without them."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if attribute in _PLAIN_ATTRIBUTES.get(kind, ()):
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(function) is BuiltinMethodType and function.__name__ in _PLAIN_ATTRIBUTES.get(
+            type(function.__self__), ()
+        ):
+            return function(
+                *args, **{name: value for name, value in kwargs.items() if name not in ("_loop_vars", "_block_vars")}
+            )
+        return super().call(context, function, *args, **kwargs)
+
+
 @cache
 def _compile(source: str) -> Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-    )
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _reject
     environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)

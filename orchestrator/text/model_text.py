@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -15,13 +14,14 @@ from orchestrator.protocol.spelling import Place
 from orchestrator.protocol.validation import Checked
 from orchestrator.text.chat_template import ChatTemplate
 from orchestrator.text.formats import MARKERS, THINK_END, THINK_START, CallFormat
+from orchestrator.text.messages import read_tool
 from orchestrator.text.replies import Reasoning
 from orchestrator.text.tokenizer import MAX_COUNTED, Tokenizer
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _PROMPT_END = 64
-"""This many tokens at the end of a prompt are enough to show whether it opens or closes the reasoning."""
+"""This many tokens at the end of a prompt usually hold all that it has of the assistant's turn."""
 _VARIABLES = Place(["enable_thinking", "add_generation_prompt", "continue_final_message"])
 """A template may have variables of any other name."""
 
@@ -91,9 +91,8 @@ class ModelText:
 
     @cached_property
     def for_agents(self) -> Self:
-        """A copy whose template renders every tool call, and whose decoding keeps the tags of calls and reasoning."""
+        """A copy whose decoding keeps the tags of calls and reasoning."""
         shown = copy.copy(self)
-        shown.template = self.template and replace(self.template, keeps_calls=True)
         shown.tokenizer = self.tokenizer and self.tokenizer.showing(MARKERS)
         vars(shown).pop("for_counting", None)
         return shown
@@ -107,10 +106,20 @@ class ModelText:
         return wider
 
     def reasoning_after(self, prompt: Sequence[int]) -> Reasoning:
+        """Whether a sample of this prompt reasons. The prompt may end anywhere in the assistant's turn."""
         if self.template is None or not self.template.has_reasoning:
             return "none"
-        end = self.decode(prompt[-_PROMPT_END:], skip_special_tokens=False).rstrip()
-        return "open" if end.endswith(THINK_START) else "none" if end.endswith(THINK_END) else "optional"
+        header, size = self.template.reply_header, _PROMPT_END
+        end = self.decode(prompt[-size:], skip_special_tokens=False)
+        while header not in end and size < len(prompt):
+            size *= 8
+            end = self.decode(prompt[-size:], skip_special_tokens=False)
+        if end.rstrip().endswith((THINK_START, THINK_END)):
+            return "open" if end.rstrip().endswith(THINK_START) else "none"
+        begun = end.rpartition(header)[2].strip() if header and header in end else ""
+        if not begun:
+            return "optional"
+        return "begun" if begun.rfind(THINK_START) > begun.rfind(THINK_END) else "none"
 
     def _render(self, messages: Any, options: ChatOptions, variables: dict[str, Any]) -> str:
         if self.template is None:
@@ -130,6 +139,8 @@ class ModelText:
 
 def read_options(fields: Mapping[str, Any]) -> ChatOptions:
     options = ChatOptions.check({name: value for name, value in fields.items() if value is not None})
+    if options.tools:
+        options.tools = [read_tool(tool, f"tools[{index}]") for index, tool in enumerate(options.tools)]
     if options.enable_thinking is not None:
         options.chat_template_kwargs.setdefault("enable_thinking", options.enable_thinking)
     if options.reasoning_effort is not None:

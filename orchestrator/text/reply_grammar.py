@@ -1,14 +1,22 @@
 """The grammar, in llguidance's Lark, of the replies that `ReplyParser` reads as reasoning and well-formed calls."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
 
-from orchestrator.text.formats import ARGUMENTS_KEY, CALL_END, CALL_START, THINK_END, THINK_START
+from orchestrator.text.formats import (
+    ARGUMENTS_KEY,
+    CALL_END,
+    CALL_SEPARATOR,
+    CALL_START,
+    FUNCTION_END,
+    FUNCTION_START,
+    THINK_END,
+    THINK_START,
+    CallFormat,
+    Schema,
+)
 from orchestrator.text.replies import ReplyRules
 from orchestrator.text.tokenizer import Tokenizer
-
-Schema = dict[str, Any]
+from orchestrator.text.xml_grammar import parameter_rules
 
 _AS_TEMPLATES_WRITE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _COMBINES = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
@@ -24,10 +32,8 @@ def arguments_schema(parameters: Schema | None, strict: bool) -> Schema:
     return schema | {"type": "object", "x-guidance": _AS_TEMPLATES_WRITE | {"lenient": not strict}}
 
 
-def reply_grammar(
-    rules: ReplyRules, schemas: Mapping[str, Schema], answer: str | None, tokenizer: Tokenizer, padding: str = ""
-) -> str:
-    """A reply may reason first. It then calls the tools in `schemas`, or else follows the Lark grammar `answer`.
+def reply_grammar(rules: ReplyRules, answer: str | None, tokenizer: Tokenizer, padding: str = "") -> str:
+    """A reply may reason first. It then calls the rules' tools, or else follows the Lark grammar `answer`.
 
     `padding` is the white space between a call and its markers.
     """
@@ -38,16 +44,18 @@ def reply_grammar(
 
     lines, endings = [], []
     if rules.calls:
-        key = ARGUMENTS_KEY[rules.calls]
-        for index, (name, schema) in enumerate(schemas.items()):
-            opening = f'{{"name": {_literal(name)}, "{key}": '
-            lines.append(f'tool_{index}: {_literal(opening)} %json {json.dumps(schema)} "}}"')
-        tool = " | ".join(f"tool_{index}" for index in range(len(schemas)))
-        if rules.calls == "hermes":
-            gap = _literal(padding) if padding else ""
-            lines.append(f"call: {marker(CALL_START)} {gap} ({tool}) {gap} {marker(CALL_END)}")
-            tool = f"call ({gap} call)*" if rules.parallel else "call"
-        endings.append(tool)
+        for index, (name, schema) in enumerate(rules.tools.items()):
+            lines += _tool_rules(f"tool_{index}", rules.calls, name, schema)
+        tool, gap = (
+            " | ".join(f"tool_{index}" for index in range(len(rules.tools))),
+            _literal(padding) if padding else "",
+        )
+        if rules.calls == "llama":
+            gap = _literal(CALL_SEPARATOR["llama"])
+        else:
+            tool = f"{marker(CALL_START)} {gap} ({tool}) {gap} {marker(CALL_END)}"
+        lines.append(f"call: {tool}")
+        endings.append(f"call ({gap} call)*" if rules.parallel else "call")
     if answer is not None:
         lines.append(f"answer: %lark {{\n{answer}\n}}")
         endings.append("answer")
@@ -56,8 +64,16 @@ def reply_grammar(
     rule = "thought[lazy]" if tokenizer.added_token_id(THINK_END) is None else "thought"
     lines.append(f"{rule}: /(?s:.*)/ {marker(THINK_END)}")
     reasoning = 'thought "\\n"? "\\n"?'
-    start = {"none": "", "open": reasoning, "optional": f"({marker(THINK_START)} {reasoning})?"}[rules.reasoning]
+    start = {"none": "", "optional": f"({marker(THINK_START)} {reasoning})?"}.get(rules.reasoning, reasoning)
     return "\n".join([f"start: {start} ({' | '.join(endings)})", *lines])
+
+
+def _tool_rules(rule: str, form: CallFormat, name: str, schema: Schema) -> list[str]:
+    if form == "xml":
+        opening = _literal(f"{FUNCTION_START}{name}>\n")
+        return [f"{rule}: {opening} {rule}_of {_literal(FUNCTION_END)}", *parameter_rules(f"{rule}_of", schema)]
+    opening = _literal(f'{{"name": {_literal(name)}, "{ARGUMENTS_KEY[form]}": ')
+    return [f'{rule}: {opening} %json {json.dumps(schema)} "}}"']
 
 
 def _literal(text: str) -> str:

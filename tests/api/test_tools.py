@@ -35,7 +35,8 @@ def qwen(tmp_path_factory):
 
 def ask(stack, says=None, extra=None, **fields):
     """The choices of a reply, checked against its stream. `says` makes the model write that text."""
-    extra = {"return_token_ids": True} | ({"structured_outputs": {"choice": [says]}} if says else {}) | (extra or {})
+    forced = {"structured_outputs": {"choice": [says]}, "parse_reasoning": "<think>" in says} if says else {}
+    extra = {"return_token_ids": True} | forced | (extra or {})
     asked = {"model": "default", "messages": ASK, "tools": TOOLS, "seed": 1, "max_tokens": 400, "logprobs": True}
     asked |= fields | {"extra_body": extra}
     whole, state = stack.chats.create(**asked), openai.lib.streaming.chat.ChatCompletionStreamState()
@@ -118,8 +119,31 @@ def test_a_random_model_makes_the_calls_that_it_must(qwen):
     assert {name for calls in names(tool_choice=allowed) for name in calls} == {"wait"}
 
 
+SUM = {"const": {"sum": 3}}
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {"structured_outputs": {"json": SUM}},
+        {"regex": "\\{.sum.:3\\}"},
+        {"guided_choice": ['{"sum":3}']},
+        {"ebnf": 'root ::= "{" ["] "sum" ["] ":3}"'},
+    ],
+)
+def test_every_spelling_of_a_constraint_binds_only_the_answer(qwen, constraint):
+    def messages(*begun, **fields):
+        body = {"messages": [*ASK, *begun], "continue_final_message": bool(begun), "parse_reasoning": True, "seed": 1}
+        return [one["message"] for one in post(qwen.http, CHAT, **body, **constraint, **fields)["choices"]]
+
+    free = messages(n=16, temperature=5, max_tokens=40)
+    assert {"reasoning" if "reasoning" in one else "sum" in one["content"] for one in free} == {"reasoning", True}
+    (begun,) = messages({"role": "assistant", "content": "<think>\nI will first"}, max_tokens=20, min_tokens=20)
+    assert begun["reasoning"] and begun["content"] == ""
+
+
 def test_a_response_format_leaves_room_for_reasoning_and_calls(qwen):
-    form = {"type": "json_schema", "json_schema": {"name": "sum", "schema": {"const": {"sum": 3}}}}
+    form = {"type": "json_schema", "json_schema": {"name": "sum", "schema": SUM}}
     kinds = set()
     for choice in ask(qwen, n=24, response_format=form, temperature=5, max_tokens=100, parallel_tool_calls=False):
         reasoning, content, calls, _ = summary(choice)
@@ -158,7 +182,7 @@ def test_a_running_api_and_client_follow_a_coordinator_with_another_template(qwe
     assert speaks("<|im_start|>")
     restart("llama3_1")
     until(lambda: speaks("<|eot_id|>"))
-    for choice in ask(qwen, n=2, tool_choice="required"):
+    for choice in ask(qwen, n=2, tool_choice="required", parallel_tool_calls=False):
         _, content, [(name, arguments)], finish_reason = summary(choice)
         assert (content, finish_reason) == (None, "tool_calls")
         assert qwen.client.decode(choice.token_ids) == json.dumps({"name": name, "parameters": arguments})

@@ -8,6 +8,8 @@ from tests.text.reference.cases import FAST, normalised, write_tokenizer
 from tests.tiny import write_tiny_model
 
 HELLO = [{"role": "user", "content": "<é>"}]
+EMPTY = [{"role": "user", "content": ""}]
+"""A template that shows no message is refused any other chat."""
 
 
 def load(folder, source, **config):
@@ -29,13 +31,13 @@ def test_a_model_may_have_no_template(tmp_path):
 
 def test_the_template_file_wins_over_the_config(tmp_path):
     (tmp_path / "chat_template.jinja").write_text("{{ bos_token }}file")
-    assert load(tmp_path, "config", bos_token={"__type": "AddedToken", "content": "<s>"}).render(HELLO) == "<s>file"
+    assert load(tmp_path, "config", bos_token={"__type": "AddedToken", "content": "<s>"}).render(EMPTY) == "<s>file"
 
 
 def test_a_template_gets_every_named_token(tmp_path):
     named = {"extra_special_tokens": {"tool_token": "<tool>"}, "image_token": "<image>", "add_bos_token": True}
     template = load(tmp_path, "{{ eos_token }}{{ tool_token }}{{ image_token }}{{ add_bos_token }}", **named)
-    assert template.render(HELLO) == "<|end|><tool><image>"
+    assert template.render(EMPTY) == "<|end|><tool><image>"
 
 
 def test_a_template_that_names_the_developer_role_gets_it(tmp_path):
@@ -45,13 +47,13 @@ def test_a_template_that_names_the_developer_role_gets_it(tmp_path):
 
 def test_tools_select_the_tool_use_template(tmp_path):
     template = load(tmp_path, [{"name": name, "template": name} for name in ("tool_use", "default")])
-    assert (template.render(HELLO), template.render(HELLO, tools=[{}])) == ("default", "tool_use")
+    assert (template.render(EMPTY), template.render(EMPTY, tools=[{}])) == ("default", "tool_use")
 
 
 @pytest.mark.parametrize(
     ("source", "expected"),
     [
-        ("{{ messages[0] | tojson }}", '{"role": "user", "content": "<é>"}'),
+        ("{{ {'b': '<é>', 'a': 1} | tojson }}", '{"b": "<é>", "a": 1}'),
         ("  {% if true %}\nx\n  {% endif %}\n", "x\n"),
         ("{% for n in [1, 2] %}{{ n }}{% break %}{% endfor %}", "1"),
         ("a{% generation %}{{ messages[0].role }}{% endgeneration %}b", "auserb"),
@@ -60,7 +62,7 @@ def test_tools_select_the_tool_use_template(tmp_path):
     ],
 )
 def test_the_dialect_of_transformers_is_understood(tmp_path, source, expected):
-    assert load(tmp_path, source).render(HELLO, enable_thinking=False) == expected
+    assert load(tmp_path, source).render(EMPTY, enable_thinking=False) == expected
 
 
 @pytest.mark.parametrize(
@@ -71,6 +73,8 @@ def test_the_dialect_of_transformers_is_understood(tmp_path, source, expected):
         ("{% if %}", "Expected an expression"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
         ("{{ messages.clear() }}", "unsafe"),
+        ("{{ messages[0].pop('role') }}", "unsafe"),
+        ("{{ messages[0].get.__self__.clear() }}", "unsafe"),
     ],
 )
 def test_a_failing_or_unsafe_template_is_a_bad_request(tmp_path, source, cause):

@@ -2,6 +2,8 @@
 
 import json
 import random
+import re
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +15,14 @@ from orchestrator.protocol.trajectories import paths
 from orchestrator.text.model_text import ModelText
 from orchestrator.text.replies import ReplyRules
 from orchestrator.text.transcript import Transcript
+from tests.text.templates import DESCRIBES, XML
 from tests.tiny import VOCAB_SIZE, byte_level_tokenizer, sentencepiece_tokenizer
 
 TEMPLATES = Path(__file__).parent / "reference/templates"
 SPECIAL = ["<|im_start|>", "<|im_end|>", "<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>", "<|begin_of_text|>"]
+SPECIAL.insert(-1, "<|eom_id|>")
 END = {"qwen2_5": "<|im_end|>", "qwen3": "<|im_end|>", "llama3_1": "<|eot_id|>"}
+END |= {"describes": "<|im_end|>", "xml": "<|im_end|>"}
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": {"type": "object"}}} for name in ("add", "see")]
 WORDS = ["the", " rain", " ", "\n", "é", "🙂", "{", '"', "}", "hat", "<", "so"]
 ARGUMENTS = {"b": 1.0, "a": "é"}
@@ -34,7 +39,8 @@ def load(folder, template, tokenizer):
 
 @pytest.fixture(scope="module")
 def texts(tmp_path_factory):
-    sources = {name: (TEMPLATES / f"{name}.jinja").read_text() for name in END}
+    sources = {name: (TEMPLATES / f"{name}.jinja").read_text() for name in ("qwen2_5", "qwen3", "llama3_1")}
+    sources |= {"describes": DESCRIBES, "xml": XML}
     return {name: load(tmp_path_factory.mktemp(name), text, byte_level_tokenizer()) for name, text in sources.items()}
 
 
@@ -51,7 +57,9 @@ class Scripted:
         transcript, turn_id = Transcript(self.model, fields, self.episode), str(len(self.drawn))
         stop = "" if ending in ("token", "length") else ending
         ids = [byte + 3 for byte in (text + stop).encode()] + [self.end] * (ending == "token")
-        rules = ReplyRules(self.model.reasoning_after(transcript.prompt_ids), self.model.call_format, ["add", "see"])
+        rules = ReplyRules(
+            self.model.reasoning_after(transcript.prompt_ids), self.model.call_format, {"add": {}, "see": {}}
+        )
         message = rules.message(text, turn_id, stop)
         spans, reason = [{"version": "0", "start": 0, "end": len(ids)}], "length" if ending == "length" else "stop"
         drawn = Drawn(
@@ -82,12 +90,19 @@ def result(text="3"):
 
 def call(name, arguments=None):
     arguments = arguments or json.dumps(ARGUMENTS, ensure_ascii=False)
+    if name == "xml":
+        values = "".join(f"<parameter={key}>{value}</parameter>" for key, value in json.loads(arguments).items())
+        return f"<tool_call>\n<function=add>{values}</function></tool_call>"
     if name == "llama3_1":
         return f'{{"name": "add", "parameters": {arguments}}}'
     return f'<tool_call>\n{{"name": "add", "arguments": {arguments}}}\n</tool_call>'
 
 
-@pytest.mark.parametrize("name", END)
+def without_spelling(text):
+    return re.sub(r"\s|</?think>|</tool_call>", "", text)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1"])
 def test_a_trajectory_decodes_to_what_the_template_renders_or_a_new_one_begins(texts, name):
     reasons, longest = set(), 0
     for seed in range(40):
@@ -106,7 +121,7 @@ def test_a_trajectory_decodes_to_what_the_template_renders_or_a_new_one_begins(t
             if chance.random() < 0.1:
                 fields = chance.choice([{"tools": TOOLS[:1]}, {"chat_template_kwargs": {"enable_thinking": False}}])
             text = chance.choice(["", "", f"<think>\n{words()}\n</think>\n\n", "<think>\n"]) if name == "qwen3" else ""
-            text += chance.choice([words(), words(), call(name), call(name), call(name, '{"a":1}'), call(name)[:-4]])
+            text += chance.choice([words(), words(), call(name), call(name), call(name, '{"a":1}'), call(name)[:-16]])
             reply = script.turn(messages, text, "length" if text and chance.random() < 0.3 else "token", **fields)
             histories.append([*messages, reply, result(words()) if "tool_calls" in reply else user(words())])
         trajectories = script.trajectories()
@@ -114,15 +129,17 @@ def test_a_trajectory_decodes_to_what_the_template_renders_or_a_new_one_begins(t
         assert sorted(turn["task_id"] for _, turn in turns) == sorted(script.drawn)
         assert sum(sum(one["loss_mask"]) for one in trajectories) == sum(map(len, script.drawn.values()))
         for trajectory, turn in turns:
-            assert script.prompt_of(trajectory, turn) == script.rendered[turn["task_id"]], seed
+            seen, rendered = script.prompt_of(trajectory, turn), script.rendered[turn["task_id"]]
+            assert without_spelling(seen) == without_spelling(rendered), seed
             assert trajectory["token_ids"][turn["start"] : turn["end"]] == script.drawn[turn["task_id"]]
         reasons.update(script.reasons())
         longest = max(longest, *(len(trajectory["turns"]) for trajectory in trajectories))
-    assert longest >= 5 and {None, "retry", "history", "template", "tools"} <= reasons
+    assert longest >= 5 and {None, "retry", "history", "tools"} <= reasons
+    assert ("template" in reasons) == (name == "qwen3")
 
 
-@pytest.mark.parametrize("name", END)
-def test_a_call_goes_on_only_if_the_template_spells_it_as_the_model_did(texts, name):
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1", "describes"])
+def test_a_call_goes_on_however_its_arguments_are_spelt(texts, name):
     def reasons(written, sent_back):
         script, function = Scripted(texts[name], END[name]), {"name": "add", "arguments": sent_back}
         script.turn([user()], call(name, written))
@@ -132,8 +149,51 @@ def test_a_call_goes_on_only_if_the_template_spells_it_as_the_model_did(texts, n
 
     compact = '{"b":1.00,"a":"\\u00e9"}'
     assert reasons(None, compact) == [None]
-    assert reasons(compact, compact) == [None, "template"]
-    assert reasons(None, '{"a": "é", "b": 1.0}') == [None, "history"]
+    assert reasons(compact, compact) == [None]
+    assert reasons(None, '{"a": "é", "b": 1}') == [None]
+    assert reasons(None, '{"a": "é", "b": 2}') == [None, "history"]
+
+
+@pytest.mark.parametrize("end", ["own", "<|eom_id|>"])
+@pytest.mark.parametrize("thinks", [True, False])
+@pytest.mark.parametrize("name", END)
+def test_a_tool_loop_is_one_trajectory_however_the_model_spells_its_replies(texts, name, thinks, end):
+    end, own = END[name] if end == "own" else end, END[name]
+    script, messages, one = Scripted(texts[name], end), [user()], call(name, '{"b":1,"a":"x"}')
+    replies = [f"Sure.\n\n{one}", f"\n{one}\n", f"{one}; {one}", f"{one}\nDone.", one.removesuffix("</tool_call>")]
+    thoughts = {"qwen3": "<think>", "describes": "<think>", "xml": ""}
+    if thinks and name in thoughts:
+        replies = [f"{thoughts[name]} so \n\n</think>{reply}" for reply in replies]
+        replies += [f"{thoughts[name]}\nso\n{one}", f"{thoughts[name]}\n\n</think>\n\n{one}"]
+    elif name == "xml":
+        replies = [f"\n</think>\n\n{reply}" for reply in replies]
+    for text in [*replies, "3"]:
+        reply = script.turn(messages, text, enable_thinking=thinks)
+        messages += [reply, result() if "tool_calls" in reply else user()]
+    (trajectory,) = script.trajectories()
+    whole = script.model.decode(trajectory["token_ids"], skip_special_tokens=False)
+    assert whole.startswith(script.rendered["0"]) and whole.endswith("3" + end)
+    for turn, later in pairwise(trajectory["turns"]):
+        between = script.model.decode(trajectory["token_ids"][turn["end"] : later["start"]], skip_special_tokens=False)
+        assert script.rendered[later["task_id"]].endswith(own + between) and between.count(own) == 1
+
+
+@pytest.mark.parametrize("name", ["qwen3", "xml"])
+def test_empty_reasoning_that_the_template_drops_later_ends_no_trajectory(texts, name):
+    script, messages, closed = Scripted(texts[name], END[name]), [user()], "\n</think>\n\n" * (name == "xml")
+    for text in (call(name), "3", call(name), "4", "5"):
+        reply = script.turn(messages, closed + text, enable_thinking=False)
+        messages += [reply, result() if "tool_calls" in reply else user()]
+    assert script.reasons() == [None]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "describes", "xml"])
+def test_reasoning_that_the_agent_began_goes_on_as_one_message(texts, name):
+    script, begun = Scripted(texts[name], END[name]), {"role": "assistant", "content": "<think>\nI will first"}
+    reply = script.turn([user(), begun], f"\nadd.\n</think>\n\n{call(name)}", continue_final_message=True)
+    assert (reply["reasoning"], reply["content"]) == ("\nadd.", None)
+    script.turn([user(), reply | {"reasoning": "I will first\nadd."}, result()], "3")
+    assert script.reasons() == [None]
 
 
 def test_a_reply_to_a_message_that_the_agent_began_goes_on_as_one_message(texts):
@@ -186,10 +246,10 @@ def test_a_stop_string_stays_in_the_ids_once_and_the_closing_follows(texts):
 def test_only_new_text_is_encoded_and_it_gains_no_space(tmp_path, monkeypatch):
     template = "{% for one in messages %}{{ one.content }}.\n{% endfor %}"
     script, messages = Scripted(load(tmp_path, template, sentencepiece_tokenizer()), END["qwen3"]), [user("earlier")]
-    messages += [script.turn(messages, "drawn", "length"), user("later")]
+    messages += [script.turn(messages, "drawn", "length", tools=None), user("later")]
     encoded, encode = [], script.model.encode
     monkeypatch.setattr(script.model, "encode", lambda text, **options: encoded.append(text) or encode(text, **options))
-    script.turn(messages, "x")
+    script.turn(messages, "x", tools=None)
     (trajectory,) = script.trajectories()
     assert script.prompt_of(trajectory, trajectory["turns"][1]) == "earlier.\ndrawn.\nlater.\n"
     assert "".join(encoded).replace("\0", "") == ".\nlater.\n"

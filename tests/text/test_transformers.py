@@ -57,7 +57,7 @@ def test_every_door_renders_a_chat_as_vllm_does(tmp_path, template, chat):
 def test_a_role_is_refused_only_if_the_template_would_drop_its_message(tmp_path):
     chat = [{"role": "User", "content": "Hello"}]
     assert "Hello" in load(tmp_path, "byte-level", "llama3_1").template.render(chat)
-    with pytest.raises(InvalidRequest, match="leaves out the role 'User'"):
+    with pytest.raises(InvalidRequest, match=r"leaves out .* the role 'User'"):
         load(tmp_path, "byte-level", "qwen2_5").encode_chat(chat)
 
 

@@ -1,5 +1,7 @@
 """What a chat's `tools` and `tool_choice` ask for, and the grammar that enforces it."""
 
+import re
+from dataclasses import replace
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
@@ -8,13 +10,15 @@ from orchestrator.api.http.bodies import Fields, Json
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.constraints import grammar_field
 from orchestrator.protocol.rollouts import Rollout
-from orchestrator.text.formats import THINK_END
+from orchestrator.text.formats import Schema
 from orchestrator.text.grammar_source import to_lark
 from orchestrator.text.model_text import ModelText, read_options
 from orchestrator.text.replies import ReplyRules
-from orchestrator.text.reply_grammar import Schema, arguments_schema, reply_grammar
+from orchestrator.text.reply_grammar import arguments_schema, reply_grammar
 
 _CHOICES = '"none", "auto", "required", or {"type": "function", "function": {"name": ...}}'
+_THINK_TAG = re.compile(r"<[\\/]*think\\*>")
+"""A regex may have escaped the tag's punctuation."""
 
 
 class _Function(Fields):
@@ -54,7 +58,7 @@ def tool_choice(body: Json, text: ModelText, has_ids: bool) -> ToolChoice:
             "the model's chat template has no tool calls in a known format; start the fleet with a --chat-template "
             'that has, or send "none" and read the calls from the text'
         )
-    asked = ToolFields.parse(body)
+    asked = ToolFields.parse(body | {"tools": tools})
     functions = [tool.function for tool in asked.tools]
     schemas = {one.name: arguments_schema(one.parameters, bool(one.strict)) for one in functions}
     if len(schemas) < len(functions):
@@ -81,20 +85,22 @@ def plan_reply(
 ) -> tuple[ReplyRules, str | None]:
     """Return how to parse the samples, and the grammar that replaces the request's own constraint, if one does.
 
-    OpenAI's `response_format` describes only an answer. Any other constraint describes the whole sample, as in vLLM.
+    A constraint binds only what follows the reasoning, as in vLLM, unless it spells out the reasoning's tags itself.
+    A JSON answer may give way to a call. Any other constraint describes the calls too.
     """
-    given, constraint = grammar_field(body), rollout.structured_outputs
-    is_whole = given not in (None, "response_format")
-    if is_whole and tools.required:
+    given, constraint = grammar_field(body), rollout.structured_outputs or {}
+    if given not in (None, "response_format") and tools.required:
         raise InvalidRequest(f"{given}: cannot be combined with a tool_choice that requires a call", given)
     reasoning = text.reasoning_after(rollout.prompt_token_ids) if parse_reasoning else "none"
-    if is_whole and reasoning == "open" and THINK_END.removeprefix("</") not in str(constraint):
-        reasoning = "none"  # This constraint never ends the reasoning, so what it describes is the answer.
-    rules = ReplyRules(reasoning, text.call_format if tools.schemas else None, tuple(tools.schemas), tools.parallel)
-    answer = to_lark(constraint) if constraint and not is_whole and not tools.required else None
-    if text.tokenizer and rules != ReplyRules() and (answer or tools.required):
-        return rules, reply_grammar(rules, tools.schemas, answer, text.tokenizer, text.call_padding)
-    return rules, None
+    rules = ReplyRules(reasoning, text.call_format if tools.schemas else None, tools.schemas, tools.parallel)
+    is_text = bool(constraint) and constraint.keys().isdisjoint(("json", "json_object"))
+    if is_text and _THINK_TAG.search(str(constraint)):
+        return rules, None
+    bound = replace(rules, calls=None, tools={}) if is_text else rules
+    if not text.tokenizer or not (constraint or tools.required) or not (bound.calls or reasoning != "none"):
+        return rules, None
+    answer = None if tools.required else to_lark(constraint)
+    return replace(rules, is_enforced=True), reply_grammar(bound, answer, text.tokenizer, text.call_padding)
 
 
 def _refusal(reason: str) -> InvalidRequest:

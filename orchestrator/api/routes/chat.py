@@ -19,6 +19,7 @@ from orchestrator.api.http.context import Context, Services
 from orchestrator.api.http.events import Event
 from orchestrator.api.http.schemas import takes
 from orchestrator.errors import InvalidRequest
+from orchestrator.protocol.constraints import GRAMMAR_FIELDS, grammar_field
 from orchestrator.text.model_text import ModelText
 from orchestrator.text.replies import ReplyParser, ReplyRules
 
@@ -53,8 +54,8 @@ class Chat(Choices):
         parse_reasoning = usual if asked.parse_reasoning is None else asked.parse_reasoning
         self.reply, grammar = plan_reply(body, rollout, tools, served.text, parse_reasoning)
         if grammar:
-            fields |= {"response_format": None, "structured_outputs": {"grammar": grammar}}
-            request_names["structured_outputs"] = "tools" if tools.schemas else "response_format"
+            fields |= dict.fromkeys(GRAMMAR_FIELDS) | {"structured_outputs": {"grammar": grammar}}
+            request_names["structured_outputs"] = "tools" if tools.schemas else grammar_field(body) or ""
             rollout = parse_rollout(services.client, served, asked, fields, request_names)
         self._parsers: dict[int, ReplyParser] = {}
         super().__init__(asked, served, [rollout])

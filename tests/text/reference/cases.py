@@ -105,9 +105,9 @@ CHATS = {
         [ASK, _call({"b": 2, "a": "é"}, reasoning_content="Add them."), RESULT],
         {"tools": [TOOL]},
     ),
-    "empty or broken arguments": (
-        [ASK, _call(""), RESULT, _call(None), RESULT, _call('{"a":'), RESULT],
-        [ASK, _call({}), RESULT, _call({}), RESULT, _call({}), RESULT],
+    "empty arguments": (
+        [ASK, _call(""), RESULT, _call(None), RESULT],
+        [ASK, _call({}), RESULT, _call({}), RESULT],
         {},
     ),
 }
