@@ -172,6 +172,8 @@ class _Division:
         return nodes
 
     def _with_regular_runs(self, node: Expression) -> Expression:
+        if isinstance(node, Repeat) and node.least < 2 and node.most is None:
+            return self._with_regular_loop(node)
         if not isinstance(node, Series | Choice):
             return node
         parts: list[Expression] = []
@@ -179,6 +181,25 @@ class _Division:
             run = list(group)
             parts += [type(node)(run)] if is_regular and len(run) > 1 else run
         return type(node)(parts)
+
+    def _with_regular_loop(self, loop: Repeat) -> Expression:
+        """Write `(text | tag)*` as `text* (tag text*)*`. No text then follows another, so it need not be divided."""
+        options = [loop.part]
+        for option in options:
+            if self._only_chooses(option) and self._size(option) == math.inf:
+                inner = [self._rules[option.text]] if isinstance(option, Name) else _parts(option)
+                options += [one for one in inner if one not in options]
+        regular = [one for one in options if self._size(one) < math.inf]
+        others = [one for one in options if one not in regular and not self._only_chooses(one)]
+        if not (regular and others):
+            return loop
+        texts = Repeat(Choice(regular), 0, None)
+        tagged = Series([Choice(others), texts])
+        first = Choice([Repeat(texts.part, 1, None), tagged]) if loop.least else texts
+        return Series([first, Repeat(tagged, 0, None)])
+
+    def _only_chooses(self, node: Expression) -> bool:
+        return isinstance(node, Choice) or (isinstance(node, Name) and node.text in self._rules)
 
     def _greedy(self, nodes: list[Expression]) -> list[Expression]:
         """Return the lexemes that may go on where some lexeme has to end. Any two are assumed to meet."""

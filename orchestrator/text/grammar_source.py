@@ -19,7 +19,8 @@ DEAD_END = "NoExtensionBias"
 
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,20}"
 """Without a bound, a weak policy may spend all its tokens on spaces."""
-_LIMITS = LLParserLimits(max_lexer_states=100_000, verbose_errors=False)
+_LIMITS = LLParserLimits(max_lexer_states=100_000, step_max_items=500_000, verbose_errors=False)
+"""Where a grammar goes character by character, a mask over a large vocabulary takes many of the parser's items."""
 _LARK_WORD = re.compile(r"""(?:#|//).*|"(?:\\.|[^"\\])*"|<[^<>\s]+>|/(?:\\.|[^/\\])+/|(?P<json>%json\s*(?=\{))""")
 """It finds a schema, and whatever could hide one: a comment, a text, a special token or a regex."""
 _DECODER = json.JSONDecoder()

@@ -29,7 +29,8 @@ def narrow_bounds(schema: dict[str, Any]) -> None:
     if any(abs(bound) >= 10**18 for bound in bounds.values()):
         # llguidance can negate no larger integer than this, and fails on an open range that begins near it.
         edge = _highest_integer(_LARGEST_INTEGER - 1, False) if is_integer else _highest_number(2**63, False)
-        bounds = {"minimum": max(bounds.get("minimum", -edge), -edge), "maximum": bounds.get("maximum", edge)}
+        least = max(bounds.get("minimum", -edge), -edge)
+        bounds = {"minimum": least, "maximum": bounds.get("maximum", edge) if least <= edge else edge}
     # Up to 0.99, llguidance allows 0.90 but not 0.9, which would force a model to add a digit.
     shorter = [one for bound in bounds.values() for one in _beginnings(bound)]
     shorter = [one for one in shorter if bounds.get("minimum", one) <= one <= bounds.get("maximum", one)]

@@ -119,6 +119,7 @@ def test_random_outputs_follow_random_schemas():
         ({"minimum": 0, "exclusiveMinimum": True, "maximum": 1e308}, ["0.1", "12345678"], ["0"]),
         ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, [str(2**63 - 1), "-5"], [str(2**63)]),
         ({"type": "integer", "exclusiveMinimum": 2**53 + 2}, [str(2**53 + 4)], [str(2**53 + 2)]),
+        ({"type": ["integer", "null"], "minimum": 2**63, "maximum": 2**64}, ["null"], [str(2**63 - 1)]),
         ({"properties": {"a": {"const": 1}}}, ['{"a":1,"b":"x"}'], ['{"a":1,"\\u0061":"x"}']),
         ({"properties": {"a": {"const": "\x01"}}}, ['{"a":"\\u0001"}'], ['{"\\u0061":"x"}']),
         ({"format": "date"}, ['"2024-02-29"', '"2000-02-29"', '"1999-12-31"'], ['"1900-02-29"', '"0000-01-01"']),
