@@ -90,6 +90,11 @@ def test_an_episode(run):
     assert len(batch.token_ids) == 1 and batch.loss_mask.any()
 
 
+def test_harnesses(run):
+    names = run("docs/how-to/harnesses.md")
+    assert names["response"].usage.input_tokens == names["message"].usage.input_tokens > 0
+
+
 def test_tools(run):
     assert run("docs/how-to/tools.md")["messages"][1].role == "assistant"
 
