@@ -1,6 +1,7 @@
 """The archive's file: where it lies, its tables, its format number and its errors."""
 
 import sqlite3
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from orchestrator.errors import Unavailable
 
-FORMAT = 2
+FORMAT = 3
 APPLICATION_ID = int.from_bytes(b"Rgta")
 BUSY_SECONDS = 2.0
 """How long a connection waits for a lock that another one holds."""
@@ -48,7 +49,31 @@ _FORMAT_2 = (
     # Of an episode's turns, only one `counts` towards the policy's health.
     "ALTER TABLE scores ADD COLUMN counts INTEGER NOT NULL DEFAULT 1",
 )
-_MIGRATIONS = (_FORMAT_1, _FORMAT_2)
+_FORMAT_3 = (
+    # prefixes.py describes the blocks of prompts.
+    "CREATE TABLE blocks (id INTEGER PRIMARY KEY, parent INTEGER NOT NULL, digest INTEGER NOT NULL, ids BLOB NOT NULL)",
+    "CREATE INDEX blocks_by_parent ON blocks (parent, digest)",
+    "CREATE TABLE released (block INTEGER PRIMARY KEY)",
+    "ALTER TABLE tokens ADD COLUMN block INTEGER",
+    "CREATE INDEX tokens_by_block ON tokens (block) WHERE block IS NOT NULL",
+    # groups.py describes the tallies. `numbers` is JSON.
+    """CREATE TABLE tallies (
+        group_id TEXT NOT NULL,
+        name TEXT NOT NULL,
+        number INTEGER NOT NULL,
+        numbers TEXT NOT NULL,
+        PRIMARY KEY (group_id, name)
+    ) WITHOUT ROWID""",
+    "CREATE INDEX tallies_by_number ON tallies (number)",
+    # Episodes and their groups have rows in `rollouts` too, so that one index lists and one rule evicts them all.
+    # Their ids there are blobs, and this counts them.
+    "CREATE TABLE other_rows AS SELECT 0 AS count",
+    """CREATE TRIGGER other_row_added AFTER INSERT ON rollouts WHEN typeof(new.id) = 'blob'
+        BEGIN UPDATE other_rows SET count = count + 1; END""",
+    """CREATE TRIGGER other_row_removed AFTER DELETE ON rollouts WHEN typeof(old.id) = 'blob'
+        BEGIN UPDATE other_rows SET count = count - 1; END""",
+)
+_MIGRATIONS = (_FORMAT_1, _FORMAT_2, _FORMAT_3)
 """Each makes its format from the one before. A reader needs none of them, so it can read a file of any format."""
 
 _ADVICE = "move its folder away to begin a new archive"
@@ -145,5 +170,5 @@ def unpacking() -> Iterator[None]:
     """A row that is missing or makes no sense is damage too."""
     try:
         yield
-    except (TypeError, ValueError, LookupError, ArithmeticError) as error:
+    except (TypeError, ValueError, LookupError, ArithmeticError, zlib.error) as error:
         raise _BadRow("a row cannot be read") from error

@@ -75,7 +75,7 @@ def _summary(summary: Summary, tokenizer: Tokenizer | None) -> Json:
 
 
 def _common(rollout: EndedRollout | Heading, scores: Scores, tokens_evicted: bool) -> Json:
-    names = ("id", "tags", "policy", "ended_at", "episode", "request_id", "error")
+    names = ("id", "tags", "policy", "ended_at", "episode", "session_id", "request_id", "error")
     return {name: getattr(rollout, name) for name in names} | {"scores": scores, "tokens_evicted": tokens_evicted}
 
 

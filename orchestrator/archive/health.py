@@ -116,6 +116,22 @@ def score(db: sqlite3.Connection, heading: Heading, name: str, old: Sequence[flo
     db.execute("UPDATE health SET changed = ?, scores = ? WHERE id = ?", changes)
 
 
+@unpacking()
+def group(db: sqlite3.Connection, turn: Heading, name: str | None, sign: int, *, is_tied: bool) -> None:
+    """Count a group of episodes under one of its turns: by a score, or without a `name` by whether they drew alike."""
+    column = "scores" if name else "sums"
+    if not (row := _row_that_counts(db, turn, column)):
+        return
+    if name is None:
+        packed = _total(row[1], Sums(*[0] * len(Sums._fields))._replace(groups=1, alike=is_tied), sign)
+    elif name in (scores := json.loads(row[1])):
+        total, samples, groups, tied = scores[name]
+        packed = json.dumps(scores | {name: (total, samples, groups + sign, tied + sign * is_tied)})
+    else:
+        return
+    db.execute(f"UPDATE health SET changed = ?, {column} = ? WHERE id = ?", (_next_stamp(db), packed, row[0]))
+
+
 def _trim(db: sqlite3.Connection, max_bytes: int) -> None:
     max_versions = min(max(max_bytes // BYTES_PER_VERSION, NEWEST_VERSIONS), MAX_VERSIONS)
     first_unwanted = "SELECT changed FROM health ORDER BY changed DESC LIMIT 1 OFFSET ?"

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_digest
 
-from orchestrator.archive.records import Heading
+from orchestrator.archive.records import Heading, Kind
 from orchestrator.protocol.policies import DEFAULT, RESERVED_NAMES
 
 Term = tuple[str | int, ...]
@@ -38,14 +38,22 @@ def terms_of(heading: Heading) -> set[Term]:
     if heading.policy_id == DEFAULT:
         terms.add(("policy", RESERVED_NAMES[0]))
     named = {"episode": heading.episode, "request_id": heading.request_id, "finish_reason": heading.error and "error"}
-    named["task_id"] = heading.task_id
+    named |= {"task_id": heading.task_id, "session_id": heading.session_id}
+    if heading.kind:
+        named["group"] = heading.group or heading.id
+        terms |= {("episode", episode_id) for episode_id in heading.episodes or [heading.id]}
     terms |= {(name, value) for name, value in named.items() if value}
     for sample in heading.samples:
         terms.add(("finish_reason", sample.finish_reason or ""))
         for span in sample.weight_versions:
             label, run = span["version"], span.get("run", 0)
             terms |= {("version", label), ("run", run), ("version", label, run)}
-    return terms
+    return {of_kind(heading.kind, term) for term in terms} if heading.kind else terms
+
+
+def of_kind(kind: Kind | None, term: Term) -> Term:
+    """Episodes and groups have lists of their own."""
+    return (kind, *term) if kind else term
 
 
 def post(db: sqlite3.Connection, terms: set[Term], score: str | None, place: Place) -> None:

@@ -1,4 +1,4 @@
-"""Which rollouts a page of the archive lists, in which order, and from where."""
+"""Which rollouts or episodes a page of the archive lists, in which order, and from where."""
 
 import math
 import re
@@ -7,7 +7,8 @@ from typing import Annotated, Any, Generic, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import ConfigDict, Field, field_validator
 
-from orchestrator.archive.index import Place, Term
+from orchestrator.archive.index import EVERY, Place, Term, of_kind
+from orchestrator.archive.records import Kind
 from orchestrator.protocol.policies import RESERVED_NAMES
 from orchestrator.protocol.rollouts import Label, Name
 from orchestrator.protocol.validation import Checked
@@ -46,33 +47,31 @@ class Cursor(NamedTuple):
         return cls(Place(rank, int(match[1])), match[2] is not None)
 
 
-class Query(Checked):
-    """A rollout must pass every filter. It has a version, a run or a finish reason if any of its samples has."""
+class Listing(Checked):
+    """A row must pass every filter. It has a version, a run or a finish reason if any of its samples has."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
     tag: list[_Text] = Field(default=[], max_length=64)
-    """Only rollouts with this tag, written as `name:text`. It may be repeated."""
+    """Only those with this tag, written as `name:text`. It may be repeated."""
     policy: Name | None = None
-    """Only this policy's rollouts. `default` and the served model's name mean the default policy."""
+    """Only this policy's. `default` and the served model's name mean the default policy."""
     version: Label | None = None
-    """Only rollouts with a token from a version of this label."""
+    """Only those with a token from a version of this label."""
     run: int | None = Field(default=None, ge=0, lt=2**31)
-    """Only rollouts with a token from a version of this run."""
+    """Only those with a token from a version of this run."""
     finish_reason: Literal["stop", "length", "abort", "error"] | None = None
-    """Only rollouts with a sample that ended in this way. `error` lists the rollouts that failed."""
+    """Only those with a sample, or an episode's last turn, that ended in this way. `error` lists the rollouts that failed."""
     episode: _Text | None = None
-    """Only the turns of the episode with this id."""
-    request_id: _Text | None = None
-    """Only the rollouts of the HTTP reply with this id."""
+    """Only the episode with this id, or its turns."""
     sort: _Text | None = None
-    """Sorts by a score's mean: `name` puts the lowest first, and `-name` the highest. Rollouts without it come last."""
+    """Sorts by a score's mean: `name` puts the lowest first, and `-name` the highest. Those without it come last."""
     order: Literal["oldest", "newest"] = "oldest"
-    """Which rollouts come first."""
+    """Which come first."""
     after: _Text | None = None
-    """The list begins after the rollout with this id, or at a page's `next`."""
+    """The list begins after the one with this id, or at a page's `next`."""
     limit: int = Field(default=100, ge=1)
-    """The most rollouts on a page. A page never has more than 1,000, and ends after about 8 MiB of tokens."""
+    """The most on a page. A page never has more than 1,000, and ends after about 8 MiB of tokens."""
 
     @classmethod
     def parse(cls, fields: Mapping[str, Any]) -> Self:
@@ -94,6 +93,10 @@ class Query(Checked):
         return sort
 
     @property
+    def kind(self) -> Kind | None:
+        return None
+
+    @property
     def score(self) -> str | None:
         return self.sort and self.sort.removeprefix("-")
 
@@ -101,12 +104,13 @@ class Query(Checked):
         terms: list[Term] = [("tag", *tag.split(":", 1)) for tag in self.tag]
         policy = RESERVED_NAMES[0] if self.policy in RESERVED_NAMES else self.policy
         named: dict[str, str | int | None] = {"policy": policy, "finish_reason": self.finish_reason}
-        named |= {"episode": self.episode, "request_id": self.request_id}
+        named |= self.model_dump(include={"episode", "request_id", "session_id", "group"})
         if self.version is not None and self.run is not None:
             terms.append(("version", self.version, self.run))
         else:
             named |= {"version": self.version, "run": self.run}
-        return terms + [(name, value) for name, value in named.items() if value is not None]
+        terms += [(name, value) for name, value in named.items() if value is not None]
+        return [of_kind(self.kind, term) for term in terms or [EVERY]]
 
     def follow(self, read_page: Callable[[Self], Page[T]]) -> Iterator[T]:
         """Yield up to `limit` rollouts, reading each page only when it is needed."""
@@ -115,3 +119,19 @@ class Query(Checked):
             rollouts, after = read_page(self.model_copy(update={"after": after, "limit": min(left, MAX_LIMIT)}))
             yield from rollouts
             left = left - len(rollouts) if after else 0
+
+
+class Query(Listing):
+    request_id: _Text | None = None
+    """Only the rollouts of the HTTP reply with this id."""
+    session_id: _Text | None = None
+    """Only the rollouts that were sent with this session id."""
+
+
+class EpisodeQuery(Listing):
+    group: _Text | None = None
+    """Only the episodes of the group with this id."""
+
+    @property
+    def kind(self) -> Kind:
+        return "episodes"

@@ -9,17 +9,20 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from orchestrator.archive import index
+from orchestrator.archive import index, prefixes
 from orchestrator.archive.database import BUSY_SECONDS, has_tables, is_there, migrate, naming_faults, unpacking
-from orchestrator.archive.index import Place
-from orchestrator.archive.query import MAX_LIMIT, Cursor, Page, Query
-from orchestrator.archive.records import EndedRollout, Heading, Scores
+from orchestrator.archive.episodes import EpisodeLog, previews_in
+from orchestrator.archive.index import Place, of_kind
+from orchestrator.archive.query import MAX_LIMIT, Cursor, EpisodeQuery, Listing, Page, Query
+from orchestrator.archive.records import EVICTED, PREVIEW_TOKENS, EndedRollout, Heading, Kind, Scores, key_of
 from orchestrator.errors import InvalidRequest, NotFound
 from orchestrator.protocol.columns import ID, LOGPROB
+from orchestrator.protocol.episodes import Episode
 
 PAGE_BYTES = 2**23
 """A page ends once it has read this much, so it has at least one rollout."""
-PREVIEW_TOKENS = 48
+
+_WHOLE = "SELECT heading, settings, columns FROM rollouts WHERE number = ?"
 
 T = TypeVar("T")
 
@@ -27,6 +30,18 @@ T = TypeVar("T")
 class Archived(NamedTuple):
     rollout: EndedRollout
     scores: Scores
+
+
+class ArchivedEpisode(NamedTuple):
+    heading: Heading
+    scores: Scores
+    episode: Episode | None
+    """It is `None` if its tokens and messages have been evicted."""
+
+
+class Found(NamedTuple):
+    number: int
+    heading: Heading
 
 
 class Summary(NamedTuple):
@@ -52,10 +67,21 @@ class Reader:
     def page(self, query: Query) -> Page[Archived]:
         return self._page(query, _whole)
 
-    def summaries(self, query: Query) -> Page[Summary]:
+    def episode(self, episode_id: str) -> Episode:
+        found = self.episodes(EpisodeQuery(episode=episode_id)).rollouts
+        if not found:
+            raise NotFound("no episode has this id: it never began, or the archive is off, missed it or has evicted it")
+        if found[0].episode is None:
+            raise NotFound(f"the archive has evicted the tokens of episode {episode_id}, to stay within --archive-bytes")
+        return found[0].episode
+
+    def episodes(self, query: EpisodeQuery) -> Page[ArchivedEpisode]:
+        return self._page(query, _episode)
+
+    def summaries(self, query: Listing) -> Page[Summary]:
         return self._page(query, _summary)
 
-    def _page(self, query: Query, read: Callable[[sqlite3.Connection, int], tuple[T, int]]) -> Page[T]:
+    def _page(self, query: Listing, read: Callable[[sqlite3.Connection, int], tuple[T, int]]) -> Page[T]:
         rollouts: list[T] = []
         size, last = 0, None
         with self.snapshot() as db:
@@ -83,12 +109,11 @@ class Reader:
                 yield empty
 
 
-def number_of(db: sqlite3.Connection, rollout_id: str) -> int:
-    if row := db.execute("SELECT number FROM rollouts WHERE id = ?", (rollout_id,)).fetchone():
+def number_of(db: sqlite3.Connection, rollout_id: str, kind: Kind | None = None) -> int:
+    if row := db.execute("SELECT number FROM rollouts WHERE id = ?", (key_of(kind, rollout_id),)).fetchone():
         return int(row[0])
-    places = list(index.walk(db, [("task_id", rollout_id)])) or list(
-        islice(index.walk(db, [("request_id", rollout_id)]), 2)
-    )
+    by_task, by_reply = (index.walk(db, [of_kind(kind, (name, rollout_id))]) for name in ("task_id", "request_id"))
+    places = list(by_task) or list(islice(by_reply, 2))
     if len(places) > 1:
         raise InvalidRequest(
             f"id: the request {rollout_id!r} has several rollouts; /v1/rollouts?request_id= lists their own ids", "id"
@@ -98,6 +123,11 @@ def number_of(db: sqlite3.Connection, rollout_id: str) -> int:
             f"the archive has no rollout {rollout_id!r}: it has not ended, was evicted, or was never archived", "id"
         )
     return places[0].number
+
+
+def find(db: sqlite3.Connection, key: str | bytes) -> Found | None:
+    row = db.execute("SELECT number FROM rollouts WHERE id = ?", (key,)).fetchone()
+    return Found(row[0], heading_of(db, row[0])) if row else None
 
 
 @unpacking()
@@ -113,10 +143,19 @@ def scores_of(db: sqlite3.Connection, number: int) -> dict[str, list[float]]:
 
 @unpacking()
 def _whole(db: sqlite3.Connection, number: int) -> tuple[Archived, int]:
-    row = db.execute("SELECT heading, settings, columns FROM rollouts WHERE number = ?", (number,)).fetchone()
-    rollout = EndedRollout.unpack(Heading.unpack(row[0]), *row[1:])
-    scores = scores_of(db, number)
-    return Archived(rollout, scores), sum(map(len, row)) + _bytes_of(scores)
+    text, settings, columns = db.execute(_WHOLE, (number,)).fetchone()
+    heading, scores = Heading.unpack(text), scores_of(db, number)
+    columns = prefixes.read(db, number, heading.prompt_length // prefixes.BLOCK_IDS) + columns
+    rollout = EndedRollout.unpack(heading, settings, columns)
+    return Archived(rollout, scores), len(text) + len(settings) + len(columns) + _bytes_of(scores)
+
+
+@unpacking()
+def _episode(db: sqlite3.Connection, number: int) -> tuple[ArchivedEpisode, int]:
+    text, *tokens = db.execute(_WHOLE, (number,)).fetchone()
+    heading, scores = Heading.unpack(text), scores_of(db, number)
+    episode = None if tuple(tokens) == EVICTED else EpisodeLog.unpack(heading.id, *tokens).episode
+    return ArchivedEpisode(heading, scores, episode), len(text) + (episode.size if episode else 0) + _bytes_of(scores)
 
 
 @unpacking()
@@ -124,13 +163,21 @@ def _summary(db: sqlite3.Connection, number: int) -> tuple[Summary, int]:
     text, is_evicted = db.execute("SELECT heading, settings = '' FROM rollouts WHERE number = ?", (number,)).fetchone()
     heading, scores = Heading.unpack(text), scores_of(db, number)
     size = len(text) + _bytes_of(scores)
+    if heading.kind:  # A group shows its first episode.
+        first = key_of("episodes", heading.episodes[0] if heading.episodes else heading.id)
+        (header,) = db.execute("SELECT settings FROM rollouts WHERE id = ?", (first,)).fetchone() or ("",)
+        prompt_end, output_start = previews_in(header) if header else ([], [])
+        return Summary(heading, scores, prompt_end, output_start, not header), size
     if is_evicted:
         return Summary(heading, scores, [], [], True), size
     before = min(heading.prompt_length, PREVIEW_TOKENS)
     after = min(heading.samples[0].length, PREVIEW_TOKENS) if heading.samples else 0
+    last_block = prefixes.read(db, number, min(heading.prompt_length // prefixes.BLOCK_IDS, 1))
+    own = heading.prompt_length % prefixes.BLOCK_IDS if last_block else heading.prompt_length
     with db.blobopen("rollouts", "columns", number, readonly=True) as columns:
-        columns.seek((heading.prompt_length - before) * ID.itemsize)
-        ids = np.frombuffer(columns.read((before + after) * ID.itemsize), ID).tolist()
+        columns.seek(max(own - before, 0) * ID.itemsize)
+        data = last_block + columns.read((min(own, before) + after) * ID.itemsize)
+    ids = np.frombuffer(data, ID)[len(data) // ID.itemsize - before - after :].tolist()
     return Summary(heading, scores, ids[:before], ids[before:], False), size
 
 
@@ -138,7 +185,7 @@ def _bytes_of(scores: Scores) -> int:
     return sum(len(name) + LOGPROB.itemsize * len(numbers) for name, numbers in scores.items())
 
 
-def _start(db: sqlite3.Connection, query: Query) -> Cursor | None:
+def _start(db: sqlite3.Connection, query: Listing) -> Cursor | None:
     if query.after is None:
         return None
     if cursor := Cursor.parse(query.after):
@@ -146,14 +193,14 @@ def _start(db: sqlite3.Connection, query: Query) -> Cursor | None:
             raise InvalidRequest("after: this comes from a sorted list, so give the same sort", "after")
         return cursor
     try:
-        number = number_of(db, query.after)
+        number = number_of(db, query.after, query.kind)
     except NotFound:
-        raise InvalidRequest("after: give a page's `next`, or the id of a rollout in the archive", "after") from None
+        raise InvalidRequest("after: give a page's `next`, or an id that the archive has", "after") from None
     mean = db.execute("SELECT mean FROM scores WHERE number = ? AND name = ?", (number, query.score)).fetchone()
     return Cursor(Place(mean[0] if mean else 0.0, number), mean is not None)
 
 
-def _matches(db: sqlite3.Connection, query: Query) -> Iterator[Cursor]:
+def _matches(db: sqlite3.Connection, query: Listing) -> Iterator[Cursor]:
     terms, score, start = query.terms(), query.score, _start(db, query)
     after = start.place if start else None
     if score and (start is None or start.is_scored):

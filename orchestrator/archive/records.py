@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from pydantic import TypeAdapter
@@ -17,9 +17,17 @@ from orchestrator.protocol.tokens import NO_TOKENS, Segment, Tokens
 
 EVICTED = "", b""
 """The settings and columns of a row whose tokens have been evicted."""
+PREVIEW_TOKENS = 48
 
+Kind = Literal["episodes", "groups"]
+"""What a row holds if it is not a rollout."""
 Scores = Mapping[str, Sequence[float]]
 """For each name, one number for each sample."""
+
+
+def key_of(kind: Kind | None, name: str) -> str | bytes:
+    """Return a row's id in the table. No text equals a blob, so no rollout can take an episode's id."""
+    return f"{kind}:{name}".encode(errors="replace") if kind else name
 
 
 def mean(numbers: Sequence[float]) -> float:
@@ -49,6 +57,8 @@ class _Facts:
     """The id that its HTTP reply had. All the prompts of a request share one."""
     tags: Mapping[str, str] = field(default_factory=dict)
     episode: str | None = None
+    session_id: str | None = None
+    """The session that it was sent with, unless it is an episode's turn."""
     arithmetic: str | None = None
     """The compute dtype that drew it, if its worker named one."""
     version_lag: int | None = None
@@ -91,16 +101,28 @@ class Sums(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Heading(_Facts):
-    """A rollout without its tokens and settings, which is cheap to read however long the rollout is."""
+    """A rollout, an episode or a group without its tokens and settings. It is cheap to read however long those are."""
 
     prompt_length: int
     samples: Sequence[Outline]
     sums: Sums | None = None
     """The sums are kept so that they can be taken back if the rollout is continued. Archive format 1 has none."""
+    kind: Kind | None = None
+    group: str | None = None
+    expired: bool | None = None
+    """Whether the coordinator ended this episode, because nobody else had."""
+    turns: int | None = None
+    drawn_digest: int | None = None
+    """This identifies the tokens of an episode that drew some and was not cut short."""
+    episodes: Sequence[str] | None = None
+    """A group's episodes, in the order of its `samples`."""
+
+    @property
+    def key(self) -> str | bytes:
+        return key_of(self.kind, self.id)
 
     def pack(self) -> str:
-        known = {name: value for name, value in (self.facts() | {"sums": self.sums}).items() if value is not None}
-        return _as_json(known | {"prompt_length": self.prompt_length, "samples": self.samples})
+        return _as_json({name: value for name, value in vars(self).items() if value is not None})
 
     @staticmethod
     def unpack(text: str) -> "Heading":

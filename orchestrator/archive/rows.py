@@ -1,24 +1,18 @@
-"""Puts one rollout, or one call's scores, into the tables. The writer calls this inside its transactions."""
+"""Puts one rollout or episode, or one call's scores, into the tables. The writer calls this inside its transactions."""
 
-import math
 import sqlite3
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
-import numpy as np
-
-from orchestrator.archive import eviction, health, index
+from orchestrator.archive import eviction, groups, health, index, prefixes
+from orchestrator.archive.episodes import EndedEpisode
 from orchestrator.archive.index import Place
-from orchestrator.archive.reader import heading_of, number_of, scores_of
-from orchestrator.archive.records import EVICTED, EndedRollout, Heading, Scores, mean
+from orchestrator.archive.reader import Found, find, heading_of, number_of, scores_of
+from orchestrator.archive.records import EVICTED, EndedRollout, Heading, Scores, key_of
+from orchestrator.archive.scores import check_scores, counted_names, put_scores
 from orchestrator.archive.space import Space
-from orchestrator.errors import InvalidRequest
-from orchestrator.protocol.columns import LOGPROB
 from orchestrator.protocol.samples import can_go_on
-
-MAX_SCORES = 64
-"""The most names of scores that one rollout can have."""
 
 
 class Scoring(NamedTuple):
@@ -29,10 +23,12 @@ class Scoring(NamedTuple):
     unanswered: Collection[str] = ()
     check: Callable[[Heading], None] = lambda _: None
     """This raises `Conflict` if the sender may not score that rollout."""
+    group: str | None = None
+    """The episode's group. The archive itself learns that only when the episode has ended."""
 
 
 class Row(NamedTuple):
-    """A rollout, packed for the table `rollouts`."""
+    """A rollout or an episode, packed for the table `rollouts`."""
 
     heading: Heading
     text: str
@@ -40,15 +36,21 @@ class Row(NamedTuple):
     """Its settings and its columns."""
 
     @classmethod
-    def of(cls, rollout: EndedRollout, largest: int) -> Self:
+    def of(cls, rollout: EndedRollout | EndedEpisode, largest: int) -> Self:
         """A rollout that is larger than `largest` is kept without its tokens."""
         text = rollout.heading().pack()
         row = cls(Heading.unpack(text), text, rollout.pack())  # Eviction will find the terms of the stored text.
         return row if row.size <= largest else row._replace(tokens=EVICTED)
 
     @property
+    def blocks(self) -> int:
+        """The number of its prompt's blocks, which begin its columns."""
+        return 0 if self.tokens == EVICTED else self.heading.prompt_length // prefixes.BLOCK_IDS
+
+    @property
     def size(self) -> int:
-        return len((self.text + self.tokens[0]).encode()) + len(self.tokens[1])
+        """The bytes that it takes if it shares nothing."""
+        return len((self.text + self.tokens[0]).encode()) + len(self.tokens[1]) + self.blocks * prefixes.BLOCK_OVERHEAD
 
     @property
     def digest(self) -> int:
@@ -65,7 +67,7 @@ def verdict(db: sqlite3.Connection, row: Row) -> bool | None:
     if seen := db.execute("SELECT fitted FROM last_batch WHERE digest = ?", (row.digest,)).fetchone():
         return bool(seen[0])
     new = row.heading
-    for _, old in filter(None, (_find(db, name) for name in {new.id, new.task})):
+    for _, old in filter(None, (find(db, key_of(new.kind, name)) for name in {new.id, new.task})):
         is_repeat = (old.task, old.ended_at) == (new.task, new.ended_at)
         if is_repeat or (new.leg < old.leg and new.ended_at <= old.ended_at):
             return True
@@ -89,35 +91,38 @@ def add(db: sqlite3.Connection, space: Space, row: Row) -> tuple[bool, int]:
 
 def score(db: sqlite3.Connection, scoring: Scoring) -> int:
     """Refuse the scores before anything is written, or else return about how many pages they changed."""
-    rollout_id, scores, unanswered, check = scoring
-    turns = [(turn.number, heading_of(db, turn.number)) for turn in index.walk(db, [("episode", rollout_id)])]
-    drawn = [(number, heading) for number, heading in turns if heading.samples]
-    found = [(number, heading) for number, heading in drawn if heading.id not in unanswered] or drawn or turns
-    if not found:
-        found = [(number := number_of(db, rollout_id), heading_of(db, number))]
+    target, scores, unanswered, check, group = scoring
+    turns = [Found(number, heading_of(db, number)) for _, number in index.walk(db, [("episode", target)])]
+    drawn = [turn for turn in turns if turn.heading.samples]
+    episode = find(db, key_of("episodes", target))
+    found = [turn for turn in drawn if turn.heading.id not in unanswered] or drawn or ([] if episode else turns)
+    is_episode = bool(found or episode)
+    if not is_episode:
+        found = [Found(number := number_of(db, target), heading_of(db, number))]
+    # An episode counts once, under its last turn that drew a token, so a long one weighs no more than a short one.
+    last = max(found, key=groups.lateness, default=None)
+    if episode:
+        found, group = [*found, episode], episode.heading.group
     for number, heading in found:
         check(heading)
-        _check_scores(heading, scores_of(db, number), scores)
-    # An episode counts once, under its last turn that drew a token, so a long one weighs no more than a short one.
-    last = max(found, key=lambda one: (any(sample.length for sample in one[1].samples), one[0]))
-    return sum(_score(db, *one, scores, counts=one is last) for one in found)
-
-
-def _find(db: sqlite3.Connection, rollout_id: str) -> tuple[int, Heading] | None:
-    found = db.execute("SELECT number FROM rollouts WHERE id = ?", (rollout_id,)).fetchone()
-    return (found[0], heading_of(db, found[0])) if found else None
+        check_scores(heading, scores_of(db, number), scores)
+    tallies = [groups.withdraw(db, group or target, name, last or found[0]) for name in scores if is_episode]
+    pages = sum(put_scores(db, *one, scores, counts=one is last) for one in found)
+    for tally in tallies:
+        groups.enter(db, tally, target, scores[tally.name][0])
+    return pages + (len(tallies) + groups.rank(db, group or target, scores) if is_episode else 0)
 
 
 def _insert(db: sqlite3.Connection, space: Space, row: Row) -> tuple[bool, int]:
     written = eviction.make_room(db, space, row.size)
-    found, new = _find(db, row.heading.id), row.heading
+    found, new = find(db, row.heading.key), row.heading
     if found and new.task_id and found[1].samples and len(new.samples) != len(found[1].samples):
         # A continuation that failed leaves the rollout as it was, and is listed under its own task's id.
-        row, found = row.changed(id=new.task_id, task_id=None), _find(db, new.task_id)
+        row, found = row.changed(id=new.task_id, task_id=None), find(db, new.task_id)
     number, scores, counted = None, dict[str, list[float]](), set[str]()
     if found and _replaces(db, new, *found):
         number, old = found
-        scores, counted = scores_of(db, number), _counted(db, number)
+        scores, counted = scores_of(db, number), counted_names(db, number)
         for name in counted:
             health.score(db, old, name, scores[name], ())
         health.take_back(db, old)
@@ -127,15 +132,19 @@ def _insert(db: sqlite3.Connection, space: Space, row: Row) -> tuple[bool, int]:
         old = replace(found[1], id=f"{new.id}~{found[0]}")
         db.execute("UPDATE rollouts SET id = ?, heading = ? WHERE number = ?", (old.id, old.pack(), found[0]))
     heading, terms = row.heading, index.terms_of(row.heading)
-    values = number, heading.id, row.text, *row.tokens
+    (settings, columns), shared = row.tokens, row.blocks * prefixes.BLOCK_BYTES
+    block, size = prefixes.store(db, columns[:shared])
+    values = number, heading.key, row.text, settings, memoryview(columns)[shared:]
     number = db.execute("INSERT INTO rollouts VALUES (?, ?, ?, ?, ?)", values).lastrowid or 0
+    size += len(settings) + len(columns) - shared
     index.post(db, terms, None, Place(0, number))
     if row.tokens != EVICTED:
-        eviction.queue_tokens(db, number, sum(map(len, row.tokens)))
+        eviction.queue_tokens(db, number, size, block)
     health.add(db, heading, space.max_bytes)
     for name, numbers in scores.items() if heading.samples else ():
-        _score(db, number, heading, {name: numbers}, counts=name in counted)
-    written += eviction.make_room(db, space, 0) + row.size + len(terms) * (1 + len(scores)) * space.page_size
+        put_scores(db, number, heading, {name: numbers}, counts=name in counted)
+    pages = len(terms) * (1 + len(scores)) + (groups.join(db, number, heading) if heading.kind else 0)
+    written += eviction.make_room(db, space, 0) + len(row.text) + size + pages * space.page_size
     return db.execute("SELECT 1 FROM rollouts WHERE number = ?", (number,)).fetchone() is not None, written
 
 
@@ -145,32 +154,3 @@ def _replaces(db: sqlite3.Connection, new: Heading, number: int, old: Heading) -
         return old.accepted_at == new.accepted_at
     is_stub = any(can_go_on(sample.finish_reason, sample.stop_reason) for sample in old.samples)
     return is_stub or (old.samples, old.sums) == (new.samples, new.sums) or not scores_of(db, number)
-
-
-def _counted(db: sqlite3.Connection, number: int) -> set[str]:
-    return {name for (name,) in db.execute("SELECT name FROM scores WHERE number = ? AND counts", (number,))}
-
-
-def _score(db: sqlite3.Connection, number: int, heading: Heading, scores: Scores, *, counts: bool) -> int:
-    before, counted, terms = scores_of(db, number), _counted(db, number), index.terms_of(heading)
-    for name, numbers in scores.items():
-        for (rank,) in db.execute("SELECT mean FROM scores WHERE number = ? AND name = ?", (number, name)).fetchall():
-            index.withdraw(db, terms, name, Place(rank, number))
-        rank, packed = mean(numbers), np.array(numbers, LOGPROB).tobytes()
-        db.execute("REPLACE INTO scores VALUES (?, ?, ?, ?, ?)", (number, name, rank, packed, counts))
-        index.post(db, terms, name, Place(rank, number))
-        if counts or name in counted:
-            health.score(db, heading, name, before[name] if name in counted else (), numbers if counts else ())
-    return len(terms) * len(scores)
-
-
-def _check_scores(heading: Heading, before: Scores, scores: Scores) -> None:
-    if not heading.samples:
-        raise InvalidRequest(f"the rollout {heading.id} failed, so it has no samples to score")
-    if len({*before, *scores}) > MAX_SCORES:
-        raise InvalidRequest(f"a rollout can have {MAX_SCORES} scores at most")
-    for name, numbers in scores.items():
-        if len(numbers) != len(heading.samples):
-            raise InvalidRequest(f"{name}: {len(numbers)} numbers for {len(heading.samples)} samples", name)
-        if not all(map(math.isfinite, numbers)):
-            raise InvalidRequest(f"{name}: every number must be finite", name)

@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.archive import database, health, rows
+from orchestrator.archive.episodes import EndedEpisode
 from orchestrator.archive.eviction import make_room
 from orchestrator.archive.records import EndedRollout
 from orchestrator.archive.rows import Row, Scoring
 from orchestrator.archive.space import Space, page_size_for
 from orchestrator.errors import Conflict, InvalidRequest, NotFound, RegattaError
+
+_HAS_ROWS = "SELECT 1 FROM rollouts UNION ALL SELECT 1 FROM released LIMIT 1"
 
 
 class Usage(NamedTuple):
@@ -32,8 +35,8 @@ class Writer:
         self._open: tuple[sqlite3.Connection, Space] | None = None
         self._inode = 0
 
-    def add(self, batch: Sequence[EndedRollout]) -> list[str]:
-        """Archive the rollouts, and return the task ids of those that are too large even without their tokens.
+    def add(self, batch: Sequence[EndedRollout | EndedEpisode]) -> list[str]:
+        """Archive rollouts and episodes, and return the `task` of each that is too large even without its tokens.
 
         A rollout that has been continued replaces its row, and keeps that row's place and scores.
         The last batch may be sent again, whole or with more after it. That changes nothing and gives the same answer.
@@ -53,7 +56,7 @@ class Writer:
                     fitted, size = rows.add(db, space, row)
                     written += size
                     if not fitted:
-                        too_large.append(row.heading.task)
+                        too_large.append(batch[-1 - len(left)].task)
                     if not left or written + left[0].size > step:
                         break
         return too_large
@@ -78,11 +81,20 @@ class Writer:
     def usage(self) -> Usage:
         with self.connection() as db:
             db.execute("PRAGMA shrink_memory")  # Cached pages would hide a file that has been damaged meanwhile.
-            # Only the oldest rollouts are ever evicted, so the numbers have no gaps.
+            # Only the oldest rows are ever evicted, so the numbers have no gaps.
             (count,) = db.execute(
-                "SELECT (SELECT max(number) FROM rollouts) - (SELECT min(number) FROM rollouts) + 1"
+                "SELECT (SELECT max(number) FROM rollouts) - (SELECT min(number) FROM rollouts) + 1 - count "
+                "FROM other_rows"
             ).fetchone()
             return Usage(database.disk_bytes(self.path), count or 0)
+
+    def tidy(self) -> None:
+        """Empty the WAL while there is nothing to write, so that the files take no more than they hold."""
+        with self._opened() as (db, _):
+            if database.file_bytes(self.path, "-wal"):
+                db.execute("PRAGMA busy_timeout = 0")  # A reader only puts this off until the next call.
+                database.pragma(db, "wal_checkpoint(TRUNCATE)")
+                db.execute(f"PRAGMA busy_timeout = {round(1000 * database.BUSY_SECONDS)}")
 
     @contextmanager
     def connection(self) -> Iterator[sqlite3.Connection]:
@@ -157,7 +169,7 @@ def _writing(db: sqlite3.Connection, space: Space) -> Iterator[None]:
 
 def _fit(db: sqlite3.Connection, space: Space, spare: int = 0) -> None:
     """Come within the capacity, with `spare` bytes left. This may take many transactions, to keep the WAL short."""
-    while space.used() + spare > space.capacity and db.execute("SELECT 1 FROM rollouts").fetchone():
+    while space.used() + spare > space.capacity and db.execute(_HAS_ROWS).fetchone():
         with _writing(db, space):
             make_room(db, space, spare, space.step)
     while space.can_shrink(spare):

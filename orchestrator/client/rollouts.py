@@ -21,6 +21,10 @@ def query_of(tags: Mapping[str, object] | None, filters: Mapping[str, Any]) -> Q
     return Query.parse({"tag": [f"{name}:{text}" for name, text in (tags or {}).items()], **filters, "limit": limit})
 
 
+def _escaped(name: str) -> str:
+    return quote(name, safe="").replace(".", "%2E")  # A bare ".." would name another route.
+
+
 class RemoteArchive:
     def __init__(self, url: str, key: str | None, *, text: bool) -> None:
         self._url, self._key, self._view = url, key, {"view": "text"} if text else {}
@@ -33,8 +37,10 @@ class RemoteArchive:
             raise InvalidRequest("rollout: the id is empty", "rollout")
         if rollout_id.encode(errors="replace").decode() != rollout_id:
             raise InvalidRequest("rollout: the id is not valid Unicode", "rollout")
-        escaped = quote(rollout_id, safe="").replace(".", "%2E")  # A bare ".." would name another route.
-        return cast(ArchivedRollout, self._get(f"/v1/rollouts/{escaped}", {}))
+        return cast(ArchivedRollout, self._get(f"/v1/rollouts/{_escaped(rollout_id)}", {}))
+
+    def episode(self, episode_id: str, fields: Mapping[str, Any] | None = None) -> Mapping[str, Any]:
+        return self._get(f"/v1/episodes/{_escaped(episode_id)}", dict(fields or {}))
 
     def _get(self, path: str, fields: dict[str, Any]) -> Mapping[str, Any]:
         with open_api(self._url, self._key, timeout=_TIMEOUT) as api:

@@ -1,14 +1,12 @@
-"""The ended rollouts that wait for the archive, and the archive's state. lua/backlog.lua holds the transitions."""
+"""The ended rollouts and episodes that wait for the archive, and the archive's state. lua/backlog.lua holds the transitions."""
 
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain
 from typing import TypedDict
 
 from orchestrator.ledger.connection import CALL_BYTES, Connection, as_hash
 from orchestrator.ledger.envelope import Envelope
-from orchestrator.ledger.results import Results
 from orchestrator.ledger.tickets import BATCH, Tickets
 
 MISS_CAUSES = ("backlog_full", "redis_memory", "too_large", "lost", "turned_off")
@@ -67,12 +65,27 @@ class Entry:
     """Its log, which is read from Redis as it is needed."""
 
 
+@dataclass(frozen=True)
+class EpisodeEntry:
+    """An ended episode, as the backlog has it."""
+
+    id: str
+    episode_id: str
+    settings: str | None
+    """Its JSON is `None` if Redis needed the memory after an archiver had read the entry."""
+    ended_at: float
+    expired: bool
+    length: int
+    """The number of entries in its log."""
+    pages: Iterator[list[bytes]]
+
+
 class Backlog:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._results, self._tickets = Results(connection), Tickets(connection)
+        self._tickets = Tickets(connection)
 
-    def oldest(self) -> tuple[list[Entry], int]:
+    def oldest(self) -> tuple[list[Entry | EpisodeEntry], int]:
         """Return some of the oldest entries, which stay until they are acknowledged, and the backlog's length."""
         length, rows = self._connection.call("read_backlog", {"count": BATCH, "size": CALL_BYTES // 4}, binary=True)
         return [self._entry(*row) for row in rows], length
@@ -89,22 +102,35 @@ class Backlog:
         """Return whether Redis shows that a rollout or an episode has had this id, even if the archive lacks it."""
         return bool(self._connection.call("remembers", {"id": name}))
 
-    def _entry(self, raw_id: bytes, flat: list[bytes], page: list[bytes], more: int | None = None) -> Entry:
+    def _pages(self, name: str, page: list[bytes], more: int | None) -> Iterator[list[bytes]]:
+        yield page
+        start = len(page)
+        while more:
+            request = {"id": name, "start": start, "size": CALL_BYTES}
+            page, more = self._connection.call("read_entry_log", request, binary=True)
+            start += len(page)
+            yield page
+
+    def _entry(self, raw_id: bytes, flat: list[bytes], page: list[bytes], more: int | None = None) -> Entry | EpisodeEntry:
         task_id, fields = raw_id.decode(), as_hash(flat)
 
         def text(name: str) -> str | None:
             return fields.get(name.encode(), b"").decode(errors="replace") or None
 
+        ended_at, pages = int(fields[b"ended"]) / 1000, self._pages(task_id, page, more)
+        if b"entries" in fields:
+            episode_id, length = fields[b"alias"].decode(), int(fields[b"entries"])
+            return EpisodeEntry(task_id, episode_id, text("message"), ended_at, bool(text("expired")), length, pages)
         envelope = Envelope(json.loads(fields[b"message"]), fields.get(b"prompt")) if b"message" in fields else None
         return Entry(
             id=task_id,
             envelope=envelope and envelope.settled(self._tickets.fleet_mode),
             accepted_at=int(fields[b"accepted"]) / 1000 if b"accepted" in fields else None,
-            ended_at=int(fields[b"ended"]) / 1000,
+            ended_at=ended_at,
             policy_id=text("policy") or "",
             alias=text("alias"),
             was_closed=b"closed" in fields,
             arithmetic=text("arithmetic"),
             failure=text("failure"),
-            pages=chain([page], self._results.pages(task_id, len(page)) if more else ()),
+            pages=pages,
         )

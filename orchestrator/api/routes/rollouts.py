@@ -17,6 +17,7 @@ from orchestrator.archive.query import Cursor, Query
 from orchestrator.archive.reader import Reader
 from orchestrator.errors import Unavailable
 from orchestrator.ledger.backlog import ArchiveState
+from orchestrator.protocol.episodes import Episode
 
 _MOST_LAG = 10.0
 """A read does not wait for an archive that is more than this many seconds behind."""
@@ -36,7 +37,7 @@ def _state(services: Services) -> ArchiveState | None:
     return None
 
 
-async def _catch_up(services: Services) -> None:
+async def catch_up(services: Services) -> None:
     """Wait for the rollouts that have ended so far, so that a caller finds the one whose result it has just got."""
     start, path = time.monotonic(), archive_path(services.connection.data_dir)
     while True:
@@ -49,6 +50,12 @@ async def _catch_up(services: Services) -> None:
         raise Unavailable(
             f"this API finds no archive at {path}; unless it was just removed, use the coordinator's --data-dir"
         )
+
+
+async def archived_episode(services: Services, episode_id: str) -> Episode:
+    """Return an episode that Redis has forgotten, or raise `NotFound`."""
+    await catch_up(services)
+    return await services.pools.archive.run(archive_of(services).episode, episode_id)
 
 
 class _View(Fields):
@@ -65,7 +72,7 @@ class _List(Query):
 async def list_rollouts(query: InQuery[_List], services: Context) -> Response:
     """Return `{rollouts, next}`: a page of the archived rollouts that pass every filter."""
     if Cursor.parse(query.after or "") is None:  # The later pages of a list need not wait again.
-        await _catch_up(services)
+        await catch_up(services)
 
     def read() -> documents.Json:
         tokenizer = None if query.view == "ids" else services.client.text().tokenizer
@@ -79,7 +86,7 @@ async def list_rollouts(query: InQuery[_List], services: Context) -> Response:
 @router.get("/v1/rollouts/{rollout_id:path}")
 async def read_rollout(rollout_id: str, query: InQuery[_View], services: Context) -> Response:
     """Return one archived rollout."""
-    await _catch_up(services)
+    await catch_up(services)
 
     def read() -> documents.Json:
         tokenizer = None if query.view == "ids" else services.client.text().tokenizer

@@ -1,4 +1,4 @@
-"""The thread that moves ended rollouts from the backlog into the archive. No other thread waits for its disk."""
+"""The thread that moves rollouts and episodes from the backlog into the archive. No other thread waits for its disk."""
 
 import logging
 import threading
@@ -9,14 +9,15 @@ from pathlib import Path
 
 from orchestrator.archive import health
 from orchestrator.archive.database import ArchiveUnavailable
+from orchestrator.archive.episodes import EndedEpisode
 from orchestrator.archive.reader import heading_of, number_of
 from orchestrator.archive.records import EndedRollout
 from orchestrator.archive.writer import Usage, Writer
-from orchestrator.coordinator.archive_feed.entries import ended_rollout
+from orchestrator.coordinator.archive_feed.entries import ended_episode, ended_rollout
 from orchestrator.coordinator.archive_feed.scores import PendingScores
 from orchestrator.coordinator.leader import Leader
 from orchestrator.errors import InvalidRequest, NotFound, RecordLost, Unavailable
-from orchestrator.ledger.backlog import Backlog, Entry
+from orchestrator.ledger.backlog import Backlog, Entry, EpisodeEntry
 from orchestrator.ledger.policy_health import HealthBoard
 
 PASS_INTERVAL = 0.25
@@ -93,6 +94,8 @@ class Archiver:
     def _report(self) -> None:
         """Scores may start hundreds of passes a second, and only a few of those report."""
         if time.monotonic() - self._reported_at >= (PASS_INTERVAL if self._has_news else IDLE_REPORT_INTERVAL):
+            if not self._has_news:
+                self._writer.tidy()
             self._publish_usage()
             with self._writer.connection() as db:
                 self._health_board.publish(health.newest(db))
@@ -116,9 +119,11 @@ class Archiver:
             left -= len(entries)
             entries = self._backlog.oldest()[0] if left > 0 else []
 
-    def _read(self, entry: Entry) -> EndedRollout | None:
+    def _read(self, entry: Entry | EpisodeEntry) -> EndedRollout | EndedEpisode | None:
         """One rollout that cannot be read must not hold up all the others."""
         try:
+            if isinstance(entry, EpisodeEntry):
+                return ended_episode(entry, self._leader.model_name)
             return ended_rollout(entry, self._leader.model_name, self._leader.journal.store_id)
         except RecordLost as error:
             logger.warning("task %s cannot be archived: %s", entry.id, error)
@@ -128,7 +133,7 @@ class Archiver:
             logger.exception("task %s cannot be archived", entry.id)
         return None
 
-    def _add(self, batch: list[EndedRollout]) -> dict[str, str | None]:
+    def _add(self, batch: list[EndedRollout | EndedEpisode]) -> dict[str, str | None]:
         """By task, return `None` for each rollout that the archive now has, and the cause for each that is too large.
 
         A rollout that the writer fails on is left out, so that it holds up no other.
@@ -144,8 +149,9 @@ class Archiver:
             return {}
         return {rollout.task: "too_large" if rollout.task in too_large else None for rollout in batch}
 
-    def _loss_of(self, entry: Entry) -> str | None:
+    def _loss_of(self, entry: Entry | EpisodeEntry) -> str | None:
         with self._writer.connection() as db, suppress(NotFound, InvalidRequest):
-            if heading_of(db, number_of(db, entry.id)).ended_at >= entry.ended_at:
+            number = number_of(db, entry.episode_id, "episodes") if isinstance(entry, EpisodeEntry) else number_of(db, entry.id)
+            if heading_of(db, number).ended_at >= entry.ended_at:
                 return None
         return "lost"

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from orchestrator.archive.episodes import EndedEpisode, EpisodeLog
 from orchestrator.archive.records import EndedRollout
 from orchestrator.errors import InvalidRequest, RecordLost
 from orchestrator.ledger import records
-from orchestrator.ledger.backlog import Entry
+from orchestrator.ledger.backlog import Entry, EpisodeEntry
 from orchestrator.protocol.columns import BASIC, ID
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.rollouts import Rollout, Routing, Sampling
@@ -37,6 +38,7 @@ def ended_rollout(entry: Entry, model_name: str, store_id: str) -> EndedRollout:
     # A stock Celery app can send an id that is outside any vocabulary.
     ids = rollout.prompt_token_ids if max(rollout.prompt_token_ids) <= np.iinfo(ID).max else []
     facts |= {"settings": rollout.arguments(Sampling, Routing), "tags": rollout.tags, "episode": rollout.episode}
+    facts["session_id"] = None if rollout.session_id == rollout.episode else rollout.session_id
     facts["prompt_token_ids"] = np.array(ids, ID)
     if (continues := rollout.continues).leg:
         facts |= {"id": rollout.id_in(entry.id), "leg": continues.leg, "request_id": None}
@@ -51,6 +53,14 @@ def ended_rollout(entry: Entry, model_name: str, store_id: str) -> EndedRollout:
         raise RecordLost("Redis has lost its tokens")
     lag = None if entry.was_closed else log.version_lag
     return EndedRollout(**facts, samples=list(log.take().values()), version_lag=lag)
+
+
+def ended_episode(entry: EpisodeEntry, model_name: str) -> EndedEpisode:
+    entries = [one for page in entry.pages for one in page]
+    if entry.settings is None or len(entries) != entry.length:
+        raise RecordLost("Redis needed its memory, or has lost its log")
+    log = EpisodeLog(entry.episode_id, entry.settings, entries)
+    return EndedEpisode(task=entry.id, log=log, ended_at=entry.ended_at, expired=entry.expired, default_policy=model_name)
 
 
 def _error_of(record: str) -> str:

@@ -159,4 +159,4 @@ def _scoring(call: Waiting, state: FleetState | None) -> Scoring:
         if state:
             refuse_superseded(state, envelope, call.order, heading.policy, heading.policy_id)
 
-    return Scoring(call.target, envelope.arguments().scores, call.unanswered, check_sender)
+    return Scoring(call.target, envelope.arguments().scores, call.unanswered, check_sender, call.group)

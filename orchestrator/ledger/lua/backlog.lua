@@ -192,7 +192,8 @@ function commands.read_backlog(request)
 end
 
 function commands.read_entry_log(request)
-  return { page(entry_log_key(request.id), request.start, request.size) }
+  local entries, more = page(entry_log_key(request.id), request.start, request.size)
+  return { entries, more }
 end
 
 -- Returns the name of the entry that the archiver took for this id. Any other is a later rollout with the same id.
