@@ -103,5 +103,7 @@ def _joined_spans(turns: list[Drawn]) -> list[Span]:
     every = (span for turn in turns for span in turn.weight_versions)
     for _, (first, *others) in groupby(every, lambda span: (span["version"], span.get("run"))):
         start = spans[-1]["end"] if spans else 0
-        spans.append(first | {"start": start, "end": start + sum(one["end"] - one["start"] for one in (first, *others))})
+        spans.append(
+            first | {"start": start, "end": start + sum(one["end"] - one["start"] for one in (first, *others))}
+        )
     return spans

@@ -72,7 +72,9 @@ class Reader:
         if not found:
             raise NotFound("no episode has this id: it never began, or the archive is off, missed it or has evicted it")
         if found[0].episode is None:
-            raise NotFound(f"the archive has evicted the tokens of episode {episode_id}, to stay within --archive-bytes")
+            raise NotFound(
+                f"the archive has evicted the tokens of episode {episode_id}, to stay within --archive-bytes"
+            )
         return found[0].episode
 
     def episodes(self, query: EpisodeQuery) -> Page[ArchivedEpisode]:

@@ -111,7 +111,9 @@ class Backlog:
             start += len(page)
             yield page
 
-    def _entry(self, raw_id: bytes, flat: list[bytes], page: list[bytes], more: int | None = None) -> Entry | EpisodeEntry:
+    def _entry(
+        self, raw_id: bytes, flat: list[bytes], page: list[bytes], more: int | None = None
+    ) -> Entry | EpisodeEntry:
         task_id, fields = raw_id.decode(), as_hash(flat)
 
         def text(name: str) -> str | None:

@@ -151,7 +151,11 @@ class Archiver:
 
     def _loss_of(self, entry: Entry | EpisodeEntry) -> str | None:
         with self._writer.connection() as db, suppress(NotFound, InvalidRequest):
-            number = number_of(db, entry.episode_id, "episodes") if isinstance(entry, EpisodeEntry) else number_of(db, entry.id)
+            number = (
+                number_of(db, entry.episode_id, "episodes")
+                if isinstance(entry, EpisodeEntry)
+                else number_of(db, entry.id)
+            )
             if heading_of(db, number).ended_at >= entry.ended_at:
                 return None
         return "lost"

@@ -60,7 +60,9 @@ def ended_episode(entry: EpisodeEntry, model_name: str) -> EndedEpisode:
     if entry.settings is None or len(entries) != entry.length:
         raise RecordLost("Redis needed its memory, or has lost its log")
     log = EpisodeLog(entry.episode_id, entry.settings, entries)
-    return EndedEpisode(task=entry.id, log=log, ended_at=entry.ended_at, expired=entry.expired, default_policy=model_name)
+    return EndedEpisode(
+        task=entry.id, log=log, ended_at=entry.ended_at, expired=entry.expired, default_policy=model_name
+    )
 
 
 def _error_of(record: str) -> str:
