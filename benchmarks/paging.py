@@ -14,7 +14,7 @@ from orchestrator.archive import documents
 from orchestrator.archive.query import Query
 from orchestrator.archive.reader import Reader
 from orchestrator.archive.records import EndedRollout
-from orchestrator.archive.rows import Scoring
+from orchestrator.archive.scoring import Scoring
 from orchestrator.archive.writer import Writer
 from orchestrator.protocol import json_pieces
 from orchestrator.protocol.tokens import Segment, Tokens

@@ -12,7 +12,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from orchestrator.archive.records import PREVIEW_TOKENS, Heading, Outline
-from orchestrator.protocol.episodes import Drawn, Episode, EpisodeSettings, Turn
+from orchestrator.protocol.episodes import Drawn, Episode, Turn
 from orchestrator.protocol.samples import Span
 
 _SIZE = np.dtype("<u4")
@@ -27,8 +27,7 @@ class EpisodeLog:
 
     @cached_property
     def episode(self) -> Episode:
-        episode = Episode(self.id, EpisodeSettings.model_validate_json(self.settings))
-        episode.feed(0, list(self.entries))
+        episode = Episode.of(self.id, self.settings, list(self.entries))
         episode.has_ended = True
         return episode
 
@@ -42,9 +41,8 @@ class EpisodeLog:
         """Return JSON with its settings and previews, and its entries behind their sizes."""
         previews: list[list[int]] = [[], []]
         if self.turns:
-            (first, drawn), (_, last) = self.turns[0], self.turns[-1]
-            ids = first.token_ids()
-            prompt = ids[: len(ids) - len(drawn.tokens)]
+            (first, _), (_, last) = self.turns[0], self.turns[-1]
+            prompt = first.token_ids()[: first.prompt_size]
             previews = [prompt[-PREVIEW_TOKENS:].tolist(), last.tokens.token_ids[:PREVIEW_TOKENS].tolist()]
         sizes = np.array([len(entry) for entry in self.entries], _SIZE)
         header = {"settings": self.settings, "entries": len(sizes), "previews": previews}
@@ -87,6 +85,9 @@ class EndedEpisode:
             policy_id=settings.policy_id,
             tags=settings.tags,
             group=settings.group,
+            index=settings.index,
+            group_size=settings.n,
+            unanswered=[turn.id for turn in self.log.episode.turns.values() if not turn.answer],
             expired=self.expired,
             turns=len(drawn),
             drawn_digest=xxh3_64_intdigest(ids) if ids and ending[0] != "abort" else None,

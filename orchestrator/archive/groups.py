@@ -75,7 +75,7 @@ def join(db: sqlite3.Connection, number: int, episode: Heading) -> int:
     own = {name: [numbers[episode.id]] for name, numbers in tallies.items() if episode.id in numbers}
     pages = put_scores(db, number, episode, own, counts=False)
 
-    heading = replace(episode, kind="groups", id=group, episodes=[episode.id], turns=None, drawn_digest=None)
+    heading = replace(episode, kind="groups", id=group, episodes=[episode.id], unanswered=None)
     if found := find(db, heading.key):
         pages += eviction.remove(db, found.number)
         members, samples = [*(found.heading.episodes or ()), episode.id], [*found.heading.samples, *episode.samples]

@@ -109,6 +109,11 @@ class Heading(_Facts):
     """The sums are kept so that they can be taken back if the rollout is continued. Archive format 1 has none."""
     kind: Kind | None = None
     group: str | None = None
+    index: int | None = None
+    """An episode's place in its group."""
+    group_size: int | None = None
+    unanswered: Sequence[str] | None = None
+    """The turns whose replies this episode's agent never got."""
     expired: bool | None = None
     """Whether the coordinator ended this episode, because nobody else had."""
     turns: int | None = None
@@ -145,7 +150,7 @@ class EndedRollout(_Facts):
 
     def rollout(self) -> Rollout:
         """The request that draws these samples."""
-        return earlier_formats.stored_rollout({**self.settings, "prompt_token_ids": self.prompt_token_ids.tolist()})
+        return earlier_formats.stored_rollout({**self.settings, "prompt_token_ids": self.prompt_token_ids})
 
     def heading(self) -> Heading:
         outlines = [Outline(len(tokens), *ending) for tokens, *ending in self.samples]  # type: ignore[arg-type]

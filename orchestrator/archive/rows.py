@@ -1,30 +1,17 @@
-"""Puts one rollout or episode, or one call's scores, into the tables. The writer calls this inside its transactions."""
+"""Puts one rollout or episode into the tables. The writer calls this inside its transactions."""
 
 import sqlite3
-from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 from orchestrator.archive import eviction, groups, health, index, prefixes
 from orchestrator.archive.episodes import EndedEpisode
 from orchestrator.archive.index import Place
-from orchestrator.archive.reader import Found, find, heading_of, number_of, scores_of
-from orchestrator.archive.records import EVICTED, EndedRollout, Heading, Scores, key_of
-from orchestrator.archive.scores import check_scores, counted_names, put_scores
+from orchestrator.archive.reader import find, scores_of
+from orchestrator.archive.records import EVICTED, EndedRollout, Heading, key_of
+from orchestrator.archive.scores import counted_names, put_scores
 from orchestrator.archive.space import Space
 from orchestrator.protocol.samples import can_go_on
-
-
-class Scoring(NamedTuple):
-    """One call's scores. An episode's id means each of its turns that did not fail and is not `unanswered`."""
-
-    id: str
-    scores: Scores
-    unanswered: Collection[str] = ()
-    check: Callable[[Heading], None] = lambda _: None
-    """This raises `Conflict` if the sender may not score that rollout."""
-    group: str | None = None
-    """The episode's group. The archive itself learns that only when the episode has ended."""
 
 
 class Row(NamedTuple):
@@ -87,30 +74,6 @@ def add(db: sqlite3.Connection, space: Space, row: Row) -> tuple[bool, int]:
     db.execute("RELEASE rollout")
     db.execute("INSERT INTO last_batch VALUES (?, ?)", (row.digest, fitted))
     return fitted, written
-
-
-def score(db: sqlite3.Connection, scoring: Scoring) -> int:
-    """Refuse the scores before anything is written, or else return about how many pages they changed."""
-    target, scores, unanswered, check, group = scoring
-    turns = [Found(number, heading_of(db, number)) for _, number in index.walk(db, [("episode", target)])]
-    drawn = [turn for turn in turns if turn.heading.samples]
-    episode = find(db, key_of("episodes", target))
-    found = [turn for turn in drawn if turn.heading.id not in unanswered] or drawn or ([] if episode else turns)
-    is_episode = bool(found or episode)
-    if not is_episode:
-        found = [Found(number := number_of(db, target), heading_of(db, number))]
-    # An episode counts once, under its last turn that drew a token, so a long one weighs no more than a short one.
-    last = max(found, key=groups.lateness, default=None)
-    if episode:
-        found, group = [*found, episode], episode.heading.group
-    for number, heading in found:
-        check(heading)
-        check_scores(heading, scores_of(db, number), scores)
-    tallies = [groups.withdraw(db, group or target, name, last or found[0]) for name in scores if is_episode]
-    pages = sum(put_scores(db, *one, scores, counts=one is last) for one in found)
-    for tally in tallies:
-        groups.enter(db, tally, target, scores[tally.name][0])
-    return pages + (len(tallies) + groups.rank(db, group or target, scores) if is_episode else 0)
 
 
 def _insert(db: sqlite3.Connection, space: Space, row: Row) -> tuple[bool, int]:

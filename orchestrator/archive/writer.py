@@ -11,7 +11,8 @@ from orchestrator.archive import database, health, rows
 from orchestrator.archive.episodes import EndedEpisode
 from orchestrator.archive.eviction import make_room
 from orchestrator.archive.records import EndedRollout
-from orchestrator.archive.rows import Row, Scoring
+from orchestrator.archive.rows import Row
+from orchestrator.archive.scoring import Scoring, score
 from orchestrator.archive.space import Space, page_size_for
 from orchestrator.errors import Conflict, InvalidRequest, NotFound, RegattaError
 
@@ -72,7 +73,7 @@ class Writer:
                 pages = space.step // space.page_size
                 while len(refusals) < len(batch) and pages > 0:
                     try:
-                        pages -= rows.score(db, batch[len(refusals)])
+                        pages -= score(db, batch[len(refusals)])
                         refusals.append(None)
                     except (NotFound, InvalidRequest, Conflict) as refusal:
                         refusals.append(refusal)

@@ -15,7 +15,7 @@ from orchestrator.protocol.operations import RECORD_SCORES, RecordScores
 from orchestrator.protocol.scores import ARCHIVE_OFF, PATIENCE, ScoresResult, not_recorded
 
 Scorable = str | Handle[Any] | Mapping[str, Any]
-"""A rollout's id, handle or result, or an episode's id, address or result."""
+"""A rollout's id, handle or result, an episode's id, address or result, or a group of episodes."""
 Scores = Mapping[str, Sequence[float] | np.ndarray | float]
 
 MAX_WAIT = 2 * PATIENCE
@@ -26,7 +26,7 @@ NO_ANSWER = f"the coordinator has not answered; {QUEUED}"
 
 
 def id_of(rollout: Scorable) -> str:
-    found = rollout.get("id") if isinstance(rollout, Mapping) else getattr(rollout, "id", rollout)
+    found = rollout.get("id", rollout.get("group")) if isinstance(rollout, Mapping) else getattr(rollout, "id", rollout)
     if not isinstance(found, str):
         raise InvalidRequest("rollout: give an id, a handle, or a result or an episode with its `id`", "rollout")
     return found
@@ -69,6 +69,8 @@ def record(
     if isinstance(given, dict):
         given = {name: _as_numbers(numbers) for name, numbers in given.items()}
     arguments = arguments_of(rollout_id, given, sender_run)
+    if isinstance(rollout, Mapping) and "id" not in rollout and "episodes" in rollout:
+        return _record_each(client, rollout["episodes"], arguments, wait=wait)
     sent = client.outbox.send(partial(send, client, new_task_id(), arguments, wait=wait))
     if sent is None:
         return not_recorded(rollout_id, f"{client.outbox.cause}; {KEPT}")
@@ -78,6 +80,23 @@ def record(
         if isinstance(rollout, str):
             raise
         return not_recorded(rollout_id, error.message)  # The rollout did exist, so this is not the caller's mistake.
+
+
+def _record_each(
+    client: Submitter, episodes: Sequence[Scorable], arguments: Mapping[str, Any], *, wait: bool
+) -> ScoresResult:
+    """The archive knows a group by its id only once all its episodes have ended, and these need not have."""
+    scores, run = arguments["scores"], arguments.get("sender_run")
+    for name, numbers in scores.items():
+        if len(numbers) != len(episodes):
+            raise InvalidRequest(f"{name}: {len(numbers)} numbers for {len(episodes)} episodes", name)
+    reason = None
+    for place, episode in enumerate(episodes):
+        own = {name: numbers[place] for name, numbers in scores.items()}
+        # After one answer that was not a success, the others are not worth a wait.
+        result = record(client, episode, own, wait=wait and not reason, sender_run=run)
+        reason = reason or result["reason"]
+    return ScoresResult(id=arguments["id"], recorded=not reason, reason=reason)
 
 
 def _as_numbers(given: object) -> list[object]:

@@ -4,7 +4,7 @@ import numpy as np
 
 from orchestrator.archive.query import Query
 from orchestrator.archive.records import EndedRollout
-from orchestrator.archive.rows import Scoring
+from orchestrator.archive.scoring import Scoring
 from orchestrator.protocol.tokens import Segment, Tokens
 
 

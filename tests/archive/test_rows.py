@@ -12,7 +12,7 @@ import pytest
 from orchestrator.archive import documents, health
 from orchestrator.archive.query import Query
 from orchestrator.archive.reader import Reader
-from orchestrator.archive.rows import Scoring
+from orchestrator.archive.scoring import Scoring
 from orchestrator.archive.space import Space, default_bound
 from orchestrator.protocol import json_pieces
 from tests.archive.making import ended, listed, sample, scan, score, with_tokens

@@ -35,11 +35,9 @@ def ended_rollout(entry: Entry, model_name: str, store_id: str) -> EndedRollout:
     except InvalidRequest as error:
         facts |= {"error": error.message, "tags": entry.envelope.tags}
         return EndedRollout(**facts, settings={}, prompt_token_ids=np.empty(0, ID))
-    # A stock Celery app can send an id that is outside any vocabulary.
-    ids = rollout.prompt_token_ids if max(rollout.prompt_token_ids) <= np.iinfo(ID).max else []
     facts |= {"settings": rollout.arguments(Sampling, Routing), "tags": rollout.tags, "episode": rollout.episode}
     facts["session_id"] = None if rollout.session_id == rollout.episode else rollout.session_id
-    facts["prompt_token_ids"] = np.array(ids, ID)
+    facts["prompt_token_ids"] = np.asarray(rollout.prompt_token_ids, ID)
     if (continues := rollout.continues).leg:
         facts |= {"id": rollout.id_in(entry.id), "leg": continues.leg, "request_id": None}
         facts["task_id"] = None if facts["id"] == entry.id else entry.id

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from orchestrator.archive.records import Heading
-from orchestrator.archive.rows import Scoring
+from orchestrator.archive.scoring import Scoring
 from orchestrator.archive.writer import Writer
 from orchestrator.coordinator.leader import Leader
 from orchestrator.coordinator.targets import refuse_superseded
