@@ -1,19 +1,24 @@
-"""Archived rollouts as JSON, for `json_pieces.encode`. Text is left out if the model has no tokenizer."""
+"""Archived rollouts and episodes as JSON, for `json_pieces.encode`. Text is left out if the model has no tokenizer."""
 
 from typing import Any
 
 import numpy as np
 
 from orchestrator.archive.query import Page
-from orchestrator.archive.reader import Archived, Summary
+from orchestrator.archive.reader import Archived, ArchivedEpisode, Summary
 from orchestrator.archive.records import EndedRollout, Heading, Scores
-from orchestrator.protocol import json_pieces
+from orchestrator.protocol import json_pieces, trajectories
 from orchestrator.protocol.rollouts import Routing, Sampling
 from orchestrator.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 
 _DEFAULT_SETTINGS = Sampling().model_dump() | Routing().model_dump()
+_OWN_FIELDS = {
+    None: ("episode", "session_id", "request_id", "error"),
+    "episodes": ("group", "index", "expired"),
+    "groups": (),
+}
 
 
 def page(found: Page[Archived], tokenizer: Tokenizer | None = None) -> Json:
@@ -50,10 +55,27 @@ def whole(archived: Archived, tokenizer: Tokenizer | None = None, *, pieces: boo
     }
 
 
-def summaries(found: Page[Summary], tokenizer: Tokenizer | None) -> Json:
+def episodes(found: Page[ArchivedEpisode], *, with_trajectories: bool = True) -> Json:
+    def render(rows: slice) -> list[Json]:
+        return [_episode(one, with_trajectories) for one in found.rollouts[rows]]
+
+    return {"episodes": json_pieces.array(len(found.rollouts), render, json_pieces.PIECE_ITEMS), "next": found.next}
+
+
+def _episode(archived: ArchivedEpisode, with_trajectories: bool) -> Json:
+    heading, scores, episode = archived
+    document = trajectories.document(episode) if episode else {"messages": [], "trajectories": []}
+    if not with_trajectories:
+        del document["trajectories"]
+    (outline,) = heading.samples
+    facts = {"length": outline.length, "finish_reason": outline.finish_reason, "turn_count": heading.turns}
+    return _common(heading, scores, episode is None) | facts | document | {"policy": heading.policy}
+
+
+def summaries(found: Page[Summary], tokenizer: Tokenizer | None, name: str = "rollouts") -> Json:
     rows = [_summary(one, tokenizer) for one in found.rollouts]
     weights = np.array([20 * len(row["samples"]) for row in rows])
-    return {"rollouts": json_pieces.ragged_array(weights, rows.__getitem__), "next": found.next}
+    return {name: json_pieces.ragged_array(weights, rows.__getitem__), "next": found.next}
 
 
 def _summary(summary: Summary, tokenizer: Tokenizer | None) -> Json:
@@ -66,7 +88,8 @@ def _summary(summary: Summary, tokenizer: Tokenizer | None) -> Json:
         }
         for sample in heading.samples
     ]
-    row = _common(heading, scores, tokens_evicted) | {"prompt_length": heading.prompt_length, "samples": samples}
+    size = {"episodes": heading.episodes} if heading.kind else {"prompt_length": heading.prompt_length}
+    row: Json = _common(heading, scores, tokens_evicted) | size | {"samples": samples}
     if tokenizer:
         row["prompt_preview"] = tokenizer.decode(prompt_end)
         if samples:
@@ -75,7 +98,7 @@ def _summary(summary: Summary, tokenizer: Tokenizer | None) -> Json:
 
 
 def _common(rollout: EndedRollout | Heading, scores: Scores, tokens_evicted: bool) -> Json:
-    names = ("id", "tags", "policy", "ended_at", "episode", "session_id", "request_id", "error")
+    names = "id", "tags", "policy", "ended_at", *_OWN_FIELDS[getattr(rollout, "kind", None)]
     return {name: getattr(rollout, name) for name in names} | {"scores": scores, "tokens_evicted": tokens_evicted}
 
 

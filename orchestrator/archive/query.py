@@ -61,7 +61,7 @@ class Listing(Checked):
     run: int | None = Field(default=None, ge=0, lt=2**31)
     """Only those with a token from a version of this run."""
     finish_reason: Literal["stop", "length", "abort", "error"] | None = None
-    """Only those with a sample, or an episode's last turn, that ended in this way. `error` lists the rollouts that failed."""
+    """Only those with a sample, or a last turn, that ended in this way. `error` lists the rollouts that failed."""
     episode: _Text | None = None
     """Only the episode with this id, or its turns."""
     sort: _Text | None = None

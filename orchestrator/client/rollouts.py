@@ -1,10 +1,11 @@
 """Reads the archive, through an API."""
 
 from collections.abc import Mapping
-from typing import Any, cast
+from operator import itemgetter
+from typing import Any, TypeVar, cast
 from urllib.parse import quote
 
-from orchestrator.archive.query import Page, Query
+from orchestrator.archive.query import EpisodeQuery, Listing, Page, Query
 from orchestrator.client.shapes import ArchivedRollout
 from orchestrator.errors import InvalidRequest
 from orchestrator.net.transfers import checked, open_api, with_retries
@@ -12,13 +13,19 @@ from orchestrator.protocol import json_pieces
 
 _TIMEOUT = 120.0
 
+Q = TypeVar("Q", bound=Listing)
+
 
 def query_of(tags: Mapping[str, object] | None, filters: Mapping[str, Any]) -> Query:
-    """Without a `limit`, the query is for every rollout."""
+    return listing_of(Query, tags, filters)
+
+
+def listing_of(shape: type[Q], tags: Mapping[str, object] | None, filters: Mapping[str, Any]) -> Q:
+    """Without a `limit`, the query is for every row."""
     if not isinstance(tags, Mapping | None) or any(":" in str(name) for name in tags or ()):
         raise InvalidRequest("tags: give a dict of names and texts; a name has no colon", "tags")
     limit = 2**63 if filters.get("limit") is None else filters["limit"]
-    return Query.parse({"tag": [f"{name}:{text}" for name, text in (tags or {}).items()], **filters, "limit": limit})
+    return shape.parse({"tag": [f"{name}:{text}" for name, text in (tags or {}).items()], **filters, "limit": limit})
 
 
 def _escaped(name: str) -> str:
@@ -38,6 +45,9 @@ class RemoteArchive:
         if rollout_id.encode(errors="replace").decode() != rollout_id:
             raise InvalidRequest("rollout: the id is not valid Unicode", "rollout")
         return cast(ArchivedRollout, self._get(f"/v1/rollouts/{_escaped(rollout_id)}", {}))
+
+    def episodes(self, query: EpisodeQuery) -> Page[Mapping[str, Any]]:
+        return Page(*itemgetter("episodes", "next")(self._get("/v1/episodes", query.model_dump(exclude_defaults=True))))
 
     def episode(self, episode_id: str, fields: Mapping[str, Any] | None = None) -> Mapping[str, Any]:
         return self._get(f"/v1/episodes/{_escaped(episode_id)}", dict(fields or {}))

@@ -1,4 +1,4 @@
-"""The ended rollouts and episodes that wait for the archive, and the archive's state. lua/backlog.lua holds the transitions."""
+"""The rollouts and episodes that wait for the archive, and the archive's state. lua/backlog.lua has the transitions."""
 
 import json
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""`GET /v1/rollouts`, which reads the archive from the coordinator's disk."""
+"""`GET /v1/rollouts` and `GET /v1/episodes`, which read the archive from the coordinator's disk."""
 
 import asyncio
 import time
@@ -13,8 +13,9 @@ from orchestrator.api.http.context import Context, Services
 from orchestrator.api.http.schemas import InQuery
 from orchestrator.archive import documents
 from orchestrator.archive.database import archive_path, is_there
-from orchestrator.archive.query import Cursor, Query
+from orchestrator.archive.query import Cursor, EpisodeQuery, Query
 from orchestrator.archive.reader import Reader
+from orchestrator.archive.records import Kind
 from orchestrator.errors import Unavailable
 from orchestrator.ledger.backlog import ArchiveState
 from orchestrator.protocol.episodes import Episode
@@ -37,7 +38,7 @@ def _state(services: Services) -> ArchiveState | None:
     return None
 
 
-async def catch_up(services: Services) -> None:
+async def _catch_up(services: Services) -> None:
     """Wait for the rollouts that have ended so far, so that a caller finds the one whose result it has just got."""
     start, path = time.monotonic(), archive_path(services.connection.data_dir)
     while True:
@@ -54,7 +55,7 @@ async def catch_up(services: Services) -> None:
 
 async def archived_episode(services: Services, episode_id: str) -> Episode:
     """Return an episode that Redis has forgotten, or raise `NotFound`."""
-    await catch_up(services)
+    await _catch_up(services)
     return await services.pools.archive.run(archive_of(services).episode, episode_id)
 
 
@@ -68,11 +69,36 @@ class _List(Query):
     """`text` adds the text of the prompt and of each sample. `summary` has lengths and previews in place of tokens."""
 
 
+class _EpisodeList(EpisodeQuery):
+    view: Literal["whole", "messages", "groups"] = "whole"
+    """`messages` leaves out the trajectories. `groups` lists a summary of each group, with its episodes as samples."""
+
+    @property
+    def kind(self) -> Kind:
+        return "groups" if self.view == "groups" else "episodes"
+
+
+@router.get("/v1/episodes")
+async def list_episodes(query: InQuery[_EpisodeList], services: Context) -> Response:
+    """Return `{episodes, next}`: a page of the archived episodes that pass every filter."""
+    if Cursor.parse(query.after or "") is None:
+        await _catch_up(services)
+
+    def read() -> documents.Json:
+        if query.view == "groups":
+            return documents.summaries(
+                archive_of(services).summaries(query), services.client.text().tokenizer, "groups"
+            )
+        return documents.episodes(archive_of(services).episodes(query), with_trajectories=query.view == "whole")
+
+    return await reply_in_parts(services, await services.pools.archive.run(read))
+
+
 @router.get("/v1/rollouts")
 async def list_rollouts(query: InQuery[_List], services: Context) -> Response:
     """Return `{rollouts, next}`: a page of the archived rollouts that pass every filter."""
     if Cursor.parse(query.after or "") is None:  # The later pages of a list need not wait again.
-        await catch_up(services)
+        await _catch_up(services)
 
     def read() -> documents.Json:
         tokenizer = None if query.view == "ids" else services.client.text().tokenizer
@@ -86,7 +112,7 @@ async def list_rollouts(query: InQuery[_List], services: Context) -> Response:
 @router.get("/v1/rollouts/{rollout_id:path}")
 async def read_rollout(rollout_id: str, query: InQuery[_View], services: Context) -> Response:
     """Return one archived rollout."""
-    await catch_up(services)
+    await _catch_up(services)
 
     def read() -> documents.Json:
         tokenizer = None if query.view == "ids" else services.client.text().tokenizer
