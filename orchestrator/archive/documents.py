@@ -64,9 +64,8 @@ def episodes(found: Page[ArchivedEpisode], *, with_trajectories: bool = True) ->
 
 def _episode(archived: ArchivedEpisode, with_trajectories: bool) -> Json:
     heading, scores, episode = archived
-    document = trajectories.document(episode) if episode else {"messages": [], "trajectories": []}
-    if not with_trajectories:
-        del document["trajectories"]
+    describe = trajectories.document if with_trajectories else trajectories.summary
+    document: Json = describe(episode) if episode else {"messages": [], "tools": None, "trajectories": []}
     (outline,) = heading.samples
     facts = {"length": outline.length, "finish_reason": outline.finish_reason, "turn_count": heading.turns}
     return _common(heading, scores, episode is None) | facts | document | {"policy": heading.policy}

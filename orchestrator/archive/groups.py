@@ -27,7 +27,7 @@ class Tally(NamedTuple):
     numbers: dict[str, float]
     """By episode."""
 
-    def count(self, db: sqlite3.Connection, sign: int) -> None:
+    def add_to_health(self, db: sqlite3.Connection, sign: int) -> None:
         """Add the group to the policy's health, or with a `sign` of -1 take it back."""
         if len(self.numbers) > 1:
             is_tied = len(set(self.numbers.values())) == 1
@@ -45,7 +45,7 @@ def withdraw(db: sqlite3.Connection, group: str, name: str, turn: Found) -> Tall
     if row is None:
         return Tally(group, name, turn, {})
     tally = Tally(group, name, Found(row[0], heading_of(db, row[0])), json.loads(row[1]))
-    tally.count(db, -1)
+    tally.add_to_health(db, -1)
     return tally._replace(counted_at=max(tally.counted_at, turn, key=lateness))
 
 
@@ -54,7 +54,7 @@ def enter(db: sqlite3.Connection, tally: Tally, episode_id: str, number: float) 
     tally.numbers[episode_id] = number
     row = tally.group, tally.name, tally.counted_at.number, json.dumps(tally.numbers)
     db.execute("REPLACE INTO tallies VALUES (?, ?, ?, ?)", row)
-    tally.count(db, 1)
+    tally.add_to_health(db, 1)
 
 
 def rank(db: sqlite3.Connection, group: str, scores: Scores) -> int:

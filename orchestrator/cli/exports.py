@@ -95,17 +95,18 @@ def _episode_schema(arrow: Any) -> Any:
     turn = {"start": number, "end": number} | dict.fromkeys(
         ("finish_reason", "stop_reason", "task_id", "sampling"), text
     )
-    trajectory = _token_columns(arrow) | {"loss_mask": arrow.list_(arrow.uint8()), "branched": text}
+    trajectory = _token_columns(arrow) | {"loss_mask": arrow.list_(arrow.uint8()), "branched": text, "messages": text}
     trajectory |= {"sampling_mask": arrow.list_(arrow.list_(arrow.int32())), "turns": arrow.list_(arrow.struct(turn))}
     columns = dict.fromkeys(("id", "group", "policy", "weight_version", "finish_reason", *_EPISODE_TEXTS), text)
-    columns |= dict.fromkeys(("index", "n", "run", "max_version_lag", "length", "turn_count"), number)
+    columns |= dict.fromkeys(("index", "run", "max_version_lag", "length", "turn_count"), number)
     columns |= {"ended_at": arrow.float64(), "expired": flag, "tokens_evicted": flag}
     return arrow.schema(columns | {"trajectories": arrow.list_(arrow.struct(trajectory))})
 
 
 def _episode_for_parquet(row: Row) -> Row:
     trajectories = [
-        {**one, **_spans(one), "turns": [_with_texts(turn, "stop_reason", "sampling") for turn in one["turns"]]}
+        {**_with_texts(one, "messages"), **_spans(one)}
+        | {"turns": [_with_texts(turn, "stop_reason", "sampling") for turn in one["turns"]]}
         for one in row["trajectories"]
     ]
     return _with_texts(row, *_EPISODE_TEXTS) | {"trajectories": trajectories}

@@ -18,6 +18,7 @@ from orchestrator.cli.exports import Row
 from orchestrator.cli.options import options_for, with_settings
 from orchestrator.cli.remote import connect
 from orchestrator.client.rollouts import RemoteArchive, listing_of, query_of
+from orchestrator.client.shapes import ArchivedRollout
 from orchestrator.errors import NotFound, Unavailable
 from orchestrator.protocol import json_pieces
 from orchestrator.settings import ConnectionSettings
@@ -42,14 +43,14 @@ class _LocalArchive:
     def _tokenizer(self) -> Tokenizer | None:
         return Tokenizer.from_files(self._store.base_files()) if self._store.initialised else None
 
-    def page(self, query: Query) -> Page[Row]:
+    def page(self, query: Query) -> Page[ArchivedRollout]:
         return _as_page(documents.page(self._reader.page(query), self._tokenizer))
 
     def episodes(self, query: EpisodeQuery) -> Page[Row]:
         return _as_page(documents.episodes(self._reader.episodes(query)))
 
 
-def _as_page(document: documents.Json) -> Page[Row]:
+def _as_page(document: documents.Json) -> Page[Any]:
     return Page(*json_pieces.decode(b"".join(json_pieces.encode(document))).values())
 
 

@@ -58,5 +58,5 @@ def test_json_lines_stream_and_a_parquet_file_is_whole_or_absent(export, tmp_pat
     folder.mkdir()
     for write, target in ((exports.write_json_lines, output), (exports.write_parquet, folder / "x.parquet")):
         with pytest.raises(Unavailable):
-            write(cut_short(), target)
+            write(cut_short(), target, exports.ROLLOUTS)
     assert json.loads(output.getvalue())["id"] == "failed" and not list(folder.iterdir())
