@@ -135,6 +135,7 @@ def test_ending_an_episode_ends_its_running_turn(http, fleet):
     assert drawn_in(trajectory) == [[token for choice in choices for token in choice["token_ids"]]]
     assert choices[-1]["finish_reason"] == trajectory["turns"][0]["finish_reason"] == "abort"
     assert http.delete(path(episode)).json() == result
+    until(lambda: fleet.redis.ttl(f"regatta:episode_log:{episode['id']}") > 0)  # It waits for the archive.
     lives = {key.split(":")[1]: fleet.redis.ttl(key) for key in fleet.redis.keys(f"regatta:*:{episode['id']}")}
     assert lives.pop("unanswered") > 60  # Scores may come later.
     assert lives and all(0 < life <= 60 for life in lives.values())
@@ -250,7 +251,7 @@ def test_an_episode_survives_what_rollouts_survive_and_has_limits(tmp_path, mode
         for trajectory in (kept, unanswered):
             check(trajectory, {"0": models[0], "new": models[1]})
 
-        assert all(800 < stack.redis.ttl(key) <= 900 for key in stack.redis.keys(f"regatta:*:{episode['id']}"))
+        assert 800 < stack.redis.zscore("regatta:episodes", episode["id"]) / 1000 - stack.redis.time()[0] <= 901
         full = until(lambda: (one := other.post(chat(episode), json={"messages": HELLO} | LONG)).is_error and [one])[0]
         assert full.status_code == 409 and "--max-episode-bytes" in full.text
         assert client.episode()["base_url"].startswith(str(other.base_url))

@@ -3,7 +3,6 @@
 do -- Lua allows the script 200 locals at once, and no other file needs these.
 
 local MAX_RUNNING_TURNS = 64
-local ENDED_EPISODE_TTL = 60
 local UNCOPIED, COPIED, ANSWERED = 0, 1, 2
 
 local function uncopied_turns(id)
@@ -14,17 +13,18 @@ local function has_ended(id)
   return call('HEXISTS', episode_key(id), 'ended') == 1
 end
 
--- An episode's life counts from its last turn, so it must first outlast any turn that may still be running.
+-- An episode's life counts from its last turn, so it must first outlast any turn that may still be running. The
+-- coordinator ends it when that is over, and it goes to the archive once it has all its turns' tokens.
 local function renew_episode(id)
-  local uncopied, ttl = uncopied_turns(id), ENDED_EPISODE_TTL
-  if not has_ended(id) then
-    ttl = math.ceil(limit('episode_ttl') + (uncopied[1] and limit('rollout_timeout') or 0))
-    call('ZADD', EPISODES, now() + ttl * 1000, id)
-  end
-  for _, key in ipairs({ episode_key(id), episode_log_key(id), turns_key(id) }) do call('EXPIRE', key, ttl) end
+  local uncopied = uncopied_turns(id)
+  if has_ended(id) and not uncopied[1] then return retire_episode(id) end
+  local ttl = has_ended(id) and 0 or math.ceil(limit('episode_ttl') + (uncopied[1] and limit('rollout_timeout') or 0))
+  call('ZADD', EPISODES, now() + ttl * 1000, id)
+  -- In Redis format 5 these keys expired by themselves.
+  for _, key in ipairs({ episode_key(id), episode_log_key(id), turns_key(id) }) do call('PERSIST', key) end
   for _, turn in ipairs(uncopied) do
-    call('SET', kept_key(turn), '', 'EX', ttl)
-    if not is_log_held(turn) then call('EXPIRE', log_key(turn), ttl) end
+    call('SET', kept_key(turn), '', 'EX', ttl + OPERATION_TTL)
+    if not is_log_held(turn) then call('EXPIRE', log_key(turn), ttl + OPERATION_TTL) end
   end
 end
 
@@ -39,8 +39,6 @@ function commands.create_episode(request, settings)
   if is_full then return 'out of memory' end
   local open = call('ZCOUNT', EPISODES, now() + 1, '+inf')
   if open + request.room > limit('max_episodes') then return 'too many episodes' end
-  local expired = call('ZCARD', EPISODES) - open
-  if expired > 0 then call('ZREMRANGEBYRANK', EPISODES, 0, math.min(expired, 100) - 1) end
   call('HSET', episode_key(request.id), 'settings', settings, 'bytes', #settings)
   renew_episode(request.id)
   return 'done'
@@ -119,7 +117,6 @@ function commands.end_episode(request)
   local id, closed = request.id, {}
   if call('EXISTS', episode_key(id)) == 0 then return closed end
   call('HSET', episode_key(id), 'ended', 1)
-  call('ZREM', EPISODES, id)
   local unanswered = call('ZRANGEBYSCORE', turns_key(id), UNCOPIED, COPIED)
   if unanswered[1] then call('SET', 'regatta:unanswered:' .. id, cjson.encode(unanswered), 'EX', OPERATION_TTL) end
   for _, turn in ipairs(uncopied_turns(id)) do

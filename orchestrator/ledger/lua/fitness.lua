@@ -108,6 +108,7 @@ local function repair_key(key, failure)
   elseif kind ~= 'operation' and kind ~= 'kept' and not KEPT_KEYS[key] then
     if kind == 'ticket' then fail_unfinished(id, failure) end
     if kind == 'ended' then count_miss('lost', id) end
+    if kind == 'ended' and episode_of(id) then call('EXPIRE', entry_log_key(id), ENDED_EPISODE_TTL) end
     if string.find(key, '^regatta:') or string.find(key, '\6\22accepted', 1, true) then call('UNLINK', key) end
   end
 end
