@@ -2,8 +2,9 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from orchestrator.archive.database import archive_path
+from orchestrator.archive.database import archive_path, disk_bytes, file_bytes
 from orchestrator.archive.reader import Reader
+from orchestrator.archive.space import Space
 from orchestrator.archive.writer import Writer
 
 
@@ -26,3 +27,19 @@ def open_writer(path):
 @pytest.fixture
 def writer(open_writer):
     return open_writer()
+
+
+@pytest.fixture
+def peaks(path, monkeypatch):
+    """The bytes on the disk just before and after each chance of a checkpoint, when they are at their most."""
+    found, empty_wal = [], Space.empty_wal
+
+    def measured(space, *spare):
+        wal = file_bytes(path, "-wal")
+        found.append(disk_bytes(path))
+        emptied = empty_wal(space, *spare)
+        found.append(disk_bytes(path) - file_bytes(path, "-wal") + wal)
+        return emptied
+
+    monkeypatch.setattr(Space, "empty_wal", measured)
+    return found

@@ -15,7 +15,6 @@ from orchestrator.archive import database, health, space
 from orchestrator.archive.database import ArchiveUnavailable, disk_bytes
 from orchestrator.archive.query import Query
 from orchestrator.archive.reader import Reader
-from orchestrator.archive.space import Space
 from orchestrator.errors import InvalidRequest, NotFound
 from tests.archive.making import ended, listed, sample, score, with_tokens
 
@@ -43,22 +42,6 @@ def witness(monkeypatch):
 def notes(writer):
     with writer.connection() as db:
         return [note for (note,) in db.execute("SELECT note FROM seen")]
-
-
-@pytest.fixture
-def peaks(path, monkeypatch):
-    """The bytes on the disk just before and after each chance of a checkpoint, when they are at their most."""
-    found, empty_wal = [], Space.empty_wal
-
-    def measured(space, *spare):
-        wal = database.file_bytes(path, "-wal")
-        found.append(disk_bytes(path))
-        emptied = empty_wal(space, *spare)
-        found.append(disk_bytes(path) - database.file_bytes(path, "-wal") + wal)
-        return emptied
-
-    monkeypatch.setattr(Space, "empty_wal", measured)
-    return found
 
 
 def test_a_rollout_comes_back_bit_for_bit(writer, reader):

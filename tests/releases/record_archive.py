@@ -41,12 +41,21 @@ def main(target):
             client.update_weights(versions["0"], policy="side")
             client.generate(PROMPT, policy="side", allowed_token_ids=[7], stop_token_ids=[7], episode="e" * 32)
             http.post("/v1/completions", json={"prompt": PROMPT, "max_tokens": 1, "request_id": "reply"})
+            group = http.post("/v1/episodes", json={"n": 2, "policy": "side", "sampling": {"top_k": 3}}).json()
+            for episode in group["episodes"]:
+                for start in range(2):
+                    chat = {"messages": [{"role": "user", "content": "Hello! " * 40 + str(start)}], "max_tokens": 2}
+                    http.post(f"{episode['base_url']}/chat/completions", json=chat).raise_for_status()
+                client.end_episode(episode)
+            client.record_scores(group, {"success": [1, 0]})
+            episodes = http.get("/v1/episodes", params={"sort": "success"}).json()["episodes"]
             seen = [{"query": query, "page": http.get("/v1/rollouts", params=query).json()} for query in QUERIES]
             stack.coordinator.stop()
         archive_path(target).parent.mkdir(parents=True, exist_ok=True)
         with closing(connect(archive_path(stack.data_dir))) as source:
             source.execute("VACUUM INTO ?", (str(archive_path(target)),))
     (target / "seen.json").write_text("[\n" + ",\n".join(map(json.dumps, seen)) + "\n]\n")
+    (target / "episodes.json").write_text(json.dumps(episodes) + "\n")
 
 
 if __name__ == "__main__":

@@ -10,11 +10,23 @@ import pytest
 from orchestrator.archive import documents
 from orchestrator.archive.database import FORMAT, archive_path
 from orchestrator.archive.health import changes
-from orchestrator.archive.query import Query
+from orchestrator.archive.query import EpisodeQuery, Query
 from orchestrator.archive.reader import Reader
 from orchestrator.archive.writer import Writer
 from orchestrator.protocol import json_pieces
 from tests.archive.making import ended, listed, score, with_tokens
+
+
+def assert_has(found, wanted):
+    """Later releases may add fields at any depth."""
+    if isinstance(wanted, dict):
+        for name, value in wanted.items():
+            assert_has(found[name], value)
+    elif isinstance(wanted, list):
+        for pair in zip(found, wanted, strict=True):
+            assert_has(*pair)
+    else:
+        assert found == wanted
 
 
 @pytest.mark.parametrize("is_migrated", [False, True])
@@ -33,6 +45,10 @@ def test_an_archive_is_read_and_written_on(tmp_path, number, is_migrated):
             wanted["settings"].pop("continues", None)
             assert wanted.pop("settings").items() <= found["settings"].items()
             assert wanted.items() <= found.items()
+
+    page = documents.episodes(reader.episodes(EpisodeQuery(sort="success")))
+    episodes = json.loads((folder / "episodes.json").read_text()) if number >= 3 else []
+    assert_has(json.loads(b"".join(json_pieces.encode(page)))["episodes"], episodes)
 
     before = listed(reader)
     with closing(Writer(reader.path, 2**18)) as writer:
