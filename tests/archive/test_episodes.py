@@ -22,7 +22,7 @@ from tests.stack import until
 def talk(http, episode, *replies):
     messages = []
     for reply in replies:
-        messages.append({"role": "user", "content": f"Say {reply}\u2028" * 30})
+        messages.append({"role": "user", "content": f"Say {reply}\u2028" * 12})
         body = {"messages": messages, "max_tokens": 8, "structured_outputs": {"choice": [reply]}}
         answer = http.post(f"{episode['base_url']}/chat/completions", json=body).raise_for_status().json()
         messages.append({"role": "assistant", "content": answer["choices"][0]["message"]["content"]})
