@@ -152,7 +152,7 @@ class Submitter:
         if self._text is None or (source and source != self._text[0]):
             with tempfile.TemporaryDirectory() as folder:
                 self.fleet.copy_base(Path(folder))
-                self._text = source, ModelText(Path(folder))
+                self._text = source, ModelText(Path(folder), lambda: self.snapshot().max_model_len)
         return self._text[1]
 
     def find_policy(self, policy: str | None = None) -> tuple[FleetState, Policy]:

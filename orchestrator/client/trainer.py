@@ -75,7 +75,7 @@ class Client(TaskClient):
 
     def encode(self, prompt: Prompt, /, **template_variables: Any) -> list[int]:
         """Return the token ids of text or chat messages. Keywords, such as `tools`, go to the chat template."""
-        return prompting.encode(prompt, self.text, **template_variables)
+        return prompting.encode(prompt, lambda: self.text().for_counting, **template_variables)
 
     def decode(self, token_ids: Ids, *, skip_special_tokens: bool = True, prompt: Ids = ()) -> str:
         """Return the text of token ids, as it follows `prompt`, which is a rollout's `prompt_token_ids`."""

@@ -24,9 +24,9 @@ class _Reading(Fields):
 @router.post("/v1/episodes")
 @takes(NewEpisode)
 async def begin_episode(request: Request, services: Context) -> Response:
-    """Begin an episode, and return its `id` and the `base_url` for an agent. With `n`, return `group` and `episodes`.
+    """Begin an episode, and return its `id` and the `base_url` for an agent.
 
-    The `base_url` has the address by which this caller reached the API.
+    With `n`, return `group` and `episodes`. The `base_url` has the address by which this caller reached the API.
     """
     fields = await read_object(request, services)
     return reply(await services.pools.episodes.run(episodes.begin, services.client, str(request.base_url), fields))

@@ -123,7 +123,7 @@ class Turn(Chat):
 def count_tokens(episode_id: str, services: Services, body: Json) -> int:
     """Return the length of the prompt that a chat would have as the episode's next turn."""
     episode = services.client.episode_logs.read_for_turn(episode_id)
-    return len(Transcript(services.client.text().for_agents, body, episode).prompt_ids)
+    return len(Transcript(services.client.text().for_agents.for_counting, body, episode).prompt_ids)
 
 
 def _asked(body: Json) -> Asked:
