@@ -1,5 +1,6 @@
 """A prompt's ids, which take four bytes each and no Python object."""
 
+import reprlib
 from array import array
 from collections.abc import Iterable
 from typing import Annotated, Any, Self
@@ -64,5 +65,5 @@ class TokenIds(array):  # type: ignore[type-arg]
                 check(given[: start + _AT_ONCE])  # This error has the id's place in the whole list.
                 raise
             except OverflowError:
-                raise ValueError(f"id {max(part)} is outside the vocabulary") from None
+                raise ValueError(f"id {reprlib.repr(max(part))} is outside the vocabulary") from None
         return cls("i", packed)  # A copy has no spare room.

@@ -24,13 +24,13 @@ def check_json_size(text: bytes | bytearray, name: str) -> None:
         raise InvalidRequest(f"{name} has more than {MAX_JSON_ITEMS} strings, arrays and objects")
 
 
-def _stop_lists_at_first_error(schema: object) -> None:
+def _stop_at_first_error(schema: object) -> None:
     if isinstance(schema, dict):
-        if schema.get("type") == "list":
+        if schema.get("type") in ("list", "dict"):
             schema["fail_fast"] = True
         schema = [part for name, part in schema.items() if name != "default"]
     for part in schema if isinstance(schema, list | tuple) else ():
-        _stop_lists_at_first_error(part)
+        _stop_at_first_error(part)
 
 
 class Checked(BaseModel):
@@ -39,7 +39,7 @@ class Checked(BaseModel):
     @classmethod
     def __get_pydantic_core_schema__(cls, source: type[BaseModel], handler: GetCoreSchemaHandler, /) -> CoreSchema:
         schema = handler(source)
-        _stop_lists_at_first_error(schema)
+        _stop_at_first_error(schema)
         return schema
 
     @classmethod

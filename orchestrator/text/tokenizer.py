@@ -82,8 +82,14 @@ class Tokenizer:
         return token_ids
 
     def _encoding(self, text: str, add_special_tokens: bool = False) -> tokenizers.Encoding:
-        # Unlike `encode`, this call computes no offsets and lets other threads run.
-        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+        try:
+            # Unlike `encode`, this call computes no offsets and lets other threads run.
+            return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+        except BaseException as error:
+            # Millions of blanks in a row make the library's regular expression panic. That class cannot be imported.
+            if type(error).__name__ != "PanicException":
+                raise
+            raise InvalidRequest(f"prompt: the model's tokenizer cannot split this text: {error}", "prompt") from None
 
     def _estimate(self, text: str) -> float:
         """Guess the number of tokens from a sample. The guess only spares a text that fits from being read twice."""

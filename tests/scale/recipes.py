@@ -55,7 +55,7 @@ def waiting_requests(stack, requests):
         connections = [opened.enter_context(closing(HTTPConnection(urlsplit(url).netloc))) for url, _ in requests]
         for connection, (url, body) in zip(connections, requests, strict=True):
             connection.request("POST", urlsplit(url).path, body)
-        until(lambda: len(stack.redis.keys("regatta:ticket:*")) >= len(requests), timeout=600, interval=0.1)
+        until(lambda: len(stack.redis.keys("regatta:ticket:*")) >= len(requests), interval=0.1)
         yield connections
     stack.reset()
     await_settled(stack)

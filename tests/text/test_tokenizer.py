@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.errors import InvalidCheckpoint, InvalidRequest
+from orchestrator.errors import ContextFull, InvalidCheckpoint, InvalidRequest
 from orchestrator.text.normalise import normalise
 from orchestrator.text.tokenizer import Tokenizer
 from tests.tiny import EOS_TOKEN_ID, byte_level_tokenizer, sentencepiece_tokenizer
@@ -92,3 +92,26 @@ def test_a_tokenizer_may_be_absent_but_not_broken():
     assert Tokenizer.from_files(normalise({"tokenizer_config.json": "{}"})) is None
     with pytest.raises(InvalidCheckpoint, match=r"tokenizer\.json"):
         normalise({"tokenizer.json": "{}"})
+
+
+@pytest.mark.parametrize("unit", ["7", " ", "ta", "<|end|>", "</s>", "帆船 ⛵", " the sail\n"])
+def test_a_long_text_is_refused_only_if_it_cannot_fit(tokenizer, unit, monkeypatch):
+    monkeypatch.setattr(Tokenizer, "_estimate", lambda *_: 1e9)  # The guess must not decide the outcome.
+    text = "x" + unit * (140_000 // len(unit))
+    ids = tokenizer.encode(text)
+    assert tokenizer.encode(text, limit=len(ids)) == ids
+    with pytest.raises(ContextFull):
+        tokenizer.encode(text, limit=len(ids) - 100)
+
+
+def test_blanks_that_a_token_takes_in_do_not_count_against_a_text(monkeypatch):
+    monkeypatch.setattr(Tokenizer, "_estimate", lambda *_: 1e9)
+    saved = byte_level_tokenizer()
+    saved["added_tokens"][EOS_TOKEN_ID]["rstrip"] = True
+    tokenizer = Tokenizer({"tokenizer.json": json.dumps(saved)})
+    assert tokenizer.encode("<|end|>" + " " * 300_000 + "7", limit=2) == [EOS_TOKEN_ID, *byte_ids("7")]
+
+
+def test_a_long_list_is_decoded_in_parts_that_split_no_character(tokenizer):
+    text = "a⛵ 帆" * 20_000
+    assert tokenizer.decode(tokenizer.encode(text)) == text

@@ -147,7 +147,8 @@ def _accept(services: Services, read: Read, body: bytearray, session: str | None
     if len(generation.task_ids) == len(generation.rollouts):  # There are fewer if the caller has left.
         generation.accepted()
     body.clear()
-    submission.share.hold(size_of(vars(generation)) + ROLLOUT_BYTES * len(generation.rollouts))
+    kept = size_of(vars(generation), vars(generation.framing))
+    submission.share.hold(kept + ROLLOUT_BYTES * len(generation.rollouts))
     return generation
 
 

@@ -11,6 +11,7 @@ from pydantic_core import from_json
 
 from orchestrator.api.http.context import Services
 from orchestrator.api.http.in_flight import Share
+from orchestrator.api.http.pools import LARGE_BODY_BYTES
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.validation import Checked, check_json_size
 
@@ -79,8 +80,13 @@ def parse_object(body: bytes | bytearray) -> Json:
     return fields or {}
 
 
+async def parse_control(body: bytearray, services: Services) -> Json:
+    """A small body is parsed at once, so that a control call queues behind nothing."""
+    return await services.pools.large.run(parse_object, body) if len(body) > LARGE_BODY_BYTES else parse_object(body)
+
+
 async def read_object(request: Request, services: Services) -> Json:
-    return parse_object(await read_body(request, services))
+    return await parse_control(await read_body(request, services), services)
 
 
 async def answer_in_pool(request: Request, services: Services, answer: Callable[[Services, Json], T]) -> T:

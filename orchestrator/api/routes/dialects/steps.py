@@ -7,7 +7,7 @@ from typing import Annotated, Generic, TypeVar
 
 from fastapi import Depends, Request
 
-from orchestrator.api.http.bodies import Fields, Json, parse_object, read_body
+from orchestrator.api.http.bodies import Fields, Json, parse_control, read_body
 from orchestrator.api.http.context import Context, Services
 from orchestrator.api.http.dispatch import await_operation, sender_run, submit_operation
 from orchestrator.api.http.schemas import declared
@@ -81,7 +81,8 @@ async def _read_call(request: Request, services: Context) -> _Control[ControlFie
     shape, query = declared(request.scope["endpoint"], "call"), request.query_params
     sent = await read_body(request, services)
     # A resume has no fields, so its body may be anything that does not try to name a policy.
-    body = {} if shape is Scoped and b"{" not in sent and b"policy" not in sent else parse_object(sent)
+    is_ignored = shape is Scoped and b"{" not in sent and b"policy" not in sent
+    body = {} if is_ignored else await parse_control(sent, services)
     _place(shape).check({**body, **query})
     # No call of a dialect names a version's run, so `run` is the sender's.
     run = sender_run(request, body.get("sender_run"), body.pop("run", None), query.get("run"))
