@@ -52,13 +52,13 @@ def waiting_requests(stack, requests):
     """Send each `(url, body)` at once to a paused fleet, and yield their connections when all the rollouts wait."""
     stack.client.pause("keep")
     with ExitStack() as opened:
+        opened.callback(await_settled, stack)
+        opened.callback(stack.reset)
         connections = [opened.enter_context(closing(HTTPConnection(urlsplit(url).netloc))) for url, _ in requests]
         for connection, (url, body) in zip(connections, requests, strict=True):
             connection.request("POST", urlsplit(url).path, body)
         until(lambda: len(stack.redis.keys("regatta:ticket:*")) >= len(requests), interval=0.1)
         yield connections
-    stack.reset()
-    await_settled(stack)
 
 
 def draw(stack, tokens, **sampling):

@@ -26,6 +26,7 @@ from orchestrator.protocol import json_pieces
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.rollouts import Rollout
 from orchestrator.protocol.tokens import Tokens
+from orchestrator.text.trials import impatiently
 
 _REPLY_PART_BYTES, _STREAM_PART_BYTES = 2**20, 2**16
 _MAX_LOADS = 8
@@ -138,7 +139,8 @@ def _in_session(rollouts: list[Rollout], session: str) -> list[Rollout]:
 def _accept(services: Services, read: Read, body: bytearray, session: str | None, submission: Submission) -> Generation:
     """Read and submit a request. It then holds only what its `Generation` keeps, and that is what its share counts."""
     fields = parse_object(body)
-    generation = read(services, fields)
+    with impatiently():
+        generation = read(services, fields)
     if name := services.on_demand.outdated(rollout.policy for rollout in generation.rollouts):
         raise UnknownModel.called(name, "default")
     generation.rollouts = _in_session(generation.rollouts, session or str(fields.get("session_id") or ""))

@@ -18,6 +18,7 @@ from orchestrator.ledger.watcher import Follower
 from orchestrator.protocol import operations
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.rollouts import Rollout
+from orchestrator.text.trials import StillCompiling
 
 T = TypeVar("T")
 
@@ -38,9 +39,18 @@ class Submission:
         self._updates: asyncio.Queue[tuple[int, list[bytes] | Future[records.Record]]] = asyncio.Queue()
 
     async def start(self, accept: Callable[[], T], body_size: int) -> T:
-        """Run `accept`, which calls `submit`, on a thread."""
-        self._accepting = accepting = self._services.pools.for_body(body_size).start(accept)
-        return await asyncio.wrap_future(accepting)
+        """Run `accept`, which calls `submit`, on a thread.
+
+        A grammar may take seconds to compile. Its request then gives the thread back, and is read again afterwards.
+        """
+        while True:
+            self._accepting = self._services.pools.for_body(body_size).start(accept)
+            try:
+                return await asyncio.wrap_future(self._accepting)
+            except StillCompiling as compiling:
+                trial = compiling.trial
+            self._accepting = None  # Its error refers to the parsed body.
+            await asyncio.shield(asyncio.wrap_future(trial))
 
     def submit(self, rollouts: Sequence[Rollout], aliases: Sequence[str], *, stream: bool) -> None:
         """This call blocks. The rollouts have been checked, so only a change in the fleet stops it part-way."""
