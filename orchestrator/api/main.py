@@ -1,6 +1,7 @@
 """The API process."""
 
 import asyncio
+import ctypes
 import gc
 import logging
 import resource
@@ -23,6 +24,7 @@ _KEEP_ALIVE = 120
 """Seconds to keep an idle connection. Clients close theirs sooner, so no request meets a closing connection."""
 _GRACE = 3.0
 """Seconds that callers get, at shutdown, to read their answers."""
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 logger = logging.getLogger(__name__)
 
@@ -61,9 +63,18 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
+def _return_freed_bodies() -> None:
+    """glibc would keep the memory of a burst of bodies, which doubles what their waiting requests seem to hold."""
+    with suppress(AttributeError):  # Other C libraries have no such setting.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 2**17)
+        mallopt(_M_TRIM_THRESHOLD, 2**22)
+
+
 def run_api(redis_url: str, connection: ConnectionSettings, settings: ApiSettings) -> None:
     check_start(connection, settings)
     _allow_many_connections()
+    _return_freed_bodies()
     with listen(settings.host, settings.port, "--port") as listener, Client(redis_url) as client:
         client.runs = None  # The API sends operations for every trainer, so its client belongs to no run.
         services = Services(client, settings, connection)

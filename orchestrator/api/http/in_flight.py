@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from orchestrator.errors import Overloaded
 
-REQUEST_BYTES = 40 * 2**10
+REQUEST_BYTES = 60 * 2**10
 """What any open request takes, as measured: its connection, its tasks and their frames."""
 ROLLOUT_BYTES = 6 * 2**10
 """What it takes to follow one rollout, as measured."""
@@ -60,6 +60,8 @@ def size_of(*roots: object) -> int:
             left += [*one, *one.values()]
         elif isinstance(one, list | tuple | set | frozenset):
             left += one
-        elif isinstance(one, BaseModel) or is_dataclass(one):
+        elif isinstance(one, BaseModel):
+            left += map(vars(one).get, one.model_fields_set)
+        elif is_dataclass(one):
             left.append(getattr(one, "__dict__", None))
     return size
