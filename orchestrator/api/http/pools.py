@@ -2,11 +2,12 @@
 
 import asyncio
 import time
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from orchestrator.errors import Unavailable
+from orchestrator.errors import InvalidRequest, Unavailable
 
 T = TypeVar("T")
 LARGE_BODY_BYTES = 2**21
@@ -30,6 +31,9 @@ class ThreadPool:
             raise Unavailable(cause)
         try:
             return call(*arguments)
+        except InvalidRequest as error:
+            traceback.clear_frames(error.__traceback__)  # They would keep a refused body until a garbage collection.
+            raise
         except Unavailable as error:
             self._outage = time.monotonic(), error.message
             raise
