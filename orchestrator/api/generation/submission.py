@@ -44,12 +44,13 @@ class Submission:
         A grammar may take seconds to compile. Its request then gives the thread back, and is read again afterwards.
         """
         while True:
-            self._accepting = self._services.pools.for_body(body_size).start(accept)
+            self._accepting = accepting = self._services.pools.for_body(body_size).start(accept)
             try:
-                return await asyncio.wrap_future(self._accepting)
+                return await asyncio.wrap_future(accepting)
             except StillCompiling as compiling:
                 trial = compiling.trial
-            self._accepting = None  # Its error refers to the parsed body.
+            self._accepting = None  # Its error refers to the parsed body, so nothing may keep it.
+            del accepting
             await asyncio.shield(asyncio.wrap_future(trial))
 
     def submit(self, rollouts: Sequence[Rollout], aliases: Sequence[str], *, stream: bool) -> None:
