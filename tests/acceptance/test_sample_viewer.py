@@ -151,6 +151,44 @@ def test_an_episode_is_read_turn_by_turn(page, fleet, keyed):
     expect(page.get_by_role("button", name="More turns")).to_be_hidden()
 
 
+def test_groups_of_episodes_are_compared_by_their_messages(page, fleet, keyed, tmp_path):
+    call = {"id": "1", "type": "function", "function": {"name": "look", "arguments": '{"at":"<b>"}'}}
+    history = [
+        {"role": "user", "content": [{"type": "text", "text": MARKUP}]},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "user", "content": "And?"},
+    ]
+    good, bad = (keyed.post("/v1/episodes", json={"n": 2, "tags": {"test": "groups"}}).json() for _ in range(2))
+    for group, rewards in ((good, [0, 1]), (bad, [0.25, 0.125])):
+        for index, episode in enumerate(group["episodes"]):
+            body = {"messages": history, "max_tokens": 8, "structured_outputs": {"choice": [f"A{index}"]}}
+            keyed.post(f"{episode['base_url']}/chat/completions", json=body).raise_for_status()
+            fleet.client.end_episode(episode)
+        fleet.client.record_scores(group, {"success": rewards})
+
+    open_samples(page, keyed, "tag=test:groups&sort=success")
+    page.get_by_label("Show").select_option("episodes")
+    expect_listed(page, [bad["group"], good["group"]])
+    expect(page.locator(".sample h3")).to_have_text(["Episode 1", "Episode 0"])
+    shown = [f"user{MARKUP}", re.compile(r'^assistantlook\({"at": ?"<b>"}\)$'), "userAnd?", "assistantA1"]
+    expect(page.locator(".sample").first.locator(".message")).to_have_text(shown)
+    assert page.locator("img, b").count() == 0
+    page.screenshot(path=tmp_path / "episodes.png", full_page=True)
+    page.get_by_role("link", name="Read its tokens").first.click()
+    expect(page.locator(".turn .sample .text")).to_contain_text("A1")
+    page.get_by_role("link", name="Compare its group").click()
+    expect(page.locator(".sample .score")).to_have_text(["success 0.125", "success 0.25"])
+
+
+def test_a_session_is_read_turn_by_turn(page, fleet, keyed):
+    for prompt in ("One", "Two"):
+        fleet.client.generate(prompt, max_tokens=1, session_id=f"{MARKUP}&a=#", tags={"test": "session"})
+    open_samples(page, keyed, "tag=test:session")
+    page.get_by_role("link", name="Read the session").click()
+    expect(page.locator(".turn .prompt .text")).to_contain_text(["One", "Two"])
+    assert page.locator("img").count() == 0
+
+
 def test_a_long_run_is_followed_from_an_empty_archive_to_a_broken_one(page, stack):
     stack.start_coordinator(served_model_name="tiny")
     data_dir = stack.folder / "written here"

@@ -25,7 +25,8 @@ def _csp_hash(text: str) -> str:
 
 _STYLE = _read("status.css", "samples.css")
 _SCRIPT = _read(
-    "dom.js", "requests.js", "fleet.js", "plot.js", "health.js", "tokens.js", "reader.js", "samples.js", "main.js"
+    "dom.js", "requests.js", "fleet.js", "plot.js", "health.js",
+    "tokens.js", "reader.js", "episodes.js", "samples.js", "main.js"
 )
 _PAGE = Template(_read("status.html")).substitute(style=_STYLE, script=_SCRIPT)
 _HEADERS = {

@@ -1,4 +1,4 @@
-// One rollout with its samples side by side, or an episode turn by turn.
+// One rollout with its samples side by side, or an episode or a session turn by turn.
 
 const TURNS_AT_ONCE = 10;
 const TOKENS_EVICTED = "The archive has evicted these tokens, to stay within --archive-bytes.";
@@ -30,12 +30,16 @@ function sampleCard(rollout, index) {
   );
 }
 
-// The samples follow the list's order, so that the worst of a group comes first when the worst groups do.
-function sampleCards(rollout) {
-  const indexes = [...rollout.samples.keys()];
+// A group follows the list's order, so that its worst comes first when the worst groups do. The unscored come last.
+function inListOrder(members, scoreOf) {
   const sort = place().get("sort") ?? "";
   const [name, sign] = sort.startsWith("-") ? [sort.slice(1), -1] : [sort, 1];
-  if (Object.hasOwn(rollout.scores, name)) indexes.sort((a, b) => sign * (rollout.scores[name][a] - rollout.scores[name][b]));
+  const rank = (member) => (typeof scoreOf(member, name) === "number" ? sign * scoreOf(member, name) : Infinity);
+  return [...members].sort((a, b) => (rank(a) > rank(b)) - (rank(a) < rank(b)));
+}
+
+function sampleCards(rollout) {
+  const indexes = inListOrder(rollout.samples.keys(), (index, name) => rollout.scores[name]?.[index]);
   if (rollout.error) return element("p", "alert", `This rollout failed: ${rollout.error}`);
   const isLong = rollout.samples.some((sample) => sample.token_ids.length > BLOCK_TOKENS);
   return element("div", isLong ? "group long" : "group", ...indexes.map((index) => sampleCard(rollout, index)));
@@ -61,6 +65,7 @@ function groupView(rollout) {
       element("h2", "", "Rollout ", element("small", "", `${rollout.id}, ${rollout.policy}, ${when}`)),
       ...tagChips(rollout.tags),
       rollout.episode ? link("action", { turns: rollout.episode }, "Read the episode") : "",
+      rollout.session_id ? link("action", { session: rollout.session_id }, "Read the session") : "",
     ),
     promptBox(rollout),
     sampleCards(rollout),
@@ -78,17 +83,19 @@ function repeated(turn, earlier) {
   return Math.max(0, ...lengths);
 }
 
-async function episodeView(episode, signal) {
+// `filter` names an episode or a session.
+async function turnsView(noun, filter, signal) {
+  const [name] = Object.values(filter);
   const turns = element("div", "turns");
   const more = button("quiet", "More turns", () => addTurns().catch((error) => showReaderProblem(error, signal)));
   let [after, earlier] = [null, null];
   async function addTurns() {
     more.disabled = true;
     const shown = turns.children.length;
-    const query = { episode, view: "summary", limit: TURNS_AT_ONCE, ...(after && { after }) };
+    const query = { ...filter, view: "summary", limit: TURNS_AT_ONCE, ...(after && { after }) };
     const page = await get("v1/rollouts", query, signal);
     for (const turn of await Promise.all(page.rollouts.map(({ id }) => readRollout(id, signal)))) {
-      const title = element("h2", "", link("", { turns: null, id: turn.id }, `Turn ${turns.children.length + 1}`));
+      const title = element("h2", "", link("", { ...NOTHING_OPEN, show: null, id: turn.id }, `Turn ${turns.children.length + 1}`));
       turns.append(element("section", "turn", title, promptBox(turn, repeated(turn, earlier)), sampleCards(turn)));
       earlier = turn;
     }
@@ -96,22 +103,40 @@ async function episodeView(episode, signal) {
     [after, more.hidden, more.disabled] = [page.next, !page.next, false];
   }
   await addTurns();
-  if (!earlier) throw new Error(`the archive has no turn of episode ${episode}`);
-  return [element("div", "row", element("h2", "", "Episode ", element("small", "", episode)), ...tagChips(earlier.tags)), turns, more];
+  if (!earlier) throw new Error(`the archive has no turn of ${noun.toLowerCase()} ${name}`);
+  const [ended] = filter.episode ? await readEpisodes(filter, signal) : [];
+  const toGroup = ended && { ...NOTHING_OPEN, show: "episodes", id: ended.group ?? ended.id };
+  return [
+    element(
+      "div", "row",
+      element("h2", "", `${noun} `, element("small", "", name)),
+      ...tagChips(earlier.tags),
+      ended ? link("action", toGroup, ended.group ? "Compare its group" : "Read its messages") : "",
+    ),
+    turns,
+    more,
+  ];
+}
+
+async function chosenView({ id, episode, session }, signal) {
+  if (episode) return turnsView("Episode", { episode }, signal);
+  if (session) return turnsView("Session", { session_id: session }, signal);
+  if (!id) return [];
+  return showsEpisodes() ? episodesView(id, signal) : groupView(await readRollout(id, signal));
 }
 
 function showReaderProblem(error, signal) {
   if (!signal.aborted) byId("reading").replaceChildren(element("p", "alert", `It cannot be shown: ${error.message}`));
 }
 
-const showReader = latestOnly(async (signal, id, episode) => {
-  byId("reader").hidden = !id && !episode;
+const showReader = latestOnly(async (signal, chosen) => {
+  byId("reader").hidden = !Object.values(chosen).some(Boolean);
   if (!byId("reading").hasChildNodes()) byId("reading").append(element("p", "facts", "Loading…"));
   byId("reading").ariaBusy = true;
   hideTip();
   blockObserver.disconnect();
   try {
-    const parts = episode ? await episodeView(episode, signal) : id ? groupView(await readRollout(id, signal)) : [];
+    const parts = await chosenView(chosen, signal);
     if (!signal.aborted) byId("reading").replaceChildren(...parts);
   } catch (error) {
     showReaderProblem(error, signal);

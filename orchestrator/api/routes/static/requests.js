@@ -20,6 +20,8 @@ async function get(path, query, signal = AbortSignal.timeout(10_000)) {
 
 // A place looks like #samples?version=400&id=…, so that it can be bookmarked and the Back button works.
 const showsSamples = () => location.hash.startsWith("#samples");
+const showsEpisodes = () => place().get("show") === "episodes";
+const NOTHING_OPEN = { id: null, turns: null, session: null };
 const place = () => new URLSearchParams(location.hash.replace(/^[^?]*/, ""));
 
 // Returns the present place with some parameters replaced. Each value is a text, a list of them or null.
@@ -36,7 +38,7 @@ const link = (className, changes, ...children) => Object.assign(element("a", cla
 
 // A change of filters closes the rollout that was open, unless it names another.
 function filterBy(changes) {
-  location.hash = placeWith({ id: null, turns: null, ...changes });
+  location.hash = placeWith({ ...NOTHING_OPEN, ...changes });
 }
 
 // Returns a function that runs `work` with a signal, and first aborts the run before. So a late reply is never shown.

@@ -1,7 +1,7 @@
-// The sample viewer's filters and its list of rollouts. The list holds still while it is read, until Refresh.
+// The sample viewer's filters and its list of rollouts or groups of episodes. The list holds still until Refresh.
 
 const PAGE_ROLLOUTS = 30;
-const FILTERS = ["policy", "version", "run", "finish_reason", "tag", "sort", "order"];
+const FILTERS = ["show", "policy", "version", "run", "finish_reason", "tag", "sort", "order"];
 
 let listed = { query: null, rollouts: [], next: null };
 let reading = null;
@@ -30,6 +30,7 @@ function showFilters() {
   const query = place();
   const removal = (text, changes) => Object.assign(button("chip chosen", text, () => filterBy(changes)), { title: "Remove" });
   const tags = query.getAll("tag");
+  byId("show").value = showsEpisodes() ? "episodes" : "";
   byId("version-filter").value = query.get("version") ?? "";
   byId("finish-filter").value = query.get("finish_reason") ?? "";
   byId("chosen").replaceChildren(
@@ -42,15 +43,15 @@ function showFilters() {
 function listEntry(rollout) {
   const { samples } = rollout;
   const versions = [...new Set(samples.flatMap((sample) => sample.versions))];
-  const endings = new Set(rollout.error ? ["failed"] : samples.map((sample) => sample.finish_reason));
+  const endings = new Set(rollout.error ? ["failed"] : samples.map((sample) => sample.finish_reason ?? "empty"));
   endings.delete("stop");
   const size = samples.length ? `${samples.length} × ${counted(Math.round(mean(samples.map((sample) => sample.length))), "token")}` : "";
   const drawnBy = versions.length > 1 ? `${versions[0]} → ${versions.at(-1)}` : versions.map((name) => `version ${name}`).join("");
   const scores = Object.entries(rollout.scores).map(([name, values]) => scoreChip(name, mean(values)));
   const entry = link(
-    "entry", { id: rollout.id, turns: null },
+    "entry", { ...NOTHING_OPEN, id: rollout.id },
     element("div", "row", ...scores, ...[...endings].map(badge)),
-    element("div", "preview end", element("bdi", "", rollout.prompt_preview || `Rollout ${rollout.id}`)),
+    element("div", "preview end", element("bdi", "", rollout.prompt_preview || `${rollout.episodes ? "Group" : "Rollout"} ${rollout.id}`)),
     element("div", "preview facts", rollout.error ?? (rollout.tokens_evicted ? "Its tokens have been evicted." : samples[0]?.preview) ?? ""),
     element("div", "origin facts", element("span", "preview", drawnBy), rollout.episode ? `a turn, ${size}` : size),
   );
@@ -60,13 +61,14 @@ function listEntry(rollout) {
 
 // The first of the list is open until another is chosen.
 function openChosen() {
-  const [id, episode] = [place().get("id") ?? listed.rollouts[0]?.id, place().get("turns")];
+  const id = place().get("id") ?? listed.rollouts[0]?.id;
+  const chosen = { id, episode: place().get("turns"), session: place().get("session") };
   const entries = [...byId("entries").children];
   const current = entries.find((entry) => entry.dataset.id === id);
   // The Tab key stops at one entry and goes on to the samples. The arrow keys reach the other entries.
   for (const entry of entries) [entry.ariaCurrent, entry.tabIndex] = [entry === current, entry === (current ?? entries[0]) ? 0 : -1];
-  const wanted = JSON.stringify([id, episode, listed.query]);
-  if (wanted !== reading) showReader(id, episode);
+  const wanted = JSON.stringify([chosen, listed.query]);
+  if (wanted !== reading) showReader(chosen);
   reading = wanted;
 }
 
@@ -77,10 +79,14 @@ const loadList = latestOnly(async (signal, after = null) => {
   byId("entries").ariaBusy = true;
   let [page, note] = [{ rollouts: [], next: after }, ""];
   try {
-    const paging = { view: "summary", limit: PAGE_ROLLOUTS, ...(after && { after }) };
-    page = await get("v1/rollouts", [...query, ...Object.entries(paging)], signal);
+    const [path, view] = showsEpisodes() ? ["v1/episodes", "groups"] : ["v1/rollouts", "summary"];
+    const paging = { view, limit: PAGE_ROLLOUTS, ...(after && { after }) };
+    query.delete("show");
+    const { rollouts, groups, next } = await get(path, [...query, ...Object.entries(paging)], signal);
+    page = { rollouts: rollouts ?? groups, next };
     const isFiltered = [...query.keys()].some((name) => !["sort", "order"].includes(name));
-    const none = isFiltered ? "No archived rollout passes these filters. The oldest are dropped as the archive fills." : "The archive is empty.";
+    const [noun, empty] = groups ? ["episode", "No episode has ended yet."] : ["rollout", "The archive is empty."];
+    const none = isFiltered ? `No archived ${noun} passes these filters. The oldest are dropped as the archive fills.` : empty;
     if (!after && !page.rollouts.length) note = none;
   } catch (error) {
     note = `The list cannot be shown: ${error.message}`;
@@ -94,7 +100,7 @@ const loadList = latestOnly(async (signal, after = null) => {
   if (after) entries[0]?.focus();
   else byId("list").scrollTop = 0;
   byId("entries").ariaBusy = false;
-  Object.assign(byId("more"), { hidden: !page.next, disabled: false });
+  Object.assign(byId("more"), { hidden: !page.next, disabled: false, textContent: `More ${showsEpisodes() ? "groups" : "rollouts"}` });
   setText("list-note", note);
   showChoices();
   openChosen();
@@ -122,6 +128,7 @@ function showGaps(archive) {
   setText("gaps", archive.max_bytes ? gaps.filter(Boolean).join(" ") : ARCHIVE_IS_OFF);
 }
 
+byId("show").onchange = ({ target }) => filterBy({ show: target.value });
 byId("policy-filter").onchange = ({ target }) => filterBy({ policy: target.value, run: null });
 byId("version-filter").onchange = ({ target }) => filterBy({ version: target.value });
 byId("finish-filter").onchange = ({ target }) => filterBy({ finish_reason: target.value });
