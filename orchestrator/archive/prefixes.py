@@ -5,6 +5,7 @@ its prompt's last whole block, and keeps only the rest in its own row. A block s
 """
 
 import sqlite3
+from itertools import pairwise
 
 from xxhash import xxh3_64_intdigest
 
@@ -19,7 +20,7 @@ BLOCK_OVERHEAD = 96
 ROOT = 0
 
 _FIRST_FORMAT = 3
-_TRIM_BLOCKS = 4
+_TRIM_BLOCKS = 8
 _IS_NEEDED = "EXISTS (SELECT 1 FROM blocks WHERE parent = :id) OR EXISTS (SELECT 1 FROM tokens WHERE block = :id)"
 
 
@@ -33,8 +34,13 @@ def store(db: sqlite3.Connection, prefix: bytes) -> tuple[int | None, int]:
         if not (found := db.execute(child, (last, _digest(ids), ids)).fetchone()):
             break
         last, known = found[0], known + 1
-    for ids in pieces[known:]:
-        last = db.execute("INSERT INTO blocks VALUES (NULL, ?, ?, ?)", (last, _digest(ids), ids)).lastrowid or ROOT
+    if known < len(pieces):
+        (free,) = db.execute("SELECT coalesce(max(id), 0) + 1 FROM blocks").fetchone()
+        chain = [last, *range(free, free + len(pieces) - known)]
+        links = zip(pairwise(chain), pieces[known:], strict=True)
+        rows = [(own, parent, _digest(ids), ids) for (parent, own), ids in links]
+        db.executemany("INSERT INTO blocks VALUES (?, ?, ?, ?)", rows)
+        last = chain[-1]
     return last or None, (len(pieces) - known) * (BLOCK_BYTES + BLOCK_OVERHEAD)
 
 

@@ -24,10 +24,8 @@ def _csp_hash(text: str) -> str:
 
 
 _STYLE = _read("status.css", "samples.css")
-_SCRIPT = _read(
-    "dom.js", "requests.js", "fleet.js", "plot.js", "health.js",
-    "tokens.js", "reader.js", "episodes.js", "samples.js", "main.js"
-)
+_PARTS = "dom requests fleet plot health tokens reader episodes samples main"
+_SCRIPT = _read(*(f"{part}.js" for part in _PARTS.split()))
 _PAGE = Template(_read("status.html")).substitute(style=_STYLE, script=_SCRIPT)
 _HEADERS = {
     # Trusted types make the browser refuse to parse any string as markup, so a label or a sample is only ever text.
