@@ -5,11 +5,13 @@ from operator import itemgetter
 from typing import Any, TypeVar, cast
 from urllib.parse import quote
 
+from orchestrator.archive.episodes import EpisodeLog
 from orchestrator.archive.query import EpisodeQuery, Listing, Page, Query
 from orchestrator.client.shapes import ArchivedRollout
 from orchestrator.errors import InvalidRequest
 from orchestrator.net.transfers import checked, open_api, with_retries
 from orchestrator.protocol import json_pieces
+from orchestrator.protocol.episodes import Episode
 
 _TIMEOUT = 120.0
 
@@ -49,10 +51,13 @@ class RemoteArchive:
     def episodes(self, query: EpisodeQuery) -> Page[Mapping[str, Any]]:
         return Page(*itemgetter("episodes", "next")(self._get("/v1/episodes", query.model_dump(exclude_defaults=True))))
 
-    def episode(self, episode_id: str, fields: Mapping[str, Any] | None = None) -> Mapping[str, Any]:
-        return self._get(f"/v1/episodes/{_escaped(episode_id)}", dict(fields or {}))
+    def episode(self, episode_id: str) -> Episode:
+        header, _, packed = self._fetch(f"/v1/episodes/{_escaped(episode_id)}/log", {}).partition(b"\n")
+        return EpisodeLog.unpack(episode_id, header.decode(), packed).episode
 
     def _get(self, path: str, fields: dict[str, Any]) -> Mapping[str, Any]:
+        return cast(Mapping[str, Any], json_pieces.decode(self._fetch(path, fields | self._view)))
+
+    def _fetch(self, path: str, fields: dict[str, Any]) -> bytes:
         with open_api(self._url, self._key, timeout=_TIMEOUT) as api:
-            reply = with_retries(api, lambda: checked(api, api.get(path, params=fields | self._view)), lambda _: False)
-        return cast(Mapping[str, Any], json_pieces.decode(reply.content))
+            return with_retries(api, lambda: checked(api, api.get(path, params=fields)), lambda _: False).content

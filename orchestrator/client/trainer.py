@@ -25,8 +25,9 @@ from orchestrator.client.shapes import (
 )
 from orchestrator.client.stream import RolloutStream
 from orchestrator.client.tasks import TaskClient
-from orchestrator.errors import InvalidRequest, Unavailable
+from orchestrator.errors import InvalidRequest, NotFound, Unavailable
 from orchestrator.ledger.shielding import shielded
+from orchestrator.protocol.episodes import Episode, check_id
 from orchestrator.protocol.operations import GENERATE, ROLLOUTS, UPDATE_WEIGHTS, KvPolicy, PauseMode, UpdateWeights
 from orchestrator.protocol.progress import Listener, Meter
 from orchestrator.protocol.rollouts import Rollout, Sampling
@@ -155,26 +156,26 @@ class Client(TaskClient):
         keywords = rollout.model_dump(exclude_unset=True)
         return self.celery.signature(GENERATE, kwargs=keywords, immutable=True, queue=ROLLOUTS)
 
-    def episode(self, **options: Unpack[EpisodeOptions]) -> EpisodeAddress:
+    def episode(self, **fields: Unpack[EpisodeOptions]) -> EpisodeAddress:
         """Begin an episode, which keeps the exact tokens of an agent's turns. Give the agent its `base_url`.
 
         Raises `Unavailable` if there is no `api_url` and no API on this host, and `Overloaded` beyond `--max-episodes`.
         """
-        if "n" in options:
+        if "n" in fields:
             raise InvalidRequest("n: begin a group with episodes(n)", "n")
-        return cast(EpisodeAddress, episodes.begin(self, self._find_api("an episode"), options))
+        return cast(EpisodeAddress, episodes.begin(self, self._find_api("an episode"), fields))
 
-    def episodes(self, n: int, **options: Unpack[EpisodeOptions]) -> EpisodeGroup:
+    def episodes(self, n: int, **fields: Unpack[EpisodeOptions]) -> EpisodeGroup:
         """Begin a group of `n` episodes with the same options. A `seed` gives each its own random numbers."""
-        return cast(EpisodeGroup, episodes.begin(self, self._find_api("an episode"), {**options, "n": n or 0}))
+        return cast(EpisodeGroup, episodes.begin(self, self._find_api("an episode"), {**fields, "n": n or 0}))
 
     def read_episode(self, episode: str | EpisodeAddress) -> EpisodeResult:
-        """Return the trajectories of the turns that have ended so far. Raises `NotFound` after `--episode-ttl`."""
-        return episodes.as_result(self.episode_logs.read(episodes.id_of(episode)))
+        """Return the trajectories of the turns that have ended so far. An ended episode comes from the archive."""
+        return self._episode_result(self.episode_logs.read, episode)
 
     def end_episode(self, episode: str | EpisodeAddress) -> EpisodeResult:
-        """Abort an episode's running turns, and return its trajectories. They can be read for another minute."""
-        return episodes.as_result(self.episode_logs.end(episodes.id_of(episode)))
+        """Abort an episode's running turns, and return its trajectories."""
+        return self._episode_result(self.episode_logs.end, episode)
 
     def list_rollouts(
         self, *, tags: Mapping[str, object] | None = None, text: bool = False, **filters: Unpack[RolloutFilters]
@@ -278,6 +279,16 @@ class Client(TaskClient):
         shielded(self._end_open_blocks)  # A Ctrl-C just as a block begins or ends can leave it open.
         self._publisher.close()
         super().close()
+
+    def _episode_result(self, read: Callable[[str], Episode], address: str | EpisodeAddress) -> EpisodeResult:
+        check_id(episode_id := episodes.id_of(address))
+        try:
+            episode = read(episode_id)
+        except NotFound:
+            if not (self._api_url or self.addresses.on_this_host()):
+                raise
+            episode = self.remote_archive(text=False).episode(episode_id)
+        return episodes.as_result(episode)
 
     def _find_api(self, user: str) -> str:
         if url := self._api_url or self.addresses.on_this_host():

@@ -1,7 +1,6 @@
 """Episodes in Redis. lua/episodes.lua holds the transitions."""
 
 import hashlib
-import re
 import threading
 from collections.abc import Iterable
 
@@ -11,12 +10,21 @@ from orchestrator.errors import Conflict, NotFound, Overloaded, RecordLost, Rega
 from orchestrator.ledger.connection import CALL_BYTES, Connection, explain_refusal
 from orchestrator.ledger.results import Results
 from orchestrator.protocol.columns import COLUMNS
-from orchestrator.protocol.episodes import Answer, Asked, Drawn, Episode, EpisodeSettings, Opening, Unsent, pack
+from orchestrator.protocol.episodes import (
+    Answer,
+    Asked,
+    Drawn,
+    Episode,
+    EpisodeSettings,
+    Opening,
+    Unsent,
+    check_id,
+    pack,
+)
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.tokens import Segment
 
 _CACHE_BYTES = 2**30
-_EPISODE_ID = re.compile(r"[0-9a-f]{32}")
 _REFUSALS: dict[str, tuple[type[RegattaError], str]] = {
     "unknown": (NotFound, "no open episode has the id {!r}; one ends by itself after --episode-ttl"),
     "ended": (NotFound, "episode {} has been ended, and takes no more turns"),
@@ -32,12 +40,6 @@ def _check(answer: str, episode_id: str) -> None:
     if answer != "done":
         kind, message = _REFUSALS[answer]
         raise kind(message.format(episode_id))
-
-
-def _check_id(episode_id: object) -> None:
-    """The error does not quote it, since it may be a `base_url` given by mistake."""
-    if not (isinstance(episode_id, str) and _EPISODE_ID.fullmatch(episode_id)):
-        raise NotFound("no episode has this id; an id is 32 hexadecimal digits")
 
 
 def _place(episode_id: str, episode: Episode | None) -> dict[str, object]:
@@ -81,7 +83,7 @@ class Episodes:
         return episode
 
     def end(self, episode_id: str) -> Episode:
-        _check_id(episode_id)
+        check_id(episode_id)
         for turn_id in self._connection.call("end_episode", {"id": episode_id}):
             self._results.ensure_ending(turn_id)
         with self._lock:
@@ -122,7 +124,7 @@ class Episodes:
 
     def read(self, episode_id: str, episode: Episode | None = None) -> Episode:
         """Read what an `episode` object lacks. Without one, read all, into an object that is the caller's alone."""
-        _check_id(episode_id)
+        check_id(episode_id)
         while True:
             request = _place(episode_id, episode) | {"size": CALL_BYTES}
             answer = self._connection.call("read_episode", request, binary=True)

@@ -3,6 +3,7 @@
 An entry is a length, a header as JSON, and packed data. A turn stores only the ids and the text that are new.
 """
 
+import re
 import secrets
 import struct
 import threading
@@ -17,7 +18,7 @@ import orjson
 from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import from_json, to_json
 
-from orchestrator.errors import InvalidRequest
+from orchestrator.errors import InvalidRequest, NotFound
 from orchestrator.protocol.columns import ID
 from orchestrator.protocol.constraints import respelled
 from orchestrator.protocol.rollouts import MAX_SAMPLES, Integer, Label, Name, Sampling, Tags, WeightsChoice
@@ -48,6 +49,12 @@ def new_credential() -> str:
 def id_for(credential: str) -> str:
     """An episode's id is a hash of its credential. So the credential is stored nowhere, and any API can check it."""
     return uuid.uuid5(uuid.NAMESPACE_URL, credential).hex
+
+
+def check_id(episode_id: object) -> None:
+    """The error does not quote it, since it may be a `base_url` given by mistake."""
+    if not (isinstance(episode_id, str) and re.fullmatch("[0-9a-f]{32}", episode_id)):
+        raise NotFound("no episode has this id; an id is 32 hexadecimal digits")
 
 
 def _checked_sampling(given: object) -> dict[str, Any]:

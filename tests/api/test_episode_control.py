@@ -9,10 +9,11 @@ from click.testing import CliRunner
 
 from orchestrator import pad
 from orchestrator.cli.commands import cli
-from orchestrator.errors import InvalidRequest
+from orchestrator.errors import InvalidRequest, NotFound
 from tests.api.calls import post, stream
 from tests.api.test_episodes import HELLO, Agent, chat, check, drawn_in, path
 from tests.plain_llama import logprobs
+from tests.stack import until
 
 DIGITS = {"structured_outputs": {"regex": "[0-9]{6}"}}
 
@@ -122,7 +123,7 @@ def test_a_trainers_mistake_is_refused_when_the_episode_begins(http, fleet):
             call()
 
 
-def test_an_episode_has_its_messages_and_stores_a_shared_prompt_once(http, fleet):
+def test_an_episode_keeps_its_messages_after_its_end_and_stores_a_shared_prompt_once(http, fleet):
     episode, tools = fleet.client.episode(), [{"type": "function", "function": {"name": "add"}}]
     messages = [{"role": "user", "content": np.random.default_rng(0).bytes(150).hex(), "name": "é\n"}]
     body = {"messages": messages, "tools": tools, "tool_choice": "none", "max_tokens": 4, "ignore_eos": True}
@@ -137,3 +138,10 @@ def test_an_episode_has_its_messages_and_stores_a_shared_prompt_once(http, fleet
     assert sorted(chats, key=str) == sorted(([*messages, reply] for reply in replies), key=str)
     ids = http.get(path(episode, "?compact=true")).json()["token_ids"]
     assert len(ids) < len(result["trajectories"][0]["token_ids"]) + 100
+
+    until(lambda: fleet.redis.ttl(f"regatta:episode_log:{episode['id']}") > 0)  # The archive has it now.
+    fleet.redis.delete(*fleet.redis.keys(f"regatta:*:{episode['id']}"))
+    assert fleet.client.read_episode(episode) == fleet.client.end_episode(episode) == result
+    assert http.get(path(episode)).json() == http.delete(path(episode)).json() == result
+    with pytest.raises(NotFound):
+        fleet.client.read_episode("0" * 32)
