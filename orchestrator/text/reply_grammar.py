@@ -65,7 +65,7 @@ def reply_grammar(rules: ReplyRules, answer: str | None, tokenizer: Tokenizer, p
     lines.append(f"{rule}: /(?s:.*)/ {marker(THINK_END)}")
     reasoning = 'thought "\\n"? "\\n"?'
     start = {"none": "", "optional": f"({marker(THINK_START)} {reasoning})?"}.get(rules.reasoning, reasoning)
-    return "\n".join([f"start: {start} ({' | '.join(endings)})", *lines])
+    return "\n".join([f"start: {start} ({' | '.join(endings)})", *dict.fromkeys(lines)])
 
 
 def _tool_rules(rule: str, form: CallFormat, name: str, schema: Schema) -> list[str]:

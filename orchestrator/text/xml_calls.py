@@ -11,9 +11,7 @@ from pydantic_core import from_json
 
 from orchestrator.text.formats import Schema, json_text
 
-PARAMETER_TAG = r"<\s*parameter\s*=|<\s*/\s*parameter\s*>"
-
-_PARAMETER_TAG = re.compile(f"({PARAMETER_TAG})")
+_PARAMETER_TAG = re.compile(r"(<\s*parameter\s*=|<\s*/\s*parameter\s*>)", re.ASCII)
 _PYTHON_WORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 """Qwen's templates show the model its earlier values as `True` and `None`."""
 _TYPES: dict[str, tuple[type, ...]] = {

@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from llguidance import regex_to_lark
 
 from orchestrator.errors import InvalidRequest
-from orchestrator.text.formats import FUNCTION_END, FUNCTION_START, Schema, json_text
-from orchestrator.text.xml_calls import PARAMETER_TAG, alternatives, listed_values, properties
+from orchestrator.text.formats import Schema, json_text
+from orchestrator.text.xml_calls import alternatives, listed_values, properties
 
 _END = json_text("\n</parameter>\n")
 _ANY = "(?s:.*)"
-_NO_TAGS = f"~/{regex_to_lark(f'{_ANY}({PARAMETER_TAG}|{FUNCTION_START}|{FUNCTION_END}){_ANY}', '')}/"
 _NOTES = {"type", "title", "description", "default", "examples", "deprecated", "$defs", "definitions", "x-guidance"}
 _BEYOND_TAGS = {"format", "not", "if", "allOf", "anyOf", "oneOf", "$ref", "minProperties", "maxProperties"}
 _BEYOND_TAGS |= {"propertyNames", "patternProperties", "dependentRequired", "dependentSchemas", "dependencies", "enum"}
@@ -20,11 +19,11 @@ _OPENINGS = {"integer": r"[-0-9]", "number": r"[-0-9]", "object": r"\{", "array"
 
 
 def parameter_rules(rule: str, schema: Schema) -> list[str]:
-    """Define `rule` as all of a function's parameters, in the schema's order."""
+    """Define `rule` as all of a function's parameters, in the schema's order. Functions may have lines in common."""
     forms = list(alternatives(schema, schema))
     if not forms or (len(forms) > 1 and _is_strict(schema) and "oneOf" in schema):
         raise InvalidRequest("tools: these parameters cannot be enforced in this model's calls", "tools")
-    lines = [f"{rule}: " + " | ".join(f"{rule}_{index}" for index in range(len(forms)))]
+    lines = [f"BARE: {_without_tags()}", f"{rule}: " + " | ".join(f"{rule}_{index}" for index in range(len(forms)))]
     for index, form in enumerate(forms):
         lines += _object_rules(f"{rule}_{index}", form, schema)
     return lines
@@ -73,7 +72,7 @@ def _value_rules(rule: str, schema: object, root: Schema) -> Iterator[str]:
 def _text(form: Schema, siblings: list[Schema], root: Schema) -> str:
     """Return the terminal of a bare string. It must not read as a value of another type that the schema forbids."""
     _check({name: value for name, value in form.items() if name != "enum"}, root)
-    parts = [_NO_TAGS, f"/(?s:.{{{_length(form, 'minLength') or 0},{_length(form, 'maxLength')}}})/"]
+    parts = ["BARE", f"/(?s:.{{{_length(form, 'minLength') or 0},{_length(form, 'maxLength')}}})/"]
     if isinstance(pattern := form.get("pattern"), str):
         is_closed = pattern.replace("\\\\", "").replace("\\$", "_").endswith("$")
         inner = pattern.removesuffix("$" * is_closed).removeprefix("^")
@@ -83,6 +82,20 @@ def _text(form: Schema, siblings: list[Schema], root: Schema) -> str:
         limited = {other["type"] for other in siblings if other.keys() - _NOTES}
         parts += [rf"~/\s*{opening}{_ANY}/" for name, opening in _OPENINGS.items() if name in limited]
     return " & ".join(parts)
+
+
+def _without_tags() -> str:
+    """Return the terminal of any text that has no tag of a parameter or a function.
+
+    It spells out what may follow `<`, because llguidance runs out of fuel on a negation beside a long `maxLength`.
+    """
+    branches = [r"[^<pf\s\/][^<]*"]
+    for word in ("parameter", "function"):
+        rest = r"\s*([^<\s=>][^<]*)?"
+        for letter in reversed(word[1:]):
+            rest = f"([^<{letter}][^<]*|{letter}{rest})?"
+        branches.append(word[0] + rest)
+    return rf"/[^<]*(<[\s\/]*({'|'.join(branches)})?)*/"
 
 
 def _length(form: Schema, name: str) -> int | str:

@@ -97,6 +97,7 @@ PARAMETERS = [
     STRING,
     STRING | {"minLength": 2, "maxLength": 4},
     STRING | {"pattern": "^[a-c]+/\\d$"},
+    STRING | {"minLength": 1, "maxLength": 20000},
     STRING | {"pattern": "b"},
     {"enum": ["1", 2, None, "a b"]},
     INTEGER,
@@ -120,7 +121,8 @@ def test_a_forced_xml_call_fits_its_schema(tmp_path):
         for _ in range(12):
             ids, wished = [], []
             cursors = [compiled.cursor(ids, 0)]
-            while grammars.fill_masks(cursors, masks) != ([True], []):
+            while (state := grammars.fill_masks(cursors, masks)) != ([True], []):
+                assert state == ([False], []), parameter
                 allowed = np.flatnonzero(np.unpackbits(masks.view(np.uint8), bitorder="little")).tolist()
                 wished = wished or text.encode(chance.choice(wishes))
                 ids.append(wish if (wish := wished.pop(0)) in allowed else chance.choice(allowed))
