@@ -27,6 +27,8 @@ _ANCHOR = "\0"
 _MARKER = "5f0c2a7e91b34d68"
 _MARKED_CHAT = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARKER}]
 _EMPTY_REASONING = re.compile(rf"{THINK_START}\n*(?:{THINK_END}\n*|\Z)".encode())
+_MAX_TAGS = 256
+"""The tags and blanks around a reply's reasoning take fewer bytes than this."""
 _MAX_DEPTH = 100
 
 
@@ -128,6 +130,14 @@ class _Rendered:
         later = self.messages[place + 1 :]
         if not later and self.fields.get("continue_final_message"):
             return None
+        # The turn's prompt may have held the beginning of its reply.
+        header = self.text.rfind(_utf8(self.model.template.reply_header if self.model.template else ""), 0, start)
+        first = header if header >= 0 else start
+        reasoning, content = (_utf8(text.strip()) for text in _texts(self.messages[place]))
+        # This comes before any rendering, since a template may have dropped the reasoning of every earlier turn.
+        opening = self.text[first : start + len(reasoning) + _MAX_TAGS]
+        if reasoning not in opening.rpartition(THINK_END.encode())[0].split(THINK_START.encode(), 1)[-1]:
+            return None
         system = [message for message in self.messages[:1] if message["role"] in SYSTEM_ROLES]
         rest = _text_after_reply(self.model, {**self.fields, "messages": [*system, *_MARKED_CHAT, *later]})
         if rest is None:
@@ -136,12 +146,7 @@ class _Rendered:
         end = len(self.text) - len(ending)
         if end < start or not self.text.endswith(ending):
             return None
-        # The turn's prompt may have held the beginning of its reply.
-        header = self.text.rfind(_utf8(self.model.template.reply_header if self.model.template else ""), 0, start)
-        shown = self.text[header if header >= 0 else start : end].decode(errors="replace")
-        reasoning, content = _texts(self.messages[place])
-        thought = shown.rpartition(THINK_END)[0].split(THINK_START, 1)[-1]
-        return rest if reasoning.strip() in thought and content.strip() in shown else None
+        return rest if self.text.find(content, first, end) >= 0 else None
 
     def _ids_of(self, rest: str, drawn: Drawn, stop: str) -> list[int] | None:
         """Encode the text after a reply, without what the sample's own ids have already."""

@@ -196,6 +196,16 @@ def test_reasoning_that_the_agent_began_goes_on_as_one_message(texts, name):
     assert script.reasons() == [None]
 
 
+def test_dropped_reasoning_costs_no_rendering_for_each_earlier_turn(texts, monkeypatch):
+    script, messages = Scripted(texts["qwen3"], END["qwen3"]), [user()]
+    for _ in range(10):
+        messages += [script.turn(messages, "<think>\nso\n</think>\n\n3"), user()]
+    rendered, render = [], script.model.render_chat
+    monkeypatch.setattr(script.model, "render_chat", lambda fields: rendered.append(fields) or render(fields))
+    transcript = Transcript(script.model, {"messages": messages, "tools": TOOLS}, script.episode)
+    assert (transcript.opening.reason, len(rendered)) == ("template", 1)
+
+
 def test_a_reply_to_a_message_that_the_agent_began_goes_on_as_one_message(texts):
     script, text = Scripted(texts["qwen2_5"], END["qwen2_5"]), "Well,"
     for more, ending in ((" it", "length"), (" rains", "token")):
