@@ -139,7 +139,8 @@ def test_turns_deltas_and_two_runs_with_one_label_over_http(fleet, models, tmp_p
     draw(fleet, logit_bias={7: 3}, allowed_token_ids=list(range(50)), min_p=0.1)
     run = client.take_over()["run"]
     client.update_weights(models[1], "twice")
-    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5, "ignore_eos": True, "top_k": 9}
+    # The turns' prompts are long enough to share a block in the archive.
+    chat = {"messages": [{"role": "user", "content": "Hi " * 90}], "max_tokens": 5, "ignore_eos": True, "top_k": 9}
     url = http.post("/v1/episodes").json()["base_url"]
     for _ in range(2):
         reply = http.post(f"{url}/chat/completions", json=chat).json()
