@@ -207,7 +207,13 @@ class _Division:
         following = self._following(nodes, lexemes)
         # The lexer reads bytes, so it cannot tell two characters apart if they begin with the same one.
         wide = 2 ** len(self._edges) - 2 ** self._edges.index(_FIRST_OF_SEVERAL_BYTES)
-        ends = [(one, following[node] | (wide if following[node] & wide else 0)) for node, one in lexemes.items()]
+        ends = []
+        for node, one in lexemes.items():
+            # If `x*` swallows another use of itself, the text still matches, with the second one empty.
+            harmless = one if isinstance(node, Repeat) and (node.least, node.most) == (0, None) else None
+            others = (other for bit, other in enumerate(lexemes.values()) if following[node] >> bit & 1)
+            after = _union(other.first for other in others if other is not harmless)
+            ends.append((one, after | wide if after & wide else after))
         return [
             node
             for node, one in lexemes.items()
@@ -216,10 +222,10 @@ class _Division:
         ]
 
     def _following(self, nodes: list[Expression], lexemes: dict[Expression, _Automaton]) -> dict[Expression, int]:
-        """Compute the FIRST and FOLLOW sets of parsing theory. In the former, a bit says that a node may be empty."""
-        empty = 2 ** len(self._edges)
-        first = defaultdict(int, {node: one.first | empty * (0 in one.ends) for node, one in lexemes.items()})
-        follow: dict[Expression, int] = defaultdict(int)
+        """Compute parsing theory's FIRST and FOLLOW sets, with a bit for each lexeme and one for the empty text."""
+        empty, first, follow = 2 ** len(lexemes), defaultdict[Expression, int](int), defaultdict[Expression, int](int)
+        for bit, (node, one) in enumerate(lexemes.items()):
+            first[node] = 2**bit | empty * (0 in one.ends)
 
         def then(earlier: int, later: int) -> int:
             return earlier - empty | later if earlier & empty else earlier

@@ -127,4 +127,5 @@ def test_only_lexemes_that_could_swallow_something_are_divided():
 
     assert len(repeating_rules(JSON)) == 2  # These are the list's optional items, and its further ones.
     assert len(repeating_rules('root ::= "<b>" (text | root)* "</b>"\ntext ::= [^<]+')) == 1
+    assert not repeating_rules('root ::= text ("<" root ">" | ) text\ntext ::= [^<>]*')
     assert not repeating_rules('root ::= word "s"\nword ::= [a-z]+')
