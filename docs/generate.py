@@ -18,7 +18,7 @@ from orchestrator import errors
 from orchestrator.api.app import openapi_document
 from orchestrator.cli.commands import cli
 from orchestrator.cli.options import describe, flag
-from orchestrator.client import shapes
+from orchestrator.client import episode_shapes, shapes
 from orchestrator.client.trainer import AsyncCalls
 from orchestrator.protocol import audits, scores
 from orchestrator.protocol.operations import ARGUMENTS, queue_for
@@ -49,7 +49,8 @@ def table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
 def client() -> Iterator[str]:
     exported = [getattr(orchestrator, name) for name in orchestrator.__all__]
     calls = [orchestrator.Client, AsyncCalls, *(each for each in exported if not is_typeddict(each))]
-    results = [each for module in (shapes, audits, scores) for each in vars(module).values() if is_typeddict(each)]
+    modules = shapes, episode_shapes, audits, scores
+    results = [each for module in modules for each in vars(module).values() if is_typeddict(each)]
     failures = [each for each in vars(errors).values() if isinstance(each, type)]
     for each in dict.fromkeys([*calls, *results, *failures]):
         if not each.__name__.startswith("_"):

@@ -8,17 +8,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from orchestrator.client.batch import Batch, pad
+    from orchestrator.client.episode_shapes import EpisodeAddress, EpisodeGroup, EpisodeResult, Trajectory
     from orchestrator.client.handle import Handle
-    from orchestrator.client.shapes import (
-        ArchivedRollout,
-        EpisodeAddress,
-        EpisodeGroup,
-        EpisodeResult,
-        RolloutResult,
-        SampleResult,
-        Trajectory,
-        UpdateResult,
-    )
+    from orchestrator.client.shapes import ArchivedRollout, RolloutResult, SampleResult, UpdateResult
     from orchestrator.client.stream import RolloutStream
     from orchestrator.client.trainer import Client
 
@@ -39,6 +31,7 @@ __all__ = [
 ]
 
 _HOMES = {"Batch": "batch", "pad": "batch", "Client": "trainer", "Handle": "handle", "RolloutStream": "stream"}
+_HOMES |= dict.fromkeys(("EpisodeAddress", "EpisodeGroup", "EpisodeResult", "Trajectory"), "episode_shapes")
 
 if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any misspelt name.
 

@@ -205,6 +205,12 @@ class Stack:
         self.consumer_of(worker)  # Only an engine that this stack started.
         os.kill(worker["pid"], number)
 
+    def kill_engine_and_hold_the_next(self):
+        """The next engine waits before its first load. Held in a step instead, it would hold up every update too."""
+        self.steer("hold_step")
+        self.steer("hold_load")
+        self.signal_engine(self.client.status()["workers"][0])
+
     def redis_writes(self):
         """Every command that has changed Redis's data, from its append-only file."""
         for path in sorted((self.folder / "redis").rglob("*.aof")):

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.client.deferred import Deferred
-from orchestrator.client.shapes import EpisodeResult, RolloutResult, Trajectory
+from orchestrator.client.episode_shapes import EpisodeResult, Trajectory
+from orchestrator.client.shapes import RolloutResult
 from orchestrator.protocol.columns import BASIC, COLUMNS
 from orchestrator.protocol.masks import PackedMasks
 

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic_core import from_json
 
 from orchestrator.client.deferred import Deferred, Later
-from orchestrator.client.shapes import EpisodeAddress, EpisodeGroup, EpisodeResult
+from orchestrator.client.episode_shapes import EpisodeAddress, EpisodeGroup, EpisodeResult
 from orchestrator.client.submitting import Submitter
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol import trajectories

@@ -9,20 +9,12 @@ from orchestrator.client import continuing, episodes, rollouts
 from orchestrator.client import prompts as prompting
 from orchestrator.client import scores as scoring
 from orchestrator.client.aio import AsyncRollouts, on_a_thread
+from orchestrator.client.episode_shapes import EpisodeAddress, EpisodeGroup, EpisodeOptions, EpisodeResult
 from orchestrator.client.handle import Handle, abandon_on_interrupt, abandon_rollouts
 from orchestrator.client.pausing import PauseCount, Paused
 from orchestrator.client.prompts import Ids, Prompt
 from orchestrator.client.publishing import Api, Publisher, Weights
-from orchestrator.client.shapes import (
-    ArchivedRollout,
-    EpisodeAddress,
-    EpisodeGroup,
-    EpisodeOptions,
-    EpisodeResult,
-    RolloutFilters,
-    RolloutResult,
-    UpdateResult,
-)
+from orchestrator.client.shapes import ArchivedRollout, RolloutFilters, RolloutResult, UpdateResult
 from orchestrator.client.stream import RolloutStream
 from orchestrator.client.tasks import TaskClient
 from orchestrator.errors import InvalidRequest, NotFound, Unavailable

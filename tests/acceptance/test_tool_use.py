@@ -1,6 +1,7 @@
 """The example that trains an agent. `make demo-tools` shows that the real model learns."""
 
 import json
+from itertools import count
 
 import numpy as np
 from openai.resources.chat import Completions
@@ -30,15 +31,19 @@ def test_a_step_favours_the_episodes_that_called_the_tool_well(stack, monkeypatc
         """A random model would never call, so a constraint makes it write a right, a wrong or a broken call."""
         calls = [json.dumps({"name": "count", "parameters": {"item": item}}) for item in problem.stock]
         answer = f"We have {messages[-1]['content']} hats."
-        allowed = [answer] if messages[-1]["role"] == "tool" else [[*calls, calls[0][:-1]][asked["seed"] % 3]]
+        allowed = [answer] if messages[-1]["role"] == "tool" else [[*calls, calls[0][:-1]][next(attempts) % 3]]
         extra = {"structured_outputs": {"choice": allowed}, "logprobs_mode": "raw_logprobs"}
         return create(self, messages=messages, extra_body=extra, **asked | {"max_tokens": 60})
 
+    attempts = count()
     monkeypatch.setattr(Completions, "create", create)
     stack.start(coordinator={"chat_template": TEMPLATE}).start_api()
     trainer = Trainer(stack.client, Policy(stack.model, trained_layers=2))
     problem = stock.Problem("Hats?", "hats", {"hats": 123, "cups": 456})
     groups = list(trainer.sample([problem] * 2, n=4, seed=0, in_flight=1, split="training"))
+
+    seeds = {result["trajectories"][0]["turns"][0]["sampling"]["seed"] for group in groups for result, _ in group}
+    assert len(seeds) == 8
 
     outcomes = set()
     for result, reward in (attempt for group in groups for attempt in group):

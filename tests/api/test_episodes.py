@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import signal
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
@@ -232,8 +231,7 @@ def test_an_episode_survives_what_rollouts_survive_and_has_limits(tmp_path, mode
         with ThreadPoolExecutor(1) as pool:
             turn = pool.submit(agent.say, HELLO[0]["content"], stream=True, max_tokens=300)
             until(lambda: generated(stack) > before)
-            stack.steer("hold_step")
-            stack.signal_engine(client.status()["workers"][0], signal.SIGKILL)
+            stack.kill_engine_and_hold_the_next()
             stack.coordinator.kill()
             stack.redis_server.stop()
             stack.start_redis()

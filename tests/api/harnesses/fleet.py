@@ -1,7 +1,6 @@
 """A fleet with Qwen3's template, whose model writes what a test tells it to."""
 
 import json
-import signal
 from urllib.parse import urlsplit
 
 from tests.api.test_episodes import check
@@ -44,8 +43,7 @@ class Scripted(Stack):
         """The steps must be slow. This returns once the turn goes on, in a new engine and on new weights."""
         before = self.client.status()["generated_tokens"]
         until(lambda: self.client.status()["generated_tokens"] > before)
-        self.steer("hold_step")
-        self.signal_engine(self.client.status()["workers"][0], signal.SIGKILL)
+        self.kill_engine_and_hold_the_next()
         self.update()
-        for switch in ("slow", "hold_step"):
+        for switch in ("slow", "hold_step", "hold_load"):
             self.steer(switch, on=False)
