@@ -23,7 +23,8 @@ _ANNOTATIONS = {"title", "description", "default", "examples", "discriminator", 
 _LARGEST_DIVISOR = 100_000
 """llguidance searches all remainders without a limit, so a single mask could take minutes."""
 _SHORT_ESCAPES = 'nrbtf"\\'
-_NEEDS_LONG_ESCAPE = re.compile(r"\\u00[01]|\x7f")
+_DICTATING = ("const", "enum", "required", "propertyNames")
+_LONG_ESCAPE = re.compile(r"\\u00[01]|\x7f")
 
 _FREE_FORMATS = ("path", "file-path", "directory-path", "binary", "password")
 _LEAP_YEAR = r"(\d\d(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
@@ -46,7 +47,7 @@ def enforceable(root: Schema) -> Schema:
     if not isinstance(options, dict):
         raise ValueError("x-guidance must be an object")
     # With long escapes, the further key "\u0061" could replace the value of the property "a".
-    if _NEEDS_LONG_ESCAPE.search(json.dumps(root, ensure_ascii=False)):
+    if any(map(_needs_long_escape, _subschemas(root))):
         close_objects(root)
     elif not options.get("json_allow_general_unicode_escapes"):
         options.setdefault("json_allowed_escapes", _SHORT_ESCAPES)
@@ -72,6 +73,16 @@ def close_objects(root: Schema) -> None:
             schema.setdefault("additionalProperties", False)
 
 
+def plain_patterns(pattern: str) -> list[str]:
+    """Restate a `Decimal`'s pattern as several without lookahead, which must all match. Any other stays as it is."""
+    if not pattern.startswith(_DECIMAL_START):
+        return [pattern]
+    # Pydantic leaves one branch open at its end, so any number of digits would match, and then fail to validate.
+    digits = _DECIMAL_LENGTH.sub("", pattern.removeprefix(_DECIMAL_START)).replace("$", "")
+    lengths = [f"^[+-]?0*{length}" for length in _DECIMAL_LENGTH.findall(pattern)]
+    return [f"^{digits}$", r"^[+-]?(\d+\.?\d*|\.\d+)$", *lengths]
+
+
 def _subschemas(root: Schema) -> list[Schema]:
     parts: list[object] = [root]
     found: dict[int, Schema] = {}
@@ -83,6 +94,12 @@ def _subschemas(root: Schema) -> list[Schema]:
             parts += [_target(part, root), *(part[name] for name in _SUBSCHEMAS if name in part)]
             parts += [list(part[name].values()) for name in _SCHEMAS_BY_NAME if isinstance(part.get(name), dict)]
     return list(found.values())
+
+
+def _needs_long_escape(schema: Schema) -> bool:
+    properties = schema.get("properties")
+    dictated = [list(properties) if isinstance(properties, dict) else [], *map(schema.get, _DICTATING)]
+    return bool(_LONG_ESCAPE.search(json.dumps(dictated, ensure_ascii=False).replace("\\\\", "")))
 
 
 def _target(schema: Schema, root: Schema) -> object:
@@ -213,9 +230,9 @@ def _restate_text(schema: Schema) -> None:
     if isinstance(name := schema.get("format"), str) and name in _FORMATS:
         schema["format"], pattern = _FORMATS[name]
         patterns.append(pattern)
-    if isinstance(given := schema.get("pattern"), str) and given.startswith(_DECIMAL_START):
-        schema["pattern"] = "^" + _DECIMAL_LENGTH.sub("", given.removeprefix(_DECIMAL_START))
-        patterns += [r"^[+-]?(\d+\.?\d*|\.\d+)$", *(f"^[+-]?0*{length}" for length in _DECIMAL_LENGTH.findall(given))]
+    if isinstance(given := schema.get("pattern"), str):
+        schema["pattern"], *others = plain_patterns(given)
+        patterns += others
     if patterns:
         schema["allOf"] = [*schema.get("allOf", []), *({"pattern": pattern} for pattern in patterns)]
 
