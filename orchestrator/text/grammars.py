@@ -90,7 +90,8 @@ class Grammars:
             self._executor.consume_token_par(steps)
         matchers = [cursor.matcher for cursor in cursors]
         rows = list(zip(matchers, range(len(matchers)), strict=True))
-        self._executor.unsafe_compute_mask_ptr(rows, masks.ctypes.data, masks[0].nbytes, len(masks))
+        # Threads inherit their maker's priority, so the steps' executor is never made in the background.
+        (executor or self._executor).unsafe_compute_mask_ptr(rows, masks.ctypes.data, masks[0].nbytes, len(masks))
         masks[:, -1] &= (1 << self.vocab_size % 32) - 1  # This takes out llguidance's own end token.
         complete = list(map(LLMatcher.is_accepting, matchers))
         if not any(map(LLMatcher.is_error, matchers)):
@@ -179,6 +180,10 @@ class Grammar:
     @property
     def lexers(self) -> list[Lexer]:
         return [lexer for reference in self._lexers if (lexer := reference())]
+
+    def apart(self) -> "Grammar":
+        """Compile a copy that another thread may use."""
+        return Grammar(self.grammars, Lexer(self._first.fresh, self._first.fresh()), 1)
 
     def expect(self, samples: int) -> None:
         """Compile the lexers that this many more samples call for. Any thread may call this while another steps."""

@@ -1,6 +1,7 @@
 """Scoring a sample's tokens again gives the log-probabilities with which they were drawn."""
 
 import math
+from concurrent.futures import wait
 
 import pytest
 
@@ -65,7 +66,9 @@ def test_a_sample_that_fills_the_context_and_is_preempted_while_it_is_scored(mod
     (sample,) = generate(engine, one)
     asked = question(one, sample.token_ids)
     asked.check_fits(vocab_size=VOCAB_SIZE, max_model_len=40, has_tokenizer=True)
-    _, (answer,) = Run(engine, rollout([1, 2, 3, 4, 5]), asked).finish()
+    run = Run(engine, rollout([1, 2, 3, 4, 5]), asked)
+    wait([future for _, future in engine._stepper._runner.slow_masks.audits.values()])
+    _, (answer,) = run.finish()
     assert (len(sample.token_ids), engine.stats().preemptions) == (35, 1)
     assert answer.prompt_scores["logprobs"][1:] == sample.logprobs
 

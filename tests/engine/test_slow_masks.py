@@ -8,6 +8,7 @@ import pytest
 from orchestrator.text import grammars
 from tests.engine.driving import Run, generate, load, rollout, start, swap
 from tests.engine.test_constraints import constrained, mixed
+from tests.engine.test_rescoring import question
 from workers.engine import slow_masks
 
 AMBIGUOUS = "start: e\ne: e e | /[a-z ]/"
@@ -52,6 +53,23 @@ def test_an_ambiguous_grammar_is_set_apart_and_others_draw_in_every_step(model_a
     moved.engine.drop("slow")
     engine.drop("r0")
     assert not engine.has_work and not engine.stats().kv_blocks_used
+
+
+def test_an_audit_waits_alone_for_its_masks(model_a, gate):
+    engine, one = start(model_a), ambiguous(max_tokens=20)
+    gate.set()
+    (sample,) = generate(engine, one)
+    gate.clear()
+    asked = question(one, sample.token_ids)
+    run = Run(engine, asked, asked, rollout()).step(12)
+    assert run.samples()[2][0].finish_reason == "length" and engine.stats().waiting == 2
+
+    dropped, future = list(engine._stepper._runner.slow_masks.audits.values())[1]
+    engine.drop("r1")
+    swap(engine, load(engine, model_a), "0", 0, keep_kv=False)
+    gate.set()
+    assert run.finish()[0][0].prompt_scores["logprobs"][1:] == sample.logprobs
+    assert future.result() is None and not dropped._masks
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -1,6 +1,7 @@
 """Which tokens a sample may draw next, under its rollout's `structured_outputs` and `allowed_token_ids`."""
 
 from collections.abc import Collection
+from copy import copy
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -32,6 +33,12 @@ class Constraint:
         self.ends = stopping.end_tokens
         self.last_resort = _packed(stopping.possible_ends.intersection(listed or stopping.possible_ends), vocab_size)
         """These are the end tokens that the list allows, including those that `ignore_eos` disregards."""
+
+    def apart(self) -> "Constraint":
+        """Return a copy whose grammar has a lexer of its own."""
+        other = copy(self)
+        other.grammar = self.grammar and self.grammar.apart()
+        return other
 
 
 class Allowed:

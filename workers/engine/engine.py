@@ -66,7 +66,9 @@ class Engine(EngineProtocol):
         return bool(self._samples.by_sequence)
 
     def stats(self) -> EngineStats:
-        return self._scheduler.stats()._replace(kv_wait_ms=self._stepper.kv_wait_ms)
+        stats = self._scheduler.stats()
+        waiting = len(self._samples.by_sequence) - stats.running  # An audit may wait outside the scheduler.
+        return stats._replace(waiting=waiting, kv_wait_ms=self._stepper.kv_wait_ms)
 
     def load(self, tensors: NamedTensors, *, known_finite: bool = False) -> Weights:
         try:

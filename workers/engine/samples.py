@@ -94,17 +94,20 @@ class OpenSamples:
                 runner.allowed[sequence] = Allowed(constraint, sequence, rollout.min_tokens)
                 runner.slow_masks.enter(runner.allowed[sequence])
             self._renew_penalties(sequence, opened)
+            scoring = None
             if rollout.prompt_logprobs is not None and index == 0 and not output:
-                scoring = runner.scoring[sequence] = (
+                scoring = (
                     Rescoring(rollout, settings[0], constraint, stopping.forbidden_early)
                     if rollout.rescore
                     else Scoring(prompt.tolist(), rollout.prompt_logprobs)
                 )
-                sequence.scoring, sequence.scored_from = True, scoring.first_position
             opened.unfinished[index] = sequence
             self._rollouts[rollout_id] = opened
             self.by_sequence[sequence] = _OpenSample((rollout_id, index), opened, strings, sample.first_commit, varies)
-            self._scheduler.add(sequence)
+            if constraint and isinstance(scoring, Rescoring):
+                runner.slow_masks.begin_audit(sequence, scoring)
+            else:
+                self._schedule(sequence, scoring)
             if output or sample.first_commit is not None:
                 self._unchecked.append(sequence)
 
@@ -119,6 +122,10 @@ class OpenSamples:
     def recheck(self, lane: str) -> None:
         """The lane has a new version, which may put its samples beyond their `max_version_lag`."""
         self._unchecked += [sequence for sequence in self.by_sequence if sequence.lane == lane]
+
+    def schedule_audits(self) -> None:
+        for sequence, scoring in self._runner.slow_masks.take_ready_audits():
+            self._schedule(sequence, scoring)
 
     def end_overdue(self, output: StepOutput) -> None:
         """End the samples that may not draw another token."""
@@ -165,6 +172,12 @@ class OpenSamples:
             return None
         return Constraint(rollout, grammar, stopping, self._architecture.vocab_size)
 
+    def _schedule(self, sequence: Sequence, scoring: Scoring | None) -> None:
+        if scoring:
+            self._runner.scoring[sequence] = scoring
+            sequence.scoring, sequence.scored_from = True, scoring.first_position
+        self._scheduler.add(sequence)
+
     def _overdue(self, sequence: Sequence) -> Ending | None:
         sample = self.by_sequence[sequence]
         # The worker that began this sample may have had a longer max_model_len.
@@ -204,7 +217,10 @@ class OpenSamples:
             self._runner.penalties[sequence] = penalties
 
     def _forget(self, sequence: Sequence) -> None:
-        self._scheduler.remove(sequence)
+        if sequence in self._runner.slow_masks.audits:
+            self._runner.slow_masks.abandon_audit(sequence)
+        else:
+            self._scheduler.remove(sequence)
         self._runner.forget(sequence)
         sample = self.by_sequence.pop(sequence)
         rollout_id, index = sample.key

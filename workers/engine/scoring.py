@@ -3,10 +3,11 @@
 from typing import TYPE_CHECKING
 
 import numpy as np
+import zstandard
 
 from workers.engine.constraints import Allowed, Constraint, next_masks
 from workers.engine.sampling import Penalties, draw_table, with_penalties
-from workers.model.draws import ALL_ALLOWED, SCORED_ROWS, Drawn, Draws, greedy_draws
+from workers.model.draws import SCORED_ROWS, Drawn, Draws, greedy_draws
 from workers.scheduling.sequence import Sequence
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ class Rescoring(Scoring):
     """The log-probabilities that a sample's tokens had when they were drawn, under all its rollout's settings.
 
     It feeds the tokens, one at a time, to the same classes that give a running sample its penalties and allowed ids.
+    Under a constraint, `find_masks` has to run first.
     """
 
     def __init__(
@@ -64,7 +66,25 @@ class Rescoring(Scoring):
         self._draw = draw_table([settings])
         self._constraint = constraint
         self._forbidden_early = frozenset() if self._constraint else forbidden_early
+        self._masks: list[bytes] = []
+        """The allowed ids of each scored token. They are compressed, since a long sample's would take gigabytes."""
+        self.is_abandoned = False
         self._begin_at(self.first_position + 1)
+
+    def find_masks(self) -> None:
+        """Any thread may call this, since it shares no lexer with a running sample."""
+        assert self._constraint
+        sequence = Sequence(self._tokens[: self.first_position + 1], len(self._rollout.prompt_token_ids))
+        allowed = Allowed(self._constraint.apart(), sequence, self._rollout.min_tokens)
+        compressor, distinct = zstandard.ZstdCompressor(1), dict[bytes, bytes]()
+        for token_id in self._tokens[self.first_position + 1 :]:
+            bits, _ = next_masks([allowed])
+            # Only a token that the constraint forbids leads to a dead end, and that token's own score shows it.
+            if allowed.dead_end or self.is_abandoned:
+                return
+            mask = compressor.compress(bits[0].tobytes())
+            self._masks.append(distinct.setdefault(mask, mask))
+            sequence.tokens.append(token_id)
 
     def are_sound(self, logprobs: np.ndarray) -> bool:
         """A token that could not have been drawn has minus infinity, which is no fault of the model."""
@@ -73,7 +93,6 @@ class Rescoring(Scoring):
     def _begin_at(self, length: int) -> None:
         self._sequence = sequence = Sequence(self._tokens[:length], len(self._rollout.prompt_token_ids))
         self._penalties = Penalties.of(self._rollout, sequence, self._forbidden_early)
-        self._allowed = self._constraint and Allowed(self._constraint, sequence, self._rollout.min_tokens)
 
     def _advance(self) -> None:
         sequence = self._sequence
@@ -84,17 +103,13 @@ class Rescoring(Scoring):
     def _adjusted(self, draws: Draws, first_token: int) -> Draws:
         if len(self._sequence.tokens) != first_token:  # The sequence was preempted, and is being computed again.
             self._begin_at(first_token)
-        penalties, allowed = [], self._allowed
-        bits: list[np.ndarray] = []
-        for draw in draws.table:
+        penalties = []
+        for _ in draws.table:
             penalties.append(self._penalties and self._penalties.catch_up().copied())
-            # Only a token that the constraint forbids leads to a dead end, and that token's own score shows it.
-            if allowed and not allowed.dead_end:
-                mask, rows = next_masks([allowed])
-                if rows[allowed] != ALL_ALLOWED:
-                    draw["allowed_row"] = len(bits)
-                    bits.append(mask[0])
-            # No draw follows the last token. It may be an end token, which a grammar would refuse.
-            if len(self._sequence.tokens) + 1 < len(self._tokens):
-                self._advance()
-        return with_penalties(draws._replace(allowed_bits=np.array(bits)) if bits else draws, penalties)
+            self._advance()
+        first = first_token - self.first_position - 1
+        if masks := self._masks[first : first + len(draws.table)]:
+            draws.table["allowed_row"][: len(masks)] = np.arange(len(masks))
+            bits = [np.frombuffer(mask, np.uint32) for mask in map(zstandard.ZstdDecompressor().decompress, masks)]
+            draws = draws._replace(allowed_bits=np.array(bits))
+        return with_penalties(draws, penalties)

@@ -2,19 +2,21 @@
 
 A step's masks come from one parallel call. When those calls run late, a few steps compute their masks one by one to
 find the lexers at fault. Each of these gets a thread, and its samples sit out steps until their masks are ready.
+An audit's masks are all computed on such a thread, before its sequence is scheduled.
 """
 
 import os
 import threading
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from workers.engine.constraints import Allowed, next_masks
+from workers.engine.scoring import Rescoring
 from workers.model.draws import ALL_ALLOWED
 from workers.scheduling.sequence import Sequence
 
@@ -39,6 +41,10 @@ def _yield_to_steps() -> None:
     work_in_background()
 
 
+def _background_thread() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "slow-masks", _yield_to_steps)
+
+
 class SlowMasks:
     def __init__(self, allowed: Mapping[Sequence, Allowed]) -> None:
         self._allowed = allowed
@@ -48,6 +54,22 @@ class SlowMasks:
         """A slow sample's latest mask, and the length of the sequence that it follows."""
         self._debts: WeakKeyDictionary[Lexer, float] = WeakKeyDictionary()
         self._lateness, self._watched_steps, self._last_ended = 0.0, 0, 0.0
+        self.audits: dict[Sequence, tuple[Rescoring, Future[None]]] = {}
+
+    def begin_audit(self, sequence: Sequence, scoring: Rescoring) -> None:
+        thread = _background_thread()
+        self.audits[sequence] = scoring, thread.submit(scoring.find_masks)
+        thread.shutdown(wait=False)
+
+    def take_ready_audits(self) -> Iterator[tuple[Sequence, Rescoring]]:
+        for sequence, (scoring, future) in list(self.audits.items()):
+            if future.done():
+                future.result()
+                del self.audits[sequence]
+                yield sequence, scoring
+
+    def abandon_audit(self, sequence: Sequence) -> None:
+        self.audits.pop(sequence)[0].is_abandoned = True
 
     def enter(self, one: Allowed) -> None:
         """A sample that another worker began has to follow its tokens through the grammar first."""
@@ -82,7 +104,8 @@ class SlowMasks:
 
     def wait(self) -> None:
         """Nothing can run. The wait is short, so that new rollouts and operations are not kept waiting."""
-        wait([future for _, future in self._jobs.values()], _IDLE_WAIT)
+        futures: list[Future[Any]] = [job[1] for job in (*self._jobs.values(), *self.audits.values())]
+        wait(futures, _IDLE_WAIT)
 
     def masks(self, samples: list[Allowed]) -> tuple[np.ndarray | None, dict[Allowed, int]]:
         """Like `next_masks`, but a sample whose mask is not ready has no row."""
@@ -142,4 +165,4 @@ class SlowMasks:
 
     def _set_apart(self, lexer: "Lexer") -> None:
         if lexer not in self._threads:
-            self._threads[lexer] = ThreadPoolExecutor(1, "slow-masks", _yield_to_steps)
+            self._threads[lexer] = _background_thread()

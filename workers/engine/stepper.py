@@ -24,6 +24,7 @@ class Stepper:
     def step(self) -> StepOutput:
         versions = {name: (lane.version, lane.commit) for name, lane in self._lanes.items()}
         output = StepOutput(versions, [], NOTHING_DRAWN, [], None, {}, {}, [])
+        self._samples.schedule_audits()
         self._samples.end_overdue(output)
         began = time.monotonic()
         running = self.overlapped or self._complete(self._start(None), output)
