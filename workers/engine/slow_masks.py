@@ -104,8 +104,8 @@ class SlowMasks:
 
     def wait(self) -> None:
         """Nothing can run. The wait is short, so that new rollouts and operations are not kept waiting."""
-        futures: list[Future[Any]] = [job[1] for job in (*self._jobs.values(), *self.audits.values())]
-        wait(futures, _IDLE_WAIT)
+        futures: list[Future[Any]] = [future for _, future in self._jobs.values()]
+        wait([*futures, *(future for _, future in self.audits.values())], _IDLE_WAIT)
 
     def masks(self, samples: list[Allowed]) -> tuple[np.ndarray | None, dict[Allowed, int]]:
         """Like `next_masks`, but a sample whose mask is not ready has no row."""
