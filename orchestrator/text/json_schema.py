@@ -13,7 +13,7 @@ from urllib.parse import unquote
 
 from llguidance import LLMatcher
 
-from orchestrator.text.number_bounds import EXACT_INTEGERS, narrow_bounds
+from orchestrator.text.number_bounds import EXACT_INTEGERS, list_multiples, narrow_bounds
 
 Schema = dict[str, Any]
 
@@ -25,6 +25,9 @@ _LARGEST_DIVISOR = 100_000
 _SHORT_ESCAPES = 'nrbtf"\\'
 _DICTATING = ("const", "enum", "required", "propertyNames")
 _LONG_ESCAPE = re.compile(r"\\u00[01]|\x7f")
+_CLASS = re.compile(r"\\.|(?P<whole>\[\^?\]?(?:\\.|\[:\w+:\]|[^\]\\])*\])", re.DOTALL)
+_CONTROL = re.compile(r"[\0-\x07\x0b\x0e-\x1f\x7f]|\\(?:[av]|(?:x|u00|U0{6})(?:[01].|7[fF])|[xuU]\{)")
+"""It finds where a pattern may name a character that JSON can write only with a long escape."""
 
 _FREE_FORMATS = ("path", "file-path", "directory-path", "binary", "password")
 _LEAP_YEAR = r"(\d\d(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
@@ -58,7 +61,9 @@ def enforceable(root: Schema) -> Schema:
         _drop_idle_keywords(schema)
         _refuse_rounded([schema.get("const"), schema.get("enum")])
         narrow_bounds(schema)
+        list_multiples(schema)
         _restate_text(schema)
+        _restate_classes(schema)
         if options.get("lenient"):
             _drop_unsupported(schema)
         else:
@@ -99,7 +104,13 @@ def _subschemas(root: Schema) -> list[Schema]:
 def _needs_long_escape(schema: Schema) -> bool:
     properties = schema.get("properties")
     dictated = [list(properties) if isinstance(properties, dict) else [], *map(schema.get, _DICTATING)]
-    return bool(_LONG_ESCAPE.search(json.dumps(dictated, ensure_ascii=False).replace("\\\\", "")))
+    if _LONG_ESCAPE.search(json.dumps(dictated, ensure_ascii=False).replace("\\\\", "")):
+        return True
+    # llguidance leaves out a pattern's literal that it cannot write. A range or a negation merely loses a member.
+    keys = schema.get("patternProperties")
+    patterns = [str(schema.get("pattern")), *(keys if isinstance(keys, dict) else ())]
+    parts = (_CLASS.sub(lambda one: "" if re.match(r"\[(\^|.+-.+\])", one[0]) else one[0], text) for text in patterns)
+    return any(_CONTROL.search(part.replace("\\\\", "")) for part in parts)
 
 
 def _target(schema: Schema, root: Schema) -> object:
@@ -211,16 +222,17 @@ def _refuse_rounded(values: list[object]) -> None:
     for value in values:
         if isinstance(value, list | dict):
             values += value.values() if isinstance(value, dict) else value
-        elif isinstance(value, int | float) and (abs(value) > EXACT_INTEGERS or _as_read(value) != value):
+        elif isinstance(value, int | float) and _as_written(value) != value:
             raise ValueError(f"{value!r:.60} in const or enum has too many digits to be enforced; write it as a string")
 
 
-def _as_read(number: float) -> object:
+def _as_written(number: float) -> object:
     if isinstance(number, int):
-        return number
+        return number if abs(number) <= EXACT_INTEGERS else None
     # Giving an option makes llguidance parse the text and write it again.
     grammar = LLMatcher.grammar_from_json_schema(json.dumps({"const": number}), {"lenient": False})
-    return json.loads(grammar)["grammars"][0]["json_schema"]["const"]
+    read = json.loads(grammar)["grammars"][0]["json_schema"]["const"]
+    return int(Decimal(repr(read))) if abs(read) > EXACT_INTEGERS else read  # It writes no exponent.
 
 
 def _restate_text(schema: Schema) -> None:
@@ -237,23 +249,39 @@ def _restate_text(schema: Schema) -> None:
         schema["allOf"] = [*schema.get("allOf", []), *({"pattern": pattern} for pattern in patterns)]
 
 
+def _restate_classes(schema: Schema) -> None:
+    """llguidance adds the quote and the backslash to a class that has all control characters, so one is taken out."""
+
+    def restated(found: re.Match[str]) -> str:
+        whole = found["whole"]
+        return rf"[{whole}&&[^\x00]]" if whole and (whole[1] == "^" or _CONTROL.search(whole)) else found[0]
+
+    if isinstance(schema.get("pattern"), str):
+        schema["pattern"] = _CLASS.sub(restated, schema["pattern"])
+    if isinstance(keys := schema.get("patternProperties"), dict):
+        schema["patternProperties"] = {_CLASS.sub(restated, pattern): value for pattern, value in keys.items()}
+
+
 def _drop_unsupported(schema: Schema) -> None:
     """A lenient llguidance passes over an unknown keyword, but not over a known one with a value that it refuses."""
     for name in schema.keys() & {"pattern", "multipleOf"}:
-        alone = {name: schema[name]}
-        if _has_large_divisor(alone) or LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(alone)):
+        is_large = name == "multipleOf" and _has_large_divisor(schema)
+        if is_large or LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema({name: schema[name]})):
             del schema[name]
 
 
 def _has_large_divisor(schema: Schema) -> bool:
     if type(divisor := schema.get("multipleOf")) not in (int, float):
         return False
-    return int(format(Decimal(repr(divisor)).normalize(), "f").replace(".", "")) > _LARGEST_DIVISOR
+    digits = int(format(Decimal(repr(divisor)).normalize(), "f").replace(".", ""))
+    # The search soon ends where a few zeros make a multiple, unless a bound is in the way.
+    is_round = digits > 0 and 10**9 % digits == 0 and "maximum" not in schema and schema.get("minimum", 0) in (0, 1)
+    return digits > _LARGEST_DIVISOR and not is_round
 
 
 def _refuse_unsupported(schema: Schema) -> None:
     if _has_large_divisor(schema):
-        raise ValueError(f"multipleOf may be at most {_LARGEST_DIVISOR}, when it is read without its decimal point")
+        raise ValueError(f"a multipleOf above {_LARGEST_DIVISOR}, without its decimal point, needs closer bounds")
     least, required = schema.get("minProperties"), schema.get("required", [])
     if isinstance(least, int) and isinstance(required, list) and least > len(set(map(str, required))) + 1:
         raise ValueError(

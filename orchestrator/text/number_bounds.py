@@ -13,6 +13,7 @@ _LARGEST_INTEGER = 2**63 - 1
 _DIGITS = Context(prec=15, rounding=ROUND_FLOOR, Emin=-26)
 """A float keeps any 15 digits. The smallest step is 1e-40, since each decimal place nests the regex more deeply."""
 _EXACT_PLACES = 22
+_SMALL_DIVISOR, _MOST_MULTIPLES = 1000, 20_000
 _SIDES = (("minimum", "exclusiveMinimum", -1), ("maximum", "exclusiveMaximum", 1))
 
 
@@ -37,6 +38,16 @@ def narrow_bounds(schema: dict[str, Any]) -> None:
     if shorter and isinstance(schema.get("allOf", []), list):
         bounds = {"allOf": [*schema.get("allOf", []), {"anyOf": [bounds, {"enum": shorter}]}]}
     schema.update(bounds)
+
+
+def list_multiples(schema: dict[str, Any]) -> None:
+    """Between bounds, llguidance's search for a multiple of a large number fails in the middle of an output."""
+    match schema:
+        case {"type": "integer" | "number", "multipleOf": int(step), "minimum": int(least), "maximum": int(most)}:
+            is_few = (most - least) <= step * _MOST_MULTIPLES and max(-least, most) <= EXACT_INTEGERS
+            if step > _SMALL_DIVISOR and is_few and "enum" not in schema:
+                schema["enum"] = list(range(least + -least % step, most + 1, step))
+                del schema["multipleOf"], schema["minimum"], schema["maximum"]
 
 
 def _highest_integer(bound: float, is_exclusive: bool) -> Any:

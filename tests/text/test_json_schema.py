@@ -19,6 +19,7 @@ from tests.text.matching import accepts, compiled, walk
 NUMBERS = [0, 1, 2, 10, 99, 0.5, 0.05, 0.1, 0.99, 1.5, 1e-7, 1e-30, 1e15, 1e18, 1e22, 1e308, 2**53, 2**63 - 1, 2**64]
 BOUNDS = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"]
 PATTERNS = ["^a", "b$", "^[ab]+$", r"^\d{2}$", "a|^b", r"^\w\.$", '"', r"^[^a]\\"]
+PATTERNS += [r'^[^"]*$', r"^[^\\,]+$", r"^[\x00-9]+$", r"^a\x01?b\v$"]
 FORMATS = ["date", "uuid", "ipv4", "ipv6", "email", "path"]
 UNENFORCEABLE = [{"uniqueItems": True}, {"not": {"type": "null"}}, {"dependentRequired": {"a": ["b"]}}]
 KEYS = ["a", "b", "ab", "é", "\n", "\x01"]
@@ -65,7 +66,7 @@ def random_schema(rng, depth):
         case "number" | "integer" as kind:
             bounds = dict.fromkeys(BOUNDS, lambda: number(rng))
             return {"type": kind} | some(
-                3, **bounds, multipleOf=lambda: rng.choice([2, 7, 0.25, 0.01, 1.5, 3600, 10**9])
+                3, **bounds, multipleOf=lambda: rng.choice([2, 7, 0.25, 0.01, 1.5, 3600, 10**6, 2**31])
             )
         case "string":
             texts = {"pattern": lambda: rng.choice(PATTERNS), "format": lambda: rng.choice(FORMATS)}
@@ -122,6 +123,13 @@ def test_random_outputs_follow_random_schemas():
         ({"type": ["integer", "null"], "minimum": 2**63, "maximum": 2**64}, ["null"], [str(2**63 - 1)]),
         ({"properties": {"a": {"const": 1}}}, ['{"a":1,"b":"x"}'], ['{"a":1,"\\u0061":"x"}']),
         ({"properties": {"a": {"const": "\x01"}}}, ['{"a":"\\u0001"}'], ['{"\\u0061":"x"}']),
+        ({"pattern": r'^[^-"\\]+$'}, ['"a\\n"'], ['"\\""', '"\\\\"', '"-"']),
+        ({"patternProperties": {'^[^"]$': {}}, "additionalProperties": False}, ['{"a":1}'], ['{"\\"":1}']),
+        ({"pattern": r"^a\x01$"}, ['"a\\u0001"'], ['"a"']),
+        ({"properties": {"a": {"pattern": r"^[^\u0000]$", "title": "\x01"}}, "required": ["b"]}, ['{"b":1}'], ["{}"]),
+        ({"enum": [1e16, 1e20]}, [str(10**16), str(10**20)], ["1"]),
+        ({"type": "integer", "multipleOf": 10**6}, ["3000000"], ["300000"]),
+        ({"type": "integer", "multipleOf": 2**20, "minimum": 1, "maximum": 2**30}, [str(2**20), str(2**30)], ["0"]),
         ({"format": "date"}, ['"2024-02-29"', '"2000-02-29"', '"1999-12-31"'], ['"1900-02-29"', '"0000-01-01"']),
     ],
 )
@@ -172,16 +180,20 @@ class Decimal212(BaseModel):
 
     free: Decimal
     money: Decimal = Field(max_digits=5, decimal_places=2)
+    short: Decimal = Field(max_digits=5)
+    cents: Decimal = Field(decimal_places=2)
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core_schema, handler):
         start, schema = r"^(?!^[-+.]*$)[+-]?0*", handler(core_schema)
         ends = {"free": r"\d*\.?\d*$", "money": r"(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)"}
+        ends |= {"short": r"(?:\d{0,5}|(?=[\d.]{1,6}0*$)\d*\.\d*0*$)", "cents": r"\d*\.?\d{0,2}0*$"}
         return schema | {"properties": {name: {"type": "string", "pattern": start + ends[name]} for name in ends}}
 
 
 TYPES = [
     Branch,
+    Decimal212,
     Annotated[Leaf | Annotated[Bud | Bloom, Field(discriminator="colour")], Field(discriminator="kind")],
     conint(ge=-(2**63), le=2**63 - 1) | None,
     conint(ge=0, lt=2**64),
@@ -190,7 +202,7 @@ TYPES = [
     dict[Colour, conlist(bool, min_length=1)],
     dict[constr(max_length=2), None],
 ]
-LOOSER_THAN_PYDANTIC = [Decimal212, Decimal, HttpUrl, datetime.timedelta]
+LOOSER_THAN_PYDANTIC = [Decimal, HttpUrl, datetime.timedelta]
 
 
 @pytest.mark.parametrize("lenient", [False, True])
