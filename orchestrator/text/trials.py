@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
@@ -25,7 +26,8 @@ from llguidance import LLTokenizer
 from orchestrator.errors import Unavailable
 from orchestrator.text.grammar_source import enforceable_lark, first_fault, new_matcher, shortened, vocabulary
 
-MOST_AT_ONCE = 16
+_MOST_AT_ONCE = 16
+_SPARE_SECONDS = 30
 _MEMORY, _STACK = 2**29, 2**21
 _DEATHS_BY_LIMIT = (signal.SIGPROF, signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS)
 _patience: ContextVar[float | None] = ContextVar("patience", default=None)
@@ -59,7 +61,19 @@ def await_trial(trial: Future[Verdict]) -> Verdict:
 
 def start_trial(structured_outputs: str, special_tokens: bytes, seconds: float, *, wants_lark: bool) -> Future[Verdict]:
     """`special_tokens` is from `describe_tokens`. `seconds` is processor time, so a busy host refuses no more."""
-    return _children.threads.submit(_children.ask, structured_outputs, special_tokens, seconds, wants_lark)
+    trial = Future[Verdict]()
+    trial.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            with _children.slots:
+                trial.set_result(_children.ask(structured_outputs, special_tokens, seconds, wants_lark))
+        except Exception as error:
+            trial.set_exception(error)
+
+    # A pool would hold up the program's exit, and refuse a trainer's thread that outlasts the main one.
+    threading.Thread(target=run, name="trial", daemon=True).start()
+    return trial
 
 
 def describe_tokens(markers: list[bytes], vocab_size: int) -> bytes:
@@ -74,7 +88,7 @@ class _Children:
         os.register_at_fork(after_in_child=self.reset)
 
     def reset(self) -> None:
-        self.threads = ThreadPoolExecutor(MOST_AT_ONCE, "trial")
+        self.slots = threading.Semaphore(_MOST_AT_ONCE)
         self._idle: list[subprocess.Popen[bytes]] = []
 
     def ask(self, structured_outputs: str, special_tokens: bytes, seconds: float, wants_lark: bool) -> Verdict:
@@ -99,7 +113,7 @@ class _Children:
             return child
         try:
             # In a session of its own, the child is spared the Ctrl-C that a trainer may survive.
-            return subprocess.Popen(
+            child = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                 stdin=subprocess.PIPE,
@@ -109,10 +123,22 @@ class _Children:
             )
         except OSError as error:
             raise Unavailable(f"the process that tries a grammar could not start: {error}") from None
+        threading.Thread(target=self._stop_when_spare, args=(child,), name="trial", daemon=True).start()
+        return child
+
+    def _stop_when_spare(self, child: subprocess.Popen[bytes]) -> None:
+        """After a burst of grammars, only the child that was used last stays."""
+        while child.returncode is None:
+            time.sleep(_SPARE_SECONDS)
+            with suppress(ValueError):
+                if child in self._idle[:-1]:
+                    self._idle.remove(child)
+                    _stop(child, at_once=True)
 
     def _stop_idle(self) -> None:
-        while self._idle:
-            _stop(self._idle.pop(), at_once=True)
+        with suppress(IndexError):
+            while True:
+                _stop(self._idle.pop(), at_once=True)
 
 
 def _stop(child: subprocess.Popen[bytes], *, at_once: bool = False) -> None:
@@ -147,6 +173,7 @@ def _serve() -> None:
     for limit, most in ((resource.RLIMIT_DATA, _MEMORY), (resource.RLIMIT_CORE, 0)):
         resource.setrlimit(limit, (most, most))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # The parent's thread may have blocked the timer's signal.
     threading.stack_size(_STACK)  # Every thread that compiles the grammar later has a larger stack.
     with ThreadPoolExecutor(1) as thread, suppress(EOFError):
         while True:

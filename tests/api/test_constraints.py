@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
@@ -83,18 +84,33 @@ def test_a_bad_or_huge_constraint_is_refused_under_its_own_name_and_never_accept
 
 
 def test_grammars_that_would_compile_for_minutes_hold_up_no_other_request(http):
-    def burning():
-        trials = (child for child in psutil.Process().children(recursive=True) if child.status() == "running")
-        return sum("orchestrator.text.trials" in child.cmdline() for child in trials)
+    def seconds_by_child():
+        found = {}
+        for child in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                if "orchestrator.text.trials" in child.cmdline():
+                    found[child] = sum(child.cpu_times()[:2])
+        return found
 
+    def freeze_burning():
+        """A trial's limit is in processor time, so a frozen one lasts for as long as the test needs."""
+        for child, seconds in seconds_by_child().items():
+            if child not in frozen and seconds > before.get(child, 0) + 0.5:
+                child.suspend()
+                frozen.add(child)
+                thaw.callback(child.resume)
+        return len(frozen) == len(refusals)
+
+    before, frozen = seconds_by_child(), set()
     with ThreadPoolExecutor(3) as threads:
         grammars = [f"{ANY_ORDER} // {number}" for number in range(3)]
         refusals = [threads.submit(post, http, "/v1/completions", 400, prompt=PROMPT, ebnf=one) for one in grammars]
-        until(lambda: burning() == 3)
-        assert first_choice(http, regex="passing", max_tokens=9)["text"] == "passing"
-        assert not any(refusal.done() for refusal in refusals)
+        with ExitStack() as thaw:
+            until(freeze_burning)
+            assert first_choice(http, regex="passing", max_tokens=9)["text"] == "passing"
+            assert not any(refusal.done() for refusal in refusals)
         assert all("too complex" in refusal.result()["error"]["message"] for refusal in refusals)
-    assert not burning()
+    assert not any(child.is_running() for child in frozen)
 
 
 def test_a_grammar_that_is_being_compiled_holds_up_no_other_rollout_and_no_operation(fleet):

@@ -56,7 +56,7 @@ def test_an_ambiguous_grammar_is_set_apart_and_others_draw_in_every_step(model_a
 
 
 def test_an_audit_waits_alone_for_its_masks(model_a, gate):
-    engine, one = start(model_a), ambiguous(max_tokens=20)
+    engine, one = start(model_a), ambiguous(n=1, max_tokens=20)
     gate.set()
     (sample,) = generate(engine, one)
     gate.clear()

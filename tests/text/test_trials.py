@@ -2,6 +2,8 @@
 
 import json
 import signal
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from orchestrator.errors import InvalidRequest
 from orchestrator.text import grammars, trials
 from orchestrator.text.tokenizer import Tokenizer
+from tests.stack import until
 from tests.tiny import VOCAB_SIZE
 
 ANY_ORDER = 'start: p::0x0\np::_: ""' + "".join(f"\n | i{n} p::set_bit({n}) %if bit_clear({n})" for n in range(12))
@@ -63,3 +66,38 @@ def test_a_child_serves_many_trials_and_its_death_is_no_verdict(checker):
         child.send_signal(signal.SIGKILL)
         child.wait()
     checker.check({"regex": "c"})
+
+
+SCRIPT = """
+import json, os, signal, sys, threading
+from orchestrator.text import trials
+
+def fault(seconds=2, **asked):
+    tokens = trials.describe_tokens([], 300)
+    return trials.start_trial(json.dumps(asked), tokens, seconds, wants_lark=False).result().fault
+
+def last():
+    threading.main_thread().join()
+    print("after the main thread:", fault(regex="c"))
+
+signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPROF})
+print(fault(0.1, grammar=sys.argv[1])[:11], fault(regex="a"), flush=True)
+if not os.fork():
+    sys.exit(print("in a fork:", fault(regex="b")))
+os.wait()
+threading.Thread(target=last).start()
+"""
+
+
+def test_a_script_may_block_signals_fork_and_leave_its_work_to_a_thread():
+    printed = subprocess.check_output([sys.executable, "-c", SCRIPT, ANY_ORDER], text=True, timeout=90)
+    assert printed.splitlines() == ["too complex None", "in a fork: None", "after the main thread: None"]
+
+
+def test_one_child_stays_after_a_burst(monkeypatch):
+    monkeypatch.setattr(trials, "_SPARE_SECONDS", 0.05)
+    trials._children._stop_idle()
+    before, tokens = psutil.Process().children(), trials.describe_tokens([], VOCAB_SIZE)
+    burst = [trials.start_trial(json.dumps({"regex": text}), tokens, 2, wants_lark=False) for text in "abcd"]
+    assert not any(trial.result().fault for trial in burst)
+    until(lambda: len(set(psutil.Process().children()) - set(before)) == 1)
