@@ -7,6 +7,7 @@ matter, since the ids that the model drew take its place.
 
 import json
 import re
+import uuid
 from collections.abc import Mapping
 from functools import lru_cache
 from itertools import accumulate
@@ -24,7 +25,8 @@ from orchestrator.text.model_text import ModelText, read_options
 
 _ANCHOR = "\0"
 """Some tokenizers add a space at the start of a text. A later part of a text is therefore encoded behind this."""
-_MARKER = "5f0c2a7e91b34d68"
+_MARKER = uuid.uuid4().hex
+"""It is random, so that no message holds it."""
 _MARKED_CHAT = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARKER}]
 _EMPTY_REASONING = re.compile(rf"{THINK_START}\n*(?:{THINK_END}\n*|\Z)".encode())
 _MAX_TAGS = 256

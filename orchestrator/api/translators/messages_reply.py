@@ -70,7 +70,9 @@ class MessagesReply(Reply):
     def _stop(self, ending: Ending) -> Json:
         reason: StopReason
         stop = ending.choice["stop_reason"]
-        if ending.choice["finish_reason"] != "stop":  # The API has no word for an abort, which also cuts a reply short.
+        if ending.choice["finish_reason"] == "abort" and stop in ("constraint", "grammar"):
+            reason = "schema_enforcement_failed"
+        elif ending.choice["finish_reason"] != "stop":  # The API has no word for any other abort.
             reason = "model_context_window_exceeded" if ending.fills_context else "max_tokens"
         elif self.parts[-1]["type"] == "tool_use":
             reason = "tool_use"

@@ -1,6 +1,7 @@
 """Reads a request of Anthropic's Messages API as a chat's body."""
 
 import json
+import re
 from typing import Any, Literal
 
 from pydantic import SkipValidation
@@ -8,22 +9,26 @@ from pydantic import SkipValidation
 from orchestrator.api.http.bodies import Fields, Json
 from orchestrator.api.translators.messages_reply import MessagesReply
 from orchestrator.api.translators.request import (
+    FORMAT_FIELDS,
     History,
     OtherFields,
     Tools,
     TranslatedBody,
+    check_inside,
+    check_not_from_chat,
     items,
     named_tool,
     refusal,
     text_or_parts,
     unreadable,
 )
+from orchestrator.text.formats import split_reasoning
 
 NAMES = {"stop": "stop_sequences", "response_format": "output_config", "reasoning_effort": "output_config"}
 """The request's name for each of the chat's fields that an error may be about."""
 
-_BILLING = "x-anthropic-billing-header:"
-"""Claude Code begins its system prompt with this block. It is not meant for the model, and may change each turn."""
+_BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+"""Claude Code begins its system prompt with this line. It is not meant for the model, and may change each turn."""
 _LOADED = ["Tool loaded."]
 """Claude Code adds this to a search's result. As the user's message, it would make Qwen3 drop the earlier reasoning."""
 _TEXT = {"text": "text"}
@@ -75,23 +80,32 @@ class MessagesBody(TranslatedBody):
 OTHERS = OtherFields(
     MessagesBody,
     ignored={"cache_control", "diagnostics", "inference_geo", "metadata", "service_tier", "speed", "stream_options"},
-    unsupported={"compaction": (), "container": (), "mcp_servers": ([],), "resumption": (), "thread": ()},
+    unsupported={
+        **dict.fromkeys(("compaction", "container", "resumption", "thread"), ()),
+        **dict.fromkeys(("input", "instructions", "max_output_tokens", "previous_response_id", "text"), ()),
+        "mcp_servers": ([],),
+    },
 )
 
 
 def translate(body: Json) -> tuple[Json, MessagesReply]:
     asked = MessagesBody.parse(body)
+    check_inside(body, "output_config", _OutputConfig, FORMAT_FIELDS)
+    check_inside(body, "tool_choice", _ToolChoice, ())
     _check_edits(asked.context_management or {})
     config = asked.output_config or _OutputConfig()
     chat = _Conversation(asked, config.effort)
     thinks = asked.thinking and asked.thinking.type in ("enabled", "adaptive")
-    last = chat.history.messages[-1]
+    last, answer_format = chat.history.messages[-1], config.format or asked.output_format
+    is_begun = last["role"] == "assistant" and "tool_calls" not in last
+    if is_begun and answer_format and "{" in (split_reasoning(last["content"]) or ("", last["content"]))[1]:
+        raise refusal("output_config.format", "it binds the whole answer, so the last message must not begin the JSON")
     fields = {
         "messages": chat.history.messages,
-        "continue_final_message": (last["role"] == "assistant" and "tool_calls" not in last) or None,
+        "continue_final_message": is_begun or None,
         "max_tokens": asked.max_tokens,
         "stop": asked.stop_sequences,
-        "response_format": config.format or asked.output_format,
+        "response_format": answer_format,
         "reasoning_effort": "none" if thinks is False else chat.effort,
         "enable_thinking": thinks,
     }
@@ -125,13 +139,16 @@ class _Conversation:
         for tool, place in items(asked.tools or [], "tools"):
             self._add_tool(tool, place, is_listed=True)
         system = [self._text(block, place, _TEXT) for block, place in _blocks(asked.system or [], "system")]
-        if text := "\n".join(text for text in system if not text.startswith(_BILLING)):
+        if text := "\n".join(filter(None, (_BILLING.sub("", text) for text in system))):
             self.history.add("system", text)
         if not asked.messages:
             raise refusal("messages", "at least one is needed")
         for message, place in items(asked.messages, "messages"):
             self._add_message(message, place)
         self.history.end_reply()
+        # An empty last reply begins nothing, but a template would write it with its reasoning closed.
+        if self.history.messages[-1:] == [{"role": "assistant", "content": ""}]:
+            self.history.messages.pop()
         if not self.history.messages:
             raise refusal("messages", "at least one needs content")
 
@@ -148,6 +165,7 @@ class _Conversation:
         raise unreadable(tool, place, {"custom": "a name and an input_schema"})
 
     def _add_message(self, message: Any, place: str) -> None:
+        check_not_from_chat(message, place)
         match message:
             case {"role": "assistant", "content": content}:
                 self.history.add_piece("content", "")
@@ -196,7 +214,8 @@ class _Conversation:
                 case _:
                     texts.append(self._text(block, inner, _TEXT | {"tool_reference": "tool_name"}))
         # A chat has no flag for a failed call, so the text has to tell the model.
-        return ("Error: " if result.get("is_error") else "") + "\n".join(texts)
+        has_failed = result.get("is_error") or result.get("status") == "failed"
+        return ("Error: " if has_failed else "") + "\n".join(texts)
 
     def _instruction(self, block: Any, place: str) -> str:
         match block:

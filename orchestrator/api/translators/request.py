@@ -14,6 +14,10 @@ from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.foreign_fields import Harmless, refuse_unsupported
 from orchestrator.protocol.spelling import Place
 
+FORMAT_FIELDS = ("type", "schema", "json_schema")
+"""These are easily put beside `format` instead of inside it."""
+_CHATS_OWN = ("tool_calls", "function_call", "reasoning", "reasoning_content")
+
 
 class TranslatedBody(Fields):
     model: str = ""
@@ -42,6 +46,23 @@ class OtherFields:
         passed |= {name: body.get(name) for name in TranslatedBody.model_fields}
         passed["request_id"] = body.get("request_id") or body.get("rid") or f"{id_prefix}_{uuid.uuid4().hex}"
         return passed | {name: value for name, value in translated.items() if value is not None}
+
+
+def check_inside(body: Json, field: str, shape: type[Fields], unsupported: Collection[str]) -> None:
+    """Refuse what is misspelt or `unsupported` in one of a body's objects. Harnesses add fields, so others pass."""
+    if isinstance(inner := body.get(field), dict):
+        try:
+            refuse_unsupported(inner, dict.fromkeys(unsupported, ()))
+            Place(shape.names()).check(inner)
+        except InvalidRequest as error:
+            raise InvalidRequest(f"{field}.{error.message}", field) from None
+
+
+def check_not_from_chat(message: object, place: str) -> None:
+    """A chat's message also passes for one of these APIs', which have their calls and reasoning elsewhere."""
+    for name in _CHATS_OWN:
+        if isinstance(message, dict) and message.get(name):
+            raise refusal(f"{place}.{name}", "only a chat completion's message has this field")
 
 
 class History:
@@ -120,8 +141,9 @@ class Tools:
 
 
 def text_or_parts(result: object) -> object:
-    """A tool's result that is neither, such as an object, becomes JSON text."""
-    if result is None or isinstance(result, str | list):
+    """A tool's result that is neither, such as an object or a list of records, becomes JSON text."""
+    is_parts = isinstance(result, list) and any(isinstance(one, dict) and "type" in one for one in result)
+    if is_parts or isinstance(result, str) or result in (None, []):
         return result or ""
     return json.dumps(result, ensure_ascii=False)
 

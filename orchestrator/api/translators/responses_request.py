@@ -6,9 +6,12 @@ from pydantic import Field, SkipValidation
 
 from orchestrator.api.http.bodies import Fields, Json
 from orchestrator.api.translators.request import (
+    FORMAT_FIELDS,
     History,
     OtherFields,
     TranslatedBody,
+    check_inside,
+    check_not_from_chat,
     items,
     refusal,
     text_or_parts,
@@ -20,7 +23,6 @@ from orchestrator.api.translators.responses_tools import (
     ResponsesTools,
     custom_arguments,
     function_name,
-    tool_choice,
 )
 
 NAMES = {
@@ -87,6 +89,7 @@ OTHERS = OtherFields(
     },
     unsupported={
         **dict.fromkeys(("conversation", "messages", "moderation", "previous_response_id", "prompt"), ()),
+        **dict.fromkeys(("output_config", "output_format", "system"), ()),
         "background": (False,),
         "context_management": ([],),
         "truncation": ("disabled",),
@@ -96,12 +99,14 @@ OTHERS = OtherFields(
 
 def translate(body: Json) -> tuple[Json, ResponsesReply]:
     asked = ResponsesBody.parse(body)
+    check_inside(body, "text", _Text, FORMAT_FIELDS)
+    check_inside(body, "reasoning", _Reasoning, ("enabled", "max_tokens", "budget_tokens"))
     chat = _Conversation(asked)
     has_logprobs = "message.output_text.logprobs" in asked.include or bool(asked.top_logprobs)
     fields = {
         "messages": chat.history.messages,
         "max_tokens": asked.max_output_tokens,
-        "tool_choice": tool_choice(asked.tool_choice),
+        "tool_choice": chat.tools.choice(asked.tool_choice),
         "parallel_tool_calls": asked.parallel_tool_calls,
         "response_format": asked.text and asked.text.format,
         "reasoning_effort": asked.reasoning and asked.reasoning.effort,
@@ -162,6 +167,7 @@ class _Conversation:
         history = self.history
         match item:
             case {"role": "assistant", "content": content}:
+                check_not_from_chat(item, place)
                 if history.reply_has("content"):
                     history.end_reply()
                 history.add_piece("content", "".join(_texts(content or "", f"{place}.content")))

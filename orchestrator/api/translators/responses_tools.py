@@ -1,6 +1,7 @@
 """The Responses API's tools and calls. A chat knows only functions, so every tool that the client runs becomes one."""
 
 import json
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from orchestrator.api.http.bodies import Json
@@ -37,6 +38,7 @@ class ResponsesTools(Tools):
     def __init__(self) -> None:
         super().__init__()
         self.origins: dict[str, Origin] = {}
+        self._with_grammar: set[str] = set()
 
     def read(self, tools: object, place: str, *, is_listed: bool = True) -> list[str]:
         """Add the tools, and return the names of their functions."""
@@ -56,6 +58,8 @@ class ResponsesTools(Tools):
         match tool:
             case {"type": "function", "name": str(name)}:
                 parameters = tool.get("parameters")
+                if parameters is None and tool.get("input_schema"):
+                    raise refusal(f"{place}.input_schema", "a function has its schema in parameters")
             case {"type": "custom", "name": str(name)}:
                 parameters = _ONE_TEXT
             case {"type": "tool_search", "execution": "client"}:
@@ -63,30 +67,40 @@ class ResponsesTools(Tools):
             case _:
                 raise unreadable(tool, place, _TOOLS)
         notes.append(tool.get("description"))
+        function = function_name(name, namespace.get("name"))
         if isinstance(grammar := tool.get("format"), dict) and grammar.get("definition"):
             notes.append(f"The input follows this {grammar.get('syntax')} grammar:\n{grammar['definition']}")
+            self._with_grammar.add(function)
         described = {"description": "\n".join(map(str, filter(None, notes))) or tool.get("description")}
-        function = function_name(name, namespace.get("name"))
         self.add(function, tool | described, parameters, is_listed=is_listed and not tool.get("defer_loading"))
         self.origins[function] = Origin(tool["type"], name, namespace.get("name"))
         return function
 
+    def choice(self, choice: Any) -> object:
+        """Return the chat's `tool_choice`."""
+        match choice:
+            case "auto" | "none" | "required":
+                self._check_forced(self.origins if choice == "required" else ())
+                return choice
+            case {"type": "allowed_tools", "mode": mode, "tools": list(tools)}:
+                names = list(map(_chosen, tools))
+                self._check_forced(names if mode == "required" else ())
+                return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(map(named_tool, names))}}
+            case str():
+                raise refusal("tool_choice", 'must be "none", "auto", "required" or an object')
+        self._check_forced([name := _chosen(choice)])
+        return named_tool(name)
 
-def tool_choice(choice: Any) -> object:
-    match choice:
-        case "auto" | "none" | "required":
-            return choice
-        case {"type": "allowed_tools", "mode": mode, "tools": list(tools)}:
-            return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(map(_chosen, tools))}}
-        case str():
-            raise refusal("tool_choice", 'must be "none", "auto", "required" or an object')
-    return _chosen(choice)
+    def _check_forced(self, names: Iterable[str]) -> None:
+        """A forced call is promised to fit its tool, and no grammar can bind the text inside a JSON string."""
+        if found := self._with_grammar.intersection(names):
+            raise refusal("tool_choice", f"the grammar of {min(found)[:200]!r} cannot be enforced; drop its format")
 
 
-def _chosen(tool: Any) -> Json:
+def _chosen(tool: Any) -> str:
     match tool:
         case {"type": "function" | "custom", "name": str(name)}:
-            return named_tool(function_name(name, tool.get("namespace")))
+            return function_name(name, tool.get("namespace"))
     raise unreadable(
         tool, "tool_choice", {"function": "a name", "custom": "a name", "allowed_tools": "a mode and tools"}
     )

@@ -76,7 +76,26 @@ def user(*blocks):
     return [{"role": "user", "content": list(blocks)}]
 
 
+PATCH = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "regex", "definition": "x+"}}
+FORMAT = {"type": "json_schema", "schema": SCHEMA}
+FROM_CHAT = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "add", "arguments": "{}"}}]}
 REFUSED = [
+    (RESPONSES, {"system": "Be brief."}, "system: not supported"),
+    (RESPONSES, {"text": FORMAT}, "text.type: not supported"),
+    (RESPONSES, {"reasoning": {"enabled": False}}, "reasoning.enabled: not supported"),
+    (RESPONSES, {"reasoning": {"efort": "none"}}, "reasoning.efort: no such field; did you mean effort?"),
+    (RESPONSES, {"input": [ASK, FROM_CHAT]}, "input[1].tool_calls: "),
+    (RESPONSES, {"tools": [{"type": "function", **TOOLS[MESSAGES][0]}]}, "tools[0].input_schema: "),
+    (RESPONSES, {"tools": [PATCH], "tool_choice": "required"}, "tool_choice: the grammar of 'patch'"),
+    (RESPONSES, {"tools": [PATCH], "tool_choice": {"type": "custom", "name": "patch"}}, "tool_choice: the grammar"),
+    (MESSAGES, {"instructions": "Be brief."}, "instructions: not supported"),
+    (MESSAGES, {"output_config": {"formt": FORMAT}}, "output_config.formt: no such field; did you mean format?"),
+    (MESSAGES, {"messages": [ASK, FROM_CHAT]}, "messages[1].tool_calls: "),
+    (
+        MESSAGES,
+        {"messages": [ASK, {"role": "assistant", "content": '{"a":'}], "output_config": {"format": FORMAT}},
+        "output_config.format: it binds the whole answer",
+    ),
     (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id: not supported"),
     (RESPONSES, {"background": True}, "background: not supported"),
     (RESPONSES, {"truncation": "auto"}, "truncation: not supported"),

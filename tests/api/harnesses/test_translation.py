@@ -10,9 +10,11 @@ from tests.api.calls import post
 from tests.api.harnesses.calls import (
     ASK,
     CHAT,
+    FORMAT,
     HISTORY,
     LIMIT,
     MESSAGES,
+    PATCH,
     REFUSED,
     RESPONSES,
     SCHEMA,
@@ -174,9 +176,8 @@ def test_a_random_model_makes_the_call_that_it_must(qwen, api, choice):
 
 
 def test_the_tools_that_codex_sends(qwen):
-    patch = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "regex", "definition": "x+"}}
     tools = [
-        {"type": "namespace", "name": "functions", "description": "", "tools": [patch]},
+        {"type": "namespace", "name": "functions", "description": "", "tools": [PATCH]},
         {"type": "tool_search", "execution": "client", "parameters": SCHEMA},
         {"type": "web_search", "external_web_access": False},
     ]
@@ -224,12 +225,39 @@ def test_the_deferred_tools_and_system_messages_that_claude_code_sends(qwen):
     assert [text.count(part) for part in ("It is Monday.", "Adds.", "Error: 3", "add is no longer")] == [1] * 4
 
 
-@pytest.mark.parametrize("result", [{"hour": 1742}, 0, False])
+@pytest.mark.parametrize("result", [{"hour": 1742}, [{"hour": 1742}], [1, "a"], 0, False])
 def test_a_result_that_is_not_text_reaches_the_prompt_as_json(qwen, result):
     item = {"type": "function_call_output", "call_id": "a", "output": result}
     block = {"type": "tool_result", "tool_use_id": "a", "content": result}
     for api, history in ((RESPONSES, [item]), (MESSAGES, user(block))):
         assert f"<tool_response>\n{json.dumps(result)}\n" in prompt_of(qwen, api, [ASK, *history])
+
+
+def test_nothing_of_a_messages_request_is_lost_or_added(qwen):
+    assert "system\nBe brief.<" in prompt_of(qwen, MESSAGES, system="x-anthropic-billing-header: cch=1;\nBe brief.")
+    failed = {"type": "tool_result", "tool_use_id": "a", "content": "3", "status": "failed"}
+    assert "Error: 3" in prompt_of(qwen, MESSAGES, [ASK, *user(failed)])
+    assert prompt_of(qwen, MESSAGES, [ASK, {"role": "assistant", "content": ""}]) == prompt_of(qwen, MESSAGES)
+
+
+@both_apis
+def test_an_aborted_reply_does_not_pass_for_a_whole_one(qwen, api):
+    qwen.script("1234567890" * 40)
+    qwen.steer("slow")
+    with qwen.http.stream("POST", api, json={HISTORY[api]: [ASK], "stream": True}) as reply:
+        lines = reply.iter_lines()
+        next(line for line in lines if "text_delta" in line or "text.delta" in line)
+        qwen.client.abort(abort_all=True)
+        events = [json.loads(line.removeprefix("data: ")) for line in lines if line.startswith("data: ")]
+    end = events[-1]["response"] if api == RESPONSES else events[-2] | events[-2]["delta"]
+    assert end.get("status", end.get("stop_reason")) == ("incomplete" if api == RESPONSES else "max_tokens")
+    assert end["choice"]["finish_reason"] == "abort"
+
+
+def test_an_answer_that_cannot_fit_its_schema_says_so(qwen):
+    fields = {"output_config": {"format": FORMAT}, "thinking": {"type": "disabled"}}
+    allowed = qwen.client.text().encode("7", add_special_tokens=False)
+    assert ask(qwen, MESSAGES, allowed_token_ids=allowed, **fields)["stop_reason"] == "schema_enforcement_failed"
 
 
 def test_what_cannot_be_done_is_refused_by_name(qwen):
