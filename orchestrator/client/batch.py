@@ -46,6 +46,11 @@ class Batch:
     """The ids of all the sampling masks, end to end: token after token, and row after row."""
     sampling_mask_counts: NDArray[np.int32]
     """How many of those ids belong to each token. 0 outside the output, and in a sample or turn without masks."""
+    temperatures: NDArray[np.float32]
+    """What to divide the logits by, to get each token's log-probability in a trajectory.
+
+    It is 1 in a turn with `raw_logprobs` and outside the output, and 0 where a result does not say, as in a sample.
+    """
 
 
 class _Row(NamedTuple):
@@ -81,6 +86,12 @@ def _without_unanswered(trajectory: Any) -> Any:
     return {name: trajectory[name] for name in ("token_ids", "turns")} | blank
 
 
+def _temperature(sampling: Mapping[str, Any] | None) -> float:
+    if not sampling:
+        return 0
+    return 1 if sampling["logprobs_mode"] == "raw_logprobs" else sampling["temperature"] or 1
+
+
 def pad(results: Iterable[RolloutResult | Trajectory | EpisodeResult], pad_token_id: int = 0) -> Batch:
     """Turn rollouts' results, trajectories and whole episodes, in any mix, into padded NumPy arrays."""
     rows = [row for index, result in enumerate(results) for row in _rows(index, result)]
@@ -100,6 +111,7 @@ def pad(results: Iterable[RolloutResult | Trajectory | EpisodeResult], pad_token
         rollout=np.array([row.source for row in rows], np.int64),
         finish_reasons=np.array([row.finish_reason for row in rows], np.str_),
         runs=np.zeros(shape, np.int32),
+        temperatures=np.ones(shape, np.float32),
         **columns,
     )
     for row, (_, prompt, sample, _, has_loss) in enumerate(rows):
@@ -112,4 +124,6 @@ def pad(results: Iterable[RolloutResult | Trajectory | EpisodeResult], pad_token
             batch.versions[row, drawn] = span["version"]
             batch.runs[row, drawn] = span.get("run", 0)
             batch.stale_kv[row, drawn] = span.get("stale_kv", False)
+        for turn in sample.get("turns", [{"start": start, "end": end}]) if has_loss is not False else ():
+            batch.temperatures[row, turn["start"] : turn["end"]] = _temperature(turn.get("sampling"))
     return batch

@@ -1,15 +1,26 @@
 """A dict whose large values are made when they are first read."""
 
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from dataclasses import dataclass
-from typing import Any
+from enum import Enum
+from typing import Any, Self
 
 
-@dataclass(slots=True)
-class Later:
+class Later(Enum):
+    """An enum, because orjson and Pydantic read a dict's values without its methods, and write an enum's `value`."""
+
     packed: Callable[[], Any]
     """Returns the value in a form that has no object for each item."""
     unpack: Callable[[Any], Any]
+
+    @classmethod
+    def of(cls, packed: Callable[[], Any], unpack: Callable[[Any], Any]) -> Self:
+        later = object.__new__(cls)
+        later.packed, later.unpack = packed, unpack
+        return later
+
+    @property
+    def value(self) -> Any:
+        return self.unpack(self.packed())
 
 
 class Deferred(dict[str, Any]):
@@ -17,7 +28,7 @@ class Deferred(dict[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         if isinstance(value := super().__getitem__(name), Later):
-            self[name] = value = value.unpack(value.packed())
+            self[name] = value = value.value
         return value
 
     def __iter__(self) -> Iterator[str]:

@@ -70,8 +70,8 @@ def as_result(episode: Episode) -> EpisodeResult:
     for path in trajectories.paths(episode):
         room -= path.size
         unpack = _listed if room >= 0 else numbers.listed
-        later = {name: Later(partial(path.column, name), unpack) for name in path.names}
-        trajectory = Deferred(later | path.outline() | {"messages": Later(path.last.messages, from_json)})
+        later = {name: Later.of(partial(path.column, name), unpack) for name in path.names}
+        trajectory = Deferred(later | path.outline() | {"messages": Later.of(path.last.messages, from_json)})
         listed.append(dict(trajectory) if room >= 0 else trajectory)
     return cast(EpisodeResult, trajectories.summary(episode, from_json) | {"trajectories": listed})
 

@@ -20,6 +20,7 @@ from orchestrator.protocol.episodes import (
     Unsent,
     check_id,
     pack,
+    pack_in_pieces,
 )
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.tokens import Segment
@@ -114,10 +115,12 @@ class Episodes:
 
     def close_turn(self, episode_id: str, turn_id: str, answer: Answer | None = None, reply: bytes = b"") -> None:
         """Copy the tokens of a turn that has ended."""
-        parts: list[Drawn | Answer | None] = [_drawn(self._results.pages(turn_id)), answer]
+        *pieces, drawn = pack_in_pieces(turn_id, _drawn(self._results.pages(turn_id)), CALL_BYTES)
         request = {"id": episode_id, "turn": turn_id}
-        entries = [pack(turn_id, part, reply) for part in parts if part]
-        _check(self._connection.call("close_turn", request, *entries), episode_id)
+        for index, piece in enumerate(pieces):
+            self._connection.call("add_piece", request | {"index": index}, piece)
+        entries = [drawn, pack(turn_id, answer, reply)] if answer else [drawn]
+        _check(self._connection.call("close_turn", request | {"pieces": len(pieces)}, *entries), episode_id)
 
     def unanswer_turn(self, episode_id: str, turn_id: str) -> None:
         self._connection.call("unanswer_turn", {"id": episode_id, "turn": turn_id}, pack(turn_id, Unsent()))

@@ -1,6 +1,7 @@
 """The format of the data in Redis, and what a new leader does with that of an earlier release.
 
-In format 5 an episode's log has no messages, settings or copies. Format 4 also keeps accepted messages in the intake.
+In format 5 an episode's keys expire by themselves, and its log has no messages, settings or copies. Format 4 also keeps
+accepted messages in the intake.
 Format 3 also has no episodes, sessions, constraints or backlog, and format 2 has only the default policy. In format 1,
 messages also hold their prompts, and log entries are JSON.
 protocol/earlier_formats.py converts single documents as they are read.
@@ -28,9 +29,23 @@ def stored_format(connection: Connection) -> int:
 
 
 def upgrade(connection: Connection) -> None:
-    """Move accepted messages from the intake to the front of their queues. Call this before writing the new format."""
+    """Call this before writing the new format."""
     refuse_newer(found := stored_format(connection))
-    for queue in QUEUES if found < 5 else ():
+    if found < 5:
+        _move_accepted(connection)
+    if found < 6:
+        _keep_episodes(connection)
+
+
+def _keep_episodes(connection: Connection) -> None:
+    """An idle episode must still be there when the coordinator ends it, or it would never reach the archive."""
+    for episode_id, _ in connection.run(lambda client: list(client.zscan_iter("regatta:episodes", count=_PAGE))):
+        connection.write(*(("PERSIST", f"regatta:{kind}:{episode_id}") for kind in ("episode", "episode_log", "turns")))
+
+
+def _move_accepted(connection: Connection) -> None:
+    """Move accepted messages from the intake to the front of their queues."""
+    for queue in QUEUES:
         skipped = 0
         while page := _newest(connection, queue, skipped):
             accepted = [raw for raw in page if f'"{ACCEPTED}":'.encode() in raw]

@@ -1,4 +1,4 @@
-"""An episode as it is stored: its settings, and a log that gains up to four entries for each turn.
+"""An episode as it is stored: its settings, and a log that gains a few entries for each turn.
 
 An entry is a length, a header as JSON, and packed data. A turn stores only the ids and the text that are new.
 """
@@ -6,6 +6,7 @@ An entry is a length, a header as JSON, and packed data. A turn stores only the 
 import re
 import secrets
 import struct
+import sys
 import threading
 import uuid
 from collections.abc import Mapping, Sequence
@@ -173,7 +174,7 @@ class _Sharing(NamedTuple):
     is_prefilled: bool = False
 
 
-def _entry(kind: str, turn_id: str, fields: Sequence[object], *data: bytes) -> bytes:
+def _entry(kind: str, turn_id: str, fields: Sequence[object], *data: bytes | memoryview) -> bytes:
     header = orjson.dumps([kind, turn_id, *fields])
     return b"".join([_SIZE.pack(len(header)), header, *data])
 
@@ -183,8 +184,16 @@ def pack(turn_id: str, part: Opening | Drawn | Answer | Unsent, reply: bytes = b
     if isinstance(part, Opening):
         return _entry("Opening", turn_id, part[:-1], part.token_ids.astype(ID).tobytes())
     if isinstance(part, Drawn):
-        return _entry("Drawn", turn_id, (*part[:-1], *part.tokens.layout), part.tokens.pack())
+        return pack_in_pieces(turn_id, part, sys.maxsize)[0]
     return _entry(type(part).__name__, turn_id, part, reply)
+
+
+def pack_in_pieces(turn_id: str, drawn: Drawn, size: int) -> list[bytes]:
+    """Masks can take many megabytes, so all but the last `size` bytes go ahead of the entry, in pieces."""
+    data = memoryview(drawn.tokens.pack())
+    *ahead, last = [data[start : start + size] for start in range(0, len(data) or 1, size)]
+    entries = [_entry("Piece", turn_id, (), piece) for piece in ahead]
+    return [*entries, _entry("Drawn", turn_id, (*drawn[:-1], *drawn.tokens.layout), last)]
 
 
 @dataclass(eq=False)
@@ -255,6 +264,8 @@ class Episode:
         """These are empty. Every turn's ropes grow from them, and so share their pools."""
         self._latest: dict[str | None, Turn] = {}
         """The latest turn of each thread, and under `None` of all."""
+        self._pieces: dict[str, list[memoryview]] = {}
+        self.mask_bytes = 0
         self.first_commit: int | None = None
         self.lock = threading.Lock()
         """Hold this to go through `turns` while another thread may feed."""
@@ -297,10 +308,15 @@ class Episode:
             self._open(turn_id, Opening._make([*fields[:6], _NO_IDS]), _Sharing(*fields[6:]), data)
             return
         turn = self.turns[turn_id]
-        if kind == "Drawn":
+        if kind == "Piece":
+            self._pieces.setdefault(turn_id, []).append(data)
+        elif kind == "Drawn":
+            if ahead := self._pieces.pop(turn_id, None):
+                data = memoryview(b"".join([*ahead, data]))
             length = max((span["end"] for span in fields[0]), default=0)
             drawn = Drawn._make([*fields[:4], Tokens.unpack(data, length, tuple(map(tuple, fields[4:])))])
             turn.ids, turn.drawn = turn.ids.extended(drawn.tokens.token_ids.tobytes()), drawn
+            self.mask_bytes += drawn.tokens.masks.words.nbytes if drawn.tokens.masks else 0
             if drawn.first_commit is not None and (self.first_commit is None or drawn.first_commit < self.first_commit):
                 self.first_commit = drawn.first_commit
         elif kind == "Unsent":

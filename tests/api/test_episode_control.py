@@ -2,15 +2,20 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
 
 from orchestrator import pad
+from orchestrator.api.generation import turn_sampling
 from orchestrator.cli.commands import cli
-from orchestrator.errors import InvalidRequest, NotFound
-from tests.api.calls import post, stream
+from orchestrator.errors import InvalidRequest, NotFound, Unavailable
+from orchestrator.protocol.episodes import Episode, EpisodeSettings
+from orchestrator.protocol.rollouts import Rollout
+from tests.api.calls import post, send, stream
+from tests.api.harnesses.calls import CHAT, HISTORY, LIMIT, MESSAGES, RESPONSES
 from tests.api.test_episodes import HELLO, Agent, chat, check, drawn_in, path
 from tests.plain_llama import logprobs
 from tests.stack import until
@@ -53,6 +58,101 @@ def test_every_log_probability_can_be_reproduced_whatever_the_agent_sends(http, 
     assert batch.sampling_mask_counts[0].tolist() == list(map(len, masks))
     assert batch.sampling_mask.tolist() == [token for mask in masks for token in mask]
     assert result == http.get(path(episode)).json()
+
+
+def reproduced_from_batch(model, batch):
+    """The same for one row, from nothing but the arrays of `pad`."""
+    (ids,), (counts,) = batch.token_ids, batch.sampling_mask_counts
+    rows, masks = np.array(logprobs(model, ids.tolist())), np.split(batch.sampling_mask, counts.cumsum())
+    found = np.zeros(len(ids))
+    for at in np.flatnonzero(batch.loss_mask[0]):
+        scores = rows[at - 1] / batch.temperatures[0, at]
+        found[at] = scores[ids[at]] - np.logaddexp.reduce(scores[masks[at] if counts[at] else slice(None)])
+    return pytest.approx(found.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("api", [CHAT, RESPONSES, MESSAGES])
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.6}, {"top_k": 5}])
+def test_each_api_gives_log_probabilities_that_a_padded_batch_explains(http, fleet, models, api, sampling):
+    fleet.client.update_weights(models[0])
+    episode, letters = fleet.client.episode(sampling=sampling), {"structured_outputs": {"regex": "[a-z]{9}"}}
+    asked = [{"top_p": 0.8, "temperature": 0.7}, {"temperature": 0.5}, {"temperature": 0, "top_k": 4}, {"top_k": 3}]
+    asked += [letters | {"temperature": 0.8}, letters | {"temperature": 0}, letters | {"top_p": 0.7}]
+    asked += [{"allowed_token_ids": [70, 80], "temperature": 0}, {"logit_bias": {"70": 2}, "temperature": 0}]
+    for fields in asked[: 8 if "temperature" in sampling else 9]:
+        route = chat(episode).removesuffix(CHAT) + api
+        post(http, route, **{HISTORY[api]: HELLO, LIMIT[api]: 6} | fields)
+    for trajectory in fleet.client.end_episode(episode)["trajectories"]:
+        assert trajectory["logprobs"] == reproduced(models[0], trajectory)
+        assert trajectory["logprobs"] == reproduced_from_batch(models[0], pad([trajectory]))
+
+
+@pytest.mark.parametrize(
+    ("fields", "mask_bytes", "chosen"),
+    [
+        (DIGITS, 0, (False, "raw_logprobs")),
+        (DIGITS | {"max_tokens": 100}, 0, (True, "processed_logprobs")),
+        (DIGITS | {"top_k": 20}, 0, (True, "processed_logprobs")),
+        (DIGITS | {"max_tokens": 100, "logprobs_mode": "tempered_logprobs"}, 0, (True, "tempered_logprobs")),
+        ({"structured_outputs": {"choice": ["a", "b"]}}, 0, (True, "processed_logprobs")),
+        ({"top_k": 100_000}, 0, (False, "raw_logprobs")),
+        ({"top_p": 0.9}, 0, (True, "processed_logprobs")),
+        ({"top_p": 0.9}, 2**24, (False, "raw_logprobs")),
+        ({"top_p": 0.9, "return_sampling_mask": True}, 2**24, (True, "processed_logprobs")),
+        ({"temperature": 0.5}, 2**24, (False, "processed_logprobs")),
+    ],
+)
+def test_a_turn_of_a_real_size_keeps_its_masks_or_needs_none(fields, mask_bytes, chosen):
+    sizes = SimpleNamespace(model=SimpleNamespace(vocab_size=151_936), max_model_len=100_000, logprobs_mode=None)
+    episode = Episode("e", EpisodeSettings(policy_id=""))
+    episode.mask_bytes = mask_bytes
+    asked = Rollout.parse(fields | {"prompt_token_ids": [1]})
+    rollout = turn_sampling.for_episode(SimpleNamespace(snapshot=lambda: sizes), asked, episode)
+    assert (rollout.return_sampling_mask, rollout.logprobs_mode) == chosen
+
+
+def test_large_masks_go_to_redis_in_pieces_whoever_begins_and_ends_the_copy(http, fleet, models, monkeypatch):
+    fleet.client.update_weights(models[0])
+    connection = fleet.client.episode_logs._connection
+    episode, call, sizes = fleet.client.episode(), connection.call, []
+    doomed = fleet.start_api()
+    fleet.steer("hold_step")
+    with send(doomed, chat(episode), messages=HELLO, max_tokens=40, ignore_eos=True, top_k=50):
+        until(lambda: fleet.client.read_episode(episode)["running_turns"])
+        doomed.process.destroy()
+
+    def call_and_die_once(command, request=None, *blobs, **options):
+        if command in ("add_piece", "close_turn"):
+            sizes.append(sum(map(len, blobs)))
+            if len(sizes) == 3:
+                raise Unavailable("the first copy ends here")
+        return call(command, request, *blobs, **options)
+
+    monkeypatch.setattr("orchestrator.ledger.episodes.CALL_BYTES", 300)
+    monkeypatch.setattr(connection, "call", call_and_die_once)
+    fleet.reset_faults()
+    (trajectory,) = until(lambda: fleet.client.read_episode(episode)["trajectories"])
+    assert len(sizes) > 6 and max(sizes) < 600
+    assert sum(map(len, trajectory["sampling_mask"])) == 40 * 50
+    assert trajectory["logprobs"] == reproduced(models[0], trajectory)
+    assert archived(fleet, episode)["trajectories"] == [trajectory]
+
+
+def archived(fleet, episode):
+    """End an episode, and read it once Redis has forgotten it."""
+    ended = fleet.client.end_episode(episode)
+    until(lambda: not fleet.redis.exists("regatta:backlog"))
+    fleet.redis.delete(*fleet.redis.keys(f"regatta:*:{episode['id']}"))
+    assert fleet.client.read_episode(episode) == fleet.client.end_episode(episode) == ended
+    return ended
+
+
+def test_an_episode_without_turns_is_archived_too(http, fleet):
+    group = fleet.client.episodes(2, sampling={"top_p": 0.5}, tags={"task": "none"})
+    result = archived(fleet, group["episodes"][1])
+    assert (result["trajectories"], result["messages"], result["index"]) == ([], [], 1)
+    assert http.get(path(result, "?compact=true")).json() == result | {"token_ids": []}
+    post(http, chat(group["episodes"][1]), 404, messages=HELLO)
 
 
 FLAGGED = {"logprobs": True, "temp_scaled_logprobs": False}
@@ -139,9 +239,7 @@ def test_an_episode_keeps_its_messages_after_its_end_and_stores_a_shared_prompt_
     ids = http.get(path(episode, "?compact=true")).json()["token_ids"]
     assert len(ids) < len(result["trajectories"][0]["token_ids"]) + 100
 
-    until(lambda: fleet.redis.ttl(f"regatta:episode_log:{episode['id']}") > 0)  # The archive has it now.
-    fleet.redis.delete(*fleet.redis.keys(f"regatta:*:{episode['id']}"))
-    assert fleet.client.read_episode(episode) == fleet.client.end_episode(episode) == result
+    assert archived(fleet, episode) == result
     assert http.get(path(episode)).json() == http.delete(path(episode)).json() == result
     with pytest.raises(NotFound):
         fleet.client.read_episode("0" * 32)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator import pad
 from orchestrator.archive.database import archive_path
 from orchestrator.archive.reader import Reader
 from orchestrator.client import Handle
@@ -60,7 +61,11 @@ def test_a_run_goes_on_from_its_redis_and_its_store(stack, release, tmp_path):
         with pytest.raises(Unavailable):  # Redis still has the tokenizer files as the model came with them.
             client.text()
     saved = samples_in(log_of(client, seen["begun"]), 2)
+    expiring = stack.redis.keys("regatta:episode:*") + stack.redis.keys("regatta:episode_log:*")
+    for key in expiring if release.name < "format-6" else ():
+        stack.redis.expire(key, 900)
     stack.start()
+    assert all(stack.redis.ttl(key) == -1 for key in expiring)
     assert "episode" not in seen or has_all(client.read_episode(seen["episode"]), seen["episode"])
 
     assert client.status()["pause_mode"] == "keep"
@@ -128,6 +133,11 @@ def check_that_the_episode_goes_on(stack, seen, versions):
     assert [turn["end"] - turn["start"] for turn in unanswered["turns"]] == [TOKENS]
     assert labels(unanswered) == ["0", "step-1"]
     assert max(largest_gap(as_result(*turn), versions) for turn in turns_of(ended)) < 1e-3
+    assert pad([ended]).temperatures[0, main["turns"][-1]["start"]] == main["turns"][-1]["sampling"]["temperature"]
+
+    until(lambda: not stack.redis.exists("regatta:backlog"))
+    stack.redis.delete(*stack.redis.keys(f"regatta:*:{episode['id']}"))
+    assert stack.client.read_episode(episode) == ended
 
 
 # Redis format 4 came with no new format of the store.

@@ -7,9 +7,8 @@ from xxhash import xxh3_64_intdigest
 from orchestrator.api.generation.translation import LOGPROB_FLAGS
 from orchestrator.api.http.bodies import Json
 from orchestrator.client import Client
-from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.constraints import GRAMMAR_FIELDS
-from orchestrator.protocol.episodes import EpisodeSettings
+from orchestrator.protocol.episodes import Episode
 from orchestrator.protocol.rollouts import Rollout
 
 _SPELLINGS = {
@@ -17,8 +16,10 @@ _SPELLINGS = {
     "logprobs_mode": LOGPROB_FLAGS,
     "structured_outputs": GRAMMAR_FIELDS,
 }
-_MAX_GRAMMAR_MASK_IDS = 2**24
-"""Inside free text a grammar allows nearly the whole vocabulary, so its masks are kept unasked only up to this size."""
+_MAX_MASK_IDS = 2**24
+"""Inside free text a grammar allows nearly the whole vocabulary, so masks are kept unasked only up to this size."""
+_MAX_MASK_BYTES = 2**24
+"""Masks that nobody asked for must not take an episode to `--max-episode-bytes`, where it takes no more turns."""
 
 
 def overridden(body: Json, sampling: Json) -> Json:
@@ -46,32 +47,42 @@ def _number(given: object) -> float | None:
     return None
 
 
-def for_episode(client: Client, rollout: Rollout, settings: EpisodeSettings) -> Rollout:
-    """Give each episode of a group its own seed, and keep what a trainer needs to reproduce the log-probabilities."""
+def for_episode(client: Client, rollout: Rollout, episode: Episode) -> Rollout:
+    """Give each episode of a group its own seed, and keep what a trainer needs to reproduce the log-probabilities.
+
+    Those are normalised over masks that the trajectory has, or else they are the model's own, which need none.
+    """
+    settings, fleet_mode = episode.settings, client.snapshot().logprobs_mode
+    changes: Json = {}
     if rollout.seed is not None and settings.index:
-        seed = xxh3_64_intdigest(settings.index.to_bytes(8), rollout.seed) >> 1
-        rollout = rollout.model_copy(update={"seed": seed})
-    fleet = client.snapshot()
-    if "return_sampling_mask" not in settings.sampling and _has_small_masks(client, rollout):
-        rollout = rollout.model_copy(update={"return_sampling_mask": True})
-    # Only masks say what a grammar allowed, and a greedy draw's do not. The model's own distribution needs none.
-    if rollout.structured_outputs and not (rollout.return_sampling_mask and rollout.temperature):
-        rollout = rollout.model_copy(update={"fallback_logprobs_mode": "raw_logprobs"})
-    return rollout.settled(fleet.logprobs_mode)
+        changes["seed"] = xxh3_64_intdigest(settings.index.to_bytes(8), rollout.seed) >> 1
+    is_open = not rollout.return_sampling_mask and "return_sampling_mask" not in settings.sampling
+    if not rollout.temperature:
+        changes["fallback_logprobs_mode"] = "raw_logprobs"
+    elif is_open and _needs_masks(rollout.settled(fleet_mode)):
+        if episode.mask_bytes < _MAX_MASK_BYTES and _has_small_masks(client, rollout):
+            changes["return_sampling_mask"] = True
+        else:
+            changes["fallback_logprobs_mode"] = "raw_logprobs"
+    return rollout.model_copy(update=changes).settled(fleet_mode)
+
+
+def _is_truncated(rollout: Rollout) -> bool:
+    return rollout.top_p < 1 or rollout.top_k > 0 or rollout.min_p > 0
+
+
+def _needs_masks(rollout: Rollout) -> bool:
+    """Whether the log-probabilities are normalised over the tokens that could be drawn, and those are not all."""
+    if _is_truncated(rollout):
+        return rollout.logprobs_mode == "processed_logprobs"
+    return rollout.logprobs_mode != "raw_logprobs" and bool(rollout.structured_outputs or rollout.allowed_token_ids)
 
 
 def _has_small_masks(client: Client, rollout: Rollout) -> bool:
-    """Whether the log-probabilities are normalised over masks that leave out tokens, and that can be kept."""
-    is_truncated = rollout.top_p < 1 or rollout.top_k > 0 or rollout.min_p or rollout.allowed_token_ids
-    if not (rollout.temperature and (is_truncated or rollout.structured_outputs)):
-        return False
-    fleet = client.snapshot()
+    fleet, grammar = client.snapshot(), rollout.structured_outputs
     assert fleet.model and fleet.max_model_len
-    if rollout.settled(fleet.logprobs_mode).logprobs_mode != "processed_logprobs":
-        return False
-    if not is_truncated:
-        tokens = rollout.max_tokens or fleet.max_model_len - len(rollout.prompt_token_ids)
-        return tokens * fleet.model.vocab_size <= _MAX_GRAMMAR_MASK_IDS
-    with suppress(InvalidRequest):
-        return bool(client.check(rollout.model_copy(update={"return_sampling_mask": True})))
-    return False
+    tokens = rollout.max_tokens or fleet.max_model_len - len(rollout.prompt_token_ids)
+    if rollout.top_p < 1 or rollout.min_p or (grammar and "choice" in grammar):
+        return True
+    bounds = rollout.top_k, len(rollout.allowed_token_ids or ()), fleet.model.vocab_size
+    return tokens * min(bound for bound in bounds if bound > 0) <= _MAX_MASK_IDS

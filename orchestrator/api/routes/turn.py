@@ -47,7 +47,7 @@ class Turn(Chat):
         body = for_policy(services.client, settings, places.with_metadata(body))
         super().__init__(services, turn_sampling.overridden(body, settings.sampling))
         self._shows_masks = self.rollouts[0].return_sampling_mask and bool(body.get("return_sampling_mask"))
-        self.rollouts = [turn_sampling.for_episode(services.client, self.rollouts[0], settings)]
+        self.rollouts = [turn_sampling.for_episode(services.client, self.rollouts[0], episode)]
         if self._options.request_id and not is_trainer:
             # The agent's choice may be the name by which another rollout is aborted and scored.
             self.aliases = [uuid.uuid4().hex]

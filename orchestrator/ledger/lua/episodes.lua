@@ -82,13 +82,27 @@ function commands.open_turn(request, entry)
   return 'done'
 end
 
--- Stores a turn's tokens, unless another process has. Only the process that serves the agent has an `answer`.
+local function pieces_stored(request)
+  return tonumber(call('HGET', episode_key(request.id), 'pieces:' .. request.turn)) or 0
+end
+
+-- Stores the next piece of a turn's tokens. Every process cuts the same pieces, so one may go on where another died.
+function commands.add_piece(request, piece)
+  local stage = tonumber(call('ZSCORE', turns_key(request.id), request.turn))
+  if stage ~= UNCOPIED or request.index ~= pieces_stored(request) then return end
+  call('HINCRBY', episode_key(request.id), 'pieces:' .. request.turn, 1)
+  add_entry(request.id, piece)
+end
+
+-- Stores the rest of a turn's tokens, unless another process has. Only the process that serves the agent has an `answer`.
 function commands.close_turn(request, drawn, answer)
   local id, turn = request.id, request.turn
   if call('EXISTS', episode_key(id)) == 0 then return 'unknown' end
   local stage = tonumber(call('ZSCORE', turns_key(id), turn))
   if not stage then return 'lost' end
   if stage == UNCOPIED then
+    if pieces_stored(request) < request.pieces then return 'lost' end
+    call('HDEL', episode_key(id), 'pieces:' .. turn)
     call('ZADD', turns_key(id), COPIED, turn)
     add_entry(id, drawn)
     call('DEL', kept_key(turn))
