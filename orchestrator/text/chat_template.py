@@ -11,7 +11,7 @@ from functools import cache, cached_property
 from itertools import takewhile
 from pathlib import Path
 from types import BuiltinMethodType
-from typing import Any, NoReturn, Self
+from typing import Any, Literal, NoReturn, Self, get_args
 
 from jinja2 import Template, TemplateError, TemplateSyntaxError, meta, nodes
 from jinja2.ext import Extension, loopcontrols
@@ -39,6 +39,11 @@ from orchestrator.text.messages import (
     with_reasoning_in_content,
     without_developer,
 )
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_EFFORTS: tuple[Effort, ...] = get_args(Effort)
+MAX_TOOLS = 2048
+"""Some templates take time in proportion to the square of the number of tools."""
 
 _TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 _NAMES_DEVELOPER = re.compile(r"""["']developer["']""")
@@ -108,12 +113,23 @@ class ChatTemplate:
         """Whether the template takes reasoning from a field. SmolLM3's expects it in the content."""
         return "probed_thought" in self._probe(_ASK, _CALLING | dict.fromkeys(REASONING_NAMES, "probed_thought"))
 
-    def _probe(self, *messages: Message, add_generation_prompt: bool = False) -> str:
-        context = {"documents": None, **self.special_tokens, "tools": _TOOLS}
+    @cached_property
+    def _efforts(self) -> list[Effort]:
+        return [
+            one
+            for one in _EFFORTS
+            if self._probe(_ASK, add_generation_prompt=True, reasoning_effort=one, enable_thinking=one != "none")
+        ]
+
+    def nearest_effort(self, asked: Effort) -> Effort:
+        """Harnesses send an effort by default, and some templates fail at any but their own few. A tie goes up."""
+        place = _EFFORTS.index(asked)
+        return min(reversed(self._efforts), key=lambda one: abs(_EFFORTS.index(one) - place), default=asked)
+
+    def _probe(self, *messages: Message, **variables: Any) -> str:
+        context = {"documents": None, **self.special_tokens, "tools": _TOOLS, "add_generation_prompt": False}
         try:
-            return _render(
-                self._source(context), list(messages), context | {"add_generation_prompt": add_generation_prompt}
-            )
+            return _render(self._source(context), list(messages), context | variables)
         except InvalidRequest:
             return ""
 
@@ -143,6 +159,8 @@ class ChatTemplate:
         source = self._source(context)
         if not all(isinstance(context[name], list | tuple | None) for name in ("tools", "documents")):
             raise InvalidRequest("chat_template_kwargs: tools and documents must be lists", "chat_template_kwargs")
+        if len(context["tools"] or ()) > MAX_TOOLS:
+            raise InvalidRequest(f"tools: a prompt may list at most {MAX_TOOLS}", "tools")
         read = read_messages(messages)
         if not _NAMES_DEVELOPER.search(source):
             read = without_developer(read)

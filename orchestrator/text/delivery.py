@@ -72,7 +72,7 @@ def _accepted(chat: Chat, render: _Render) -> tuple[Chat, list[_Part]]:
     """
     try:
         return chat, _lost(chat, render)
-    except InvalidRequest:
+    except InvalidRequest as error:
         choices = product(
             (_later_system_as_user, _system_as_user, None),
             (_arguments_as_text, _calls_in_content, None),
@@ -82,7 +82,8 @@ def _accepted(chat: Chat, render: _Render) -> tuple[Chat, list[_Part]]:
             if repaired := _after_all(chat, repairs):
                 with suppress(InvalidRequest):
                     return repaired, _lost(repaired, render)
-        raise
+        # A template's error may quote the chat. Whoever learnt a mark from it could send a text that has one.
+        raise InvalidRequest(_MARKS.sub("", error.message), error.field) from None
 
 
 def _after_all(chat: Chat, repairs: list[_Repair]) -> Chat | None:

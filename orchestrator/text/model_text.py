@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from pydantic import ConfigDict, Field
 
@@ -12,13 +12,11 @@ from orchestrator.checkpoints.hub import read_base
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol.spelling import Place
 from orchestrator.protocol.validation import Checked
-from orchestrator.text.chat_template import ChatTemplate
+from orchestrator.text.chat_template import ChatTemplate, Effort
 from orchestrator.text.formats import MARKERS, THINK_END, THINK_START, CallFormat
 from orchestrator.text.messages import read_tool
 from orchestrator.text.replies import Reasoning
 from orchestrator.text.tokenizer import MAX_COUNTED, Tokenizer
-
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _PROMPT_END = 64
 """This many tokens at the end of a prompt usually hold all that it has of the assistant's turn."""
@@ -44,7 +42,7 @@ class ChatOptions(Checked):
     enable_thinking: bool | None = Field(default=None, exclude=True)
     """Switches reasoning on or off, in a template that has this variable."""
     reasoning_effort: Effort | None = Field(default=None, exclude=True)
-    """A variable for the chat template. `none` also switches `enable_thinking` off, and any other value on."""
+    """The template gets the nearest effort that it knows. `none` switches `enable_thinking` off, and any other on."""
     chat_template_kwargs: dict[str, Any] = Field(default={})
     """Further variables for the chat template."""
 
@@ -57,16 +55,23 @@ class ModelText:
         self.tokenizer = Tokenizer.from_files(files)
         self.template = ChatTemplate.from_files(files, self.tokenizer.named_tokens if self.tokenizer else {})
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool = True, field: str = "prompt") -> list[int]:
+        """An error names the request's `field` that the text came from."""
         if self.tokenizer is None:
             raise InvalidRequest("prompt: the model has no tokenizer.json; send token ids", "prompt")
-        return self.tokenizer.encode(text, add_special_tokens, self._limit())
+        try:
+            return self.tokenizer.encode(text, add_special_tokens, self._limit())
+        except InvalidRequest as error:
+            if error.field is None:
+                raise
+            raise type(error)(field + error.message.removeprefix(error.field), field) from None
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **keywords: Any) -> list[int]:
         """A keyword is one of `ChatOptions`, or else a variable for the template."""
         variables = {name: value for name, value in keywords.items() if name not in ChatOptions.model_fields}
         options = read_options(keywords)
-        return self.encode(self._render(messages, options, variables), add_special_tokens=options.add_special_tokens)
+        text = self._render(messages, options, variables)
+        return self.encode(text, add_special_tokens=options.add_special_tokens, field="messages")
 
     def read_chat(self, fields: Mapping[str, Any]) -> list[int]:
         """Encode the chat in a request's body or a file's row. Only `messages` and `ChatOptions` are looked at."""
@@ -125,6 +130,8 @@ class ModelText:
         if self.template is None:
             raise InvalidRequest("messages: the model has no chat template; send a prompt", "messages")
         variables = variables | options.chat_template_kwargs
+        if options.reasoning_effort is not None:
+            variables["reasoning_effort"] = self.template.nearest_effort(options.reasoning_effort)
         _VARIABLES.check(variables)
         if reserved := variables.keys() & {"messages", "self", "chat_template"}:
             raise InvalidRequest(f"chat_template_kwargs: {min(reserved)} cannot be set here", "chat_template_kwargs")

@@ -9,7 +9,7 @@ import json
 import re
 import uuid
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -68,7 +68,7 @@ class Transcript:
                 parent, parent_place = turn, place
                 break
         if new_ids is None:
-            new_ids = model.encode(text, add_special_tokens=asked.add_special_tokens)
+            new_ids = model.encode(text, add_special_tokens=asked.add_special_tokens, field="messages")
         reason: Branched = "branch" if parent and parent_place == replies[-1] else "history"
         if known and known[-1][0] > parent_place:
             reason = "template" if known[-1][1].opening.options_digest == options else "tools"
@@ -203,10 +203,11 @@ def _plain(value: Any, depth: int = 0) -> Any:
 
 
 def _encode_part(model: ModelText, text: str) -> list[int]:
-    anchor, token_ids = (model.encode(one, add_special_tokens=False) for one in (_ANCHOR, _ANCHOR + text))
+    encode = partial(model.encode, add_special_tokens=False, field="messages")
+    anchor, token_ids = encode(_ANCHOR), encode(_ANCHOR + text)
     if token_ids[: len(anchor)] == anchor:
         return token_ids[len(anchor) :]
-    return model.encode(text, add_special_tokens=False)
+    return encode(text)
 
 
 def _text_after_reply(model: ModelText, fields: Mapping[str, Any]) -> str | None:

@@ -8,11 +8,11 @@ from itertools import count
 import pytest
 
 from orchestrator.errors import InvalidRequest
-from orchestrator.text.chat_template import ChatTemplate
-from orchestrator.text.model_text import read_options
+from orchestrator.text.chat_template import MAX_TOOLS, ChatTemplate
+from orchestrator.text.model_text import ModelText, read_options
 from tests.text.reference.cases import ASK, HERE, TEMPLATES, TOOL
 from tests.text.templates import ALTERNATES, DESCRIBES, FIRST_CALL, THREE_ROLES, XML
-from tests.tiny import CHAT_TEMPLATE
+from tests.tiny import CHAT_TEMPLATE, write_tiny_model
 
 SOURCES = {name: (HERE / f"templates/{name}.jinja").read_text() for name in TEMPLATES}
 SOURCES |= {"describes": DESCRIBES, "xml": XML, "three roles": THREE_ROLES, "first call": FIRST_CALL}
@@ -102,6 +102,30 @@ def test_a_continued_message_keeps_its_reasoning_and_calls(name):
 def test_what_cannot_be_delivered_is_refused_by_name(source, messages, fields, reason):
     with pytest.raises(InvalidRequest, match=reason):
         render(source, messages, **fields)
+
+
+def test_a_templates_error_quotes_the_chat_as_it_was_sent():
+    with pytest.raises(InvalidRequest, match=r"failed: not a$"):
+        render("{{ raise_exception('not ' + messages[0].content) }}", [says("user", "a")])
+
+
+def test_a_prompt_lists_a_limited_number_of_tools():
+    tools = [{"function": {"name": f"t{number}"}} for number in range(MAX_TOOLS + 1)]
+    assert f"'t{MAX_TOOLS}'" in render(DESCRIBES, [ASK], tools=tools[1:])
+    with pytest.raises(InvalidRequest, match=r"^tools: a prompt may list at most 2048"):
+        render(DESCRIBES, [ASK], tools=tools)
+
+
+def test_a_template_gets_the_nearest_effort_that_it_knows(tmp_path):
+    source = (
+        "{{ raise_exception('?') if reasoning_effort not in ['low', 'medium', 'xhigh'] }}"
+        "{{ messages[0].content }} {{ reasoning_effort }} {{ enable_thinking }}"
+    )
+    model = ModelText(write_tiny_model(tmp_path))
+    model.template = ChatTemplate({"default": source}, {})
+    shown = {"none": "low False", "minimal": "low True", "medium": "medium True", "high": "xhigh True"}
+    for effort, end in shown.items():
+        assert model.render_chat({"messages": [ASK], "reasoning_effort": effort}).endswith(end)
 
 
 def test_a_tools_objects_may_be_json_text():

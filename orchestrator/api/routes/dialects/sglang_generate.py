@@ -76,7 +76,8 @@ class Generate(Generation):
         self._flat_masks = sampling.custom_params.return_top_p_token_ids
 
         def rollout(prompt: Any, served: ServedModel) -> Rollout:
-            fields = own | {"prompt_token_ids": served.text.encode(prompt) if isinstance(prompt, str) else prompt}
+            token_ids = served.text.encode(prompt, field=field) if isinstance(prompt, str) else prompt
+            fields = own | {"prompt_token_ids": token_ids}
             return parse_rollout(
                 services.client, served, sampling, fields, request_names, usual_tokens=usual, shorten=False
             )
