@@ -50,9 +50,16 @@ _FORMAT_2 = (
     "ALTER TABLE scores ADD COLUMN counts INTEGER NOT NULL DEFAULT 1",
 )
 _FORMAT_3 = (
-    # prefixes.py describes the blocks of prompts.
+    # prefixes.py describes the blocks of prompts and of turns' samples.
     "CREATE TABLE blocks (id INTEGER PRIMARY KEY, parent INTEGER NOT NULL, digest INTEGER NOT NULL, ids BLOB NOT NULL)",
     "CREATE INDEX blocks_by_parent ON blocks (parent, digest)",
+    """CREATE TABLE shared_samples (
+        number INTEGER NOT NULL,
+        place INTEGER NOT NULL,
+        block INTEGER NOT NULL,
+        PRIMARY KEY (number, place)
+    ) WITHOUT ROWID""",
+    "CREATE INDEX shared_samples_by_block ON shared_samples (block)",
     "CREATE TABLE released (block INTEGER PRIMARY KEY)",
     "ALTER TABLE tokens ADD COLUMN block INTEGER",
     "CREATE INDEX tokens_by_block ON tokens (block) WHERE block IS NOT NULL",

@@ -11,9 +11,12 @@ from typing import Self
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from orchestrator.archive.prefixes import LEAST_SAMPLE_BYTES
 from orchestrator.archive.records import PREVIEW_TOKENS, Heading, Outline
-from orchestrator.protocol.episodes import Drawn, Episode, Turn
+from orchestrator.protocol.columns import BASIC
+from orchestrator.protocol.episodes import Drawn, Episode, Turn, pack
 from orchestrator.protocol.samples import Span
+from orchestrator.protocol.tokens import NO_TOKENS, Tokens
 
 _SIZE = np.dtype("<u4")
 
@@ -39,21 +42,41 @@ class EpisodeLog:
 
     def pack(self) -> tuple[str, bytes]:
         """Return JSON with its settings and previews, and its entries behind their sizes."""
+        return self._pack(self.entries, [])
+
+    def pack_apart(self) -> tuple[tuple[str, bytes], list[bytes]]:
+        """Pack it without its long samples, and return those beside it, in the bytes that their rollouts have."""
+        drawn = {pack(turn.id, turn.drawn): turn.drawn.tokens for turn in self.episode.turns.values() if turn.drawn}
+        entries, cuts, samples = list(self.entries), [], []
+        for place, entry in enumerate(self.entries):
+            tokens = drawn.get(entry, NO_TOKENS)
+            sample = Tokens({name: tokens.columns[name] for name in BASIC}).pack()
+            if len(sample) >= LEAST_SAMPLE_BYTES:
+                before, _, after = entry.partition(sample)
+                entries[place] = before + after
+                cuts.append((place, len(before)))
+                samples.append(sample)
+        return self._pack(entries, cuts), samples
+
+    def _pack(self, entries: Sequence[bytes], cuts: list[tuple[int, int]]) -> tuple[str, bytes]:
         previews: list[list[int]] = [[], []]
         if self.turns:
             (first, _), (_, last) = self.turns[0], self.turns[-1]
             prompt = first.token_ids()[: first.prompt_size]
             previews = [prompt[-PREVIEW_TOKENS:].tolist(), last.tokens.token_ids[:PREVIEW_TOKENS].tolist()]
-        sizes = np.array([len(entry) for entry in self.entries], _SIZE)
-        header = {"settings": self.settings, "entries": len(sizes), "previews": previews}
-        return json.dumps(header), zlib.compress(b"".join([sizes.tobytes(), *self.entries]), 1)
+        sizes = np.array([len(entry) for entry in entries], _SIZE)
+        header = {"settings": self.settings, "entries": len(sizes), "previews": previews, "cuts": cuts}
+        return json.dumps(header), zlib.compress(b"".join([sizes.tobytes(), *entries]), 1)
 
     @classmethod
-    def unpack(cls, episode_id: str, header: str, packed: bytes) -> Self:
+    def unpack(cls, episode_id: str, header: str, packed: bytes, samples: Sequence[bytes] = ()) -> Self:
         fields, data = json.loads(header), zlib.decompress(packed)
         sizes = np.frombuffer(data, _SIZE, fields["entries"])
         starts = np.cumsum([sizes.nbytes, *sizes.tolist()]).tolist()
-        return cls(episode_id, fields["settings"], [data[start:end] for start, end in pairwise(starts)])
+        entries = [data[start:end] for start, end in pairwise(starts)]
+        for (place, at), sample in zip(fields["cuts"], samples, strict=True):
+            entries[place] = b"".join([entries[place][:at], sample, entries[place][at:]])
+        return cls(episode_id, fields["settings"], entries)
 
 
 def previews_in(header: str) -> tuple[list[int], list[int]]:
@@ -94,9 +117,6 @@ class EndedEpisode:
             prompt_length=0,
             samples=[Outline(sum(len(one.tokens) for one in drawn), _joined_spans(drawn), *ending)],
         )
-
-    def pack(self) -> tuple[str, bytes]:
-        return self.log.pack()
 
 
 def _joined_spans(turns: list[Drawn]) -> list[Span]:

@@ -2,17 +2,21 @@
 
 Episodes end and are scored one by one, in any order. A *tally* therefore holds one number for each episode so far, and
 counts in the health of the version that drew the latest of their turns. A group also has a row, by which it is listed.
+That row has the archived episodes in the order of their indexes, and NaN for one that lacks a score.
 """
 
 import json
+import math
 import sqlite3
+from bisect import insort
+from collections.abc import Container
 from dataclasses import replace
 from typing import NamedTuple
 
 from orchestrator.archive import eviction, health, index
 from orchestrator.archive.index import Place
 from orchestrator.archive.reader import Found, find, heading_of
-from orchestrator.archive.records import EVICTED, Heading, Scores, key_of
+from orchestrator.archive.records import EVICTED, Heading, key_of
 from orchestrator.archive.scores import put_scores
 
 _DRAWN = ""
@@ -57,11 +61,17 @@ def enter(db: sqlite3.Connection, tally: Tally, episode_id: str, number: float) 
     tally.add_to_health(db, 1)
 
 
-def rank(db: sqlite3.Connection, group: str, scores: Scores) -> int:
+def rank(db: sqlite3.Connection, group: str, names: Container[str]) -> int:
     """Give a group's row its episodes' numbers for these names. Returns about how many pages that changed."""
-    found = find(db, key_of("groups", group))
-    tallies = {name: list(numbers.values()) for name, numbers in _tallies(db, group).items() if name in scores}
-    return put_scores(db, *found, tallies, counts=False) if found else 0
+    if not (found := find(db, key_of("groups", group))):
+        return 0
+    members = found.heading.episodes or ()
+    scores = {
+        name: [numbers.get(one, math.nan) for one in members]
+        for name, numbers in _tallies(db, group).items()
+        if name in names and not numbers.keys().isdisjoint(members)
+    }
+    return put_scores(db, *found, scores, counts=False)
 
 
 def join(db: sqlite3.Connection, number: int, episode: Heading) -> int:
@@ -78,13 +88,20 @@ def join(db: sqlite3.Connection, number: int, episode: Heading) -> int:
     heading = replace(episode, kind="groups", id=group, episodes=[episode.id], unanswered=None)
     if found := find(db, heading.key):
         pages += eviction.remove(db, found.number)
-        members, samples = [*(found.heading.episodes or ()), episode.id], [*found.heading.samples, *episode.samples]
-        heading = replace(heading, episodes=members, samples=samples)
+        # An episode comes again if Redis has lost its ending.
+        samples = dict(zip(found.heading.episodes or (), found.heading.samples, strict=True))
+        members, samples[episode.id] = [one for one in samples if one != episode.id], episode.samples[0]
+        insort(members, episode.id, key=lambda one: _index_of(db, one))
+        heading = replace(heading, episodes=members, samples=[samples[one] for one in members])
     row = found and found.number, heading.key, heading.pack(), *EVICTED
     place = Place(0, db.execute("INSERT INTO rollouts VALUES (?, ?, ?, ?, ?)", row).lastrowid or 0)
     index.post(db, terms := index.terms_of(heading), None, place)
-    scores = {name: list(numbers.values()) for name, numbers in tallies.items()}
-    return pages + len(terms) + put_scores(db, place.number, heading, scores, counts=False)
+    return pages + len(terms) + rank(db, group, tallies)
+
+
+def _index_of(db: sqlite3.Connection, episode_id: str) -> int:
+    found = find(db, key_of("episodes", episode_id))
+    return (found and found.heading.index) or 0
 
 
 def _tallies(db: sqlite3.Connection, group: str) -> dict[str, dict[str, float]]:

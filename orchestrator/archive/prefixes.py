@@ -2,9 +2,12 @@
 
 Prompts are cut into blocks of equal size, which form a tree: a block's parent is the block before it. A rollout names
 its prompt's last whole block, and keeps only the rest in its own row. A block stays while any rollout needs it.
+
+A long turn's sample is a block too, without a parent. The turn and its episode both name it, so either may go first.
 """
 
 import sqlite3
+from collections.abc import Sequence
 from itertools import pairwise
 
 from xxhash import xxh3_64_intdigest
@@ -17,16 +20,30 @@ BLOCK_IDS = 240
 BLOCK_BYTES = BLOCK_IDS * ID.itemsize
 BLOCK_OVERHEAD = 96
 """The most bytes that a block takes besides its ids."""
+LEAST_SAMPLE_BYTES = 1024
+"""A shorter sample is not worth a block."""
 ROOT = 0
 
 _FIRST_FORMAT = 3
 _TRIM_BLOCKS = 8
-_IS_NEEDED = "EXISTS (SELECT 1 FROM blocks WHERE parent = :id) OR EXISTS (SELECT 1 FROM tokens WHERE block = :id)"
+_IS_NEEDED = """EXISTS (SELECT 1 FROM blocks WHERE parent = :id) OR EXISTS (SELECT 1 FROM tokens WHERE block = :id)
+    OR EXISTS (SELECT 1 FROM shared_samples WHERE block = :id)"""
 
 
 def store(db: sqlite3.Connection, prefix: bytes) -> tuple[int | None, int]:
     """Return the last block of a prefix of whole blocks, and about how many bytes were new."""
-    pieces = [prefix[start : start + BLOCK_BYTES] for start in range(0, len(prefix), BLOCK_BYTES)]
+    return _store_chain(db, [prefix[start : start + BLOCK_BYTES] for start in range(0, len(prefix), BLOCK_BYTES)])
+
+
+def store_samples(db: sqlite3.Connection, number: int, samples: Sequence[bytes]) -> int:
+    """Give a row its shared samples, and return about how many bytes were new."""
+    stored = [_store_chain(db, [sample]) for sample in samples]
+    rows = [(number, place, block) for place, (block, _) in enumerate(stored)]
+    db.executemany("INSERT INTO shared_samples VALUES (?, ?, ?)", rows)
+    return sum(size for _, size in stored)
+
+
+def _store_chain(db: sqlite3.Connection, pieces: list[bytes]) -> tuple[int | None, int]:
     last, known = ROOT, 0
     # The ids themselves are compared, because a caller can choose two blocks with one digest.
     child = "SELECT id FROM blocks WHERE parent = ? AND digest = ? AND ids = ?"
@@ -41,7 +58,7 @@ def store(db: sqlite3.Connection, prefix: bytes) -> tuple[int | None, int]:
         rows = [(own, parent, _digest(ids), ids) for (parent, own), ids in links]
         db.executemany("INSERT INTO blocks VALUES (?, ?, ?, ?)", rows)
         last = chain[-1]
-    return last or None, (len(pieces) - known) * (BLOCK_BYTES + BLOCK_OVERHEAD)
+    return last or None, sum(len(piece) + BLOCK_OVERHEAD for piece in pieces[known:])
 
 
 def read(db: sqlite3.Connection, number: int, blocks: int) -> bytes:
@@ -58,9 +75,18 @@ def read(db: sqlite3.Connection, number: int, blocks: int) -> bytes:
     return b"".join(ids for (ids,) in reversed(rows))
 
 
+def read_samples(db: sqlite3.Connection, number: int) -> list[bytes]:
+    if pragma(db, "user_version") < _FIRST_FORMAT:
+        return []
+    query = "SELECT ids FROM shared_samples JOIN blocks ON id = block WHERE number = ? ORDER BY place"
+    return [sample for (sample,) in db.execute(query, (number,))]
+
+
 def release(db: sqlite3.Connection, number: int) -> None:
     """Note that a rollout's tokens are about to go. `trim` frees its blocks, in steps that keep the WAL short."""
     db.execute("INSERT OR IGNORE INTO released SELECT block FROM tokens WHERE number = ? AND block", (number,))
+    db.execute("INSERT OR IGNORE INTO released SELECT block FROM shared_samples WHERE number = ?", (number,))
+    db.execute("DELETE FROM shared_samples WHERE number = ?", (number,))
 
 
 def trim(db: sqlite3.Connection) -> bool:

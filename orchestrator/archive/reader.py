@@ -147,16 +147,18 @@ def scores_of(db: sqlite3.Connection, number: int) -> dict[str, list[float]]:
 def _whole(db: sqlite3.Connection, number: int) -> tuple[Archived, int]:
     text, settings, columns = db.execute(_WHOLE, (number,)).fetchone()
     heading, scores = Heading.unpack(text), scores_of(db, number)
-    columns = prefixes.read(db, number, heading.prompt_length // prefixes.BLOCK_IDS) + columns
+    prefix = prefixes.read(db, number, heading.prompt_length // prefixes.BLOCK_IDS)
+    columns = b"".join([prefix, columns, *(prefixes.read_samples(db, number) if heading.episode else ())])
     rollout = EndedRollout.unpack(heading, settings, columns)
     return Archived(rollout, scores), len(text) + len(settings) + len(columns) + _bytes_of(scores)
 
 
 @unpacking()
 def _episode(db: sqlite3.Connection, number: int) -> tuple[ArchivedEpisode, int]:
-    text, *tokens = db.execute(_WHOLE, (number,)).fetchone()
+    text, header, packed = db.execute(_WHOLE, (number,)).fetchone()
     heading, scores = Heading.unpack(text), scores_of(db, number)
-    episode = None if tuple(tokens) == EVICTED else EpisodeLog.unpack(heading.id, *tokens).episode
+    samples = prefixes.read_samples(db, number)
+    episode = None if (header, packed) == EVICTED else EpisodeLog.unpack(heading.id, header, packed, samples).episode
     return ArchivedEpisode(heading, scores, episode), len(text) + (episode.size if episode else 0) + _bytes_of(scores)
 
 
@@ -179,6 +181,8 @@ def _summary(db: sqlite3.Connection, number: int) -> tuple[Summary, int]:
     with db.blobopen("rollouts", "columns", number, readonly=True) as columns:
         columns.seek(max(own - before, 0) * ID.itemsize)
         data = last_block + columns.read((min(own, before) + after) * ID.itemsize)
+    for sample in prefixes.read_samples(db, number) if heading.episode else ():
+        data += sample[: after * ID.itemsize]
     ids = np.frombuffer(data, ID)[len(data) // ID.itemsize - before - after :].tolist()
     return Summary(heading, scores, ids[:before], ids[before:], False), size
 

@@ -1,6 +1,7 @@
 """Puts one rollout or episode into the tables. The writer calls this inside its transactions."""
 
 import sqlite3
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
@@ -11,6 +12,7 @@ from orchestrator.archive.reader import find, scores_of
 from orchestrator.archive.records import EVICTED, EndedRollout, Heading, key_of
 from orchestrator.archive.scores import counted_names, put_scores
 from orchestrator.archive.space import Space
+from orchestrator.protocol.columns import ID
 from orchestrator.protocol.samples import can_go_on
 
 
@@ -21,13 +23,15 @@ class Row(NamedTuple):
     text: str
     tokens: tuple[str, bytes]
     """Its settings and its columns."""
+    samples: Sequence[bytes] = ()
+    """The samples that a turn and its episode share, which its columns leave out."""
 
     @classmethod
     def of(cls, rollout: EndedRollout | EndedEpisode, largest: int) -> Self:
         """A rollout that is larger than `largest` is kept without its tokens."""
         text = rollout.heading().pack()
-        row = cls(Heading.unpack(text), text, rollout.pack())  # Eviction will find the terms of the stored text.
-        return row if row.size <= largest else row._replace(tokens=EVICTED)
+        row = cls(Heading.unpack(text), text, *_packed(rollout))  # Eviction will find the terms of the stored text.
+        return row if row.size <= largest else row._replace(tokens=EVICTED, samples=())
 
     @property
     def blocks(self) -> int:
@@ -37,7 +41,8 @@ class Row(NamedTuple):
     @property
     def size(self) -> int:
         """The bytes that it takes if it shares nothing."""
-        return len((self.text + self.tokens[0]).encode()) + len(self.tokens[1]) + self.blocks * prefixes.BLOCK_OVERHEAD
+        own = len((self.text + self.tokens[0]).encode()) + len(self.tokens[1])
+        return own + sum(map(len, self.samples)) + (self.blocks + len(self.samples)) * prefixes.BLOCK_OVERHEAD
 
     @property
     def digest(self) -> int:
@@ -47,6 +52,15 @@ class Row(NamedTuple):
     def changed(self, **facts: Any) -> Self:
         heading = replace(self.heading, **facts)
         return self._replace(heading=heading, text=heading.pack())
+
+
+def _packed(rollout: EndedRollout | EndedEpisode) -> tuple[tuple[str, bytes], Sequence[bytes]]:
+    if isinstance(rollout, EndedEpisode):
+        return rollout.log.pack_apart()
+    (settings, columns), start = rollout.pack(), len(rollout.prompt_token_ids) * ID.itemsize
+    if rollout.episode and len(columns) - start >= prefixes.LEAST_SAMPLE_BYTES:
+        return (settings, columns[:start]), [columns[start:]]
+    return (settings, columns), ()
 
 
 def verdict(db: sqlite3.Connection, row: Row) -> bool | None:
@@ -99,7 +113,7 @@ def _insert(db: sqlite3.Connection, space: Space, row: Row) -> tuple[bool, int]:
     block, size = prefixes.store(db, columns[:shared])
     values = number, heading.key, row.text, settings, memoryview(columns)[shared:]
     number = db.execute("INSERT INTO rollouts VALUES (?, ?, ?, ?, ?)", values).lastrowid or 0
-    size += len(settings) + len(columns) - shared
+    size += len(settings) + len(columns) - shared + prefixes.store_samples(db, number, row.samples)
     index.post(db, terms, None, Place(0, number))
     if row.tokens != EVICTED:
         eviction.queue_tokens(db, number, size, block)

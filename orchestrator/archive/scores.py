@@ -25,7 +25,7 @@ def put_scores(db: sqlite3.Connection, number: int, heading: Heading, scores: Sc
     for name, numbers in scores.items():
         for (rank,) in db.execute("SELECT mean FROM scores WHERE number = ? AND name = ?", (number, name)).fetchall():
             index.withdraw(db, terms, name, Place(rank, number))
-        rank, packed = mean(numbers), np.array(numbers, LOGPROB).tobytes()
+        rank, packed = mean([one for one in numbers if not math.isnan(one)]), np.array(numbers, LOGPROB).tobytes()
         db.execute("REPLACE INTO scores VALUES (?, ?, ?, ?, ?)", (number, name, rank, packed, counts))
         index.post(db, terms, name, Place(rank, number))
         if counts or name in counted:

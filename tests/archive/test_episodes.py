@@ -15,7 +15,7 @@ from orchestrator.archive.reader import Reader
 from orchestrator.archive.writer import Writer
 from orchestrator.cli.commands import cli
 from orchestrator.errors import InvalidRequest, NotFound
-from tests.archive.making import ended, listed
+from tests.archive.making import ended, listed, score
 from tests.stack import until
 
 
@@ -85,6 +85,9 @@ def test_a_group_counts_and_sorts_as_a_rollouts_samples_do(fleet, http, models):
     assert health() == (None, {"mean": 0.5, "samples": 2, "tied_share": 1})
     for episode in tied["episodes"] + mixed["episodes"][:0:-1]:
         client.end_episode(episode)
+    client.record_scores(mixed["episodes"][2], {"style": 7})
+    (row,) = archived(http, group=mixed["group"], view="groups")
+    assert (row["episodes"], row["scores"]) == ([one["id"] for one in mixed["episodes"][1:]], {"style": [None, 7]})
     with pytest.raises(InvalidRequest, match="2 of this group's 3"):
         client.record_scores(mixed["group"], {"reward": [0, 0, 0]})
     client.end_episode(mixed["episodes"][0])
@@ -93,6 +96,9 @@ def test_a_group_counts_and_sorts_as_a_rollouts_samples_do(fleet, http, models):
             client.record_scores(group, {"reward": [0, 0]})
     assert client.record_scores(mixed["group"], {"reward": [0, 1, 2]})["recorded"]
     assert health() == (0.5, {"mean": 0.8, "samples": 5, "tied_share": 0.5})
+    (row,) = archived(http, group=mixed["group"], view="groups")
+    assert row["episodes"] == [one["id"] for one in mixed["episodes"]]
+    assert row["scores"] == {"reward": [0, 1, 2], "style": [None, None, 7]}
     assert [one["id"] for one in archived(http, version=version, view="groups", sort="reward")] == [
         tied["group"],
         mixed["group"],
@@ -120,6 +126,17 @@ def test_an_episode_that_nobody_ends_is_kept(fleet, http):
     )
 
 
+def test_an_agent_reads_nothing_of_the_archive(fleet, http):
+    other, own = begin(http), begin(http)
+    talk(http, other, "secret")
+    http.delete(f"/v1/episodes/{other['id']}")
+    assert archived(http, episode=other["id"])
+    base = own["base_url"]
+    paths = ["episodes", "rollouts", f"episodes/{other['id']}", f"episodes/{other['id']}/log", "%2E%2E/log", "log", ""]
+    for url in (*(f"{base}/{path}" for path in paths), base.removesuffix("/v1"), f"{base.removesuffix('v1')}log"):
+        assert http.get(url).status_code in (403, 404), url
+
+
 def test_the_turns_of_a_session_are_listed_together(http):
     session, body = f"{uuid.uuid4()} &a=#", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
     replies = [
@@ -142,6 +159,8 @@ def test_an_episode_is_stored_once_and_evicted_as_a_rollout_is(fleet, http, path
         for batch in ([], [ended(kept.id)]):
             writer.add([EndedEpisode(task="t", log=log, ended_at=1.0, expired=False, default_policy="tiny")])
             writer.add(batch)
+        writer.add([EndedEpisode(task="t", log=log, ended_at=2.0, expired=True, default_policy="tiny")])
+        score(writer, kept.settings.group, {"reward": [1]})  # An episode that ends again is still one of its group.
         assert reader.episode(kept.id).entries == kept.entries
         assert listed(reader) == [kept.id] and writer.usage().rollouts == 1
         writer.add([ended(number, length=1000) for number in range(10)])

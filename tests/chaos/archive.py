@@ -1,11 +1,15 @@
-"""Checks that each rollout of a chaos run is in the archive as it ended."""
+"""Checks that each rollout and episode of a chaos run is in the archive as it ended."""
 
+import json
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 
+from orchestrator.archive import documents
 from orchestrator.archive.database import archive_path
+from orchestrator.archive.query import EpisodeQuery, Page
 from orchestrator.archive.reader import Reader
+from orchestrator.protocol import json_pieces
 from tests.archive.making import scan
 from tests.stack import until
 
@@ -19,6 +23,8 @@ class Kept:
     accepted: set
     """The ids of the rollouts that belong in the archive, from Redis's append-only file."""
     missed: dict
+    episodes: list
+    """As `GET /v1/episodes` lists them."""
 
 
 def read_archive(stack):
@@ -31,8 +37,11 @@ def read_archive(stack):
                 accepted.add(task_id.decode())
             case [b"HSET", ticket, b"unarchived", _]:
                 accepted.remove(ticket.decode().removeprefix("regatta:ticket:"))
-    rollouts = [_as_result(*found) for found in scan(Reader(archive_path(stack.data_dir)))]
-    return Kept(rollouts, accepted, stack.client.status()["archive"]["missed"])
+    reader = Reader(archive_path(stack.data_dir))
+    rollouts = [_as_result(*found) for found in scan(reader)]
+    page = documents.episodes(Page(list(EpisodeQuery(limit=2**31).follow(reader.episodes)), None))
+    episodes = json.loads(b"".join(json_pieces.encode(page)))["episodes"]
+    return Kept(rollouts, accepted, stack.client.status()["archive"]["missed"], episodes)
 
 
 def _as_result(rollout, scores):
@@ -67,3 +76,14 @@ def archive_problems(kept, results, scores):
     for task_id, given in scores.items():
         if archived_scores.get(task_id) != given:
             yield f"the archive has lost the scores of task {task_id}"
+
+
+def archived_episode_problems(kept, episodes):
+    """Each episode that its agent ended must be there once, as that ending gave it."""
+    for episode_id, played in episodes.items():
+        found = [episode for episode in kept.episodes if episode["id"] == episode_id]
+        if len(found) != 1:
+            yield f"episode {episode_id} is archived {len(found)} times"
+        # The archive names the default policy as the served model.
+        elif any(found[0][name] != value for name, value in played.readings[-1].items() if name != "policy"):
+            yield f"episode {episode_id} is archived otherwise than it ended"

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 
-from tests.chaos.archive import archive_problems
+from tests.chaos.archive import archive_problems, archived_episode_problems
 from tests.chaos.audit import audit_problems
 from tests.chaos.diverging import FIRST_ID_OF_A_DIVERGING_PROMPT, is_overflow
 from tests.chaos.orders import named
@@ -50,6 +50,7 @@ def check(history):
     stored = results_by_task(history)
     results = list(stored.values())
     violations += archive_problems(history.archive, stored, history.notes.scores)
+    violations += archived_episode_problems(history.archive, history.notes.episodes)
     violations += audit_problems(history.audits)
     # Turns and continuations may rightly repeat a prompt. They are checked as episodes and as joined results.
     # The diverging policy's trainer checks its own.
@@ -105,6 +106,7 @@ def check(history):
         "rollouts given up": errors["RolloutFailed"],
         "updates and rollouts that overflowed": errors[OVERFLOW],
         "rollouts archived": len(history.archive.rollouts),
+        "episodes archived": len(history.archive.episodes),
         "rollouts scored": len(history.notes.scores),
         "audits": len(history.audits),
         "tokens audited": sum(result["checked"]["tokens"] for result in history.audits),

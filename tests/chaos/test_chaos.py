@@ -3,7 +3,7 @@ import copy
 import pytest
 
 from tests.chaos.agent import APIS
-from tests.chaos.archive import archive_problems
+from tests.chaos.archive import archive_problems, archived_episode_problems
 from tests.chaos.checker import check, results_by_task
 from tests.chaos.run import FAULTS, run_chaos
 from tests.chaos.trajectories import episode_problems
@@ -21,7 +21,7 @@ def test_a_short_run_has_no_violation(history):
     assert figures["updates"] > 3 and figures["samples that span versions"] > 0
     assert figures["turns that went on from another"] > 0 and figures["constrained rollouts"] > 0
     assert figures["tasks of a stock Celery app"] > 0 and figures["diverged adapters refused"] > 0
-    assert figures["rollouts archived"] > 0
+    assert figures["rollouts archived"] > 0 and figures["episodes archived"] > 0
     assert all(figures[f"turns through {api.path}"] > 0 for api in APIS)
 
 
@@ -110,6 +110,21 @@ def test_the_checker_catches_a_falsified_archive(history, falsify, found):
     kept = copy.deepcopy(history.archive)
     falsify(kept, next(one for one in kept.rollouts if one["samples"]))
     assert any(found in problem for problem in archive_problems(kept, results_by_task(history), {}))
+
+
+@pytest.mark.parametrize(
+    ("falsify", "found"),
+    [
+        (lambda kept, episode: kept.episodes.append(episode), "2 times"),
+        (lambda kept, episode: kept.episodes.remove(episode), "0 times"),
+        (lambda kept, episode: episode["trajectories"][0]["logprobs"].append(0.0), "otherwise"),
+        (lambda kept, episode: episode["messages"].pop(), "otherwise"),
+    ],
+)
+def test_the_checker_catches_a_falsified_archived_episode(history, falsify, found):
+    kept = copy.deepcopy(history.archive)
+    falsify(kept, next(one for one in kept.episodes if one["trajectories"]))
+    assert any(found in problem for problem in archived_episode_problems(kept, history.notes.episodes))
 
 
 @pytest.mark.parametrize(("plant", "found"), [("mislabel", "log-probability"), ("late_swap", "had returned")])

@@ -45,6 +45,7 @@ def main(target):
             for episode in group["episodes"]:
                 for start in range(2):
                     chat = {"messages": [{"role": "user", "content": "Hello! " * 40 + str(start)}], "max_tokens": 2}
+                    chat |= {"max_tokens": 90, "ignore_eos": True} if start else {}  # Only a long sample is shared.
                     http.post(f"{episode['base_url']}/chat/completions", json=chat).raise_for_status()
                 client.end_episode(episode)
             client.record_scores(group, {"success": [1, 0]})

@@ -14,6 +14,10 @@ local function episode_of(name)
   return string.match(name, '^' .. EPISODE_ENTRY .. '(.*)')
 end
 
+local function episode_keys(id)
+  return { episode_key(id), episode_log_key(id), turns_key(id) }
+end
+
 local function entry_log_key(name)
   return episode_of(name) and episode_log_key(episode_of(name)) or log_key(name)
 end
@@ -23,13 +27,15 @@ local function is_log_held(id)
   return call('EXISTS', ticket_key(id)) == 1 or call('HEXISTS', ended_key(id), 'message') == 1
 end
 
--- A log that is no longer held lasts as long as its caller or its episode may read it.
+-- A log that is no longer held lasts as long as its caller or its episode may read it. An ended episode goes with its
+-- log, so it can be read for as long as it waits for the archive.
 local function retire_log(id, is_read)
   if is_log_held(id) then return end
-  local keeper = episode_of(id) and episode_key(episode_of(id)) or kept_key(id)
-  local ttl = math.max(is_read and call('PTTL', record_key(id)) or 0, call('PTTL', keeper))
-  if ttl > 0 then return call('PEXPIRE', entry_log_key(id), ttl) end
-  call(is_full and 'DEL' or 'UNLINK', entry_log_key(id)) -- A full Redis needs the memory before its next command.
+  local ttl = math.max(is_read and call('PTTL', record_key(id)) or 0, call('PTTL', kept_key(id)))
+  for _, key in ipairs(episode_of(id) and episode_keys(episode_of(id)) or { log_key(id) }) do
+    -- A full Redis needs the memory before its next command.
+    if ttl > 0 then call('PEXPIRE', key, ttl) else call(is_full and 'DEL' or 'UNLINK', key) end
+  end
 end
 
 local function backlog_bytes()
@@ -143,8 +149,8 @@ end
 local function retire_episode(id)
   if call('ZREM', EPISODES, id) == 0 then return end
   local name, episode = EPISODE_ENTRY .. id, call('HMGET', episode_key(id), 'settings', 'bytes', 'expired')
-  for _, key in ipairs({ episode_key(id), turns_key(id) }) do call('EXPIRE', key, ENDED_EPISODE_TTL) end
-  call('PERSIST', episode_log_key(id))
+  call('SET', kept_key(name), '', 'EX', ENDED_EPISODE_TTL)
+  for _, key in ipairs(episode_keys(id)) do call('PERSIST', key) end
   if limit('archive_bytes') > 0 then
     local entries = call('LLEN', episode_log_key(id))
     local entry = { 'message', episode[1], 'alias', id, 'entries', entries, 'expired', episode[3] or '' }

@@ -1,4 +1,4 @@
--- Every key of Redis format 5, and the helpers that the other files share.
+-- Every key of Redis format 6, and the helpers that the other files share.
 -- Some stored names are older than the code's words: `line` is a lane, and `arithmetic` is a compute dtype.
 -- The files of this folder are joined into one script. ARGV[1] names a command, ARGV[2] holds its small arguments
 -- as JSON, and large strings follow so that they are never escaped.
@@ -33,7 +33,8 @@ local function log_key(id) return 'regatta:log:' .. id end -- list: a rollout's 
 local function ended_key(id) return 'regatta:ended:' .. id end -- hash for a rollout in the backlog: some fields of
 --   its ticket, its `size` with the log, when it `ended` in ms, the record of its `failure`, whether the archiver
 --   has `taken` it, and why it was `given_up` after that; see backlog.lua. If its id is used again, it and its log move
---   to another name, and it keeps the `id`
+--   to another name, and it keeps the `id`. An episode's entry is named '\6episode:<id>', and has its settings as
+--   `message`, its id as `alias`, the number of its log's `entries`, and whether it `expired`
 local function draft_key(name) return 'regatta:draft:' .. name end -- a large record while it arrives in pieces
 local function queued_key(queue) return 'regatta:queued:' .. queue end -- zset by priority and order: its tickets
 local function held_key(holder) return 'regatta:held:' .. holder end -- set: a holder's claimed task ids
@@ -45,10 +46,10 @@ end
 local function offers_key(worker) return 'rollouts\6\22' .. worker end -- list: the messages on offer to a worker
 local function alias_key(alias) return 'regatta:alias:' .. alias end -- set: open rollouts with that request_id
 local function operation_key(id) return 'regatta:operation:' .. id end -- hash: an operation's history entry
-local function episode_key(id) return 'regatta:episode:' .. id end -- hash: settings, bytes, and ended once it has
+local function episode_key(id) return 'regatta:episode:' .. id end -- hash: settings, bytes, ended and expired
 local function episode_log_key(id) return 'regatta:episode_log:' .. id end -- list; see protocol/episodes.py
 local function turns_key(id) return 'regatta:turns:' .. id end -- zset by stage: the task ids of an episode's turns
-local function kept_key(id) return 'regatta:kept:' .. id end -- while this lives, an episode needs that rollout's log
+local function kept_key(id) return 'regatta:kept:' .. id end -- while this lives, an episode needs that log
 
 local ORDER = 'regatta:order' -- counter of acceptances
 local OPEN = 'regatta:open' -- zset by order: rollouts that are not closed
@@ -64,12 +65,12 @@ local WAS_FULL = 'regatta:was_full' -- exists for a while after Redis was last s
 local PROBE = 'regatta:probe' -- never exists; a write to it shows whether Redis accepts writes
 local EVICTED = 'regatta:evicted' -- the number of keys that this Redis process had evicted when it was last asked
 local DAMAGED = 'regatta:damaged' -- exists from an eviction until its repair, whose cursor it holds; see fitness.lua
-local EPISODES = 'regatta:episodes' -- zset by expiry in ms: episodes that have not been ended
-local BACKLOG = 'regatta:backlog' -- list, oldest first: the ended rollouts that the archive does not have yet
+local EPISODES = 'regatta:episodes' -- zset by expiry in ms: episodes that the backlog has not been given
+local BACKLOG = 'regatta:backlog' -- list, oldest first: the ended rollouts and episodes that the archive lacks
 local BACKLOG_BYTES = 'regatta:backlog_bytes' -- the sum of their sizes
 --    regatta:backlog_wait, a hash: the leader's `term`, and `since` when in ms it has archived nothing of the backlog
 --    regatta:waiting_scores, a zset by order: the tasks whose scores the archive does not have yet
---    regatta:scores:<task>, a hash for each of those: its `message`, its `target` and that episode's `unanswered` turns
+--    regatta:scores:<task>, a hash for each of those: its `message` and `target`, and an episode's `unanswered`, `group`
 --    regatta:unanswered:<episode>, JSON for a day: the turns that an ended episode never answered, if it has any
 local MISSED = 'regatta:missed' -- hash: by cause, the number of rollouts that the archive has missed
 local MISSED_IDS = 'regatta:missed_ids' -- list, newest first: the ids and aliases of the latest of them

@@ -14,6 +14,7 @@ from orchestrator.cli.status import render
 from orchestrator.client.overview import overview
 from orchestrator.errors import InvalidRequest, Unavailable
 from orchestrator.ledger.fleet import Write
+from orchestrator.protocol.episodes import EpisodeSettings
 from tests.archive.making import ended, scan
 from tests.checks import PROMPT, start
 from tests.engine.chunks import Chunk
@@ -110,6 +111,19 @@ def test_a_broken_archive_shows_its_fault_and_catches_up_when_it_is_repaired(bar
     assert scores == REWARD
     assert {"rollouts": 2, "backlog_bytes": 0, "missed": {}}.items() <= state(bare).items()
     assert not bare.redis.exists(f"regatta:log:{long.id}") and 0 < bare.redis.ttl(f"regatta:log:{followed.id}") <= 60
+
+
+def test_an_ended_episode_can_be_read_for_as_long_as_it_waits_for_the_archive(bare):
+    episodes, name = bare.client.episode_logs, "e" * 32
+    damage(bare)
+    episodes.create(name, EpisodeSettings(policy_id="", tags={"a": "b"}))
+    episodes.end(name)
+    bare.redis.delete(*(key for key in bare.redis.keys(f"*{name}") if bare.redis.ttl(key) > 0))  # A minute passes.
+    assert episodes.read(name).settings.tags == {"a": "b"}
+    repair(bare)
+    archived(bare)
+    assert Reader(archive_path(bare.data_dir)).episode(name).settings.tags == {"a": "b"}
+    assert not bare.redis.keys(f"*{name}")
 
 
 def test_an_archive_that_takes_no_rollout_still_shows_how_many_it_has(bare):

@@ -47,7 +47,7 @@ function listEntry(rollout) {
   endings.delete("stop");
   const size = samples.length ? `${samples.length} × ${counted(Math.round(mean(samples.map((sample) => sample.length))), "token")}` : "";
   const drawnBy = versions.length > 1 ? `${versions[0]} → ${versions.at(-1)}` : versions.map((name) => `version ${name}`).join("");
-  const scores = Object.entries(rollout.scores).map(([name, values]) => scoreChip(name, mean(values)));
+  const scores = Object.entries(rollout.scores).map(([name, values]) => scoreChip(name, mean(values.filter((value) => value !== null))));
   const entry = link(
     "entry", { ...NOTHING_OPEN, id: rollout.id },
     element("div", "row", ...scores, ...[...endings].map(badge)),
