@@ -104,11 +104,14 @@ local function repair_key(key, failure)
   elseif kind == 'log' then
     if call('TTL', key) < 0 then call('EXPIRE', key, limit('result_ttl')) end
   elseif kind == 'episode' or kind == 'episode_log' or kind == 'turns' then
-    if not is_whole_episode(id) then call('DEL', episode_key(id), episode_log_key(id), turns_key(id)) end
+    if not is_whole_episode(id) then return call('DEL', unpack(episode_keys(id))) end
+    if call('TTL', episode_key(id)) < 0 then -- The archive lacks it, so the coordinator must come across it again.
+      local life = call('HEXISTS', episode_key(id), 'ended') == 1 and 0 or limit('episode_ttl')
+      call('ZADD', EPISODES, 'NX', now() + life * 1000, id)
+    end
   elseif kind ~= 'operation' and kind ~= 'kept' and not KEPT_KEYS[key] then
     if kind == 'ticket' then fail_unfinished(id, failure) end
-    if kind == 'ended' then count_miss('lost', id) end
-    if kind == 'ended' and episode_of(id) then call('EXPIRE', entry_log_key(id), ENDED_EPISODE_TTL) end
+    if kind == 'ended' and not (episode_of(id) and is_whole_episode(episode_of(id))) then count_miss('lost', id) end
     if string.find(key, '^regatta:') or string.find(key, '\6\22accepted', 1, true) then call('UNLINK', key) end
   end
 end

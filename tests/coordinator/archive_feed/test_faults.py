@@ -8,6 +8,7 @@ import pytest
 from orchestrator.api.routes.archive_metrics import archive_metrics
 from orchestrator.archive import health
 from orchestrator.archive.database import archive_path
+from orchestrator.archive.query import EpisodeQuery
 from orchestrator.archive.reader import Reader
 from orchestrator.archive.writer import Writer
 from orchestrator.cli.status import render
@@ -124,6 +125,18 @@ def test_an_ended_episode_can_be_read_for_as_long_as_it_waits_for_the_archive(ba
     archived(bare)
     assert Reader(archive_path(bare.data_dir)).episode(name).settings.tags == {"a": "b"}
     assert not bare.redis.keys(f"*{name}")
+
+
+def test_an_ended_episode_reaches_the_archive_after_redis_has_evicted_other_keys(stack):
+    episodes, name = stack.start(workers=0).client.episode_logs, "f" * 32
+    damage(stack)
+    episodes.create(name, EpisodeSettings(policy_id=""))
+    episodes.end(name)
+    stack.redis.set("regatta:damaged", 0)
+    until(lambda: not stack.redis.exists("regatta:damaged"))
+    archive_path(stack.data_dir).unlink()
+    until(lambda: Reader(archive_path(stack.data_dir)).episodes(EpisodeQuery(episode=name)).rollouts)
+    assert not state(stack)["missed"]
 
 
 def test_an_archive_that_takes_no_rollout_still_shows_how_many_it_has(bare):
