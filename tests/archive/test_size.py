@@ -1,4 +1,4 @@
-"""What a long episode takes on the disk, with ids, log-probabilities and text that compress no better than a model's."""
+"""What a long episode takes on the disk, with ids, log-probabilities and text as random as a model's."""
 
 import json
 import uuid

@@ -2,19 +2,29 @@
 
 import json
 import shutil
+import signal
+import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from orchestrator.archive import documents
-from orchestrator.archive.database import FORMAT, archive_path
+from orchestrator.archive.database import FORMAT, archive_path, pragma
 from orchestrator.archive.health import changes
 from orchestrator.archive.query import EpisodeQuery, Query
 from orchestrator.archive.reader import Reader
 from orchestrator.archive.writer import Writer
 from orchestrator.protocol import json_pieces
-from tests.archive.making import ended, listed, score, with_tokens
+from tests.archive.making import ended, listed, scan, score, with_tokens
+
+_KILLED = """
+import os, pathlib, signal, sys
+from orchestrator.archive import health, writer
+health.prepare = lambda *_: os.kill(os.getpid(), signal.SIGKILL)  # This is the last step before the commit.
+writer.Writer(pathlib.Path(sys.argv[1]), 2**20).usage()
+"""
 
 
 def assert_has(found, wanted):
@@ -64,3 +74,16 @@ def test_an_archive_is_read_and_written_on(tmp_path, number, is_migrated):
         assert row["scores"]["reward"]["mean"] == (-1 - 1 + 0 + 0.5) / 4
         writer.add([ended(f"large {later}", tags={"a": "b" * 20_000}) for later in range(20)])
     assert not set(before) & set(listed(reader, sort="reward"))
+
+
+@pytest.mark.parametrize("number", range(1, FORMAT))
+def test_a_migration_that_is_killed_leaves_the_earlier_format(tmp_path, number):
+    reader = Reader(archive_path(shutil.copytree(Path(__file__).parent / f"archive-{number}", tmp_path / "data")))
+    before = [(rollout.pack(), scores) for rollout, scores in scan(reader)]
+    assert subprocess.run([sys.executable, "-c", _KILLED, reader.path]).returncode == -signal.SIGKILL
+    with closing(Writer(reader.path, 2**20)) as writer:
+        for wanted in (number, FORMAT):
+            with reader.snapshot() as db:
+                assert pragma(db, "user_version") == wanted
+            assert [(rollout.pack(), scores) for rollout, scores in scan(reader)] == before
+            assert writer.usage().rollouts == len(before)

@@ -46,7 +46,7 @@ end
 local function offers_key(worker) return 'rollouts\6\22' .. worker end -- list: the messages on offer to a worker
 local function alias_key(alias) return 'regatta:alias:' .. alias end -- set: open rollouts with that request_id
 local function operation_key(id) return 'regatta:operation:' .. id end -- hash: an operation's history entry
-local function episode_key(id) return 'regatta:episode:' .. id end -- hash: settings, bytes, ended and expired
+local function episode_key(id) return 'regatta:episode:' .. id end -- hash: settings, bytes, ended, expired, pieces:<turn>
 local function episode_log_key(id) return 'regatta:episode_log:' .. id end -- list; see protocol/episodes.py
 local function turns_key(id) return 'regatta:turns:' .. id end -- zset by stage: the task ids of an episode's turns
 local function kept_key(id) return 'regatta:kept:' .. id end -- while this lives, an episode needs that log
