@@ -38,7 +38,8 @@ def score(db: sqlite3.Connection, scoring: Scoring) -> int:
     group = find(db, key_of("groups", scoring.id))
     parts = _by_episode(db, group.heading, scoring) if group and group.heading.group else [scoring]
     plans = [_plan(db, part) for part in parts]
-    return sum(_write(db, plan) for plan in plans)
+    pages = sum(_write(db, plan) for plan in plans)
+    return pages + (groups.rank(db, plans[0].group, scoring.scores) if plans[0].group else 0)
 
 
 def _by_episode(db: sqlite3.Connection, group: Heading, scoring: Scoring) -> list[Scoring]:
@@ -85,4 +86,4 @@ def _write(db: sqlite3.Connection, plan: _Plan) -> int:
     pages = sum(put_scores(db, *row, scores, counts=row is last) for row in rows)
     for tally in tallies:
         groups.enter(db, tally, target, scores[tally.name][0])
-    return pages + len(tallies) + groups.rank(db, group, scores)
+    return pages + len(tallies)
