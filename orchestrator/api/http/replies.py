@@ -43,7 +43,10 @@ def openai_error(error: RegattaError) -> Json:
 def anthropic_error(error: RegattaError) -> Json:
     status = error.http_status
     kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-    return {"type": "error", "error": {"type": kind, "message": error.message}}
+    fields: Json = {"type": kind, "message": error.message}
+    if error.field == "thread":  # Anthropic's tool runner asks for one, and at this code sends whole histories instead.
+        fields["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": fields}
 
 
 def error_shape_at(path: str) -> ErrorShape:

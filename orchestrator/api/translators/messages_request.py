@@ -81,9 +81,10 @@ OTHERS = OtherFields(
     MessagesBody,
     ignored={"cache_control", "diagnostics", "inference_geo", "metadata", "service_tier", "speed", "stream_options"},
     unsupported={
-        **dict.fromkeys(("compaction", "container", "resumption", "thread"), ()),
+        **dict.fromkeys(("compaction", "container", "thread"), ()),
         **dict.fromkeys(("input", "instructions", "max_output_tokens", "previous_response_id", "text"), ()),
         "mcp_servers": ([],),
+        "resumption": ({"type": "disabled"},),
     },
 )
 

@@ -104,6 +104,20 @@ def test_the_anthropic_client(qwen, streamed):
         assert (stops, reply.content[-1].text) == (["tool_use", "tool_use", "end_turn"], "It is 120.")
 
 
+@both_ways
+def test_the_anthropic_clients_tool_runner(qwen, streamed):
+    """It first asks the server to keep the history."""
+    import anthropic
+
+    with (
+        looping(qwen, with_faults=False) as (base_url, multiply),
+        anthropic.Anthropic(base_url=base_url.removesuffix("/v1"), api_key="none", max_retries=0) as client,
+    ):
+        asked = {"model": "any", "messages": [{"role": "user", "content": QUESTION}], "max_tokens": 1024}
+        runner = client.beta.messages.tool_runner(**asked, tools=[anthropic.beta_tool(multiply)], stream=streamed)
+        assert runner.until_done().content[-1].text == "It is 120."
+
+
 @pytest.mark.parametrize(("api", "streamed"), [("responses", False), ("responses", True), ("messages", True)])
 def test_pydantic_ai(qwen, monkeypatch, api, streamed):
     monkeypatch.setenv("PYDANTIC_AI_NO_BANNER", "1")
