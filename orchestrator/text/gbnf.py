@@ -48,8 +48,8 @@ _WORD = re.compile(
     rf"""(?:[ \t\r\n]+|\#[^\r\n]*)
     |(?P<rule>[a-zA-Z0-9_-]+)[ \t]*::=
     |(?P<name>[a-zA-Z0-9_-]+|<[^\s<>\[][^\s<>]*>)
-    |"(?P<text>(?:(?!")(?:{_CHARACTER}))*+)"
-    |\[(?P<set>(?:(?!\])(?:{_CHARACTER}))*+)\]
+    |"(?P<text>(?:(?!")(?:{_CHARACTER}))*)"
+    |\[(?P<set>(?:(?!\])(?:{_CHARACTER}))*)\]
     |\{{\s*(?P<count>[0-9]+\s*(?:,\s*[0-9]*\s*)?)\}}
     |(?P<sign>[()|.*+?])""",
     re.VERBOSE,
