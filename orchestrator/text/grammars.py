@@ -52,6 +52,8 @@ class Grammars:
         # Threads that need the same one of these wait for the first.
         self._vocabulary = cached({}, condition=threading.Condition())(self._index_vocabulary)
         self._compiled = cached(LRUCache(CACHED_GRAMMARS), condition=threading.Condition())(self._compile)
+        self._in_use: weakref.WeakValueDictionary[str, Grammar] = weakref.WeakValueDictionary()
+        """The cache may have let go of these, but a rollout that waits for its engine has not."""
         self._verdicts: LRUCache[bytes, Future[Verdict]] = LRUCache(_CACHED_VERDICTS)
         self._lock = threading.Lock()
         self.spare_lexers: deque[Lexer] = deque(maxlen=_SPARE_LEXERS)
@@ -122,13 +124,16 @@ class Grammars:
 
     def _compile(self, key: str) -> "Grammar | str":
         """An invalid grammar's error is returned instead of raised, so that the cache keeps it too."""
+        if grammar := self._in_use.get(key):
+            return grammar
         trial, tokens = start_trial(key, self._special_tokens, _ENGINE_SECONDS, wants_lark=True), self._vocabulary()
         lark, fault = trial.result()
         began, fresh = time.thread_time(), partial(new_matcher, tokens, lark)
         if fault := fault or first_fault(matcher := fresh()):
             return fault
         affordable = _LEXERS_SECONDS / max(time.thread_time() - began, 1e-6)
-        return Grammar(self, Lexer(fresh, matcher), min(self._threads, int(affordable)))
+        grammar = self._in_use[key] = Grammar(self, Lexer(fresh, matcher), min(self._threads, int(affordable)))
+        return grammar
 
 
 grammars_of = lru_cache(2)(Grammars)

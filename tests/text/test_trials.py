@@ -68,6 +68,13 @@ def test_a_child_serves_many_trials_and_its_death_is_no_verdict(checker):
     checker.check({"regex": "c"})
 
 
+def test_a_grammar_that_is_held_is_not_compiled_again_however_many_follow(checker):
+    held = checker.compile({"regex": "a"})
+    for number in range(grammars.CACHED_GRAMMARS + 1):
+        checker.compile({"regex": str(number)})
+    assert checker.compile({"regex": "a"}) is held
+
+
 SCRIPT = """
 import json, os, signal, sys, threading
 from orchestrator.text import trials

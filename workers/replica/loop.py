@@ -10,6 +10,7 @@ import queue
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 
 from cachetools import FIFOCache
 
@@ -92,7 +93,7 @@ class EngineLoop:
         """
         if job.rollout.structured_outputs:
             compiling = self._compiler.submit(lambda: self._engine.compile_grammar(job.rollout))
-            compiling.add_done_callback(lambda _: self._lease.inbox.put(job))
+            compiling.add_done_callback(lambda done: self._lease.inbox.put(replace(job, compiled=done)))
         else:
             self._lease.inbox.put(job)
 

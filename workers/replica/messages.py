@@ -36,6 +36,8 @@ class Job:
     needs_isolation: bool
     num_mask_ids: int = 0
     """The number of ids in the sampling masks that the log has already."""
+    compiled: object = None
+    """This keeps the rollout's grammar alive, so that the engine's loop never has to compile it again."""
 
     @property
     def unfinished(self) -> list[int]:
