@@ -5,6 +5,7 @@ import math
 import os
 import tempfile
 import zlib
+from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -75,7 +76,7 @@ def rollout(prompt: list[int], **changes: Any) -> Any:
     dialect = {"repetition_includes_prompt": True, "fallback_logprobs_mode": "processed_logprobs"}
     unset = dict.fromkeys(("prompt_logprobs", "logprobs_mode", "cache_salt", "max_version_lag", "policy"))
     return SimpleNamespace(
-        prompt_token_ids=prompt, **fields | constraints | sampling | penalties | dialect | unset | changes
+        prompt_token_ids=array("i", prompt), **fields | constraints | sampling | penalties | dialect | unset | changes
     )
 
 
