@@ -5,8 +5,11 @@ from enum import Enum
 from typing import Any, Self
 
 
-class Later(Enum):
-    """An enum, because orjson and Pydantic read a dict's values without its methods, and write an enum's `value`."""
+class Later(frozenset[Any], Enum):
+    """Encoders in C read a dict's values without its methods, and must still write this as its list.
+
+    orjson and Pydantic ask an enum for its `value`, and pandas asks a set for its items.
+    """
 
     packed: Callable[[], Any]
     """Returns the value in a form that has no object for each item."""
@@ -14,13 +17,19 @@ class Later(Enum):
 
     @classmethod
     def of(cls, packed: Callable[[], Any], unpack: Callable[[Any], Any]) -> Self:
-        later = object.__new__(cls)
+        later = frozenset.__new__(cls)
         later.packed, later.unpack = packed, unpack
         return later
 
     @property
     def value(self) -> Any:
         return self.unpack(self.packed())
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.value)
+
+    def __repr__(self) -> str:
+        return "<a list that has not been read yet; copy its trajectory with dict()>"
 
 
 class Deferred(dict[str, Any]):

@@ -121,6 +121,8 @@ def test_lists_that_wait_to_be_read_are_those_of_a_plain_result(monkeypatch):
     assert fresh() == plain and plain == fresh() and repr(fresh()) == repr(plain)
     assert json.loads(json.dumps(fresh())) == pickle.loads(pickle.dumps(fresh())) == copy.deepcopy(fresh()) == plain
     assert json.loads(orjson.dumps(fresh())) == json.loads(pydantic_core.to_json(fresh())) == plain
+    # pandas writes a nested dict in this way, without its methods.
+    assert list(dict.__getitem__(fresh()["trajectories"][0], "token_ids")) == plain["trajectories"][0]["token_ids"]
     ways = (dict, lambda one: {**one}, lambda one: one | {}, lambda one: {} | one, lambda one: one.copy())
     ways += (lambda one: dict(zip(one.keys(), one.values(), strict=True)), lambda one: {n: one.pop(n) for n in [*one]})
     ways += (lambda one: {name: one.get(name) for name in one}, lambda one: dict(one.popitem() for _ in [*one]))
