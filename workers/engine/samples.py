@@ -99,7 +99,7 @@ class OpenSamples:
                 scoring = (
                     Rescoring(rollout, settings[0], constraint, stopping.forbidden_early)
                     if rollout.rescore
-                    else Scoring(prompt.tolist(), rollout.prompt_logprobs)
+                    else Scoring(list(prompt), rollout.prompt_logprobs)
                 )
             opened.unfinished[index] = sequence
             self._rollouts[rollout_id] = opened
