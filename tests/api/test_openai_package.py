@@ -85,7 +85,8 @@ def test_text_parts_and_template_arguments(client, fleet):
             "chat_template_kwargs": {"eos_token": "!"},
         },
     )
-    assert reply.prompt_token_ids == fleet.client.text().encode("<|start|>user\na\nb!\n")
+    listed = '<|start|>system\nYou may call these tools:\n{"type": "function", "function": {"name": "f"}}!\n'
+    assert reply.prompt_token_ids == fleet.client.text().encode(f"{listed}<|start|>user\na\nb!\n")
 
 
 def test_refusals_are_typed_and_name_their_field(client, http):

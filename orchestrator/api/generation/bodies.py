@@ -160,7 +160,7 @@ class ChatBody(ChoiceFields, Body, _Template):
     tool_choice: SkipValidation[str | Json] = "auto"
     """`none`, `auto`, `required`, or `{"type": "function", "function": {"name": ...}}` for one function."""
     parse_reasoning: bool | None = None
-    """Whether reasoning is taken out of the content. By default it is, if there are tools or this is an episode."""
+    """Whether reasoning is taken out of the content. It is by default with tools, an effort or an episode."""
     metadata: Json = Field(default_factory=dict)
     """As in FastDeploy, this may hold sampling fields. The body's own win, and a text is only a label."""
 

@@ -49,8 +49,9 @@ class Chat(Choices):
         request_names["prompt_token_ids"] = source or "messages"
         fields |= self.rollout_fields(body)
         rollout = parse_rollout(services.client, served, asked, fields, request_names)
+        wants_reasoning = is_agent or body.get("reasoning_effort") not in (None, "none")
         # SGLang's router sends `separate_reasoning: true` with every request, so only false says anything.
-        usual = is_agent and body.get("separate_reasoning") is not False
+        usual = wants_reasoning and body.get("separate_reasoning") is not False
         parse_reasoning = usual if asked.parse_reasoning is None else asked.parse_reasoning
         self.reply, grammar = plan_reply(body, rollout, tools, served.text, parse_reasoning)
         if grammar:

@@ -159,6 +159,13 @@ def test_each_api_switches_reasoning(qwen, api, off, on):
     assert prompt_of(qwen, api, **off) == prompt_of(qwen, api, **on) + "<think>\n\n</think>\n\n"
 
 
+def test_a_chat_that_asks_for_reasoning_gets_it_apart_and_unconstrained(qwen):
+    begun = [ASK, {"role": "assistant", "content": "<think>\nI will"}]
+    fields = {"reasoning_effort": "high", "continue_final_message": True, "max_tokens": 9, "response_format": FORMAT}
+    message = ask(qwen, CHAT, begun, **fields)["choice"]["message"]
+    assert message["content"] == "" and not message["reasoning"].lstrip().startswith("{")
+
+
 @pytest.mark.parametrize(
     ("api", "choice"),
     [
