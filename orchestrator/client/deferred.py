@@ -26,7 +26,7 @@ class Later(frozenset[Any], Enum):
         return self.unpack(self.packed())
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.value)
+        yield from self.value
 
     def __repr__(self) -> str:
         return "<a list that has not been read yet; copy its trajectory with dict()>"

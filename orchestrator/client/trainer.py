@@ -276,9 +276,9 @@ class Client(TaskClient):
         check_id(episode_id := episodes.id_of(address))
         try:
             episode = read(episode_id)
-        except NotFound:
+        except NotFound as error:
             if not (self._api_url or self.addresses.on_this_host()):
-                raise
+                raise NotFound(f"{error.message}. To read an ended one from the archive, give api_url") from None
             episode = self.remote_archive(text=False).episode(episode_id)
         return episodes.as_result(episode)
 
