@@ -1,9 +1,9 @@
 """Log-probabilities of given tokens, gathered as a prompt is computed."""
 
+import zlib
 from typing import TYPE_CHECKING
 
 import numpy as np
-import zstandard
 
 from workers.engine.constraints import Allowed, Constraint, next_masks
 from workers.engine.sampling import Penalties, draw_table, with_penalties
@@ -76,13 +76,13 @@ class Rescoring(Scoring):
         assert self._constraint
         sequence = Sequence(self._tokens[: self.first_position + 1], len(self._rollout.prompt_token_ids))
         allowed = Allowed(self._constraint.apart(), sequence, self._rollout.min_tokens)
-        compressor, distinct = zstandard.ZstdCompressor(1), dict[bytes, bytes]()
+        distinct: dict[bytes, bytes] = {}
         for token_id in self._tokens[self.first_position + 1 :]:
             bits, _ = next_masks([allowed])
             # Only a token that the constraint forbids leads to a dead end, and that token's own score shows it.
             if allowed.dead_end or self.is_abandoned:
                 return
-            mask = compressor.compress(bits[0].tobytes())
+            mask = zlib.compress(bits[0].tobytes(), 1)
             self._masks.append(distinct.setdefault(mask, mask))
             sequence.tokens.append(token_id)
 
@@ -110,6 +110,6 @@ class Rescoring(Scoring):
         first = first_token - self.first_position - 1
         if masks := self._masks[first : first + len(draws.table)]:
             draws.table["allowed_row"][: len(masks)] = np.arange(len(masks))
-            bits = [np.frombuffer(mask, np.uint32) for mask in map(zstandard.ZstdDecompressor().decompress, masks)]
+            bits = [np.frombuffer(zlib.decompress(mask), np.uint32) for mask in masks]
             draws = draws._replace(allowed_bits=np.array(bits))
         return with_penalties(draws, penalties)
