@@ -1,16 +1,19 @@
 """The Lark rules for a function's parameters in XML, such that `read_arguments` gives what fits the schema."""
 
 import json
+import re
 from collections.abc import Iterator
 
 from llguidance import regex_to_lark
 
 from orchestrator.errors import InvalidRequest
 from orchestrator.text.formats import Schema, json_text
+from orchestrator.text.json_schema import plain_patterns
 from orchestrator.text.xml_calls import alternatives, listed_values, properties
 
 _END = json_text("\n</parameter>\n")
 _ANY = "(?s:.*)"
+_LOOKAROUND = re.compile(r"(?<!\\)\(\?<?[=!]")
 _NOTES = {"type", "title", "description", "default", "examples", "deprecated", "$defs", "definitions", "x-guidance"}
 _BEYOND_TAGS = {"format", "not", "if", "allOf", "anyOf", "oneOf", "$ref", "minProperties", "maxProperties"}
 _BEYOND_TAGS |= {"propertyNames", "patternProperties", "dependentRequired", "dependentSchemas", "dependencies", "enum"}
@@ -73,7 +76,8 @@ def _text(form: Schema, siblings: list[Schema], root: Schema) -> str:
     """Return the terminal of a bare string. It must not read as a value of another type that the schema forbids."""
     _check({name: value for name, value in form.items() if name != "enum"}, root)
     parts = ["BARE", f"/(?s:.{{{_length(form, 'minLength') or 0},{_length(form, 'maxLength')}}})/"]
-    if isinstance(pattern := form.get("pattern"), str):
+    patterns = plain_patterns(form["pattern"]) if isinstance(form.get("pattern"), str) else []
+    for pattern in (one for one in patterns if _is_strict(root) or not _LOOKAROUND.search(one)):
         is_closed = pattern.replace("\\\\", "").replace("\\$", "_").endswith("$")
         inner = pattern.removesuffix("$" * is_closed).removeprefix("^")
         whole = f"{'' if pattern.startswith('^') else _ANY}(?:{inner}){'' if is_closed else _ANY}"

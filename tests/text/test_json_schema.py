@@ -14,6 +14,8 @@ import jsonschema
 import pytest
 from pydantic import UUID4, BaseModel, Field, HttpUrl, SecretStr, TypeAdapter, conint, conlist, constr
 
+from orchestrator.text.reply_grammar import arguments_schema
+from orchestrator.text.xml_grammar import parameter_rules
 from tests.text.matching import accepts, compiled, walk
 
 NUMBERS = [0, 1, 2, 10, 99, 0.5, 0.05, 0.1, 0.99, 1.5, 1e-7, 1e-30, 1e15, 1e18, 1e22, 1e308, 2**53, 2**63 - 1, 2**64]
@@ -234,3 +236,11 @@ def test_what_cannot_be_enforced_is_refused_unless_the_schema_is_lenient(schema,
     with pytest.raises(ValueError):
         compiled(json=json.dumps(schema))
     assert accepts(compiled(json=json.dumps(schema | {"x-guidance": {"lenient": True}})), output)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_decimal_keeps_to_its_digits_in_an_xml_call(strict):
+    schema = {"properties": {"a": Decimal212.model_json_schema()["properties"]["money"]}, "required": ["a"]}
+    matcher = compiled(grammar="\n".join(["start: call", *parameter_rules("call", arguments_schema(schema, strict))]))
+    taken = [accepts(matcher, f"<parameter=a>\n{value}\n</parameter>\n") for value in ("+12.50", "+123456", "abc")]
+    assert taken == [True, False, False]
