@@ -188,7 +188,8 @@ def _rows(records: Iterable[Record], column: str | None) -> Rows:
 def _names(header: list[Any], place: str, column: str | None) -> list[str]:
     """Spell the columns that have a meaning here as the fields are spelt, so that `Max Tokens` is `max_tokens`."""
     # A data set may have a column such as `Response Format` of its own, so a constraint needs its exact name.
-    spellings = {name: name for name in _FIELDS - CONSTRAINT_FIELDS} | ({_key(column): column} if column else {})
+    known = (_FIELDS - CONSTRAINT_FIELDS) | {SHAREGPT}
+    spellings = {name: name for name in known} | ({_key(column): column} if column else {})
     given = [str(cell).strip() for cell in header]
     names = [name if spellings.get(_key(name)) in given else spellings.get(_key(name), name) for name in given]
     if twice := next(duplicates_everseen(filter(None, names)), None):

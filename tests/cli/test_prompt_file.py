@@ -367,6 +367,14 @@ def test_a_sharegpt_row_is_read_without_its_answer(echo, name):
     assert echo({"prompt": CHAT, "conversations": chat}) == [CHAT, None]
 
 
+@pytest.mark.parametrize("header", ["CONVERSATIONS", "Conversations"])
+def test_a_sharegpt_column_is_found_in_any_case(echo, header):
+    table = io.StringIO()
+    csv.writer(table).writerows([[header], [json.dumps([{"from": "human", "value": "two"}])]])
+    (read,) = rows_of(table.getvalue(), "a.csv")
+    assert echo(read) == [CHAT, None]
+
+
 def test_the_answer_at_a_chats_end_is_left_out_with_a_message_unless_the_row_asks_for_it(echo, caplog):
     warn_once.cache_clear()
     answered = [*CHAT, {"role": "assistant", "content": "The answer"}]
