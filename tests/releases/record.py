@@ -25,7 +25,9 @@ SEEDS = {"0": 0, "step-1": 1}
 LORA = ("1", ("1", 1))
 TOKENS = 100
 REGEX = "([0-4][5-9]){50}"
-_CENTURY = 100 * 365 * 86400
+_DECADES = 50 * 365 * 86400
+_LIMITS = {"rollout_timeout": _DECADES, "episode_ttl": _DECADES}
+"""Deadlines are stored as dates, and none may pass while the fixture is in use."""
 _READERS = {
     "string": lambda redis, key: redis.get(key),
     "hash": lambda redis, key: {
@@ -85,7 +87,7 @@ def begin_episode(stack, http):
 
 def run(stack, versions):
     """Leaves a paused fleet with rollouts at every stage, and an episode. Returns what a trainer saw."""
-    client, http = stack.start(coordinator={"rollout_timeout": _CENTURY}).client, stack.start_api()
+    client, http = stack.start(coordinator=_LIMITS).client, stack.start_api()
     finished = start(client, 4, n=2)
     finished.result()
     stack.steer("slow")

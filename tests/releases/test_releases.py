@@ -4,7 +4,6 @@ import base64
 import json
 import re
 import shutil
-import time
 from pathlib import Path
 
 import pytest
@@ -58,8 +57,6 @@ def test_a_run_goes_on_from_its_redis_and_its_store(stack, release, tmp_path):
     client, seen = stack.client, read(release, "seen.json")
     for key, (kind, value) in read(release, "redis.json").items():
         WRITERS[kind](stack.redis, key, value)
-    for episode_id in stack.redis.zrange("regatta:episodes", 0, -1):  # An idle one was recorded with an hour to live.
-        stack.redis.zadd("regatta:episodes", {episode_id: (time.time() + 3600) * 1000}, gt=True)
     if release.name < "format-5":
         with pytest.raises(Unavailable):  # Redis still has the tokenizer files as the model came with them.
             client.text()
