@@ -57,7 +57,7 @@ def test_the_pool_takes_half_the_memory_and_its_blocks_are_even(model_a):
 
 def test_what_an_earlier_sequence_left_in_a_block_reaches_no_sum(model_a):
     clean, dirty = (start(model_a, compute="bfloat16", max_num_batched_tokens=3) for _ in range(2))
-    dirty.backend.pool.words.view(BFLOAT16)[:] = np.nan
+    dirty.backend.workspace.pool.words.view(BFLOAT16)[:] = np.nan
     assert generate(dirty, rollout(n=3)) == generate(clean, rollout(n=3))
 
 

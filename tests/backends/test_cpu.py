@@ -15,7 +15,8 @@ from tests.backends.sampler_cases import assert_drawn_as_defined, sampler_cases
 from tests.engine.driving import Run, generate, load, load_adapter, rollout, start, swap
 from tests.tiny import write_tiny_adapter, write_tiny_model
 from workers.backends import memory
-from workers.backends.cpu import backend, program, sampler, target
+from workers.backends.cpu import program, sampler, target
+from workers.backends.cpu.step import CpuStep, add_draws
 from workers.model import decoder
 from workers.model.draws import Drawn
 
@@ -69,7 +70,7 @@ def test_any_shape(
 def test_the_sampler(case):
     logits, draws = case
     scratch, jobs = np.zeros(sampler.scratch_floats(logits.shape[1]), np.float32), program.Program()
-    results = backend.add_draws(jobs, draws, logits.ctypes.data, 0, logits.shape[1])
+    results = add_draws(jobs, draws, logits.ctypes.data, 0, logits.shape[1])
     program.ThreadTeam(1).start(jobs, scratch.ctypes.data, scratch.nbytes)()
     assert_drawn_as_defined(Drawn.from_pairs(*results), logits, draws)
 
@@ -114,11 +115,11 @@ def test_a_replayed_step_follows_new_weights_a_new_pool_and_a_growing_table(mode
         engine.restore_kv()
         return going.finish()
 
-    built, embed = [], backend.CpuStep.embed
-    monkeypatch.setattr(backend.CpuStep, "embed", lambda *arguments: built.append(1) or embed(*arguments))
+    built, embed = [], CpuStep.embed
+    monkeypatch.setattr(CpuStep, "embed", lambda *arguments: built.append(1) or embed(*arguments))
     replayed = run()
     assert len(built) < 15
-    monkeypatch.setattr(backend.CpuStep, "layers", decoder.run_layers)
+    monkeypatch.setattr(CpuStep, "layers", decoder.run_layers)
     assert replayed == run()
 
 
@@ -139,11 +140,11 @@ def test_each_base_replays_its_own_pass_whichever_adapter_its_rows_have(model_a,
     def run():
         return [Run(engine, rollout([5]), rollout([5], policy=lane)).finish() for lane in ranks]
 
-    built, embed = [], backend.CpuStep.embed
-    monkeypatch.setattr(backend.CpuStep, "embed", lambda *arguments: built.append(1) or embed(*arguments))
+    built, embed = [], CpuStep.embed
+    monkeypatch.setattr(CpuStep, "embed", lambda *arguments: built.append(1) or embed(*arguments))
     replayed = run()
     assert len(built) == 3, "each base is recorded once, and one of them again for the higher rank"
-    monkeypatch.setattr(backend.CpuStep, "layers", decoder.run_layers)
+    monkeypatch.setattr(CpuStep, "layers", decoder.run_layers)
     assert replayed == run()
 
 

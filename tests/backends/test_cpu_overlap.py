@@ -81,7 +81,7 @@ def test_a_rollout_that_comes_to_an_idle_engine_draws_in_the_first_step(model_a)
 
 def test_an_overlapped_step_keeps_its_weights_alive_when_its_engine_is_dropped(model_a):
     engine, held = start(model_a, threads=2), threading.Event()
-    engine.backend.team._helpers.submit(held.wait, 60)
+    engine.backend.workspace.team._helpers.submit(held.wait, 60)
     Run(engine, rollout()).step()
     weights = weakref.ref(engine.lanes[""].weights)
     del engine
