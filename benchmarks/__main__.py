@@ -79,7 +79,7 @@ def _measures(arguments: argparse.Namespace, folder: Path, servers: ExitStack) -
     model, rounds = find_model(arguments.model), arguments.rounds
     shape = Architecture.from_folder(model)
     compute = arguments.compute
-    block_bytes = KvGeometry(shape, 16, compute).block_bytes
+    block_bytes = KvGeometry(shape, 16, compute).unit_bytes.blocks
     flags = f"--max-model-len 2048 --num-kv-blocks {int(arguments.kv_gib * 2**30) // block_bytes} --compute {compute}"
 
     def running(server: Server) -> Server:

@@ -24,27 +24,78 @@ CHAT_TEMPLATE = (
 
 _CLASSES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "ernie4_5": "Ernie4_5"}
 _DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
+_EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 40}
+_HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+_GROUPED = _EXPERTS | {
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "n_group": 3,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+}
+_LATENT = {"q_lora_rank": 24, "kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 12, "v_head_dim": 20}
+FAMILY_OPTIONS = {
+    "qwen3_moe": _EXPERTS | {"num_experts": 8, "norm_topk_prob": True},
+    "granitemoe": {
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+        "intermediate_size": 40,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.6,
+        "attention_multiplier": 0.4,
+        "logits_scaling": 1.3,
+    },
+    "qwen3_5": _HYBRID,
+    "qwen3_5_moe": _HYBRID | _EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 48},
+    "ernie4_5_moe": {"num_hidden_layers": 3, "moe_num_experts": 8, "moe_k": 3, "moe_intermediate_size": 40},
+    "glm4_moe": _GROUPED | {"attention_bias": True, "use_qk_norm": True},
+    "deepseek_v3": _GROUPED | _LATENT,
+    "glm4_moe_lite": _GROUPED | _LATENT | {"q_lora_rank": None, "n_group": 1, "topk_group": 1},
+    "gpt_oss": {
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+        "intermediate_size": 40,
+        "sliding_window": 11,
+        "swiglu_limit": 1.5,
+    },
+    "mistral": {"sliding_window": 11},
+}
+"""What makes a tiny model of each family that has experts, a recurrent state or a window."""
 
 
 def tiny_config(**overrides):
     model_type = overrides.get("model_type", "llama")
-    config = {
-        "architectures": [f"{_CLASSES.get(model_type, model_type)}ForCausalLM"],
-        "model_type": model_type,
-        "vocab_size": VOCAB_SIZE,
-        "hidden_size": 64,
-        "intermediate_size": 128,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "hidden_act": "silu",
-        "max_position_embeddings": 512,
-        "rms_norm_eps": 1e-5,
-        "rope_theta": 10000.0,
-        "tie_word_embeddings": False,
-        "bos_token_id": 1,
-        "eos_token_id": EOS_TOKEN_ID,
-    } | overrides
+    config = (
+        {
+            "architectures": [f"{_CLASSES.get(model_type, model_type)}ForCausalLM"],
+            "model_type": model_type,
+            "vocab_size": VOCAB_SIZE,
+            "hidden_size": 64,
+            "intermediate_size": 128,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "hidden_act": "silu",
+            "max_position_embeddings": 512,
+            "rms_norm_eps": 1e-5,
+            "rope_theta": 10000.0,
+            "tie_word_embeddings": False,
+            "bos_token_id": 1,
+            "eos_token_id": EOS_TOKEN_ID,
+        }
+        | FAMILY_OPTIONS.get(model_type, {})
+        | overrides
+    )
+    if "kv_lora_rank" in config:  # transformers takes `head_dim` for the size of the rotated part.
+        return config | {"num_key_value_heads": config["num_attention_heads"]}
     return {"head_dim": config["hidden_size"] // config["num_attention_heads"]} | config
 
 
@@ -57,11 +108,16 @@ def tiny_tensors(seed=0, dtype="float32", **config_overrides):
     for name, shape in architecture.tensor_shapes().items():
         noise = generator.standard_normal(shape, dtype=np.float32)
         if name.endswith("norm.weight"):
-            values = 1 + 0.2 * noise
-        elif name.endswith(".bias"):
+            values = (1 if "linear_attn" in name else 1 - architecture.norm_offset) + 0.2 * noise
+        elif name.endswith(("A_log", "dt_bias")):  # Some heads remember for a few tokens, and others for a hundred.
+            values = noise - 1.5
+        elif name.endswith("sinks"):
+            values = 1 + noise
+        elif name.endswith("bias"):
             values = 0.2 * noise
         else:
-            values = noise * (2 if name in (EMBEDDING, head) else 1) / shape[1] ** 0.5
+            inputs = shape[1] if architecture.model_type == "gpt_oss" else shape[-1]
+            values = noise * (2 if name in (EMBEDDING, head) else 1) / inputs**0.5
         tensors[name] = values.astype(_DTYPES[dtype])
     return tensors
 

@@ -88,7 +88,7 @@ def _decoding(engine: Engine, sequences: int) -> Values:
         drawn = sum(len(engine.step_columns().samples) for _ in range(_DECODING_STEPS))
         seconds = (time.perf_counter() - start) * sequences / drawn
     tokens = held + (drawn - sequences) / 2
-    read = 2 * models.parameters(model) + tokens * KvGeometry(model, 1, engine.dtype).block_bytes
+    read = 2 * models.parameters(model) + tokens * KvGeometry(model, 1, engine.dtype).unit_bytes.blocks
     return {"ms": seconds * 1e3, "tokens/s": sequences / seconds, "mean context": tokens / sequences, "GB": read / 1e9}
 
 

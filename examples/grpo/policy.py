@@ -56,7 +56,7 @@ class Policy:
         """Return the sampled tokens' log-probabilities, in the order of `batch.logprobs[batch.loss_mask]`."""
         tree = PrefixTree(batch)
         mask = paddle.to_tensor(np.where(tree.attends_to, 0, -np.inf).astype(np.float32))
-        half = self._shape.head_dim // 2
+        half = self._shape.rotary_dim // 2
         angles = np.outer(tree.positions, self._shape.rope_theta ** (-np.arange(half) / half))
         rotation = [paddle.to_tensor(part(angles).astype(np.float32)) for part in (np.cos, np.sin)]
 
@@ -84,7 +84,8 @@ class Policy:
         return self._linear(gated, f"{name}.down_proj")
 
     def _attention(self, x: Tensor, name: str, mask: Tensor, rotation: list[Tensor]) -> Tensor:
-        length, size, groups = x.shape[0], self._shape.head_dim, self._shape.layers[0].attention.num_kv_heads
+        (spec,) = self._shape.attentions
+        length, size, groups = x.shape[0], spec.head_dim, spec.num_kv_heads
 
         def heads(which: str) -> Tensor:
             return self._linear(x, f"{name}.{which}_proj").reshape([length, -1, size]).transpose([1, 0, 2])

@@ -124,7 +124,7 @@ def as_adapter(
 def linear_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
     """Return (outputs, inputs) for each module that an adapter may change. A tied output head is one of them."""
     targets = architecture.lora_targets
-    return {module.name: (module.outputs, matmul.inputs) for matmul in targets for module in matmul.modules}
+    return {name: shape for matmul in targets for name, shape in matmul.adaptable.items()}
 
 
 def _sorted_out(

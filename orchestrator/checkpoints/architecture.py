@@ -6,11 +6,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+from orchestrator.checkpoints.attention import Attention
 from orchestrator.checkpoints.config import Config, count, flag, number, refuse
 from orchestrator.checkpoints.families import FAMILIES
 from orchestrator.checkpoints.files import exists, read_json
-from orchestrator.checkpoints.layers import Attention, LayerSpec, Matmul, Module, Norm, Shapes, WeightSpec
+from orchestrator.checkpoints.layers import LayerSpec
+from orchestrator.checkpoints.mlps import Mixture, Router
 from orchestrator.checkpoints.rope import Scaling, read_rope
+from orchestrator.checkpoints.weight_specs import Matmul, Module, Norm, Shapes, WeightSpec
 from orchestrator.errors import InvalidCheckpoint
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -29,6 +32,13 @@ class Architecture:
     rope_theta: float
     rope_scaling: Scaling | None
     eos_token_ids: tuple[int, ...]
+    norm_offset: float = 0.0
+    """Norms multiply by their weight plus this."""
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    """What a layer's two results are multiplied by, before they are added to the hidden state."""
+    logits_scaling: float = 1.0
+    """What logits are divided by."""
 
     @classmethod
     def from_folder(cls, folder: Path | str) -> Self:
@@ -44,32 +54,48 @@ class Architecture:
         kind = given.get("model_type")
         if not isinstance(kind, str) or kind not in FAMILIES:
             raise refuse("model_type", f"{kind!r} is not supported (only {', '.join(FAMILIES)})")
-        config = {**FAMILIES[kind].DEFAULTS, **given}
+        family = FAMILIES[kind]
+        aliased = {key: given[alias] for alias, key in getattr(family, "ALIASES", {}).items() if alias in given}
+        config = {**family.DEFAULTS, **given, **aliased}
         _check_options(config)
         vocab, rope = count(config, "vocab_size"), read_rope(config)
         return cls(
             model_type=kind,
             vocab_size=vocab,
             hidden_size=count(config, "hidden_size"),
-            layers=tuple(FAMILIES[kind].layers(config)),
+            layers=tuple(family.layers(config)),
             rms_norm_eps=number(config, "rms_norm_eps"),
             max_positions=rope.max_positions,
             tied_embeddings=flag(config, "tie_word_embeddings"),
             rope_theta=rope.theta,
             rope_scaling=rope.scaling,
             eos_token_ids=_end_tokens(config, "config.json", vocab),
+            **(family.options(config) if hasattr(family, "options") else {}),
         )
 
     @cached_property
     def attentions(self) -> frozenset[Attention]:
         """The distinct specs of attention among the layers."""
-        return frozenset(layer.attention for layer in self.layers)
+        return frozenset(layer.attention for layer in self.layers if isinstance(layer.attention, Attention))
 
     @cached_property
-    def head_dim(self) -> int:
-        """All layers read one table of rotations, so their heads must have the same size."""
-        (size,) = {attention.head_dim for attention in self.attentions}
+    def rotary_dim(self) -> int:
+        """All layers read one table of rotations, so they must rotate equally many dimensions."""
+        (size,) = {attention.rotary_dim for attention in self.attentions} or {0}
         return size
+
+    @cached_property
+    def window(self) -> int | None:
+        """The layers that have a window share one pool, so it has one size."""
+        (size,) = {attention.window for attention in self.attentions} - {None} or {None}
+        return size
+
+    @cached_property
+    def router(self) -> Router | None:
+        """The router of every layer that has experts, if any has."""
+        routers = {layer.mlp.router for layer in self.layers if isinstance(layer.mlp, Mixture)}
+        assert len(routers) < 2
+        return routers.pop() if routers else None
 
     @cached_property
     def layer_weights(self) -> tuple[dict[str, WeightSpec], ...]:
@@ -77,8 +103,8 @@ class Architecture:
         targets = itertools.count()
         return tuple(
             {
-                role: spec._replace(lora_target=next(targets)) if isinstance(spec, Matmul) else spec
-                for role, spec in layer.weights(f"model.layers.{index}", self.hidden_size).items()
+                role: replace(spec, lora_target=next(targets)) if isinstance(spec, Matmul) else spec
+                for role, spec in layer.weights(f"model.layers.{index}", self._norm).items()
             }
             for index, layer in enumerate(self.layers)
         )
@@ -97,11 +123,24 @@ class Architecture:
     @property
     def embedding(self) -> Matmul:
         """It differs from the head only in its name, so that with tied embeddings one staged matrix is both."""
-        return self.head._replace(modules=(Module(EMBEDDING.removesuffix(".weight"), self.vocab_size),))
+        return replace(self.head, modules=(Module(EMBEDDING.removesuffix(".weight"), self.vocab_size),))
 
     @property
     def final_norm(self) -> Norm:
-        return Norm("model.norm", self.hidden_size)
+        return replace(self._norm, scale=1 / self.logits_scaling)
+
+    @property
+    def embedding_scale(self) -> float:
+        """What `embed` multiplies by. Kernels keep the hidden state divided by `residual_multiplier`.
+
+        Layers then add their results unscaled. Only norms read the hidden state, and their epsilon is scaled to match.
+        """
+        return self.embedding_multiplier / self.residual_multiplier
+
+    @property
+    def _norm(self) -> Norm:
+        epsilon = self.rms_norm_eps / self.residual_multiplier**2
+        return Norm("model.norm.weight", (self.hidden_size,), epsilon, self.norm_offset)
 
     def weights(self) -> list[WeightSpec]:
         """Return every weight that a checkpoint has, in the order in which the store keeps them."""
@@ -116,6 +155,8 @@ class Architecture:
 def _check_options(config: Config) -> None:
     if config.get("quantization_config"):
         raise refuse("quantization_config", "is set, and quantised models are not supported")
+    if config.get("hidden_act", "silu") not in ("silu", "swish"):
+        raise refuse("hidden_act", f"{config['hidden_act']!r} is not supported (only silu)")
     # A model with another head, such as a reward model, has the same model_type, so the class name is checked. Only its
     # end is compared, because FSDP adds a prefix.
     classes = config.get("architectures")

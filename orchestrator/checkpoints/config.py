@@ -32,3 +32,10 @@ def flag(config: Config, key: str) -> bool:
 
 def refuse(key: str, reason: str) -> InvalidCheckpoint:
     return InvalidCheckpoint(f"config.json: {key} {reason}")
+
+
+def index(config: Config, key: str) -> int:
+    """Like `count`, for a value that may be zero."""
+    if type(value := config.get(key)) is not int or value < 0:
+        raise refuse(key, f"must be an integer that is not negative, not {value!r}")
+    return value

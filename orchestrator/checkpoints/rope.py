@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from orchestrator.checkpoints.config import Config, count, flag, number, refuse
@@ -40,19 +41,32 @@ class Rope(NamedTuple):
     """As in vLLM, linear scaling and YaRN lengthen the context beyond `max_position_embeddings`."""
 
 
-def read_rope(config: Config) -> Rope:
-    """transformers 4 wrote `rope_theta` and `rope_scaling`; 5 puts both in `rope_parameters`."""
-    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+def rope_parameters(config: Config) -> Config:
+    """Return the parameters in one form. transformers 4 wrote `rope_scaling`, and some of them beside it."""
+    key = _key(config)
     parameters = config.get(key) or {}
-    if isinstance(parameters, dict):
-        parameters = parameters.get("full_attention", parameters)
     if not isinstance(parameters, dict):
         raise refuse(key, "must be an object")
-    rope = {**config, **parameters}
-    if rope.get("partial_rotary_factor") not in (None, 1):
-        raise refuse("partial_rotary_factor", f"{rope['partial_rotary_factor']!r} is not supported (only 1)")
+    if by_layer_type := [value for value in parameters.values() if isinstance(value, dict)]:
+        parameters = parameters.get("full_attention", by_layer_type[0])
+        if "sliding_attention" in (config.get("layer_types") or ()) and any(one != parameters for one in by_layer_type):
+            raise refuse(key, "differs between layer types, which is not supported")
+    beside = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+    return {**beside, "rope_type": parameters.get("type", "default"), **parameters}
+
+
+def _key(config: Config) -> str:
+    return "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+
+
+def yarn_gain(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
+def read_rope(config: Config) -> Rope:
+    parameters = rope_parameters(config)
+    rope, kind = {**config, **parameters}, parameters["rope_type"]
     theta, positions = number(rope, "rope_theta"), count(config, "max_position_embeddings")
-    kind = parameters.get("rope_type", parameters.get("type", "default"))
     if kind == "default":
         return Rope(theta, None, positions)
     if kind == "linear":
@@ -67,16 +81,13 @@ def read_rope(config: Config) -> Rope:
             raise refuse("rope_theta", "cannot be 1 with YaRN")
         yarn = _yarn(parameters, number(parameters, "factor", positions / original), original)
         return Rope(theta, yarn, max(positions, int(original * yarn.factor)))
-    raise refuse(key, f"of rope_type {kind!r} is not supported (only default, linear, llama3, yarn)")
+    raise refuse(_key(config), f"of rope_type {kind!r} is not supported (only default, linear, llama3, yarn)")
 
 
 def _yarn(parameters: Config, factor: float, original: int) -> YarnScaling:
     # As in transformers, zero in one of these selects its default.
     given = {name: value for name, value in parameters.items() if value}
-
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
+    gain = partial(yarn_gain, factor)
     weighted = "mscale" in given and "mscale_all_dim" in given
     usual = gain(number(given, "mscale")) / gain(number(given, "mscale_all_dim")) if weighted else gain(1)
     return YarnScaling(

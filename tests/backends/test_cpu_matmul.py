@@ -5,12 +5,11 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from orchestrator.checkpoints.layers import Matmul
+from orchestrator.checkpoints.weight_specs import LowRank, Matmul
 from workers.backends.cpu import dense, lora, program, target
 from workers.backends.cpu.lora_packing import pack_adapter
 from workers.backends.cpu.packing import CpuStaging, padded
 from workers.backends.memory import BFLOAT16
-from workers.model.adapters import LowRank
 
 SMALLEST = np.finfo(np.float32).tiny
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from orchestrator.checkpoints.layers import Matmul, Module
+from orchestrator.checkpoints.weight_specs import Matmul, Module
 from workers.backends.cpu import dense, program, target
 from workers.backends.cpu.packing import CpuStaging
 from workers.backends.memory import BFLOAT16

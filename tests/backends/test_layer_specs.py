@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from orchestrator.checkpoints.attention import Attention
 from orchestrator.checkpoints.families import FAMILIES, qwen3
-from orchestrator.checkpoints.layers import Attention, LayerSpec, Mlp
+from orchestrator.checkpoints.layers import LayerSpec
+from orchestrator.checkpoints.mlps import Mlp
 from orchestrator.errors import InvalidCheckpoint, StartupError
 from tests.engine.driving import Run, generate, load_adapter, rollout, start, swap
 from tests.plain_llama import PlainLlama

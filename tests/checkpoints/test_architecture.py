@@ -3,8 +3,8 @@ import json
 import pytest
 
 from orchestrator.checkpoints.architecture import Architecture
+from orchestrator.checkpoints.attention import Attention
 from orchestrator.checkpoints.canonical import check_config
-from orchestrator.checkpoints.layers import Attention
 from orchestrator.checkpoints.rope import Llama3Scaling
 from orchestrator.errors import InvalidCheckpoint
 from tests.tiny import tiny_config, write_tiny_model

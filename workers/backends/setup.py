@@ -1,6 +1,5 @@
 """What a back end is opened with."""
 
-import math
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -9,6 +8,7 @@ from orchestrator.checkpoints.files import read_json
 from orchestrator.errors import StartupError
 from workers.backends import host
 from workers.model.interface import BatchLimits, Memory, Precision
+from workers.scheduling.pools import Pools
 
 if TYPE_CHECKING:
     from orchestrator.settings import EngineSettings
@@ -57,22 +57,22 @@ class Setup(NamedTuple):
         )
 
     def weight_bytes(self, dtype: str) -> int:
-        return ITEM_BYTES[dtype] * sum(math.prod(shape) for shape in self.architecture.tensor_shapes().values())
+        return ITEM_BYTES[dtype] * sum(spec.size for spec in self.architecture.weights())
 
     def float32_precision(self) -> Precision:
         """For a back end that computes in float32: it takes weights as stored, unless --dtype rounds the matrices."""
-        return Precision(self.asked_dtype, None, may_round=self.asked_dtype is not None)
+        return Precision(self.asked_dtype, may_round=self.asked_dtype is not None)
 
-    def memory_with_two_copies(self, free: int, weights_dtype: str, block_bytes: int, pool_share: float) -> Memory:
+    def memory_with_two_copies(self, free: int, weights_dtype: str, units: Pools, pool_share: float) -> Memory:
         """For a back end that stages the next version beside the served one."""
         copy = self.weight_bytes(weights_dtype)
         if asked := self.asked_weights_memory(copy):
             purpose = "the weights that --weights-memory allows"
-            return Memory(free, asked, purpose, block_bytes, int((free - asked) * pool_share), asked)
+            return Memory(free, asked, purpose, units, int((free - asked) * pool_share), asked)
         spare = max(free - 2 * copy, 0)
         more = spare * (_HOST_WEIGHTS_SHARE if self.device == "cpu" else _GPU_WEIGHTS_SHARE)
         budget = 2 * copy + int(more * self.settings.memory_share)
-        return Memory(free, 2 * copy, _TWO_COPIES, block_bytes, int(spare * pool_share), budget)
+        return Memory(free, 2 * copy, _TWO_COPIES, units, int(spare * pool_share), budget)
 
     def asked_weights_memory(self, copy: int) -> int | None:
         """The value of --weights-memory. `copy` is what the model's weights take once."""

@@ -22,13 +22,15 @@ def plan_capacity(settings: "EngineSettings", max_positions: int, backend: Backe
 
     num_blocks = settings.num_kv_blocks
     if num_blocks is None:
-        affordable = int(min(memory.default_pool * settings.memory_share, memory.free - memory.fixed)) // memory.block
+        affordable = (
+            int(min(memory.default_pool * settings.memory_share, memory.free - memory.fixed)) // memory.units.blocks
+        )
         least = blocks_per_sequence if asked_len else -(-2 // block_size)
         num_blocks = max(least, min(affordable, backend.limits.max_num_seqs * blocks_per_sequence))
-    if memory.fixed + num_blocks * memory.block > memory.free:
+    if memory.fixed + num_blocks * memory.units.blocks > memory.free:
         raise StartupError(
             f"too little memory: {_mib(memory.free)} is free, but {memory.fixed_purpose} "
-            f"take {_mib(memory.fixed)} and {num_blocks} KV blocks take {_mib(num_blocks * memory.block)}"
+            f"take {_mib(memory.fixed)} and {num_blocks} KV blocks take {_mib(num_blocks * memory.units.blocks)}"
         )
     pool_tokens = num_blocks * block_size
     if pool_tokens < (asked_len or 2):

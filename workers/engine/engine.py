@@ -21,6 +21,7 @@ from workers.model import loading
 from workers.model.adapters import Adapter
 from workers.model.trial import TRIAL_BLOCK, trial_batch, trial_tokens
 from workers.model.weights import NamedTensors, Weights
+from workers.scheduling.pools import Pools
 from workers.scheduling.scheduler import Scheduler
 from workers.scheduling.stats import EngineStats
 
@@ -144,7 +145,7 @@ class Engine(EngineProtocol):
 
     def restore_kv(self) -> None:
         if not self._has_kv:
-            self.backend.allocate_kv(self._scheduler.cache.pool.end)
+            self.backend.allocate_kv(Pools(self._scheduler.cache.pool.end))
             self._has_kv = True
 
     def _serve(self, lanes: dict[str, LoadedLane]) -> None:

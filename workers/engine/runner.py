@@ -17,7 +17,7 @@ from workers.engine.slow_masks import SlowMasks
 from workers.model.adapters import Adapter
 from workers.model.batch import AdaptedRows, Batch
 from workers.model.draws import ALL_ALLOWED, Drawn, Draws
-from workers.model.interface import Backend, Pending, QueueDraws
+from workers.model.interface import Backend, Pending, QueueDraws, StepResult
 from workers.model.weights import Weights
 from workers.scheduling.plan import Plan
 from workers.scheduling.sequence import Sequence
@@ -65,7 +65,7 @@ class RunningStep:
     def wait(self) -> tuple[Drawn, set[Sequence]]:
         """Return the result of the draws, and the sequences that overflowed. Prompts' scores go to their `Scoring`."""
         parts, overflowed = [], set()
-        for (*_, scored), results in zip(self.passes, self.finish(), strict=True):
+        for (*_, scored), (results, _) in zip(self.passes, self.finish(), strict=True):
             if len(results) > len(scored):
                 parts.append(results.pop(0))
             for (sequence, scoring, position), result in zip(scored, results, strict=True):
@@ -86,7 +86,7 @@ class RunningStep:
                 bits, masked = bits[np.isin(np.flatnonzero(masked), accepted)], [masked[index] for index in accepted]
         return drawn, stale_kv, Masks.from_bits(bits, masked) if bits is not None and len(bits) else None
 
-    def finish(self) -> list[list[Drawn]]:
+    def finish(self) -> list[StepResult]:
         """Run every pass to its end."""
         assert self._pending is not None
         return [self._pending(), *(one.run(self._backend)() for one in self.passes[1:])]

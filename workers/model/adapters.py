@@ -1,28 +1,19 @@
 """A LoRA adapter, and how its tensors are grouped by the matmuls that they change."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from orchestrator.checkpoints.architecture import Architecture
-from workers.model import rotary
-
-
-class LowRank(NamedTuple):
-    """One adapted module. The matmul's outputs from `first_output` on gain `b @ (a @ x)`."""
-
-    first_output: int
-    """It counts the rows of the weight that `Staging.matrix` was given, so a gate's outputs come before `up`'s."""
-    a: np.ndarray
-    """[rank, inputs], in float32."""
-    b: np.ndarray
-    """[the module's outputs, rank], in float32. The adapter's scale is part of it."""
-
+from orchestrator.checkpoints.weight_specs import LowRank
 
 Updates = dict[int, tuple[LowRank, ...]]
 """For each `Matmul.lora_target` that an adapter changes, the adapted modules in the order of their outputs."""
+MOST_MODULES = 4
+"""No matmul has more modules than this."""
 
 
 @dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
@@ -35,14 +26,17 @@ class Adapter:
 
 
 def group_by_target(tensors: Mapping[str, np.ndarray], architecture: Architecture) -> Updates:
-    """`tensors` has `lora_A.weight`, `lora_B.weight` and `scale` for each adapted module."""
-    updates: Updates = {}
-    for target, matmul in enumerate(architecture.lora_targets):
-        first_output = 0
-        for module in matmul.modules:
-            if (scale := tensors.get(f"{module.name}.scale")) is not None:
-                a, b = (tensors[f"{module.name}.{half}.weight"] for half in ("lora_A", "lora_B"))
-                update = LowRank(first_output, a, rotary.deinterleaved(b * scale, module))
-                updates[target] = (*updates.get(target, ()), update)
-            first_output += module.outputs
-    return updates
+    """`tensors` has `lora_A.weight`, `lora_B.weight` and `scale` for each adapted name in a `Matmul.adaptable`."""
+    found = {matmul.lora_target: tuple(matmul.low_ranks(tensors)) for matmul in architecture.lora_targets}
+    return {target: modules for target, modules in found.items() if modules}
+
+
+def most_growth(architecture: Architecture) -> float:
+    """How many times as many values `group_by_target` may give as it takes. Stacks repeat parts of an adapter."""
+    stored: dict[str, int] = {}
+    staged: dict[str, int] = {}
+    for matmul in architecture.lora_targets:
+        for name, (*experts, outputs, inputs) in matmul.adaptable.items() if matmul.count else ():
+            stored[name] = math.prod(experts) * (outputs + inputs)
+            staged[name] = staged.get(name, 0) + matmul.count * (matmul.outputs + len(matmul.modules) * matmul.inputs)
+    return max([1, *(staged[name] / stored[name] for name in stored)])

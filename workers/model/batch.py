@@ -9,6 +9,8 @@ import numpy as np
 from workers.model.draws import Draws
 from workers.scheduling.plan import Plan
 
+NO_STATE = -1
+
 
 def _integers(values: Iterable[int]) -> np.ndarray:
     return np.fromiter(values, np.int64)
@@ -41,6 +43,26 @@ class Batch(NamedTuple):
     """The first holds the plan's own draws, if it has any. The others score prompts."""
     adapters: tuple[AdaptedRows, ...] = ()
     """The ranges of rows that use an adapter, in order and one for each. Other rows use the base alone."""
+    window_tables: np.ndarray = np.empty(0, np.int32)
+    """Like `block_tables`, and as long, for the pool of the layers that have a window. It is empty if none has.
+
+    Only the blocks that hold a position in the window of one of the batch's rows may be read. The others are 0.
+    """
+    window_copies: tuple[tuple[int, int], ...] = ()
+    """Like `copies`, for that pool."""
+    state_sources: np.ndarray = np.empty(0, np.int64)
+    """For each sequence, the recurrent state that it has before its first row. `NO_STATE` stands for zeros.
+
+    Sequences may share a source. This and `state_targets` are empty if the model has no recurrent layer.
+    """
+    state_targets: np.ndarray = np.empty(0, np.int64)
+    """For each row, where the state after it is saved, or `NO_STATE`.
+
+    No two rows have the same target. A target is no sequence's source, except that a sequence's last row may overwrite
+    a source that it has to itself.
+    """
+    returns_routing: bool = False
+    """Whether `StepResult.routed_experts` is wanted."""
 
     def picked_adapters(self, draws: Draws) -> tuple[AdaptedRows, ...]:
         """Like `adapters`, for the rows that `draws.logit_rows` picks."""

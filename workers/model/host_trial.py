@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from orchestrator.checkpoints.architecture import Architecture
-from orchestrator.checkpoints.layers import WeightSpec
+from orchestrator.checkpoints.weight_specs import WeightSpec
 from workers.model import decoder
 from workers.model.adapters import Updates
 from workers.model.numpy_step import NumpyStaging, NumpyStep

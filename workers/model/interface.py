@@ -3,27 +3,41 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from workers.model.adapters import Adapter, Updates
 from workers.model.batch import Batch
 from workers.model.draws import Drawn, Draws
-from workers.model.weights import Matrix, Staging, Vector, Weights
+from workers.model.weights import Layer, Matrix, Staging, Values, Weights
+from workers.scheduling.pools import Pools
 
 Rows = Any
 """Activations, with a row for each token. They stay valid until a later call writes the same kind of activations."""
 
-Pending = Callable[[], list[Drawn]]
-"""Waits for a step to end, and returns the result of each of its batch's `draws`."""
+
+class StepResult(NamedTuple):
+    drawn: list[Drawn]
+    """The result of each of the batch's `draws`."""
+    routed_experts: np.ndarray | None = None
+    """If the batch asks for them, each row's experts as int16 [rows, layers, top_k], in the order that `Router` gives.
+
+    A layer without experts has -1. The caller may keep the array.
+    """
+
+
+Pending = Callable[[], StepResult]
+"""Waits for a step to end."""
 QueueDraws = Callable[[tuple[Draws, ...]], Pending]
 """Completes a step that `Backend.begin` has begun, with what its batch's `draws` should be."""
 
 
 class Precision(NamedTuple):
-    """The types in which a back end takes its weights. `None` leaves them as they were stored."""
+    """The type in which a back end takes its matrices. Vectors and biases always come as float32."""
 
     matrices: str | None
-    vectors: str | None
+    """`None` leaves them as they were stored."""
     may_round: bool
-    """Whether weights that would lose bits in those types are rounded. Otherwise they are refused."""
+    """Whether weights that would lose bits in that type are rounded. Otherwise they are refused."""
 
 
 class BatchLimits(NamedTuple):
@@ -39,8 +53,8 @@ class Memory(NamedTuple):
     """What the engine needs besides its pool."""
     fixed_purpose: str
     """What `fixed` is for, in words for an error message."""
-    block: int
-    """The size of one KV block."""
+    units: Pools
+    """The size of one block or state in each pool. It is 0 for a pool that the model has no layer for."""
     default_pool: int
     """What the pool may take unless --num-kv-blocks is set, before --memory-share is applied."""
     weights: int
@@ -53,7 +67,7 @@ class LayerStep(Protocol):
     A matmul also adds each row's LoRA update, before any gate. A row without one keeps the bits of the base alone.
     """
 
-    def norm(self, rows: Rows, weight: Vector) -> Rows:
+    def norm(self, rows: Rows, weight: Values) -> Rows:
         """A row whose squares overflow becomes NaN. A scale of zero would hide that, and every token would tie."""
 
     def linear(self, rows: Rows, matrix: Matrix) -> Rows: ...
@@ -64,10 +78,30 @@ class LayerStep(Protocol):
     def gated_linear(self, rows: Rows, matrix: Matrix) -> Rows:
         """`silu(gate(rows)) * up(rows)`."""
 
-    def attend(self, qkv: Rows, layer: int, query_norm: Vector | None, key_norm: Vector | None) -> Rows:
+    def head_linear(self, rows: Rows, stack: Matrix) -> Rows:
+        """Each row has the inputs of every head, and each head has its own matrix. The results lie side by side."""
+
+    def attend(self, qkv: Rows, index: int, layer: Layer) -> Rows:
         """Normalise and rotate queries and keys, store the whole batch's KV, then attend causally.
 
-        `layer` is the index of the layer, whose `Attention` spec gives the shape.
+        `index` is that of the layer, whose `Attention` spec gives the shape and the options.
+        """
+
+    def attend_latent(self, queries: Rows, latent: Rows, index: int, layer: Layer) -> Rows:
+        """Like `attend`, for `LatentAttention`. A row of `latent` is one key, whose unrotated part is normalised.
+
+        That key is also the value. Nothing uses the rotated part of a head's result, which only has to be finite.
+        """
+
+    def recur(self, projected: Rows, index: int, layer: Layer) -> Rows:
+        """Take each sequence's rows through the layer's `DeltaNet`, from and to the states that the batch names."""
+
+    def add_experts(
+        self, residual: Rows, rows: Rows, logits: Rows, shared: Rows | None, index: int, layer: Layer
+    ) -> Rows:
+        """Add the weighted results of the experts that the router's `logits` choose, and the shared expert's result.
+
+        Logits that are not finite still choose experts that exist, and make the row NaN.
         """
 
 
@@ -116,7 +150,8 @@ class Backend(Protocol):
         It is called whenever a lane changes, while no step is running.
         """
 
-    def allocate_kv(self, num_blocks: int) -> None: ...
+    def allocate_kv(self, counts: Pools) -> None:
+        """Allocate this many blocks or states in each pool."""
 
     def release_kv(self) -> None:
         """Let go of the KV pool and of any working memory."""

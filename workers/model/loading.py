@@ -9,6 +9,7 @@ import numpy as np
 
 from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.checkpoints.tensors import all_finite
+from orchestrator.checkpoints.weight_specs import Matmul
 from orchestrator.errors import InvalidCheckpoint, UpdateRefused
 from workers.model.adapters import Adapter, Updates, group_by_target
 from workers.model.host_trial import overflows_on_host
@@ -19,7 +20,8 @@ from workers.model.weights import NamedTensors, Weights, build_weights
 def load_weights(source: NamedTensors, architecture: Architecture, backend: Backend, *, known_finite: bool) -> Weights:
     """`known_finite` says that the source raises unless it gave values that have been found finite before."""
     with _refusing_when_short("weights"):
-        return build_weights(_in_precision(source, backend, known_finite), architecture, backend.begin_staging())
+        tensors = _in_precision(source, architecture, backend, known_finite)
+        return build_weights(tensors, architecture, backend.begin_staging())
 
 
 def load_adapter(source: NamedTensors, architecture: Architecture, backend: Backend) -> Adapter:
@@ -41,11 +43,14 @@ def overflows(
     """Try the weights, and raise as `load_weights` would, but hold one layer at a time and nothing on the device."""
     with _refusing_when_short("weights"):
         updates = _read_updates(adapter, architecture)
-        return overflows_on_host(_in_precision(source, backend, known_finite), architecture, updates, backend.dtype)
+        tensors = _in_precision(source, architecture, backend, known_finite)
+        return overflows_on_host(tensors, architecture, updates, backend.dtype)
 
 
-def _in_precision(source: NamedTensors, backend: Backend, known_finite: bool) -> NamedTensors:
-    return starmap(partial(_converted, precision=backend.precision, finite=known_finite), source)
+def _in_precision(source: NamedTensors, model: Architecture, backend: Backend, known_finite: bool) -> NamedTensors:
+    matmuls = (spec for spec in model.weights() if isinstance(spec, Matmul) and not spec.keeps_type)
+    matrices = {name for spec in matmuls for name in spec.shapes if not name.endswith("bias")}
+    return starmap(partial(_converted, matrices=matrices, precision=backend.precision, finite=known_finite), source)
 
 
 @contextmanager
@@ -58,8 +63,10 @@ def _refusing_when_short(what: str) -> Iterator[None]:
         raise UpdateRefused(f"cannot stage the {what}: {error}") from None
 
 
-def _converted(name: str, stored: np.ndarray, precision: Precision, finite: bool) -> tuple[str, np.ndarray]:
-    array, dtype = stored, precision.matrices if stored.ndim == 2 else precision.vectors
+def _converted(
+    name: str, stored: np.ndarray, matrices: set[str], precision: Precision, finite: bool
+) -> tuple[str, np.ndarray]:
+    array, dtype = stored, precision.matrices if name in matrices else None
     if dtype is not None and stored.dtype != dtype:
         with np.errstate(over="ignore"):
             array = stored.astype(np.float32, copy=False).astype(dtype, copy=False)

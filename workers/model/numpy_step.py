@@ -5,11 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from orchestrator.checkpoints.architecture import Architecture
-from orchestrator.checkpoints.layers import Matmul, Norm
+from orchestrator.checkpoints.attention import Attention
+from orchestrator.checkpoints.delta_net import L2_EPSILON, DeltaNet
+from orchestrator.checkpoints.weight_specs import Matmul, Norm, Vector
 from workers.model import decoder
 from workers.model.adapters import Updates
 from workers.model.rotary import Rotary
-from workers.model.weights import Weights
+from workers.model.routing import choose_experts, sigmoid
+from workers.model.weights import Layer, Weights
 
 _OUTPUTS_AT_ONCE = 256
 """A matrix is widened to float32 this many rows at a time."""
@@ -21,12 +24,17 @@ class _Matrix(NamedTuple):
     bias: np.ndarray | None
 
 
+class _Values(NamedTuple):
+    spec: Vector
+    values: np.ndarray
+
+
 class NumpyStaging:
     def matrix(self, spec: Matmul, weight: np.ndarray, bias: np.ndarray | None) -> _Matrix:
-        return _Matrix(spec, weight.copy(), None if bias is None else bias.astype(np.float32))
+        return _Matrix(spec, weight.copy(), bias)
 
-    def vector(self, spec: Norm, values: np.ndarray) -> np.ndarray:
-        return values.astype(np.float32)
+    def vector(self, spec: Vector, values: np.ndarray) -> _Values:
+        return _Values(spec, values)
 
 
 class NumpyStep:
@@ -34,6 +42,8 @@ class NumpyStep:
 
     def __init__(self, model: Architecture, tokens: list[int], updates: Updates, dtype: str) -> None:
         self._model, self._tokens, self._updates, self._dtype = model, tokens, updates, dtype
+        self.routed_experts: dict[int, np.ndarray] = {}
+        """For each layer with experts that has run, those of each token."""
         self._cos, self._sin = np.split(Rotary(model).rotations(np.arange(len(tokens))), 2, axis=-1)
 
     def logprobs(self, weights: Weights) -> np.ndarray:
@@ -45,44 +55,112 @@ class NumpyStep:
         return np.asarray(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
 
     def embed(self, table: _Matrix) -> np.ndarray:
-        return table.weight[self._tokens].astype(np.float32)
+        return table.weight[self._tokens].astype(np.float32) * self._model.embedding_scale
 
-    def norm(self, rows: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    def norm(self, rows: np.ndarray, weight: _Values) -> np.ndarray:
+        assert isinstance(weight.spec, Norm)
         squares = (rows * rows).mean(-1, keepdims=True)
-        return np.where(np.isfinite(squares), rows / np.sqrt(squares + self._model.rms_norm_eps) * weight, np.nan)
+        return np.where(np.isfinite(squares), rows / np.sqrt(squares + weight.spec.epsilon) * weight.values, np.nan)
 
-    def linear(self, rows: np.ndarray, matrix: _Matrix) -> np.ndarray:
-        rows, pieces = self._rounded(rows), np.array_split(matrix.weight, -(-len(matrix.weight) // _OUTPUTS_AT_ONCE))
+    def linear(self, rows: np.ndarray, matrix: _Matrix, which: int | tuple[()] = ()) -> np.ndarray:
+        """`which` picks one matrix of a stack."""
+        rows, weight = self._rounded(rows), matrix.weight[which]
+        pieces = np.array_split(weight, -(-len(weight) // _OUTPUTS_AT_ONCE))
         sums = np.concatenate([rows @ piece.astype(np.float32, copy=False).T for piece in pieces], axis=1)
         for first, a, b in self._updates.get(matrix.spec.lora_target, ()):
-            sums[:, first : first + len(b)] += self._rounded(rows @ self._rounded(a).T) @ self._rounded(b).T
-        return sums if matrix.bias is None else sums + matrix.bias
+            reduced = self._rounded(rows @ self._rounded(a[which]).T)
+            sums[:, first : first + b.shape[-2]] += reduced @ self._rounded(b[which]).T
+        return sums if matrix.bias is None else sums + matrix.bias[which]
 
     def add_linear(self, residual: np.ndarray, rows: np.ndarray, matrix: _Matrix) -> np.ndarray:
         return np.asarray(residual + self.linear(rows, matrix))
 
-    def gated_linear(self, rows: np.ndarray, matrix: _Matrix) -> np.ndarray:
-        gate, up = np.split(self.linear(rows, matrix), 2, axis=-1)
-        return np.asarray(gate / (1 + np.exp(-gate)) * up)
+    def gated_linear(self, rows: np.ndarray, matrix: _Matrix, which: int | tuple[()] = ()) -> np.ndarray:
+        gate, up = np.split(self.linear(rows, matrix, which), 2, axis=-1)
+        if clamp := matrix.spec.clamp:
+            gate = np.minimum(gate, clamp.limit)
+            return np.asarray(gate * sigmoid(clamp.alpha * gate) * (up.clip(-clamp.limit, clamp.limit) + 1))
+        return np.asarray(gate * sigmoid(gate) * up)
 
-    def attend(
-        self, qkv: np.ndarray, layer: int, query_norm: np.ndarray | None, key_norm: np.ndarray | None
+    def head_linear(self, rows: np.ndarray, stack: _Matrix) -> np.ndarray:
+        heads = enumerate(np.split(rows, stack.spec.count, axis=1))
+        return np.concatenate([self.linear(inputs, stack, head) for head, inputs in heads], axis=1)
+
+    def add_experts(
+        self,
+        residual: np.ndarray,
+        rows: np.ndarray,
+        logits: np.ndarray,
+        shared: np.ndarray | None,
+        index: int,
+        layer: Layer,
     ) -> np.ndarray:
-        spec = self._model.layers[layer].attention
-        heads = self._rounded(qkv).reshape(len(qkv), -1, spec.head_dim).swapaxes(0, 1)
-        queries, keys, values = np.split(heads, [spec.num_heads, spec.num_heads + spec.num_kv_heads])
-        queries, keys = self._rotate(queries, query_norm, spec.rotates), self._rotate(keys, key_norm, spec.rotates)
-        scores = queries @ keys.repeat(spec.group, 0).mT
-        scores = np.where(np.tri(len(qkv), dtype=bool), scores * spec.head_dim**-0.5, -np.inf)
-        shares = np.exp(scores - scores.max(-1, keepdims=True))
-        mixed: np.ndarray = self._rounded(shares) @ values.repeat(spec.group, 0) / shares.sum(-1, keepdims=True)
-        return mixed.swapaxes(0, 1).reshape(len(qkv), -1)
+        router = self._model.router
+        assert router
+        choice_bias = layer["choice_bias"].values if router.choice_bias else None
+        experts, weights = choose_experts(router, logits, choice_bias)
+        self.routed_experts[index], sums = experts, residual.copy()
+        for expert in np.unique(experts).tolist():
+            chosen, ranks = np.nonzero(experts == expert)
+            inner = self.gated_linear(rows[chosen], layer["experts_gate_up"], expert)
+            sums[chosen] += weights[chosen, ranks, None] * self.linear(inner, layer["experts_down"], expert)
+        if shared is not None:
+            sums += shared * sigmoid(logits[:, -1:]) if logits.shape[1] > router.num_experts else shared
+        return sums
 
-    def _rotate(self, heads: np.ndarray, norm: np.ndarray | None, rotates: bool) -> np.ndarray:
-        heads = heads if norm is None else self.norm(heads, norm)
-        if rotates:
-            low, high = np.split(heads, 2, axis=-1)
-            heads = np.concatenate([low * self._cos - high * self._sin, high * self._cos + low * self._sin], axis=-1)
+    def attend(self, qkv: np.ndarray, index: int, layer: Layer) -> np.ndarray:
+        spec = self._model.layers[index].attention
+        assert isinstance(spec, Attention)
+        bounds = np.cumsum([spec.num_heads * spec.output_gate, spec.num_heads, spec.num_kv_heads])
+        gates, queries, keys, values = np.split(self._heads(qkv, spec), bounds)
+        if spec.qk_norm:
+            queries, keys = self.norm(queries, layer["query_norm"]), self.norm(keys, layer["key_norm"])
+        mixed = self._mix(self._rotate(queries, spec), self._rotate(keys, spec), values, spec, layer)
+        return np.hstack(list(mixed * sigmoid(gates) if spec.output_gate else mixed))
+
+    def attend_latent(self, queries: np.ndarray, latent: np.ndarray, index: int, layer: Layer) -> np.ndarray:
+        spec = self._model.layers[index].attention
+        assert isinstance(spec, Attention)
+        turning, rest = np.split(self._heads(latent, spec), [spec.rotary_dim], axis=-1)
+        keys = self._rotate(np.concatenate([turning, self.norm(rest, layer["latent_norm"])], axis=-1), spec)
+        return np.hstack(list(self._mix(self._rotate(self._heads(queries, spec), spec), keys, keys, spec, layer)))
+
+    def recur(self, projected: np.ndarray, index: int, layer: Layer) -> np.ndarray:
+        net, length = self._model.layers[index].attention, len(projected)
+        assert isinstance(net, DeltaNet)
+        heads, width = net.num_value_heads, net.num_key_heads * net.key_dim
+        inputs, z, b, a = np.split(projected, [net.channels, -2 * heads, -heads], axis=1)
+        inputs, taps = np.pad(inputs, ((net.taps - 1, 0), (0, 0))), layer["convolution"].values.reshape(net.taps, -1)
+        mixed = np.sum([inputs[tap : tap + length] * taps[tap] for tap in range(net.taps)], axis=0)
+        paired, values = np.split(mixed * sigmoid(mixed), [2 * width], axis=1)
+        paired, values = paired.reshape(length, 2, -1, net.key_dim), values.reshape(length, heads, -1)
+        paired = (paired / np.sqrt((paired * paired).sum(-1, keepdims=True) + L2_EPSILON)).repeat(net.group, axis=2)
+        decays = np.exp(-np.exp(layer["a_log"].values) * np.logaddexp(0, a + layer["dt_bias"].values))
+        state, results = np.zeros((heads, net.key_dim, net.value_dim), np.float32), []
+        for (query, key), value, decay, rate in zip(paired, values, decays, sigmoid(b), strict=True):
+            state *= decay[:, None, None]
+            state += key[..., None] * (rate[:, None] * (value - np.vecmat(key, state)))[:, None]
+            results.append(np.vecmat(query * net.key_dim**-0.5, state))
+        return np.asarray(self.norm(np.array(results), layer["state_norm"]).reshape(z.shape) * z * sigmoid(z))
+
+    def _heads(self, rows: np.ndarray, spec: Attention) -> np.ndarray:
+        return self._rounded(rows).reshape(len(rows), -1, spec.head_dim).swapaxes(0, 1)
+
+    def _mix(
+        self, queries: np.ndarray, keys: np.ndarray, values: np.ndarray, spec: Attention, layer: Layer
+    ) -> np.ndarray:
+        length = queries.shape[1]
+        seen = np.tri(length, dtype=bool) & ~np.tri(length, k=-(spec.window or length), dtype=bool)
+        scores = np.where(seen, queries @ keys.repeat(spec.group, 0).mT * spec.score_scale, -np.inf)
+        sinks = layer["sinks"].values[:, None, None] if spec.sinks else np.float32(-np.inf)
+        peaks = np.maximum(scores.max(-1, keepdims=True), sinks)
+        totals = (shares := np.exp(scores - peaks)).sum(-1, keepdims=True) + np.exp(sinks - peaks)
+        return np.asarray(self._rounded(shares) @ values.repeat(spec.group, 0) / totals)
+
+    def _rotate(self, heads: np.ndarray, spec: Attention) -> np.ndarray:
+        if spec.rotates:
+            low, high, rest = np.split(heads, [spec.rotary_dim // 2, spec.rotary_dim], axis=-1)
+            heads = np.concatenate([low * self._cos - high * self._sin, high * self._cos + low * self._sin, rest], -1)
         return self._rounded(heads)
 
     def _rounded(self, values: np.ndarray) -> np.ndarray:

@@ -7,9 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from orchestrator.checkpoints.architecture import Architecture
-from orchestrator.checkpoints.layers import Matmul, Module, Norm, WeightSpec
+from orchestrator.checkpoints.weight_specs import Matmul, Vector, WeightSpec
 from orchestrator.errors import InvalidCheckpoint
-from workers.model import rotary
 
 NamedTensors = Iterable[tuple[str, np.ndarray]]
 """A source of a version, such as the store. It gives each tensor once, under its canonical name, in its own order.
@@ -18,8 +17,8 @@ An array may be kept for a while, so the source must not write to it again.
 """
 Matrix = Any
 """A matmul's spec, weight and bias, in the back end's own layout."""
-Vector = Any
-"""A norm's weight, in the back end's own layout."""
+Values = Any
+"""A vector's spec and values, in the back end's own layout."""
 Layer = Mapping[str, Any]
 """A layer's matrices and vectors, by the roles that its `LayerSpec` gives them."""
 
@@ -31,16 +30,17 @@ class Staging(Protocol):
     """
 
     def matrix(self, spec: Matmul, weight: np.ndarray, bias: np.ndarray | None) -> Matrix:
-        """`weight` is [outputs, inputs], with the rows of one module after those of the one before."""
+        """The arrays are as `Matmul.arranged` gives them. `bias` is float32."""
 
-    def vector(self, spec: Norm, values: np.ndarray) -> Vector: ...
+    def vector(self, spec: Vector, values: np.ndarray) -> Values:
+        """`values` is flat, and float32."""
 
 
 @dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
 class Weights:
     embedding: Matrix
     layers: tuple[Layer, ...]
-    final_norm: Vector
+    final_norm: Values
     head: Matrix
     """With tied embeddings this is `embedding` itself, so the two cannot differ."""
     staging: Staging | None
@@ -55,29 +55,30 @@ class Weights:
 
 def stage(source: NamedTensors, architecture: Architecture, staging: Staging) -> Iterator[tuple[WeightSpec, Any]]:
     """Stage and yield each weight as soon as all of its tensors have come."""
-    missing = {name: spec for spec in architecture.weights() for name in spec.shapes}
+    missing: dict[str, list[WeightSpec]] = {}  # Latent attention makes two weights of one tensor.
+    for spec in architecture.weights():
+        for name in spec.shapes:
+            missing.setdefault(name, []).append(spec)
     waiting: dict[str, np.ndarray] = {}
-    stack_weights, stack_biases = _Stacker(), _Stacker()
-
-    def take(module: Module, kind: str) -> np.ndarray:
-        return rotary.deinterleaved(waiting.pop(f"{module.name}.{kind}"), module)
+    join = _Stacker()
 
     def staged(spec: WeightSpec) -> Any:
-        if isinstance(spec, Norm):
-            return staging.vector(spec, take(spec, "weight"))
-        weight = stack_weights([take(module, "weight") for module in spec.modules])
-        bias = stack_biases([take(module, "bias") for module in spec.modules]) if spec.bias else None
-        return staging.matrix(spec, weight, bias)
+        if isinstance(spec, Vector):
+            return staging.vector(spec, spec.arranged(waiting))
+        return staging.matrix(spec, *spec.arranged(waiting, join))
 
     for name, array in source:
-        if (spec := missing.pop(name, None)) is None:
+        if (specs := missing.pop(name, None)) is None:
             raise InvalidCheckpoint(f"tensor {name} is unexpected, or came twice")
-        if array.shape != (shapes := spec.shapes)[name]:
+        if array.shape != (shapes := specs[0].shapes)[name]:
             raise InvalidCheckpoint(f"tensor {name} has shape {list(array.shape)}, not {list(shapes[name])}")
         waiting[name] = array
         del array  # Once it is staged, its memory is free for the next tensor.
         if waiting.keys() >= shapes.keys():
-            yield spec, staged(spec)
+            ready = [(spec, staged(spec)) for spec in specs]
+            for used in shapes:
+                del waiting[used]
+            yield from ready
     if missing:
         raise InvalidCheckpoint(f"missing tensor {next(iter(missing))}")
 

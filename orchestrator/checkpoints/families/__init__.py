@@ -1,9 +1,28 @@
-"""The model families that can be served, by their `model_type`. Each is one file here, which defines two names.
+"""The model families that can be served, by their `model_type`. Each is one file here.
 
 `DEFAULTS` has the values that transformers gives the keys that a config leaves out. `layers(config)` returns a spec for
-each layer, and refuses by name any option that the specs cannot express.
+each layer, and refuses by name any option that the specs cannot express. A family may also have `ALIASES`, from other
+names of a key to its own, and `options(config)`, which gives the fields of `Architecture` that have defaults.
 """
 
-from orchestrator.checkpoints.families import ernie4_5, llama, qwen2, qwen3, smollm3
+from orchestrator.checkpoints.families import (
+    deepseek_v3,
+    ernie4_5,
+    ernie4_5_moe,
+    glm4_moe,
+    glm4_moe_lite,
+    gpt_oss,
+    granitemoe,
+    llama,
+    mistral,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_5_moe,
+    qwen3_moe,
+    smollm3,
+)
 
-FAMILIES = {"llama": llama, "qwen2": qwen2, "qwen3": qwen3, "smollm3": smollm3, "ernie4_5": ernie4_5}
+_DENSE = (llama, mistral, qwen2, qwen3, qwen3_5, smollm3, ernie4_5)
+_MIXTURES = (qwen3_moe, qwen3_5_moe, granitemoe, ernie4_5_moe, glm4_moe, glm4_moe_lite, deepseek_v3, gpt_oss)
+FAMILIES = {family.__name__.rpartition(".")[2]: family for family in (*_DENSE, *_MIXTURES)}

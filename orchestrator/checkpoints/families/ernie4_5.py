@@ -1,7 +1,9 @@
 """The dense ERNIE 4.5 models, which rotate neighbouring dimensions together."""
 
+from orchestrator.checkpoints.attention import Attention
 from orchestrator.checkpoints.config import Config, flag
-from orchestrator.checkpoints.layers import Attention, LayerSpec, Mlp, uniform_layers
+from orchestrator.checkpoints.layers import LayerSpec, uniform_layers
+from orchestrator.checkpoints.mlps import Mlp
 
 DEFAULTS = {
     "rms_norm_eps": 1e-5,

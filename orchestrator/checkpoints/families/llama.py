@@ -1,7 +1,9 @@
 """Llama, and the models that share its `model_type`, such as SmolLM2."""
 
+from orchestrator.checkpoints.attention import Attention
 from orchestrator.checkpoints.config import Config, flag, refuse
-from orchestrator.checkpoints.layers import Attention, LayerSpec, Mlp, uniform_layers
+from orchestrator.checkpoints.layers import LayerSpec, uniform_layers
+from orchestrator.checkpoints.mlps import Mlp
 
 DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 10_000.0, "max_position_embeddings": 2048, "eos_token_id": 2}
 

@@ -1,7 +1,9 @@
 """Qwen2 and Qwen2.5, whose queries, keys and values always have a bias."""
 
-from orchestrator.checkpoints.config import Config
-from orchestrator.checkpoints.layers import Attention, LayerSpec, Mlp, uniform_layers
+from orchestrator.checkpoints.attention import Attention
+from orchestrator.checkpoints.config import Config, index
+from orchestrator.checkpoints.layers import LayerSpec, asked_window, layer_indexes, with_windows
+from orchestrator.checkpoints.mlps import Mlp
 
 DEFAULTS = {
     "rms_norm_eps": 1e-6,
@@ -14,4 +16,10 @@ DEFAULTS = {
 
 
 def layers(config: Config) -> list[LayerSpec]:
-    return uniform_layers(config, Attention.from_config(config, qkv_bias=True), Mlp.from_config(config))
+    return windowed_layers(config, Attention.from_config(config, qkv_bias=True))
+
+
+def windowed_layers(config: Config, attention: Attention) -> list[LayerSpec]:
+    """Despite its name, `max_window_layers` is the first layer that has the window."""
+    full = [LayerSpec(attention, Mlp.from_config(config))] * len(layer_indexes(config))
+    return with_windows(config, full, asked_window(config), lambda layer: layer >= index(config, "max_window_layers"))

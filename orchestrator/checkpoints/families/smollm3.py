@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
+from orchestrator.checkpoints.attention import Attention
 from orchestrator.checkpoints.config import Config, count, flag, refuse
-from orchestrator.checkpoints.layers import Attention, LayerSpec, Mlp, check_full_attention
+from orchestrator.checkpoints.layers import LayerSpec, asked_window, with_windows
+from orchestrator.checkpoints.mlps import Mlp
 
 DEFAULTS = {
     "rms_norm_eps": 1e-6,
@@ -18,10 +20,10 @@ DEFAULTS = {
 
 def layers(config: Config) -> list[LayerSpec]:
     rotating, bias = _rotating_layers(config), flag(config, "attention_bias")
-    check_full_attention(config, has_window_layers=not all(rotating))
     attention = Attention.from_config(config, qkv_bias=bias, output_bias=bias)
     mlp = Mlp.from_config(config, bias=flag(config, "mlp_bias"))
-    return [LayerSpec(replace(attention, rotates=rotates), mlp) for rotates in rotating]
+    full = [LayerSpec(replace(attention, rotates=rotates), mlp) for rotates in rotating]
+    return with_windows(config, full, asked_window(config), lambda index: not rotating[index])
 
 
 def _rotating_layers(config: Config) -> list[bool]:

@@ -20,6 +20,7 @@ from workers.model.batch import Batch
 from workers.model.draws import Drawn
 from workers.model.interface import Memory, Pending, Precision, QueueDraws
 from workers.model.weights import Weights
+from workers.scheduling.pools import Pools
 
 _MAX_OVERLAP_ROWS = 32
 """Steps of up to this many rows are overlapped, so that the helper threads compute while the caller runs Python.
@@ -55,7 +56,7 @@ class CpuBackend:
         return 0 if self.workspace.team.size == 1 or (staged and staged()) else _MAX_OVERLAP_ROWS
 
     def memory(self) -> Memory:
-        dtype, block = self.precision.matrices or self._setup.weights_dtype, self._kv.block_bytes
+        dtype, block = self.precision.matrices or self._setup.weights_dtype, self._kv.unit_bytes
         return self._setup.memory_with_two_copies(host.available_memory(), dtype, block, host.POOL_SHARE)
 
     def begin_staging(self) -> CpuStaging:
@@ -76,8 +77,10 @@ class CpuBackend:
     def serve(self, *bases: Weights) -> None:
         self.workspace.recordings, self._staged = {}, None
 
-    def allocate_kv(self, num_blocks: int) -> None:
-        self.workspace.pool = Pool(num_blocks, [values // self.workspace.per_word for values in self._kv.layer_values])
+    def allocate_kv(self, counts: Pools) -> None:
+        self.workspace.pool = Pool(
+            counts.blocks, [values // self.workspace.per_word for values in self._kv.layer_values]
+        )
 
     def release_kv(self) -> None:
         self.workspace.release()
@@ -86,7 +89,7 @@ class CpuBackend:
         """This back end's memory is in mappings, which go back when they are dropped."""
 
     def try_batch(self, batch: Batch, weights: Weights, adapters: Sequence[Adapter] = ()) -> list[Drawn]:
-        drawn = self.run(batch, weights, adapters)()
+        drawn = self.run(batch, weights, adapters)().drawn
         del self.workspace.recordings[id(weights)]
         return drawn
 
@@ -110,4 +113,4 @@ def _bfloat16_precision(setup: Setup) -> Precision:
             "this processor has no bfloat16 instructions (AVX-512 BF16), so --compute bfloat16 is emulated: "
             "the results are the same, but it is slower than --compute float32"
         )
-    return Precision("bfloat16", None, may_round=True)
+    return Precision("bfloat16", may_round=True)

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orchestrator.checkpoints.layers import Matmul
+from orchestrator.checkpoints.weight_specs import LowRank, Matmul
 from workers.backends.cpu import lora
 from workers.backends.cpu.packing import padded
 from workers.backends.cpu.target import LANES, LINE
 from workers.backends.memory import BFLOAT16, reserve
 from workers.backends.paddle_tensors import Tensor, as_tensor
-from workers.model.adapters import LowRank, Updates
+from workers.model.adapters import Updates
 
 
 class PackedAdapter(NamedTuple):

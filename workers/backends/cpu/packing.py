@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit, uint64
 
-from orchestrator.checkpoints.layers import Matmul, Norm
+from orchestrator.checkpoints.weight_specs import Matmul, Vector
 from workers.backends import memory
 from workers.backends.cpu import tiles
 from workers.backends.cpu.target import BUNDLE, LANES, STREAMS, WIDENS_FLOAT16
@@ -62,7 +62,7 @@ class CpuStaging:
         outputs = len(weight) // 2 if spec.gated else len(weight)
         return Packed(spec, as_tensor(panels), biases, outputs, turns, form, count)
 
-    def vector(self, spec: Norm, values: np.ndarray) -> Tensor:
+    def vector(self, spec: Vector, values: np.ndarray) -> Tensor:
         return as_tensor(self._arena.widened(values))
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from orchestrator.checkpoints.architecture import Architecture
-from orchestrator.checkpoints.layers import Attention
+from orchestrator.checkpoints.attention import Attention
 from workers.backends.cpu import attention, dense, lora, program, sampler
 from workers.backends.cpu.lora_packing import PackedAdapter
 from workers.backends.cpu.packing import Packed
@@ -19,9 +19,9 @@ from workers.model import decoder
 from workers.model.adapters import Adapter
 from workers.model.batch import AdaptedRows, Batch
 from workers.model.draws import Drawn, Draws, mask_words
-from workers.model.interface import Pending
+from workers.model.interface import Pending, StepResult
 from workers.model.rotary import Rotary
-from workers.model.weights import Weights
+from workers.model.weights import Layer, Weights
 
 
 class Rows(NamedTuple):
@@ -133,7 +133,8 @@ class CpuStep:
     def gated_linear(self, rows: Rows, matrix: Packed) -> Rows:
         return self._matmul(self._operand(matrix.spec.writes, rows.height, matrix.outputs), rows, matrix, dense.GATE)
 
-    def attend(self, qkv: Rows, layer: int, query_norm: Tensor | None, key_norm: Tensor | None) -> Rows:
+    def attend(self, qkv: Rows, layer: int, weights: Layer) -> Rows:
+        query_norm, key_norm = weights.get("query_norm"), weights.get("key_norm")
         spec = self._space.architecture.layers[layer].attention
         out, heads = self._operand("attended", qkv.height, spec.num_heads * spec.head_dim), self._heads[spec]
         tasks = spec.num_kv_heads * -(-qkv.height // heads[-1])
@@ -172,11 +173,11 @@ class CpuStep:
                 self._program.add(program.COPY, layers, *places, pool.num_blocks * words, words)
         started = [*started, self.start(weights)]
 
-        def wait() -> list[Drawn]:
+        def wait() -> StepResult:
             for finish in started:
                 finish()
             pool.rest()
-            return [Drawn.from_pairs(*result) for result in results]
+            return StepResult([Drawn.from_pairs(*result) for result in results])
 
         return wait
 

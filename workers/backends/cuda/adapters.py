@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from orchestrator.checkpoints.layers import Matmul
 from orchestrator.checkpoints.tensors import all_finite
+from orchestrator.checkpoints.weight_specs import Matmul
 from orchestrator.errors import UpdateRefused
 from workers.backends.cuda.kernels.adapters import ENTRY, MOST_MODULES, MOST_RANKS, PADDING
 from workers.backends.cuda.launch import aligned

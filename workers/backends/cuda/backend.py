@@ -26,9 +26,10 @@ from workers.backends.setup import CUDA_LIMITS, Setup
 from workers.model.adapters import Adapter, Updates
 from workers.model.batch import AdaptedRows, Batch
 from workers.model.draws import Drawn, Draws, mask_words
-from workers.model.interface import Memory, Pending, Precision, QueueDraws
+from workers.model.interface import Memory, Pending, Precision, QueueDraws, StepResult
 from workers.model.rotary import Rotary
 from workers.model.weights import Weights
+from workers.scheduling.pools import Pools
 
 _USABLE_SHARE = 0.9
 """The default pool leaves a tenth of the spare memory to the driver, and to other programs."""
@@ -46,8 +47,8 @@ class CudaBackend:
         self.device = device
         self.layout = layout = Layout.of(setup)
         self.dtype, self.block_size, self.limits = layout.dtype, layout.block_size, setup.limits(CUDA_LIMITS)
-        self.precision = Precision(self.dtype, self.dtype, may_round=setup.asked_dtype is not None)
-        self._block_bytes, self._weight_bytes = layout.kv.block_bytes, layout.offsets.size
+        self.precision = Precision(self.dtype, may_round=setup.asked_dtype is not None)
+        self._block_bytes, self._weight_bytes = layout.kv.unit_bytes.blocks, layout.offsets.size
         self._settings, self._asked_budget = setup.settings, setup.asked_weights_memory(self._weight_bytes)
         self._reservation = Reservation(device.id)
         self._reservation.reserve(fixed=(self._asked_budget or self._weight_bytes) + layout.workspace_bytes, pool=0)
@@ -78,7 +79,7 @@ class CudaBackend:
                 pool -= self._weight_bytes
             adapters = int(_ADAPTERS_SHARE * max(pool, 0))
             pool, budget = pool - adapters, 2 * copy + int(adapters * self._settings.memory_share)
-        return Memory(free, fixed, "the weights and a step's working memory", self._block_bytes, pool, budget)
+        return Memory(free, fixed, "the weights and a step's working memory", self.layout.kv.unit_bytes, pool, budget)
 
     def begin_staging(self) -> CudaStaging:
         # The first weights are part of this worker's reservation, and have no others to take the place of.
@@ -106,8 +107,8 @@ class CudaBackend:
         self._served = {weights: self._put_on_device(weights, leaving) for weights in bases}
         self._graphs = {key: graph for key, graph in self._graphs.items() if key[0] in self._served.values()}
 
-    def allocate_kv(self, num_blocks: int) -> None:
-        layout, pool_bytes = self.layout, num_blocks * self._block_bytes
+    def allocate_kv(self, counts: Pools) -> None:
+        layout, pool_bytes = self.layout, counts.blocks * self._block_bytes
         self._reservation.reserve(fixed=self._reservation.fixed, pool=pool_bytes)
         try:
             with self._reservation.exclusive():
@@ -135,7 +136,7 @@ class CudaBackend:
             return None
         self.serve(*served, weights)
         try:
-            return self.run(batch, weights, adapters)()
+            return self.run(batch, weights, adapters)().drawn
         finally:
             self.serve(*served)
 
@@ -165,9 +166,11 @@ class CudaBackend:
         results = [self._draw(batch, draws, weights, adapters) for draws in all_draws]
         wait = self.device.mark()
 
-        def collect() -> list[Drawn]:
+        def collect() -> StepResult:
             wait()
-            return [Drawn.from_pairs(pairs, None if bits is None else bits.copy()) for pairs, bits in results]
+            return StepResult(
+                [Drawn.from_pairs(pairs, None if bits is None else bits.copy()) for pairs, bits in results]
+            )
 
         return collect
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from orchestrator.checkpoints.weight_specs import LowRank
 from workers.backends.allocators import Buffer
 from workers.backends.cuda.adapters import adapter_tasks, pack_adapter
 from workers.backends.cuda.attention import plan_attention, prefill_rows
@@ -15,7 +16,7 @@ from workers.backends.cuda.transfers import Transfers
 from workers.backends.cuda.tuning import Tuning
 from workers.backends.cuda.workspace import Layout
 from workers.backends.setup import ITEM_BYTES
-from workers.model.adapters import Adapter, LowRank, Updates
+from workers.model.adapters import Adapter, Updates
 from workers.model.batch import AdaptedRows, Batch
 
 _RANK, _ADAPTED_RUNS, _LONG_SPLITS = 16, 16, 32
@@ -28,8 +29,8 @@ class Bench:
         self._device, self._layout, self._tuning, self._transfers = device, layout, tuning, Transfers(device)
         self._grid = (8 * tuning.processors, 1, 1)
         # Trials only read the weights and the KV pool, so the same noise serves as both.
-        noise_bytes = max(layout.offsets.size, layout.kv.block_bytes)
-        self._blocks = noise_bytes // layout.kv.block_bytes
+        noise_bytes = max(layout.offsets.size, layout.kv.unit_bytes.blocks)
+        self._blocks = noise_bytes // layout.kv.unit_bytes.blocks
         packed = pack_adapter(_random_updates(layout), layout.architecture.lora_targets, layout.dtype)
         sizes = (noise_bytes, layout.workspace_bytes, len(packed), 8 * (1 + self._grid[0]))
         noise, workspace, adapter, scratch = self._buffers = [allocate(size) for size in sizes]

@@ -28,6 +28,7 @@ from workers.model.batch import AdaptedRows, Batch
 from workers.model.draws import MAX_TOP_LOGPROBS, PROCESSED, RAW, TEMPERED, Draws, greedy_draws
 from workers.model.numpy_step import NumpyStaging, NumpyStep
 from workers.model.weights import NamedTensors, Weights, build_weights
+from workers.scheduling.pools import Pools
 from workers.scheduling.scheduler import Scheduler
 from workers.scheduling.sequence import Sequence
 
@@ -89,7 +90,7 @@ def compare(served: Setup) -> Finding:
     backend = CudaBackend(_small_setup(served, length), device)
     model, blocks = backend.layout.architecture, _SEQUENCES * -(-length // backend.block_size)
     tensors, updates = list(_random_tensors(model, backend.dtype)), _random_updates(model)
-    backend.allocate_kv(blocks)
+    backend.allocate_kv(Pools(blocks))
     weights = build_weights(tensors, model, backend.begin_staging())
     backend.serve(weights)
     adapter = backend.stage_adapter(updates)
@@ -177,7 +178,7 @@ def _distributions(
     listing = greedy_draws(len(rows))
     listing["source"], listing["num_top_logprobs"] = np.arange(len(rows)), _VOCAB
     draws = (Draws(np.array(rows), listing), _varied_draws(np.array(rows[-1:])))
-    listed, drawn = backend.run(batch._replace(draws=draws), weights, [adapter] if batch.adapters else [])()
+    listed, drawn = backend.run(batch._replace(draws=draws), weights, [adapter] if batch.adapters else [])().drawn
     logprobs = np.take_along_axis(listed.top_logprobs, listed.top_ids.argsort(), 1)
     for ours, defined in zip(drawn.columns, sample(logprobs[-1:].astype(np.float32), draws[1]).columns, strict=True):
         if not np.allclose(ours, defined, rtol=0, atol=_FLOAT32_ERROR):

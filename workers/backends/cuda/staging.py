@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from orchestrator.checkpoints.architecture import Architecture
-from orchestrator.checkpoints.layers import Matmul, Norm, WeightSpec
+from orchestrator.checkpoints.weight_specs import Matmul, Vector, WeightSpec
 from workers.backends.allocators import Buffer
 from workers.backends.cuda.device import Device
 from workers.backends.cuda.launch import aligned
@@ -26,16 +26,16 @@ class Offsets:
         self.of: dict[WeightSpec, Any] = {}
         """A `Matrix` for each matmul, and an offset for each norm."""
 
-        def place(values: int) -> int:
+        def place(values: int, dtype: str) -> int:
             offset, self.size = self.size, self.size + aligned(values * ITEM_BYTES[dtype])
             return offset
 
         for spec in architecture.weights():
-            if isinstance(spec, Norm):
-                self.of[spec] = place(spec.outputs)
+            if isinstance(spec, Vector):
+                self.of[spec] = place(spec.size, "float32")
             else:
-                offset = place(spec.outputs * spec.inputs)
-                self.of[spec] = Matrix(spec, offset, place(spec.outputs) if spec.bias else None)
+                offset = place(spec.outputs * spec.inputs, dtype)
+                self.of[spec] = Matrix(spec, offset, place(spec.outputs, "float32") if spec.bias else None)
 
 
 class CudaStaging:
@@ -54,7 +54,7 @@ class CudaStaging:
                 self._write(offset, array.reshape(2, len(array) // 2, -1).swapaxes(0, 1) if spec.gated else array)
         return matrix
 
-    def vector(self, spec: Norm, values: np.ndarray) -> int:
+    def vector(self, spec: Vector, values: np.ndarray) -> int:
         offset: int = self._offsets.of[spec]
         self._write(offset, values)
         return offset

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import triton
 
-from orchestrator.checkpoints.layers import Matmul
+from orchestrator.checkpoints.weight_specs import Matmul
 from workers.backends.cuda.attention import prefill_rows
 from workers.backends.cuda.kernels import adapters, attention, matmul, sampler
 from workers.backends.cuda.kernels import rows as row_kernels
@@ -26,7 +26,7 @@ from workers.backends.cuda.tuning import (
 from workers.backends.cuda.workspace import Layout, graph_heights
 from workers.model import decoder
 from workers.model.draws import Draws, greedy_draws
-from workers.model.weights import Weights
+from workers.model.weights import Layer, Weights
 
 _ROW_TILES_TOGETHER = 8
 _GATED_OUTPUTS = 1024
@@ -74,7 +74,7 @@ class CudaStep:
         return self._gather("token_ids", self._weight(table.offset), self.hidden)
 
     def norm(self, rows: Rows, weight: int) -> Rows:
-        pointers = (rows.height, rows.values, self._weight(weight), self._arrays["normed"])
+        pointers = (rows.height, rows.values, self._vector(weight), self._arrays["normed"])
         self._for_each_row(row_kernels.norm, pointers, EPSILON=self._model.rms_norm_eps)
         return rows._replace(values=self._arrays["normed"])
 
@@ -94,7 +94,8 @@ class CudaStep:
         self.launches.append(Launch(matmul.gate, grid, (rows.height, sums.values, gated), sizes))
         return rows._replace(values=gated)
 
-    def attend(self, qkv: Rows, layer: int, query_norm: int | None, key_norm: int | None) -> Rows:
+    def attend(self, qkv: Rows, layer: int, weights: Layer) -> Rows:
+        query_norm, key_norm = weights.get("query_norm"), weights.get("key_norm")
         layout, tuning, arrays = self._layout, self._tuning, self._arrays
         spec = self._model.layers[layer].attention
         pool = Pointer(self._addresses.pool, layout.dtype).skip(layout.kv.layer_starts[layer])
@@ -104,10 +105,10 @@ class CudaStep:
         paged = heads | {
             "KV_HEADS": spec.num_kv_heads,
             "BLOCK_SIZE": layout.block_size,
-            "BLOCK_STRIDE": layout.kv.block_values,
+            "BLOCK_STRIDE": layout.kv.unit_values.blocks,
         }
 
-        norms = (self._weight(query_norm or 0), self._weight(key_norm or 0))
+        norms = (self._vector(query_norm or 0), self._vector(key_norm or 0))
         rotating = (qkv.height, *tables, arrays["rotations"], *norms, qkv.values, pool)
         options = {"HAS_NORM": query_norm is not None, "EPSILON": self._model.rms_norm_eps, "ROTATES": spec.rotates}
         grid = (-(-self._height * (spec.num_heads + 2 * spec.num_kv_heads) // tuning.tile_heads), 1, 1)
@@ -160,7 +161,7 @@ class CudaStep:
     def copy_blocks(self) -> None:
         layout, width = self._layout, math.gcd(*self._layout.kv.layer_values)
         pointers = (self.hidden.height.skip(1), self._arrays["copies"], Pointer(self._addresses.pool, layout.dtype))
-        constants = {"PIECES": layout.kv.block_values // width, "WIDTH": width, "TILE": 4096}
+        constants = {"PIECES": layout.kv.unit_values.blocks // width, "WIDTH": width, "TILE": 4096}
         grid = (constants["PIECES"], -(-self._tuning.processors // 8), 1)
         self.launches.append(Launch(row_kernels.copy_blocks, grid, pointers, constants))
 
@@ -175,6 +176,9 @@ class CudaStep:
     def _weight(self, offset: int) -> Pointer:
         return Pointer(self._addresses.weights + offset, self._layout.dtype)
 
+    def _vector(self, offset: int) -> Pointer:
+        return Pointer(self._addresses.weights + offset, "float32")
+
     def _gather(self, indices: str, source: Pointer, target: Rows) -> Rows:
         pointers = (target.height, self._arrays[indices], self._arrays["last_drawn"], source, target.values)
         self._for_each_row(row_kernels.gather, pointers)
@@ -187,7 +191,7 @@ class CudaStep:
 
     def _matmul(self, rows: Rows, matrix: Matrix, target: Pointer, action: Any) -> Rows:
         spec, weight = matrix.spec, self._weight(matrix.offset)
-        bias = weight if matrix.bias_offset is None else self._weight(matrix.bias_offset)
+        bias = self._vector(matrix.bias_offset or 0)
         pointers, height = (rows.height, rows.values, weight, bias, target), self._height
         sizes = {"INPUTS": spec.inputs, "OUTPUTS": spec.outputs, "HAS_BIAS": spec.bias, "ACTION": action.value}
 

@@ -40,7 +40,7 @@ class Layout:
         self.max_rows, self.max_sequences, self.max_length = max_rows, max_sequences, max_length
         self.max_draws = max(max_sequences, SCORED_ROWS)
         self.max_partials = max_rows + _SPARE_PARTIALS
-        self.padded_head_dim = max(16, int(triton.next_power_of_2(model.head_dim)))
+        self.padded_head_dim = max(16, int(triton.next_power_of_2(model.rotary_dim)))
         self.group, *others = {spec.group for spec in model.attentions}
         if others:  # One list of attention tasks serves every layer.
             raise Unsuitable("it needs every layer to have the same number of query heads for each KV head")
@@ -97,11 +97,11 @@ class Layout:
             "last_drawn": ("int32", draws),
             "results": ("float32", draws * 2 * (1 + MAX_TOP_LOGPROBS)),
             "mask_bits": ("int32", draws * mask_words(model.vocab_size)),
-            "rotations": ("float32", self.max_length * model.head_dim),
+            "rotations": ("float32", self.max_length * model.rotary_dim),
             "hidden": ("float32", rows * model.hidden_size),
             "picked": ("float32", draws * model.hidden_size),
             "normed": (self.dtype, max(rows, draws) * model.hidden_size),
-            "attended": (self.dtype, rows * heads * model.head_dim),
+            "attended": (self.dtype, rows * heads * model.rotary_dim),
             "reduced": ("float32", max(rows, draws) * MOST_MODULES * most_pieces * MOST_RANKS),
             "ungated": ("float32", rows * ungated),
             "partial_sums": ("float32", partials * self.padded_head_dim),
