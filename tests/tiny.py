@@ -12,7 +12,7 @@ from orchestrator.checkpoints.adapter_config import AdapterConfig
 from orchestrator.checkpoints.architecture import EMBEDDING, OUTPUT_HEAD, Architecture
 from orchestrator.checkpoints.canonical import canonical_pieces
 from orchestrator.checkpoints.reader import open_checkpoint
-from orchestrator.checkpoints.tensors import DTYPES
+from orchestrator.checkpoints.tensors import as_array
 
 VOCAB_SIZE = 300
 SPECIAL_TOKENS = ["<|pad|>", "<|start|>", "<|end|>"]
@@ -279,4 +279,4 @@ def read_tensors(folder, architecture, *, within=None):
     """Yield a checkpoint's tensors as `Engine.load` takes them. This raises if a file changes while it is read."""
     with open_checkpoint(Path(folder), architecture, within=within) as tensors:
         for name, tensor in tensors.items():
-            yield name, tensor.read_bytes().view(DTYPES[tensor.dtype]).reshape(tensor.shape)
+            yield name, as_array(tensor)

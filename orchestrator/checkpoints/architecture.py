@@ -8,6 +8,7 @@ from typing import Self
 
 from orchestrator.checkpoints.attention import Attention
 from orchestrator.checkpoints.config import Config, count, flag, number, refuse
+from orchestrator.checkpoints.delta_net import DeltaNet
 from orchestrator.checkpoints.families import FAMILIES
 from orchestrator.checkpoints.files import exists, read_json
 from orchestrator.checkpoints.layers import LayerSpec
@@ -150,6 +151,18 @@ class Architecture:
     def tensor_shapes(self) -> Shapes:
         """Return every tensor's shape, in the same order. A linear weight is (outputs, inputs)."""
         return {name: shape for spec in self.weights() for name, shape in spec.shapes.items()}
+
+    @cached_property
+    def float32_tensors(self) -> frozenset[str]:
+        """The tensors that are stored as float32, whatever their type in a checkpoint. Checksums depend on this.
+
+        Publishers and trainers of mixtures and hybrids each keep other routers and vectors in float32. Widening all of
+        them gives equal values one checksum.
+        """
+        if not any(isinstance(layer.mlp, Mixture) or isinstance(layer.attention, DeltaNet) for layer in self.layers):
+            return frozenset()
+        small = (spec for spec in self.weights() if not isinstance(spec, Matmul) or spec.keeps_type)
+        return frozenset(name for spec in small for name in spec.shapes)
 
 
 def _check_options(config: Config) -> None:

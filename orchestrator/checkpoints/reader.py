@@ -11,8 +11,10 @@ import numpy as np
 from orchestrator.checkpoints.architecture import EMBEDDING, OUTPUT_HEAD, Architecture
 from orchestrator.checkpoints.files import open_file
 from orchestrator.checkpoints.layout import weight_files
+from orchestrator.checkpoints.names import SINGLE_EXPERT, in_prediction_layers, own_name, single_experts
 from orchestrator.checkpoints.shard import Shard, StoredTensor
-from orchestrator.checkpoints.tensors import DTYPES, Tensor, bits
+from orchestrator.checkpoints.tensors import DTYPES, Joined, Tensor, Tensors, bits
+from orchestrator.checkpoints.weight_specs import Shapes
 from orchestrator.errors import InvalidCheckpoint
 
 T = TypeVar("T", bound=Tensor)
@@ -27,7 +29,7 @@ _DERIVED_BUFFERS = {"inv_freq", "original_inv_freq", "cos_cached", "sin_cached",
 @contextmanager
 def open_checkpoint(
     source: Path, architecture: Architecture, *, within: Path | None = None, merged: bool = False
-) -> Iterator[dict[str, StoredTensor]]:
+) -> Iterator[dict[str, Tensor]]:
     """Every shard is opened first and stays open, so that the trainer may delete the folder meanwhile."""
     with ExitStack() as files:
         paths = weight_files(source, within, merged=merged)
@@ -39,21 +41,39 @@ def open_checkpoint(
 
 
 def as_model(
-    source: Path | str, given: Iterable[T], architecture: Architecture, *, merged: bool = False
-) -> dict[str, T]:
+    source: Path | str, given: Iterable[Tensor], architecture: Architecture, *, merged: bool = False
+) -> dict[str, Tensor]:
     """Return exactly the architecture's tensors, in its order, or raise. Error messages begin with `source`."""
-    found = by_canonical_name(source, given, merged=merged)
+    found = by_canonical_name(source, given, architecture, merged=merged)
     spare_head = found.pop(OUTPUT_HEAD, None) if architecture.tied_embeddings else None
     if spare_head is not None:
         found.setdefault(EMBEDDING, spare_head)
-    tensors = _match(source, found, architecture.tensor_shapes())
+    shapes = architecture.tensor_shapes()
+    split = single_experts(architecture) if any(map(SINGLE_EXPERT.search, found)) else {}
+    forms = {name: split[name] if name in split and name not in found else {name: shapes[name]} for name in shapes}
+    _check_match(source, found, {part: shape for form in forms.values() for part, shape in form.items()})
+    tensors = {
+        name: _joined(name, shapes[name], [found[part] for part in form], name in architecture.float32_tensors)
+        for name, form in forms.items()
+    }
     if spare_head is not None and spare_head is not tensors[EMBEDDING]:
         _check_tied(source, spare_head, tensors[EMBEDDING])
     return tensors
 
 
-def by_canonical_name(source: Path | str, given: Iterable[T], *, merged: bool = False) -> dict[str, T]:
-    """`merged` is the caller's promise that these are a PEFT model's tensors, after its `merge_adapter()`."""
+def _joined(name: str, shape: tuple[int, ...], parts: list[Tensor], in_float32: bool) -> Tensor:
+    first = parts[0]
+    dtype = "F32" if in_float32 or any(part.dtype != first.dtype for part in parts) else first.dtype
+    return first if (first.dtype, first.shape) == (dtype, shape) else Joined(name, dtype, shape, parts)
+
+
+def by_canonical_name(
+    source: Path | str, given: Iterable[T], architecture: Architecture, *, merged: bool = False, whole: bool = True
+) -> dict[str, T]:
+    """Return the tensors that the text model needs, though experts may still be single. A delta is not `whole`.
+
+    `merged` is the caller's promise that these are a PEFT model's tensors, after its `merge_adapter()`.
+    """
     found: dict[str, T] = {}
     for tensor in given:
         parts = unwrapped(tensor.name)
@@ -68,11 +88,14 @@ def by_canonical_name(source: Path | str, given: Iterable[T], *, merged: bool = 
             if is_adapter or "original_module" in parts:  # PEFT trains a copy of such a module, in modules_to_save.
                 continue
             parts = _PEFT_LEVELS.sub("", ".".join(parts)).split(".")
-        if is_derived(name := ".".join(parts)):
+        name = own_name(".".join(parts), architecture)
+        if name is None or is_derived(name):
             continue
         if (twin := found.get(name)) is not None:
             raise InvalidCheckpoint(f"{source} has tensor {name} twice: as {_place(twin)} and as {_place(tensor)}")
         found[name] = tensor
+    for name in in_prediction_layers(found, architecture, whole=whole):
+        del found[name]
     return found
 
 
@@ -90,7 +113,7 @@ def _place(tensor: Tensor) -> str:
     return f"{tensor.name} in {tensor.shard.path.name}" if isinstance(tensor, StoredTensor) else tensor.name
 
 
-def _match(source: Path | str, found: dict[str, T], shapes: dict[str, tuple[int, ...]]) -> dict[str, T]:
+def _check_match(source: Path | str, found: Tensors, shapes: Shapes) -> None:
     missing = [name for name in shapes if name not in found]
     unexpected = [tensor.name for name, tensor in found.items() if name not in shapes]
     problems = [
@@ -102,7 +125,6 @@ def _match(source: Path | str, found: dict[str, T], shapes: dict[str, tuple[int,
         raise InvalidCheckpoint(f"{source}: {'; '.join(problems)}")
     for name, shape in shapes.items():
         check_form(source, found[name], shape)
-    return {name: found[name] for name in shapes}
 
 
 def check_form(source: Path | str, tensor: Tensor, shape: tuple[int, ...]) -> None:

@@ -16,7 +16,8 @@ from pydantic import BaseModel
 
 from orchestrator.checkpoints.hashes import FAST, HASHES
 from orchestrator.checkpoints.layout import ADAPTER_CONFIG, NUMBERED_SHARD
-from orchestrator.checkpoints.shard import StoredTensor
+from orchestrator.checkpoints.shard import shards_of
+from orchestrator.checkpoints.tensors import Tensors
 from orchestrator.errors import InvalidCheckpoint
 
 SAVE_FILE = "regatta-save.json"
@@ -65,9 +66,8 @@ class Save(BaseModel):
         return cls(folder=ascii(os.path.realpath(folder))[1:-1], files=files, other_shards=others)
 
     @classmethod
-    def of_checkpoint(cls, folder: Path, tensors: Mapping[str, StoredTensor]) -> Self:
-        shards = {tensor.shard for tensor in tensors.values()}
-        return cls.of(folder, {shard.path: Written.of(shard.file, shard.opened_as) for shard in shards})
+    def of_checkpoint(cls, folder: Path, tensors: Tensors) -> Self:
+        return cls.of(folder, {shard.path: Written.of(shard.file, shard.opened_as) for shard in shards_of(tensors)})
 
     def check_follows(self, earlier: "Save") -> None:
         """An adapter's config may stay as its weights move on, and is new only if it says something else."""

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from orchestrator.checkpoints.files import MAX_JSON_BYTES
-from orchestrator.checkpoints.tensors import DTYPES, PIECE
+from orchestrator.checkpoints.tensors import DTYPES, PIECE, Joined, Tensors
 from orchestrator.errors import InvalidCheckpoint
 
 _LENGTH_BYTES = 8
@@ -121,6 +121,12 @@ class Shard:
         if any(type(number) is not int or number < 0 for number in (start, end, *shape)) or end < start:
             raise ValueError(name)
         return StoredTensor(self, name, str(entry["dtype"]), shape, body + start, body + end)
+
+
+def shards_of(tensors: Tensors) -> set[Shard]:
+    """Return the files in which a checkpoint's tensors lie."""
+    parts = (part for one in tensors.values() for part in (one.parts if isinstance(one, Joined) else [one]))
+    return {part.shard for part in parts if isinstance(part, StoredTensor)}
 
 
 def safetensors_header(tensors: Mapping[str, tuple[str, tuple[int, ...], int]], metadata: Mapping[str, str]) -> bytes:

@@ -14,7 +14,7 @@ import numpy as np
 import zstandard
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from orchestrator.checkpoints.architecture import EMBEDDING, OUTPUT_HEAD
+from orchestrator.checkpoints.architecture import EMBEDDING, OUTPUT_HEAD, Architecture
 from orchestrator.checkpoints.delta import Derived, Verified
 from orchestrator.checkpoints.files import confine, exists, open_file, read_json
 from orchestrator.checkpoints.layout import INDEX_FILE
@@ -58,7 +58,9 @@ def find_slime_delta(source: Path, within: Path | None = None) -> SlimeDelta | N
 
 
 @contextmanager
-def open_slime_delta(source: Path, delta: SlimeDelta, base: Tensors, within: Path | None) -> Iterator[Tensors]:
+def open_slime_delta(
+    source: Path, delta: SlimeDelta, base: Tensors, architecture: Architecture, within: Path | None
+) -> Iterator[Tensors]:
     """Yield the result of the delta. Each changed tensor is verified as it is read."""
     with ExitStack() as files:
         paths = [source / name for name in sorted(set(delta.weight_map.values()))]
@@ -66,7 +68,7 @@ def open_slime_delta(source: Path, delta: SlimeDelta, base: Tensors, within: Pat
         entries = [entry for shard in shards for entry in shard.tensors.values()]
         if missing := delta.weight_map.keys() - {entry.name for entry in entries}:
             raise InvalidCheckpoint(f"{source}: missing tensor {min(missing)}, which its index names")
-        changes = by_canonical_name(source, entries)
+        changes = by_canonical_name(source, entries, architecture, whole=False)
         if OUTPUT_HEAD not in base and (head := changes.pop(OUTPUT_HEAD, None)):
             embedding = changes.setdefault(EMBEDDING, head)
             if _checksum(embedding) != _checksum(head):

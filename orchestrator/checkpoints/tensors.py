@@ -1,7 +1,8 @@
 """A tensor that is read in pieces, whether it lies in a file, in a trainer's memory or under a delta."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import ml_dtypes
@@ -37,6 +38,54 @@ class Tensor(Protocol):
 
 Tensors = Mapping[str, Tensor]
 """A model's tensors under their canonical names, in the order of `Architecture.tensor_shapes()`."""
+
+
+@dataclass(frozen=True)
+class Joined:
+    """The values of its parts, one after another, in a type that holds all of them exactly."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    parts: Sequence[Tensor]
+
+    def pieces(self, into: np.ndarray | None = None) -> Iterator[np.ndarray]:
+        if into is None or any(part.dtype != self.dtype for part in self.parts):
+            yield from regrouped((piece for part in self.parts for piece in part.pieces()), self, PIECE, into)
+            return
+        filled = given = 0
+        for part in self.parts:
+            for piece in part.pieces(into[filled : filled + math.prod(part.shape)]):
+                filled += len(piece)
+                while given < filled and min(given + PIECE, len(into)) <= filled:
+                    yield into[given : given + PIECE]
+                    given += PIECE
+
+
+def regrouped(
+    runs: Iterable[np.ndarray], tensor: Tensor, length: int, into: np.ndarray | None = None
+) -> Iterator[np.ndarray]:
+    """Copy runs of any length, which together are the tensor's values, into runs of this length and of its type."""
+    total, first, filled = math.prod(tensor.shape), 0, 0
+    for run in runs:
+        rest = run
+        while len(rest):
+            if not filled:
+                size = min(length, total - first)
+                group = np.empty(size, DTYPES[tensor.dtype]) if into is None else into[first : first + size]
+            taken = min(len(rest), size - filled)
+            group[filled : filled + taken], rest = rest[:taken], rest[taken:]
+            filled += taken
+            if filled == size:
+                yield group
+                first, filled = first + size, 0
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    array = np.empty(tensor.shape, DTYPES[tensor.dtype])
+    for _ in tensor.pieces(array.reshape(-1)):
+        pass
+    return array
 
 
 def byte_size(tensor: Tensor) -> int:

@@ -20,7 +20,7 @@ from orchestrator.checkpoints.layout import SINGLE_FILE, adapter_folder
 from orchestrator.checkpoints.lineage import check_trained_on
 from orchestrator.checkpoints.reader import open_checkpoint
 from orchestrator.checkpoints.saves import Save
-from orchestrator.checkpoints.shard import Shard
+from orchestrator.checkpoints.shard import Shard, shards_of
 from orchestrator.checkpoints.slime import SlimeDelta, find_slime_delta, open_slime_delta
 from orchestrator.checkpoints.tensors import Tensors
 from orchestrator.errors import Conflict, InvalidCheckpoint
@@ -116,13 +116,14 @@ class Ingest:
                         return self._from_delta(delta)
             checkpoint = open_checkpoint(source, self._architecture, within=within, merged=self._intake.merged)
             tensors = self._files.enter_context(checkpoint)
-            shard, header = next(iter(tensors.values())).shard, canonical_header(tensors)
+            shards, header = shards_of(tensors), canonical_header(tensors)
+            shard = next(iter(shards))
             self._check_finished(None if shard.path == source else Save.of_checkpoint(source, tensors))
             is_canonical = shard.size == canonical_size(tensors) and shard.read(0, len(header)).tobytes() == header
             # Linux prefers to cache files that have been read several times. Unless it forgets the earlier versions,
             # it may evict this one before the workers have read it.
             drop_from_cache({path for kept in self._intake.kept for path in file_paths(self._target.parent, kept)})
-            with self._remembering_a_refusal({tensor.shard for tensor in tensors.values()}):
+            with self._remembering_a_refusal(shards):
                 return self._store_whole(tensors, shard.path if is_canonical else None)
 
     def _from_adapter(self) -> StoredWeights:
@@ -149,7 +150,8 @@ class Ingest:
     def _from_slime(self, delta: SlimeDelta) -> StoredWeights:
         self._alias, wanted = delta.version, f"version {delta.base_version!r}"
         served, base = self._open_base(wanted, lambda one: delta.is_against(one.label, one.alias))
-        tensors = self._files.enter_context(open_slime_delta(self._source, delta, base, self._intake.within))
+        opened = open_slime_delta(self._source, delta, base, self._architecture, self._intake.within)
+        tensors = self._files.enter_context(opened)
         checksum = self._hashing(canonical_pieces(self._source, tensors, check=False))
         self._meter.begin("verifying the base", served.size)
         with self._reading_the_base():  # The delta has no checksum for a tensor that it leaves alone.

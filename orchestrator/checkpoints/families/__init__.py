@@ -3,6 +3,10 @@
 `DEFAULTS` has the values that transformers gives the keys that a config leaves out. `layers(config)` returns a spec for
 each layer, and refuses by name any option that the specs cannot express. A family may also have `ALIASES`, from other
 names of a key to its own, and `options(config)`, which gives the fields of `Architecture` that have defaults.
+
+Three more names describe a family's checkpoints. `RENAMED` has substitutions that lead from other names of tensors to
+those of transformers 5. `UNUSED` matches the start of the names to leave out. `PREDICTION_LAYERS` says that prediction
+heads are saved as layers past the last.
 """
 
 from orchestrator.checkpoints.families import (

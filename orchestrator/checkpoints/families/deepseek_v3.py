@@ -27,6 +27,7 @@ DEFAULTS = {
     "routed_scaling_factor": 2.5,
     "first_k_dense_replace": 3,
 }
+PREDICTION_LAYERS = True
 
 
 def layers(config: Config) -> list[LayerSpec]:

@@ -22,6 +22,8 @@ DEFAULTS = {
     "moe_layer_interval": 1,
     "moe_norm_min": 1e-12,
 }
+RENAMED = {r"\.mlp\.moe_statics\.": ".mlp.gate.moe_statics."}
+UNUSED = r"(model\.)?mtp[._]"
 _NAMES = MixtureNames(choice_bias="gate.moe_statics.e_score_correction_bias", choice_bias_axes=(1,))
 
 

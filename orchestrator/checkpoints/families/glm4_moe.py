@@ -22,6 +22,7 @@ DEFAULTS = {
     "routed_scaling_factor": 1.0,
     "first_k_dense_replace": 1,
 }
+PREDICTION_LAYERS = True
 
 
 def layers(config: Config) -> list[LayerSpec]:

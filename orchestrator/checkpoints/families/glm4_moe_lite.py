@@ -19,6 +19,7 @@ DEFAULTS = deepseek_v3.DEFAULTS | {
     "topk_group": 1,
     "routed_scaling_factor": 1.8,
 }
+PREDICTION_LAYERS = True
 
 
 def layers(config: Config) -> list[LayerSpec]:

@@ -13,6 +13,11 @@ DEFAULTS = {
     "num_local_experts": 8,
     "num_experts_per_tok": 2,
 }
+RENAMED = {
+    r"\.input_linear\.weight$": ".experts.gate_up_proj",
+    r"\.output_linear\.weight$": ".experts.down_proj",
+    r"\.router\.layer\.": ".router.",
+}
 
 
 def options(config: Config) -> dict[str, float]:

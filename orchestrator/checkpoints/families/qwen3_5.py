@@ -20,6 +20,8 @@ DEFAULTS = {
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
 }
+RENAMED = {r"^(model\.)?(language_model\.)+(model\.)?": "model.", r"^model\.lm_head\.": "lm_head."}
+UNUSED = r"(model\.)?(visual|mtp)\."
 
 
 def options(config: Config) -> dict[str, float]:

@@ -12,6 +12,7 @@ DEFAULTS = qwen3_5.DEFAULTS | {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
+RENAMED, UNUSED = qwen3_5.RENAMED, qwen3_5.UNUSED
 options = qwen3_5.options
 
 
