@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.servers import Server, regatta
 from benchmarks.updates import FLAGS, WARM_UPS, make_new, post, started, timed
 from benchmarks.workloads import WORKLOADS, Figures, Request, alternate, compare, settle, tokens_per_second
-from orchestrator.checkpoints.adapter import linear_shapes
+from orchestrator.checkpoints.adapter_layout import linear_shapes
 from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.checkpoints.hub import find_model
 from orchestrator.checkpoints.layout import ADAPTER_FILE

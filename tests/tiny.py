@@ -7,8 +7,9 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import load, load_file, save_file
 
-from orchestrator.checkpoints.adapter import linear_shapes, open_adapter
+from orchestrator.checkpoints.adapter import open_adapter
 from orchestrator.checkpoints.adapter_config import AdapterConfig
+from orchestrator.checkpoints.adapter_layout import targeted_pairs
 from orchestrator.checkpoints.architecture import EMBEDDING, OUTPUT_HEAD, Architecture
 from orchestrator.checkpoints.canonical import canonical_pieces
 from orchestrator.checkpoints.reader import open_checkpoint
@@ -142,24 +143,33 @@ def write_tiny_model(folder, seed=0, dtype="float32", **config_overrides):
     return folder
 
 
-def tiny_adapter(model_folder, seed=0, rank=4, dtype="float32", **config):
-    """Return a LoRA adapter's config and tensors, as PEFT names them. It moves a log-probability a long way."""
+FUSED_EXPERTS = ("model.layers.0.mlp.experts",)
+SEPARATE_EXPERTS = ("model.layers.0.mlp.experts.0.up_proj",)
+_EXPERT_PARAMETERS = ["experts.gate_up_proj", "experts.down_proj", "gate.weight", "router.weight"]
+
+
+def tiny_adapter(model_folder, seed=0, rank=4, dtype="float32", like=FUSED_EXPERTS, **config):
+    """Return a LoRA adapter's config and tensors, as PEFT saves them. It moves a log-probability a long way.
+
+    `like` has names of modules in the trainer's model, which show how that model is built.
+    """
+    architecture = Architecture.from_folder(model_folder)
     defaults = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": 2 * rank, "bias": "none"}
+    if architecture.router and like == FUSED_EXPERTS and "target_modules" not in config:
+        defaults["target_parameters"] = _EXPERT_PARAMETERS
     config = defaults | {"target_modules": "all-linear"} | config
-    shapes = linear_shapes(Architecture.from_folder(model_folder))
-    settings = AdapterConfig.model_validate(config)
-    targets, generator, tensors = settings.targets(list(shapes)), np.random.default_rng(seed), {}
-    for module, layer in settings.layers([module for module in shapes if module in targets]).items():
-        outputs, inputs = shapes[module]
-        down = generator.standard_normal((layer.rank, inputs), dtype=np.float32) / inputs**0.5
-        up = generator.standard_normal((outputs, layer.rank), dtype=np.float32) * 0.2 / layer.rank**0.5
-        tensors[f"base_model.model.{module}.lora_A.weight"] = down.astype(_DTYPES[dtype])
-        tensors[f"base_model.model.{module}.lora_B.weight"] = up.astype(_DTYPES[dtype])
+    generator, tensors = np.random.default_rng(seed), {}
+    for pair in targeted_pairs(AdapterConfig.model_validate(config), architecture, like):
+        (a, a_shape), (b, b_shape) = pair.shapes.items()
+        down = generator.standard_normal(a_shape, dtype=np.float32) / pair.inputs**0.5
+        up = generator.standard_normal(b_shape, dtype=np.float32) * 0.2 / pair.rank**0.5
+        tensors[f"base_model.model.{a}"] = down.astype(_DTYPES[dtype])
+        tensors[f"base_model.model.{b}"] = up.astype(_DTYPES[dtype])
     return config, tensors
 
 
 def write_tiny_adapter(folder, model_folder, seed=0, rank=4, dtype="float32", **config):
-    """`config` holds fields of PEFT's `LoraConfig`. By default, every linear layer but the output head is adapted."""
+    """`config` holds fields of PEFT's `LoraConfig`. By default, every matrix of every layer is adapted."""
     return save_adapter(folder, *tiny_adapter(model_folder, seed, rank, dtype, **config))
 
 

@@ -1,9 +1,10 @@
-"""Reads a LoRA adapter that PEFT saved, as three float32 tensors for each module that it adapts.
+"""Reads a LoRA adapter that PEFT saved, as three float32 tensors for each matrix that it adapts.
 
-They are `<module>.lora_A.weight` [rank, inputs], `<module>.lora_B.weight` [outputs, rank] and `<module>.scale` [1].
-The module's output gains `scale * B @ (A @ x)`.
+They are `<name>.lora_A.weight` [rank, inputs], `<name>.lora_B.weight` [outputs, rank] and `<name>.scale` [1]. For
+experts, A and B have the number of experts as one more axis, at the start. The output gains `scale * B @ (A @ x)`.
 """
 
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,19 +17,27 @@ from typing import Any
 import numpy as np
 
 from orchestrator.checkpoints.adapter_config import MERGE_INSTEAD, AdapterConfig
+from orchestrator.checkpoints.adapter_layout import (
+    ADAPTS_EMBEDDINGS,
+    NOT_A_HALF,
+    Pair,
+    adapted_pairs,
+    linear_shapes,
+    stored_rank,
+)
 from orchestrator.checkpoints.architecture import EMBEDDING, Architecture
 from orchestrator.checkpoints.files import exists, open_file, read_json
 from orchestrator.checkpoints.layout import ADAPTER_CONFIG, ADAPTER_FILE, adapter_folder
 from orchestrator.checkpoints.reader import check_form, is_derived, unwrapped
 from orchestrator.checkpoints.saves import Save, Written
 from orchestrator.checkpoints.shard import Shard
-from orchestrator.checkpoints.tensors import Tensor, Tensors
+from orchestrator.checkpoints.tensors import PIECE, Tensor, Tensors
 from orchestrator.errors import InvalidCheckpoint
 
 # A PEFT model's own state dict has the adapter's name before `weight`, and a saved adapter does not.
 _HALF = re.compile(r"(?P<module>.+)\.(?P<half>lora_[AB])(?:\.(?P<adapter>[^.]+))?\.weight")
-_PEFT_LEVELS = re.compile(r"^base_model\.model\.|\.base_layer\b")
-_EMBEDDING_MODULE = EMBEDDING.removesuffix(".weight")
+_NOT_TEXT = ("model.visual.", "mtp.")
+_Read = Callable[[], Iterable[np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -36,8 +45,9 @@ class PeftAdapter:
     """An adapter whose names and shapes have been checked against its config and the model."""
 
     halves: dict[str, Tensor]
-    """The A and B of each module under their canonical names, in the types that they came in."""
-    scales: dict[str, float]
+    """Each A and B as PEFT saves it, in the type that it came in."""
+    tensors: Tensors
+    """The adapter as the store keeps it."""
     rank: int
     """The largest rank of its modules."""
     base_copies: dict[str, Tensor]
@@ -45,16 +55,6 @@ class PeftAdapter:
     trained_on: str
     """The model that its config names, if any."""
     save: Save | None = None
-
-    @property
-    def tensors(self) -> Tensors:
-        """The adapter as the store keeps it."""
-        tensors: dict[str, Tensor] = {}
-        for module, scale in self.scales.items():
-            for name in (f"{module}.lora_A.weight", f"{module}.lora_B.weight"):
-                tensors[name] = _Float32(name, self.halves[name].shape, self.halves[name].pieces)
-            tensors[f"{module}.scale"] = _Float32(f"{module}.scale", (1,), partial(np.full, (1, 1), scale))
-        return tensors
 
     def check_base(self, source: Path | str, base: Tensors, label: str) -> None:
         """PEFT would load the copies over the base's own tensors, so they may differ from those only by rounding."""
@@ -99,48 +99,107 @@ def as_adapter(
     source: Path | str, given: Iterable[Tensor], config: Mapping[str, Any], architecture: Architecture
 ) -> PeftAdapter:
     """Check an adapter's tensors against its config and the model. Error messages begin with `source`."""
-    settings, linears = AdapterConfig.read(config), linear_shapes(architecture)
+    settings = AdapterConfig.read(config)
     halves, base_copies = _sorted_out(source, given, architecture)
-    modules = [name for name in linears if f"{name}.lora_A.weight" in halves or f"{name}.lora_B.weight" in halves]
-    if not modules:
-        raise InvalidCheckpoint(f"{source} has no lora_A or lora_B tensors")
-    if (targets := settings.targets([_EMBEDDING_MODULE, *linears])) is not None:
-        _check_targets(source, modules, targets)
-    layers = settings.layers(modules)
-    for module, layer in layers.items():
-        outputs, inputs = linears[module]
-        for half, shape in (("lora_A", (layer.rank, inputs)), ("lora_B", (outputs, layer.rank))):
-            if (tensor := halves.get(f"{module}.{half}.weight")) is None:
-                raise InvalidCheckpoint(f"{source}: missing tensor {module}.{half}.weight")
-            try:
-                check_form(source, tensor, shape)
-            except InvalidCheckpoint as error:
-                raise InvalidCheckpoint(f"{error}; its config gives it rank {layer.rank}") from None
-    scales = {module: layer.scale for module, layer in layers.items()}
-    rank, trained_on = max(layer.rank for layer in layers.values()), config.get("base_model_name_or_path")
-    return PeftAdapter(halves, scales, rank, base_copies, str(trained_on or ""))
+    if not halves:
+        raise InvalidCheckpoint(f"{source} has no lora_A or lora_B tensors for the text model")
+    pairs = adapted_pairs(source, settings, architecture, dict.fromkeys(name.rsplit(".", 2)[0] for name in halves))
+    for pair in pairs:
+        _check_pair(source, pair, halves)
+    shapes, tensors, ranks = linear_shapes(architecture), dict[str, Tensor](), []
+    for name, group in itertools.groupby(pairs, lambda pair: pair.stored_as):
+        parts = list(group)
+        ranks.append(stored_rank(source, parts))
+        tensors |= {tensor.name: tensor for tensor in _stored(name, shapes[name], ranks[-1], parts, halves)}
+    return PeftAdapter(halves, tensors, max(ranks), base_copies, str(config.get("base_model_name_or_path") or ""))
 
 
-def linear_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
-    """Return (outputs, inputs) for each module that an adapter may change. A tied output head is one of them."""
-    targets = architecture.lora_targets
-    return {name: shape for matmul in targets for name, shape in matmul.adaptable.items()}
+def _check_pair(source: Path | str, pair: Pair, halves: Tensors) -> None:
+    for name, shape in pair.shapes.items():
+        if name not in halves:
+            raise InvalidCheckpoint(f"{source}: missing tensor {name}")
+        try:
+            check_form(source, halves[name], shape)
+        except InvalidCheckpoint as error:
+            which = f"each of the {pair.experts} experts of {pair.stored_as}" if pair.experts > 1 else "it"
+            raise InvalidCheckpoint(f"{error}; its config gives {which} rank {pair.rank}") from None
+
+
+def _stored(name: str, shape: tuple[int, ...], rank: int, pairs: list[Pair], halves: Tensors) -> list[Tensor]:
+    """Return one matrix's A, B and scale. They are read and rearranged only when their values are needed."""
+    *experts, outputs, inputs = shape
+    a_shape, b_shape = (*experts, rank, inputs), (*experts, outputs, rank)
+    a, b = (halves[half] for half in pairs[0].shapes)
+    read_a: _Read = a.pieces
+    read_b: _Read = b.pieces
+    scale = pairs[0].scale
+    if pairs[0].place:
+        read_a, read_b = partial(_gathered_a, a_shape, pairs, halves), partial(_gathered_b, b_shape, pairs, halves)
+        scale = 1.0
+    elif experts:
+        read_b = partial(_fused_b, b, experts[0])
+    return [
+        _Float32(f"{name}.lora_A.weight", a_shape, read_a),
+        _Float32(f"{name}.lora_B.weight", b_shape, read_b),
+        _Float32(f"{name}.scale", (1,), partial(np.full, (1, 1), scale)),
+    ]
+
+
+def _fused_b(b: Tensor, experts: int) -> list[np.ndarray]:
+    """A has a block of rows for each expert, but B's columns go through the experts in turn."""
+    return _in_pieces(_values(b).reshape(b.shape[0], -1, experts).transpose(2, 0, 1))
+
+
+def _gathered_a(shape: tuple[int, ...], pairs: list[Pair], halves: Tensors) -> list[np.ndarray]:
+    stack = np.zeros(shape, np.float32)
+    for pair, expert, _, ranks in _places(pairs):
+        stack[expert, ranks] = _values(halves[f"{pair.module}.lora_A.weight"])
+    return _in_pieces(stack)
+
+
+def _gathered_b(shape: tuple[int, ...], pairs: list[Pair], halves: Tensors) -> list[np.ndarray]:
+    """Each expert's modules may have scales of their own, so B takes those in."""
+    stack = np.zeros(shape, np.float32)
+    for pair, expert, outputs, ranks in _places(pairs):
+        with np.errstate(over="ignore", invalid="ignore"):
+            stack[expert, outputs, ranks] = _values(halves[f"{pair.module}.lora_B.weight"]) * pair.scale
+    return _in_pieces(stack)
+
+
+def _places(pairs: list[Pair]) -> Iterator[tuple[Pair, int, slice, slice]]:
+    """Yield each pair with its expert, its outputs and its ranks in a stack. What no pair fills stays zero."""
+    used: dict[int, int] = {}
+    for pair in pairs:
+        expert, first_output = pair.place or (0, 0)
+        first_rank = used.get(expert, 0)
+        used[expert] = first_rank + pair.rank
+        yield pair, expert, slice(first_output, first_output + pair.outputs), slice(first_rank, used[expert])
+
+
+def _values(tensor: Tensor) -> np.ndarray:
+    return np.concatenate([piece.astype(np.float32) for piece in tensor.pieces()]).reshape(tensor.shape)
+
+
+def _in_pieces(array: np.ndarray) -> list[np.ndarray]:
+    return np.split(array.ravel(), range(PIECE, array.size, PIECE))
 
 
 def _sorted_out(
     source: Path | str, given: Iterable[Tensor], architecture: Architecture
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Return the adapter's halves and the copies of the base's tensors, each by its canonical name."""
-    shapes, linears = architecture.tensor_shapes() | architecture.head.shapes, linear_shapes(architecture)
+    """Return the adapter's halves and the copies of the base's tensors. Those of a vision tower are left out."""
+    shapes = architecture.tensor_shapes() | architecture.head.shapes
     halves: dict[str, Tensor] = {}
     copies: dict[str, Tensor] = {}
     adapters = set()
     for tensor in given:
-        name = _PEFT_LEVELS.sub("", ".".join(unwrapped(tensor.name)))
-        if (match := _HALF.fullmatch(name)) and match["module"] in linears:
+        name = ".".join(unwrapped(tensor.name)).removeprefix("base_model.model.")
+        if name.startswith(_NOT_TEXT):
+            continue
+        if match := _HALF.fullmatch(name):
             name, found = f"{match['module']}.{match['half']}.weight", halves
             adapters.add(match["adapter"] or "default")
-        elif name in shapes:
+        elif (name := name.replace(".base_layer.", ".").replace(".base_layer.", ".")) in shapes:
             check_form(source, tensor, shapes[name])
             found = copies
         elif is_derived(name):
@@ -158,23 +217,11 @@ def _sorted_out(
 
 
 def _why_unexpected(name: str) -> str:
-    if name.startswith(f"{_EMBEDDING_MODULE}.lora_"):
-        return f"adapts the embeddings, which is not supported; leave embed_tokens out, or {MERGE_INSTEAD}"
+    if ".embed_tokens.lora_" in name:
+        return ADAPTS_EMBEDDINGS
     if "lora_magnitude_vector" in name:
         return f"is DoRA's, which is not supported; {MERGE_INSTEAD}"
-    return "is not the lora_A or lora_B weight of one of this model's linear layers"
-
-
-def _check_targets(source: Path | str, modules: list[str], targets: set[str]) -> None:
-    if _EMBEDDING_MODULE in targets:
-        raise InvalidCheckpoint(f"{source}: its config {_why_unexpected(f'{_EMBEDDING_MODULE}.lora_')}")
-    for problem, names in (
-        ("has no tensors for {}, which its config targets", sorted(targets.difference(modules))),
-        ("has tensors for {}, which its config does not target", [name for name in modules if name not in targets]),
-    ):
-        if names:
-            which = names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
-            raise InvalidCheckpoint(f"{source} {problem.format(which)}")
+    return NOT_A_HALF
 
 
 def _rounds_to(values: np.ndarray, rounded: np.ndarray) -> bool:
@@ -186,7 +233,7 @@ def _rounds_to(values: np.ndarray, rounded: np.ndarray) -> bool:
 class _Float32:
     name: str
     shape: tuple[int, ...]
-    read: Callable[[], Iterable[np.ndarray]]
+    read: _Read
     """It gives the pieces in their own type."""
     dtype: str = "F32"
 

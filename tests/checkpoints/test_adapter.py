@@ -94,7 +94,7 @@ def test_a_config_without_targets_leaves_them_to_the_file(read, models, tmp_path
         ("trainable_token_indices", [0]),
         ("alora_invocation_tokens", [5]),
         ("layer_replication", [[0, 2]]),
-        ("target_parameters", ["q_proj.weight"]),
+        ("target_parameters", ["input_layernorm.weight"]),
         ("use_bdlora", {"nblocks": 2}),
         ("use_rslora", "maybe"),
         ("r", 129),
