@@ -1,14 +1,13 @@
 """Runs plans with token ids in place of KV, so that a wrongly shared or reused block changes the output.
 
-It also counts the tokens that each sequence's state has taken in, as a recurrent layer would. So it notices a token
-that is computed twice without the cache having been told to roll back.
+A recurrent state is the list of everything that it has taken in, so a token that is computed twice shows too.
 """
 
 import zlib
 from collections import Counter
+from functools import partial
 
-from workers.scheduling.blocks import BlockPool
-from workers.scheduling.cache import KvCache
+from workers.model.batch import NO_STATE, Batch
 from workers.scheduling.scheduler import Scheduler
 from workers.scheduling.sequence import Sequence
 
@@ -18,35 +17,19 @@ def next_token(context, name):
     return zlib.crc32(repr((context, name)).encode()) % 3
 
 
-class CountingCache(KvCache):
-    def __init__(self, pool, block_size):
-        super().__init__(pool, block_size)
-        self.taken_in = {}
-
-    def allocate(self, sequence, shared):
-        self.taken_in[sequence] = len(shared) * self._block_size
-        return super().allocate(sequence, shared)
-
-    def fork(self, parent, child, copies):
-        has_room = super().fork(parent, child, copies)
-        self.taken_in[child] = len(parent.tokens)
-        return has_room
-
-    def roll_back(self, sequence, length):
-        self.taken_in[sequence] = min(self.taken_in[sequence], length)
-        super().roll_back(sequence, length)
-
-
 class FakeRunner:
-    def __init__(self, num_blocks=64, block_size=4, max_num_seqs=8, token_budget=64):
+    def __init__(self, num_blocks=64, block_size=4, max_num_seqs=8, token_budget=64, **kinds):
+        """`kinds` are the scheduler's arguments for a window and for states."""
         self.scheduler = Scheduler(
-            num_blocks=num_blocks, block_size=block_size, max_num_seqs=max_num_seqs, token_budget=token_budget
+            num_blocks=num_blocks, block_size=block_size, max_num_seqs=max_num_seqs, token_budget=token_budget, **kinds
         )
-        self.cache = self.scheduler.cache = CountingCache(BlockPool(num_blocks), block_size)
+        self.cache = self.scheduler.cache
+        self.window, self.is_recurrent = kinds.get("window"), "num_states" in kinds
         self.block_size = block_size
         self.versions = Counter()
         """By lane."""
-        self.slots = {}
+        self.slots, self.window_slots, self.states = {}, {}, {}
+        self.redrawable = set()
         self.names = {}
         self.lengths = {}
         """The length at which each unfinished sequence ends."""
@@ -83,14 +66,18 @@ class FakeRunner:
             tokens.append((next_token(tokens, self.names[sequence]) + (index >= right)) % 3)
         return tokens[len(sequence.tokens) :]
 
-    def step(self, overlap=False, drafts=None):
-        """With `overlap`, the next step is planned and run before this one's tokens are committed."""
-        plan, tokens = self.ahead or self._run(self.scheduler.plan(drafts or {}), {})
-        self.ahead = None
+    def step(self, overlap=False, drafts=None, unready=(), held=()):
+        """With `overlap`, the next step is planned and run before this one's tokens are committed.
+
+        The draws of the sequences in `unready` are void, and those in `held` sit the step out, as with slow masks.
+        """
+        planned = partial(self.scheduler.plan, drafts or {}, redrawable=self.redrawable)
+        plan, tokens = self.ahead or self._run(planned(held))
+        self.ahead, void = None, [sequence for sequence in plan.drawing if sequence in unready]
         if overlap and not plan.drafts and not any(sequence.scoring for sequence in self.lengths):
-            drawing = dict(zip(plan.drawing, tokens, strict=True))
-            self.ahead = self._run(self.scheduler.plan(drafts or {}), drawing)
-        self.accepted = self.scheduler.commit(plan, tokens, self._on_token)
+            self.ahead = self._run(planned({*held, *void}, overlaps=True), plan, tokens)
+        self.accepted = self.scheduler.commit(plan, tokens, self._on_token, void)
+        self.scheduler.redraw(void)
         return plan
 
     def _on_token(self, sequence, token):
@@ -103,21 +90,26 @@ class FakeRunner:
             self.scheduler.roll_back(self.ahead[0])
         self.ahead = None
 
-    def _run(self, plan, still_drawing):
+    def _run(self, plan, after=None, still_drawing=()):
+        batch, rows = Batch.from_plan(plan, after), []
+        token_ids = (token if token >= 0 else still_drawing[-1 - token] for token in batch.token_ids.tolist())
         for sequence, start, end in plan.work:
-            assert self.cache.taken_in[sequence] == start
-            self.cache.taken_in[sequence] = end
             self.computed_tokens += end - start
             version = self.versions[sequence.lane]
             if sequence.scoring:
                 self.scored.setdefault(sequence, [])[start:] = [version] * (end - start)
-            known = [*sequence.tokens, *plan.drafts.get(sequence, [still_drawing.get(sequence)])]
             for position in range(start, end):
-                self.slots[self._slot(sequence, position)] = (known[position], version, sequence.salt, sequence.lane)
+                rows.append((next(token_ids), version, sequence.salt, sequence.lane))
+                self.slots[self._slot(sequence, position)] = rows[-1]
         contexts = [self.read(sequence, end) for sequence, _, end in plan.work]
-        for source, target in plan.copies:
-            for offset in range(self.block_size):
-                self.slots[target, offset] = self.slots.get((source, offset))
+        if self.window:
+            self._attend_in_windows(plan, batch, rows, contexts)
+        if self.is_recurrent:
+            self._recur(plan, batch, rows, contexts)
+        for slots, copies in ((self.slots, plan.copies), (self.window_slots, plan.window_copies)):
+            for source, target in copies:
+                for offset in range(self.block_size):
+                    slots[target, offset] = slots.get((source, offset))
         for sequence, _, _ in plan.draws:
             version = self.versions[sequence.lane]
             assert (
@@ -126,14 +118,46 @@ class FakeRunner:
             )
         return plan, [next_token(contexts[work][:position], self.names[one]) for one, work, position in plan.draws]
 
+    def _attend_in_windows(self, plan, batch, rows, contexts):
+        assert len(batch.window_tables) == len(batch.block_tables)
+
+        def slot(row, position):
+            block = batch.window_tables[batch.table_starts[row] + position // self.block_size]
+            assert 0 < block < self.cache.sizes.window_blocks
+            return block, position % self.block_size
+
+        for row, entry in enumerate(rows):
+            self.window_slots[slot(row, batch.positions[row])] = entry, batch.positions[row]
+        for row, (sequence, start, end), context in zip(batch.bounds, plan.work, contexts, strict=False):
+            seen = range(max(start + 1 - self.window, 0), end)
+            entries, positions = zip(*(self.window_slots[slot(row, position)] for position in seen), strict=True)
+            assert (self._tokens(sequence, entries), positions) == (context[seen.start :], tuple(seen))
+
+    def _recur(self, plan, batch, rows, contexts):
+        sources, targets = batch.state_sources.tolist(), batch.state_targets.tolist()
+        written = [target for target in targets if target != NO_STATE]
+        assert len(set(written)) == len(written) and all(0 <= slot < self.cache.sizes.states for slot in written)
+        for place, (sequence, _, _) in enumerate(plan.work):
+            source, (first, end) = sources[place], batch.bounds[place : place + 2]
+            state = () if source == NO_STATE else self.states[source]
+            for row in range(first, end):
+                state += (rows[row],)
+                if (target := targets[row]) != NO_STATE:
+                    assert target not in sources or (target, row, sources.count(source)) == (source, end - 1, 1)
+                    self.states[target] = state
+            assert self._tokens(sequence, state) == contexts[place]
+
     def finish(self):
         self.roll_back()
         while self.lengths:
             assert self.step().work
 
     def read(self, sequence, end):
-        """The tokens in a sequence's blocks, which must be of its salt and lane and, unless it is stale, current."""
-        entries = [self.slots[self._slot(sequence, position)] for position in range(end)]
+        """The tokens in a sequence's blocks."""
+        return self._tokens(sequence, [self.slots[self._slot(sequence, position)] for position in range(end)])
+
+    def _tokens(self, sequence, entries):
+        """What a sequence reads must be of its salt and lane and, unless it is stale, current."""
         assert all((salt, lane) == (sequence.salt, sequence.lane) for _, _, salt, lane in entries)
         assert sequence.stale or all(version == self.versions[lane] for _, version, _, lane in entries)
         return [token for token, *_ in entries]

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from tests.scheduling.fake_runner import FakeRunner, next_token
+from workers.scheduling.windows import NO_BLOCK, window_span
 
 LANES = st.sampled_from(["", "other"])
 
@@ -15,10 +16,19 @@ class SchedulerMachine(RuleBasedStateMachine):
     runner = None
 
     @initialize(
-        num_blocks=st.integers(2, 9), block_size=st.integers(1, 4), slots=st.integers(1, 5), budget=st.integers(1, 12)
+        num_blocks=st.integers(2, 16),
+        block_size=st.integers(1, 4),
+        slots=st.integers(1, 5),
+        budget=st.integers(1, 12),
+        window=st.none() | st.integers(1, 7),
+        spare_blocks=st.integers(0, 8),
+        num_states=st.none() | st.integers(2, 14),
     )
-    def start(self, num_blocks, block_size, slots, budget):
-        self.runner = FakeRunner(num_blocks, block_size, slots, budget)
+    def start(self, num_blocks, block_size, slots, budget, window, spare_blocks, num_states):
+        kinds = {"num_states": num_states} if num_states else {}
+        if window:
+            kinds |= {"window": window, "num_window_blocks": window_span(window, block_size) + spare_blocks}
+        self.runner = FakeRunner(num_blocks, block_size, slots, budget, **kinds)
         self.scheduler = self.runner.scheduler
         self.longest, self.slots, self.budget = num_blocks * block_size, slots, budget
         self.paused = False
@@ -30,11 +40,20 @@ class SchedulerMachine(RuleBasedStateMachine):
         salt=st.sampled_from([b"", b"other"]),
         scoring=st.booleans(),
         lane=LANES,
+        redrawable=st.booleans(),
+        follows=st.none() | st.integers(0, 30),
     )
-    def add(self, prompt, n, new_tokens, salt, scoring, lane):
+    def add(self, prompt, n, new_tokens, salt, scoring, lane, redrawable, follows):
+        if follows is not None and (earlier := list(self.runner.names)):
+            last_turn = earlier[follows % len(earlier)]
+            prompt, salt, lane = last_turn.tokens + prompt[:3], last_turn.salt, last_turn.lane
         prompt = prompt[: self.longest - 1]
         for index in range(n):
-            self.runner.add(prompt, min(new_tokens, self.longest - len(prompt)), salt, scoring and not index, lane)
+            one = self.runner.add(
+                prompt, min(new_tokens, self.longest - len(prompt)), salt, scoring and not index, lane
+            )
+            if redrawable:
+                self.runner.redrawable.add(one)
 
     @precondition(lambda self: not self.paused)
     @rule(count=st.integers(1, 4))
@@ -60,9 +79,19 @@ class SchedulerMachine(RuleBasedStateMachine):
         plan = self.runner.step(overlap, {one: self.runner.guess(one, right, wrong) for one in self.runner.lengths})
         assert sum(end - start for _, start, end in plan.work) <= self.budget and len(plan.draws) <= self.slots
 
+    @precondition(lambda self: not self.paused)
+    @rule(unready=st.sets(st.integers(0, 4)), held=st.sets(st.integers(0, 4)), overlap=st.booleans())
+    def step_with_slow_masks(self, unready, held, overlap):
+        def picked(places):
+            return {one for place, one in enumerate(self.runner.lengths) if place in places}
+
+        self.runner.step(overlap, unready=picked(unready), held=picked(held))
+        self.note_restarts()
+
     @rule()
     def roll_back_the_step_ahead(self):
         self.runner.roll_back()
+        self.note_restarts()
 
     @precondition(lambda self: not self.paused and len(self.scheduler.running) > 1)
     @rule()
@@ -86,11 +115,15 @@ class SchedulerMachine(RuleBasedStateMachine):
 
     @rule(keep_kv=st.booleans(), lane=LANES)
     def update(self, keep_kv, lane):
+        self.roll_back_the_step_ahead()
         others = [one for one in self.scheduler.running if one.lane != lane]
         before = [(list(one.block_table), one.stale) for one in others]
         self.runner.update(keep_kv, lane)
         assert [(list(one.block_table), one.stale) for one in others] == before
-        # Those that start again now come after those that run on. The order is otherwise the same.
+        self.note_restarts()
+
+    def note_restarts(self):
+        """Those that start again now come after those that run on. The order is otherwise the same."""
         order = sorted(self.runner.lengths, key=lambda one: one not in self.scheduler.running)
         self.runner.lengths = {one: self.runner.lengths[one] for one in order}
 
@@ -103,6 +136,12 @@ class SchedulerMachine(RuleBasedStateMachine):
         held = Counter(block for one in running for block in one.block_table)
         assert held == Counter({block: pool.holders(block) for block in range(pool.total)})
         assert self.scheduler.stats().kv_blocks_used == len(held)
+        tables = Counter(block for one in running for block in one.window_table if block != NO_BLOCK)
+        states = Counter(slot for one in running for slot in one.states.values())
+        for name, held in (("windows", tables), ("states", states)):
+            if kind := getattr(self.scheduler.cache, name, None):
+                assert held == Counter({block: kind.pool.holders(block) for block in range(kind.pool.end)})
+        assert not any(one.window_table or one.states for one in waiting)
         for one in running:
             known = min(one.computed, len(one.tokens))  # The step ahead may hold drafts.
             assert self.runner.read(one, known) == one.tokens[:known]
@@ -120,5 +159,5 @@ class SchedulerMachine(RuleBasedStateMachine):
 
 TestScheduler = SchedulerMachine.TestCase
 TestScheduler.settings = settings(
-    max_examples=150, stateful_step_count=30, derandomize=True, database=None, deadline=None
+    max_examples=300, stateful_step_count=30, derandomize=True, database=None, deadline=None
 )

@@ -21,7 +21,6 @@ from workers.model import loading
 from workers.model.adapters import Adapter
 from workers.model.trial import TRIAL_BLOCK, trial_batch, trial_tokens
 from workers.model.weights import NamedTensors, Weights
-from workers.scheduling.pools import Pools
 from workers.scheduling.scheduler import Scheduler
 from workers.scheduling.stats import EngineStats
 
@@ -42,14 +41,18 @@ class Engine(EngineProtocol):
         self.max_num_seqs, self.max_num_batched_tokens = backend.limits
         self.kernel_check = backend.kernel_check
         memory = backend.memory()
-        num_blocks, self.max_model_len = plan_capacity(settings, architecture.max_positions, backend, memory)
+        pools, self.max_model_len = plan_capacity(settings, architecture, backend, memory)
         self.weights_memory = memory.weights
         self._scheduler = Scheduler(
-            num_blocks=num_blocks,
+            num_blocks=pools.blocks,
             block_size=backend.block_size,
             max_num_seqs=self.max_num_seqs,
             token_budget=self.max_num_batched_tokens,
             first_block=TRIAL_BLOCK + 1,
+            window=architecture.window,
+            num_window_blocks=pools.window_blocks,
+            num_states=pools.states,
+            has_full_attention=memory.units.blocks > 0,
         )
         self.lanes = {"": LoadedLane()}
         """The samples and the stepper read this, so it is only ever changed in place."""
@@ -88,7 +91,8 @@ class Engine(EngineProtocol):
             return None
         self._stepper.roll_back_overlapped()
         most = min(self.backend.block_size, self.max_num_batched_tokens, self.max_model_len)
-        batch = trial_batch(trial_tokens(self.architecture.vocab_size)[:most], adapted=adapter is not None)
+        tokens = trial_tokens(self.architecture.vocab_size)[:most]
+        batch = trial_batch(tokens, adapter is not None, self._scheduler.cache.sizes)
         drawn = self.backend.try_batch(batch, weights, [adapter] if adapter else [])
         return None if drawn is None else not all(map(math.isfinite, drawn[0].logprobs))
 
@@ -145,7 +149,7 @@ class Engine(EngineProtocol):
 
     def restore_kv(self) -> None:
         if not self._has_kv:
-            self.backend.allocate_kv(Pools(self._scheduler.cache.pool.end))
+            self.backend.allocate_kv(self._scheduler.cache.sizes)
             self._has_kv = True
 
     def _serve(self, lanes: dict[str, LoadedLane]) -> None:

@@ -45,7 +45,8 @@ def split_by_base(plan: Plan, lanes: Mapping[str, LoadedLane], first: Weights | 
         bases.setdefault(weights, {}).setdefault(adapter, []).extend(found)
     passes = [_gather(plan, weights, bases[weights]) for weights in sorted(bases, key=lambda base: base is not first)]
     # A block can be copied only once its KV is stored, so the last pass makes all the copies.
-    passes[-1] = passes[-1]._replace(plan=passes[-1].plan._replace(copies=plan.copies))
+    last = passes[-1].plan._replace(copies=plan.copies, window_copies=plan.window_copies)
+    passes[-1] = passes[-1]._replace(plan=last)
     return passes
 
 

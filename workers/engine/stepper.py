@@ -63,7 +63,8 @@ class Stepper:
 
     def _start(self, running: RunningStep | None) -> RunningStep | None:
         held = self._runner.slow_masks.held(running.drawing if running else ())
-        plan = self._scheduler.plan(held=held | running.unready if running else held)
+        held = held | running.unready if running else held
+        plan = self._scheduler.plan(held=held, overlaps=running is not None, redrawable=self._runner.allowed)
         return self._runner.start(plan, self._lanes, running) if plan.work else None
 
     def _complete(self, step: RunningStep | None, output: StepOutput) -> RunningStep | None:

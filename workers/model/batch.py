@@ -8,8 +8,7 @@ import numpy as np
 
 from workers.model.draws import Draws
 from workers.scheduling.plan import Plan
-
-NO_STATE = -1
+from workers.scheduling.sequence import NO_STATE as NO_STATE
 
 
 def _integers(values: Iterable[int]) -> np.ndarray:
@@ -46,7 +45,7 @@ class Batch(NamedTuple):
     window_tables: np.ndarray = np.empty(0, np.int32)
     """Like `block_tables`, and as long, for the pool of the layers that have a window. It is empty if none has.
 
-    Only the blocks that hold a position in the window of one of the batch's rows may be read. The others are 0.
+    Only the blocks that hold a position in the window of one of the batch's rows may be read. The others may be 0.
     """
     window_copies: tuple[tuple[int, int], ...] = ()
     """Like `copies`, for that pool."""
@@ -87,7 +86,7 @@ class Batch(NamedTuple):
         lengths = _integers(map(len, tables))
         counts = ends - starts
         bounds = np.concatenate([[0], counts.cumsum()])
-        return cls(
+        batch = cls(
             token_ids=_integers(token_ids),
             positions=np.arange(len(token_ids)) + (starts - bounds[:-1]).repeat(counts),
             block_tables=np.frombuffer(b"".join(tables), np.int32),
@@ -95,3 +94,19 @@ class Batch(NamedTuple):
             bounds=bounds,
             copies=plan.copies,
         )
+        if plan.work and plan.work[0][0].window_table:
+            padded = (bytes(one.window_table).ljust(4 * len(one.block_table), b"\0") for one, _, _ in plan.work)
+            window_tables = np.frombuffer(b"".join(padded), np.int32)
+            batch = batch._replace(window_tables=window_tables, window_copies=plan.window_copies)
+        if plan.work and plan.work[0][0].states:
+            sources = _integers(work[0].state_source for work in plan.work)
+            batch = batch._replace(state_sources=sources, state_targets=_state_targets(plan))
+        return batch
+
+
+def _state_targets(plan: Plan) -> np.ndarray:
+    return _integers(
+        sequence.states.get(position + 1, NO_STATE)
+        for sequence, start, end in plan.work
+        for position in range(start, end)
+    )

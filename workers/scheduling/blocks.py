@@ -1,4 +1,4 @@
-"""Who holds each KV block, and which blocks can be found again by their content."""
+"""Who holds each block of a pool, and which blocks can be found again by their content. A state counts as a block."""
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Reversible
@@ -59,9 +59,28 @@ class BlockPool:
 
     def publish(self, block: int, lane: str, digest: bytes) -> None:
         """`lane` names the weights that computed the block. Only that lane can find it."""
-        if digest not in self._by_digest[lane]:
-            self._by_digest[lane][digest] = block
-            self._lane_of[block], self._digest_of[block] = lane, digest
+        if (twin := self._by_digest[lane].get(digest)) is not None:
+            if twin not in self._cached:
+                return
+            self.withdraw(twin)  # It would be evicted first, and cut off the blocks that follow this one.
+        self._by_digest[lane][digest] = block
+        self._lane_of[block], self._digest_of[block] = lane, digest
+
+    def is_published(self, block: int) -> bool:
+        return block in self._digest_of
+
+    def withdraw(self, block: int) -> None:
+        """The block can no longer be found."""
+        if block in self._digest_of:
+            del self._by_digest[self._lane_of.pop(block)][self._digest_of.pop(block)]
+        if block in self._cached:
+            del self._cached[block]
+            self._blank.append(block)
+
+    def demote(self, block: int) -> None:
+        """If the block is cached, it is the next to be evicted."""
+        if block in self._cached:
+            self._cached.move_to_end(block, last=False)
 
     def find(self, lane: str, digest: bytes) -> int | None:
         return self._by_digest[lane].get(digest)

@@ -16,6 +16,8 @@ that the plan before is still drawing.
 """
 Draw = tuple[Sequence, int, int]
 """`(sequence, place, position)` draws the token at `position`, from logits that `Plan.work[place]` computes."""
+Copy = tuple[int, int]
+"""`(source, target)` copies a block."""
 Drafts = Mapping[Sequence, list[int]]
 """For some sequences, a guess at their next tokens."""
 NO_DRAFTS: Drafts = MappingProxyType({})
@@ -27,10 +29,11 @@ class Plan(NamedTuple):
     work: tuple[Work, ...]
     draws: tuple[Draw, ...]
     """They are ordered by their work and then by position."""
-    copies: tuple[tuple[int, int], ...]
-    """Blocks to copy once the work is done, as (source, target)."""
+    copies: tuple[Copy, ...]
+    """Blocks to copy once the work is done."""
     drafts: Drafts = NO_DRAFTS
     """A sequence with drafts has a draw for the position of each, and one more after the last."""
+    window_copies: tuple[Copy, ...] = ()
 
     @property
     def drawing(self) -> list[Sequence]:
@@ -48,7 +51,13 @@ class Plan(NamedTuple):
     def joined(plans: list["Plan"]) -> "Plan":
         """Put together the parts that `select` has made of one plan."""
         whole = plans[0]
-        for work, draws, copies, drafts in plans[1:]:
+        for work, draws, copies, drafts, window_copies in plans[1:]:
             moved = tuple((one, len(whole.work) + place, position) for one, place, position in draws)
-            whole = Plan(whole.work + work, whole.draws + moved, whole.copies + copies, drafts)
+            whole = Plan(
+                whole.work + work,
+                whole.draws + moved,
+                whole.copies + copies,
+                drafts,
+                whole.window_copies + window_copies,
+            )
         return whole

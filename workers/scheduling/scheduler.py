@@ -7,9 +7,12 @@ from operator import itemgetter
 
 from workers.scheduling.blocks import BlockPool
 from workers.scheduling.cache import KvCache
-from workers.scheduling.plan import NO_DRAFTS, Drafts, Draw, Plan, Work
+from workers.scheduling.mixed_cache import MixedCache
+from workers.scheduling.plan import NO_DRAFTS, Copy, Drafts, Draw, Plan, Work
 from workers.scheduling.sequence import Sequence
+from workers.scheduling.states import States
 from workers.scheduling.stats import EngineStats
+from workers.scheduling.windows import Windows
 
 OnToken = Callable[[Sequence, int], bool]
 """A commit calls this for each token that a sequence gains. It returns whether the step may give it another."""
@@ -19,14 +22,28 @@ class Scheduler:
     """A sequence is in exactly one of `waiting` and `running`, and holds blocks only while it runs.
 
     Both are ordered oldest first. Only the youngest is ever preempted, so the oldest always makes progress, provided
-    that no sequence outgrows the whole pool. A sequence that starts again for new weights counts as younger than those
-    that run on, and older than those that wait.
+    that no sequence outgrows the whole pool. A sequence that starts again, for new weights or after a roll-back,
+    counts as younger than those that run on, and older than those that wait.
     """
 
     def __init__(
-        self, *, num_blocks: int, block_size: int, max_num_seqs: int, token_budget: int, first_block: int = 0
+        self,
+        *,
+        num_blocks: int,
+        block_size: int,
+        max_num_seqs: int,
+        token_budget: int,
+        first_block: int = 0,
+        window: int | None = None,
+        num_window_blocks: int = 0,
+        num_states: int = 0,
+        has_full_attention: bool = True,
     ) -> None:
-        self.cache = KvCache(BlockPool(num_blocks, first_block), block_size)
+        pool = BlockPool(num_blocks, first_block)
+        windows = Windows(num_window_blocks, window, block_size) if window else None
+        states = States(num_states, block_size) if num_states else None
+        self.cache = MixedCache(pool, block_size, windows, states) if windows or states else KvCache(pool, block_size)
+        self._reported_pool = windows.pool if windows and not has_full_attention else pool
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}
         self._max_num_seqs = max_num_seqs
@@ -49,23 +66,36 @@ class Scheduler:
         else:
             del self.waiting[sequence]
 
-    def plan(self, drafts: Drafts = NO_DRAFTS, held: Container[Sequence] = ()) -> Plan:
+    def plan(
+        self,
+        drafts: Drafts = NO_DRAFTS,
+        held: Container[Sequence] = (),
+        *,
+        overlaps: bool = False,
+        redrawable: Container[Sequence] = (),
+    ) -> Plan:
         """Choose a step. Its plan must be committed or rolled back before the KV is invalidated.
 
         The plan before may still be running, unless it has drafts. This one then assumes that no sequence ends in it.
         No draft may reach past the longest sequence that the model allows. The sequences in `held` keep their
         slots and blocks, but do not decode.
+
+        A plan that `overlaps` the one before may be rolled back, and the sequences in `redrawable` may have to draw
+        again. The cache keeps what makes that cheap. Without it, a sequence starts again from the prefix cache.
         """
         work: list[Work] = []
         draws: list[Draw] = []
-        copies: list[tuple[int, int]] = []
+        copies: list[Copy] = []
+        window_copies: list[Copy] = []
         budget, advance = self._token_budget, self.cache.advance
         self._starved = False
+        self.cache.begin_plan(held, overlaps, redrawable)
 
         def prefill(sequence: Sequence) -> int:
             start = sequence.computed
-            end = min(len(sequence.tokens), start + budget)
-            advance(sequence, end)  # Admission gave it the blocks.
+            end = self.cache.chunk_end(sequence, min(len(sequence.tokens), start + budget))
+            if not (advance(sequence, end) or self._preempt_for(sequence, end)):
+                return 0
             if end == len(sequence.tokens):
                 draws.append((sequence, len(work), end))
             work.append((sequence, start, end))
@@ -94,11 +124,13 @@ class Scheduler:
             if not (forks or budget):
                 break
             if forks:  # A group thus computes its prompt exactly once.
-                self._starved = not self.cache.fork(work[-1][0], sequence, copies)
+                self._starved = not self.cache.fork(work[-1][0], sequence, copies, window_copies)
             else:
                 # The last token is always computed, because the draw needs its logits.
                 limit = sequence.scored_from if sequence.scoring else len(sequence.tokens) - 1
-                self._starved = not self.cache.allocate(sequence, self.cache.match(sequence, limit))
+                if (shared := self.cache.match(sequence, limit)) is None:
+                    break
+                self._starved = not self.cache.allocate(sequence, shared)
             if self._starved:
                 break
             self._admit(sequence)
@@ -107,7 +139,7 @@ class Scheduler:
             else:
                 budget -= prefill(sequence)
         taken = self._add_drafts(work, draws, drafts, budget) if drafts else NO_DRAFTS
-        return Plan(tuple(work), tuple(draws), tuple(copies), taken)
+        return Plan(tuple(work), tuple(draws), tuple(copies), taken, tuple(window_copies))
 
     def commit(
         self, plan: Plan, tokens: Iterable[int], on_token: OnToken = lambda *_: True, void: Iterable[Sequence] = ()
@@ -130,36 +162,33 @@ class Scheduler:
             goes_on = on_token(sequence, token)
             if guesses and sequence in guesses and not (goes_on and token == next(guesses[sequence], None)):
                 closed.add(sequence)
-                self.cache.roll_back(sequence, len(sequence.tokens) - 1)
+                self.redraw([sequence])
         self._generated_tokens += len(plan.draws) - len(rejected)
         return list(filterfalse(rejected.__contains__, range(len(plan.draws))))
 
     def roll_back(self, plan: Plan) -> None:
         """Undo the last plan, which has run but is not committed. A later plan draws its tokens again."""
-        for sequence, start, _ in plan.work:
-            self.cache.roll_back(sequence, start)
         # A sequence that was forked had no work of its own, and its draw needs the logits of its last token.
-        self.redraw(plan.drawing)
+        lengths = {sequence: len(sequence.tokens) - 1 for sequence in plan.drawing}
+        self._return_to(lengths | {one: min(start, len(one.tokens) - 1) for one, start, _ in plan.work})
 
     def redraw(self, sequences: Iterable[Sequence]) -> None:
         """Have a later plan compute each sequence's last token again. No plan that is under way may have them."""
-        for sequence in sequences:
-            self.cache.roll_back(sequence, len(sequence.tokens) - 1)
+        self._return_to({sequence: len(sequence.tokens) - 1 for sequence in sequences})
 
     def invalidate(self, lane: str, *, keep_kv: bool) -> None:
         """A lane's KV no longer matches its weights. Its running sequences go on over that KV, or start again."""
-        self.cache.pool.unpublish(lane)
+        self.cache.unpublish(lane)
         for sequence in reversed([sequence for sequence in self.running if sequence.lane == lane]):
-            if keep_kv and not sequence.scoring:
-                sequence.stale = True
-            else:
+            sequence.stale = True  # It may not publish what it has, even as it is freed.
+            if sequence.scoring or not keep_kv:
                 self._requeue(sequence)
 
     def restart(self, sequence: Sequence, salt: bytes) -> None:
         """Compute a sequence again under another salt. Its KV is suspect, and so is what its lane has cached."""
-        self.cache.pool.unpublish(sequence.lane)
         if sequence in self.running:
             self._requeue(sequence)
+        self.cache.unpublish(sequence.lane)
         sequence.change_salt(salt)
 
     def stats(self) -> EngineStats:
@@ -168,13 +197,19 @@ class Scheduler:
             waiting=len(self.waiting),
             peak_running=self._peak_running,
             preemptions=self._preemptions,
-            kv_blocks_used=self.cache.pool.total - self.cache.pool.free,
-            kv_blocks_total=self.cache.pool.total,
+            kv_blocks_used=self._reported_pool.total - self._reported_pool.free,
+            kv_blocks_total=self._reported_pool.total,
             prompt_tokens=self._prompt_tokens,
             prefix_hit_tokens=self._prefix_hit_tokens,
             generated_tokens=self._generated_tokens,
             starved=self._starved and bool(self.waiting),
         )
+
+    def _return_to(self, lengths: dict[Sequence, int]) -> None:
+        """Roll each sequence back to its length. One that the cache cannot roll back starts again."""
+        if lost := {sequence for sequence, length in lengths.items() if not self.cache.roll_back(sequence, length)}:
+            for sequence in reversed([sequence for sequence in self.running if sequence in lost]):
+                self._requeue(sequence)
 
     def _preempt_for(self, sequence: Sequence, end: int) -> bool:
         """Preempt until the sequence can advance to `end`. Return False if that has preempted the sequence itself."""

@@ -4,6 +4,8 @@ from array import array
 from dataclasses import dataclass, field
 from hashlib import blake2b
 
+NO_STATE = -1
+
 
 @dataclass(eq=False, slots=True)
 class Sequence:
@@ -19,6 +21,16 @@ class Sequence:
     """The first position whose logits are wanted."""
     block_table: "array[int]" = field(default_factory=lambda: array("i"))
     """The blocks that hold its KV, packed so that a batch copies them whole. It is empty unless the sequence runs."""
+    window_table: "array[int]" = field(default_factory=lambda: array("i"))
+    """Like `block_table`, for the layers that have a window. It grows only as the sequence is computed."""
+    states: dict[int, int] = field(default_factory=dict)
+    """The slots of the recurrent states that it holds, by the number of tokens that each has taken in."""
+    state_source: int = NO_STATE
+    """The slot from which its latest work starts."""
+    resume_points: tuple[int, ...] = ()
+    """The positions at which other sequences are likely to start from its window or its state."""
+    latest_snapshot: int = 0
+    """The position of the last state of its output that it has published."""
     computed: int = 0
     """How many leading tokens have their KV in those blocks, once every planned step has run."""
     published: int = 0
