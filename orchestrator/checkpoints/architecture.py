@@ -98,6 +98,11 @@ class Architecture:
         assert len(routers) < 2
         return routers.pop() if routers else None
 
+    @property
+    def expert_shape(self) -> tuple[int, int, int] | None:
+        """The number of layers, the router's `top_k` and its number of experts, if the model has one."""
+        return (len(self.layers), self.router.top_k, self.router.num_experts) if self.router else None
+
     @cached_property
     def layer_weights(self) -> tuple[dict[str, WeightSpec], ...]:
         """The weights of each layer, by their roles in the decoder."""

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.client.deferred import Deferred
 from orchestrator.client.episode_shapes import EpisodeResult, Trajectory
 from orchestrator.client.shapes import RolloutResult
 from orchestrator.protocol.columns import BASIC, COLUMNS
+from orchestrator.protocol.deferred import unlisted
+from orchestrator.protocol.experts import PackedExperts
 from orchestrator.protocol.masks import PackedMasks
 
-_LISTS = Sized, PackedMasks
+_LISTS = Sized, PackedMasks, PackedExperts
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,12 @@ class Batch:
 
     It is 1 in a turn with `raw_logprobs` and outside the output, and 0 where a result does not say, as in a sample.
     """
+    routed_experts: NDArray[np.int16]
+    """As [rows, tokens, layers, k], the experts that each layer chose for the token in that column.
+
+    It is -1 where there are none: before `routed_experts_start`, from a row's last token on, and in a dense layer. If
+    no row has any, `layers` and `k` are 0.
+    """
 
 
 class _Row(NamedTuple):
@@ -65,17 +72,11 @@ class _Row(NamedTuple):
 
 
 def _rows(index: int, given: Any) -> list[_Row]:
-    if "samples" in given:
-        return [_Row(index, given["prompt_token_ids"], sample, sample["finish_reason"]) for sample in given["samples"]]
-    trajectories = map(_without_unanswered, map(_unlisted, given.get("trajectories", [given])))
-    return [_Row(index, [], one, one["turns"][-1]["finish_reason"], one["loss_mask"]) for one in trajectories]
-
-
-def _unlisted(trajectory: Any) -> Any:
     """Lists that nobody has read yet go into the batch without ever being made."""
-    if not isinstance(trajectory, Deferred):
-        return trajectory
-    return {name: trajectory.packed(name) for name in trajectory if name != "messages"}
+    if "samples" in given:
+        return [_Row(index, given["prompt_token_ids"], unlisted(one), one["finish_reason"]) for one in given["samples"]]
+    trajectories = (_without_unanswered(unlisted(one, "messages")) for one in given.get("trajectories", [given]))
+    return [_Row(index, [], one, one["turns"][-1]["finish_reason"], one["loss_mask"]) for one in trajectories]
 
 
 def _without_unanswered(trajectory: Any) -> Any:

@@ -15,6 +15,7 @@ from orchestrator.client.shapes import RolloutResult
 from orchestrator.client.submitting import Submitter
 from orchestrator.errors import Conflict, InvalidRequest
 from orchestrator.protocol.continuation import AbortedResult
+from orchestrator.protocol.deferred import unlisted
 from orchestrator.protocol.rollouts import Rollout
 from orchestrator.protocol.samples import can_go_on
 
@@ -50,8 +51,9 @@ def start_rollout(
     if result["continuation"].get("policy_id", policy.id) != policy.id:
         raise Conflict("result: its policy has been dropped, and another one has that name now", "result")
     try:
-        earlier = AbortedResult.check(result)
-        entries = earlier.entries(rollout, fleet.model.vocab_size, 0 if rollout.weight_version else policy.commit)
+        earlier = AbortedResult.check({**result, "samples": list(map(unlisted, result["samples"]))})
+        commit = 0 if rollout.weight_version else policy.commit
+        entries = earlier.entries(rollout, fleet.model.vocab_size, commit, fleet.model.experts)
     except InvalidRequest as error:
         raise _refusal(error.message) from None
 

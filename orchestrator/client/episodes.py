@@ -8,12 +8,12 @@ from typing import Any, cast
 import numpy as np
 from pydantic_core import from_json
 
-from orchestrator.client.deferred import Deferred, Later
 from orchestrator.client.episode_shapes import EpisodeAddress, EpisodeGroup, EpisodeResult
 from orchestrator.client.submitting import Submitter
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol import trajectories
 from orchestrator.protocol.columns import ID
+from orchestrator.protocol.deferred import Deferred, Later
 from orchestrator.protocol.episodes import BASE_PATH, Episode, EpisodeSettings, NewEpisode, id_for, new_credential
 from orchestrator.protocol.policies import Policy
 from orchestrator.protocol.rollouts import Rollout

@@ -41,6 +41,12 @@ class SampleResult(TypedDict):
     """The stop token or string that matched, or the cause of an abort, such as `stale` or `timeout`."""
     sampling_mask: NotRequired[list[list[int]]]
     """Only with `return_sampling_mask`: for each token, the ascending ids that could have been drawn."""
+    routed_experts: NotRequired[list[list[list[int]]]]
+    """Only with `return_routed_experts`: as [tokens, layers, k], from `routed_experts_start` to the last token but one.
+
+    The prompt counts, and a dense layer has -1. A sample without tokens has no rows. A large result makes these lists
+    only when they are read, which `pad` and `continue_rollout` never do.
+    """
 
 
 class RolloutResult(TypedDict):
@@ -86,7 +92,7 @@ class RolloutFilters(TypedDict, total=False):
 
 
 class ArchivedSample(SampleResult):
-    """A sample as in its result, but without top log-probabilities and sampling masks."""
+    """A sample as in its result, but without top log-probabilities, sampling masks and routed experts."""
 
     text: NotRequired[str]
     """Only with `text=True`."""

@@ -140,6 +140,7 @@ class Submitter:
             vocab_size=fleet.model.vocab_size,
             max_model_len=fleet.max_model_len,
             has_tokenizer=fleet.model.has_tokenizer,
+            experts=fleet.model.experts,
         )
         if rollout.structured_outputs and (tokenizer := self.text().tokenizer):
             grammars_of(tokenizer, fleet.model.vocab_size).check(rollout.structured_outputs)

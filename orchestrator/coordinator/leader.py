@@ -163,6 +163,7 @@ class Leader:
             max_positions=architecture.max_positions,
             logprobs_mode=self.settings.logprobs_mode,
             has_tokenizer="tokenizer.json" in files,
+            experts=architecture.expert_shape,
             store_dir=str(self.store.root.absolute()),
             weights_dir=str(settings.weights_dir.absolute()) if settings.weights_dir else None,
             chat_template=hashlib.sha256(self._template.encode()).hexdigest() if self._template else None,

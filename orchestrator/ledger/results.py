@@ -1,13 +1,13 @@
 """A rollout's result: built from its log, stored in its record, and read back.
 
 A result of up to `PLAIN_LOGPROBS` log-probabilities is stored as plain JSON, which any Celery app reads. An id in a
-sampling mask counts as one too. A larger result stays packed in the log, and its record only says so. All the work
-here is done in pieces, so that it delays neither Redis nor the other threads of its process.
+sampling mask counts as one too, and so does a routed expert. A larger result stays packed in the log, and its record
+only says so. All the work here is done in pieces, so that it delays neither Redis nor the other threads of its process.
 """
 
 import json
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,12 +18,15 @@ from orchestrator.ledger.connection import CALL_BYTES, Connection, explain_refus
 from orchestrator.ledger.envelope import STREAM, Envelope
 from orchestrator.ledger.tickets import BATCH, Claim, ClaimLost, Tickets, refusal_of
 from orchestrator.protocol import json_pieces
-from orchestrator.protocol.columns import asked_in
+from orchestrator.protocol.columns import EXPERTS, asked_in
+from orchestrator.protocol.deferred import Deferred, Later
+from orchestrator.protocol.experts import PackedExperts
 from orchestrator.protocol.log_format import MAX_ENTRY_BYTES, Header, block
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.operations import GENERATE
 from orchestrator.protocol.rollouts import Labels, Rollout, Routing, Sampling
 from orchestrator.protocol.samples import can_go_on
+from orchestrator.protocol.tokens import Segment
 
 PLAIN_LOGPROBS = 2**19
 FOLLOWED_PLAIN_LOGPROBS = 2**14
@@ -61,9 +64,23 @@ def _can_go_on(log: LogReader) -> bool:
     return any(can_go_on(*ending) for ending in log.endings.values())
 
 
-def _plain_parts(log: LogReader, outline: dict[str, Any]) -> dict[str, Any]:
+def _listed(sample: Segment, outline: dict[str, Any]) -> Any:
+    return _as_lists(sample.to_json(outline))
+
+
+def _listed_but_experts(sample: Segment, outline: dict[str, Any]) -> Any:
+    """Lists of routed experts take over ten times the memory of their bytes, so they wait until they are read."""
+    if not (experts := sample.tokens.experts):
+        return _listed(sample, outline)
+    others = _as_lists(sample.to_json(outline.keys() - {EXPERTS.name}))
+    return Deferred(others | {EXPERTS.name: Later.of(lambda: experts, PackedExperts.tolist)})
+
+
+def _plain_parts(
+    log: LogReader, outline: dict[str, Any], render: Callable[[Segment, dict[str, Any]], object] = Segment.to_json
+) -> dict[str, Any]:
     """Every sample must have its ending in the log."""
-    parts: dict[str, Any] = {"samples": [sample.to_json(outline) for sample in log.take().values()]}
+    parts: dict[str, Any] = {"samples": [render(sample, outline) for sample in log.take().values()]}
     if outline["prompt_logprobs"]:
         parts["prompt_logprobs"] = log.prompt and log.prompt.to_json()
     if "continuation" in outline and _can_go_on(log):
@@ -178,9 +195,9 @@ class Results:
             log.feed(entries)
         if log.unfinished:
             raise RecordLost(f"the tokens of task {task_id} are gone: Redis lost them, or they expired")
-        parts = _plain_parts(log, packed)
+        parts = _plain_parts(log, packed, _listed_but_experts if log.counts[EXPERTS.name] > PLAIN_LOGPROBS else _listed)
         result = {name: value for name, value in record["result"].items() if name != "packed"}
-        result["samples"] = [_as_lists(sample) for sample in parts.pop("samples")]
+        result["samples"] = parts.pop("samples")
         return record | {"result": result | _as_lists(parts)}
 
     def _build_closed(self, ticket: list[Any], pages: Pages) -> object:

@@ -4,7 +4,9 @@ The log, its reader, results, continuation, episodes, the archive and `pad` all 
 for each token is a new row there, and the code in the engine that produces its values.
 """
 
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -14,6 +16,7 @@ import orjson
 
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol import json_pieces
+from orchestrator.protocol.experts import NO_EXPERT, ExpertShape, PackedExperts, pack_rows
 from orchestrator.protocol.masks import PackedMasks
 from orchestrator.protocol.rollouts import Sampling
 
@@ -188,9 +191,61 @@ class _SamplingMasks(Column):
         return {self.name: np.concatenate(ids, dtype=np.int32, casting="unsafe"), f"{self.name}_counts": counts}
 
 
+class _RoutedExperts(Column):
+    """The values are `PackedExperts`. A list has the prompt's rows too, and ends with the token before the last."""
+
+    def to_cells(self, values: PackedExperts) -> np.ndarray:
+        return values.cells
+
+    def from_cells(self, cells: np.ndarray, words: bytes, order: np.ndarray) -> PackedExperts:
+        return PackedExperts(cells[order])
+
+    def count(self, cells: np.ndarray) -> int:
+        return math.prod(cells.shape[:3])
+
+    def join(self, parts: Sequence[PackedExperts]) -> PackedExperts:
+        return PackedExperts.join(parts)
+
+    def to_json(self, values: PackedExperts) -> object:
+        return json_pieces.array(values.num_rows, lambda rows: values.unpack(rows.start, rows.stop), values.row_size)
+
+    def parse_rows(self, listed: Any, length: int, prompt_rows: int, model: ExpertShape) -> PackedExperts:
+        """This takes the place of `parse`, since the list's shape depends on the prompt and the model."""
+        layers, top_k, num_experts = model
+        shape, experts = (prompt_rows + length - 1, layers, top_k), self._array(listed)
+        if experts.shape != shape and not (experts.shape == (0,) == shape[:1]):
+            raise InvalidRequest(f"{self.name}: must have the shape {list(shape)}, as it came")
+        if experts.size and not NO_EXPERT <= experts.min() <= experts.max() < num_experts:
+            raise InvalidRequest(f"{self.name}: an id is not among the model's {num_experts} experts")
+        return PackedExperts.of_rows(pack_rows(experts.reshape(shape), num_experts), length)
+
+    def padded(self, placed: Placed, shape: tuple[int, int]) -> dict[str, np.ndarray]:
+        array = np.empty((*shape, 0, 0), np.int16)
+        for row, positions, listed in placed:
+            if not len(experts := self._array(listed)):
+                continue
+            if not array.size:
+                array = np.full((*shape, *experts.shape[1:]), NO_EXPERT, np.int16)
+            end = positions.stop - 1
+            if experts.ndim != 3 or experts.shape[1:] != array.shape[2:] or len(experts) > end:
+                raise InvalidRequest(f"{self.name}: the shape {list(experts.shape)} does not fit row {row}")
+            array[row, end - len(experts) : end] = experts
+        return {self.name: array}
+
+    def _array(self, listed: Any) -> np.ndarray:
+        if isinstance(listed, PackedExperts):
+            return listed.unpack()
+        with suppress(ValueError):  # The lists differ in length.
+            experts = np.asarray(listed)
+            if experts.dtype.kind in "iu" or not experts.size:
+                return experts
+        raise InvalidRequest(f"{self.name}: must be integers, as [tokens, layers, k]")
+
+
 _PLACE, _MASK_SIZE = np.dtype([("token_id", ID), ("logprob", LOGPROB)]), np.dtype([("count", "<u4"), ("size", "<u4")])
 TOP = _TopLogprobs("top_logprobs", _PLACE, axes=1, asked_by="logprobs", in_trajectories=False)
 MASKS = _SamplingMasks("sampling_mask", _MASK_SIZE, asked_by="return_sampling_mask", is_always_listed=False)
+EXPERTS = _RoutedExperts("routed_experts", np.dtype("u1"), asked_by="return_routed_experts", is_always_listed=False)
 COLUMNS: dict[str, Column] = {
     column.name: column
     for column in (
@@ -198,6 +253,7 @@ COLUMNS: dict[str, Column] = {
         Column("logprobs", LOGPROB, pad_as=np.float32),
         TOP,
         MASKS,
+        EXPERTS,
     )
 }
 """Stored rows have their cells in this order, so a new column goes at the end."""

@@ -9,7 +9,8 @@ import numpy as np
 from pydantic import ConfigDict, Field, model_validator
 
 from orchestrator.errors import InvalidRequest
-from orchestrator.protocol.columns import BASIC, COLUMNS, ID, TOP, Asked, asked_in, numbers
+from orchestrator.protocol.columns import BASIC, COLUMNS, EXPERTS, ID, TOP, asked_in, numbers
+from orchestrator.protocol.experts import ExpertShape
 from orchestrator.protocol.log_format import LogWriter, Origin, Rows
 from orchestrator.protocol.rollouts import Label, Rollout, RunNumber
 from orchestrator.protocol.samples import FinishReason, StopReason, can_go_on
@@ -59,14 +60,17 @@ class _Sample(_Part):
     def length(self) -> int:
         return self.weight_versions[-1].end if self.weight_versions else 0
 
-    def tokens(self, asked: Asked, vocab_size: int) -> Tokens:
-        given, wanted = self.model_extra or {}, dict.fromkeys(BASIC, 1) | dict(asked if self.length else ())
-        return Tokens(
-            {
-                name: COLUMNS[name].parse(given.get(name), self.length, value, vocab_size)
-                for name, value in wanted.items()
-            }
-        )
+    def tokens(self, rollout: Rollout, vocab_size: int, experts: ExpertShape | None) -> Tokens:
+        given, wanted = self.model_extra or {}, dict.fromkeys(BASIC, 1) | dict(asked_in(rollout) if self.length else ())
+        columns = {}
+        for name, value in wanted.items():
+            if name == EXPERTS.name:
+                assert experts
+                prompt_rows = len(rollout.prompt_token_ids) - rollout.routed_experts_start
+                columns[name] = EXPERTS.parse_rows(given.get(name), self.length, prompt_rows, experts)
+            else:
+                columns[name] = COLUMNS[name].parse(given.get(name), self.length, value, vocab_size)
+        return Tokens(columns)
 
 
 class _Continuation(_Part):
@@ -83,17 +87,21 @@ class AbortedResult(_Part):
     def first_span(self) -> _Span | None:
         return next((span for sample in self.samples for span in sample.weight_versions), None)
 
-    def entries(self, rollout: Rollout, vocab_size: int, commit: int) -> list[bytes]:
+    def entries(
+        self, rollout: Rollout, vocab_size: int, commit: int, experts: ExpertShape | None = None
+    ) -> list[bytes]:
         """`commit` is the current one of the rollout's policy. It stands in for those that the result does not give."""
         if len(self.samples) != rollout.n:
             raise InvalidRequest(f"it has {len(self.samples)} samples, and its rollout had {rollout.n}; keep them all")
-        log = LogWriter(asked := asked_in(rollout))
+        log = LogWriter(asked_in(rollout))
         if rollout.prompt_logprobs is not None and self.samples[0].length:
             self._write_prompt_scores(log, rollout, vocab_size)
-        tokens = [sample.tokens(asked, vocab_size) for sample in self.samples]
+        tokens = [sample.tokens(rollout, vocab_size, experts) for sample in self.samples]
         for index, span, drawn_at in self._in_order_of_commits(commit):
-            rows = Rows(tokens[index][span.start : span.end], index, span.stale_kv)
-            log.add(Origin(span.version, drawn_at, span.run), rows, 0, span.end - span.start)
+            origin, part = Origin(span.version, drawn_at, span.run), tokens[index][span.start : span.end]
+            if part.experts and part.experts.prompt is not None:
+                log.add_prompt_experts(origin, part.experts.prompt)
+            log.add(origin, Rows(part, index, span.stale_kv), 0, len(part))
         for index, sample in enumerate(self.samples):
             if not can_go_on(sample.finish_reason, sample.stop_reason):
                 log.end(Origin("", commit), (index, sample.finish_reason, sample.stop_reason))

@@ -90,7 +90,6 @@ UNSUPPORTED: Harmless = {
     "return_input_ids_in_sglext": (False,),
     "return_meta_info": (False,),
     "return_output_ids_in_sglext": (False,),
-    "return_routed_experts": (False,),
     "return_spec_tokens_details": (False,),
     "sampling_logprobs_mode": ("selected",),
     "session_params": (),

@@ -14,7 +14,8 @@ from typing import NamedTuple
 import numpy as np
 import orjson
 
-from orchestrator.protocol.columns import BASIC, COLUMNS, MASKS, Asked, as_bytes
+from orchestrator.protocol.columns import BASIC, COLUMNS, EXPERTS, ID, MASKS, Asked, as_bytes
+from orchestrator.protocol.experts import PackedExperts
 from orchestrator.protocol.masks import PackedMasks
 from orchestrator.protocol.samples import FinishReason, StopReason
 from orchestrator.protocol.tokens import Layout, Tokens, cell_types
@@ -45,7 +46,11 @@ class Header(NamedTuple):
     endings: Sequence[SampleEnding] = ()
     """The samples that end after this block's rows."""
     prompt_start: int | None = None
-    """If it is set, the rows score the prompt, from its token `prompt_start + 1` on."""
+    """If it is set, the rows are about the prompt, and this many such rows came just before them.
+
+    With routed experts, they belong to the samples whose first tokens follow. Otherwise they score the prompt from its
+    second token on.
+    """
     run: int = 0
 
     @property
@@ -116,6 +121,7 @@ class LogWriter:
         self._rows: list[bytes] = []
         self._mask_words: list[bytes] = []
         self._endings: list[SampleEnding] = []
+        self._prompt_experts: np.ndarray | None = None
 
     def add(self, origin: Origin, rows: Rows, start: int, end: int) -> None:
         """Add the rows from `start` up to `end`, with the columns that this log has asked for."""
@@ -137,9 +143,14 @@ class LogWriter:
 
     def add_prompt_scores(self, origin: Origin, scores: Tokens) -> None:
         """Add the scores of each prompt token after the first. They must come before the first token of sample 0."""
-        self._close_block()
-        header = Header(origin.version, origin.commit, scores.layout, prompt_start=0, run=origin.run)
-        self._add_blocks(header, _table(scores, header.layout).tobytes())
+        self._add_prompt_rows(origin, scores)
+
+    def add_prompt_experts(self, origin: Origin, rows: np.ndarray) -> None:
+        """Call this just before adding a sample's first token. Samples that have the same rows share them."""
+        last, self._prompt_experts = self._prompt_experts, rows
+        if last is not rows and (last is None or not np.array_equal(last, rows)):
+            unused = Tokens.unscored(np.zeros(len(rows), ID))
+            self._add_prompt_rows(origin, Tokens(unused.columns | {EXPERTS.name: PackedExperts(rows)}))
 
     def take(self) -> list[bytes]:
         """Return the entries for everything that was added since the last call."""
@@ -152,6 +163,11 @@ class LogWriter:
                 entries.append(one)
         self._blocks = []
         return entries
+
+    def _add_prompt_rows(self, origin: Origin, tokens: Tokens) -> None:
+        self._close_block()
+        header = Header(origin.version, origin.commit, tokens.layout, prompt_start=0, run=origin.run)
+        self._add_blocks(header, _table(tokens, header.layout).tobytes())
 
     def _close_block(self) -> None:
         if self._rows or self._endings:

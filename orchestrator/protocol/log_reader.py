@@ -12,7 +12,7 @@ import numpy as np
 import orjson
 
 from orchestrator.protocol import earlier_formats
-from orchestrator.protocol.columns import BASIC, COLUMNS
+from orchestrator.protocol.columns import BASIC, COLUMNS, EXPERTS
 from orchestrator.protocol.log_format import MARKER, PREFIX, ROWS_SIZE, Header, row_type
 from orchestrator.protocol.samples import FinishReason, SavedSample, Span, StopReason, add_span
 from orchestrator.protocol.tokens import ScoredPrompt, Segment, Tokens, cell_types
@@ -61,15 +61,19 @@ class LogReader:
         """The number of tokens so far, for each sample that has any."""
         self.endings: dict[int, tuple[FinishReason, StopReason]] = {}
         self.first_commits: dict[int, int] = {}
+        self.first_commit: int | None = None
+        """The commit of the log's first rows, which may be about the prompt."""
         self.last_commit = 0
         self.versions: set[str] = set()
         self.counts = Counter[str]()
-        """For each column, kept or not, how many items have been read. Those of the prompt's scores are included."""
+        """For each column, kept or not, how many items have been read. Those about the prompt are included."""
         self.prompt: ScoredPrompt | None = None
         """The prompt's scores, once sample 0 has a token. Their `token_ids` are not meaningful."""
         self._keep = keep
         self._prompt_parts: list[Tokens] = []
         self._prompt_weights = "", 0
+        self._prompt_experts: list[np.ndarray] = []
+        self._num_prompt_experts = 0
         self._untaken: dict[int, _Untaken] = {}
 
     @property
@@ -84,8 +88,12 @@ class LogReader:
     def feed(self, entries: Iterable[bytes]) -> None:
         for header, same in groupby(_blocks(entries), itemgetter(0)):
             _, pieces, mask_words = zip(*same, strict=True)
+            if self.first_commit is None and pieces[0]:
+                self.first_commit = header.commit
             if header.prompt_start is not None:
-                self._add_prompt_scores(header, np.frombuffer(pieces[-1], row_type(header.layout)))
+                table = np.frombuffer(pieces[-1], row_type(header.layout))
+                has_experts = any(name == EXPERTS.name for name, *_ in header.layout)
+                (self._add_prompt_experts if has_experts else self._add_prompt_scores)(header, table)
             elif rows := b"".join(pieces):
                 self._add_tokens(header, np.frombuffer(rows, row_type(header.layout)), b"".join(mask_words))
             for number, finish_reason, stop_reason in header.endings:
@@ -104,7 +112,7 @@ class LogReader:
 
     def forget_tokens(self) -> None:
         """Free the tokens that are not taken yet, and keep only basic columns from now on. Counts and endings stay."""
-        self._untaken, self._keep = {}, BASIC
+        self._untaken, self._prompt_experts, self._keep = {}, [], BASIC
 
     def take_saved(self) -> list[SavedSample]:
         """Return the whole log so far, as an engine's `add` expects it."""
@@ -129,6 +137,22 @@ class LogReader:
             self._prompt_parts, self._prompt_weights = [_FIRST_PROMPT_TOKEN], (header.version, header.run)
         self._prompt_parts.append(self._tokens(header, rows, np.arange(len(rows))))
 
+    def _add_prompt_experts(self, header: Header, rows: np.ndarray) -> None:
+        if header.prompt_start == 0:
+            self._prompt_experts, self._num_prompt_experts = [], 0
+        self._num_prompt_experts += EXPERTS.count(rows[EXPERTS.name])
+        if EXPERTS.name in self._keep:
+            self._prompt_experts.append(rows[EXPERTS.name])
+
+    def _begin_sample(self, index: int, commit: int, tokens: Tokens) -> None:
+        self.first_commits[index] = commit
+        if self._num_prompt_experts:  # A result lists them for each sample.
+            self.counts[EXPERTS.name] += self._num_prompt_experts
+        if tokens.experts:
+            if len(self._prompt_experts) != 1:
+                self._prompt_experts = [np.concatenate([tokens.experts.cells[:0], *self._prompt_experts])]
+            tokens.experts.prompt = self._prompt_experts[0]
+
     def _add_tokens(self, header: Header, rows: np.ndarray, mask_words: bytes) -> None:
         samples = earlier_formats.sample_index(rows["sample"], self.n)
         counts, order = np.bincount(samples), samples.argsort(kind="stable")
@@ -141,10 +165,10 @@ class LogReader:
                 continue
             start, end, length = end, end + count, self.lengths.get(index, 0)
             self.lengths[index] = length + count
-            if not length:
-                self.first_commits[index] = header.commit
             new = self._untaken.get(index) or self._untaken.setdefault(index, _Untaken())
             new.parts.append(tokens[start:end])
+            if not length:
+                self._begin_sample(index, header.commit, new.parts[-1])
             changes = () if stale_kv is None else (np.flatnonzero(np.diff(stale_kv[start:end])) + 1).tolist()
             for first, last in pairwise((0, *changes, count)):
                 span: Span = {"version": header.version, "start": length + first, "end": length + last}

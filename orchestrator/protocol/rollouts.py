@@ -12,6 +12,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_
 
 from orchestrator.errors import ContextFull, InvalidRequest
 from orchestrator.protocol.constraints import LogitBias, StructuredOutputs, respelled
+from orchestrator.protocol.experts import ExpertShape
 from orchestrator.protocol.token_ids import TokenId as TokenId
 from orchestrator.protocol.token_ids import TokenIds
 from orchestrator.protocol.validation import Checked
@@ -22,6 +23,8 @@ MAX_LOGPROBS = 2**27
 """The most log-probabilities in one result. At 12 bytes each, its log takes 1.5 GiB of Redis's memory."""
 MAX_MASK_IDS = 2**27
 """A rollout ends once its sampling masks hold more ids than this. They take at most 4 bytes each in its log."""
+MAX_ROUTED_EXPERTS = 2**31
+"""The most routed experts in one result. Each takes a byte of its log, or two if a layer has over 256 experts."""
 MAX_ALLOWED_IDS = 2**19
 
 LogprobsMode = Literal["processed_logprobs", "raw_logprobs", "tempered_logprobs"]
@@ -140,6 +143,10 @@ class Sampling(Arguments):
     """The mode to use if neither `logprobs_mode` nor `--logprobs-mode` chooses one."""
     return_sampling_mask: Flag = False
     """Adds `sampling_mask` to each sample: for each token, the ascending ids that could have been drawn."""
+    return_routed_experts: Flag = False
+    """Adds `routed_experts` to each sample: each layer's experts for every token but the last, prompt included."""
+    routed_experts_start: Integer = Field(default=0, ge=0, lt=2**31)
+    """The position of the first token in `routed_experts`. It is at most the prompt's length."""
     structured_outputs: StructuredOutputs | None = None
     """Constrains the text by exactly one of `json`, `json_object`, `regex`, `choice` and `grammar`, as in vLLM."""
     logit_bias: LogitBias = Field(default={})
@@ -222,7 +229,9 @@ class Rollout(Labels, Routing, Sampling):
             raise ValueError("rescore: n and max_tokens must be 1, and logprobs and prompt_logprobs 0")
         return self
 
-    def check_fits(self, *, vocab_size: int, max_model_len: int, has_tokenizer: bool) -> None:
+    def check_fits(
+        self, *, vocab_size: int, max_model_len: int, has_tokenizer: bool, experts: ExpertShape | None = None
+    ) -> None:
         """Refuse what this model could never run."""
         for field in ("prompt_token_ids", "stop_token_ids", "allowed_token_ids", "logit_bias"):
             ids = map(int, self.logit_bias) if field == "logit_bias" else getattr(self, field) or ()
@@ -259,11 +268,28 @@ class Rollout(Labels, Routing, Sampling):
                     f"{each} for each of {tokens} tokens; set top_p or a smaller top_k, or lower n or max_tokens",
                     "return_sampling_mask",
                 )
+        if self.return_routed_experts:
+            self._check_routed_experts(experts, tokens)
         if self.stop and not has_tokenizer:
             raise InvalidRequest("stop: the model has no tokenizer.json; use stop_token_ids", "stop")
         if self.structured_outputs and not has_tokenizer:
             raise InvalidRequest(
                 "structured_outputs: the model has no tokenizer.json; use allowed_token_ids", "structured_outputs"
+            )
+
+    def _check_routed_experts(self, experts: ExpertShape | None, most_drawn: int) -> None:
+        prompt, start = len(self.prompt_token_ids), self.routed_experts_start
+        if experts is None:
+            raise InvalidRequest("return_routed_experts: the model has no experts", "return_routed_experts")
+        if start > prompt:
+            message = f"routed_experts_start: {start} is more than the prompt's length ({prompt})"
+            raise InvalidRequest(message, "routed_experts_start")
+        (layers, top_k, _), rows = experts, most_drawn + self.n * (prompt - 1 - start)
+        if rows * layers * top_k > MAX_ROUTED_EXPERTS:
+            raise InvalidRequest(
+                f"return_routed_experts: one rollout can return {MAX_ROUTED_EXPERTS} routed experts, and this one "
+                f"could have {layers * top_k} for each of {rows} tokens; lower n or max_tokens",
+                "return_routed_experts",
             )
 
     def arguments(self, *parts: type[Arguments]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from orchestrator.protocol import earlier_formats
+from orchestrator.protocol.experts import ExpertShape
 from orchestrator.protocol.operations import KvPolicy, SleepTag
 from orchestrator.protocol.policies import DEFAULT, Admits, Lane, Pausable, Policy, TemporaryPin, Vacancy, policy_key
 from orchestrator.protocol.progress import Progress
@@ -192,6 +193,7 @@ class ModelInfo(Record):
     vocab_size: int
     max_positions: int
     has_tokenizer: bool
+    experts: ExpertShape | None = None
     weights_dir: str | None = None
     """The only folder that updates by path may read, if the coordinator has one."""
     store_dir: str | None = None

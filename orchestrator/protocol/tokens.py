@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from orchestrator.protocol.columns import BASIC, COLUMNS, ID, MASKS, TOP
+from orchestrator.protocol.columns import BASIC, COLUMNS, EXPERTS, ID, MASKS, TOP
+from orchestrator.protocol.experts import PackedExperts
 from orchestrator.protocol.masks import PackedMasks
 from orchestrator.protocol.samples import FinishReason, Span, StopReason
 
@@ -29,7 +30,7 @@ class Tokens:
     columns: dict[str, Any]
 
     @classmethod
-    def unscored(cls, token_ids: Sequence[int]) -> "Tokens":
+    def unscored(cls, token_ids: Sequence[int] | np.ndarray) -> "Tokens":
         return cls({"token_ids": np.array(token_ids, ID), "logprobs": np.full(len(token_ids), np.nan)})
 
     @classmethod
@@ -63,16 +64,21 @@ class Tokens:
         for name, dtype in types.items():
             columns[name] = np.frombuffer(packed, dtype, length, offset)
             offset += columns[name].nbytes
+        rest = packed[offset:]
+        if EXPERTS.name in columns:
+            columns[EXPERTS.name], rest = PackedExperts.read(columns[EXPERTS.name], rest)
         if MASKS.name in columns:
-            cells, words = columns[MASKS.name], np.frombuffer(packed[offset:], PackedMasks.WORD)
+            cells, words = columns[MASKS.name], np.frombuffer(rest, PackedMasks.WORD)
             columns[MASKS.name] = PackedMasks.of_sizes(cells["count"], cells["size"], words)
         return cls(columns)
 
     def pack(self) -> bytes:
-        """Return one column after another and then the masks' words, as episodes and the archive store them."""
+        """Return each column, the prompt's routed experts and the masks' words, as episodes and the archive do."""
         types = cell_types(self.layout)
         cells = [np.asarray(COLUMNS[name].to_cells(self.columns[name]), dtype) for name, dtype, _ in types]
-        return b"".join(part.tobytes() for part in ([*cells, self.masks.words] if self.masks else cells))
+        prompt = self.experts.prompt_bytes() if self.experts else b""
+        words = self.masks.words.tobytes() if self.masks else b""
+        return b"".join([*(part.tobytes() for part in cells), prompt, words])
 
     def __len__(self) -> int:
         return len(self.columns["token_ids"])
@@ -100,6 +106,10 @@ class Tokens:
     @property
     def masks(self) -> PackedMasks | None:
         return self.columns.get(MASKS.name)
+
+    @property
+    def experts(self) -> PackedExperts | None:
+        return self.columns.get(EXPERTS.name)
 
     @property
     def width(self) -> int:

@@ -177,7 +177,10 @@ class Worker(Consumer):
             raise InvalidRequest(f"rescore: no worker computes in {saved_in}", "rescore")
         if not claim.log_length:
             rollout.check_fits(
-                vocab_size=limits.vocab_size, max_model_len=limits.max_model_len, has_tokenizer=limits.has_tokenizer
+                vocab_size=limits.vocab_size,
+                max_model_len=limits.max_model_len,
+                has_tokenizer=limits.has_tokenizer,
+                experts=limits.experts,
             )
 
     def _launch(self) -> EngineLink:

@@ -10,6 +10,7 @@ from orchestrator.protocol.samples import SavedSample
 from workers.backends import host
 from workers.backends.table import open_backend
 from workers.engine.capacity import check_length, plan_capacity
+from workers.engine.experts import ExpertCache
 from workers.engine.lanes import LoadedLane
 from workers.engine.output import StepOutput
 from workers.engine.protocol import EngineProtocol
@@ -56,7 +57,8 @@ class Engine(EngineProtocol):
         )
         self.lanes = {"": LoadedLane()}
         """The samples and the stepper read this, so it is only ever changed in place."""
-        runner, tokenizer = Runner(backend), load_tokenizer(base)
+        self._experts = ExpertCache(architecture, self._scheduler.cache.pool.end, backend.block_size)
+        runner, tokenizer = Runner(backend, self._experts), load_tokenizer(base)
         threads = settings.threads or host.default_threads(settings.cpu_share)
         self._samples = OpenSamples(
             self._scheduler, runner, self.lanes, architecture, tokenizer, self.max_model_len, threads
@@ -143,6 +145,7 @@ class Engine(EngineProtocol):
             for lane in self.lanes:
                 self._scheduler.invalidate(lane, keep_kv=False)
             self.backend.release_kv()
+            self._experts.release()
             self._has_kv = False
         self.backend.trim()
         host.trim_heap()

@@ -1,5 +1,6 @@
 """Starts a plan on a back end, and collects its tokens."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import compress
@@ -8,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from workers.engine.constraints import Allowed
+from workers.engine.experts import ExpertCache
 from workers.engine.lanes import LoadedLane, Pass, split_by_base
 from workers.engine.masks import Masks
-from workers.engine.output import Ending
+from workers.engine.output import Ending, StepOutput
 from workers.engine.sampling import Penalties, plan_draws, with_penalties
 from workers.engine.scoring import Scoring
 from workers.engine.slow_masks import SlowMasks
@@ -33,9 +35,20 @@ class _Prepared(NamedTuple):
     adapters: list[Adapter]
     scored: list[tuple[Sequence, Scoring, int]]
     """For each of the batch's draws that score a prompt, where its result goes."""
+    experts_starts: dict[int, int]
+    """For each draw of a first token whose rollout asked for routed experts, its `routed_experts_start`."""
 
     def run(self, backend: Backend) -> Pending:
         return backend.run(self.batch, self.weights, self.adapters)
+
+    @property
+    def drawn_from(self) -> np.ndarray:
+        """For each of `drawing`, the row of the batch whose logits it draws from."""
+        if not self.drawing:
+            return np.empty(0, np.int64)
+        draws = self.batch.draws[0]
+        rows: np.ndarray = draws.logit_rows[draws.table["source"].astype(np.int64)]
+        return rows
 
 
 @dataclass(slots=True)
@@ -52,11 +65,15 @@ class RunningStep:
     passes: list[_Prepared]
     """Only the first pass has been started, and `finish` runs the others."""
     _backend: Backend
+    _expert_cache: ExpertCache
     _queue_draws: QueueDraws | None
     """It is set until `queue_draws`, if only the layers have been started."""
     _pending: Pending | None
     unready: set[Sequence] = field(default_factory=set)
     """These sequences' masks were not ready, so their draws are void."""
+    _experts: np.ndarray | None = None
+    _prompt_experts: dict[int, np.ndarray] = field(default_factory=dict)
+    """These two are as in `StepOutput`, but for all the draws."""
 
     def queue_draws(self) -> None:
         if self._queue_draws:
@@ -65,10 +82,10 @@ class RunningStep:
     def wait(self) -> tuple[Drawn, set[Sequence]]:
         """Return the result of the draws, and the sequences that overflowed. Prompts' scores go to their `Scoring`."""
         parts, overflowed = [], set()
-        for (*_, scored), (results, _) in zip(self.passes, self.finish(), strict=True):
-            if len(results) > len(scored):
+        for one, (results, _) in zip(self.passes, self.finish(), strict=True):
+            if len(results) > len(one.scored):
                 parts.append(results.pop(0))
-            for (sequence, scoring, position), result in zip(scored, results, strict=True):
+            for (sequence, scoring, position), result in zip(one.scored, results, strict=True):
                 if not scoring.are_sound(result.logprobs):
                     overflowed.add(sequence)
                 scoring.scores.put(position, result)
@@ -77,32 +94,56 @@ class RunningStep:
             overflowed.update(compress(self.drawing, ~is_finite))
         return drawn, overflowed
 
-    def columns(self, drawn: Drawn, accepted: list[int]) -> tuple[Drawn, list[bool], Masks | None]:
-        """Return `StepOutput`'s columns for the accepted draws."""
+    def with_columns(self, output: StepOutput, drawn: Drawn, accepted: list[int]) -> StepOutput:
+        """Give `output` its columns, for the accepted draws."""
         stale_kv, masked, bits = self.stale_kv, self.masked, drawn.mask_bits
+        experts, prompts = self._experts, self._prompt_experts
         if len(accepted) < len(stale_kv):
             drawn, stale_kv = drawn.take(accepted), [stale_kv[index] for index in accepted]
             if bits is not None:
                 bits, masked = bits[np.isin(np.flatnonzero(masked), accepted)], [masked[index] for index in accepted]
-        return drawn, stale_kv, Masks.from_bits(bits, masked) if bits is not None and len(bits) else None
+            if experts is not None:
+                experts = experts[accepted]
+                prompts = {row: prompts[index] for row, index in enumerate(accepted) if index in prompts}
+        masks = Masks.from_bits(bits, masked) if bits is not None and len(bits) else None
+        return output._replace(drawn=drawn, stale_kv=stale_kv, masks=masks, experts=experts, prompt_experts=prompts)
 
     def finish(self) -> list[StepResult]:
         """Run every pass to its end."""
         assert self._pending is not None
-        return [self._pending(), *(one.run(self._backend)() for one in self.passes[1:])]
+        results = [self._pending(), *(one.run(self._backend)() for one in self.passes[1:])]
+        if any(one.batch.returns_routing for one in self.passes):
+            self._collect_experts(results)
+        return results
+
+    def _collect_experts(self, results: list[StepResult]) -> None:
+        cache, first_draw = self._expert_cache, 0
+        for one, result in zip(self.passes, results, strict=True):
+            if result.routed_experts is not None:
+                packed, rows = cache.store(one.batch, result.routed_experts), one.drawn_from
+                if self._experts is None:
+                    self._experts = np.zeros((len(self.drawing), *packed.shape[1:]), packed.dtype)
+                self._experts[first_draw:][: len(rows)] = packed[rows]
+                read = functools.cache(functools.partial(cache.read, one.batch))  # Forks draw from the same row.
+                for index, start in one.experts_starts.items():
+                    self._prompt_experts[first_draw + index] = read(rows.item(index), start)
+            first_draw += len(one.drawing)
+        cache.copy(self.plan.copies)
 
 
 class Runner:
     """It holds what each sequence's draws need, and turns plans into batches."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, expert_cache: ExpertCache) -> None:
         self.settings: dict[Sequence, bytes] = {}
         self.penalties: dict[Sequence, Penalties] = {}
         self.allowed: dict[Sequence, Allowed] = {}
         self.scoring: dict[Sequence, Scoring] = {}
         self.masked: set[Sequence] = set()
+        self.experts_start: dict[Sequence, int] = {}
+        """It has the sequences that ask for routed experts."""
         self.slow_masks = SlowMasks(self.allowed)
-        self._backend = backend
+        self._backend, self._expert_cache = backend, expert_cache
 
     def may_overlap(self, running: RunningStep, next_rows: int) -> bool:
         """Return whether the next step may start before `running` has ended.
@@ -119,6 +160,7 @@ class Runner:
         self.allowed.pop(sequence, None)
         self.scoring.pop(sequence, None)
         self.masked.discard(sequence)
+        self.experts_start.pop(sequence, None)
 
     def start(self, plan: Plan, lanes: Mapping[str, LoadedLane], running: RunningStep | None) -> RunningStep:
         """`running` is the step that has not been waited for yet, if `plan` overlaps it. `complete` must follow.
@@ -137,7 +179,9 @@ class Runner:
         drawing = first.drawing if len(passes) == 1 else plan.drawing
         masked = [sequence in self.masked for sequence in drawing] if self.masked else []
         rows, stale_kv = sum(len(one.batch.positions) for one in passes), [sequence.stale for sequence in drawing]
-        return RunningStep(plan, rows, drawing, masked, stale_kv, passes, backend, queue_draws, pending)
+        return RunningStep(
+            plan, rows, drawing, masked, stale_kv, passes, backend, self._expert_cache, queue_draws, pending
+        )
 
     def complete(self, step: RunningStep) -> dict[Sequence, Ending]:
         """Give the step's draws their penalties and allowed ids, once the step before has been committed.
@@ -189,4 +233,12 @@ class Runner:
         row = batch.bounds.item
         adapted = tuple(AdaptedRows(index, row(start), row(end)) for index, (_, start, end) in enumerate(part.adapters))
         adapters = [adapter for adapter, _, _ in part.adapters]
-        return _Prepared(batch._replace(draws=tuple(draws), adapters=adapted), drawing, part.weights, adapters, scored)
+        asking = self.experts_start
+        returns_routing = bool(asking) and any(work[0] in asking for work in plan.work)
+        starts = {
+            index: asking[sequence]
+            for index, (sequence, _, position) in enumerate(plan.draws if returns_routing else ())
+            if position == sequence.prompt_length and sequence in asking
+        }
+        batch = batch._replace(draws=tuple(draws), adapters=adapted, returns_routing=returns_routing)
+        return _Prepared(batch, drawing, part.weights, adapters, scored, starts)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.protocol.samples import SavedSample
 from workers.engine.constraints import Allowed, Constraint
+from workers.engine.experts import EXPERTS_SALT
 from workers.engine.lanes import LoadedLane
 from workers.engine.output import Ending, SampleKey, StepOutput
 from workers.engine.runner import Runner
@@ -80,6 +81,8 @@ class OpenSamples:
         opened, constraint = _OpenRollout(rollout, stopping), self._constraint(rollout, stopping)
         settings = sample_settings(rollout, self._architecture.vocab_size)
         salt = (rollout.cache_salt or "").encode(errors="surrogatepass")
+        if rollout.return_routed_experts:
+            salt = EXPERTS_SALT + salt
         varies = math.inf if rollout.structured_outputs or penalises(rollout) else len(prompt) + rollout.min_tokens
         for index, sample in enumerate(saved or [SavedSample()] * rollout.n):
             if sample.finish_reason is not None:
@@ -90,6 +93,8 @@ class OpenSamples:
             runner.settings[sequence] = settings[index]
             if rollout.return_sampling_mask:
                 runner.masked.add(sequence)
+            if rollout.return_routed_experts:
+                runner.experts_start[sequence] = rollout.routed_experts_start
             if constraint:
                 runner.allowed[sequence] = Allowed(constraint, sequence, rollout.min_tokens)
                 runner.slow_masks.enter(runner.allowed[sequence])

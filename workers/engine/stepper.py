@@ -44,8 +44,7 @@ class Stepper:
         self.overlapped = self._complete(following, output)
         if overflowed:
             self._retry_or_drop(overflowed, output)
-        drawn, stale_kv, masks = running.columns(drawn, accepted)
-        return output._replace(drawn=drawn, stale_kv=stale_kv, masks=masks)
+        return running.with_columns(output, drawn, accepted)
 
     def roll_back_overlapped(self) -> None:
         """Undo the overlapped step. Random numbers follow the position, so a sample that goes on loses none of them."""

@@ -9,6 +9,7 @@ from operator import itemgetter
 from orchestrator.errors import InvalidRequest, RegattaError, RolloutFailed
 from orchestrator.ledger.fleet import Write
 from orchestrator.protocol.columns import asked_in
+from orchestrator.protocol.experts import PackedExperts
 from orchestrator.protocol.log_format import LogWriter, Origin, Rows
 from orchestrator.protocol.masks import PackedMasks
 from orchestrator.protocol.rollouts import MAX_MASK_IDS
@@ -102,13 +103,22 @@ class Jobs:
         for claim_id, scores in output.prompt_scores.items():
             progress = self._held[claim_id]
             progress.log.add_prompt_scores(origins[progress.job.lane], Tokens.of_draws(*scores.columns))
-        tokens = Tokens.of_draws(*output.drawn.columns, sampling_mask=output.masks and PackedMasks.pack(*output.masks))
+        masks = output.masks and PackedMasks.pack(*output.masks)
+        experts = None if output.experts is None else PackedExperts(output.experts)
+        tokens = Tokens.of_draws(*output.drawn.columns, sampling_mask=masks, routed_experts=experts)
         rows = Rows(tokens, list(map(itemgetter(1), output.samples)), output.stale_kv)
         end, changed = 0, {}
         for claim_id, own in groupby(output.samples, itemgetter(0)):
             progress = changed[claim_id] = self._held[claim_id]
             start, end = end, end + len(list(own))
-            progress.log.add(origins[progress.job.lane], rows, start, end)
+            origin = origins[progress.job.lane]
+            for row in range(start, end) if output.prompt_experts else ():
+                if row in output.prompt_experts:
+                    if start < row:
+                        progress.log.add(origin, rows, start, row)
+                    progress.log.add_prompt_experts(origin, output.prompt_experts[row])
+                    start = row
+            progress.log.add(origin, rows, start, end)
         for (claim_id, index), ending in output.endings.items():
             progress = changed[claim_id] = self._held[claim_id]
             progress.log.end(origins[progress.job.lane], (index, *ending))

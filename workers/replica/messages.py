@@ -6,6 +6,7 @@ An engine that cannot start, and would fail the same way again, also sends a `St
 from dataclasses import dataclass
 
 from orchestrator.errors import RegattaError
+from orchestrator.protocol.experts import ExpertShape
 from orchestrator.protocol.rollouts import Rollout
 from orchestrator.protocol.samples import SavedSample
 from orchestrator.settings import ConnectionSettings, EngineSettings, WorkerSettings
@@ -59,6 +60,7 @@ class Limits:
     max_model_len: int
     has_tokenizer: bool
     dtype: str
+    experts: ExpertShape | None = None
 
 
 @dataclass(frozen=True)

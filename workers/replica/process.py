@@ -28,8 +28,9 @@ def _serve(startup: Startup, lease: LeaseKeeper) -> None:
     engine: EngineProtocol = engine_class(startup.engine, source.base)
     if missing := sorted(get_protocol_members(EngineProtocol) - set(dir(engine))):
         raise StartupError(f"--engine {startup.worker.engine} lacks {', '.join(missing)} of EngineProtocol")
-    has_tokenizer = (source.base / "tokenizer.json").exists()
-    lease.send_to_consumer(Limits(source.architecture.vocab_size, engine.max_model_len, has_tokenizer, engine.dtype))
+    model, has_tokenizer = source.architecture, (source.base / "tokenizer.json").exists()
+    limits = Limits(model.vocab_size, engine.max_model_len, has_tokenizer, engine.dtype, model.expert_shape)
+    lease.send_to_consumer(limits)
     EngineLoop(engine, source, lease).run()
 
 

@@ -49,6 +49,7 @@ def rescoring(rollout: Rollout, output: list[int], start: int = 0, compute_dtype
         "min_tokens": rollout.min_tokens,
         "arithmetic": compute_dtype,
     }
-    settings = rollout.arguments(Sampling) | {"min_tokens": 0, "stop": [], "return_sampling_mask": False}
+    settings = rollout.arguments(Sampling) | {"min_tokens": 0, "stop": []}
+    settings |= {"return_sampling_mask": False, "return_routed_experts": False}
     settings |= {"n": 1, "max_tokens": 1, "logprobs": 0, "prompt_logprobs": 0, "rescore": rescore}
     return settings | {"prompt_token_ids": rollout.prompt_token_ids + output[:-1]}

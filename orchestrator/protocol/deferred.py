@@ -29,7 +29,7 @@ class Later(frozenset[Any], Enum):
         yield from self.value
 
     def __repr__(self) -> str:
-        return "<a list that has not been read yet; copy its trajectory with dict()>"
+        return "<a list that has not been read yet; copy its trajectory or sample with dict()>"
 
 
 class Deferred(dict[str, Any]):
@@ -64,3 +64,10 @@ class Deferred(dict[str, Any]):
     def pop(self, name: str, *default: Any) -> Any:
         self.get(name)
         return super().pop(name, *default)
+
+
+def unlisted(given: Any, *left_out: str) -> Any:
+    """Return a `Deferred` as a plain dict in which the lists that nobody has read are still packed."""
+    if not isinstance(given, Deferred):
+        return given
+    return {name: given.packed(name) for name in given if name not in left_out}
