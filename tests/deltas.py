@@ -23,7 +23,7 @@ def stepped(tensors, seed, share=0.02):
     generator, result = np.random.default_rng(seed), {}
     for name, tensor in tensors.items():
         result[name] = changed = tensor.copy()
-        if tensor.ndim == 2:
+        if tensor.ndim >= 2:
             chosen = generator.random(tensor.shape) < share
             changed[chosen] = (tensor[chosen].astype(np.float32) * -1.25).astype(tensor.dtype)
     return result

@@ -224,7 +224,7 @@ def save_sharded(tensors, folder, count=3):
     weight_map = {name: shards[position % count].name for position, name in enumerate(tensors)}
     for shard in shards:
         save_file({name: tensors[name] for name in tensors if weight_map[name] == shard.name}, shard)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
     return shards
 
 

@@ -1,15 +1,15 @@
 """The shape of a model, read from a Hugging Face `config.json`."""
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 from orchestrator.checkpoints.attention import Attention
-from orchestrator.checkpoints.config import Config, count, flag, number, refuse
+from orchestrator.checkpoints.config import Config, count, flag, number, only, refuse
 from orchestrator.checkpoints.delta_net import DeltaNet
-from orchestrator.checkpoints.families import FAMILIES
+from orchestrator.checkpoints.families import FAMILIES, text_config
 from orchestrator.checkpoints.files import exists, read_json
 from orchestrator.checkpoints.layers import LayerSpec
 from orchestrator.checkpoints.mlps import Mixture, Router
@@ -40,6 +40,8 @@ class Architecture:
     """What a layer's two results are multiplied by, before they are added to the hidden state."""
     logits_scaling: float = 1.0
     """What logits are divided by."""
+    config: Config = field(default_factory=dict, compare=False, repr=False)
+    """What all this was read from, as `text_config` gives it."""
 
     @classmethod
     def from_folder(cls, folder: Path | str) -> Self:
@@ -52,16 +54,12 @@ class Architecture:
 
     @classmethod
     def from_config(cls, given: Config) -> Self:
-        kind = given.get("model_type")
-        if not isinstance(kind, str) or kind not in FAMILIES:
-            raise refuse("model_type", f"{kind!r} is not supported (only {', '.join(FAMILIES)})")
-        family = FAMILIES[kind]
-        aliased = {key: given[alias] for alias, key in getattr(family, "ALIASES", {}).items() if alias in given}
-        config = {**family.DEFAULTS, **given, **aliased}
+        config = text_config(given)
+        family = FAMILIES[config["model_type"]]
         _check_options(config)
         vocab, rope = count(config, "vocab_size"), read_rope(config)
         return cls(
-            model_type=kind,
+            model_type=config["model_type"],
             vocab_size=vocab,
             hidden_size=count(config, "hidden_size"),
             layers=tuple(family.layers(config)),
@@ -71,6 +69,7 @@ class Architecture:
             rope_theta=rope.theta,
             rope_scaling=rope.scaling,
             eos_token_ids=_end_tokens(config, "config.json", vocab),
+            config=config,
             **(family.options(config) if hasattr(family, "options") else {}),
         )
 
@@ -173,12 +172,15 @@ class Architecture:
 def _check_options(config: Config) -> None:
     if config.get("quantization_config"):
         raise refuse("quantization_config", "is set, and quantised models are not supported")
-    if config.get("hidden_act", "silu") not in ("silu", "swish"):
-        raise refuse("hidden_act", f"{config['hidden_act']!r} is not supported (only silu)")
+    only(config, "hidden_act", "silu", "swish")
+    only(config, "is_causal", True)
+    if config.get("per_layer_config"):
+        raise refuse("per_layer_config", "is not supported")
     # A model with another head, such as a reward model, has the same model_type, so the class name is checked. Only its
     # end is compared, because FSDP adds a prefix.
     classes = config.get("architectures")
-    if isinstance(classes, list) and classes and not any(str(name).endswith("ForCausalLM") for name in classes):
+    ends = ("ForCausalLM", getattr(FAMILIES[config["model_type"]], "MULTIMODAL_CLASS", "ForCausalLM"))
+    if isinstance(classes, list) and classes and not any(str(name).endswith(ends) for name in classes):
         raise refuse("architectures", f"{classes} is not supported (only causal language models)")
 
 

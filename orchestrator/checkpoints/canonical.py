@@ -4,26 +4,18 @@ Checksums outlive releases: any change to these bytes needs a new store format.
 """
 
 from collections.abc import Iterator
-from dataclasses import fields
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from orchestrator.checkpoints.architecture import Architecture
+from orchestrator.checkpoints.config import Config
 from orchestrator.checkpoints.files import confine, exists, read_json
+from orchestrator.checkpoints.rope import rope_parameters
 from orchestrator.checkpoints.shard import safetensors_header
-from orchestrator.checkpoints.tensors import Tensors, all_finite, byte_size, raw
+from orchestrator.checkpoints.tensors import Joined, Tensor, Tensors, all_finite, byte_size, raw
 from orchestrator.errors import InvalidCheckpoint
-
-_NO_EFFECT_ON_LOGITS = {"eos_token_ids", "max_positions"}
-_CONFIG_KEYS = {
-    "layers": "num_hidden_layers",
-    "num_heads": "num_attention_heads",
-    "num_kv_heads": "num_key_value_heads",
-    "tied_embeddings": "tie_word_embeddings",
-    "qkv_bias": "attention_bias (or use_bias)",
-    "bias": "mlp_bias",
-}
 
 
 def canonical_header(tensors: Tensors) -> bytes:
@@ -48,8 +40,14 @@ def canonical_pieces(source: Path | str, tensors: Tensors, *, check: bool = True
                 for _ in pieces:  # If a delta has the wrong base, its checksum gives the better explanation.
                     pass
                 found = "NaN" if np.isnan(values.astype(np.float32)).any() else "infinity"
-                raise InvalidCheckpoint(f"{source}: tensor {name} contains {found}")
+                raise InvalidCheckpoint(f"{source}: tensor {_culprit(name, tensor)} contains {found}")
             yield raw(values)
+
+
+def _culprit(name: str, tensor: Tensor) -> str:
+    """Name the single expert that is not finite, if the tensor was fused from such."""
+    parts = tensor.parts if isinstance(tensor, Joined) else ()
+    return next((part.name for part in parts if not all(map(all_finite, part.pieces()))), name)
 
 
 def check_config(source: Path, served: Architecture, within: Path | None = None) -> None:
@@ -57,19 +55,39 @@ def check_config(source: Path, served: Architecture, within: Path | None = None)
     if not exists(confine(source, within) / "config.json"):
         return
     given = Architecture.from_config(read_json(source / "config.json", within))
-    for (name, theirs, place), (_, ours, _) in zip(_options(given), _options(served), strict=True):
-        if theirs != ours and name not in _NO_EFFECT_ON_LOGITS:
-            raise InvalidCheckpoint(
-                f"{source / 'config.json'} is for another architecture: "
-                f"{_CONFIG_KEYS.get(name, name)} is {theirs}{place}, but the served model's is {ours}"
-            )
+    if _computation(given) != _computation(served):
+        theirs, ours = _comparable(given.config), _comparable(served.config)
+        causes = (
+            f"{key} is {theirs.get(key)}, but the served model's is {ours.get(key)}" for key in _causes(theirs, ours)
+        )
+        raise InvalidCheckpoint(f"{source / 'config.json'} is for another architecture: {'; '.join(causes)}")
 
 
-def _options(architecture: Architecture) -> Iterator[tuple[str, object, str]]:
-    """Yield each option's name, its value and where it applies. The number of layers comes before their options."""
-    for field in fields(architecture):
-        value = getattr(architecture, field.name)
-        yield field.name, len(value) if field.name == "layers" else value, ""
-    for index, layer in enumerate(architecture.layers):
-        for block in vars(layer).values():
-            yield from ((name, value, f" in layer {index}") for name, value in vars(block).items())
+def _computation(architecture: Architecture) -> Architecture:
+    """Leave out what has no effect on logits."""
+    return replace(architecture, eos_token_ids=(), max_positions=0)
+
+
+def _comparable(config: Config) -> Config:
+    """Spell the rotary embeddings as transformers 4 did, where each of their options has a key of its own."""
+    scaling = dict(rope_parameters(config))
+    beside = {key: scaling.pop(key) for key in ("rope_theta", "partial_rotary_factor")}
+    return {**config, **beside, "rope_parameters": None, "rope_scaling": scaling}
+
+
+def _causes(theirs: Config, ours: Config) -> list[str]:
+    """Return the keys that make two models differ. Many others differ only because of who saved the configs."""
+    if theirs["model_type"] != ours["model_type"]:
+        return ["model_type"]
+
+    def matters(key: str, config: Config, other: Config) -> bool:
+        try:
+            changed = Architecture.from_config({**config, key: other.get(key)})
+        except InvalidCheckpoint:
+            return True
+        return _computation(changed) != _computation(Architecture.from_config(config))
+
+    # A key that matters to only one of the configs may just be another spelling, so those that matter to both win.
+    differing = [key for key in {**ours, **theirs} if theirs.get(key) != ours.get(key)]
+    votes = {key: matters(key, theirs, ours) + matters(key, ours, theirs) for key in differing}
+    return [key for key in differing if votes[key] == max(votes.values())]

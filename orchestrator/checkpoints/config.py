@@ -30,6 +30,12 @@ def flag(config: Config, key: str) -> bool:
     return bool(value)
 
 
+def only(config: Config, key: str, *supported: object) -> None:
+    """Refuse an option that is set to any other value."""
+    if config.get(key) not in (None, *supported):
+        raise refuse(key, f"{config[key]!r} is not supported (only {supported[0]})")
+
+
 def refuse(key: str, reason: str) -> InvalidCheckpoint:
     return InvalidCheckpoint(f"config.json: {key} {reason}")
 

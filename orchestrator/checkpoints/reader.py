@@ -115,7 +115,8 @@ def _place(tensor: Tensor) -> str:
 
 def _check_match(source: Path | str, found: Tensors, shapes: Shapes) -> None:
     missing = [name for name in shapes if name not in found]
-    unexpected = [tensor.name for name, tensor in found.items() if name not in shapes]
+    # transformers saves a shared expert even where the config has none, as tensors without values.
+    unexpected = [tensor.name for name, tensor in found.items() if name not in shapes and 0 not in tensor.shape]
     problems = [
         f"{problem} tensor {names[0]}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
         for problem, names in (("missing", missing), ("unexpected", unexpected))

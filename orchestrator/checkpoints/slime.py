@@ -4,7 +4,8 @@ The index's metadata names the version, its base and the formats. Each changed t
 and its file's metadata has the checksum of its new bytes.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,13 +16,18 @@ import zstandard
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from orchestrator.checkpoints.architecture import EMBEDDING, OUTPUT_HEAD, Architecture
-from orchestrator.checkpoints.delta import Derived, Verified
+from orchestrator.checkpoints.delta import BASE_FIELD, Derived, Verified
 from orchestrator.checkpoints.files import confine, exists, open_file, read_json
 from orchestrator.checkpoints.layout import INDEX_FILE
+from orchestrator.checkpoints.names import single_experts
 from orchestrator.checkpoints.reader import NOT_TIED, by_canonical_name
 from orchestrator.checkpoints.shard import Shard, StoredTensor
-from orchestrator.checkpoints.tensors import Tensor, Tensors, byte_size
+from orchestrator.checkpoints.tensors import DTYPES, PIECE, Tensor, Tensors, as_array, byte_size, regrouped
+from orchestrator.checkpoints.weight_specs import Shapes
 from orchestrator.errors import InvalidCheckpoint, InvalidRequest
+
+_Change = Callable[[Tensor], Tensor]
+"""Applies one tensor's delta to its base, and verifies the result as it is read."""
 
 
 class SlimeDelta(BaseModel):
@@ -73,12 +79,22 @@ def open_slime_delta(
             embedding = changes.setdefault(EMBEDDING, head)
             if _checksum(embedding) != _checksum(head):
                 raise InvalidCheckpoint(f"{source}: {NOT_TIED}")
+
+        def change(entry: StoredTensor) -> _Change:
+            kind, checksum = _Xored if delta.delta_encoding == "xor" else _Overwritten, _checksum(entry)
+            return lambda old: Verified(kind(old, entry), source, delta.checksum_format, checksum)
+
         result: dict[str, Tensor] = dict(base)
+        for name, parts in single_experts(architecture).items():
+            if name not in changes and (own := {part: change(changes.pop(part)) for part in parts if part in changes}):
+                result[name] = _ByExpert(base[name], parts, own)
         for name, entry in changes.items():
             if name not in base:
                 raise InvalidCheckpoint(f"{source}: unexpected tensor {entry.name}")
-            changed = (_Xored if delta.delta_encoding == "xor" else _Overwritten)(base[name], entry)
-            result[name] = Verified(changed, source, delta.checksum_format, _checksum(entry))
+            if name in architecture.float32_tensors:
+                result[name] = _Widened(base[name], change(entry), "F16" if base[EMBEDDING].dtype == "F16" else "BF16")
+            else:
+                result[name] = change(entry)(base[name])
         yield result
 
 
@@ -86,6 +102,55 @@ def _checksum(entry: StoredTensor) -> str:
     if entry.name not in entry.shard.metadata:
         raise InvalidCheckpoint(f"{entry.shard.path} has no checksum for tensor {entry.name} in its __metadata__")
     return entry.shard.metadata[entry.name].lower()
+
+
+@dataclass(frozen=True)
+class _InMemory:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    values: np.ndarray
+
+    def pieces(self, into: np.ndarray | None = None) -> Iterator[np.ndarray]:
+        return regrouped([self.values], self, PIECE, into)
+
+
+@dataclass
+class _ByExpert(Derived):
+    """A fused tensor, whose trainer has a tensor for each expert. Only one of those is in memory at a time."""
+
+    parts: Shapes
+    changes: Mapping[str, _Change]
+
+    def pieces(self, into: np.ndarray | None = None) -> Iterator[np.ndarray]:
+        return regrouped(self._runs(), self, PIECE, into)
+
+    def _runs(self) -> Iterator[np.ndarray]:
+        experts = regrouped(self.base.pieces(), self, math.prod(self.shape) // len(self.parts))
+        for (name, shape), old in zip(self.parts.items(), experts, strict=True):
+            change = self.changes.get(name)
+            yield from change(_InMemory(name, self.dtype, shape, old)).pieces() if change else [old]
+
+
+@dataclass
+class _Widened(Derived):
+    """A small tensor that is stored as float32. A delta does not name the trainer's type, so its checksum decides."""
+
+    change: _Change
+    half: str
+    """The model's 16-bit type. A checksum cannot tell one such type from the other, since it only sees bytes."""
+
+    def pieces(self, into: np.ndarray | None = None) -> Iterator[np.ndarray]:
+        old, errors = as_array(self.base).ravel(), []
+        for dtype in (self.half, "F32"):
+            with np.errstate(over="ignore"):
+                narrow = _InMemory(self.name, dtype, self.shape, old.astype(DTYPES[dtype]))
+            try:
+                return regrouped([as_array(self.change(narrow)).ravel()], self, PIECE, into)
+            except InvalidCheckpoint as error:
+                errors.append(error)
+        # A wrong checksum means that the delta did fit that type, so it is the better explanation.
+        raise max(errors, key=lambda error: error.field == BASE_FIELD)
 
 
 @dataclass

@@ -1,6 +1,8 @@
 """Reads a Paddle, PyTorch or NumPy state dict as a checkpoint or an adapter, bit for bit, without importing them."""
 
 import json
+import math
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,13 +14,16 @@ import numpy as np
 from orchestrator.checkpoints.adapter import as_adapter
 from orchestrator.checkpoints.architecture import OUTPUT_HEAD, Architecture
 from orchestrator.checkpoints.reader import as_model
-from orchestrator.checkpoints.tensors import PIECE, Tensors
+from orchestrator.checkpoints.tensors import PIECE, Tensors, regrouped
+from orchestrator.checkpoints.weight_specs import ExpertMatmul, Shapes
 from orchestrator.errors import InvalidCheckpoint, InvalidRequest
 
 NAME = "the state dict"
 
 _DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 _PROJECTIONS_FROM_HIDDEN = tuple(f"{name}_proj.weight" for name in ("q", "k", "v", "gate", "up"))
+_LINEAR = re.compile(r"(_proj|in_proj_[a-z]+|_proj_with_mqa)\.weight$")
+_GATE = re.compile(r"(gate|router|router\.layer)\.weight$")
 
 
 @dataclass(frozen=True)
@@ -32,16 +37,27 @@ class _TrainerTensor:
     transposed: bool
 
     def pieces(self, into: np.ndarray | None = None) -> Iterator[np.ndarray]:
+        if len(self.shape) == 3:
+            return regrouped(self._slices(), self, PIECE, into)
         array = _as_array(self.tensor)
         values = np.ascontiguousarray(array.T if self.transposed else array).reshape(-1)
         if into is not None:
             into[:] = values
         return iter(np.split(values if into is None else into, range(PIECE, len(values), PIECE)))
 
+    def _slices(self) -> Iterator[np.ndarray]:
+        """A layer's fused experts may take gigabytes, so they leave the device a few at a time."""
+        step = -(-PIECE // math.prod(self.shape[1:]))
+        for first in range(0, self.shape[0], step):
+            array = _as_array(self.tensor[first : first + step])
+            yield (array.swapaxes(1, 2) if self.transposed else array).ravel()
+
 
 def as_tensors(state: Mapping[str, Any], architecture: Architecture, *, merged: bool = False) -> Tensors:
     """Check the names, types and shapes, as the coordinator would for a checkpoint."""
-    return as_model(NAME, _trainer_tensors(state, _paddle_linears(state)), architecture, merged=merged)
+    shapes = {name: tuple(tensor.shape) for name, tensor in state.items() if _is_tensor_of("paddle", tensor)}
+    transposed = _paddle_linears(shapes) | _paddle_experts(shapes, architecture)
+    return as_model(NAME, _trainer_tensors(state, transposed), architecture, merged=merged)
 
 
 def adapter_tensors(state: Mapping[str, Any], config: Mapping[str, Any], architecture: Architecture) -> Tensors:
@@ -80,7 +96,7 @@ def _trainer_tensors(state: Mapping[str, Any], transposed: set[str]) -> list[_Tr
         if not name.endswith("_extra_state"):
             dtype, shape = _dtype(name, tensor), tuple(tensor.shape)
             flip = name in transposed
-            tensors.append(_TrainerTensor(name, dtype, shape[::-1] if flip else shape, tensor, flip))
+            tensors.append(_TrainerTensor(name, dtype, _flipped(shape) if flip else shape, tensor, flip))
     if not tensors:
         raise InvalidCheckpoint("the state dict is empty; a sharded model gathers its weights on one rank only")
     return tensors
@@ -118,14 +134,25 @@ def _as_array(tensor: Any) -> np.ndarray:
     return np.asarray(array)
 
 
-def _paddle_linears(state: Mapping[str, Any]) -> set[str]:
+def _flipped(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (*shape[:-2], *shape[-2:][::-1])
+
+
+def _paddle_experts(shapes: Shapes, architecture: Architecture) -> set[str]:
+    """Name the fused experts to transpose. Of a layer's two such tensors, at least one is not square."""
+    stacks = (spec for spec in architecture.weights() if isinstance(spec, ExpertMatmul))
+    wanted = {stack.shapes[stack.name] for stack in stacks}
+    flipped = {name: shape for name, shape in shapes.items() if _flipped(shape) in wanted}
+    return set(flipped) if set(flipped.values()) - wanted else set()
+
+
+def _paddle_linears(shapes: Shapes) -> set[str]:
     """Name the weights to transpose. `paddle.nn.Linear` keeps (inputs, outputs), and checkpoints the reverse.
 
     A square matrix's shape does not show its layout, so it is taken to have the layout of the non-square ones.
     """
-    shapes = {name: tuple(tensor.shape) for name, tensor in state.items() if _is_tensor_of("paddle", tensor)}
     hidden = next((shape[0] for name, shape in shapes.items() if name.endswith("input_layernorm.weight")), None)
-    non_square = {name: shape for name, shape in shapes.items() if len(set(shape)) == 2}
+    non_square = {name: shape for name, shape in shapes.items() if len(shape) == len(set(shape)) == 2}
     votes = {shape[0] == hidden for name, shape in non_square.items() if name.endswith(_PROJECTIONS_FROM_HIDDEN)}
     if hidden is not None and len(votes) != 1:
         raise InvalidCheckpoint(
@@ -133,4 +160,8 @@ def _paddle_linears(state: Mapping[str, Any]) -> set[str]:
             "publish NumPy arrays of (outputs, inputs)"
         )
     heads = {name for name, shape in non_square.items() if name.endswith(OUTPUT_HEAD) and shape[0] == hidden}
-    return heads | {name for name in shapes if votes == {True} and name.endswith("_proj.weight")}
+    # A router is a plain parameter in some models, so its own shape comes first.
+    gates = {name for name in filter(_GATE.search, shapes) if shapes[name][:1] == (hidden,)}
+    if votes != {True}:
+        return heads | (gates & non_square.keys())
+    return heads | gates | set(filter(_LINEAR.search, shapes))

@@ -19,6 +19,7 @@ from more_itertools import map_except
 from orchestrator.checkpoints.architecture import EMBEDDING, Architecture
 from orchestrator.checkpoints.files import MAX_JSON_BYTES
 from orchestrator.checkpoints.hashes import HASHES
+from orchestrator.checkpoints.names import has_unused_parts
 from orchestrator.errors import Conflict, InvalidRequest, NotFound, UpdateRefused
 from orchestrator.store.files import make_folder, remove_folder, sync, write_whole
 from orchestrator.store.writeback import PacedWriter, sync_paced
@@ -44,9 +45,13 @@ class TooLarge(InvalidRequest):
 
 
 def size_limit(architecture: Architecture) -> int:
-    """Return the largest size of an upload: every tensor in float32, a copy of a tied head, and headers and JSON."""
+    """Return the largest size of an upload: every tensor in float32, a copy of a tied head, and headers and JSON.
+
+    Where a family has a vision tower or prediction heads, they may be as large again.
+    """
     shapes = architecture.tensor_shapes()
-    return 4 * sum(math.prod(shape) for shape in (*shapes.values(), shapes[EMBEDDING])) + MAX_JSON_BYTES
+    size = 4 * sum(math.prod(shape) for shape in (*shapes.values(), shapes[EMBEDDING]))
+    return size * (2 if has_unused_parts(architecture) else 1) + MAX_JSON_BYTES
 
 
 def check_name(name: str) -> None:

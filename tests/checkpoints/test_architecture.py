@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -7,6 +8,7 @@ from orchestrator.checkpoints.attention import Attention
 from orchestrator.checkpoints.canonical import check_config
 from orchestrator.checkpoints.rope import Llama3Scaling
 from orchestrator.errors import InvalidCheckpoint
+from tests.published import nested_config
 from tests.tiny import tiny_config, write_tiny_model
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
@@ -55,17 +57,48 @@ def test_tensors_keep_the_order_that_stored_checksums_depend_on():
 
 
 @pytest.mark.parametrize(
-    ("change", "cause"),
+    ("family", "key", "value"),
     [
-        ({"no_rope_layers": [1, 0]}, "rotates is False in layer 1, but the served model's is True"),
-        ({"num_attention_heads": 8, "head_dim": 16}, "num_attention_heads is 8 in layer 0"),
-        ({"mlp_bias": True}, "mlp_bias is True in layer 0"),
+        ("smollm3", "no_rope_layers", [1, 0]),
+        ("smollm3", "num_attention_heads", 2),
+        ("smollm3", "mlp_bias", True),
+        ("qwen3_moe", "norm_topk_prob", False),
+        ("qwen3_moe", "num_experts_per_tok", 2),
+        ("qwen3_moe", "mlp_only_layers", [1]),
+        ("granitemoe", "attention_multiplier", 0.5),
+        ("qwen3_5", "partial_rotary_factor", 0.5),
+        ("qwen3_5", "linear_conv_kernel_dim", 3),
+        ("ernie4_5_moe", "moe_norm_min", 0.5),
+        ("deepseek_v3", "routed_scaling_factor", 1.5),
+        ("deepseek_v3", "rope_interleave", False),
+        ("glm4_moe", "topk_group", 1),
+        ("gpt_oss", "swiglu_limit", 7.0),
+        ("mistral", "sliding_window", None),
     ],
 )
-def test_a_config_with_another_layer_is_told_from_the_served_one(tmp_path, change, cause):
-    (tmp_path / "config.json").write_text(json.dumps(tiny_config(model_type="smollm3", **change)))
-    with pytest.raises(InvalidCheckpoint, match=cause):
-        check_config(tmp_path, parse(model_type="smollm3"))
+def test_another_model_is_refused_by_the_one_key_that_matters(tmp_path, family, key, value):
+    harmless = {"transformers_version": "5.0", "router_aux_loss_coef": 0.5, "eos_token_id": 7}
+    (tmp_path / "config.json").write_text(json.dumps(tiny_config(model_type=family, **harmless) | {key: value}))
+    with pytest.raises(InvalidCheckpoint, match=rf"architecture: {key} is {re.escape(str(value))}, but [^;]+$"):
+        check_config(tmp_path, parse(model_type=family))
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_nested_config_and_a_flat_one_are_one_model(family, tied):
+    flat = tiny_config(model_type=family, tie_word_embeddings=tied) | {"model_type": f"{family}_text"}
+    nested = nested_config(tiny_config(model_type=family, tie_word_embeddings=tied))
+    assert Architecture.from_config(nested) == Architecture.from_config(flat)
+    assert Architecture.from_config(nested).tied_embeddings == tied
+    with pytest.raises(InvalidCheckpoint, match="quantization_config"):
+        Architecture.from_config(nested | {"quantization_config": {"quant_method": "fp8"}})
+
+
+def test_other_names_of_a_family_or_a_key_are_the_same_model():
+    assert parse(["num_experts"], model_type="qwen3_moe", num_local_experts=8) == parse(model_type="qwen3_moe")
+    kimi = tiny_config(model_type="deepseek_v3") | {"model_type": "kimi_k2"}
+    assert Architecture.from_config(kimi) == parse(model_type="deepseek_v3")
+    assert parse(model_type="gpt_oss", rope_parameters=None).rope_scaling.factor == 32
 
 
 def test_absent_keys_take_the_familys_defaults():
@@ -94,18 +127,28 @@ def test_a_sliding_window_that_no_layer_uses_is_accepted():
 @pytest.mark.parametrize(
     ("overrides", "named"),
     [
-        ({"model_type": "ernie4_5_moe"}, "ernie4_5_moe"),
+        ({"model_type": "nemotron_h"}, "nemotron_h"),
+        ({"model_type": "ernie4_5_moe", "moe_gate_act": "sigmoid"}, "moe_gate_act"),
+        ({"model_type": "deepseek_v3", "scoring_func": "softmax"}, "scoring_func"),
+        ({"model_type": "deepseek_v3", "topk_method": "greedy"}, "topk_method"),
+        ({"model_type": "glm4_moe", "n_group": 5}, "n_group"),
+        ({"model_type": "qwen3_moe", "num_experts_per_tok": 9}, "num_experts_per_tok"),
+        ({"model_type": "qwen3_5", "attn_output_gate": False}, "attn_output_gate"),
+        ({"model_type": "qwen3_5", "text_config": []}, "text_config"),
+        ({"model_type": "qwen3_5", "architectures": ["Qwen3_5ForTokenClassification"]}, "TokenClassification"),
+        ({"model_type": "qwen3_5_moe", "mlp_only_layers": [0]}, "mlp_only_layers"),
+        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, "quantization_config"),
+        ({"model_type": "ernie4_5_moe", "use_bias": True}, "use_bias"),
+        ({"is_causal": False}, "is_causal"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"rope_scaling": {"type": "dynamic", "factor": 4.0}}, "dynamic"),
         ({"rope_scaling": {"type": "yarn", "factor": "4"}}, "factor must be a positive number"),
         ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers must have"),
-        ({"model_type": "smollm3", "no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 8}, "slid"),
         ({"rope_parameters": {"full_attention": {"rope_type": "longrope"}}}, "longrope"),
         ({"rope_parameters": {"rope_type": "llama3"}}, "factor is missing"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
         ({"model_type": "qwen3", "layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"head_dim": 15}, "head_dim"),

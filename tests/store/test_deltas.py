@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from orchestrator.checkpoints.architecture import EMBEDDING, OUTPUT_HEAD
+from orchestrator.checkpoints.canonical import canonical_pieces
 from orchestrator.checkpoints.delta import DELTA_FILE, encode_delta
 from orchestrator.checkpoints.tensors import PIECE
 from orchestrator.client.state_dict import as_tensors
@@ -17,6 +18,7 @@ from orchestrator.protocol.weights import Version
 from orchestrator.store.ingest import MAX_DELTAS, Intake
 from orchestrator.store.versions import VersionStore
 from tests.deltas import CHECKSUMS, save_slime_delta, stepped
+from tests.published import as_published
 from tests.tiny import tiny_tensors, write_tiny_model
 
 NORM = "model.norm.weight"
@@ -183,3 +185,31 @@ def test_damage_anywhere_in_a_delta_is_refused_or_harmless(run):
             run.check(new)
             run.served = served
     assert refused > 50
+
+
+@pytest.mark.parametrize("encoding", ["xor", "overwrite"])
+@pytest.mark.parametrize("published", [False, True])
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("qwen3_5_moe", "bfloat16"), ("granitemoe", "float32"), ("glm4_moe", "float16")]
+)
+def test_slimes_delta_has_the_trainers_names_and_types(tmp_path, family, dtype, published, encoding):
+    run = Run(tmp_path, dtype, model_type=family)
+    new = {name: -one if one.ndim == 1 else one for name, one in stepped(run.tensors, 1).items()}
+    for name in filter(lambda name: ".experts." in name, new):
+        new[name][1:3] = run.tensors[name][1:3]
+    old, given = (as_published(one, family) if published else one for one in (run.tensors, new))
+    given = given | {name: -given[name] for name in given if name.startswith(("mtp", "model.layers.3"))}
+    stored = run.take(save_slime_delta(old, given, tmp_path, 1, encoding=encoding))
+    assert len(stored.files) == 2
+    whole = b"".join(canonical_pieces("", as_tensors(new, run.store.architecture)))
+    assert b"".join(run.store.reader(run.served).file_bytes()) == whole
+    assert stored.checksum == hashlib.sha256(whole).hexdigest()
+
+
+@pytest.mark.parametrize("name", ["model.layers.1.mlp.experts.6.up_proj.weight", "model.layers.1.mlp.gate.weight"])
+def test_slimes_delta_against_another_expert_or_router_is_refused_by_its_name(tmp_path, name):
+    run = Run(tmp_path, model_type="qwen3_moe")
+    old = as_published(run.tensors, "qwen3_moe")
+    old[name] = -old[name]
+    delta = save_slime_delta(old, stepped(old, 1, 0.1), tmp_path, 1)
+    run.refuses(delta, InvalidCheckpoint, f"{name} has the wrong checksum")

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from orchestrator.checkpoints.architecture import Architecture
+from orchestrator.checkpoints.families import text_config
 from orchestrator.checkpoints.files import read_json
 from orchestrator.errors import StartupError
 from workers.backends import host
@@ -42,7 +43,7 @@ class Setup(NamedTuple):
     @property
     def weights_dtype(self) -> str:
         """The type that --dtype names, or else the one that the configuration names."""
-        config = read_json(self.base / "config.json")
+        config = text_config(read_json(self.base / "config.json"))
         named = self.asked_dtype or config.get("dtype") or config.get("torch_dtype")
         return named if named in ("bfloat16", "float16") else "float32"
 

@@ -1,7 +1,7 @@
-"""DeepSeek-V3 and Moonlight: latent attention, and experts that are chosen within groups."""
+"""DeepSeek-V3, Moonlight and Kimi K2: latent attention, and experts that are chosen within groups."""
 
 from orchestrator.checkpoints.attention import LatentAttention
-from orchestrator.checkpoints.config import Config, count, flag, index, number, refuse
+from orchestrator.checkpoints.config import Config, count, flag, index, number, only
 from orchestrator.checkpoints.layers import LayerSpec, layer_indexes, same_attention
 from orchestrator.checkpoints.mlps import Mixture, Mlp, Router
 
@@ -37,9 +37,9 @@ def layers(config: Config) -> list[LayerSpec]:
 def mlps(config: Config, sparse: list[bool] | None = None) -> list[Mlp | Mixture]:
     """`sparse` says which layers have experts, if `first_k_dense_replace` does not."""
     # The publishers' own code reads these, and transformers computes only the usual values.
-    for key, usual in (("scoring_func", "sigmoid"), ("topk_method", "noaux_tc"), ("moe_layer_freq", 1)):
-        if config.get(key) not in (None, usual):
-            raise refuse(key, f"{config[key]!r} is not supported (only {usual})")
+    only(config, "scoring_func", "sigmoid")
+    only(config, "topk_method", "noaux_tc")
+    only(config, "moe_layer_freq", 1)
     router = Router.from_config(
         config,
         "n_routed_experts",
@@ -50,7 +50,7 @@ def mlps(config: Config, sparse: list[bool] | None = None) -> list[Mlp | Mixture
         least_total=1e-20 if flag(config, "norm_topk_prob") else None,
         scale=number(config, "routed_scaling_factor"),
     )
-    size = count(config, "moe_intermediate_size")
-    mixture = Mixture(router, size, Mlp(size * count(config, "n_shared_experts")))
+    size, shared = count(config, "moe_intermediate_size"), index(config, "n_shared_experts")
+    mixture = Mixture(router, size, Mlp(size * shared) if shared else None)
     sparse = sparse or [layer >= index(config, "first_k_dense_replace") for layer in layer_indexes(config)]
     return [mixture if marked else Mlp.from_config(config) for marked in sparse]

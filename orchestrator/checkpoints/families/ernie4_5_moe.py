@@ -1,7 +1,7 @@
 """ERNIE 4.5's mixtures of experts."""
 
 from orchestrator.checkpoints.attention import Attention
-from orchestrator.checkpoints.config import Config, count, flag, index, number, refuse
+from orchestrator.checkpoints.config import Config, count, index, number, only
 from orchestrator.checkpoints.layers import LayerSpec, layer_indexes, same_attention
 from orchestrator.checkpoints.mlps import Mixture, MixtureNames, Mlp, Router
 
@@ -28,8 +28,10 @@ _NAMES = MixtureNames(choice_bias="gate.moe_statics.e_score_correction_bias", ch
 
 
 def layers(config: Config) -> list[LayerSpec]:
-    if flag(config, "use_bias"):
-        raise refuse("use_bias", "is not supported for ernie4_5_moe")
+    # The publisher's own code reads these, and transformers computes only the usual values.
+    only(config, "moe_gate_act", "softmax")
+    only(config, "moe_use_aux_free", True)
+    only(config, "use_bias", False)  # It would give the output head a bias too.
     least = number(config, "moe_norm_min") if config["moe_norm_min"] else 0.0
     router = Router.from_config(config, "moe_num_experts", "moe_k", choice_bias=True, least_total=least)
     size, shared = count(config, "moe_intermediate_size"), index(config, "moe_num_shared_experts")

@@ -5,7 +5,7 @@ from orchestrator.checkpoints.config import Config
 from orchestrator.checkpoints.families import deepseek_v3
 from orchestrator.checkpoints.layers import LayerSpec, marked_layers, same_attention
 
-ALIASES = deepseek_v3.ALIASES
+ALIASES = deepseek_v3.ALIASES | {"head_dim": "qk_rope_head_dim"}
 DEFAULTS = deepseek_v3.DEFAULTS | {
     "rms_norm_eps": 1e-5,
     "max_position_embeddings": 202_752,

@@ -1,8 +1,8 @@
-"""Mistral, whose window applies to every layer."""
+"""Mistral, whose window applies to every layer unless `layer_types` says otherwise."""
 
 from orchestrator.checkpoints.attention import Attention
 from orchestrator.checkpoints.config import Config, count
-from orchestrator.checkpoints.layers import LayerSpec, uniform_layers
+from orchestrator.checkpoints.layers import LayerSpec, layer_indexes, with_windows
 from orchestrator.checkpoints.mlps import Mlp
 
 DEFAULTS = {
@@ -17,4 +17,5 @@ DEFAULTS = {
 
 def layers(config: Config) -> list[LayerSpec]:
     window = None if config["sliding_window"] is None else count(config, "sliding_window")
-    return uniform_layers(config, Attention.from_config(config, window=window), Mlp.from_config(config))
+    layer = LayerSpec(Attention.from_config(config), Mlp.from_config(config))
+    return with_windows(config, [layer] * len(layer_indexes(config)), window, lambda _: True)

@@ -1,7 +1,7 @@
 """The text model of Qwen3.5, which has several gated delta nets to each layer of attention."""
 
 from orchestrator.checkpoints.attention import Attention
-from orchestrator.checkpoints.config import Config, count, flag
+from orchestrator.checkpoints.config import Config, count, flag, only
 from orchestrator.checkpoints.delta_net import DeltaNet
 from orchestrator.checkpoints.layers import LayerSpec, marked_layers
 from orchestrator.checkpoints.mlps import Mixture, Mlp
@@ -20,6 +20,7 @@ DEFAULTS = {
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
 }
+MULTIMODAL_CLASS = "Qwen3_5ForConditionalGeneration"
 RENAMED = {r"^(model\.)?(language_model\.)+(model\.)?": "model.", r"^model\.lm_head\.": "lm_head."}
 UNUSED = r"(model\.)?(visual|mtp)\."
 
@@ -33,6 +34,8 @@ def layers(config: Config) -> list[LayerSpec]:
 
 
 def hybrid_layers(config: Config, mlp: Mlp | Mixture) -> list[LayerSpec]:
+    only(config, "attn_output_gate", True)
+    only(config, "output_gate_type", "swish", "silu")
     bias, interval = flag(config, "attention_bias"), count(config, "full_attention_interval")
     attention = Attention.from_config(
         config, partial_rotation=True, qkv_bias=bias, output_bias=bias, qk_norm=True, output_gate=True
