@@ -17,7 +17,7 @@ _OLDER_NAMES = {
     "qwen3_5": {"model.": "model.language_model."},
     "qwen3_5_moe": {"model.": "model.language_model."},
 }
-_PREDICTION_LAYER = ["model.layers.3.eh_proj.weight", "model.layers.3.mlp.experts.0.up_proj.weight"]
+_PREDICTION_LAYER = ["model.layers.{}.eh_proj.weight", "model.layers.{}.mlp.experts.0.up_proj.weight"]
 _UNUSED = {
     "qwen3_5": ["model.visual.blocks.0.attn.qkv.weight", "mtp.fc.weight"],
     "qwen3_5_moe": ["model.visual.pos_embed.weight", "mtp.layers.0.mlp.experts.0.up_proj.weight"],
@@ -31,19 +31,20 @@ _IN_FLOAT32 = re.compile(r"A_log|linear_attn\.norm|e_score_correction_bias")
 
 def nested_config(config):
     """Return a Qwen3.5 config with the text model's under `text_config`."""
-    family, outer = config["model_type"], ("architectures", "tie_word_embeddings")
+    family = config["model_type"]
     return {
         "architectures": [f"Qwen3_5{'Moe' if family.endswith('moe') else ''}ForConditionalGeneration"],
         "model_type": family,
-        "text_config": {key: config[key] for key in config if key not in outer} | {"model_type": f"{family}_text"},
+        "text_config": config | {"architectures": None, "model_type": f"{family}_text"},
         "tie_word_embeddings": config["tie_word_embeddings"],
-        "vision_config": {"depth": 1, "hidden_size": 8},
+        "vision_config": {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16},
     }
 
 
 def as_published(tensors, family):
     """Split the experts, use the older names, widen what is published in float32, and add what sampling never runs."""
-    result = {name: np.ones((8, 64), np.float32) for name in _UNUSED.get(family, ())}
+    depth = sum(name.endswith("input_layernorm.weight") for name in tensors)
+    result = {name.format(depth): np.ones((8, 64), np.float32) for name in _UNUSED.get(family, ())}
     for own, tensor in tensors.items():
         name = own
         for new, old in _OLDER_NAMES.get(family, {}).items():

@@ -89,6 +89,7 @@ def test_a_nested_config_and_a_flat_one_are_one_model(family, tied):
     flat = tiny_config(model_type=family, tie_word_embeddings=tied) | {"model_type": f"{family}_text"}
     nested = nested_config(tiny_config(model_type=family, tie_word_embeddings=tied))
     assert Architecture.from_config(nested) == Architecture.from_config(flat)
+    del nested["text_config"]["tie_word_embeddings"]
     assert Architecture.from_config(nested).tied_embeddings == tied
     with pytest.raises(InvalidCheckpoint, match="quantization_config"):
         Architecture.from_config(nested | {"quantization_config": {"quant_method": "fp8"}})

@@ -1,18 +1,21 @@
-"""Writes values.json: greedy continuations and their log-probabilities, from transformers in float32.
+"""Writes values.json and families.json: greedy continuations, log-probabilities and experts, from transformers.
 
-Run it from the repository's root, in an environment that has torch, transformers and ml-dtypes:
+It computes in float32. Run it from the repository's root, in an environment that has torch, transformers and ml-dtypes:
 
     python -m tests.engine.reference.make
 """
 
 import json
 import tempfile
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import torch
 import transformers
 
-from tests.tiny import VOCAB_SIZE, write_tiny_model
+from tests.published import write_published_model
+from tests.tiny import FAMILY_OPTIONS, VOCAB_SIZE, write_tiny_model
 
 NEW_TOKENS = 8
 TOP = 3
@@ -46,10 +49,37 @@ TINY_MODELS = {
     "smollm3-listed": SMOLLM3 | {"no_rope_layers": [0, 1], "mlp_bias": True, "rope_scaling": YARN_ROPE},
     "ernie4_5-biased": {"model_type": "ernie4_5", "use_bias": True},
 }
+WINDOW = {"use_sliding_window": True, "sliding_window": 9}
+RAGGED = {"hidden_size": 50, "intermediate_size": 37, "moe_intermediate_size": 19, "tie_word_embeddings": True}
+THREE_HEADS = {"num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 24}
+FAMILIES = {family: {} for family in FAMILY_OPTIONS} | {
+    "qwen3_moe-dense-between": {"num_hidden_layers": 6, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    "qwen3_moe-not-renormalised": WINDOW | {"norm_topk_prob": False, "attention_bias": True, "dtype": "bfloat16"},
+    "granitemoe-ragged": RAGGED | THREE_HEADS | {"num_local_experts": 5, "attention_bias": True},
+    "qwen3_5-yarn": {"rope_parameters": YARN_ROPE | {"partial_rotary_factor": 0.5}, "attention_bias": True},
+    "qwen3_5_moe-ragged": RAGGED
+    | THREE_HEADS
+    | {"linear_num_key_heads": 3, "linear_num_value_heads": 3, "linear_key_head_dim": 10, "linear_value_head_dim": 7}
+    | {"linear_conv_kernel_dim": 3, "num_experts": 5, "num_experts_per_tok": 1, "shared_expert_intermediate_size": 21},
+    "ernie4_5_moe-floored": {"moe_norm_min": 0.6, "moe_num_shared_experts": 0, "moe_layer_interval": 2},
+    "glm4_moe-plain": {"n_group": 1, "topk_group": 1, "norm_topk_prob": False, "use_qk_norm": False},
+    "deepseek_v3-yarn": {"rope_scaling": YARN_ROPE | YARN_OPTIONS, "n_shared_experts": 2, "attention_bias": True},
+    "deepseek_v3-ragged": RAGGED
+    | {"num_attention_heads": 3, "q_lora_rank": 11, "kv_lora_rank": 18, "qk_nope_head_dim": 5, "v_head_dim": 7}
+    | {"rope_interleave": False, "first_k_dense_replace": 0, "n_shared_experts": 0},
+    "glm4_moe_lite-listed": {"mlp_layer_types": ["sparse", "dense", "sparse"], "dtype": "bfloat16"},
+    "gpt_oss-ragged": RAGGED | THREE_HEADS | {"layer_types": ["sliding_attention"] * 2, "attention_bias": False},
+    "mistral-listed": {"layer_types": ["full_attention", "sliding_attention"]},
+    "qwen2-window": WINDOW | {"max_window_layers": 1},
+    "qwen3-window": WINDOW | {"layer_types": ["sliding_attention", "full_attention"]},
+    "smollm3-window": WINDOW | {"no_rope_layers": [1, 0], "pad_token_id": 0},
+}
+"""Each name begins with a family. transformers reads these models in the form that their publishers save."""
 
 
 def load(source):
-    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, attn_implementation="eager")
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, **eager)
 
 
 @torch.no_grad()
@@ -65,8 +95,25 @@ def continuations(model, prompts):
     return cases
 
 
+@torch.no_grad()
+def experts(model, case):
+    """For each layer with experts, give a word for each token but the last. Its sorted hex digits are the experts."""
+    tokens, found = case["prompt"] + [top[0][0] for top in case["top_logprobs"][:-1]], {}
+
+    def record(_, inputs, layer):
+        found[layer] = " ".join("".join(f"{expert:x}" for expert in sorted(row)) for row in inputs[1].tolist())
+
+    named = [(name.split("."), module) for name, module in model.named_modules() if name.endswith(".experts")]
+    with ExitStack() as hooks:
+        for name, module in named:
+            hooks.enter_context(module.register_forward_pre_hook(partial(record, layer=name[2])))
+        model(torch.tensor([tokens]))
+    return found
+
+
 def main():
-    values = {"made_with": {"transformers": transformers.__version__, "torch": torch.__version__}}
+    made_with = {"made_with": {"transformers": transformers.__version__, "torch": torch.__version__}}
+    values, families = dict(made_with), dict(made_with)
     tokenizer = transformers.AutoTokenizer.from_pretrained(HUB_MODELS[0])
     for name in HUB_MODELS:
         values[name] = {"cases": continuations(load(name), [tokenizer.encode(text) for text in TEXTS])}
@@ -75,7 +122,14 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             model = load(write_tiny_model(folder, **arguments))
             values[name] = {"tiny": arguments, "cases": continuations(model, prompts)}
+    for name, options in FAMILIES.items():
+        arguments = {"family": name.partition("-")[0], **options}
+        with tempfile.TemporaryDirectory() as folder:
+            model = load(write_published_model(Path(folder), **arguments))
+            cases = [case | {"experts": experts(model, case)} for case in continuations(model, prompts)]
+            families[name] = {"published": arguments, "cases": cases}
     write("values.json", values)
+    write("families.json", families)
 
 
 def write(file, values):
