@@ -57,7 +57,7 @@ def test_the_pool_takes_half_the_memory_and_its_blocks_are_even(model_a):
 
 def test_what_an_earlier_sequence_left_in_a_block_reaches_no_sum(model_a):
     clean, dirty = (start(model_a, compute="bfloat16", max_num_batched_tokens=3) for _ in range(2))
-    dirty.backend.workspace.pool.words.view(BFLOAT16)[:] = np.nan
+    dirty.backend.workspace.pools[0].words.view(BFLOAT16)[:] = np.nan
     assert generate(dirty, rollout(n=3)) == generate(clean, rollout(n=3))
 
 
@@ -95,7 +95,7 @@ def test_a_processor_with_the_instruction_gets_it_in_every_matmul():
 from numba import int64, types
 from workers.backends.cpu import attention, dense, simd
 then = types.Tuple((simd.floats_t, int64))
-for kernel, arguments in ((dense.matmul, [then, *[int64] * 18]), (attention.attend, [int64] * 15)):
+for kernel, arguments in ((dense.matmul, [then, *[int64] * 18]), (attention.attend, [int64] * 19)):
     kernel.compile((int64, simd.floats_t, *arguments))
     print(*kernel.inspect_asm().values())
 """

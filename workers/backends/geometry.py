@@ -1,5 +1,7 @@
 """The sizes in the pools, which follow from the layer specs. Each back end chooses how it orders the values."""
 
+from collections.abc import Callable
+
 from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.checkpoints.attention import LatentAttention
 from orchestrator.checkpoints.delta_net import DeltaNet
@@ -11,8 +13,16 @@ FULL, WINDOWED, RECURRENT = range(3)
 
 
 class KvGeometry:
-    def __init__(self, architecture: Architecture, block_size: int, dtype: str, *, latent_copies: int = 1) -> None:
-        """`dtype` is that of the KV. A recurrent state is always float32."""
+    def __init__(
+        self,
+        architecture: Architecture,
+        block_size: int,
+        dtype: str,
+        *,
+        latent_copies: int = 1,
+        state_values: Callable[[DeltaNet], int] = lambda net: net.state_values,
+    ) -> None:
+        """`dtype` is that of the KV. A recurrent state is always float32, and a back end may pad it."""
         self.layer_pools: list[int] = []
         self.layer_values: list[int] = []
         """For each layer, how many numbers it has in one block or state of its pool."""
@@ -21,7 +31,7 @@ class KvGeometry:
         totals = [0, 0, 0]
         for spec in (layer.attention for layer in architecture.layers):
             if isinstance(spec, DeltaNet):
-                pool, values = RECURRENT, spec.state_values
+                pool, values = RECURRENT, state_values(spec)
             else:
                 copies = latent_copies if isinstance(spec, LatentAttention) else 2
                 pool, values = (

@@ -13,6 +13,7 @@ import math
 import numpy as np
 
 from workers.backends.cpu.pairs import put, put_one
+from workers.backends.cpu.rows import put_run, sigmoid
 from workers.backends.cpu.simd import (
     Floats,
     Ints,
@@ -26,6 +27,7 @@ from workers.backends.cpu.simd import (
     larger,
     load,
     prefetch,
+    real,
     skip,
     splat,
     store,
@@ -36,6 +38,7 @@ from workers.backends.cpu.target import STRIPS_WIDTH as _WIDTH
 
 _MOST_ROWS, _MOST_QUERIES = 8, 64
 """A task takes at most this many rows and queries. More would save few reads, and their scores would fill the cache."""
+NO_WINDOW = 1 << 62
 _MIXED_POSITIONS = 64
 """Values are read about this many positions at a time, which stay in the first-level cache for all the queries."""
 _MOST_AHEAD = 1 << 16
@@ -110,30 +113,36 @@ def _score(scores: _Scores, queries: Floats, reads: _Reads, entry: int, shape: _
 
 
 @kernel
-def _exponentiate(scores: Floats, length: int, padded: int, reads: _Reads, entry: int, shape: _Shape) -> float:
-    """Take a softmax in place, without its final division, and pad it with zeros. Returns the divisor.
+def _exponentiate(
+    scores: Floats, seen: tuple[int, int, int], scale: float, sink: float, reads: _Reads, entry: int, shape: _Shape
+) -> float:
+    """Take a softmax in place, without its final division, and return the divisor.
 
-    The values from `entry` of the list on are needed next, and are prefetched meanwhile.
+    `seen` has the first and the end of the scores that count, and how far the others must become zeros. Vectors are
+    counted from the first, so the sum does not depend on where the task began to read. The values from `entry` of
+    the list on are needed next, and are prefetched meanwhile.
     """
-    block_size, head_dim, per_word = shape
-    scale, lines = 1 / math.sqrt(head_dim), min(length // LANES * 2, block_size * head_dim // LINE >> (per_word - 1))
+    (block_size, head_dim, per_word), (first, length, padded) = shape, seen
+    lines = min(length // LANES * 2, block_size * head_dim // LINE >> (per_word - 1))
     ahead = _ahead(reads, entry, lines * LINE, shape)
     store(scores, length, splat(-np.inf))
     peaks = splat(-np.inf)
-    for k in range(0, length, LANES):
+    for k in range(first, length, LANES):
         peaks = larger(peaks, load(scores, k))
-    peak, sums = splat(lane_max(peaks)), splat(0.0)
-    for k in range(0, length, LANES):
-        weights = exp((load(scores, k) - peak) * splat(scale))
+    peak, sums = lane_max(peaks), splat(0.0)
+    for k in range(first, length, LANES):
+        weights = exp((load(scores, k) - splat(peak)) * splat(scale))
         put(scores, k, weights, per_word)
-        line = k // LANES * 2
+        line = (k - first) // LANES * 2
         if line < lines:
             prefetch(skip(ahead, line * LINE))
             prefetch(skip(ahead, (line + 1) * LINE))
         sums = sums + weights
-    for k in range(length + -length % LANES, padded, LANES):
+    for k in range(length, max(padded, length + per_word - 1), LANES):
         put(scores, k, splat(0.0), per_word)
-    total: float = lane_sum(sums)
+    for k in range(first):
+        put_one(scores, k, 0.0, per_word)
+    total: float = lane_sum(sums) + (math.exp(sink - peak * scale) if sink > -np.inf else 0.0)
     return total
 
 
@@ -160,20 +169,22 @@ def _mix(sums: Floats, height: int, weights: _Scores, reads: _Reads, entry: int,
 
 
 @kernel
-def _divide(outputs: Floats, first: int, sums: Floats, height: int, total: float, shape: _Shape) -> None:
+def _divide(outputs: Floats, first: int, sums: Floats, height: int, total: float, gates: int, shape: _Shape) -> None:
+    """`gates` is the address of the row's output gates, or 0."""
     _, head_dim, per_word = shape
-    whole = head_dim - head_dim % LANES
-    for k in range(0, whole, LANES):
-        put(outputs, first + k, load(sums, k // _WIDTH * _WIDTH * height + k % _WIDTH) / splat(total), per_word)
-    for k in range(whole, head_dim):
-        put_one(outputs, first + k, sums[k // _WIDTH * _WIDTH * height + k % _WIDTH] / total, per_word)
+    for k in range(0, head_dim, LANES):
+        own = skip(sums, k // _WIDTH * _WIDTH * height + k % _WIDTH)
+        mixed = load(own, 0) / splat(total)
+        store(own, 0, mixed * sigmoid(load(floats(gates), first + k)) if gates else mixed)
+        put_run(outputs, first + k, own, min(head_dim - k, LANES), per_word)
 
 
 @kernel
-def _neighbours(row: int, end: int, arrays: _BatchArrays, block_size: int) -> tuple[int, int]:
+def _neighbours(row: int, end: int, arrays: _BatchArrays, block_size: int, window: int) -> tuple[int, int]:
     """How many rows from `row` on should attend together, and how many positions they share.
 
-    The rows of one sequence share all its positions, and each gives no weight to those after its own.
+    The rows of one sequence share all its positions, and each gives no weight to those after its own. Different
+    sequences share only while their windows still reach their starts.
     """
     positions, tables, blocks = arrays
     table, count, shared = ints(blocks + 8 * tables[row]), 1, (positions[row] + 1) // block_size
@@ -181,7 +192,11 @@ def _neighbours(row: int, end: int, arrays: _BatchArrays, block_size: int) -> tu
         count += 1
     for other in range(row + 1, end if count == 1 else row):
         common, most = 0, min(shared, (positions[other] + 1) // block_size)
-        while common < most and table[common] == ints(blocks)[tables[other] + common]:
+        while (
+            max(positions[row], positions[other]) < window
+            and common < most
+            and table[common] == ints(blocks)[tables[other] + common]
+        ):
             common += 1
         if common * count <= shared * (count - 1):  # Adding the row would not increase the reads that are saved.
             break
@@ -191,12 +206,14 @@ def _neighbours(row: int, end: int, arrays: _BatchArrays, block_size: int) -> tu
 
 
 @kernel
-def _segment(part: int, lasts: Ints, together: int, shared: int) -> tuple[int, int, int, int]:
+def _segment(part: int, lasts: Ints, together: int, base: int, shared: int) -> tuple[int, int, int, int]:
     """Part 0 is the context that the rows share, and part r + 1 is the rest of row r's context.
 
-    Returns its first row, its number of rows, its first position and its number of positions.
+    Returns its first row, its number of rows, its first position counted from `base`, and its number of positions.
     """
-    return (0, together, 0, shared) if part == 0 else (part - 1, 1, shared, max(lasts[part - 1] + 1 - shared, 0))
+    if part == 0:
+        return 0, together, 0, shared - base
+    return part - 1, 1, shared - base, max(lasts[part - 1] + 1 - shared, 0)
 
 
 @kernel
@@ -218,6 +235,10 @@ def attend(
     span: int,
     target: int,
     target_stride: int,
+    scale: int,
+    window: int,
+    sinks: int,
+    gates: int,
 ) -> None:
     """`span` is the number of rows in a task. Tasks are in the order of their rows, as a matmul's bands are."""
     piece, head = divmod(task, kv_heads)
@@ -225,14 +246,15 @@ def attend(
     shape, terms = (block_size, head_dim, per_word), head_dim // per_word
     padded_dim, fetched = head_dim + -head_dim % _WIDTH, new_integers()
     while row < end:
-        together, shared = _neighbours(row, end, (ints(positions), ints(tables), blocks), block_size)
+        together, shared = _neighbours(row, end, (ints(positions), ints(tables), blocks), block_size, window)
+        base = max(ints(positions)[row] + 1 - window, 0) // block_size * block_size
         count, lasts, longest = together * group, ints(positions + 8 * row), 0
         sums = scratch
         queries = skip(sums, count * padded_dim)
         totals = skip(queries, count * padded_dim)
         scores = skip(totals, (count // LINE + 1) * LINE)
         for own in range(together):
-            longest = max(longest, lasts[own] + 1)
+            longest = max(longest, lasts[own] + 1 - base)
             source = skip(floats(qkv), (row + own) * stride + head * group * head_dim)
             for k in range(0, group * head_dim, LANES):
                 put(queries, own * group * head_dim + k, load(source, k), per_word)
@@ -240,8 +262,8 @@ def attend(
 
         offsets, listed = address_of(skip(scores, count * apart)), 0
         for part in range(together + 1):
-            own, _, start, length = _segment(part, lasts, together, shared)
-            table = ints(blocks + 8 * (ints(tables)[row + own] + start // block_size))
+            own, _, start, length = _segment(part, lasts, together, base, shared)
+            table = ints(blocks + 8 * (ints(tables)[row + own] + (base + start) // block_size))
             for index in range((length + block_size - 1) // block_size):
                 ints(offsets)[listed] = (table[index] * kv_heads + head) * 2 * block_size * terms
                 listed += 1
@@ -251,23 +273,26 @@ def attend(
         fetched[0] = fetched[1] = 0
 
         for part in range(together + 1):
-            own, some, start, length = _segment(part, lasts, together, shared)
+            own, some, start, length = _segment(part, lasts, together, base, shared)
             run = (skip(scores, own * group * apart + start), apart, some * group, length)
             entry = _score(run, skip(queries, own * group * terms), reads, entry, shape)
         for query in range(count):
             length = lasts[query // group] + 1
-            totals[query] = _exponentiate(skip(scores, query * apart), length, shared, reads, entry, shape)
+            seen = (max(length - window, 0) - base, length - base, shared - base)
+            sink = floats(sinks)[head * group + query % group] if sinks else -np.inf
+            totals[query] = _exponentiate(skip(scores, query * apart), seen, real(scale), sink, reads, entry, shape)
 
         for k in range(0, count * padded_dim, LANES):
             store(sums, k, splat(0.0))
         for part in range(together + 1):
-            own, some, start, length = _segment(part, lasts, together, shared)
+            own, some, start, length = _segment(part, lasts, together, base, shared)
             run = (skip(scores, own * group * apart + start // per_word), apart, some * group, length)
             entry = _mix(skip(sums, own * group * _WIDTH), count, run, reads, entry, shape)
         for query in range(count):
             outputs = skip(floats(target), (row + query // group) * target_stride)
             first = (head * group + query % group) * head_dim
-            _divide(outputs, first, skip(sums, query * _WIDTH), count, totals[query], shape)
+            own_gates = gates + 4 * (row + query // group) * stride if gates else 0
+            _divide(outputs, first, skip(sums, query * _WIDTH), count, totals[query], own_gates, shape)
         row += together
 
 

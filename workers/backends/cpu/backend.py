@@ -8,14 +8,15 @@ from functools import partial
 from orchestrator.errors import StartupError
 from workers.backends import host
 from workers.backends.cpu import program
+from workers.backends.cpu.delta_net import state_words
 from workers.backends.cpu.lora_packing import pack_adapter
 from workers.backends.cpu.packing import CpuStaging
-from workers.backends.cpu.pool import Pool
-from workers.backends.cpu.step import CpuStep, Workspace
+from workers.backends.cpu.step import CpuStep
 from workers.backends.cpu.target import MULTIPLIES_PAIRS
+from workers.backends.cpu.workspace import Workspace
 from workers.backends.geometry import KvGeometry
 from workers.backends.setup import ITEM_BYTES, Setup
-from workers.model.adapters import Adapter, Updates
+from workers.model.adapters import Adapter, Updates, most_growth
 from workers.model.batch import Batch
 from workers.model.draws import Drawn
 from workers.model.interface import Memory, Pending, Precision, QueueDraws
@@ -41,7 +42,7 @@ class CpuBackend:
         self.paired = self.dtype == "bfloat16"
         per_word = 4 // ITEM_BYTES[self.dtype]
         self.block_size = setup.settings.block_size + -setup.settings.block_size % per_word
-        self._kv = KvGeometry(self.architecture, self.block_size, self.dtype)
+        self._kv = KvGeometry(self.architecture, self.block_size, self.dtype, latent_copies=2, state_values=state_words)
         self.precision = _bfloat16_precision(setup) if self.paired else setup.float32_precision()
         self.limits = setup.limits()
         team = program.ThreadTeam(setup.threads, flushes_subnormals=self.paired)
@@ -71,16 +72,14 @@ class CpuBackend:
 
     def bytes_for(self, stored_size: int, *, is_adapter: bool) -> int:
         if is_adapter:
-            return stored_size // self.workspace.per_word
+            return int(stored_size * most_growth(self.architecture)) // self.workspace.per_word
         return self._setup.weight_bytes(self.precision.matrices) if self.precision.matrices else stored_size
 
     def serve(self, *bases: Weights) -> None:
         self.workspace.recordings, self._staged = {}, None
 
     def allocate_kv(self, counts: Pools) -> None:
-        self.workspace.pool = Pool(
-            counts.blocks, [values // self.workspace.per_word for values in self._kv.layer_values]
-        )
+        self.workspace.allocate_pools(self._kv, counts)
 
     def release_kv(self) -> None:
         self.workspace.release()

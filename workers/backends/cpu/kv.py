@@ -2,22 +2,19 @@
 
 A layer's pool is [blocks, kv_heads, 2, words]. Keys are stored as [head_dim, block_size] and values as
 [block_size, head_dim], so both of attention's matmuls run along vectors with no sum across lanes. In bfloat16, two
-neighbouring rows of such a block share a row of words, which is why the block size must then be even.
+neighbouring rows of such a block share a row of words, which is why the block size must then be even. A latent
+is stored in both ways.
 """
 
 from workers.backends.cpu.pairs import store_half
 from workers.backends.cpu.rows import normalise
-from workers.backends.cpu.simd import Floats, doubles, floats, ints, kernel, load, prefetch, skip, store
+from workers.backends.cpu.simd import Floats, floats, ints, kernel, load, prefetch, real, skip, store
 from workers.backends.cpu.target import LANES, LINE
 
 
 @kernel
-def _rotate(head: Floats, head_dim: int, rotations: int, row: int, norm_weight: int, epsilon: float) -> None:
-    if norm_weight:
-        normalise(head, head, floats(norm_weight), head_dim, epsilon, 1)
-    if not rotations:
-        return
-    half, rotation = head_dim // 2, skip(floats(rotations), row * head_dim)
+def _rotate(head: Floats, rotary_dim: int, rotations: int, row: int) -> None:
+    half, rotation = rotary_dim // 2, skip(floats(rotations), row * rotary_dim)
     whole = half - half % LANES
     for k in range(0, whole, LANES):
         lows, highs, cosines, sines = load(head, k), load(head, half + k), load(rotation, k), load(rotation, half + k)
@@ -31,7 +28,7 @@ def _rotate(head: Floats, head_dim: int, rotations: int, row: int, norm_weight: 
 @kernel
 def rotate_and_store(
     task: int,
-    qkv: int,
+    queries: int,
     stride: int,
     rows: int,
     positions: int,
@@ -44,11 +41,17 @@ def rotate_and_store(
     head_dim: int,
     per_word: int,
     span: int,
+    new_keys: int,
+    keys_stride: int,
+    values_after: int,
     rotations: int,
+    rotary_dim: int,
     query_norm: int,
     key_norm: int,
+    unnormed: int,
     epsilon: int,
 ) -> None:
+    """Each value is `values_after` words after its key. The norm of a key leaves out its first `unnormed` values."""
     block_words = block_size * head_dim // per_word
 
     def place(row: int, head: int) -> tuple[Floats, int]:
@@ -66,19 +69,21 @@ def rotate_and_store(
                 prefetch(skip(keys, k * block_size + slot))
             for k in range(0, head_dim, LINE):
                 prefetch(skip(keys, block_words + slot // per_word * head_dim + k))
-        heads = skip(floats(qkv), (row + 1) * stride)
+        heads = skip(floats(queries), row * stride + head * group * head_dim)
+        key = skip(floats(new_keys), row * keys_stride + head * head_dim)
+        value = skip(key, values_after)
         for k in range(0, head_dim, LINE):
-            for query in range(head * group, (head + 1) * group):
-                prefetch(skip(heads, query * head_dim + k))
-            prefetch(skip(heads, (kv_heads * group + head) * head_dim + k))
-            prefetch(skip(heads, (kv_heads * group + kv_heads + head) * head_dim + k))
+            for query in range(group):
+                prefetch(skip(heads, stride + query * head_dim + k))
+            prefetch(skip(key, keys_stride + k))
+            prefetch(skip(value, keys_stride + k))
 
-        heads = skip(floats(qkv), row * stride)
-        for query in range(head * group, (head + 1) * group):
-            _rotate(skip(heads, query * head_dim), head_dim, rotations, row, query_norm, doubles(epsilon)[0])
-        key = skip(heads, (kv_heads * group + head) * head_dim)
-        value = skip(key, kv_heads * head_dim)
-        _rotate(key, head_dim, rotations, row, key_norm, doubles(epsilon)[0])
+        for query in range(group + 1):
+            own, weight = (skip(heads, query * head_dim), query_norm) if query < group else (key, key_norm)
+            if weight:
+                normed = skip(own, unnormed)
+                normalise(normed, normed, floats(weight), head_dim - unnormed, real(epsilon), 1)
+            _rotate(own, rotary_dim, rotations, row)
 
         keys, slot = place(row, head)
         values = skip(keys, block_words + slot // per_word * head_dim)

@@ -3,7 +3,9 @@
 `shrink` is a job of its own, which makes `A @ x`. `expand` adds the rest to a tile of the base's sums while that is
 still in the first-level cache. Each takes neighbouring rows that have one adapter together, and skips rows without one.
 
-`adapters` has an int64 for each row: 0, or the address of its adapter's records, one for each LoRA target.
+`adapters` has an int64 for each row: 0, or the address of its adapter's records, one for each matrix of each LoRA
+target. `first_record` is the number of a target's first. A row that was sorted for a stack has that address moved on by
+as many records as its matrix has before it.
 """
 
 from numba.core import cgutils
@@ -27,12 +29,13 @@ from workers.backends.cpu.simd import (
 )
 from workers.backends.cpu.sums import Cursor, Sums, specialise
 from workers.backends.cpu.target import LANES, PANEL, RANK_ROWS
+from workers.model.adapters import MOST_MODULES
 
 A_ADDRESS, A_WORDS, RANKS, NUM_MODULES, MODULES = range(5)
 """These are the first fields of a LoRA target's record. Its modules' A matrices are stacked as [RANKS, A_WORDS]."""
 B_ADDRESS, B_WORDS, FIRST_WORD, FIRST_VECTOR, END_VECTOR, MODULE_SIZE = range(6)
 """Each module's fields follow from `MODULES` on. They say which words of `A @ x` it reads, and where it adds."""
-RECORD_SIZE = MODULES + 3 * MODULE_SIZE
+RECORD_SIZE = MODULES + MOST_MODULES * MODULE_SIZE
 
 _AHEAD = 1024
 """`shrink` prefetches this many words ahead of what it reads."""
@@ -70,12 +73,12 @@ def _multiply_strip(
 
 
 @kernel
-def _next_rows(adapters: int, lora_target: int, row: int, end: int) -> tuple[int, int]:
+def _next_rows(adapters: int, first_record: int, row: int, end: int) -> tuple[int, int]:
     """How many rows from `row` on can be taken together, and the address of their record or 0."""
     records, count = ints(adapters)[row], 1
     while count < RANK_ROWS and row + count < end and ints(adapters)[row + count] == records:
         count += 1
-    return count, records + 8 * RECORD_SIZE * lora_target if records else 0
+    return count, records + 8 * RECORD_SIZE * first_record if records else 0
 
 
 def shrink_tasks(rows: int, ranks: int) -> tuple[int, int]:
@@ -95,14 +98,14 @@ def shrink(
     rows: int,
     vectors: int,
     adapters: int,
-    lora_target: int,
+    first_record: int,
     per_word: int,
 ) -> None:
     """Make one vector of `A @ x` for a few rows. Only `expand` reads it, so it is in the compute dtype."""
     row, first = task // vectors * RANK_ROWS, task % vectors * LANES
     end = min(row + RANK_ROWS, rows)
     while row < end:
-        count, address = _next_rows(adapters, lora_target, row, end)
+        count, address = _next_rows(adapters, first_record, row, end)
         record = ints(address)
         if address and first < record[RANKS]:
             # The last strip may be narrower than a vector. Its spare lanes then make sums that nothing reads.
@@ -120,10 +123,10 @@ def shrink(
 @kernel
 def expand(tile: Floats, top: int, height: int, low: int, high: int, per_word: int, lora: tuple[int, ...]) -> None:
     """Add `B @ (A @ x)` to a tile whose first row is `top`, and whose two vectors of outputs are `low` and `high`."""
-    shrunk, stride, adapters, lora_target = lora
+    shrunk, stride, adapters, first_record = lora
     row = top
     while row < top + height:
-        count, address = _next_rows(adapters, lora_target, row, top + height)
+        count, address = _next_rows(adapters, first_record, row, top + height)
         for index in range(ints(address)[NUM_MODULES] if address else 0):
             module = ints(address + 8 * (MODULES + index * MODULE_SIZE))
             words, inputs = module[B_WORDS], skip(floats(shrunk), row * stride + module[FIRST_WORD])

@@ -1,6 +1,8 @@
 """Lays a LoRA adapter out in the order that the kernels of lora.py read it."""
 
+import math
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -18,24 +20,31 @@ class PackedAdapter(NamedTuple):
     words: Tensor
     """All its matrices, in the compute dtype."""
     records: np.ndarray
-    """A row for each LoRA target, with the fields that lora.py names. A target that it leaves alone has zeros."""
+    """A row for each matrix of each LoRA target, with the fields that lora.py names, or zeros if it is left alone."""
+    ranks: np.ndarray
+    """For each LoRA target, the length of `A @ x`."""
+
+
+def first_records(targets: Sequence[Matmul]) -> list[int]:
+    """The number of each target's first record, and then the number of all records."""
+    return list(accumulate((target.count or 1 for target in targets), initial=0))
 
 
 def pack_adapter(updates: Updates, targets: Sequence[Matmul], per_word: int) -> PackedAdapter:
     """The adapter gets its own mapping, since an `Arena` would use up those kept for the next full update."""
-    memory = _Strips(updates, per_word)
-    records = np.zeros((len(targets), lora.RECORD_SIZE), np.int64)
+    memory, firsts = _Strips(updates, per_word), first_records(targets)
+    records = np.zeros((firsts[-1], lora.RECORD_SIZE), np.int64)
     for target, modules in updates.items():
         # Each module's part of `A @ x` begins at a whole word.
-        stacked = np.concatenate([padded(module.a, per_word) for module in modules])
-        record, first_word = [*memory.add(stacked), len(stacked), len(modules)], 0
+        stacked = np.concatenate([padded(module.a, per_word, -2) for module in modules], axis=-2)
+        fields, first_word = [*memory.add(stacked), stacked.shape[-2], len(modules)], 0
         for module in modules:
             first_vector, b = _in_vectors(module, gated=targets[target].gated)
-            address, words = memory.add(b)
-            record += (address, words, first_word, first_vector, first_vector + len(b) // LANES)
+            addresses, words = memory.add(b)
+            fields += (addresses, words, first_word, first_vector, first_vector + b.shape[-2] // LANES)
             first_word += words
-        records[target, : len(record)] = record
-    return PackedAdapter(as_tensor(memory.words), records)
+        records[firsts[target] : firsts[target + 1], : len(fields)] = np.transpose(np.broadcast_arrays(*fields))
+    return PackedAdapter(as_tensor(memory.words), records, records[firsts[:-1], lora.RANKS])
 
 
 def _in_vectors(module: LowRank, *, gated: bool) -> tuple[int, np.ndarray]:
@@ -44,9 +53,9 @@ def _in_vectors(module: LowRank, *, gated: bool) -> tuple[int, np.ndarray]:
     In a gated matrix, the outputs of `up` begin with a new vector. In any other, two modules may share one.
     """
     if gated:
-        return -(-module.first_output // LANES), padded(module.b, LANES)
+        return -(-module.first_output // LANES), padded(module.b, LANES, -2)
     first_vector, before = divmod(module.first_output, LANES)
-    return first_vector, padded(np.pad(module.b, ((before, 0), (0, 0))) if before else module.b, LANES)
+    return first_vector, padded(np.pad(module.b, ((before, 0), (0, 0))) if before else module.b, LANES, -2)
 
 
 class _Strips:
@@ -55,16 +64,20 @@ class _Strips:
     def __init__(self, updates: Updates, per_word: int) -> None:
         shapes = [matrix.shape for modules in updates.values() for _, *both in modules for matrix in both]
         # This allows for any padding. The pages that it leaves unwritten cost nothing.
-        self.words = reserve((sum((rows + 2 * LANES) * (columns + 1) + LINE for rows, columns in shapes),))
+        sizes = (math.prod(count) * ((rows + 2 * LANES) * (columns + 1) + LINE) for *count, rows, columns in shapes)
+        self.words = reserve((sum(sizes),))
         self._per_word, self._used = per_word, 0
 
-    def add(self, matrix: np.ndarray) -> tuple[int, int]:
-        """Copy a matrix of [outputs, inputs]. Returns its address, and how many words its inputs take."""
+    def add(self, matrices: np.ndarray) -> tuple[np.ndarray, int]:
+        """Copy [outputs, inputs], or a stack of those. Returns each one's address, and the words of its inputs."""
         if self._per_word == 2:
-            matrix = np.ascontiguousarray(padded(matrix.T, 2).T, BFLOAT16).view(np.float32)
-        words, whole = matrix.shape[1], len(matrix) - len(matrix) % LANES
-        place = self.words[self._used : self._used + matrix.size]
-        place[: whole * words].reshape(-1, words, LANES)[...] = matrix[:whole].reshape(-1, LANES, words).swapaxes(1, 2)
-        place[whole * words :] = matrix[whole:].T.ravel()
-        self._used += matrix.size + -matrix.size % LINE
-        return place.ctypes.data, words
+            matrices = np.ascontiguousarray(padded(matrices, 2, -1), BFLOAT16).view(np.float32)
+        stack = matrices.reshape(-1, *matrices.shape[-2:])
+        count, outputs, words = stack.shape
+        whole, size = outputs - outputs % LANES, outputs * words
+        places = self.words[self._used :][: count * (size + -size % LINE)].reshape(count, -1)
+        strips = places[:, : whole * words].reshape(count, -1, words, LANES)
+        strips[...] = stack[:, :whole].reshape(count, -1, LANES, words).mT
+        places[:, whole * words : size] = stack[:, whole:].mT.reshape(count, -1)
+        self._used += places.size
+        return places.ctypes.data + places.strides[0] * np.arange(count), words

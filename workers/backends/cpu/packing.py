@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit, uint64
 
-from orchestrator.checkpoints.weight_specs import Matmul, Vector
+from orchestrator.checkpoints.weight_specs import Matmul, Norm, Vector
 from workers.backends import memory
 from workers.backends.cpu import tiles
-from workers.backends.cpu.target import BUNDLE, LANES, STREAMS, WIDENS_FLOAT16
+from workers.backends.cpu.simd import as_argument
+from workers.backends.cpu.target import BUNDLE, LANES, PANEL, STREAMS, WIDENS_FLOAT16
 from workers.backends.memory import Arena
 from workers.backends.paddle_tensors import Tensor, as_tensor
 
@@ -22,7 +23,7 @@ class Packed(NamedTuple):
     """[bundles, STREAMS, BUNDLE, turns, 2 * LANES], padded with zeros. A turn is one pass of the inner loop.
 
     It takes one word from each stream. In a gated panel, the first vector has gate outputs and the second has the
-    matching `up` outputs.
+    matching `up` outputs. Each matrix of a stack begins a new bundle.
     """
     bias: Tensor | None
     outputs: int
@@ -30,16 +31,28 @@ class Packed(NamedTuple):
     turns: int
     form: int
     num_panels: int
+    """The number of panels in one matrix."""
 
     @property
     def layout(self) -> tuple[int, int, int]:
         """What a kernel needs to find a weight."""
         return self.panels.data_ptr(), self.turns, self.form
 
+    @property
+    def arguments(self) -> tuple[int, ...]:
+        """What a matmul takes: the layout, the number of panels, and the address of the bias or 0."""
+        return *self.layout, self.num_panels, 0 if self.bias is None else self.bias.data_ptr()
+
+
+class Values(NamedTuple):
+    tensor: Tensor
+    epsilon: int
+    """A norm's epsilon, as a job's argument."""
+
 
 class CpuStaging:
     def __init__(self, *, paired: bool) -> None:
-        """With `paired`, the matrices must be bfloat16, and are laid out for matmuls in that type."""
+        """With `paired`, the matrices are rounded to bfloat16, and laid out for matmuls in that type."""
         self._arena = Arena()
         self._paired = paired
 
@@ -48,22 +61,25 @@ class CpuStaging:
             weight = weight.astype(np.float32)
         form = {"float32": tiles.FLOAT32, "bfloat16": tiles.BFLOAT16, "float16": tiles.FLOAT16}[weight.dtype.name]
         if self._paired:
-            weight, form = _padded_rows(weight, 2).view(np.float32), tiles.PAIRS
-        bits = f"u{weight.itemsize}"
+            weight, form = _padded_rows(weight.astype(memory.BFLOAT16, copy=False), 2).view(np.float32), tiles.PAIRS
+        bits, (outputs, inputs), matrices = f"u{weight.itemsize}", weight.shape[-2:], spec.count or 1
         # Each column of a panel gets the number of its output, counted from 1 so that 0 can stand for padding.
-        halves = _halves(np.arange(1, len(weight) + 1), spec.gated)
-        count, turns = len(halves[0]), -(-weight.shape[1] // STREAMS)
-        sources = np.stack(halves, axis=2 if weight.dtype == memory.BFLOAT16 else 1).reshape(count, 2 * LANES)
-        panels = self._arena.take((-(-count // BUNDLE), STREAMS, BUNDLE, turns, 2 * LANES), weight.dtype)
+        halves = _halves(np.arange(1, matrices * outputs + 1).reshape(matrices, outputs), spec.gated)
+        count, turns = halves[0].shape[1], -(-inputs // STREAMS)
+        sources = np.stack(halves, axis=3 if weight.dtype == memory.BFLOAT16 else 2).reshape(matrices, count, PANEL)
+        sources = padded(sources, BUNDLE, 1).reshape(-1, PANEL)
+        panels = self._arena.take((len(sources) // BUNDLE, STREAMS, BUNDLE, turns, PANEL), weight.dtype)
         words = _padded_rows(weight.view(bits), STREAMS).reshape(-1).view(np.uint64)
-        _deal(panels.view(bits).reshape(-1), words, padded(sources, BUNDLE), turns, STREAMS, BUNDLE)
+        _deal(panels.view(bits).reshape(-1), words, sources, turns, STREAMS, BUNDLE)
 
-        biases = None if bias is None else as_tensor(self._arena.widened(np.stack(_halves(bias, spec.gated), axis=1)))
-        outputs = len(weight) // 2 if spec.gated else len(weight)
-        return Packed(spec, as_tensor(panels), biases, outputs, turns, form, count)
+        if bias is not None:
+            bias = self._arena.widened(np.stack(_halves(bias.reshape(matrices, outputs), spec.gated), axis=2))
+        biases = None if bias is None else as_tensor(bias)
+        return Packed(spec, as_tensor(panels), biases, outputs // 2 if spec.gated else outputs, turns, form, count)
 
-    def vector(self, spec: Vector, values: np.ndarray) -> Tensor:
-        return as_tensor(self._arena.widened(values))
+    def vector(self, spec: Vector, values: np.ndarray) -> Values:
+        epsilon = as_argument(spec.epsilon if isinstance(spec, Norm) else 0)
+        return Values(as_tensor(self._arena.widened(values)), epsilon)
 
 
 @njit(nogil=True)  # type: ignore[misc, untyped-decorator, unused-ignore]
@@ -102,22 +118,22 @@ with suppress(RuntimeError):  # Numba raises if it has no folder that it can wri
 
 
 def _halves(array: np.ndarray, gated: bool) -> list[np.ndarray]:
-    """The outputs in each panel's first vector and in its second, both as [panels, LANES, ...]."""
+    """Of [matrices, outputs], those in each panel's first vector and in its second, as [matrices, panels, LANES]."""
     if gated:
-        return [_in_groups(part, LANES) for part in np.split(array, 2)]
-    return np.split(_in_groups(array, 2 * LANES), 2, axis=1)
+        return [_in_groups(part, LANES) for part in np.split(array, 2, axis=1)]
+    return np.split(_in_groups(array, PANEL), 2, axis=2)
 
 
 def _in_groups(array: np.ndarray, size: int) -> np.ndarray:
-    return padded(array, size).reshape(-1, size, *array.shape[1:])
+    return padded(array, size, 1).reshape(len(array), -1, size)
 
 
 def _padded_rows(matrix: np.ndarray, multiple: int) -> np.ndarray:
-    return np.ascontiguousarray(padded(matrix.T, multiple).T)
+    return np.ascontiguousarray(padded(matrix, multiple, -1))
 
 
-def padded(array: np.ndarray, multiple: int) -> np.ndarray:
-    """The array, followed by as many zeros as make its length a multiple."""
-    if missing := -len(array) % multiple:
-        return np.concatenate([array, np.zeros((missing, *array.shape[1:]), array.dtype)])
-    return array
+def padded(array: np.ndarray, multiple: int, axis: int = 0) -> np.ndarray:
+    """The array, followed by as many zeros as make an axis a multiple."""
+    shape = list(array.shape)
+    shape[axis] = -shape[axis] % multiple
+    return np.concatenate([array, np.zeros(shape, array.dtype)], axis) if shape[axis] else array

@@ -16,8 +16,11 @@ from typing import Any, cast
 import numpy as np
 from numba import njit, types
 
+from orchestrator.checkpoints.delta_net import L2_EPSILON
 from workers.backends.cpu.attention import attend
-from workers.backends.cpu.dense import embed, first_read, matmul
+from workers.backends.cpu.delta_net import recur
+from workers.backends.cpu.dense import embed, first_read, first_stack_read, matmul, stack_matmul
+from workers.backends.cpu.experts import combine, move, route, sort
 from workers.backends.cpu.kv import rotate_and_store
 from workers.backends.cpu.lora import shrink
 from workers.backends.cpu.pairs import flush_subnormals, restore_mode
@@ -35,11 +38,13 @@ from workers.backends.cpu.simd import (
     spin_pause,
 )
 from workers.backends.cpu.target import X86
+from workers.model.adapters import MOST_MODULES
 from workers.model.draws import FIELD, PROCESSED, RAW
 
-EMBED, PICK, NORM, MATMUL, ROTATE_AND_STORE, ATTEND, SAMPLE, COPY, CARRY, SHRINK = range(10)
+MATMUL, STACK_MATMUL, SHRINK, EMBED, PICK, NORM, ROTATE_AND_STORE, ATTEND, RECUR = range(9)
+ROUTE, SORT, MOVE, COMBINE, SAMPLE, COPY, CARRY = range(9, 16)
 
-_ARGUMENTS = 18
+_ARGUMENTS = 22
 _JOB_SIZE = 2 + _ARGUMENTS
 _PADDING = (0,) * _ARGUMENTS
 _LINE = 8
@@ -98,26 +103,41 @@ class ThreadTeam:
 @kernel
 def _arguments(address: int) -> tuple[int, ...]:
     w = ints(address + 16)
-    first = (w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8])
-    return (*first, w[9], w[10], w[11], w[12], w[13], w[14], w[15], w[16], w[17])
+    first = (w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8], w[9], w[10])
+    return (*first, w[11], w[12], w[13], w[14], w[15], w[16], w[17], w[18], w[19], w[20], w[21])
 
 
 @kernel
 def _perform(address: int, task: int, scratch: Floats, then: tuple[int, int]) -> None:
     """For a matmul, `then` is the job and the task whose weights it prefetches last."""
     kind, arguments = ints(address)[0], _arguments(address)
-    if kind == MATMUL:
-        matmul(task, scratch, first_read(then[1], _arguments(then[0])), *arguments)
+    if kind <= STACK_MATMUL:
+        is_plain, following = ints(then[0])[0] == MATMUL, _arguments(then[0])
+        coming = first_read(then[1], following) if is_plain else first_stack_read(then[1], following)
+        if kind == MATMUL:
+            matmul(task, scratch, coming, *arguments[:18])
+        else:
+            stack_matmul(task, scratch, coming, *arguments[:18])
     elif kind == SHRINK:
         shrink(task, scratch, *arguments[:9])
     elif kind == ATTEND:
-        attend(task, scratch, *arguments[:15])
+        attend(task, scratch, *arguments[:19])
     elif kind == ROTATE_AND_STORE:
-        rotate_and_store(task, *arguments[:17])
+        rotate_and_store(task, *arguments)
     elif kind == NORM:
         norm(task, *arguments[:10])
+    elif kind == RECUR:
+        recur(task, scratch, *arguments[:19])
+    elif kind == ROUTE:
+        route(task, scratch, *arguments[:15])
+    elif kind == SORT:
+        sort(scratch, *arguments[:9])
+    elif kind == MOVE:
+        move(task, *arguments[:12])
+    elif kind == COMBINE:
+        combine(task, *arguments[:12])
     elif kind == EMBED:
-        embed(task, *arguments[:7])
+        embed(task, *arguments[:8])
     elif kind == PICK:
         pick(task, *arguments[:4])
     elif kind == SAMPLE:
@@ -137,7 +157,7 @@ def _job(jobs: Any, index: int) -> int:
 def _next_matmul(jobs: Any, index: int) -> int:
     """The index of the first matmul after a job, or the job's own if there is none."""
     for later in range(index + 1, len(jobs)):
-        if jobs[later, 0] == MATMUL:
+        if jobs[later, 0] <= STACK_MATMUL:
             return later
     return index
 
@@ -171,7 +191,9 @@ def compiled() -> Callable[..., None]:
     # Numba's cache notices changes only in this file, or in the function's closure. So the closure holds a hash of
     # every file that the kernels are made of.
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    outside = str([FIELD, PROCESSED, RAW]).encode()  # These are compiled in, and come from another package.
+    outside = str(
+        [FIELD, PROCESSED, RAW, L2_EPSILON, MOST_MODULES]
+    ).encode()  # These are compiled in, and come from another package.
     fingerprint = int.from_bytes(hashlib.sha256(sources + outside).digest()[:7])
 
     def work(

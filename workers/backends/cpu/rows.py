@@ -10,13 +10,16 @@ import numpy as np
 from workers.backends.cpu.pairs import put, put_one
 from workers.backends.cpu.simd import (
     Floats,
+    Vector,
     doubles,
+    exp,
     floats,
     ints,
     kernel,
     lane_sum,
     load,
     multiply_add,
+    real,
     skip,
     splat,
     store,
@@ -45,14 +48,35 @@ def carry(token_ids: int, rows: int, drawn: int, drawn_stride: int) -> None:
 
 
 @kernel
-def normalise(target: Floats, source: Floats, weight: Floats, width: int, epsilon: float, per_word: int) -> None:
+def sigmoid(x: Vector) -> Vector:
+    return splat(1.0) / (splat(1.0) + exp(splat(0.0) - x))
+
+
+@kernel
+def put_run(target: Floats, first: int, source: Floats, count: int, per_word: int) -> None:
+    """Like `put`, for exactly `count` values."""
+    whole = count - count % LANES
+    for k in range(0, whole, LANES):
+        put(target, first + k, load(source, k), per_word)
+    for k in range(whole, count):
+        put_one(target, first + k, source[k], per_word)
+
+
+@kernel
+def sum_of_squares(source: Floats, width: int) -> float:
     whole = width - width % LANES
     squares = splat(0.0)
     for k in range(0, whole, LANES):
         squares = multiply_add(load(source, k), load(source, k), squares)
-    total = lane_sum(squares)
+    total: float = lane_sum(squares)
     for k in range(whole, width):
         total += source[k] * source[k]
+    return total
+
+
+@kernel
+def normalise(target: Floats, source: Floats, weight: Floats, width: int, epsilon: float, per_word: int) -> None:
+    whole, total = width - width % LANES, sum_of_squares(source, width)
     scale = np.float32(1 / math.sqrt(total / width + epsilon) if math.isfinite(total) else np.nan)
     for k in range(0, whole, LANES):
         put(target, k, load(source, k) * splat(scale) * load(weight, k), per_word)
@@ -77,4 +101,4 @@ def norm(
     """`span` is the number of rows in a task. Taking a task waits for all earlier stores, so one row is too little."""
     for row in range(task * span, min((task + 1) * span, rows)):
         outputs, inputs = skip(floats(target), row * target_stride), skip(floats(source), row * stride)
-        normalise(outputs, inputs, floats(weight), width, doubles(epsilon)[0], per_word)
+        normalise(outputs, inputs, floats(weight), width, real(epsilon), per_word)

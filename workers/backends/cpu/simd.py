@@ -1,6 +1,7 @@
 """Vectors, pointers and atomics for Numba, which has none of its own."""
 
 import operator
+import struct
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -97,6 +98,21 @@ def doubles(builder: Builder, address: Value) -> Value:
 @primitive(types.CPointer(types.uint32), int_t)
 def bit_words(builder: Builder, address: Value) -> Value:
     return builder.inttoptr(address, I32.as_pointer())
+
+
+@primitive(types.CPointer(types.int16), int_t)
+def shorts(builder: Builder, address: Value) -> Value:
+    return builder.inttoptr(address, ir.IntType(16).as_pointer())
+
+
+def as_argument(number: float) -> int:
+    """A job's arguments are integers, so a real number is passed as its bits. In a kernel, `real` undoes this."""
+    return int.from_bytes(struct.pack("<d", number), "little", signed=True)
+
+
+@primitive(types.float64, int_t)
+def real(builder: Builder, bits: Value) -> Value:
+    return builder.bitcast(bits, ir.DoubleType())
 
 
 @primitive(int_t, floats_t)
