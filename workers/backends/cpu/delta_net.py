@@ -136,16 +136,14 @@ def recur(
     recent = skip(scratch, matrices)
     mixed = skip(recent, taps * width)
     result = skip(mixed, width)
-
-    def saved(state: int) -> Floats:
-        return skip(floats(pool), (state * key_heads + head) * (matrices + tail))
+    own_part, state_size = skip(floats(pool), head * (matrices + tail)), key_heads * (matrices + tail)
 
     if ints(sources)[sequence] < 0:
         old = scratch
         for k in range(0, matrices + tail, LANES):
             store(scratch, k, splat(0.0))
     else:
-        old = saved(ints(sources)[sequence])
+        old = skip(own_part, ints(sources)[sequence] * state_size)
         put_run(recent, 0, skip(old, matrices), tail, 1)
 
     for row in range(ints(bounds)[sequence], ints(bounds)[sequence + 1]):
@@ -163,7 +161,7 @@ def recur(
         _set_length(query, key_dim, 1 / math.sqrt(key_dim))
         _set_length(key, key_dim, 1.0)
         if ints(targets)[row] >= 0:
-            new = saved(ints(targets)[row])
+            new = skip(own_part, ints(targets)[row] * state_size)
             put_run(new, matrices, recent, tail, 1)
 
         gates = skip(inputs, channels + heads * value_dim)

@@ -122,6 +122,11 @@ def most_bands(choices: int, count: int) -> int:
 
 
 @kernel
+def _chosen(choices: int, first: int, rank: int) -> int:
+    return int(shorts(choices)[first + rank]) if choices else rank
+
+
+@kernel
 def sort(
     scratch: Floats,
     rows: int,
@@ -138,16 +143,12 @@ def sort(
 
     Without `choices`, a row's choice j is matrix j. `sorted_adapters` gets what `adapters` is for unsorted rows.
     """
-
-    def chosen(row: int, rank: int) -> int:
-        return np.int64(shorts(choices)[row * choices_stride + rank]) if choices else rank  # type: ignore[return-value]
-
     cursors, table, start, listed = ints(address_of(scratch)), ints(bands), 0, 0
     for matrix in range(count):
         cursors[matrix] = 0
     for row in range(rows):
         for rank in range(k):
-            cursors[chosen(row, rank)] += 1
+            cursors[_chosen(choices, row * choices_stride, rank)] += 1
     for matrix in range(count):
         height, cursors[matrix] = cursors[matrix], start
         parts = (height + BAND - 1) // BAND
@@ -160,8 +161,9 @@ def sort(
     for row in range(rows):
         records = ints(adapters)[row]
         for rank in range(k):
-            matrix = chosen(row, rank)
-            ints(places)[row * k + rank] = place = cursors[matrix]
+            matrix = _chosen(choices, row * choices_stride, rank)
+            place = cursors[matrix]
+            ints(places)[row * k + rank] = place
             ints(sorted_adapters)[place] = records + 8 * RECORD_SIZE * matrix if records else 0
             cursors[matrix] += 1
 
