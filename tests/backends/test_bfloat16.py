@@ -51,7 +51,8 @@ def test_the_pool_takes_half_the_memory_and_its_blocks_are_even(model_a):
         start(model_a, compute=compute, block_size=size).backend
         for compute, size in (("float32", 16), ("bfloat16", 16), ("bfloat16", 15))
     )
-    assert (wide.memory().block, wide.memory().fixed) == (2 * narrow.memory().block, 2 * narrow.memory().fixed)
+    assert wide.memory().units.blocks == 2 * narrow.memory().units.blocks
+    assert wide.memory().fixed == 2 * narrow.memory().fixed
     assert (odd.block_size, odd.memory().block) == (16, narrow.memory().block)
 
 

@@ -1,7 +1,5 @@
 """Kernels that read a packed matrix: the embedding, the matmul, and the matmul with a stack of matrices."""
 
-import numpy as np
-
 from workers.backends.cpu.lora import expand
 from workers.backends.cpu.pairs import half_of, put
 from workers.backends.cpu.rows import sigmoid
@@ -197,7 +195,7 @@ def matmul(
     top, part = task // parts * band, task % parts
     first, end, height = part * num_panels // parts, (part + 1) * num_panels // parts, min(band, rows - top)
     arrays, lora = (target, target_stride, source, stride), (shrunk, shrunk_stride, adapters, record)
-    ending = (bias, action, np.int64(0), np.int64(0))
+    ending = (bias, action, 0, 0)
     _multiply(scratch, then, arrays, top, height, pieces, (panels, turns, form), num_panels, first, end, ending, lora)
 
 

@@ -46,7 +46,7 @@ def _take_highest(keys: Floats, first: int, end: int) -> tuple[int, float]:
         if keys[place] > highest:
             best, highest = place, keys[place]
     keys[best] = np.nan
-    return best, highest
+    return best, float(highest)
 
 
 @kernel
@@ -74,8 +74,7 @@ def _score(scores: Floats, logits: Floats, count: int, is_sigmoid: int) -> float
         some = sigmoid(load(scores, k)) if is_sigmoid else exp(load(scores, k) - splat(peak))
         store(scores, k, some)
         sums = sums + some
-    total: float = check + (np.float32(1) if is_sigmoid else lane_sum(sums))
-    return total
+    return float(check + (np.float32(1) if is_sigmoid else lane_sum(sums)))
 
 
 @kernel

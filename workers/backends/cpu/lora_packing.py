@@ -37,7 +37,8 @@ def pack_adapter(updates: Updates, targets: Sequence[Matmul], per_word: int) -> 
     for target, modules in updates.items():
         # Each module's part of `A @ x` begins at a whole word.
         stacked = np.concatenate([padded(module.a, per_word, -2) for module in modules], axis=-2)
-        fields, first_word = [*memory.add(stacked), stacked.shape[-2], len(modules)], 0
+        fields: list[np.ndarray | int] = [*memory.add(stacked), stacked.shape[-2], len(modules)]
+        first_word = 0
         for module in modules:
             first_vector, b = _in_vectors(module, gated=targets[target].gated)
             addresses, words = memory.add(b)

@@ -67,10 +67,10 @@ class CpuStaging:
         halves = _halves(np.arange(1, matrices * outputs + 1).reshape(matrices, outputs), spec.gated)
         count, turns = halves[0].shape[1], -(-inputs // STREAMS)
         sources = np.stack(halves, axis=3 if weight.dtype == memory.BFLOAT16 else 2).reshape(matrices, count, PANEL)
-        sources = padded(sources, BUNDLE, 1).reshape(-1, PANEL)
-        panels = self._arena.take((len(sources) // BUNDLE, STREAMS, BUNDLE, turns, PANEL), weight.dtype)
+        columns = padded(sources, BUNDLE, 1).reshape(-1, PANEL)
+        panels = self._arena.take((len(columns) // BUNDLE, STREAMS, BUNDLE, turns, PANEL), weight.dtype)
         words = _padded_rows(weight.view(bits), STREAMS).reshape(-1).view(np.uint64)
-        _deal(panels.view(bits).reshape(-1), words, sources, turns, STREAMS, BUNDLE)
+        _deal(panels.view(bits).reshape(-1), words, columns, turns, STREAMS, BUNDLE)
 
         if bias is not None:
             bias = self._arena.widened(np.stack(_halves(bias.reshape(matrices, outputs), spec.gated), axis=2))
