@@ -155,7 +155,7 @@ def tiny_adapter(model_folder, seed=0, rank=4, dtype="float32", like=FUSED_EXPER
     """
     architecture = Architecture.from_folder(model_folder)
     defaults = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": 2 * rank, "bias": "none"}
-    if architecture.router and like == FUSED_EXPERTS and "target_modules" not in config:
+    if architecture.router and tuple(like) == FUSED_EXPERTS and "target_modules" not in config:
         defaults["target_parameters"] = _EXPERT_PARAMETERS
     config = defaults | {"target_modules": "all-linear"} | config
     generator, tensors = np.random.default_rng(seed), {}

@@ -28,6 +28,7 @@ from orchestrator.checkpoints.adapter_layout import (
 from orchestrator.checkpoints.architecture import EMBEDDING, Architecture
 from orchestrator.checkpoints.files import exists, open_file, read_json
 from orchestrator.checkpoints.layout import ADAPTER_CONFIG, ADAPTER_FILE, adapter_folder
+from orchestrator.checkpoints.names import SINGLE_EXPERT, own_name, single_experts
 from orchestrator.checkpoints.reader import check_form, is_derived, unwrapped
 from orchestrator.checkpoints.saves import Save, Written
 from orchestrator.checkpoints.shard import Shard
@@ -36,7 +37,7 @@ from orchestrator.errors import InvalidCheckpoint
 
 # A PEFT model's own state dict has the adapter's name before `weight`, and a saved adapter does not.
 _HALF = re.compile(r"(?P<module>.+)\.(?P<half>lora_[AB])(?:\.(?P<adapter>[^.]+))?\.weight")
-_NOT_TEXT = ("model.visual.", "mtp.")
+_WRAPPED = re.compile(r"\.base_layer\b")
 _Read = Callable[[], Iterable[np.ndarray]]
 
 
@@ -59,6 +60,8 @@ class PeftAdapter:
     def check_base(self, source: Path | str, base: Tensors, label: str) -> None:
         """PEFT would load the copies over the base's own tensors, so they may differ from those only by rounding."""
         for name, copy in self.base_copies.items():
+            if SINGLE_EXPERT.search(name):
+                raise InvalidCheckpoint(f"{source} holds the base's {name} too; save it with save_pretrained")
             original = base[name if name in base else EMBEDDING]
             for ours, theirs in zip(original.pieces(), copy.pieces(), strict=True):
                 if not (_rounds_to(ours, theirs) or _rounds_to(theirs, ours)):
@@ -189,21 +192,21 @@ def _sorted_out(
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Return the adapter's halves and the copies of the base's tensors. Those of a vision tower are left out."""
     shapes = architecture.tensor_shapes() | architecture.head.shapes
+    for parts in single_experts(architecture).values():
+        shapes |= parts
     halves: dict[str, Tensor] = {}
     copies: dict[str, Tensor] = {}
     adapters = set()
     for tensor in given:
         name = ".".join(unwrapped(tensor.name)).removeprefix("base_model.model.")
-        if name.startswith(_NOT_TEXT):
+        if (own := own_name(_WRAPPED.sub("", name), architecture)) is None or is_derived(own):
             continue
         if match := _HALF.fullmatch(name):
             name, found = f"{match['module']}.{match['half']}.weight", halves
             adapters.add(match["adapter"] or "default")
-        elif (name := name.replace(".base_layer.", ".").replace(".base_layer.", ".")) in shapes:
-            check_form(source, tensor, shapes[name])
-            found = copies
-        elif is_derived(name):
-            continue
+        elif own in shapes:
+            check_form(source, tensor, shapes[own])
+            name, found = own, copies
         else:
             raise InvalidCheckpoint(f"{source}: tensor {tensor.name} {_why_unexpected(name)}")
         if len(adapters) > 1:

@@ -1,6 +1,7 @@
 """Reads PEFT's `adapter_config.json`: what an adapter changes, and the rank and scale of each."""
 
 import math
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -95,6 +96,11 @@ class AdapterConfig(BaseModel):
                 raise refuse(key, f"is set, and {feature} is not supported; {MERGE_INSTEAD}")
         return config
 
+    def is_older_than(self, *version: int) -> bool:
+        """Return whether the PEFT that wrote it is. PEFT has saved its version since 0.18."""
+        numbers = re.findall(r"\d{1,9}", self.peft_version or "")
+        return bool(numbers) and tuple(map(int, numbers[:3])) < version
+
     def for_fused_experts(self, modules: Sequence[str], routers: Collection[str]) -> Self:
         """Turn targets among transformers 4's experts and routers into parameters, as PEFT does before it adapts.
 
@@ -103,7 +109,10 @@ class AdapterConfig(BaseModel):
         wanted, blocks = self.target_modules or [], [router.rpartition(".")[0] for router in routers]
         if isinstance(wanted, str):
             experts = [f"{block}.experts.{name}_proj" for block in blocks for name in ("gate", "up", "down")]
-            wanted = sorted({name.rpartition(".")[2] for name in self.targets([*modules, *experts], ["lm_head"]) or ()})
+            # PEFT leaves no name out of `all-linear` here, so it adapts the parameters even if they are excluded.
+            config = self.model_copy(update={"exclude_modules": None}) if _is_all_linear(wanted) else self
+            found = config.targets([*modules, *experts], ["lm_head"]) or ()
+            wanted = sorted({name.rpartition(".")[2] for name in found})
         parameters, fused = self.target_parameters or [], []
         for target in wanted:
             start, dot, last = target.rpartition(".")
@@ -125,7 +134,7 @@ class AdapterConfig(BaseModel):
         names, wanted = tuple(modules), self.target_modules
         if wanted is None:
             return None
-        if isinstance(wanted, str) and wanted.lower() == "all-linear":
+        if _is_all_linear(wanted):
             found = set(names).difference(not_linear)
         else:
             found = _selected("target_modules", wanted, names)
@@ -160,6 +169,10 @@ class AdapterConfig(BaseModel):
         patterns = (lists,) if isinstance(lists, str) else tuple(lists)
         in_a_layer = set[str]().union(*matching_names("layers_pattern", patterns, names, r"(?:^|.*?\.)%s\.\d+\."))
         return {name for name in in_a_layer if next(filter(str.isdigit, name.split("."))) in numbers}
+
+
+def _is_all_linear(wanted: list[str] | str) -> bool:
+    return isinstance(wanted, str) and wanted.lower() == "all-linear"
 
 
 def _selected(key: str, wanted: list[str] | str, names: tuple[str, ...]) -> set[str]:

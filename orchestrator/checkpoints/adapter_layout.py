@@ -5,24 +5,23 @@ Under transformers 5, a layer's experts have two parameters between them, and a 
 """
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.checkpoints.adapter_config import MAX_RANK, MERGE_INSTEAD, AdapterConfig, refuse
 from orchestrator.checkpoints.architecture import EMBEDDING, Architecture
+from orchestrator.checkpoints.names import SINGLE_EXPERT, own_name, single_experts
 from orchestrator.checkpoints.weight_specs import ExpertMatmul, Shapes
 from orchestrator.errors import InvalidCheckpoint
 
-EMBEDDING_MODULE = EMBEDDING.removesuffix(".weight")
 ADAPTS_EMBEDDINGS = f"adapts the embeddings, which is not supported; leave embed_tokens out, or {MERGE_INSTEAD}"
 NOT_A_HALF = "is not the lora_A or lora_B weight of one of this model's linear layers"
 
 _CONVERTED_FAMILIES = {"qwen3_moe", "ernie4_5_moe", "glm4_moe", "glm4_moe_lite", "deepseek_v3"}
 """In these, PEFT takes the names of transformers 4's experts and routers to mean the parameters that replaced them."""
 _FUSED = re.compile(r".*\.experts(\.base_layer)?")
-_ONE_EXPERT = re.compile(r".*\.experts\.\d+\.\w+")
 
 
 @dataclass(frozen=True)
@@ -91,20 +90,22 @@ def adapted_pairs(
 
 def targeted_pairs(config: AdapterConfig, architecture: Architecture, saved: Collection[str]) -> list[Pair]:
     """Return the pairs that PEFT makes of a config. The names in `saved` show how the trainer's model was built."""
-    is_converted = architecture.model_type in _CONVERTED_FAMILIES
+    # An older PEFT may have passed over fused experts, and the config that it saved says all that it did.
+    is_converted = architecture.model_type in _CONVERTED_FAMILIES and not config.is_older_than(0, 22)
     is_fused = any(map(_FUSED.fullmatch, saved))
-    separate = any(map(_ONE_EXPERT.fullmatch, saved)) or (is_converted and not is_fused)
-    offered = _offered(architecture, saved, separate_experts=separate and not is_fused)
+    separate = not is_fused and (is_converted or any(map(SINGLE_EXPERT.search, saved)))
+    offered = _offered(architecture, saved, separate_experts=separate)
+    if is_fused:
+        _check_peft_version(config, architecture)
     if is_converted and is_fused:
         config = config.for_fused_experts(list(offered.modules), offered.routers)
     if fixed := config.parameters(offered.fixed):
         raise refuse("target_parameters", f"has {fixed[0]}, which is not supported; {MERGE_INSTEAD}")
     parameters = _nested({name: offered.parameters[name] for name in config.parameters(list(offered.parameters))})
-    _check_peft_version(config, architecture, parameters.values())
 
     # Only some routers were linear modules under transformers 4, so `all-linear` leaves them to the file.
     not_linear = {*offered.routers.difference(saved), architecture.head.modules[0].name}
-    embedding = _spelled(EMBEDDING_MODULE, saved)
+    embedding = EMBEDDING.replace("model.", _text_model(architecture, saved)).removesuffix(".weight")
     targets = config.targets([embedding, *offered.modules], {embedding, *not_linear})
     if targets is None:
         targets = set(offered.modules).intersection(saved)
@@ -112,6 +113,8 @@ def targeted_pairs(config: AdapterConfig, architecture: Architecture, saved: Col
         raise refuse("target_modules", ADAPTS_EMBEDDINGS)
     taken = {pair.module for pair in parameters.values()}
     chosen = {name: pair for name, pair in offered.modules.items() if name in targets and name not in taken}
+    if is_converted and not any(map(SINGLE_EXPERT.search, saved)):
+        _check_routers(config, sorted(offered.routers.intersection(chosen)))
     chosen |= parameters
     pairs = [replace(chosen[name], **layer._asdict()) for name, layer in config.layers(list(chosen)).items()]
     order = {name: index for index, name in enumerate(linear_shapes(architecture))}
@@ -133,7 +136,7 @@ def stored_rank(source: Path | str, pairs: list[Pair]) -> int:
 
 
 def _offered(architecture: Architecture, saved: Collection[str], *, separate_experts: bool) -> _Offered:
-    prefix = _spelled("model.", saved)
+    prefix, singles = _text_model(architecture, saved), single_experts(architecture) if separate_experts else {}
     # Under transformers 4, Granite's router holds a linear module of this name.
     inner = ".layer" * any(name.endswith(".router.layer") for name in saved)
     routers = {spec.modules[0].name for spec in architecture.lora_targets if spec.writes == "router_logits"}
@@ -150,26 +153,19 @@ def _offered(architecture: Architecture, saved: Collection[str], *, separate_exp
                 continue
             experts = spelled(name).rpartition(".")[0]
             offered.parameters[spelled(name)] = Pair(experts, name, outputs, inputs, matmul.count)
-            if separate_experts and not matmul.transposed:
-                offered.modules.update((pair.module, pair) for pair in _separate_pairs(experts, matmul))
+            for index, (single, shape) in enumerate(singles.get(name, {}).items()):
+                expert, first_output = divmod(index * shape[0], outputs)
+                module = spelled(single).removesuffix(".weight")
+                offered.modules[module] = Pair(module, name, shape[0], inputs, place=(expert, first_output))
     offered.routers.update(map(spelled, routers))
     offered.fixed.extend(name for name in map(spelled, architecture.tensor_shapes()) if name not in offered.parameters)
     return offered
 
 
-def _spelled(name: str, saved: Collection[str]) -> str:
-    """A model with a vision tower keeps its text model one level down."""
-    is_nested = any(module.startswith("model.language_model.") for module in saved)
-    return name.replace("model.", "model.language_model.", is_nested)
-
-
-def _separate_pairs(experts: str, matmul: ExpertMatmul) -> Iterator[Pair]:
-    outputs = matmul.modules[0].outputs
-    for expert in range(matmul.count):
-        for index, module in enumerate(("gate_proj", "up_proj") if matmul.gated else ("down_proj",)):
-            yield Pair(
-                f"{experts}.{expert}.{module}", matmul.name, outputs, matmul.inputs, 1, (expert, index * outputs)
-            )
+def _text_model(architecture: Architecture, saved: Collection[str]) -> str:
+    """Return the start of its layers' names. A model with a vision tower keeps its text model further down."""
+    start = next((name.partition("layers.")[0] for name in saved if "layers." in name), "")
+    return start if own_name(start, architecture) == "model." else "model."
 
 
 def _nested(parameters: dict[str, Pair]) -> dict[str, Pair]:
@@ -182,15 +178,25 @@ def _nested(parameters: dict[str, Pair]) -> dict[str, Pair]:
     }
 
 
-def _check_peft_version(config: AdapterConfig, architecture: Architecture, pairs: Collection[Pair]) -> None:
-    """An older PEFT took all experts to be [inputs, outputs]. If they are square, no shape would show the mistake."""
+def _check_peft_version(config: AdapterConfig, architecture: Architecture) -> None:
+    """PEFT used to mistake the experts' inputs for their outputs. If they are square, no shape would show that."""
     is_transposed = any(isinstance(spec, ExpertMatmul) and spec.transposed for spec in architecture.lora_targets)
-    is_old = re.match(r"0\.1[0-8]\.", config.peft_version or "")
-    if is_old and not is_transposed and any(_FUSED.fullmatch(pair.module) for pair in pairs):
+    if config.is_older_than(0, 19, 1) and not (is_transposed and config.is_older_than(0, 19)):
         raise refuse(
             "peft_version",
             f"is {config.peft_version}, which adapts these experts with their inputs and outputs swapped; "
-            f"train with PEFT 0.19 or later, or {MERGE_INSTEAD}",
+            f"train with PEFT 0.19.1 or later, or {MERGE_INSTEAD}",
+        )
+
+
+def _check_routers(config: AdapterConfig, routers: list[str]) -> None:
+    """Only the experts' tensors would show whether PEFT took these for modules, or turned them into parameters."""
+    as_modules, as_parameters = (config.layers([name + end for name in routers]) for end in ("", ".weight"))
+    if list(as_modules.values()) != list(as_parameters.values()):
+        raise refuse(
+            "alpha_pattern or rank_pattern",
+            "gives a router one scale as the module `gate` and another as the parameter `gate.weight`; "
+            "pass the config that PEFT saves, or write a pattern that matches both",
         )
 
 

@@ -5,7 +5,9 @@ import pytest
 from orchestrator import Client
 from orchestrator.errors import InvalidCheckpoint, InvalidRequest
 from tests.deltas import stepped
-from tests.tiny import save_adapter, tiny_adapter, tiny_tensors
+from tests.engine.test_transformers import ADAPTED
+from tests.stack import Stack
+from tests.tiny import save_adapter, tiny_adapter, tiny_tensors, write_tiny_model
 
 
 @pytest.fixture(params=["in place", "by path", "by upload"])
@@ -57,3 +59,17 @@ def test_a_state_dict_and_its_config_come_together(fleet, models):
     for weights, given in ((models[0], config), (tensors, "config.json")):
         with pytest.raises(InvalidRequest, match=r"^adapter_config"):
             fleet.client.publish(weights, adapter_config=given)
+
+
+def test_a_fleet_serves_an_adapter_of_experts_and_delta_nets_as_peft_computes_it(tmp_path):
+    reference = ADAPTED["qwen3_5_moe"]
+    model, lane = write_tiny_model(tmp_path / "model", **reference["tiny"]), reference["lanes"]["all"]
+    (config, tensors), (case,) = tiny_adapter(model, **lane["adapter"]), lane["cases"]
+    with Stack(tmp_path, model) as stack:
+        client = stack.start(kernels="portable").client
+        checksum = client.publish(save_adapter(tmp_path / "adapter", config, tensors), policy="a")["checksum"]
+        assert client.publish(tensors, adapter_config=config, policy="b")["checksum"] == checksum
+        best = [top[0] for top in case["top_logprobs"]]
+        (sample,) = client.generate(case["prompt"], policy="b", temperature=0, max_tokens=len(best))["samples"]
+    assert sample["token_ids"] == [token for token, _ in best]
+    assert sample["logprobs"] == pytest.approx([logprob for _, logprob in best], abs=1e-3)
