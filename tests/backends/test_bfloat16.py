@@ -53,7 +53,7 @@ def test_the_pool_takes_half_the_memory_and_its_blocks_are_even(model_a):
     )
     assert wide.memory().units.blocks == 2 * narrow.memory().units.blocks
     assert wide.memory().fixed == 2 * narrow.memory().fixed
-    assert (odd.block_size, odd.memory().block) == (16, narrow.memory().block)
+    assert (odd.block_size, odd.memory().units) == (16, narrow.memory().units)
 
 
 def test_what_an_earlier_sequence_left_in_a_block_reaches_no_sum(model_a):
