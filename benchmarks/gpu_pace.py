@@ -3,7 +3,6 @@
 $TOKENS_PER_SECOND sets another pace.
 """
 
-import json
 import os
 import time
 from collections.abc import Sequence
@@ -13,7 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.errors import InvalidRequest
+from orchestrator.protocol.experts import pack_rows
 from orchestrator.protocol.rollouts import Rollout
 from orchestrator.protocol.samples import SavedSample
 from orchestrator.settings import EngineSettings
@@ -43,6 +44,12 @@ def places(sample: int, positions: Any) -> Any:
     return (positions + 61 * sample) % PERIOD
 
 
+def expert_table(layers: int, top_k: int, num_experts: int) -> np.ndarray:
+    """The packed routed experts of each position, which repeat as the tokens do."""
+    places = np.arange(PERIOD)[:, None, None] + np.arange(layers)[:, None] + np.arange(top_k)
+    return pack_rows(places % num_experts, num_experts)
+
+
 @dataclass(slots=True)
 class _Sequence:
     key: SampleKey
@@ -50,6 +57,9 @@ class _Sequence:
     max_tokens: int
     width: int
     has_masks: bool
+    prompt_length: int
+    prompt_experts: np.ndarray | None
+    """It is set if the rollout asked for routed experts."""
 
 
 class ColumnEngine(EngineProtocol):
@@ -60,7 +70,9 @@ class ColumnEngine(EngineProtocol):
         self.max_model_len, self.weights_memory = settings.max_model_len or 1_000_000, 0
         self.max_num_seqs = settings.max_num_seqs or DEFAULT_LIMITS.max_num_seqs
         self.max_num_batched_tokens = settings.max_num_batched_tokens or DEFAULT_LIMITS.max_num_batched_tokens
-        self._ids, self._logprobs = table(json.loads((base / "config.json").read_text())["vocab_size"])
+        model = Architecture.from_folder(base)
+        self._ids, self._logprobs = table(model.vocab_size)
+        self._experts = expert_table(*model.expert_shape or (0, 0, 1))
         self._sequences: list[_Sequence] = []
         self._versions: dict[str, tuple[str, int]] = {}
         self._generated = 0
@@ -103,8 +115,11 @@ class ColumnEngine(EngineProtocol):
     def add(self, rollout_id: str, rollout: Rollout, saved: Sequence[SavedSample] = (), lane: str = "") -> None:
         if rollout.is_constrained or rollout.rescore:
             raise InvalidRequest("an engine without a model cannot apply a constraint or score a sample again")
-        max_tokens = rollout.max_tokens or self.max_model_len - len(rollout.prompt_token_ids)
-        asked = max_tokens, rollout.logprobs, rollout.return_sampling_mask
+        prompt, experts = len(rollout.prompt_token_ids), None
+        if rollout.return_routed_experts:
+            experts = self._experts[np.arange(rollout.routed_experts_start, prompt) % PERIOD]
+        max_tokens = rollout.max_tokens or self.max_model_len - prompt
+        asked = max_tokens, rollout.logprobs, rollout.return_sampling_mask, prompt, experts
         self._sequences += [
             _Sequence((rollout_id, index), len(sample.token_ids), *asked)
             for index, sample in enumerate(saved or [SavedSample()] * rollout.n)
@@ -126,8 +141,13 @@ class ColumnEngine(EngineProtocol):
         endings: dict[SampleKey, Ending] = {
             one.key: ("length", None) for one in running if one.length >= one.max_tokens
         }
+        output = StepOutput(dict(self._versions), keys, drawn, [False] * len(keys), masks, endings, {}, [])
+        if prompts := {row: one.prompt_experts for row, one in enumerate(running) if one.prompt_experts is not None}:
+            experts = self._experts[[(one.prompt_length + one.length - 2) % PERIOD for one in running]]
+            firsts = {row: rows for row, rows in prompts.items() if running[row].length == 1}
+            output = output._replace(experts=experts, prompt_experts=firsts)
         self._count_cpu(began)
-        return StepOutput(dict(self._versions), keys, drawn, [False] * len(keys), masks, endings, {}, [])
+        return output
 
     def release(self, *, weights: bool, kv_cache: bool) -> None:
         """It holds no memory."""

@@ -145,6 +145,9 @@ class ApiSettings(ListenSettings):
         2**31, ge=1, description="The most bytes of one API process's memory for requests that it has not answered."
     )
     max_prompts: int = Field(256, ge=1, description="The most prompts in one request.")
+    enable_return_routed_experts: bool = Field(
+        False, description="As in vLLM, replies with choices have a mixture's routed experts unless a request declines."
+    )
 
 
 class FlowerSettings(_Section):

@@ -97,6 +97,7 @@ def _episode_schema(arrow: Any) -> Any:
     )
     trajectory = _token_columns(arrow) | {"loss_mask": arrow.list_(arrow.uint8()), "branched": text, "messages": text}
     trajectory |= {"sampling_mask": arrow.list_(arrow.list_(arrow.int32())), "turns": arrow.list_(arrow.struct(turn))}
+    trajectory["routed_experts"] = arrow.list_(arrow.list_(arrow.list_(arrow.int16())))
     columns = dict.fromkeys(("id", "group", "policy", "weight_version", "finish_reason", *_EPISODE_TEXTS), text)
     columns |= dict.fromkeys(("index", "run", "max_version_lag", "length", "turn_count"), number)
     columns |= {"ended_at": arrow.float64(), "expired": flag, "tokens_evicted": flag}

@@ -69,6 +69,8 @@ class Trajectory(TypedDict):
     """Each drawn token's log-probability, and 0 elsewhere."""
     sampling_mask: NotRequired[list[list[int]]]
     """For each token, the ids that could have been drawn. It is empty outside the turns that kept masks."""
+    routed_experts: NotRequired[list[list[list[int]]]]
+    """As in a sample. A row is from the first turn that computed its token, and is -1 if no turn did."""
     messages: list[dict[str, Any]]
     """The chat that its last turn was sent, and that turn's reply."""
     weight_versions: list[Span]

@@ -43,9 +43,11 @@ def begin(client: Submitter, api_url: str, fields: Mapping[str, Any]) -> Episode
 
 def _check_sampling(client: Submitter, asked: NewEpisode) -> None:
     """The trainer hears of a mistake, and not its agents. A turn lowers `max_tokens` to fit, and may truncate."""
-    left_to_turns = {"max_tokens": None, "return_sampling_mask": None}
+    left_to_turns = {"max_tokens": None, "return_sampling_mask": None, "routed_experts_start": None}
     try:
-        client.check(Rollout.parse(asked.sampling | left_to_turns | {"prompt_token_ids": [0]}))
+        longest = client.check(Rollout.parse(asked.sampling | left_to_turns | {"prompt_token_ids": [0]})).max_model_len
+        if longest and asked.sampling.get("routed_experts_start", 0) >= longest:
+            raise InvalidRequest(f"routed_experts_start: no prompt is that long, with a context of {longest} tokens")
     except InvalidRequest as error:
         raise InvalidRequest(f"sampling: {error.message}", "sampling") from None
 

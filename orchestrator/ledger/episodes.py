@@ -9,7 +9,7 @@ from cachetools import LRUCache
 from orchestrator.errors import Conflict, NotFound, Overloaded, RecordLost, RegattaError, Unavailable
 from orchestrator.ledger.connection import CALL_BYTES, Connection, explain_refusal
 from orchestrator.ledger.results import Results
-from orchestrator.protocol.columns import COLUMNS
+from orchestrator.protocol.columns import BASIC, COLUMNS
 from orchestrator.protocol.episodes import (
     Answer,
     Asked,
@@ -58,6 +58,13 @@ def _drawn(pages: Iterable[list[bytes]]) -> Drawn:
     return Drawn(spans, *ending, log.first_commits.get(0), tokens)
 
 
+def _first_commit(entries: list[bytes]) -> int | None:
+    """A long prompt's routed experts may fill the first entries. They are saved with the first token."""
+    log = LogReader(1, BASIC)
+    log.feed(entries)
+    return log.first_commit
+
+
 class Episodes:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -77,7 +84,7 @@ class Episodes:
         """Read only what the episode has gained since this process last served it. Later calls add to the object."""
         with self._lock:
             known = self._recent.get(episode_id)
-        episode = self.read(episode_id, known)
+        episode = self.read(episode_id, known, keeps_experts=False)
         _check("ended" if episode.has_ended else "done", episode_id)
         with self._lock:
             self._recent[episode_id] = episode
@@ -96,7 +103,7 @@ class Episodes:
         with episode.lock:
             running = [turn.id for turn in episode.turns.values() if not turn.drawn]
         firsts = (self._connection.call("read_log", {"id": one, "start": 0, "size": 1}, binary=True) for one in running)
-        commits = [_drawn([entries]).first_commit for entries, _ in firsts]
+        commits = [_first_commit(entries) for entries, _ in firsts]
         return min((commit for commit in (episode.first_commit, *commits) if commit is not None), default=None)
 
     def open_turn(self, episode: Episode, turn_id: str, opening: Opening, asked: Asked) -> None:
@@ -111,7 +118,7 @@ class Episodes:
                 )
                 if answer != "behind":
                     return _check(answer, episode.id)
-                episode = self.read(episode.id, episode)
+                episode = self.read(episode.id, episode, keeps_experts=False)
 
     def close_turn(self, episode_id: str, turn_id: str, answer: Answer | None = None, reply: bytes = b"") -> None:
         """Copy the tokens of a turn that has ended."""
@@ -125,7 +132,7 @@ class Episodes:
     def unanswer_turn(self, episode_id: str, turn_id: str) -> None:
         self._connection.call("unanswer_turn", {"id": episode_id, "turn": turn_id}, pack(turn_id, Unsent()))
 
-    def read(self, episode_id: str, episode: Episode | None = None) -> Episode:
+    def read(self, episode_id: str, episode: Episode | None = None, *, keeps_experts: bool = True) -> Episode:
         """Read what an `episode` object lacks. Without one, read all, into an object that is the caller's alone."""
         check_id(episode_id)
         while True:
@@ -134,7 +141,9 @@ class Episodes:
             _check("done" if answer else "unknown", episode_id)
             settings, has_ended, start, entries, more, finished = answer
             if episode is None or (settings and request["start"]):
-                episode = Episode(episode_id, EpisodeSettings.model_validate_json(settings))
+                episode = Episode(
+                    episode_id, EpisodeSettings.model_validate_json(settings), keeps_experts=keeps_experts
+                )
             episode.feed(start, entries)
             episode.has_ended = bool(has_ended)
             if not more and not finished:

@@ -20,12 +20,13 @@ from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import from_json, to_json
 
 from orchestrator.errors import InvalidRequest, NotFound
-from orchestrator.protocol.columns import ID
+from orchestrator.protocol.columns import EXPERTS, ID
 from orchestrator.protocol.constraints import respelled
 from orchestrator.protocol.rollouts import MAX_SAMPLES, Integer, Label, Name, Sampling, Tags, WeightsChoice
 from orchestrator.protocol.samples import FinishReason, Span, StopReason
 from orchestrator.protocol.sharing import Copy, Rope, find_copies, without
 from orchestrator.protocol.tokens import Tokens
+from orchestrator.protocol.turn_experts import ExpertRange, Ranges, extended, within
 
 Branched = Literal["retry", "branch", "history", "template", "tools", "unanswered"]
 
@@ -158,6 +159,8 @@ class Asked(NamedTuple):
     """A digest of the chat's first messages. Turns that have the same are likely to share most of the rest."""
     is_prefilled: bool = False
     """Whether the reply goes on from the last message, and so takes its place."""
+    experts_lender: str | None = None
+    """A turn whose routed experts count for this one too, between its parent's and its own."""
 
 
 class _Sharing(NamedTuple):
@@ -172,6 +175,7 @@ class _Sharing(NamedTuple):
     """Where the sampling, the tools and the messages end in the turn's text. Its reply follows them."""
     thread: str = ""
     is_prefilled: bool = False
+    experts_lender: str | None = None
 
 
 def _entry(kind: str, turn_id: str, fields: Sequence[object], *data: bytes | memoryview) -> bytes:
@@ -189,7 +193,7 @@ def pack(turn_id: str, part: Opening | Drawn | Answer | Unsent, reply: bytes = b
 
 
 def pack_in_pieces(turn_id: str, drawn: Drawn, size: int) -> list[bytes]:
-    """Masks can take many megabytes, so all but the last `size` bytes go ahead of the entry, in pieces."""
+    """Masks and routed experts take megabytes, so all but the last `size` bytes go ahead of the entry, in pieces."""
     data = memoryview(drawn.tokens.pack())
     *ahead, last = [data[start : start + size] for start in range(0, len(data) or 1, size)]
     entries = [_entry("Piece", turn_id, (), piece) for piece in ahead]
@@ -207,6 +211,8 @@ class Turn:
     ids: Rope
     text: Rope
     prompt_size: int
+    expert_ranges: Ranges
+    """Where the routed experts of its prompt and its drawn ids are."""
     drawn: Drawn | None = None
     answer: Answer | None = None
 
@@ -250,8 +256,10 @@ class Turn:
 class Episode:
     """The tree of turns in an episode's log. Feeding it costs time in proportion to the new entries only."""
 
-    def __init__(self, episode_id: str, settings: EpisodeSettings) -> None:
+    def __init__(self, episode_id: str, settings: EpisodeSettings, *, keeps_experts: bool = True) -> None:
         self.id, self.settings = episode_id, settings
+        self.keeps_experts = keeps_experts
+        """Routed experts take hundreds of bytes for a token, and to open a turn it is enough to know where they are."""
         self.position = 0, b""
         """The number of entries so far, and the last one."""
         self.entries: list[bytes] = []
@@ -264,6 +272,7 @@ class Episode:
         """These are empty. Every turn's ropes grow from them, and so share their pools."""
         self._latest: dict[str | None, Turn] = {}
         """The latest turn of each thread, and under `None` of all."""
+        self._latest_drawn: dict[str | None, Turn] = {}
         self._pieces: dict[str, list[memoryview]] = {}
         self.mask_bytes = 0
         self.first_commit: int | None = None
@@ -281,6 +290,10 @@ class Episode:
         episode.entries = entries
         return episode
 
+    def latest_drawn(self, thread: str) -> list[Turn]:
+        """Return the latest turn that has ended, in this thread and in all."""
+        return list(dict.fromkeys(filter(None, map(self._latest_drawn.get, (thread, None)))))
+
     def pack_opening(self, turn_id: str, opening: Opening, asked: Asked) -> bytes:
         """Leave out what the likeliest earlier turns have, wherever an edit of the history has moved it."""
         likely = self.turns.get(opening.parent or ""), self._latest.get(asked.thread), self._latest.get(None)
@@ -290,7 +303,7 @@ class Episode:
         id_copies = find_copies(ids, [base.ids.read() for base in bases], ID.itemsize)
         text_copies = find_copies(text, [base.text.read() for base in bases])
         ids, text, names = without(ids, id_copies), without(text, text_copies), [base.id for base in bases]
-        sharing = _Sharing(names, id_copies, text_copies, len(text), ends, asked.thread, asked.is_prefilled)
+        sharing = _Sharing(names, id_copies, text_copies, len(text), ends, *asked[3:])
         return _entry("Opening", turn_id, (*opening[:-1], *sharing), ids, text)
 
     def feed(self, start: int, entries: list[bytes]) -> None:
@@ -315,6 +328,8 @@ class Episode:
                 data = memoryview(b"".join([*ahead, data]))
             length = max((span["end"] for span in fields[0]), default=0)
             drawn = Drawn._make([*fields[:4], Tokens.unpack(data, length, tuple(map(tuple, fields[4:])))])
+            drawn = self._with_experts_placed(turn, drawn)
+            self._latest_drawn[turn.sharing.thread] = self._latest_drawn[None] = turn
             turn.ids, turn.drawn = turn.ids.extended(drawn.tokens.token_ids.tobytes()), drawn
             self.mask_bytes += drawn.tokens.masks.words.nbytes if drawn.tokens.masks else 0
             if drawn.first_commit is not None and (self.first_commit is None or drawn.first_commit < self.first_commit):
@@ -327,11 +342,35 @@ class Episode:
             turn.text, turn.answer = turn.text.extended(data), Answer._make(fields)
             self.answered.setdefault(turn.answer.history_digest, []).append(turn)
 
+    def _with_experts_placed(self, turn: Turn, drawn: Drawn) -> Drawn:
+        if not (experts := drawn.tokens.experts):
+            return drawn
+        end, (first, *later) = turn.prompt_size + len(drawn.tokens) - 1, drawn.weight_versions
+        start, version = end - experts.num_rows, None if later or first.get("stale_kv") else first["version"]
+        lent = self.turns[name].expert_ranges if (name := turn.sharing.experts_lender) else ()
+        own = ExpertRange(start, end, turn.id, version, experts if self.keeps_experts else None, start)
+        turn.expert_ranges = extended(extended(turn.expert_ranges, within(lent, 0, start)), [own])
+        if self.keeps_experts:
+            return drawn
+        self.size -= experts.num_rows * experts.cells[0].nbytes
+        rest = Tokens({name: values for name, values in drawn.tokens.columns.items() if name != EXPERTS.name})
+        # The columns are views of the whole entry, which only a copy lets go of.
+        return drawn._replace(tokens=Tokens.unpack(memoryview(rest.pack()), len(rest), rest.layout))
+
     def _open(self, turn_id: str, opening: Opening, sharing: _Sharing, data: memoryview) -> None:
         parent, bases = self.turns[opening.parent] if opening.parent else None, [self.turns[n] for n in sharing.bases]
         middle = len(data) - sharing.text_bytes
         ids = (parent or self).ids.extended(data[:middle], sharing.id_copies, [base.ids for base in bases])
         text = self._text.extended(data[middle:], sharing.text_copies, [base.text for base in bases])
-        turn = Turn(turn_id, parent, opening, sharing, ids, text, ids.size // ID.itemsize)
+        turn = Turn(
+            turn_id,
+            parent,
+            opening,
+            sharing,
+            ids,
+            text,
+            ids.size // ID.itemsize,
+            parent.expert_ranges if parent else (),
+        )
         self.turns[turn_id] = self._latest[sharing.thread] = self._latest[None] = turn
         self.size += _TURN_BYTES + ids.ranges.nbytes + text.ranges.nbytes

@@ -46,7 +46,7 @@ class PackedExperts:
 
     @classmethod
     def join(cls, parts: Sequence["PackedExperts"]) -> "PackedExperts":
-        return cls(np.concatenate([part.cells for part in parts]), parts[0].prompt)
+        return cls(np.concatenate([part.cells for part in parts]), parts[0].prompt) if len(parts) > 1 else parts[0]
 
     @classmethod
     def of_rows(cls, rows: np.ndarray, length: int) -> "PackedExperts":

@@ -4,7 +4,7 @@ import gc
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,16 @@ class _LongArray:
     render: Render
 
 
+@dataclass(frozen=True, slots=True)
+class _LongText:
+    pieces: Callable[[], Iterator[bytes]]
+
+
+def string(pieces: Callable[[], Iterator[bytes]]) -> object:
+    """A JSON string for `encode`, which calls `pieces`. They must need no escaping."""
+    return _LongText(pieces)
+
+
 def array(length: int, render: Render, weight: int = 1) -> object:
     """A JSON array for `encode`, each of whose items holds `weight` numbers. A long one is rendered only then."""
     if length * weight <= PIECE_ITEMS:
@@ -49,14 +59,14 @@ def ragged_array(weights: np.ndarray, render: Render) -> object:
 
 
 def encode(document: object) -> Iterator[bytes]:
-    postponed: list[_LongArray] = []
+    postponed: list[_LongArray | _LongText] = []
 
     def postpone(value: object) -> object:
         if isinstance(value, TokenIds):
             value = array(len(value), np.asarray(value).__getitem__)
             if not isinstance(value, _LongArray):
                 return value
-        if not isinstance(value, _LongArray):
+        if not isinstance(value, _LongArray | _LongText):
             raise TypeError
         postponed.append(value)
         return _PLACEHOLDER
@@ -66,8 +76,11 @@ def encode(document: object) -> Iterator[bytes]:
         yield outline
         return
     *before, last = outline.split(_QUOTED_PLACEHOLDER)
-    for text, long in zip(before, postponed, strict=True):
-        yield text + b"["
+    for head, long in zip(before, postponed, strict=True):
+        if isinstance(long, _LongText):
+            yield from chain([head + b'"'], filter(None, long.pieces()), [b'"'])
+            continue
+        yield head + b"["
         for start, end in pairwise([*long.starts, long.length]):
             if start:
                 yield b","

@@ -12,7 +12,7 @@ Copy = tuple[int, int, int, int]
 """Where it goes in the new sequence, the index of its base, and its start and end there. All count bytes."""
 
 
-def _common(one: np.ndarray, other: np.ndarray) -> int:
+def common_length(one: np.ndarray, other: np.ndarray) -> int:
     """Return the length of the common start, in time that follows that length."""
     most, done = min(len(one), len(other)), 0
     while done < most:
@@ -36,13 +36,13 @@ def find_copies(new: bytes, bases: Sequence[bytes], item_size: int = 1) -> list[
             if (start := base.find(probe, resume[index])) < 0:
                 start = base.find(probe, 0, resume[index] + _PROBE)
             if start >= 0 and start % item_size == 0:
-                matches.append((_common(ours[at:], theirs[index][start:]), -index, start))
+                matches.append((common_length(ours[at:], theirs[index][start:]), -index, start))
         if not matches:
             # Long new stretches are probed ever more thinly. A match is then followed back to where it begins.
             at += _PROBE * (1 + (at - done) // (4 * _PROBE))
             continue
         ahead, negated, start = max(matches)
-        back = _common(ours[done:at][::-1], theirs[-negated][:start][::-1])
+        back = common_length(ours[done:at][::-1], theirs[-negated][:start][::-1])
         ahead, back = ahead - ahead % item_size, back - back % item_size
         copies.append((at - back, -negated, start - back, start + ahead))
         resume[-negated], done = start + ahead, at + ahead

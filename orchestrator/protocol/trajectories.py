@@ -7,9 +7,11 @@ import numpy as np
 import orjson
 
 from orchestrator.protocol import json_pieces
-from orchestrator.protocol.columns import COLUMNS, ID
+from orchestrator.protocol.columns import COLUMNS, EXPERTS, ID
 from orchestrator.protocol.episodes import Branched, Drawn, Episode, Turn
+from orchestrator.protocol.experts import PackedExperts
 from orchestrator.protocol.masks import PackedMasks
+from orchestrator.protocol.turn_experts import gather
 
 
 class Path(NamedTuple):
@@ -34,21 +36,24 @@ class Path(NamedTuple):
 
     @property
     def size(self) -> int:
-        """The number of its tokens, and of the lists and ids in its sampling masks."""
+        """The number of its tokens, of the lists and ids in its sampling masks, and of its routed experts."""
         ids = [int(drawn.tokens.masks.counts.sum()) for _, drawn in self.turns if drawn.tokens.masks]
-        return 2 * self.length + sum(ids) if ids else self.length
+        row_size = next((one.stored.row_size for one in self.last.expert_ranges if one.stored), 0)
+        return (1 + bool(ids) + row_size) * self.length + sum(ids)
 
     @property
     def names(self) -> list[str]:
         """Its lists that have an item for each token."""
-        return [
-            *(name for name in COLUMNS if any(name in drawn.tokens.columns for _, drawn in self.turns)),
-            "loss_mask",
-        ]
+        found = {name for _, drawn in self.turns for name in drawn.tokens.columns} - {EXPERTS.name}
+        found |= {EXPERTS.name} if self.last.expert_ranges else set()
+        return [*(name for name in COLUMNS if name in found), "loss_mask"]
 
     def column(self, name: str) -> Any:
         if name == "token_ids":
             return np.concatenate([self.last.token_ids(), np.array(self.closing, ID)])
+        if name == EXPERTS.name:  # Its context has rows too, which other trajectories' turns may have stored.
+            ranges = self.last.expert_ranges
+            return PackedExperts(gather(ranges, ranges[0].start, self.length - 1))
         if name == "loss_mask":
             mask = np.zeros(self.length, np.uint8)
             for turn, drawn in self.turns:
@@ -78,6 +83,8 @@ class Path(NamedTuple):
         outline = self.outline()
         for listed, (_, drawn) in zip(outline["turns"], self.turns, strict=True):
             listed |= {name: drawn.tokens.to_json(name) for name in drawn.tokens.columns if name != "token_ids"}
+        if ranges := self.last.expert_ranges:
+            outline["routed_expert_ranges"] = [(one.turn_id, one.start, one.end) for one in ranges]
         return {"token_ranges": self.last.ids.ranges // ID.itemsize, "closing_token_ids": self.closing} | outline
 
 
@@ -127,6 +134,8 @@ def summary(episode: Episode, parse: Callable[[bytes], object] = orjson.Fragment
 
 
 def _in_pieces(values: Any) -> object:
+    if isinstance(values, PackedExperts):
+        return EXPERTS.to_json(values)
     if isinstance(values, PackedMasks):
         return json_pieces.ragged_array(values.counts + 1, lambda rows: values[rows].tolist())
     return json_pieces.array(len(values), values.__getitem__)

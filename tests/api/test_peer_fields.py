@@ -21,20 +21,20 @@ OPENAI = SAMPLING + "model seed max_tokens min_tokens logprobs stream stream_opt
 VLLM = {
     "read": OPENAI + "ignore_eos include_stop_str_in_output skip_special_tokens prompt_logprobs request_id cache_salt "
     "return_tokens_as_token_ids return_weight_versions add_special_tokens logit_bias allowed_token_ids "
-    "response_format structured_outputs ",
+    "response_format structured_outputs routed_experts_prompt_start ",
     "refused": "use_beam_search watermarking truncate_prompt_tokens logprob_token_ids "
     "bad_words return_token_offsets mm_payload kv_transfer_params "
     "ec_transfer_params vllm_xargs repetition_detection thinking_token_budget ",
     "inert": "user length_penalty spaces_between_special_tokens truncation_side priority session_id "
-    "routed_experts_prompt_start return_mm_kwargs stream_interval ",
+    "return_mm_kwargs stream_interval ",
 }
 SGLANG = {
     "read": OPENAI + "ignore_eos skip_special_tokens rid extra_key cache_salt lora_path logit_bias response_format "
-    "regex ebnf ",
-    "refused": "return_hidden_states return_routed_experts return_cached_tokens_details "
+    "regex ebnf return_routed_experts routed_experts_start_len ",
+    "refused": "return_hidden_states return_cached_tokens_details "
     "return_spec_tokens_details stop_regex no_stop_trim session_params custom_params "
     "custom_logit_processor watermark bootstrap_host bootstrap_room ",
-    "inert": "user routed_experts_start_len session_id images_config mm_processor_kwargs priority bootstrap_port "
+    "inert": "user session_id images_config mm_processor_kwargs priority bootstrap_port "
     "routed_dp_rank disagg_prefill_dp_rank ",
 }
 FASTDEPLOY = {
@@ -72,12 +72,12 @@ MODELS = {
         TOKENS,
         nested=True,
         read=SAMPLING + "seed ignore_eos max_tokens min_tokens logprobs prompt_logprobs detokenize skip_special_tokens "
-        "include_stop_str_in_output structured_outputs logit_bias allowed_token_ids",
+        "include_stop_str_in_output structured_outputs logit_bias allowed_token_ids routed_experts_prompt_start",
         refused="watermarking prompt_logprob_token_ids prompt_logprob_start logprob_token_ids "
         "extra_args bad_words thinking_token_budget repetition_detection "
         "trace_decode_token_ids",
         inert="flat_logprobs spaces_between_special_tokens output_kind stream_interval skip_clone "
-        "output_text_buffer_length skip_reading_prefix_cache routed_experts_prompt_start",
+        "output_text_buffer_length skip_reading_prefix_cache",
     ),
     "SGLang CompletionRequest": model(
         COMPLETIONS, SGLANG, read="prompt echo json_schema", refused="best_of suffix", inert="custom_labels"
@@ -96,15 +96,16 @@ MODELS = {
     "SGLang GenerateReqInput": model(
         GENERATE,
         read="rid text input_ids sampling_params return_logprob logprob_start_len top_logprobs_num "
-        "return_text_in_logprobs stream extra_key cache_salt return_prompt_token_ids lora_path return_sampling_mask",
+        "return_text_in_logprobs stream extra_key cache_salt return_prompt_token_ids lora_path return_sampling_mask "
+        "return_routed_experts routed_experts_start_len",
         refused="input_embeds image_data video_data audio_data watermark token_ids_logprob token_ids_logprob_rows "
         "sampling_logprobs_mode return_flat_raw_top_logprobs return_flat_raw_output_top_logprobs "
-        "return_flat_raw_sampling_mask return_hidden_states return_routed_experts return_indexer_topk modalities "
+        "return_flat_raw_sampling_mask return_hidden_states return_indexer_topk modalities "
         "session_params lora_id custom_logit_processor positional_embed_overrides decision_layout "
         "bootstrap_host bootstrap_room background require_reasoning max_thinking_tokens return_bytes return_entropy "
         "encoder_handoff multi_item_delimiter_indices token_indices_to_pool bidir_prefix_len",
         inert="session_id mm_hashes mm_routing_labels mm_content_hashes use_audio_in_video video_config "
-        "return_flat_raw_top_logprobs_b64 return_flat_raw_sampling_mask_b64 log_metrics routed_experts_start_len "
+        "return_flat_raw_top_logprobs_b64 return_flat_raw_sampling_mask_b64 log_metrics "
         "bootstrap_port bootstrap_pair_key decode_tp_size routed_dp_rank disagg_prefill_dp_rank routing_key "
         "conversation_id http_worker_ipc priority no_logs custom_labels external_trace_header received_time "
         "need_wait_for_mm_inputs num_items_assigned encoder_urls max_dynamic_patch min_dynamic_patch "

@@ -1,5 +1,7 @@
 """Routed experts through a fleet: the client, `pad`, continuation, episodes and the dialects."""
 
+import base64
+import io
 import json
 
 import numpy as np
@@ -8,9 +10,11 @@ import pytest
 from orchestrator import pad
 from orchestrator.errors import InvalidRequest
 from orchestrator.ledger import results
+from tests.api.calls import post, stream
+from tests.api.test_episodes import Agent, path
 from tests.checks import PROMPT, await_progress, labels, start
-from tests.experts import expected_rows
-from tests.stack import Stack
+from tests.experts import chosen, expected_rows
+from tests.stack import Stack, until
 from tests.tiny import write_tiny_model
 
 ASKED = {"return_routed_experts": True}
@@ -65,7 +69,7 @@ def test_what_cannot_be_returned_is_refused_before_it_is_enqueued(mixture, fleet
             mixture.client.rollout(PROMPT, **ASKED, routed_experts_start=position)
 
 
-def test_rows_survive_a_killed_engine_an_update_and_a_continuation(mixture, monkeypatch):
+def test_rows_survive_a_killed_engine_an_update_and_a_continuation(mixture):
     client = mixture.client
     mixture.steer("slow")
     handle = start(client, 150, n=2, stream=True, routed_experts_start=2, **ASKED)
@@ -98,3 +102,97 @@ def test_a_large_result_makes_no_list_until_it_is_read(mixture, monkeypatch):
     check(mixture, json.loads(json.dumps(aborted)))
     check(mixture, whole)
     assert np.array_equal(batch.routed_experts, pad([aborted]).routed_experts)
+
+
+def from_npy(text):
+    return np.load(io.BytesIO(base64.b64decode(text, validate=True)))
+
+
+def with_zeros(stack, token_ids):
+    return chosen(stack.folders[0], token_ids).clip(min=0)
+
+
+def test_vllm_routes_give_a_npy_file_with_the_last_chunk(mixture, http):
+    prompt, short = list(range(300)), {"max_tokens": 4, "ignore_eos": True, "return_token_ids": True}
+    tokens = {"token_ids": prompt, "sampling_params": short | {"n": 2, "routed_experts_prompt_start": 7}}
+    for choice in post(mixture.http, "/inference/v1/generate", **tokens)["choices"]:
+        rows = from_npy(choice["routed_experts"])
+        assert rows.dtype == np.uint8 and np.array_equal(rows, with_zeros(mixture, prompt + choice["token_ids"])[7:])
+    assert "routed_experts" not in post(http, "/inference/v1/generate", **tokens)["choices"][0]
+    assert "routed_experts" not in post(mixture.http, "/v1/completions", prompt=PROMPT)["choices"][0]
+    scored = post(mixture.http, "/v1/completions", prompt=PROMPT, max_tokens=0, echo=True, **ASKED)["choices"][0]
+    assert np.array_equal(from_npy(scored["routed_experts"]), with_zeros(mixture, PROMPT))
+    refusal = post(mixture.http, "/v1/completions", 400, prompt=PROMPT, routed_experts_prompt_start=6)["error"]
+    assert refusal["param"] == "routed_experts_prompt_start"
+
+    always = mixture.start_api(enable_return_routed_experts=True)
+    events = stream(always, "/v1/chat/completions", messages=[{"role": "user", "content": "Hi"}], **short)
+    *earlier, last = choices = [event["choices"][0] for event in events]
+    ids = choices[0]["prompt_token_ids"] + [token for choice in choices for token in choice["token_ids"]]
+    assert np.array_equal(from_npy(last["routed_experts"]), with_zeros(mixture, ids))
+    assert not any(choice["routed_experts"] for choice in earlier)
+    declined = post(always, "/v1/completions", prompt=PROMPT, return_routed_experts=False)
+    assert "routed_experts" not in declined["choices"][0]
+    always.process.destroy()
+
+
+@pytest.mark.parametrize(("given", "position"), [(None, 0), (2, 2), (-1, 4), (5, 5)])
+def test_sglang_gives_int32(mixture, given, position):
+    body = ASKED | {"input_ids": PROMPT, "sampling_params": {"max_new_tokens": 3}, "routed_experts_start_len": given}
+    for output in (post(mixture.http, "/generate", **body), stream(mixture.http, "/generate", **body)[-1]):
+        meta = output["meta_info"]
+        rows = np.frombuffer(base64.b64decode(meta["routed_experts"]), np.int32).reshape(-1, 3, 3)
+        assert np.array_equal(rows, with_zeros(mixture, PROMPT + output["output_ids"])[position:])
+        assert meta["routed_experts_start_len"] == position
+
+
+def stored_bytes(stack, episode):
+    return int(stack.redis.hget(f"regatta:episode:{episode['id']}", "bytes"))
+
+
+def test_an_episode_keeps_each_row_once_as_it_was_first_computed(mixture):
+    client = mixture.client
+    agent = Agent(episode := client.episode(sampling=ASKED))
+    assert not hasattr(agent.say("one " * 60), "routed_experts")
+    after_first = stored_bytes(mixture, episode)
+    agent.say("two", stream=True, top_k=3)
+    serve(mixture, 1)
+    shown = agent.say("three", routed_experts_prompt_start=5).routed_experts
+    assert stored_bytes(mixture, episode) - after_first < 2 * 250 * 9
+    late = agent.say("four", routed_experts_prompt_start=len(agent.prompts[-1]) + 14).routed_experts
+
+    (trajectory,) = (result := client.end_episode(episode))["trajectories"]
+    ids, turns = trajectory["token_ids"], trajectory["turns"]
+    old, new = (chosen(folder, ids) for folder in mixture.folders)
+    wanted, updated_at, end = new.copy(), turns[1]["end"] - 1, turns[3]["end"] - 1
+    wanted[:updated_at], wanted[end:] = old[:updated_at], -1
+    assert trajectory["routed_experts"] == wanted.tolist() and end < len(wanted)
+    assert np.array_equal(from_npy(shown), wanted[5 : turns[2]["end"] - 1].clip(min=0))
+    assert np.array_equal(from_npy(late), wanted[turns[2]["start"] + 14 : end].clip(min=0))
+    assert np.array_equal(pad([result]).routed_experts[0], [*wanted, np.full((3, 3), -1)])
+    assert result == mixture.http.get(path(episode)).json()
+
+    (compact,) = mixture.http.get(path(episode), params={"compact": True}).json()["trajectories"]
+    own = {turn["task_id"]: (turn["routed_experts"], turn["end"] - 1) for turn in compact["turns"]}
+    ranges = compact["routed_expert_ranges"]
+    rows = [own[name][0][at - own[name][1]] for name, first, last in ranges for at in range(first, last)]
+    assert rows == wanted[:end].tolist() and sum(len(stored) for stored, _ in own.values()) == end
+
+    until(lambda: not mixture.redis.exists("regatta:backlog"))
+    mixture.redis.delete(*mixture.redis.keys(f"regatta:*:{episode['id']}"))
+    assert client.read_episode(episode) == result
+
+
+def test_an_edited_history_borrows_only_rows_of_the_same_weights(mixture):
+    agent, sizes = Agent(episode := mixture.client.episode(sampling=ASKED | {"routed_experts_start": 4})), []
+    for number, ending in enumerate("abcd"):
+        if number == 2:
+            serve(mixture, 1)
+        agent.messages = []
+        agent.say("so " * 120 + ending, max_tokens=3)
+        sizes.append(stored_bytes(mixture, episode))
+    assert (np.diff([0, *sizes]) > 250 * 9).tolist() == [True, False, True, False]
+    for number, trajectory in enumerate(mixture.client.end_episode(episode)["trajectories"]):
+        computed = trajectory["token_ids"][: trajectory["turns"][0]["end"]]
+        rows = chosen(mixture.folders[number // 2], computed)[4:].tolist()
+        assert trajectory["routed_experts"][: len(rows)] == rows

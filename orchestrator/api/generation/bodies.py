@@ -23,6 +23,7 @@ from orchestrator.text.model_text import ChatOptions
 
 _Ids = list[TokenId]
 _RequestId = Annotated[str, Field(min_length=1, max_length=1024)]
+_Position = Annotated[int, Field(ge=0, lt=2**31)]
 _Top = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
@@ -70,6 +71,13 @@ class _Anywhere(Weights, _Labels):
     extra_key: str = ""
     """SGLang also keeps cached prefixes apart by this field."""
     return_sampling_mask: bool | None = None
+    return_routed_experts: bool | None = None
+    """Adds `routed_experts`, in base64: to a choice as a `.npy` file, and to SGLang's `meta_info` as int32."""
+    routed_experts_start: _Position | None = None
+    routed_experts_prompt_start: _Position | None = None
+    """vLLM's name for `routed_experts_start`. It also asks for routed experts, if the model has any."""
+    routed_experts_start_len: int | None = Field(default=None, ge=-1, lt=2**31)
+    """SGLang's name for `routed_experts_start`. -1 is the prompt's last token."""
 
 
 class SamplingFields(_Anywhere, PeerSampling, _Sampling):

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from orchestrator.api.generation.bodies import Options
 from orchestrator.api.generation.deltas import Delta, TextRules
+from orchestrator.api.generation.experts import as_npy
 from orchestrator.api.generation.logprobs import prompt_logprobs, token_names
 from orchestrator.api.generation.models import ServedModel
 from orchestrator.api.generation.request import Generation
@@ -53,6 +54,8 @@ class Choices(Generation):
         }
         if rollout.return_sampling_mask:
             choice["sampling_mask"] = delta.tokens.to_json("sampling_mask")
+        if rollout.return_routed_experts:
+            choice["routed_experts"] = as_npy(delta.experts)
         if self._options.shows_ids:
             choice["prompt_token_ids"] = rollout.prompt_token_ids if delta.first else None
             choice["token_ids"] = choice["completion_token_ids"] = delta.tokens.to_json("token_ids")

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from orchestrator.protocol.columns import EXPERTS
+from orchestrator.protocol.experts import PackedExperts
 from orchestrator.protocol.samples import FinishReason, Span, StopReason, add_span
 from orchestrator.protocol.tokens import NO_TOKENS, ScoredPrompt, Segment, Tokens
 from orchestrator.text.model_text import ModelText
@@ -30,10 +32,13 @@ class Delta(NamedTuple):
     finish_reason: FinishReason | None
     stop_reason: StopReason
     prompt_scores: ScoredPrompt | None
+    experts: PackedExperts | None
+    """The whole sample's routed experts come with its last delta, as in vLLM and SGLang. `tokens` has none."""
 
     def without_output(self) -> "Delta":
         """Return the delta as it would be with `max_tokens` 0."""
-        bare = self._replace(text="", tokens=NO_TOKENS, weight_versions=[])
+        experts = self.experts and PackedExperts(self.experts.rows(0, max(self.experts.num_rows - len(self.tokens), 0)))
+        bare = self._replace(text="", tokens=NO_TOKENS, weight_versions=[], experts=experts)
         return bare._replace(finish_reason="length", stop_reason=None) if self.finish_reason == "stop" else bare
 
     @staticmethod
@@ -54,7 +59,7 @@ def _trim(text: str, last_token_at: int, stop: str, rules: TextRules) -> str:
 
 
 class DeltaTracker:
-    """Follows one sample, and keeps none of its tokens. However it is divided, its deltas add up to the same text."""
+    """Follows one sample, and keeps only its routed experts. However it is divided, its deltas give the same text."""
 
     def __init__(self, prompt: int, index: int, rules: TextRules, prompt_ids: Sequence[int]) -> None:
         self._prompt, self._index, self._rules = prompt, index, rules
@@ -63,10 +68,16 @@ class DeltaTracker:
         self._holdback = max(map(len, rules.stop), default=1) - 1
         self._held = ""
         self._begun = False
+        self._experts: list[PackedExperts] = []
 
     def advance(self, segment: Segment, scores: ScoredPrompt | None) -> Delta:
         first, self._begun = not self._begun, True
-        return Delta(self._prompt, self._index, first, self._text(segment), *segment, scores)
+        whole = None
+        if segment.tokens.experts:
+            self._experts.append(segment.tokens.columns.pop(EXPERTS.name))
+        if self._experts and segment.finish_reason:
+            whole, self._experts = PackedExperts.join(self._experts), []
+        return Delta(self._prompt, self._index, first, self._text(segment), *segment, scores, whole)
 
     def _text(self, segment: Segment) -> str:
         if self._decoder is None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from orchestrator.api.generation.bodies import SamplingFields
+from orchestrator.api.generation.experts import START_FIELDS, with_routed_experts
 from orchestrator.api.generation.models import ServedModel
 from orchestrator.api.generation.translation import LOGPROB_FLAGS, translate
 from orchestrator.api.http.bodies import Json
@@ -39,17 +40,20 @@ def parse_rollout(
     request_names: Mapping[str, str],
     *,
     usual_tokens: int | None = None,
+    usual_experts: bool = False,
     shorten: bool = True,
 ) -> Rollout:
     """Build a rollout that the fleet can run, from the fields that were `asked` and the route's `own`, which win.
 
     An error calls a field by its name in `request_names`. `usual_tokens` stands in for a `max_tokens` that is left out,
     and never causes a refusal. A `max_tokens` beyond the context is lowered, or refused if `shorten` is false.
+    With `usual_experts`, a mixture's routed experts are returned unless the request declines.
     """
     salt = "\0".join(filter(None, (asked.cache_salt, asked.extra_key)))
     fields = asked.given(SAMPLING) | served.weights | {"cache_salt": salt or None} | own
     try:
         rollout = translate(fields, asked, client.snapshot().logprobs_mode)
+        rollout = with_routed_experts(rollout, asked, has_experts=served.has_experts, usually=usual_experts)
         room, least = served.max_model_len - len(rollout.prompt_token_ids), max(rollout.min_tokens, 1)
         if rollout.max_tokens is None and usual_tokens:
             rollout = rollout.model_copy(update={"max_tokens": max(min(usual_tokens, room), least)})
@@ -60,6 +64,8 @@ def parse_rollout(
     except InvalidRequest as error:
         if error.field == "structured_outputs":
             request_names = {error.field: grammar_field(fields) or error.field, **request_names}
+        if error.field == "routed_experts_start":
+            request_names = {error.field: max(asked.given(START_FIELDS), default=error.field)}
         if error.field is None or error.field not in request_names:
             raise
         name = request_names[error.field]

@@ -29,6 +29,7 @@ class ServedModel(NamedTuple):
     name: str
     max_model_len: int
     vocab_size: int
+    has_experts: bool
     version: str
     text: ModelText
     weights: Json
@@ -48,7 +49,8 @@ def served_model(client: Client, asked: Weights) -> ServedModel:
         raise UnknownModel.called(name, fleet.model.name, field)
     weights = asked.given(PIN_FIELDS) | ({"policy": key} if key else {})
     version = str(weights.get("weight_version", state.policies[key].version.label))
-    return ServedModel(name, fleet.max_model_len, fleet.model.vocab_size, version, client.text(), weights)
+    has_experts = fleet.model.experts is not None
+    return ServedModel(name, fleet.max_model_len, fleet.model.vocab_size, has_experts, version, client.text(), weights)
 
 
 def _chosen(names: Weights, served: str) -> tuple[str, str]:

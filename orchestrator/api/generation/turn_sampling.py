@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from xxhash import xxh3_64_intdigest
 
+from orchestrator.api.generation.experts import START_FIELDS
 from orchestrator.api.generation.translation import LOGPROB_FLAGS
 from orchestrator.api.http.bodies import Json
 from orchestrator.client import Client
@@ -15,6 +16,7 @@ _SPELLINGS = {
     "max_tokens": ("max_completion_tokens",),
     "logprobs_mode": LOGPROB_FLAGS,
     "structured_outputs": GRAMMAR_FIELDS,
+    "routed_experts_start": START_FIELDS,
 }
 _MAX_MASK_IDS = 2**24
 """Inside free text a grammar allows nearly the whole vocabulary, so masks are kept unasked only up to this size."""

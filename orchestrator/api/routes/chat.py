@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
@@ -48,7 +49,9 @@ class Chat(Choices):
         fields["prompt_token_ids"] = body[source] if source else self.prompt_ids(body, text)
         request_names["prompt_token_ids"] = source or "messages"
         fields |= self.rollout_fields(body)
-        rollout = parse_rollout(services.client, served, asked, fields, request_names)
+        experts = services.settings.enable_return_routed_experts and not self.always_parses
+        parse = partial(parse_rollout, services.client, served, asked, usual_experts=experts)
+        rollout = parse(fields, request_names)
         wants_reasoning = is_agent or body.get("reasoning_effort") not in (None, "none")
         # SGLang's router sends `separate_reasoning: true` with every request, so only false says anything.
         usual = wants_reasoning and body.get("separate_reasoning") is not False
@@ -57,7 +60,7 @@ class Chat(Choices):
         if grammar:
             fields |= dict.fromkeys(GRAMMAR_FIELDS) | {"structured_outputs": {"grammar": grammar}}
             request_names["structured_outputs"] = "tools" if tools.schemas else grammar_field(body) or ""
-            rollout = parse_rollout(services.client, served, asked, fields, request_names)
+            rollout = parse(fields, request_names)
         self._parsers: dict[int, ReplyParser] = {}
         super().__init__(asked, served, [rollout])
         if self.reply != ReplyRules():
@@ -77,7 +80,9 @@ class Chat(Choices):
     def events(self, delta: Delta) -> Iterable[Event]:
         # A choice's first event has only the role, because OpenAI's package would count its tokens twice.
         if delta.first:
-            yield from super().events(delta.without_output()._replace(finish_reason=None, stop_reason=None))
+            yield from super().events(
+                delta.without_output()._replace(finish_reason=None, stop_reason=None, experts=None)
+            )
         yield from super().events(delta._replace(first=False))
 
     def content(self, delta: Delta) -> Json:

@@ -39,13 +39,16 @@ class Completion(Choices):
         if self.prompt_only:
             own["max_tokens"] = 1
         usual = None if "max_tokens" in body else DEFAULT_MAX_TOKENS
+        experts = services.settings.enable_return_routed_experts
         self._offsets: dict[tuple[int, int], int] = {}
 
         def rollout(prompt: Any) -> Rollout:
             if isinstance(prompt, str):
                 prompt = served.text.encode(prompt, add_special_tokens=asked.add_special_tokens)
             fields, request_names = own | {"prompt_token_ids": prompt}, {"prompt_token_ids": field}
-            return parse_rollout(services.client, served, asked, fields, request_names, usual_tokens=usual)
+            return parse_rollout(
+                services.client, served, asked, fields, request_names, usual_tokens=usual, usual_experts=experts
+            )
 
         super().__init__(asked, served, [rollout(prompt) for prompt in prompts])
 

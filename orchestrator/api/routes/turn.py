@@ -12,12 +12,13 @@ from xxhash import xxh3_64_hexdigest
 from orchestrator.api.generation import places, turn_sampling
 from orchestrator.api.generation.deltas import Delta
 from orchestrator.api.generation.models import PIN_FIELDS
+from orchestrator.api.generation.turn_experts import TurnExperts
 from orchestrator.api.http.bodies import Json
 from orchestrator.api.http.context import Services
 from orchestrator.api.routes.chat import Chat
 from orchestrator.client import Client
 from orchestrator.errors import Conflict, InvalidRequest, Unavailable
-from orchestrator.protocol.columns import MASKS
+from orchestrator.protocol.columns import EXPERTS, MASKS
 from orchestrator.protocol.episodes import TURN_SAMPLING, Asked, Episode, EpisodeSettings
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.policies import DEFAULT
@@ -34,6 +35,7 @@ class Turn(Chat):
     _unopened: tuple[Episode, Asked] | None = None
     """A turn lets go of these once it is in the episode's log, since thousands of turns may wait at once."""
     _closing: Future[None] | None = None
+    _experts: TurnExperts | None = None
     is_closed = False
 
     def __init__(self, episode_id: str, is_trainer: bool, services: Services, body: Json) -> None:
@@ -46,7 +48,10 @@ class Turn(Chat):
                 raise InvalidRequest(f"{field}: only a caller with the trainer's access may choose the weights", field)
         body = for_policy(services.client, settings, places.with_metadata(body))
         super().__init__(services, turn_sampling.overridden(body, settings.sampling))
-        self._shows_masks = self.rollouts[0].return_sampling_mask and bool(body.get("return_sampling_mask"))
+        self._hidden = (
+            set() if self.rollouts[0].return_sampling_mask and body.get("return_sampling_mask") else {MASKS.name}
+        )
+        """The columns that the agent did not ask for are only for the trajectory."""
         self.rollouts = [turn_sampling.for_episode(services.client, self.rollouts[0], episode)]
         if self._options.request_id and not is_trainer:
             # The agent's choice may be the name by which another rollout is aborted and scored.
@@ -57,6 +62,19 @@ class Turn(Chat):
             raise InvalidRequest("n: a turn has one sample; send several requests, which may run at once", "n")
         if self._transcript is None:
             raise InvalidRequest("prompt_token_ids: an episode makes the ids itself; send messages", "prompt_token_ids")
+        if self.rollouts[0].return_routed_experts:
+            self._plan_experts(self._transcript.opening.parent, body)
+
+    def _plan_experts(self, parent: str | None, body: Json) -> None:
+        assert self._unopened
+        (episode, asked), (rollout,) = self._unopened, self.rollouts
+        self._experts = experts = TurnExperts(self._services.client, episode, parent, asked.thread, rollout)
+        self.rollouts = [rollout.model_copy(update={"routed_experts_start": experts.start})]
+        self._unopened = episode, asked._replace(experts_lender=experts.lender)
+        if body.get("return_routed_experts") or body.get("routed_experts_prompt_start") is not None:
+            experts.prepare_reply(self._services.client, episode.id)
+        else:
+            self._hidden.add(EXPERTS.name)
 
     def prompt_ids(self, body: Json, text: ModelText) -> Sequence[int]:
         assert self._unopened
@@ -81,21 +99,22 @@ class Turn(Chat):
     def accepted(self) -> None:
         assert self._transcript and self._unopened
         (episode, asked), self._unopened = self._unopened, None
-        sampling = (
-            self.rollouts[0].seeded(self.task_ids[0]).model_dump_json(include=TURN_SAMPLING, exclude_defaults=True)
-        )
-        asked = asked._replace(sampling=sampling.encode())
+        rollout = self.rollouts[0].seeded(self.task_ids[0])
+        if self._experts:
+            rollout = rollout.model_copy(update={"routed_experts_start": self._experts.kept_from})
+        asked = asked._replace(sampling=rollout.model_dump_json(include=TURN_SAMPLING, exclude_defaults=True).encode())
         self._episodes.open_turn(episode, self.task_ids[0], self._transcript.opening, asked)
 
     def deltas(self, prompt: int, log: LogReader) -> Iterator[Delta]:
-        """Masks that the agent did not ask for are only for the trajectory."""
         for delta in super().deltas(prompt, log):
-            if not self._shows_masks:
+            if MASKS.name in self._hidden:
                 delta.tokens.columns.pop(MASKS.name, None)
+            if delta.experts and self._experts and EXPERTS.name not in self._hidden:
+                delta = delta._replace(experts=self._experts.for_reply(delta.experts))
             yield delta
 
     def choice(self, delta: Delta) -> Json:
-        return {name: value for name, value in super().choice(delta).items() if self._shows_masks or name != MASKS.name}
+        return {name: value for name, value in super().choice(delta).items() if name not in self._hidden}
 
     async def before_sending(self, delta: Delta) -> None:
         """The episode has the turn before the agent sees its end, so the next turn finds it on any API process."""

@@ -10,6 +10,7 @@ import numpy as np
 from orchestrator.api.generation import places
 from orchestrator.api.generation.bodies import SglangBody, SglangParams, with_outer
 from orchestrator.api.generation.deltas import Delta, TextRules
+from orchestrator.api.generation.experts import as_int32s
 from orchestrator.api.generation.fields import parse_rollout, split_prompts
 from orchestrator.api.generation.logprobs import by_token, token_names, with_prompt_ids
 from orchestrator.api.generation.models import ServedModel, served_model
@@ -106,7 +107,7 @@ class Generate(Generation):
 
     def _output(self, delta: Delta) -> Json:
         prompt = self.rollouts[delta.prompt].prompt_token_ids
-        meta = {
+        meta: Json = {
             "id": self.aliases[delta.prompt],
             "finish_reason": _finish_reason(delta),
             "prompt_tokens": len(prompt),
@@ -118,6 +119,9 @@ class Generate(Generation):
             meta |= self._logprobs(prompt, delta)
         if self.rollouts[0].return_sampling_mask:
             meta |= self._masks(delta.tokens)
+        if delta.experts:
+            start = self.rollouts[delta.prompt].routed_experts_start
+            meta |= {"routed_experts": as_int32s(delta.experts), "routed_experts_start_len": start}
         output = {"text": delta.text, "output_ids": delta.tokens.to_json("token_ids"), "meta_info": meta}
         return output | {"prompt_token_ids": prompt} if self._asked.return_prompt_token_ids else output
 

@@ -97,7 +97,8 @@ class _Tokens(Choices):
         if asked.output_mode == "text" and not asked.detokenize:
             raise InvalidRequest("detokenize: output_mode text needs it to be true", "detokenize")
         own = {"prompt_token_ids": body.get("token_ids"), "logprobs": asked.logprobs}
-        rollout = parse_rollout(services.client, served, asked, own, {"prompt_token_ids": "token_ids"})
+        names, experts = {"prompt_token_ids": "token_ids"}, services.settings.enable_return_routed_experts
+        rollout = parse_rollout(services.client, served, asked, own, names, usual_experts=experts)
         if asked.return_sampling_mask is None:
             rollout = _with_unasked_masks(services.client, rollout, served)
         super().__init__(asked, served, [rollout])
@@ -216,6 +217,7 @@ async def server_info(services: Context) -> Response:
             "dtype": f"torch.{dtypes[0]}",
             "logprobs_mode": fleet.logprobs_mode or "processed_logprobs",
             "return_sampling_mask": True,
+            "enable_return_routed_experts": services.settings.enable_return_routed_experts,
         },
         "lora_config": {"max_lora_rank": MAX_RANK, "max_loras": MAX_LANES - 1},
         "weight_transfer_config": None,
