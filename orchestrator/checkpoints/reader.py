@@ -12,7 +12,7 @@ from orchestrator.checkpoints.architecture import EMBEDDING, OUTPUT_HEAD, Archit
 from orchestrator.checkpoints.files import open_file
 from orchestrator.checkpoints.layout import weight_files
 from orchestrator.checkpoints.names import SINGLE_EXPERT, in_prediction_layers, own_name, single_experts
-from orchestrator.checkpoints.shard import Shard, StoredTensor
+from orchestrator.checkpoints.shard import Shard, StoredParts, StoredTensor
 from orchestrator.checkpoints.tensors import DTYPES, Joined, Tensor, Tensors, bits
 from orchestrator.checkpoints.weight_specs import Shapes
 from orchestrator.errors import InvalidCheckpoint
@@ -64,7 +64,10 @@ def as_model(
 def _joined(name: str, shape: tuple[int, ...], parts: list[Tensor], in_float32: bool) -> Tensor:
     first = parts[0]
     dtype = "F32" if in_float32 or any(part.dtype != first.dtype for part in parts) else first.dtype
-    return first if (first.dtype, first.shape) == (dtype, shape) else Joined(name, dtype, shape, parts)
+    if (first.dtype, first.shape) == (dtype, shape):
+        return first
+    stored = [part for part in parts if isinstance(part, StoredTensor) and part.dtype == dtype]
+    return StoredParts(name, dtype, shape, stored) if len(stored) == len(parts) else Joined(name, dtype, shape, parts)
 
 
 def by_canonical_name(

@@ -7,7 +7,7 @@ This module uses plain reads instead, which then just return too few bytes, and 
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
@@ -41,11 +41,29 @@ class StoredTensor:
         return self.shard.read(self.start, self.end - self.start)
 
     def pieces(self, into: np.ndarray | None = None) -> Iterator[np.ndarray]:
-        dtype, size = DTYPES[self.dtype], self.size
-        for first in range(0, size, PIECE):
-            piece = np.empty(min(PIECE, size - first), dtype) if into is None else into[first : first + PIECE]
-            self.shard.read_into(piece.view(np.uint8), self.start + first * dtype.itemsize)
-            yield piece
+        return _read_pieces([self], into)
+
+
+@dataclass(frozen=True)
+class StoredParts(Joined):
+    """Its parts lie in files and have its type and one size, so they are read straight into its pieces."""
+
+    parts: Sequence[StoredTensor]
+
+    def pieces(self, into: np.ndarray | None = None) -> Iterator[np.ndarray]:
+        return _read_pieces(self.parts, into)
+
+
+def _read_pieces(parts: Sequence[StoredTensor], into: np.ndarray | None) -> Iterator[np.ndarray]:
+    dtype, each = DTYPES[parts[0].dtype], parts[0].size
+    for first in range(0, each * len(parts), PIECE):
+        end = min(first + PIECE, each * len(parts))
+        piece = np.empty(end - first, dtype) if into is None else into[first:end]
+        for index in range(first // each, -(-end // each)):
+            part, start = parts[index], max(first, index * each)
+            values = piece[start - first : (index + 1) * each - first]
+            part.shard.read_into(values.view(np.uint8), part.start + (start - index * each) * dtype.itemsize)
+        yield piece
 
 
 class Shard:

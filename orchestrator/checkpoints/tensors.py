@@ -50,16 +50,7 @@ class Joined:
     parts: Sequence[Tensor]
 
     def pieces(self, into: np.ndarray | None = None) -> Iterator[np.ndarray]:
-        if into is None or any(part.dtype != self.dtype for part in self.parts):
-            yield from regrouped((piece for part in self.parts for piece in part.pieces()), self, PIECE, into)
-            return
-        filled = given = 0
-        for part in self.parts:
-            for piece in part.pieces(into[filled : filled + math.prod(part.shape)]):
-                filled += len(piece)
-                while given < filled and min(given + PIECE, len(into)) <= filled:
-                    yield into[given : given + PIECE]
-                    given += PIECE
+        return regrouped((piece for part in self.parts for piece in part.pieces()), self, PIECE, into)
 
 
 def regrouped(
