@@ -1,4 +1,4 @@
-"""Mixtures, hybrids and windows against transformers, and proof that the reference values notice each of their parts."""
+"""Mixtures, hybrids and windows against transformers, and proof that the reference values notice each part."""
 
 import json
 from dataclasses import replace
