@@ -25,6 +25,23 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 _QWEN3 = {"model_type": "qwen3", "vocab_size": 151_936, "max_position_embeddings": 40_960, "rope_theta": 1e6}
 _LLAMA = {"model_type": "llama", "vocab_size": 128_256, "max_position_embeddings": 131_072, "rope_theta": 5e5}
+_QWEN3_5 = {"model_type": "qwen3_5_moe", "vocab_size": 248_320, "max_position_embeddings": 262_144, "rope_theta": 1e7}
+_GPT_OSS = {"model_type": "gpt_oss", "vocab_size": 201_088, "num_local_experts": 32}
+_MOONLIGHT = {
+    "model_type": "deepseek_v3",
+    "vocab_size": 163_840,
+    "max_position_embeddings": 8192,
+    "rope_theta": 5e4,
+    "q_lora_rank": None,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 1408,
+    "n_routed_experts": 64,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 6,
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 2.446,
+}
 _LLAMA_SCALING = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -43,7 +60,12 @@ CONFIGS = {
     "Qwen3-0.6B": _config(_QWEN3, 1024, 3072, 28, 16, 8, tie_word_embeddings=True),
     "Qwen3-8B": _config(_QWEN3, 4096, 12_288, 36, 32, 8),
     "Llama-3.1-8B": _config(_LLAMA, 4096, 14_336, 32, 32, 8, rms_norm_eps=1e-5, rope_scaling=_LLAMA_SCALING),
+    "Qwen3-30B-A3B": _config(_QWEN3, 2048, 6144, 48, 32, 4, model_type="qwen3_moe", norm_topk_prob=True),
+    "Qwen3.5-35B-A3B": _config(_QWEN3_5, 2048, 512, 40, 16, 2, head_dim=256),
+    "Moonlight-16B-A3B": _config(_MOONLIGHT, 2048, 11_264, 27, 16, 16, head_dim=64, rms_norm_eps=1e-5),
+    "gpt-oss-20b": _config(_GPT_OSS, 2880, 2880, 24, 64, 8, head_dim=64, rms_norm_eps=1e-5),
 }
+"""A size that is not given here is the family's default."""
 
 
 def config_of(name: str, **changes: Any) -> dict[str, Any]:

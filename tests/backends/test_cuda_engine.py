@@ -190,7 +190,7 @@ def test_the_pool_leaves_room_for_what_the_graphs_were_measured_to_take(old, sha
     def pool_bytes():
         gc.collect()
         engine = Engine(EngineSettings(kernels="cuda", max_num_seqs=1000), old)
-        return engine.stats().kv_blocks_total * engine.backend.memory().block
+        return engine.stats().kv_blocks_total * engine.backend.memory().units.blocks
 
     plain, capture = pool_bytes(), shared_device.capture
 
@@ -230,8 +230,8 @@ import numpy as np
 from workers.backends.cuda import check
 distributions = check._distributions
 def changed(backend, batch, *more):
-    logprobs = distributions(backend, batch, *more)
-    return {change}
+    logprobs, routing = distributions(backend, batch, *more)
+    return {change}, routing
 check._distributions = changed
 check.main()
 """

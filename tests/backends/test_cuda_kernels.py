@@ -15,12 +15,14 @@ from tests.tiny import write_tiny_model
 from workers.backends.cuda import backend as cuda_backend
 from workers.backends.cuda import workspace
 from workers.backends.cuda.attention import plan_attention
-from workers.backends.cuda.step import Addresses, CudaStep, Part
-from workers.backends.portable.backend import PortableStep
+from workers.backends.cuda.calls.recorder import Addresses
+from workers.backends.cuda.launch import Pointer
+from workers.backends.cuda.step import CudaStep, Part
+from workers.backends.cuda.tuning import Tiling
+from workers.backends.portable.step import PortableStep
 from workers.model import decoder
 from workers.model.batch import Batch
 from workers.model.draws import Drawn
-from workers.scheduling.scheduler import Scheduler
 from workers.scheduling.sequence import Sequence
 
 
@@ -43,26 +45,40 @@ class Pair:
         return Pair(*both)
 
 
+def side_of(argument, side):
+    if isinstance(argument, dict):
+        return {role: pair.both[side] for role, pair in argument.items()}
+    return argument.both[side] if isinstance(argument, Pair) else argument
+
+
 class Lockstep:
     """Runs each of the decoder's calls on both back ends, and compares the rows that it gives."""
 
     def __init__(self, cuda, portable, batch, weights, tolerance):
         self.compared = set()
         self._device, self._tolerance = cuda.device, tolerance
-        addresses = Addresses(cuda._served[weights].address, cuda._workspace.address, cuda._pool.address)
+        addresses = Addresses(cuda._served[weights].address, cuda._workspace.address, cuda._pools)
         height = workspace.graph_rows(len(batch.positions))
-        self._steps = CudaStep(cuda.layout, cuda.tuning, addresses, height, False), PortableStep(portable, batch)
+        shared = (portable.architecture, portable._rotary, portable._pools, portable.block_size, portable.to_device)
+        self._steps = CudaStep(cuda.layout, cuda.tuning, addresses, height, False), PortableStep(*shared, batch, ())
+
+    def routings(self):
+        ours, expected = self._steps[0].arrays.get("routed_experts"), self._steps[1].result().routed_experts
+        return ours and view(ours, *expected.shape), expected
 
     def __getattr__(self, name):
         def call(*arguments):
             ours, theirs = (
-                getattr(step, name)(*(one.both[side] if isinstance(one, Pair) else one for one in arguments))
-                for side, step in enumerate(self._steps)
+                getattr(step, name)(*(side_of(one, side) for one in arguments)) for side, step in enumerate(self._steps)
             )
             self._device.capture(self._steps[0].launches)()
             self._steps[0].launches.clear()
             self._device.mark()()
             found, expected = view(ours.values, *theirs.shape).astype(np.float32), theirs.numpy()
+            if name == "attend_latent":
+                spec = self._steps[0].model.layers[arguments[2]].attention
+                assert np.isfinite(found).all()
+                found, expected = (one.reshape(-1, spec.head_dim)[:, spec.rotary_dim :] for one in (found, expected))
             np.testing.assert_allclose(found, expected, rtol=self._tolerance, atol=self._tolerance, err_msg=name)
             self.compared.add(name)
             return Pair(ours, theirs)
@@ -70,6 +86,18 @@ class Lockstep:
         return call
 
 
+FEW_EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "norm_topk_prob": False, "moe_intermediate_size": 33}
+WIDE_LATENT = {"kv_lora_rank": 260, "qk_rope_head_dim": 18, "q_lora_rank": 70, "n_routed_experts": 6}
+ODD_HYBRID = {
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 256,
+    "num_experts": 4,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 3,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 21,
+}
 SHAPES = [
     # Sizes that are no multiple of any tile, and a context that ends at the edge of a split.
     ("qwen2", "float32", {"hidden_size": 70, "intermediate_size": 33, "head_dim": 10}, (3, 3), 5, (128, 1)),
@@ -81,29 +109,44 @@ SHAPES = [
     ("smollm3", "float32", {"no_rope_layers": [0], "head_dim": 16}, (2, 2), 16, (5,)),
     ("llama", "bfloat16", {"hidden_size": 130, "head_dim": 64, "mlp_bias": True}, (4, 2), 40, (129, 39)),
     ("qwen3", "float16", {"intermediate_size": 200, "head_dim": 128, "attention_bias": True}, (2, 1), 64, (63, 64)),
+    # An expert has more rows than a tile, its weights are not renormalised, and the layer has a window.
+    ("qwen3_moe", "float32", FEW_EXPERTS | {"use_sliding_window": True, "sliding_window": 3}, (2, 1), 4, (70, 9)),
+    ("granitemoe", "float32", {"num_local_experts": 3, "intermediate_size": 70, "hidden_size": 132}, (2, 2), 16, (9,)),
+    ("ernie4_5_moe", "float32", {"num_hidden_layers": 2, "moe_num_experts": 19, "moe_k": 1}, (2, 1), 16, (9, 2)),
+    ("glm4_moe", "float32", {"first_k_dense_replace": 0, "head_dim": 20}, (2, 1), 16, (20,)),
+    # The window ends in the first split, and then leaves it behind.
+    ("gpt_oss", "float32", {"num_hidden_layers": 2, "num_local_experts": 4, "hidden_size": 70}, (5, 1), 7, (137, 3)),
+    ("deepseek_v3", "float32", WIDE_LATENT, (3, 3), 5, (130, 1)),
+    ("glm4_moe_lite", "float32", {"mlp_layer_types": ["dense"], "kv_lora_rank": 6}, (2, 2), 16, (6,)),
+    ("qwen3_5_moe", "float32", ODD_HYBRID, (2, 1), 16, (1, 2, 19)),
+    # It has no attention, and its convolution has no tail.
+    ("qwen3_5", "float32", {"layer_types": ["linear_attention"], "linear_conv_kernel_dim": 1}, (2, 1), 16, (3,)),
 ]
 
 
 @pytest.mark.parametrize(("kind", "dtype", "sizes", "heads", "block_size", "lengths"), SHAPES)
 def test_each_kernel(tmp_path, kind, dtype, sizes, heads, block_size, lengths):
     heads = dict(zip(("num_attention_heads", "num_key_value_heads"), heads, strict=True))
-    folder = write_tiny_model(tmp_path, dtype=dtype, model_type=kind, num_hidden_layers=1, **sizes, **heads)
-    engines = [start(folder, kernels=name, block_size=block_size, num_kv_blocks=64) for name in ("cuda", "portable")]
-    cuda, portable = (engine.backend for engine in engines)
-    view(cuda.arrays["hidden"]._replace(address=cuda._pool.address, dtype=dtype), 64, cuda.layout.kv.block_values).fill(
-        np.nan
-    )
+    folder = write_tiny_model(tmp_path, dtype=dtype, model_type=kind, **{"num_hidden_layers": 1} | sizes | heads)
+    limits = {"block_size": block_size, "num_kv_blocks": 64, "max_num_seqs": 8, "max_num_batched_tokens": 100}
+    engines = [start(folder, kernels=name, **limits) for name in ("cuda", "portable")]
+    (cuda, portable), scheduler = (engine.backend for engine in engines), engines[0]._scheduler
+    # A GPU's programs each take a part of a state, and a tile of a stack has few rows.
+    candidates = cuda.tuning.candidates | {"stack": (Tiling(32, 64, 64, programs=2),)}
+    cuda.tuning = replace(cuda.tuning, candidates=candidates, state_heads=2, state_values=16)
+    for address, count, size in zip(cuda._pools, scheduler.cache.sizes, cuda.layout.kv.unit_bytes, strict=True):
+        view(Pointer(address, "uint8"), count * size).fill(255)  # This is NaN in any dtype.
     cuda._replay = lambda *_: None  # `run` then only uploads the batch.
-    scheduler = Scheduler(num_blocks=64, block_size=block_size, max_num_seqs=8, token_budget=100)
     for length in lengths:
         scheduler.add(Sequence([(7 * index + length) % 300 for index in range(length)], length))
     for turn in range(3):  # A prefill, its rest over cached KV beside decoding, and decoding.
         plan = scheduler.plan()
-        batch, weights = Batch.from_plan(plan), engines[0].lanes[""].weights
+        batch, weights = Batch.from_plan(plan)._replace(returns_routing=True), engines[0].lanes[""].weights
         cuda.run(batch, weights)()
         step = Lockstep(cuda, portable, batch, weights, {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.1}[dtype])
         decoder.run_layers(step, Pair(*(engine.lanes[""].weights for engine in engines)))
-        assert step.compared == {"embed", "norm", "linear", "attend", "add_linear", "gated_linear"}
+        assert step.compared >= {"embed", "norm", "linear", "add_linear"}
+        np.testing.assert_array_equal(*step.routings())
         scheduler.commit(plan, [turn] * len(plan.draws))
 
 

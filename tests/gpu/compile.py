@@ -33,8 +33,8 @@ GPUS = {
     89: Gpu((58, 128, 142), 99 << 10, "HMMA"),
     90: Gpu((114, 132), 227 << 10, "HGMMA"),
 }
-MATMULS = ("matmul", "attend", "shrink", "expand")
-PIPELINED = ("matmul", "attend", "shrink")
+MATMULS = ("matmul", "stack_matmul", "attend", "shrink", "expand")
+PIPELINED = ("matmul", "stack_matmul", "attend", "shrink")
 
 
 def variants(model, dtype, capability):

@@ -14,7 +14,7 @@ from workers.scheduling.pools import Pools
 if TYPE_CHECKING:
     from orchestrator.settings import EngineSettings
 
-ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8, "int32": 4, "int64": 8}
+ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8, "int16": 2, "int32": 4, "int64": 8}
 _TWO_COPIES = "two copies of the weights (one to serve, one to stage)"
 _HOST_WEIGHTS_SHARE, _GPU_WEIGHTS_SHARE = 0.5, 0.1
 """By default, pins, adapters and other policies may take this much of the memory that two copies leave."""

@@ -40,10 +40,14 @@ class NumpyStaging:
 class NumpyStep:
     """It computes in float32, and rounds to `dtype` wherever a back end holds a value in its compute dtype."""
 
-    def __init__(self, model: Architecture, tokens: list[int], updates: Updates, dtype: str) -> None:
+    def __init__(
+        self, model: Architecture, tokens: list[int], updates: Updates, dtype: str, replayed: np.ndarray | None = None
+    ) -> None:
+        """`replayed` is like `StepResult.routed_experts`. Its experts take the place of those that are chosen."""
+        self._replayed = replayed
         self._model, self._tokens, self._updates, self._dtype = model, tokens, updates, dtype
         self.routed_experts: dict[int, np.ndarray] = {}
-        """For each layer with experts that has run, those of each token."""
+        """For each layer with experts that has run, those that each token chose."""
         self._cos, self._sin = np.split(Rotary(model).rotations(np.arange(len(tokens))), 2, axis=-1)
 
     def logprobs(self, weights: Weights) -> np.ndarray:
@@ -100,6 +104,9 @@ class NumpyStep:
         choice_bias = layer["choice_bias"].values if router.choice_bias else None
         experts, weights = choose_experts(router, logits, choice_bias)
         self.routed_experts[index], sums = experts, residual.copy()
+        if self._replayed is not None:  # No score is above 1, so this bias decides.
+            is_replayed = (self._replayed[:, index, :, None] == np.arange(router.num_experts)).any(1)
+            experts, weights = choose_experts(router, logits, np.float32(4) * is_replayed)
         for expert in np.unique(experts).tolist():
             chosen, ranks = np.nonzero(experts == expert)
             inner = self.gated_linear(rows[chosen], layer["experts_gate_up"], expert)

@@ -6,25 +6,28 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 
 from orchestrator.errors import StartupError, UpdateRefused
 from workers.backends.allocators import Buffer
-from workers.backends.cuda.adapters import adapter_tasks, pack_adapter, packed_bytes
+from workers.backends.cuda.adapters import pack_adapter, packed_bytes, plan_adapters
 from workers.backends.cuda.attention import plan_attention
+from workers.backends.cuda.calls.recorder import Addresses
 from workers.backends.cuda.device import Device
-from workers.backends.cuda.launch import Launch, Pointer
+from workers.backends.cuda.launch import Launch, Pointer, aligned
+from workers.backends.cuda.recurrence import plan_recurrence
 from workers.backends.cuda.reservations import Reservation
 from workers.backends.cuda.staging import CudaStaging
-from workers.backends.cuda.step import Addresses, Part, every_step
+from workers.backends.cuda.step import Part, every_step
 from workers.backends.cuda.timing import tune
 from workers.backends.cuda.transfers import Transfers
 from workers.backends.cuda.tuning import Tuning
 from workers.backends.cuda.workspace import Layout, graph_rows
 from workers.backends.setup import CUDA_LIMITS, Setup
 from workers.model.adapters import Adapter, Updates
-from workers.model.batch import AdaptedRows, Batch
+from workers.model.batch import Batch
 from workers.model.draws import Drawn, Draws, mask_words
 from workers.model.interface import Memory, Pending, Precision, QueueDraws, StepResult
 from workers.model.rotary import Rotary
@@ -48,7 +51,7 @@ class CudaBackend:
         self.layout = layout = Layout.of(setup)
         self.dtype, self.block_size, self.limits = layout.dtype, layout.block_size, setup.limits(CUDA_LIMITS)
         self.precision = Precision(self.dtype, may_round=setup.asked_dtype is not None)
-        self._block_bytes, self._weight_bytes = layout.kv.unit_bytes.blocks, layout.offsets.size
+        self._weight_bytes = layout.offsets.size
         self._settings, self._asked_budget = setup.settings, setup.asked_weights_memory(self._weight_bytes)
         self._reservation = Reservation(device.id)
         self._reservation.reserve(fixed=(self._asked_budget or self._weight_bytes) + layout.workspace_bytes, pool=0)
@@ -59,6 +62,8 @@ class CudaBackend:
         """The buffer of the last update that went through the host. Pinning takes seconds, so the next reuses it."""
         self._pool: Buffer | None = None
         self._workspace: Buffer | None = None
+        self._pools = Pools(0)
+        """Where each kind of cached state starts in `_pool`, as an address."""
         self.arrays: dict[str, Pointer] = {}
         self._graphs: dict[tuple[Buffer, Part], Callable[[], None]] = {}
         self._transfers = deque(Transfers(device) for _ in range(2))
@@ -99,7 +104,7 @@ class CudaBackend:
 
     def bytes_for(self, stored_size: int, *, is_adapter: bool) -> int:
         if is_adapter:
-            return packed_bytes(stored_size, self.layout.architecture.lora_targets, self.dtype)
+            return packed_bytes(stored_size, self.layout.architecture, self.dtype)
         return self._weight_bytes + self._graph_bytes  # Graphs name the addresses of weights, so each base has its own.
 
     def serve(self, *bases: Weights) -> None:
@@ -108,7 +113,9 @@ class CudaBackend:
         self._graphs = {key: graph for key, graph in self._graphs.items() if key[0] in self._served.values()}
 
     def allocate_kv(self, counts: Pools) -> None:
-        layout, pool_bytes = self.layout, counts.blocks * self._block_bytes
+        layout = self.layout
+        sizes = (aligned(count * size) for count, size in zip(counts, layout.kv.unit_bytes, strict=True))
+        *starts, pool_bytes = accumulate(sizes, initial=0)
         self._reservation.reserve(fixed=self._reservation.fixed, pool=pool_bytes)
         try:
             with self._reservation.exclusive():
@@ -116,11 +123,16 @@ class CudaBackend:
         except MemoryError:
             raise StartupError(self._too_little_memory("the KV pool", layout.workspace_bytes + pool_bytes)) from None
         self.arrays = layout.pointers(self._workspace.address)
-        rotations = Rotary(layout.architecture).rotations(np.arange(layout.max_length))
-        self.device.write(self.arrays["rotations"].address, rotations)
-        self.device.write(
-            self.arrays["lora_targets"].address, np.arange(layout.arrays["lora_targets"][1], dtype=np.int32)
-        )
+        self._pools = Pools(*(self._pool.address + start for start in starts))
+        constants = {
+            "rotations": Rotary(layout.architecture).rotations(np.arange(layout.max_length)),
+            "lora_targets": np.arange(layout.arrays["lora_targets"][1], dtype=np.int32),
+        }
+        if layout.architecture.router:  # Nothing writes the entries of a layer without experts.
+            constants["routed_experts"] = np.full(layout.arrays["routed_experts"][1], -1, np.int16)
+        for name, values in constants.items():
+            if values.size:
+                self.device.write(self.arrays[name].address, values)
 
     def release_kv(self) -> None:
         self._graphs.clear()
@@ -146,31 +158,40 @@ class CudaBackend:
     def begin(self, batch: Batch, weights: Weights, adapters: Sequence[Adapter] = ()) -> QueueDraws:
         self._transfers.rotate()
         self._transfers[0].reset()
-        rows = len(batch.positions)
+        model, rows = self.layout.architecture, len(batch.positions)
         self._upload(
-            batch_counts=np.array([rows, len(batch.copies)]),
+            batch_counts=np.array([rows, len(batch.copies), len(batch.window_copies)]),
             token_ids=batch.token_ids,
-            copies=np.array(batch.copies),
+            copies=np.array(batch.copies if self.layout.kv.unit_values.blocks else ()),
+            window_copies=np.array(batch.window_copies),
             **plan_attention(batch, self.layout, self.tuning),
+            **(plan_recurrence(batch) if len(batch.state_sources) else {}),
+            **(plan_adapters(batch.adapters, adapters) if batch.adapters else {}),
         )
-        if batch.adapters:
-            self._upload_tasks(batch.adapters, adapters)
         self._replay(Part("layers", graph_rows(rows), bool(batch.adapters)), weights)
-        if batch.copies:
+        if batch.copies or batch.window_copies:
             self._replay(Part("copies", 0), weights)
-        return partial(self._queue_draws, batch, weights, adapters)
+        routing = None
+        if batch.returns_routing and model.router:
+            shape = (rows, len(model.layers), model.router.top_k)
+            routing = self._transfers[0].download(self.arrays["routed_experts"], shape)
+        return partial(self._queue_draws, batch, weights, adapters, routing)
 
     def _queue_draws(
-        self, batch: Batch, weights: Weights, adapters: Sequence[Adapter], all_draws: tuple[Draws, ...]
+        self,
+        batch: Batch,
+        weights: Weights,
+        adapters: Sequence[Adapter],
+        routing: np.ndarray | None,
+        all_draws: tuple[Draws, ...],
     ) -> Pending:
         results = [self._draw(batch, draws, weights, adapters) for draws in all_draws]
         wait = self.device.mark()
 
         def collect() -> StepResult:
             wait()
-            return StepResult(
-                [Drawn.from_pairs(pairs, None if bits is None else bits.copy()) for pairs, bits in results]
-            )
+            drawn = [Drawn.from_pairs(pairs, None if bits is None else bits.copy()) for pairs, bits in results]
+            return StepResult(drawn, None if routing is None else routing.copy())
 
         return collect
 
@@ -181,7 +202,7 @@ class CudaBackend:
         model, count, num_top = self.layout.architecture, len(draws.table), draws.num_top_logprobs
         adapted = any(model.head.lora_target in adapter.lora_targets for adapter in adapters)
         if adapted:
-            self._upload_tasks(batch.picked_adapters(draws), adapters)
+            self._upload(**plan_adapters(batch.picked_adapters(draws), adapters))
         self._upload(
             draw_counts=np.array([len(draws.logit_rows), count, num_top]),
             logit_rows=draws.logit_rows,
@@ -197,17 +218,15 @@ class CudaBackend:
 
     def _upload(self, **arrays: np.ndarray) -> None:
         for name, values in arrays.items():
+            if not values.size:
+                continue
             if values.size > self.layout.arrays[name][1]:
                 raise ValueError(f"a step's {name} do not fit in the room that the engine's settings give them")
             self._transfers[0].upload(self.arrays[name], values)
 
-    def _upload_tasks(self, rows: tuple[AdaptedRows, ...], adapters: Sequence[Adapter]) -> None:
-        tasks = adapter_tasks(rows, adapters)
-        self._upload(adapter_task_count=np.array([len(tasks)]), adapter_tasks=tasks)
-
     def launches(self, part: Part, weights: Weights) -> list[Launch]:
         assert self._workspace and self._pool
-        addresses = Addresses(self._served[weights].address, self._workspace.address, self._pool.address)
+        addresses = Addresses(self._served[weights].address, self._workspace.address, self._pools)
         return part.step(self.layout, self.tuning, addresses, weights).launches
 
     def _replay(self, part: Part, weights: Weights) -> None:

@@ -1,4 +1,4 @@
-"""The check at start. It runs the kernels on a small random model that has the served model's heads.
+"""The check at start. It runs the kernels on a small random model that has the served model's kinds of layer.
 
 It runs in a child process, because after a CUDA fault a process can do nothing more on that device.
 """
@@ -10,8 +10,8 @@ import pickle
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -19,8 +19,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from orchestrator.checkpoints.architecture import Architecture
+from orchestrator.checkpoints.attention import Attention
+from orchestrator.checkpoints.layers import LayerSpec
+from orchestrator.checkpoints.mlps import Mixture, Mlp
 from workers.backends.cuda.backend import CudaBackend
 from workers.backends.cuda.device import open_device
+from workers.backends.cuda.random_model import distributions, random_adapter
 from workers.backends.portable.sampler import sample
 from workers.backends.setup import Setup, Unsuitable
 from workers.model.adapters import Adapter, Updates, group_by_target
@@ -28,7 +32,6 @@ from workers.model.batch import AdaptedRows, Batch
 from workers.model.draws import MAX_TOP_LOGPROBS, PROCESSED, RAW, TEMPERED, Draws, greedy_draws
 from workers.model.numpy_step import NumpyStaging, NumpyStep
 from workers.model.weights import NamedTensors, Weights, build_weights
-from workers.scheduling.pools import Pools
 from workers.scheduling.scheduler import Scheduler
 from workers.scheduling.sequence import Sequence
 
@@ -41,6 +44,9 @@ _VOCAB = MAX_TOP_LOGPROBS
 _SEQUENCES, _BUDGET, _RANK = 8, 200, 20
 _LISTED_ROWS = 5
 """The check reads the distributions at this many positions at the end of each chunk."""
+_SMALL_MLP, _EXPERT_SIZE = Mlp(256), 32
+_REROUTED_SHARE = 0.03
+"""This share of the tokens may have other experts than in float32, beyond `_MARGIN` times what rounding does."""
 
 
 class Mismatch(Exception):
@@ -84,13 +90,14 @@ def compare(served: Setup) -> Finding:
     device = open_device(served.device)
     # Timing admits only tilings that give the bits of these. Small chunks give the sampler several.
     # With so few processors, a chunk of the long text takes a long prefill's way through attention.
-    processors = -(-max(spec.num_heads for spec in served.architecture.attentions) // 2)
+    processors = -(-max((spec.num_heads for spec in served.architecture.attentions), default=1) // 2)
     device.tuning = replace(device.tuning.untimed(), chunk=_VOCAB // 2, processors=processors)
     length = device.tuning.split + 24
-    backend = CudaBackend(_small_setup(served, length), device)
-    model, blocks = backend.layout.architecture, _SEQUENCES * -(-length // backend.block_size)
+    # At the end of the long text, this window reaches back over the start of the second split.
+    backend = CudaBackend(_small_setup(served, length, window=length // 4), device)
+    model, new_scheduler = backend.layout.architecture, partial(_scheduler, backend, length)
     tensors, updates = list(_random_tensors(model, backend.dtype)), _random_updates(model)
-    backend.allocate_kv(Pools(blocks))
+    backend.allocate_kv(new_scheduler().cache.sizes)
     weights = build_weights(tensors, model, backend.begin_staging())
     backend.serve(weights)
     adapter = backend.stage_adapter(updates)
@@ -99,91 +106,149 @@ def compare(served: Setup) -> Finding:
     short, adapted = _Text((3, 1, 4, 15)), _Text((9, 2, 6, 5, 35), is_adapted=True)
     # The crowd has a one-token prompt, an adapter, a chunked prefill, a fork, and a short tail after a prefix hit.
     crowd = [(short, 1), (adapted, 2), (long, length - 3), (long, length - 3), (long, length - 1)]
-    found: dict[_Text, dict[int, list[np.ndarray]]] = {}
+    found: dict[tuple[_Text, int], list[np.ndarray]] = {}
+    references = _References(model, build_weights(tensors, model, NumpyStaging()), updates, backend.dtype)
     for prompts in (crowd, [(short, 1)], [(adapted, len(adapted.tokens))], [(long, length)]):
-        for text, position, logprobs in _follow(backend, weights, adapter, blocks, prompts):
-            found.setdefault(text, {}).setdefault(position, []).append(logprobs)
+        listed, routings = _follow(backend, weights, adapter, new_scheduler(), prompts)
+        for text, position, logprobs in listed:
+            found.setdefault((text, position), []).append(logprobs)
+            references.compare(text, routings.get(text), position, logprobs)
 
-    plain, errors, roundings = build_weights(tensors, model, NumpyStaging()), [], []
-    for text, rows in found.items():
-        exact, rounded = (
-            NumpyStep(model, list(text.tokens), updates if text.is_adapted else {}, dtype).logprobs(plain)[list(rows)]
-            for dtype in ("float32", backend.dtype)
-        )
-        errors += [np.abs(ways - expected).max() for ways, expected in zip(rows.values(), exact, strict=True)]
-        roundings.append(np.abs(rounded - exact).max())
-    equal = all(np.array_equal(*pair) for rows in found.values() for ways in rows.values() for pair in pairwise(ways))
-    finding = Finding(float(np.max(errors)), _MARGIN * float(max(roundings)) + _FLOAT32_ERROR, equal)
+    equal = all(np.array_equal(*pair) for ways in found.values() for pair in pairwise(ways))
+    finding = Finding(float(np.max(references.errors)), _MARGIN * max(references.roundings) + _FLOAT32_ERROR, equal)
     if not finding.error <= finding.allowed:
         raise Mismatch(finding)
+    ours, by_rounding = np.mean(references.rerouted or [(False, False)], axis=0)
+    if ours > _MARGIN * by_rounding + _REROUTED_SHARE:
+        raise Mismatch(
+            f"{ours:.0%} of the tokens have other experts than in float32, and rounding moves {by_rounding:.0%}"
+        )
     return finding
 
 
-def _small_setup(served: Setup, length: int) -> Setup:
-    # The model has one layer of each kind, and one more so that it has at least two.
-    kinds = [replace(layer, mlp=replace(layer.mlp, intermediate_size=256)) for layer in served.architecture.layers]
-    model = replace(served.architecture, layers=(kinds[0], *dict.fromkeys(kinds)), vocab_size=_VOCAB)
+class _References:
+    """What NumPy computes in float32, and with the compute dtype's rounding.
+
+    Both replay the kernels' routing. Rounding may choose another expert, which would look like a large error.
+    """
+
+    def __init__(self, model: Architecture, weights: Weights, updates: Updates, dtype: str) -> None:
+        self._model, self._weights, self._updates, self._dtype = model, weights, updates, dtype
+        self._known: dict[tuple[_Text, bytes], list[np.ndarray]] = {}
+        self.errors: list[float] = []
+        self.roundings: list[float] = []
+        self.rerouted: list[tuple[bool, bool]] = []
+        """For each token and layer, whether the kernels chose other experts than float32, and whether rounding did."""
+
+    def compare(self, text: _Text, routing: np.ndarray | None, position: int, logprobs: np.ndarray) -> None:
+        if (key := (text, b"" if routing is None else routing.tobytes())) not in self._known:
+            self._known[key] = self._compute(text, routing)
+        exact, rounded = (rows[position] for rows in self._known[key])
+        self.errors.append(float(np.abs(logprobs - exact).max()))
+        self.roundings.append(float(np.abs(rounded - exact).max()))
+
+    def _compute(self, text: _Text, routing: np.ndarray | None) -> list[np.ndarray]:
+        updates = self._updates if text.is_adapted else {}
+        exact, rounded = steps = [
+            NumpyStep(self._model, list(text.tokens), updates, dtype, routing) for dtype in ("float32", self._dtype)
+        ]
+        logprobs = [step.logprobs(self._weights) for step in steps]
+        for layer, expected in exact.routed_experts.items():
+            assert routing is not None
+            both = (routing[:, layer], rounded.routed_experts[layer])
+            self.rerouted += zip(*((np.sort(chosen) != np.sort(expected)).any(1) for chosen in both), strict=True)
+        return logprobs
+
+
+def _small_setup(served: Setup, length: int, window: int) -> Setup:
+    def shrunk(layer: LayerSpec) -> LayerSpec:
+        attention, mlp = layer.attention, layer.mlp
+        if isinstance(attention, Attention) and attention.window:
+            attention = replace(attention, window=min(attention.window, window))
+        if isinstance(mlp, Mixture):
+            return LayerSpec(attention, replace(mlp, expert_size=_EXPERT_SIZE, shared=mlp.shared and _SMALL_MLP))
+        return LayerSpec(attention, replace(_SMALL_MLP, bias=mlp.bias))
+
+    # The model has one layer of each kind, and at least two layers.
+    kinds = tuple(dict.fromkeys(map(shrunk, served.architecture.layers)))
+    model = replace(served.architecture, layers=kinds if kinds[1:] else 2 * kinds, vocab_size=_VOCAB)
     limits = {"max_num_seqs": _SEQUENCES, "max_num_batched_tokens": _BUDGET, "max_model_len": length}
     settings: Any = SimpleNamespace(**vars(served.settings) | limits | {"weights_memory": None})
     return served._replace(architecture=model, settings=settings)
 
 
+def _scheduler(backend: CudaBackend, length: int) -> Scheduler:
+    units, blocks = backend.layout.kv.unit_bytes, _SEQUENCES * -(-length // backend.block_size)
+    return Scheduler(
+        num_blocks=blocks,
+        block_size=backend.block_size,
+        max_num_seqs=_SEQUENCES,
+        token_budget=_BUDGET,
+        window=backend.layout.architecture.window,
+        num_window_blocks=blocks,
+        num_states=4 * _SEQUENCES if units.states else 0,
+        has_full_attention=units.blocks > 0,
+    )
+
+
 def _random_tensors(model: Architecture, dtype: str) -> NamedTensors:
-    random = np.random.default_rng(0)
-    for name, shape in model.tensor_shapes().items():
-        noise = random.standard_normal(shape, np.float32)
-        values = noise / shape[1] ** 0.5 if len(shape) == 2 else 0.2 * noise + name.endswith("norm.weight")
-        yield name, np.asarray(values).astype(dtype)
+    random, shapes = np.random.default_rng(0), model.tensor_shapes()
+    for name, (mean, deviation) in distributions(model).items():
+        yield name, (mean + deviation * random.standard_normal(shapes[name], np.float32)).astype(dtype)
 
 
 def _random_updates(model: Architecture) -> Updates:
     """The adapter changes every LoRA target."""
-    random, tensors = np.random.default_rng(1), {}
-    for matmul in model.lora_targets:
-        for name, outputs, _ in matmul.modules:
-            a, b = (random.standard_normal(shape, np.float32) for shape in ((_RANK, matmul.inputs), (outputs, _RANK)))
-            tensors[f"{name}.lora_A.weight"], tensors[f"{name}.lora_B.weight"] = a / matmul.inputs**0.5, b
-            tensors[f"{name}.scale"] = np.full(1, 0.3 / _RANK**0.5, np.float32)
+    random = np.random.default_rng(1)
+    tensors = random_adapter(model.lora_targets, _RANK, 0.3, lambda shape: random.standard_normal(shape, np.float32))
     return group_by_target(tensors, model)
 
 
 def _follow(
-    backend: CudaBackend, weights: Weights, adapter: Adapter, blocks: int, prompts: list[tuple[_Text, int]]
-) -> Iterator[tuple[_Text, int, np.ndarray]]:
-    """Prefill each text up to its prompt's length and decode the rest. Yield positions and their distributions."""
-    scheduler = Scheduler(
-        num_blocks=blocks, block_size=backend.block_size, max_num_seqs=_SEQUENCES, token_budget=_BUDGET
-    )
+    backend: CudaBackend, weights: Weights, adapter: Adapter, scheduler: Scheduler, prompts: list[tuple[_Text, int]]
+) -> tuple[list[tuple[_Text, int, np.ndarray]], dict[_Text, np.ndarray]]:
+    """Prefill each text up to its prompt's length and decode the rest.
+
+    Return some positions with their distributions, and each text's routed experts if the model has any.
+    """
     texts = {Sequence(list(text.tokens[:length]), length): text for text, length in prompts}
     for sequence in texts:
         scheduler.add(sequence)
+    found: list[tuple[_Text, int, np.ndarray]] = []
+    routings: dict[_Text, np.ndarray] = {}
     while (plan := scheduler.plan()).work:
         batch = Batch.from_plan(plan)
         chunks = [(texts[work[0]], *bounds) for work, bounds in zip(plan.work, pairwise(batch.bounds), strict=True)]
         listed = {row: text for text, start, end in chunks for row in range(start, end)[-_LISTED_ROWS:]}
         adapted = tuple(AdaptedRows(0, start, end) for text, start, end in chunks if text.is_adapted)
-        logprobs = _distributions(backend, batch._replace(adapters=adapted), list(listed), weights, adapter)
-        yield from zip(listed.values(), batch.positions[list(listed)].tolist(), logprobs, strict=True)
+        batch = batch._replace(adapters=adapted, returns_routing=True)
+        logprobs, routing = _distributions(backend, batch, list(listed), weights, adapter)
+        found += zip(listed.values(), batch.positions[list(listed)].tolist(), logprobs, strict=True)
+        if routing is not None:
+            for text, start, end in chunks:
+                whole = routings.setdefault(text, np.zeros((len(text.tokens), *routing.shape[1:]), routing.dtype))
+                whole[batch.positions[start:end]] = routing[start:end]
         following = [texts[sequence].tokens[len(sequence.tokens) :] for sequence in plan.drawing]
         scheduler.commit(plan, [tokens[0] if tokens else 0 for tokens in following])
         for sequence, tokens in zip(plan.drawing, following, strict=True):
             if not tokens:
                 scheduler.remove(sequence)
+    return found, routings
 
 
 def _distributions(
     backend: CudaBackend, batch: Batch, rows: list[int], weights: Weights, adapter: Adapter
-) -> np.ndarray:
-    """Run the batch, and return all the log-probabilities of these rows. The last row also tests the sampler."""
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Run the batch, and return these rows' log-probabilities and its routing. The last row also tests the sampler."""
     listing = greedy_draws(len(rows))
     listing["source"], listing["num_top_logprobs"] = np.arange(len(rows)), _VOCAB
     draws = (Draws(np.array(rows), listing), _varied_draws(np.array(rows[-1:])))
-    listed, drawn = backend.run(batch._replace(draws=draws), weights, [adapter] if batch.adapters else [])().drawn
+    (listed, drawn), routing = backend.run(batch._replace(draws=draws), weights, [adapter] if batch.adapters else [])()
     logprobs = np.take_along_axis(listed.top_logprobs, listed.top_ids.argsort(), 1)
     for ours, defined in zip(drawn.columns, sample(logprobs[-1:].astype(np.float32), draws[1]).columns, strict=True):
         if not np.allclose(ours, defined, rtol=0, atol=_FLOAT32_ERROR):
             raise Mismatch(f"the sampler gave {ours.tolist()}, and the portable one {defined.tolist()}")
-    return logprobs
+    return logprobs, routing
 
 
 def _varied_draws(logit_rows: np.ndarray) -> Draws:

@@ -106,7 +106,7 @@ def _adapt_interpreter() -> None:
     """Make Triton's interpreter take plain addresses, and round as a GPU does."""
     builder = interpreter.InterpreterBuilder
     plain_cast, plain_patch = builder.cast_impl, interpreter._patch_lang_tensor
-    plain_patch_language = interpreter._patch_lang
+    plain_splat, plain_patch_language = builder.create_splat, interpreter._patch_lang
     patched: set[str] = set()
 
     def dot(_: Any, left: Any, right: Any, sums: Any, *_options: Any) -> Any:
@@ -122,6 +122,11 @@ def _adapt_interpreter() -> None:
         rounded = tensor.data.astype(np.float32).astype(ml_dtypes.bfloat16)
         return interpreter.TensorHandle(rounded.view(np.uint16), tl.bfloat16)
 
+    def splat(self: Any, target: Any, scalar: Any) -> Any:
+        # The result of a comparison is labelled with its operands' type, which would turn a mask into numbers.
+        is_mask = scalar.data.dtype == bool
+        return plain_splat(self, target, interpreter.TensorHandle(scalar.data, tl.int1) if is_mask else scalar)
+
     def patch_tensor(tensor: Any, scope: Any) -> None:
         plain_patch(tensor, scope)
         # Triton 3.6 calls int() on an array of one element, which NumPy 2.4 refuses.
@@ -134,6 +139,7 @@ def _adapt_interpreter() -> None:
         return interpreter._LangPatchScope()
 
     builder.create_dot, builder.cast_impl, interpreter._patch_lang_tensor = dot, cast, patch_tensor
+    builder.create_splat = splat
     # Both of these only save time: Triton patches its language at every call, and works out overflow checks that it
     # then ignores.
     interpreter._patch_lang = patch_language_once

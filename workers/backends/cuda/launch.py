@@ -8,7 +8,8 @@ from triton.compiler import ASTSource
 
 from workers.backends.setup import ITEM_BYTES
 
-_TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64", "int32": "i32", "int64": "i64"}
+_TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64"}
+_TYPES |= {"int16": "i16", "int32": "i32", "int64": "i64"}
 ALIGNMENT = 16
 """The compiler may assume that a pointer to floats is a multiple of this, and then moves 16 bytes at a time."""
 
@@ -16,6 +17,11 @@ ALIGNMENT = 16
 def aligned(size: int) -> int:
     """Arrays that share a buffer each start a new line of the device's cache."""
     return size + -size % 256
+
+
+def padded(size: int, least: int = 1) -> int:
+    """Each side of a tile must be a power of two."""
+    return max(int(triton.next_power_of_2(size)), least)
 
 
 class Pointer(NamedTuple):

@@ -15,7 +15,13 @@ from workers.backends.setup import ITEM_BYTES
 class Matrix(NamedTuple):
     spec: Matmul
     offset: int
+    dtype: str
     bias_offset: int | None
+
+
+class Values(NamedTuple):
+    spec: Vector
+    offset: int
 
 
 class Offsets:
@@ -24,7 +30,7 @@ class Offsets:
     def __init__(self, architecture: Architecture, dtype: str) -> None:
         self.size = 0
         self.of: dict[WeightSpec, Any] = {}
-        """A `Matrix` for each matmul, and an offset for each norm."""
+        """A `Matrix` for each matmul, and `Values` for each vector."""
 
         def place(values: int, dtype: str) -> int:
             offset, self.size = self.size, self.size + aligned(values * ITEM_BYTES[dtype])
@@ -32,15 +38,15 @@ class Offsets:
 
         for spec in architecture.weights():
             if isinstance(spec, Vector):
-                self.of[spec] = place(spec.size, "float32")
+                self.of[spec] = Values(spec, place(spec.size, "float32"))
             else:
-                offset = place(spec.outputs * spec.inputs, dtype)
-                self.of[spec] = Matrix(spec, offset, place(spec.outputs, "float32") if spec.bias else None)
+                # Float32 holds a weight of any stored type, which may differ from one version to the next.
+                outputs, kept = (spec.count or 1) * spec.outputs, "float32" if spec.keeps_type else dtype
+                offset = place(outputs * spec.inputs, kept)
+                self.of[spec] = Matrix(spec, offset, kept, place(outputs, "float32") if spec.bias else None)
 
 
 class CudaStaging:
-    """The arrays that it is given must be in the compute dtype already."""
-
     def __init__(self, device: Device, offsets: Offsets, memory: Buffer | np.ndarray) -> None:
         self.on_device = memory if isinstance(memory, Buffer) else None
         self.pinned = None if isinstance(memory, Buffer) else memory
@@ -48,20 +54,27 @@ class CudaStaging:
 
     def matrix(self, spec: Matmul, weight: np.ndarray, bias: np.ndarray | None) -> Matrix:
         matrix: Matrix = self._offsets.of[spec]
-        for offset, array in ((matrix.offset, weight), (matrix.bias_offset, bias)):
-            if offset is not None and array is not None:
-                # The matmul kernel wants each gate output beside its `up` output.
-                self._write(offset, array.reshape(2, len(array) // 2, -1).swapaxes(0, 1) if spec.gated else array)
+        self._write_outputs(spec, matrix.offset, weight, matrix.dtype)
+        if matrix.bias_offset is not None and bias is not None:
+            self._write_outputs(spec, matrix.bias_offset, bias, "float32")
         return matrix
 
-    def vector(self, spec: Vector, values: np.ndarray) -> int:
-        offset: int = self._offsets.of[spec]
-        self._write(offset, values)
-        return offset
+    def vector(self, spec: Vector, values: np.ndarray) -> Values:
+        vector: Values = self._offsets.of[spec]
+        self._write(vector.offset, values, "float32")
+        return vector
 
-    def _write(self, offset: int, values: np.ndarray) -> None:
-        data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+    def _write_outputs(self, spec: Matmul, offset: int, array: np.ndarray, dtype: str) -> None:
+        if not spec.gated:
+            self._write(offset, array, dtype)
+            return
+        # The kernels want each gate output beside its `up` output. A stack is reordered one matrix at a time.
+        for index, one in enumerate(array if spec.count else [array]):
+            paired = one.reshape(2, spec.outputs // 2, -1).swapaxes(0, 1)
+            self._write(offset + index * one.size * ITEM_BYTES[dtype], paired, dtype)
+
+    def _write(self, offset: int, values: np.ndarray, dtype: str) -> None:
         if self.on_device is not None:
-            self._device.write(self.on_device.address + offset, data)
+            self._device.write(self.on_device.address + offset, np.ascontiguousarray(values, dtype))
         elif self.pinned is not None:
-            self.pinned[offset : offset + len(data)] = data
+            np.ndarray(values.shape, dtype, self.pinned, offset)[...] = values

@@ -3,7 +3,7 @@
 NVIDIA does not promise that two tilings round alike, so that is tested on the launch itself. Since every choice has the
 reference's bits, workers of one kind agree whatever each chose.
 
-A kernel joins with an entry in `Tuning.candidates`, and by being launched through `CudaStep.choose`.
+A kernel joins with an entry in `Tuning.candidates`, and by being launched through `Recorder.choose`.
 """
 
 import hashlib
@@ -24,9 +24,10 @@ from triton.runtime.cache import get_cache_manager, triton_key
 from orchestrator.errors import StartupError
 from workers.backends.allocators import Buffer
 from workers.backends.cuda.bench import Bench
+from workers.backends.cuda.calls.recorder import Choice, Recorder
 from workers.backends.cuda.device import Device
 from workers.backends.cuda.launch import Launch
-from workers.backends.cuda.step import Choice, Part, every_step
+from workers.backends.cuda.step import Part, every_step
 from workers.backends.cuda.tuning import Problem, Tiling, Tuning
 from workers.backends.cuda.workspace import Layout
 
@@ -84,7 +85,8 @@ def sweep(
     bench = Bench(device, layout, tuning, allocate or device.allocate)
     problems: dict[Problem, list[Choice]] = {}
     parts: dict[Problem, Part] = {}
-    for part, step in every_step(layout, tuning, bench.addresses).items():
+    steps = every_step(layout, tuning, bench.addresses)
+    for part, step in steps.items():
         for choice in step.choices:
             if len(choice.tilings) > 1 and parts.setdefault(choice.problem, part) == part:
                 problems.setdefault(choice.problem, []).append(choice)
@@ -92,11 +94,12 @@ def sweep(
     with suppress(*_UNUSABLE):
         device.load([first.launch(tiling) for first, *_ in problems.values() for tiling in first.tilings])
     for problem, choices in problems.items():
-        yield problem, partial(_try, device, bench, parts[problem], choices[: max(_TIMED_ROWS // problem.height, 2)])
+        part, timed = parts[problem], choices[: max(_TIMED_ROWS // problem.height, 2)]
+        yield problem, partial(_try, device, bench, part, steps[part], timed)
 
 
-def _try(device: Device, bench: Bench, part: Part, choices: list[Choice]) -> Trial:
-    bench.prepare(part)
+def _try(device: Device, bench: Bench, part: Part, step: Recorder, choices: list[Choice]) -> Trial:
+    bench.prepare(part, step)
     first, digests = choices[0], {}
     bench.refill(first.writes)
     untouched = bench.digest(first.writes)

@@ -20,7 +20,7 @@ class Tiling(NamedTuple):
     warps: int = 4
     stages: int = 1
     programs: int = 0
-    """How many take the tasks in turn: for each processor in attention, and for each tile of an adapter's matmul."""
+    """How many take the tasks in turn: for each processor in attention and a stack, and otherwise for each tile."""
 
 
 class Problem(NamedTuple):
@@ -50,11 +50,29 @@ _CANDIDATES: Candidates = {
     "attend": (*_ATTENTION, Tiling(TILE_QUERIES, stages=7, programs=2)),
     # Both launches of attention have one reference, which is why a token has the same bits in either.
     "prefill": (*_ATTENTION, *(Tiling(PREFILL_QUERIES, warps=8, stages=5, programs=count) for count in (1, 8))),
+    # A head of more than 256 values, as in latent attention, leaves little shared memory for its queries.
+    "attend wide": (Tiling(32, stages=5, programs=2), Tiling(16, stages=5, programs=8), *_ATTENTION),
+    "prefill wide": (Tiling(32, stages=5, programs=2), *_ATTENTION),
+    "router": (Tiling(64, 16, 64, 4, 4), Tiling(64, 32, 64, 4, 4), Tiling(64, 64, 64, 4, 3)),
+    # In decoding an expert has a few rows, and in a long prefill some hundreds.
+    "stack": (
+        Tiling(16, 64, 64, 4, 4, programs=4),
+        Tiling(16, 64, 128, 4, 4, programs=2),
+        Tiling(32, 128, 64, 4, 4, programs=2),
+        Tiling(64, 128, 64, 4, 4, programs=2),
+        Tiling(128, 128, 64, 8, 3, programs=2),
+    ),
+    "recur": tuple(Tiling(warps=1, stages=stages, programs=count) for stages in (1, 3) for count in (8, 64)),
+    "shrink stack": tuple(Tiling(depth=depth, stages=4, programs=512) for depth in (64, 128)),
+    "expand stack": tuple(Tiling(columns=16 * warps, warps=warps, programs=128) for warps in (8, 4)),
+    "expand router": tuple(Tiling(columns=32, programs=count) for count in (16, 64)),
     "finish": (Tiling(8, stages=4), Tiling(8), Tiling(32)),
     "shrink": tuple(Tiling(depth=depth, stages=4, programs=count) for depth in (64, 128) for count in (16, 64)),
     "expand": tuple(Tiling(columns=16 * warps, warps=warps, programs=count) for warps in (8, 4) for count in (4, 16)),
 }
 _HOPPER_CANDIDATES: Candidates = {
+    "attend wide": _ATTENTION,
+    "prefill wide": _ATTENTION,
     "matmul": (
         Tiling(64, 64, 64, 4, 6),
         Tiling(64, 32, 128, 4, 6),
@@ -80,6 +98,9 @@ class Tuning:
     """The rows that one program normalises or gathers."""
     tile_heads: int = 8
     """The heads that one program rotates."""
+    state_heads: int = 1
+    state_values: int = 8
+    """One program of a delta net takes this many values of `state_heads` heads. A single sequence then has hundreds."""
     chunk: int = 4096
     """The logits that the sampler reads at a time."""
     chosen: Mapping[Problem, Tiling] = field(default_factory=dict)
@@ -100,15 +121,20 @@ INTERPRETER_TUNING = Tuning(
     1,
     {
         "matmul": (Tiling(128, 128, 64),),
-        "attend": (Tiling(TILE_QUERIES),),
-        "prefill": (Tiling(PREFILL_QUERIES),),
+        "router": (Tiling(128, 128, 64),),
+        "stack": (Tiling(128, 128, 64, programs=1),),
+        **dict.fromkeys(("attend", "attend wide"), (Tiling(TILE_QUERIES),)),
+        **dict.fromkeys(("prefill", "prefill wide"), (Tiling(PREFILL_QUERIES),)),
+        "recur": (Tiling(programs=1),),
         "finish": (Tiling(512),),
-        "shrink": (Tiling(depth=256, programs=1),),
-        "expand": (Tiling(columns=256, programs=1),),
+        **dict.fromkeys(("shrink", "shrink stack"), (Tiling(depth=256, programs=1),)),
+        **dict.fromkeys(("expand", "expand stack", "expand router"), (Tiling(columns=256, programs=1),)),
     },
     tile_keys=64,
     split=128,
     tile_rows=64,
     tile_heads=512,
+    state_heads=32,
+    state_values=128,
 )
 """The interpreter's time goes by the number of programs. Its splits are short so that tiny models have several."""

@@ -11,18 +11,24 @@ def gather(
     last_drawn: tl.tensor,
     source: tl.tensor,
     target: tl.tensor,
+    SCALE: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
     TILE_ROWS: tl.constexpr,
 ) -> None:
-    """Copy the rows that `indices` names. The index `-1 - i` stands for `last_drawn[i]`."""
+    """Copy the rows that `indices` names, times `SCALE`. The index `-1 - i` stands for `last_drawn[i]`."""
     rows, columns = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS), tl.arange(0, PADDED)[None, :]
     real = rows < tl.load(row_count)
     index = tl.load(indices + rows, real, 0)
     index = tl.where(index < 0, tl.load(last_drawn - 1 - index, index < 0, 0), index)
     mask = real[:, None] & (columns < WIDTH)
     values = tl.load(source + index.to(tl.int64)[:, None] * WIDTH + columns, mask, 0.0)
-    tl.store(target + rows.to(tl.int64)[:, None] * WIDTH + columns, values.to(tl.float32), mask)
+    tl.store(target + rows.to(tl.int64)[:, None] * WIDTH + columns, values.to(tl.float32) * SCALE, mask)
+
+
+@triton.jit
+def sigmoid(values: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(-values))
 
 
 @triton.jit
@@ -46,7 +52,7 @@ def norm(
     offsets = rows.to(tl.int64)[:, None] * WIDTH + columns
     values = tl.load(source + offsets, mask, 0.0)
     scale = norm_scale(tl.sum(values * values, 1) / WIDTH + EPSILON)
-    scaled = values * scale[:, None] * tl.load(weight + columns, columns < WIDTH, 0.0).to(tl.float32)
+    scaled = values * scale[:, None] * tl.load(weight + columns, columns < WIDTH, 0.0)
     tl.store(target + offsets, scaled.to(target.dtype.element_ty), mask)
 
 
