@@ -9,7 +9,7 @@ from pathlib import Path
 
 from orchestrator.errors import Unavailable
 
-FORMAT = 3
+FORMAT = 4
 APPLICATION_ID = int.from_bytes(b"Rgta")
 BUSY_SECONDS = 2.0
 """How long a connection waits for a lock that another one holds."""
@@ -80,7 +80,9 @@ _FORMAT_3 = (
     """CREATE TRIGGER other_row_removed AFTER DELETE ON rollouts WHEN typeof(old.id) = 'blob'
         BEGIN UPDATE other_rows SET count = count - 1; END""",
 )
-_MIGRATIONS = (_FORMAT_1, _FORMAT_2, _FORMAT_3)
+_FORMAT_4 = ()
+"""The tables are the same, but settings and episodes' logs may have routed experts."""
+_MIGRATIONS = (_FORMAT_1, _FORMAT_2, _FORMAT_3, _FORMAT_4)
 """Each makes its format from the one before. A reader needs none of them, so it can read a file of any format."""
 
 _ADVICE = "move its folder away to begin a new archive"

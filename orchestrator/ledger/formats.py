@@ -1,7 +1,7 @@
 """The format of the data in Redis, and what a new leader does with that of an earlier release.
 
-In format 5 an episode's keys expire by themselves, and its log has no messages, settings or copies. Format 4 also keeps
-accepted messages in the intake.
+Format 6 has no routed experts. In format 5 an episode's keys also expire by themselves, and its log has no messages,
+settings or copies. Format 4 also keeps accepted messages in the intake.
 Format 3 also has no episodes, sessions, constraints or backlog, and format 2 has only the default policy. In format 1,
 messages also hold their prompts, and log entries are JSON.
 protocol/earlier_formats.py converts single documents as they are read.

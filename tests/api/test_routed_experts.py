@@ -8,12 +8,16 @@ import numpy as np
 import pytest
 
 from orchestrator import pad
+from orchestrator.api.generation.turn_experts import MAX_RENEWED_ROWS, TurnExperts
 from orchestrator.errors import InvalidRequest
 from orchestrator.ledger import results
+from orchestrator.protocol.episodes import Episode
+from orchestrator.protocol.rollouts import Rollout
 from tests.api.calls import post, stream
 from tests.api.test_episodes import Agent, path
 from tests.checks import PROMPT, await_progress, labels, start
 from tests.experts import chosen, expected_rows
+from tests.protocol.test_experts import entries_of_turn
 from tests.stack import Stack, until
 from tests.tiny import write_tiny_model
 
@@ -183,7 +187,7 @@ def test_an_episode_keeps_each_row_once_as_it_was_first_computed(mixture):
     assert client.read_episode(episode) == result
 
 
-def test_an_edited_history_borrows_only_rows_of_the_same_weights(mixture):
+def test_an_edited_history_borrows_the_rows_of_the_same_weights(mixture):
     agent, sizes = Agent(episode := mixture.client.episode(sampling=ASKED | {"routed_experts_start": 4})), []
     for number, ending in enumerate("abcd"):
         if number == 2:
@@ -196,3 +200,11 @@ def test_an_edited_history_borrows_only_rows_of_the_same_weights(mixture):
         computed = trajectory["token_ids"][: trajectory["turns"][0]["end"]]
         rows = chosen(mixture.folders[number // 2], computed)[4:].tolist()
         assert trajectory["routed_experts"][: len(rows)] == rows
+
+
+@pytest.mark.parametrize("shared", [MAX_RENEWED_ROWS, MAX_RENEWED_ROWS + 1])
+def test_a_long_context_is_not_stored_again_after_an_update(mixture, shared):
+    episode = Episode.of("e", '{"policy_id": ""}', entries_of_turn(3000)[0])
+    rollout = Rollout.parse(ASKED | {"prompt_token_ids": [3] * shared + [4, 4]})
+    experts = TurnExperts(mixture.client, episode, None, "", rollout)
+    assert (experts.start, experts.lender) == ((shared, "turn") if shared > MAX_RENEWED_ROWS else (0, None))

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+import numpy as np
 import pytest
 
 from orchestrator.protocol.columns import BASIC
@@ -79,9 +80,10 @@ class Worker:
         return self
 
 
-@pytest.fixture(params=[{"kernels": "portable"}], ids=["portable"])
-def begin(request, folders):
-    return lambda **settings: start(folders["0"], **{"block_size": 4} | request.param | settings)
+@pytest.fixture
+def begin(folders, kernels="portable"):
+    """With two threads, the cpu back end overlaps its steps."""
+    return lambda folder=folders["0"], **settings: start(folder, kernels=kernels, threads=2, block_size=4, **settings)
 
 
 def test_rows_survive_forks_chunks_and_prefix_hits(begin, folders):
@@ -147,13 +149,29 @@ def test_drafts_give_only_the_rows_of_accepted_tokens(begin, folders, monkeypatc
     engine = begin()
     drawn, plan = Worker(engine, asking()).step().samples(0)[0]["token_ids"], engine._scheduler.plan
 
-    def plan_with_drafts(held):
+    def plan_with_drafts(**options):
         sequences = engine._samples.by_sequence
-        return plan({one: [*drawn[len(one.tokens) - one.prompt_length :][:2], 3, 3] for one in sequences}, held)
+        return plan({one: [*drawn[len(one.tokens) - one.prompt_length :][:2], 3, 3] for one in sequences}, **options)
 
     monkeypatch.setattr(engine._scheduler, "plan", plan_with_drafts)
     worker = Worker(engine, asking(cache_salt="drafts"), asking([8, 9])).check(folders)
     assert len(worker.logs["0"]) < 6
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_moe", "gpt_oss"])
+def test_rows_survive_a_random_run_with_recurrent_states_or_windows(begin, tmp_path, model_type):
+    folders = {str(seed): write_tiny_model(tmp_path / str(seed), seed, model_type=model_type) for seed in range(2)}
+    engine = begin(folders["0"], num_kv_blocks=14, max_model_len=48, max_num_batched_tokens=11, max_num_seqs=5)
+    worker, random = Worker(engine), np.random.default_rng(0)
+    for commit in range(1, 13):
+        length, n = random.integers([1, 1], [len(PROMPT), 4]).tolist()
+        worker.add(asking(PROMPT[:length], n=n, max_tokens=14, seed=commit, routed_experts_start=length % 3))
+        worker.step(random.integers(6))
+        if commit % 4 == 0:
+            label = str(commit // 4 % 2)
+            swap(engine, load(engine, folders[label]), label, commit, keep_kv=False)
+    worker.check(folders)
+    assert engine.stats().preemptions and engine.stats().prefix_hit_tokens
 
 
 def test_a_group_stores_its_prompt_once_and_those_that_do_not_ask_cost_nothing(begin):

@@ -26,7 +26,7 @@ LORA = ("1", ("1", 1))
 TOKENS = 100
 REGEX = "([0-4][5-9]){50}"
 _DECADES = 50 * 365 * 86400
-_LIMITS = {"rollout_timeout": _DECADES, "episode_ttl": _DECADES}
+LIMITS = {"rollout_timeout": _DECADES, "episode_ttl": _DECADES}
 """Deadlines are stored as dates, and none may pass while the fixture is in use."""
 _READERS = {
     "string": lambda redis, key: redis.get(key),
@@ -44,8 +44,8 @@ def _text(value):
     return {"base64": base64.b64encode(value).decode()} if min(value[:4], default=9) < 9 else value.decode()
 
 
-def write_versions(folder):
-    return {label: write_tiny_model(folder / label, seed, **SHAPE) for label, seed in SEEDS.items()}
+def write_versions(folder, **options):
+    return {label: write_tiny_model(folder / label, seed, **SHAPE, **options) for label, seed in SEEDS.items()}
 
 
 def write_adapters(folder, base):
@@ -87,7 +87,7 @@ def begin_episode(stack, http):
 
 def run(stack, versions):
     """Leaves a paused fleet with rollouts at every stage, and an episode. Returns what a trainer saw."""
-    client, http = stack.start(coordinator=_LIMITS).client, stack.start_api()
+    client, http = stack.start(coordinator=LIMITS).client, stack.start_api()
     finished = start(client, 4, n=2)
     finished.result()
     stack.steer("slow")
@@ -127,9 +127,9 @@ def run(stack, versions):
     }
 
 
-def main(target):
+def main(target, run=run, **options):
     with tempfile.TemporaryDirectory() as scratch:
-        versions = write_versions(Path(scratch))
+        versions = write_versions(Path(scratch), **options)
         with Stack(Path(scratch), versions["0"]) as stack:
             seen = run(stack, versions)
             kinds = {key: stack.redis.type(key) for key in sorted(stack.redis.keys())}

@@ -13,6 +13,7 @@ from sqlite3 import connect
 from orchestrator.archive.database import archive_path
 from tests.checks import PROMPT
 from tests.releases.record import write_versions
+from tests.releases.record_experts import MIXTURE
 from tests.stack import Stack
 
 QUERIES = [
@@ -29,9 +30,11 @@ QUERIES = [
 
 def main(target):
     with tempfile.TemporaryDirectory() as scratch:
-        versions = write_versions(Path(scratch))
+        versions = write_versions(Path(scratch), **MIXTURE)
         with Stack(Path(scratch), versions["0"]) as stack:
-            client = stack.start(coordinator={"served_model_name": "tiny", "archive_bytes": 2**20}).client
+            client = stack.start(
+                coordinator={"served_model_name": "tiny", "archive_bytes": 2**20}, kernels="portable"
+            ).client
             http = stack.start_api()
             for step, rewards in enumerate([[1, 0], [1, 1], [0, 0.5]]):
                 result = client.generate(PROMPT, n=2, max_tokens=3, top_k=5, tags={"step": str(min(step, 1))})
@@ -41,7 +44,8 @@ def main(target):
             client.update_weights(versions["0"], policy="side")
             client.generate(PROMPT, policy="side", allowed_token_ids=[7], stop_token_ids=[7], episode="e" * 32)
             http.post("/v1/completions", json={"prompt": PROMPT, "max_tokens": 1, "request_id": "reply"})
-            group = http.post("/v1/episodes", json={"n": 2, "policy": "side", "sampling": {"top_k": 3}}).json()
+            sampling = {"top_k": 3, "return_routed_experts": True}
+            group = http.post("/v1/episodes", json={"n": 2, "policy": "side", "sampling": sampling}).json()
             for episode in group["episodes"]:
                 for start in range(2):
                     chat = {"messages": [{"role": "user", "content": "Hello! " * 40 + str(start)}], "max_tokens": 2}

@@ -16,8 +16,10 @@ from orchestrator.errors import Conflict, Unavailable
 from orchestrator.store.versions import FORMAT
 from tests.chaos.trajectories import as_result, turns_of
 from tests.checks import PROMPT, labels, largest_gap
+from tests.experts import chosen, expected_rows
 from tests.logs import log_of, samples_in
 from tests.releases.record import REGEX, TOKENS, take_turn, write_adapters, write_versions
+from tests.releases.record_experts import MIXTURE
 from tests.stack import until
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("format-*/seen.json"))
@@ -44,6 +46,11 @@ def read(release, name):
     return json.loads((release / name).read_text(), object_hook=unpack)
 
 
+def restore_redis(stack, release):
+    for key, (kind, value) in read(release, "redis.json").items():
+        WRITERS[kind](stack.redis, key, value)
+
+
 def has_all(read_now, seen):
     """Later releases add fields."""
     if isinstance(seen, dict):
@@ -55,8 +62,7 @@ def has_all(read_now, seen):
 
 def test_a_run_goes_on_from_its_redis_and_its_store(stack, release, tmp_path):
     client, seen = stack.client, read(release, "seen.json")
-    for key, (kind, value) in read(release, "redis.json").items():
-        WRITERS[kind](stack.redis, key, value)
+    restore_redis(stack, release)
     if release.name < "format-5":
         with pytest.raises(Unavailable):  # Redis still has the tokenizer files as the model came with them.
             client.text()
@@ -138,6 +144,25 @@ def check_that_the_episode_goes_on(stack, seen, versions):
     until(lambda: not stack.redis.exists("regatta:backlog"))
     stack.redis.delete(*stack.redis.keys(f"regatta:*:{episode['id']}"))
     assert stack.client.read_episode(episode) == ended
+
+
+@pytest.mark.parametrize(
+    "release", sorted(Path(__file__).parent.glob("experts-*")), ids=lambda folder: folder.name, indirect=True
+)
+def test_routed_experts_go_on(stack, release, tmp_path):
+    client, seen, versions = stack.client, read(release, "seen.json"), write_versions(tmp_path, **MIXTURE)
+    restore_redis(stack, release)
+    stack.start(kernels="portable")
+    assert has_all(client.read_episode(seen["episode"]), seen["episode"])
+    client.resume()
+    for sample in Handle(client, seen["begun"], 60).result()["samples"]:
+        assert labels(sample) == ["0", "step-1"]
+        assert sample["routed_experts"] == expected_rows(versions, PROMPT, sample, 2)
+    take_turn(stack.start_api(), seen["episode_path"], seen["messages"], 4)
+    trajectory = client.end_episode(seen["episode"])["trajectories"][1]
+    saved, end = (turn["end"] - 1 for turn in trajectory["turns"])
+    old, new = (chosen(folder, trajectory["token_ids"]).tolist() for folder in versions.values())
+    assert trajectory["routed_experts"][: end - 2] == old[2:saved] + new[saved:end]
 
 
 # Redis format 4 came with no new format of the store.

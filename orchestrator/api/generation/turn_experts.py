@@ -10,12 +10,15 @@ from orchestrator.protocol.rollouts import Rollout
 from orchestrator.protocol.sharing import common_length
 from orchestrator.protocol.turn_experts import extended, first_missing, gather, within
 
+MAX_RENEWED_ROWS = 2048
+"""A turn borrows more rows than this even from earlier weights, or each update would store its whole context again."""
+
 
 class TurnExperts:
     """A turn has its parent's rows, then perhaps some of a lender's, and its own from `start` on.
 
-    A turn whose history was edited has no parent that covers it, but an earlier turn began with the same tokens. That
-    lends only rows of the weights that draw this turn, since those are what the turn would compute itself.
+    A turn whose history was edited has no parent that covers it, but an earlier turn began with the same tokens. If the
+    weights that draw this turn computed that one's rows, they are what this turn would compute itself.
     """
 
     def __init__(self, client: Client, episode: Episode, parent: str | None, thread: str, rollout: Rollout) -> None:
@@ -33,7 +36,9 @@ class TurnExperts:
         version = _version_for(client, rollout) if lenders else ""
         for turn in lenders:
             shared = within(turn.expert_ranges, after_parent, common_length(prompt, turn.token_ids()))
-            if (end := first_missing([one for one in shared if one.version == version], after_parent)) > self.start:
+            if first_missing(shared, after_parent) - after_parent <= MAX_RENEWED_ROWS:
+                shared = [one for one in shared if one.version == version]
+            if (end := first_missing(shared, after_parent)) > self.start:
                 self.start, self.lender = end, turn.id
 
     def prepare_reply(self, client: Client, episode_id: str) -> None:

@@ -1,4 +1,4 @@
--- Every key of Redis format 6, and the helpers that the other files share.
+-- Every key of Redis format 7, and the helpers that the other files share.
 -- Some stored names are older than the code's words: `line` is a lane, and `arithmetic` is a compute dtype.
 -- The files of this folder are joined into one script. ARGV[1] names a command, ARGV[2] holds its small arguments
 -- as JSON, and large strings follow so that they are never escaped.
