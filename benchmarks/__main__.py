@@ -19,6 +19,7 @@ from benchmarks import (
     fleet,
     paging,
     precision,
+    routing,
     scaling,
     speed,
     tokens,
@@ -34,10 +35,12 @@ from workers.backends.geometry import KvGeometry
 
 NEED_PEER = [*WORKLOADS, "pause", "stall", "update", "error"]
 NEED_PEER_COMMAND = ["memory", "start"]
+NEED_EXPERTS = ["routing_groups"]
+"""These run only when they are named, since the default model has no experts."""
 ALONE = ["overheads", "float32", "recompute", "growth", "scale", "backlog", "recovery", "soak"]
 ALONE += ["queue_memory", "slowest_call", "tenfold", "adapter_groups", "adapter_update", "adapter_growth"]
 ALONE += ["schema_groups"]
-ALONE += ["prefix_hits"]
+ALONE += ["prefix_hits", "hybrid_hits"]
 ALONE += ["archive_pages"]
 ALONE += ["archive_groups", "archive_pace"]
 ALONE += ["token_cpu", "turn_cost"]
@@ -45,7 +48,7 @@ ALONE += ["token_cpu", "turn_cost"]
 
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    known = NEED_PEER + NEED_PEER_COMMAND + ALONE
+    known = NEED_PEER + NEED_PEER_COMMAND + ALONE + NEED_EXPERTS
     parser.add_argument("measures", nargs="*", metavar="MEASURE", help=f"default: all that can run, of {known}")
     peer = parser.add_mutually_exclusive_group()
     peer.add_argument(
@@ -68,8 +71,10 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="where to write an SVG of the throughput figures")
     arguments = parser.parse_args()
-    possible = known if arguments.peer_command else NEED_PEER + ALONE if arguments.peer_url else ALONE
-    for measure in set(arguments.measures) - set(possible):
+    possible = (
+        NEED_PEER + NEED_PEER_COMMAND if arguments.peer_command else NEED_PEER if arguments.peer_url else []
+    ) + ALONE
+    for measure in set(arguments.measures) - {*possible, *NEED_EXPERTS}:
         parser.error(f"{measure} needs --peer-url or --peer-command" if measure in known else f"no measure {measure!r}")
     arguments.measures = list(dict.fromkeys(arguments.measures)) or possible
     return arguments
@@ -79,7 +84,7 @@ def _measures(arguments: argparse.Namespace, folder: Path, servers: ExitStack) -
     model, rounds = find_model(arguments.model), arguments.rounds
     shape = Architecture.from_folder(model)
     compute = arguments.compute
-    block_bytes = KvGeometry(shape, 16, compute).unit_bytes.blocks
+    block_bytes = sum(KvGeometry(shape, 16, compute).unit_bytes[:2])
     flags = f"--max-model-len 2048 --num-kv-blocks {int(arguments.kv_gib * 2**30) // block_bytes} --compute {compute}"
 
     def running(server: Server) -> Server:
@@ -137,6 +142,8 @@ def _measures(arguments: argparse.Namespace, folder: Path, servers: ExitStack) -
         "archive_groups": partial(archiving.archive_groups, folder, arguments.model, flags, rounds),
         "archive_pace": partial(archiving.archive_pace, folder),
         "prefix_hits": partial(affinity.prefix_hits, folder),
+        "hybrid_hits": partial(affinity.prefix_hits, folder, "qwen3_5_moe"),
+        "routing_groups": lambda: routing.routing_groups(ours(), rounds),
         "archive_pages": partial(paging.archive_pages, folder, rounds),
         "token_cpu": lambda: tokens.token_cpu(folder, model, rounds),
         "turn_cost": lambda: turns.turn_cost(folder, model, rounds),

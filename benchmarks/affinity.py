@@ -72,9 +72,9 @@ def _count(stack: Stack, agents: int, play: Callable[[Any], list[Turn]], items: 
     return figures | {"median queued": statistics.median(queued)}, episodes
 
 
-def prefix_hits(folder: Path) -> Figures:
-    model, figures = write_tiny_model(folder / "affinity-model", max_position_embeddings=2048), {}
-    with Stack(folder / "affinity", model) as stack:
+def prefix_hits(folder: Path, model_type: str = "llama") -> Figures:
+    model, figures = write_tiny_model(folder / model_type, model_type=model_type, max_position_embeddings=2048), {}
+    with Stack(folder / f"affinity-{model_type}", model) as stack:
         # The KV holds every running episode on every worker, so a miss is the routing's and never an eviction's.
         stack.start(workers=WORKERS, max_num_seqs=SLOTS, num_kv_blocks=8192)
         stack.steer("slow")  # At a tiny model's own pace, the agents could not keep the slots full.

@@ -1,7 +1,6 @@
 """Throughput: against the peer, against the engine called directly, and against the machine's limit."""
 
 import json
-import math
 import shutil
 import statistics
 import time
@@ -14,7 +13,8 @@ from safetensors.numpy import save_file
 
 from benchmarks.servers import Server
 from benchmarks.workloads import WORKLOADS, Figures, Request, alternate, compare, prompt, settle, tokens_per_second
-from orchestrator.checkpoints.architecture import EMBEDDING, OUTPUT_HEAD, Architecture
+from orchestrator.checkpoints.architecture import Architecture
+from orchestrator.checkpoints.weight_specs import ExpertMatmul
 from orchestrator.protocol.rollouts import Rollout
 from orchestrator.settings import EngineSettings
 from tests.tiny import read_tensors
@@ -51,22 +51,23 @@ def limit(model: Path, compute: str, workload: str) -> float:
     """Tokens per second if nothing took time but the matmuls with the weights, at the machine's bare rates.
 
     Each prompt is computed once, and logits only where a token is drawn. Once its request has arrived, a sample also
-    needs a step for each of its tokens, and every step reads all the weights.
+    needs a step for each of its tokens, and every step reads all the weights that one token uses.
     """
     from benchmarks import limits  # Only this needs Numba in the benchmark's own process.
 
-    shapes, requests = Architecture.from_folder(model).tensor_shapes(), WORKLOADS[workload]()
-    layers = sum(math.prod(s) for name, s in shapes.items() if len(s) == 2 and name not in (EMBEDDING, OUTPUT_HEAD))
-    head = math.prod(shapes[EMBEDDING])
+    shape, requests = Architecture.from_folder(model), WORKLOADS[workload]()
+    used = shape.router.top_k / shape.router.num_experts if shape.router else 1
+    *layers, head = (spec.size * (used if isinstance(spec, ExpertMatmul) else 1) for spec in shape.lora_targets)
+    inner = sum(layers)
     decoded = sum(request.n * (request.max_tokens - 1) for request in requests)
     rows, drawing = sum(len(request.prompt) for request in requests) + decoded, len(requests) + decoded
     settle()
-    step_seconds = 2 * (layers + head) / limits.bytes_read()  # The weights have 16 bits.
+    step_seconds = 2 * (inner + head) / limits.bytes_read()  # The weights have 16 bits.
     multiply_adds = limits.flops(compute) / 2
     longest = max(
-        one.delay + layers * len(one.prompt) / multiply_adds + (one.max_tokens - 1) * step_seconds for one in requests
+        one.delay + inner * len(one.prompt) / multiply_adds + (one.max_tokens - 1) * step_seconds for one in requests
     )
-    seconds = max((layers * rows + head * drawing) / multiply_adds, longest)
+    seconds = max((inner * rows + head * drawing) / multiply_adds, longest)
     return sum(request.n * request.max_tokens for request in requests) / seconds
 
 

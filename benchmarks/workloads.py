@@ -22,9 +22,11 @@ class Request(NamedTuple):
     top_p: float = 1.0
     policy: str | None = None
     schema: dict[str, Any] | None = None
+    routed_experts: bool = False
 
     def fields(self) -> dict[str, Any]:
         fields = {"n": self.n, "max_tokens": self.max_tokens, "top_p": self.top_p, "temperature": 1.0}
+        fields |= {"return_routed_experts": True} if self.routed_experts else {}
         return fields | {"ignore_eos": True} | ({"structured_outputs": {"json": self.schema}} if self.schema else {})
 
 
@@ -56,6 +58,8 @@ def tokens_per_second(http: httpx.Client, requests: list[Request]) -> float:
         time.sleep(request.delay)
         body = {"model": request.policy or model, "prompt": request.prompt, "logprobs": 0, **request.fields()}
         choices = http.post("/v1/completions", json=body).raise_for_status().json()["choices"]
+        if request.routed_experts and not all(choice.get("routed_experts") for choice in choices):
+            raise SystemExit(f"{http.base_url} returned no routed experts")
         return sum(len(choice["logprobs"]["token_logprobs"]) for choice in choices)
 
     with ThreadPoolExecutor(len(requests)) as pool:
