@@ -7,7 +7,7 @@ import click
 
 from orchestrator.cli.options import describe, options_for, tags_option, with_settings
 from orchestrator.cli.remote import connect
-from orchestrator.protocol.episodes import NewEpisode
+from orchestrator.protocol.episode_settings import NewEpisode
 from orchestrator.settings import ConnectionSettings
 
 

@@ -14,7 +14,8 @@ from orchestrator.errors import InvalidRequest
 from orchestrator.protocol import trajectories
 from orchestrator.protocol.columns import ID
 from orchestrator.protocol.deferred import Deferred, Later
-from orchestrator.protocol.episodes import BASE_PATH, Episode, EpisodeSettings, NewEpisode, id_for, new_credential
+from orchestrator.protocol.episode_settings import BASE_PATH, EpisodeSettings, NewEpisode, id_for, new_credential
+from orchestrator.protocol.episodes import Episode
 from orchestrator.protocol.policies import Policy
 from orchestrator.protocol.rollouts import Rollout
 

@@ -19,7 +19,8 @@ from orchestrator.client.stream import RolloutStream
 from orchestrator.client.tasks import TaskClient
 from orchestrator.errors import InvalidRequest, NotFound, Unavailable
 from orchestrator.ledger.shielding import shielded
-from orchestrator.protocol.episodes import Episode, check_id
+from orchestrator.protocol.episode_settings import check_id
+from orchestrator.protocol.episodes import Episode
 from orchestrator.protocol.operations import GENERATE, ROLLOUTS, UPDATE_WEIGHTS, KvPolicy, PauseMode, UpdateWeights
 from orchestrator.protocol.progress import Listener, Meter
 from orchestrator.protocol.rollouts import Rollout, Sampling

@@ -10,18 +10,8 @@ from orchestrator.errors import Conflict, NotFound, Overloaded, RecordLost, Rega
 from orchestrator.ledger.connection import CALL_BYTES, Connection, explain_refusal
 from orchestrator.ledger.results import Results
 from orchestrator.protocol.columns import BASIC, COLUMNS
-from orchestrator.protocol.episodes import (
-    Answer,
-    Asked,
-    Drawn,
-    Episode,
-    EpisodeSettings,
-    Opening,
-    Unsent,
-    check_id,
-    pack,
-    pack_in_pieces,
-)
+from orchestrator.protocol.episode_settings import EpisodeSettings, check_id
+from orchestrator.protocol.episodes import Answer, Asked, Drawn, Episode, Opening, Unsent, pack, pack_in_pieces
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.tokens import Segment
 

@@ -1,28 +1,23 @@
-"""An episode as it is stored: its settings, and a log that gains a few entries for each turn.
+"""An episode as it is stored: a log that gains a few entries for each turn.
 
 An entry is a length, a header as JSON, and packed data. A turn stores only the ids and the text that are new.
 """
 
-import re
-import secrets
 import struct
 import sys
 import threading
-import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import orjson
-from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import from_json, to_json
 
-from orchestrator.errors import InvalidRequest, NotFound
 from orchestrator.protocol.columns import EXPERTS, ID
-from orchestrator.protocol.constraints import respelled
-from orchestrator.protocol.rollouts import MAX_SAMPLES, Integer, Label, Name, Sampling, Tags, WeightsChoice
+from orchestrator.protocol.episode_settings import TURN_SAMPLING, EpisodeSettings
+from orchestrator.protocol.rollouts import Sampling
 from orchestrator.protocol.samples import FinishReason, Span, StopReason
 from orchestrator.protocol.sharing import Copy, Rope, find_copies, without
 from orchestrator.protocol.tokens import Tokens
@@ -30,75 +25,11 @@ from orchestrator.protocol.turn_experts import ExpertRange, Ranges, extended, wi
 
 Branched = Literal["retry", "branch", "history", "template", "tools", "unanswered"]
 
-BASE_PATH = "/v1/episodes/{episode_id}/v1"
-"""A `base_url` has the credential in place of the id. It ends in `/v1`, because some clients insist on that."""
-CREDENTIAL = "agent-[0-9a-f]+"
-
-TURN_SAMPLING = set(Sampling.model_fields) - {"n", "logprobs", "prompt_logprobs", "fallback_logprobs_mode"}
-"""The sampling fields that a trainer may set for an episode, and that each turn of a trajectory has."""
-
 _USUAL_SAMPLING = Sampling().model_dump_json(include=TURN_SAMPLING)
 _NO_IDS = np.empty(0, ID)
 _SIZE = struct.Struct("<I")
 _TURN_BYTES = 4096
 """About the memory that a turn takes in a reader, besides its columns."""
-
-
-def new_credential() -> str:
-    return f"agent-{secrets.token_hex(24)}"
-
-
-def id_for(credential: str) -> str:
-    """An episode's id is a hash of its credential. So the credential is stored nowhere, and any API can check it."""
-    return uuid.uuid5(uuid.NAMESPACE_URL, credential).hex
-
-
-def check_id(episode_id: object) -> None:
-    """The error does not quote it, since it may be a `base_url` given by mistake."""
-    if not (isinstance(episode_id, str) and re.fullmatch("[0-9a-f]{32}", episode_id)):
-        raise NotFound("no episode has this id; an id is 32 hexadecimal digits")
-
-
-def _checked_sampling(given: object) -> dict[str, Any]:
-    """Only the fields that were given stay, since a default must not win over what the agent sends."""
-    if not isinstance(given, Mapping):
-        raise ValueError("give an object of sampling fields")
-    try:
-        sampling = Sampling.parse(respelled(given))
-    except InvalidRequest as error:
-        raise ValueError(error.message) from None
-    if others := sampling.model_fields_set.difference(TURN_SAMPLING):
-        raise ValueError(f"{min(others)} is not a setting of a turn")
-    return sampling.model_dump(exclude_unset=True)
-
-
-class NewEpisode(WeightsChoice):
-    policy: Name | None = None
-    """The policy that draws every turn. Without it, that is the default policy."""
-    weight_version: Label | None = None
-    """A pinned version of the policy, which draws every turn. The default is the served version."""
-    sampling: Annotated[dict[str, Any], BeforeValidator(_checked_sampling)] = Field(default={})
-    """Sampling fields for every turn, each of which wins over what the agent sends."""
-    tags: Tags = Field(default={})
-    """Up to 64 names, each with a text, which every turn has in the archive."""
-    max_version_lag: Integer | None = Field(default=None, ge=0, lt=2**31)
-    """The most updates that the episode's tokens may span. Beyond that a turn ends as `abort`, with `stale`."""
-    n: Integer | None = Field(default=None, ge=1, le=MAX_SAMPLES)
-    """Begins a group of this many episodes, which are compared as a rollout's samples are."""
-
-    @model_validator(mode="after")
-    def _a_pin_has_no_lag(self) -> Self:
-        if self.weight_version is not None and self.max_version_lag is not None:
-            raise ValueError("max_version_lag: one weight_version draws every turn, so there is no lag to bound")
-        return self
-
-
-class EpisodeSettings(NewEpisode):
-    policy_id: str
-    """A policy's name may be dropped and used afresh. Its id tells the two apart."""
-    group: str | None = None
-    index: int = 0
-    """Its place in its group."""
 
 
 class Opening(NamedTuple):

@@ -12,7 +12,8 @@ from orchestrator import pad
 from orchestrator.api.generation import turn_sampling
 from orchestrator.cli.commands import cli
 from orchestrator.errors import InvalidRequest, NotFound, Unavailable
-from orchestrator.protocol.episodes import Episode, EpisodeSettings
+from orchestrator.protocol.episode_settings import EpisodeSettings
+from orchestrator.protocol.episodes import Episode
 from orchestrator.protocol.rollouts import Rollout
 from tests.api.calls import post, send, stream
 from tests.api.harnesses.calls import CHAT, HISTORY, LIMIT, MESSAGES, RESPONSES

@@ -9,7 +9,8 @@ import pytest
 from orchestrator.archive.database import disk_bytes
 from orchestrator.archive.episodes import EndedEpisode, EpisodeLog
 from orchestrator.archive.query import Query
-from orchestrator.protocol.episodes import Answer, Asked, Drawn, Episode, EpisodeSettings, Opening, pack
+from orchestrator.protocol.episode_settings import EpisodeSettings
+from orchestrator.protocol.episodes import Answer, Asked, Drawn, Episode, Opening, pack
 from orchestrator.protocol.tokens import Segment, Tokens
 from tests.archive.making import ended, scan, with_tokens
 

@@ -10,7 +10,8 @@ from orchestrator.errors import InvalidRequest
 from orchestrator.protocol import json_pieces
 from orchestrator.protocol.columns import BASIC, EXPERTS
 from orchestrator.protocol.continuation import AbortedResult
-from orchestrator.protocol.episodes import Drawn, Episode, EpisodeSettings, Opening, pack, pack_in_pieces
+from orchestrator.protocol.episode_settings import EpisodeSettings
+from orchestrator.protocol.episodes import Drawn, Episode, Opening, pack, pack_in_pieces
 from orchestrator.protocol.experts import PackedExperts, pack_rows, unpack_rows
 from orchestrator.protocol.log_format import MAX_ENTRY_BYTES
 from orchestrator.protocol.log_reader import LogReader

@@ -15,7 +15,8 @@ import pytest
 from orchestrator import pad
 from orchestrator.client import episodes as client_episodes
 from orchestrator.protocol import json_pieces, trajectories
-from orchestrator.protocol.episodes import Answer, Asked, Drawn, Episode, EpisodeSettings, Opening, pack
+from orchestrator.protocol.episode_settings import EpisodeSettings
+from orchestrator.protocol.episodes import Answer, Asked, Drawn, Episode, Opening, pack
 from orchestrator.protocol.masks import PackedMasks
 from orchestrator.protocol.sharing import Rope, find_copies, without
 from orchestrator.protocol.tokens import Tokens

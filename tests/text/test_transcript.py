@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from orchestrator.protocol.episodes import Drawn, Episode, EpisodeSettings, pack
+from orchestrator.protocol.episode_settings import EpisodeSettings
+from orchestrator.protocol.episodes import Drawn, Episode, pack
 from orchestrator.protocol.tokens import Tokens
 from orchestrator.protocol.trajectories import paths
 from orchestrator.text.model_text import ModelText

@@ -21,7 +21,7 @@ from orchestrator.net.access import (
     is_owner_only,
     may_be_dns_rebinding,
 )
-from orchestrator.protocol.episodes import BASE_PATH, CREDENTIAL, id_for
+from orchestrator.protocol.episode_settings import BASE_PATH, CREDENTIAL, id_for
 from orchestrator.protocol.operations import UpdateWeights
 from orchestrator.settings import ConnectionSettings, ListenSettings
 

@@ -21,7 +21,7 @@ from orchestrator.api.translators.messages_request import MessagesBody
 from orchestrator.api.translators.responses_request import ResponsesBody
 from orchestrator.errors import NotFound
 from orchestrator.protocol import earlier_formats
-from orchestrator.protocol.episodes import BASE_PATH
+from orchestrator.protocol.episode_settings import BASE_PATH
 
 router = APIRouter()
 

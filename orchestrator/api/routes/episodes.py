@@ -14,7 +14,8 @@ from orchestrator.archive.episodes import EpisodeLog
 from orchestrator.client import episodes
 from orchestrator.errors import NotFound
 from orchestrator.protocol import trajectories
-from orchestrator.protocol.episodes import Episode, NewEpisode, check_id
+from orchestrator.protocol.episode_settings import NewEpisode, check_id
+from orchestrator.protocol.episodes import Episode
 
 router = APIRouter()
 

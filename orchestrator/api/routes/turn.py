@@ -19,7 +19,8 @@ from orchestrator.api.routes.chat import Chat
 from orchestrator.client import Client
 from orchestrator.errors import Conflict, InvalidRequest, Unavailable
 from orchestrator.protocol.columns import EXPERTS, MASKS
-from orchestrator.protocol.episodes import TURN_SAMPLING, Asked, Episode, EpisodeSettings
+from orchestrator.protocol.episode_settings import TURN_SAMPLING, EpisodeSettings
+from orchestrator.protocol.episodes import Asked, Episode
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.policies import DEFAULT
 from orchestrator.protocol.state import FleetState

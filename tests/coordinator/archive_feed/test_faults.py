@@ -15,7 +15,7 @@ from orchestrator.cli.status import render
 from orchestrator.client.overview import overview
 from orchestrator.errors import InvalidRequest, Unavailable
 from orchestrator.ledger.fleet import Write
-from orchestrator.protocol.episodes import EpisodeSettings
+from orchestrator.protocol.episode_settings import EpisodeSettings
 from tests.archive.making import ended, scan
 from tests.checks import PROMPT, start
 from tests.engine.chunks import Chunk
