@@ -9,6 +9,7 @@ from orchestrator.client import batch
 from orchestrator.protocol import episodes, trajectories
 from orchestrator.protocol.columns import COLUMNS, Column, asked_in
 from orchestrator.protocol.continuation import AbortedResult
+from orchestrator.protocol.episode_settings import EpisodeSettings
 from orchestrator.protocol.log_format import LogWriter, Origin, Rows
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.rollouts import Rollout
@@ -56,7 +57,7 @@ def test_a_new_column_reaches_a_result_its_continuation_and_pad(segments):
 
 
 def test_a_new_column_reaches_a_trajectory(segments):
-    episode = episodes.Episode("any", episodes.EpisodeSettings(policy_id=""))
+    episode = episodes.Episode("any", EpisodeSettings(policy_id=""))
     opening = episodes.Opening(None, "history", 0, "", "", [], np.array([9]))
     drawn = episodes.Drawn(segments[0].weight_versions, "abort", None, 0, segments[0].tokens)
     episode.feed(0, [episodes.pack("turn", part) for part in (opening, drawn, episodes.Answer("", 0, "", ""))])

@@ -1,5 +1,7 @@
 """Which routed experts an episode's turn asks for: only those that its episode lacks."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from orchestrator.client import Client
@@ -14,6 +16,7 @@ MAX_RENEWED_ROWS = 2048
 """A turn borrows more rows than this even from earlier weights, or each update would store its whole context again."""
 
 
+@dataclass(init=False, eq=False)
 class TurnExperts:
     """A turn has its parent's rows, then perhaps some of a lender's, and its own from `start` on.
 
@@ -21,16 +24,20 @@ class TurnExperts:
     weights that draw this turn computed that one's rows, they are what this turn would compute itself.
     """
 
+    start: int
+    kept_from: int
+    """The first position whose row the episode is to have. An agent's own start must not take rows from the trainer."""
+    lender: str | None = None
+    _saved: np.ndarray | None = None
+    """The rows of the reply that come before `start`. They count towards `--max-in-flight-bytes`."""
+
     def __init__(self, client: Client, episode: Episode, parent: str | None, thread: str, rollout: Rollout) -> None:
         self._parent, self._shown_from, decided = parent, rollout.routed_experts_start, episode.settings.sampling
         is_for_trainer = decided.get("return_routed_experts")
-        self.kept_from: int = decided.get("routed_experts_start", 0) if is_for_trainer else self._shown_from
-        """An agent's own start must not take rows from the trainer."""
+        self.kept_from = decided.get("routed_experts_start", 0) if is_for_trainer else self._shown_from
         with episode.lock:
             saved, likely = episode.turns[parent].expert_ranges if parent else (), episode.latest_drawn(thread)
         self.start = after_parent = first_missing(saved, self.kept_from)
-        self.lender: str | None = None
-        self._saved: np.ndarray | None = None
         prompt = np.asarray(rollout.prompt_token_ids)[:-1]
         lenders = [turn for turn in likely if turn.id != parent and turn.expert_ranges]
         version = _version_for(client, rollout) if lenders else ""
