@@ -38,7 +38,7 @@ bench: environment redis
 test-compose: environment
 	$(BIN)/pytest --exitfirst tests/compose/scenario.py $(ARGS)
 
-# Builds every kernel of three real models for three kinds of GPU. It needs no GPU.
+# Builds every kernel of seven real models for three kinds of GPU. It needs no GPU.
 compile-gpu: environment
 	$(BIN)/python -m tests.gpu.compile $(ARGS)
 

@@ -23,6 +23,7 @@ PARTS = {
     "kernels": "benchmarks.gpu.kernels:steps",
     "sweep": "benchmarks.gpu.kernels:sweep",
     "shapes": "benchmarks.gpu.checks:shapes",
+    "mixtures": "benchmarks.gpu.kernels:mixtures",
 }
 _STOPS = (signal.SIGINT, signal.SIGTERM)
 

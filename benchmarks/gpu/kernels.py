@@ -1,15 +1,17 @@
 """Each kernel's time in real steps, and each candidate tiling's. A kernel that a step launches is found by itself."""
 
+import gc
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 from unittest.mock import patch
 
 from benchmarks.gpu import models
 from benchmarks.gpu.figures import adapter_lanes, decoding
-from benchmarks.gpu.models import INTERPRETED, rollout
+from benchmarks.gpu.models import INTERPRETED, MIXTURES, rollout
 from benchmarks.gpu.parts import Steps
 from benchmarks.gpu.results import Values
 from benchmarks.gpu.runs import finish
@@ -27,16 +29,51 @@ _LEAST_LAUNCHES = 1 if INTERPRETED else 32
 """A graph has at least this many launches, so that its own start does not count."""
 
 
+_STEPS: dict[str, Callable[[Engine], Values]] = {
+    **{f"decoding {count}": lambda engine, count=count: _decoding(engine, count) for count in DECODING},
+    "prefill": lambda engine: _prefill(engine, 0, LONG_PROMPT),
+    f"{TAIL} tokens after {TAIL_CONTEXT:,}": lambda engine: _prefill(engine, TAIL_CONTEXT, TAIL),
+    "top_p": lambda engine: _decoding(engine, DECODING[-1], top_p=0.9),
+    "adapters": lambda engine: _decoding(engine, DECODING[-1], lanes=adapter_lanes(engine)),
+}
+
+
 def steps(model: str) -> Steps:
-    engine = models.start(models.config_of(model))
+    engine = _start(models.config_of(model))
+    for name, step in _STEPS.items():
+        yield name, partial(step, engine)
+
+
+def mixtures(_model: str) -> Steps:
+    """The same steps, and then the sweep, for four layers of each model with experts."""
+    longest = {} if INTERPRETED else {"max_position_embeddings": 2 * TAIL_CONTEXT}
+    configs = {name: models.config_of(name, num_hidden_layers=4, **more | longest) for name, more in MIXTURES.items()}
+    engines: dict[str, Engine] = {}
+
+    def run(model: str, step: Callable[[Engine], Values]) -> Values:
+        if model not in engines:
+            _drop(engines)
+            engines[model] = _start(configs[model])
+        return step(engines[model])
+
+    for model, (name, step) in product(configs, _STEPS.items()):
+        yield f"{model}, {name}", partial(run, model, step)
+    _drop(engines)
+    for model, config in configs.items():
+        yield from ((f"{model}, {name}", step) for name, step in _sweep(config))
+
+
+def _drop(engines: dict[str, Engine]) -> None:
+    """An engine's pool takes most of the device."""
+    engines.clear()
+    gc.collect()
+
+
+def _start(config: dict[str, Any]) -> Engine:
+    engine = models.start(config)
     # Without overlap scheduling, the workspace is left with the inputs of the step that was recorded last.
     engine.backend.max_overlap_rows = 0
-    for sequences in DECODING:
-        yield f"decoding {sequences}", partial(_decoding, engine, sequences)
-    yield "prefill", partial(_prefill, engine, 0, LONG_PROMPT)
-    yield f"{TAIL} tokens after {TAIL_CONTEXT:,}", partial(_prefill, engine, TAIL_CONTEXT, TAIL)
-    yield "top_p", partial(_decoding, engine, DECODING[-1], top_p=0.9)
-    yield "adapters", lambda: _decoding(engine, DECODING[-1], lanes=adapter_lanes(engine))
+    return engine
 
 
 def _decoding(engine: Engine, sequences: int, **more: Any) -> Values:
@@ -78,7 +115,11 @@ def _name(launch: Launch) -> str:
 
 def sweep(model: str) -> Steps:
     """It needs no engine, so it also names a candidate whose fault keeps an engine from starting."""
-    config, device = models.config_of(model), open_device("cpu" if INTERPRETED else "gpu:0")
+    return _sweep(models.config_of(model))
+
+
+def _sweep(config: dict[str, Any]) -> Steps:
+    device = open_device("cpu" if INTERPRETED else "gpu:0")
     tuning, limits = device.tuning, {}
     if INTERPRETED:
         tuning = replace(tuning, candidates={kernel: 2 * tilings for kernel, tilings in tuning.candidates.items()})

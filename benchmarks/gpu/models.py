@@ -8,7 +8,7 @@ import zlib
 from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from orchestrator.checkpoints.architecture import Architecture
+from workers.backends.cuda import random_model
 from workers.engine import Engine, Weights
 from workers.model.adapters import Adapter
 from workers.model.weights import NamedTensors
@@ -66,6 +67,20 @@ CONFIGS = {
     "gpt-oss-20b": _config(_GPT_OSS, 2880, 2880, 24, 64, 8, head_dim=64, rms_norm_eps=1e-5),
 }
 """A size that is not given here is the family's default."""
+MIXTURES = {
+    "Qwen3-30B-A3B": {},
+    "Qwen3.5-35B-A3B": {"full_attention_interval": 2},
+    "Moonlight-16B-A3B": {},
+    "gpt-oss-20b": {},
+}
+"""The models with experts, and the changes with which two layers have every kind of layer that the model has."""
+_SMALL_MIXTURE = {
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 4),
+    **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size", "kv_lora_rank"), 32),
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim", "qk_nope_head_dim", "v_head_dim"), 16),
+    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads", "num_experts_per_tok"), 2),
+    "qk_rope_head_dim": 16,
+}
 
 
 def config_of(name: str, **changes: Any) -> dict[str, Any]:
@@ -75,6 +90,7 @@ def config_of(name: str, **changes: Any) -> dict[str, Any]:
         return config
     group = config["num_attention_heads"] // config["num_key_value_heads"]
     small = {"head_dim": 16, "vocab_size": 320, "max_position_embeddings": 2048}
+    small |= _SMALL_MIXTURE if name in MIXTURES else {}
     return config | dict(zip(_SIZES, (64, 96, 2, group, 1), strict=True)) | small
 
 
@@ -113,11 +129,10 @@ def _noise(scale: float, mean: float, dtype: str) -> np.ndarray:
 
 def random_tensors(engine: Engine, seed: int) -> NamedTensors:
     """Each tensor repeats a few million random numbers, since drawing eight billion would take minutes."""
+    distributions = random_model.distributions(engine.architecture)
     for name, shape in engine.architecture.tensor_shapes().items():
-        if len(shape) == 2:
-            noise = _noise((2 if "layers" not in name else 1) / shape[1] ** 0.5, 0.0, engine.dtype)
-        else:
-            noise = _noise(0.2, float(name.endswith("norm.weight")), engine.dtype)
+        mean, deviation = distributions[name]
+        noise = _noise(deviation * (2 if len(shape) == 2 and "layers" not in name else 1), mean, engine.dtype)
         start = zlib.crc32(f"{seed} {name}".encode()) % len(noise)
         yield name, np.resize(np.roll(noise, -start)[: math.prod(shape)], shape)
 
@@ -126,15 +141,14 @@ def random_weights(engine: Engine, seed: int) -> Weights:
     return engine.load(random_tensors(engine, seed), known_finite=True)
 
 
+def adapter_tensors(model: Architecture, rank: int, strength: float) -> dict[str, np.ndarray]:
+    """The adapter changes every matmul of every layer."""
+    noise = partial(np.resize, _noise(1, 0, "float32")[:99_991])
+    return random_model.random_adapter(model.lora_targets[:-1], rank, strength, noise)
+
+
 def random_adapter(engine: Engine, rank: int) -> Adapter:
-    """The adapter changes every matmul of every layer a little."""
-    noise, tensors = _noise(0.01, 0, "float32")[:9973], {}
-    for matmul in engine.architecture.lora_targets[:-1]:
-        for name, outputs, _ in matmul.modules:
-            tensors[f"{name}.lora_A.weight"] = np.resize(noise, (rank, matmul.inputs))
-            tensors[f"{name}.lora_B.weight"] = np.resize(noise, (outputs, rank))
-            tensors[f"{name}.scale"] = np.ones(1, np.float32)
-    return engine.load_adapter(tensors.items())
+    return engine.load_adapter(adapter_tensors(engine.architecture, rank, 0.02).items())
 
 
 @contextmanager

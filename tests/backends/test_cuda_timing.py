@@ -119,16 +119,26 @@ def test_a_candidate_that_faults_stops_one_start_and_is_not_run_again(folder, ca
     assert "using slower default tilings" in caplog.text
 
 
-def test_every_kernels_trial_does_work_and_finds_its_gpu_tiles_alike(folder, candidates):
+def test_every_kernels_trial_does_work_and_finds_its_gpu_tiles_alike(tmp_path, candidates, monkeypatch):
     """Only the depth of a sum is kept, which is what the interpreter rounds by."""
-    backend = start(folder, **LIMITS | {"max_num_batched_tokens": 70, "max_model_len": 80}).backend
-    gpu = Tuning.for_gpu(90, 1).candidates
+    monkeypatch.setattr(workspace, "_SPARE_PARTIALS", 8)  # Each trial fills and hashes whole arrays.
+    monkeypatch.setattr(workspace, "SCORED_ROWS", 2)
+    sizes = {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 32, "num_hidden_layers": 1}
+    families = {
+        "deepseek_v3": {"kv_lora_rank": 260},
+        "qwen3_5": {"layer_types": ["linear_attention"]},
+        "gpt_oss": {"num_local_experts": 2, "num_experts_per_tok": 1},
+    }
+    gpu, runs = Tuning.for_gpu(90, 1).candidates, {}
     pairs = {
         name: (first._replace(programs=1), last._replace(depth=first.depth, programs=2))
         for name, (first, *_, last) in gpu.items()
     }
-    trials = timing.sweep(backend.device, backend.layout, replace(backend.tuning, candidates=pairs))
-    runs = {problem.kernel: run for problem, run in trials}
+    for kind, options in families.items():
+        folder = write_tiny_model(tmp_path / kind, model_type=kind, **sizes | options)
+        backend = start(folder, **LIMITS | {"max_num_batched_tokens": 70, "max_model_len": 80}).backend
+        trials = timing.sweep(backend.device, backend.layout, replace(backend.tuning, candidates=pairs))
+        runs |= {problem.kernel: run for problem, run in trials}
     assert {name: run().best for name, run in runs.items()} == dict.fromkeys(gpu, 1)
 
 

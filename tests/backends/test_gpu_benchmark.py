@@ -58,7 +58,7 @@ def test_it_runs_with_the_listed_packages_and_goes_on_after_being_cut_off(bare_p
     with start(bare_python, tmp_path, *parts, **quick) as first:
         assert any(line.startswith("engine, decoding 1: ") for line in first.stdout)
         first.terminate()
-        assert "Unfinished: limits, engine, peer, kernels, sweep, shapes." in first.stdout.read()
+        assert "Unfinished: limits, engine, peer, kernels, sweep, shapes, mixtures." in first.stdout.read()
     before = saved()
     with start(bare_python, tmp_path, *parts, **quick) as second:
         output = second.stdout.read()

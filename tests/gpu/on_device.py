@@ -1,6 +1,6 @@
 """The cuda back end on a GPU, with random weights of real shapes and fewer layers.
 
-`python -m benchmarks.gpu` runs these first, except `test_another_shape`, which it runs last.
+`python -m benchmarks.gpu` runs these first, except those named `test_another_shape`, which it runs later.
 """
 
 import gc
@@ -15,11 +15,14 @@ import numpy as np
 import pytest
 
 from benchmarks.gpu import models
-from benchmarks.gpu.models import INTERPRETED, config_of, prompt, random_weights, rollout
+from benchmarks.gpu.models import INTERPRETED, MIXTURES, config_of, prompt, random_weights, rollout
 from benchmarks.gpu.runs import bits_agree, finish
 from tests.plain_llama import PlainLlama
 from workers.backends.cuda.transfers import Transfers
 from workers.backends.portable.sampler import sample
+from workers.model.adapters import group_by_target
+from workers.model.numpy_step import NumpyStaging, NumpyStep
+from workers.model.weights import build_weights
 
 ROOT = Path(__file__).parents[2]
 LONG = 140 if INTERPRETED else 1100
@@ -37,7 +40,7 @@ OTHER_SHAPES = {
 
 def start(name="Qwen3-8B", dtype="bfloat16", **settings):
     gc.collect()
-    changes = {"num_hidden_layers": 2, "dtype": dtype, "rope_scaling": None}
+    changes = {"num_hidden_layers": 2, "dtype": dtype} | MIXTURES.get(name, {"rope_scaling": None})
     if name in OTHER_SHAPES:
         changes |= dict(zip(("model_type", *SIZES), OTHER_SHAPES[name], strict=True))
     config = config_of(name if name in models.CONFIGS else "Qwen3-0.6B", **changes)
@@ -50,17 +53,8 @@ def plain_model(config, engine, seed):
     return PlainLlama.of_tensors(config, tensors)
 
 
-def test_this_assembler_builds_attention_and_adapters_without_a_fault():
-    choice = [
-        "--models",
-        "Qwen3-8B",
-        "--dtypes",
-        "bfloat16",
-        "--capabilities",
-        "90",
-        "--only",
-        "^(attend|shrink|expand)",
-    ]
+def test_this_assembler_builds_attention_and_adapters_without_a_fault(name="Qwen3-8B", only="^(attend|shrink|expand)"):
+    choice = ["--models", name, "--dtypes", "bfloat16", "--capabilities", "90", "--only", only]
     command, environment = [sys.executable, "-m", "tests.gpu.compile", *choice], os.environ | {"TRITON_INTERPRET": "0"}
     child = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True)
     print(child.stdout)
@@ -94,15 +88,15 @@ def test_bits_are_equal_alone_in_a_crowd_and_scored_as_a_prompt(name="Qwen3-8B",
     assert bits_agree(engine, LONG, TOKENS, crowd=2 if INTERPRETED else 30) == {"in a crowd": True, "scored": True}
 
 
-def test_bits_are_equal_with_other_chunks_and_blocks_and_after_a_preemption():
-    config, engine = start()
+def test_bits_are_equal_with_other_chunks_and_blocks_and_after_a_preemption(name="Qwen3-8B"):
+    config, engine = start(name)
     # Each prompt ends just before a block does, so the pool below runs out at the second new token.
     length, blocks = LONG // 7 * 7 - 1, LONG // 7
     rollouts = [rollout(prompt(length, config["vocab_size"], seed), max_tokens=TOKENS, top_p=0.9) for seed in (0, 1)]
     expected = finish(engine, *rollouts)
     del engine
     limits = {"block_size": 7, "num_kv_blocks": 2 * blocks, "max_model_len": None}
-    _, engine = start(max_num_batched_tokens=2 * LONG - 90, **limits)
+    _, engine = start(name, max_num_batched_tokens=2 * LONG - 90, **limits)
     assert finish(engine, *rollouts) == expected
     assert engine.stats().preemptions > 0
 
@@ -217,3 +211,49 @@ def test_another_shape(record_property, monkeypatch, name, dtype):
     test_log_probabilities_agree_with_plain_arithmetic(record_property, name, dtype)
     test_bits_are_equal_alone_in_a_crowd_and_scored_as_a_prompt(name, dtype)
     test_the_check_at_start_passes(record_property, monkeypatch, name, dtype)
+
+
+@pytest.mark.parametrize("adapted", [False, True], ids=["base", "adapter"])
+@pytest.mark.parametrize("name", MIXTURES)
+def test_another_shape_with_experts_agrees_with_numpy(record_property, name, adapted):
+    """NumPy replays the device's routing, since one other expert would hide any smaller error."""
+    config, engine = start(name, max_num_batched_tokens=LONG // 2 + 5)
+    model, begin, ids = engine.architecture, engine.backend.begin, prompt(LONG, config["vocab_size"], 0)
+    routing = np.zeros((LONG + TOKENS, len(model.layers), model.router.top_k), np.int16)
+    lora = models.adapter_tensors(model, 20, 0.3) if adapted else {}
+    if adapted:
+        engine.assign("", engine.lanes[""].weights, engine.load_adapter(lora.items()), "1", 1, keep_kv=False)
+
+    def note_routing(batch, pending):
+        routing[batch.positions] = (result := pending()).routed_experts
+        return result
+
+    def begin_with_routing(batch, *more):
+        queue_draws = begin(batch._replace(returns_routing=True), *more)
+        return lambda draws: partial(note_routing, batch, queue_draws(draws))
+
+    engine.backend.begin = begin_with_routing
+    ((one,),) = finish(engine, rollout(ids, max_tokens=TOKENS, prompt_logprobs=0))
+    tokens = ids + one.token_ids
+    plain = NumpyStep(model, tokens[:-1], group_by_target(lora, model), "float32", routing[:-1])
+    expected = plain.logprobs(build_weights(models.random_tensors(engine, 0), model, NumpyStaging()))
+    errors = np.abs(one.prompt_scores["logprobs"][1:] + one.logprobs - expected[np.arange(len(expected)), tokens[1:]])
+    kept = np.mean([(routing[:-1, at, :, None] == own[:, None]).any(2) for at, own in plain.routed_experts.items()])
+    record_property("largest error", errors.max())
+    record_property("share of float32's experts", kept)
+    assert errors.max() < 0.2 and errors.mean() < 0.04
+    assert kept > 0.95
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_another_shape_with_experts_keeps_its_bits(record_property, monkeypatch, name):
+    test_bits_are_equal_alone_in_a_crowd_and_scored_as_a_prompt(name)
+    test_bits_are_equal_with_other_chunks_and_blocks_and_after_a_preemption(name)
+    test_the_check_at_start_passes(record_property, monkeypatch, name)
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_another_shape_with_experts_is_assembled_without_a_fault(name):
+    test_this_assembler_builds_attention_and_adapters_without_a_fault(
+        name, "^(attend|shrink|expand|stack)|'OUTPUTS': ..?.?,"
+    )

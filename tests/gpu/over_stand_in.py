@@ -14,6 +14,11 @@ from cuda.bindings import driver
 from benchmarks.gpu import models
 from benchmarks.gpu.runs import finish
 from orchestrator.checkpoints.architecture import Architecture
+from orchestrator.checkpoints.attention import Attention, LatentAttention
+from orchestrator.checkpoints.delta_net import DeltaNet
+from orchestrator.checkpoints.families import FAMILIES
+from orchestrator.checkpoints.layers import LayerSpec
+from orchestrator.checkpoints.mlps import Mixture, Mlp, Router
 from orchestrator.errors import StartupError
 from workers.backends.cuda.device import open_device
 from workers.backends.cuda.kernels import rows
@@ -28,10 +33,10 @@ CONFIG = models.config_of("Qwen3-0.6B", num_hidden_layers=1, vocab_size=128, int
 faults = ctypes.CDLL("libcuda.so.1").stand_in_faults
 
 
-def start(**settings):
+def start(config=CONFIG, **settings):
     """The second GPU shows up any call that falls back on the first."""
     limits = {"max_num_seqs": 8, "max_num_batched_tokens": 200, "max_model_len": 536, "num_kv_blocks": 64}
-    return models.start(CONFIG, device="gpu:1", **limits | settings)
+    return models.start(config, device="gpu:1", **limits | settings)
 
 
 def serve(engine, **fields):
@@ -90,6 +95,22 @@ def test_an_engine_serves_updates_and_sleeps_within_the_drivers_rules(monkeypatc
     with ThreadPoolExecutor(1) as collector:  # Any thread may be the one that frees graphs, events and pinned memory.
         engine = device = None
         collector.submit(gc.collect).result()
+    assert faults() == before
+
+
+def test_every_kind_of_layer_is_launched_within_the_drivers_rules(monkeypatch):
+    """One small model has them all, since each shape takes its time to compile."""
+    mixture = Mixture(Router(4, 2, choice_bias=True), 64, Mlp(64), shared_gate=True)
+    latent = LatentAttention(2, 1, 48, unrotated=32, query_rank=None, key_dim=16, value_dim=32)
+    mixers = (DeltaNet(1, 2, 32, 32, 4), Attention(2, 1, 32, unrotated=16, window=40, sinks=True), latent)
+    family = SimpleNamespace(DEFAULTS={}, layers=lambda _: [LayerSpec(mixer, mixture) for mixer in mixers])
+    monkeypatch.setitem(FAMILIES, "every_kind", family)
+    for_gpu, before = Tuning.for_gpu, faults()
+    monkeypatch.setattr(Tuning, "for_gpu", lambda *gpu: for_gpu(*gpu).untimed())
+    engine = start(CONFIG | {"model_type": "every_kind", "hidden_size": 64})
+    engine.assign("adapted", engine.lanes[""].weights, models.random_adapter(engine, 16), "0", 0, keep_kv=False)
+    serve(engine, return_routed_experts=True)
+    serve(engine, policy="adapted")
     assert faults() == before
 
 
