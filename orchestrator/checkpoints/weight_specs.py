@@ -179,8 +179,10 @@ class ExpertMatmul(Matmul):
                 yield LowRank(index * b.shape[1], halves[0], b)
 
     def _reordered(self, stack: np.ndarray) -> np.ndarray:
-        alternating = (range(0, self.outputs, 2), range(1, self.outputs, 2))
-        return reordered(stack, alternating if self.transposed and self.gated else (), axis=1)
+        if not (self.transposed and self.gated):
+            return stack
+        # This copies the stack once. `take` would first make a contiguous copy of it.
+        return stack.reshape(self.count, -1, 2, *stack.shape[2:]).swapaxes(1, 2).reshape(stack.shape)
 
 
 @dataclass(frozen=True, kw_only=True)

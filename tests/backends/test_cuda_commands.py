@@ -39,15 +39,22 @@ def run_python(*arguments, interpreted):
 
 
 @pytest.mark.parametrize(
-    ("capability", "only", "count"),
+    ("model", "capability", "only", "count"),
     [
-        ("90", "^(?!matmul|shrink|expand)|'INPUTS': 12288.*'TILE_OUTPUTS': (32|256)|shrink.*12288|'STRIDE': 2", 19),
-        ("89", "attend|: 24576.*'TILE_ROWS': 128.*'TILE_OUTPUTS': 128, 'TILE_INPUTS': 64", 5),
-        ("80", "attend.*'TILE_QUERIES': 128", 1),
+        (
+            "Qwen3-8B",
+            "90",
+            "^(?!matmul|shrink|expand)|'INPUTS': 12288.*'TILE_OUTPUTS': (32|256)|shrink.*12288|'STRIDE': 2",
+            19,
+        ),
+        ("Qwen3-8B", "89", "attend|: 24576.*'TILE_ROWS': 128.*'TILE_OUTPUTS': 128, 'TILE_INPUTS': 64", 5),
+        ("Qwen3-8B", "80", "attend.*'TILE_QUERIES': 128", 1),
+        ("Qwen3.5-35B-A3B", "90", "^recur|^stack.*'INPUTS': 512.*'TILE_ROWS': 128|: 257.*'TILE_OUTPUTS': 16", 4),
+        ("Moonlight-16B-A3B", "89", "^attend.*'TILE_QUERIES': 32", 1),
     ],
 )
-def test_kernels_compile_for_real_gpus(capability, only, count):
-    choice = ["--models", "Qwen3-8B", "--dtypes", "bfloat16", "--capabilities", capability, "--only", only]
+def test_kernels_compile_for_real_gpus(model, capability, only, count):
+    choice = ["--models", model, "--dtypes", "bfloat16", "--capabilities", capability, "--only", only]
     status, output = run_python("-m", "tests.gpu.compile", *choice, interpreted=False)
     assert (status, output.splitlines()[-1]) == (0, f"{count} passed, 0 failed"), output
 

@@ -155,17 +155,18 @@ def test_the_check_at_start_finds_a_router_that_ignores_its_bias(tmp_path, monke
 
 
 @pytest.mark.parametrize("pinned", [True, False])
-def test_staging_a_stack_copies_at_most_one_of_its_matrices(pinned):
-    model = Architecture.from_config(tiny_config(model_type="qwen3_moe", num_experts=64))
+@pytest.mark.parametrize(("kind", "copies"), [("qwen3_moe", 0), ("gpt_oss", 1)])
+def test_staging_copies_a_whole_stack_on_the_host_only_to_transpose_it(kind, copies, pinned):
+    model = Architecture.from_config(tiny_config(model_type=kind, num_local_experts=64))
     offsets, device = Offsets(model, "float32"), open_device("cpu")
     staging = CudaStaging(device, offsets, (device.pinned if pinned else device.allocate)(offsets.size))
     for spec in (model.layer_weights[0][role] for role in ("experts_gate_up", "experts_down")):
-        tensors = {spec.name: np.ones(spec.shapes[spec.name], np.float32)}
+        tensors = {name: np.ones(shape, np.float32) for name, shape in spec.shapes.items()}
         tracemalloc.start()
         staging.matrix(spec, *spec.arranged(tensors, np.concatenate))
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        assert peak < 2 * tensors[spec.name][0].nbytes
+        assert peak < (copies + 0.1) * tensors[spec.name].nbytes
 
 
 class TightEngine(Engine):

@@ -36,7 +36,8 @@ Candidates = Mapping[str, tuple[Tiling, ...]]
 
 # The block table's load takes half of attention's stages, so it needs five to fetch keys and values ahead.
 _ATTENTION = (Tiling(TILE_QUERIES, stages=5, programs=2), Tiling(TILE_QUERIES, stages=5, programs=8))
-# No matmul has fewer than 64 rows, because a lower tile would use another instruction on compute capability 9.0.
+_WIDE_ATTENTION = tuple(Tiling(rows, stages=5, programs=count) for rows, count in ((32, 2), (32, 8), (16, 8)))
+# No left operand has fewer than 64 rows, because that would take another instruction on compute capability 9.0.
 _CANDIDATES: Candidates = {
     "matmul": (
         Tiling(64, 64, 64, 4, 4),
@@ -50,9 +51,9 @@ _CANDIDATES: Candidates = {
     "attend": (*_ATTENTION, Tiling(TILE_QUERIES, stages=7, programs=2)),
     # Both launches of attention have one reference, which is why a token has the same bits in either.
     "prefill": (*_ATTENTION, *(Tiling(PREFILL_QUERIES, warps=8, stages=5, programs=count) for count in (1, 8))),
-    # A head of more than 256 values, as in latent attention, leaves little shared memory for its queries.
-    "attend wide": (Tiling(32, stages=5, programs=2), Tiling(16, stages=5, programs=8), *_ATTENTION),
-    "prefill wide": (Tiling(32, stages=5, programs=2), *_ATTENTION),
+    # The queries of a wide head, which has more than 256 values, fill much of the shared memory.
+    "attend wide": _WIDE_ATTENTION,
+    "prefill wide": _WIDE_ATTENTION,
     "router": (Tiling(64, 16, 64, 4, 4), Tiling(64, 32, 64, 4, 4), Tiling(64, 64, 64, 4, 3)),
     # In decoding an expert has a few rows, and in a long prefill some hundreds.
     "stack": (
@@ -70,9 +71,10 @@ _CANDIDATES: Candidates = {
     "shrink": tuple(Tiling(depth=depth, stages=4, programs=count) for depth in (64, 128) for count in (16, 64)),
     "expand": tuple(Tiling(columns=16 * warps, warps=warps, programs=count) for warps in (8, 4) for count in (4, 16)),
 }
+_ROOMY_CANDIDATES: Candidates = {**_CANDIDATES, "attend wide": _ATTENTION, "prefill wide": _ATTENTION}
+"""For the GPUs whose programs may take 163 KiB of shared memory or more."""
 _HOPPER_CANDIDATES: Candidates = {
-    "attend wide": _ATTENTION,
-    "prefill wide": _ATTENTION,
+    **_ROOMY_CANDIDATES,
     "matmul": (
         Tiling(64, 64, 64, 4, 6),
         Tiling(64, 32, 128, 4, 6),
@@ -109,8 +111,8 @@ class Tuning:
     @classmethod
     def for_gpu(cls, capability: int, processors: int) -> "Tuning":
         if capability // 10 == 9:
-            return cls(processors, {**_CANDIDATES, **_HOPPER_CANDIDATES}, tile_keys=64)
-        return cls(processors, _CANDIDATES, tile_keys=32)
+            return cls(processors, _HOPPER_CANDIDATES, tile_keys=64)
+        return cls(processors, _ROOMY_CANDIDATES if capability == 80 else _CANDIDATES, tile_keys=32)
 
     def untimed(self) -> "Tuning":
         """Only the references, which leaves nothing to time."""
