@@ -114,7 +114,11 @@ class EngineSettings(_Section):
         None, ge=1, description="The most tokens that one step computes. Default: 4096 with cuda, or else 512."
     )
     block_size: int = Field(16, ge=1, description="Tokens in a KV block.")
-    num_kv_blocks: int | None = Field(None, ge=1, description="KV blocks for each engine. Default: by free memory.")
+    num_kv_blocks: int | None = Field(
+        None,
+        ge=1,
+        description="KV blocks for each engine's full attention, or else its window. Default: by free memory.",
+    )
     weights_memory: int | None = Field(
         None,
         ge=1,

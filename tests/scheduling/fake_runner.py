@@ -80,6 +80,17 @@ class FakeRunner:
         self.scheduler.redraw(void)
         return plan
 
+    def step_with_overflow(self):
+        """The first draw is not finite, which the engine learns only once the next step has run."""
+        plan, tokens = self.ahead or self._run(self.scheduler.plan())
+        self.ahead = None
+        if not (plan.drafts or any(sequence.scoring for sequence in self.lengths)):
+            self.ahead = self._run(self.scheduler.plan(overlaps=True), plan, tokens)
+        self.scheduler.commit(plan, tokens, self._on_token, void := plan.drawing[:1])
+        self.roll_back()
+        for sequence in self.lengths.keys() & void:
+            self.scheduler.restart(sequence, sequence.salt + b"again")
+
     def _on_token(self, sequence, token):
         if len(sequence.tokens) == self.lengths[sequence] or token == self.stops.get(sequence):
             self.remove(sequence)

@@ -88,6 +88,12 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.runner.step(overlap, unready=picked(unready), held=picked(held))
         self.note_restarts()
 
+    @precondition(lambda self: not self.paused)
+    @rule()
+    def step_with_overflow(self):
+        self.runner.step_with_overflow()
+        self.note_restarts()
+
     @rule()
     def roll_back_the_step_ahead(self):
         self.runner.roll_back()

@@ -12,7 +12,7 @@ from workers.scheduling.windows import window_span
 if TYPE_CHECKING:
     from orchestrator.settings import EngineSettings
 
-_STATE_SHARE = 0.5
+_STATE_SHARE = 0.6
 """Recurrent states take this much of the memory, or more if the KV leaves more."""
 _CACHED_PER_SEQUENCE = 8
 """There are at most this many states or windows for each sequence that may run. Most serve the prefix cache."""
@@ -54,7 +54,7 @@ def plan_capacity(
         if span and not settings.num_kv_blocks:
             evenly = for_kv // (units.blocks + units.window_blocks)
             left_over = (for_kv - least * units.blocks) // units.window_blocks
-            window_blocks = max(span, min(window_blocks, evenly, left_over))
+            window_blocks = max(min(least, span), min(window_blocks, evenly, left_over))
         blocks = count((for_kv - window_blocks * units.window_blocks) // units.blocks, least)
         window_blocks = min(window_blocks, blocks)
     elif span:

@@ -32,7 +32,7 @@ class Stepper:
             self._runner.slow_masks.wait()
             return output
         may_overlap = self._runner.may_overlap(running, self._scheduler.most_rows_next)
-        following = self._start(running) if may_overlap else None
+        following = self._start(running) if may_overlap and self._scheduler.has_room_to_overlap else None
         drawn, overflowed = running.wait()
         self._awaiting_kv = {sequence for sequence in self._awaiting_kv if sequence in self._samples.by_sequence}
         if self._awaiting_kv:

@@ -20,6 +20,9 @@ class KvCache:
         """What a back end has to allocate."""
         return Pools(self.pool.end)
 
+    def has_room_to_overlap(self, running: int) -> bool:
+        return True
+
     def begin_plan(self, held: Container[Sequence], overlaps: bool, redrawable: Container[Sequence]) -> None:
         """The arguments are those of `Scheduler.plan`. Full attention keeps everything, so it can ignore them."""
 

@@ -1,6 +1,7 @@
 """The cache of a model that has windows or recurrent layers. It keeps every kind of state at the same position."""
 
 from collections.abc import Container
+from typing import Protocol
 
 from workers.scheduling.blocks import BlockPool
 from workers.scheduling.cache import KvCache
@@ -9,6 +10,31 @@ from workers.scheduling.pools import Pools
 from workers.scheduling.sequence import Sequence
 from workers.scheduling.states import States
 from workers.scheduling.windows import Windows
+
+
+class Kind(Protocol):
+    """What windows and states have in common. `count` is a number of full blocks from the sequence's start."""
+
+    pool: BlockPool
+
+    def match(self, sequence: Sequence, count: int) -> int:
+        """Return the largest count, up to this one, after which the sequence could resume from what is cached."""
+
+    def may_resume(self, sequence: Sequence, count: int) -> bool:
+        """Whether there is room to `resume`, and to compute at least one token."""
+
+    def resume(self, sequence: Sequence, count: int) -> None: ...
+
+    def may_fork(self, parent: Sequence) -> bool: ...
+
+    def settle(self, sequence: Sequence) -> None:
+        """The sequence's last step will not be rolled back."""
+
+    def may_roll_back(self, sequence: Sequence, length: int) -> bool: ...
+
+    def roll_back(self, sequence: Sequence, length: int) -> None: ...
+
+    def free(self, sequence: Sequence) -> None: ...
 
 
 class MixedCache(KvCache):
@@ -21,7 +47,7 @@ class MixedCache(KvCache):
     def __init__(self, pool: BlockPool, block_size: int, windows: Windows | None, states: States | None) -> None:
         super().__init__(pool, block_size)
         self.windows, self.states = windows, states
-        self._kinds = [kind for kind in (windows, states) if kind]
+        self._kinds: list[Kind] = [kind for kind in (windows, states) if kind]
         self._unsettled: dict[Sequence, None] = {}
         self._overlaps = False
         self._redrawable: Container[Sequence] = ()
@@ -30,14 +56,17 @@ class MixedCache(KvCache):
     def sizes(self) -> Pools:
         return Pools(self.pool.end, *(kind.pool.end if kind else 0 for kind in (self.windows, self.states)))
 
+    def has_room_to_overlap(self, running: int) -> bool:
+        return not self.states or self.states.has_room_to_overlap(running)
+
     def begin_plan(self, held: Container[Sequence], overlaps: bool, redrawable: Container[Sequence]) -> None:
         self._overlaps, self._redrawable = overlaps, redrawable
-        if self.states:
-            self.states.begin_plan()
-        for sequence in list(self._unsettled):
+        for sequence in (planned := list(self._unsettled)):
             # The draw that a held sequence is waiting for may yet be void.
             if not (sequence in held and sequence.computed == len(sequence.tokens)):
                 self._settle(sequence)
+        if self.states:
+            self.states.begin_plan(planned)
 
     def match(self, sequence: Sequence, limit: int) -> list[int] | None:
         """Each kind shortens the match to a number of blocks after which it can resume, until all agree."""

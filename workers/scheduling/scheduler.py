@@ -57,6 +57,10 @@ class Scheduler:
         """The next plan has no more rows than this, or else than the last plan, which an unfinished prefill fills."""
         return self._token_budget if self.waiting else len(self.running)
 
+    @property
+    def has_room_to_overlap(self) -> bool:
+        return self.cache.has_room_to_overlap(len(self.running))
+
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
 

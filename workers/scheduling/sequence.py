@@ -30,7 +30,7 @@ class Sequence:
     resume_points: tuple[int, ...] = ()
     """The positions at which other sequences are likely to start from its window or its state."""
     latest_snapshot: int = 0
-    """The position of the last state of its output that it has published."""
+    """The position of the snapshot that its next one supersedes."""
     computed: int = 0
     """How many leading tokens have their KV in those blocks, once every planned step has run."""
     published: int = 0

@@ -4,6 +4,9 @@ A state cannot be wound back, so a sequence can go on only from a position at wh
 that the prefix cache can find. It lies at the end of a full block, and has that block's digest.
 """
 
+from collections import OrderedDict
+from collections.abc import Iterable
+
 from workers.scheduling.blocks import BlockPool
 from workers.scheduling.sequence import NO_STATE, Sequence
 
@@ -11,25 +14,33 @@ LEAST_STATES = 2
 """A sequence that starts from a snapshot reads one state and writes another."""
 _SNAPSHOT_INTERVAL = 256
 """A long prefill leaves a snapshot after every so many blocks."""
+_REMEMBERED_PER_STATE = 16
+
+_Key = tuple[str, bytes]
+"""A lane and a digest."""
 
 
 class States:
-    """`MixedCache` calls these methods, and documents them."""
+    """It is a `Kind` of `MixedCache`. Snapshots and return points take only the slots that no sequence needs."""
 
     def __init__(self, num_states: int, block_size: int) -> None:
         if num_states < LEAST_STATES:
             raise ValueError(f"a pool of recurrent states needs at least {LEAST_STATES}")
         self.pool = BlockPool(num_states)
         self._block_size = block_size
-        self._of_outputs: set[int] = set()
-        """The slots that were published as the latest snapshot of an output."""
-        self._being_written: set[tuple[str, bytes]] = set()
-        self._promised = 0
-        """How many free slots the forks of this plan will need in the next."""
+        self._output_ends: OrderedDict[_Key, None] = OrderedDict()
+        """The latest snapshot of each recent output, whether or not it has been evicted."""
+        self._being_written: set[_Key] = set()
+        self._sharing: set[Sequence] = set()
+        """These share their state and so cannot write in place. A free slot is kept for each."""
 
-    def begin_plan(self) -> None:
+    def begin_plan(self, sequences: Iterable[Sequence]) -> None:
         self._being_written.clear()
-        self._promised = 0
+        self._sharing = {sequence for sequence in sequences if self._sharers(sequence) > 1}
+
+    def has_room_to_overlap(self, running: int) -> bool:
+        """A sequence then holds two states. They must not crowd out its snapshot, which saves more time."""
+        return 3 * running <= self.pool.total
 
     def match(self, sequence: Sequence, count: int) -> int:
         while count and self._find(sequence, count * self._block_size) is None:
@@ -50,36 +61,42 @@ class States:
         if count and (source := self._find(sequence, position)) is not None:
             self.pool.share(source)
             sequence.states[position] = source
+        # A prompt that goes on from an output is an episode's turn, so the next is likely to go on from this one's
+        # output. Even its prompt's snapshot is then superseded, and the episode takes up one slot between turns.
+        points = [point for point in sequence.resume_points if 0 < point < sequence.prompt_length]
+        if not sequence.latest_snapshot and any(self._key(sequence, point) in self._output_ends for point in points):
+            self._supersede(sequence, max(points))
 
     def may_fork(self, parent: Sequence) -> bool:
-        return self._room >= self._cost_of_fork(parent)
+        return self._room >= 1 + (parent not in self._sharing)
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
-        self._promised += self._cost_of_fork(parent)
+        self._sharing.update((parent, child))
         for position in (parent.computed - 1, parent.computed):
             if position in parent.states:
                 child.states[position] = parent.states[position]
                 self.pool.share(parent.states[position])
 
     def may_advance(self, sequence: Sequence) -> bool:
-        return self._room > 0 or self.pool.holders(sequence.states.get(sequence.computed, NO_STATE)) == 1
+        return self.pool.free > 0 or self._sharers(sequence) == 1
 
     def advance(self, sequence: Sequence, end: int, return_points: tuple[int, ...]) -> None:
         """The step may be rolled back to the `return_points`, whose states are kept if there is room."""
         start, states, pool = sequence.computed, sequence.states, self.pool
         source = sequence.state_source = states.get(start, NO_STATE)
+        is_worth_keeping = start in return_points or pool.is_published(source)
         # Writing in place spares a CPU much of its memory traffic.
-        if pool.holders(source) == 1 and not (self._room and (start in return_points or pool.is_published(source))):
+        if pool.holders(source) == 1 and not (is_worth_keeping and self._room):
             pool.withdraw(source)
-            self._of_outputs.discard(source)
             states[end] = states.pop(start)
         else:
-            states[end] = self._allocate()
+            states[end] = self.pool.allocate()
+            self._sharing.discard(sequence)
         if end - start > 1:
             snapshots = self._snapshots(sequence, start, end)
             for position in (*return_points, *snapshots):
                 if start < position and position not in states and self._room:
-                    states[position] = self._allocate()
+                    states[position] = self.pool.allocate()
             self._being_written.update(self._key(sequence, position) for position in snapshots if position in states)
 
     def may_add_drafts(self, count: int) -> bool:
@@ -90,7 +107,7 @@ class States:
         states = sequence.states
         states[end] = states[sequence.computed]  # This may be the source, which only the last row may overwrite.
         for position in range(sequence.computed, end):
-            states[position] = self._allocate()
+            states[position] = self.pool.allocate()
 
     def settle(self, sequence: Sequence) -> None:
         states, size = sequence.states, self._block_size
@@ -99,8 +116,7 @@ class States:
                 self._publish(sequence, position)
             if position != sequence.computed:
                 self.pool.release((slot := states.pop(position),))
-                # An episode's turn has no more use for the state in which the turn before ended.
-                if position < sequence.prompt_length and slot in self._of_outputs:
+                if position < sequence.latest_snapshot < sequence.prompt_length:
                     self.pool.demote(slot)
 
     def may_roll_back(self, sequence: Sequence, length: int) -> bool:
@@ -114,16 +130,10 @@ class States:
 
     @property
     def _room(self) -> int:
-        return self.pool.free - self._promised
+        return max(self.pool.free - len(self._sharing), 0)
 
-    def _cost_of_fork(self, parent: Sequence) -> int:
-        """Everyone who shares a state needs another slot for the next one, and that includes the parent."""
-        return 1 + (self.pool.holders(parent.states[parent.computed]) == 1)
-
-    def _allocate(self) -> int:
-        slot = self.pool.allocate()
-        self._of_outputs.discard(slot)
-        return slot
+    def _sharers(self, sequence: Sequence) -> int:
+        return self.pool.holders(sequence.states.get(sequence.computed, NO_STATE))
 
     def _snapshots(self, sequence: Sequence, start: int, end: int) -> list[int]:
         """The positions at which a prefill should leave a snapshot, the most useful first."""
@@ -142,14 +152,21 @@ class States:
             return
         self.pool.publish(slot, *self._key(sequence, position))
         if not is_lasting:
-            superseded = self._find(sequence, sequence.latest_snapshot) if sequence.latest_snapshot else None
-            if superseded is not None and superseded in self._of_outputs:
-                self.pool.withdraw(superseded)
-            sequence.latest_snapshot = position
-            self._of_outputs.add(slot)
+            self._supersede(sequence, position)
+
+    def _supersede(self, sequence: Sequence, position: int) -> None:
+        """Make this position the sequence's latest snapshot. A prompt's stays for as long as there is room."""
+        if 0 < (before := sequence.latest_snapshot) < position:
+            self._output_ends.pop(self._key(sequence, before), None)
+            if (slot := self._find(sequence, before)) is not None:
+                (self.pool.demote if before < sequence.prompt_length else self.pool.withdraw)(slot)
+        sequence.latest_snapshot = position
+        self._output_ends[self._key(sequence, position)] = None
+        if len(self._output_ends) > _REMEMBERED_PER_STATE * self.pool.total:
+            self._output_ends.popitem(last=False)
 
     def _find(self, sequence: Sequence, position: int) -> int | None:
         return self.pool.find(*self._key(sequence, position))
 
-    def _key(self, sequence: Sequence, position: int) -> tuple[str, bytes]:
+    def _key(self, sequence: Sequence, position: int) -> _Key:
         return sequence.lane, sequence.digest(position // self._block_size - 1, self._block_size)

@@ -13,7 +13,7 @@ def window_span(window: int, block_size: int) -> int:
 
 
 class Windows:
-    """`MixedCache` calls these methods, and documents them."""
+    """It is a `Kind` of `MixedCache`. A prefix hit needs only the blocks of the last window."""
 
     def __init__(self, num_blocks: int, window: int, block_size: int) -> None:
         self.pool = BlockPool(num_blocks, NO_BLOCK + 1)
