@@ -1,17 +1,28 @@
 """What the fleet tests ask of rollouts."""
 
+import json
+import math
 from functools import cache, reduce
 from itertools import cycle, islice
+from pathlib import Path
 
 import numpy as np
 
 from orchestrator.protocol.operations import GENERATE
 from tests.logs import log_of
+from tests.plain_hybrid import PlainHybrid
 from tests.plain_llama import PlainLlama
 from tests.stack import until
 
 PROMPT = [5, 17, 101, 42, 9]
-oracle = cache(PlainLlama)
+_ROUNDING = 2e-4
+"""A gap that is smaller than this needs no other reading of the model to explain it."""
+
+
+@cache
+def oracle(folder):
+    model_type = json.loads(Path(folder, "config.json").read_text())["model_type"]
+    return (PlainHybrid if model_type == "qwen3_5_moe" else PlainLlama)(folder)
 
 
 def start(client, max_tokens=400, prompt=PROMPT, alias=None, stream=False, **sampling):
@@ -56,10 +67,23 @@ def _within(rows, allowed):
     return masked
 
 
-def largest_gap(result, folders, allowed=None):
+def _gap_of_span(prompt, sample, span, reading, allowed, experts_start):
+    (table, experts), places = reading, np.arange(span["start"], span["end"])
+    if experts_start is not None:  # A row is from the version that drew the next token, and a prompt's from the first.
+        first, end = len(prompt) + span["start"] - 1 if span["start"] else experts_start, len(prompt) + span["end"] - 1
+        given = sample["routed_experts"][max(first - experts_start, 0) : end - experts_start]
+        if np.sort(experts[max(first, experts_start) : end]).tolist() != [list(map(sorted, row)) for row in given]:
+            return math.inf
+    table = table[len(prompt) - 1 :]
+    wanted = (_within(table, allowed) if allowed else table)[places, np.array(sample["token_ids"])[places]]
+    return np.abs(wanted - np.array(sample["logprobs"])[places]).max()
+
+
+def largest_gap(result, folders, allowed=None, experts_start=None):
     """Between a result's log-probabilities and those of the labelled versions.
 
     `folders` is by label, or by label and run after a take-over. An adapter's entry is its base's folder and its own.
+    With `experts_start`, the gap is infinite unless the samples' routed experts are those versions' too.
     """
     prompt, gap = result["prompt_token_ids"], 0.0
     for sample in result["samples"]:
@@ -68,9 +92,14 @@ def largest_gap(result, folders, allowed=None):
             assert span["start"] == covered < span["end"]
             covered = span["end"]
             if not span.get("stale_kv"):
-                places = np.arange(span["start"], span["end"])
-                table = oracle_of(folders[version_key(span)]).logprobs(prompt + ids)[len(prompt) - 1 :]
-                wanted = (_within(table, allowed) if allowed else table)[places, np.array(ids)[places]]
-                gap = max(gap, np.abs(wanted - np.array(sample["logprobs"])[places]).max())
+                gaps = []
+                for reading in oracle_of(folders[version_key(span)]).readings(prompt + ids[:covered]):
+                    gaps.append(_gap_of_span(prompt, sample, span, reading, allowed, experts_start))
+                    if gaps[-1] < _ROUNDING:
+                        break
+                gap = max(gap, min(gaps))
         assert covered == len(ids) == len(sample["logprobs"])
+        assert (
+            experts_start is None or not ids or len(sample["routed_experts"]) == len(prompt + ids) - 1 - experts_start
+        )
     return gap

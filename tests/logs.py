@@ -21,8 +21,8 @@ def as_lists(document):
     return json.loads(b"".join(json_pieces.encode(document)))
 
 
-def samples_in(entries, n, keep=COLUMNS):
+def samples_in(entries, n, keep=COLUMNS, asked=()):
     """Return the samples that have tokens or an ending, as a result has them."""
     log = LogReader(n, keep)
     log.feed(entries)
-    return [as_lists(segment.to_json()) for segment in log.take().values()]
+    return [as_lists(segment.to_json(asked)) for segment in log.take().values()]

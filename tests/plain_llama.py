@@ -59,6 +59,10 @@ class PlainLlama:
         model.lora = lora
         return model
 
+    def readings(self, token_ids):
+        """Yield each result that rounding may lead to, as log-probabilities and any routed experts."""
+        yield self.logprobs(token_ids), None
+
     def logprobs(self, token_ids):
         embedding = self.weights["model.embed_tokens.weight"]
         x = embedding[list(token_ids)].astype(np.float64)

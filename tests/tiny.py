@@ -195,8 +195,10 @@ def write_fragile_adapter(folder, model_folder, seed=0, **config):
         name: value.astype(np.float32) for name, value in load_file(Path(model_folder, "model.safetensors")).items()
     }
     embedding = base[EMBEDDING][OVERFLOWING_TOKEN]
-    normed = embedding / np.sqrt(np.mean(embedding**2)) * base["model.layers.0.input_layernorm.weight"]
-    module = "base_model.model.model.layers.0.self_attn.v_proj"
+    scale = base["model.layers.0.input_layernorm.weight"] + Architecture.from_folder(model_folder).norm_offset
+    normed = embedding / np.sqrt(np.mean(embedding**2)) * scale
+    is_recurrent = "model.layers.0.linear_attn.A_log" in base
+    module = "base_model.model.model.layers.0." + ("linear_attn.in_proj_qkv" if is_recurrent else "self_attn.v_proj")
     tensors[f"{module}.lora_A.weight"][0] = normed * (np.finfo(np.float32).max / (0.85 * normed @ normed))
     tensors[f"{module}.lora_B.weight"][:, 0] = 0
     return save_adapter(folder, config, tensors)

@@ -9,15 +9,21 @@ from pathlib import Path
 
 from tests.chaos.checker import check
 from tests.chaos.run import run_chaos
+from tests.chaos.trainer import HYBRID
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--faults", type=int, default=200)
 parser.add_argument("--seed", type=int, default=0)
+parser.add_argument(
+    "--model-type", choices=["llama", HYBRID], default="llama", help="the second has experts and states"
+)
 parser.add_argument("--plant", choices=["mislabel", "late_swap"], help="a bug for the checker to find")
 arguments = parser.parse_args()
 
 folder = Path(tempfile.mkdtemp(prefix="regatta-chaos-"))
-history = run_chaos(folder, arguments.faults, arguments.seed, plant=arguments.plant, progress=print)
+history = run_chaos(
+    folder, arguments.faults, arguments.seed, arguments.model_type, plant=arguments.plant, progress=print
+)
 violations, figures = check(history)
 print(json.dumps(figures, indent=2), *violations[:20], f"{len(violations)} violations", sep="\n")
 if violations:

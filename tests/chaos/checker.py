@@ -74,15 +74,17 @@ def check(history):
         began[key] = min(when, began.get(key, math.inf))
     gaps = [0.0]
 
-    def against_weights(result, asked, pin=None):
-        gaps.append(largest_gap(result, history.notes.weights[asked.policy], asked.allowed))
-        if gaps[-1] > TOLERANCE:
+    def against_weights(result, asked, pin=None, experts_start=None):
+        gaps.append(largest_gap(result, history.notes.weights[asked.policy], asked.allowed, experts_start))
+        if gaps[-1] == math.inf and experts_start is not None:
+            yield "its routed experts are not its version's"
+        elif gaps[-1] > TOLERANCE:
             yield f"a log-probability is {gaps[-1]:.3g} off its version's"
         yield from _late_tokens(result, {} if pin else history.notes.replaced_at[asked.policy], began)
 
     for prompt, result in by_prompt.items():
         asked = history.notes.rollouts[prompt]
-        problems = [*_against_request(result, asked), *against_weights(result, asked, asked.pin)]
+        problems = [*_against_request(result, asked), *against_weights(result, asked, asked.pin, asked.experts_start)]
         violations += [f"rollout {prompt[:3]}: {problem}" for problem in problems]
     for episode_id, played in history.notes.episodes.items():
         problems = list(episode_problems(played, stored))
@@ -98,6 +100,7 @@ def check(history):
         "rollouts of pinned versions": sum(bool(history.notes.rollouts[prompt].pin) for prompt in by_prompt),
         "rollouts of other policies": sum(bool(history.notes.rollouts[prompt].policy) for prompt in by_prompt),
         "constrained rollouts": sum(bool(history.notes.rollouts[prompt].allowed) for prompt in by_prompt),
+        "samples with routed experts": sum(bool(sample.get("routed_experts")) for sample in samples),
         **_episode_figures(list(history.notes.episodes.values())),
         "tasks of a stock Celery app": sum(map(len, history.notes.stock)),
         "packed results": sum("packed" in result for result in results),

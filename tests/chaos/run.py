@@ -128,15 +128,15 @@ class Saboteur:
         return worker
 
 
-def run_chaos(folder, faults, seed, workers=3, plant=None, progress=lambda _: None):
+def run_chaos(folder, faults, seed, model_type="llama", workers=3, plant=None, progress=lambda _: None):
     """The seed fixes the faults and the trainer's requests, though not how they interleave."""
     chance, struck = random.Random(seed), Counter()
-    models = [write_tiny_model(folder / f"model-{number}", seed=number) for number in range(5)]
+    models = [write_tiny_model(folder / f"model-{number}", seed=number, model_type=model_type) for number in range(5)]
     adapters = [write_tiny_adapter(folder / f"adapter-{rank}", models[0], rank, rank) for rank in range(1, 5)]
     with Stack(folder, models[0]) as stack:
         saboteur = Saboteur(stack, workers, plant)
         stack.await_workers(workers)
-        trainer = Trainer(stack.client, saboteur.api_url, models, adapters, folder, seed)
+        trainer = Trainer(stack.client, saboteur.api_url, model_type, models, adapters, folder, seed)
         counts, auditor = trainer.notes.counts, Auditor(stack.client, saboteur.api_url, seed)
         try:
             saboteur.start_side_trainer()
@@ -192,7 +192,8 @@ def _record_writes(stack):
             writes.append((key.decode().removeprefix("celery-task-meta-"), record))
     for task_id, record in writes:
         if packed := (record["result"] or {}).get("packed"):
-            record["result"]["samples"] = samples_in(logs[task_id], packed["n"], BASIC)
+            asked = packed.keys() & {"routed_experts"}
+            record["result"]["samples"] = samples_in(logs[task_id], packed["n"], {*BASIC, *asked}, asked)
     return writes
 
 

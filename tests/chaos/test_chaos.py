@@ -1,17 +1,20 @@
 import copy
+from functools import partial
 
 import pytest
 
 from tests.chaos.agent import APIS
 from tests.chaos.archive import archive_problems, archived_episode_problems
-from tests.chaos.checker import check, results_by_task
+from tests.chaos.checker import TOLERANCE, check, results_by_task
 from tests.chaos.run import FAULTS, run_chaos
+from tests.chaos.trainer import HYBRID
 from tests.chaos.trajectories import episode_problems
+from tests.checks import largest_gap
 
 
 @pytest.fixture(scope="module")
 def history(tmp_path_factory):
-    return run_chaos(tmp_path_factory.mktemp("chaos"), faults=len(FAULTS), seed=1)
+    return run_chaos(tmp_path_factory.mktemp("chaos"), faults=len(FAULTS), seed=1, model_type=HYBRID)
 
 
 def test_a_short_run_has_no_violation(history):
@@ -22,6 +25,7 @@ def test_a_short_run_has_no_violation(history):
     assert figures["turns that went on from another"] > 0 and figures["constrained rollouts"] > 0
     assert figures["tasks of a stock Celery app"] > 0 and figures["diverged adapters refused"] > 0
     assert figures["rollouts archived"] > 0 and figures["episodes archived"] > 0
+    assert figures["samples with routed experts"] > 0
     assert all(figures[f"turns through {api.path}"] > 0 for api in APIS)
 
 
@@ -68,6 +72,19 @@ def test_the_checker_catches_a_falsified_history(history, falsify, found, monkey
     falsified = copy.deepcopy(history)
     falsify(falsified)
     assert any(found in violation for violation in check(falsified)[0])
+
+
+def test_the_checker_catches_a_falsified_expert(history):
+    results = (result for result in results_by_task(history).values() if result["samples"][0].get("routed_experts"))
+    result = copy.deepcopy(
+        next(one for one in results if not any("stale_kv" in span for span in one["samples"][0]["weight_versions"]))
+    )
+    asked = history.notes.rollouts[tuple(result["prompt_token_ids"])]
+    gap = partial(largest_gap, result, history.notes.weights[asked.policy], asked.allowed, asked.experts_start)
+    assert gap() < TOLERANCE
+    chosen = result["samples"][0]["routed_experts"][-1][0]
+    chosen[0] = min({0, 1, 2, 3} - set(chosen))
+    assert gap() > TOLERANCE
 
 
 def lose_a_turn(trajectories, given):

@@ -29,6 +29,7 @@ from tests.logs import samples_in
 
 PASSING = "passing"
 """A policy that is made and dropped again and again, as TRL's adapters are."""
+HYBRID = "qwen3_5_moe"
 AGENTS = 3
 LONG_EVERY = 3.0
 """Seconds between two long rollouts, whose results are stored in pieces or stay packed."""
@@ -47,6 +48,8 @@ class Asked:
     whole: bool = False
     allowed: list | None = None
     """Its constraint's mask, as `draw_constraint` gives it."""
+    experts_start: int | None = None
+    """Its `routed_experts_start`, if it asked for routed experts."""
     joined: dict | None = None
     """The last result that `continue_rollout` was given or gave, if it was to be continued."""
 
@@ -71,9 +74,10 @@ class Notes:
 class Trainer:
     """It trains the default policy, and samples from every policy."""
 
-    def __init__(self, client, api_url, models, adapters, folder, seed):
+    def __init__(self, client, api_url, model_type, models, adapters, folder, seed):
         self.notes, self._versions = Notes(), VersionNotes(folder)
         self._client, self._models, self._adapters, self._folder = client, models, adapters, folder
+        self._model_type = model_type
         self._http = httpx.Client(base_url=api_url, timeout=PATIENCE, trust_env=False)
         self._orders = Orders(client, api_url, random.Random(f"{seed} orders"))
         self._scorer = Client(client.celery_url)
@@ -135,6 +139,9 @@ class Trainer:
             if way not in (self._sample_long, self._sample_with_masks):
                 constraint, asked.allowed = draw_constraint(chance)
                 sampling |= constraint
+            if self._model_type == HYBRID and way != self._sample_over_http and chance.random() < 0.5:
+                asked.experts_start = chance.choice([0, chance.randint(0, len(prompt))])
+                sampling |= {"return_routed_experts": True, "routed_experts_start": asked.experts_start}
             try:
                 way(prompt, asked, sampling | dict(zip(("weight_version", "run"), asked.pin or (), strict=False)))
             except RolloutFailed:
@@ -289,5 +296,5 @@ class Trainer:
         base, folder = self._full
         served = load_file(folder / "model.safetensors")
         tensors = stepped(served, number)
-        whole = save_model(tensors, self._folder / f"stepped-{number}")
+        whole = save_model(tensors, self._folder / f"stepped-{number}", model_type=self._model_type)
         return whole, save_slime_delta(served, tensors, self._folder / "deltas", number, base=base)
