@@ -75,11 +75,14 @@ def test_the_checker_catches_a_falsified_history(history, falsify, found, monkey
 
 
 def test_the_checker_catches_a_falsified_expert(history):
-    results = (result for result in results_by_task(history).values() if result["samples"][0].get("routed_experts"))
-    result = copy.deepcopy(
-        next(one for one in results if not any("stale_kv" in span for span in one["samples"][0]["weight_versions"]))
+    plain = {prompt: asked for prompt, asked in history.notes.rollouts.items() if not asked.joined}
+    result = next(
+        copy.deepcopy(result)
+        for result in results_by_task(history).values()
+        if result["samples"][0].get("routed_experts") and tuple(result["prompt_token_ids"]) in plain
+        if not result["samples"][0]["weight_versions"][-1].get("stale_kv")
     )
-    asked = history.notes.rollouts[tuple(result["prompt_token_ids"])]
+    asked = plain[tuple(result["prompt_token_ids"])]
     gap = partial(largest_gap, result, history.notes.weights[asked.policy], asked.allowed, asked.experts_start)
     assert gap() < TOLERANCE
     chosen = result["samples"][0]["routed_experts"][-1][0]

@@ -110,7 +110,7 @@ class FakeRunner:
             if sequence.scoring:
                 self.scored.setdefault(sequence, [])[start:] = [version] * (end - start)
             for position in range(start, end):
-                rows.append((next(token_ids), version, sequence.salt, sequence.lane))
+                rows.append((next(token_ids), None if sequence.stale else version, sequence.salt, sequence.lane))
                 self.slots[self._slot(sequence, position)] = rows[-1]
         contexts = [self.read(sequence, end) for sequence, _, end in plan.work]
         if self.window:
