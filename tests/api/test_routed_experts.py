@@ -29,7 +29,7 @@ def _mixture(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mixture")
     folders = [write_tiny_model(folder / str(seed), seed, model_type="ernie4_5_moe") for seed in range(2)]
     with Stack(folder, folders[0]) as stack:
-        stack.start(kernels="portable").folders = folders
+        stack.start().folders = folders
         stack.http, stack.by_label = stack.start_api(), {}
         yield stack
 

@@ -81,7 +81,7 @@ class Worker:
 
 
 @pytest.fixture
-def begin(folders, kernels="portable"):
+def begin(kernels, folders):
     """With two threads, the cpu back end overlaps its steps."""
     return lambda folder=folders["0"], **settings: start(folder, kernels=kernels, threads=2, block_size=4, **settings)
 
@@ -95,7 +95,7 @@ def test_rows_survive_forks_chunks_and_prefix_hits(begin, folders):
     assert {row[0][0] for row in worker.samples(1)[0]["routed_experts"]} == {-1}
     # The last sample is a fork, so the block in which its prompt ends began as a copy.
     hits, longer = engine.stats().prefix_hit_tokens, [*PROMPT, *worker.samples(1)[2]["token_ids"]]
-    worker.add(asking(longer, prompt_logprobs=1), asking(longer)).check(folders)
+    worker.add(asking(longer)).step().add(asking(longer, prompt_logprobs=1)).check(folders)
     assert engine.stats().prefix_hit_tokens - hits >= 32
 
 
