@@ -113,6 +113,9 @@ class EngineSettings(_Section):
     max_num_batched_tokens: int | None = Field(
         None, ge=1, description="The most tokens that one step computes. Default: 4096 with cuda, or else 512."
     )
+    speculation: Literal["auto", "off"] = Field(
+        "auto", description="Whether a step's free rows try draft tokens. Drafts never change a sample."
+    )
     block_size: int = Field(16, ge=1, description="Tokens in a KV block.")
     num_kv_blocks: int | None = Field(
         None,

@@ -169,6 +169,9 @@ class WorkerReport(Record):
     waiting: int = 0
     peak_running: int = 0
     preemptions: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    """How many of `draft_tokens` were the token that was drawn."""
     kv_blocks_used: int = 0
     kv_blocks_total: int = 0
     block_size: int | None = None

@@ -10,6 +10,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
+from copy import copy
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
@@ -229,6 +230,22 @@ class Cursor:
         if self._consumed > consumed:
             self.matcher.consume_tokens(self._tokens[consumed:])
         return None
+
+    def count_valid(self, tokens: list[int]) -> int:
+        """Return how many of these tokens could follow the output, one after another."""
+        self._consume_all()
+        return self.matcher.validate_tokens(tokens)
+
+    def branch(self, tokens: list[int]) -> "Cursor":
+        """Return a cursor for `tokens`, which go on from this one's."""
+        self._consume_all()
+        other = copy(self)
+        other.matcher, other._tokens = self.matcher.deep_copy(), tokens
+        return other
+
+    def _consume_all(self) -> None:
+        if step := self.catch_up():
+            self.matcher.consume_token(step[1])
 
     def skim(self) -> bool:
         """Consume all but the last few new tokens. Return False, and stop early, if that turns out to be slow."""

@@ -2,17 +2,33 @@
 
 from collections import defaultdict
 
+import numpy as np
+
 from orchestrator.protocol.rollouts import Rollout
 from orchestrator.settings import EngineSettings
 from tests import plain_llama
 from tests.engine.chunks import assemble, chunks_of
 from tests.tiny import read_adapter, read_tensors
 from workers.engine import Engine
+from workers.engine.step_cost import StepCost
 
 
 def start(folder, **settings):
-    engine = Engine(EngineSettings(**{"device": "cpu", **settings}), folder)
+    """Speculation is off unless it is asked for, so that a step gives each sample one token."""
+    engine = Engine(EngineSettings(**{"device": "cpu", "speculation": "off", **settings}), folder)
     swap(engine, load(engine, folder), "0", 0, keep_kv=False)
+    return engine
+
+
+class _FreeRows(StepCost):
+    def relative(self, rows):
+        return np.ones(len(rows))
+
+
+def speculating(folder, **settings):
+    """Start an engine that takes every row for free, so that its drafts do not depend on timing."""
+    engine = start(folder, speculation="auto", **settings)
+    engine._stepper._speculation.cost = _FreeRows()
     return engine
 
 

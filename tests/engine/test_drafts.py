@@ -33,12 +33,13 @@ def test_drafts_change_no_sample(model_a, model_b, monkeypatch, right, threads):
     expected, masks = Run(engine, *asked).finish(), masks_of(outputs)
     outputs.clear()
 
-    def plan_with_drafts(**given):
+    def plan_with_drafts(_drafts, **given):
         drafts = {}
         for sequence, sample in engine._samples.by_sequence.items():
             rollout_id, index = sample.key
             rest = expected[int(rollout_id[1:])][index].token_ids[len(sequence.tokens) - sequence.prompt_length :]
-            drafts[sequence] = [*rest[:right], 3, 3]
+            draft = [*rest[:right], 3, 3]
+            drafts[sequence] = draft[: engine._samples.most_of_draft(sequence, draft)]
         return plan(drafts, **given)
 
     monkeypatch.setattr(engine._scheduler, "plan", plan_with_drafts)

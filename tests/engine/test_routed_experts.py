@@ -149,7 +149,7 @@ def test_drafts_give_only_the_rows_of_accepted_tokens(begin, folders, monkeypatc
     engine = begin()
     drawn, plan = Worker(engine, asking()).step().samples(0)[0]["token_ids"], engine._scheduler.plan
 
-    def plan_with_drafts(**options):
+    def plan_with_drafts(_drafts, **options):
         sequences = engine._samples.by_sequence
         return plan({one: [*drawn[len(one.tokens) - one.prompt_length :][:2], 3, 3] for one in sequences}, **options)
 

@@ -112,7 +112,7 @@ def test_drafts_change_no_bit(folders, alone, monkeypatch):
     engine = overlapping(folders[0], threads=1, max_num_batched_tokens=64)
     plan, run, steps = engine._scheduler.plan, Run(engine, BATCH[0]), 0
 
-    def plan_with_drafts(**given):
+    def plan_with_drafts(_drafts, **given):
         samples = engine._samples.by_sequence.items()
         rests = {
             one: alone[0][sample.key[1]].token_ids[len(one.tokens) - one.prompt_length :] for one, sample in samples

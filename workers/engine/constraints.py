@@ -52,6 +52,13 @@ class Allowed:
         """Only end tokens are left, so the next one ends the sample in spite of `min_tokens` and `ignore_eos`."""
         self.dead_end: Ending | None = None
 
+    def after(self, token_id: int) -> "Allowed":
+        """Return what the draw after the next may take, if the next takes this token."""
+        other = copy(self)
+        other.tokens = [*self.tokens, token_id]
+        other.cursor = self.cursor and self.cursor.branch(other.tokens)
+        return other
+
 
 def next_masks(samples: list[Allowed], doubted: list[Allowed] | None = None) -> tuple[np.ndarray, dict[Allowed, int]]:
     """Return `Draws.allowed_bits` for the next draw of these distinct samples, and the row of each.

@@ -16,6 +16,7 @@ from workers.engine.output import StepOutput
 from workers.engine.protocol import EngineProtocol
 from workers.engine.runner import Runner
 from workers.engine.samples import OpenSamples
+from workers.engine.speculation import Speculation
 from workers.engine.stepper import Stepper
 from workers.engine.stopping import load_tokenizer
 from workers.model import loading
@@ -60,10 +61,11 @@ class Engine(EngineProtocol):
         self._experts = ExpertCache(architecture, self._scheduler.cache.pool.end, backend.block_size)
         runner, tokenizer = Runner(backend, self._experts), load_tokenizer(base)
         threads = settings.threads or host.default_threads(settings.cpu_share)
+        speculation = Speculation(self.max_num_seqs if settings.speculation == "auto" else 0)
         self._samples = OpenSamples(
-            self._scheduler, runner, self.lanes, architecture, tokenizer, self.max_model_len, threads
+            self._scheduler, runner, speculation, self.lanes, architecture, tokenizer, self.max_model_len, threads
         )
-        self._stepper = Stepper(self._scheduler, runner, self._samples, self.lanes)
+        self._stepper = Stepper(self._scheduler, runner, speculation, self._samples, self.lanes)
         self._has_kv = False
         self.restore_kv()
 

@@ -1,7 +1,7 @@
 """Starts a plan on a back end, and collects its tokens."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import NamedTuple
@@ -21,7 +21,7 @@ from workers.model.batch import AdaptedRows, Batch
 from workers.model.draws import ALL_ALLOWED, Drawn, Draws
 from workers.model.interface import Backend, Pending, QueueDraws, StepResult
 from workers.model.weights import Weights
-from workers.scheduling.plan import Plan
+from workers.scheduling.plan import Drafts, Plan
 from workers.scheduling.sequence import Sequence
 
 NOTHING_DRAWN = Drawn.from_pairs(Drawn.blank_pairs(0, 0))
@@ -71,6 +71,8 @@ class RunningStep:
     _pending: Pending | None
     unready: set[Sequence] = field(default_factory=set)
     """These sequences' masks were not ready, so their draws are void."""
+    cut_short: dict[Sequence, int] = field(default_factory=dict)
+    """Each of these may accept drafts only up to this length, since the next draw had no mask or might end it."""
     _experts: np.ndarray | None = None
     _prompt_experts: dict[int, np.ndarray] = field(default_factory=dict)
     """These two are as in `StepOutput`, but for all the draws."""
@@ -192,30 +194,42 @@ class Runner:
         for index, one in enumerate(step.passes if self.penalties or self.allowed else ()):
             if one.drawing:
                 draws, *scores = one.batch.draws
-                draws = self._with_allowed(self._with_penalties(draws, one.drawing), one.drawing, step, dead_ends)
+                draws = self._with_allowed(
+                    self._with_penalties(draws, one.drawing, step.plan.drafts), one.drawing, step, dead_ends
+                )
                 step.passes[index] = one._replace(batch=one.batch._replace(draws=(draws, *scores)))
         step.queue_draws()
         return dead_ends
 
-    def _with_penalties(self, draws: Draws, drawing: list[Sequence]) -> Draws:
+    def _with_penalties(self, draws: Draws, drawing: list[Sequence], drafts: Drafts) -> Draws:
         if not self.penalties:
             return draws
-        return with_penalties(draws, [one and one.catch_up() for one in map(self.penalties.get, drawing)])
+        found = [one and one.catch_up() for one in map(self.penalties.get, drawing)]
+        for index, _, token_id in _drafted(drawing, drafts):
+            found[index] = (before := found[index - 1]) and before.after(token_id)
+        return with_penalties(draws, found)
 
     def _with_allowed(
         self, draws: Draws, drawing: list[Sequence], step: RunningStep, dead_ends: dict[Sequence, Ending]
     ) -> Draws:
         found = list(map(self.allowed.get, drawing)) if self.allowed else []
-        # A sequence with drafts has several draws.
-        if not (distinct := list(dict.fromkeys(filter(None, found)))):
+        if not any(found):
             return draws
-        bits, rows = self.slow_masks.masks(distinct)
-        if len(rows) < len(distinct):
-            step.unready.update(key for key, one in zip(drawing, found, strict=True) if one and one not in rows)
-            found = [one if one in rows else None for one in found]
-        draws.table["allowed_row"] = [rows[one] if one else ALL_ALLOWED for one in found]
-        if ALL_ALLOWED in rows.values():
-            dead_ends |= {key: one.dead_end for key, one in zip(drawing, found, strict=True) if one and one.dead_end}
+        drafted = {index: offset for index, offset, _ in _drafted(drawing, step.plan.drafts)}
+        for index, _, token_id in _drafted(drawing, step.plan.drafts):
+            found[index] = (before := found[index - 1]) and before.after(token_id)
+        constrained = list(filter(None, found))
+        bits, rows = self.slow_masks.masks(constrained)
+        draws.table["allowed_row"] = [rows.get(one, ALL_ALLOWED) if one else ALL_ALLOWED for one in found]
+        if drafted or len(rows) < len(constrained) or ALL_ALLOWED in rows.values():
+            for index, (sequence, one) in enumerate(zip(drawing, found, strict=True)):
+                if one and index in drafted:
+                    if one not in rows or one.is_closing or one.dead_end:
+                        step.cut_short.setdefault(sequence, len(sequence.tokens) + drafted[index])
+                elif one and one not in rows:
+                    step.unready.add(sequence)
+                elif one and one.dead_end:
+                    dead_ends[sequence] = one.dead_end
         return draws if bits is None else draws._replace(allowed_bits=bits)
 
     def _prepare(self, part: Pass, after: Plan | None) -> _Prepared:
@@ -242,3 +256,12 @@ class Runner:
         }
         batch = batch._replace(draws=tuple(draws), adapters=adapted, returns_routing=returns_routing)
         return _Prepared(batch, drawing, part.weights, adapters, scored, starts)
+
+
+def _drafted(drawing: list[Sequence], drafts: Drafts) -> Iterator[tuple[int, int, int]]:
+    """Yield, for each draw that follows a draft token: its index, the number of such tokens before it, and the last."""
+    offset = 0
+    for index in range(1, len(drawing) if drafts else 0):
+        offset = offset + 1 if drawing[index] is drawing[index - 1] else 0
+        if offset:
+            yield index, offset, drafts[drawing[index]][offset - 1]

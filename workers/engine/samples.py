@@ -1,10 +1,10 @@
 """The unfinished samples in an engine: how one begins, what each new token means for it, and how it ends."""
 
-import math
 import threading
 from collections import abc
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from orchestrator.checkpoints.architecture import Architecture
@@ -14,8 +14,9 @@ from workers.engine.experts import EXPERTS_SALT
 from workers.engine.lanes import LoadedLane
 from workers.engine.output import Ending, SampleKey, StepOutput
 from workers.engine.runner import Runner
-from workers.engine.sampling import Penalties, penalises, sample_settings
+from workers.engine.sampling import Penalties, sample_settings
 from workers.engine.scoring import Rescoring, Scoring
+from workers.engine.speculation import Speculation
 from workers.engine.stopping import Stopping, StopStrings, model_end_tokens
 from workers.scheduling.scheduler import OnToken, Scheduler
 from workers.scheduling.sequence import Sequence
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
     from orchestrator.protocol.rollouts import Rollout
     from orchestrator.text.grammars import Grammar, Grammars
     from orchestrator.text.tokenizer import Tokenizer
+
+PRIVATE_SALT = b"\xff"
+"""It begins the salt of a sequence that has overflowed. No text is encoded with this byte, so no request has it."""
 
 
 @dataclass(slots=True)
@@ -39,8 +43,6 @@ class _OpenSample:
     rollout: _OpenRollout
     stop_strings: StopStrings | None
     first_commit: int | None
-    varies_until: float
-    """Up to this length of the sequence, a new token may change the next draw's penalties or allowed ids."""
     quiet_until: int = 0
     """While the sequence is shorter than this, a new token needs no attention unless it is an end token."""
 
@@ -52,6 +54,7 @@ class OpenSamples:
         self,
         scheduler: Scheduler,
         runner: Runner,
+        speculation: Speculation,
         lanes: abc.Mapping[str, LoadedLane],
         architecture: Architecture,
         tokenizer: "Tokenizer | None",
@@ -59,7 +62,7 @@ class OpenSamples:
         threads: int,
     ) -> None:
         self.by_sequence: dict[Sequence, _OpenSample] = {}
-        self._scheduler, self._runner, self._lanes = scheduler, runner, lanes
+        self._scheduler, self._runner, self._speculation, self._lanes = scheduler, runner, speculation, lanes
         self._architecture, self._tokenizer, self._max_model_len = architecture, tokenizer, max_model_len
         self._threads, self._making_grammars = threads, threading.Lock()
         self._rollouts: dict[str, _OpenRollout] = {}
@@ -83,7 +86,6 @@ class OpenSamples:
         salt = (rollout.cache_salt or "").encode(errors="surrogatepass")
         if rollout.return_routed_experts:
             salt = EXPERTS_SALT + salt
-        varies = math.inf if rollout.structured_outputs or penalises(rollout) else len(prompt) + rollout.min_tokens
         for index, sample in enumerate(saved or [SavedSample()] * rollout.n):
             if sample.finish_reason is not None:
                 continue
@@ -108,13 +110,15 @@ class OpenSamples:
                 )
             opened.unfinished[index] = sequence
             self._rollouts[rollout_id] = opened
-            self.by_sequence[sequence] = _OpenSample((rollout_id, index), opened, strings, sample.first_commit, varies)
+            self.by_sequence[sequence] = _OpenSample((rollout_id, index), opened, strings, sample.first_commit)
             if constraint and isinstance(scoring, Rescoring):
                 runner.slow_masks.begin_audit(sequence, scoring)
             else:
                 self._schedule(sequence, scoring)
             if output or sample.first_commit is not None:
                 self._unchecked.append(sequence)
+        if opened.unfinished:
+            self._speculation.enter(list(opened.unfinished.values()))
 
     def drop(self, rollout_id: str) -> None:
         if rollout := self._rollouts.get(rollout_id):
@@ -139,7 +143,19 @@ class OpenSamples:
             if sequence in self.by_sequence and (ending := self._overdue(sequence)):
                 self.end(sequence, ending, output)
 
-    def recorder(self, output: StepOutput) -> OnToken:
+    def most_of_draft(self, sequence: Sequence, draft: list[int]) -> int:
+        """Return how many tokens of a draft the sequence may try."""
+        rollout, length = self.by_sequence[sequence].rollout, len(sequence.tokens) - sequence.prompt_length
+        if sequence.scoring or sequence.salt.startswith(PRIVATE_SALT):
+            return 0
+        # All of a step's draws lie on one side of `min_tokens`, and none follows a token that may end the sample.
+        least, most = rollout.request.min_tokens, rollout.stopping.max_tokens
+        draft = draft[: max((min(least, most) if length < least else most) - length - 1, 0)]
+        draft = list(takewhile(lambda token_id: token_id not in rollout.stopping.possible_ends, draft))
+        allowed = self._runner.allowed.get(sequence)
+        return self._runner.slow_masks.most_of_draft(allowed, draft) if allowed and draft else len(draft)
+
+    def recorder(self, output: StepOutput, cut_short: abc.Mapping[Sequence, int]) -> OnToken:
         """Return the function for `Scheduler.commit` that notes each accepted token, and any ending, in `output`."""
         samples, add_row = self.by_sequence, output.samples.append
 
@@ -147,8 +163,7 @@ class OpenSamples:
             sample, length = samples[sequence], len(sequence.tokens)
             add_row(sample.key)
             is_quiet = length < sample.quiet_until and token_id not in sample.rollout.stopping.possible_ends
-            # A draw that was made before this token was known holds only if the token has not changed its rules.
-            return (is_quiet or self._examine(sequence, sample, token_id, output)) and length > sample.varies_until
+            return (is_quiet or self._examine(sequence, sample, token_id, output)) and length != cut_short.get(sequence)
 
         return record
 
@@ -227,6 +242,7 @@ class OpenSamples:
         else:
             self._scheduler.remove(sequence)
         self._runner.forget(sequence)
+        self._speculation.forget(sequence)
         sample = self.by_sequence.pop(sequence)
         rollout_id, index = sample.key
         del sample.rollout.unfinished[index]

@@ -3,6 +3,7 @@
 import math
 from array import array
 from collections import abc
+from copy import copy
 from operator import itemgetter
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -113,6 +114,20 @@ class Penalties:
                 self._set(token_id, self._presence + self._frequency * count)
         self._counted = len(self._tokens)
         return self
+
+    def after(self, token_id: int) -> "Penalties":
+        """Return the penalties of the draw after the next, if the next takes this token. `catch_up` comes first."""
+        if not self._counts_tokens:
+            return self
+        other = copy(self)
+        other.token_ids, other.amounts = self.copied()
+        other._places, other._counts, other._tokens, other._counted = (
+            self._places.copy(),
+            self._counts.copy(),
+            [token_id],
+            0,
+        )
+        return other.catch_up()
 
     def copied(self) -> CopiedPenalties:
         """Return the next draw's penalties in a copy that later tokens do not change."""

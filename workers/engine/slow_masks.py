@@ -102,6 +102,12 @@ class SlowMasks:
         self._jobs = {one: job for one, job in jobs.items() if one.cursor and one.cursor.lexer in needed}
         return held
 
+    def most_of_draft(self, one: Allowed, draft: list[int]) -> int:
+        """Return how many of these tokens the sample's grammar takes. A slow one is not asked."""
+        if one.cursor is None:
+            return len(draft)
+        return 0 if one.cursor.lexer in self._threads else one.cursor.count_valid(draft)
+
     def wait(self) -> None:
         """Nothing can run. The wait is short, so that new rollouts and operations are not kept waiting."""
         futures: list[Future[Any]] = [future for _, future in self._jobs.values()]

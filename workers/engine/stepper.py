@@ -6,19 +6,27 @@ from collections.abc import Mapping
 from workers.engine.lanes import LoadedLane
 from workers.engine.output import StepOutput
 from workers.engine.runner import NOTHING_DRAWN, Runner, RunningStep
-from workers.engine.samples import OpenSamples
+from workers.engine.samples import PRIVATE_SALT, OpenSamples
+from workers.engine.speculation import Speculation
+from workers.scheduling.plan import NO_DRAFTS, Drafts
 from workers.scheduling.scheduler import Scheduler
 from workers.scheduling.sequence import Sequence
 
 
 class Stepper:
     def __init__(
-        self, scheduler: Scheduler, runner: Runner, samples: OpenSamples, lanes: Mapping[str, LoadedLane]
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        speculation: Speculation,
+        samples: OpenSamples,
+        lanes: Mapping[str, LoadedLane],
     ) -> None:
         self.overlapped: RunningStep | None = None
         """The next step, which the device is already running. A rollout that is added meanwhile misses it."""
         self.kv_wait_ms = 0.0
         self._scheduler, self._runner, self._samples, self._lanes = scheduler, runner, samples, lanes
+        self._speculation = speculation
         self._awaiting_kv: set[Sequence] = set()
 
     def step(self) -> StepOutput:
@@ -26,22 +34,25 @@ class Stepper:
         output = StepOutput(versions, [], NOTHING_DRAWN, [], None, {}, {}, [])
         self._samples.schedule_audits()
         self._samples.end_overdue(output)
-        began = time.monotonic()
+        began, is_timed = time.monotonic(), self.overlapped is None
         running = self.overlapped or self._complete(self._start(None), output)
         if running is None:
             self._runner.slow_masks.wait()
             return output
-        may_overlap = self._runner.may_overlap(running, self._scheduler.most_rows_next)
+        may_overlap = self._runner.may_overlap(running, self._scheduler.most_rows_next) and not self._wants_drafts
         following = self._start(running) if may_overlap and self._scheduler.has_room_to_overlap else None
         drawn, overflowed = running.wait()
         self._awaiting_kv = {sequence for sequence in self._awaiting_kv if sequence in self._samples.by_sequence}
         if self._awaiting_kv:
             self.kv_wait_ms = round(self.kv_wait_ms + (time.monotonic() - began) * 1000, 3)
             self._awaiting_kv.difference_update(running.drawing)
-        record, void = self._samples.recorder(output), overflowed | running.unready
+        record, void = self._samples.recorder(output, running.cut_short), overflowed | running.unready
         accepted = self._scheduler.commit(running.plan, drawn.token_ids.tolist(), record, void)
         self._scheduler.redraw(running.unready)
+        if is_timed and following is None and running.rows == len(running.drawing):
+            self._speculation.cost.note(running.rows, time.monotonic() - began)
         self.overlapped = self._complete(following, output)
+        self._speculation.after_step(self._scheduler.running)
         if overflowed:
             self._retry_or_drop(overflowed, output)
         return running.with_columns(output, drawn, accepted)
@@ -63,8 +74,22 @@ class Stepper:
     def _start(self, running: RunningStep | None) -> RunningStep | None:
         held = self._runner.slow_masks.held(running.drawing if running else ())
         held = held | running.unready if running else held
-        plan = self._scheduler.plan(held=held, overlaps=running is not None, redrawable=self._runner.allowed)
+        drafts = NO_DRAFTS if running else self._drafts(held)
+        plan = self._scheduler.plan(drafts, held=held, overlaps=running is not None, redrawable=self._runner.allowed)
         return self._runner.start(plan, self._lanes, running) if plan.work else None
+
+    @property
+    def _wants_drafts(self) -> bool:
+        """A draft follows a known token, so a step that may have drafts cannot overlap the one before."""
+        return not self._scheduler.waiting and self._speculation.is_due(len(self._scheduler.running))
+
+    def _drafts(self, held: set[Sequence]) -> Drafts:
+        decoding = (
+            [sequence for sequence in self._scheduler.running if sequence not in held] if self._wants_drafts else []
+        )
+        if not decoding or any(sequence.computed < len(sequence.tokens) - 1 for sequence in decoding):
+            return NO_DRAFTS  # A prefill leaves no row free.
+        return self._speculation.drafts(decoding, self._samples.most_of_draft)
 
     def _complete(self, step: RunningStep | None, output: StepOutput) -> RunningStep | None:
         for sequence, ending in self._runner.complete(step).items() if step else ():
@@ -75,15 +100,15 @@ class Stepper:
         """Compute each sequence once more without sharing KV, and drop its rollout if it has had that chance.
 
         The NaN may be another sequence's: attention masks later tokens with a weight of zero, and zero times NaN is
-        NaN, so one sequence's overflow can spoil the KV of a prefix that it shares.
+        NaN, so one sequence's overflow can spoil the KV of a prefix that it shares. It may also be that of a
+        draft which would have been rejected.
         """
         self.roll_back_overlapped()
         samples = self._samples.by_sequence
         for sequence in reversed([sequence for sequence in samples if sequence in overflowed]):
             if sample := samples.get(sequence):
                 rollout_id = sample.key[0]
-                # No text is encoded with this first byte, so no request has this salt.
-                private = b"\xff" + rollout_id.encode()
+                private = PRIVATE_SALT + rollout_id.encode()
                 if sequence.salt == private:
                     output.overflowed.append(rollout_id)
                     self._samples.drop(rollout_id)

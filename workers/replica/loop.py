@@ -38,8 +38,9 @@ _COMPILING_THREADS = 256
 """Every rollout of a slow grammar waits on a thread of its own, and other grammars must still find one."""
 _AWAITED = ("state", "stamp", "staged")
 """Operations wait for these fields of a report, so a change in one is announced."""
-_GAUGES = ("running", "waiting", "peak_running", "preemptions", "kv_blocks_used", "kv_blocks_total", "kv_wait_ms")
-_COUNTERS = ("generated_tokens", "prompt_tokens", "prefix_hit_tokens", "preemptions")
+_BOTH = ("preemptions", "draft_tokens", "accepted_tokens")
+_GAUGES = ("running", "waiting", "peak_running", "kv_blocks_used", "kv_blocks_total", "kv_wait_ms", *_BOTH)
+_COUNTERS = ("generated_tokens", "prompt_tokens", "prefix_hit_tokens", *_BOTH)
 
 logger = logging.getLogger(__name__)
 

@@ -51,6 +51,7 @@ class Scheduler:
         self._starved = False
         self._peak_running = self._preemptions = 0
         self._prompt_tokens = self._prefix_hit_tokens = self._generated_tokens = 0
+        self._draft_tokens = self._accepted_tokens = 0
 
     @property
     def most_rows_next(self) -> int:
@@ -164,9 +165,13 @@ class Scheduler:
             sequence.tokens.append(token)
             sequence.scoring = False
             goes_on = on_token(sequence, token)
-            if guesses and sequence in guesses and not (goes_on and token == next(guesses[sequence], None)):
-                closed.add(sequence)
-                self.redraw([sequence])
+            if guesses and sequence in guesses:
+                if goes_on and token == next(guesses[sequence], None):
+                    self._accepted_tokens += 1
+                else:
+                    closed.add(sequence)
+                    self.redraw([sequence])
+        self._draft_tokens += sum(map(len, plan.drafts.values()))
         self._generated_tokens += len(plan.draws) - len(rejected)
         return list(filterfalse(rejected.__contains__, range(len(plan.draws))))
 
@@ -206,6 +211,8 @@ class Scheduler:
             prompt_tokens=self._prompt_tokens,
             prefix_hit_tokens=self._prefix_hit_tokens,
             generated_tokens=self._generated_tokens,
+            draft_tokens=self._draft_tokens,
+            accepted_tokens=self._accepted_tokens,
             starved=self._starved and bool(self.waiting),
         )
 

@@ -16,6 +16,9 @@ class EngineStats(NamedTuple):
     prefix_hit_tokens: int = 0
     """How many of `prompt_tokens` were shared and not computed."""
     generated_tokens: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    """How many of `draft_tokens` were the token that was drawn, and so saved a step."""
     starved: bool = False
     """A sequence waits for lack of KV blocks."""
     kv_wait_ms: float = 0.0

@@ -37,6 +37,8 @@ _COUNTERS = {
     "prompt_tokens": "Prompt tokens of admitted sequences.",
     "prefix_hit_tokens": "Prompt tokens that were shared and not computed.",
     "preemptions": "Sequences that gave up their KV blocks to others.",
+    "draft_tokens": "Draft tokens that steps have tried.",
+    "accepted_tokens": "Draft tokens that were the token that was drawn.",
 }
 _VLLM_COUNTERS = {
     "generation_tokens": "generated_tokens",

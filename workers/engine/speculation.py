@@ -1,0 +1,121 @@
+"""Chooses a step's drafts. A draft is accepted only if it is the token that is drawn, so none changes a bit."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from workers.engine.ngrams import CONTEXT, Ngrams, Text, context_of
+from workers.engine.step_cost import StepCost
+from workers.scheduling.plan import NO_DRAFTS, Drafts
+from workers.scheduling.sequence import Sequence
+
+MOST_DRAFTS = 12
+_LEAST_CHANCE = 0.04
+_PROMPT_TOKENS = 4096
+"""Only this many of a prompt's last tokens are learnt, and a step learns about this many at most."""
+_LEARNING_INTERVAL = 16
+"""While nothing is drafted, tokens are learnt after this many steps, since one large call costs much less."""
+_LEAST_GAIN = 1.04
+"""Drafts must promise this much, because they keep steps from overlapping."""
+_PATIENCE, _REST = 6, 24
+"""After so many steps in a row without that gain, the engine does not try for so many."""
+
+
+@dataclass(slots=True)
+class _Prompt:
+    scopes: tuple[int, int]
+    is_learnt: bool = False
+
+
+class Speculation:
+    def __init__(self, max_rows: int) -> None:
+        """`max_rows` is the most that a step with drafts may have. With 0, nothing is drafted or learnt."""
+        self.cost = StepCost()
+        self._max_rows, self._ngrams = max_rows, Ngrams()
+        self._prompts: dict[Sequence, _Prompt] = {}
+        self._learnt: dict[Sequence, int] = {}
+        """Each sequence's output up to here has been learnt, or is left out."""
+        self._unlearnt: list[Text] = []
+        self._steps = self._failures = self._rests_until = 0
+
+    def enter(self, sequences: list[Sequence]) -> None:
+        """These are a rollout's samples."""
+        first, length = sequences[0], sequences[0].prompt_length
+        end_of_prompt = first.tokens[max(length - _PROMPT_TOKENS, 0) : length]
+        prompt = _Prompt((hash((first.salt, length, *end_of_prompt)), hash((first.salt,))))
+        for sequence in sequences:
+            self._prompts[sequence], self._learnt[sequence] = prompt, max(length, len(sequence.tokens) - _PROMPT_TOKENS)
+
+    def forget(self, sequence: Sequence) -> None:
+        self._collect_outputs([sequence] if sequence.admitted_before else [])
+        del self._prompts[sequence], self._learnt[sequence]
+
+    def is_due(self, rows: int) -> bool:
+        """Return whether the next step should try drafts, if it decodes this many sequences."""
+        return rows < self._max_rows and self._steps >= self._rests_until
+
+    def after_step(self, running: Collection[Sequence]) -> None:
+        self._steps += 1
+        if self._steps % _LEARNING_INTERVAL == 0:
+            self._learn(running)
+
+    def drafts(self, decoding: list[Sequence], allows: Callable[[Sequence, list[int]], int]) -> Drafts:
+        """Return the drafts that give the most tokens a second. `allows` says how much of one a sequence may have."""
+        self._collect_prompts(decoding)
+        self._learn(decoding)
+        rows = len(decoding)
+        costs = self.cost.relative(np.arange(rows, min(rows * (1 + MOST_DRAFTS), self._max_rows) + 1))
+        # A row cannot pay unless its chance exceeds the share of a step's tokens that the cheapest rows cost.
+        least = max(rows * ((costs[1:] - 1) / np.arange(1, len(costs))).min(initial=1), _LEAST_CHANCE)
+        tokens, chances = self._guess(decoding, least)
+        order = np.argsort(-chances, axis=None, kind="stable")[: min(len(costs) - 1, (chances >= least).sum())]
+        gains = (1 + np.append(0, chances.take(order).cumsum()) / rows) / costs[: len(order) + 1]
+        self._failures = 0 if gains.max() >= _LEAST_GAIN else self._failures + 1
+        if self._failures >= _PATIENCE:
+            self._failures, self._rests_until = _PATIENCE - 2, self._steps + _REST
+        if not (taken := gains.argmax()):
+            return NO_DRAFTS
+        counts = np.bincount(order[:taken] // chances.shape[1]).tolist()
+        guessed = ((decoding[row], tokens[row, :count].tolist()) for row, count in enumerate(counts) if count)
+        return {sequence: draft[:count] for sequence, draft in guessed if (count := allows(sequence, draft))}
+
+    def _guess(self, decoding: list[Sequence], least: float) -> tuple[np.ndarray, np.ndarray]:
+        """Return [sequences, depth] tokens, and the chance that each is accepted. It ends where none has `least`."""
+        scopes = np.array([self._prompts[sequence].scopes for sequence in decoding])
+        text, chances = (
+            np.zeros((len(decoding), CONTEXT + MOST_DRAFTS), np.int64),
+            np.zeros((len(decoding), MOST_DRAFTS)),
+        )
+        text[:, :CONTEXT] = [context_of(sequence.tokens, len(sequence.tokens)) for sequence in decoding]
+        live, so_far = np.arange(len(decoding)), np.ones(len(decoding))
+        for depth in range(MOST_DRAFTS):
+            text[live, CONTEXT + depth], chance = self._ngrams.guess(scopes[live], text[live, depth : CONTEXT + depth])
+            chances[live, depth] = so_far = so_far * chance
+            live, so_far = live[so_far >= least], so_far[so_far >= least]
+            if not len(live):
+                break
+        return text[:, CONTEXT:], chances
+
+    def _learn(self, sequences: Collection[Sequence]) -> None:
+        self._collect_outputs(sequences)
+        if self._unlearnt:
+            self._ngrams.learn(self._unlearnt)
+            self._unlearnt = []
+
+    def _collect_prompts(self, sequences: list[Sequence]) -> None:
+        """A prompt is learnt only once a draft is wanted for it, so that a full batch does not pay for that."""
+        left = _PROMPT_TOKENS
+        for sequence in sequences:
+            if left > 0 and not (prompt := self._prompts[sequence]).is_learnt:
+                start = max(sequence.prompt_length - _PROMPT_TOKENS, 0)
+                self._unlearnt.append(
+                    Text(prompt.scopes, context_of(sequence.tokens, start, sequence.prompt_length), False)
+                )
+                prompt.is_learnt, left = True, left - (sequence.prompt_length - start)
+
+    def _collect_outputs(self, sequences: Collection[Sequence]) -> None:
+        for sequence in sequences:
+            if self._max_rows and (start := self._learnt[sequence]) < len(sequence.tokens):
+                self._unlearnt.append(Text(self._prompts[sequence].scopes, context_of(sequence.tokens, start), True))
+                self._learnt[sequence] = len(sequence.tokens)
