@@ -15,7 +15,7 @@ _NOISE = 0.3
 
 def _doublings(rows: np.ndarray) -> np.ndarray:
     """How much of each doubling of the rows lies below these numbers."""
-    return np.clip(np.log2(rows)[..., None] - _DOUBLINGS, 0, 1)
+    return np.asarray(np.clip(np.log2(rows)[..., None] - _DOUBLINGS, 0, 1))
 
 
 class StepCost:
