@@ -19,6 +19,7 @@ from benchmarks import (
     fleet,
     paging,
     precision,
+    real_text,
     routing,
     scaling,
     speed,
@@ -33,13 +34,14 @@ from orchestrator.checkpoints.hub import find_model
 from orchestrator.settings import DEFAULT_MODEL
 from workers.backends.geometry import KvGeometry
 
-NEED_PEER = [*WORKLOADS, "pause", "stall", "update", "error"]
+THROUGHPUT = [*WORKLOADS, "real_stream", "step"]
+NEED_PEER = [*THROUGHPUT, "pause", "stall", "update", "error"]
 NEED_PEER_COMMAND = ["memory", "start"]
 NEED_EXPERTS = ["routing_groups"]
 """These run only when they are named, since the default model has no experts."""
 ALONE = ["overheads", "float32", "recompute", "growth", "scale", "backlog", "recovery", "soak"]
 ALONE += ["queue_memory", "slowest_call", "tenfold", "adapter_groups", "adapter_update", "adapter_growth"]
-ALONE += ["schema_groups"]
+ALONE += ["schema_groups", "straggler", "speculation_cost"]
 ALONE += ["prefix_hits", "hybrid_hits"]
 ALONE += ["archive_pages"]
 ALONE += ["archive_groups", "archive_pace"]
@@ -106,10 +108,13 @@ def _measures(arguments: argparse.Namespace, folder: Path, servers: ExitStack) -
         return figures
 
     def workload(name: str) -> Figures:
-        figures = speed.against_peer(
-            ours(), peer(), name, rounds, partial(speed.limit, model, compute, name), variants()
-        )
-        if name == [measure for measure in arguments.measures if measure in WORKLOADS][-1]:
+        if name in WORKLOADS:
+            figures = speed.against_peer(
+                ours(), peer(), name, rounds, partial(speed.limit, model, compute, name), variants()
+            )
+        else:
+            figures = getattr(real_text, name)(ours(), [peer(), *variants()], rounds)
+        if name == [measure for measure in arguments.measures if measure in THROUGHPUT][-1]:
             for variant in variants():
                 variant.stop()
         return figures
@@ -120,11 +125,14 @@ def _measures(arguments: argparse.Namespace, folder: Path, servers: ExitStack) -
         )
 
     ours = cache(lambda: running(regatta(folder, "regatta", arguments.model, flags)))
+    plain = cache(lambda: running(regatta(folder, "plain", arguments.model, f"{flags} --speculation off")))
     peer = cache(lambda: running(Server(folder, "peer", arguments.peer_command, arguments.peer_url)))
     commands = enumerate(arguments.peer_variant, 2)
     variants = cache(lambda: [running(Server(folder, f"peer-{number}", command)) for number, command in commands])
     return {
-        **{name: partial(workload, name) for name in WORKLOADS},
+        **{name: partial(workload, name) for name in THROUGHPUT},
+        "straggler": lambda: real_text.straggler(ours(), plain()),
+        "speculation_cost": lambda: real_text.speculation_cost(ours(), plain(), rounds),
         "pause": lambda: control.idle_pause(ours(), peer(), rounds),
         "stall": stall,
         "update": lambda: updates.cycle(ours(), peer(), model, folder, rounds),
