@@ -80,7 +80,8 @@ def test_drafts_go_on_across_an_update(model_a, model_b, keep_kv):
     drafting, plain, one = speculating(model_a), start(model_a), rollout(max_tokens=60, temperature=0.0)
     generate(drafting, one)
     ours, theirs = Run(drafting, one).step(3), Run(plain, one)
-    assert 3 < (drawn := len(ours.samples()[0][0].token_ids)) < 60
+    drawn = len(ours.samples()[0][0].token_ids)
+    assert 3 < drawn < 60
     theirs.step(drawn)
     for engine in (drafting, plain):
         swap(engine, load(engine, model_b), "1", 1, keep_kv=keep_kv)
