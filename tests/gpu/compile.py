@@ -52,7 +52,7 @@ def fetches_ahead(code):
     return bool(in_flight) and "0" not in in_flight
 
 
-def inspect(launch, capability):
+def inspect(launch, capability, most_spilled=0):
     """A line about the compiled launch, and its faults."""
     compiled, gpu = launch.compile(capability), GPUS[capability]
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
@@ -63,7 +63,7 @@ def inspect(launch, capability):
     used = {name: int(value) for name, value in re.findall(r"(REG|STACK|LOCAL|SHARED):(\d+)", usage)}
     shared, instructions = compiled.metadata.shared, set(re.findall(r"\b(HG?MMA)\.", code))
     faults = []
-    if used["STACK"] or used["LOCAL"]:
+    if used["STACK"] + used["LOCAL"] > most_spilled:
         faults.append(f"spills {used['STACK'] + used['LOCAL']} bytes")
     if shared > gpu.shared_bytes:
         faults.append(f"needs {shared} bytes of shared memory, and the GPU has {gpu.shared_bytes}")
@@ -85,6 +85,7 @@ def main():
     parser.add_argument("--dtypes", nargs="+", choices=["bfloat16", "float16"], default=["bfloat16", "float16"])
     parser.add_argument("--capabilities", nargs="+", type=int, choices=GPUS, default=list(GPUS))
     parser.add_argument("--only", default="", help="A regular expression for the kernels' names and constants.")
+    parser.add_argument("--most-spilled", type=int, default=0, metavar="BYTES", help="What a thread may spill.")
     asked = parser.parse_args()
     jobs = {
         (capability, variant): (launch, capability)
@@ -94,7 +95,7 @@ def main():
     }
     failed = 0
     with ThreadPoolExecutor(os.cpu_count()) as compilers:
-        for line, faults in compilers.map(lambda job: inspect(*job), jobs.values()):
+        for line, faults in compilers.map(lambda job: inspect(*job, asked.most_spilled), jobs.values()):
             print("; FAILED: ".join([line, *faults]), flush=True)
             failed += bool(faults)
     print(f"{len(jobs) - failed} passed, {failed} failed")

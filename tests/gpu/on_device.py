@@ -54,7 +54,8 @@ def plain_model(config, engine, seed):
 
 
 def test_this_assembler_builds_attention_and_adapters_without_a_fault(name="Qwen3-8B", only="^(attend|shrink|expand)"):
-    choice = ["--models", name, "--dtypes", "bfloat16", "--capabilities", "90", "--only", only]
+    # Triton 3.6 spills a few registers in latent attention, which the pinned Triton does not.
+    choice = ["--models", name, "--dtypes", "bfloat16", "--capabilities", "90", "--only", only, "--most-spilled", "64"]
     command, environment = [sys.executable, "-m", "tests.gpu.compile", *choice], os.environ | {"TRITON_INTERPRET": "0"}
     child = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True)
     print(child.stdout)
@@ -136,7 +137,7 @@ def test_the_sampler_draws_what_sampling_defines():
         pending, (draws,), transfers = queue_draws(all_draws), all_draws, Transfers(backend.device)
         logits = transfers.download(backend.arrays["logits"], (len(draws.logit_rows), vocab))
         backend.device.mark()()
-        (drawn,), defined = pending(), sample(logits, draws)
+        (drawn,), defined = pending().drawn, sample(logits, draws)
         # A random number within float32's rounding of the boundary between two tokens may fall on either side.
         same = drawn.token_ids == defined.token_ids
         checked.extend(same)

@@ -54,7 +54,7 @@ _CANDIDATES: Candidates = {
     # The queries of a wide head, which has more than 256 values, fill much of the shared memory.
     "attend wide": _WIDE_ATTENTION,
     "prefill wide": _WIDE_ATTENTION,
-    "router": (Tiling(64, 16, 64, 4, 4), Tiling(64, 32, 64, 4, 4), Tiling(64, 64, 64, 4, 3)),
+    "router": (Tiling(64, 16, 64, 4, 4), Tiling(64, 32, 64, 4, 4)),
     # In decoding an expert has a few rows, and in a long prefill some hundreds.
     "stack": (
         Tiling(16, 64, 64, 4, 4, programs=4),
@@ -63,7 +63,8 @@ _CANDIDATES: Candidates = {
         Tiling(64, 128, 64, 4, 4, programs=2),
         Tiling(128, 128, 64, 8, 3, programs=2),
     ),
-    "recur": tuple(Tiling(warps=1, stages=stages, programs=count) for stages in (1, 3) for count in (8, 64)),
+    # With a single stage, Triton spreads the state over the threads in a way that needs far more shuffles.
+    "recur": tuple(Tiling(warps=1, stages=stages, programs=count) for stages in (3, 6) for count in (8, 64)),
     "shrink stack": tuple(Tiling(depth=depth, stages=4, programs=512) for depth in (64, 128)),
     "expand stack": tuple(Tiling(columns=16 * warps, warps=warps, programs=128) for warps in (8, 4)),
     "expand router": tuple(Tiling(columns=32, programs=count) for count in (16, 64)),
