@@ -65,6 +65,16 @@ def test_speculation_changes_no_sample(engines, batch):
     assert drafting.stats().kv_blocks_used == plain.stats().draft_tokens == 0
 
 
+def test_a_wrong_draft_in_the_place_of_an_end_token_is_not_cached_for_the_next_turn(engines, monkeypatch):
+    plain, drafting = engines
+    monkeypatch.setattr(drafting._stepper._speculation, "drafts", lambda decoding, _: {decoding[0]: [3]})
+    first = rollout(range(40, 46), cache_salt="turns")
+    reply = generate(plain, first)[0].token_ids[:2]  # It ends the second block.
+    assert generate(drafting, first.model_copy(update={"stop_token_ids": reply[1:]}))[0].token_ids == reply
+    second = rollout([*first.prompt_token_ids, *reply, 7], cache_salt="turns", max_tokens=1)
+    assert generate(drafting, second) == generate(plain, second)
+
+
 @pytest.mark.parametrize("features", FEATURES)
 def test_an_earlier_sample_saves_steps_with_every_feature(model_a, tmp_path, features):
     engine = adapted(speculating(model_a), write_tiny_adapter(tmp_path, model_a))

@@ -74,8 +74,9 @@ class SchedulerMachine(RuleBasedStateMachine):
             self.holds_together()
 
     @precondition(lambda self: not self.paused)
-    @rule(right=st.integers(0, 4), wrong=st.integers(0, 2), overlap=st.booleans())
-    def step_with_drafts(self, right, wrong, overlap):
+    @rule(right=st.integers(0, 4), wrong=st.integers(0, 2), overlap=st.booleans(), stop=st.none() | st.integers(0, 2))
+    def step_with_drafts(self, right, wrong, overlap, stop):
+        self.runner.stops = dict.fromkeys(self.runner.lengths, stop)
         plan = self.runner.step(overlap, {one: self.runner.guess(one, right, wrong) for one in self.runner.lengths})
         assert sum(end - start for _, start, end in plan.work) <= self.budget and len(plan.draws) <= self.slots
 

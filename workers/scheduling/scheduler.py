@@ -164,13 +164,18 @@ class Scheduler:
                 continue
             sequence.tokens.append(token)
             sequence.scoring = False
-            goes_on = on_token(sequence, token)
-            if guesses and sequence in guesses:
-                if goes_on and token == next(guesses[sequence], None):
-                    self._accepted_tokens += 1
-                else:
-                    closed.add(sequence)
-                    self.redraw([sequence])
+            if not (guesses and sequence in guesses):
+                on_token(sequence, token)
+            elif token != next(guesses[sequence], None):
+                # This comes first, or a sequence that ends here would offer its wrong draft's KV to the prefix cache.
+                self.redraw([sequence])
+                on_token(sequence, token)
+                closed.add(sequence)
+            elif on_token(sequence, token):
+                self._accepted_tokens += 1
+            else:
+                self.redraw([sequence])
+                closed.add(sequence)
         self._draft_tokens += sum(map(len, plan.drafts.values()))
         self._generated_tokens += len(plan.draws) - len(rejected)
         return list(filterfalse(rejected.__contains__, range(len(plan.draws))))
