@@ -27,15 +27,18 @@ def _packed_attention(
 ) -> torch.Tensor:
     """Causal attention over segments that lie end to end in [tokens, heads, size] tensors.
 
-    A segment's queries belong to the last of its keys.
+    A segment's queries belong to the last of its keys. Each sees `window_size[0]` keys before its own, or all if that
+    is -1.
     """
-    if window_size != (-1, -1) or softcap:
-        raise NotImplementedError("without a GPU, this example supports neither sliding windows nor capped scores")
+    if softcap:
+        raise NotImplementedError("without a GPU, this example does not support capped scores")
     segments = zip(_split(query, cu_seqlens_q), _split(key, cu_seqlens_k), _split(value, cu_seqlens_k), strict=True)
     outputs = []
     for queries, keys, values in segments:
         rows, columns = queries.shape[2], keys.shape[2]
         visible = torch.ones(rows, columns, dtype=torch.bool).tril(columns - rows)
+        if window_size[0] >= 0:
+            visible = visible.triu(columns - rows - window_size[0])
         outputs.append(
             torch.nn.functional.scaled_dot_product_attention(
                 queries, keys, values, visible, scale=softmax_scale, enable_gqa=True
