@@ -66,7 +66,7 @@ def test_a_fleet_serves_an_adapter_of_experts_and_delta_nets_as_peft_computes_it
     model, lane = write_tiny_model(tmp_path / "model", **reference["tiny"]), reference["lanes"]["all"]
     (config, tensors), (case,) = tiny_adapter(model, **lane["adapter"]), lane["cases"]
     with Stack(tmp_path, model) as stack:
-        client = stack.start(kernels="portable").client
+        client = stack.start().client
         checksum = client.publish(save_adapter(tmp_path / "adapter", config, tensors), policy="a")["checksum"]
         assert client.publish(tensors, adapter_config=config, policy="b")["checksum"] == checksum
         best = [top[0] for top in case["top_logprobs"]]
