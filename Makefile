@@ -5,7 +5,7 @@ GPU_PYTHON ?= $(shell PATH="$(CALLERS_PATH)" command -v python3)
 CALLERS_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: run demo demo-tools demo-trl test test-compose compile-gpu test-gpu bench-gpu chaos bench docs lint lock environment redis trl kernels
+.PHONY: run demo demo-tools demo-trl demo-replay test test-compose compile-gpu test-gpu bench-gpu chaos bench docs lint lock environment redis trl kernels
 
 # exec leaves no shell between make and the supervisor, so a SIGTERM that make passes on reaches it.
 run: environment $(if $(REGATTA_REDIS_URL)$(findstring --redis-url,$(ARGS)),,redis)
@@ -20,6 +20,9 @@ demo-tools: environment redis
 # See docs/how-to/stock-trainers.md.
 demo-trl: environment redis trl
 	@exec $(BIN)/python -m examples.trl_async --python .tools/trl/bin/python $(ARGS)
+
+demo-replay: environment redis trl
+	@exec $(BIN)/python -m examples.routing_replay --python .tools/trl/bin/python $(ARGS)
 
 # Many tests wait for a lease or a timer, so it takes three processes to keep two cores busy.
 # NumPy's threads would spin on those cores, in every process that imports it.
@@ -64,7 +67,7 @@ lock:
 	@command -v uv >/dev/null || { echo "make lock needs uv: pip install uv" >&2; exit 1; }
 	uv pip compile pyproject.toml --extra all --extra triton --group dev --universal --python-version 3.11 --quiet \
 		--no-annotate --custom-compile-command "make lock" --output-file requirements.txt $(ARGS)
-	uv pip compile --group trl --universal --python-version 3.11 --quiet \
+	uv pip compile pyproject.toml --group trl --universal --python-version 3.11 --quiet \
 		--no-annotate --custom-compile-command "make lock" --output-file examples/trl_async/requirements.txt $(ARGS)
 
 environment:

@@ -30,10 +30,11 @@ def temporary_fleet(model: str, *flags: str, port: int | None = None) -> Iterato
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # SIGTERM then stops the fleet, as Ctrl-C does.
     port = port or free_port()
     with tempfile.TemporaryDirectory(prefix="regatta-example-") as folder:
+        os.environ["REGATTA_DATA_DIR"] = folder  # A trainer in a child process then finds this fleet by itself.
         command = [sys.executable, "-m", "orchestrator", "up", "--no-flower", "--port", str(port), *flags]
         log = Path(folder, "up.log")
         with log.open("wb") as output:
-            up = subprocess.Popen([*command, "--model", model, "--data-dir", folder], stdout=output, stderr=output)
+            up = subprocess.Popen([*command, "--model", model], stdout=output, stderr=output)
         try:
             with _connect(up, Path(folder), log) as client:
                 yield client
