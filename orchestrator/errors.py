@@ -38,6 +38,19 @@ class InvalidRequest(RegattaError):
         place = str(field) + "".join(f"[{part}]" for part in inner if isinstance(part, int))
         return cls(f"{place}: {reason}", str(field))
 
+    @classmethod
+    def not_loaded(cls, label: str, run: int | None) -> "InvalidRequest":
+        version = repr(label) if run is None else f"{label!r} of run {run}"
+        return cls(f"weight_version: version {version} is not pinned or served; pin it first", "weight_version")
+
+    @classmethod
+    def no_room_for(cls, label: str) -> "InvalidRequest":
+        return cls(
+            f"weight_version: version {label!r} is no longer served, and newer weights needed its room in "
+            "--weights-memory; pin it, or give the workers more",
+            "weight_version",
+        )
+
 
 class ContextFull(InvalidRequest):
     """The prompt, or the prompt and the tokens that must follow it, do not fit in the model's context."""

@@ -23,6 +23,7 @@ from orchestrator.api.routes import (
     policy_health,
     rollouts,
     scores,
+    scoring,
     status_page,
     translated,
     weights,
@@ -32,7 +33,7 @@ from orchestrator.errors import RegattaError
 
 _CLIENT_CLOSED = 499
 _FAMILIES = {
-    "Generation": (completions, chat, translated),
+    "Generation": (completions, chat, translated, scoring),
     "Episodes": (episodes, agents),
     "Archive": (scores, rollouts),
     "Control": (control,),

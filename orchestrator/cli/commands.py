@@ -6,7 +6,7 @@ import click
 
 from orchestrator.cli import roles
 
-_CLIENT_MODULES = ("audit", "episodes", "generate", "remote", "rollouts", "scores", "status")
+_CLIENT_MODULES = ("audit", "episodes", "generate", "remote", "rollouts", "scores", "scoring", "status")
 
 
 class _Commands(click.Group):

@@ -11,6 +11,7 @@ from pydantic.fields import FieldInfo
 from pydantic_settings import BaseSettings
 
 from orchestrator.errors import InvalidRequest, StartupError
+from orchestrator.protocol.rollouts import tags_of
 from orchestrator.settings import variable
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -59,13 +60,13 @@ def options_for(shape: type[BaseModel], *names: str) -> Decorator:
 
 
 def _as_tags(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> dict[str, str] | None:
-    tags = {name: text for name, colon, text in (one.partition(":") for one in given) if colon}
-    if len(tags) < len(given):
-        raise click.UsageError("each --tag is NAME:TEXT, with a name of its own")
-    return tags or None
+    try:
+        return tags_of(given) or None
+    except InvalidRequest:
+        raise click.UsageError("each --tag is NAME:TEXT, with a name of its own") from None
 
 
-_TAG_HELP = "A tag by which the archive finds the rollouts. It may be repeated."
+_TAG_HELP = "A tag by which the archive and an abort find the rollouts. It may be repeated."
 tags_option = click.option("--tag", "tags", multiple=True, metavar="NAME:TEXT", callback=_as_tags, help=_TAG_HELP)
 
 

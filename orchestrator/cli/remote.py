@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from orchestrator.cli.options import options_for, with_settings
+from orchestrator.cli.options import options_for, tags_option, with_settings
 from orchestrator.client import Client
 from orchestrator.discovery import find_redis_url
 from orchestrator.protocol import operations
@@ -50,6 +50,14 @@ def pause(client: Client, **arguments: Any) -> object:
 def resume(client: Client, **arguments: Any) -> object:
     """End a pause, and go on generating."""
     return client.resume(**arguments)
+
+
+@_operation(operations.Abort, "abort_all", "policy")
+@tags_option
+@click.argument("req_ids", nargs=-1, metavar="[ID]...")
+def abort(client: Client, req_ids: tuple[str, ...], **arguments: Any) -> object:
+    """End rollouts with the tokens that they have: by their IDs, their tags or their policy."""
+    return client.abort(list(req_ids) or None, **arguments)
 
 
 @_operation(operations.UpdateWeights, "version", "merged", "policy", "base", "base_run", "kv_cache")

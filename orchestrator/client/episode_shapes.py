@@ -24,7 +24,7 @@ class EpisodeOptions(TypedDict, total=False):
     sampling: Mapping[str, Any] | None
     """Sampling fields, each of which wins over what the agent sends."""
     weight_version: str | int | None
-    """A pinned version that draws the turns."""
+    """The served version or a pinned one, which then draws every turn."""
     run: int | None
     """The run that made `weight_version`, if it is not the newest version with that label."""
     max_version_lag: int | None

@@ -9,6 +9,7 @@ import numpy as np
 from pydantic_core import from_json
 
 from orchestrator.client.episode_shapes import EpisodeAddress, EpisodeGroup, EpisodeResult
+from orchestrator.client.holds import Hold
 from orchestrator.client.submitting import Submitter
 from orchestrator.errors import InvalidRequest
 from orchestrator.protocol import trajectories
@@ -16,7 +17,7 @@ from orchestrator.protocol.columns import ID
 from orchestrator.protocol.deferred import Deferred, Later
 from orchestrator.protocol.episode_settings import BASE_PATH, EpisodeSettings, NewEpisode, id_for, new_credential
 from orchestrator.protocol.episodes import Episode
-from orchestrator.protocol.policies import Policy
+from orchestrator.protocol.policies import Lane, Policy
 from orchestrator.protocol.rollouts import Rollout
 
 _LISTED_AT_ONCE = 2**19
@@ -26,18 +27,27 @@ _LISTED_AT_ONCE = 2**19
 def begin(client: Submitter, api_url: str, fields: Mapping[str, Any]) -> EpisodeAddress | EpisodeGroup:
     """Begin an episode, or with `n` a group."""
     asked = NewEpisode.parse(fields)
-    _, policy = client.find_policy(asked.policy)
     _check_sampling(client, asked)
+    if asked.weight_version is None:
+        return _create(client, api_url, asked, client.find_policy(asked.policy)[1], None)
+    with Hold(client, asked.policy, asked.weight_version, asked.run) as hold:
+        return _create(client, api_url, asked, hold.policy, hold.lane)
+
+
+def _create(
+    client: Submitter, api_url: str, asked: NewEpisode, policy: Policy, lane: Lane | None
+) -> EpisodeAddress | EpisodeGroup:
     found = {
         "policy": (asked.policy or client.policy) if policy.id else None,
         "policy_id": policy.id,
-        "run": None if asked.weight_version is None else _run_of_pin(policy, asked),
+        "run": lane and lane.version.run,  # A later run may use the label again, and the episode keeps to its weights.
         "group": uuid.uuid4().hex if asked.n else None,
     }
     settings, addresses = EpisodeSettings(**asked.model_dump() | found), list[EpisodeAddress]()
     for index in range(asked.n or 1):
         credential = new_credential()
-        client.episode_logs.create(episode_id := id_for(credential), settings.model_copy(update={"index": index}))
+        episode_id, own = id_for(credential), settings.model_copy(update={"index": index})
+        client.episode_logs.create(episode_id, own, lane.id if lane else None)
         addresses.append({"id": episode_id, "base_url": api_url.rstrip("/") + BASE_PATH.format(episode_id=credential)})
     return {"group": settings.group, "episodes": addresses} if settings.group else addresses[0]
 
@@ -51,16 +61,6 @@ def _check_sampling(client: Submitter, asked: NewEpisode) -> None:
             raise InvalidRequest(f"routed_experts_start: no prompt is that long, with a context of {longest} tokens")
     except InvalidRequest as error:
         raise InvalidRequest(f"sampling: {error.message}", "sampling") from None
-
-
-def _run_of_pin(policy: Policy, asked: NewEpisode) -> int:
-    """A later run may use the label again, and the episode must keep to these weights."""
-    for pin in policy.pins:
-        label, run = pin.version.name
-        if label == asked.weight_version and (not pin.superseded if asked.run is None else run == asked.run):
-            return run
-    message = f"weight_version: version {asked.weight_version!r} is not pinned; pin it first"
-    raise InvalidRequest(message, "weight_version")
 
 
 def id_of(episode: str | Mapping[str, Any]) -> str:

@@ -87,7 +87,7 @@ class Submitter:
         if task not in operations.ARGUMENTS:
             raise InvalidRequest(f"no task is called {task!r}; there are {', '.join(operations.ARGUMENTS)}")
         checked = operations.ARGUMENTS[task].parse(self._with_policy(task, arguments or {}))
-        timeout = checked.timeout if isinstance(checked, Operation) else 0.0
+        timeout = getattr(checked, "timeout", None) or operations.DEFAULT_TIMEOUT
         if isinstance(checked, Rollout):
             fleet = self.check(checked)
             checked, timeout = checked.settled(fleet.logprobs_mode), fleet.rollout_timeout

@@ -125,12 +125,14 @@ class TaskClient(Submitter):
         req_ids: Sequence[str] | None = None,
         *,
         abort_all: bool = False,
+        tags: Mapping[str, str] | None = None,
         policy: str | None = None,
         **options: Unpack[Options],
     ) -> AbortResult:
         """End rollouts with the tokens that they have: those in `req_ids`, a `policy`'s, or all with `abort_all`.
 
-        An id is a rollout's or an HTTP reply's. Unknown and finished ones are skipped.
+        `tags` chooses the rollouts that have them all, and narrows any other choice. An id is a rollout's or an HTTP
+        reply's. Unknown and finished ones are skipped.
         """
         req_ids = [req_ids] if isinstance(req_ids, str) else req_ids
         return self._run(AbortResult, operations.ABORT, locals())

@@ -5,15 +5,20 @@ from contextlib import ExitStack
 from typing import Any, Unpack, cast
 from weakref import WeakValueDictionary
 
+import numpy as np
+from numpy.typing import NDArray
+
 from orchestrator.client import continuing, episodes, rollouts
 from orchestrator.client import prompts as prompting
 from orchestrator.client import scores as scoring
 from orchestrator.client.aio import AsyncRollouts, on_a_thread
+from orchestrator.client.batch import Batch
 from orchestrator.client.episode_shapes import EpisodeAddress, EpisodeGroup, EpisodeOptions, EpisodeResult
 from orchestrator.client.handle import Handle, abandon_on_interrupt, abandon_rollouts
 from orchestrator.client.pausing import PauseCount, Paused
 from orchestrator.client.prompts import Ids, Prompt
 from orchestrator.client.publishing import Api, Publisher, Weights
+from orchestrator.client.scoring import score_batch
 from orchestrator.client.shapes import ArchivedRollout, RolloutFilters, RolloutResult, UpdateResult
 from orchestrator.client.stream import RolloutStream
 from orchestrator.client.tasks import TaskClient
@@ -140,6 +145,25 @@ class Client(TaskClient):
             return send
 
         return RolloutStream(self.tickets, prepare, prompts, max_in_flight)
+
+    def score(
+        self,
+        batch: Batch,
+        *,
+        policy: str | None = None,
+        weight_version: str | int | None = None,
+        run: int | None = None,
+        temperature: float = 1.0,
+        timeout: float | None = None,
+    ) -> NDArray[np.float32]:
+        """Return the log-probabilities of a batch from `pad`, in the shape of its `logprobs` and 0 off its `loss_mask`.
+
+        One version scores every row: `weight_version`, which is served or pinned, or else the one served now. The
+        distribution is the model's own at `temperature`, without truncation or penalties, however the batch was drawn.
+        Nothing is archived. Rows wait through a pause and outlast an abort, and Ctrl-C cancels them.
+        """
+        options = {"policy": policy, "weight_version": weight_version, "run": run, "temperature": temperature}
+        return score_batch(self, batch, options | {"timeout": timeout})
 
     def signature(self, prompt: Prompt | None = None, **sampling: Any) -> Any:
         """Return a rollout as a Celery signature, for chains, groups and chords. Its arguments are checked now."""
@@ -299,12 +323,13 @@ class Client(TaskClient):
 class AsyncCalls(AsyncRollouts):
     """`client.aio` has awaitable forms of the client's blocking calls, with the same arguments.
 
-    They are `generate`, `continue_rollout`, `publish`, `status`, `record_scores`, the calls for episodes, and the
-    operations. Cancelling ends a rollout, but not an operation.
+    They are `generate`, `continue_rollout`, `score`, `publish`, `status`, `record_scores`, the calls for episodes,
+    and the operations. Cancelling ends a rollout, but not `score` or an operation.
     """
 
     def __init__(self, client: Client) -> None:
         super().__init__(client)
+        self.score = on_a_thread(client.score)
         self.publish = on_a_thread(client.publish)
         self.update_weights = on_a_thread(client.update_weights)
         self.rollback = on_a_thread(client.rollback)

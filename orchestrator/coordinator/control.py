@@ -6,7 +6,7 @@ operation that runs late from undoing one that was accepted after it.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -114,40 +114,57 @@ def resume(leader: Leader, claim: Claim, target: Target, request: PolicyOperatio
 
 def abort(leader: Leader, claim: Claim, target: Target, request: Abort) -> Result:
     state, policy_id = _edit_scope(leader, claim, target, lambda scope: scope)
+    tags, is_first = request.tags, claim.effect is None
     if request.abort_all or request.req_ids is None:
-        aborted, state = abort_earlier(leader, claim, state, target, policy_id, include_later=claim.effect is None)
+        aborted, state = abort_earlier(leader, claim, state, target, policy_id, include_later=is_first, tags=tags)
         leader.await_workers(claim, state.stamp)
     else:
-        aborted, _ = leader.tickets.abort(request.req_ids, aliases=True, policy=policy_id)
+        aborted, _ = leader.tickets.abort(request.req_ids, aliases=True, policy=policy_id, tags=tags)
         if others := set(request.req_ids) - set(aborted):
-            in_scope = _in_scope(leader, target, policy_id)
+            in_scope = _in_scope(leader, target, policy_id, tags)
             aborted += leader.tickets.intake.abort(lambda task: task.id in others and in_scope(task))
-            aborted += leader.tickets.abort(sorted(others), policy=policy_id)[0]  # A worker may have taken one.
+            # A worker may have taken one meanwhile.
+            aborted += leader.tickets.abort(sorted(others), policy=policy_id, tags=tags)[0]
         _settle_soon(leader, aborted)
     return {"aborted": len(aborted), "req_ids": aborted[:1000]}
 
 
 def abort_earlier(
-    leader: Leader, claim: Claim, state: FleetState, target: Target, policy_id: str | None, *, include_later: bool
+    leader: Leader,
+    claim: Claim,
+    state: FleetState,
+    target: Target,
+    policy_id: str | None,
+    *,
+    include_later: bool,
+    tags: Mapping[str, str] | None = None,
 ) -> tuple[list[str], FleetState]:
     """Abort the rollouts accepted before the operation. A worker that follows the returned state has dropped them.
 
-    With a `policy_id`, only that policy's are aborted. `include_later` also aborts rollouts that were accepted later
-    but began before the operation took effect, since they could otherwise span an update. A stock Celery app's rollout
-    may have been sent long before it is accepted. So those are all aborted too, provided that the operation is on
-    time: it has not been overtaken, and is not being run again.
+    With a `policy_id`, only that policy's are aborted, and with `tags` only those that have them all. `include_later`
+    also aborts rollouts that were accepted later but began before the operation took effect, since they could otherwise
+    span an update. A stock Celery app's rollout may have been sent long before it is accepted. So those are all aborted
+    too, provided that the operation is on time: it has not been overtaken, and is not being run again.
     """
     is_on_time = include_later or (claim.envelope.name == TAKE_OVER and claim.effect is None)
-    unticketed = leader.tickets.intake.abort(_in_scope(leader, target, policy_id)) if is_on_time else []
+    unticketed = leader.tickets.intake.abort(_in_scope(leader, target, policy_id, tags)) if is_on_time else []
     earlier, begun = leader.tickets.open_rollouts(before=claim.order, adopted=is_on_time)
-    aborted, were_running = leader.tickets.abort((begun if include_later else []) + earlier, policy=policy_id)
+    aborted, were_running = leader.tickets.abort(
+        (begun if include_later else []) + earlier, policy=policy_id, tags=tags
+    )
     _settle_soon(leader, unticketed + aborted)
     return unticketed + aborted, leader.change(lambda state: state, claim) if were_running else state
 
 
-def _in_scope(leader: Leader, target: Target, policy_id: str | None) -> Callable[[Envelope], bool]:
-    served = leader.model_name
-    return lambda task: policy_id is None or policy_key(task.named_weights.get("policy"), served) == target.key
+def _in_scope(
+    leader: Leader, target: Target, policy_id: str | None, tags: Mapping[str, str] | None
+) -> Callable[[Envelope], bool]:
+    def is_chosen(task: Envelope) -> bool:
+        if tags and not tags.items() <= task.tags.items():
+            return False
+        return policy_id is None or policy_key(task.named_weights.get("policy"), leader.model_name) == target.key
+
+    return is_chosen
 
 
 def _settle_soon(leader: Leader, aborted: list[str]) -> None:

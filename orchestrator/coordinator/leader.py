@@ -6,6 +6,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from orchestrator.errors import StartupError
@@ -86,7 +87,13 @@ class Leader:
             if old is None or not self.leading or not self._is_current(old):
                 raise ClaimLost
             new = edit(old).replace(epoch=old.epoch + 1)
-            self.fleet.write_state(new, expected=old.stamp, term=self.term, claim=claim, effect=effect)
+            write = partial(self.fleet.write_state, expected=old.stamp, term=self.term, claim=claim, effect=effect)
+            # A rollout may name a served version up to the moment of the write, so only the write can tell if one has.
+            served = {policy.implicit_pin.id for policy in new.policies.values()}
+            leaving = {pin.id: pin for one in old.policies.values() if (pin := one.implicit_pin).id not in served}
+            new = new.replace(held=[pin for pin in new.held if pin.id not in served])  # A rollback may serve one again.
+            while in_use := write(new, left_out=list(leaving)):
+                new = new.holding([leaving.pop(lane) for lane in in_use])
         self.save(new)
         return new
 
@@ -169,12 +176,16 @@ class Leader:
             chat_template=hashlib.sha256(self._template.encode()).hexdigest() if self._template else None,
         )
         limits = settings.model_dump(include=set(DEFAULT_LIMITS))
+        is_upgrade = self.fleet.awaits_upgrade()
         self.fleet.configure(model, limits, files)
         if state is None or not self._is_current(state):
             generation = max((known.generation + 1 for known in (saved, state) if known), default=0)
             rebuilt = _without_orders(saved or self._first_state()).replace(generation=generation)
             self.fleet.write_state(rebuilt, expected=state.stamp if state else None, term=self.term)
             state = rebuilt
+        elif is_upgrade:  # An earlier release did not tell the script of the implicit pins.
+            expected, state = state.stamp, state.replace(epoch=state.epoch + 1)
+            self.fleet.write_state(state, expected=expected, term=self.term)
         self.save(state)
         # Lost messages are resent before any new operation is claimed, so that one which the previous leader had just
         # popped keeps its position in the queue.

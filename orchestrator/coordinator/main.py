@@ -60,6 +60,7 @@ class Coordinator(Consumer):
         self._leader = Leader(self.connection, store, settings, self.stopping)
         self._archiver = Archiver(self._leader, archive, self.wake, is_strict=is_strict)
         self._score_threads = ThreadPoolExecutor(8, "scores")
+        self._scorers = ThreadPoolExecutor(4, "scorers")
         self._updates = ThreadPoolExecutor(1, "updates")
         self._audits = ThreadPoolExecutor(1, "audits")
 
@@ -75,7 +76,8 @@ class Coordinator(Consumer):
             with suppress(Unavailable):  # If Redis is down, the lease simply expires.
                 self._leader.fleet.release_leadership(self._leader.term)
             threading.Thread(target=self._exit_if_stuck, daemon=True).start()
-            for executor in (self._score_threads, self._audits, self._updates):  # An audit submits to `_updates`.
+            # An audit submits to `_updates`, so that comes last.
+            for executor in (self._score_threads, self._scorers, self._audits, self._updates):
                 executor.shutdown(cancel_futures=True)
 
     def _exit_if_stuck(self) -> None:
@@ -110,6 +112,8 @@ class Coordinator(Consumer):
             self._score_threads.submit(trace)
         elif claim.envelope.name == operations.AUDIT:
             self._audits.submit(trace)
+        elif claim.envelope.name == operations.SCORE:
+            self._scorers.submit(trace)
         elif claim.envelope.name in _CONTROL:
             threading.Thread(target=trace, daemon=True).start()
         else:
@@ -124,6 +128,8 @@ class Coordinator(Consumer):
             from orchestrator.coordinator.audit.operation import Auditor
 
             return Auditor(self._leader, self._updates, claim).outcome(), ()
+        if name == operations.SCORE:
+            return self._score(claim), ()
         if name in _CONTROL:
             request = claim.envelope.arguments()
             result = _CONTROL[name](self._leader, claim, Target(self._leader, claim, request), request)
@@ -135,6 +141,14 @@ class Coordinator(Consumer):
         logger.info("task %s (%s): %s version %s of %s", claim.task_id, name, verb, result["version"], policy)
         stalls = [worker["stall_ms"] for worker in result["workers"] if worker.get("stall_ms") is not None]
         return result, [("update_stall_seconds", stall / 1000) for stall in stalls]
+
+    def _score(self, claim: Claim) -> object:
+        """This is for stock Celery apps. Regatta's own callers send the rows themselves."""
+        from orchestrator.client.scoring import answer
+        from orchestrator.client.submitting import Submitter
+
+        with Submitter(self.connection.url) as client:
+            return answer(client, claim.envelope.arguments(), lambda: self._leader.view(claim))
 
 
 def run_coordinator(redis_url: str, connection: ConnectionSettings, settings: CoordinatorSettings) -> None:

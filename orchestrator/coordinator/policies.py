@@ -43,7 +43,8 @@ def drop_policy(leader: Leader, claim: Claim, target: Target, request: DropPolic
 
     def edit(state: FleetState, effect: Result) -> FleetState:
         policy = target.get(state)
-        effect.update(lanes=[lane.id for lane in policy.lanes], run=policy.run + 1)
+        lanes = [*policy.lanes, *(pin for pin in state.implicit_pins if pin.policy_id == policy.id)]
+        effect.update(lanes=[lane.id for lane in lanes], run=policy.run + 1)
         return state.without_policy(target.key, claim.order, target.holder)
 
     _, effect = leader.take_effect(claim, edit)
@@ -70,12 +71,17 @@ def unpin(leader: Leader, claim: Claim, target: Target, request: PinVersion) -> 
 
 
 def unload_retired(leader: Leader, state: FleetState) -> FleetState:
-    """Remove the retired lanes whose rollouts have all ended. No new rollout can name them."""
+    """Remove the retired lanes and the held versions that are no longer in use. No new rollout can name them."""
     ids = [lane.id for lane in state.retired]
     idle = {lane for lane, count in zip(ids, leader.tickets.count_open(ids), strict=True) if not count}
-    if not idle:
-        return state
-    return leader.change(lambda state: state.replace(retired=[lane for lane in state.retired if lane.id not in idle]))
+    held = [pin.id for pin in state.held]
+    idle |= set(held) - set(leader.fleet.in_use(held))
+
+    def edit(state: FleetState) -> FleetState:
+        retired = [lane for lane in state.retired if lane.id not in idle]
+        return state.replace(retired=retired, held=[pin for pin in state.held if pin.id not in idle])
+
+    return leader.change(edit) if idle else state
 
 
 def _await_retirement(leader: Leader, claim: Claim, target: Target, lanes: list[str]) -> Result:

@@ -4,7 +4,7 @@ import base64
 import hashlib
 import json
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -48,6 +48,11 @@ def describe(fields: dict[str, Any]) -> str:
 def _as_text(value: object) -> str:
     """The script cannot read a lone surrogate."""
     return str(value).encode(errors="backslashreplace").decode()
+
+
+def tag_digests(tags: Mapping[str, str]) -> list[str]:
+    """A ticket has these end to end. Each begins with a space, so a search cannot match parts of two."""
+    return [" " + hashlib.sha256(json.dumps(tag).encode()).hexdigest()[:24] for tag in tags.items()]
 
 
 def read_fleet_mode(client: Any) -> LogprobsMode | None:
@@ -200,9 +205,11 @@ class Envelope:
             # An abort or a score that names a continued rollout finds its current task by the alias.
             "alias": _as_text(self.headers.get(ALIAS) or continues.id or "") or None,
             "stream": STREAM in self.headers,
-            # An audit's own rollouts only score what the archive has already.
+            # These only score tokens that were drawn earlier.
             "unarchived": given.get("rescore") is not None,
         }
+        if given.get("tags"):
+            fields["tags"] = "".join(tag_digests(self.tags))
         if session := given.get("session_id"):  # With a digest, Redis keeps as little for a long id as for a short one.
             fields["session"] = hashlib.sha256(_as_text(session).encode()).hexdigest()[:32]
         if continues.log_length:
@@ -214,7 +221,7 @@ class Envelope:
         given = self._parsed.model_dump(exclude_unset=True) if isinstance(self._parsed, Operation) else {}
         identity = self._parsed.model_dump(exclude={"timeout"}) if isinstance(self._parsed, Operation) else {}
         return {
-            "timeout": given.get("timeout", DEFAULT_TIMEOUT),
+            "timeout": getattr(self._parsed, "timeout", None) or DEFAULT_TIMEOUT,
             "arguments": json.dumps(
                 {name: value[:20] if isinstance(value, list) else value for name, value in given.items()}
             ),

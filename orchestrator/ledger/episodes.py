@@ -62,8 +62,9 @@ class Episodes:
         self._recent: LRUCache[str, Episode] = LRUCache(_CACHE_BYTES, lambda episode: min(episode.size, _CACHE_BYTES))
         self._lock = threading.Lock()
 
-    def create(self, episode_id: str, settings: EpisodeSettings) -> None:
-        request = {"id": episode_id, "room": (settings.n or 1) - settings.index}
+    def create(self, episode_id: str, settings: EpisodeSettings, lane: str | None = None) -> None:
+        """The episode holds `lane` until it ends."""
+        request = {"id": episode_id, "room": (settings.n or 1) - settings.index, "lane": lane}
         _check(self._connection.call("create_episode", request, settings.model_dump_json()), episode_id)
 
     def is_recent(self, episode_id: str) -> bool:

@@ -125,6 +125,11 @@ def _lane_fields(state: FleetState) -> dict[str, str]:
     fields = {f"line\n{lane.id}": "" for lane in state.lanes}
     if temporary := state.temporary_pin:
         fields |= {f"line\n{temporary.id}": "", f"policy\n{temporary.policy_name}": temporary.id}
+    # Where a label names several lanes, the later entry wins: a pin over the served version, and that over a held one.
+    for one in state.implicit_pins:
+        fields[f"line\n{one.id}"] = ""
+        fields |= {f"pin\n{one.policy_id}\n{run}\n{one.version.label}": one.id for run in (one.version.run, "")}
+    fields |= {f"line\n{one.id}": "held" for one in state.held}
     for name, policy in state.policies.items():
         if name != DEFAULT:
             fields[f"policy\n{name}"] = policy.id
@@ -250,17 +255,33 @@ class Fleet:
         term: str,
         claim: Claim | None = None,
         effect: dict[str, Any] | None = None,
-    ) -> None:
-        """Replace the state. `effect` marks this as the write by which the claimed operation takes effect."""
+        left_out: Sequence[str] = (),
+    ) -> list[str]:
+        """Replace the state. `effect` marks this as the write by which the claimed operation takes effect.
+
+        If any of the lanes that are `left_out` of it are in use, this writes nothing, and returns those.
+        """
         request: dict[str, Any] = {"term": term, "stamp": _stamp_text(state.stamp), "expected": _stamp_text(expected)}
         request |= {"admits": state.admits, "lanes": _lane_fields(state), **(claim.script_fields() if claim else {})}
+        request["left_out"] = left_out
         if effect is not None:
             request["effect"] = json.dumps(effect)
         answer = self._connection.call("write_state", request, state.model_dump_json())
+        if isinstance(answer, list):
+            return answer
         if answer == "overdue":
             raise DeadlineExceeded("the operation timed out and did not take effect")
         if answer != "written":
             raise ClaimLost
+        return []
+
+    def hold(self, lane: str, holder: str, seconds: int) -> bool:
+        """Keep a lane in use for that long, or with 0 no longer. Return whether the lane is still to be had."""
+        return bool(self._connection.call("hold", {"lane": lane, "holder": holder, "ttl": seconds}))
+
+    def in_use(self, lanes: Sequence[str]) -> list[str]:
+        """Return those of the lanes that have an open rollout or a hold."""
+        return self._connection.call("lanes_in_use", {"lanes": lanes}) if lanes else []
 
     def view(self, claim: Claim) -> FleetView:
         is_held, state, texts, is_overdue = self._connection.call("view", claim.script_fields())

@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
@@ -10,7 +10,7 @@ from typing import Any, Literal
 from orchestrator.errors import Conflict, InvalidRequest, NotFound, Overloaded, RegattaError, Unavailable
 from orchestrator.ledger import records
 from orchestrator.ledger.connection import CALL_BYTES, Connection, explain_refusal, run_script
-from orchestrator.ledger.envelope import Envelope, read_fleet_mode
+from orchestrator.ledger.envelope import Envelope, read_fleet_mode, tag_digests
 from orchestrator.ledger.intake import SEPARATOR, Intake
 from orchestrator.protocol import earlier_formats
 from orchestrator.protocol.operations import QUEUES, ROLLOUTS, queue_for
@@ -73,11 +73,7 @@ def refusal_of(reason: str, envelope: Envelope) -> RegattaError | None:
     if reason == "no policy":
         return NotFound.policy(envelope.arguments().policy)
     if reason == "not pinned":
-        rollout = envelope.arguments()
-        run = "" if rollout.run is None else f" of run {rollout.run}"
-        return InvalidRequest(
-            f"weight_version: version {rollout.weight_version!r}{run} is not pinned; pin it first", "weight_version"
-        )
+        return InvalidRequest.not_loaded(envelope.arguments().weight_version, envelope.arguments().run)
     return None
 
 
@@ -200,15 +196,24 @@ class Tickets:
         for start in range(0, len(ids), BATCH):
             self._connection.call("delivered", {"ids": ids[start : start + BATCH], "ttl": ttl})
 
-    def abort(self, ids: Sequence[str], *, aliases: bool = False, policy: str | None = None) -> tuple[list[str], int]:
+    def abort(
+        self,
+        ids: Sequence[str],
+        *,
+        aliases: bool = False,
+        policy: str | None = None,
+        tags: Mapping[str, str] | None = None,
+    ) -> tuple[list[str], int]:
         """Close rollouts, whose results the coordinator then builds. Returns their ids, and how many had begun.
 
-        If `policy` is given, the rollouts of a policy with any other id are left alone.
+        If `policy` is given, the rollouts of a policy with any other id are left alone. So are those that lack one
+        of the `tags`.
         """
         closed: list[str] = []
         begun = done = 0
+        choice = {"aliases": aliases, "policy": policy, "tags": tag_digests(tags) if tags else None}
         while done < len(ids):
-            request = {"ids": ids[done : done + BATCH], "aliases": aliases, "policy": policy}
+            request = {"ids": ids[done : done + BATCH]} | choice
             newly_closed, newly_begun, newly_done = self._connection.call("abort", request)
             closed += newly_closed
             begun, done = begun + newly_begun, done + newly_done

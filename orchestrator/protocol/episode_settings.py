@@ -52,7 +52,7 @@ class NewEpisode(WeightsChoice):
     policy: Name | None = None
     """The policy that draws every turn. Without it, that is the default policy."""
     weight_version: Label | None = None
-    """A pinned version of the policy, which draws every turn. The default is the served version."""
+    """The served version or a pinned one, which then draws every turn, even across an update."""
     sampling: Annotated[dict[str, Any], BeforeValidator(_checked_sampling)] = Field(default={})
     """Sampling fields for every turn, each of which wins over what the agent sends."""
     tags: Tags = Field(default={})

@@ -15,7 +15,10 @@ from orchestrator.protocol.rollouts import (
     Number,
     Rollout,
     RunNumber,
+    Tags,
+    WeightsChoice,
 )
+from orchestrator.protocol.token_ids import TokenIds
 
 ROLLOUTS = "rollouts"
 CONTROL = "control"
@@ -27,7 +30,7 @@ ENDED = "control.ended"
 The coordinator writes their records, runs their Celery callbacks and reports them to Flower.
 """
 SCORES = "control.scores"
-"""The queue of `record_scores`. The coordinator reads it last, so that scores hold up no operation."""
+"""The queue of `record_scores` and `score`. The coordinator reads it last, so that they hold up no operation."""
 QUEUES = (CONTROL, ENDED, SCORES, CONTINUED, ROLLOUTS)
 
 GENERATE = "regatta.generate"
@@ -44,9 +47,12 @@ DROP_POLICY = "regatta.drop_policy"
 TAKE_OVER = "regatta.take_over"
 AUDIT = "regatta.audit"
 RECORD_SCORES = "regatta.record_scores"
+SCORE = "regatta.score"
 
 DEFAULT_TIMEOUT = 600.0
 MAX_TIMEOUT = 86_400.0
+MAX_SCORED_IN_A_TASK = 2**15
+"""The most ids in a task of `score`. Its result must fit in one call to Redis."""
 
 PauseMode = Literal["abort", "keep", "wait"]
 KvPolicy = Literal["recompute", "keep"]
@@ -187,11 +193,13 @@ class Abort(PolicyOperation):
     """The ids of tasks or of HTTP replies. Unknown and finished ones are skipped."""
     abort_all: Flag = False
     """Aborts every rollout."""
+    tags: Annotated[Tags, Field(min_length=1)] | None = _left_out_while(None)
+    """Aborts only the rollouts that have all these tags."""
 
     @model_validator(mode="after")
     def _names_something(self) -> Self:
-        if self.req_ids is None and not self.abort_all and self.policy is None:
-            raise ValueError("give req_ids or abort_all, or a policy")
+        if self.req_ids is None and not self.abort_all and self.policy is None and self.tags is None:
+            raise ValueError("give req_ids or abort_all, or a policy or tags")
         return self
 
 
@@ -229,6 +237,36 @@ class RecordScores(Operation):
         return scores
 
 
+class ScoreOptions(WeightsChoice):
+    """Under which weights, and at which temperature, `score` takes its log-probabilities."""
+
+    temperature: Number = Field(default=1.0, ge=0)
+    """Divides the logits. 0 counts as 1, as it does in a greedy sample's log-probabilities."""
+    timeout: Number | None = Field(default=None, gt=0, le=MAX_TIMEOUT)
+    """Seconds to wait for all the rows."""
+
+
+class Score(ScoreOptions):
+    token_ids: list[TokenIds]
+    """The rows. They may differ in length."""
+    loss_mask: list[list[bool]] | None = None
+    """For each row, which of its tokens to score. The default is all but the first."""
+
+    @model_validator(mode="after")
+    def _masks_fit_their_rows(self) -> Self:
+        if self.loss_mask is not None and list(map(len, self.loss_mask)) != list(map(len, self.token_ids)):
+            raise ValueError("loss_mask: it must have the shape of token_ids")
+        return self
+
+
+class ScoreTask(Score):
+    @model_validator(mode="after")
+    def _fits_in_a_record(self) -> Self:
+        if sum(map(len, self.token_ids)) > MAX_SCORED_IN_A_TASK:
+            raise ValueError(f"token_ids: a task takes {MAX_SCORED_IN_A_TASK} ids; split them, or use client.score")
+        return self
+
+
 ARGUMENTS: dict[str, type[Arguments]] = {
     GENERATE: Rollout,
     PAUSE: Pause,
@@ -244,10 +282,11 @@ ARGUMENTS: dict[str, type[Arguments]] = {
     TAKE_OVER: PolicyOperation,
     AUDIT: Audit,
     RECORD_SCORES: RecordScores,
+    SCORE: ScoreTask,
 }
 
 
-OWN_QUEUES = {GENERATE: ROLLOUTS, RECORD_SCORES: SCORES}
+OWN_QUEUES = {GENERATE: ROLLOUTS, RECORD_SCORES: SCORES, SCORE: SCORES}
 """The tasks that do not go to `CONTROL`."""
 
 

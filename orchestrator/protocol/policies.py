@@ -64,7 +64,7 @@ class Pausable(Record):
 
 
 class Lane(Record):
-    """The weights that draw the rollouts of one policy or one pin. Its id is never used again."""
+    """The weights that draw the rollouts of one policy or one pin. No other policy or pin ever has its id."""
 
     id: str
     version: Version
@@ -77,6 +77,16 @@ class Lane(Record):
 class Pin(Lane):
     superseded: bool = False
     """A later run has used its label, so the label alone no longer names it."""
+
+
+class ImplicitPin(Lane):
+    """The lane of the rollouts that name a served version. It shares the policy's weights until the policy moves on.
+
+    From then on it lasts as long as it is in use. It reserves no memory, so a worker gives it up to make room for an
+    update, and refuses its rollouts.
+    """
+
+    policy_id: str
 
 
 class TemporaryPin(Lane):
@@ -107,6 +117,11 @@ class Policy(Lane, Pausable, Tenure):
     @property
     def lanes(self) -> list[Lane]:
         return [self, *self.pins]
+
+    @property
+    def implicit_pin(self) -> ImplicitPin:
+        label, run = self.version.name
+        return ImplicitPin(id=f"{self.id}@{run}:{label}", version=self.version, policy_id=self.id)
 
     @property
     def stored(self) -> list[Version]:

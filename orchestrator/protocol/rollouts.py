@@ -5,7 +5,7 @@ part for them. A new field is thus declared once, in its part, and every route, 
 """
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
@@ -59,6 +59,14 @@ def fields_of(*parts: type[Arguments]) -> set[str]:
     return {name for part in parts for name in part.model_fields}
 
 
+def tags_of(written: Sequence[str]) -> dict[str, str]:
+    """Read tags as a query or a command line has them."""
+    tags = {name: text for name, colon, text in (one.partition(":") for one in written) if colon}
+    if len(tags) < len(written):
+        raise InvalidRequest("tags: write each as name:text, with a name of its own", "tags")
+    return tags
+
+
 class Continues(Arguments):
     """What a rollout inherits from earlier tasks: from an aborted part of itself, or from its episode's turns."""
 
@@ -78,7 +86,7 @@ class Continues(Arguments):
 
 
 class Rescore(Arguments):
-    """Marks a rollout as an audit's question about a sample that was drawn earlier, with the same sampling fields.
+    """Marks a rollout as a question about a sample that was drawn earlier, with the same sampling fields.
 
     `prompt_token_ids` is that sample's prompt and output. The result's `prompt_logprobs` has `None`, and then the
     log-probabilities of the output from `start` on. Where a token could not have been drawn, that is `None` too.
@@ -176,7 +184,7 @@ class WeightsChoice(Arguments):
     policy: Name | None = None
     """The policy that draws the rollout. Without it, that is the default policy."""
     weight_version: Label | None = None
-    """A pinned version of the policy, which draws or scores the whole rollout. The default is the served version."""
+    """The served version or a pinned one, which then draws the whole rollout, even across an update."""
     run: RunNumber | None = None
     """The run that made `weight_version`, if it is not the newest version with that label."""
 
@@ -215,7 +223,7 @@ class Rollout(Labels, Routing, Sampling):
     episode: str | None = Field(default=None, pattern=r"^[0-9a-f]{32}$")
     """The id of the episode whose turn this is. The API sets it."""
     rescore: Rescore | None = None
-    """An audit sets this."""
+    """An audit and `score` set this."""
 
     @classmethod
     def parse(cls, fields: Mapping[str, Any]) -> Self:

@@ -1,6 +1,7 @@
 """What the fleet should be doing, and what each worker says that it is doing."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from operator import not_
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -8,7 +9,18 @@ from pydantic import Field, model_validator
 from orchestrator.protocol import earlier_formats
 from orchestrator.protocol.experts import ExpertShape
 from orchestrator.protocol.operations import KvPolicy, SleepTag
-from orchestrator.protocol.policies import DEFAULT, Admits, Lane, Pausable, Policy, TemporaryPin, Vacancy, policy_key
+from orchestrator.protocol.policies import (
+    DEFAULT,
+    MAX_LANES,
+    Admits,
+    ImplicitPin,
+    Lane,
+    Pausable,
+    Policy,
+    TemporaryPin,
+    Vacancy,
+    policy_key,
+)
 from orchestrator.protocol.progress import Progress
 from orchestrator.protocol.rollouts import LogprobsMode
 from orchestrator.protocol.weights import Record, Version
@@ -45,6 +57,8 @@ class FleetState(Pausable):
     """By name, oldest first."""
     retired: list[Lane] = Field(default=[])
     """Dropped policies and pins. They take no new rollouts, and stay loaded until their last one has ended."""
+    held: list[ImplicitPin] = Field(default=[], exclude_if=not_)
+    """Versions that were still in use without a pin when their policy moved on, oldest first."""
     dropped: dict[str, Vacancy] = Field(default={})
     """The latest names that have no policy now. The journal has them all."""
     take_overs: int = 0
@@ -81,10 +95,14 @@ class FleetState(Pausable):
         return [lane for policy in self.policies.values() for lane in policy.lanes] + self.retired
 
     @property
+    def implicit_pins(self) -> list[ImplicitPin]:
+        return self.held + [policy.implicit_pin for policy in self.policies.values()]
+
+    @property
     def folders(self) -> set[str]:
         """The store's folders that must stay."""
         versions = [version for policy in self.policies.values() for version in policy.kept]
-        versions += [lane.version for lane in self.lanes]
+        versions += [lane.version for lane in (*self.lanes, *self.held)]
         versions += [other.version for other in (self.staging, self.temporary_pin) if other and other.version]
         folders = {folder for version in versions for folder in version.folders}
         return folders | {self.staging.folder} if self.staging else folders
@@ -114,10 +132,13 @@ class FleetState(Pausable):
         return self.replace(dropped=dict(earlier) | {name: vacancy})
 
     def without_operations(self) -> Self:
-        """Return the state to save. A staging or a temporary pin is useless once Redis has lost its task."""
-        return self.replace(staging=None, temporary_pin=None)
+        """Return the state to save. What is staged or held for a task is useless once Redis has lost that task."""
+        return self.replace(staging=None, temporary_pin=None, held=[])
 
-    def retiring(self, lanes: list[Lane]) -> Self:
+    def holding(self, pins: list[ImplicitPin]) -> Self:
+        return self.replace(held=(self.held + pins)[-MAX_LANES:])
+
+    def retiring(self, lanes: Sequence[Lane]) -> Self:
         bare = [Lane(id=lane.id, version=lane.version, commit=lane.commit, kv_cache=lane.kv_cache) for lane in lanes]
         return self.replace(retired=self.retired + bare)
 

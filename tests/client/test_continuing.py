@@ -204,7 +204,7 @@ def test_what_cannot_be_continued_is_refused_and_leaves_nothing(fleet):
         (edited(top_logprobs=[]), "top_logprobs: must have one entry"),
         (edited(sampling_mask=[[2, 1], [1]]), "ascending"),
         (edited(weight_versions=[{"version": "0", "start": 1, "end": 2}]), "cover each token once"),
-        (result | {"continuation": result["continuation"] | {"weight_version": "0"}}, "not pinned"),
+        (result | {"continuation": result["continuation"] | {"weight_version": "never"}}, "not pinned"),
     ]:
         with pytest.raises(InvalidRequest, match=cause):
             fleet.client.continue_rollout(wrong)

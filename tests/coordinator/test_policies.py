@@ -193,8 +193,9 @@ def test_a_pinned_reference_scores_while_the_policy_outruns_the_store(fleet, mod
         assert scores["version"] == reference and scores["logprobs"][1:] == pytest.approx(wanted, abs=1e-3)
     assert [kept.get("pinned", False) for kept in client.versions()["versions"]] == [True, False, False]
 
-    with pytest.raises(InvalidRequest, match=f"'{label}' is not pinned"):
-        sample(client, weight_version=label)
+    earlier = client.versions()["versions"][1]["version"]
+    with pytest.raises(InvalidRequest, match=f"'{earlier}' is not pinned"):
+        sample(client, weight_version=earlier)
     fleet.steer("slow")
     running = start(client, 30, weight_version=reference)
     client.unpin(reference)

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from orchestrator import Client
 from orchestrator.cli.commands import cli
-from orchestrator.errors import Conflict, InvalidRequest, UpdateRefused
+from orchestrator.errors import Conflict, UpdateRefused
 from orchestrator.protocol import operations
 from tests.checks import PROMPT, await_progress, largest_gap, start
 from tests.stack import Stack, until
@@ -58,8 +58,7 @@ def test_a_trainer_that_starts_again_gets_a_clean_run(own, models, adapters):
                 late()
         assert first.update_weights(adapters[1], policy="other")["changed"]
 
-        with pytest.raises(InvalidRequest, match="not pinned"):  # The label alone now means the newer version.
-            spans(second, weight_version=1)
+        assert spans(second, weight_version=1)[1] == named  # The label alone now means the newer version.
         assert largest_gap(spans(second, weight_version=1, run=0)[0], {"1": models[1]}) < 1e-3
         assert second.rollback()["run"] == 0 and spans(second)[1] == [{"version": "1"}]
         assert second.rollback(1)["run"] == 1

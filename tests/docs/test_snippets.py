@@ -63,7 +63,7 @@ def test_the_tutorial(run, reader):
 
 def test_sampling(run):
     names = run("docs/how-to/sample.md")
-    assert len(names["batch"].token_ids) == 32
+    assert len(names["batch"].token_ids) == 32 and (names["logprobs"] == names["batch"].logprobs).all()
     assert names["result"]["id"] == names["handle"].id
     assert all(sample["finish_reason"] != "abort" for sample in names["result"]["samples"])
 
@@ -75,7 +75,7 @@ def test_publishing(run, reader):
 
 def test_adapters_and_pins(run):
     names = run("docs/how-to/adapters.md")
-    assert names["scores"]["prompt_logprobs"]["version"] == names["reference"]
+    assert names["kl"] > 0
 
 
 def test_a_restart_reuses_a_label(run, reader):

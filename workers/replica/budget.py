@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from orchestrator.protocol.policies import TemporaryPin
+from orchestrator.protocol.policies import ImplicitPin, TemporaryPin
 from orchestrator.protocol.progress import format_size
 from orchestrator.protocol.state import FleetState, Staging
 from orchestrator.protocol.weights import Version
@@ -26,6 +26,20 @@ def refusal(engine: EngineProtocol, state: FleetState, staging: Staging | None =
             f"and there is room for {format_size(budget)}; {_ADVICE}"
         )
     return None
+
+
+def held_that_fit(engine: EngineProtocol, state: FleetState, held: list[ImplicitPin]) -> list[ImplicitPin]:
+    """Held versions take the room that is left, newest first. They give way to an update or a pin, but not an audit."""
+    staging, versions, fitting = state.staging, [lane.version for lane in state.lanes], []
+    if held and staging and staging.version and staging.kind != "audit" and "weight" not in state.asleep:
+        versions += [] if refusal(engine, state, staging) else [staging.version]
+    for pin in reversed(held):
+        if _loaded_bytes(engine, [*versions, pin.version]) <= max(
+            engine.weights_memory, _loaded_bytes(engine, versions)
+        ):
+            versions.append(pin.version)
+            fitting.append(pin)
+    return fitting
 
 
 def has_room_for(engine: EngineProtocol, state: FleetState, pin: TemporaryPin) -> bool:

@@ -48,14 +48,21 @@ class Jobs:
     def is_blocked(self) -> bool:
         return bool(self._backlog or self.isolated)
 
+    @property
+    def awaited_lanes(self) -> set[str]:
+        return {job.lane for job in self._backlog}
+
     def refuse_outside(self, lanes: Container[str]) -> None:
         """Refuse the jobs whose lane has gone, since no step would end them.
 
-        A temporary pin may go at any time. A job may also arrive after its claim was lost and its policy was dropped.
+        A temporary pin or a held version may go at any time. A job may also arrive after its claim was lost and its
+        policy was dropped.
         """
         for claim_id, progress in self._held.items():
             if progress.job.lane and progress.job.lane not in lanes:
-                self.refusals[claim_id] = InvalidRequest("policy: this worker no longer has its weights", "policy")
+                gone = InvalidRequest("policy: this worker no longer has its weights", "policy")
+                label = progress.job.rollout.weight_version
+                self.refusals[claim_id] = InvalidRequest.no_room_for(label) if label else gone
 
     def receive(self, job: Job) -> None:
         log, unfinished = LogWriter(asked_in(job.rollout), job.num_mask_ids), len(job.unfinished)

@@ -112,6 +112,7 @@ class EngineLoop:
             self._admit()
 
     def _admit(self) -> None:
+        self._versions.assign_implicit_pins(self._jobs.awaited_lanes)
         self._jobs.admit(self._reported_isolated)
         self._send_refusals()
 

@@ -2,12 +2,12 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from orchestrator.errors import StartupError
-from orchestrator.protocol.policies import DEFAULT, Lane
+from orchestrator.protocol.policies import DEFAULT, ImplicitPin, Lane
 from orchestrator.protocol.progress import Progress, as_lines
 from orchestrator.protocol.state import FleetState, StageOutcome, Staging
 from orchestrator.protocol.weights import Version
@@ -35,6 +35,10 @@ class Versions:
         self._on_loaded = on_loaded
         self._lanes: dict[str, Lane] = {}
         """What the engine was last given for each lane. This outlasts a sleep."""
+        self._offered: dict[str, Lane] = {}
+        """The lanes of the followed state. These include the implicit pins that no rollout has needed yet."""
+        self._given_up: set[str] = set()
+        """The held versions that had no room. Loading one again would stop the whole engine for its sake."""
         self._parts: dict[str, Any] = {}
         """Loaded weights and adapters, by their `Version.key`."""
         self._followed: FleetState | None = None
@@ -63,10 +67,18 @@ class Versions:
     def lanes_of(self, state: FleetState) -> dict[str, Lane]:
         """Return what this engine is to serve, by id. A temporary pin is never loaded except by its staging."""
         if self.is_current(state):
-            return self._lanes
-        lanes, pin = {lane.id: lane for lane in state.lanes}, state.temporary_pin
-        is_loaded = pin and all(part.key in self._parts for part in pin.version.parts)
-        return lanes | {pin.id: pin} if pin and is_loaded and budget.has_room_for(self._engine, state, pin) else lanes
+            return self._offered
+        held, served = self._held(state), (policy.implicit_pin for policy in state.policies.values())
+        lanes, pin = {lane.id: lane for lane in (*state.lanes, *held, *served)}, state.temporary_pin
+        if pin and all(part.key in self._parts for part in pin.version.parts):
+            lanes |= {pin.id: pin} if budget.has_room_for(self._engine, state.retiring(held), pin) else {}
+        return lanes
+
+    def assign_implicit_pins(self, wanted: Iterable[str]) -> None:
+        """The engine gets an implicit pin only once a rollout wants it, since each further lane slows its steps."""
+        for lane_id in wanted if self._followed else ():
+            if lane_id not in self.runs and lane_id in self._offered:
+                self._assign(self._offered[lane_id])
 
     def follow(self, state: FleetState) -> None:
         """Take the next step towards `state`, without waiting for a load."""
@@ -83,6 +95,9 @@ class Versions:
         if self.is_current(state):
             self._stage(state, check_only=False)
 
+    def _held(self, state: FleetState) -> list[ImplicitPin]:
+        return budget.held_that_fit(self._engine, state, [pin for pin in state.held if pin.id not in self._given_up])
+
     def _drop_weights(self) -> None:
         if self._parts:
             self._disposer.submit(lambda: None).result()  # The version before may still be on its way out.
@@ -95,8 +110,10 @@ class Versions:
                 self._load = None
 
     def _catch_up(self, state: FleetState) -> None:
-        lanes = self.lanes_of(state)
-        wanted = {part.key: part for lane in lanes.values() for part in lane.version.parts}
+        offered, self._followed = self.lanes_of(state), None
+        self._given_up = {pin.id for pin in state.held} - offered.keys()
+        lanes = {key: one for key, one in offered.items() if key in self._lanes or not isinstance(one, ImplicitPin)}
+        wanted = {part.key: part for lane in offered.values() for part in lane.version.parts}
         staged = state.staging.version.parts if state.staging and state.staging.version else []
         unwanted = self._parts.keys() - wanted.keys() - {part.key for part in staged}
         missing = [part for key, part in wanted.items() if key not in self._parts]
@@ -110,7 +127,7 @@ class Versions:
             old += map(self._assign, changed)
             if changed:
                 self.stall_ms = round((time.monotonic() - start) * 1000, 3)
-            self._followed = state
+            self._followed, self._offered = state, offered
         if old:
             self._disposer.submit(old.clear)  # Freeing the old weights can take longer than assigning the new.
 
@@ -154,7 +171,8 @@ class Versions:
         if self._attempt != (staging.attempt, check_only):
             self._attempt, self.staged, self._stage_ms = (staging.attempt, check_only), None, 0.0
             self._checked = {lane.version.key for lane in state.lanes}
-            if cause := budget.refusal(self._engine, state, staging):
+            loaded = state.retiring(self._held(state)) if staging.kind == "audit" else state
+            if cause := budget.refusal(self._engine, loaded, staging):
                 self._end_staging(staging, cause, is_over_budget=True)
         for part in [] if check_only else staging.version.parts:
             if not (self.staged or part.key in self._parts or self._has_loaded(part, staging, check_only=False)):

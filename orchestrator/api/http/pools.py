@@ -52,11 +52,12 @@ class ThreadPools:
         self.render = ThreadPool("render", 1)
         self.episodes = ThreadPool("episodes", 2)
         self.archive = ThreadPool("archive", 2)
+        self.scoring = ThreadPool("scoring", 16)
 
     def for_body(self, size: int) -> ThreadPool:
         """A large body can take seconds and many times its size to read, so those take turns and hold up no others."""
         return self.large if size > LARGE_BODY_BYTES else self.submit
 
     def close(self) -> None:
-        for pool in (self.control, self.submit, self.large, self.render, self.episodes, self.archive):
+        for pool in (self.control, self.submit, self.large, self.render, self.episodes, self.archive, self.scoring):
             pool.close()

@@ -14,6 +14,7 @@ from orchestrator.api.http.replies import reply, router_with_errors
 from orchestrator.api.http.schemas import InQuery, takes
 from orchestrator.errors import InvalidRequest, RegattaError
 from orchestrator.protocol import operations
+from orchestrator.protocol.rollouts import tags_of
 
 _OPERATIONS = {
     "/v1/pause": (operations.PAUSE, "Stop generating, and answer once the pause is in force on every worker."),
@@ -54,6 +55,8 @@ router = router_with_errors(failure)
 
 def _query_value(query: QueryParams, task: str, name: str) -> object:
     """Convert a text to its argument's type. If that cannot be done, the task refuses the text and names the cause."""
+    if (task, name) == (operations.ABORT, "tags"):
+        return tags_of(query.getlist(name))
     if name in ("req_ids", "tags"):
         return [item.strip() for items in query.getlist(name) for item in items.split(",")]
     with suppress(KeyError, ValidationError):

@@ -136,19 +136,25 @@ function commands.read_open(request)
   return { ids, open[#open] or false }
 end
 
--- Aborts rollouts by their task ids or aliases. With a `policy`, it leaves those of other policies alone. Answers the
--- ids that it closed, how many of those had begun, and how many of the given names it has dealt with.
+-- Aborts rollouts by their task ids or aliases. A `policy` and `tags` narrow the choice. Answers the ids that it
+-- closed, how many of those had begun, and how many of the given names it has dealt with.
 function commands.abort(request)
   local closed, begun = {}, 0
+  local function is_chosen(id)
+    for _, tag in ipairs(request.tags or {}) do
+      if not string.find(field(id, 'tags') or '', tag, 1, true) then return false end
+    end
+    return not request.policy or policy_of(id) == request.policy
+  end
   for done, name in ipairs(request.ids) do
-    -- Other policies' rollouts stay in an alias's set. So an abort of one policy reads the whole set, not a part.
-    local most = request.policy and call('SCARD', alias_key(name)) + 1 or 256
+    -- Rollouts that are not chosen stay in an alias's set. So a narrowed abort reads the whole set, not a part.
+    local most = (request.policy or request.tags) and call('SCARD', alias_key(name)) + 1 or 256
     local ids = request.aliases and call('SRANDMEMBER', alias_key(name), most) or {}
     local has_more = #ids == most
     ids[#ids + 1] = name
     for _, id in ipairs(ids) do
       if is_spent() then return { closed, begun, done - 1 } end
-      if call('ZSCORE', OPEN, id) and (not request.policy or policy_of(id) == request.policy) then
+      if call('ZSCORE', OPEN, id) and is_chosen(id) then
         begun = begun + call('SISMEMBER', BEGUN, id)
         close(id, 'abort')
         closed[#closed + 1] = id

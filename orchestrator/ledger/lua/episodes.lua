@@ -16,9 +16,10 @@ end
 -- An episode's life counts from its last turn, so it must first outlast any turn that may still be running. The
 -- coordinator ends it when that is over, and it goes to the archive once it has all its turns' tokens.
 local function renew_episode(id)
-  local uncopied = uncopied_turns(id)
-  if has_ended(id) and not uncopied[1] then return retire_episode(id) end
+  local uncopied, lane = uncopied_turns(id), call('HGET', episode_key(id), 'line')
   local ttl = has_ended(id) and 0 or math.ceil(limit('episode_ttl') + (uncopied[1] and limit('rollout_timeout') or 0))
+  if lane then hold(lane, id, ttl) end
+  if has_ended(id) and not uncopied[1] then return retire_episode(id) end
   call('ZADD', EPISODES, now() + ttl * 1000, id)
   -- In Redis format 5 these keys expired by themselves.
   for _, key in ipairs({ episode_key(id), episode_log_key(id), turns_key(id) }) do call('PERSIST', key) end
@@ -40,6 +41,7 @@ function commands.create_episode(request, settings)
   local open = call('ZCOUNT', EPISODES, now() + 1, '+inf')
   if open + request.room > limit('max_episodes') then return 'too many episodes' end
   call('HSET', episode_key(request.id), 'settings', settings, 'bytes', #settings)
+  if request.lane then call('HSET', episode_key(request.id), 'line', request.lane) end
   renew_episode(request.id)
   return 'done'
 end

@@ -100,7 +100,7 @@ end
 
 -- This is the only command that changes the fleet state. It checks an operation's claim and deadline and stores its
 -- effect in the same atomic step. So a later leader can tell whether the operation took effect, and an operation that
--- has timed out never does.
+-- has timed out never does. The new state must not leave out an implicit pin that is in use. The answer lists any such.
 function commands.write_state(request, json)
   if call('GET', TERM) ~= request.term then return 'deposed' end
   local id = request.id
@@ -108,6 +108,8 @@ function commands.write_state(request, json)
   local stamp = call('HGET', STATE, 'stamp')
   if stamp == request.stamp and call('HGET', STATE, 'json') == json then return 'written' end
   if (stamp or '') ~= request.expected then return 'changed' end
+  local in_use = commands.lanes_in_use({ lanes = request.left_out })
+  if in_use[1] then return in_use end
   if request.effect then
     if is_terminal(id) then return 'deposed' end
     if is_overdue(id) then return 'overdue' end

@@ -26,6 +26,7 @@ local function ticket_key(id) return 'regatta:ticket:' .. id end -- hash, from a
 --   ending_claim     the claim that `endings` counted last, so that a call repeated after a lost reply counts once
 --   strikes          its crash count: how many engines died while they held it, since it last saved a token
 --   effect           JSON that an operation stores when it changes the fleet state, so that it does so only once
+--   tags             a digest of each of a rollout's tags, by which an abort finds it
 --   alias, stream    a rollout's request_id, and whether a caller reads its log, which then outlives the ticket
 --   ttl              the seconds that its record lasts after the release, if its caller has read it or has left
 --   next_task, next_message, next_pending, next_prompt: a task that uses the id again, and waits for the release
@@ -46,9 +47,11 @@ end
 local function offers_key(worker) return 'rollouts\6\22' .. worker end -- list: the messages on offer to a worker
 local function alias_key(alias) return 'regatta:alias:' .. alias end -- set: open rollouts with that request_id
 local function operation_key(id) return 'regatta:operation:' .. id end -- hash: an operation's history entry
-local function episode_key(id) return 'regatta:episode:' .. id end -- hash: settings, bytes, ended, expired, pieces:<turn>
+local function episode_key(id) return 'regatta:episode:' .. id end -- hash: settings, bytes, ended, expired, pieces:<turn>,
+--   and the `line` that it holds
 local function episode_log_key(id) return 'regatta:episode_log:' .. id end -- list; see protocol/episodes.py
 local function turns_key(id) return 'regatta:turns:' .. id end -- zset by stage: the task ids of an episode's turns
+local function holds_key(lane) return 'regatta:holds:' .. lane end -- zset by expiry in ms: who holds it; see lanes.lua
 local function kept_key(id) return 'regatta:kept:' .. id end -- while this lives, an episode needs that log
 
 local ORDER = 'regatta:order' -- counter of acceptances

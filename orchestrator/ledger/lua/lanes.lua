@@ -2,7 +2,8 @@
 -- LANES is written together with the fleet state. The words of a field's name are joined by newlines:
 --   policy, <name>                     the policy's id
 --   pin, <policy id>, <run>, <label>   the pin's id. The run is empty in the field that the label alone names
---   line, <id>                         present while that lane is loaded, even if its policy or pin has been dropped
+--   line, <id>                         present while that lane is loaded, even if its policy or pin has been dropped.
+--                                      It is 'held' for an implicit pin whose policy has moved on
 --   admits, <policy id>                'continued' or 'none', while that policy is paused
 -- The default policy's id is empty.
 
@@ -13,6 +14,18 @@ local function lookup(...)
   return call('HGET', LANES, table.concat({ ... }, '\n'))
 end
 
+-- Between its rollouts, an episode or a call of `score` keeps a lane in use by holding it for `ttl` seconds.
+local function hold(lane, holder, ttl)
+  local key = holds_key(lane)
+  if ttl > 0 then call('ZADD', key, now() + ttl * 1000, holder) else call('ZREM', key, holder) end
+  local last_expiry = call('ZRANGE', key, -1, -1, 'WITHSCORES')[2]
+  if last_expiry then call('EXPIRE', key, math.ceil((last_expiry - now()) / 1000)) end
+end
+
+local function is_in_use(lane)
+  return call('HEXISTS', OPEN_BY_LANE, lane) == 1 or call('EXISTS', holds_key(lane)) == 1
+end
+
 -- Returns the ids of a rollout's policy and of its lane, or else nil and the reason why it has none.
 local function resolve(task)
   local policy = ''
@@ -20,8 +33,28 @@ local function resolve(task)
   if not policy then return nil, 'no policy' end
   local lane = policy
   if task.version then lane = lookup('pin', policy, task.run, task.version) end
-  if not lane then return nil, 'not pinned' end
+  -- A held version cannot come back into use, so the coordinator may unload it as soon as it finds it idle.
+  if not lane or task.version and lookup('line', lane) == 'held' and not is_in_use(lane) then
+    return nil, 'not pinned'
+  end
   return policy, lane
+end
+
+-- Begins, renews or ends a hold. Answers false if the lane is no longer to be had.
+function commands.hold(request)
+  local lane = request.lane
+  local kind = lookup('line', lane)
+  if request.ttl > 0 and (not kind or kind == 'held' and not is_in_use(lane)) then return false end
+  hold(lane, request.holder, request.ttl)
+  return true
+end
+
+function commands.lanes_in_use(request)
+  local found = {}
+  for _, lane in ipairs(request.lanes) do
+    if is_in_use(lane) then found[#found + 1] = lane end
+  end
+  return found
 end
 
 -- Ties a rollout's ticket to its lane, which then stays loaded until the ticket is closed. Returns why it could not.

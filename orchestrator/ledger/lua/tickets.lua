@@ -66,6 +66,7 @@ local function open_ticket(task, message, pending, prompt)
     if task.earlier_arithmetic then call('HSET', ticket_key(id), 'arithmetic', task.earlier_arithmetic) end
     bind(task)
     if task.stream then call('HSET', ticket_key(id), 'stream', 1) end
+    if task.tags then call('HSET', ticket_key(id), 'tags', task.tags) end
     if task.unarchived then call('HSET', ticket_key(id), 'unarchived', 1) end
     if task.alias then
       call('HSET', ticket_key(id), 'alias', task.alias)
