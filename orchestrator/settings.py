@@ -75,7 +75,7 @@ class CoordinatorSettings(_Section):
     rollout_timeout: float = Field(21_600, gt=0, description="Seconds after which a rollout ends with what it has.")
     episode_ttl: int = Field(3600, ge=1, le=2**31, description="Seconds for which an episode outlives its last turn.")
     max_episodes: int = Field(20_000, ge=1, description="The most episodes that may be open at once.")
-    max_episode_bytes: int = Field(2**26, ge=1, description="Bytes beyond which an episode takes no more turns.")
+    max_episode_bytes: int = Field(2**27, ge=1, description="Bytes beyond which an episode takes no more turns.")
     archive_bytes: int | None = Field(
         None, ge=0, description="The most bytes for the archive. 0 turns it off. Default: a quarter of the free disk."
     )
