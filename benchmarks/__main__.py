@@ -18,6 +18,7 @@ from benchmarks import (
     control,
     fleet,
     paging,
+    placement,
     precision,
     real_text,
     routing,
@@ -43,7 +44,7 @@ ALONE = ["overheads", "float32", "recompute", "growth", "scale", "backlog", "rec
 ALONE += ["queue_memory", "slowest_call", "tenfold", "adapter_groups", "adapter_update", "adapter_growth"]
 ALONE += ["schema_groups", "straggler", "speculation_cost"]
 ALONE += ["prefix_hits", "hybrid_hits"]
-ALONE += ["archive_pages"]
+ALONE += ["archive_pages", "placement"]
 ALONE += ["archive_groups", "archive_pace"]
 ALONE += ["token_cpu", "turn_cost"]
 
@@ -152,6 +153,7 @@ def _measures(arguments: argparse.Namespace, folder: Path, servers: ExitStack) -
         "prefix_hits": partial(affinity.prefix_hits, folder),
         "hybrid_hits": partial(affinity.prefix_hits, folder, "qwen3_5_moe"),
         "routing_groups": lambda: routing.routing_groups(ours(), rounds),
+        "placement": partial(placement.placement, folder),
         "archive_pages": partial(paging.archive_pages, folder, rounds),
         "token_cpu": lambda: tokens.token_cpu(folder, model, rounds),
         "turn_cost": lambda: turns.turn_cost(folder, model, rounds),

@@ -12,6 +12,7 @@ import psutil
 
 from benchmarks.workloads import Figures
 from tests.checks import await_progress, start
+from tests.ledger.playing import holders
 from tests.scale.recipes import COLUMNS
 from tests.stack import Stack, until
 from tests.tiny import write_tiny_model
@@ -93,7 +94,7 @@ def recovery(folder: Path) -> Figures:
             stack.steer("slow")
             handle = start(client, max_tokens=500)
             await_progress(client, handle)
-            holder = stack.redis.hget(f"regatta:ticket:{handle.id}", "holder")
+            (holder,) = holders(stack, handle.id).values()
             worker = next(worker for worker in client.status()["workers"] if worker["id"] == holder)
             engine, consumer, began = psutil.Process(worker["pid"]), stack.consumer_of(worker), time.perf_counter()
             if fault in ("freeze engine", "kill -9 both"):

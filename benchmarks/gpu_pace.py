@@ -129,6 +129,12 @@ class ColumnEngine(EngineProtocol):
     def drop(self, rollout_id: str) -> None:
         self._sequences = [sequence for sequence in self._sequences if sequence.key[0] != rollout_id]
 
+    def waiting(self) -> dict[SampleKey, int]:
+        return {one.key: one.prompt_length + one.length for one in self._sequences[self.max_num_seqs :]}
+
+    def withdraw(self, key: SampleKey) -> None:
+        self._sequences = [sequence for sequence in self._sequences if sequence.key != key]
+
     def step_columns(self) -> StepOutput:
         began = time.thread_time()
         running = self._advance()

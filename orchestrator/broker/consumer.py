@@ -65,6 +65,10 @@ class Consumer(ABC):
     def wanted_queues(self) -> Sequence[str]:
         """Return the queues to read next, most urgent first. Call `wake` when a queue is added to them."""
 
+    def pop_rollout(self) -> dict[str, Any] | None:
+        """Return the next rollout's message, after a signal from a queue of rollouts. Only a worker reads those."""
+        return None
+
     @abstractmethod
     def claim(self, envelope: Envelope) -> Claim | None: ...
 
@@ -153,6 +157,7 @@ class Consumer(ABC):
         """Return the function that receives a task's messages. Celery calls this each time it connects."""
         deliver = celery_strategy.default(task, app, consumer)
         consumer.connection.transport.wanted_queues = lambda: () if self.stopping.is_set() else self.wanted_queues()
+        consumer.connection.transport.pop_rollout = self.pop_rollout
         self._hub = consumer.hub
 
         def receive(message: Any, body: Any, _ack: Any, _reject: Any, callbacks: Any) -> None:
@@ -169,8 +174,8 @@ class Consumer(ABC):
             self._claims[claim.claim_id] = claim
             message.headers |= {CLAIM: claim.claim_id, "id": claim.task_id, "eta": None}
             # Celery discards an expired or revoked task as if it had never run. A task that has taken effect, was
-            # closed or has saved tokens must still reach the tracer.
-            if claim.effect is not None or claim.closed or claim.log_length:
+            # closed, has saved tokens or has had another part must still reach the tracer.
+            if claim.effect is not None or claim.closed or claim.log_length or (claim.part and claim.part.number):
                 message.headers["expires"] = None
             if claim.effect is not None:
                 worker_state.revoked.discard(claim.task_id)

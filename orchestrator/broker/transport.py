@@ -136,6 +136,12 @@ class Transport(kombu_redis.Transport):  # type: ignore[misc]
     recoverable_connection_errors = kombu_redis.Transport.connection_errors + kombu_redis.Transport.channel_errors
     recoverable_channel_errors = ()
     wanted_queues: Callable[[], Sequence[str]] | None = None
+    pop_rollout: Callable[[], dict[str, Any] | None] | None = None
+
+    def _deliver(self, message: dict[str, Any] | None, queue: str) -> None:
+        """An empty message only signals that rollouts wait. The ledger says which of them comes next."""
+        if message := message or (self.pop_rollout and self.pop_rollout()):
+            super()._deliver(message, queue)
 
 
 def envelope_of(message: Any) -> Envelope | None:

@@ -19,7 +19,7 @@ def _as_object(_context: click.Context, _option: click.Parameter, given: str | N
 
 
 @click.command()
-@options_for(NewEpisode, "policy", "weight_version", "run", "max_version_lag")
+@options_for(NewEpisode, "policy", "weight_version", "run", "max_version_lag", "priority")
 @click.option("-n", "--n", type=int, help=describe(NewEpisode.model_fields["n"]))
 @click.option("--sampling", metavar="JSON", callback=_as_object, help=describe(NewEpisode.model_fields["sampling"]))
 @tags_option

@@ -99,7 +99,7 @@ def _episode_schema(arrow: Any) -> Any:
     trajectory |= {"sampling_mask": arrow.list_(arrow.list_(arrow.int32())), "turns": arrow.list_(arrow.struct(turn))}
     trajectory["routed_experts"] = arrow.list_(arrow.list_(arrow.list_(arrow.int16())))
     columns = dict.fromkeys(("id", "group", "policy", "weight_version", "finish_reason", *_EPISODE_TEXTS), text)
-    columns |= dict.fromkeys(("index", "run", "max_version_lag", "length", "turn_count"), number)
+    columns |= dict.fromkeys(("index", "run", "max_version_lag", "priority", "length", "turn_count"), number)
     columns |= {"ended_at": arrow.float64(), "expired": flag, "tokens_evicted": flag}
     return arrow.schema(columns | {"trajectories": arrow.list_(arrow.struct(trajectory))})
 

@@ -43,6 +43,7 @@ _INTERRUPTED = 130
 @click.option("--chat", is_flag=True, help="Send each text as a user's message, through the chat template.")
 @click.option("-n", "--n", type=int, help=describe(Rollout.model_fields["n"]))
 @options_for(Rollout, "max_tokens", "temperature", "top_p", "top_k", "stop", "policy", "weight_version", "run")
+@options_for(Rollout, "priority")
 @click.option("--seed", type=int, help="The first prompt's seed. Each later one gets the next number.")
 @tags_option
 @click.option("--max-in-flight", type=click.IntRange(1), default=256, show_default=True, help="Rollouts at a time.")

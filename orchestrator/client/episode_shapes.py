@@ -29,6 +29,8 @@ class EpisodeOptions(TypedDict, total=False):
     """The run that made `weight_version`, if it is not the newest version with that label."""
     max_version_lag: int | None
     """It counts from the episode's first token. Beyond it, turns end as `abort`, `stale`."""
+    priority: int | None
+    """The priority of every turn. Lower starts first."""
     tags: Mapping[str, str] | None
     """The archive finds the episode and its turns by these."""
 
@@ -93,6 +95,7 @@ class EpisodeResult(TypedDict):
     policy: str | None
     tags: dict[str, str]
     max_version_lag: int | None
+    priority: int | None
     sampling: dict[str, Any]
     weight_version: str | None
     run: int | None

@@ -20,7 +20,7 @@ from orchestrator.ledger import records
 from orchestrator.protocol import earlier_formats
 from orchestrator.protocol.operations import ARGUMENTS, DEFAULT_TIMEOUT, GENERATE, Operation
 from orchestrator.protocol.policies import RESERVED_NAMES
-from orchestrator.protocol.rollouts import MAX_SAMPLES, Arguments, Continues, Labels, LogprobsMode, Rollout
+from orchestrator.protocol.rollouts import MAX_SAMPLES, Arguments, Continues, Labels, LogprobsMode, Rollout, Routing
 from orchestrator.protocol.token_ids import TokenIds
 
 ACCEPTED = "regatta_accepted"
@@ -137,6 +137,16 @@ class Envelope:
         return n if type(n) is int and 0 < n <= MAX_SAMPLES else 0
 
     @property
+    def priority(self) -> int:
+        """A rollout's `priority`, or else its Celery message's. One that is not valid counts as 0."""
+        given = self._keywords.get("priority")
+        try:
+            asked = self.message.get("properties", {}).get("priority") if given is None else given
+            return Routing.parse({"priority": asked}).priority
+        except InvalidRequest:
+            return 0
+
+    @property
     def named_weights(self) -> dict[str, Any]:
         """A rollout's policy, pinned version and run."""
         given = self._keywords
@@ -207,9 +217,13 @@ class Envelope:
             "stream": STREAM in self.headers,
             # These only score tokens that were drawn earlier.
             "unarchived": given.get("rescore") is not None,
+            "rank": str(self.priority),  # The script would round a large number.
         }
         if given.get("tags"):
             fields["tags"] = "".join(tag_digests(self.tags))
+        # The script remembers a prompt's length under this. A turn's or an audit's prompt does not come again.
+        if not (given.get("episode") or given.get("rescore")):
+            fields["salt"] = hashlib.sha256(_as_text(given.get("cache_salt") or "").encode()).hexdigest()
         if session := given.get("session_id"):  # With a digest, Redis keeps as little for a long id as for a short one.
             fields["session"] = hashlib.sha256(_as_text(session).encode()).hexdigest()[:32]
         if continues.log_length:

@@ -38,6 +38,30 @@ class Write(NamedTuple):
     claim_id: str
     log_index: int
     entry: bytes
+    masks: tuple[int, int] | None = None
+    """How many ids of sampling masks the log had room for when it was read, and how many the entry adds."""
+
+    def script_fields(self) -> tuple[object, ...]:
+        return (*self[:3], self.masks) if self.masks else self[:3]
+
+
+class GivenBack(NamedTuple):
+    """Samples that a worker leaves to others."""
+
+    task_id: str
+    claim_id: str
+    samples: list[int]
+    is_blank: bool
+    """Whether none of them has a token."""
+
+
+class Demand(NamedTuple):
+    """What else wants the samples that wait on a worker, or their slots."""
+
+    subqueues: Sequence[str] = ()
+    """The names of the most urgent subqueues."""
+    peers: Sequence[tuple[int, WorkerReport]] = ()
+    """If no rollout is queued, a few workers with their numbers of free slots."""
 
 
 class Synced(NamedTuple):
@@ -53,6 +77,7 @@ class Synced(NamedTuple):
     lease: float = 0.0
     is_full: bool = False
     """Whether Redis is at its `maxmemory`, so that the worker must draw no more tokens for now."""
+    demand: Demand = Demand()
 
 
 class FleetView(NamedTuple):
@@ -184,30 +209,35 @@ class Fleet:
         known: Stamp | None,
         join: bool,
         writes: Sequence[Write] = (),
-        load: int | None = None,
+        given_back: Sequence[GivenBack] = (),
+        room: int = 0,
+        crowded: int | None = None,
         isolated: str | None = None,
         announce: bool = False,
     ) -> Synced:
         """Renew a worker's lease, store its report and its new tokens, and return what has changed for it.
 
-        `load` is its number of sequences, or `None` if it has no free slot. `isolated` is the task id of the rollout
-        that it is running alone. `announce` wakes the operations that wait for workers.
+        `room` is its number of free slots. If it has none and samples wait, `crowded` is their least urgent priority.
+        `isolated` is the task id of the rollout that it is running alone. `announce` wakes the operations that wait
+        for workers.
         """
-        request = {"worker": report.id, "stamp": _stamp_text(known), "join": join, "load": load, "isolated": isolated}
+        request: dict[str, Any] = {"worker": report.id, "stamp": _stamp_text(known), "join": join, "isolated": isolated}
+        request |= {"room": room or None, "crowded": crowded, "given_back": given_back}
         calls = constrained_batches(writes, CALL_BYTES, get_len=lambda one: len(one.entry) + _WRITE_COST, strict=False)
         *earlier, last = calls if writes else [writes]
         lost_earlier = [claim_id for group in earlier for claim_id in self._save(group)]
-        request |= {"announce": announce, "writes": [write[:3] for write in last]}
+        request |= {"announce": announce, "writes": [write.script_fields() for write in last]}
         entries = (write.entry for write in last)
         status, *reply = self._connection.call("sync", request, report.model_dump_json(), *entries)
         if status == "fenced":
             return Synced(status)
-        text, lost, num_continued, lease, is_full = reply
+        text, lost, num_continued, lease, is_full, (subqueues, peers) = reply
         state = FleetState.model_validate_json(text) if text else None
-        return Synced(status, state, lost_earlier + lost, num_continued, float(lease), bool(is_full))
+        demand = Demand(subqueues, [(slots, WorkerReport.model_validate_json(peer)) for slots, peer in peers])
+        return Synced(status, state, lost_earlier + lost, num_continued, float(lease), bool(is_full), demand)
 
     def _save(self, writes: Sequence[Write]) -> list[str]:
-        request = {"writes": [write[:3] for write in writes]}
+        request = {"writes": [write.script_fields() for write in writes]}
         lost: list[str] = self._connection.call("save", request, *(write.entry for write in writes))
         return lost
 

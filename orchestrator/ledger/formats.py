@@ -1,7 +1,8 @@
 """The format of the data in Redis, and what a new leader does with that of an earlier release.
 
-Format 6 has no routed experts. In format 5 an episode's keys also expire by themselves, and its log has no messages,
-settings or copies. Format 4 also keeps accepted messages in the intake.
+Format 7 has no subqueues: its rollouts' messages wait in lists, and each is claimed whole.
+Format 6 also has no routed experts. In format 5 an episode's keys also expire by themselves, and its log has no
+messages, settings or copies. Format 4 also keeps accepted messages in the intake.
 Format 3 also has no episodes, sessions, constraints or backlog, and format 2 has only the default policy. In format 1,
 messages also hold their prompts, and log entries are JSON.
 protocol/earlier_formats.py converts single documents as they are read.
@@ -13,7 +14,7 @@ from orchestrator.errors import StartupError
 from orchestrator.ledger.connection import FORMAT, Connection
 from orchestrator.ledger.envelope import ACCEPTED
 from orchestrator.ledger.tickets import accepted_list
-from orchestrator.protocol.operations import QUEUES
+from orchestrator.protocol.operations import CONTINUED, QUEUES, ROLLOUTS
 
 _PAGE = 64
 
@@ -35,6 +36,17 @@ def upgrade(connection: Connection) -> None:
         _move_accepted(connection)
     if found < 6:
         _keep_episodes(connection)
+    if found < 8:
+        _sort_queued(connection)
+
+
+def _sort_queued(connection: Connection) -> None:
+    """Each ticket has a copy of its message, so the lists can go."""
+    for queue in (CONTINUED, ROLLOUTS):
+        connection.write(("UNLINK", *(accepted_list(queue) + priority for priority in ("", ".3", ".6", ".9"))))
+        start = 0
+        while connection.call("sort_queued", {"queue": queue, "start": start, "count": _PAGE}):
+            start += _PAGE
 
 
 def _keep_episodes(connection: Connection) -> None:

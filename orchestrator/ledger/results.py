@@ -39,6 +39,7 @@ MAX_ENDINGS = 3
 
 _PACKED_NOTE = "too large for a plain record; read it with orchestrator.Client().handle(task_id).result()"
 _STOP_REASONS = {"timeout": "timeout", "unfit": "max_model_len", "arithmetic": "arithmetic"}
+_STOP_REASONS["sampling_mask"] = "sampling_mask"
 
 Pages = Iterable[list[bytes]]
 
@@ -53,6 +54,8 @@ class RolloutEnding(NamedTuple):
     """The log entry that ends the unfinished samples, so that a reader of the log needs nothing else."""
     version_lag: int | None
     ttl: int | None
+    longest: int | None
+    """The length of its longest sample, unless it was ended from outside."""
 
 
 def is_packed(record: records.Record) -> bool:
@@ -120,7 +123,7 @@ class Results:
     def outcome(self, claim: Claim) -> object:
         """Return what ends a claimed rollout or a closed operation: a `RolloutEnding` or an exception.
 
-        Raises `ClaimLost` if the claim is gone, or if an open rollout has unfinished samples.
+        Raises `ClaimLost` if the claim is gone, or if an open rollout has unfinished samples or other parts.
         """
         begun = self._connection.call("begin_ending", claim.script_fields())
         if begun is None:
@@ -141,7 +144,7 @@ class Results:
         """Write a rollout's record. Returns False if an earlier ending stands."""
         record = records.rollout_ending(task_id, ending.result)
         request: dict[str, Any] = {"id": task_id, "claim": claim_id, "terminal": True, "ttl": ending.ttl}
-        request["keep_log"] = "packed" in ending.result
+        request |= {"keep_log": "packed" in ending.result, "longest": ending.longest}
         if ending.version_lag is not None:
             request["observations"] = [("version_lag", ending.version_lag)]
         is_large = len(record) > CALL_BYTES
@@ -247,8 +250,9 @@ class Results:
         result: dict[str, object] = {"prompt_token_ids": None if lean and len(prompt) > LEAN_ITEMS else prompt}
         result["id"] = rollout.id_in(envelope.id)
         result |= {"packed": outline | {"note": _PACKED_NOTE}} if is_large else _plain_parts(log, outline)
-        lag = None if reason else log.version_lag
-        return RolloutEnding(result, summary, last_entry, lag, LEAN_TTL if lean and "packed" in result else None)
+        lag, longest = (None, None) if reason else (log.version_lag, max(log.lengths.values(), default=None))
+        ttl = LEAN_TTL if lean and "packed" in result else None
+        return RolloutEnding(result, summary, last_entry, lag, ttl, longest)
 
     def _outline(self, task_id: str, rollout: Rollout, log: LogReader, policy_id: str) -> dict[str, Any]:
         """What a result needs besides its prompt and its log. A packed result holds this in place of its samples."""

@@ -22,17 +22,35 @@ local function queue_for(name)
   return {" or ".join(f"name == {task!r} and {queue!r}" for task, queue in OWN_QUEUES.items())} or CONTROL
 end
 """
-_PARTS = "keys lanes sessions tickets logs backlog endings intake policies episodes fleet fitness main"
-_SELF_CONTAINED = ("policies", "episodes", "fleet")
-"""No later part uses the names in these. Each is a block of its own, since Lua allows only 200 names in one scope."""
+_FILES = ["keys", "lanes", "subqueues", "sessions", "parts", "tickets", "placement", "logs", "backlog", "endings"]
+_FILES += ["intake", "policies", "episodes", "fleet", "fitness", "main"]
+_DECLARATION = re.compile(r"^local (?:function )?(\w+(?:, \w+)*)", re.MULTILINE)
 
 
-def _read(part: str) -> str:
-    text = (files(__package__) / f"lua/{part}.lua").read_text()
-    return f"do\n{text}end\n" if part in _SELF_CONTAINED else text
+def _block(text: str, used_later: set[str]) -> str:
+    """Lua allows 200 names in a scope. So each file is a block, and only the names that later files use leave it."""
+    shared = []
+
+    def share(declaration: re.Match[str]) -> str:
+        if used_later.isdisjoint(declaration[1].split(", ")):
+            return declaration[0]
+        shared.append(f"local {declaration[1]}\n")
+        return declaration[0].removeprefix("local ")
+
+    body = _DECLARATION.sub(share, text)
+    return f"{''.join(shared)}do\n{body}end\n"
 
 
-_SOURCE = _FROM_PYTHON + "\n".join(map(_read, _PARTS.split()))
+def _join_files() -> str:
+    source, words = "", set[str]()
+    for name in reversed(_FILES):
+        text = (files(__package__) / f"lua/{name}.lua").read_text()
+        source = _block(text, words) + source
+        words.update(re.findall(r"\w+", text))
+    return source
+
+
+_SOURCE = _FROM_PYTHON + _join_files()
 
 
 def _calls() -> Iterator[tuple[str, int]]:

@@ -1,4 +1,4 @@
-"""The life of a task in Redis. lua/tickets.lua and lua/endings.lua hold the transitions."""
+"""The life of a task in Redis. lua/tickets.lua, placement.lua and endings.lua hold the transitions."""
 
 import json
 import uuid
@@ -28,8 +28,35 @@ class ClaimLost(Exception):
 
 
 @dataclass(frozen=True)
+class Part:
+    """The samples of a rollout that one worker's claim covers."""
+
+    samples: list[int]
+    number: int
+    """It is different for each part that the rollout has had."""
+    is_blank: bool
+    """Whether none of these samples has a saved token."""
+    priority: int
+    """The rollout's own, or a more urgent one if it has been outranked for long."""
+    policy_id: str
+    needs_isolation: bool
+    """Whether engines keep crashing with this rollout, so that it must run alone."""
+    peer_has_more_room: bool
+    """Whether another worker now has more free slots than this one."""
+    compute_dtype: str | None
+    """The compute dtype of the rollout's tokens, unless release 0.1 saved them."""
+
+    @classmethod
+    def parse(cls, reply: list[Any]) -> "Part":
+        samples, number, is_blank, priority, policy_id, isolated, peer_has_more_room, dtype = reply
+        flags = bool(isolated), bool(peer_has_more_room)
+        compute_dtype = dtype.decode() if dtype else None
+        return cls(samples, number, bool(is_blank), int(priority), policy_id.decode(), *flags, compute_dtype)
+
+
+@dataclass(frozen=True)
 class Claim:
-    """The exclusive right to write for one task."""
+    """The exclusive right to write for one task, or for some of a rollout's samples."""
 
     envelope: Envelope
     claim_id: str
@@ -39,16 +66,12 @@ class Claim:
     """Whether the task has been ended already, so that only its record and callbacks are left."""
     effect: dict[str, Any] | None
     """What the operation noted when it changed the fleet state, or `None` if it has not done so."""
-    needs_isolation: bool
-    """Whether engines keep crashing with this rollout, so that it must run alone."""
-    peer_has_less_load: bool
-    """Whether another worker with free slots has fewer sequences than this one."""
     log_length: int
-    """The number of entries that earlier holders saved in a rollout's log."""
-    compute_dtype: str | None = None
-    """The compute dtype that drew those entries, unless release 0.1 saved them."""
-    lane: str | None = None
+    """The number of entries in a rollout's log when it was claimed."""
+    lane: str | None
     """The id of the policy or the pin that draws a rollout, or `None` for the default policy."""
+    part: Part | None
+    """It is `None` for the coordinator's claims."""
 
     @property
     def task_id(self) -> str:
@@ -59,8 +82,16 @@ class Claim:
 
 
 def accepted_list(queue: str) -> str:
-    """The list from which consumers pop a queue's messages. Each of those has a ticket, which keeps a copy of it."""
+    """The list from which consumers pop a queue's messages, or the signals that rollouts wait."""
     return f"{queue}{SEPARATOR}accepted"
+
+
+def subqueue_name(priority: int, policy_id: str) -> str:
+    return f"{priority}:{policy_id}"
+
+
+def priority_of(subqueue: str) -> int:
+    return int(subqueue.partition(":")[0])
 
 
 def offers_to(worker: str) -> str:
@@ -108,38 +139,42 @@ class Tickets:
         self.intake = Intake(connection)
         self.fleet_mode = partial(connection.run, read_fleet_mode)
 
+    def pop(self, worker: str, queues: Sequence[str], held: Mapping[str, int]) -> dict[str, Any] | None:
+        """Return the message of the rollout that a worker should claim next. `held` has its sequences by subqueue."""
+        message = self._connection.call("pop", {"holder": worker, "queues": queues, "held": held})
+        return json.loads(message) if message else None
+
     def claim(
         self,
         envelope: Envelope,
         holder: str,
         *,
         term: str | None = None,
-        sequences: int = 0,
+        room: int | None = None,
         compute_dtype: str | None = None,
     ) -> Claim | str:
-        """Claim the task of a message that was just popped.
+        """Claim the task of a message that was just popped. A worker gives the number of its free slots as `room`.
 
         If that fails, the answer is `returned` if the message went back to its queue because this holder may not take
-        it now. It is `dropped` for a duplicate, and for a rollout that was parked or offered to its session's worker.
+        it now, or a peer has more room. It is `dropped` for a duplicate, and for a rollout that was parked or offered
+        to its session's worker.
         """
         claim_id = uuid.uuid4().hex
-        request = envelope.ticket() | {"holder": holder, "term": term, "claim": claim_id, "sequences": sequences}
-        request |= {"compute_dtype": compute_dtype}
+        request = envelope.ticket() | {"holder": holder, "term": term, "claim": claim_id, "room": room}
+        request |= {"compute_dtype": compute_dtype, "samples": envelope.num_samples}
         answer, *ticket = self._connection.call("claim", request, records.pending(envelope.id), binary=True)
         if answer != b"granted":
             return str(answer.decode())
-        order, closed, effect, needs_isolation, peer_has_less_load, log_length, prompt, saved_in, lane = ticket
+        order, closed, effect, prompt, lane, log_length, part = ticket
         return Claim(
             replace(envelope.settled(self.fleet_mode), prompt=prompt),
             claim_id,
             int(order),
             bool(closed),
             earlier_formats.operation_effect(json.loads(effect)) if effect else None,
-            bool(needs_isolation),
-            bool(peer_has_less_load),
             log_length,
-            saved_in.decode() if saved_in and log_length else None,
             lane and lane.decode(),
+            part and Part.parse(part),
         )
 
     def finish(self, claim: Claim, outcome: object, observations: Observations = ()) -> records.Record:

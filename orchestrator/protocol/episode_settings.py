@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from orchestrator.errors import InvalidRequest, NotFound
 from orchestrator.protocol.constraints import respelled
-from orchestrator.protocol.rollouts import MAX_SAMPLES, Integer, Label, Name, Sampling, Tags, WeightsChoice
+from orchestrator.protocol.rollouts import MAX_SAMPLES, Integer, Label, Name, Priority, Sampling, Tags, WeightsChoice
 
 BASE_PATH = "/v1/episodes/{episode_id}/v1"
 """A `base_url` has the credential in place of the id. It ends in `/v1`, because some clients insist on that."""
@@ -59,6 +59,8 @@ class NewEpisode(WeightsChoice):
     """Up to 64 names, each with a text, which every turn has in the archive."""
     max_version_lag: Integer | None = Field(default=None, ge=0, lt=2**31)
     """The most updates that the episode's tokens may span. Beyond that a turn ends as `abort`, with `stale`."""
+    priority: Priority | None = None
+    """The priority of every turn, which wins over what the agent sends. Lower starts first."""
     n: Integer | None = Field(default=None, ge=1, le=MAX_SAMPLES)
     """Begins a group of this many episodes, which are compared as a rollout's samples are."""
 

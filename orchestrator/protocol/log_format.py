@@ -52,6 +52,8 @@ class Header(NamedTuple):
     second token on.
     """
     run: int = 0
+    part: int = 0
+    """Several workers may write one log. A sample's first token has the prompt's routed experts of its own part."""
 
     @property
     def has_masks(self) -> bool:
@@ -111,10 +113,11 @@ class Rows:
 class LogWriter:
     """Collects one rollout's new tokens, in order, and turns them into entries."""
 
-    def __init__(self, asked: Asked = (), num_mask_ids: int = 0) -> None:
-        self.num_mask_ids = num_mask_ids
-        """The number of ids in the log's sampling masks so far."""
+    def __init__(self, asked: Asked = (), part: int = 0) -> None:
+        self.num_mask_ids = 0
+        """The number of ids in the sampling masks that it has been given."""
         self._asked = asked
+        self._part = part if EXPERTS.name in dict(asked) else 0  # Readers take blocks with equal headers together.
         self._blocks: list[bytes] = []
         self._open: tuple[Origin, Layout] = Origin("", 0), ()
         """The origin and the layout of the rows that are in no block yet."""
@@ -166,13 +169,13 @@ class LogWriter:
 
     def _add_prompt_rows(self, origin: Origin, tokens: Tokens) -> None:
         self._close_block()
-        header = Header(origin.version, origin.commit, tokens.layout, prompt_start=0, run=origin.run)
+        header = Header(origin.version, origin.commit, tokens.layout, prompt_start=0, run=origin.run, part=self._part)
         self._add_blocks(header, _table(tokens, header.layout).tobytes())
 
     def _close_block(self) -> None:
         if self._rows or self._endings:
             (version, commit, run), layout = self._open
-            header = Header(version, commit, layout, self._endings, None, run)
+            header = Header(version, commit, layout, self._endings, None, run, self._part)
             self._add_blocks(header, b"".join(self._rows), b"".join(self._mask_words))
             self._rows, self._mask_words, self._endings = [], [], []
 

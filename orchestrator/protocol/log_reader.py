@@ -1,7 +1,7 @@
 """Turns the entries of a rollout's log into a segment of tokens for each sample."""
 
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -72,8 +72,9 @@ class LogReader:
         self._keep = keep
         self._prompt_parts: list[Tokens] = []
         self._prompt_weights = "", 0
-        self._prompt_experts: list[np.ndarray] = []
-        self._num_prompt_experts = 0
+        self._prompt_experts = defaultdict[int, list[np.ndarray]](list)
+        self._num_prompt_experts = Counter[int]()
+        """Both are by the part that wrote them."""
         self._untaken: dict[int, _Untaken] = {}
 
     @property
@@ -112,7 +113,8 @@ class LogReader:
 
     def forget_tokens(self) -> None:
         """Free the tokens that are not taken yet, and keep only basic columns from now on. Counts and endings stay."""
-        self._untaken, self._prompt_experts, self._keep = {}, [], BASIC
+        self._untaken, self._keep = {}, BASIC
+        self._prompt_experts.clear()
 
     def take_saved(self) -> list[SavedSample]:
         """Return the whole log so far, as an engine's `add` expects it."""
@@ -139,19 +141,19 @@ class LogReader:
 
     def _add_prompt_experts(self, header: Header, rows: np.ndarray) -> None:
         if header.prompt_start == 0:
-            self._prompt_experts, self._num_prompt_experts = [], 0
-        self._num_prompt_experts += EXPERTS.count(rows[EXPERTS.name])
+            self._prompt_experts[header.part], self._num_prompt_experts[header.part] = [], 0
+        self._num_prompt_experts[header.part] += EXPERTS.count(rows[EXPERTS.name])
         if EXPERTS.name in self._keep:
-            self._prompt_experts.append(rows[EXPERTS.name])
+            self._prompt_experts[header.part].append(rows[EXPERTS.name])
 
-    def _begin_sample(self, index: int, commit: int, tokens: Tokens) -> None:
-        self.first_commits[index] = commit
-        if self._num_prompt_experts:  # A result lists them for each sample.
-            self.counts[EXPERTS.name] += self._num_prompt_experts
+    def _begin_sample(self, index: int, header: Header, tokens: Tokens) -> None:
+        self.first_commits[index] = header.commit
+        if count := self._num_prompt_experts[header.part]:  # A result lists them for each sample.
+            self.counts[EXPERTS.name] += count
         if tokens.experts:
-            if len(self._prompt_experts) != 1:
-                self._prompt_experts = [np.concatenate([tokens.experts.cells[:0], *self._prompt_experts])]
-            tokens.experts.prompt = self._prompt_experts[0]
+            if len(pieces := self._prompt_experts[header.part]) != 1:
+                pieces[:] = [np.concatenate([tokens.experts.cells[:0], *pieces])]
+            tokens.experts.prompt = pieces[0]
 
     def _add_tokens(self, header: Header, rows: np.ndarray, mask_words: bytes) -> None:
         samples = earlier_formats.sample_index(rows["sample"], self.n)
@@ -159,7 +161,7 @@ class LogReader:
         tokens = self._tokens(header, rows, order, mask_words)
         stale_kv = rows["stale_kv"][order] if rows["stale_kv"].any() else None
         self.versions.add(header.version)
-        self.last_commit, end = header.commit, 0
+        self.last_commit, end = max(self.last_commit, header.commit), 0
         for index, count in enumerate(counts.tolist()):
             if not count:
                 continue
@@ -168,7 +170,7 @@ class LogReader:
             new = self._untaken.get(index) or self._untaken.setdefault(index, _Untaken())
             new.parts.append(tokens[start:end])
             if not length:
-                self._begin_sample(index, header.commit, new.parts[-1])
+                self._begin_sample(index, header, new.parts[-1])
             changes = () if stale_kv is None else (np.flatnonzero(np.diff(stale_kv[start:end])) + 1).tolist()
             for first, last in pairwise((0, *changes, count)):
                 span: Span = {"version": header.version, "start": length + first, "end": length + last}

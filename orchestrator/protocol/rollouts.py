@@ -35,6 +35,7 @@ Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f
 Label = Annotated[Name, BeforeValidator(lambda label: str(label) if type(label) is int else label)]
 """A version's label. A step's number counts as one."""
 RunNumber = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
+Priority = Annotated[int, Field(strict=True, ge=-(2**63), lt=2**63)]
 TagName = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f:]+$")]
 Tags = Annotated[dict[TagName, Annotated[str, Field(max_length=1024)]], Field(max_length=64)]
 
@@ -196,8 +197,10 @@ class WeightsChoice(Arguments):
 
 
 class Routing(WeightsChoice):
-    """Which weights, cache and worker serve a rollout."""
+    """Which weights, cache and worker serve a rollout, and how soon."""
 
+    priority: Priority = 0
+    """Lower starts first. Within one priority, policies share the slots evenly. It changes no token."""
     max_version_lag: Integer | None = Field(default=None, ge=0)
     """A sample ends as `abort`, with the `stop_reason` `stale`, before it spans more updates than this."""
     cache_salt: str | None = Field(default=None, max_length=1024)

@@ -21,21 +21,20 @@ OPENAI = SAMPLING + "model seed max_tokens min_tokens logprobs stream stream_opt
 VLLM = {
     "read": OPENAI + "ignore_eos include_stop_str_in_output skip_special_tokens prompt_logprobs request_id cache_salt "
     "return_tokens_as_token_ids return_weight_versions add_special_tokens logit_bias allowed_token_ids "
-    "response_format structured_outputs routed_experts_prompt_start ",
+    "response_format structured_outputs routed_experts_prompt_start priority ",
     "refused": "use_beam_search watermarking truncate_prompt_tokens logprob_token_ids "
     "bad_words return_token_offsets mm_payload kv_transfer_params "
     "ec_transfer_params vllm_xargs repetition_detection thinking_token_budget ",
-    "inert": "user length_penalty spaces_between_special_tokens truncation_side priority session_id "
+    "inert": "user length_penalty spaces_between_special_tokens truncation_side session_id "
     "return_mm_kwargs stream_interval ",
 }
 SGLANG = {
     "read": OPENAI + "ignore_eos skip_special_tokens rid extra_key cache_salt lora_path logit_bias response_format "
-    "regex ebnf return_routed_experts routed_experts_start_len ",
+    "regex ebnf return_routed_experts routed_experts_start_len priority ",
     "refused": "return_hidden_states return_cached_tokens_details "
     "return_spec_tokens_details stop_regex no_stop_trim session_params custom_params "
     "custom_logit_processor watermark bootstrap_host bootstrap_room ",
-    "inert": "user session_id images_config mm_processor_kwargs priority bootstrap_port "
-    "routed_dp_rank disagg_prefill_dp_rank ",
+    "inert": "user session_id images_config mm_processor_kwargs bootstrap_port routed_dp_rank disagg_prefill_dp_rank ",
 }
 FASTDEPLOY = {
     "read": OPENAI + "prompt_logprobs temp_scaled_logprobs top_p_normalized_logprobs request_id "
@@ -64,9 +63,10 @@ MODELS = {
     ),
     "vLLM GenerateRequest": model(
         TOKENS,
-        read="request_id token_ids sampling_params model return_token_ids output_mode stream stream_options cache_salt",
+        read="request_id token_ids sampling_params model return_token_ids output_mode stream stream_options cache_salt "
+        "priority",
         refused="features content_parts kv_transfer_params ec_transfer_params",
-        inert="token_offsets reasoning_ended reasoning_parser_kwargs parse_context priority",
+        inert="token_offsets reasoning_ended reasoning_parser_kwargs parse_context",
     ),
     "vLLM SamplingParams": model(
         TOKENS,
@@ -97,7 +97,7 @@ MODELS = {
         GENERATE,
         read="rid text input_ids sampling_params return_logprob logprob_start_len top_logprobs_num "
         "return_text_in_logprobs stream extra_key cache_salt return_prompt_token_ids lora_path return_sampling_mask "
-        "return_routed_experts routed_experts_start_len",
+        "return_routed_experts routed_experts_start_len priority",
         refused="input_embeds image_data video_data audio_data watermark token_ids_logprob token_ids_logprob_rows "
         "sampling_logprobs_mode return_flat_raw_top_logprobs return_flat_raw_output_top_logprobs "
         "return_flat_raw_sampling_mask return_hidden_states return_indexer_topk modalities "
@@ -107,7 +107,7 @@ MODELS = {
         inert="session_id mm_hashes mm_routing_labels mm_content_hashes use_audio_in_video video_config "
         "return_flat_raw_top_logprobs_b64 return_flat_raw_sampling_mask_b64 log_metrics "
         "bootstrap_port bootstrap_pair_key decode_tp_size routed_dp_rank disagg_prefill_dp_rank routing_key "
-        "conversation_id http_worker_ipc priority no_logs custom_labels external_trace_header received_time "
+        "conversation_id http_worker_ipc no_logs custom_labels external_trace_header received_time "
         "need_wait_for_mm_inputs num_items_assigned encoder_urls max_dynamic_patch min_dynamic_patch "
         "image_max_dynamic_patch video_max_dynamic_patch images_config mm_processor_kwargs kv_hints",
     ),

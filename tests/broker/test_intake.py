@@ -42,8 +42,8 @@ def await_tickets(stack, results):
 def test_priorities_and_order_are_kept(bare, stock):
     results = [rollout(stock, queue="rollouts", priority=priority).delay() for priority in (9, 9, 3, 0, 0)]
     await_tickets(bare, results)
-    lists = [accepted_list("rollouts") + suffix for suffix in ("", ".3", ".9")]
-    order = [json.loads(one)["headers"]["id"] for name in lists for one in reversed(bare.redis.lrange(name, 0, -1))]
+    order = [take(bare, "a").task_id for _ in results]
+    bare.client.fleet.evict("a", crashed=False)
     assert order == [results[at].id for at in (3, 4, 2, 0, 1)]
 
 
@@ -110,7 +110,8 @@ def test_a_message_that_cannot_run_is_refused_and_blocks_nothing(bare, stock):
 def test_a_message_that_was_accepted_in_an_earlier_format_moves_on(bare):
     bare.coordinator.send_signal(signal.SIGSTOP)
     handles = [bare.client.submit("regatta.generate", {"prompt_token_ids": PROMPT}) for _ in range(70)]
-    bare.redis.rename(accepted_list("rollouts"), "rollouts")
+    bare.redis.lpush("rollouts", *(bare.redis.hget(f"regatta:ticket:{one.id}", "message") for one in handles))
+    bare.redis.delete(accepted_list("rollouts"), *bare.redis.keys("regatta:subqueue*"))
     bare.redis.hset("regatta:config", "format", 4)
     formats.upgrade(bare.client._connection)
     bare.redis.hset("regatta:config", "format", FORMAT)

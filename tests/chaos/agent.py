@@ -90,6 +90,7 @@ class Agent:
             constraint, allowed = draw_constraint(chance)
             played = Played(chance.choice([None, None, SIDE]), chance.choice([None, None, None, 1]), allowed)
             settings = {"policy": played.policy, "max_version_lag": played.max_version_lag}
+            settings["priority"] = chance.choice([None, -1, 1])
             episode = self._insist(self._call, "POST", "/v1/episodes", settings)
             self._notes.episodes[episode["id"]] = played
             self._talk(episode, played, constraint, chance)

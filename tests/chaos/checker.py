@@ -1,4 +1,4 @@
-"""Reads a chaos run's history against the promises. It shares no code with the product."""
+"""Reads a chaos run's history against the promises. Only placement.py's reference uses the product's code."""
 
 import math
 from collections import Counter, defaultdict
@@ -7,6 +7,7 @@ from tests.chaos.archive import archive_problems, archived_episode_problems
 from tests.chaos.audit import audit_problems
 from tests.chaos.diverging import FIRST_ID_OF_A_DIVERGING_PROMPT, is_overflow
 from tests.chaos.orders import named
+from tests.chaos.placement import changed_samples
 from tests.chaos.stock_sender import lost_tasks
 from tests.chaos.trajectories import FIRST_ID_OF_A_CHAT, as_result, episode_problems, turns_of
 from tests.checks import largest_gap, version_key
@@ -68,6 +69,8 @@ def check(history):
     if len(unanswered) > errors["RolloutFailed"]:
         violations.append(f"{len(unanswered)} accepted rollouts have no result")
 
+    violations += changed_samples(history.redrawn, by_prompt)
+
     began = {}
     for prompt, sample, position, version, when in history.draws:
         key = (tuple(prompt), sample, position, version)
@@ -103,6 +106,7 @@ def check(history):
         "samples with routed experts": sum(bool(sample.get("routed_experts")) for sample in samples),
         **_episode_figures(list(history.notes.episodes.values())),
         "tasks of a stock Celery app": sum(map(len, history.notes.stock)),
+        "tokens compared with whole groups": sum(len(token_ids) for token_ids, _ in history.redrawn.values()),
         "packed results": sum("packed" in result for result in results),
         "samples of over 400 tokens": sum(len(sample["token_ids"]) > 400 for sample in samples),
         "rollouts": len(results),

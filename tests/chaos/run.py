@@ -17,6 +17,7 @@ from orchestrator.protocol.columns import BASIC
 from tests.chaos.archive import Kept, read_archive
 from tests.chaos.audit import Auditor, questions_of
 from tests.chaos.orders import PATIENCE
+from tests.chaos.placement import count_parts, redraw
 from tests.chaos.stock_sender import lost_tasks
 from tests.chaos.trainer import Notes, Trainer
 from tests.logs import samples_in
@@ -42,6 +43,8 @@ class History:
     audits: list
     questions: set
     """The ids of the audits' own rollouts."""
+    redrawn: dict
+    """By prompt and sample, the ids and log-probabilities that one engine draws for a whole group."""
 
 
 class Saboteur:
@@ -162,7 +165,10 @@ def run_chaos(folder, faults, seed, model_type="llama", workers=3, plant=None, p
         archive = read_archive(stack)
         questions = questions_of(stack, archive)
         tracebacks = [process.log_path.name for process in stack.processes if _CRASH.search(process.log())]
-    return History(trainer.notes, _record_writes(stack), _draws(folder), struck, tracebacks, archive, audits, questions)
+    counts.update(count_parts(stack))
+    writes = _record_writes(stack)
+    redrawn = redraw(models[0], trainer.notes, writes)
+    return History(trainer.notes, writes, _draws(folder), struck, tracebacks, archive, audits, questions, redrawn)
 
 
 def _is_at_rest(stack, stock):

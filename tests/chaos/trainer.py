@@ -18,6 +18,7 @@ from orchestrator.errors import InvalidRequest, NotFound, RolloutFailed, Unavail
 from orchestrator.ledger.watcher import Follower
 from orchestrator.protocol import operations
 from orchestrator.protocol.columns import BASIC
+from orchestrator.protocol.rollouts import Sampling
 from tests.chaos.agent import Agent
 from tests.chaos.constraints import draw_constraint
 from tests.chaos.diverging import DivergingTrainer
@@ -50,6 +51,8 @@ class Asked:
     """Its constraint's mask, as `draw_constraint` gives it."""
     experts_start: int | None = None
     """Its `routed_experts_start`, if it asked for routed experts."""
+    seeded: dict | None = None
+    """The sampling fields of a large group, which is drawn again after the run."""
     joined: dict | None = None
     """The last result that `continue_rollout` was given or gave, if it was to be continued."""
 
@@ -92,7 +95,7 @@ class Trainer:
         orders = Orders(client, api_url, random.Random(f"{seed} diverging orders"))
         diverging = DivergingTrainer(client, orders, models[0], folder, self.notes.counts, self._stopping)
         samplers = [self._sample_with_client, self._sample_over_http] * 2
-        samplers += [self._sample_long, self._sample_with_masks, self._sample_in_parts]
+        samplers += [self._sample_long, self._sample_with_masks, self._sample_in_parts, self._sample_large_group]
         self._pool = ThreadPoolExecutor(len(samplers) + AGENTS + 3)
         self._loops = [
             self._pool.submit(self._sample, way, random.Random(f"{seed} {i}")) for i, way in enumerate(samplers)
@@ -131,11 +134,14 @@ class Trainer:
             prompt, asked = self._new_rollout(chance)
             if way == self._sample_long:
                 asked.n, asked.max_tokens = chance.choice([2, 10]), chance.randint(410, 460)
+            elif way == self._sample_large_group or chance.random() < 0.1:
+                asked.n = chance.randint(4, 14)
             asked.policy = chance.choice([None, None, None, None, SIDE, SIDE, PASSING])
             asked.pin = self._pin if asked.policy is None and chance.random() < 0.25 else None
             if way == self._sample_in_parts:  # Its weights must still be served when it goes on.
                 asked.policy, asked.pin = chance.choice([None, SIDE]), None
             sampling = {"n": asked.n, "max_tokens": asked.max_tokens, "ignore_eos": True, "policy": asked.policy}
+            sampling["priority"] = chance.choice([-1, 0, 0, 0, 1])
             if way not in (self._sample_long, self._sample_with_masks):
                 constraint, asked.allowed = draw_constraint(chance)
                 sampling |= constraint
@@ -160,6 +166,12 @@ class Trainer:
         asked.delivered = [sample["token_ids"] for sample in samples_in(entries, asked.n, BASIC)]
         handle.result(PATIENCE)
         asked.whole = True
+
+    def _sample_large_group(self, prompt, asked, sampling):
+        sampling |= {"seed": prompt[2]}
+        asked.seeded = {name: value for name, value in sampling.items() if name in Sampling.model_fields}
+        self._sample_with_client(prompt, asked, sampling)
+        self._stopping.wait(1)
 
     def _sample_long(self, prompt, asked, sampling):
         handle = self._client.submit(operations.GENERATE, {"prompt_token_ids": prompt, "logprobs": 128, **sampling})

@@ -9,6 +9,7 @@ from orchestrator.ledger.watcher import Follower
 from orchestrator.protocol import operations
 from tests.checks import PROMPT, await_progress, labels, largest_gap, start, without_id
 from tests.engines import POISON
+from tests.ledger.playing import holders
 from tests.logs import samples_in
 from tests.stack import Stack, until
 
@@ -29,7 +30,7 @@ def pair(_pair, models):
 
 def busy_worker(stack, handle):
     await_progress(stack.client, handle)
-    holder = stack.redis.hget(f"regatta:ticket:{handle.id}", "holder")
+    (holder,) = holders(stack, handle.id).values()
     return next(worker for worker in stack.client.status()["workers"] if worker["id"] == holder)
 
 
@@ -82,7 +83,7 @@ def test_a_step_longer_than_the_lease_is_not_taken_for_death(pair):
     pair.steer("hold_step")
     first = pair.redis.zscore("regatta:leases", worker["id"])
     until(lambda: pair.redis.zscore("regatta:leases", worker["id"]) > first + 2500)
-    assert pair.redis.hget(f"regatta:ticket:{handle.id}", "holder") == worker["id"]
+    assert list(holders(pair, handle.id).values()) == [worker["id"]]
 
 
 @pytest.mark.parametrize("part", ["engine", "consumer"])

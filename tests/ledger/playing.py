@@ -1,28 +1,40 @@
 """Lets a test play the part of a worker."""
 
+import json
+
 from orchestrator.ledger.envelope import Envelope
 from orchestrator.ledger.fleet import Write
-from orchestrator.ledger.tickets import accepted_list
 from orchestrator.protocol import operations
 from orchestrator.protocol.state import WorkerReport
 from tests.engine.chunks import Chunk
 from tests.logs import encode_chunks
+from tests.stack import until
 
-LISTS = [accepted_list(operations.CONTINUED), accepted_list(operations.ROLLOUTS)]
+QUEUES = [operations.CONTINUED, operations.ROLLOUTS]
 
 
 def sync(stack, worker, *writes, join=False, **options):
     return stack.client.fleet.sync(WorkerReport(id=worker, pid=1), known=None, join=join, writes=writes, **options)
 
 
-def take(stack, worker, **options):
-    """Claim the next rollout. A message that the coordinator took for lost and sent again is skipped, as workers do."""
-    sync(stack, worker, join=True)
+def pop(stack, worker, held=None):
+    """Return the next rollout's message, if there is one."""
+    return stack.client.tickets.pop(worker, QUEUES, held or {})
+
+
+def take(stack, worker, held=None, **options):
+    """Claim the next rollout."""
+    sync(stack, worker, join=True, room=options.get("room", 0))
     claim = "dropped"
     while claim == "dropped":
-        _, message = stack.redis.brpop(LISTS, 30)
-        claim = stack.client.tickets.claim(Envelope.open(message), worker, **options)
+        claim = stack.client.tickets.claim(Envelope.open(until(lambda: pop(stack, worker, held))), worker, **options)
     return claim
+
+
+def holders(stack, task_id):
+    """Return the workers that have parts of a rollout, by claim id."""
+    parts = json.loads(stack.redis.hget(f"regatta:ticket:{task_id}", "parts") or "{}")
+    return {claim_id: part["holder"] for claim_id, part in parts.items()}
 
 
 def entry(claim, index, finish_reason=None):

@@ -128,14 +128,14 @@ def test_a_redis_that_does_not_sync_is_named(stack):
 def test_a_stall_of_redis_costs_no_lease_and_fails_no_call(strict):
     client, handle = strict.client, start(strict.client, 100)
     await_progress(client, handle)
-    before = strict.redis.get("regatta:term"), strict.redis.hget(f"regatta:ticket:{handle.id}", "claim")
+    before = strict.redis.get("regatta:term"), strict.redis.hget(f"regatta:ticket:{handle.id}", "parts")
     strict.redis_server.send_signal(signal.SIGSTOP)
     with ThreadPoolExecutor() as pool:
         calls = [pool.submit(client.status), pool.submit(client.pause, "keep")]
         assert "has not answered" in strict.http.get("/health").json()["cause"]  # This takes longer than the lease.
         strict.redis_server.send_signal(signal.SIGCONT)
     assert calls[0].result()["problem"] is None and calls[1].result()["paused"]
-    assert (strict.redis.get("regatta:term"), strict.redis.hget(f"regatta:ticket:{handle.id}", "claim")) == before
+    assert (strict.redis.get("regatta:term"), strict.redis.hget(f"regatta:ticket:{handle.id}", "parts")) == before
     client.resume()
     assert len(handle.result(30)["samples"][0]["token_ids"]) == 100
     assert "silent" not in strict.logs()

@@ -9,10 +9,9 @@ from orchestrator.ledger import records
 from orchestrator.ledger.connection import FORMAT
 from orchestrator.ledger.envelope import Envelope
 from orchestrator.ledger.results import MAX_ENDINGS
-from orchestrator.ledger.tickets import BATCH, ClaimLost, accepted_list
-from orchestrator.protocol import operations
+from orchestrator.ledger.tickets import BATCH, ClaimLost
 from tests.checks import start
-from tests.ledger.playing import LISTS, entry, sync, take
+from tests.ledger.playing import entry, pop, sync, take
 from tests.scale.recipes import size
 from tests.stack import Stack, until
 
@@ -31,7 +30,6 @@ def bare(_bare):
     for worker in _bare.client.status()["workers"]:
         _bare.client.fleet.evict(worker["id"], crashed=False)
     _bare.reset()
-    _bare.redis.delete(*LISTS)  # No worker is here to drop duplicate messages.
 
 
 def test_a_write_that_is_repeated_is_saved_once(bare):
@@ -95,7 +93,7 @@ def test_a_rollout_has_the_arithmetic_of_the_worker_that_drew_its_first_token(ba
     claim = take(bare, "a", compute_dtype=drew)
     sync(bare, "a", entry(claim, 0))
     bare.client.tickets.release(claim)
-    assert take(bare, "a", compute_dtype="float16").compute_dtype == drew
+    assert take(bare, "a", compute_dtype="float16").part.compute_dtype == drew
 
 
 def test_a_write_after_a_hole_is_refused_and_the_rollout_requeued(bare):
@@ -122,17 +120,17 @@ def test_a_fenced_worker_can_write_nothing_even_after_it_joins_again(bare):
 
 def test_a_message_lost_with_its_consumer_is_sent_again_and_runs_once(bare):
     handle = start(bare.client)
-    message = bare.redis.rpop(accepted_list(operations.ROLLOUTS))
-    assert take(bare, "a").task_id == handle.id
     sync(bare, "b", join=True)
+    message = pop(bare, "b")
+    assert take(bare, "a").task_id == handle.id
     assert bare.client.tickets.claim(Envelope.open(message), "b") == "dropped"
 
 
 def test_a_message_that_is_resent_while_its_consumer_claims_it_runs_once(bare):
     first = start(bare.client)
-    message = bare.redis.rpop(accepted_list(operations.ROLLOUTS))
-    bare.client.tickets.resend_lost([], at_once=True)
     sync(bare, "a", join=True)
+    message = pop(bare, "a")
+    until(lambda: not bare.redis.exists("regatta:offers"))
     assert bare.client.tickets.claim(Envelope.open(message), "a").task_id == first.id
     second = start(bare.client)
     assert take(bare, "b").task_id == second.id
@@ -143,11 +141,11 @@ def test_only_crashes_without_progress_count_against_a_rollout(bare):
     isolated = []
     for crashed in [True, False, True, None, True, True]:
         claim = take(bare, "a")
-        isolated.append(claim.needs_isolation)
+        isolated.append(claim.part.needs_isolation)
         if crashed is None:
             sync(bare, "a", entry(claim, 0))
         bare.client.fleet.evict("a", crashed=bool(crashed))
-    assert [*isolated, take(bare, "a").needs_isolation] == [False, False, False, True, False, False, True]
+    assert [*isolated, take(bare, "a").part.needs_isolation] == [False, False, False, True, False, False, True]
 
 
 def test_aborted_rollouts_without_tokens_get_their_records_in_batches(bare):

@@ -44,7 +44,7 @@ def fleet(_leaderless):
 
 def pop(stack, worker):
     """Read as a worker does. Returns the id of the rollout that it gets, or why it gets none."""
-    message = stack.redis.rpop(offers_to(worker)) or stack.redis.rpop(accepted_list(ROLLOUTS))
+    message = stack.redis.rpop(offers_to(worker)) or stack.client.tickets.pop(worker, [ROLLOUTS], {})
     claim = stack.client.tickets.claim(Envelope.open(message), worker) if message else "empty"
     return claim.task_id if isinstance(claim, Claim) else claim
 

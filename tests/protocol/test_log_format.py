@@ -3,12 +3,14 @@
 import json
 import random
 
+import numpy as np
 import pytest
 
 from orchestrator.errors import InvalidRequest
 from orchestrator.ledger.envelope import pack_ids, unpack_ids
 from orchestrator.protocol import json_pieces, log_format
-from orchestrator.protocol.columns import TOP
+from orchestrator.protocol.columns import EXPERTS, TOP
+from orchestrator.protocol.experts import PackedExperts, pack_rows
 from orchestrator.protocol.log_format import LogWriter, Origin, Rows
 from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.rollouts import Rollout
@@ -103,3 +105,15 @@ def test_one_rollouts_log_probabilities_are_limited():
     rollout = Rollout.parse({"prompt_token_ids": [1], "n": 64, "max_tokens": 32_000, "logprobs": 128})
     with pytest.raises(InvalidRequest, match="n: one rollout can return"):
         rollout.check_fits(vocab_size=10, max_model_len=40_000, has_tokenizer=False)
+
+
+def test_each_part_of_a_rollout_keeps_its_own_routed_experts_for_the_prompt():
+    writers, origin, log = [LogWriter(((EXPERTS.name, 1),), part) for part in range(2)], Origin("0", 0), LogReader(4)
+    cells = [pack_rows(np.full((3, 1, 1), part), 4) for part in range(2)]
+    for sample in range(4):
+        writer, prompt = writers[sample % 2], cells[sample % 2]
+        tokens = Tokens(Tokens.unscored([5]).columns | {EXPERTS.name: PackedExperts(prompt[:1])})
+        writer.add_prompt_experts(origin, prompt)
+        writer.add(origin, Rows(tokens, sample), 0, 1)
+        log.feed(writer.take())
+    assert [one.tokens.experts.tolist() for one in log.take().values()] == [[[[0]]] * 4, [[[1]]] * 4] * 2

@@ -46,16 +46,13 @@ def test_a_job_waits_for_its_lane_and_its_tokens_name_that_lanes_run(model_a):
     assert [log.prompt.run for log in logs.values()] == [2, 0] and not jobs
 
 
-def test_a_rollout_ends_when_its_masks_pass_the_limit_on_any_worker(model_a, monkeypatch):
+def test_masks_are_counted_for_redis_and_saved_at_once_beyond_the_limit(model_a, monkeypatch):
     monkeypatch.setattr(jobs_module, "MAX_MASK_IDS", 35)
-    engine, logs = driving.start(model_a), {"first": LogReader(2), "moved": LogReader(2), "short": LogReader(2)}
-    jobs, asked = Jobs(engine, {}), {"n": 2, "top_k": 5, "return_sampling_mask": True}
-    receive(jobs, "first", **asked)
-    receive(jobs, "short", max_tokens=4, **asked)
-    step(jobs, logs, 2)
-    receive(jobs, "moved", logs["first"], **asked)
-    step(jobs, logs, 4)
-    assert [log.lengths for log in logs.values()] == [{0: 4, 1: 4}, {0: 2, 1: 2}, {0: 4, 1: 4}]
-    endings = [set(log.endings.values()) for log in logs.values()]
-    assert endings == [{("abort", "sampling_mask")}, {("abort", "sampling_mask")}, {("length", None)}]
-    assert not jobs and not engine.has_work
+    jobs, log, asked = Jobs(driving.start(model_a), {}), LogReader(2), {"top_k": 5, "return_sampling_mask": True}
+    receive(jobs, "first", n=2, **asked)
+    step(jobs, {"first": log}, 1)
+    jobs.drop()
+    receive(jobs, "moved", log, n=2, **asked)
+    step(jobs, {"moved": log}, 1)
+    assert [jobs.step(), jobs.step()] == [False, True]
+    assert [write.masks for write in jobs.take_writes()] == [(25, 20)]

@@ -3,6 +3,8 @@ import sys
 import pytest
 
 from tests.scheduling.fake_runner import FakeRunner
+from workers.scheduling.scheduler import Scheduler
+from workers.scheduling.sequence import Sequence
 
 
 @pytest.mark.parametrize("length", [3, 8, 10])
@@ -23,6 +25,13 @@ def test_a_group_may_be_larger_than_the_running_limit():
     runner.finish()
     assert [len(one.tokens) for one in group] == [12] * 7
     assert runner.scheduler.stats().peak_running == 2
+
+
+def test_urgent_sequences_wait_in_front_of_others_but_not_for_ever():
+    scheduler = Scheduler(num_blocks=8, block_size=4, max_num_seqs=1, token_budget=8)
+    for token, priority in enumerate([1, 0, 1, 0, -1, 0, 0]):
+        scheduler.add(Sequence([token], 1, priority=priority))
+    assert [sequence.tokens[0] for sequence in scheduler.waiting] == [4, 1, 3, 5, 0, 6, 2]
 
 
 def test_prompts_admitted_in_one_step_share_their_common_blocks():

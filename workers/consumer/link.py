@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 import threading
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -25,6 +26,8 @@ class EngineLink:
         self._step_timeout = startup.worker.step_timeout
         self._slots = FreeSlots()
         self._sent = 0
+        self._in_pipe: deque[tuple[int, str, int]] = deque()
+        """For recent jobs: `_sent` after each, its subqueue, and its number of sequences."""
         self._waiting: dict[str, Callable[[Exception | None], None]] = {}
         self._closed = threading.Event()
         self._sending = threading.Lock()
@@ -37,9 +40,22 @@ class EngineLink:
         self._send(startup)
         threading.Thread(target=self._ping, daemon=True).start()
 
-    def wanted_queues(self) -> tuple[str, ...]:
+    @property
+    def room(self) -> int:
+        """The engine's free slots, less the sequences that are on their way to it."""
         slots = self._slots
-        return slots.queues if slots.free > self._sent - slots.received else ()
+        return slots.free - (self._sent - slots.received)
+
+    def wanted_queues(self) -> tuple[str, ...]:
+        return self._slots.queues if self.room > 0 else ()
+
+    def held(self) -> Counter[str]:
+        """Count the engine's unfinished sequences by subqueue, with those that are on their way to it."""
+        with self._waiting_lock:
+            slots = self._slots
+            while self._in_pipe and self._in_pipe[0][0] <= slots.received:
+                self._in_pipe.popleft()
+            return sum((Counter({name: count}) for _, name, count in self._in_pipe), Counter(slots.held))
 
     def submit(self, job: Job, on_done: Callable[[Exception | None], None]) -> None:
         """`on_done` is called once, with the engine's refusal if there is one, even if the engine dies or has died."""
@@ -48,7 +64,8 @@ class EngineLink:
                 on_done(None)
                 return
             self._waiting[job.claim_id] = on_done
-        self._sent += len(job.unfinished)
+            self._sent += len(job.unfinished)
+            self._in_pipe.append((self._sent, job.subqueue, len(job.unfinished)))
         self._send(job)
 
     def listen(self, on_free_slots: Callable[[], None]) -> int:

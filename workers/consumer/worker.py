@@ -9,24 +9,28 @@ import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import Any
 
 from orchestrator.broker.consumer import Consumer
 from orchestrator.errors import InvalidRequest, RegattaError, StartupError, Unavailable
 from orchestrator.ledger.envelope import Envelope
 from orchestrator.ledger.fleet import Fleet
-from orchestrator.ledger.tickets import Claim, ClaimLost, Observations, offers_to
+from orchestrator.ledger.tickets import Claim, ClaimLost, Observations, Part, offers_to, subqueue_name
 from orchestrator.protocol import earlier_formats, operations
 from orchestrator.protocol.columns import BASIC, MASKS
 from orchestrator.protocol.log_reader import LogReader
+from orchestrator.protocol.samples import SavedSample
 from orchestrator.settings import ConnectionSettings, EngineSettings, WorkerSettings
 from workers.consumer.link import EngineLink
 from workers.replica.messages import Job, Limits, Startup
 
 CLAIM_BACKOFF = 0.01
-"""Seconds that a worker waits before its next claim, so that a worker with less load gets the next rollout."""
+"""Seconds that a worker waits before its next claim, so that a worker with more room gets the next rollout."""
 HAND_BACK_PAUSE = 0.2
 """Seconds for which a worker leaves requeued rollouts to others, after it met one that only they can run."""
 MAX_FAILED_STARTS = 3
+_ELSEWHERE = SavedSample(finish_reason="abort")
+"""This stands for a sample of another part, which the engine skips as it does a finished one."""
 
 logger = logging.getLogger(__name__)
 
@@ -71,32 +75,37 @@ class Worker(Consumer):
     def wanted_queues(self) -> Sequence[str]:
         if (wait := self._backoff_until - time.monotonic()) > 0:
             time.sleep(wait)
-        if self._reading_log.is_set():  # The slots that this rollout needs are not counted yet.
-            return ()
-        link, skips_continued = self._link, time.monotonic() < self._skip_continued_until
-        wanted = [name for name in link.wanted_queues() if not (skips_continued and name == operations.CONTINUED)]
+        wanted = self._open_queues()
         if operations.ROLLOUTS in wanted:  # A rollout offered to this worker has waited its turn already.
-            wanted.insert(wanted.index(operations.ROLLOUTS), offers_to(link.worker_id))
+            wanted.insert(0, offers_to(self._link.worker_id))
         return wanted
+
+    def pop_rollout(self) -> dict[str, Any] | None:
+        """With no open queue this only passes the signal on, so that another worker gets it."""
+        queues, message = [] if self.stopping.is_set() else self._open_queues(), None
+        with suppress(Unavailable):  # This process is stopping while Redis is down.
+            message = self.tickets.pop(self._link.worker_id, queues, self._link.held())
+        if message is None:
+            self._backoff_until = time.monotonic() + CLAIM_BACKOFF
+        return message
 
     def claim(self, envelope: Envelope) -> Claim | None:
         limits = self._limits = self._link.limits or self._limits
         compute_dtype = limits.dtype if limits else None
-        claim = self.tickets.claim(
-            envelope, self._link.worker_id, sequences=envelope.num_samples, compute_dtype=compute_dtype
-        )
-        if claim == "returned" or (isinstance(claim, Claim) and claim.peer_has_less_load):
+        claim = self.tickets.claim(envelope, self._link.worker_id, room=self._link.room, compute_dtype=compute_dtype)
+        if claim == "returned" or (isinstance(claim, Claim) and claim.part and claim.part.peer_has_more_room):
             self._backoff_until = time.monotonic() + CLAIM_BACKOFF
         return claim if isinstance(claim, Claim) else None
 
     def schedule(self, claim: Claim, trace: Callable[[], None]) -> None:
-        link = self._link
-        if not claim.log_length:
-            self._start(claim, link, trace)
+        link, part = self._link, claim.part
+        assert part is not None
+        if part.is_blank:
+            self._start(claim, part, link, trace)
             return
 
         def continue_rollout() -> None:
-            self._start(claim, link, trace)
+            self._start(claim, part, link, trace)
             self._reading_log.clear()
             self.wake()
 
@@ -110,7 +119,13 @@ class Worker(Consumer):
             raise refusal
         return self.results.outcome(claim), ()
 
-    def _start(self, claim: Claim, link: EngineLink, trace: Callable[[], None]) -> None:
+    def _open_queues(self) -> list[str]:
+        if self._reading_log.is_set():  # The slots that this rollout needs are not counted yet.
+            return []
+        skipped = operations.CONTINUED if time.monotonic() < self._skip_continued_until else None
+        return [name for name in self._link.wanted_queues() if name != skipped]
+
+    def _start(self, claim: Claim, part: Part, link: EngineLink, trace: Callable[[], None]) -> None:
         def end(refusal: Exception | None) -> None:
             if refusal:
                 self._refusals[claim.claim_id] = refusal
@@ -118,31 +133,40 @@ class Worker(Consumer):
                 self._endings.submit(trace)
 
         try:
-            job = self._job(claim)
+            job = self._job(claim, part)
             if job.unfinished:
-                self._check_fits(claim, job)
+                self._check_fits(claim, part, job)
                 link.submit(job, on_done=end)
             else:
                 end(None)
         except Exception as error:  # `perform` raises it again inside Celery's tracer, where it is handled.
             end(error)
 
-    def _job(self, claim: Claim) -> Job:
+    def _job(self, claim: Claim, part: Part) -> Job:
         rollout, earlier = earlier_formats.unfolded(claim.envelope.arguments())
         log = LogReader(rollout.n, BASIC)
-        for entries in self.results.pages(claim.task_id) if claim.log_length else ():
+        for entries in () if part.is_blank else self.results.pages(claim.task_id):
             log.feed(entries)
         saved = log.take_saved()
         if earlier:
             saved[0] = saved[0]._replace(token_ids=[*earlier, *saved[0].token_ids])
         if rollout.continues.first_commit is not None:  # An episode's lag counts from its first turn.
             saved = [sample._replace(first_commit=rollout.continues.first_commit) for sample in saved]
-        seeded, lane, num_mask_ids = rollout.seeded(claim.task_id), claim.lane or "", log.counts[MASKS.name]
+        own = set(part.samples)
         return Job(
-            claim.task_id, claim.claim_id, seeded, lane, saved, claim.log_length, claim.needs_isolation, num_mask_ids
+            claim.task_id,
+            claim.claim_id,
+            rollout.seeded(claim.task_id).model_copy(update={"priority": part.priority}),
+            claim.lane or "",
+            [sample if index in own else _ELSEWHERE for index, sample in enumerate(saved)],
+            claim.log_length,
+            part.needs_isolation,
+            log.counts[MASKS.name],
+            part.number,
+            subqueue_name(part.priority, part.policy_id),
         )
 
-    def _check_fits(self, claim: Claim, job: Job) -> None:
+    def _check_fits(self, claim: Claim, part: Part, job: Job) -> None:
         """Leave a rollout that this engine cannot run to a worker that can, or else end it.
 
         It may be too long, or have tokens from another compute dtype. A rollout with saved tokens ends with them. One
@@ -153,7 +177,7 @@ class Worker(Consumer):
             raise ClaimLost
         drawn = max(len(job.saved[index].token_ids) for index in job.unfinished)
         needed = len(rollout.prompt_token_ids) + (rollout.max_tokens or max(drawn + 1, rollout.min_tokens))
-        saved_in = (claim.compute_dtype or self._unnamed_dtype) if claim.log_length else None
+        saved_in = part.compute_dtype or (self._unnamed_dtype if claim.log_length else None)
         if rollout.rescore:
             saved_in = rollout.rescore.arithmetic
 
@@ -166,7 +190,7 @@ class Worker(Consumer):
             # A worker that is still starting has not said what it can run, so it may be able to take the rollout.
             unknown = fleet.model.max_positions if fleet.model else 0
             others = any(needed <= (other.max_model_len or unknown) and agrees(other.dtype) for other in fleet.workers)
-            if others or claim.log_length:
+            if others or claim.log_length or not (is_too_long or rollout.rescore):
                 self._skip_continued_until = time.monotonic() + HAND_BACK_PAUSE
                 if self.tickets.hand_back(claim, None if others else "unfit" if is_too_long else "arithmetic"):
                     need = f"{needed} tokens" if is_too_long else f"the compute dtype of its tokens so far, {saved_in}"

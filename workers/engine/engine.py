@@ -12,7 +12,7 @@ from workers.backends.table import open_backend
 from workers.engine.capacity import check_length, plan_capacity
 from workers.engine.experts import ExpertCache
 from workers.engine.lanes import LoadedLane
-from workers.engine.output import StepOutput
+from workers.engine.output import SampleKey, StepOutput
 from workers.engine.protocol import EngineProtocol
 from workers.engine.runner import Runner
 from workers.engine.samples import OpenSamples
@@ -131,6 +131,12 @@ class Engine(EngineProtocol):
 
     def drop(self, rollout_id: str) -> None:
         self._samples.drop(rollout_id)
+
+    def waiting(self) -> dict[SampleKey, int]:
+        return self._samples.waiting()
+
+    def withdraw(self, key: SampleKey) -> None:
+        self._samples.withdraw(key)
 
     def step_columns(self) -> StepOutput:
         if self.lanes[""].weights is None or not self._has_kv:

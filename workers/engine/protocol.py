@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from workers.engine.output import StepOutput
+from workers.engine.output import SampleKey, StepOutput
 from workers.model.weights import NamedTensors
 from workers.scheduling.stats import EngineStats
 
@@ -74,6 +74,16 @@ class EngineProtocol(Protocol):
 
     def drop(self, rollout_id: str) -> None:
         """Forget a rollout. An unknown id is ignored."""
+
+    def waiting(self) -> dict[SampleKey, int]:
+        """Return the samples that have no slot, in the order in which they would start, with their sequences' lengths.
+
+        The worker may move these to other workers. An engine that lists none keeps all that it is given.
+        """
+        return {}
+
+    def withdraw(self, key: SampleKey) -> None:
+        """Forget one of the samples that `waiting` has just listed."""
 
     def step_columns(self) -> StepOutput:
         """Run one step. After an exception the engine is not used again."""

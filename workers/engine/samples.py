@@ -89,7 +89,7 @@ class OpenSamples:
         for index, sample in enumerate(saved or [SavedSample()] * rollout.n):
             if sample.finish_reason is not None:
                 continue
-            sequence = Sequence([*prompt, *sample.token_ids], len(prompt), lane=lane, salt=salt)
+            sequence = Sequence([*prompt, *sample.token_ids], len(prompt), lane, salt, rollout.priority)
             output = sequence.tokens[len(prompt) :]
             strings = stopping.watch(output)
             runner.settings[sequence] = settings[index]
@@ -124,6 +124,12 @@ class OpenSamples:
         if rollout := self._rollouts.get(rollout_id):
             for sequence in list(rollout.unfinished.values()):
                 self._forget(sequence)
+
+    def waiting(self) -> dict[SampleKey, int]:
+        return {self.by_sequence[sequence].key: len(sequence.tokens) for sequence in self._scheduler.waiting}
+
+    def withdraw(self, key: SampleKey) -> None:
+        self._forget(self._rollouts[key[0]].unfinished[key[1]])
 
     def uses(self, lane: str) -> bool:
         return any(sequence.lane == lane for sequence in self.by_sequence)

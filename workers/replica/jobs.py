@@ -1,13 +1,13 @@
 """The rollouts that an engine holds, and their tokens that are not saved yet."""
 
-from collections import deque
-from collections.abc import Container, Mapping
+from collections import Counter, deque
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
 
 from orchestrator.errors import InvalidRequest, RegattaError, RolloutFailed
-from orchestrator.ledger.fleet import Write
+from orchestrator.ledger.fleet import GivenBack, Write
 from orchestrator.protocol.columns import asked_in
 from orchestrator.protocol.experts import PackedExperts
 from orchestrator.protocol.log_format import LogWriter, Origin, Rows
@@ -15,6 +15,7 @@ from orchestrator.protocol.masks import PackedMasks
 from orchestrator.protocol.rollouts import MAX_MASK_IDS
 from orchestrator.protocol.tokens import Tokens
 from workers.engine import EngineProtocol, StepOutput
+from workers.engine.output import SampleKey
 from workers.replica.messages import Job
 
 
@@ -24,6 +25,7 @@ class _Progress:
     log: LogWriter
     log_index: int
     unfinished: int
+    saved_mask_ids: int = 0
 
 
 class Jobs:
@@ -35,6 +37,9 @@ class Jobs:
         """The rollout that runs alone because engines crashed with it. Its isolation ends once it saves a token."""
         self.refusals: dict[str, RegattaError] = {}
         """By claim id, why the engine would not take a job, or gave it up. The caller drops these."""
+        self.counts = Counter[str]()
+        """The number of unfinished sequences, by subqueue."""
+        self._given_back: list[GivenBack] = []
         self._engine = engine
         self._runs = runs
         self._held: dict[str, _Progress] = {}
@@ -43,6 +48,9 @@ class Jobs:
 
     def __len__(self) -> int:
         return len(self._held)
+
+    def __getitem__(self, claim_id: str) -> Job:
+        return self._held[claim_id].job
 
     @property
     def is_blocked(self) -> bool:
@@ -65,8 +73,9 @@ class Jobs:
                 self.refusals[claim_id] = InvalidRequest.no_room_for(label) if label else gone
 
     def receive(self, job: Job) -> None:
-        log, unfinished = LogWriter(asked_in(job.rollout), job.num_mask_ids), len(job.unfinished)
+        log, unfinished = LogWriter(asked_in(job.rollout), job.part), len(job.unfinished)
         self.received += unfinished
+        self.counts[job.subqueue] += unfinished
         self._held[job.claim_id] = _Progress(job, log, job.log_length, unfinished)
         self._backlog.append(job)
 
@@ -91,7 +100,8 @@ class Jobs:
     def step(self) -> bool:
         """Run a step of the engine, buffer its tokens, and return whether to save them at once.
 
-        A rollout's first and last tokens are urgent, and so are those of an isolated rollout.
+        A rollout's first and last tokens are urgent, and so are those of an isolated rollout. So are masks beyond their
+        limit, since Redis ends such a rollout.
         """
         output = self._engine.step_columns()
         changed = self._add_columns(output)
@@ -103,7 +113,29 @@ class Jobs:
                 f"version {version!r} of policy {policy!r} overflows to NaN or infinity on this rollout; "
                 "roll back, or publish other weights"
             )
-        return self.isolated is not None or any(not (one.log_index and one.unfinished) for one in changed.values())
+        return self.isolated is not None or any(
+            not (one.log_index and one.unfinished) or one.job.num_mask_ids + one.log.num_mask_ids > MAX_MASK_IDS
+            for one in changed.values()
+        )
+
+    def give_back(self, waiting: Mapping[SampleKey, int], keys: Iterable[SampleKey]) -> None:
+        """Take samples out of the engine. They go back to the queue with the next writes."""
+        for claim_id, own in groupby(sorted(keys), itemgetter(0)):
+            progress = self._unsaved[claim_id] = self._held[claim_id]
+            job, samples = progress.job, [index for _, index in own]
+            is_blank = all(waiting[claim_id, index] == len(job.rollout.prompt_token_ids) for index in samples)
+            self._given_back.append(GivenBack(job.task_id, claim_id, samples, is_blank))
+            self._count_out(progress, len(samples))
+            for index in samples:
+                self._engine.withdraw((claim_id, index))
+
+    def take_given_back(self) -> list[GivenBack]:
+        given_back, self._given_back = self._given_back, []
+        return given_back
+
+    def _count_out(self, progress: _Progress, count: int) -> None:
+        progress.unfinished -= count
+        self.counts -= Counter({progress.job.subqueue: count})
 
     def _add_columns(self, output: StepOutput) -> dict[str, _Progress]:
         origins = {lane: Origin(*version, self._runs.get(lane, 0)) for lane, version in output.versions.items()}
@@ -129,21 +161,18 @@ class Jobs:
         for (claim_id, index), ending in output.endings.items():
             progress = changed[claim_id] = self._held[claim_id]
             progress.log.end(origins[progress.job.lane], (index, *ending))
-            progress.unfinished -= 1
-        for claim_id, progress in changed.items():
-            if progress.log.num_mask_ids > MAX_MASK_IDS:
-                for index in progress.job.unfinished:  # A sample that has ended since keeps its first ending.
-                    progress.log.end(origins[progress.job.lane], (index, "abort", "sampling_mask"))
-                progress.unfinished = 0
-                self._engine.drop(claim_id)
+            self._count_out(progress, 1)
         return changed
 
     def take_writes(self) -> list[Write]:
         """Return the unsaved tokens as log entries. Call `saved` once Redis has handled them."""
         writes = []
         for claim_id, progress in self._unsaved.items():
-            for entry in progress.log.take():
-                writes.append(Write(progress.job.task_id, claim_id, progress.log_index, entry))
+            added, entries = progress.log.num_mask_ids - progress.saved_mask_ids, progress.log.take()
+            progress.saved_mask_ids += added
+            for place, entry in enumerate(entries, 1):
+                masks = (MAX_MASK_IDS - progress.job.num_mask_ids, added) if added and place == len(entries) else None
+                writes.append(Write(progress.job.task_id, claim_id, progress.log_index, entry, masks))
                 progress.log_index += 1
         return writes
 
@@ -158,8 +187,10 @@ class Jobs:
         """Forget these claims, or all of them. Return the ids of those that were held."""
         if claim_ids is None:
             claim_ids = list(self._held)
-        dropped = [claim_id for claim_id in claim_ids if self._held.pop(claim_id, None)]
+        dropped = [claim_id for claim_id in dict.fromkeys(claim_ids) if claim_id in self._held]
         for claim_id in dropped:
+            progress = self._held.pop(claim_id)
+            self._count_out(progress, progress.unfinished)
             self._engine.drop(claim_id)
             self._unsaved.pop(claim_id, None)
         if dropped:

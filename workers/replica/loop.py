@@ -15,12 +15,14 @@ from dataclasses import replace
 from cachetools import FIFOCache
 
 from orchestrator.errors import RegattaError
+from orchestrator.ledger.fleet import Demand
 from orchestrator.protocol.operations import CONTINUED, ROLLOUTS
 from orchestrator.protocol.state import FleetState, WorkerReport, WorkerState
 from workers.engine import EngineProtocol
 from workers.replica.jobs import Jobs
 from workers.replica.lease import LeaseKeeper
 from workers.replica.messages import Done, FreeSlots, Job
+from workers.replica.placement import Placement
 from workers.replica.source import Source
 from workers.replica.versions import Versions
 
@@ -51,6 +53,7 @@ class EngineLoop:
         self._lease = lease
         self._versions = Versions(engine, source, on_loaded=lease.request_sync)
         self._jobs = Jobs(engine, self._versions.runs)
+        self._placement = Placement(engine, self._jobs)
         self._state: FleetState | None = None
         self._reported = lease.blank_report
         self._reported_isolated: Job | None = None
@@ -100,6 +103,7 @@ class EngineLoop:
 
     def _receive_jobs(self) -> None:
         wait = 0.0 if self._may_step() else max(0.0, self._sync_at - time.monotonic())
+        before = self._jobs.received
         with suppress(queue.Empty):
             while True:
                 job, wait = self._lease.inbox.get(timeout=wait), 0.0
@@ -110,6 +114,9 @@ class EngineLoop:
                         self._send_done(self._jobs.drop([job.claim_id]))
         with self._lease.stepping():
             self._admit()
+        # Redis must know soon of samples that have no slot, in case a peer or a more urgent rollout is waiting.
+        if self._jobs.received > before and self._jobs.counts.total() > self._engine.max_num_seqs:
+            self._sync_soon(at_once=True)
 
     def _admit(self) -> None:
         self._versions.assign_implicit_pins(self._jobs.awaited_lanes)
@@ -125,7 +132,7 @@ class EngineLoop:
         """Send a report and apply the fleet state that comes back. Repeat until that leaves the report unchanged."""
         report = self._report()
         while True:
-            self._exchange(report)
+            demand = self._exchange(report)
             with self._lease.stepping():
                 if self._state is not None:
                     if not self._versions.is_current(self._state) or self._jobs.is_blocked:
@@ -133,19 +140,23 @@ class EngineLoop:
                         self._send_refusals()
                     self._versions.follow(self._state)
                 self._admit()
+                has_given = self._is_placing() and self._placement.give_back(demand)
             report = self._report()
-            if report == self._reported and self._jobs.isolated is self._reported_isolated and not self._fenced:
+            is_reported = report == self._reported and self._jobs.isolated is self._reported_isolated
+            if is_reported and not (self._fenced or has_given):
                 break
         self._sync_at = self._lease.renewed_at + self._lease.heartbeat_interval
 
-    def _exchange(self, report: WorkerReport) -> None:
+    def _exchange(self, report: WorkerReport) -> Demand:
         isolated, before = self._jobs.isolated, self._reported
         synced = self._lease.fleet.sync(
             report,
             known=self._state.stamp if self._state else None,
             join=self._fenced,
             writes=self._jobs.take_writes(),
-            load=report.running + report.waiting if report.state == "serving" and self._free() else None,
+            given_back=self._jobs.take_given_back(),
+            room=self._placement.free_slots() if self._is_placing() else 0,
+            crowded=self._placement.crowded() if self._is_placing() else None,
             isolated=isolated.task_id if isolated else None,
             announce=any(getattr(report, name) != getattr(before, name) for name in _AWAITED),
         )
@@ -158,12 +169,13 @@ class EngineLoop:
                 logger.warning("this worker was fenced; it drops %d rollouts and joins again", len(self._jobs))
             self._counted_from = self._engine.stats()
             self._send_done(self._jobs.drop())
-            return
+            return synced.demand
         if synced.is_full and not self._redis_is_full:
             logger.warning("Redis is out of memory (maxmemory); this worker draws no tokens until it has room")
         self._lease.duration, self._redis_is_full = synced.lease, synced.is_full
         self._send_done(self._jobs.saved() + self._jobs.drop(list(synced.lost)))
         self._lost.update(dict.fromkeys(synced.lost))
+        return synced.demand
 
     def _send_done(self, claim_ids: list[str], refusal: RegattaError | None = None) -> None:
         if claim_ids:
@@ -196,11 +208,9 @@ class EngineLoop:
             **{name: getattr(stats, name) for name in _GAUGES},
         )
 
-    def _free(self) -> int:
-        stats = self._engine.stats()
-        if stats.starved or self._jobs.is_blocked or self._redis_is_full:
-            return 0
-        return max(0, self._engine.max_num_seqs - stats.running - stats.waiting)
+    def _is_placing(self) -> bool:
+        """Only a worker that is drawing gives samples to its peers, or expects theirs."""
+        return self._worker_state() == "serving" and not self._redis_is_full
 
     def _send_free_slots(self) -> None:
         queues: tuple[str, ...] = ()
@@ -211,7 +221,8 @@ class EngineLoop:
                 queues = (CONTINUED, ROLLOUTS)
             elif self._state.admits == "continued" and self._num_continued:
                 queues = (CONTINUED,)
-            slots = FreeSlots(queues, self._free(), self._jobs.received)
+            free = 0 if self._redis_is_full else self._placement.free_slots()
+            slots = FreeSlots(queues, free, self._jobs.received, dict(self._jobs.counts))
         if slots != self._slots:
             self._slots = slots
             self._lease.send_to_consumer(slots)

@@ -3,7 +3,7 @@
 An engine that cannot start, and would fail the same way again, also sends a `StartupError`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from orchestrator.errors import RegattaError
 from orchestrator.protocol.experts import ExpertShape
@@ -25,7 +25,7 @@ class Startup:
 
 @dataclass(frozen=True)
 class Job:
-    """A claimed rollout. It is identified by its claim id, because one task may come to the same engine twice."""
+    """A claimed part of a rollout. It is identified by its claim id, since one task may come to an engine twice."""
 
     task_id: str
     claim_id: str
@@ -33,10 +33,14 @@ class Job:
     lane: str
     """The id of the policy or pin that the rollout names. A name may be used again, and an id is not."""
     saved: list[SavedSample]
+    """The samples of other parts count as finished."""
     log_length: int
     needs_isolation: bool
     num_mask_ids: int = 0
     """The number of ids in the sampling masks that the log has already."""
+    part: int = 0
+    subqueue: str = "0:"
+    """Its priority and its policy, by which slots are shared."""
     compiled: object = None
     """This keeps the rollout's grammar alive, so that the engine's loop never has to compile it again."""
 
@@ -72,6 +76,8 @@ class FreeSlots:
     """The number of further sequences that the engine can run."""
     received: int = 0
     """The number of sequences received so far. From it the consumer works out how many are still in the pipe."""
+    held: dict[str, int] = field(default_factory=dict)
+    """The number of its unfinished sequences, by subqueue."""
 
 
 @dataclass(frozen=True)

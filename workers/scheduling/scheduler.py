@@ -2,7 +2,7 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Container, Iterable
-from itertools import filterfalse
+from itertools import filterfalse, takewhile
 from operator import itemgetter
 
 from workers.scheduling.blocks import BlockPool
@@ -63,7 +63,16 @@ class Scheduler:
         return self.cache.has_room_to_overlap(len(self.running))
 
     def add(self, sequence: Sequence) -> None:
+        """It waits in front of less urgent sequences, except those that several batches have overtaken already."""
+
+        def gives_way(other: Sequence) -> bool:
+            return other.priority > sequence.priority and other.overtaken < 4 * self._max_num_seqs
+
+        behind = list(takewhile(gives_way, reversed(self.waiting)))
         self.waiting[sequence] = None
+        for other in reversed(behind):
+            other.overtaken += 1
+            self.waiting.move_to_end(other)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:

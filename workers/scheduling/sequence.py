@@ -15,6 +15,9 @@ class Sequence:
     lane: str = ""
     """The lane whose weights compute it. Sequences share KV only if their lanes and their salts are equal."""
     salt: bytes = b""
+    priority: int = 0
+    overtaken: int = 0
+    """How many sequences of a more urgent priority have been put in front of it while it waited."""
     scoring: bool = False
     """The logits of the prompt's tokens are wanted, from one version. This ends with the first draw."""
     scored_from: int = 0

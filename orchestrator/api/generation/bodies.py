@@ -13,6 +13,7 @@ from orchestrator.protocol.rollouts import (
     MAX_TOP_LOGPROBS,
     Labels,
     LogprobsMode,
+    Priority,
     Rollout,
     Routing,
     Sampling,
@@ -67,6 +68,7 @@ class Weights(_Pin):
 class _Anywhere(Weights, _Labels):
     """A route that has `sampling_params` reads these fields both inside and beside them."""
 
+    priority: Priority = 0
     cache_salt: str = ""
     extra_key: str = ""
     """SGLang also keeps cached prefixes apart by this field."""

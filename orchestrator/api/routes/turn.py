@@ -90,6 +90,8 @@ class Turn(Chat):
         fields: Json = {"session_id": episode.id, "episode": episode.id}
         if isinstance(own := body.get("tags") or {}, dict):  # The rollout's check refuses anything else.
             fields["tags"] = own | episode.settings.tags
+        if episode.settings.priority is not None:
+            fields["priority"] = episode.settings.priority
         if (lag := episode.settings.max_version_lag) is not None:
             fields |= {
                 "max_version_lag": lag,

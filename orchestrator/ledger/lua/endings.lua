@@ -4,9 +4,15 @@ local DRAFT_TTL = 120
 
 -- Counts an attempt to build a rollout's result. Returns the count, why the ticket is closed, whether the ending must
 -- free memory, the record's size and the policy's id. The count is 0 if the record is terminal already, and the answer
--- is nil if the claim is lost.
+-- is nil if the claim is lost. It is nil too for a part that is not the last, which ends here.
 function commands.begin_ending(task)
-  local key = ticket_key(task.id)
+  local key, all = ticket_key(task.id), parts.of(task.id)
+  all[task.claim] = nil
+  if next(all) or field(task.id, 'queue') then
+    parts.remove(task.id, task.claim)
+    return false
+  end
+  take_whole(task.id, task.claim)
   local claim, closed, is_lean, counted_claim, endings =
     fields(task.id, 'claim', 'closed', 'lean', 'ending_claim', 'endings')
   if claim ~= task.claim then return false end
@@ -30,7 +36,8 @@ end
 
 local function finish(task, record, last_entry)
   local id = task.id
-  local name, claim, closed, accepted = fields(id, 'name', 'claim', 'closed', 'accepted')
+  if task.claim then take_whole(id, task.claim) end -- One part's failure is the whole rollout's.
+  local name, claim, closed, accepted, digest = fields(id, 'name', 'claim', 'closed', 'accepted', 'digest')
   -- A batch of endings may come late, when a rollout's record has been read and has expired. It must not end it again.
   if task.in_batch and closed ~= 'abort' then return 'refused' end
   if task.claim then
@@ -56,6 +63,7 @@ local function finish(task, record, last_entry)
   if name and task.terminal then
     if last_entry and last_entry ~= '' then call('RPUSH', log_key(id), last_entry) end
     if task.keep_log then call('HSET', ticket_key(id), 'stream', 1) end
+    if digest and task.longest then subqueues.note_length(digest, task.longest) end
     mark_ended(id)
     call('HINCRBY', METRICS, 'tasks|' .. name .. '|' .. status_of(id), 1)
     observe('task_seconds|' .. name, (now() - accepted) / 1000)
@@ -79,6 +87,7 @@ end
 -- Deletes the ticket once the holder has run the task's callbacks. A task that has not ended is requeued instead.
 function commands.release(task)
   local id = task.id
+  if is_terminal(id) then take_whole(id, task.claim) elseif requeue_part(id, task.claim) then return end
   local claim, holder, closed, is_streamed, ttl = fields(id, 'claim', 'holder', 'closed', 'stream', 'ttl')
   if claim ~= task.claim then return end
   if closed ~= 'ended' and not is_terminal(id) then return requeue(id) end
@@ -106,13 +115,13 @@ function commands.delivered(request)
   end
 end
 
--- Gives up the claim to a rollout that its holder cannot run, and puts it at the back of its queue. `reason` is set if
+-- Gives up a part that its holder cannot run, and puts its rollout at the back of its subqueue. `reason` is set if
 -- no other worker can run it either. A worker that restarts is absent for a moment, so the rollout is closed only when
 -- that has lasted for STRANDED_LEASES. Answers whether it was closed.
 function commands.hand_back(task)
   local id = task.id
-  local claim, stranded_at, closed = fields(id, 'claim', 'stranded', 'closed')
-  if claim ~= task.claim or closed then return false end
+  local has_part, stranded_at = fields(id, 'next:' .. task.claim, 'stranded')
+  if not has_part then return false end
   if not task.reason then
     call('HDEL', ticket_key(id), 'stranded')
   elseif not stranded_at then
@@ -120,8 +129,8 @@ function commands.hand_back(task)
   elseif now() - stranded_at >= STRANDED_LEASES * limit('lease') * 1000 then
     return close(id, task.reason)
   end
-  unassign(id)
-  enqueue(id, CONTINUED, 'LPUSH')
+  subqueues.place_last(id)
+  requeue_part(id, task.claim)
   return false
 end
 
@@ -208,16 +217,19 @@ end
 
 -- A message is lost when its consumer dies between popping and claiming it. Queues are served in order, so only the
 -- oldest tickets are checked. A live consumer may be about to claim a missing message, so it is resent only if the
--- previous sweep missed it too. An offer's message comes back by itself when the offer ends.
+-- previous sweep missed it too. A rollout comes back by itself when its offer ends, and needs only a new signal.
 function commands.resend_lost(request)
   local missed, missing, lost, queue = {}, {}, {}, request.queue
+  if subqueues.exist_in(queue) then
+    subqueues.signal(queue)
+    return {}
+  end
   for _, id in ipairs(request.missed) do missed[id] = true end
   for _, id in ipairs(call('ZRANGE', queued_key(queue), 0, 31)) do
     if is_spent() then break end
     local message, list = field(id, 'message'), list_of(queue, id)
     spend(#message)
-    local is_on_offer = call('ZSCORE', OFFERS, id)
-    if not is_on_offer and not nearest_end(list, message) and not call('LPOS', list, message, 'RANK', -1) then
+    if not nearest_end(list, message) and not call('LPOS', list, message, 'RANK', -1) then
       table.insert((missed[id] or request.at_once) and lost or missing, id)
     end
   end

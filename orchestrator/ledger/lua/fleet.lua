@@ -11,14 +11,20 @@ local function evict(worker, crashed)
     if crashed and (isolated == id or not isolated and crashes < ISOLATE_AFTER_CRASHES) then
       crashes = call('HINCRBY', ticket_key(id), 'strikes', 1)
     end
-    if not (crashes >= FAIL_AFTER_CRASHES and close(id, 'poisoned')) then requeue(id) end
+    if not (crashes >= FAIL_AFTER_CRASHES and close(id, 'poisoned')) then
+      if field(id, 'holder') then requeue(id) end
+      for claim, part in pairs(parts.of(id)) do
+        if part.holder == worker then requeue_part(id, claim) end
+      end
+    end
   end
   for name, count in pairs(cjson.decode(call('HGET', WORKERS, worker)).counters) do
     call('HINCRBY', METRICS, 'retired|' .. name, count)
   end
   call('HDEL', WORKERS, worker)
   call('HDEL', ISOLATED, worker)
-  call('ZREM', LOADS, worker)
+  call('ZREM', ROOMS, worker)
+  call('ZREM', CROWDED, worker)
   call('DEL', lost_key(worker))
   call('PUBLISH', ACKS, '')
   call('PUBLISH', WAKE, '')
@@ -34,24 +40,27 @@ function commands.renew(request)
 end
 
 -- Renews a worker's lease and stores its report and new tokens. Returns the fleet state, if that has changed, the
--- claims that the worker has lost, and whether Redis is full.
+-- claims that the worker has lost, whether Redis is full, and for a crowded worker, what else wants a slot.
 function commands.sync(request, report)
   local worker = request.worker
   if not request.join and not call('ZSCORE', LEASES, worker) then return { 'fenced' } end
   local lease = limit('lease')
   call('ZADD', LEASES, now() + lease * 1000, worker)
   call('HSET', WORKERS, worker, report)
-  if request.load then call('ZADD', LOADS, request.load, worker) else call('ZREM', LOADS, worker) end
+  if request.room then call('ZADD', ROOMS, request.room, worker) else call('ZREM', ROOMS, worker) end
+  if request.crowded then call('ZADD', CROWDED, request.crowded, worker) else call('ZREM', CROWDED, worker) end
   if request.isolated then call('HSET', ISOLATED, worker, request.isolated) else call('HDEL', ISOLATED, worker) end
   if request.announce then call('PUBLISH', ACKS, '') end
   local lost = call('LRANGE', lost_key(worker), 0, -1)
   if #lost > 0 then call('DEL', lost_key(worker)) end
   save_all(request.writes, 4, lost)
+  for _, given in ipairs(request.given_back) do placement.give_back(unpack(given)) end
   expire_offers()
   local state = call('HMGET', STATE, 'stamp', 'admits')
   local changed_state = state[1] and state[1] ~= request.stamp and call('HGET', STATE, 'json')
   local num_continued = state[2] == 'continued' and count_queued(CONTINUED) or 0
-  return { state[1] and 'synced' or 'stateless', changed_state, lost, num_continued, tostring(lease), is_full }
+  return { state[1] and 'synced' or 'stateless', changed_state, lost, num_continued, tostring(lease), is_full,
+    request.crowded and placement.demand(worker) or { {}, {} } }
 end
 
 local GRACE_MS = 1500 -- the time that a lease gets for its renewal after a stall

@@ -1,4 +1,4 @@
--- Every key of Redis format 7, and the helpers that the other files share.
+-- Every key of Redis format 8, and the helpers that the other files share.
 -- Some stored names are older than the code's words: `line` is a lane, and `arithmetic` is a compute dtype.
 -- The files of this folder are joined into one script. ARGV[1] names a command, ARGV[2] holds its small arguments
 -- as JSON, and large strings follow so that they are never escaped.
@@ -9,12 +9,22 @@ local function ticket_key(id) return 'regatta:ticket:' .. id end -- hash, from a
 --   name, message    the task's name and its Celery message, which is sent again if it gets lost
 --   prompt, size     a rollout's packed prompt, which its message leaves out, and the bytes that it takes while queued
 --   order, accepted  its position in the order of acceptance, and the time of acceptance in ms
---   queue            the queue that it waits in; absent while it is claimed
+--   queue            the queue that it waits in; absent while all of it is claimed
 --   priority         only on a stock Celery app's task: 0, 3, 6 or 9, which is served last
---   holder, claim    the worker or coordinator that has claimed it, and the claim id that its writes must carry
+--   rank, place      a rollout's own priority, and its score in its subqueue; see subqueues.lua
+--   subqueue         the name of that subqueue, while it is in it
+--   digest           identifies a rollout's policy, salt and prompt in LENGTHS
+--   holder, claim    the worker or coordinator that may end it, and the claim id that its writes must carry
+--   parts            JSON: the claims of the workers that draw a rollout's samples; see parts.lua
+--   parts_made       how many parts it has had
+--   next:<claim>     the index that a part's next log entry carries
+--   unplaced, blank  JSON: the samples that wait in the queue, unless all do; and whether none of those has a token
+--   passed           when in ms a worker first left it to a peer with more room
+--   mask_room        how many more ids its sampling masks may hold
 --   closed           why it may make no more progress: abort, timeout, revoked, ended (its record is terminal),
 --                    poisoned (engines kept crashing while it ran alone), unfit (no worker can hold it any more)
---                    or arithmetic (no worker has the compute dtype that drew its tokens), 'no policy' or 'not pinned'
+--                    or arithmetic (no worker has the compute dtype that drew its tokens), 'no policy', 'not pinned'
+--                    or sampling_mask
 --   policy, line     the ids of a rollout's policy, and of its lane; absent for the default
 --   parked_from      the queue that it returns to when its policy resumes
 --   offered_to       the worker that a session's rollout is or was offered to; see sessions.lua
@@ -38,10 +48,12 @@ local function ended_key(id) return 'regatta:ended:' .. id end -- hash for a rol
 --   `message`, its id as `alias`, the number of its log's `entries`, and whether it `expired`
 local function draft_key(name) return 'regatta:draft:' .. name end -- a large record while it arrives in pieces
 local function queued_key(queue) return 'regatta:queued:' .. queue end -- zset by priority and order: its tickets
+local function subqueues_key(queue) return 'regatta:subqueues:' .. queue end -- zset by priority: their names
+local function subqueue_key(queue, name) return 'regatta:subqueue:' .. queue .. ':' .. name end -- zset by place
 local function held_key(holder) return 'regatta:held:' .. holder end -- set: a holder's claimed task ids
 local function lost_key(holder) return 'regatta:lost:' .. holder end -- list: claim ids lost since a worker's last sync
 -- Kombu takes each of the next two names for one of a queue's priorities, and so delivers its messages as that queue's.
-local function accepted_key(queue, priority) -- list: the messages of the tickets that wait in a queue
+local function accepted_key(queue, priority) -- list: a queue's messages, or its signals that rollouts wait
   return queue .. '\6\22accepted' .. (priority and priority ~= '0' and '.' .. priority or '')
 end
 local function offers_key(worker) return 'rollouts\6\22' .. worker end -- list: the messages on offer to a worker
@@ -59,9 +71,13 @@ local OPEN = 'regatta:open' -- zset by order: rollouts that are not closed
 local BEGUN = 'regatta:begun' -- set: open rollouts that a worker has claimed at some point
 local OPEN_BY_LANE = 'regatta:open_by_line' -- hash: the number of open rollouts of each lane but the default policy's
 local PARKED = 'regatta:parked' -- set: the ids of the policies that may have parked rollouts
-local OFFERS = 'regatta:offers' -- zset by the offer's end in ms: rollouts that are on offer to their session's worker
+local OFFERS = 'regatta:offers' -- zset by the offer's end in ms: rollouts that one worker is expected to claim
 local SESSIONS = 'regatta:sessions' -- hash: by the digest of a session's id, the worker that served it last
 local SESSION_USES = 'regatta:session_uses' -- zset by the time of their last claim in ms: the same digests
+local ORDERING = 'regatta:ordering' -- hash: the last `place`; a count of `turns`, and by subqueue its last one; since
+--   when and how often the oldest has been `outranked`; the count of `lengths` so far, and their logarithms' `mean`
+local LENGTHS = 'regatta:lengths' -- hash: by a prompt's digest, the base-2 logarithm of its last longest sample
+local LENGTH_USES = 'regatta:length_uses' -- zset, oldest first: the same digests
 local DEADLINES = 'regatta:deadlines' -- zset by deadline in ms: tickets that are not closed
 local QUEUED_BYTES = 'regatta:queued_bytes' -- the sum of `size` over the tickets that are in `rollouts` or parked
 local WAS_FULL = 'regatta:was_full' -- exists for a while after Redis was last seen at its maxmemory
@@ -92,7 +108,8 @@ local SERVER = 'regatta:server' -- the run_id of the Redis process that the lead
 local LEASES = 'regatta:leases' -- zset by expiry in ms: workers that are not fenced
 local WORKERS = 'regatta:workers' -- hash: each worker's WorkerReport
 local ISOLATED = 'regatta:trials' -- hash: by worker, the rollout that it runs alone after crashes
-local LOADS = 'regatta:loads' -- zset by number of sequences: workers that have free slots
+local ROOMS = 'regatta:rooms' -- zset by their number: workers that have free slots
+local CROWDED = 'regatta:crowded' -- zset by their least urgent priority: workers with waiting samples and no free slot
 local METRICS = 'regatta:metrics' -- hash: counters and histogram buckets; 'retired|' sums workers that left
 
 local CHANGED = 'regatta:changed' -- channel: a task id whose record ended or whose streamed log began
@@ -108,6 +125,14 @@ local STRANDED_LEASES = 3 -- how long a rollout waits for a worker that can cont
 
 local call = redis.call
 local commands = {}
+
+local function field(id, name)
+  return call('HGET', ticket_key(id), name)
+end
+
+local function fields(id, ...)
+  return unpack(call('HMGET', ticket_key(id), ...))
+end
 
 local function limit(name)
   return tonumber(call('HGET', CONFIG, name)) or DEFAULT_LIMITS[name]
@@ -133,7 +158,7 @@ local function is_short_of_memory()
   return call('EXISTS', WAS_FULL) == 1
 end
 
-local clock
+local clock = nil
 local function now()
   if not clock then
     local time = call('TIME')

@@ -3,21 +3,26 @@
 local SMALL_RECORD = 2 ^ 16
 local PREFILL_TTL = 120
 
--- Appends an entry to a rollout's log, and returns false if the claim is lost. The entry carries its index, so one that
--- is sent again after a lost reply is not saved twice.
-local function save(id, claim, log_index, entry)
-  local ticket = call('HMGET', ticket_key(id), 'claim', 'closed', 'strikes', 'stream', 'accepted', 'stranded')
-  if ticket[1] ~= claim or ticket[2] then return false end
-  local length = call('LLEN', log_key(id))
-  if length < log_index then
+-- Appends an entry to a rollout's log, and returns false if the claim is lost. Each part counts its own entries, so one
+-- that is sent again after a lost reply is not saved twice. `masks` has the room for ids in sampling masks that the
+-- writer found in the log, and the number that it adds.
+local function save(entry, id, claim, log_index, masks)
+  local expected, strikes, stream, accepted, stranded =
+    fields(id, 'next:' .. claim, 'strikes', 'stream', 'accepted', 'stranded')
+  if not expected then return false end
+  if tonumber(expected) < log_index then
     requeue(id) -- Redis has lost the entries before this one.
     return false
-  elseif length == log_index then
-    call('RPUSH', log_key(id), entry)
-    if ticket[3] or ticket[6] then call('HDEL', ticket_key(id), 'strikes', 'stranded') end
-    if log_index == 0 then
-      observe('time_to_first_token_seconds|', (now() - ticket[5]) / 1000)
-      if ticket[4] then call('PUBLISH', CHANGED, id) end
+  elseif tonumber(expected) == log_index then
+    call('HSET', ticket_key(id), 'next:' .. claim, log_index + 1)
+    if strikes or stranded then call('HDEL', ticket_key(id), 'strikes', 'stranded') end
+    if call('RPUSH', log_key(id), entry) == 1 then
+      observe('time_to_first_token_seconds|', (now() - accepted) / 1000)
+      if stream then call('PUBLISH', CHANGED, id) end
+    end
+    if masks then
+      call('HSETNX', ticket_key(id), 'mask_room', masks[1])
+      if call('HINCRBY', ticket_key(id), 'mask_room', -masks[2]) < 0 then return not close(id, 'sampling_mask') end
     end
   end
   return true
@@ -26,7 +31,7 @@ end
 -- Saves the entries that start at ARGV[first], and adds the claims that turn out to be lost to `lost`.
 local function save_all(writes, first, lost)
   for i, write in ipairs(writes) do
-    if not save(write[1], write[2], write[3], ARGV[first + i - 1]) then lost[#lost + 1] = write[2] end
+    if not save(ARGV[first + i - 1], unpack(write)) then lost[#lost + 1] = write[2] end
   end
   return lost
 end

@@ -17,22 +17,20 @@ function commands.park(request)
   if policy_admits(request.policy, CONTINUED) then return false end
   for _, id in ipairs(begun_of(request.policy)) do
     if is_spent() then return true end
-    unassign(id)
     park(id, request.policy, CONTINUED)
   end
   return false
 end
 
--- Returns the rollouts of policies that are no longer paused to the front of their queues, latest first, so that they
--- keep their order. Answers whether more are left. They stay while the fleet is paused or asleep, because a `wait`
--- pause that has returned would let them go on.
+-- Returns the rollouts of policies that are no longer paused to their places. Answers whether more are left. They stay
+-- while the fleet is paused or asleep, because a `wait` pause that has returned would let them go on.
 function commands.unpark()
   if call('HGET', STATE, 'admits') ~= 'all' then return false end
   for _, policy in ipairs(call('SMEMBERS', PARKED)) do
     local parking = PARKED_QUEUE .. policy
     while policy_admits(policy, ROLLOUTS) do
       if is_spent() then return true end
-      local id = call('ZREVRANGE', queued_key(parking), 0, 0)[1]
+      local id = call('ZRANGE', queued_key(parking), 0, 0)[1]
       if not id then
         call('SREM', PARKED, policy)
         break

@@ -27,7 +27,7 @@ end
 local function withdraw_offer(id)
   if call('ZREM', OFFERS, id) == 0 then return false end
   local ticket = call('HMGET', ticket_key(id), 'offered_to', 'message')
-  call('LREM', offers_key(ticket[1]), -1, ticket[2])
+  if ticket[1] then call('LREM', offers_key(ticket[1]), -1, ticket[2]) end
   return true
 end
 

@@ -1,16 +1,8 @@
--- Accepting, queueing and claiming tasks. A ticket is always in one queue or with one holder.
+-- Accepting and queueing tasks. A ticket is in one queue or with one holder, except that a rollout may have parts.
 
 local MAX_QUEUED_OPERATIONS, MAX_QUEUED_SCORES = 1000, 20000
 local ISOLATE_AFTER_CRASHES, FAIL_AFTER_CRASHES = 2, 4
 local TICKET_OVERHEAD = 1024 -- about the bytes that a queued rollout takes besides its prompt and its messages
-
-local function field(id, name)
-  return call('HGET', ticket_key(id), name)
-end
-
-local function fields(id, ...)
-  return unpack(call('HMGET', ticket_key(id), ...))
-end
 
 local function status_of(id)
   return string.match(call('GETRANGE', record_key(id), 0, 40), '"status":%s*"(%u+)"')
@@ -65,6 +57,10 @@ local function open_ticket(task, message, pending, prompt)
     call('HSET', ticket_key(id), 'prompt', prompt, 'size', size_of(task, message, prompt))
     if task.earlier_arithmetic then call('HSET', ticket_key(id), 'arithmetic', task.earlier_arithmetic) end
     bind(task)
+    local digest = task.salt and redis.sha1hex(policy_of(id) .. task.salt .. prompt)
+    if digest then call('HSET', ticket_key(id), 'digest', digest) end
+    call('HSET', ticket_key(id), 'rank', task.rank)
+    subqueues.place_last(id, digest)
     if task.stream then call('HSET', ticket_key(id), 'stream', 1) end
     if task.tags then call('HSET', ticket_key(id), 'tags', task.tags) end
     if task.unarchived then call('HSET', ticket_key(id), 'unarchived', 1) end
@@ -88,30 +84,35 @@ local function count_bytes(id, queue, sign)
   if size then call('INCRBY', QUEUED_BYTES, sign * size) end
 end
 
--- A priority applies only in the queue that a task was sent to, and not once the task has been requeued or closed.
+-- The priority of an operation's message applies only in the queue that it was sent to, and not once it is closed.
 local function priority_in(queue, id)
   local priority, name = fields(id, 'priority', 'name')
-  return queue == queue_for(name) and priority or '0'
+  return name ~= GENERATE and queue == queue_for(name) and priority or '0'
 end
 
 local function list_of(queue, id)
   return accepted_key(queue, priority_in(queue, id))
 end
 
--- Consumers pop from the right, so LPUSH joins the back of the queue and RPUSH its front. An offer names the `list`
--- that takes the message in place of the queue's own.
+-- Consumers pop from the right, so LPUSH joins the back of the queue and RPUSH its front. A rollout has its place
+-- in a subqueue instead, unless an offer names a `list` for its message.
 local function enqueue(id, queue, push, list)
   local order, message = fields(id, 'order', 'message')
   call('HSET', ticket_key(id), 'queue', queue)
   local priority = priority_in(queue, id)
   -- The score sorts by priority first, and then by the order of acceptance.
   if call('ZADD', queued_key(queue), priority * 2 ^ 42 + order, id) == 1 then count_bytes(id, queue, 1) end
-  if not is_parking(queue) then call(push, list or accepted_key(queue, priority), message) end
+  if subqueues.exist_in(queue) and not list then
+    subqueues.add(id, queue)
+  elseif not is_parking(queue) then
+    call(push, list or accepted_key(queue, priority), message)
+  end
   spend(TICKET_COST + 4 * #message)
 end
 
 local function mark_dequeued(id, queue)
   if call('ZREM', queued_key(queue), id) == 1 then count_bytes(id, queue, -1) end
+  subqueues.remove(id, queue)
   call('HDEL', ticket_key(id), 'queue')
 end
 
@@ -128,21 +129,63 @@ local function remove_message(list, message)
   return call('LREM', list, nearest_end(list, message) or -1, message) == 1
 end
 
--- Removes a ticket from its queue or from its holder. A worker is notified that it has lost the claim.
+local function notify_lost(holder, claim)
+  if call('ZSCORE', LEASES, holder) and call('RPUSH', lost_key(holder), claim) == 1 then
+    call('PUBLISH', WAKE .. ':' .. holder, '')
+  end
+end
+
+-- Removes a ticket from its queue and from all who have claimed it. A worker is notified that it has lost its claim.
 local function unassign(id)
   local holder, claim, queue = fields(id, 'holder', 'claim', 'queue')
   if queue then
     mark_dequeued(id, queue)
-    if not is_parking(queue) and not withdraw_offer(id) then
+    if subqueues.exist_in(queue) then
+      withdraw_offer(id)
+    elseif not is_parking(queue) then
       remove_message(list_of(queue, id), field(id, 'message'))
     end
   elseif holder then
     call('SREM', held_key(holder), id)
-    if call('ZSCORE', LEASES, holder) and call('RPUSH', lost_key(holder), claim) == 1 then
-      call('PUBLISH', WAKE .. ':' .. holder, '')
-    end
+    notify_lost(holder, claim)
   end
-  call('HDEL', ticket_key(id), 'holder', 'claim')
+  for part_claim, part in pairs(parts.of(id)) do
+    call('HDEL', ticket_key(id), 'next:' .. part_claim)
+    call('SREM', held_key(part.holder), id)
+    notify_lost(part.holder, part_claim)
+    spend(TICKET_COST / 4)
+  end
+  call('HDEL', ticket_key(id), 'holder', 'claim', 'parts', 'unplaced', 'blank')
+end
+
+local function set_holder(id, holder, claim)
+  call('HSET', ticket_key(id), 'holder', holder, 'claim', claim)
+  call('SADD', held_key(holder), id)
+end
+
+-- Makes a part's claim the claim to its whole rollout, and voids the other parts.
+local function take_whole(id, claim)
+  local part = parts.remove(id, claim)
+  if not part then return end
+  unassign(id)
+  set_holder(id, part.holder, claim)
+end
+
+-- Queues some of a rollout's samples, beside any that wait already. `is_blank` says that none of them has a token.
+local function unplace(id, samples, is_blank)
+  local waiting, was_blank = fields(id, 'unplaced', 'blank')
+  for _, index in ipairs(cjson.decode(waiting or '{}')) do samples[#samples + 1] = index end
+  table.sort(samples)
+  call('HSET', ticket_key(id), 'unplaced', cjson.encode(samples), 'blank', 1)
+  if not is_blank or waiting and not was_blank then call('HDEL', ticket_key(id), 'blank') end
+  if not field(id, 'queue') then enqueue(id, CONTINUED, 'RPUSH') end
+end
+
+-- Ends a part whose samples may be unfinished. Returns whether the claim had one.
+local function requeue_part(id, claim)
+  local part = parts.remove(id, claim)
+  if part then unplace(id, part.samples, false) end
+  return part ~= nil
 end
 
 local function mark_closed(id, reason)
@@ -172,21 +215,21 @@ local function requeue(id)
   enqueue(id, closed and ENDED or name == GENERATE and CONTINUED or queue_for(name), 'RPUSH')
 end
 
--- Sets aside a rollout that is in no queue and has no holder. A `wait` pause of the fleet does not wait for it.
+-- Sets aside a whole rollout. A `wait` pause of the fleet does not wait for it.
 local function park(id, policy, from)
+  unassign(id)
   call('HSET', ticket_key(id), 'parked_from', from)
   call('SREM', BEGUN, id)
   call('SADD', PARKED, policy)
   enqueue(id, PARKED_QUEUE .. policy)
 end
 
--- Returns the offers that were not taken in time to the front of the queue, latest first, so that they keep their
--- order. Both the workers and the coordinator call this, so it needs neither the worker in question nor a leader.
+-- Returns the offers that were not taken in time to their places. Both the workers and the coordinator call this, so it
+-- needs neither the worker in question nor a leader.
 local function expire_offers()
-  local ids = call('ZRANGEBYSCORE', OFFERS, '-inf', now(), 'LIMIT', 0, MAX_OFFERS)
-  for i = #ids, 1, -1 do
-    withdraw_offer(ids[i])
-    enqueue(ids[i], ROLLOUTS, 'RPUSH')
+  for _, id in ipairs(call('ZRANGEBYSCORE', OFFERS, '-inf', now(), 'LIMIT', 0, MAX_OFFERS)) do
+    withdraw_offer(id)
+    enqueue(id, field(id, 'queue'), 'RPUSH')
   end
 end
 
@@ -264,66 +307,4 @@ function commands.accept(task, message, pending, prompt)
   end
   admit(task, message, pending, prompt)
   return 'accepted'
-end
-
-local function may_take(task, queue)
-  if task.holder == COORDINATOR then return call('GET', TERM) == task.term end
-  local admits = call('HGET', STATE, 'admits')
-  return call('ZSCORE', LEASES, task.holder) and (admits == 'all' or admits == 'continued' and queue == CONTINUED)
-end
-
-local function granted(task)
-  local order, closed, effect, crashes, prompt, dtype, lane =
-    fields(task.id, 'order', 'closed', 'effect', 'strikes', 'prompt', 'arithmetic', 'line')
-  local log_length, peer_has_less_load = call('LLEN', log_key(task.id)), false
-  if task.holder ~= COORDINATOR then
-    local load = call('ZADD', LOADS, 'XX', 'INCR', task.sequences, task.holder)
-    peer_has_less_load = load and tonumber(load) > tonumber(call('ZRANGE', LOADS, 0, 0, 'WITHSCORES')[2])
-    -- This worker sets the compute dtype if no token is saved yet, or if a continuation did not ask for one.
-    if log_length == 0 or task.log_length and not dtype then
-      dtype = task.compute_dtype or ''
-      call('HSET', ticket_key(task.id), 'arithmetic', dtype)
-    end
-  end
-  local needs_isolation = (tonumber(crashes) or 0) >= ISOLATE_AFTER_CRASHES
-  return { 'granted', order, closed, effect, needs_isolation, peer_has_less_load, log_length, prompt, dtype, lane }
-end
-
--- Claims the task of a message that a consumer has popped. A duplicate message is dropped.
-function commands.claim(task, pending)
-  local id = task.id
-  local claim, queue = fields(id, 'claim', 'queue')
-  if claim == task.claim then return granted(task) end
-  if not queue or is_parking(queue) then return { 'dropped' } end
-  if queue ~= ENDED and is_terminal(id) and close(id, 'revoked') then return { 'dropped' } end
-  if (queue == ROLLOUTS or queue == CONTINUED) == (task.holder == COORDINATOR) then return { 'dropped' } end
-  if task.session then withdraw_offer(id) end
-  if not may_take(task, queue) then
-    enqueue(id, queue, 'RPUSH')
-    return { 'returned' }
-  end
-  mark_dequeued(id, queue)
-  if task.holder ~= COORDINATOR then
-    local refusal = lacks_weights(task)
-    if refusal then
-      close(id, refusal)
-      return { 'dropped' }
-    elseif not policy_admits(policy_of(id), queue) then
-      park(id, policy_of(id), queue)
-      return { 'dropped' }
-    end
-    local worker = queue == ROLLOUTS and worker_to_offer(task)
-    if worker then
-      enqueue(id, queue, 'LPUSH', open_offer(id, worker))
-      return { 'dropped' }
-    end
-    if task.session then remember_session(task.session, task.holder) end
-  end
-  call('HSET', ticket_key(id), 'holder', task.holder, 'claim', task.claim)
-  call('SADD', held_key(task.holder), id)
-  if queue == ROLLOUTS then call('SADD', BEGUN, id) end
-  if queue ~= ENDED and not is_terminal(id) then
-    call('SET', record_key(id), (string.gsub(pending, 'PENDING', 'STARTED', 1)), 'XX', 'KEEPTTL')
-  end
-  return granted(task)
 end
