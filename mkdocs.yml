@@ -54,6 +54,7 @@ nav:
       - Sample: how-to/sample.md
       - Publish weights: how-to/publish.md
       - Record rewards: how-to/rewards.md
+      - Dynamic sampling and logging: how-to/recipes.md
       - Adapters and policies: how-to/adapters.md
       - Restart a trainer: how-to/restart.md
       - Stock trainers: how-to/stock-trainers.md

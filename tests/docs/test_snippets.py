@@ -68,6 +68,19 @@ def test_sampling(run):
     assert all(sample["finish_reason"] != "abort" for sample in names["result"]["samples"])
 
 
+def test_dynamic_sampling_and_its_log(run, reader):
+    pytest.importorskip("tensorboardX")
+    reader.steer("slow")
+    spared = reader.client.rollout(PROMPT, max_tokens=2000, ignore_eos=True)
+    names = run("docs/how-to/recipes.md")
+    reader.reset_faults()
+    assert spared.cancel()
+    assert [len(set(rewards)) for _, rewards in names["groups"]] == [2, 2] and len(names["carried"]) == 5
+    assert "abort" not in names["batch"].finish_reasons
+    (events,) = (reader.home / "runs/sums").iterdir()
+    assert b"rollouts/reward" in events.read_bytes()
+
+
 def test_publishing(run, reader):
     run("docs/how-to/publish.md")
     assert reader.client.status()["version"] == "step-3"
