@@ -81,7 +81,7 @@ _FORMAT_3 = (
         BEGIN UPDATE other_rows SET count = count - 1; END""",
 )
 _FORMAT_4 = ()
-"""The tables are the same, but settings and episodes' logs may have routed experts."""
+"""The tables are the same, but settings and episodes' logs may have routed experts, and headings a prompt's digest."""
 _MIGRATIONS = (_FORMAT_1, _FORMAT_2, _FORMAT_3, _FORMAT_4)
 """Each makes its format from the one before. A reader needs none of them, so it can read a file of any format."""
 

@@ -38,7 +38,7 @@ def terms_of(heading: Heading) -> set[Term]:
     if heading.policy_id == DEFAULT:
         terms.add(("policy", RESERVED_NAMES[0]))
     named = {"episode": heading.episode, "request_id": heading.request_id, "finish_reason": heading.error and "error"}
-    named |= {"task_id": heading.task_id, "session_id": heading.session_id}
+    named |= {"task_id": heading.task_id, "session_id": heading.session_id, "prompt": heading.prompt_digest}
     if heading.kind:
         named["group"] = heading.group or heading.id
         terms |= {("episode", episode_id) for episode_id in heading.episodes or [heading.id]}

@@ -126,6 +126,8 @@ class Query(Listing):
     """Only the rollouts of the HTTP reply with this id."""
     session_id: _Text | None = None
     """Only the rollouts that were sent with this session id."""
+    same_prompt_as: _Text | None = None
+    """Only the rollouts that have the same prompt as the one with this id."""
 
 
 class EpisodeQuery(Listing):

@@ -206,8 +206,14 @@ def _start(db: sqlite3.Connection, query: Listing) -> Cursor | None:
     return Cursor(Place(mean[0] if mean else 0.0, number), mean is not None)
 
 
+def _prompt_digest(db: sqlite3.Connection, number: int) -> str:
+    return heading_of(db, number).prompt_digest or _whole(db, number)[0].rollout.heading().prompt_digest or ""
+
+
 def _matches(db: sqlite3.Connection, query: Listing) -> Iterator[Cursor]:
     terms, score, start = query.terms(), query.score, _start(db, query)
+    if isinstance(query, Query) and query.same_prompt_as:
+        terms.append(("prompt", _prompt_digest(db, number_of(db, query.same_prompt_as))))
     after = start.place if start else None
     if score and (start is None or start.is_scored):
         for place in index.walk(db, terms, score, after, descending=query.sort != score):

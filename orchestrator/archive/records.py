@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from pydantic import TypeAdapter
+from xxhash import xxh3_64_hexdigest
 
 from orchestrator.protocol import earlier_formats
 from orchestrator.protocol.columns import BASIC, COLUMNS, ID
@@ -104,6 +105,8 @@ class Heading(_Facts):
     """A rollout, an episode or a group without its tokens and settings. It is cheap to read however long those are."""
 
     prompt_length: int
+    prompt_digest: str | None = None
+    """This finds the rollouts that have the same prompt. Archive formats 1 to 3 have none."""
     samples: Sequence[Outline]
     sums: Sums | None = None
     """The sums are kept so that they can be taken back if the rollout is continued. Archive format 1 has none."""
@@ -154,8 +157,9 @@ class EndedRollout(_Facts):
 
     def heading(self) -> Heading:
         outlines = [Outline(len(tokens), *ending) for tokens, *ending in self.samples]  # type: ignore[arg-type]
-        length = len(self.prompt_token_ids)
-        return self.evicted or Heading(**self.facts(), prompt_length=length, samples=outlines, sums=self._sums())
+        ids = np.ascontiguousarray(self.prompt_token_ids, ID)
+        prompt: dict[str, Any] = {"prompt_length": len(ids), "prompt_digest": xxh3_64_hexdigest(ids.data)}
+        return self.evicted or Heading(**self.facts(), **prompt, samples=outlines, sums=self._sums())
 
     def _sums(self) -> Sums | None:
         samples, settings = self.samples, self.settings

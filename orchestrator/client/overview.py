@@ -18,7 +18,15 @@ def overview(client: Client) -> dict[str, Any]:
     lines = [_line(operation) for operation in client.operations(RECENT)]
     activity = [str(Progress.model_validate(progress)) for progress in status["progress"]]
     view = {**status, "state": _state(status), "now": time.time(), "activity": activity, "operations": lines}
+    view["trained_last"] = _trained_last(client)
     return view | {"policy_lines": _policy_lines(status["policies"], _state(status))}
+
+
+def _trained_last(client: Client) -> str | None:
+    """Return the policy that has the newest published version, if any has been published."""
+    state, model = client.snapshot().started()
+    trained = [(one.kept[-1].created_at, name or model.name) for name, one in state.policies.items() if one.commit]
+    return max(trained)[1] if trained else None
 
 
 def _policy_lines(policies: list[PolicyStatus], fleet_state: str) -> list[dict[str, str]]:

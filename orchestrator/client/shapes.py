@@ -79,6 +79,8 @@ class RolloutFilters(TypedDict, total=False):
     """The turns of the episode with this id."""
     session_id: str | None
     """The rollouts that were sent with this session id."""
+    same_prompt_as: str | None
+    """The rollouts that have the same prompt as the one with this id."""
     request_id: str | None
     """The rollouts of the HTTP reply with this id."""
     sort: str | None

@@ -119,7 +119,7 @@ def test_a_character_of_several_tokens_is_read_as_one_on_the_keyboard(page, flee
     expect(page.locator(".prompt .text")).to_contain_text("Boat?")
     expect(page.locator(".sample .token")).to_contain_text(list(written))
     text = page.locator(".sample .text")
-    for _ in range(3):  # The tag and the prompt come first.
+    for _ in range(4):  # The tag, the link to a comparison and the prompt come first.
         page.keyboard.press("Tab")
     expect(text).to_be_focused()
     for key in ("ArrowRight", "ArrowRight", "ArrowRight", "ArrowLeft"):

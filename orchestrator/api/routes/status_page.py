@@ -24,7 +24,7 @@ def _csp_hash(text: str) -> str:
 
 
 _STYLE = _read("status.css", "samples.css")
-_PARTS = "dom requests fleet plot health tokens reader episodes samples main"
+_PARTS = "dom requests fleet plot health tokens reader comparison episodes samples main"
 _SCRIPT = _read(*(f"{part}.js" for part in _PARTS.split()))
 _PAGE = Template(_read("status.html")).substitute(style=_STYLE, script=_SCRIPT)
 _HEADERS = {

@@ -44,8 +44,8 @@ function operationRow(operation, now) {
   );
 }
 
-function record(fleet) {
-  const poll = { at: performance.now() / 1000, tokens: fleet.generated_tokens, version: fleet.version };
+function record(fleet, version) {
+  const poll = { at: performance.now() / 1000, tokens: fleet.generated_tokens, version };
   if (before) {
     // The count starts again from zero when Redis has lost its data.
     const rate = Math.max(0, poll.tokens - before.tokens) / (poll.at - before.at);
@@ -95,12 +95,14 @@ function showArchive(archive) {
 
 function showFleet(fleet) {
   setText("model", fleet.model);
-  setText("version", fleet.version);
+  const { policy, version } = followPolicy(fleet);
+  setText("version", version);
+  setText("version-title", policy === fleet.model ? "Version" : `Version of ${policy}`);
   setText("running", count(fleet.workers.reduce((sum, worker) => sum + worker.running, 0)));
   setText("queued", count(fleet.queued));
   setText("activity", fleet.activity.join("\n"));
   byId("activity").hidden = !fleet.activity.length;
-  record(fleet);
+  record(fleet, version);
   drawChart(before.at);
   fill("policies", fleet.policy_lines.map(policyRow), "");
   byId("policy-card").hidden = !fleet.policy_lines.length;

@@ -16,6 +16,8 @@ let healthCursor = 0;
 let plotted = { policy: null, all: [], rows: [], plots: [] }; // `rows` are those of `all` that the zoom leaves.
 let zoom = null; // The ids of the first and the last row to show.
 let pointedId = null;
+// The page opens on the policy that was trained last. It stays there, since two experiments would take turns.
+let followedPolicy = null;
 
 const policyNames = () => [...new Set([...healthRows.values()].map((row) => row.policy))].sort();
 
@@ -67,7 +69,8 @@ function zoomAround(middle, size) {
 function drawPlots() {
   const names = policyNames();
   const [asked, model] = [place().get("policy"), byId("model").textContent];
-  const choices = [asked === "default" ? model : asked, plotted.policy, model, names[0]];
+  const newest = [...healthRows.values()].reduce((last, row) => (last?.id > row.id ? last : row), null);
+  const choices = [asked === "default" ? model : asked, followedPolicy, plotted.policy, newest?.policy];
   const policy = choices.find((name) => names.includes(name));
   byId("health").hidden = !policy;
   if (!policy) return;
@@ -89,6 +92,17 @@ function drawPlots() {
   setOptions("plotted-policy", names.map((name) => [name, name]), policy);
   byId("plotted-policy").hidden = names.length < 2;
   byId("unzoom").hidden = !zoom;
+}
+
+// Returns the status of the policy that the page is about. One that has been dropped gives way to another.
+function followPolicy(fleet) {
+  const named = (name) => fleet.policies.find((one) => one.policy === name);
+  const isGone = !named(followedPolicy) && !policyNames().includes(followedPolicy);
+  if (isGone && followedPolicy !== fleet.trained_last) {
+    followedPolicy = fleet.trained_last;
+    drawPlots();
+  }
+  return named(followedPolicy) ?? named(fleet.trained_last) ?? fleet.policies[0];
 }
 
 // Returns whether any version has changed.
@@ -119,7 +133,7 @@ byId("plots").onkeydown = (event) => {
   if (step) openVersion(all[index]);
 };
 byId("plotted-policy").onchange = ({ target }) => {
-  [plotted.policy, zoom] = [target.value, null];
+  [followedPolicy, zoom] = [target.value, null];
   if (showsSamples()) filterBy({ policy: target.value, version: null, run: null });
   else drawPlots();
 };

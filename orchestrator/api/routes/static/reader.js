@@ -66,6 +66,7 @@ function groupView(rollout) {
       ...tagChips(rollout.tags),
       rollout.episode ? link("action", { turns: rollout.episode }, "Read the episode") : "",
       rollout.session_id ? link("action", { session: rollout.session_id }, "Read the session") : "",
+      link("action", { compare: "versions", id: rollout.id }, "Compare versions"),
     ),
     promptBox(rollout),
     sampleCards(rollout),
@@ -118,11 +119,13 @@ async function turnsView(noun, filter, signal) {
   ];
 }
 
-async function chosenView({ id, episode, session }, signal) {
+async function chosenView({ id, episode, session, comparison }, signal) {
   if (episode) return turnsView("Episode", { episode }, signal);
   if (session) return turnsView("Session", { session_id: session }, signal);
   if (!id) return [];
-  return showsEpisodes() ? episodesView(id, signal) : groupView(await readRollout(id, signal));
+  if (showsEpisodes()) return episodesView(id, signal);
+  const rollout = await readRollout(id, signal);
+  return comparison ? comparisonView(rollout, comparison.beside, signal) : groupView(rollout);
 }
 
 function showReaderProblem(error, signal) {

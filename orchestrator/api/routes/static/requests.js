@@ -21,7 +21,7 @@ async function get(path, query, signal = AbortSignal.timeout(10_000)) {
 // A place looks like #samples?version=400&id=…, so that it can be bookmarked and the Back button works.
 const showsSamples = () => location.hash.startsWith("#samples");
 const showsEpisodes = () => place().get("show") === "episodes";
-const NOTHING_OPEN = { id: null, turns: null, session: null };
+const NOTHING_OPEN = { id: null, turns: null, session: null, beside: null };
 const place = () => new URLSearchParams(location.hash.replace(/^[^?]*/, ""));
 
 // Returns the present place with some parameters replaced. Each value is a text, a list of them or null.

@@ -63,6 +63,7 @@ function listEntry(rollout) {
 function openChosen() {
   const id = place().get("id") ?? listed.rollouts[0]?.id;
   const chosen = { id, episode: place().get("turns"), session: place().get("session") };
+  if (id && place().has("compare")) chosen.comparison = { beside: place().get("beside") };
   const entries = [...byId("entries").children];
   const current = entries.find((entry) => entry.dataset.id === id);
   // The Tab key stops at one entry and goes on to the samples. The arrow keys reach the other entries.
