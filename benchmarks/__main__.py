@@ -13,6 +13,7 @@ from benchmarks import (
     adapters,
     affinity,
     archiving,
+    calls,
     chart,
     constraints,
     control,
@@ -46,7 +47,7 @@ ALONE += ["schema_groups", "straggler", "speculation_cost"]
 ALONE += ["prefix_hits", "hybrid_hits"]
 ALONE += ["archive_pages", "placement"]
 ALONE += ["archive_groups", "archive_pace"]
-ALONE += ["token_cpu", "turn_cost"]
+ALONE += ["token_cpu", "turn_cost", "calls", "command_starts"]
 
 
 def _parse() -> argparse.Namespace:
@@ -125,6 +126,10 @@ def _measures(arguments: argparse.Namespace, folder: Path, servers: ExitStack) -
             alternate(rounds, regatta=partial(measure, ours()), peer=partial(measure, peer())), "regatta", "peer"
         )
 
+    def unstarted_peer() -> Server | None:
+        has_peer = arguments.peer_command or arguments.peer_url
+        return Server(folder, "calls-peer", arguments.peer_command, arguments.peer_url) if has_peer else None
+
     ours = cache(lambda: running(regatta(folder, "regatta", arguments.model, flags)))
     plain = cache(lambda: running(regatta(folder, "plain", arguments.model, f"{flags} --speculation off")))
     peer = cache(lambda: running(Server(folder, "peer", arguments.peer_command, arguments.peer_url)))
@@ -156,6 +161,8 @@ def _measures(arguments: argparse.Namespace, folder: Path, servers: ExitStack) -
         "placement": partial(placement.placement, folder),
         "archive_pages": partial(paging.archive_pages, folder, rounds),
         "token_cpu": lambda: tokens.token_cpu(folder, model, rounds),
+        "calls": lambda: calls.calls(folder, arguments.model, flags, rounds, unstarted_peer()),
+        "command_starts": partial(calls.command_starts, rounds),
         "turn_cost": lambda: turns.turn_cost(folder, model, rounds),
         **{one.__name__: partial(one, folder) for one in (tokens.queue_memory, tokens.slowest_call, tokens.tenfold)},
         **{
