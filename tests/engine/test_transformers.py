@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from tests.engine.driving import Run, load, load_adapter, rollout, start, swap
-from tests.tiny import write_tiny_adapter, write_tiny_model
+from tests.tiny import FAMILY_OPTIONS, write_tiny_adapter, write_tiny_model
 
 REFERENCE = json.loads((Path(__file__).parent / "reference/values.json").read_text())
 ADAPTED = json.loads((Path(__file__).parent / "reference/adapters.json").read_text())
@@ -47,7 +47,7 @@ def test_each_architecture(name, kernels, tmp_path):
     check(start(write_tiny_model(tmp_path, **REFERENCE[name]["tiny"]), kernels=kernels), name)
 
 
-@pytest.mark.parametrize("name", [INSTRUCT, "ernie4_5"])
+@pytest.mark.parametrize("name", [INSTRUCT, "ernie4_5", *FAMILY_OPTIONS])
 def test_two_adapters_and_the_base_in_one_batch(name, kernels, tmp_path):
     reference = ADAPTED[name]
     base = write_tiny_model(tmp_path / "base", **reference["tiny"]) if "tiny" in reference else download(name)
