@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from orchestrator.errors import InvalidCheckpoint
+from tests.engine.driving import FreeRows
 from tests.tiny import read_tensors
 from workers.engine import Engine
 
@@ -64,3 +65,12 @@ class SteeredEngine(Engine):
         if _is_on("slow"):
             time.sleep(0.02)
         return super().step_columns()
+
+
+class DraftingEngine(SteeredEngine):
+    """It takes every row for free, so its drafts do not depend on timing."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        speculation = self._stepper._speculation
+        speculation.cost, speculation.is_due = FreeRows(), lambda _: not _is_on("no_drafts")

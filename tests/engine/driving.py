@@ -20,7 +20,7 @@ def start(folder, **settings):
     return engine
 
 
-class _FreeRows(StepCost):
+class FreeRows(StepCost):
     def relative(self, rows):
         return np.ones(len(rows))
 
@@ -28,7 +28,7 @@ class _FreeRows(StepCost):
 def speculating(folder, **settings):
     """Start an engine that takes every row for free, so that its drafts do not depend on timing."""
     engine = start(folder, speculation="auto", **settings)
-    engine._stepper._speculation.cost = _FreeRows()
+    engine._stepper._speculation.cost = FreeRows()
     return engine
 
 
