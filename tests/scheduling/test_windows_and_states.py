@@ -142,3 +142,14 @@ def test_an_episode_needs_one_snapshot_between_its_turns(overlap):
                 turns[runner.add(ended.tokens + [7] * chance.randint(1, 9), chance.randint(1, 19))] = number + 1
                 reusable += len(ended.tokens) - 1
     assert runner.scheduler.stats().prefix_hit_tokens >= 0.9 * reusable
+
+
+def test_drafts_leave_the_snapshots_of_open_episodes():
+    runner = FakeRunner(1000, 4, max_num_seqs=32, num_states=16)
+    turns = [runner.add([9 + index] * 3, 10) for index in range(10)]
+    runner.finish()
+    straggler = runner.add([1], 60)
+    while runner.lengths:
+        runner.step(drafts={straggler: runner.guess(straggler, 12)})
+    assert runner.scheduler.stats().accepted_tokens >= 30
+    assert [hits(runner, [*turn.tokens, 7]) for turn in turns] == [12] * 10

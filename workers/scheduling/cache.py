@@ -23,6 +23,10 @@ class KvCache:
     def has_room_to_overlap(self, running: int) -> bool:
         return True
 
+    def room_for_drafts(self, wanted: int) -> int:
+        """Return how many of this many draft tokens the plan may add in all. `advance` may still lack blocks."""
+        return wanted
+
     def begin_plan(self, held: Container[Sequence], overlaps: bool, redrawable: Container[Sequence]) -> None:
         """The arguments are those of `Scheduler.plan`. Full attention keeps everything, so it can ignore them."""
 

@@ -59,6 +59,9 @@ class MixedCache(KvCache):
     def has_room_to_overlap(self, running: int) -> bool:
         return not self.states or self.states.has_room_to_overlap(running)
 
+    def room_for_drafts(self, wanted: int) -> int:
+        return min(wanted, self.states.room_for_drafts()) if self.states else wanted
+
     def begin_plan(self, held: Container[Sequence], overlaps: bool, redrawable: Container[Sequence]) -> None:
         self._overlaps, self._redrawable = overlaps, redrawable
         for sequence in (planned := list(self._unsettled)):
@@ -110,7 +113,7 @@ class MixedCache(KvCache):
         adds_drafts = sequence in self._unsettled
         if windows and end > windows.reach(sequence):
             return False
-        if states and not (states.may_add_drafts(end - start) if adds_drafts else states.may_advance(sequence)):
+        if states and not (adds_drafts or states.may_advance(sequence)):
             return False
         if not self._grow(sequence, end):
             return False

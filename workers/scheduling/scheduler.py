@@ -260,7 +260,7 @@ class Scheduler:
 
         Drafts take only the tokens, draws and blocks that the step has left over, so they never hold a sequence back.
         """
-        taken, spare = {}, min(budget, self._max_num_seqs - len(draws))
+        taken, spare = {}, self.cache.room_for_drafts(min(budget, self._max_num_seqs - len(draws)))
         draws_from = Counter(place for _, place, _ in draws)
         for place, (sequence, start, end) in enumerate(work):
             draft = drafts.get(sequence, [])[:spare]

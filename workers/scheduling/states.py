@@ -4,6 +4,7 @@ A state cannot be wound back, so a sequence can go on only from a position at wh
 that the prefix cache can find. It lies at the end of a full block, and has that block's digest.
 """
 
+import math
 from collections import OrderedDict
 from collections.abc import Iterable
 
@@ -15,6 +16,7 @@ LEAST_STATES = 2
 _SNAPSHOT_INTERVAL = 256
 """A long prefill leaves a snapshot after every so many blocks."""
 _REMEMBERED_PER_STATE = 16
+_DRAFTS_SHARE = 1 / 8
 
 _Key = tuple[str, bytes]
 """A lane and a digest."""
@@ -99,8 +101,9 @@ class States:
                     states[position] = self.pool.allocate()
             self._being_written.update(self._key(sequence, position) for position in snapshots if position in states)
 
-    def may_add_drafts(self, count: int) -> bool:
-        return count <= self._room
+    def room_for_drafts(self) -> int:
+        """Each draft token takes a slot, which may evict a snapshot that saves far more time than the draft does."""
+        return min(self._room, math.ceil(self.pool.total * _DRAFTS_SHARE))
 
     def add_drafts(self, sequence: Sequence, end: int) -> None:
         """Any draft may be the first that is rejected, so the state before each is saved."""
