@@ -5,10 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.engine.driving import Run, generate, load, load_adapter, rollout, speculating, start, swap
+from tests.engine.driving import FreeRows, Run, generate, load, load_adapter, rollout, speculating, start, swap
 from tests.tiny import OVERFLOWING_TOKEN, write_fragile_adapter, write_tiny_adapter, write_tiny_model
 from workers.engine.ngrams import CONTEXT, Ngrams, Text, context_of
+from workers.engine.speculation import Speculation
 from workers.engine.step_cost import StepCost
+from workers.scheduling.sequence import Sequence
 
 SCHEMA = {"type": "array", "items": {"enum": ["the hat", "that", 7]}, "minItems": 3, "maxItems": 6}
 FEATURES = [
@@ -118,6 +120,25 @@ def test_a_draft_that_overflows_does_not_end_its_rollout(model_a, tmp_path):
     engine._stepper._speculation._ngrams.guess = lambda _, rows: (np.full(len(rows), OVERFLOWING_TOKEN), 0.9)
     run = Run(engine, one)
     assert run.finish() == [expected] and not run.overflowed and engine.stats().draft_tokens
+
+
+def test_continued_samples_are_learnt_a_few_at_a_time_and_give_drafts(monkeypatch):
+    speculation, learn, sizes = Speculation(64), Ngrams.learn, []
+    speculation.cost = FreeRows()
+
+    def counting(self, texts):
+        sizes.append(sum(len(text.tokens) for text in texts))
+        learn(self, texts)
+
+    monkeypatch.setattr(Ngrams, "learn", counting)
+    sequences = [Sequence([index, *range(100, 3100), *range(100, 120)], 1) for index in range(8)]
+    for sequence in sequences:
+        speculation.enter([sequence])
+    for _ in range(16):
+        speculation.after_step(sequences)
+    for _ in range(4):
+        drafts = speculation.drafts(sequences, lambda _, draft: len(draft))
+    assert max(sizes) < 8192 and [drafts[sequence][0] for sequence in sequences] == [120] * 8
 
 
 def test_a_longer_context_outweighs_a_shorter_one():

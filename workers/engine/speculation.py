@@ -12,8 +12,8 @@ from workers.scheduling.sequence import Sequence
 
 MOST_DRAFTS = 12
 _LEAST_CHANCE = 0.04
-_PROMPT_TOKENS = 4096
-"""Only this many of a prompt's last tokens are learnt, and a step learns about this many at most."""
+_GIVEN_TOKENS = 4096
+"""Only this many of a given text's last tokens are learnt, and a step learns about this many such tokens at most."""
 _LEARNING_INTERVAL = 16
 """While nothing is drafted, tokens are learnt after this many steps, since one large call costs much less."""
 _LEAST_GAIN = 1.04
@@ -23,9 +23,26 @@ _PATIENCE, _REST = 6, 24
 
 
 @dataclass(slots=True)
-class _Prompt:
+class _Given:
+    """Tokens that this engine did not draw: a rollout's prompt, or the saved output of a sample that goes on."""
+
+    start: int
+    end: int
+    """It is `start` once they have been learnt."""
+
+    @classmethod
+    def last_of(cls, start: int, end: int) -> "_Given":
+        return cls(max(start, end - _GIVEN_TOKENS), end)
+
+
+@dataclass(slots=True)
+class _Source:
+    """What there is to learn from one sequence."""
+
     scopes: tuple[int, int]
-    is_learnt: bool = False
+    given: tuple[_Given, _Given]
+    drawn_from: int
+    """The tokens from here on were drawn by this engine, and are not learnt yet."""
 
 
 class Speculation:
@@ -33,23 +50,22 @@ class Speculation:
         """`max_rows` is the most that a step with drafts may have. With 0, nothing is drafted or learnt."""
         self.cost = StepCost()
         self._max_rows, self._ngrams = max_rows, Ngrams()
-        self._prompts: dict[Sequence, _Prompt] = {}
-        self._learnt: dict[Sequence, int] = {}
-        """Each sequence's output up to here has been learnt, or is left out."""
+        self._sources: dict[Sequence, _Source] = {}
         self._unlearnt: list[Text] = []
         self._steps = self._failures = self._rests_until = 0
 
     def enter(self, sequences: list[Sequence]) -> None:
         """These are a rollout's samples."""
         first, length = sequences[0], sequences[0].prompt_length
-        end_of_prompt = first.tokens[max(length - _PROMPT_TOKENS, 0) : length]
-        prompt = _Prompt((hash((first.salt, length, *end_of_prompt)), hash((first.salt,))))
+        prompt = _Given.last_of(0, length)
+        scopes = hash((first.salt, length, *first.tokens[prompt.start : length])), hash((first.salt,))
         for sequence in sequences:
-            self._prompts[sequence], self._learnt[sequence] = prompt, max(length, len(sequence.tokens) - _PROMPT_TOKENS)
+            saved = _Given.last_of(length, len(sequence.tokens))
+            self._sources[sequence] = _Source(scopes, (prompt, saved), saved.end)
 
     def forget(self, sequence: Sequence) -> None:
-        self._collect_outputs([sequence] if sequence.admitted_before else [])
-        del self._prompts[sequence], self._learnt[sequence]
+        self._collect_outputs([sequence])
+        del self._sources[sequence]
 
     def is_due(self, rows: int) -> bool:
         """Return whether the next step should try drafts, if it decodes this many sequences."""
@@ -62,7 +78,7 @@ class Speculation:
 
     def drafts(self, decoding: list[Sequence], allows: Callable[[Sequence, list[int]], int]) -> Drafts:
         """Return the drafts that give the most tokens a second. `allows` says how much of one a sequence may have."""
-        self._collect_prompts(decoding)
+        self._collect_given(decoding)
         self._learn(decoding)
         rows = len(decoding)
         costs = self.cost.relative(np.arange(rows, min(rows * (1 + MOST_DRAFTS), self._max_rows) + 1))
@@ -82,7 +98,7 @@ class Speculation:
 
     def _guess(self, decoding: list[Sequence], least: float) -> tuple[np.ndarray, np.ndarray]:
         """Return [sequences, depth] tokens, and the chance that each is accepted. It ends where none has `least`."""
-        scopes = np.array([self._prompts[sequence].scopes for sequence in decoding])
+        scopes = np.array([self._sources[sequence].scopes for sequence in decoding])
         text, chances = (
             np.zeros((len(decoding), CONTEXT + MOST_DRAFTS), np.int64),
             np.zeros((len(decoding), MOST_DRAFTS)),
@@ -103,19 +119,19 @@ class Speculation:
             self._ngrams.learn(self._unlearnt)
             self._unlearnt = []
 
-    def _collect_prompts(self, sequences: list[Sequence]) -> None:
-        """A prompt is learnt only once a draft is wanted for it, so that a full batch does not pay for that."""
-        left = _PROMPT_TOKENS
+    def _collect_given(self, sequences: list[Sequence]) -> None:
+        """Given tokens are learnt only once a draft is wanted for them, so that a full batch does not pay for that."""
+        left = _GIVEN_TOKENS
         for sequence in sequences:
-            if left > 0 and not (prompt := self._prompts[sequence]).is_learnt:
-                start = max(sequence.prompt_length - _PROMPT_TOKENS, 0)
-                self._unlearnt.append(
-                    Text(prompt.scopes, context_of(sequence.tokens, start, sequence.prompt_length), False)
-                )
-                prompt.is_learnt, left = True, left - (sequence.prompt_length - start)
+            source = self._sources[sequence]
+            for given in source.given:
+                if left > 0 and given.start < given.end:
+                    tokens = context_of(sequence.tokens, given.start, given.end)
+                    self._unlearnt.append(Text(source.scopes, tokens, False))
+                    left, given.end = left - (given.end - given.start), given.start
 
     def _collect_outputs(self, sequences: Collection[Sequence]) -> None:
-        for sequence in sequences:
-            if self._max_rows and (start := self._learnt[sequence]) < len(sequence.tokens):
-                self._unlearnt.append(Text(self._prompts[sequence].scopes, context_of(sequence.tokens, start), True))
-                self._learnt[sequence] = len(sequence.tokens)
+        for sequence in sequences if self._max_rows else ():
+            if (source := self._sources[sequence]).drawn_from < len(sequence.tokens):
+                self._unlearnt.append(Text(source.scopes, context_of(sequence.tokens, source.drawn_from), True))
+                source.drawn_from = len(sequence.tokens)
