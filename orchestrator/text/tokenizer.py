@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
+from itertools import filterfalse
 from pathlib import Path
 from typing import Self
 
@@ -61,6 +62,8 @@ class Tokenizer:
         self._swallows_blanks = any(token.lstrip or token.rstrip for token in self._added.values())
         self._swallows_blanks |= "Strip(" in repr(backend.normalizer)
         self._token = cache(self._look_up)
+        self._known: set[int] = set()
+        """The ids that have been found to have a token."""
 
     @classmethod
     def from_files(cls, files: Mapping[str, str]) -> Self | None:
@@ -160,6 +163,13 @@ class Tokenizer:
     def has_text(self, token_id: int, skip_special_tokens: bool) -> bool:
         return bool(self._token(token_id)) and not (skip_special_tokens and token_id in self._special)
 
+    def with_text(self, token_ids: Iterable[int], skip_special_tokens: bool) -> list[int]:
+        """Keep the ids that pass `has_text`. Operations on sets spare a call for each."""
+        distinct = set(ids := list(token_ids))
+        self._known.update([token_id for token_id in distinct - self._known if self._token(token_id)])
+        hidden = (distinct - self._known) | (distinct & self._special if skip_special_tokens else set())
+        return list(filterfalse(hidden.__contains__, ids)) if hidden else ids
+
     def markers(self) -> set[int]:
         """The special tokens, and added ones such as `<think>`. They mark the parts of a text."""
         return self._special | {token_id for token_id in self._added if re.fullmatch("<.+>", self._token(token_id))}
@@ -211,7 +221,7 @@ class TextStream:
     def extend(self, token_ids: Iterable[int]) -> str:
         """Push several tokens. They are decoded in one piece, unless they end in the middle of a character."""
         tokenizer = self._tokenizer
-        shown = [token_id for token_id in token_ids if tokenizer.has_text(token_id, self._skip_special_tokens)]
+        shown = tokenizer.with_text(token_ids, self._skip_special_tokens)
         if len(shown) < 2:
             return "".join(map(self.push, shown))
         if not tokenizer.is_fallback_byte(shown[-1]):
@@ -226,7 +236,7 @@ class TextStream:
 
     def finish(self, token_ids: Iterable[int] = ()) -> str:
         """Push the last tokens, and return all the text that is left, even if it ends in an incomplete character."""
-        self._pending += [one for one in token_ids if self._tokenizer.has_text(one, self._skip_special_tokens)]
+        self._pending += self._tokenizer.with_text(token_ids, self._skip_special_tokens)
         return self._release(self._pending_text()) if self._pending else ""
 
     def held(self) -> str:
