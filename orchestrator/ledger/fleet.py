@@ -23,6 +23,7 @@ from orchestrator.protocol.rollouts import LogprobsMode
 from orchestrator.protocol.state import FleetState, ModelInfo, Stamp, WorkerReport
 
 WAKE = "regatta:wake"
+WAKE_ARCHIVER = "regatta:wake:archiver"
 ACKS = "regatta:acks"
 _CONFIG = "regatta:config"
 _FILES = "regatta:files"
@@ -240,6 +241,10 @@ class Fleet:
         request = {"writes": [write.script_fields() for write in writes]}
         lost: list[str] = self._connection.call("save", request, *(write.entry for write in writes))
         return lost
+
+    def hurry_archiver(self) -> None:
+        """Have the archiver begin a pass now, because a reader waits for the backlog."""
+        self._connection.run(lambda client: client.publish(WAKE_ARCHIVER, ""))
 
     def renew(self, worker: str) -> None:
         self._connection.call("renew", {"worker": worker})

@@ -31,6 +31,7 @@ def open_api(url: str, key: str | None, *, timeout: float) -> httpx.Client:
         base_url=address,
         headers={"Authorization": f"Bearer {key}"} if key else {},
         timeout=httpx.Timeout(timeout, connect=5),
+        verify=address.scheme == "https",  # Loading the certificates takes longer than a small request does.
         trust_env=not is_loopback(address.host),  # A proxy would connect to its own loopback address.
     )
 

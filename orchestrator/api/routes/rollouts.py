@@ -3,6 +3,7 @@
 import asyncio
 import time
 from contextlib import suppress
+from itertools import count
 from typing import Literal
 
 from fastapi import APIRouter, Response
@@ -31,22 +32,25 @@ def archive_of(services: Services) -> Reader:
     return Reader(archive_path(services.connection.data_dir))
 
 
-def _state(services: Services) -> ArchiveState | None:
+def _state(services: Services, hurry: bool) -> ArchiveState | None:
     """Return `None` while Redis is unavailable, since the archive's file can still be read."""
     with suppress(Unavailable):
-        return services.client.fleet.snapshot().archive
+        state = services.client.fleet.snapshot().archive
+        if hurry and state["backlog"]:
+            services.client.fleet.hurry_archiver()
+        return state
     return None
 
 
 async def _catch_up(services: Services) -> None:
     """Wait for the rollouts that have ended so far, so that a caller finds the one whose result it has just got."""
     start, path = time.monotonic(), archive_path(services.connection.data_dir)
-    while True:
+    for attempt in count():
         waited = time.monotonic() - start
-        state = await services.pools.archive.run(_state, services)
+        state = await services.pools.archive.run(_state, services, not attempt)
         if state is None or state["error"] or not (state["backlog"] and waited <= state["lag_seconds"] < _MOST_LAG):
             break
-        await asyncio.sleep(0.04)
+        await asyncio.sleep(min(0.003 * (attempt + 1), 0.04))
     if state and state["rollouts"] and not await services.pools.archive.run(is_there, path):
         raise Unavailable(
             f"this API finds no archive at {path}; unless it was just removed, use the coordinator's --data-dir"

@@ -18,10 +18,15 @@ from orchestrator.coordinator.archive_feed.scores import PendingScores
 from orchestrator.coordinator.leader import Leader
 from orchestrator.errors import InvalidRequest, NotFound, RecordLost, Unavailable
 from orchestrator.ledger.backlog import Backlog, Entry, EpisodeEntry
+from orchestrator.ledger.connection import Subscription
+from orchestrator.ledger.fleet import WAKE_ARCHIVER
 from orchestrator.ledger.policy_health import HealthBoard
 
 PASS_INTERVAL = 0.25
-"""Seconds between two passes over the backlog, unless scores arrive. Larger batches cost less for each rollout."""
+"""Seconds between two passes over the backlog, unless scores arrive or a reader waits.
+
+Larger batches cost less for each rollout.
+"""
 RETRY_INTERVAL = 1.0
 IDLE_REPORT_INTERVAL = 1.0
 """An idle archive is still looked at this often, so that a fault shows, and a Redis that lost its data is told."""
@@ -53,7 +58,8 @@ class Archiver:
             self._thread.join(PASS_INTERVAL)
 
     def _run(self) -> None:
-        with closing(self._writer):
+        readers = Subscription(self._leader.connection, [WAKE_ARCHIVER], lambda _: self.scores.arrived.set())
+        with closing(self._writer), closing(readers):
             while not self._leader.stopping.is_set():
                 self.scores.arrived.clear()
                 if self._leader.leading:

@@ -104,6 +104,7 @@ class Auditor:
     def _await_archiver(self) -> None:
         """Let the rollouts that have just ended reach the archive."""
         began = time.monotonic()
+        self._leader.fleet.hurry_archiver()
         for _ in self._leader.poll_fleet(self._claim):
             archive, waited = self._leader.fleet.snapshot().archive, time.monotonic() - began
             if not archive["backlog"] or archive["lag_seconds"] < waited or archive["error"] or waited > PATIENCE:

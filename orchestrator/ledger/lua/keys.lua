@@ -113,7 +113,8 @@ local CROWDED = 'regatta:crowded' -- zset by their least urgent priority: worker
 local METRICS = 'regatta:metrics' -- hash: counters and histogram buckets; 'retired|' sums workers that left
 
 local CHANGED = 'regatta:changed' -- channel: a task id whose record ended or whose streamed log began
-local WAKE = 'regatta:wake' -- channel: the state changed. With ':<worker>', that worker lost a claim
+local WAKE = 'regatta:wake' -- channel: the state changed. With ':<worker>', that worker lost a claim, and
+--   with ':archiver', a reader waits for the backlog
 local ACKS = 'regatta:acks' -- channel: a worker's report changed in a way that operations wait for
 --    regatta:api:<database>:<host> <URL>, channels that carry nothing: one for each running API (addresses.py)
 
