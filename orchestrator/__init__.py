@@ -6,6 +6,8 @@ A trainer imports the names below from here. They load on first use, so that oth
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from orchestrator.imports import importing
+
 if TYPE_CHECKING:
     from orchestrator.client.batch import Batch, pad
     from orchestrator.client.episode_shapes import EpisodeAddress, EpisodeGroup, EpisodeResult, Trajectory
@@ -38,4 +40,5 @@ if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any 
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.client.{_HOMES.get(name, 'shapes')}"), name)
+        with importing(freeze=False):
+            return getattr(import_module(f"{__name__}.client.{_HOMES.get(name, 'shapes')}"), name)

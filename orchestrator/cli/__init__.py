@@ -4,6 +4,8 @@ import os
 import signal
 import sys
 
+from orchestrator.imports import importing
+
 _ROLES = ("up", "api", "coordinator", "worker", "flower")
 _SECRETS = {"--api-key": "REGATTA_API_KEY", "--redis-url": "REGATTA_REDIS_URL"}
 
@@ -33,9 +35,13 @@ def main() -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: os._exit(0))
 
-    from orchestrator.cli.commands import cli
-    from orchestrator.errors import RegattaError
-    from orchestrator.logs import printable
+    with importing(freeze=True):
+        from orchestrator.cli.commands import cli
+        from orchestrator.errors import RegattaError
+        from orchestrator.logs import printable
+
+        if sys.argv[1:] and sys.argv[1] != "--version":
+            cli.load(sys.argv[1])
 
     try:
         cli(prog_name="regatta")

@@ -6,21 +6,26 @@ import click
 
 from orchestrator.cli import roles
 
-_CLIENT_MODULES = ("audit", "episodes", "generate", "remote", "rollouts", "scores", "scoring", "status")
+_CLIENT_MODULES = ("remote", "scores", "audit", "episodes", "scoring", "status", "rollouts", "generate")
+"""Those that import least come first."""
 
 
 class _Commands(click.Group):
     """Imports the client's commands on demand, because importing the client would slow every role's start."""
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in self.commands:
-            self.list_commands(ctx)
+        self.load(cmd_name)
         return super().get_command(ctx, cmd_name)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        for name in _CLIENT_MODULES:
-            self.add_all(import_module(f"{__package__}.{name}"))
+        self.load(None)
         return super().list_commands(ctx)
+
+    def load(self, command: str | None) -> None:
+        """Import modules until one has this command, or else all of them."""
+        for name in _CLIENT_MODULES:
+            if command not in self.commands:
+                self.add_all(import_module(f"{__package__}.{name}"))
 
     def add_all(self, module: object) -> None:
         for command in vars(module).values():

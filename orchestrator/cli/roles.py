@@ -15,6 +15,7 @@ from orchestrator.cli.options import with_settings
 from orchestrator.data_folder import close_data_folder
 from orchestrator.discovery import find_redis_url, trainer_environment
 from orchestrator.errors import StartupError
+from orchestrator.imports import importing
 from orchestrator.ledger.connection import Connection
 from orchestrator.ledger.fitness import require_fit
 from orchestrator.ledger.fleet import Fleet
@@ -44,7 +45,8 @@ def _load(role: str, module: str, extra: str, connection: ConnectionSettings) ->
             raise StartupError(f"this command needs {package}: install Regatta as regatta-rl[{extra}]")
     configure_logging(role)
     close_data_folder(connection.data_dir, create=role not in ("api", "flower"))
-    return getattr(importlib.import_module(module), f"run_{role}")
+    with importing(freeze=True):
+        return getattr(importlib.import_module(module), f"run_{role}")
 
 
 def _require_logprobs_mode(redis_url: str, mode: str) -> None:

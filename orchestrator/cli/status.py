@@ -16,7 +16,6 @@ from orchestrator.client.overview import duration, overview
 from orchestrator.discovery import find_redis_url, find_start
 from orchestrator.errors import StartupError, Unavailable
 from orchestrator.logs import printable
-from orchestrator.net.transfers import checked, open_api, with_retries
 from orchestrator.protocol.progress import format_size
 from orchestrator.settings import ConnectionSettings
 
@@ -69,6 +68,8 @@ def _ask_fleet(connection: ConnectionSettings) -> View:
     if connection.api_url is None:
         with Client(find_redis_url(connection)) as client:
             return overview(client)
+    from orchestrator.net.transfers import checked, open_api, with_retries  # Importing httpx takes a tenth of a start.
+
     with open_api(connection.api_url, connection.plain_api_key, timeout=10) as api:
         return dict(with_retries(api, lambda: checked(api, api.get("/v1/overview")), lambda _: False).json())
 

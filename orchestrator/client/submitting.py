@@ -34,7 +34,6 @@ from orchestrator.protocol.policies import Policy
 from orchestrator.protocol.rollouts import Rollout
 from orchestrator.protocol.senders import SENDER, Sender
 from orchestrator.protocol.state import FleetState
-from orchestrator.text.grammars import grammars_of
 from orchestrator.text.model_text import ModelText
 
 _SNAPSHOT_AGE = 0.1
@@ -143,6 +142,8 @@ class Submitter:
             experts=fleet.model.experts,
         )
         if rollout.structured_outputs and (tokenizer := self.text().tokenizer):
+            from orchestrator.text.grammars import grammars_of  # Few clients need llguidance.
+
             grammars_of(tokenizer, fleet.model.vocab_size).check(rollout.structured_outputs)
         return fleet
 

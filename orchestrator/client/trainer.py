@@ -1,14 +1,15 @@
 """What a training loop calls."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
-from typing import Any, Unpack, cast
+from typing import TYPE_CHECKING, Any, Unpack, cast
 from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.client import continuing, episodes, rollouts
+from orchestrator.client import continuing, episodes
 from orchestrator.client import prompts as prompting
 from orchestrator.client import scores as scoring
 from orchestrator.client.aio import AsyncRollouts, on_a_thread
@@ -17,7 +18,6 @@ from orchestrator.client.episode_shapes import EpisodeAddress, EpisodeGroup, Epi
 from orchestrator.client.handle import Handle, abandon_on_interrupt, abandon_rollouts
 from orchestrator.client.pausing import PauseCount, Paused
 from orchestrator.client.prompts import Ids, Prompt
-from orchestrator.client.publishing import Api, Publisher, Weights
 from orchestrator.client.scoring import score_batch
 from orchestrator.client.shapes import ArchivedRollout, RolloutFilters, RolloutResult, UpdateResult
 from orchestrator.client.stream import RolloutStream
@@ -31,6 +31,10 @@ from orchestrator.protocol.progress import Listener, Meter
 from orchestrator.protocol.rollouts import Rollout, Sampling
 from orchestrator.protocol.scores import ScoresResult
 from orchestrator.settings import ConnectionSettings
+
+if TYPE_CHECKING:  # These bring in HTTP and the checkpoint formats, so they are imported at their first use.
+    from orchestrator.client.publishing import Publisher, Weights
+    from orchestrator.client.rollouts import RemoteArchive
 
 
 class Client(TaskClient):
@@ -60,8 +64,9 @@ class Client(TaskClient):
         settings = ConnectionSettings()
         url = api_url or settings.api_url
         key = api_key or settings.plain_api_key
-        self._publisher = Publisher(self, Api(url, key, explicit=api_url is not None) if url else None)
-        self._api_url, self._api_key = url, key
+        self._api_url, self._api_key, self._api_is_explicit = url, key, api_url is not None
+        self._publisher: Publisher | None = None
+        self._making_publisher = threading.Lock()
         self._pauses: dict[str | None, PauseCount] = {}
         self._streamed: WeakValueDictionary[str, Handle[RolloutResult]] = WeakValueDictionary()
         self.aio = AsyncCalls(self)
@@ -201,15 +206,19 @@ class Client(TaskClient):
 
         `text=True` adds prompts and samples as text. The archive is read through `api_url` or an API on this host.
         """
-        query = rollouts.query_of(tags, {"policy": self.policy, **filters})
+        from orchestrator.client.rollouts import query_of
+
+        query = query_of(tags, {"policy": self.policy, **filters})
         return query.follow(self.remote_archive(text=text).page)
 
     def read_rollout(self, rollout: scoring.Scorable, *, text: bool = False) -> ArchivedRollout:
         """Return an archived rollout by its id, handle, result or HTTP reply's id, or else raise `NotFound`."""
         return self.remote_archive(text=text).get(scoring.id_of(rollout))
 
-    def remote_archive(self, *, text: bool) -> rollouts.RemoteArchive:
-        return rollouts.RemoteArchive(self._find_api("reading the archive"), self._api_key, text=text)
+    def remote_archive(self, *, text: bool) -> "RemoteArchive":
+        from orchestrator.client.rollouts import RemoteArchive
+
+        return RemoteArchive(self._find_api("reading the archive"), self._api_key, text=text)
 
     def record_scores(
         self, rollout: scoring.Scorable, scores: scoring.Scores, *, wait: bool = True, sender_run: int | None = None
@@ -242,7 +251,7 @@ class Client(TaskClient):
 
     def publish(
         self,
-        weights: Weights,
+        weights: "Weights",
         version: str | int | None = None,
         *,
         kv_cache: KvPolicy | None = None,
@@ -287,15 +296,24 @@ class Client(TaskClient):
                     showing.enter_context(self.progress.showing(meter, listener))
 
             showing.enter_context(self.progress.showing(meter, listener))
-            return self._publisher.publish(
+            return self._own_publisher().publish(
                 weights, update, meter, delta=delta, merged=merged, policy=policy, adapter_config=adapter_config
             )
 
     def close(self) -> None:
         """Close the connection, after ending any `generate_many` stream or `paused` block that is still open."""
         shielded(self._end_open_blocks)  # A Ctrl-C just as a block begins or ends can leave it open.
-        self._publisher.close()
+        if self._publisher:
+            self._publisher.close()
         super().close()
+
+    def _own_publisher(self) -> "Publisher":
+        from orchestrator.client.publishing import Api, Publisher
+
+        with self._making_publisher:
+            api = Api(self._api_url, self._api_key, explicit=self._api_is_explicit) if self._api_url else None
+            self._publisher = self._publisher or Publisher(self, api)
+            return self._publisher
 
     def _episode_result(self, read: Callable[[str], Episode], address: str | EpisodeAddress) -> EpisodeResult:
         check_id(episode_id := episodes.id_of(address))

@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 from typing_extensions import get_protocol_members
 
 from orchestrator.errors import RegattaError, StartupError
+from orchestrator.imports import importing
 from orchestrator.logs import configure_logging
 from workers.engine import EngineProtocol
 from workers.replica.lease import LeaseKeeper
@@ -21,7 +22,8 @@ logger = logging.getLogger("workers.engine")
 
 
 def _serve(startup: Startup, lease: LeaseKeeper) -> None:
-    engine_class = pkgutil.resolve_name(startup.worker.engine)
+    with importing(freeze=True):
+        engine_class = pkgutil.resolve_name(startup.worker.engine)
     # This must follow the engine's import, because Paddle installs a SIGTERM handler of its own.
     signal.signal(signal.SIGTERM, lambda *_: lease.exit_process())
     source = open_source(startup.connection, lease.fleet, lease.await_state())
