@@ -32,7 +32,8 @@ class Server:
         while self._process is None or self._process.poll() is None:
             with suppress(httpx.HTTPError if self._process else ()):
                 model = self.http.get("/v1/models").raise_for_status().json()["data"][0]["id"]
-                body = {"model": model, "prompt": [100], "max_tokens": 1}
+                # A prompt of one token kills vLLM's engine on a hybrid.
+                body = {"model": model, "prompt": [100, 100], "max_tokens": 1}
                 self.http.post("/v1/completions", json=body).raise_for_status()
                 return time.perf_counter() - start
             time.sleep(0.05)
