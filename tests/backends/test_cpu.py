@@ -86,10 +86,11 @@ NARROWER = [
 @pytest.mark.parametrize(("name", "features"), NARROWER)
 def test_narrower_vectors(name, features):
     narrow = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
-    tests = [__file__, Path(__file__).with_name("test_cpu_matmul.py"), "-k", "any_shape or sampler or matmul"]
+    chosen = "any_shape or sampler or matmul or qwen3_5_moe-cpu or deepseek_v3-cpu or gpt_oss-cpu"
+    tests = [__file__, *map(Path(__file__).with_name, ["test_cpu_matmul.py", "test_families.py"]), "-k", chosen]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
     child = subprocess.run(command, env=os.environ | narrow, capture_output=True, text=True, check=False)
-    assert "7 passed" in child.stdout, child.stdout + child.stderr
+    assert "10 passed" in child.stdout, child.stdout + child.stderr
 
 
 def test_a_second_process_finds_the_compiled_kernels_and_keeps_its_logger_and_signals():
