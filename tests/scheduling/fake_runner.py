@@ -44,7 +44,7 @@ class FakeRunner:
         """The plan that has run before the last one was committed, and its tokens."""
 
     def add(self, prompt, new_tokens, salt=b"", scoring=False, lane=""):
-        sequence = Sequence(list(prompt), len(prompt), lane, salt, scoring)
+        sequence = Sequence(list(prompt), len(prompt), lane, salt, scoring=scoring)
         self.names[sequence] = len(self.names)
         self.lengths[sequence] = len(prompt) + new_tokens
         self.scheduler.add(sequence)
