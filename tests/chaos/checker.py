@@ -23,6 +23,7 @@ def _kind(error):
     if "overflow" in message:
         return OVERFLOW if is_overflow(message) else message
     is_outdated = "policy 'side'" in message and error["exc_type"] in ("Conflict", "Overtaken")
+    is_outdated |= "comes from another run" in message  # An abort may run only after a later take-over.
     return OUTDATED if is_outdated else error["exc_type"]
 
 

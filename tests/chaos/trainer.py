@@ -13,8 +13,8 @@ from itertools import count
 import httpx
 from safetensors.numpy import load_file
 
-from orchestrator import Client
-from orchestrator.errors import InvalidRequest, NotFound, RolloutFailed, Unavailable, UpdateRefused
+from orchestrator import Client, pad
+from orchestrator.errors import Conflict, InvalidRequest, NotFound, RolloutFailed, Unavailable, UpdateRefused
 from orchestrator.ledger.watcher import Follower
 from orchestrator.protocol import operations
 from orchestrator.protocol.columns import BASIC
@@ -42,7 +42,7 @@ class Asked:
     max_tokens: int
     policy: str | None = None
     pin: tuple | None = None
-    """The label and the run of the pinned version that it asked for."""
+    """The label and the run of the version that it asked for, which was pinned or served."""
     accepted: bool = False
     delivered: list | None = None
     """The token ids of each sample, as far as they arrived."""
@@ -137,7 +137,8 @@ class Trainer:
             elif way == self._sample_large_group or chance.random() < 0.1:
                 asked.n = chance.randint(4, 14)
             asked.policy = chance.choice([None, None, None, None, SIDE, SIDE, PASSING])
-            asked.pin = self._pin if asked.policy is None and chance.random() < 0.25 else None
+            may_name = asked.policy is None and chance.random() < 0.4
+            asked.pin = chance.choice([self._pin, self._served]) if may_name else None
             if way == self._sample_in_parts:  # Its weights must still be served when it goes on.
                 asked.policy, asked.pin = chance.choice([None, SIDE]), None
             sampling = {"n": asked.n, "max_tokens": asked.max_tokens, "ignore_eos": True, "policy": asked.policy}
@@ -164,8 +165,20 @@ class Trainer:
         asked.accepted, entries = True, []
         handle.watch(Follower(entries.extend)).result(PATIENCE)
         asked.delivered = [sample["token_ids"] for sample in samples_in(entries, asked.n, BASIC)]
-        handle.result(PATIENCE)
-        asked.whole = True
+        result, asked.whole = handle.result(PATIENCE), True
+        if not asked.allowed and result["prompt_token_ids"]:
+            self._score_again(pad([result]), asked.policy)
+
+    def _score_again(self, batch, policy):
+        """The version of the batch's last token must give its own tokens their bits, if it is still loaded."""
+        if not batch.loss_mask.any():
+            return
+        label, run = batch.versions[batch.loss_mask][-1], batch.runs[batch.loss_mask][-1]
+        own = (batch.versions == label) & (batch.runs == run) & ~batch.stale_kv
+        with suppress(Unavailable, InvalidRequest, NotFound, RolloutFailed):
+            scores = self._client.score(batch, policy=policy, weight_version=label, run=run, timeout=PATIENCE)
+            assert scores[own].tolist() == batch.logprobs[own].tolist()
+            self.notes.counts["batches scored"] += 1
 
     def _sample_large_group(self, prompt, asked, sampling):
         sampling |= {"seed": prompt[2]}
@@ -199,11 +212,12 @@ class Trainer:
             self.notes.scores[rollout_id] = scores
 
     def _sample_in_parts(self, prompt, asked, sampling):
+        sampling["tags"] = {"prompt": str(prompt[:3])}
         handle = self._client.submit(operations.GENERATE, {"prompt_token_ids": prompt, **sampling})
         asked.accepted = True
         self._stopping.wait(0.3)
-        with suppress(Unavailable):
-            handle.cancel()
+        with suppress(Unavailable, Conflict):  # A take-over may overtake the abort.
+            handle.cancel() if prompt[2] % 2 else self._scorer.abort(tags=sampling["tags"])
         asked.joined = handle.result(PATIENCE)
         asked.delivered = [sample["token_ids"] for sample in asked.joined["samples"]]
         while "continuation" in asked.joined:
