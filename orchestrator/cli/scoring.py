@@ -21,7 +21,7 @@ _BYTES_AT_ONCE = 2**23
 @click.command()
 @click.argument("source", type=click.File("rb"), default="-")
 @click.option("-o", "--output", type=click.File("w", "utf-8", lazy=True), default="-", help="Write to this file.")
-@options_for(ScoreOptions, "policy", "weight_version", "run", "temperature")
+@options_for(ScoreOptions, "policy", "weight_version", "run", "temperature", "priority")
 @with_settings(ConnectionSettings)
 def score(connection: ConnectionSettings, source: BinaryIO, output: TextIO, **flags: Any) -> None:
     """Write the log-probabilities of the samples in SOURCE under one version.

@@ -115,7 +115,7 @@ class _Questions:
         self._client, self._unasked = client, deque(rows)
         self._open: deque[tuple[_Row, Handle]] = deque()
         self._open_tokens = 0
-        self._shared: dict[str, Any] = {"max_tokens": 1, "prompt_logprobs": 0}
+        self._shared: dict[str, Any] = {"max_tokens": 1, "prompt_logprobs": 0, "priority": asked.priority}
         self._shared |= {"policy": asked.policy or client.policy, "weight_version": version.label, "run": version.run}
         self._shared |= {"temperature": asked.temperature or 1.0, "logprobs_mode": "tempered_logprobs"}
 

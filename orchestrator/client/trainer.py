@@ -159,16 +159,18 @@ class Client(TaskClient):
         weight_version: str | int | None = None,
         run: int | None = None,
         temperature: float = 1.0,
+        priority: int = 0,
         timeout: float | None = None,
     ) -> NDArray[np.float32]:
         """Return the log-probabilities of a batch from `pad`, in the shape of its `logprobs` and 0 off its `loss_mask`.
 
         One version scores every row: `weight_version`, which is served or pinned, or else the one served now. The
         distribution is the model's own at `temperature`, without truncation or penalties, however the batch was drawn.
-        Nothing is archived. Rows wait through a pause and outlast an abort, and Ctrl-C cancels them.
+        Nothing is archived. Rows queue as rollouts of this `priority` do. They wait through a pause and outlast an
+        abort, and Ctrl-C cancels them.
         """
         options = {"policy": policy, "weight_version": weight_version, "run": run, "temperature": temperature}
-        return score_batch(self, batch, options | {"timeout": timeout})
+        return score_batch(self, batch, options | {"priority": priority, "timeout": timeout})
 
     def signature(self, prompt: Prompt | None = None, **sampling: Any) -> Any:
         """Return a rollout as a Celery signature, for chains, groups and chords. Its arguments are checked now."""

@@ -13,6 +13,7 @@ from orchestrator.protocol.rollouts import (
     Label,
     Name,
     Number,
+    Priority,
     Rollout,
     RunNumber,
     Tags,
@@ -242,6 +243,8 @@ class ScoreOptions(WeightsChoice):
 
     temperature: Number = Field(default=1.0, ge=0)
     """Divides the logits. 0 counts as 1, as it does in a greedy sample's log-probabilities."""
+    priority: Priority = 0
+    """The priority of the rows, as of rollouts. Lower starts first."""
     timeout: Number | None = Field(default=None, gt=0, le=MAX_TIMEOUT)
     """Seconds to wait for all the rows."""
 

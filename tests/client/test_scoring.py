@@ -14,7 +14,8 @@ from orchestrator import pad
 from orchestrator.cli.commands import cli
 from orchestrator.client import scoring
 from orchestrator.errors import DeadlineExceeded, InvalidRequest, NotFound
-from tests.checks import PROMPT, open_rollouts, oracle
+from tests.checks import PROMPT, open_rollouts, oracle, start
+from tests.logs import log_of
 from tests.stack import until
 
 
@@ -79,6 +80,14 @@ def test_all_rows_get_one_version_through_an_aborting_pause_and_an_update(fleet,
         assert np.array_equal(scores.result(60), batch.logprobs)
     assert client.score(batch) == by_oracle(batch, models[1])
     until(lambda: not client.fleet.state().held)
+
+
+def test_rows_of_a_higher_priority_pass_the_queue(fleet):
+    client, batch = fleet.client, pad([drawn(fleet.client)])
+    fleet.steer("slow")
+    last = [start(client, 60, n=8) for _ in range(12)][-1]
+    assert np.array_equal(client.score(batch, priority=-1), batch.logprobs)
+    assert not log_of(client, last.id)
 
 
 def test_a_pinned_reference_and_another_policy(fleet, models):
