@@ -105,7 +105,8 @@ def _over_openai_routes(http: httpx.Client, rounds: int, chat_url: Callable[[], 
         next_turn = partial(turn, chat_url(), [{"role": "system", "content": " go" * length}])
         next_turn()
         figures[f"turn, {size}, HTTP"] = _ms(rounds * _QUICK_REPEATS, partial(partial, next_turn))
-    return figures | {f"score, {size}, prompt_logprobs": _ms(1, partial(scoring, size)) for size in SCORED}
+        figures[f"score, {size}, prompt_logprobs"] = _ms(times, partial(scoring, size))
+    return figures
 
 
 def _fill(data_dir: Path) -> None:
@@ -136,7 +137,7 @@ class _Fleet:
             ways = self._one_token(length) | self._scoring(size) | self._audit(size) | self._export(size)
             for (name, way), prepare in ways.items():
                 is_quick = size == "small" and way != "command"
-                figures[f"{name}, {size}, {way}"] = _ms(self._rounds * _QUICK_REPEATS if is_quick else 1, prepare)
+                figures[f"{name}, {size}, {way}"] = _ms(self._rounds * _QUICK_REPEATS if is_quick else self._rounds, prepare)
         for words in (["--help"], ["status"], ["resume"], ["episodes"]):
             figures[f"regatta {words[0]}"] = _ms(self._rounds, partial(self._command, *words))
         return figures
