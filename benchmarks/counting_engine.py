@@ -73,6 +73,8 @@ class CountingEngine(ColumnEngine):
         )
 
     def waiting(self) -> dict[SampleKey, int]:
+        if not self.stats().starved:
+            return super().waiting()
         return {one.key: one.prompt_length + one.length for one in self._sequences[len(self._running()) :]}
 
     def _running(self) -> list[Any]:
@@ -83,8 +85,9 @@ class CountingEngine(ColumnEngine):
         end = tick() + 1
         time.sleep(max(end * STEP_SECONDS - time.monotonic(), 0))
         running, before = self._running(), len(self._sequences)
-        for sequence in running:
-            sequence.length += 1
+        for place, sequence in enumerate(self._sequences):
+            sequence.has_slot = place < len(running)
+            sequence.length += sequence.has_slot
         self._sequences = [sequence for sequence in self._sequences if sequence.length < sequence.max_tokens]
         self._generated += len(running)
         priority = min((self._priorities[one.key[0]] for one in running), default=0)

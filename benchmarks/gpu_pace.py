@@ -60,6 +60,8 @@ class _Sequence:
     prompt_length: int
     prompt_experts: np.ndarray | None
     """It is set if the rollout asked for routed experts."""
+    has_slot: bool = False
+    """As in the real engine, a sequence takes a free slot only when a step begins."""
 
 
 class ColumnEngine(EngineProtocol):
@@ -130,7 +132,7 @@ class ColumnEngine(EngineProtocol):
         self._sequences = [sequence for sequence in self._sequences if sequence.key[0] != rollout_id]
 
     def waiting(self) -> dict[SampleKey, int]:
-        return {one.key: one.prompt_length + one.length for one in self._sequences[self.max_num_seqs :]}
+        return {one.key: one.prompt_length + one.length for one in self._sequences if not one.has_slot}
 
     def withdraw(self, key: SampleKey) -> None:
         self._sequences = [sequence for sequence in self._sequences if sequence.key != key]
@@ -167,7 +169,7 @@ class ColumnEngine(EngineProtocol):
         time.sleep(max(self._step_at - time.monotonic(), 0))
         running = self._sequences[: self.max_num_seqs]
         for sequence in running:
-            sequence.length += 1
+            sequence.length, sequence.has_slot = sequence.length + 1, True
         self._sequences = [sequence for sequence in self._sequences if sequence.length < sequence.max_tokens]
         self._generated += len(running)
         return running

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +19,7 @@ ROOMY, SMALL = 2**16, 208
 """The blocks of a worker's KV pool. The small one holds one group of long samples."""
 JOIN_AFTER = 20
 """Late workers may load their weights after this many steps."""
-QUEUED, URGENT = 10_000, 20
+QUEUED, URGENT = 10_000, 100
 
 
 class Group(NamedTuple):
@@ -118,8 +119,8 @@ def _urgent_waits(stack: Stack) -> Figures:
         steps = _steps_since(stack, sent)
         started = next(step.tick for step in steps if step.priority < 0)
         waits.append(started - next((step.tick for step in steps if step.tick > accepted and step.ended), started))
-    waits = sorted(max(wait, 0) for wait in waits)
-    return {"median steps": waits[URGENT // 2], "most steps": waits[-1], "queued": client.status()["queued"]}
+    by_wait = dict(sorted(Counter(max(wait, 0) for wait in waits).items()))
+    return {"rollouts by the steps that they waited": by_wait, "queued": client.status()["queued"]}
 
 
 def placement(folder: Path) -> Figures:

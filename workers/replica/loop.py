@@ -132,6 +132,7 @@ class EngineLoop:
         """Send a report and apply the fleet state that comes back. Repeat until that leaves the report unchanged."""
         report = self._report()
         while True:
+            self._send_free_slots()  # The consumer can then claim the next rollout while this call is under way.
             demand = self._exchange(report)
             with self._lease.stepping():
                 if self._state is not None:
