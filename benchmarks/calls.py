@@ -137,7 +137,9 @@ class _Fleet:
             ways = self._one_token(length) | self._scoring(size) | self._audit(size) | self._export(size)
             for (name, way), prepare in ways.items():
                 is_quick = size == "small" and way != "command"
-                figures[f"{name}, {size}, {way}"] = _ms(self._rounds * _QUICK_REPEATS if is_quick else self._rounds, prepare)
+                figures[f"{name}, {size}, {way}"] = _ms(
+                    self._rounds * _QUICK_REPEATS if is_quick else self._rounds, prepare
+                )
         for words in (["--help"], ["status"], ["resume"], ["episodes"]):
             figures[f"regatta {words[0]}"] = _ms(self._rounds, partial(self._command, *words))
         return figures
