@@ -7,7 +7,7 @@ from tests.chaos.archive import archive_problems, archived_episode_problems
 from tests.chaos.audit import audit_problems
 from tests.chaos.diverging import FIRST_ID_OF_A_DIVERGING_PROMPT, is_overflow
 from tests.chaos.orders import named
-from tests.chaos.placement import changed_samples
+from tests.chaos.placement import changed_samples, count_drafts
 from tests.chaos.stock_sender import lost_tasks
 from tests.chaos.trajectories import FIRST_ID_OF_A_CHAT, as_result, episode_problems, turns_of
 from tests.checks import largest_gap, version_key
@@ -98,6 +98,7 @@ def check(history):
     samples = [sample for result in results for sample in result["samples"]]
     return violations, {
         "faults": dict(sorted(history.faults.items())),
+        "accepted drafts among those": count_drafts(history.redrawn, history.draws),
         **history.notes.counts,
         "updates of the side policy": len(history.notes.replaced_at["side"]),
         "orders refused after a take-over": errors[OUTDATED],

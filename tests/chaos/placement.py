@@ -42,6 +42,16 @@ def redraw(model, notes, writes):
     return redrawn
 
 
+def count_drafts(redrawn, draws):
+    """Count the compared tokens that a step gave to a sample after another. The comparison's engine has no drafts."""
+    lengths = {key: len(token_ids) for key, (token_ids, _) in redrawn.items()}
+    rows = ((tuple(prompt), index, place, began) for prompt, index, place, _, began in draws)
+    compared = [
+        (prompt, index, began) for prompt, index, place, began in rows if place < lengths.get((prompt, index), 0)
+    ]
+    return len(compared) - len(set(compared))
+
+
 def changed_samples(redrawn, by_prompt):
     for (prompt, index), (token_ids, logprobs) in redrawn.items():
         sample = by_prompt[prompt]["samples"][index]

@@ -182,6 +182,8 @@ class Trainer:
 
     def _sample_large_group(self, prompt, asked, sampling):
         sampling |= {"seed": prompt[2]}
+        if not asked.allowed:  # Cold samples repeat themselves and each other, so many drafts are accepted.
+            sampling |= {"temperature": 0.2, "logprobs_mode": "raw_logprobs"}
         asked.seeded = {name: value for name, value in sampling.items() if name in Sampling.model_fields}
         self._sample_with_client(prompt, asked, sampling)
         self._stopping.wait(1)
