@@ -95,8 +95,9 @@ def test_the_record_is_written_before_the_message_on_every_path(stack):
         commands = list(iter(lambda: monitor.next_command()["command"], "ECHO end"))
     for task_id in ids:
         about = [command for command in commands if task_id in command]
-        writes = [c.split()[0] for c in about if c.startswith(("SET celery-task-meta", "LPUSH control", "LPUSH roll"))]
-        assert writes == ["SET", "LPUSH"]
+        kinds = ("SET celery-task-meta", "LPUSH control", "ZADD regatta:subqueue:")
+        writes = [command.split()[0] for command in about if command.startswith(kinds)]
+        assert writes == ["SET", "ZADD" if task_id == ids[2] else "LPUSH"]
         assert stack.client.operation(task_id)["state"] == "PENDING"
     assert stack.redis.pubsub_channels("celery-task-meta-*") == []
 
