@@ -17,7 +17,7 @@ from tests.docs.pages import PAGES, code_spans, prose, read, shell_lines, snippe
 from tests.stack import ROOT
 
 MAX_WORDS = 25_000
-FOREIGN_FLAGS = {"--volumes", "--no-recreate", "--enforce-eager", "--lora", "--log", "--again"}
+FOREIGN_FLAGS = {"--volumes", "--no-recreate", "--enforce-eager", "--lora", "--log", "--again", "--parts"}
 """These belong to Compose, to vLLM, to the examples and to the benchmarks."""
 
 each_page = pytest.mark.parametrize("page", PAGES)
