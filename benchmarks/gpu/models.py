@@ -105,7 +105,7 @@ def settings(**changes: Any) -> Any:
 
 def rollout(prompt: list[int], **changes: Any) -> Any:
     """What an engine reads of `Rollout`."""
-    fields = {"n": 1, "max_tokens": 16, "min_tokens": 0, "seed": 1, "ignore_eos": True, "logprobs": 0}
+    fields = {"n": 1, "max_tokens": 16, "min_tokens": 0, "seed": 1, "ignore_eos": True, "logprobs": 0, "priority": 0}
     fields |= {"return_sampling_mask": False, "return_routed_experts": False, "routed_experts_start": 0}
     constraints = {"structured_outputs": None, "allowed_token_ids": None, "logit_bias": {}, "rescore": None}
     constraints["is_constrained"] = any(map(changes.get, ("structured_outputs", "allowed_token_ids", "logit_bias")))

@@ -71,6 +71,8 @@ def check(history):
         violations.append(f"{len(unanswered)} accepted rollouts have no result")
 
     violations += changed_samples(history.redrawn, by_prompt)
+    if wrong := history.notes.counts["batches with other scores"]:
+        violations.append(f"score gave {wrong} batches other bits than they were drawn with")
 
     began = {}
     for prompt, sample, position, version, when in history.draws:
@@ -98,7 +100,6 @@ def check(history):
     samples = [sample for result in results for sample in result["samples"]]
     return violations, {
         "faults": dict(sorted(history.faults.items())),
-        "accepted drafts among those": count_drafts(history.redrawn, history.draws),
         **history.notes.counts,
         "updates of the side policy": len(history.notes.replaced_at["side"]),
         "orders refused after a take-over": errors[OUTDATED],
@@ -109,6 +110,7 @@ def check(history):
         **_episode_figures(list(history.notes.episodes.values())),
         "tasks of a stock Celery app": sum(map(len, history.notes.stock)),
         "tokens compared with whole groups": sum(len(token_ids) for token_ids, _ in history.redrawn.values()),
+        "accepted drafts among those": count_drafts(history.redrawn, history.draws),
         "packed results": sum("packed" in result for result in results),
         "samples of over 400 tokens": sum(len(sample["token_ids"]) > 400 for sample in samples),
         "rollouts": len(results),

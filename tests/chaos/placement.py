@@ -54,6 +54,8 @@ def count_drafts(redrawn, draws):
 
 def changed_samples(redrawn, by_prompt):
     for (prompt, index), (token_ids, logprobs) in redrawn.items():
+        if prompt not in by_prompt:  # Another check reports that it has no result.
+            continue
         sample = by_prompt[prompt]["samples"][index]
         if (sample["token_ids"][: len(token_ids)], sample["logprobs"][: len(logprobs)]) != (token_ids, logprobs):
             yield f"rollout {prompt[:3]}: sample {index} is not what one engine draws for the whole group"

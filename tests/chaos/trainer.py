@@ -177,7 +177,7 @@ class Trainer:
         own = (batch.versions == label) & (batch.runs == run) & ~batch.stale_kv
         with suppress(Unavailable, InvalidRequest, NotFound, RolloutFailed):
             scores = self._client.score(batch, policy=policy, weight_version=label, run=run, timeout=PATIENCE)
-            assert scores[own].tolist() == batch.logprobs[own].tolist()
+            self.notes.counts["batches with other scores"] += scores[own].tolist() != batch.logprobs[own].tolist()
             self.notes.counts["batches scored"] += 1
 
     def _sample_large_group(self, prompt, asked, sampling):

@@ -1,6 +1,7 @@
 """A signal comes at each exchange with Redis in turn, and the trainer must leave nothing behind."""
 
 import asyncio
+import gc
 import signal
 import subprocess
 import sys
@@ -38,7 +39,11 @@ def signal_the_main_thread(number):
 
 
 def main_thread_waits():
-    return sys._current_frames()[threading.main_thread().ident].f_code.co_qualname == "_Outcome.get"
+    gc.disable()  # Python 3.11 can deadlock if it collects garbage while it lists the frames.
+    try:
+        return sys._current_frames()[threading.main_thread().ident].f_code.co_qualname == "_Outcome.get"
+    finally:
+        gc.enable()
 
 
 def calling_threads():

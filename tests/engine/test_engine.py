@@ -43,7 +43,7 @@ def test_a_sample_may_fill_the_whole_pool(model_a, kernels):
 def test_stats_count_sequences_and_tokens(model_a):
     engine = start(model_a, max_num_seqs=2, num_kv_blocks=10)
     Run(engine, rollout(range(20), n=3)).step(2)
-    assert engine.stats() == (2, 1, 2, 0, 3, 10, 40, 20, 4, False, 0)
+    assert engine.stats() == (2, 1, 2, 0, 3, 10, 40, 20, 4, 0, 0, False, 0)
 
 
 @pytest.mark.parametrize(

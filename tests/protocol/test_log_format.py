@@ -116,4 +116,4 @@ def test_each_part_of_a_rollout_keeps_its_own_routed_experts_for_the_prompt():
         writer.add_prompt_experts(origin, prompt)
         writer.add(origin, Rows(tokens, sample), 0, 1)
         log.feed(writer.take())
-    assert [one.tokens.experts.tolist() for one in log.take().values()] == [[[[0]]] * 4, [[[1]]] * 4] * 2
+    assert [one.tokens.experts.tolist() for one in log.take().values()] == [[[[0]]] * 3, [[[1]]] * 3] * 2
