@@ -38,12 +38,16 @@ def signal_the_main_thread(number):
     signal.pthread_kill(threading.main_thread().ident, number)
 
 
-def main_thread_waits():
+def main_thread_frame():
     gc.disable()  # Python 3.11 can deadlock if it collects garbage while it lists the frames.
     try:
-        return sys._current_frames()[threading.main_thread().ident].f_code.co_qualname == "_Outcome.get"
+        return sys._current_frames()[threading.main_thread().ident]
     finally:
         gc.enable()
+
+
+def main_thread_waits():
+    return main_thread_frame().f_code.co_qualname == "_Outcome.get"
 
 
 def calling_threads():
@@ -229,7 +233,7 @@ def test_a_signal_that_does_not_wake_the_wait_still_ends_it(fleet, use):
     """A signal that another thread takes has the same effect as one that comes just before the main thread blocks."""
 
     def waits_for_a_result():
-        caller = sys._current_frames()[threading.main_thread().ident].f_back
+        caller = main_thread_frame().f_back
         return caller.f_code.co_qualname == "FutureWait.result" and main_thread_waits()
 
     def signal_this_thread():
