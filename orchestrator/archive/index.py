@@ -57,12 +57,16 @@ def of_kind(kind: Kind | None, term: Term) -> Term:
 
 
 def post(db: sqlite3.Connection, terms: set[Term], score: str | None, place: Place) -> None:
-    db.executemany("INSERT INTO postings VALUES (?, ?, ?)", [(digest(score, *term), *place) for term in terms])
+    db.executemany("INSERT INTO postings VALUES (?, ?, ?)", _postings(terms, score, place))
 
 
 def withdraw(db: sqlite3.Connection, terms: set[Term], score: str | None, place: Place) -> None:
-    rows = [(digest(score, *term), *place) for term in terms]
-    db.executemany("DELETE FROM postings WHERE list = ? AND rank = ? AND number = ?", rows)
+    db.executemany("DELETE FROM postings WHERE list = ? AND rank = ? AND number = ?", _postings(terms, score, place))
+
+
+def _postings(terms: set[Term], score: str | None, place: Place) -> list[tuple[int, float, int]]:
+    """A set's order differs between processes. The rows are sorted so that the same rollouts fill the same pages."""
+    return sorted((digest(score, *term), *place) for term in terms)
 
 
 def walk(

@@ -108,7 +108,11 @@ def test_a_bound_that_is_lowered_far_keeps_as_many_as_fit(open_writer, reader):
     with closing(open_writer(2**26)) as writer:
         writer.add([ended(number, length=40_000) for number in range(25)])
         writer.add([ended(f"small {number}", length=200) for number in range(30)])
-    assert open_writer(200_000).usage().rollouts == 55 and 10 < len(with_tokens(reader)) < 30
+    writer = open_writer(200_000)
+    assert writer.usage().rollouts == 55 and len(with_tokens(reader)) < 30
+    with writer.connection() as db:
+        room, (size,) = space.Space(db, writer.path, 200_000), db.execute("SELECT max(size) FROM tokens").fetchone()
+        assert 0 <= room.capacity - room.used() < size + 3 * room.page_size
 
 
 def test_a_rollout_that_cannot_fit_is_kept_without_its_tokens_and_evicts_no_others(open_writer, reader):
