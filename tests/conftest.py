@@ -5,6 +5,7 @@ import pytest
 
 from tests.stack import Stack
 from tests.tiny import write_tiny_model
+from tests.torch_python import torch_python  # noqa: F401  Pytest finds the fixture here.
 
 # Files are handed to the pytest processes in order. One of these, started late, would end the run on a single core.
 _LONG = (
