@@ -61,6 +61,7 @@ def abort(client: Client, req_ids: tuple[str, ...], **arguments: Any) -> object:
 
 
 @_operation(operations.UpdateWeights, "version", "merged", "policy", "base", "base_run", "kv_cache")
+@click.option("--no-serve", "serve", flag_value=False, default=None, help="Only store it, as a retained version.")
 @click.argument("model_path", required=False)
 def update(client: Client, model_path: str | None = None, **arguments: Any) -> object:
     """Serve the checkpoint or LoRA adapter in MODEL_PATH.
@@ -94,6 +95,20 @@ def pin(client: Client, **arguments: Any) -> object:
 def unpin(client: Client, **arguments: Any) -> object:
     """Let go of a pinned VERSION once its rollouts have finished."""
     return client.unpin(**arguments)
+
+
+@_operation(operations.PinVersion, "policy", "run")
+@click.argument("version")
+def retain(client: Client, **arguments: Any) -> object:
+    """Keep VERSION in the store, without loading it, until it is released."""
+    return client.retain(**arguments)
+
+
+@_operation(operations.PinVersion, "policy", "run")
+@click.argument("version")
+def release(client: Client, **arguments: Any) -> object:
+    """Let a retained VERSION be pruned."""
+    return client.release(**arguments)
 
 
 @_operation(operations.DropPolicy)

@@ -73,6 +73,8 @@ def _details(arguments: Mapping[str, Any], result: Mapping[str, Any], workers: l
         details.append(f"{'new ' if result.get('created') else ''}policy {policy}")
     if "version_run" in result and "checksum" in result:
         details.append(f"run {result['run']} begins on {result['version']}")
+    elif "retained" in result:
+        details.append(f"version {result['version']} {'retained' if result['retained'] else 'released'}")
     elif result.get("created") or "pinned" in result:
         details.append(f"version {result['version']}")
     elif result.get("changed"):

@@ -212,7 +212,7 @@ class UpdateResult(TypedDict):
     """The outcome of an update or a rollback. Optional fields are absent if these weights were served already."""
 
     version: str
-    """The label that is served now."""
+    """The label that is served now, or with `serve=False`, the one that was stored."""
     checksum: str
     changed: bool
     """False if this version was served already."""
@@ -234,6 +234,8 @@ class UpdateResult(TypedDict):
     """The version's size in the store."""
     ingest_ms: NotRequired[float]
     stage_ms: NotRequired[float]
+    retained: NotRequired[bool]
+    """Only with `serve=False`."""
 
 
 class AbortResult(TypedDict):
@@ -252,6 +254,15 @@ class DropResult(TypedDict):
     unfinished: int
     """The number of its rollouts that a pause or a sleep holds. They finish on their weights afterwards."""
     workers: list[Mapping[str, Any]]
+
+
+class RetainResult(TypedDict):
+    """The outcome of `retain` or `release`."""
+
+    policy: str
+    version: str
+    run: int
+    retained: bool
 
 
 class PinResult(TypedDict):

@@ -13,6 +13,7 @@ from orchestrator.client.shapes import (
     DropResult,
     PinResult,
     Result,
+    RetainResult,
     StateResult,
     Status,
     TakeOverResult,
@@ -69,6 +70,7 @@ class TaskClient(Submitter):
         base_run: int | None = None,
         kv_cache: KvPolicy | None = None,
         verify_checksum: bool | None = None,
+        serve: bool | None = None,
         **options: Unpack[Options],
     ) -> UpdateResult:
         """Serve a checkpoint or an adapter from a folder that the coordinator can read. It may be deleted afterwards.
@@ -107,6 +109,21 @@ class TaskClient(Submitter):
     ) -> PinResult:
         """Release a pinned version. Its running rollouts finish first."""
         return self._run(PinResult, operations.UNPIN, locals())
+
+    def retain(
+        self, version: str | int, *, policy: str | None = None, run: int | None = None, **options: Unpack[Options]
+    ) -> RetainResult:
+        """Keep a version in the store until `release`, whatever `--keep-versions` says. No worker loads it for this.
+
+        `run` is as for `rollback`. Raises `UpdateRefused` if the fleet retains 256 versions already.
+        """
+        return self._run(RetainResult, operations.RETAIN, locals())
+
+    def release(
+        self, version: str | int, *, policy: str | None = None, run: int | None = None, **options: Unpack[Options]
+    ) -> RetainResult:
+        """Undo `retain`. The version is deleted, unless it is pinned or among the last `--keep-versions` served."""
+        return self._run(RetainResult, operations.RELEASE, locals())
 
     def drop_policy(self, policy: str | None = None, **options: Unpack[Options]) -> DropResult:
         """Remove a policy with its versions and pins. The name is free at once, and accepted rollouts finish."""

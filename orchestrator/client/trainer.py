@@ -264,6 +264,7 @@ class Client(TaskClient):
         adapter_config: Any = None,
         base: str | int | None = None,
         base_run: int | None = None,
+        serve: bool = True,
         sender_run: int | None = None,
     ) -> UpdateResult:
         """Serve new weights, and return once no new token can come from older ones. It needs no pause.
@@ -278,12 +279,14 @@ class Client(TaskClient):
         of the run `base_run`, which by default is the policy's present base. `merged=True` instead serves a PEFT model
         as full weights, after its `merge_adapter()`.
 
+        `serve=False` only stores the weights, as a version of an existing policy that is retained until `release`.
+
         A refused update changes nothing. It raises `InvalidCheckpoint` for a bad tensor or file, `Conflict` for a label
         that other weights have had in this run, and `UpdateRefused` for lack of memory or disk, or weights that
         overflow.
         """
         options = {"version": prompting.plain(version), "kv_cache": kv_cache, "timeout": timeout}
-        options |= {"merged": merged} if merged else {}
+        options |= {"merged": merged or None, "serve": serve}
         policy = self.policy if policy is None else policy
         options |= {"policy": policy, "base": prompting.plain(base), "base_run": base_run, "sender_run": sender_run}
         UpdateWeights.parse(options | {"model_path": "."})  # Bad options are refused before gigabytes are written.
@@ -355,6 +358,8 @@ class AsyncCalls(AsyncRollouts):
         self.rollback = on_a_thread(client.rollback)
         self.pin = on_a_thread(client.pin)
         self.unpin = on_a_thread(client.unpin)
+        self.retain = on_a_thread(client.retain)
+        self.release = on_a_thread(client.release)
         self.drop_policy = on_a_thread(client.drop_policy)
         self.take_over = on_a_thread(client.take_over)
         self.audit = on_a_thread(client.audit)

@@ -46,6 +46,8 @@ _CONTROL: dict[str, Callable[[Leader, Claim, Target, Any], control.Result]] = {
     operations.TAKE_OVER: policies.take_over,
     operations.DROP_POLICY: policies.drop_policy,
     operations.UNPIN: policies.unpin,
+    operations.RETAIN: policies.retain,
+    operations.RELEASE: policies.release,
 }
 
 
@@ -137,7 +139,7 @@ class Coordinator(Consumer):
             return result, ()
         result = VersionChange(self._leader, claim).run()
         policy = claim.envelope.arguments().policy or self._leader.model_name
-        verb = "pinned" if name == operations.PIN else "serving"
+        verb = "pinned" if name == operations.PIN else "retained" if result.get("retained") else "serving"
         logger.info("task %s (%s): %s version %s of %s", claim.task_id, name, verb, result["version"], policy)
         stalls = [worker["stall_ms"] for worker in result["workers"] if worker.get("stall_ms") is not None]
         return result, [("update_stall_seconds", stall / 1000) for stall in stalls]

@@ -1,4 +1,4 @@
-"""Taking a policy over, dropping it, and unpinning a version. Like pause and resume, each has a thread of its own."""
+"""Taking over or dropping a policy, and unpinning, retaining or releasing a version. Each has a thread of its own."""
 
 from orchestrator.coordinator.control import Result, abort_earlier, fleet_result
 from orchestrator.coordinator.leader import Leader
@@ -68,6 +68,29 @@ def unpin(leader: Leader, claim: Claim, target: Target, request: PinVersion) -> 
     _, effect = leader.take_effect(claim, edit)
     result = {"policy": target.name, "version": request.version, "run": effect["run"], "pinned": False}
     return result | _await_retirement(leader, claim, target, effect["lanes"])
+
+
+def retain(leader: Leader, claim: Claim, target: Target, request: PinVersion) -> Result:
+    def edit(state: FleetState, effect: Result) -> FleetState:
+        version = target.version(target.get(state), request.version, request.run)
+        effect.update(policy=target.name, version=version.label, run=version.run, retained=True)
+        return state.retaining(target.key, version)
+
+    return leader.take_effect(claim, edit)[1]
+
+
+def release(leader: Leader, claim: Claim, target: Target, request: PinVersion) -> Result:
+    def edit(state: FleetState, effect: Result) -> FleetState:
+        policy = target.get(state)
+        run = target.newest_run(policy, request.version) if request.run is None else request.run
+        others = [version for version in policy.retained if version.name != (request.version, run)]
+        if others == policy.retained:
+            retained = ", ".join(f"{version.label} of run {version.run}" for version in others) or "none"
+            raise NotFound(f"version {request.version!r} is not retained; the policy retains: {retained}", "version")
+        effect.update(policy=target.name, version=request.version, run=run, retained=False)
+        return state.with_policy(target.key, policy.replace(retained=others))
+
+    return leader.take_effect(claim, edit)[1]
 
 
 def unload_retired(leader: Leader, state: FleetState) -> FleetState:

@@ -47,14 +47,19 @@ class VersionChange:
                     effect = self._rollback(request)
                 case PinVersion():
                     effect = self._pin(request)
+        if effect.get("retained"):  # No worker has anything to do.
+            return effect
         result = await_swaps(self._leader, self._claim, self._target, effect, self._seen_workers)
         prune(self._leader)
         return result
 
     def _update(self, request: UpdateWeights) -> Result:
         target, settings = self._target, self._leader.settings
-        policy = target.get(self._state) if request.relabel or request.reload else target.find(self._state)
+        may_make = request.serve and not (request.relabel or request.reload)
+        policy = target.find(self._state) if may_make else target.get(self._state)
         label = request.version
+        if not request.serve:
+            self._state.check_room_to_retain()
         if policy is None:
             self._check_room_for_a_lane()
         elif request.on_demand and not policy.on_demand:  # A trainer has taken the name meanwhile.
@@ -106,9 +111,12 @@ class VersionChange:
                 if ingest.result().checksum == served.checksum and _base_of(served) == _base_of(version):
                     # slime's next delta names this one as its base, and a reload must read this folder.
                     noted = served.replace(alias=version.alias or served.alias, source=version.source or served.source)
-                    return self._unchanged(policy, noted)
+                    return self._unchanged(policy, noted) if request.serve else self._retain(policy, served, {})
                 if request.version is not None:
                     raise Conflict(f"version {request.version!r} is being served with other weights", "version")
+            if policy and not request.serve:
+                version = version.replace(checksum=ingest.result().checksum)
+                return self._retain(policy, version, _as_stored(version, ingest))
             staging = staging.replace(version=version)
             publish(leader, claim, staging)
             # Workers stage the weights while the ingest syncs them and finishes their checksum.
@@ -116,8 +124,7 @@ class VersionChange:
             version = version.replace(checksum=ingest.result().checksum)
             _, latecomers = await_staged(leader, claim, target, staging, ingest)  # A worker may have just joined.
             self._seen_workers = seen_workers | latecomers
-            details: Result = {"delta": bool(version.chain), "stored_bytes": version.files[-1].size}
-            details |= {"ingest_ms": ingest.elapsed_ms, "stage_ms": stage_ms}
+            details = _as_stored(version, ingest) | {"stage_ms": stage_ms}
             return self._commit(policy, version, request.kv_cache, details, on_demand=request.on_demand)
 
     def _base(self, policy: Policy | None, request: UpdateWeights) -> Version:
@@ -264,6 +271,24 @@ class VersionChange:
         self._leader.change(edit, self._claim, effect)
         return effect
 
+    def _retain(self, policy: Policy, version: Version, details: Result) -> Result:
+        """Commit a version that is stored and not served."""
+        effect = self._effect(version) | {"changed": version.name != policy.version.name, "retained": True, **details}
+
+        def edit(state: FleetState) -> FleetState:
+            current = self._still(policy, state)
+            if not version.folders <= state.folders:
+                raise Conflict("weights that this operation needs were released, unpinned or dropped while it ran")
+            loaded = (pin.version for pin in state.implicit_pins if pin.policy_id == policy.id)
+            if any(one.label == version.label and one.run < version.run for one in loaded):
+                # A rollout that named the label would get the earlier run's weights.
+                raise Conflict(f"an earlier run's version {version.label!r} is in use; pick a new label", "version")
+            effect.update(paused=bool(state.pause or current.pause), workers=[])
+            return state.retaining(self._target.key, version).replace(staging=None)
+
+        self._leader.change(edit, self._claim, effect)
+        return effect
+
     def _commit(
         self,
         policy: Policy | None,
@@ -294,6 +319,10 @@ class VersionChange:
         self._abort_if_asked(policy)
         self._leader.change(commit, self._claim, effect)
         return effect
+
+
+def _as_stored(version: Version, ingest: Read[StoredWeights]) -> Result:
+    return {"delta": bool(version.chain), "stored_bytes": version.files[-1].size, "ingest_ms": ingest.elapsed_ms}
 
 
 def _succeeding(policy: Policy) -> Result:

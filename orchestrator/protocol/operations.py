@@ -44,6 +44,8 @@ SLEEP = "regatta.sleep"
 WAKEUP = "regatta.wakeup"
 PIN = "regatta.pin"
 UNPIN = "regatta.unpin"
+RETAIN = "regatta.retain"
+RELEASE = "regatta.release"
 DROP_POLICY = "regatta.drop_policy"
 TAKE_OVER = "regatta.take_over"
 AUDIT = "regatta.audit"
@@ -131,6 +133,15 @@ class UpdateWeights(_VersionChange):
     """Lets the fleet drop the policy that this makes, once there are several newer ones of its kind."""
     abort_all: Flag = _left_out_while(False)
     """Aborts the rollouts just before the commit, and so only if the weights are accepted."""
+    serve: Flag = _left_out_while(True)
+    """False only stores the weights, as a retained version that no worker loads."""
+
+    @model_validator(mode="after")
+    def _stores_without_other_effects(self) -> Self:
+        for name in () if self.serve else ("relabel", "reload", "on_demand", "abort_all", "kv_cache"):
+            if getattr(self, name):
+                raise ValueError(f"{name}: it is for weights that are served, and `serve` is false")
+        return self
 
     @model_validator(mode="after")
     def _names_a_checkpoint(self) -> Self:
@@ -157,7 +168,7 @@ class Rollback(_VersionChange):
 
 
 class PinVersion(PolicyOperation):
-    """The arguments of both `pin` and `unpin`. `run` says which version is meant."""
+    """The arguments of `pin`, `unpin`, `retain` and `release`. `run` says which version is meant."""
 
     version: Label
     """The version's label."""
@@ -281,6 +292,8 @@ ARGUMENTS: dict[str, type[Arguments]] = {
     WAKEUP: Sleep,
     PIN: PinVersion,
     UNPIN: PinVersion,
+    RETAIN: PinVersion,
+    RELEASE: PinVersion,
     DROP_POLICY: DropPolicy,
     TAKE_OVER: PolicyOperation,
     AUDIT: Audit,

@@ -1,5 +1,6 @@
 """A policy is a named series of versions. This file has its records, and what a commit or a new run does to them."""
 
+from operator import not_
 from typing import Any, Literal, Self
 
 from pydantic import Field
@@ -13,6 +14,8 @@ RESERVED_NAMES = ("default", "null")
 """These name the default policy too. FastDeploy's examples use both as `model`."""
 MAX_LANES = 256
 """The most policies and pins together. Every worker reads all of them at each change of the state."""
+MAX_RETAINED = 256
+"""The most retained versions in a fleet, for the same reason."""
 
 Admits = Literal["all", "continued", "none"]
 """Which queued rollouts a worker may take."""
@@ -106,6 +109,9 @@ class TemporaryPin(Lane):
 
 class Policy(Lane, Pausable, Tenure):
     kept: list[Version]
+    """The last `--keep-versions` that were served."""
+    retained: list[Version] = Field(default=[], exclude_if=not_)
+    """Versions that stay in the store until they are released. Workers do not load them."""
     pins: list[Pin] = Field(default=[])
     next_number: int = 1
     """Where the search for a free integer label starts."""
@@ -126,25 +132,35 @@ class Policy(Lane, Pausable, Tenure):
     @property
     def stored(self) -> list[Version]:
         """The versions that the store holds for it, with the bases of its adapters."""
-        return [part for version in (*self.kept, *(pin.version for pin in self.pins)) for part in version.parts]
+        versions = (*self.kept, *self.retained, *(pin.version for pin in self.pins))
+        return [part for version in versions for part in version.parts]
 
     def serving(self, version: Version, kv_cache: KvPolicy, keep_versions: int) -> Self:
         """Return the policy after a commit of `version`."""
         is_kept = any(kept.name == version.name for kept in self.kept)
         is_numbered = version.run == self.run and version.label.isascii() and version.label.isdigit()
-
-        def shadowed(pin: Pin) -> Pin:
-            is_older = pin.version.label == version.label and pin.version.run < version.run
-            return pin.replace(superseded=True) if is_older else pin
-
         return self.replace(
             version=version,
             commit=self.commit + 1,
             kv_cache=kv_cache,
             kept=self.kept if is_kept else [*self.kept, version][-keep_versions:],
-            pins=list(map(shadowed, self.pins)),
+            pins=self._pins_beside(version),
             next_number=max(self.next_number, int(version.label) + 1 if is_numbered else 0),
         )
+
+    def retaining(self, version: Version) -> Self:
+        """Return the policy with `version` retained. It is then never dropped unasked."""
+        others = [other for other in self.retained if other.name != version.name]
+        return self.replace(retained=[*others, version], pins=self._pins_beside(version), on_demand=False)
+
+    def _pins_beside(self, version: Version) -> list[Pin]:
+        """Return the pins, with those marked whose label now means `version`."""
+
+        def shadowed(pin: Pin) -> Pin:
+            is_older = pin.version.label == version.label and pin.version.run < version.run
+            return pin.replace(superseded=True) if is_older else pin
+
+        return list(map(shadowed, self.pins))
 
     def summary(self) -> dict[str, Any]:
         version = self.version

@@ -6,12 +6,14 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from orchestrator.errors import UpdateRefused
 from orchestrator.protocol import earlier_formats
 from orchestrator.protocol.experts import ExpertShape
 from orchestrator.protocol.operations import KvPolicy, SleepTag
 from orchestrator.protocol.policies import (
     DEFAULT,
     MAX_LANES,
+    MAX_RETAINED,
     Admits,
     ImplicitPin,
     Lane,
@@ -101,7 +103,7 @@ class FleetState(Pausable):
     @property
     def folders(self) -> set[str]:
         """The store's folders that must stay."""
-        versions = [version for policy in self.policies.values() for version in policy.kept]
+        versions = [version for policy in self.policies.values() for version in policy.stored]
         versions += [lane.version for lane in (*self.lanes, *self.held)]
         versions += [other.version for other in (self.staging, self.temporary_pin) if other and other.version]
         folders = {folder for version in versions for folder in version.folders}
@@ -119,6 +121,16 @@ class FleetState(Pausable):
     def with_policy(self, name: str, policy: Policy) -> Self:
         dropped = {other: vacancy for other, vacancy in self.dropped.items() if other != name}
         return self.replace(policies=self.policies | {name: policy}, dropped=dropped)
+
+    def retaining(self, name: str, version: Version) -> Self:
+        policy = self.policies[name]
+        if all(other.name != version.name for other in policy.retained):
+            self.check_room_to_retain()
+        return self.with_policy(name, policy.retaining(version))
+
+    def check_room_to_retain(self) -> None:
+        if sum(len(policy.retained) for policy in self.policies.values()) >= MAX_RETAINED:
+            raise UpdateRefused(f"the fleet retains {MAX_RETAINED} versions, which is the most; release one")
 
     def without_policy(self, name: str, order: int = 0, holder: Mapping[str, Any] | None = None) -> Self:
         """Drop a policy, which ends its run. `holder` has the `Tenure` fields of the trainer that drops it, if any."""

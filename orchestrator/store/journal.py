@@ -61,7 +61,7 @@ class Journal:
             if self.saved and (state.stamp <= self.saved.stamp or _durable_part(state) == _durable_part(self.saved)):
                 return
             for policy in state.policies.values():
-                for version in policy.kept:
+                for version in (*policy.kept, *policy.retained):
                     if not (path := self._label_file(policy.id, version.run, version.label)).exists():
                         write_whole(path, [version.label.encode(), _ADAPTER_MARK if version.rank else b""])
             for name, vacancy in state.dropped.items():

@@ -26,6 +26,8 @@ _OPERATIONS = {
     "/v1/wakeup": (operations.WAKEUP, "Load again what a sleep freed, and leave a pause as it is."),
     "/v1/pin": (operations.PIN, "Keep a version stored and loaded, for rollouts that name it."),
     "/v1/unpin": (operations.UNPIN, "Let go of a pinned version once its rollouts have finished."),
+    "/v1/retain": (operations.RETAIN, "Keep a version in the store, without loading it, until it is released."),
+    "/v1/release": (operations.RELEASE, "Let a retained version be pruned."),
     "/v1/drop_policy": (operations.DROP_POLICY, "Remove a policy once its rollouts have ended or a pause holds them."),
     "/v1/take_over": (operations.TAKE_OVER, "Begin a new run, which ends the last trainer's pause and rollouts."),
     "/v1/audit": (operations.AUDIT, "Score archived samples again, and report in `passed` whether they agree."),
