@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
+from orchestrator.coordinator.held import HeldTurns
 from orchestrator.coordinator.leader import TICK_INTERVAL, Leader
 from orchestrator.coordinator.policies import unload_retired
 from orchestrator.coordinator.spent_uploads import SpentUploads
@@ -23,6 +24,7 @@ class Maintenance:
     def __init__(self, leader: Leader, on_lead: Callable[[], None], on_fatal: Callable[[StartupError], None]) -> None:
         self._leader = leader
         self._uploads = SpentUploads(leader)
+        self._held_turns = HeldTurns(leader)
         self._episodes = Episodes(leader.connection)
         self._on_lead = on_lead
         self._on_fatal = on_fatal
@@ -103,6 +105,6 @@ class Maintenance:
         if state.temporary_pin and leader.tickets.has_ended(state.temporary_pin.operation):
             unpin_temporary(leader, state.temporary_pin)
         leader.tickets.unpark()
-        unload_retired(leader, state)
+        self._held_turns.sweep(unload_retired(leader, state))
         prune(leader)
         self._uploads.sweep(sum(policy.commit for policy in state.policies.values()))

@@ -224,6 +224,7 @@ class Fleet:
         """
         request: dict[str, Any] = {"worker": report.id, "stamp": _stamp_text(known), "join": join, "isolated": isolated}
         request |= {"room": room or None, "crowded": crowded, "given_back": given_back}
+        request["unloaded"] = json.dumps(report.unloaded) if report.unloaded else None
         calls = constrained_batches(writes, CALL_BYTES, get_len=lambda one: len(one.entry) + _WRITE_COST, strict=False)
         *earlier, last = calls if writes else [writes]
         lost_earlier = [claim_id for group in earlier for claim_id in self._save(group)]

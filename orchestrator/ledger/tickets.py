@@ -281,7 +281,7 @@ class Tickets:
             pass
 
     def unpark(self) -> None:
-        """Queue the parked rollouts of every policy that is no longer paused."""
+        """Queue the parked rollouts of the policies that have resumed, and of the lanes that are loaded again."""
         while self._connection.call("unpark"):
             pass
 

@@ -86,7 +86,7 @@ class ImplicitPin(Lane):
     """The lane of the rollouts that name a served version. It shares the policy's weights until the policy moves on.
 
     From then on it lasts as long as it is in use. It reserves no memory, so a worker gives it up to make room for an
-    update, and refuses its rollouts.
+    update, and loads it again afterwards. Its rollouts wait meanwhile.
     """
 
     policy_id: str

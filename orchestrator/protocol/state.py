@@ -60,7 +60,7 @@ class FleetState(Pausable):
     retired: list[Lane] = Field(default=[])
     """Dropped policies and pins. They take no new rollouts, and stay loaded until their last one has ended."""
     held: list[ImplicitPin] = Field(default=[], exclude_if=not_)
-    """Versions that were still in use without a pin when their policy moved on, oldest first."""
+    """Versions that were still in use without a pin when their policy moved on, in the order of their turns."""
     dropped: dict[str, Vacancy] = Field(default={})
     """The latest names that have no policy now. The journal has them all."""
     take_overs: int = 0
@@ -182,6 +182,8 @@ class WorkerReport(Record):
     """The label that it serves for the default policy."""
     loading: str | None = None
     """The store folder that the worker is loading weights from."""
+    unloaded: list[str] = Field(default=[], exclude_if=not_)
+    """The ids of the held versions that it has yet to load again. Their rollouts wait until no worker lists them."""
     staged: StageOutcome | None = None
     stall_ms: float | None = None
     """How long the last swap of weights kept the engine from stepping."""
@@ -198,6 +200,8 @@ class WorkerReport(Record):
     """Its back end gives a token the same log-probability in any batch."""
     kernel_check: str | None = None
     """What the check of the cuda kernels found at the start, or why they are not in use."""
+    tokens_per_second: float = 0.0
+    """Over about the last second."""
     running: int = 0
     waiting: int = 0
     peak_running: int = 0
@@ -220,7 +224,7 @@ class WorkerReport(Record):
         return self.state == "starting" or self.stamp >= stamp
 
     def summary(self) -> dict[str, Any]:
-        internal = {"stamp", "loading", "staged", "counters"}
+        internal = {"stamp", "loading", "unloaded", "staged", "counters"}
         return self.model_dump(exclude=internal)
 
 

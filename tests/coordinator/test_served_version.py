@@ -1,10 +1,14 @@
 """Rollouts and episodes that name the served version without a pin, on a worker with room for two copies."""
 
+from types import SimpleNamespace
+
 import httpx
 import pytest
 
 from orchestrator import pad
-from orchestrator.errors import InvalidRequest
+from orchestrator.client.holds import Hold
+from orchestrator.coordinator.held import HeldTurns
+from orchestrator.errors import InvalidRequest, RolloutFailed
 from tests.checks import PROMPT, await_progress, labels, largest_gap, start
 from tests.stack import Stack, until
 
@@ -59,18 +63,65 @@ def test_an_update_holds_nothing_that_is_not_in_use(fleet, models):
     assert not held(fleet)
 
 
-def test_a_held_version_gives_its_room_to_the_next_update_and_its_rollouts_are_refused(fleet, models):
-    client = fleet.client
+def test_held_versions_give_their_room_to_updates_and_their_rollouts_go_on_afterwards(fleet, models):
+    client, label, named = fleet.client, fleet.label, []
+    expected = start(client, seed=1).result(60)["samples"]
     fleet.steer("slow")
-    handles = [start(client, weight_version=fleet.label) for _ in range(3)]
-    await_progress(client, handles[0])
-    client.update_weights(models[1])
-    update = client.update_weights(models[2])
-    assert [worker["outcome"] for worker in update["workers"]] == ["swapped"]
-    for handle in handles:
-        with pytest.raises(InvalidRequest, match="needed its room"):
-            handle.result(60)
-    assert_drawn_by(start(client, 3, weight_version=update["version"]), update["version"], models[2])
+    running = start(client, weight_version=label, seed=1)
+    await_progress(client, running)
+    for folder, following in zip(models, (*models[1:], models[0]), strict=True):
+        named += [(start(client, 150, weight_version=label), label, folder) for _ in range(2)]
+        update = client.update_weights(following)
+        assert [worker["outcome"] for worker in update["workers"]] == ["swapped"]
+        label = update["version"]
+    assert len(held(fleet)) == 3
+    fleet.reset_faults()
+    assert running.result(60)["samples"] == expected
+    for one in named:
+        assert_drawn_by(*one)
+    until(lambda: not held(fleet) and not fleet.redis.keys("regatta:unloaded*"))
+
+
+def test_a_held_version_without_rollouts_makes_way_for_one_with_some_and_comes_back(fleet, models):
+    client = fleet.client
+    with Hold(client, None, None, None):
+        with client.paused("keep"):
+            label = client.update_weights(models[1])["version"]
+            handle = start(client, 5, weight_version=label)
+            client.update_weights(models[2])
+        assert_drawn_by(handle, label, models[1])
+        assert_drawn_by(start(client, 5, weight_version=fleet.label), fleet.label, models[0])
+
+
+def test_a_held_version_that_stays_busy_gives_up_its_room_when_its_turn_is_over(fleet, models, monkeypatch):
+    client, orders = fleet.client, []
+    client.pause("keep")
+    for folder in models[1:]:
+        start(client, weight_version=client.status()["version"])
+        client.update_weights(folder)
+    until(lambda: client.fleet.snapshot().workers[0].unloaded == [client.fleet.state().held[1].id])
+    state = client.fleet.state()
+    turns = HeldTurns(SimpleNamespace(fleet=client.fleet, tickets=client.tickets, change=orders.append))
+    turns.sweep(state)
+    assert not orders
+    monkeypatch.setattr("orchestrator.coordinator.held.TURN_SECONDS", -1)
+    turns.sweep(state)
+    assert [edit(state).held for edit in orders] == [state.held[::-1]]
+
+
+def test_a_held_version_that_cannot_be_read_again_fails_only_its_own_rollouts(fleet, models):
+    client, (worker,) = fleet.client, fleet.client.status()["workers"]
+    with client.paused("keep"):
+        handle, other = start(client, 5, weight_version=fleet.label), start(client, 5)
+        client.update_weights(models[1])
+        (pin,) = client.fleet.state().held
+        for path in (fleet.data_dir / "store").rglob(f"{pin.version.folder}/*.safetensors"):
+            path.unlink()
+        label = client.update_weights(models[2])["version"]
+    with pytest.raises(RolloutFailed, match=f"cannot load version {fleet.label}"):
+        handle.result(60)
+    assert_drawn_by(other, label, models[2])
+    assert [one["id"] for one in client.status()["workers"]] == [worker["id"]]
 
 
 def test_it_outlasts_a_sleep_the_stores_limit_and_a_restart_of_each_role(fleet, models):

@@ -29,7 +29,7 @@ def test_a_job_waits_for_its_lane_and_its_tokens_name_that_lanes_run(model_a):
     receive(jobs, "default", max_tokens=4, prompt_logprobs=0)
     step(jobs, logs, 2)
     assert (logs["other"].lengths, logs["default"].lengths, jobs.refusals) == ({}, {0: 2}, {})
-    jobs.refuse_outside(runs)
+    jobs.leave_outside(runs, (), {})
     assert list(jobs.refusals) == ["other"]
     jobs.refusals.clear()
     weights = driving.load(engine, model_a)

@@ -29,26 +29,32 @@ def refusal(engine: EngineProtocol, state: FleetState, staging: Staging | None =
 
 
 def held_that_fit(engine: EngineProtocol, state: FleetState, held: list[ImplicitPin]) -> list[ImplicitPin]:
-    """Held versions take the room that is left, newest first. They give way to an update or a pin, but not an audit."""
+    """Held versions take the room that is left, in order. They give way to an update or a pin, but not an audit."""
     staging, versions, fitting = state.staging, [lane.version for lane in state.lanes], []
     if held and staging and staging.version and staging.kind != "audit" and "weight" not in state.asleep:
         versions += [] if refusal(engine, state, staging) else [staging.version]
-    for pin in reversed(held):
-        if _loaded_bytes(engine, [*versions, pin.version]) <= max(
-            engine.weights_memory, _loaded_bytes(engine, versions)
-        ):
+    for pin in held:
+        if _fits_beside(engine, versions, pin.version):
             versions.append(pin.version)
             fitting.append(pin)
     return fitting
+
+
+def fits_between_updates(engine: EngineProtocol, state: FleetState, pin: ImplicitPin) -> bool:
+    return _fits_beside(engine, [lane.version for lane in state.lanes], pin.version)
 
 
 def has_room_for(engine: EngineProtocol, state: FleetState, pin: TemporaryPin) -> bool:
     """Return whether a temporary pin may stay beside the staging, if there is one. `refusal` does not count the pin."""
     staging, with_pin = state.staging, state.retiring([pin])
     if staging is None or staging.version is None:
-        return True
+        return _fits_beside(engine, [lane.version for lane in state.lanes], pin.version)
     fits = _reserved_bytes(engine, with_pin, staging) <= engine.weights_memory
     return fits and not refusal(engine, with_pin, staging)
+
+
+def _fits_beside(engine: EngineProtocol, versions: list[Version], new: Version) -> bool:
+    return _loaded_bytes(engine, [*versions, new]) <= max(engine.weights_memory, _loaded_bytes(engine, versions))
 
 
 def _bytes(engine: EngineProtocol, part: Version) -> int:

@@ -60,16 +60,27 @@ class Jobs:
     def awaited_lanes(self) -> set[str]:
         return {job.lane for job in self._backlog}
 
-    def refuse_outside(self, lanes: Container[str]) -> None:
-        """Refuse the jobs whose lane has gone, since no step would end them.
+    @property
+    def has_given_back(self) -> bool:
+        return bool(self._given_back)
 
-        A temporary pin or a held version may go at any time. A job may also arrive after its claim was lost and its
-        policy was dropped.
+    def leave_outside(self, lanes: Container[str], unloaded: Container[str], unloadable: Mapping[str, str]) -> None:
+        """Give back the jobs whose lane is `unloaded` for a while, and refuse those whose lane has gone.
+
+        A temporary pin may go at any time. A job may also arrive after its claim was lost and its policy was dropped.
         """
         for claim_id, progress in self._held.items():
-            if progress.job.lane and progress.job.lane not in lanes:
+            job, label = progress.job, progress.job.rollout.weight_version
+            if not job.lane or job.lane in lanes or not progress.unfinished:
+                continue
+            if job.lane in unloaded:
+                self._give_back(progress, job.unfinished, progress.unfinished, is_blank=False)
+                self._engine.drop(claim_id)
+                self._backlog = deque(other for other in self._backlog if other is not job)
+            elif job.lane in unloadable:
+                self.refusals[claim_id] = RolloutFailed(unloadable[job.lane])
+            else:
                 gone = InvalidRequest("policy: this worker no longer has its weights", "policy")
-                label = progress.job.rollout.weight_version
                 self.refusals[claim_id] = InvalidRequest.no_room_for(label) if label else gone
 
     def receive(self, job: Job) -> None:
@@ -121,13 +132,17 @@ class Jobs:
     def give_back(self, waiting: Mapping[SampleKey, int], keys: Iterable[SampleKey]) -> None:
         """Take samples out of the engine. They go back to the queue with the next writes."""
         for claim_id, own in groupby(sorted(keys), itemgetter(0)):
-            progress = self._unsaved[claim_id] = self._held[claim_id]
-            job, samples = progress.job, [index for _, index in own]
+            job, samples = self[claim_id], [index for _, index in own]
             is_blank = all(waiting[claim_id, index] == len(job.rollout.prompt_token_ids) for index in samples)
-            self._given_back.append(GivenBack(job.task_id, claim_id, samples, is_blank))
-            self._count_out(progress, len(samples))
+            self._give_back(self._held[claim_id], samples, len(samples), is_blank=is_blank)
             for index in samples:
                 self._engine.withdraw((claim_id, index))
+
+    def _give_back(self, progress: _Progress, samples: list[int], num_unfinished: int, *, is_blank: bool) -> None:
+        job = progress.job
+        self._unsaved[job.claim_id] = progress
+        self._given_back.append(GivenBack(job.task_id, job.claim_id, samples, is_blank))
+        self._count_out(progress, num_unfinished)
 
     def take_given_back(self) -> list[GivenBack]:
         given_back, self._given_back = self._given_back, []

@@ -35,6 +35,7 @@ save, so `_STEPS_PER_SAVE` slow steps also share one.
 MAX_SAVE_INTERVAL = 0.2
 _SMALL_BATCH = 50
 _STEPS_PER_SAVE = 4
+_PACE_SECONDS = 0.5
 _MAX_LOST_CLAIMS = 4096
 _COMPILING_THREADS = 256
 """Every rollout of a slow grammar waits on a thread of its own, and other grammars must still find one."""
@@ -58,6 +59,7 @@ class EngineLoop:
         self._reported = lease.blank_report
         self._reported_isolated: Job | None = None
         self._counted_from = engine.stats()
+        self._pace, self._pace_mark = 0.0, (time.monotonic(), self._counted_from.generated_tokens)
         self._fenced = self._redis_is_full = False
         self._num_continued = 0
         self._slots = FreeSlots()
@@ -130,23 +132,35 @@ class EngineLoop:
 
     def _sync(self) -> None:
         """Send a report and apply the fleet state that comes back. Repeat until that leaves the report unchanged."""
+        self._measure_pace()
         report = self._report()
         while True:
             self._send_free_slots()  # The consumer can then claim the next rollout while this call is under way.
             demand = self._exchange(report)
             with self._lease.stepping():
                 if self._state is not None:
-                    if not self._versions.is_current(self._state) or self._jobs.is_blocked:
-                        self._jobs.refuse_outside(self._versions.lanes_of(self._state))
-                        self._send_refusals()
-                    self._versions.follow(self._state)
+                    self._follow(self._state)
                 self._admit()
-                has_given = self._is_placing() and self._placement.give_back(demand)
+                if self._is_placing():
+                    self._placement.give_back(demand)
             report = self._report()
             is_reported = report == self._reported and self._jobs.isolated is self._reported_isolated
-            if is_reported and not (self._fenced or has_given):
+            if is_reported and not (self._fenced or self._jobs.has_given_back):
                 break
         self._sync_at = self._lease.renewed_at + self._lease.heartbeat_interval
+
+    def _follow(self, state: FleetState) -> None:
+        versions = self._versions
+        if not versions.is_current(state) or self._jobs.is_blocked:
+            self._jobs.leave_outside(versions.lanes_of(state), versions.unloaded_in(state), versions.unloadable)
+            self._send_refusals()
+        versions.follow(state)
+
+    def _measure_pace(self) -> None:
+        (since, before), now = self._pace_mark, time.monotonic()
+        if now - since >= _PACE_SECONDS:
+            generated = self._engine.stats().generated_tokens
+            self._pace, self._pace_mark = round((generated - before) / (now - since), 1), (now, generated)
 
     def _exchange(self, report: WorkerReport) -> Demand:
         isolated, before = self._jobs.isolated, self._reported
@@ -205,6 +219,7 @@ class EngineLoop:
             block_size=self._engine.block_size,
             is_bit_exact=self._engine.is_bit_exact,
             kernel_check=self._engine.kernel_check,
+            tokens_per_second=self._pace if self._may_step() else 0.0,
             counters={name: getattr(stats, name) - getattr(self._counted_from, name) for name in _COUNTERS},
             **{name: getattr(stats, name) for name in _GAUGES},
         )

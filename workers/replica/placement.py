@@ -38,10 +38,10 @@ class Placement:
             return None
         return max((self._jobs[claim_id].rollout.priority for claim_id, _ in self._engine.waiting()), default=None)
 
-    def give_back(self, demand: Demand) -> bool:
-        """Give back the waiting samples that stand in the way of others, or that a peer can start. Say if any were."""
+    def give_back(self, demand: Demand) -> None:
+        """Give back the waiting samples that stand in the way of others, or that a peer can start."""
         if not any(demand) or self.crowded() is None:
-            return False
+            return
         waiting, stats = self._engine.waiting(), self._engine.stats()
         # The others wait only for their turn to compute their prompts.
         num_stuck = len(waiting) if stats.starved else stats.running + stats.waiting - self._engine.max_num_seqs
@@ -52,7 +52,6 @@ class Placement:
             if keys and stats.starved:
                 self._kv_holds = max(stats.running, 1)
         self._jobs.give_back(waiting, keys)
-        return bool(keys)
 
     def _outranked(
         self, waiting: Mapping[SampleKey, int], num_stuck: int, rivals: Sequence[str]

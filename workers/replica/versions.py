@@ -37,8 +37,10 @@ class Versions:
         """What the engine was last given for each lane. This outlasts a sleep."""
         self._offered: dict[str, Lane] = {}
         """The lanes of the followed state. These include the implicit pins that no rollout has needed yet."""
-        self._given_up: set[str] = set()
-        """The held versions that had no room. Loading one again would stop the whole engine for its sake."""
+        self.unloaded: list[str] = []
+        """The ids of the held versions that will be loaded again when they have room."""
+        self.unloadable: dict[str, str] = {}
+        """By id, why a held version could not be loaded again."""
         self._parts: dict[str, Any] = {}
         """Loaded weights and adapters, by their `Version.key`."""
         self._followed: FleetState | None = None
@@ -56,6 +58,7 @@ class Versions:
         return {
             "version": self._lanes[DEFAULT].version.label if self.runs else None,
             "loading": loading,
+            "unloaded": self.unloaded,
             "progress": self._progress if loading else None,
             "staged": self.staged,
             "stall_ms": self.stall_ms,
@@ -69,10 +72,15 @@ class Versions:
         if self.is_current(state):
             return self._offered
         held, served = self._held(state), (policy.implicit_pin for policy in state.policies.values())
-        lanes, pin = {lane.id: lane for lane in (*state.lanes, *held, *served)}, state.temporary_pin
-        if pin and all(part.key in self._parts for part in pin.version.parts):
+        lanes = {lane.id: lane for lane in (*state.lanes, *filter(self._has_parts, held), *served)}
+        if (pin := state.temporary_pin) and self._has_parts(pin):
             lanes |= {pin.id: pin} if budget.has_room_for(self._engine, state.retiring(held), pin) else {}
         return lanes
+
+    def unloaded_in(self, state: FleetState) -> list[str]:
+        lanes = self.lanes_of(state)
+        absent = (pin for pin in state.held if pin.id not in lanes and pin.id not in self.unloadable)
+        return [pin.id for pin in absent if budget.fits_between_updates(self._engine, state, pin)]
 
     def assign_implicit_pins(self, wanted: Iterable[str]) -> None:
         """The engine gets an implicit pin only once a rollout wants it, since each further lane slows its steps."""
@@ -94,9 +102,27 @@ class Versions:
             self._catch_up(state)
         if self.is_current(state):
             self._stage(state, check_only=False)
+            self.unloaded = self.unloaded_in(state)
 
     def _held(self, state: FleetState) -> list[ImplicitPin]:
-        return budget.held_that_fit(self._engine, state, [pin for pin in state.held if pin.id not in self._given_up])
+        return budget.held_that_fit(self._engine, state, [pin for pin in state.held if pin.id not in self.unloadable])
+
+    def _has_parts(self, lane: Lane) -> bool:
+        return all(part.key in self._parts for part in lane.version.parts)
+
+    def _reload_held(self, state: FleetState) -> bool:
+        """Go on loading the held versions that have room again, while the engine steps. Return whether one loads."""
+        for pin in self._held(state):
+            try:
+                if not all(part.key in self._parts or self._load_committed(part) for part in pin.version.parts):
+                    return True
+            except StartupError as error:
+                logger.error("%s", error)
+                self.unloadable[pin.id] = error.message
+                self._replace_load(None)
+                return self._reload_held(state)
+            self._offered[pin.id] = pin
+        return False
 
     def _drop_weights(self) -> None:
         if self._parts:
@@ -111,11 +137,12 @@ class Versions:
 
     def _catch_up(self, state: FleetState) -> None:
         offered, self._followed = self.lanes_of(state), None
-        self._given_up = {pin.id for pin in state.held} - offered.keys()
+        self.unloadable = {pin.id: self.unloadable[pin.id] for pin in state.held if pin.id in self.unloadable}
         lanes = {key: one for key, one in offered.items() if key in self._lanes or not isinstance(one, ImplicitPin)}
         wanted = {part.key: part for lane in offered.values() for part in lane.version.parts}
         staged = state.staging.version.parts if state.staging and state.staging.version else []
-        unwanted = self._parts.keys() - wanted.keys() - {part.key for part in staged}
+        arriving = [*staged, *(part for pin in self._held(state) for part in pin.version.parts)]
+        unwanted = self._parts.keys() - wanted.keys() - {part.key for part in arriving}
         missing = [part for key, part in wanted.items() if key not in self._parts]
         if (missing or lanes.keys() - self._lanes.keys()) and (cause := budget.refusal(self._engine, state)):
             raise StartupError(f"this worker cannot serve the fleet's policies: {cause}")
@@ -165,6 +192,8 @@ class Versions:
         staging = state.staging
         if staging is None or staging.version is None:
             self._attempt = None
+            if not check_only and self._reload_held(state):
+                return
             if not check_only or (self._load and self._load.check_only):  # Any other is being dropped already.
                 self._replace_load(None)
             return
@@ -235,7 +264,8 @@ class Versions:
                 self._progress = progress
                 log(progress)
 
-        load.start(self._engine, self._source, self._replace_load(load), listen, self._on_loaded)
+        # The load may need the memory of the weights that have just been dropped, so it starts once they are freed.
+        self._disposer.submit(load.start, self._engine, self._source, self._replace_load(load), listen, self._on_loaded)
         return load
 
     def _replace_load(self, load: Load | None) -> Load | None:

@@ -25,6 +25,7 @@ local function evict(worker, crashed)
   call('HDEL', ISOLATED, worker)
   call('ZREM', ROOMS, worker)
   call('ZREM', CROWDED, worker)
+  note_unloaded(worker, nil)
   call('DEL', lost_key(worker))
   call('PUBLISH', ACKS, '')
   call('PUBLISH', WAKE, '')
@@ -55,6 +56,7 @@ function commands.sync(request, report)
   if #lost > 0 then call('DEL', lost_key(worker)) end
   save_all(request.writes, 4, lost)
   for _, given in ipairs(request.given_back) do placement.give_back(unpack(given)) end
+  if note_unloaded(worker, request.unloaded) then commands.unpark() end
   expire_offers()
   local state = call('HMGET', STATE, 'stamp', 'admits')
   local changed_state = state[1] and state[1] ~= request.stamp and call('HGET', STATE, 'json')

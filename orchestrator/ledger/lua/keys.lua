@@ -26,7 +26,7 @@ local function ticket_key(id) return 'regatta:ticket:' .. id end -- hash, from a
 --                    or arithmetic (no worker has the compute dtype that drew its tokens), 'no policy', 'not pinned'
 --                    or sampling_mask
 --   policy, line     the ids of a rollout's policy, and of its lane; absent for the default
---   parked_from      the queue that it returns to when its policy resumes
+--   parked_from      the queue that it returns to when its policy resumes, or its lane is loaded again
 --   offered_to       the worker that a session's rollout is or was offered to; see sessions.lua
 --   arithmetic       the compute dtype that drew a rollout's saved tokens; release 0.1 stored none
 --   unarchived       set on a rollout that stays out of the backlog
@@ -70,7 +70,9 @@ local ORDER = 'regatta:order' -- counter of acceptances
 local OPEN = 'regatta:open' -- zset by order: rollouts that are not closed
 local BEGUN = 'regatta:begun' -- set: open rollouts that a worker has claimed at some point
 local OPEN_BY_LANE = 'regatta:open_by_line' -- hash: the number of open rollouts of each lane but the default policy's
-local PARKED = 'regatta:parked' -- set: the ids of the policies that may have parked rollouts
+local PARKED = 'regatta:parked' -- set: the ids of the policies and the held lanes that may have parked rollouts
+local UNLOADED_BY = 'regatta:unloaded_by' -- hash: by worker, as JSON, the held lanes that it has yet to load again
+local UNLOADED = 'regatta:unloaded' -- hash: by lane, the number of those workers
 local OFFERS = 'regatta:offers' -- zset by the offer's end in ms: rollouts that one worker is expected to claim
 local SESSIONS = 'regatta:sessions' -- hash: by the digest of a session's id, the worker that served it last
 local SESSION_USES = 'regatta:session_uses' -- zset by the time of their last claim in ms: the same digests

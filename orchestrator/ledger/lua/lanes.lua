@@ -8,7 +8,7 @@
 -- The default policy's id is empty.
 
 local UNKNOWN_POLICY = '?' -- the `policy` of a ticket that names weights which the fleet did not serve when it came
-local PARKED_QUEUE = 'parked:' -- followed by a policy's id. Such a queue has only its zset, and no list of messages
+local PARKED_QUEUE = 'parked:' -- followed by a policy's or a lane's id. Such a queue has only its zset, and no messages
 
 local function lookup(...)
   return call('HGET', LANES, table.concat({ ... }, '\n'))
@@ -90,14 +90,36 @@ local function policy_admits(policy, queue)
   return not admits or admits == 'continued' and queue == CONTINUED
 end
 
+local function is_unloaded(lane)
+  return lane and call('HEXISTS', UNLOADED, lane) == 1
+end
+
+-- Notes the held lanes that a worker lacks, given as JSON or nil. Returns whether that gives some lane to all workers.
+local function note_unloaded(worker, lanes)
+  local before, is_any_back = call('HGET', UNLOADED_BY, worker) or nil, false
+  if before == lanes then return false end
+  if lanes then call('HSET', UNLOADED_BY, worker, lanes) else call('HDEL', UNLOADED_BY, worker) end
+  for _, lane in ipairs(cjson.decode(lanes or '{}')) do call('HINCRBY', UNLOADED, lane, 1) end
+  for _, lane in ipairs(cjson.decode(before or '{}')) do
+    if call('HINCRBY', UNLOADED, lane, -1) <= 0 then is_any_back = call('HDEL', UNLOADED, lane) == 1 end
+  end
+  return is_any_back
+end
+
+-- Returns the id of the paused policy or the unloaded lane that a rollout in this queue must wait for, if any.
+local function awaited_by(id, queue)
+  local policy, lane = policy_of(id), field(id, 'line')
+  return not policy_admits(policy, queue) and policy or is_unloaded(lane) and lane
+end
+
 local function is_parking(queue)
   return string.sub(queue, 1, #PARKED_QUEUE) == PARKED_QUEUE
 end
 
 local function count_parked()
   local count = 0
-  for _, policy in ipairs(call('SMEMBERS', PARKED)) do
-    count = count + call('ZCARD', queued_key(PARKED_QUEUE .. policy))
+  for _, awaited in ipairs(call('SMEMBERS', PARKED)) do
+    count = count + call('ZCARD', queued_key(PARKED_QUEUE .. awaited))
   end
   return count
 end

@@ -41,12 +41,13 @@ function commands.pop(request)
     local id = subqueues.choose(queues, request.held)
     if not id then break end
     local queue = field(id, 'queue')
-    if policy_admits(policy_of(id), queue) then
+    local awaited = awaited_by(id, queue)
+    if awaited then
+      park(id, awaited, queue)
+    else
       subqueues.remove(id, queue)
       call('ZADD', OFFERS, now() + OFFER_MS, id)
       message = field(id, 'message')
-    else
-      park(id, policy_of(id), queue)
     end
   end
   subqueues.signal(CONTINUED)
@@ -134,8 +135,10 @@ function commands.claim(task, pending)
     if refusal then
       close(id, refusal)
       return { 'dropped' }
-    elseif not policy_admits(policy_of(id), queue) then
-      park(id, policy_of(id), queue)
+    end
+    local awaited = awaited_by(id, queue)
+    if awaited then
+      park(id, awaited, queue)
       return { 'dropped' }
     end
     local worker = queue == ROLLOUTS and worker_to_offer(task)

@@ -22,19 +22,17 @@ function commands.park(request)
   return false
 end
 
--- Returns the rollouts of policies that are no longer paused to their places. Answers whether more are left. They stay
--- while the fleet is paused or asleep, because a `wait` pause that has returned would let them go on.
+-- Returns to their places the rollouts whose policy runs and whose lane is loaded. Answers whether more are left. They
+-- stay while the fleet is paused or asleep, because a `wait` pause that has returned would let them go on.
 function commands.unpark()
   if call('HGET', STATE, 'admits') ~= 'all' then return false end
-  for _, policy in ipairs(call('SMEMBERS', PARKED)) do
-    local parking = PARKED_QUEUE .. policy
-    while policy_admits(policy, ROLLOUTS) do
+  for _, awaited in ipairs(call('SMEMBERS', PARKED)) do
+    local parking = PARKED_QUEUE .. awaited
+    while not is_unloaded(awaited) do
       if is_spent() then return true end
       local id = call('ZRANGE', queued_key(parking), 0, 0)[1]
-      if not id then
-        call('SREM', PARKED, policy)
-        break
-      end
+      if not id then call('SREM', PARKED, awaited) end
+      if not (id and policy_admits(policy_of(id), ROLLOUTS)) then break end
       local queue = field(id, 'parked_from')
       mark_dequeued(id, parking)
       if queue == CONTINUED then call('SADD', BEGUN, id) end

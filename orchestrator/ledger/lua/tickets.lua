@@ -216,12 +216,12 @@ local function requeue(id)
 end
 
 -- Sets aside a whole rollout. A `wait` pause of the fleet does not wait for it.
-local function park(id, policy, from)
+local function park(id, awaited, from)
   unassign(id)
   call('HSET', ticket_key(id), 'parked_from', from)
   call('SREM', BEGUN, id)
-  call('SADD', PARKED, policy)
-  enqueue(id, PARKED_QUEUE .. policy)
+  call('SADD', PARKED, awaited)
+  enqueue(id, PARKED_QUEUE .. awaited)
 end
 
 -- Returns the offers that were not taken in time to their places. Both the workers and the coordinator call this, so it
