@@ -39,12 +39,8 @@ def status(connection: ConnectionSettings, watch: bool, as_json: bool) -> None:
         with suppress(KeyboardInterrupt):
             _watch(connection, as_json)
         return
-    view, rates = _read(connection), []
-    if "workers" in view and not as_json:
-        time.sleep(_INTERVAL / 2)  # Throughput is the difference between two readings.
-        before, view = view, _read(connection)
-        rates.append(_rate(before, view))
-    click.echo(json.dumps(view, indent=2) if as_json else render(view, rates))
+    view = _read(connection)
+    click.echo(json.dumps(view, indent=2) if as_json else render(view, [_rate(view)]))
     if "workers" not in view:
         sys.exit(1)
 
@@ -76,18 +72,14 @@ def _ask_fleet(connection: ConnectionSettings) -> View:
 
 def _watch(connection: ConnectionSettings, as_json: bool) -> None:
     rates: deque[float] = deque(maxlen=60)
-    before = None
     while True:
         try:
             view = _read(connection)
         except Unavailable as error:
-            before = None
             unreachable = {"state": "unreachable", "problem": error.message}
             text = json.dumps(unreachable) if as_json else f"{click.style('unreachable', 'red')}  {printable(error)}"
         else:
-            if before is not None:
-                rates.append(_rate(before, view))
-            before = view
+            rates.append(_rate(view))
             text = json.dumps(view) if as_json else render(view, rates)
         if not as_json:
             click.clear()
@@ -96,12 +88,8 @@ def _watch(connection: ConnectionSettings, as_json: bool) -> None:
         time.sleep(_INTERVAL)
 
 
-def _rate(before: View, after: View) -> float:
-    """Return tokens a second. The rate is 0 if Redis has lost its data, and the count has started again."""
-    if "workers" not in before or "workers" not in after:
-        return 0.0
-    tokens, seconds = after["generated_tokens"] - before["generated_tokens"], after["now"] - before["now"]
-    return float(tokens / seconds) if tokens > 0 and seconds > 0 else 0.0
+def _rate(view: View) -> float:
+    return float(sum(worker["tokens_per_second"] for worker in view.get("workers", ())))
 
 
 def render(view: View, rates: Sequence[float]) -> str:
@@ -115,7 +103,7 @@ def render(view: View, rates: Sequence[float]) -> str:
     lines += activity
     running, waiting = (sum(worker[name] for worker in view["workers"]) for name in ("running", "waiting"))
     load = f"{running:,} running, {waiting:,} waiting, {view['queued']:,} queued"
-    lines.append(f"{load}, {rates[-1]:,.0f} tokens/s  {_sparkline(rates)}".rstrip() if rates else load)
+    lines.append(f"{load}, {rates[-1]:,.0f} tokens/s  {_sparkline(rates)}".rstrip())
     lines += _archive_lines(view["archive"])
     lines += _table(("POLICY", "STATE", "VERSION", "RUN", "PINS"), list(map(_policy_row, view["policy_lines"])))
     lines += _table(

@@ -5,14 +5,21 @@ import re
 import signal
 
 import pytest
+from click.testing import CliRunner
 
+from orchestrator.cli.commands import cli
 from orchestrator.errors import InvalidCheckpoint
+from tests.checks import start
 from tests.stack import free_port, until
 
 
 def run_status(stack, **options):
     command = stack.start_role("status", **options)
     return command.wait(60), command.log()
+
+
+def shown_by(stack):
+    return CliRunner().invoke(cli, ["status", "--redis-url", stack.redis_url]).stdout
 
 
 def test_status_shows_the_fleet_and_keeps_messages_as_text(fleet, keyed, models):
@@ -31,6 +38,14 @@ def test_status_shows_the_fleet_and_keeps_messages_as_text(fleet, keyed, models)
     shown = json.loads(run_status(fleet, json=True, api_url=keyed.url, api_key=keyed.key)[1])
     assert shown.items() >= keyed.get("/v1/status").json().items()
     assert [operation["outcome"] for operation in shown["operations"][:3]] == ["done", "failed", "done"]
+
+
+def test_one_reading_has_the_throughput(fleet):
+    fleet.steer("slow")
+    start(fleet.client)
+    until(lambda: re.search(r"1 running, 0 waiting, 0 queued, [1-9]\d* tokens/s", shown_by(fleet)))
+    fleet.reset()
+    until(lambda: "0 queued, 0 tokens/s" in shown_by(fleet))
 
 
 def test_status_watches_through_an_outage(stack):
