@@ -1,6 +1,6 @@
 """The format of the data in Redis, and what a new leader does with that of an earlier release.
 
-Format 7 has no subqueues: its rollouts' messages wait in lists, and each is claimed whole.
+Format 7 has no subqueues: its rollouts' messages wait in lists, each is claimed whole, and tickets lack tags.
 Format 6 also has no routed experts. In format 5 an episode's keys also expire by themselves, and its log has no
 messages, settings or copies. Format 4 also keeps accepted messages in the intake.
 Format 3 also has no episodes, sessions, constraints or backlog, and format 2 has only the default policy. In format 1,
@@ -8,11 +8,15 @@ messages also hold their prompts, and log entries are JSON.
 protocol/earlier_formats.py converts single documents as they are read.
 """
 
+from functools import partial
 from itertools import chain
+from typing import Any
+
+from more_itertools import chunked
 
 from orchestrator.errors import StartupError
 from orchestrator.ledger.connection import FORMAT, Connection
-from orchestrator.ledger.envelope import ACCEPTED
+from orchestrator.ledger.envelope import ACCEPTED, Envelope, tag_digests
 from orchestrator.ledger.tickets import accepted_list
 from orchestrator.protocol.operations import CONTINUED, QUEUES, ROLLOUTS
 
@@ -38,6 +42,7 @@ def upgrade(connection: Connection) -> None:
         _keep_episodes(connection)
     if found < 8:
         _sort_queued(connection)
+        _note_tags(connection)
 
 
 def _sort_queued(connection: Connection) -> None:
@@ -47,6 +52,22 @@ def _sort_queued(connection: Connection) -> None:
         start = 0
         while connection.call("sort_queued", {"queue": queue, "start": start, "count": _PAGE}):
             start += _PAGE
+
+
+def _note_tags(connection: Connection) -> None:
+    """An abort finds a rollout by the digests of its tags."""
+
+    def read(keys: list[str], client: Any) -> Any:
+        pipeline = client.pipeline(transaction=False)
+        for key in keys:
+            pipeline.hget(key, "message")
+        return pipeline.execute()
+
+    found = connection.run(lambda client: list(client.zscan_iter("regatta:open", count=_PAGE)))
+    for keys in chunked((f"regatta:ticket:{task_id}" for task_id, _ in found), _PAGE):
+        tasks = zip(keys, map(Envelope.open, connection.run(partial(read, keys))), strict=True)
+        digests = {key: "".join(tag_digests(task.tags)) for key, task in tasks if task}
+        connection.write(*(("HSET", key, "tags", tags) for key, tags in digests.items() if tags))
 
 
 def _keep_episodes(connection: Connection) -> None:

@@ -116,6 +116,15 @@ def test_a_run_goes_on_from_its_redis_and_its_store(stack, release, tmp_path):
         check_that_the_episode_goes_on(stack, seen, versions)
 
 
+@pytest.mark.parametrize("release", [Path(__file__).parent / "format-4"], indirect=True)
+def test_an_abort_by_tag_finds_the_rollouts_that_an_earlier_release_queued(stack, release):
+    restore_redis(stack, release)
+    stack.start(workers=0)
+    assert stack.client.abort(tags={"task": "6"})["aborted"] == 0
+    (turn,) = stack.client.abort(tags={"task": "7"})["req_ids"]
+    assert Handle(stack.client, turn, 60).result()["samples"][0]["finish_reason"] == "abort"
+
+
 def check_archived(stack, task_id, result, tags=None):
     assert stack.client.record_scores(task_id, {"reward": [1] * len(result["samples"])})["recorded"]
     rollout = Reader(archive_path(stack.data_dir)).get(task_id).rollout
