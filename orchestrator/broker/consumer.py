@@ -17,6 +17,7 @@ from celery.worker import state as worker_state
 from celery.worker import strategy as celery_strategy
 
 from orchestrator.broker.app import create_app
+from orchestrator.broker.parts import UNDER_WAY, PartRequest
 from orchestrator.broker.transport import envelope_of
 from orchestrator.errors import InvalidRequest, RegattaError, Unavailable
 from orchestrator.ledger import records
@@ -58,7 +59,7 @@ class Consumer(ABC):
                 raise Ignore
             return self._run_task(claim)
 
-        options = {"Strategy": staticmethod(self._strategy), "throws": (RegattaError,)}
+        options = {"Strategy": staticmethod(self._strategy), "Request": PartRequest, "throws": (RegattaError,)}
         self._app = create_app(redis_url, body=body, connection=self.connection, **options)
 
     @abstractmethod
@@ -129,10 +130,10 @@ class Consumer(ABC):
             def on_apply(
                 self, target: Any, args: Any, kwargs: Any, callback: Any, accept_callback: Any, **_: Any
             ) -> None:
-                started = time.monotonic()
-                accept_callback(os.getpid(), started)
                 _name, _id, request, *_body = args
                 claim = consumer._claims[request[CLAIM]]
+                started = time.monotonic() - claim.age
+                accept_callback(os.getpid(), started)
 
                 def trace() -> None:
                     try:
@@ -155,6 +156,9 @@ class Consumer(ABC):
 
     def _strategy(self, task: Any, app: Any, consumer: Any) -> Callable[..., None]:
         """Return the function that receives a task's messages. Celery calls this each time it connects."""
+        task.send_events = False  # A strategy reads this once, to decide whether it sends `task-received`.
+        deliver_quietly = celery_strategy.default(task, app, consumer)
+        task.send_events = True
         deliver = celery_strategy.default(task, app, consumer)
         consumer.connection.transport.wanted_queues = lambda: () if self.stopping.is_set() else self.wanted_queues()
         consumer.connection.transport.pop_rollout = self.pop_rollout
@@ -172,7 +176,7 @@ class Consumer(ABC):
             if claim is None:
                 return
             self._claims[claim.claim_id] = claim
-            message.headers |= {CLAIM: claim.claim_id, "id": claim.task_id, "eta": None}
+            message.headers |= {CLAIM: claim.claim_id, "id": claim.task_id, "eta": None, UNDER_WAY: claim.is_under_way}
             # Celery discards an expired or revoked task as if it had never run. A task that has taken effect, was
             # closed, has saved tokens or has had another part must still reach the tracer.
             if claim.effect is not None or claim.closed or claim.log_length or (claim.part and claim.part.number):
@@ -186,7 +190,7 @@ class Consumer(ABC):
             try:
                 if reason := envelope and envelope.headers.get(REFUSED):
                     raise InvalidTaskError(reason)
-                deliver(message, body, release, release, callbacks)
+                (deliver_quietly if claim.is_under_way else deliver)(message, body, release, release, callbacks)
             except Exception as error:  # Celery could not parse the message.
                 logger.warning("task %s is malformed: %r", claim.task_id, error)
                 self._refuse(claim, message, error)

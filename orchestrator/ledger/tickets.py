@@ -72,6 +72,10 @@ class Claim:
     """The id of the policy or the pin that draws a rollout, or `None` for the default policy."""
     part: Part | None
     """It is `None` for the coordinator's claims."""
+    age: float = 0.0
+    """The seconds since a rollout was first claimed."""
+    is_under_way: bool = False
+    """Whether another holder has announced that the rollout started."""
 
     @property
     def task_id(self) -> str:
@@ -165,7 +169,7 @@ class Tickets:
         answer, *ticket = self._connection.call("claim", request, records.pending(envelope.id), binary=True)
         if answer != b"granted":
             return str(answer.decode())
-        order, closed, effect, prompt, lane, log_length, part = ticket
+        order, closed, effect, prompt, lane, (age_ms, is_under_way), log_length, part = ticket
         return Claim(
             replace(envelope.settled(self.fleet_mode), prompt=prompt),
             claim_id,
@@ -175,6 +179,8 @@ class Tickets:
             log_length,
             lane and lane.decode(),
             part and Part.parse(part),
+            age_ms / 1000,
+            bool(is_under_way),
         )
 
     def finish(self, claim: Claim, outcome: object, observations: Observations = ()) -> records.Record:

@@ -1,12 +1,16 @@
 """Groups that are split and sequences that move give what one roomy worker gives, and urgent rollouts pass others."""
 
 import random
+from collections import Counter
+from socket import gethostname
 
+import httpx
 import pytest
+from celery import Celery
 
 from tests.checks import await_progress, start, without_id
 from tests.ledger.playing import holders
-from tests.stack import Stack, until
+from tests.stack import Stack, free_port, until
 from tests.tiny import write_tiny_adapter
 
 SLOTS = 4
@@ -86,6 +90,63 @@ def test_a_split_rollout_is_paused_and_goes_on(pair, fleet, mode):
     pair.client.resume()
     result = pair.client.continue_rollout(handle.result(60))
     assert drawn(result) == drawn(start(fleet.client, 30, n=3 * SLOTS, seed=2).result(60))
+
+
+def test_flower_shows_one_task_however_it_was_split_passed_or_ended(pair):
+    client, port = pair.client, free_port()
+    process = pair.start_role("flower", flower_port=port)
+    with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as flower:
+
+        def shown(handle, state):
+            return until(
+                lambda: (task := flower.get("/api/tasks").json().get(handle.id, {})).get("state") == state and task
+            )
+
+        until(lambda: client.resume() and "regatta.resume" in flower.get("/api/tasks").text, interval=0.2)
+        pair.steer("slow")
+        split = start(client, 20, n=256)
+        await_split(pair, split)
+        first_seen = shown(split, "STARTED")
+        passed, urgent = start(client, 1, priority=1), start(client, 1, priority=-1)
+        assert shown(urgent, "SUCCESS") and shown(passed, "PENDING")
+        pair.steer("slow", on=False)
+        ended = shown(split, "SUCCESS")
+        assert ended["started"] == first_seen["started"] < shown(urgent, "SUCCESS")["started"]
+        assert ended["runtime"] > shown(urgent, "SUCCESS")["succeeded"] - ended["started"]
+        shown(passed, "SUCCESS")
+        pair.steer("slow")
+        aborted = start(client, 100, n=64)
+        await_split(pair, aborted)
+        aborted.cancel()
+        shown(aborted, "SUCCESS")
+        counts = Counter()
+        for line in flower.get("/metrics").text.splitlines():
+            if line.startswith('flower_events_total{task="regatta.generate"'):
+                counts[line.split('"')[3]] += float(line.split()[-1])
+    process.stop()
+    assert counts == {f"task-{kind}": 4 for kind in ("received", "started", "succeeded")}
+
+
+def test_celery_lists_a_rollout_once_on_a_worker_and_terminates_it_after_a_part_there_has_ended(pair):
+    pair.steer("slow")
+    handle, seen = start(pair.client, 10, n=1024), set()
+
+    def has_outlived_a_part():
+        """Urgent rollouts make each worker give samples back, which it then claims again beside its earlier part."""
+        start(pair.client, 1, priority=-1).result(60)
+        parts = holders(pair, handle.id)
+        seen.update(parts.items())
+        return len({worker for claim_id, worker in seen if claim_id not in parts}) == len(set(parts.values())) == 2
+
+    until(has_outlived_a_part)
+    with Celery(broker=pair.redis_url, backend=pair.redis_url, set_as_current=False) as app:
+        workers = [f"worker-{process.pid}@{gethostname()}" for process in pair.workers]
+        inspect = app.control.inspect(workers, timeout=30)
+        until(lambda: [[one["id"] for one in tasks] for tasks in inspect.active().values()] == [[handle.id]] * 2)
+        assert all(handle.id in found for found in inspect.query_task(handle.id).values())
+        app.control.revoke(handle.id, terminate=True)
+        until(lambda: app.AsyncResult(handle.id).state == "REVOKED" and not pair.total("running"))
+        until(lambda: not any(inspect.active().values()))
 
 
 @pytest.mark.parametrize("urgent", [{"priority": -1}, {"policy": "other"}])

@@ -12,6 +12,7 @@ local function evict(worker, crashed)
       crashes = call('HINCRBY', ticket_key(id), 'strikes', 1)
     end
     if not (crashes >= FAIL_AFTER_CRASHES and close(id, 'poisoned')) then
+      call('HDEL', ticket_key(id), 'announcer')
       if field(id, 'holder') then requeue(id) end
       for claim, part in pairs(parts.of(id)) do
         if part.holder == worker then requeue_part(id, claim) end

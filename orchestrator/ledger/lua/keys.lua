@@ -16,6 +16,8 @@ local function ticket_key(id) return 'regatta:ticket:' .. id end -- hash, from a
 --   digest           identifies a rollout's policy, salt and prompt in LENGTHS
 --   holder, claim    the worker or coordinator that may end it, and the claim id that its writes must carry
 --   parts            JSON: the claims of the workers that draw a rollout's samples; see parts.lua
+--   started          when in ms a worker or the coordinator first claimed a rollout
+--   announcer        the claim whose holder has sent Celery's events for its start; a holder's death clears this
 --   parts_made       how many parts it has had
 --   next:<claim>     the index that a part's next log entry carries
 --   unplaced, blank  JSON: the samples that wait in the queue, unless all do; and whether none of those has a token

@@ -106,10 +106,12 @@ local function granted(task)
   local order, closed, effect, prompt, dtype, lane =
     fields(id, 'order', 'closed', 'effect', 'prompt', 'arithmetic', 'line')
   local part, log_length = parts.of(id)[task.claim], call('LLEN', log_key(id))
-  if not part then return { 'granted', order, closed, effect, prompt, lane, log_length, false } end
+  local started, announcer = fields(id, 'started', 'announcer')
+  local age = { now() - (started or now()), announcer and announcer ~= task.claim }
+  if not part then return { 'granted', order, closed, effect, prompt, lane, age, log_length, false } end
   local own_room = tonumber(call('ZSCORE', ROOMS, task.holder))
   local peer_has_more_room = own_room ~= nil and most_room_beside(task.holder) > math.max(own_room, 0)
-  return { 'granted', order, closed, effect, prompt, lane, tonumber(field(id, 'next:' .. task.claim)),
+  return { 'granted', order, closed, effect, prompt, lane, age, tonumber(field(id, 'next:' .. task.claim)),
     { part.samples, part.number, part.is_blank, subqueues.priority_of(id), policy_of(id), needs_isolation(id),
       peer_has_more_room, dtype } }
 end
@@ -150,6 +152,10 @@ function commands.claim(task, pending)
   end
   if queue ~= ENDED and not is_terminal(id) then
     call('SET', record_key(id), (string.gsub(pending, 'PENDING', 'STARTED', 1)), 'XX', 'KEEPTTL')
+  end
+  if task.name == GENERATE then
+    call('HSETNX', ticket_key(id), 'started', now())
+    call('HSETNX', ticket_key(id), 'announcer', task.claim)
   end
   return granted(task)
 end
