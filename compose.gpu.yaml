@@ -1,5 +1,5 @@
 # docker compose -f compose.yaml -f compose.gpu.yaml up --build --scale worker=N
-# Each worker takes a GPU of its own. The host needs NVIDIA's driver and Container Toolkit.
+# Each worker takes GPUs of its own. The host needs NVIDIA's driver and Container Toolkit.
 
 services:
   worker:

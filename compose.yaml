@@ -63,6 +63,7 @@ services:
       REGATTA_LOGPROBS_MODE:
       REGATTA_KEEP_VERSIONS:
       REGATTA_MAX_QUEUED:
+      REGATTA_MAX_QUEUED_BYTES:
       REGATTA_RESULT_TTL:
       REGATTA_EPISODE_TTL:
       REGATTA_MAX_EPISODES:
@@ -85,11 +86,13 @@ services:
     environment:
       <<: *environment
       REGATTA_HOST: 0.0.0.0
+      REGATTA_ALLOW_OPEN:
       REGATTA_PUBLISHED_REDIS: ${REGATTA_PUBLISH_ON:-127.0.0.1}:${REGATTA_REDIS_PORT:-6380}
       REGATTA_PUBLISHED_API: http://${REGATTA_PUBLISH_ON:-127.0.0.1}:${REGATTA_PORT:-8000}
       REGATTA_MAX_BODY_BYTES:
       REGATTA_MAX_IN_FLIGHT_BYTES:
       REGATTA_MAX_PROMPTS:
+      REGATTA_ENABLE_RETURN_ROUTED_EXPERTS:
     ports: ["${REGATTA_PUBLISH_ON:-127.0.0.1}:${REGATTA_PORT:-8000}:8000"]
     volumes: ["secrets:/secrets:ro", "versions:/data"]
     healthcheck: {<<: *health, test: [CMD, python, -m, orchestrator.probe, "http://127.0.0.1:8000/health"]}
@@ -99,22 +102,30 @@ services:
     platform: linux/amd64  # Paddle has no wheel for Linux on ARM.
     <<: *role
     build: {<<: *build, target: worker}
+    deploy:
+      replicas: ${REGATTA_WORKERS:-1}
+    shm_size: 8gb  # Ranks exchange through shared memory. Only what they use is taken.
     environment:
       <<: *environment
       REGATTA_API_URL: http://api:8000
+      REGATTA_DEVICE:
       REGATTA_KERNELS:
+      REGATTA_NO_KERNEL_CHECK:
       REGATTA_DTYPE:
       REGATTA_COMPUTE:
       REGATTA_THREADS:
       REGATTA_CPU_SHARE:
       REGATTA_MEMORY_SHARE:
+      REGATTA_DEVICE_WORKERS:
       REGATTA_MAX_NUM_SEQS:
       REGATTA_MAX_MODEL_LEN:
       REGATTA_MAX_NUM_BATCHED_TOKENS:
       REGATTA_SPECULATION:
       REGATTA_BLOCK_SIZE:
       REGATTA_NUM_KV_BLOCKS:
+      REGATTA_WEIGHTS_MEMORY:
       REGATTA_STEP_TIMEOUT:
+      REGATTA_ENGINE:
     volumes: ["secrets:/secrets:ro", "kernels:/cache"]
     healthcheck: {<<: *health, test: [CMD, python, -m, orchestrator.probe, worker]}
 
@@ -125,6 +136,7 @@ services:
     environment:
       <<: *environment
       REGATTA_HOST: 0.0.0.0
+      REGATTA_ALLOW_OPEN:
       REGATTA_FLOWER_MAX_TASKS:
     ports: ["${REGATTA_PUBLISH_ON:-127.0.0.1}:${REGATTA_FLOWER_PORT:-5555}:5555"]
     volumes: ["secrets:/secrets:ro"]
