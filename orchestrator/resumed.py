@@ -20,5 +20,6 @@ def resumed_notes(state: FleetState) -> Iterator[str]:
     if state.asleep or state.pause:
         yield f"The fleet was left {'asleep' if state.asleep else 'paused'}, and still is."
     for name, policy in state.policies.items():
-        if policy.pause:
-            yield f"The {'default policy' if name == DEFAULT else f'policy {name}'} was left paused, and still is."
+        if policy.asleep or policy.pause:
+            subject = "default policy" if name == DEFAULT else f"policy {name}"
+            yield f"The {subject} was left {'asleep' if policy.asleep else 'paused'}, and still is."

@@ -4,6 +4,7 @@ from functools import cache
 from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
@@ -46,8 +47,14 @@ _FAMILIES = {
 }
 _DESCRIPTION = (
     'A body is JSON whatever its content type says, `null` selects a field\'s default, and values such as `"3"` are '
-    "converted. A control route also takes its fields in the query."
+    "converted. A control route also takes its fields in the query. Every route is also served under "
+    "`/policies/{name}`, as if that policy were the whole server."
 )
+
+
+def all_routes() -> list[APIRoute]:
+    routers = (module.router for modules in _FAMILIES.values() for module in modules)
+    return [route for router in routers for route in router.routes]
 
 
 def _with_routes() -> FastAPI:
@@ -63,8 +70,8 @@ def openapi_document() -> Json:
     """Return `/openapi.json`. The first line of an endpoint's docstring is its summary."""
     document = _with_routes().openapi()
     document["components"] = {"schemas": {}}
-    for route in (route for modules in _FAMILIES.values() for module in modules for route in module.router.routes):
-        for method in route.methods if route.include_in_schema else ():
+    for route in all_routes():
+        for method in (route.include_in_schema and route.methods) or ():
             operation = document["paths"][route.path_format][method.lower()]
             operation["summary"], _, operation["description"] = operation["description"].partition("\n\n")
             operation["responses"].pop("422", None)  # FastAPI adds its own error shape, which the routes do not use.

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from xxhash import xxh3_64_digest
 
 from orchestrator.archive.records import Heading, Kind
-from orchestrator.protocol.policies import DEFAULT, RESERVED_NAMES
+from orchestrator.protocol.policies import DEFAULT, RESERVED_NAMES, owner_key
 
 Term = tuple[str | int, ...]
 EVERY: Term = ()
@@ -37,6 +37,8 @@ def terms_of(heading: Heading) -> set[Term]:
     terms = {EVERY, ("policy", heading.policy), *(("tag", *tag) for tag in heading.tags.items())}
     if heading.policy_id == DEFAULT:
         terms.add(("policy", RESERVED_NAMES[0]))
+    elif (owner := owner_key(heading.policy)) is not None:
+        terms.add(("policy", owner or RESERVED_NAMES[0]))
     named = {"episode": heading.episode, "request_id": heading.request_id, "finish_reason": heading.error and "error"}
     named |= {"task_id": heading.task_id, "session_id": heading.session_id, "prompt": heading.prompt_digest}
     if heading.kind:
@@ -49,6 +51,11 @@ def terms_of(heading: Heading) -> set[Term]:
             label, run = span["version"], span.get("run", 0)
             terms |= {("version", label), ("run", run), ("version", label, run)}
     return {of_kind(heading.kind, term) for term in terms} if heading.kind else terms
+
+
+def is_within(heading: Heading, policy: str) -> bool:
+    """Return whether a row is that policy's, or that of an adapter under it."""
+    return of_kind(heading.kind, ("policy", policy)) in terms_of(heading)
 
 
 def of_kind(kind: Kind | None, term: Term) -> Term:

@@ -56,13 +56,14 @@ class Summary(NamedTuple):
 class Reader:
     """Each call opens the file anew, and sees it as it was at one moment. A missing file is an empty archive."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, within: str | None = None) -> None:
         self.path = path
+        self._within = within
 
     def get(self, rollout_id: str) -> Archived:
         """`rollout_id` is a task's id, or the id of an HTTP reply to one prompt."""
         with self.snapshot() as db:
-            return _whole(db, number_of(db, rollout_id))[0]
+            return _whole(db, number_of(db, rollout_id, within=self._within))[0]
 
     def page(self, query: Query) -> Page[Archived]:
         return self._page(query, _whole)
@@ -87,7 +88,7 @@ class Reader:
         rollouts: list[T] = []
         size, last = 0, None
         with self.snapshot() as db:
-            for cursor in _matches(db, query):
+            for cursor in _matches(db, query, self._within):
                 if len(rollouts) == min(query.limit, MAX_LIMIT) or size >= PAGE_BYTES:
                     return Page(rollouts, str(last))
                 rollout, its_size = read(db, cursor.place.number)
@@ -111,10 +112,14 @@ class Reader:
                 yield empty
 
 
-def number_of(db: sqlite3.Connection, rollout_id: str, kind: Kind | None = None) -> int:
-    if row := db.execute("SELECT number FROM rollouts WHERE id = ?", (key_of(kind, rollout_id),)).fetchone():
+def number_of(db: sqlite3.Connection, rollout_id: str, kind: Kind | None = None, within: str | None = None) -> int:
+    """With `within`, only the rollouts of that policy and of the adapters under it are found."""
+    row = db.execute("SELECT number FROM rollouts WHERE id = ?", (key_of(kind, rollout_id),)).fetchone()
+    if row and (within is None or index.is_within(heading_of(db, row[0]), within)):
         return int(row[0])
-    by_task, by_reply = (index.walk(db, [of_kind(kind, (name, rollout_id))]) for name in ("task_id", "request_id"))
+    own = [] if within is None else [of_kind(kind, ("policy", within))]
+    terms = (of_kind(kind, (name, rollout_id)) for name in ("task_id", "request_id"))
+    by_task, by_reply = (index.walk(db, [term, *own]) for term in terms)
     places = list(by_task) or list(islice(by_reply, 2))
     if len(places) > 1:
         raise InvalidRequest(
@@ -191,7 +196,7 @@ def _bytes_of(scores: Scores) -> int:
     return sum(len(name) + LOGPROB.itemsize * len(numbers) for name, numbers in scores.items())
 
 
-def _start(db: sqlite3.Connection, query: Listing) -> Cursor | None:
+def _start(db: sqlite3.Connection, query: Listing, within: str | None) -> Cursor | None:
     if query.after is None:
         return None
     if cursor := Cursor.parse(query.after):
@@ -199,7 +204,7 @@ def _start(db: sqlite3.Connection, query: Listing) -> Cursor | None:
             raise InvalidRequest("after: this comes from a sorted list, so give the same sort", "after")
         return cursor
     try:
-        number = number_of(db, query.after, query.kind)
+        number = number_of(db, query.after, query.kind, within)
     except NotFound:
         raise InvalidRequest("after: give a page's `next`, or an id that the archive has", "after") from None
     mean = db.execute("SELECT mean FROM scores WHERE number = ? AND name = ?", (number, query.score)).fetchone()
@@ -210,10 +215,10 @@ def _prompt_digest(db: sqlite3.Connection, number: int) -> str:
     return heading_of(db, number).prompt_digest or _whole(db, number)[0].rollout.heading().prompt_digest or ""
 
 
-def _matches(db: sqlite3.Connection, query: Listing) -> Iterator[Cursor]:
-    terms, score, start = query.terms(), query.score, _start(db, query)
+def _matches(db: sqlite3.Connection, query: Listing, within: str | None) -> Iterator[Cursor]:
+    terms, score, start = query.terms(), query.score, _start(db, query, within)
     if isinstance(query, Query) and query.same_prompt_as:
-        terms.append(("prompt", _prompt_digest(db, number_of(db, query.same_prompt_as))))
+        terms.append(("prompt", _prompt_digest(db, number_of(db, query.same_prompt_as, within=within))))
     after = start.place if start else None
     if score and (start is None or start.is_scored):
         for place in index.walk(db, terms, score, after, descending=query.sort != score):

@@ -8,7 +8,7 @@ from orchestrator.archive import groups, index
 from orchestrator.archive.reader import Found, find, heading_of, number_of, scores_of
 from orchestrator.archive.records import Heading, Scores, key_of
 from orchestrator.archive.scores import check_scores, put_scores
-from orchestrator.errors import InvalidRequest
+from orchestrator.errors import InvalidRequest, NotFound
 
 
 class Scoring(NamedTuple):
@@ -21,6 +21,8 @@ class Scoring(NamedTuple):
     """This raises `Conflict` if the sender may not score that rollout."""
     group: str | None = None
     """The episode's group. The archive itself learns that only when the episode has ended."""
+    within: str | None = None
+    """The policy at whose address the scores were sent. No other's rollouts are found there."""
 
 
 class _Plan(NamedTuple):
@@ -60,7 +62,7 @@ def _by_episode(db: sqlite3.Connection, group: Heading, scoring: Scoring) -> lis
 
 
 def _plan(db: sqlite3.Connection, scoring: Scoring) -> _Plan:
-    target, scores, unanswered, check, group = scoring
+    target, scores, unanswered, check, group, within = scoring
     if episode := find(db, key_of("episodes", target)):
         unanswered, group = episode.heading.unanswered or (), episode.heading.group
     turns = [Found(number, heading_of(db, number)) for _, number in index.walk(db, [("episode", target)])]
@@ -69,8 +71,10 @@ def _plan(db: sqlite3.Connection, scoring: Scoring) -> _Plan:
     if rows := [*rows, episode] if episode else rows or turns:
         group = group or target
     else:
-        rows, group = [Found(number := number_of(db, target), heading_of(db, number))], None
+        rows, group = [Found(number := number_of(db, target, within=within), heading_of(db, number))], None
     for number, heading in rows:
+        if within is not None and not index.is_within(heading, within):
+            raise NotFound(f"the archive has no episode {target!r} at this address", "id")
         check(heading)
         check_scores(heading, scores_of(db, number), scores)
     return _Plan(target, scores, rows, group)

@@ -111,6 +111,13 @@ def release(client: Client, **arguments: Any) -> object:
     return client.release(**arguments)
 
 
+@_operation(operations.MakePolicy)
+@click.argument("policy")
+def make_policy(client: Client, **arguments: Any) -> object:
+    """Make POLICY, which starts on the served weights as its version 0."""
+    return client.make_policy(**arguments)
+
+
 @_operation(operations.DropPolicy)
 @click.argument("policy")
 def drop_policy(client: Client, **arguments: Any) -> object:

@@ -125,8 +125,12 @@ class TaskClient(Submitter):
         """Undo `retain`. The version is deleted, unless it is pinned or among the last `--keep-versions` served."""
         return self._run(RetainResult, operations.RELEASE, locals())
 
+    def make_policy(self, policy: str | None = None, **options: Unpack[Options]) -> StateResult:
+        """Make a policy, unless it exists. It shares the default policy's full weights, as its own version 0."""
+        return self._run(StateResult, operations.MAKE_POLICY, locals())
+
     def drop_policy(self, policy: str | None = None, **options: Unpack[Options]) -> DropResult:
-        """Remove a policy with its versions and pins. The name is free at once, and accepted rollouts finish."""
+        """Remove a policy with its versions, pins and adapters. Its name is free at once. Its rollouts finish."""
         return self._run(DropResult, operations.DROP_POLICY, locals())
 
     def take_over(self, policy: str | None = None, **options: Unpack[Options]) -> TakeOverResult:

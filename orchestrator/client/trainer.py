@@ -360,6 +360,7 @@ class AsyncCalls(AsyncRollouts):
         self.unpin = on_a_thread(client.unpin)
         self.retain = on_a_thread(client.retain)
         self.release = on_a_thread(client.release)
+        self.make_policy = on_a_thread(client.make_policy)
         self.drop_policy = on_a_thread(client.drop_policy)
         self.take_over = on_a_thread(client.take_over)
         self.audit = on_a_thread(client.audit)

@@ -6,7 +6,8 @@ operation that runs late from undoing one that was accepted after it.
 """
 
 import threading
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +17,7 @@ from orchestrator.errors import Conflict, DeadlineExceeded, Overtaken, Unavailab
 from orchestrator.ledger.envelope import Envelope
 from orchestrator.ledger.fleet import FleetView
 from orchestrator.ledger.tickets import Claim
+from orchestrator.protocol.addresses import Address
 from orchestrator.protocol.operations import TAKE_OVER, Abort, Pause, PolicyOperation, Sleep
 from orchestrator.protocol.policies import Pausable, policy_key
 from orchestrator.protocol.state import FleetState, WorkerReport
@@ -52,9 +54,30 @@ def _scope(state: FleetState, policy_id: str | None) -> Pausable:
     return next((policy for policy in state.policies.values() if policy.id == policy_id), Pausable())
 
 
-def _scoped_result(view: FleetView, fenced: list[str], target: Target, **more: Any) -> Result:
-    policy = view.state.policies.get(target.key) if target.is_named else None
-    return fleet_result(view, fenced, **more) | ({"policy": target.name} | policy.summary() if policy else {})
+def _ids_in_scope(leader: Leader, state: FleetState, policy_id: str | None) -> Sequence[str | None]:
+    """Return the policy's id, and those of the adapters under it that have rollouts. `None` stands for all."""
+    key = next((key for key, policy in state.policies.items() if policy.id == policy_id), None)
+    adapters = [] if key is None else state.ids_under(key)[1:]
+    counts = leader.fleet.count_open(state) if adapters else Counter()
+    return [policy_id, *(one for one in adapters if counts[one])]
+
+
+def _park(leader: Leader, state: FleetState, policy_id: str | None) -> None:
+    for one in _ids_in_scope(leader, state, policy_id):
+        if one is not None:
+            leader.tickets.park(one)
+
+
+def _abort_in(leader: Leader, scope: Sequence[str | None], ids: Sequence[str], **choice: Any) -> tuple[list[str], int]:
+    outcomes = [leader.tickets.abort(ids, policy=one, **choice) for one in scope]
+    return [one for closed, _ in outcomes for one in closed], sum(begun for _, begun in outcomes)
+
+
+def scoped_result(view: FleetView, fenced: list[str], target: Target, **more: Any) -> Result:
+    result = fleet_result(view, fenced, **more)
+    if policy := view.state.policies.get(target.key) if target.is_named else None:
+        result |= {"policy": target.name, "asleep": sorted({*view.state.asleep, *policy.asleep})} | policy.summary()
+    return result
 
 
 def pause(leader: Leader, claim: Claim, target: Target, request: Pause) -> Result:
@@ -64,8 +87,9 @@ def pause(leader: Leader, claim: Claim, target: Target, request: Pause) -> Resul
         # A `wait` pause keeps the mode of an existing pause, or it would restart frozen rollouts.
         mode = scope.pause if request.mode == "wait" and scope.pause else request.mode
         scope = scope.replace(pause=mode, pause_order=claim.order)
-        keep_kv = request.mode == "keep" and not request.clear_cache
-        return scope if target.is_named else scope.replace(next_kv_cache="keep" if keep_kv else "recompute")
+        is_whole = target.sender.address is not None or not target.is_named
+        keep_kv = is_whole and request.mode == "keep" and not request.clear_cache
+        return scope.replace(next_kv_cache="keep" if keep_kv else "recompute")
 
     state, policy_id = _edit_scope(leader, claim, target, edit)
     aborted: list[str] = []
@@ -74,8 +98,7 @@ def pause(leader: Leader, claim: Claim, target: Target, request: Pause) -> Resul
         aborted, state = abort_earlier(leader, claim, state, target, policy_id, include_later=is_latest)
     elif request.mode == "wait":
         state = _drain(leader, claim, policy_id)
-    if policy_id is not None:
-        leader.tickets.park(policy_id)
+    _park(leader, state, policy_id)
     view, fenced = leader.await_workers(claim, state.stamp)
     scope = _scope(view.state, policy_id)
     if scope.pause is None:
@@ -83,14 +106,14 @@ def pause(leader: Leader, claim: Claim, target: Target, request: Pause) -> Resul
             raise Overtaken(f"a later resume, take-over or drop of policy {target.name!r} overtook this pause")
         raise Overtaken("a later resume overtook this pause; the fleet is running")
     overtaken = scope.pause_order != claim.order and scope.pause != request.mode
-    return _scoped_result(view, fenced, target, aborted=len(aborted), overtaken=overtaken)
+    return scoped_result(view, fenced, target, aborted=len(aborted), overtaken=overtaken)
 
 
 def _drain(leader: Leader, claim: Claim, policy_id: str | None) -> FleetState:
     for view in leader.poll_fleet(claim):
         if _scope(view.state, policy_id).admits != "continued":
             break
-        if (begun := leader.tickets.count_begun(policy_id)) == 0:
+        if (begun := sum(map(leader.tickets.count_begun, _ids_in_scope(leader, view.state, policy_id)))) == 0:
             # Rewriting the state makes every worker report again, so the status shows them as paused.
             return leader.change(lambda state: state, claim)
         if view.overdue:
@@ -102,14 +125,10 @@ def _drain(leader: Leader, claim: Claim, policy_id: str | None) -> FleetState:
 
 
 def resume(leader: Leader, claim: Claim, target: Target, request: PolicyOperation) -> Result:
-    def edit(scope: Pausable) -> Pausable:
-        scope = scope.resumed(claim.order)
-        return scope if target.is_named or scope.pause else scope.replace(next_kv_cache="recompute")
-
-    state, policy_id = _edit_scope(leader, claim, target, edit)
+    state, policy_id = _edit_scope(leader, claim, target, lambda scope: scope.resumed(claim.order))
     leader.tickets.unpark()
     view, fenced = leader.await_workers(claim, state.stamp)
-    return _scoped_result(view, fenced, target, overtaken=_scope(view.state, policy_id).pause is not None)
+    return scoped_result(view, fenced, target, overtaken=_scope(view.state, policy_id).pause is not None)
 
 
 def abort(leader: Leader, claim: Claim, target: Target, request: Abort) -> Result:
@@ -119,12 +138,13 @@ def abort(leader: Leader, claim: Claim, target: Target, request: Abort) -> Resul
         aborted, state = abort_earlier(leader, claim, state, target, policy_id, include_later=is_first, tags=tags)
         leader.await_workers(claim, state.stamp)
     else:
-        aborted, _ = leader.tickets.abort(request.req_ids, aliases=True, policy=policy_id, tags=tags)
+        scope = _ids_in_scope(leader, state, policy_id)
+        aborted, _ = _abort_in(leader, scope, request.req_ids, aliases=True, tags=tags)
         if others := set(request.req_ids) - set(aborted):
             in_scope = _in_scope(leader, target, policy_id, tags)
             aborted += leader.tickets.intake.abort(lambda task: task.id in others and in_scope(task))
             # A worker may have taken one meanwhile.
-            aborted += leader.tickets.abort(sorted(others), policy=policy_id, tags=tags)[0]
+            aborted += _abort_in(leader, scope, sorted(others), tags=tags)[0]
         _settle_soon(leader, aborted)
     return {"aborted": len(aborted), "req_ids": aborted[:1000]}
 
@@ -141,17 +161,16 @@ def abort_earlier(
 ) -> tuple[list[str], FleetState]:
     """Abort the rollouts accepted before the operation. A worker that follows the returned state has dropped them.
 
-    With a `policy_id`, only that policy's are aborted, and with `tags` only those that have them all. `include_later`
-    also aborts rollouts that were accepted later but began before the operation took effect, since they could otherwise
-    span an update. A stock Celery app's rollout may have been sent long before it is accepted. So those are all aborted
-    too, provided that the operation is on time: it has not been overtaken, and is not being run again.
+    With a `policy_id`, only that policy's and its adapters' are aborted, and with `tags` only those that have them all.
+    `include_later` also aborts rollouts that were accepted later but began before the operation took effect, since they
+    could otherwise span an update. A stock Celery app's rollout may have been sent long before it is accepted. So those
+    are all aborted too, provided that the operation is on time: it has not been overtaken, and is not being run again.
     """
     is_on_time = include_later or (claim.envelope.name == TAKE_OVER and claim.effect is None)
     unticketed = leader.tickets.intake.abort(_in_scope(leader, target, policy_id, tags)) if is_on_time else []
     earlier, begun = leader.tickets.open_rollouts(before=claim.order, adopted=is_on_time)
-    aborted, were_running = leader.tickets.abort(
-        (begun if include_later else []) + earlier, policy=policy_id, tags=tags
-    )
+    ids = (begun if include_later else []) + earlier
+    aborted, were_running = _abort_in(leader, _ids_in_scope(leader, state, policy_id), ids, tags=tags)
     _settle_soon(leader, unticketed + aborted)
     return unticketed + aborted, leader.change(lambda state: state, claim) if were_running else state
 
@@ -162,7 +181,7 @@ def _in_scope(
     def is_chosen(task: Envelope) -> bool:
         if tags and not tags.items() <= task.tags.items():
             return False
-        return policy_id is None or policy_key(task.named_weights.get("policy"), leader.model_name) == target.key
+        return policy_id is None or Address(target.key, leader.model_name).owns(task.named_weights.get("policy"))
 
     return is_chosen
 
@@ -179,17 +198,18 @@ def _settle_soon(leader: Leader, aborted: list[str]) -> None:
 
 
 def set_asleep(leader: Leader, claim: Claim, target: Target, request: Sleep, *, asleep: bool) -> Result:
-    def edit(state: FleetState) -> FleetState:
-        if (bound := target.sender.policy) and set(state.policies) != {policy_key(bound, leader.model_name)}:
+    def edit(scope: Pausable) -> Pausable:
+        bound = target.sender.policy
+        if bound and isinstance(scope, FleetState) and set(scope.policies) != {policy_key(bound, leader.model_name)}:
             raise Conflict(
                 f"only the whole fleet sleeps and wakes, and it serves other policies than {bound!r}; "
                 "pause the policy, or use a client without one",
                 "policy",
             )
-        if state.sleep_order > claim.order:
+        if scope.sleep_order > claim.order:
             raise Overtaken("a later sleep or wakeup overtook this one, which did not take effect")
-        tags = set(state.asleep) | set(request.tags) if asleep else set(state.asleep) - set(request.tags)
-        return state.replace(asleep=sorted(tags), sleep_order=claim.order)
+        tags = set(scope.asleep) | set(request.tags) if asleep else set(scope.asleep) - set(request.tags)
+        return scope.replace(asleep=sorted(tags), sleep_order=claim.order)
 
     def is_ready(worker: WorkerReport, state: FleetState) -> bool:
         """A worker is ready once it has no load under way, except that a wake-up ignores an audit's load."""
@@ -197,8 +217,12 @@ def set_asleep(leader: Leader, claim: Claim, target: Target, request: Sleep, *, 
         return worker.state != "starting" and (not worker.loading or is_for_an_audit)
 
     had_workers = bool(leader.fleet.view(claim).workers)
-    stamp = _edit_scope(leader, claim, target, edit)[0].stamp
-    view, fenced = leader.await_workers(claim, stamp, is_ready)
+    state, policy_id = _edit_scope(leader, claim, target, edit)
+    if policy_id is not None:  # This was sent at a policy's address, where a sleep only holds that policy's rollouts.
+        _park(leader, state, policy_id)
+        leader.tickets.unpark()
+        return scoped_result(*leader.await_workers(claim, state.stamp), target)
+    view, fenced = leader.await_workers(claim, state.stamp, is_ready)
     if view.overdue and any(worker.state == "starting" for worker in view.workers):
         raise DeadlineExceeded("the operation took effect, but a worker was still loading weights at its deadline")
     if not asleep and had_workers and not view.workers:

@@ -202,5 +202,6 @@ class Leader:
 
 def _without_orders(state: FleetState) -> FleetState:
     """Reset the saved orders of acceptance, since a Redis that has lost its data counts from zero again."""
-    policies = {name: policy.replace(pause_order=0, run_order=0) for name, policy in state.policies.items()}
-    return state.replace(policies=policies, dropped={}, pause_order=0, sleep_order=0)
+    orders = {"pause_order": 0, "sleep_order": 0}
+    policies = {name: policy.replace(run_order=0, **orders) for name, policy in state.policies.items()}
+    return state.replace(policies=policies, dropped={}, **orders)

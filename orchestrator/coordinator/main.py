@@ -44,6 +44,7 @@ _CONTROL: dict[str, Callable[[Leader, Claim, Target, Any], control.Result]] = {
     operations.SLEEP: partial(control.set_asleep, asleep=True),
     operations.WAKEUP: partial(control.set_asleep, asleep=False),
     operations.TAKE_OVER: policies.take_over,
+    operations.MAKE_POLICY: policies.make_policy,
     operations.DROP_POLICY: policies.drop_policy,
     operations.UNPIN: policies.unpin,
     operations.RETAIN: policies.retain,

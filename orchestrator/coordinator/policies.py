@@ -1,13 +1,30 @@
-"""Taking over or dropping a policy, and unpinning, retaining or releasing a version. Each has a thread of its own."""
+"""Making, taking over or dropping a policy, and unpinning, retaining or releasing a version. Each has a thread."""
 
-from orchestrator.coordinator.control import Result, abort_earlier, fleet_result
+import uuid
+
+from orchestrator.coordinator.control import Result, abort_earlier, fleet_result, scoped_result
 from orchestrator.coordinator.leader import Leader
 from orchestrator.coordinator.targets import Target
-from orchestrator.errors import DeadlineExceeded, InvalidRequest, NotFound
+from orchestrator.errors import DeadlineExceeded, InvalidRequest, NotFound, UpdateRefused
 from orchestrator.ledger.tickets import Claim
-from orchestrator.protocol.operations import DropPolicy, PinVersion, PolicyOperation
-from orchestrator.protocol.policies import DEFAULT, Vacancy
+from orchestrator.protocol.operations import DropPolicy, MakePolicy, PinVersion, PolicyOperation
+from orchestrator.protocol.policies import DEFAULT, MAX_LANES, Policy, Vacancy
 from orchestrator.protocol.state import FleetState
+
+
+def make_policy(leader: Leader, claim: Claim, target: Target, request: MakePolicy) -> Result:
+    """The workers have its weights loaded already, so there is nothing to stage and no update to wait behind."""
+
+    def edit(state: FleetState, effect: Result) -> FleetState:
+        policy = target.find(state)
+        if policy is None and len(state.lanes) >= MAX_LANES:
+            raise UpdateRefused(f"the fleet has {MAX_LANES} policies and pins, which is the most; drop or unpin one")
+        full, vacancy = target.above(state).version.full, target.vacancy(state) or Vacancy()
+        policy = policy or Policy.starting_on(full, uuid.uuid4().hex, vacancy).replace(**target.holder or {})
+        return state.with_policy(target.key, policy.replace(on_demand=False))
+
+    state, _ = leader.take_effect(claim, edit)
+    return scoped_result(*leader.await_workers(claim, state.stamp), target)
 
 
 def take_over(leader: Leader, claim: Claim, target: Target, request: PolicyOperation) -> Result:
@@ -24,9 +41,8 @@ def take_over(leader: Leader, claim: Claim, target: Target, request: PolicyOpera
         served = policy.version
         effect.update(policy=target.name, policy_id=policy.id, run=policy.run, version=served.label)
         effect.update(version_run=served.run, checksum=served.checksum, base=served.base and served.base.label)
-        if target.key == DEFAULT:  # A trainer of the default policy pauses the whole fleet.
+        if target.key == DEFAULT and not target.sender.address:  # Such a trainer pauses the whole fleet.
             state = state.resumed(claim.order)
-            state = state if state.pause else state.replace(next_kv_cache="recompute")
         return state.with_policy(target.key, policy)
 
     state, effect = leader.take_effect(claim, edit)
@@ -43,9 +59,11 @@ def drop_policy(leader: Leader, claim: Claim, target: Target, request: DropPolic
 
     def edit(state: FleetState, effect: Result) -> FleetState:
         policy = target.get(state)
-        lanes = [*policy.lanes, *(pin for pin in state.implicit_pins if pin.policy_id == policy.id)]
-        effect.update(lanes=[lane.id for lane in lanes], run=policy.run + 1)
-        return state.without_policy(target.key, claim.order, target.holder)
+        after = state.without_policy(target.key, claim.order, target.holder)
+        dropped = after.retired[len(state.retired) :]
+        pins = [pin for pin in state.implicit_pins if any(pin.policy_id == lane.id for lane in dropped)]
+        effect.update(lanes=[lane.id for lane in (*dropped, *pins)], run=policy.run + 1)
+        return after
 
     _, effect = leader.take_effect(claim, edit)
     leader.tickets.unpark()  # Its pause has ended with it.
@@ -111,7 +129,8 @@ def _await_retirement(leader: Leader, claim: Claim, target: Target, lanes: list[
     """Wait for the lanes' rollouts, unless a pause or a sleep holds them. They are then unloaded after it."""
     for view in leader.poll_fleet(claim):
         unfinished, policy = sum(leader.tickets.count_open(lanes)), view.state.policies.get(target.key)
-        if not unfinished or view.state.admits != "all" or (policy and policy.pause):
+        is_held = not view.state.held_policies().keys().isdisjoint([policy.id] if policy else lanes)
+        if not unfinished or view.state.admits != "all" or is_held:
             break
         if view.overdue:
             raise DeadlineExceeded(

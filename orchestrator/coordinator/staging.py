@@ -118,7 +118,8 @@ def await_swaps(leader: Leader, claim: Claim, target: Target, effect: Result, se
     gone = {*fenced, *seen_workers} - {worker.id for worker in view.workers}
     workers += [{"id": worker, "outcome": "fenced"} for worker in sorted(gone)]
     policy = view.state.policies.get(target.key)
-    return effect | {"paused": bool(view.state.pause or (policy and policy.pause)), "workers": workers}
+    is_held = policy is not None and policy.id in view.state.held_policies()
+    return effect | {"paused": bool(view.state.pause) or is_held, "workers": workers}
 
 
 def _staging_outcome(worker: WorkerReport, staging: Staging) -> Result:

@@ -7,7 +7,7 @@ from orchestrator.errors import NotFound
 from orchestrator.ledger.envelope import Envelope
 from orchestrator.ledger.tickets import Claim
 from orchestrator.protocol.operations import Operation
-from orchestrator.protocol.policies import DEFAULT, RESERVED_NAMES, Policy, Tenure, Vacancy, policy_key
+from orchestrator.protocol.policies import DEFAULT, RESERVED_NAMES, Policy, Tenure, Vacancy, owner_key, policy_key
 from orchestrator.protocol.senders import Sender, superseded
 from orchestrator.protocol.state import FleetState
 from orchestrator.protocol.weights import Version
@@ -19,23 +19,29 @@ def refuse_superseded(state: FleetState, envelope: Envelope, order: int, policy_
     A drop alone supersedes nobody here, since a trainer may score the rollouts of an adapter that it has unloaded.
     """
     key, sender = DEFAULT if policy_id == DEFAULT else policy_name, Sender.of(envelope.headers)
-    held, default = state.policies.get(key) or state.dropped.get(key) or Vacancy(), state.policies[DEFAULT]
-    if order < held.run_order or (sender.follows_default(held) and order < default.run_order):
+    held, above = state.policies.get(key) or state.dropped.get(key) or Vacancy(), _key_above(state, key, sender)
+    if order < held.run_order or (sender.follows_default(held) and order < state.policies[above].run_order):
         return
     oldest = held.run - 1 if isinstance(held, Vacancy) and not held.is_claimed else held.run
-    if ahead := _ahead_of(sender, envelope.arguments().senders_run, key, held, oldest, default):
-        raise superseded(policy_name if ahead is held else RESERVED_NAMES[0], ahead)
+    if ahead := _ahead_of(sender, envelope.arguments().senders_run, key, held, oldest, state):
+        raise superseded(policy_name if ahead is held else above or RESERVED_NAMES[0], ahead)
 
 
-def _ahead_of(sender: Sender, run: int | None, key: str, held: Tenure, oldest: int, default: Policy) -> Tenure | None:
-    """Return the tenure in which the sender has been superseded, if any: `held`, or that of the default policy.
+def _key_above(state: FleetState, key: str, sender: Sender) -> str:
+    """At its own address a policy is the default one, so it follows no other."""
+    return key if key == sender.address and key in state.policies else state.key_above(key)
+
+
+def _ahead_of(sender: Sender, run: int | None, key: str, held: Tenure, oldest: int, state: FleetState) -> Tenure | None:
+    """Return the tenure in which the sender has been superseded, if any: `held`, or that of the policy above it.
 
     `run` is the run that the sender gave, and `oldest` is the earliest run of `held` that may still give orders.
     """
-    if sender.follows_default(held) and default.run:
-        if sender.is_behind(DEFAULT, default, default.run) if run is None else run < default.run:
-            return default
-        if run == default.run:
+    above = state.policies[above_key := _key_above(state, key, sender)]
+    if sender.follows_default(held) and above.run:
+        if sender.is_behind(above_key, above, above.run) if run is None else run < above.run:
+            return above
+        if run == above.run:
             return None
     if run is None:
         return held if sender.is_behind(key, held, oldest) else None
@@ -46,11 +52,11 @@ class Target:
     """The policy that an operation names. Without a name, the sender is checked against the default policy's run."""
 
     def __init__(self, leader: Leader, claim: Claim, request: Operation) -> None:
-        named: str | None = getattr(request, "policy", None)
+        self.sender = Sender.of(claim.envelope.headers)
+        named: str | None = getattr(request, "policy", None) or self.sender.address
         self.is_named = named is not None
         self.key = policy_key(named, leader.model_name)
         self.name = self.key or leader.model_name
-        self.sender = Sender.of(claim.envelope.headers)
         self._order = claim.order
         self._senders_run = request.senders_run
         self._gives_policys_run = request.sender_run is None and self._senders_run is not None
@@ -65,15 +71,21 @@ class Target:
     def find(self, state: FleetState) -> Policy | None:
         """Return the policy, if there is one. Raise if the sender has been superseded."""
         policy, sender = state.policies.get(self.key), self.sender
+        if sender.address and (owner := owner_key(self.key)) and owner not in state.policies:
+            raise NotFound.policy(owner)  # It has been dropped, and no adapter may outlive it.
         held = policy or self.vacancy(state) or Vacancy()
         if self._order < held.run_order:
             raise superseded(self.name, held)
         if policy and self._gives_policys_run and self._senders_run == policy.run:
             return policy
         oldest = held.run - 1 if isinstance(held, Vacancy) and held.is_open else held.run
-        if ahead := _ahead_of(sender, self._senders_run, self.key, held, oldest, state.policies[DEFAULT]):
-            raise superseded(self.name if ahead is held else RESERVED_NAMES[0], ahead)
+        if ahead := _ahead_of(sender, self._senders_run, self.key, held, oldest, state):
+            raise superseded(self.name if ahead is held else state.key_above(self.key) or RESERVED_NAMES[0], ahead)
         return policy
+
+    def above(self, state: FleetState) -> Policy:
+        """Return the policy whose full weights this one borrows."""
+        return state.policies[_key_above(state, self.key, self.sender)]
 
     def vacancy(self, state: FleetState) -> Vacancy | None:
         """Return what is known of the name while it has no policy."""

@@ -130,18 +130,19 @@ class VersionChange:
     def _base(self, policy: Policy | None, request: UpdateWeights) -> Version:
         """Return the full version that will be the update's base, if it turns out to be an adapter."""
         label, target = request.base, self._target
+        above = target.above(self._state)
         if label is None:
             full = self._state.delta_base(target.key)
-            # On the dialects' LoRA routes, an adapter's base is always the version that the default policy serves.
-            follows = full.policy_id == DEFAULT and (request.on_demand or target.sender.uses_adapter_routes)
-            return self._state.version.full if follows else full
-        default = self._state.policies[DEFAULT]
-        default_bases = [version for version in (policy.stored if policy else ()) if version.policy_id == DEFAULT]
-        # A policy's own labels come first. Its adapters may have the same labels as the default's full versions.
+            # On the dialects' LoRA routes, a borrowed base is always the version that the policy above serves.
+            is_borrowed = policy is None or full.policy_id != policy.id
+            follows = is_borrowed and (request.on_demand or target.sender.uses_adapter_routes)
+            return above.version.full if follows else full
+        borrowed = [version for version in (policy.stored if policy else ()) if version.policy_id == above.id]
+        # A policy's own labels come first. Its adapters may have the same labels as the full versions above it.
         if policy and target.had_full(policy, label, request.base_run):
             owner = policy
         else:
-            owner = default.replace(kept=default.kept + default_bases)
+            owner = above.replace(kept=above.kept + borrowed)
         base = target.version(owner, label, request.base_run, "base")
         if base.rank:
             raise InvalidRequest(f"base: version {label!r} is an adapter, and a base must be a full version", "base")
@@ -298,15 +299,16 @@ class VersionChange:
         *,
         on_demand: bool = False,
     ) -> Result:
-        # A pause may choose the next update's `kv_cache`. Named policies ignore that, as it may be another trainer's.
-        is_default = self._target.key == DEFAULT
-        from_pause = self._leader.fleet.view(self._claim).state.next_kv_cache if is_default else "recompute"
-        kv_policy = kv_cache or from_pause
+        # A pause may choose the next update's `kv_cache`. Named policies ignore the fleet's, which may be another's.
+        is_default, now = self._target.key == DEFAULT, self._leader.fleet.view(self._claim).state
+        pauses = (now if is_default else None), now.policies.get(self._target.key)
+        is_kept = any(pause and pause.next_kv_cache == "keep" for pause in pauses)
+        kv_policy = kv_cache or ("keep" if is_kept else "recompute")
 
         def commit(state: FleetState) -> FleetState:
             current = self._still(policy, state) if policy else self._made(version, state)
             current = current.serving(version, kv_policy, self._leader.settings.keep_versions)
-            current = current.replace(trainer=self._target.sender.id or current.trainer)
+            current = current.replace(trainer=self._target.sender.id or current.trainer, next_kv_cache="recompute")
             # A policy that anybody has updated on purpose is never dropped unasked.
             current = current.replace(on_demand=on_demand and (policy is None or policy.on_demand))
             state = state.with_policy(self._target.key, current)

@@ -111,6 +111,8 @@ class Snapshot:
     archive: ArchiveState
     write_refusal: str | None = None
     """Why Redis refuses writes, if it does."""
+    begun: int | None = None
+    """At a policy's address, how many of its rollouts the workers have taken. Their reports count every policy's."""
 
     @property
     def max_model_len(self) -> int | None:
@@ -156,11 +158,10 @@ def _lane_fields(state: FleetState) -> dict[str, str]:
         fields[f"line\n{one.id}"] = ""
         fields |= {f"pin\n{one.policy_id}\n{run}\n{one.version.label}": one.id for run in (one.version.run, "")}
     fields |= {f"line\n{one.id}": "held" for one in state.held}
+    fields |= {f"admits\n{policy_id}": admits for policy_id, admits in state.held_policies().items()}
     for name, policy in state.policies.items():
         if name != DEFAULT:
             fields[f"policy\n{name}"] = policy.id
-        if policy.pause:
-            fields[f"admits\n{policy.id}"] = policy.admits
         for pin in policy.pins:
             for run in (pin.version.run,) if pin.superseded else (pin.version.run, ""):
                 fields[f"pin\n{policy.id}\n{run}\n{pin.version.label}"] = pin.id
@@ -318,6 +319,18 @@ class Fleet:
     def in_use(self, lanes: Sequence[str]) -> list[str]:
         """Return those of the lanes that have an open rollout or a hold."""
         return self._connection.call("lanes_in_use", {"lanes": lanes}) if lanes else []
+
+    def count_open(self, state: FleetState) -> Counter[str]:
+        """Return the number of open rollouts of each policy, by its id."""
+        total, by_lane = self._connection.run(
+            lambda client: client.pipeline().zcard("regatta:open").hgetall("regatta:open_by_line").execute()
+        )
+        policy_ids = {pin.id: policy.id for policy in state.policies.values() for pin in policy.pins}
+        policy_ids |= {pin.id: pin.policy_id for pin in state.implicit_pins}
+        counts = Counter({DEFAULT: total - sum(map(int, by_lane.values()))})
+        for lane, count in by_lane.items():
+            counts[policy_ids.get(lane, lane)] += int(count)
+        return counts
 
     def view(self, claim: Claim) -> FleetView:
         is_held, state, texts, is_overdue = self._connection.call("view", claim.script_fields())

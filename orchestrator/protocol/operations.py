@@ -46,6 +46,7 @@ PIN = "regatta.pin"
 UNPIN = "regatta.unpin"
 RETAIN = "regatta.retain"
 RELEASE = "regatta.release"
+MAKE_POLICY = "regatta.make_policy"
 DROP_POLICY = "regatta.drop_policy"
 TAKE_OVER = "regatta.take_over"
 AUDIT = "regatta.audit"
@@ -195,6 +196,11 @@ class Audit(PolicyOperation):
         return True
 
 
+class MakePolicy(PolicyOperation):
+    policy: Name
+    """The policy to make. If it exists, it stays as it is."""
+
+
 class DropPolicy(PolicyOperation):
     policy: Name
     """The policy to remove."""
@@ -294,6 +300,7 @@ ARGUMENTS: dict[str, type[Arguments]] = {
     UNPIN: PinVersion,
     RETAIN: PinVersion,
     RELEASE: PinVersion,
+    MAKE_POLICY: MakePolicy,
     DROP_POLICY: DropPolicy,
     TAKE_OVER: PolicyOperation,
     AUDIT: Audit,

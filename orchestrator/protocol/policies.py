@@ -5,13 +5,15 @@ from typing import Any, Literal, Self
 
 from pydantic import Field
 
-from orchestrator.protocol.operations import KvPolicy, PauseMode
-from orchestrator.protocol.weights import Record, Version
+from orchestrator.protocol.operations import KvPolicy, PauseMode, SleepTag
+from orchestrator.protocol.weights import Record, StoredWeights, Version
 
 DEFAULT = ""
 """The key and the id of the default policy, which users know by the served model's name."""
 RESERVED_NAMES = ("default", "null")
 """These name the default policy too. FastDeploy's examples use both as `model`."""
+SEPARATOR = "::"
+"""The adapter `x` that was loaded at the address of the policy `a` is the policy `a::x`."""
 MAX_LANES = 256
 """The most policies and pins together. Every worker reads all of them at each change of the state."""
 MAX_RETAINED = 256
@@ -24,6 +26,12 @@ Admits = Literal["all", "continued", "none"]
 def policy_key(name: str | None, served_name: str) -> str:
     """Turn a policy's name as users give it into its key in the fleet state."""
     return DEFAULT if name is None or name in (served_name, *RESERVED_NAMES) else name
+
+
+def owner_key(key: str) -> str | None:
+    """Return the key of the policy at whose address this one was loaded, if it was."""
+    owner, separator, _ = key.partition(SEPARATOR)
+    return (DEFAULT if owner in RESERVED_NAMES else owner) if separator and owner else None
 
 
 class Tenure(Record):
@@ -57,13 +65,22 @@ class Pausable(Record):
     pause: PauseMode | None = None
     pause_order: int = 0
     """The acceptance order of the last pause or resume, so that an earlier one that runs late cannot undo it."""
+    next_kv_cache: KvPolicy = Field(default="recompute", exclude_if=lambda kv_cache: kv_cache == "recompute")
+    """What the pause has chosen for the next update."""
+    asleep: list[SleepTag] = Field(default=[], exclude_if=not_)
+    """A policy's sleep only holds its rollouts, since the workers' memory serves the others too."""
+    sleep_order: int = Field(default=0, exclude_if=not_)
 
     @property
     def admits(self) -> Admits:
+        if self.asleep:
+            return "none"
         return "all" if self.pause is None else "continued" if self.pause == "wait" else "none"
 
     def resumed(self, order: int) -> Self:
-        return self if self.pause_order > order else self.replace(pause=None, pause_order=order)
+        if self.pause_order > order:
+            return self
+        return self.replace(pause=None, pause_order=order, next_kv_cache="recompute")
 
 
 class Lane(Record):
@@ -75,6 +92,8 @@ class Lane(Record):
     """The number of its commits so far, which `max_version_lag` counts."""
     kv_cache: KvPolicy = "recompute"
     """How the last commit treats the KV of unfinished rollouts."""
+    owner_id: str | None = Field(default=None, exclude_if=lambda owner_id: owner_id is None)
+    """Only a retired adapter has this: the policy at whose address it was, and whose pauses and aborts it follows."""
 
 
 class Pin(Lane):
@@ -119,6 +138,14 @@ class Policy(Lane, Pausable, Tenure):
     """The run in which it was made. Earlier ones belong to dropped policies of the same name."""
     on_demand: bool = False
     """It was loaded because a request named it, and may be dropped to make room for another such policy."""
+
+    @classmethod
+    def starting_on(cls, full: Version, policy_id: str, vacancy: Vacancy) -> Self:
+        """Return a new policy that serves another's stored weights as its own version 0."""
+        stored = {name: getattr(full, name) for name in StoredWeights.model_fields} | {"alias": None}
+        version = Version(label="0", created_at=full.created_at, policy_id=policy_id, run=vacancy.run, **stored)
+        tenure = vacancy.model_dump(include=set(Tenure.model_fields))
+        return cls(id=policy_id, version=version, kept=[version], first_run=vacancy.run, **tenure)
 
     @property
     def lanes(self) -> list[Lane]:

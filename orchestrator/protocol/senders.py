@@ -24,6 +24,8 @@ class Sender(Record):
     is_aside: bool = False
     """That policy is not the default one."""
     uses_adapter_routes: bool = False
+    address: str | None = None
+    """The policy at whose address the operation was sent, and which stands for the whole fleet there."""
 
     @classmethod
     def of(cls, headers: Mapping[str, Any]) -> Self:

@@ -9,7 +9,6 @@ from pydantic import Field, model_validator
 from orchestrator.errors import UpdateRefused
 from orchestrator.protocol import earlier_formats
 from orchestrator.protocol.experts import ExpertShape
-from orchestrator.protocol.operations import KvPolicy, SleepTag
 from orchestrator.protocol.policies import (
     DEFAULT,
     MAX_LANES,
@@ -21,6 +20,7 @@ from orchestrator.protocol.policies import (
     Policy,
     TemporaryPin,
     Vacancy,
+    owner_key,
     policy_key,
 )
 from orchestrator.protocol.progress import Progress
@@ -66,9 +66,6 @@ class FleetState(Pausable):
     take_overs: int = 0
     staging: Staging | None = None
     temporary_pin: TemporaryPin | None = None
-    next_kv_cache: KvPolicy = "recompute"
-    asleep: list[SleepTag] = Field(default=[])
-    sleep_order: int = 0
 
     @model_validator(mode="before")
     @classmethod
@@ -78,10 +75,6 @@ class FleetState(Pausable):
     @property
     def stamp(self) -> Stamp:
         return self.generation, self.epoch
-
-    @property
-    def admits(self) -> Admits:
-        return "none" if self.asleep else super().admits
 
     @property
     def version(self) -> Version:
@@ -114,9 +107,32 @@ class FleetState(Pausable):
         adds_more = staging is not None and (staging.lane != DEFAULT or bool(staging.version and staging.version.base))
         return len(self.lanes) == 1 and not self.version.base and not adds_more
 
+    def adapters_under(self, key: str) -> list[str]:
+        """Return the keys of the policies that were loaded at this one's address."""
+        return [other for other in self.policies if owner_key(other) == key]
+
+    def key_above(self, key: str) -> str:
+        """Return the policy whose weights and runs this one follows: that of its address, or else the default one."""
+        owner = owner_key(key)
+        return owner if owner and owner in self.policies else DEFAULT
+
+    def ids_under(self, key: str) -> list[str]:
+        """Return the ids of a policy and of the adapters under it, with those that are unloaded but have rollouts."""
+        ids = [self.policies[one].id for one in (key, *self.adapters_under(key)) if one in self.policies]
+        return ids + [lane.id for lane in self.retired if key in self.policies and lane.owner_id == ids[0]]
+
+    def held_policies(self) -> dict[str, Admits]:
+        """Return what each policy admits, by its id, if it or the policy above it is paused or asleep."""
+        held: dict[str, Admits] = {}
+        for key, policy in self.policies.items():
+            if policy.admits != "all":
+                held |= {one: policy.admits for one in self.ids_under(key) if held.get(one) != "none"}
+        return held
+
     def delta_base(self, policy: str | None) -> Version:
-        """The full version that a policy's next delta, or adapter, is made against. A new one takes the default's."""
-        return self.policies.get(policy or DEFAULT, self.policies[DEFAULT]).version.full
+        """The full version that a policy's next delta, or adapter, is made against. A new one takes that above it."""
+        key = policy or DEFAULT
+        return self.policies[key if key in self.policies else self.key_above(key)].version.full
 
     def with_policy(self, name: str, policy: Policy) -> Self:
         dropped = {other: vacancy for other, vacancy in self.dropped.items() if other != name}
@@ -133,11 +149,22 @@ class FleetState(Pausable):
             raise UpdateRefused(f"the fleet retains {MAX_RETAINED} versions, which is the most; release one")
 
     def without_policy(self, name: str, order: int = 0, holder: Mapping[str, Any] | None = None) -> Self:
-        """Drop a policy, which ends its run. `holder` has the `Tenure` fields of the trainer that drops it, if any."""
+        """Drop a policy and the adapters under it, which ends their runs.
+
+        `holder` has the `Tenure` fields of the trainer that drops it, if any.
+        """
+        state = self
+        for key in (*self.adapters_under(name), name):
+            state = state._without(key, order, holder)
+        return state
+
+    def _without(self, name: str, order: int, holder: Mapping[str, Any] | None) -> Self:
         policy, others = self.policies[name], {other: one for other, one in self.policies.items() if other != name}
         vacancy = Vacancy(run=policy.run + 1, run_order=order, take_over=policy.take_over, is_open=holder is None)
         vacancy = vacancy.replace(**holder or {"trainer": policy.trainer, "given_run": policy.given_run})
-        return self.replace(policies=others).retiring(policy.lanes).with_vacancy(name, vacancy)
+        owner = next((one for key, one in others.items() if key == owner_key(name)), None)
+        lanes = [policy.replace(owner_id=owner and owner.id), *policy.pins]
+        return self.replace(policies=others).retiring(lanes).with_vacancy(name, vacancy)
 
     def with_vacancy(self, name: str, vacancy: Vacancy) -> Self:
         earlier = [item for item in self.dropped.items() if item[0] != name][-REMEMBERED_VACANCIES:]
@@ -151,7 +178,7 @@ class FleetState(Pausable):
         return self.replace(held=(self.held + pins)[-MAX_LANES:])
 
     def retiring(self, lanes: Sequence[Lane]) -> Self:
-        bare = [Lane(id=lane.id, version=lane.version, commit=lane.commit, kv_cache=lane.kv_cache) for lane in lanes]
+        bare = [Lane(**{name: getattr(lane, name) for name in Lane.model_fields}) for lane in lanes]
         return self.replace(retired=self.retired + bare)
 
     def summary(self) -> dict[str, Any]:

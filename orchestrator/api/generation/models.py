@@ -8,6 +8,7 @@ from orchestrator.client import Client
 from orchestrator.errors import InvalidRequest, NotFound, Unavailable
 from orchestrator.protocol.policies import RESERVED_NAMES
 from orchestrator.protocol.rollouts import WeightsChoice
+from orchestrator.protocol.state import ModelInfo
 from orchestrator.text.model_text import ModelText
 
 ANY_MODEL = ("", *RESERVED_NAMES)
@@ -41,7 +42,7 @@ def served_model(client: Client, asked: Weights) -> ServedModel:
     fleet = client.snapshot()
     if fleet.state is None or fleet.model is None or fleet.max_model_len is None:
         raise Unavailable.not_started()
-    field, name = _chosen(asked, fleet.model.name)
+    field, name = _chosen(asked, fleet.model)
     key, state = fleet.model.policy_key(name), fleet.state
     if key not in state.policies:  # The policy may be newer than the snapshot.
         state = client.fleet.state() or state
@@ -53,12 +54,12 @@ def served_model(client: Client, asked: Weights) -> ServedModel:
     return ServedModel(name, fleet.max_model_len, fleet.model.vocab_size, has_experts, version, client.text(), weights)
 
 
-def _chosen(names: Weights, served: str) -> tuple[str, str]:
+def _chosen(names: Weights, served: ModelInfo) -> tuple[str, str]:
     """Return the field that names the policy, and the name."""
     # OpenAI's clients must send a `model`, so the served model's name gives way to the other two fields.
-    model = "" if names.model in (*ANY_MODEL, served) else names.model
+    model = names.model if served.policy_key(names.model) else ""
     named = {"model": model, "policy": names.policy, "lora_path": names.lora_path}
     given = {field: name for field, name in named.items() if name}
     if len(set(given.values())) > 1:
         raise InvalidRequest(f"{' and '.join(given)} name different policies; give one", list(given)[-1])
-    return next(iter(given.items()), ("model", served))
+    return next(iter(given.items()), ("model", served.name))

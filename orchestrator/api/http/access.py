@@ -9,6 +9,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from orchestrator.api.http.addresses import enter_prefix, leave_prefix
 from orchestrator.api.http.context import Services
 from orchestrator.api.http.replies import error_shape_at, reply
 from orchestrator.errors import InvalidRequest, RegattaError
@@ -74,12 +75,15 @@ class AccessMiddleware:
         self._is_owner_only = is_owner_only(connection, settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        address = leave_prefix(scope)  # The rules are the same at a policy's address, so they see the path without it.
         shape = error_shape_at(scope.get("path", ""))
         try:
             if scope["type"] != "lifespan":
                 scope.setdefault("state", {})["error_shape"] = shape
                 self._admit(scope)
-        except (Unauthorised, Forbidden) as refusal:
+            if address is not None:
+                enter_prefix(scope, address)
+        except (Unauthorised, Forbidden, InvalidRequest) as refusal:
             await reply(shape(refusal), refusal.http_status)(scope, receive, send)
         else:
             await self._app(scope, receive, send)
@@ -99,7 +103,7 @@ class AccessMiddleware:
         headers = Headers(scope=scope)
         if self._key is None and may_be_dns_rebinding(headers, self._host):
             raise Forbidden("without REGATTA_API_KEY, use localhost or an IP address as the host")
-        if scope["path"] in PUBLIC_PATHS and scope.get("method") in ("GET", "HEAD"):
+        if (scope["path"] or "/") in PUBLIC_PATHS and scope.get("method") in ("GET", "HEAD"):
             return
         if self._is_owner_only and not scope.get("state", {}).get("is_own_user"):
             raise Forbidden(OWNER_ONLY)

@@ -28,6 +28,7 @@ _OPERATIONS = {
     "/v1/unpin": (operations.UNPIN, "Let go of a pinned version once its rollouts have finished."),
     "/v1/retain": (operations.RETAIN, "Keep a version in the store, without loading it, until it is released."),
     "/v1/release": (operations.RELEASE, "Let a retained version be pruned."),
+    "/v1/make_policy": (operations.MAKE_POLICY, "Make a policy that starts on the served weights, as its version 0."),
     "/v1/drop_policy": (operations.DROP_POLICY, "Remove a policy once its rollouts have ended or a pause holds them."),
     "/v1/take_over": (operations.TAKE_OVER, "Begin a new run, which ends the last trainer's pause and rollouts."),
     "/v1/audit": (operations.AUDIT, "Score archived samples again, and report in `passed` whether they agree."),
@@ -83,7 +84,7 @@ def _add_operation(path: str, task: str, summary: str) -> None:
         handle = await submit_operation(request, services, task, arguments)
         if not query.wait:
             accepted = reply(success(None, handle.id), 202)
-            accepted.headers["Location"] = f"/v1/operations/{handle.id}"
+            accepted.headers["Location"] = f"{request.scope['root_path']}/v1/operations/{handle.id}"
             return accepted
         try:
             return reply(success(await await_operation(request, services, handle), handle.id))

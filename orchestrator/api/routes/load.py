@@ -15,9 +15,11 @@ class Load(NamedTuple):
     @classmethod
     def of(cls, fleet: Snapshot) -> Self:
         workers = fleet.workers
+        taken = sum(worker.running for worker in workers), sum(worker.waiting for worker in workers)
+        running, waiting = taken if fleet.begun is None else (fleet.begun, 0)
         return cls(
-            sum(worker.running for worker in workers),
-            sum(worker.waiting for worker in workers) + fleet.queued,
+            running,
+            waiting + fleet.queued,
             sum(worker.kv_blocks_used * (worker.block_size or 0) for worker in workers),
             sum(worker.kv_blocks_total * (worker.block_size or 0) for worker in workers),
         )

@@ -9,6 +9,7 @@ from orchestrator.api.http.replies import reply
 from orchestrator.api.http.schemas import InQuery
 from orchestrator.api.routes.rollouts import archive_of
 from orchestrator.archive import health
+from orchestrator.ledger.addressed import health_at
 from orchestrator.protocol.rollouts import Name
 
 router = APIRouter()
@@ -26,7 +27,10 @@ async def policy_health(query: InQuery[_Cursor], services: Context) -> Response:
     """Return `{versions, next, more}`: the figures of up to 1,000 versions, from their archived samples."""
 
     def read() -> Response:
+        address = services.address
+        policy = address.outer(query.policy) if address and query.policy else query.policy
         with archive_of(services).snapshot() as db:
-            return reply(health.changes(db, query.after, query.policy))
+            page = health.changes(db, query.after, policy)
+        return reply(page | {"versions": health_at(address, page["versions"])} if address else page)
 
     return await services.pools.archive.run(read)

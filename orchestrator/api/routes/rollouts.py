@@ -13,6 +13,7 @@ from orchestrator.api.http.bodies import Fields
 from orchestrator.api.http.context import Context, Services
 from orchestrator.api.http.schemas import InQuery
 from orchestrator.archive import documents
+from orchestrator.archive.addressed import AddressedReader
 from orchestrator.archive.database import archive_path, is_there
 from orchestrator.archive.query import Cursor, EpisodeQuery, Query
 from orchestrator.archive.reader import Reader
@@ -28,8 +29,9 @@ router = APIRouter()
 
 
 def archive_of(services: Services) -> Reader:
-    """Return the archive's reader. Its calls block, so they belong in `services.pools.archive`."""
-    return Reader(archive_path(services.connection.data_dir))
+    """Return the archive's reader. This and its calls block, so they belong in `services.pools.archive`."""
+    path, address = archive_path(services.connection.data_dir), services.address
+    return AddressedReader(path, address) if address else Reader(path)
 
 
 def _state(services: Services, hurry: bool) -> ArchiveState | None:
@@ -60,7 +62,7 @@ async def _catch_up(services: Services) -> None:
 async def archived_episode(services: Services, episode_id: str) -> Episode:
     """Return an episode that Redis has forgotten, or raise `NotFound`."""
     await _catch_up(services)
-    return await services.pools.archive.run(archive_of(services).episode, episode_id)
+    return await services.pools.archive.run(lambda: archive_of(services).episode(episode_id))
 
 
 class _View(Fields):

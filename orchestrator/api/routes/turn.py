@@ -161,14 +161,18 @@ def _asked(body: Json) -> Asked:
 
 def for_policy(client: Client, settings: EpisodeSettings, body: Json) -> Json:
     """The episode chooses the weights. An agent may call its model anything but the name of another policy."""
-    key, state = settings.policy or DEFAULT, client.snapshot().state
 
-    def lacks_policy(state: FleetState | None) -> bool:
-        return state is not None and (key not in state.policies or state.policies[key].id != settings.policy_id)
+    def key_in(state: FleetState | None) -> str | None:
+        """The policy is found by its id, since it has another name at a policy's address."""
+        if state is None:
+            return settings.policy or DEFAULT
+        return next((key for key, policy in state.policies.items() if policy.id == settings.policy_id), None)
 
     # The policy may be newer than the snapshot.
-    if lacks_policy(state) and lacks_policy(state := client.fleet.state()):
-        raise Conflict(f"the episode's policy {key!r} has been dropped", "policy")
+    if (key := key_in(state := client.snapshot().state)) is None and (
+        key := key_in(state := client.fleet.state())
+    ) is None:
+        raise Conflict(f"the episode's policy {settings.policy!r} has been dropped", "policy")
     for field in ("model", "policy", "lora_path"):
         if state and isinstance(name := body.get(field), str) and name not in (DEFAULT, key) and name in state.policies:
             raise InvalidRequest(f"{field}: the episode is not for the policy {name!r}; begin one that is", field)

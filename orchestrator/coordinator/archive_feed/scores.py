@@ -19,6 +19,7 @@ from orchestrator.ledger.tickets import BATCH, Claim, ClaimLost
 from orchestrator.ledger.waiting_scores import Waiting, WaitingScores
 from orchestrator.protocol.operations import RecordScores
 from orchestrator.protocol.scores import ARCHIVE_OFF, PATIENCE, ScoresResult, not_recorded
+from orchestrator.protocol.senders import Sender
 from orchestrator.protocol.state import FleetState
 
 MAX_WAITING = 100_000
@@ -159,4 +160,5 @@ def _scoring(call: Waiting, state: FleetState | None) -> Scoring:
         if state:
             refuse_superseded(state, envelope, call.order, heading.policy, heading.policy_id)
 
-    return Scoring(call.target, envelope.arguments().scores, call.unanswered, check_sender, call.group)
+    within = Sender.of(envelope.headers).address
+    return Scoring(call.target, envelope.arguments().scores, call.unanswered, check_sender, call.group, within)

@@ -7,10 +7,11 @@ from pydantic import Field
 
 from orchestrator.api.http.adapters import adapter_path
 from orchestrator.api.http.bodies import Json
+from orchestrator.api.http.context import Services
 from orchestrator.api.http.replies import router_with_errors
 from orchestrator.api.routes.dialects import sglang
 from orchestrator.api.routes.dialects.steps import Control, ControlFields
-from orchestrator.errors import NotFound
+from orchestrator.errors import Conflict, NotFound
 from orchestrator.protocol import operations
 from orchestrator.protocol.policies import DEFAULT
 from orchestrator.protocol.rollouts import Label, Name
@@ -28,8 +29,6 @@ class _Unload(ControlFields):
 
 
 class _Load(_Unload):
-    """A load always replaces the adapter of that name, so vLLM's `load_inplace` is not read."""
-
     lora_path: str = Field(min_length=1)
     """The adapter's PEFT folder, on the coordinator's disk."""
     weight_version: Label | None = None
@@ -38,7 +37,31 @@ class _Load(_Unload):
     """The full version that the adapter lies over."""
 
 
+class _VllmLoad(_Load):
+    load_inplace: bool = False
+    """Replaces the adapter even while it is being sampled from. At a policy's address, a load always does."""
+
+
+def _refuse_overwriting(services: Services, name: str) -> None:
+    """Stock trainers all choose the same names. The requests of one that has died have ended with its connections."""
+    state, model = services.client.fleet.snapshot().started()
+    policy = state.policies.get(model.policy_key(name))
+    if not services.address and policy and policy.version.base and services.client.fleet.count_open(state)[policy.id]:
+        raise Conflict(
+            f"lora_name: {name!r} is being sampled from, perhaps by another trainer. Give each trainer an address of "
+            "its own, by adding /policies/<any name> to the server's URL, or else send load_inplace",
+            "lora_name",
+        )
+
+
 @router.post("/v1/load_lora_adapter")
+async def load_unless_in_use(call: Control[_VllmLoad]) -> Response:
+    """Update or make a policy from a LoRA adapter, but answer 409 if that would replace one that is in use."""
+    if not call.asked.load_inplace:
+        await call.services.pools.control.run(_refuse_overwriting, call.services, call.asked.lora_name)
+    return await load_lora_adapter(call)
+
+
 @router.post("/load_lora_adapter")
 async def load_lora_adapter(call: Control[_Load]) -> Response:
     """Update or make a policy from a LoRA adapter, and return its `weight_version`, `run` and `base`."""
@@ -54,10 +77,10 @@ async def load_lora_adapter(call: Control[_Load]) -> Response:
 async def unload_lora_adapter(call: Control[_Unload]) -> Response:
     """Drop an adapter's policy, and answer once it takes no new requests."""
     name = call.asked.lora_name
-    _, policy = await call.services.pools.control.run(call.services.client.find_policy, name)
+    state, policy = await call.services.pools.control.run(call.services.client.find_policy, name)
     if (base := policy.version.base) is None:
         raise NotFound(f"lora_name: {name!r} serves whole weights, and has no adapter to unload", "lora_name")
-    if policy.id == DEFAULT:
+    if policy.id == state.policies[DEFAULT].id:
         await call.run(operations.ROLLBACK, _SENDER, version=base.label, run=base.run)
     else:
         await _drop(call, policy.id)

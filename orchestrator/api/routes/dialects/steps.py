@@ -43,7 +43,7 @@ class Scoped(ControlFields):
     """The policy to act on. Without it, a pause, resume or abort reaches all, and the rest the default one."""
 
 
-Asked = TypeVar("Asked", bound=ControlFields)
+Asked = TypeVar("Asked", bound=ControlFields, covariant=True)
 
 
 @dataclass(frozen=True)
