@@ -128,11 +128,11 @@ def test_a_refused_checkpoint_aborts_nothing(http, fleet, tmp_path):
 
 def test_a_bad_load_changes_nothing(http, keyed, fleet, models, adapters):
     before = version(fleet)
-    for client, name, path, named in [
-        (http, "tiny", models[1], "adapter_model.safetensors does not exist"),
-        (keyed, "a", adapters[0], "--weights-dir"),
+    for client, name, path, status, named in [
+        (http, "tiny", models[1], 404, "adapter_model.safetensors does not exist"),
+        (keyed, "a", adapters[0], 400, "--weights-dir"),
     ]:
-        assert named in post(client, LOAD, 400, lora_name=name, lora_path=str(path))["error"]["message"]
+        assert named in post(client, LOAD, status, lora_name=name, lora_path=str(path))["error"]["message"]
     assert (names(http), version(fleet)) == (["tiny"], before)
 
 

@@ -118,7 +118,7 @@ def test_no_route_reaches_or_shows_another_policy(http, fleet, models, adapters,
 
 def test_a_route_can_get_a_client_only_through_its_context():
     sources = {path.name: path.read_text() for path in Path(orchestrator.api.__file__).parent.rglob("*.py")}
-    assert {name for name, text in sources.items() if re.search(r"app\.state|\bClient\(", text)} == {
+    assert {name for name, text in sources.items() if re.search(r"state\.services|\bClient\(", text)} == {
         "app.py",
         "context.py",
         "main.py",
@@ -291,6 +291,7 @@ def test_the_bare_address_refuses_to_replace_an_adapter_that_is_being_sampled_fr
         assert "/policies/" in post(http, LOAD, 409, **second)["message"]
         assert http.get("/weight_info?policy=v1").json()["weight_version"] == "1"
         post(a, LOAD, **second)
+        post(http, LOAD, **first)  # A restarted trainer names the same folder.
         post(http, LOAD, **second, load_inplace=True)
     until(lambda: queued(fleet) == 0)  # A trainer's requests end with it, so its successor is not refused.
     post(http, LOAD, **first)

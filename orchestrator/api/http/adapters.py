@@ -35,6 +35,14 @@ def adapter_path(folder: str) -> str:
     return str(path if path.name == ADAPTER_FILE else path / ADAPTER_FILE)
 
 
+def is_missing(error: InvalidCheckpoint) -> bool:
+    return error.message.endswith(("does not exist", "Not a directory"))
+
+
+def lacks_config(error: InvalidCheckpoint) -> bool:
+    return "whose scale only its config gives" in error.message
+
+
 class OnDemand:
     """Requests that ask for one name at the same time share one update."""
 
@@ -81,7 +89,7 @@ class OnDemand:
             try:
                 await handle
             except InvalidCheckpoint as error:
-                if not error.message.endswith(("does not exist", "Not a directory")):
+                if not is_missing(error):
                     raise InvalidCheckpoint(f"model: {error}", "model") from None
                 if not is_loaded:
                     return False

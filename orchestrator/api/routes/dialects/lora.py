@@ -1,17 +1,17 @@
-"""The adapter routes of vLLM, and of SGLang and prime-rl. An adapter's name is a policy's name."""
+"""The adapter routes of vLLM, SGLang, prime-rl and SkyRL. An adapter's name is a policy's name."""
 
 import asyncio
 
 from fastapi import Response
 from pydantic import Field
 
-from orchestrator.api.http.adapters import adapter_path
+from orchestrator.api.http.adapters import adapter_path, is_missing, lacks_config
 from orchestrator.api.http.bodies import Json
 from orchestrator.api.http.context import Services
 from orchestrator.api.http.replies import router_with_errors
 from orchestrator.api.routes.dialects import sglang
 from orchestrator.api.routes.dialects.steps import Control, ControlFields
-from orchestrator.errors import Conflict, NotFound
+from orchestrator.errors import Conflict, InvalidCheckpoint, NotFound
 from orchestrator.protocol import operations
 from orchestrator.protocol.policies import DEFAULT
 from orchestrator.protocol.rollouts import Label, Name
@@ -42,11 +42,15 @@ class _VllmLoad(_Load):
     """Replaces the adapter even while it is being sampled from. At a policy's address, a load always does."""
 
 
-def _refuse_overwriting(services: Services, name: str) -> None:
+def _refuse_overwriting(services: Services, name: str, folder: str) -> None:
     """Stock trainers all choose the same names. The requests of one that has died have ended with its connections."""
     state, model = services.client.fleet.snapshot().started()
     policy = state.policies.get(model.policy_key(name))
-    if not services.address and policy and policy.version.base and services.client.fleet.count_open(state)[policy.id]:
+    if services.address or policy is None or policy.version.base is None:
+        return
+    # TRL's sampling process outlives a trainer that is killed. The next one pauses, and loads from the same folder.
+    is_restart = state.pause and policy.version.source == adapter_path(folder)
+    if not is_restart and services.client.fleet.count_open(state)[policy.id]:
         raise Conflict(
             f"lora_name: {name!r} is being sampled from, perhaps by another trainer. Give each trainer an address of "
             "its own, by adding /policies/<any name> to the server's URL, or else send load_inplace",
@@ -57,17 +61,25 @@ def _refuse_overwriting(services: Services, name: str) -> None:
 @router.post("/v1/load_lora_adapter")
 async def load_unless_in_use(call: Control[_VllmLoad]) -> Response:
     """Update or make a policy from a LoRA adapter, but answer 409 if that would replace one that is in use."""
-    if not call.asked.load_inplace:
-        await call.services.pools.control.run(_refuse_overwriting, call.services, call.asked.lora_name)
+    asked, services = call.asked, call.services
+    if not asked.load_inplace:
+        await services.pools.control.run(_refuse_overwriting, services, asked.lora_name, asked.lora_path)
     return await load_lora_adapter(call)
 
 
 @router.post("/load_lora_adapter")
+@router.post("/skyrl/v1/load_lora_adapter")
 async def load_lora_adapter(call: Control[_Load]) -> Response:
     """Update or make a policy from a LoRA adapter, and return its `weight_version`, `run` and `base`."""
     asked, name = call.asked, call.asked.lora_name
     arguments: Json = {"model_path": adapter_path(asked.lora_path), "version": asked.weight_version, "base": asked.base}
-    result = await call.run(operations.UPDATE_WEIGHTS, _SENDER, policy=name, **arguments)
+    try:
+        result = await call.run(operations.UPDATE_WEIGHTS, _SENDER, policy=name, **arguments)
+    except InvalidCheckpoint as error:
+        # prime-rl tries again at a 404, because a network disk may be slow to show the files.
+        if is_missing(error) or lacks_config(error):
+            raise NotFound(f"lora_path: {error}", "lora_path") from None
+        raise
     loaded = {"weight_version": result["version"], "run": result["run"], "base": result.get("base")}
     return sglang.success(f"the adapter {name!r} is loaded", error_message="", **loaded)
 

@@ -1,6 +1,7 @@
 """vLLM's routes for reinforcement learning, as prime-rl and TRL call them."""
 
 from contextlib import suppress
+from itertools import starmap
 
 from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, ConfigDict, Field
@@ -11,7 +12,7 @@ from orchestrator.api.generation.choices import Choices
 from orchestrator.api.generation.deltas import Delta
 from orchestrator.api.generation.fields import parse_rollout
 from orchestrator.api.generation.logprobs import by_token, scored_rows
-from orchestrator.api.generation.models import ServedModel, served_model
+from orchestrator.api.generation.models import served_model
 from orchestrator.api.generation.request import generate
 from orchestrator.api.http.bodies import Json
 from orchestrator.api.http.context import Context, Services
@@ -26,7 +27,7 @@ from orchestrator.client import Client
 from orchestrator.errors import InvalidRequest, Unavailable
 from orchestrator.protocol import operations
 from orchestrator.protocol.policies import MAX_LANES
-from orchestrator.protocol.rollouts import MAX_MASK_IDS, Label, Rollout
+from orchestrator.protocol.rollouts import Label, Rollout
 from orchestrator.protocol.tokens import Tokens
 
 VLLM_VERSION = "0.35.0"
@@ -61,26 +62,28 @@ class _Abort(Scoped):
     """Aborts every rollout. That is the default if no id is given."""
 
 
-def _scored(token: int, logprob: float) -> Json:
-    return {"token": f"token_id:{token}", "token_id": token, "logprob": logprob}
+def _scored(token: int, logprob: float, rank: int | None) -> Json:
+    return {"token": f"token_id:{token}", "token_id": token, "logprob": logprob, "rank": rank}
 
 
 def _entries(tokens: Tokens) -> list[Json]:
-    return [
-        _scored(token, logprob) | {"top_logprobs": list(map(_scored, *top))}
-        for token, logprob, top in scored_rows(tokens)
-    ]
+    """As in vLLM, the drawn token takes the first of the top places. Its rank is not computed beyond them."""
+    width = max(tokens.width, 1)
+
+    def entry(token: int, logprob: float, top: tuple[list[int], list[float]]) -> Json:
+        ranked = {one: _scored(one, score, rank) for rank, (one, score) in enumerate(zip(*top, strict=True), 1)}
+        drawn = ranked.pop(token, None) or _scored(token, logprob, None)
+        return drawn | {"top_logprobs": [drawn, *ranked.values()][:width]}
+
+    return list(starmap(entry, scored_rows(tokens)))
 
 
-def _with_unasked_masks(client: Client, rollout: Rollout, served: ServedModel) -> Rollout:
-    """vLLM sends masks by a launch flag, so TRL reads them without asking. It sends one request for each sample.
+def _with_unasked_masks(client: Client, rollout: Rollout) -> Rollout:
+    """vLLM sends masks by a launch flag, so TRL reads them without asking.
 
-    Masks that nobody asked for are left out if a group's might exceed their limit.
+    They are left out only if `top_k` alone shows that they would exceed their limit.
     """
-    each = rollout.top_k if rollout.top_k > 0 else served.vocab_size
-    most_ids = rollout.n * (rollout.max_tokens or served.max_model_len) * each
-    is_truncated, fits = rollout.top_k > 0 or rollout.top_p < 1, rollout.n == 1 or most_ids <= MAX_MASK_IDS
-    if is_truncated and fits:
+    if rollout.top_k > 0 or rollout.top_p < 1 or rollout.min_p:
         with suppress(InvalidRequest):
             client.check(masked := rollout.model_copy(update={"return_sampling_mask": True}))
             return masked
@@ -100,7 +103,7 @@ class _Tokens(Choices):
         names, experts = {"prompt_token_ids": "token_ids"}, services.settings.enable_return_routed_experts
         rollout = parse_rollout(services.client, served, asked, own, names, usual_experts=experts)
         if asked.return_sampling_mask is None:
-            rollout = _with_unasked_masks(services.client, rollout, served)
+            rollout = _with_unasked_masks(services.client, rollout)
         super().__init__(asked, served, [rollout])
 
     def content(self, delta: Delta) -> Json:
@@ -199,8 +202,8 @@ async def get_world_size() -> Response:
 
 @router.get("/server_info")
 @router.get("/get_server_info")
-async def server_info(services: Context) -> Response:
-    """Describe the fleet as one replica, in vLLM's `vllm_config` and SGLang's parallel sizes.
+async def server_info(request: Request, services: Context) -> Response:
+    """Describe the fleet as one replica, in vLLM's `vllm_config` and SGLang's launch arguments.
 
     `dtype` is the workers' least precise compute dtype, and `compute` names them all.
     """
@@ -216,6 +219,7 @@ async def server_info(services: Context) -> Response:
             "max_model_len": status["max_model_len"],
             "dtype": f"torch.{dtypes[0]}",
             "logprobs_mode": fleet.logprobs_mode or "processed_logprobs",
+            "quantization": None,
             "return_sampling_mask": True,
             "enable_return_routed_experts": services.settings.enable_return_routed_experts,
         },
@@ -224,7 +228,10 @@ async def server_info(services: Context) -> Response:
         # One call controls every worker, so to a trainer the fleet is a single replica.
         "parallel_config": {"data_parallel_size": 1, "tensor_parallel_size": 1},
     }
-    sglang = {"tp_size": 1, "pp_size": 1, "dp_size": 1, "enable_memory_saver": False}
+    # miles compares each of these with what it would have launched, and the address with the one that it called.
+    sglang: Json = dict.fromkeys(("tp_size", "pp_size", "dp_size", "ep_size", "nnodes", "gpu_id_step"), 1)
+    sglang |= {"host": request.url.hostname, "port": request.url.port or 80, "node_rank": 0, "base_gpu_id": 0}
+    sglang |= {"enable_memory_saver": False, "enable_return_routed_experts": bool(fleet.model and fleet.model.experts)}
     return reply({"vllm_config": config, "compute": ", ".join(dtypes)} | sglang)
 
 
