@@ -30,9 +30,8 @@ def correct_sum(completions: list[Any], problem: list[list[int]], **_: Any) -> l
 @click.option("--output-dir", default="build/trl", help="The fleet must be able to read it.")
 @click.option("--steps", default=3)
 @click.option("--temperature", default=1.0)
-@click.option("--top-p", default=1.0)
+@click.option("--top-p", default=1.0, help="TRL needs --top-k with it.")
 @click.option("--top-k", default=0)
-@click.option("--min-p", default=0.0)
 def main(url: str, model: str, steps: int, **settings: Any) -> None:
     if not find_spec("vllm"):  # TRL asks for the package, although an adapter is sent over HTTP alone.
         for module in (vllm_client, vllm_generation, grpo_trainer):

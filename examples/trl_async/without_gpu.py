@@ -10,7 +10,7 @@ from trl.trainer import async_grpo_trainer
 def replace_helpers() -> None:
     async_grpo_trainer.get_peak_flops_per_device = lambda *_: None  # Only a utilisation metric needs it.
     async_grpo_trainer.get_target_dtype = lambda *_: None  # Attention stays in the model's own type.
-    async_grpo_trainer._flash_attn = lambda: SimpleNamespace(flash_attn_varlen_func=_packed_attention)
+    async_grpo_trainer._flash_attn = lambda *_: SimpleNamespace(flash_attn_varlen_func=_packed_attention)
 
 
 def _packed_attention(
