@@ -46,7 +46,8 @@ def adapter_groups(ours: Server, model: Path, scratch: Path, rounds: int) -> Fig
 
 
 def _cycle(server: Server, path: Path, file: Path) -> float:
-    calls = ("/v1/pause", {"mode": "keep"}), ("/v1/update_weights", {"model_path": str(path)}), ("/v1/resume", None)
+    body = {"model_path": str(path), "delta": False}
+    calls = ("/v1/pause", {"mode": "keep"}), ("/v1/update_weights", body), ("/v1/resume", None)
     return timed(partial(post, server, *calls), file)
 
 

@@ -38,6 +38,10 @@ class SteeredEngine(Engine):
         wrong = Path(os.environ["STEERING"]) / "wrong_weights"
         return super().load(read_tensors(wrong.resolve(), self.architecture) if wrong.exists() else tensors, **options)
 
+    def patch(self, weights, changes):
+        _before_load()
+        return None if (Path(os.environ["STEERING"]) / "wrong_weights").exists() else super().patch(weights, changes)
+
     def load_adapter(self, tensors):
         _before_load()
         return super().load_adapter(tensors)

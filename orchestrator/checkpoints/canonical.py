@@ -3,7 +3,7 @@
 Checksums outlive releases: any change to these bytes needs a new store format.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,9 +12,10 @@ import numpy as np
 from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.checkpoints.config import Config
 from orchestrator.checkpoints.files import confine, exists, read_json
+from orchestrator.checkpoints.hashes import FAST, HASHES
 from orchestrator.checkpoints.rope import rope_parameters
 from orchestrator.checkpoints.shard import safetensors_header
-from orchestrator.checkpoints.tensors import Joined, Tensor, Tensors, all_finite, byte_size, raw
+from orchestrator.checkpoints.tensors import Joined, Tensor, Tensors, all_finite, byte_size, in_parallel, raw
 from orchestrator.errors import InvalidCheckpoint
 
 
@@ -27,7 +28,46 @@ def canonical_size(tensors: Tensors) -> int:
     return len(canonical_header(tensors)) + sum(map(byte_size, tensors.values()))
 
 
-def canonical_pieces(source: Path | str, tensors: Tensors, *, check: bool = True) -> Iterator[memoryview]:
+class Checksum:
+    """A version's `checksum`: the fast hash of its canonical header and of each tensor's fast hash, in hex.
+
+    Each tensor is hashed apart, so that a thread can take it while it is reading it anyway.
+    """
+
+    def __init__(self, tensors: Tensors) -> None:
+        self._header = canonical_header(tensors)
+        self._digests = {name: HASHES[FAST]() for name in tensors}
+
+    def add(self, name: str, piece: np.ndarray) -> None:
+        self._digests[name].update(raw(piece))
+
+    def hexdigest(self) -> str:
+        total = HASHES[FAST]()
+        total.update(self._header + "".join(digest.hexdigest() for digest in self._digests.values()).encode())
+        return total.hexdigest()
+
+
+def is_sha256(checksum: str) -> bool:
+    """Up to store format 4, a version's checksum was the SHA-256 of its canonical file. Such a version keeps it."""
+    return len(checksum) == 64
+
+
+def checksum_of(tensors: Tensors, count: Callable[[int], None] = lambda _: None) -> str:
+    checksum = Checksum(tensors)
+
+    def add(name: str) -> None:
+        for piece in tensors[name].pieces():
+            checksum.add(name, piece)
+            count(piece.nbytes)
+
+    with in_parallel(add, tensors) as results:
+        list(results)
+    return checksum.hexdigest()
+
+
+def canonical_pieces(
+    source: Path | str, tensors: Tensors, *, check: bool = True, checksum: Checksum | None = None
+) -> Iterator[memoryview]:
     """Yield the tensors as one safetensors file, in pieces of a few megabytes. `check` refuses NaN and infinity.
 
     Checks go on until the last piece, so the bytes are valid only if the iterator ends without an error.
@@ -39,9 +79,15 @@ def canonical_pieces(source: Path | str, tensors: Tensors, *, check: bool = True
             if check and not all_finite(values):
                 for _ in pieces:  # If a delta has the wrong base, its checksum gives the better explanation.
                     pass
-                found = "NaN" if np.isnan(values.astype(np.float32)).any() else "infinity"
-                raise InvalidCheckpoint(f"{source}: tensor {_culprit(name, tensor)} contains {found}")
+                raise not_finite(source, _culprit(name, tensor), values)
+            if checksum:
+                checksum.add(name, values)
             yield raw(values)
+
+
+def not_finite(source: Path | str, name: str, values: np.ndarray) -> InvalidCheckpoint:
+    found = "NaN" if np.isnan(values.astype(np.float32)).any() else "infinity"
+    return InvalidCheckpoint(f"{source}: tensor {name} contains {found}")
 
 
 def _culprit(name: str, tensor: Tensor) -> str:

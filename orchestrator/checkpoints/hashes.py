@@ -9,7 +9,7 @@ from blake3 import blake3
 from xxhash import xxh3_128
 
 FAST = "xxh3-128"
-"""The hash for everything but a version's `checksum`. It finds damage at the speed of memory."""
+"""Regatta's own hash. It finds damage at the speed of memory, but is no defence against forged weights."""
 
 
 class Hash(Protocol):

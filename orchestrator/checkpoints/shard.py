@@ -147,15 +147,20 @@ def shards_of(tensors: Tensors) -> set[Shard]:
     return {part.shard for part in parts if isinstance(part, StoredTensor)}
 
 
-def safetensors_header(tensors: Mapping[str, tuple[str, tuple[int, ...], int]], metadata: Mapping[str, str]) -> bytes:
-    """Return the start of a file whose tensors follow in this order. Each has its type, shape and number of bytes."""
+def safetensors_header(
+    tensors: Mapping[str, tuple[str, tuple[int, ...], int]], metadata: Mapping[str, str], length: int = 0
+) -> bytes:
+    """Return the start of a file whose tensors follow in this order, padded to at least `length`.
+
+    Each tensor has its type, shape and number of bytes.
+    """
     entries: dict[str, Any] = {"__metadata__": metadata}
     end = 0
     for name, (dtype, shape, size) in tensors.items():
         start, end = end, end + size
         entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": (start, end)}
     text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    text = text.ljust(max(len(text) + -len(text) % 8, length - _LENGTH_BYTES))
     return len(text).to_bytes(_LENGTH_BYTES, "little") + text
 
 

@@ -16,7 +16,7 @@ import zstandard
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from orchestrator.checkpoints.architecture import EMBEDDING, OUTPUT_HEAD, Architecture
-from orchestrator.checkpoints.delta import BASE_FIELD, Derived, Verified
+from orchestrator.checkpoints.derived import BASE_FIELD, Derived, Verified
 from orchestrator.checkpoints.files import confine, exists, open_file, read_json
 from orchestrator.checkpoints.layout import INDEX_FILE
 from orchestrator.checkpoints.names import single_experts

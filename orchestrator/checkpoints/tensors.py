@@ -1,9 +1,13 @@
 """A tensor that is read in pieces, whether it lies in a file, in a trainer's memory or under a delta."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import cache
+from typing import Any, Protocol, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -15,6 +19,11 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 PIECE = 1 << 20
 """The number of values in a piece. Stored deltas are divided by it, so changing it needs a new store format."""
+_MAX_THREADS = 8
+"""Memory cannot feed more threads than this."""
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class Tensor(Protocol):
@@ -72,6 +81,16 @@ def regrouped(
                 first, filled = first + size, 0
 
 
+@contextmanager
+def in_parallel(work: Callable[[T], R], items: Iterable[T], threads: int | None = None) -> Iterator[Iterator[R]]:
+    """Yield the results in order. Once the block has ended, nothing runs any more, so its files may be closed."""
+    pool = ThreadPoolExecutor(min(_MAX_THREADS, threads or os.cpu_count() or 1), "tensors")
+    try:
+        yield pool.map(work, items)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
 def as_array(tensor: Tensor) -> np.ndarray:
     array = np.empty(tensor.shape, DTYPES[tensor.dtype])
     for _ in tensor.pieces(array.reshape(-1)):
@@ -93,5 +112,10 @@ def raw(values: np.ndarray) -> memoryview:
 
 def all_finite(values: np.ndarray) -> bool:
     """This compares bits, since NumPy has vector code for 16-bit integers but not for 16-bit floats."""
-    above, below = bits(np.array([np.inf, -np.inf], values.dtype)).tolist()
+    above, below = _infinities(values.dtype)
     return bool(int(values.view(f"i{values.itemsize}").max()) < above and int(bits(values).max()) < below)
+
+
+@cache
+def _infinities(dtype: np.dtype[Any]) -> list[int]:
+    return list(map(int, bits(np.array([np.inf, -np.inf], dtype))))

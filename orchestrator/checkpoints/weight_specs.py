@@ -19,6 +19,29 @@ def reordered(array: np.ndarray, order: Order, axis: int = 0) -> np.ndarray:
     return array.take(np.concatenate(order), axis) if order else array
 
 
+class Places(NamedTuple):
+    """Where a back end keeps an arranged weight. A value's index is the sum of its matrix's, output's and input's.
+
+    A bias or a vector has a single input.
+    """
+
+    matrices: np.ndarray
+    outputs: np.ndarray
+    inputs: np.ndarray
+
+    @classmethod
+    def in_order(cls, count: int, outputs: int, inputs: int = 1) -> "Places":
+        return cls(np.arange(count or 1) * outputs * inputs, np.arange(outputs) * inputs, np.arange(inputs))
+
+
+class Grid(NamedTuple):
+    """Where a back end keeps a checkpoint's tensor, seen as rows. A value's index is its row's plus its column's."""
+
+    rows: np.ndarray
+    """It is negative for a row that the weight leaves out."""
+    columns: np.ndarray
+
+
 @dataclass(frozen=True)
 class Vector:
     """A small tensor, which every back end keeps in float32."""
@@ -138,6 +161,15 @@ class Matmul:
 
         return join(parts("weight")), np.concatenate(parts("bias"), dtype=np.float32) if self.bias else None
 
+    def grids(self, places: Places, is_bias: bool) -> dict[str, Grid]:
+        """Return where `arranged` and then a back end put each tensor of the weight, or of the bias."""
+        grids, first = {}, 0
+        for name, outputs, order in self.modules:
+            rows = np.full(outputs, -1)
+            rows[reordered(np.arange(outputs), order)] = places.outputs[first : first + outputs]
+            grids[f"{name}.{'bias' if is_bias else 'weight'}"], first = Grid(rows, places.inputs), first + outputs
+        return grids
+
     def low_ranks(self, adapter: Arrays) -> Iterator[LowRank]:
         """Yield what a stored adapter adds to the arranged weight, in the order of the outputs."""
         first_output = 0
@@ -172,6 +204,11 @@ class ExpertMatmul(Matmul):
         weight = tensors[self.name].mT if self.transposed else tensors[self.name]
         bias = self._reordered(tensors[f"{self.name}_bias"].astype(np.float32)) if self.bias else None
         return np.ascontiguousarray(self._reordered(weight)), bias
+
+    def grids(self, places: Places, is_bias: bool) -> dict[str, Grid]:
+        outputs = places.outputs.reshape(2, -1).T.ravel() if self.transposed and self.gated else places.outputs
+        rows, columns = (places.inputs, outputs) if self.transposed and not is_bias else (outputs, places.inputs)
+        return {self.name + "_bias" * is_bias: Grid(np.add.outer(places.matrices, rows).ravel(), columns)}
 
     def low_ranks(self, adapter: Arrays) -> Iterator[LowRank]:
         if halves := _halves(adapter, self.name):
@@ -216,6 +253,13 @@ class HeadMatmul(Matmul):
         else:
             weight[:, :, rotary:] = half
         return weight, None
+
+    def grids(self, places: Places, is_bias: bool) -> dict[str, Grid]:
+        latent = places.inputs[self.rotary_dim :]
+        own, columns = (latent, places.outputs[self.rotary_dim :]) if self.for_keys else (places.outputs, latent)
+        rows = np.full(self.count * (self.key_dim + self.value_dim), -1)
+        self._half(rows)[..., 0] = np.add.outer(places.matrices, own)
+        return {f"{self.modules[0].name}.weight": Grid(rows, columns)}
 
     def low_ranks(self, adapter: Arrays) -> Iterator[LowRank]:
         if halves := _halves(adapter, self.modules[0].name):

@@ -1,16 +1,17 @@
-"""Gets a trainer's weights to the coordinator: as a delta where that is possible, and otherwise whole.
+"""Gets a trainer's weights to the coordinator, which stores only what has changed.
 
-A delta needs its base. On the coordinator's host that is the policy's full version, read from the store. Anywhere else
-it is the checkpoint that this client last published to that policy, whose files it keeps open. An adapter goes whole.
+The client makes the delta itself where that spares it writing or sending the whole. For a state dict on the
+coordinator's host, the base is the policy's full version in the store. For an upload, it is the checkpoint that this
+client last published to that policy, whose files it keeps open.
 """
 
+import io
 import json
 import logging
 import os
 import tempfile
 import threading
 from collections.abc import Callable, Container, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from os import PathLike
@@ -18,8 +19,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from orchestrator.checkpoints.architecture import Architecture
-from orchestrator.checkpoints.canonical import canonical_pieces, canonical_size, check_config
-from orchestrator.checkpoints.delta import BASE_FIELD, DELTA_FILE, encode_delta
+from orchestrator.checkpoints.canonical import canonical_pieces, canonical_size, check_config, is_sha256
+from orchestrator.checkpoints.comparison import write_delta
+from orchestrator.checkpoints.delta import DELTA_FILE
+from orchestrator.checkpoints.derived import BASE_FIELD
 from orchestrator.checkpoints.layout import ADAPTER_CONFIG, ADAPTER_FILE, SINGLE_FILE, adapter_folder
 from orchestrator.checkpoints.reader import open_checkpoint
 from orchestrator.checkpoints.saves import SAVE_FILE, Save
@@ -32,13 +35,12 @@ from orchestrator.errors import Conflict, InvalidCheckpoint, InvalidRequest, Una
 from orchestrator.protocol.progress import Meter
 from orchestrator.protocol.state import FleetState, ModelInfo
 from orchestrator.store.journal import Journal
-from orchestrator.store.reading import VersionReader
 from orchestrator.store.uploads import SCRATCH_PREFIX, Files, Uploads
 from orchestrator.store.versions import VersionStore
 
 Weights = str | PathLike[str] | Mapping[str, Any]
 """A checkpoint's or an adapter's folder, or a state dict."""
-Update = Callable[[dict[str, str]], UpdateResult]
+Update = Callable[[dict[str, Any]], UpdateResult]
 """Runs the update, given its `model_path` or its `upload`."""
 
 _ADVICE = "if the trainer does not share the coordinator's disk and user, set REGATTA_API_URL to upload the weights"
@@ -84,6 +86,8 @@ class Publisher:
     ) -> UpdateResult:
         if adapter_config is not None and (merged or isinstance(weights, str | PathLike)):
             raise InvalidRequest("adapter_config: only an unmerged adapter's state dict takes one", "adapter_config")
+        if not delta:
+            update = partial(_without_delta, update)
         if isinstance(weights, str | PathLike):
             folder = Path(weights).expanduser().absolute()
             if self._api is None or not delta or adapter_folder(folder):
@@ -104,10 +108,10 @@ class Publisher:
         tensors = as_tensors(weights, architecture, merged=merged)
         if store:
             send, base = partial(_send_in_place, store, update), state.delta_base(model.policy_key(policy))
-            result = _as_stored_delta(tensors, store.reader(base), meter, send) if delta else None
+            result = _as_delta(tensors, store.reader(base).open(), base.checksum, meter, send) if delta else None
             return result or send({SINGLE_FILE: _whole(tensors, meter)})
         with self._scratch({SINGLE_FILE: _whole(tensors, meter)}) as folder:
-            if delta:
+            if delta and self._api:
                 return self._send_changes(folder, NAME, update, meter, policy)
             return self._send(folder, NAME, update, meter)
 
@@ -206,6 +210,10 @@ class Publisher:
             yield folder
 
 
+def _without_delta(update: Update, source: dict[str, Any]) -> UpdateResult:
+    return update(source | {"delta": False})
+
+
 def _send_in_place(store: VersionStore, update: Update, files: Files) -> UpdateResult:
     """The coordinator links a checkpoint that is written here into a version's folder, so it is written only once."""
     with Uploads(store.root).written_in_place(files) as folder, _explained(folder, NAME):
@@ -227,40 +235,22 @@ def _as_delta(
     send: Callable[[Files], UpdateResult],
 ) -> UpdateResult | None:
     """Publish a delta. `None` means that nothing has changed on the fleet, and that the whole must be sent."""
+    if is_sha256(base_checksum):  # Only the coordinator can verify such a base.
+        return None
     meter.begin("comparing with the served version", canonical_size(tensors))
     try:
         with base as old:
-            encoded = encode_delta(tensors, old, base_checksum, meter.advance)
-    except InvalidCheckpoint as error:  # The base has been overwritten or pruned.
+            compared = write_delta(file := io.BytesIO(), tensors, old, base_checksum, meter.advance)
+    except InvalidCheckpoint as error:  # The base has been overwritten, pruned or damaged.
         logger.info("sending the whole weights, because no delta could be made: %s", error)
         return None
     try:
-        return send({DELTA_FILE: encoded}) if encoded else None
+        return send({DELTA_FILE: [file.getbuffer()]}) if compared else None
     except (Conflict, InvalidCheckpoint) as error:
         if error.field != BASE_FIELD:
             raise
         logger.info("sending the whole weights, because the delta was refused: %s", error)
         return None
-
-
-def _as_stored_delta(
-    tensors: Tensors, base: VersionReader, meter: Meter, send: Callable[[Files], UpdateResult]
-) -> UpdateResult | None:
-    """The base is verified beside the comparison. Workers on other hosts would refuse a delta over a damaged file."""
-
-    def send_if_sound(files: Files) -> UpdateResult:
-        try:
-            verification.result()
-        except InvalidCheckpoint as error:
-            raise InvalidCheckpoint(error.message, BASE_FIELD) from None
-        return send(files)
-
-    with ThreadPoolExecutor(1, "regatta") as thread:
-        verification = thread.submit(base.check)
-        try:
-            return _as_delta(tensors, base.open(), base.weights.checksum, meter, send_if_sound)
-        finally:
-            base.meter.abandoned = True  # A dense step needs no base.
 
 
 @contextmanager

@@ -56,7 +56,10 @@ def unpin_temporary(leader: Leader, pin: TemporaryPin) -> None:
 
 
 def prune(leader: Leader) -> None:
-    """Delete the store's folders that neither the state nor a loading worker uses, and dropped policies' labels."""
+    """Delete the store's folders that neither the state nor a loading worker uses, and dropped policies' labels.
+
+    The working copies then catch up with the served versions, on a thread.
+    """
     # Folders are listed before the state is read, and a folder that has left the state never returns to it. So no
     # folder in use is deleted, even if this process freezes between the two steps.
     journal = leader.journal
@@ -70,6 +73,7 @@ def prune(leader: Leader) -> None:
     for folder in set(folders) - used:
         with suppress(OSError):  # An earlier leader that was frozen may still be writing there.
             leader.store.remove(folder)
+    leader.store.upkeep.follow(policy.version.full for policy in fleet.state.policies.values())
     for policy_id in labelled - {lane.id for lane in (*fleet.state.lanes, *saved.lanes)}:
         journal.remove_labels(policy_id)
 

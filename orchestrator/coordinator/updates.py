@@ -80,10 +80,13 @@ class VersionChange:
         staging = self._staging(attempt, policy.id if policy else uuid.uuid4().hex, attempt=attempt)
         with published(leader, claim, staging), metered(leader, claim, "update") as meter:
             readable: Future[StoredWeights] = Future()
+            is_transient = request.upload or source.path.name.startswith(SCRATCH_PREFIX)
             intake = Intake(
                 within=source.within,
                 uploaded=request.upload is not None,
                 served=self._state.delta_base(target.key),
+                delta=request.delta,
+                origin=None if is_transient else str(source.path.absolute()),
                 base=base,
                 base_names=self._names_of(base) if request.base is None else (),
                 kept=policy.kept if policy else (),
@@ -96,32 +99,31 @@ class VersionChange:
             stored = ingest.result(early=readable)
             if request.base is not None and not stored.rank:
                 raise InvalidRequest("base: only an adapter has one, and this is a whole checkpoint", "base")
-            is_transient = request.upload or stored.chain or stored.alias or source.path.name.startswith(SCRATCH_PREFIX)
             version = Version(
                 label=request.version or self._free_label(policy),
                 created_at=time.time(),
-                source=None if is_transient else str(source.path.absolute()),
                 policy_id=staging.lane,
                 base=base if stored.rank else None,
                 **(_succeeding(policy) if policy else {"run": (target.vacancy(self._state) or Vacancy()).run}),
                 **vars(stored),
             )
-            if policy and _may_repeat(policy.version, version, is_labelled=request.version is not None):
+            if policy and (request.version is None or version.name == policy.version.name):
                 served = policy.version
-                if ingest.result().checksum == served.checksum and _base_of(served) == _base_of(version):
+                if version.checksum == served.checksum and _base_of(served) == _base_of(version):
+                    ingest.result()  # The folder is pruned next, so nothing may still be writing there.
                     # slime's next delta names this one as its base, and a reload must read this folder.
                     noted = served.replace(alias=version.alias or served.alias, source=version.source or served.source)
                     return self._unchanged(policy, noted) if request.serve else self._retain(policy, served, {})
                 if request.version is not None:
                     raise Conflict(f"version {request.version!r} is being served with other weights", "version")
             if policy and not request.serve:
-                version = version.replace(checksum=ingest.result().checksum)
+                ingest.result()  # The file must be on the disk before the commit.
                 return self._retain(policy, version, _as_stored(version, ingest))
             staging = staging.replace(version=version)
             publish(leader, claim, staging)
-            # Workers stage the weights while the ingest syncs them and finishes their checksum.
+            # Workers stage the weights while the ingest syncs them.
             stage_ms, seen_workers = await_staged(leader, claim, target, staging, ingest)
-            version = version.replace(checksum=ingest.result().checksum)
+            ingest.result()
             _, latecomers = await_staged(leader, claim, target, staging, ingest)  # A worker may have just joined.
             self._seen_workers = seen_workers | latecomers
             details = _as_stored(version, ingest) | {"stage_ms": stage_ms}
@@ -330,11 +332,6 @@ def _as_stored(version: Version, ingest: Read[StoredWeights]) -> Result:
 def _succeeding(policy: Policy) -> Result:
     """The fields of a version that follows the served one."""
     return {"run": policy.run, "parent": policy.version.label, "parent_run": policy.version.run}
-
-
-def _may_repeat(served: Version, new: Version, *, is_labelled: bool) -> bool:
-    """Return whether an update may be a repeat of the served version, which only its checksum can settle."""
-    return new.name == served.name if is_labelled else served.digest in (None, new.digest)
 
 
 def _base_of(version: Version) -> str | None:

@@ -26,7 +26,7 @@ from orchestrator.ledger.script import SCRIPT
 from orchestrator.ledger.shielding import shielded
 from orchestrator.ledger.urls import public_url, redis_py_url
 
-FORMAT = 8
+FORMAT = 9
 CONNECT_TIMEOUT = 2.0
 REPLY_TIMEOUT = 30.0
 """Seconds that a call waits for its answer. Redis syncs first, which takes long while a checkpoint is flushed."""

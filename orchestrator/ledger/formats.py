@@ -1,6 +1,7 @@
 """The format of the data in Redis, and what a new leader does with that of an earlier release.
 
-Format 7 has no subqueues: its rollouts' messages wait in lists, each is claimed whole, and tickets lack tags.
+In format 8, every checksum is a SHA-256, and no version is a delta of store format 5.
+Format 7 also has no subqueues: its rollouts' messages wait in lists, each is claimed whole, and tickets lack tags.
 Format 6 also has no routed experts. In format 5 an episode's keys also expire by themselves, and its log has no
 messages, settings or copies. Format 4 also keeps accepted messages in the intake.
 Format 3 also has no episodes, sessions, constraints or backlog, and format 2 has only the default policy. In format 1,

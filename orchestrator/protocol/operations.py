@@ -122,6 +122,8 @@ class UpdateWeights(_VersionChange):
     """The id of a checkpoint that was uploaded to the API."""
     merged: Flag = False
     """The checkpoint is a PEFT model after `merge_adapter()`, whose `lora_*` tensors may be dropped."""
+    delta: Flag = _left_out_while(True)
+    """False stores whole weights whole, however few of their values differ from the served version's."""
     relabel: Flag = False
     """Gives the served weights the label `version`, and reads nothing."""
     reload: Flag = False

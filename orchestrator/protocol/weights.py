@@ -25,21 +25,27 @@ class StoredWeights(Record):
 
     folder: str
     checksum: str
-    """SHA-256 of the canonical file, in hex. It is empty while an update is still computing it."""
+    """Names the weights however they came, and verifies each read. See `canonical.Checksum` and `is_sha256`."""
     size: int
     """The bytes of the canonical file, even if only a delta is stored."""
     digest: str | None = Field(default=None, exclude_if=not_)
-    """XXH3-128 of the canonical file, by which every read is verified."""
+    """XXH3-128 of the canonical file. Since store format 5, a delta has none."""
     chain: list[StoredFile] = Field(default=[], exclude_if=not_)
     """For a delta: a whole file, and then the deltas to apply to it in turn. The last is in `folder`."""
     alias: str | None = Field(default=None, exclude_if=not_)
     """The number that slime gave these weights, by which its next delta names them."""
     rank: int | None = Field(default=None, exclude_if=not_)
     """Only an adapter has this: the largest rank of its layers."""
+    source: str | None = Field(default=None, exclude_if=not_)
+    """The whole checkpoint or the adapter that it was read from by path, which a reload reads again."""
 
     @property
     def files(self) -> list[StoredFile]:
         return self.chain or [StoredFile(folder=self.folder, size=self.size, digest=self.digest or self.checksum)]
+
+    def follows(self, earlier: "StoredWeights") -> bool:
+        """Return whether these weights are stored as the earlier ones and further deltas."""
+        return len(self.files) > len(earlier.files) and self.files[: len(earlier.files)] == earlier.files
 
 
 class Version(StoredWeights):
@@ -47,8 +53,6 @@ class Version(StoredWeights):
     created_at: float
     parent: str | None = None
     """The label that was being served when this version arrived: where a rollback goes by default."""
-    source: str | None = Field(default=None, exclude_if=not_)
-    """The whole checkpoint or the adapter that it was read from by path, which a reload reads again."""
     policy_id: str = Field(default="", exclude_if=not_)
     """The policy that gave it its label. An adapter's base may be the default policy's."""
     run: int = Field(default=0, exclude_if=not_)

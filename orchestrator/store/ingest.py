@@ -1,19 +1,29 @@
 """Takes a checkpoint, a delta or an adapter into the version store.
 
-One pass checks every value and writes the file. Workers may stage it from then on, while the file is synced and its
-SHA-256 is finished. Only then may it be committed.
+Weights that differ little from the served version are stored as a delta, however they came. Workers may stage a
+version once it is checked and written, while its file is synced. Only then may it be committed.
 """
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from orchestrator.checkpoints.adapter import open_adapter
 from orchestrator.checkpoints.architecture import Architecture
-from orchestrator.checkpoints.canonical import canonical_header, canonical_pieces, canonical_size, check_config
-from orchestrator.checkpoints.delta import BASE_FIELD, BASE_KEY, DELTA_FILE, encode_delta, patched, verified
+from orchestrator.checkpoints.canonical import (
+    Checksum,
+    canonical_header,
+    canonical_pieces,
+    canonical_size,
+    check_config,
+    checksum_of,
+    is_sha256,
+)
+from orchestrator.checkpoints.comparison import write_delta
+from orchestrator.checkpoints.delta import BASE_KEY, DELTA_FILE, RESULT_KEY, is_xor, patched
+from orchestrator.checkpoints.derived import BASE_FIELD, Verified, wrong_result
 from orchestrator.checkpoints.files import confine, exists, open_file
 from orchestrator.checkpoints.hashes import FAST, HASHES
 from orchestrator.checkpoints.layout import SINGLE_FILE, adapter_folder
@@ -22,19 +32,23 @@ from orchestrator.checkpoints.reader import open_checkpoint
 from orchestrator.checkpoints.saves import Save
 from orchestrator.checkpoints.shard import Shard, shards_of
 from orchestrator.checkpoints.slime import SlimeDelta, find_slime_delta, open_slime_delta
-from orchestrator.checkpoints.tensors import Tensors
+from orchestrator.checkpoints.tensors import PIECE, Tensors
 from orchestrator.errors import Conflict, InvalidCheckpoint
 from orchestrator.protocol.progress import Meter
 from orchestrator.protocol.weights import StoredFile, StoredWeights, Version
-from orchestrator.store.checksum import Checksum, growing
 from orchestrator.store.files import drop_from_cache, partial_file, sync
-from orchestrator.store.reading import VersionReader, file_paths
+from orchestrator.store.reading import VersionReader, file_digest, file_paths
 from orchestrator.store.saves import Saves, uploaded_save
 from orchestrator.store.uploads import SCRATCH_PREFIX
+from orchestrator.store.working import discard_copies
 from orchestrator.store.writeback import PacedWriter
 
-MAX_DELTAS = 12
-"""A version is stored as at most this many deltas, since each slows every read. The next one is stored whole."""
+MAX_DELTAS = 64
+MAX_CHAIN_GROWTH = 1.5
+"""A version is stored whole once its base has that many deltas, or deltas of this many times its size.
+
+That bounds both the disk that a version needs and the time to read it without a working copy.
+"""
 
 
 @dataclass(frozen=True)
@@ -47,11 +61,15 @@ class Intake:
     """Whether the source is an upload. Nobody will change its files, so the store may link to one."""
     served: Version | None = None
     """The only base that a delta may have."""
+    delta: bool = True
+    """Whether whole weights are compared with `served`."""
+    origin: str | None = None
+    """The `source` that the weights get, unless they come as a delta."""
     kept: Sequence[StoredWeights] = ()
-    """If one of these has the same weights, its checksum is not computed again."""
+    """If one of these has the same weights, they get its checksum, which may be of an earlier kind."""
     meter: Meter = field(default_factory=Meter)
     on_readable: Callable[[StoredWeights], object] | None = None
-    """Called once the weights are checked and can be read from the store. Their `checksum` is still empty."""
+    """Called once the weights are checked and can be read from the store."""
     merged: bool = False
     """Whether the source is a PEFT model whose adapter has been merged, so that the adapter's tensors are dropped."""
     base: Version | None = None
@@ -72,6 +90,7 @@ class Ingest:
         self._files = ExitStack()
         self._alias: str | None = None
         self._rank: int | None = None
+        self._is_delta = False
 
     def run(self) -> StoredWeights:
         self._meter.begin("opening the checkpoint")
@@ -120,10 +139,12 @@ class Ingest:
             shard = next(iter(shards))
             self._check_finished(None if shard.path == source else Save.of_checkpoint(source, tensors))
             is_canonical = shard.size == canonical_size(tensors) and shard.read(0, len(header)).tobytes() == header
-            # Linux prefers to cache files that have been read several times. Unless it forgets the earlier versions,
-            # it may evict this one before the workers have read it.
-            drop_from_cache({path for kept in self._intake.kept for path in file_paths(self._target.parent, kept)})
             with self._remembering_a_refusal(shards):
+                if self._intake.delta and (stored := self._as_delta(tensors)):
+                    return stored
+                # Linux prefers to cache files that have been read several times. Unless it forgets the earlier
+                # versions, it may evict this one before the workers have read it.
+                drop_from_cache({path for kept in self._intake.kept for path in file_paths(self._target.parent, kept)})
                 return self._store_whole(tensors, shard.path if is_canonical else None)
 
     def _from_adapter(self) -> StoredWeights:
@@ -140,37 +161,74 @@ class Ingest:
 
     def _from_delta(self, delta: Shard) -> StoredWeights:
         wanted = delta.metadata[BASE_KEY]
-        served, base = self._open_base(f"the weights with checksum {wanted[:64]}", lambda one: one.checksum == wanted)
-        tensors = verified(patched(base, delta), delta)
-        if len(served.files) > MAX_DELTAS:
+
+        def is_wanted(served: Version) -> bool:
+            # A checksum of the other kind cannot be compared. The result's checksum shows a wrong base all the same.
+            return served.checksum == wanted or (is_sha256(wanted) and not is_sha256(served.checksum))
+
+        served, base = self._open_base(f"the weights with checksum {wanted[:64]}", is_wanted)
+        tensors = patched(base, delta)
+        if is_xor(delta):
+            stated = delta.metadata
+            checked = {name: Verified(new, delta.path, FAST, stated.get(name, "")) for name, new in tensors.items()}
+            return self._as_delta(checked) or self._store_whole(checked)
+        self._meter.begin("checking the delta", served.size)
+        if (checksum := checksum_of(tensors, self._meter.advance)) != delta.metadata[RESULT_KEY]:
+            raise wrong_result(delta.path, "the model")
+        if not _has_room(served):
             return self._store_whole(tensors)
-        checksum = self._hashing(canonical_pieces(self._source, patched(base, delta), check=False))
-        return self._store_delta(tensors, served, checksum, [delta.read(0, delta.size).data], delta.path)
+        with partial_file(self._target / DELTA_FILE) as partial:
+            if not self._link(delta.path, partial):
+                self._meter.begin("storing the delta", delta.size)
+                with partial.open("wb") as file, PacedWriter(file) as writer:
+                    for start in range(0, delta.size, PIECE):
+                        writer.write(delta.read(start, min(PIECE, delta.size - start)).data)
+                        self._meter.advance(min(PIECE, delta.size - start))
+            return self._seal_delta(partial, served, checksum if delta.tensors else None)
 
     def _from_slime(self, delta: SlimeDelta) -> StoredWeights:
         self._alias, wanted = delta.version, f"version {delta.base_version!r}"
         served, base = self._open_base(wanted, lambda one: delta.is_against(one.label, one.alias))
         opened = open_slime_delta(self._source, delta, base, self._architecture, self._intake.within)
         tensors = self._files.enter_context(opened)
-        checksum = self._hashing(canonical_pieces(self._source, tensors, check=False))
+        if stored := self._as_delta(tensors, base):
+            return stored
         self._meter.begin("verifying the base", served.size)
         with self._reading_the_base():  # The delta has no checksum for a tensor that it leaves alone.
-            self._reader(served).check()
-        self._meter.begin("converting the delta", served.size)
-        fits = len(served.files) <= MAX_DELTAS
-        if fits and (encoded := encode_delta(tensors, base, served.checksum, self._meter.advance)):
-            return self._store_delta(tensors, served, checksum, encoded, None)
-        return self._store_whole(tensors, checksum=checksum)
+            if is_sha256(served.checksum):
+                self._reader(served).check()
+            elif checksum_of(base, self._meter.advance) != served.checksum:
+                raise InvalidCheckpoint(f"version {served.label!r} is damaged: its checksum is wrong")
+        return self._store_whole(tensors)
 
-    def _hashing(self, pieces: Iterator[memoryview]) -> Checksum:
-        return self._files.enter_context(closing(Checksum(pieces)))
+    def _as_delta(self, tensors: Tensors, base: Tensors | None = None) -> StoredWeights | None:
+        """Store what differs from the served version, unless the whole is better. `base` is that version, if open."""
+        served = self._intake.served
+        if served is None or not _has_room(served):
+            return None
+        with partial_file(self._target / DELTA_FILE) as partial, ExitStack() as files:
+            try:
+                base = base or files.enter_context(self._reader(served).open())
+                self._meter.begin("comparing with the served version", served.size)
+                with partial.open("wb") as file:
+                    compared = write_delta(file, tensors, base, served.checksum, self._meter.advance)
+                if compared and is_sha256(served.checksum):
+                    self._meter.begin("verifying the base", served.size)
+                    self._reader(served).check()
+            except InvalidCheckpoint as error:
+                # Whole weights replace a damaged base. If the fault is their own, storing them finds it again.
+                if error.field == BASE_FIELD and not self._is_delta:
+                    discard_copies(self._target.parent)
+                return None
+            files.close()
+            return compared and self._seal_delta(partial, served, compared.checksum if compared.has_changes else None)
 
     def _reader(self, base: Version) -> VersionReader:
         return VersionReader(self._target.parent, base, self._architecture, self._meter)
 
     def _open_base(self, wanted: str, is_wanted: Callable[[Version], bool]) -> tuple[Version, Tensors]:
         """Return the served version and its tensors, if that is the base which a delta was made against."""
-        served = self._intake.served
+        served, self._is_delta = self._intake.served, True
         if served is None or not is_wanted(served):
             serving = f"version {served.label!r}" if served else "nothing"
             problem = f"the delta was made against {wanted}, but the fleet serves {serving}"
@@ -185,32 +243,22 @@ class Ingest:
         except InvalidCheckpoint as error:
             raise InvalidCheckpoint(f"the delta's base is unusable: {error}", BASE_FIELD) from None
 
-    def _store_whole(
-        self, tensors: Tensors, original: Path | None = None, checksum: Checksum | None = None
-    ) -> StoredWeights:
-        """`original` is a file that has the canonical bytes already. `checksum` is given if it is under way."""
+    def _store_whole(self, tensors: Tensors, original: Path | None = None) -> StoredWeights:
+        """`original` is a file that has the canonical bytes already."""
         path, size = self._target / SINGLE_FILE, canonical_size(tensors)
+        checksum, digest = Checksum(tensors), HASHES[FAST]()
         with partial_file(path) as partial:
             linked = self._link(original, partial)
             with partial.open("rb" if linked else "wb") as file, PacedWriter(file) as writer:
-                checksum = checksum or self._hashing(growing(self._files.enter_context(partial.open("rb")), size))
                 self._meter.begin("checking" if linked else "checking and copying", size)
-                digest = self._digest(canonical_pieces(self._source, tensors), None if linked else writer.write)
-            return self._seal(partial, path, self._describe(size, digest), checksum)
-
-    def _store_delta(
-        self, tensors: Tensors, base: Version, checksum: Checksum, encoded: list[memoryview], original: Path | None
-    ) -> StoredWeights:
-        self._meter.begin("checking the delta", base.size)
-        weights = self._describe(base.size, self._digest(canonical_pieces(self._source, tensors)))
-        path, size = self._target / DELTA_FILE, sum(map(len, encoded))
-        with partial_file(path) as partial:
-            linked = self._link(original, partial)
-            with partial.open("rb" if linked else "wb") as file, PacedWriter(file) as writer:
-                self._meter.begin("storing the delta", size)
-                digest = self._digest(encoded, None if linked else writer.write)
-            chain = [*base.files, StoredFile(folder=self._target.name, size=size, digest=digest)]
-            return self._seal(partial, path, weights.replace(chain=chain), checksum)
+                for piece in canonical_pieces(self._source, tensors, checksum=checksum):
+                    self._meter.advance(len(piece))
+                    digest.update(piece)
+                    if not linked:
+                        writer.write(piece)
+            known = (kept.checksum for kept in self._intake.kept if kept.digest == digest.hexdigest())
+            weights = self._describe(next(known, checksum.hexdigest()), size, digest.hexdigest())
+            return self._seal(partial, path, weights)
 
     def _link(self, original: Path | None, partial: Path) -> bool:
         if original and self._intake.uploaded:
@@ -219,30 +267,32 @@ class Ingest:
                 return True
         return False
 
-    def _digest(self, pieces: Iterable[memoryview], write: Callable[[memoryview], object] | None = None) -> str:
-        digest = HASHES[FAST]()
-        for piece in pieces:
-            self._meter.advance(len(piece))
-            digest.update(piece)
-            if write:
-                write(piece)
-        return digest.hexdigest()
+    def _describe(self, checksum: str, size: int, digest: str | None) -> StoredWeights:
+        source = None if self._is_delta else self._intake.origin
+        weights = StoredWeights(folder=self._target.name, checksum=checksum, size=size, digest=digest)
+        return weights.replace(alias=self._alias, rank=self._rank, source=source)
 
-    def _describe(self, size: int, digest: str) -> StoredWeights:
-        folder = self._target.name
-        return StoredWeights(folder=folder, checksum="", size=size, digest=digest, alias=self._alias, rank=self._rank)
+    def _seal_delta(self, partial: Path, base: Version, checksum: str | None) -> StoredWeights:
+        """`checksum` is `None` if nothing has changed, so that the weights keep a checksum of an earlier kind."""
+        with open_file(partial) as file:
+            delta = Shard(partial, file)
+            stored = StoredFile(folder=self._target.name, size=delta.size, digest=file_digest(delta))
+        weights = self._describe(checksum or base.checksum, base.size, None if checksum else base.digest)
+        return self._seal(partial, self._target / DELTA_FILE, weights.replace(chain=[*base.files, stored]))
 
-    def _seal(self, partial: Path, path: Path, weights: StoredWeights, checksum: Checksum) -> StoredWeights:
-        known = next((kept.checksum for kept in self._intake.kept if kept.digest == weights.digest), None)
-        if known:
-            checksum.close()
+    def _seal(self, partial: Path, path: Path, weights: StoredWeights) -> StoredWeights:
         if self._intake.on_readable:
             # A crash may now leave a damaged file under its final name. No committed state names it, so it is pruned.
             partial = partial.replace(path)
             self._intake.on_readable(weights)
         self._meter.begin("syncing to disk", partial.stat().st_size, partial.stat().st_size)
         sync(partial)
-        weights = weights.replace(checksum=known or checksum.result(self._meter, weights.size))
         partial.replace(path)
         sync(path.parent)
         return weights
+
+
+def _has_room(base: StoredWeights) -> bool:
+    """Return whether a further delta may follow these weights."""
+    deltas = base.files[1:]
+    return len(deltas) < MAX_DELTAS and sum(delta.size for delta in deltas) < MAX_CHAIN_GROWTH * base.size

@@ -8,17 +8,27 @@ from pathlib import Path
 import numpy as np
 
 from orchestrator.checkpoints.architecture import Architecture
-from orchestrator.checkpoints.canonical import canonical_header
-from orchestrator.checkpoints.delta import DELTA_FILE, patched
+from orchestrator.checkpoints.canonical import Checksum, canonical_header, is_sha256
+from orchestrator.checkpoints.delta import DELTA_FILE, Change, Changes, is_xor, patched, read_changes
 from orchestrator.checkpoints.files import open_file
 from orchestrator.checkpoints.hashes import hash_behind
 from orchestrator.checkpoints.layout import SINGLE_FILE
-from orchestrator.checkpoints.reader import open_checkpoint
+from orchestrator.checkpoints.reader import as_model
 from orchestrator.checkpoints.shard import Shard
-from orchestrator.checkpoints.tensors import DTYPES, Tensors, raw
+from orchestrator.checkpoints.tensors import DTYPES, PIECE, Tensors, byte_size, raw
 from orchestrator.errors import InvalidCheckpoint
 from orchestrator.protocol.progress import Meter
 from orchestrator.protocol.weights import StoredWeights
+from orchestrator.store.working import discard_copies, open_copy
+
+
+def file_digest(file: Shard, like: str = "", count: Callable[[int], None] = lambda _: None) -> str:
+    """Hash a file's own bytes, with the hash that gave the digest `like`."""
+    digest = hash_behind(like)
+    for start in range(0, file.size, PIECE):
+        digest.update(data := file.read(start, min(PIECE, file.size - start)))
+        count(len(data))
+    return digest.hexdigest()
 
 
 def file_paths(versions: Path, weights: StoredWeights) -> list[Path]:
@@ -44,18 +54,32 @@ class VersionReader:
     @contextmanager
     def open(self) -> Iterator[Tensors]:
         """Yield the tensors, unverified. All files are opened first, so the version may be pruned meanwhile."""
-        whole, *deltas = file_paths(self.versions, self.weights)
+        paths = file_paths(self.versions, self.weights)
         with ExitStack() as files:
-            tensors: Tensors
-            if self.weights.rank:
-                tensors = Shard(whole, files.enter_context(open_file(whole))).tensors
-                if any(tensor.dtype != "F32" for tensor in tensors.values()):
-                    raise InvalidCheckpoint(f"{self.folder} is damaged: an adapter is stored as float32")
-            else:
-                tensors = files.enter_context(open_checkpoint(whole, self.architecture))
-            for path in deltas:
-                tensors = patched(tensors, Shard(path, files.enter_context(open_file(path))))
+            may_use_copy = self.verify and not is_sha256(self.weights.checksum)
+            copy = files.enter_context(open_copy(self.versions, paths)) if may_use_copy else None
+            whole, applied = copy or (_open_shard(files, paths[0]), 1)
+            tensors = self._tensors_of(whole)
+            for path in paths[applied:]:
+                tensors = patched(tensors, _open_shard(files, path))
             yield tensors
+
+    @contextmanager
+    def changes_after(self, known: int) -> Iterator[Changes | None]:
+        """Yield the verified changes that follow the first `known` files, or `None` if a delta holds no new values."""
+        paths = file_paths(self.versions, self.weights)
+        with ExitStack() as files:
+            tensors = self._tensors_of(_open_shard(files, paths[0]))
+            deltas = [_open_shard(files, path) for path in paths[known:]]
+            for delta, stored in zip(deltas, self.weights.files[known:], strict=True):
+                _compare(delta.path.parent, file_digest(delta, stored.digest), stored.digest)
+
+            def changes(name: str) -> Iterator[Change]:
+                self.meter.advance(byte_size(tensors[name]))
+                for entry in filter(None, (delta.tensors.get(name) for delta in deltas)):
+                    yield from read_changes(entry, tensors[name])
+
+            yield None if any(map(is_xor, deltas)) else changes
 
     def arrays(self) -> Iterator[tuple[str, np.ndarray]]:
         """Yield each tensor as a new array, in the order of the stored file."""
@@ -63,35 +87,60 @@ class VersionReader:
             for name, tensor in tensors.items():
                 array = np.empty(tensor.shape, DTYPES[tensor.dtype])
                 for piece in tensor.pieces(array.reshape(-1)):
-                    check(piece)
+                    check(name, piece)
                 yield name, array
 
     def file_bytes(self) -> Iterator[memoryview]:
         """Yield the version's canonical file."""
         with self.open() as tensors, self._checking(tensors) as check:
             yield memoryview(canonical_header(tensors))
-            for tensor in tensors.values():
+            for name, tensor in tensors.items():
                 for piece in tensor.pieces():
-                    check(piece)
+                    check(name, piece)
                     yield raw(piece)
 
     def check(self) -> None:
-        """Make the pass for its verification alone."""
-        for _ in self.file_bytes() if self.verify else ():
-            pass
+        """Verify the stored files themselves. What they add up to was verified when the last one was stored."""
+        paths = file_paths(self.versions, self.weights)
+        with ExitStack() as files:
+            shards = [_open_shard(files, path) for path in paths] if self.verify else []
+            for shard, stored in zip(shards, self.weights.files, strict=False):
+                count = self.meter.advance if shard is shards[0] else lambda _: self.meter.advance(0)
+                _compare(shard.path.parent, file_digest(shard, stored.digest, count), stored.digest)
+
+    def _tensors_of(self, whole: Shard) -> Tensors:
+        if not self.weights.rank:
+            return as_model(whole.path, whole.tensors.values(), self.architecture)
+        if any(tensor.dtype != "F32" for tensor in whole.tensors.values()):
+            raise InvalidCheckpoint(f"{self.folder} is damaged: an adapter is stored as float32")
+        return whole.tensors
 
     @contextmanager
-    def _checking(self, tensors: Tensors) -> Iterator[Callable[[np.ndarray], None]]:
+    def _checking(self, tensors: Tensors) -> Iterator[Callable[[str, np.ndarray], None]]:
         """Yield a function to call with each piece, while that is still in the processor's cache."""
-        expected = self.weights.digest or self.weights.checksum
-        digest = hash_behind(expected)
+        by_file = is_sha256(self.weights.checksum)
+        expected = self.weights.digest if by_file and self.weights.digest else self.weights.checksum
+        checksum, digest = Checksum(tensors), hash_behind(expected)
         digest.update(canonical_header(tensors))
 
-        def check(piece: np.ndarray) -> None:
-            if self.verify:
+        def check(name: str, piece: np.ndarray) -> None:
+            if self.verify and by_file:
                 digest.update(raw(piece))
+            elif self.verify:
+                checksum.add(name, piece)
             self.meter.advance(piece.nbytes)
 
         yield check
-        if self.verify and (actual := digest.hexdigest()) != expected:
-            raise InvalidCheckpoint(f"{self.folder} is damaged: its checksum is {actual}, not {expected}")
+        if self.verify:
+            if (actual := (digest if by_file else checksum).hexdigest()) != expected:
+                discard_copies(self.versions)
+            _compare(self.folder, actual, expected)
+
+
+def _open_shard(files: ExitStack, path: Path) -> Shard:
+    return Shard(path, files.enter_context(open_file(path)))
+
+
+def _compare(folder: Path, actual: str, expected: str) -> None:
+    if actual != expected:
+        raise InvalidCheckpoint(f"{folder} is damaged: its checksum is {actual}, not {expected}")

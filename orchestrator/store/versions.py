@@ -5,6 +5,7 @@ base/                                 the config, and the tokenizer and chat tem
 upgrade.json                          the next content of base/, while an older store is being upgraded
 versions/<folder>/model.safetensors   whole weights or an adapter; it appears by a rename
 versions/<folder>/delta.safetensors   in its place, for a version that is stored as a delta
+working/                              copies of served versions, which working.py describes
 """
 
 import fcntl
@@ -12,13 +13,14 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
 from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.checkpoints.canonical import canonical_pieces
+from orchestrator.checkpoints.derived import BASE_FIELD
 from orchestrator.checkpoints.files import exists, read_json
 from orchestrator.checkpoints.hashes import hash_behind
 from orchestrator.checkpoints.hub import BASE_FILES, as_path, find_model, local_folder, read_base
@@ -31,9 +33,11 @@ from orchestrator.store.files import make_folder, remove_folder, write_whole
 from orchestrator.store.ingest import Ingest, Intake
 from orchestrator.store.reading import VersionReader
 from orchestrator.store.saves import Saves
+from orchestrator.store.upkeep import Upkeep
+from orchestrator.store.working import discard_copies
 from orchestrator.text.normalise import normalise
 
-FORMAT = 4
+FORMAT = 5
 INITIAL = "initial"
 
 
@@ -52,6 +56,10 @@ class VersionStore:
         self._versions = root / "versions"
         self._manifest_path = root / "store.json"
         self._upgrade_path = root / "upgrade.json"
+
+    @cached_property
+    def upkeep(self) -> Upkeep:
+        return Upkeep(self._versions, self.reader)
 
     @property
     def initialised(self) -> bool:
@@ -74,7 +82,7 @@ class VersionStore:
 
     def base_files(self) -> dict[str, str]:
         """Return the normalised files of `base`, even if the store has not been upgraded yet."""
-        if self._manifest.format == FORMAT:
+        if self._manifest.format >= 4:
             return read_base(self.base)
         # Formats 1 to 3 hold the tokenizer files as the model came with them.
         if exists(self._upgrade_path):
@@ -101,7 +109,13 @@ class VersionStore:
 
     def ingest(self, source: Path, folder: str, intake: Intake | None = None) -> StoredWeights:
         """Check a checkpoint, a delta or an adapter while storing it. It is on the disk when this returns."""
-        return self._ingest(source, folder, self.architecture, intake or Intake())
+        attempt = partial(self._ingest, source, folder, self.architecture, intake or Intake())
+        try:
+            return attempt()
+        except InvalidCheckpoint as error:
+            if error.field != BASE_FIELD or not discard_copies(self._versions):
+                raise
+        return attempt()  # The fault may have been a working copy's, and not the delta's.
 
     def path(self, folder: str) -> Path:
         if folder in ("", ".", "..") or "/" in folder or "\0" in folder:
@@ -153,7 +167,7 @@ class VersionStore:
             yield
 
     def _upgrade(self, meter: Meter) -> None:
-        """Bring a store of formats 1 to 3 to this one, which the releases that wrote those refuse to open."""
+        """Bring a store of an earlier format to this one, which the releases that wrote it refuse to open."""
         meter.begin("upgrading the version store")
         with self._locked():
             del self._manifest  # Another coordinator may have upgraded the store while this one waited.

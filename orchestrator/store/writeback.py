@@ -50,9 +50,14 @@ class PacedWriter:
 
 def sync_paced(descriptor: int) -> None:
     """Do what `os.fsync` does, with one window under way at a time."""
+    write_back(descriptor)
+    os.fsync(descriptor)
+
+
+def write_back(descriptor: int) -> None:
+    """Send all but the end of a file to the disk, without the promise of a sync."""
     for start in range(0, os.fstat(descriptor).st_size - WINDOW, WINDOW):
         _write_window(descriptor, start)
-    os.fsync(descriptor)
 
 
 def _write_window(descriptor: int, start: int) -> None:

@@ -281,13 +281,14 @@ class Trainer:
                 assert not give(operations.RESUME)["paused"]
 
     def _publish(self, chance, number, label, run):
-        kind = chance.choice(["whole", "whole", "delta", "delta", "adapter"]) if number > 1 else "whole"
+        kind = chance.choice(["whole", "step", "step", "step", "delta", "delta", "adapter"]) if number > 1 else "whole"
         adapter = chance.choice(self._adapters) if kind == "adapter" else None
-        path = adapter or self._models[number % len(self._models)]
-        if kind == "delta":
-            whole, path = self._next_delta(number)
+        path = whole = adapter or self._models[number % len(self._models)]
+        if kind in ("step", "delta"):
+            whole, delta = self._next_step(number)
+            path = delta if kind == "delta" else whole
         if not adapter:
-            self._full = label, whole if kind == "delta" else path
+            self._full = label, whole
         self._versions.intend(None, label, run, self._full[1], adapter)
         kv_cache = chance.choice(["recompute", "recompute", "recompute", "keep"])
         update = self._orders.give(operations.UPDATE_WEIGHTS, model_path=str(path), version=label, kv_cache=kv_cache)
@@ -319,8 +320,8 @@ class Trainer:
                 assert "left no engine" in str(error)
         raise AssertionError("three wake-ups in a row left no engine")
 
-    def _next_delta(self, number):
-        """Change some of the full version's values. The checker gets the whole result, and the fleet only the delta."""
+    def _next_step(self, number):
+        """Change a few of the full version's values, so that workers patch it. Return it whole and as a delta."""
         base, folder = self._full
         served = load_file(folder / "model.safetensors")
         tensors = stepped(served, number)

@@ -7,6 +7,8 @@ import pytest
 from orchestrator import Client
 from orchestrator.client import publishing
 from orchestrator.errors import Conflict, UpdateRefused
+from orchestrator.protocol.operations import UPDATE_WEIGHTS
+from orchestrator.store.upkeep import MIN_DELTAS
 from tests.checks import PROMPT, labels, largest_gap
 from tests.deltas import save_model, save_slime_delta, stepped
 from tests.relay import Relay
@@ -56,17 +58,39 @@ def test_an_upload_is_a_delta_until_someone_else_publishes(fleet, http, models, 
 
 
 def test_a_refused_delta_is_followed_by_the_whole(fleet, models, serves, monkeypatch):
-    client, tensors, encode = fleet.client, stepped(tiny_tensors(), 1), publishing.encode_delta
+    client, tensors, encode = fleet.client, stepped(tiny_tensors(), 1), publishing.write_delta
 
     def encode_while_another_trainer_publishes(*arguments):
         client.update_weights(models[1])
         return encode(*arguments)
 
-    monkeypatch.setattr(publishing, "encode_delta", encode_while_another_trainer_publishes)
+    monkeypatch.setattr(publishing, "write_delta", encode_while_another_trainer_publishes)
     update = client.publish(tensors, "after the refusal")
     whole, refused = client.operations(2)
     assert (whole["state"], refused["took_effect"]) == ("SUCCESS", False) and "made against" in refused["error"]
     assert not update["delta"] and serves(client, update, tensors)
+
+
+def test_a_folder_by_path_is_stored_as_a_delta_and_patched_into_the_bits_of_a_whole_load(fleet, tmp_path):
+    def sample():
+        (one,) = client.generate(PROMPT, max_tokens=6, ignore_eos=True, seed=0)["samples"]
+        return one["token_ids"], one["logprobs"]
+
+    client, tensors = fleet.client, tiny_tensors()
+    client.pin(first := client.status()["version"])
+    pinned = sample()
+    for seed in range(MIN_DELTAS + 1):
+        tensors = stepped(tensors, seed)
+        assert client.update_weights(save_model(tensors, tmp_path / "step"))["delta"]
+    patched = sample()
+    until(lambda: list((fleet.data_dir / "store/working").glob("*/stamp.json")))
+    (kept,) = client.generate(PROMPT, max_tokens=6, ignore_eos=True, seed=0, weight_version=first)["samples"]
+    client.unpin(first)
+    client.sleep()
+    client.wakeup()
+    assert sample() == patched != pinned == (kept["token_ids"], kept["logprobs"])
+    save_model(stepped(tensors, 9), tmp_path / "step")
+    assert client.submit(UPDATE_WEIGHTS, {"reload": True}).result()["changed"]
 
 
 def test_slimes_folders_come_by_path_and_by_upload(fleet, http, serves, tmp_path):

@@ -176,6 +176,13 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr target, const void *source, size_t size, 
     return stream->ms += size * 1e-7, CUDA_SUCCESS;
 }
 
+CUresult cuMemcpyDtoDAsync(CUdeviceptr target, CUdeviceptr source, size_t size, CUstream stream) {
+    IN_CONTEXT; IDLE(stream);
+    REQUIRE(holds(device_ranges, source, size), INVALID_VALUE, "the source is out of bounds");
+    REQUIRE(holds(device_ranges, target, size), INVALID_VALUE, "the target is out of bounds");
+    return CUDA_SUCCESS;
+}
+
 CUresult cuMemcpyDtoHAsync(void *target, CUdeviceptr source, size_t size, CUstream stream) {
     IN_CONTEXT; IDLE(stream);
     REQUIRE(holds(device_ranges, source, size), INVALID_VALUE, "the source is out of bounds");

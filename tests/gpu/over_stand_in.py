@@ -15,6 +15,7 @@ from benchmarks.gpu import models
 from benchmarks.gpu.runs import finish
 from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.checkpoints.attention import Attention, LatentAttention
+from orchestrator.checkpoints.delta import Change
 from orchestrator.checkpoints.delta_net import DeltaNet
 from orchestrator.checkpoints.families import FAMILIES
 from orchestrator.checkpoints.layers import LayerSpec
@@ -78,8 +79,20 @@ def test_an_engine_serves_updates_and_sleeps_within_the_drivers_rules(monkeypatc
     engine.assign("", staged.result(), None, "1", 1, keep_kv=False)
     serve(engine)
 
+    def changes(name):
+        yield Change(0, np.arange(3), np.ones(3, np.float32))
+
+    with ThreadPoolExecutor(1) as loader:
+        staged = loader.submit(engine.patch, engine.lanes[""].weights, changes)
+        while not staged.done():
+            engine.backend._graphs.clear()
+            serve(engine)
+    engine.assign("", staged.result(), None, "patched", 1, keep_kv=False)
+    serve(engine)
+
     device.trim()
     filler = device.allocate(device.free_memory() - 1000)
+    assert engine.patch(engine.lanes[""].weights, changes) is None
     staged = models.random_weights(engine, 2)
     assert staged.staging.pinned is not None
     engine.assign("", staged, None, "2", 2, keep_kv=False)

@@ -1,4 +1,4 @@
-"""A store of each format opens whole, and takes deltas. record_store.py made store-2 and store-4."""
+"""A store of each format opens whole, and takes deltas. record_store.py made those named store-N."""
 
 import hashlib
 import json
@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.errors import Conflict, InvalidCheckpoint
 from orchestrator.protocol.state import FleetState
+from orchestrator.protocol.weights import Version
 from orchestrator.store.ingest import Intake
 from orchestrator.store.journal import Journal
 from orchestrator.store.versions import VersionStore
@@ -24,7 +26,7 @@ from tests.tiny import tiny_tensors
 HERE = Path(__file__).parent
 
 
-@pytest.mark.parametrize(("release", "runs"), [("store-2", [1, 1]), ("store-4", [3, 2])])
+@pytest.mark.parametrize(("release", "runs"), [("store-2", [1, 1]), ("store-4", [3, 2]), ("store-5", [3, 2])])
 def test_a_run_goes_on_from_deltas_on_a_version_that_is_no_longer_kept(stack, tmp_path, release, runs):
     shutil.copytree(HERE / release / "store", stack.data_dir / "store")
     stack.model, weights = "/models/0", steps()
@@ -52,13 +54,33 @@ def test_format_3_keeps_the_order_of_its_drops():
 def test_format_1_keeps_its_checksums_and_takes_a_delta(tmp_path):
     store = VersionStore(shutil.copytree(HERE / "format-1/store", tmp_path / "store"))
     served = Journal(store.root).load().version
-    assert store.ingest(write_versions(tmp_path)["step-1"], "again").checksum == served.checksum
+    again = store.ingest(write_versions(tmp_path)["step-1"], "again", Intake(served=served))
+    assert again.checksum == served.checksum == hashlib.sha256(b"".join(store.reader(again).file_bytes())).hexdigest()
 
     old = tiny_tensors(1, **SHAPE)
     delta = save_slime_delta(old, stepped(old, 0), tmp_path, 2, base="step-1")
     stored = store.ingest(delta, "delta", Intake(served=served))
     assert stored.chain
-    assert hashlib.sha256(b"".join(VersionStore(store.root).reader(stored).file_bytes())).hexdigest() == stored.checksum
+    assert stored.checksum == store.ingest(save_model(stepped(old, 0), tmp_path / "new", **SHAPE), "whole").checksum
+    assert dict(VersionStore(store.root).reader(stored).arrays())
+
+
+@pytest.mark.parametrize("is_old_store", [True, False])
+def test_deltas_that_were_written_for_format_4_are_still_taken(tmp_path, is_old_store):
+    recorded, weights = json.loads((HERE / "store-4/versions.json").read_text())["versions"][-1], steps()
+    if is_old_store:
+        store = VersionStore(shutil.copytree(HERE / "store-4/store", tmp_path / "store"))
+    else:
+        (store := VersionStore(tmp_path / "store")).initialise(str(save_model(weights[0], tmp_path / "0", **SHAPE)))
+    served = Version(label="0", created_at=0, **vars(store.initial))
+    first, second = (HERE / "store-4/store/versions" / file["folder"] for file in recorded["chain"][1:])
+    with pytest.raises((Conflict, InvalidCheckpoint), match="send the whole"):
+        store.ingest(second, "early", Intake(served=served))
+    for number, delta in enumerate((first, second), 1):
+        stored = store.ingest(delta, f"new-{number}", Intake(served=served))
+        served = Version(label=str(number), created_at=0, **vars(stored))
+    assert len(served.chain) == 3
+    assert hashlib.sha256(b"".join(store.reader(served).file_bytes())).hexdigest() == recorded["checksum"]
 
 
 @pytest.mark.parametrize("killed_at", [None, "upgrade.json", "base/tokenizer_config.json", "store.json"])

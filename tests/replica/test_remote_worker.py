@@ -1,10 +1,10 @@
 """Workers that do not have the coordinator's disk."""
 
-import hashlib
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from xxhash import xxh3_128_hexdigest
 
 from orchestrator.errors import DeadlineExceeded, InvalidCheckpoint, RegattaError, StartupError, Unavailable
 from orchestrator.net import transfers
@@ -29,7 +29,7 @@ def fetch(fleet, tmp_path):
         version = state.version.replace(**changes)
         try:
             with source.open(version, meter or Meter(), verify=False, committed=committed) as reader:
-                return hashlib.sha256(b"".join(reader.file_bytes())).hexdigest() == version.checksum
+                return xxh3_128_hexdigest(b"".join(reader.file_bytes())) == version.digest
         except RegattaError:
             assert list(source.base.glob("**/*.safetensors")) == []
             raise
@@ -111,7 +111,7 @@ def test_an_abandoned_load_that_comes_late_leaves_the_newer_loads_files(fleet, h
     with source.open(state.version, Meter(), verify=True, committed=True) as reader:
         with pytest.raises(DeadlineExceeded), source.open(earlier, abandoned, verify=True, committed=False):
             pass
-        assert hashlib.sha256(b"".join(reader.file_bytes())).hexdigest() == state.version.checksum
+        assert xxh3_128_hexdigest(b"".join(reader.file_bytes())) == state.version.digest
 
 
 def test_another_fleets_store_is_not_used(fetch, http, models, tmp_path):

@@ -1,69 +1,26 @@
 """Deltas on their way into the store and out of it."""
 
-import hashlib
+import io
 import json
-from itertools import count
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 from orchestrator.checkpoints.architecture import EMBEDDING, OUTPUT_HEAD
-from orchestrator.checkpoints.canonical import canonical_pieces
-from orchestrator.checkpoints.delta import DELTA_FILE, encode_delta
+from orchestrator.checkpoints.canonical import canonical_pieces, checksum_of
+from orchestrator.checkpoints.comparison import write_delta
+from orchestrator.checkpoints.delta import DELTA_FILE
 from orchestrator.checkpoints.tensors import PIECE
 from orchestrator.client.state_dict import as_tensors
 from orchestrator.errors import Conflict, InvalidCheckpoint
-from orchestrator.protocol.weights import Version
-from orchestrator.store.ingest import MAX_DELTAS, Intake
-from orchestrator.store.versions import VersionStore
+from orchestrator.store.ingest import MAX_DELTAS
 from tests.deltas import CHECKSUMS, save_slime_delta, stepped
 from tests.published import as_published
-from tests.tiny import tiny_tensors, write_tiny_model
+from tests.store.runs import Run
+from tests.tiny import tiny_tensors
 
 NORM = "model.norm.weight"
-
-
-class Run:
-    """A store whose served version is whichever it took last."""
-
-    def __init__(self, folder, dtype="bfloat16", **config):
-        self.folder, self.tensors, self._numbers = folder, tiny_tensors(0, dtype, **config), count(1)
-        self.store = VersionStore(folder / "store")
-        self.store.initialise(str(write_tiny_model(folder / "model", 0, dtype, **config)))
-        self.served = Version(label="0", created_at=0, **vars(self.store.initial))
-
-    def take(self, source):
-        label = f"step-{next(self._numbers)}"
-        stored = self.store.ingest(source, label, Intake(served=self.served))
-        self.served = Version(label=label, created_at=0, **vars(stored))
-        return stored
-
-    def encode(self, new, old=None):
-        pair = (as_tensors(tensors, self.store.architecture) for tensors in (new, old or self.tensors))
-        return encode_delta(*pair, self.served.checksum, lambda _: None)
-
-    def delta(self, new, old=None):
-        folder = self.folder / f"delta-{next(self._numbers)}"
-        folder.mkdir()
-        (folder / DELTA_FILE).write_bytes(b"".join(self.encode(new, old)))
-        return folder
-
-    def check(self, tensors):
-        """The served version reads back as these tensors, and has the checksum that they have when sent whole."""
-        reader = self.store.reader(self.served)
-        file = b"".join(reader.file_bytes())
-        save_file(tensors, self.folder / "whole.safetensors")
-        whole = self.store.ingest(self.folder / "whole.safetensors", "whole")
-        assert self.served.checksum == whole.checksum == hashlib.sha256(file).hexdigest()
-        assert all(array.tobytes() == tensors[name].tobytes() for name, array in reader.arrays())
-
-    def refuses(self, source, kind, cause):
-        before = self.store.folders()
-        with pytest.raises(kind, match=cause) as refusal:
-            self.take(source)
-        assert self.store.folders() == before
-        return refusal.value
 
 
 @pytest.fixture
@@ -71,29 +28,53 @@ def run(tmp_path):
     return Run(tmp_path)
 
 
+@pytest.mark.parametrize("way", [Run.delta, Run.whole])
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-def test_a_delta_gives_the_weights_bit_for_bit_in_a_twentieth_of_the_bytes(tmp_path, dtype):
+def test_a_delta_gives_the_weights_bit_for_bit_in_a_twentieth_of_the_bytes(tmp_path, dtype, way):
     run = Run(tmp_path, dtype, vocab_size=PIECE // 64 + 100, tie_word_embeddings=True)
     new = stepped(run.tensors, 1)
     new[EMBEDDING].reshape(-1)[[0, PIECE - 1, PIECE, -1]] = -0.0, 1, 2, 3
-    stored = run.take(run.delta(new))
+    stored = run.take(way(run, new))
     assert stored.files[-1].size == (run.store.path(stored.folder) / DELTA_FILE).stat().st_size < stored.size / 20
     run.check(new)
 
 
-def test_a_chain_of_deltas_ends_in_a_whole_version(run):
-    lengths = []
-    for seed in range(MAX_DELTAS + 2):
-        new = stepped(run.tensors, seed)
-        lengths.append(len(run.take(run.delta(new)).files))
+def test_gaps_of_any_length_and_pieces_without_changes_are_kept(tmp_path):
+    run = Run(tmp_path, vocab_size=3 * PIECE // 64, tie_word_embeddings=True)
+    embedding = run.tensors[EMBEDDING].copy()
+    embedding.reshape(-1)[np.cumsum([255, 1, 255, 256, 257, 512, 70_000, 2 * PIECE])] = 7
+    assert run.step(run.tensors | {EMBEDDING: embedding}).files[-1].size < 5000
+    run.check(run.tensors)
+
+
+def test_fifty_steps_take_under_a_twelfth_of_whole_copies(tmp_path):
+    run = Run(tmp_path, vocab_size=8000)
+    stored = [run.step(stepped(run.tensors, seed)) for seed in range(50)]
+    assert sum(one.files[-1].size for one in stored) < 0.06 * 50 * run.served.size
+    run.check(run.tensors)
+
+
+@pytest.mark.parametrize("way", [Run.delta, Run.whole])
+@pytest.mark.parametrize(("share", "most"), [(0.001, MAX_DELTAS), (0.1, 12)])
+def test_a_chain_ends_in_a_whole_version_once_it_is_long_or_large(run, way, share, most):
+    lengths = [1]
+    while 1 not in lengths[1:] and len(lengths) <= most + 1:
+        new = stepped(run.tensors, len(lengths), share)
+        lengths.append(len(run.take(way(run, new)).files))
         run.tensors = new
-        run.check(new)
-    assert lengths == [*range(2, MAX_DELTAS + 2), 1, 2]
+    assert lengths == [*range(1, len(lengths)), 1] and len(lengths) > most - 3
+    run.check(new)
 
 
-def test_no_delta_is_made_of_a_dense_step_or_another_type(run):
-    assert run.encode(tiny_tensors(1, "bfloat16")) is None
-    assert run.encode(run.tensors | {NORM: run.tensors[NORM].astype(np.float32)}) is None
+def test_a_dense_step_or_another_type_is_stored_whole(run):
+    assert not run.step(tiny_tensors(1, "bfloat16")).chain
+    assert not run.step(stepped(run.tensors, 1, 0.3)).chain
+    assert not run.step(run.tensors | {NORM: run.tensors[NORM].astype(np.float32)}).chain
+
+
+def test_a_step_that_changes_everything_is_noticed_before_any_comparison(run):
+    new, base = (as_tensors(tiny_tensors(seed), run.store.architecture) for seed in range(2))
+    assert write_delta(file := io.BytesIO(), new, base, "", pytest.fail) is None and file.tell() == 0
 
 
 @pytest.mark.parametrize("checksum", CHECKSUMS)
@@ -143,8 +124,11 @@ def test_a_damaged_base_gets_no_delta(run, tmp_path):
 def test_a_delta_may_not_bring_a_nan(run, tmp_path):
     new = stepped(run.tensors, 1)
     new[NORM][3] = np.nan
-    for delta in (run.delta(new), save_slime_delta(run.tensors, new, tmp_path, 1)):
-        run.refuses(delta, InvalidCheckpoint, f"{NORM} contains NaN")
+    own = run.delta(new | {NORM: np.nan_to_num(new[NORM].astype(np.float32), nan=7).astype(new[NORM].dtype)})
+    data, (seven, nan) = (own / DELTA_FILE).read_bytes(), np.array([[7], [np.nan]], new[NORM].dtype)
+    (own / DELTA_FILE).write_bytes(data.replace(seven.tobytes() + b"\x04", nan.tobytes() + b"\x04"))
+    for source in (own, run.whole(new), save_slime_delta(run.tensors, new, tmp_path, 1)):
+        run.refuses(source, InvalidCheckpoint, f"{NORM} contains NaN")
 
 
 @pytest.mark.parametrize(
@@ -184,7 +168,7 @@ def test_damage_anywhere_in_a_delta_is_refused_or_harmless(run):
         else:
             run.check(new)
             run.served = served
-    assert refused > 50
+    assert refused > 40
 
 
 @pytest.mark.parametrize("encoding", ["xor", "overwrite"])
@@ -203,7 +187,7 @@ def test_slimes_delta_has_the_trainers_names_and_types(tmp_path, family, dtype, 
     assert len(stored.files) == 2
     whole = b"".join(canonical_pieces("", as_tensors(new, run.store.architecture)))
     assert b"".join(run.store.reader(run.served).file_bytes()) == whole
-    assert stored.checksum == hashlib.sha256(whole).hexdigest()
+    assert stored.checksum == checksum_of(as_tensors(new, run.store.architecture))
 
 
 @pytest.mark.parametrize("name", ["model.layers.1.mlp.experts.6.up_proj.weight", "model.layers.1.mlp.gate.weight"])

@@ -1,5 +1,4 @@
 import errno
-import hashlib
 import json
 import os
 import shutil
@@ -13,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
+from xxhash import xxh3_128_hexdigest
 
 from orchestrator.errors import InvalidCheckpoint, InvalidRequest, StartupError, Unavailable, UpdateRefused
 from orchestrator.store.ingest import Intake
@@ -88,7 +88,7 @@ def test_another_model_is_refused_naming_both(store, model, tmp_path, difference
         store.initialise(str(other))
 
 
-@pytest.mark.parametrize(("manifest", "cause"), [('{"format": 5}', "format 5.*upgrade"), ("{", "is damaged")])
+@pytest.mark.parametrize(("manifest", "cause"), [('{"format": 6}', "format 6.*upgrade"), ("{", "is damaged")])
 def test_an_unknown_manifest_is_refused(store, model, manifest, cause):
     (store.root / "store.json").write_text(manifest)
     with pytest.raises(StartupError, match=cause):
@@ -138,7 +138,11 @@ def test_ingest_replaces_the_folder_with_a_standard_file(store, model, tmp_path)
     store.ingest(model, "next")
     stored = store.ingest(write_tiny_model(tmp_path / "step", 1, "bfloat16"), "next")
     (file,) = store.path("next").iterdir()
-    assert (stored.checksum, stored.size) == (hashlib.sha256(file.read_bytes()).hexdigest(), file.stat().st_size)
+    data = file.read_bytes()
+    assert (stored.digest, stored.size) == (xxh3_128_hexdigest(data), len(data))
+    header = data[: 8 + int.from_bytes(data[:8], "little")]
+    each = (xxh3_128_hexdigest(load_file(file)[name].tobytes()) for name in store.architecture.tensor_shapes())
+    assert stored.checksum == xxh3_128_hexdigest(header + "".join(each).encode())
     copy = load_file(file)
     for name, tensor in tiny_tensors(1, "bfloat16").items():
         np.testing.assert_array_equal(copy[name], tensor, strict=True)
@@ -235,7 +239,7 @@ def test_verify_finds_one_flipped_bit(store):
 def test_a_folder_name_cannot_leave_the_versions(store, folder):
     with pytest.raises(InvalidRequest):
         store.remove(folder)
-    assert json.loads((store.root / "store.json").read_text())["format"] == 4
+    assert json.loads((store.root / "store.json").read_text())["format"] == 5
 
 
 def test_only_filling_the_store_imports_transformers(store, model):

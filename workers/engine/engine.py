@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from orchestrator.checkpoints.architecture import Architecture
+from orchestrator.checkpoints.delta import Changes
 from orchestrator.protocol.samples import SavedSample
 from workers.backends import host
 from workers.backends.table import open_backend
@@ -60,7 +61,7 @@ class Engine(EngineProtocol):
         """The samples and the stepper read this, so it is only ever changed in place."""
         self._experts = ExpertCache(architecture, self._scheduler.cache.pool.end, backend.block_size)
         runner, tokenizer = Runner(backend, self._experts), load_tokenizer(base)
-        threads = settings.threads or host.default_threads(settings.cpu_share)
+        self._threads = threads = settings.threads or host.default_threads(settings.cpu_share)
         speculation = Speculation(self.max_num_seqs if settings.speculation == "auto" else 0)
         self._samples = OpenSamples(
             self._scheduler, runner, speculation, self.lanes, architecture, tokenizer, self.max_model_len, threads
@@ -83,6 +84,11 @@ class Engine(EngineProtocol):
             return loading.load_weights(tensors, self.architecture, self.backend, known_finite=known_finite)
         finally:
             host.trim_heap()
+
+    def patch(self, weights: Weights, changes: Changes) -> Weights | None:
+        if type(self).load is not Engine.load and type(self).patch is Engine.patch:
+            return None  # A subclass does something of its own to the tensors, which a patch would leave out.
+        return loading.load_changes(weights, changes, self.architecture, self.backend, self._threads)
 
     def load_adapter(self, tensors: NamedTensors) -> Adapter:
         return loading.load_adapter(tensors, self.architecture, self.backend)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from orchestrator.checkpoints.delta import Changes
 from workers.engine.output import SampleKey, StepOutput
 from workers.model.weights import NamedTensors
 from workers.scheduling.stats import EngineStats
@@ -17,8 +18,8 @@ if TYPE_CHECKING:
 class EngineProtocol(Protocol):
     """An engine serves lanes. A lane is a policy or a pinned version, and the default policy's lane has the empty id.
 
-    A worker calls `load`, `load_adapter`, `overflows_on_host` and `compile_grammar` from other threads while steps go
-    on. It calls everything else from one thread. It treats loaded weights and adapters as opaque.
+    A worker calls `load`, `patch`, `load_adapter`, `overflows_on_host` and `compile_grammar` from other threads while
+    steps go on. It calls everything else from one thread. It treats loaded weights and adapters as opaque.
     """
 
     dtype: str
@@ -48,6 +49,13 @@ class EngineProtocol(Protocol):
 
     def load(self, tensors: NamedTensors, *, known_finite: bool = False) -> Any:
         """Stage full weights. Read `tensors` to its end, where it raises an error if the version is damaged."""
+
+    def patch(self, weights: Any, changes: Changes) -> Any:
+        """Stage a copy of loaded weights with these changes, with the bits that `load` would give. `weights` must stay.
+
+        An engine that returns `None`, or has no such method, is given the whole version to `load`.
+        """
+        return None
 
     def load_adapter(self, tensors: NamedTensors) -> Any: ...
 

@@ -8,6 +8,7 @@ import numpy as np
 from workers.model.adapters import Adapter, Updates
 from workers.model.batch import Batch
 from workers.model.draws import Drawn, Draws
+from workers.model.patching import Patching
 from workers.model.weights import Layer, Matrix, Staging, Values, Weights
 from workers.scheduling.pools import Pools
 
@@ -137,6 +138,9 @@ class Backend(Protocol):
 
     def begin_staging(self) -> Staging:
         """Any thread may call this."""
+
+    def begin_patching(self, base: Weights) -> Patching | None:
+        """Like `begin_staging`, for a copy of these weights. `None` means that they cannot be copied where they are."""
 
     def stage_adapter(self, updates: Updates) -> Adapter:
         """Lay out an adapter. Any thread may call this."""

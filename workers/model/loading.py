@@ -1,6 +1,6 @@
 """Loads a source's tensors into a back end, and checks that they survive the back end's precision."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import starmap
@@ -8,12 +8,14 @@ from itertools import starmap
 import numpy as np
 
 from orchestrator.checkpoints.architecture import Architecture
+from orchestrator.checkpoints.delta import Change, Changes
 from orchestrator.checkpoints.tensors import all_finite
 from orchestrator.checkpoints.weight_specs import Matmul
 from orchestrator.errors import InvalidCheckpoint, UpdateRefused
 from workers.model.adapters import Adapter, Updates, group_by_target
 from workers.model.host_trial import overflows_on_host
 from workers.model.interface import Backend, Precision
+from workers.model.patching import patch_weights
 from workers.model.weights import NamedTensors, Weights, build_weights
 
 
@@ -22,6 +24,21 @@ def load_weights(source: NamedTensors, architecture: Architecture, backend: Back
     with _refusing_when_short("weights"):
         tensors = _in_precision(source, architecture, backend, known_finite)
         return build_weights(tensors, architecture, backend.begin_staging())
+
+
+def load_changes(
+    base: Weights, changes: Changes, architecture: Architecture, backend: Backend, threads: int
+) -> Weights | None:
+    convert = _converter(architecture, backend, known_finite=True)
+
+    def in_precision(name: str) -> Iterator[Change]:
+        for first, positions, values in changes(name):
+            if len(values):
+                yield Change(first, positions, convert(name, values)[1])
+
+    with _refusing_when_short("weights"):
+        patching = backend.begin_patching(base)
+        return patch_weights(patching, in_precision, architecture, threads) if patching else None
 
 
 def load_adapter(source: NamedTensors, architecture: Architecture, backend: Backend) -> Adapter:
@@ -48,9 +65,15 @@ def overflows(
 
 
 def _in_precision(source: NamedTensors, model: Architecture, backend: Backend, known_finite: bool) -> NamedTensors:
+    return starmap(_converter(model, backend, known_finite), source)
+
+
+def _converter(
+    model: Architecture, backend: Backend, known_finite: bool
+) -> Callable[[str, np.ndarray], tuple[str, np.ndarray]]:
     matmuls = (spec for spec in model.weights() if isinstance(spec, Matmul) and not spec.keeps_type)
     matrices = {name for spec in matmuls for name in spec.shapes if not name.endswith("bias")}
-    return starmap(partial(_converted, matrices=matrices, precision=backend.precision, finite=known_finite), source)
+    return partial(_converted, matrices=matrices, precision=backend.precision, finite=known_finite)
 
 
 @contextmanager

@@ -3,9 +3,10 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
-from orchestrator.errors import RegattaError, UpdateRefused
+from orchestrator.errors import InvalidCheckpoint, RegattaError, UpdateRefused
 from orchestrator.protocol.progress import Listener, Meter, reporting
 from orchestrator.protocol.weights import Version
 from orchestrator.store.reading import VersionReader
@@ -34,10 +35,12 @@ class Load:
         self.error: str | None = None
         """Only the message is kept, because a traceback would keep the half-staged weights alive."""
         self.elapsed_ms = 0.0
-        self._verify = verify
+        self.verify = verify
+        self.base: tuple[Version, Any] | None = None
+        """Loaded weights that this version follows by deltas alone, so that it can be staged as their patched copy."""
 
     def holds(self, version: Version) -> bool:
-        """Return whether this load gives that version's weights. A staged version has no checksum to compare yet."""
+        """Return whether this load gives that version's weights."""
         return self.version.key == version.key and not (self.check_only or self.meter.abandoned)
 
     def start(
@@ -59,6 +62,7 @@ class Load:
                     self.weights = self._read(engine, source)
             except Exception as error:
                 self.error = str(error) if isinstance(error, RegattaError) else repr(error)
+            self.base = None
             self.elapsed_ms = round((time.monotonic() - start) * 1000, 3)
             self.done.set()
             on_done()
@@ -66,17 +70,27 @@ class Load:
         threading.Thread(target=run, name="loader", daemon=True).start()
 
     def _read(self, engine: EngineProtocol, source: Source) -> object:
+        if self.version.full.chain:
+            with suppress(InvalidCheckpoint):  # A read that fails discards the copies on disk that may be at fault.
+                return self._read_once(engine, source)
+        return self._read_once(engine, source)
+
+    def _read_once(self, engine: EngineProtocol, source: Source) -> object:
         if self.check_only:
             self._check(engine, source)
             return None
         with self._open(source, self.version) as reader:
             if self.version.rank:
                 return engine.load_adapter(reader.arrays())
+            if self.base and hasattr(engine, "patch"):
+                with reader.changes_after(len(self.base[0].files)) as changes:
+                    if changes and (patched := engine.patch(self.base[1], changes)) is not None:
+                        return patched
             return engine.load(reader.arrays(), known_finite=reader.verify)
 
     @contextmanager
     def _open(self, source: Source, part: Version) -> Iterator[VersionReader]:
-        with source.open(part, self.meter, verify=self._verify, committed=self.attempt is None) as reader:
+        with source.open(part, self.meter, verify=self.verify, committed=self.attempt is None) as reader:
             self.meter.begin("checking" if self.check_only else "loading", part.size)
             yield reader
 

@@ -28,7 +28,7 @@ def _serve(startup: Startup, lease: LeaseKeeper) -> None:
     signal.signal(signal.SIGTERM, lambda *_: lease.exit_process())
     source = open_source(startup.connection, lease.fleet, lease.await_state())
     engine: EngineProtocol = engine_class(startup.engine, source.base)
-    if missing := sorted(get_protocol_members(EngineProtocol) - set(dir(engine))):
+    if missing := sorted(get_protocol_members(EngineProtocol) - {"patch", *dir(engine)}):
         raise StartupError(f"--engine {startup.worker.engine} lacks {', '.join(missing)} of EngineProtocol")
     model, has_tokenizer = source.architecture, (source.base / "tokenizer.json").exists()
     limits = Limits(model.vocab_size, engine.max_model_len, has_tokenizer, engine.dtype, model.expert_shape)

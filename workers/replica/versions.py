@@ -43,6 +43,8 @@ class Versions:
         """By id, why a held version could not be loaded again."""
         self._parts: dict[str, Any] = {}
         """Loaded weights and adapters, by their `Version.key`."""
+        self._loads: dict[str, Load] = {}
+        """How each of `_parts` was loaded. Other keys mean nothing."""
         self._followed: FleetState | None = None
         self._attempt: tuple[str, bool] | None = None
         self._checked: set[str] = set()
@@ -254,6 +256,7 @@ class Versions:
             self._checked.add(load.version.key)
         else:
             self._parts[load.version.key], load.weights = load.weights, None
+            self._loads = {key: self._loads.get(key, load) for key in self._parts} | {load.version.key: load}
         self._replace_load(None)
 
     def _start(self, load: Load) -> Load:
@@ -264,9 +267,19 @@ class Versions:
                 self._progress = progress
                 log(progress)
 
+        load.base = self._nearest_base(load)
         # The load may need the memory of the weights that have just been dropped, so it starts once they are freed.
         self._disposer.submit(load.start, self._engine, self._source, self._replace_load(load), listen, self._on_loaded)
         return load
+
+    def _nearest_base(self, load: Load) -> tuple[Version, Any] | None:
+        """An audit's own copy is read whole, since it is there to be compared with the patched ones."""
+        if load.check_only or load.version.is_own_copy:
+            return None
+        # A verified version must not inherit values that were never verified.
+        trusted = (self._loads[key].version for key in self._parts if self._loads[key].verify or not load.verify)
+        base = max(filter(load.version.follows, trusted), key=lambda version: len(version.files), default=None)
+        return base and (base, self._parts[base.key])
 
     def _replace_load(self, load: Load | None) -> Load | None:
         earlier, self._load, self._progress = self._load, load, None

@@ -20,6 +20,7 @@ from workers.model.adapters import Adapter, Updates, most_growth
 from workers.model.batch import Batch
 from workers.model.draws import Drawn
 from workers.model.interface import Memory, Pending, Precision, QueueDraws
+from workers.model.patching import Patching
 from workers.model.weights import Weights
 from workers.scheduling.pools import Pools
 
@@ -64,6 +65,11 @@ class CpuBackend:
         staging = CpuStaging(paired=self.paired)
         self._staged = weakref.ref(staging)
         return staging
+
+    def begin_patching(self, base: Weights) -> Patching:
+        assert isinstance(base.staging, CpuStaging)
+        staging = self.begin_staging()
+        return Patching(staging, partial(staging.copy, base.staging))
 
     def stage_adapter(self, updates: Updates) -> Adapter:
         return Adapter(

@@ -1,18 +1,20 @@
 """Lays a matrix out in the order that the matmul kernel reads it."""
 
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import njit, uint64
 
-from orchestrator.checkpoints.weight_specs import Matmul, Norm, Vector
+from orchestrator.checkpoints.weight_specs import Matmul, Norm, Places, Vector, WeightSpec
 from workers.backends import memory
 from workers.backends.cpu import tiles
 from workers.backends.cpu.simd import as_argument
 from workers.backends.cpu.target import BUNDLE, LANES, PANEL, STREAMS, WIDENS_FLOAT16
+from workers.backends.host_arrays import HostArray, copies_of
 from workers.backends.memory import Arena
 from workers.backends.paddle_tensors import Tensor, as_tensor
+from workers.model.patching import ArrayCopy
 
 _TURNS_AT_ONCE = 64
 
@@ -55,6 +57,7 @@ class CpuStaging:
         """With `paired`, the matrices are rounded to bfloat16, and laid out for matmuls in that type."""
         self._arena = Arena()
         self._paired = paired
+        self._staged: dict[WeightSpec, tuple[Any, list[HostArray]]] = {}
 
     def matrix(self, spec: Matmul, weight: np.ndarray, bias: np.ndarray | None) -> Packed:
         if weight.dtype == np.float16 and not WIDENS_FLOAT16:
@@ -72,14 +75,51 @@ class CpuStaging:
         words = _padded_rows(weight.view(bits), STREAMS).reshape(-1).view(np.uint64)
         _deal(panels.view(bits).reshape(-1), words, columns, turns, STREAMS, BUNDLE)
 
+        turn, stream = np.divmod(np.arange(inputs), STREAMS)
+        panel, column = np.divmod(_places_of(sources[0]), PANEL)
+        places = Places(
+            np.arange(matrices) * (panels.size // matrices),
+            (panel // BUNDLE * BUNDLE * STREAMS + panel % BUNDLE) * turns * PANEL + column,
+            (stream * BUNDLE * turns + turn) * PANEL,
+        )
+        if self._paired:  # Each word has two inputs.
+            pairs = np.add.outer(2 * places.inputs, [0, 1]).ravel()[: spec.inputs]
+            arrays = [HostArray(panels.view(memory.BFLOAT16), Places(2 * places.matrices, 2 * places.outputs, pairs))]
+        else:
+            arrays = [HostArray(panels, places)]
         if bias is not None:
             bias = self._arena.widened(np.stack(_halves(bias.reshape(matrices, outputs), spec.gated), axis=2))
+            order = _places_of(np.stack(halves, axis=2)[0])
+            arrays.append(HostArray(bias, Places.in_order(matrices, count * PANEL)._replace(outputs=order)))
         biases = None if bias is None else as_tensor(bias)
-        return Packed(spec, as_tensor(panels), biases, outputs // 2 if spec.gated else outputs, turns, form, count)
+        packed = Packed(spec, as_tensor(panels), biases, outputs // 2 if spec.gated else outputs, turns, form, count)
+        self._staged[spec] = packed, arrays
+        return packed
 
     def vector(self, spec: Vector, values: np.ndarray) -> Values:
-        epsilon = as_argument(spec.epsilon if isinstance(spec, Norm) else 0)
-        return Values(as_tensor(self._arena.widened(values)), epsilon)
+        epsilon, copy = as_argument(spec.epsilon if isinstance(spec, Norm) else 0), self._arena.widened(values)
+        vector = Values(as_tensor(copy), epsilon)
+        self._staged[spec] = vector, [HostArray(copy, Places.in_order(1, len(copy)))]
+        return vector
+
+    def copy(self, original: "CpuStaging", spec: WeightSpec) -> tuple[Any, list[ArrayCopy]]:
+        staged, originals = original._staged[spec]
+        arrays, copies = copies_of(originals, self._arena)
+        if isinstance(spec, Vector):
+            staged = staged._replace(tensor=as_tensor(arrays[0].values))
+        else:
+            panels = arrays[0].values.view(np.float32) if self._paired else arrays[0].values
+            staged = staged._replace(panels=as_tensor(panels), bias=as_tensor(arrays[1].values) if arrays[1:] else None)
+        self._staged[spec] = staged, arrays
+        return staged, copies
+
+
+def _places_of(numbers: np.ndarray) -> np.ndarray:
+    """Return the flat index at which each of the numbers 1, 2, 3 and so on stands. Zeros are padding."""
+    (used,) = numbers.ravel().nonzero()
+    places = np.empty(len(used), np.intp)
+    places[numbers.ravel()[used] - 1] = used
+    return places
 
 
 @njit(nogil=True)  # type: ignore[misc, untyped-decorator, unused-ignore]

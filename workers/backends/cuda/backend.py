@@ -19,7 +19,7 @@ from workers.backends.cuda.device import Device
 from workers.backends.cuda.launch import Launch, Pointer, aligned
 from workers.backends.cuda.recurrence import plan_recurrence
 from workers.backends.cuda.reservations import Reservation
-from workers.backends.cuda.staging import CudaStaging
+from workers.backends.cuda.staging import SCRATCH_BYTES, CudaStaging, DeviceCopy
 from workers.backends.cuda.step import Part, every_step
 from workers.backends.cuda.timing import tune
 from workers.backends.cuda.transfers import Transfers
@@ -30,6 +30,7 @@ from workers.model.adapters import Adapter, Updates
 from workers.model.batch import Batch
 from workers.model.draws import Drawn, Draws, mask_words
 from workers.model.interface import Memory, Pending, Precision, QueueDraws, StepResult
+from workers.model.patching import Patching
 from workers.model.rotary import Rotary
 from workers.model.weights import Weights
 from workers.scheduling.pools import Pools
@@ -94,6 +95,15 @@ class CudaBackend:
             raise UpdateRefused(self._too_little_memory("the weights", self._weight_bytes))
         pinned = self._spare_pinned.pop() if self._spare_pinned else self.device.pinned(self._weight_bytes)
         return CudaStaging(self.device, self.layout.offsets, pinned)
+
+    def begin_patching(self, base: Weights) -> Patching | None:
+        """A version that has to be staged on the host is loaded whole."""
+        original = base.staging.on_device if isinstance(base.staging, CudaStaging) else None
+        scratch = original and self._allocate_for_staging(SCRATCH_BYTES, is_reserved=False)
+        if original and scratch and (buffer := self._allocate_for_staging(self._weight_bytes, is_reserved=False)):
+            copy = DeviceCopy(self.device, self.layout.offsets, buffer, original, scratch)
+            return Patching(CudaStaging(self.device, self.layout.offsets, buffer), copy.of)
+        return None
 
     def stage_adapter(self, updates: Updates) -> Adapter:
         packed = pack_adapter(updates, self.layout.architecture.lora_targets, self.dtype)

@@ -28,6 +28,12 @@ class Device(Allocator, Protocol):
     def write(self, address: int, array: np.ndarray) -> None:
         """Copy to the device now, beside the queued work. Any thread may call this."""
 
+    def copy(self, target: int, source: int, size: int) -> None:
+        """Copy within the device, as `write` does to it."""
+
+    def run(self, launch: Launch) -> None:
+        """Run a kernel now, beside the queued work. Any thread may call this."""
+
     def queue_upload(self, address: int, pinned: np.ndarray) -> None: ...
 
     def queue_download(self, pinned: np.ndarray, address: int) -> None: ...

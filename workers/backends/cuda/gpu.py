@@ -114,6 +114,20 @@ class Gpu:
         call(driver.cuMemcpyHtoDAsync, address, array.ctypes.data, array.nbytes, self._loading_stream)
         call(driver.cuStreamSynchronize, self._loading_stream)
 
+    def copy(self, target: int, source: int, size: int) -> None:
+        self._bind()
+        call(driver.cuMemcpyDtoDAsync, target, source, size, self._loading_stream)
+        call(driver.cuStreamSynchronize, self._loading_stream)
+
+    def run(self, launch: Launch) -> None:
+        self._bind()
+        if launch.variant not in self._compiled:
+            launch.compile(self._capability)  # Triton keeps the result, so a capture waits only while that is loaded.
+            with self._capturing:
+                self.load([launch])
+        self._launch(launch, self._loading_stream)
+        call(driver.cuStreamSynchronize, self._loading_stream)
+
     def queue_upload(self, address: int, pinned: np.ndarray) -> None:
         self._bind()
         call(driver.cuMemcpyHtoDAsync, address, pinned.ctypes.data, pinned.nbytes, self._stream)
@@ -140,9 +154,7 @@ class Gpu:
             call(driver.cuStreamBeginCapture, self._stream, mode)
             try:
                 for launch in launches:
-                    constants = (launch.constants[name] for name in launch.kernel.arg_names[len(launch.pointers) :])
-                    arguments = (*(pointer.address for pointer in launch.pointers), *constants)
-                    self._compiled[launch.variant][launch.grid](*arguments, stream=int(self._stream))
+                    self._launch(launch, self._stream)
             finally:  # A stream that went on capturing would run nothing more.
                 graph = call(driver.cuStreamEndCapture, self._stream)
         executable = call(driver.cuGraphInstantiate, graph, 0)
@@ -165,6 +177,11 @@ class Gpu:
 
         self._destroy_with(wait, driver.cuEventDestroy, event)
         return wait
+
+    def _launch(self, launch: Launch, stream: Any) -> None:
+        constants = (launch.constants[name] for name in launch.kernel.arg_names[len(launch.pointers) :])
+        arguments = (*(pointer.address for pointer in launch.pointers), *constants)
+        self._compiled[launch.variant][launch.grid](*arguments, stream=int(stream))
 
     def _free_pinned(self, address: int) -> Any:
         with self._capturing:

@@ -4,6 +4,7 @@ Like a real stream, it runs nothing until somebody waits. Code that reuses a buf
 """
 
 import ctypes
+import threading
 import uuid
 import weakref
 from collections import deque
@@ -23,6 +24,8 @@ from workers.backends.cuda.tuning import INTERPRETER_TUNING
 
 MEMORY = 4 << 30
 """The host's memory is limited to this size, as a device's is."""
+_interpreting = threading.Lock()
+"""Triton keeps the id of the running program in a global."""
 
 
 class Interpreter:
@@ -55,6 +58,12 @@ class Interpreter:
 
     def write(self, address: int, array: np.ndarray) -> None:
         ctypes.memmove(address, array.ctypes.data, array.nbytes)
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        ctypes.memmove(target, source, size)
+
+    def run(self, launch: Launch) -> None:
+        _interpret(launch)
 
     def queue_upload(self, address: int, pinned: np.ndarray) -> None:
         self._queue.append(partial(self.write, address, pinned))
@@ -91,7 +100,8 @@ class _Argument:
 
 
 def _interpret(launch: Launch) -> None:
-    with np.errstate(all="ignore"):  # Kernels compute with infinity on purpose, and in lanes that they throw away.
+    # Kernels compute with infinity on purpose, and in lanes that they throw away.
+    with _interpreting, np.errstate(all="ignore"):
         launch.kernel[launch.grid](*map(_Argument, launch.pointers), **launch.constants)
 
 

@@ -1,13 +1,16 @@
 """The portable back end's side of the interface."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from orchestrator.checkpoints.weight_specs import Matmul, Vector
+from orchestrator.checkpoints.weight_specs import Matmul, Places, Vector, WeightSpec
 from workers.backends import host
 from workers.backends.allocators import PaddleAllocator
 from workers.backends.geometry import FULL, WINDOWED, KvGeometry
+from workers.backends.host_arrays import HostArray, copies_of
 from workers.backends.memory import Arena, reserve
 from workers.backends.paddle_tensors import Tensor, as_tensor, paddle
 from workers.backends.portable.step import Linear, PortableStep, Values
@@ -17,6 +20,7 @@ from workers.model.adapters import Adapter, Updates, most_growth
 from workers.model.batch import Batch
 from workers.model.draws import Drawn
 from workers.model.interface import Memory, Pending, QueueDraws
+from workers.model.patching import ArrayCopy, Patching
 from workers.model.rotary import Rotary
 from workers.model.weights import Weights
 from workers.scheduling.pools import Pools
@@ -29,17 +33,29 @@ class PortableStaging:
     def __init__(self, backend: "PortableBackend") -> None:
         self._backend = backend
         self._arena = Arena()
+        self._arrays: dict[WeightSpec, list[HostArray]] = {}
 
     def matrix(self, spec: Matmul, weight: np.ndarray, bias: np.ndarray | None) -> Linear:
-        return Linear(spec, self._place(weight), None if bias is None else self._place(bias))
+        placed = self._place(spec, weight, Places.in_order(spec.count, spec.outputs, spec.inputs))
+        biases = None if bias is None else self._place(spec, bias, Places.in_order(spec.count, spec.outputs))
+        return Linear(spec, placed, biases)
 
     def vector(self, spec: Vector, values: np.ndarray) -> Values:
-        return Values(spec, self._place(values))
+        return Values(spec, self._place(spec, values, Places.in_order(1, len(values))))
 
-    def _place(self, values: np.ndarray) -> Tensor:
-        if self._backend.on_host:
-            return as_tensor(self._arena.widened(values))
-        return self._backend.to_device(values.astype(np.float32))
+    def copy(self, original: "PortableStaging", spec: WeightSpec) -> tuple[Any, list[ArrayCopy]]:
+        self._arrays[spec], copies = copies_of(original._arrays[spec], self._arena)
+        values, *bias = (as_tensor(array.values) for array in self._arrays[spec])
+        if isinstance(spec, Vector):
+            return Values(spec, values), copies
+        return Linear(spec, values, bias[0] if bias else None), copies
+
+    def _place(self, spec: WeightSpec, values: np.ndarray, places: Places) -> Tensor:
+        if not self._backend.on_host:
+            return self._backend.to_device(values.astype(np.float32))
+        array = HostArray(self._arena.widened(values), places)
+        self._arrays.setdefault(spec, []).append(array)
+        return as_tensor(array.values)
 
 
 class PortableBackend:
@@ -72,6 +88,11 @@ class PortableBackend:
 
     def begin_staging(self) -> PortableStaging:
         return PortableStaging(self)
+
+    def begin_patching(self, base: Weights) -> Patching | None:
+        assert isinstance(base.staging, PortableStaging)
+        staging = self.begin_staging()
+        return Patching(staging, partial(staging.copy, base.staging)) if self.on_host else None
 
     def stage_adapter(self, updates: Updates) -> Adapter:
         def place(array: np.ndarray) -> Tensor:
