@@ -5,7 +5,7 @@ GPU_PYTHON ?= $(shell PATH="$(CALLERS_PATH)" command -v python3)
 CALLERS_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: run demo demo-tools demo-trl demo-replay test test-compose compile-gpu test-gpu bench-gpu chaos bench docs lint lock environment redis trl kernels
+.PHONY: run demo demo-tools demo-trl demo-replay test test-compose test-slurm test-kubernetes compile-gpu test-gpu bench-gpu chaos bench docs lint lock environment redis helm trl kernels
 
 # exec leaves no shell between make and the supervisor, so a SIGTERM that make passes on reaches it.
 run: environment $(if $(REGATTA_REDIS_URL)$(findstring --redis-url,$(ARGS)),,redis)
@@ -41,6 +41,13 @@ bench: environment redis
 test-compose: environment
 	$(BIN)/pytest --exitfirst tests/compose/scenario.py $(ARGS)
 
+# These two run deploy/ on clusters of their own. They need root, and docs/contributing.md lists their programs.
+test-slurm: environment redis kernels
+	$(BIN)/pytest tests/deploy/slurm_scenario.py $(ARGS)
+
+test-kubernetes: environment helm
+	$(BIN)/pytest --exitfirst tests/deploy/kubernetes_scenario.py $(ARGS)
+
 # Builds every kernel of seven real models for three kinds of GPU. It needs no GPU.
 compile-gpu: environment
 	$(BIN)/python -m tests.gpu.compile $(ARGS)
@@ -75,6 +82,9 @@ environment:
 
 redis:
 	@scripts/setup-redis
+
+helm:
+	@scripts/setup-helm
 
 trl: environment
 	@scripts/setup-trl $(BIN)/python
