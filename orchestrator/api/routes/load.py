@@ -3,6 +3,13 @@
 from typing import NamedTuple, Self
 
 from orchestrator.ledger.fleet import Snapshot
+from orchestrator.protocol.state import WorkerReport
+
+
+def share_in_use(worker: WorkerReport) -> float:
+    """A worker is full once either its slots or its KV blocks are."""
+    slots = (worker.running + worker.waiting) / worker.max_num_seqs if worker.max_num_seqs else 0.0
+    return max(slots, worker.kv_blocks_used / worker.kv_blocks_total if worker.kv_blocks_total else 0.0)
 
 
 class Load(NamedTuple):

@@ -12,7 +12,7 @@ from prometheus_client.utils import floatToGoString
 
 from orchestrator.api.http.context import Context
 from orchestrator.api.routes.archive_metrics import archive_metrics, policy_metrics
-from orchestrator.api.routes.load import Load
+from orchestrator.api.routes.load import Load, share_in_use
 from orchestrator.archive.health import VersionHealth
 from orchestrator.ledger.fleet import Snapshot
 from orchestrator.protocol.operations import ARGUMENTS, GENERATE
@@ -96,6 +96,8 @@ class FleetMetrics(Collector):
         for state in _WORKER_STATES:
             states.add_metric([state], sum(worker.state == state for worker in workers))
         yield states
+        meaning = "How many workers the sequences that they hold would fill."
+        yield GaugeMetricFamily("regatta_worker_load", meaning, sum(map(share_in_use, workers)))
         for field, (name, meaning) in _WORKER_GAUGES.items():
             gauge = GaugeMetricFamily(f"regatta_{name}", meaning, labels=["worker"])
             for worker in workers:
