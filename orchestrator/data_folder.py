@@ -9,7 +9,7 @@ from orchestrator.errors import StartupError
 
 _FOLDERS = ("store", "archive", "downloads", "redis")
 _FILES = ("up.lock", "children.lock", "api-url")
-_PARTS = (*_FOLDERS, *_FILES, "starting.json", "starting.json.partial")
+_PARTS = (*_FOLDERS, *_FILES, "starting.json", "starting.json.partial", "connection.env", "connection.env.partial")
 _OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 

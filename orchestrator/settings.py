@@ -164,13 +164,28 @@ class FlowerSettings(_Section):
     flower_max_tasks: int = Field(10_000, ge=1, description="How many of the newest tasks Flower remembers.")
 
 
-class UpSettings(_Section):
-    """Only `regatta up` reads these. It also takes the settings of every role, and passes them on."""
+class JoinSettings(_Section):
+    """`regatta up`, `regatta join` and `regatta slurm` read this, and pass on the settings of the roles they run."""
 
-    workers: int = Field(1, ge=1, description="How many workers to run. Each is a replica of the model.")
+    workers: int = Field(1, ge=1, description="How many workers to run on a machine. Each is a replica of the model.")
+
+
+class UpSettings(JoinSettings):
+    """`regatta up` and `regatta slurm` read these."""
+
     no_flower: bool = Field(False, description="Do not start Flower.")
     redis_memory: int | None = Field(
         None, ge=2**24, description="Bytes that the private Redis may use. Default: a quarter of the memory."
+    )
+
+
+class SlurmSettings(_Section):
+    """Only `regatta slurm` reads this."""
+
+    trainer_gpus: int | None = Field(
+        None,
+        ge=0,
+        description="The job's first GPUs, which get no worker. Default: a node's, or half a lone one's.",
     )
 
 
@@ -190,7 +205,9 @@ SECTIONS = [one for section in _Section.__subclasses__() for one in (section, *s
 
 
 # Pydantic lists the fields of the last base first, and --help follows that order.
-class FleetSettings(
-    WorkerSettings, EngineSettings, ConnectionSettings, FlowerSettings, UpSettings, ApiSettings, CoordinatorSettings
-):
+class NodeSettings(WorkerSettings, EngineSettings, ConnectionSettings, JoinSettings):
+    """Everything that `regatta join` reads."""
+
+
+class FleetSettings(NodeSettings, FlowerSettings, UpSettings, ApiSettings, CoordinatorSettings):
     """Everything that `regatta up` reads."""

@@ -6,7 +6,7 @@ import sys
 
 from orchestrator.imports import importing
 
-_ROLES = ("up", "api", "coordinator", "worker", "flower")
+_ROLES = ("up", "join", "api", "coordinator", "worker", "flower")
 _SECRETS = {"--api-key": "REGATTA_API_KEY", "--redis-url": "REGATTA_REDIS_URL"}
 
 
@@ -16,7 +16,9 @@ def _hide_secrets() -> None:
     for word in words:
         flag, equals, value = word.partition("=")
         variable = _SECRETS.get(flag.replace("_", "-"))
-        if variable is None:
+        if word == "--":  # The rest is a trainer's command.
+            kept += [word, *words]
+        elif variable is None:
             kept.append(word)
         else:
             moved[variable] = value if equals else next(words, "")

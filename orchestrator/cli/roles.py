@@ -4,8 +4,10 @@ import importlib
 import importlib.util
 import os
 import shlex
+import sys
 import time
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import click
@@ -28,7 +30,9 @@ from orchestrator.settings import (
     FleetSettings,
     FlowerSettings,
     ListenSettings,
+    NodeSettings,
     PublishedSettings,
+    SlurmSettings,
     WorkerSettings,
 )
 
@@ -77,6 +81,28 @@ def _run(role: str, module: str, extra: str, connection: ConnectionSettings, *se
 def up(settings: FleetSettings) -> None:
     """Run Redis, the coordinator, the API, workers and Flower."""
     _load("up", "orchestrator.supervisor.up", "all", settings)(settings)
+
+
+@click.command()
+@click.option("--until-eof", is_flag=True, help="Also stop when standard input ends, as it does under ssh or srun.")
+@with_settings(NodeSettings)
+def join(settings: NodeSettings, until_eof: bool) -> None:
+    """Run this machine's workers, for a fleet that runs elsewhere."""
+    _load("join", "orchestrator.supervisor.join", "worker", settings)(settings, until_eof=until_eof)
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("trainer", nargs=-1)
+@with_settings(FleetSettings, SlurmSettings)
+def slurm(settings: FleetSettings, job: SlurmSettings, trainer: tuple[str, ...]) -> None:
+    """Run a fleet over the nodes of this Slurm job, until the command TRAINER ends."""
+    if "SLURM_JOB_ID" not in os.environ:
+        raise StartupError("this command runs inside a Slurm job: submit deploy/slurm/regatta.sbatch")
+    # A job keeps its id when it is requeued, and so finds its data folder again.
+    is_given = "data_dir" in settings.model_fields_set
+    folder = settings.data_dir if is_given else Path(f"regatta-{os.environ['SLURM_JOB_ID']}")
+    settings = settings.model_copy(update={"data_dir": folder.absolute()})
+    sys.exit(_load("slurm", "orchestrator.supervisor.slurm.job", "all", settings)(settings, job, trainer))
 
 
 @click.command()

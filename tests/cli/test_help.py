@@ -23,7 +23,7 @@ def test_every_command_and_option_is_explained(name):
 
 
 def test_every_setting_is_an_option_that_names_its_variable():
-    shown = helps("up") | helps("connection")
+    shown = helps("slurm") | helps("connection")
     for section in SECTIONS:
         assert section.__doc__
         for name in section.model_fields:
