@@ -1,10 +1,10 @@
 """Starts a plan on a back end, and collects its tokens."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import compress
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from workers.scheduling.plan import Drafts, Plan
 from workers.scheduling.sequence import Sequence
 
 NOTHING_DRAWN = Drawn.from_pairs(Drawn.blank_pairs(0, 0))
+_State = TypeVar("_State", Penalties, Allowed)
 
 
 class _Prepared(NamedTuple):
@@ -205,8 +206,7 @@ class Runner:
         if not self.penalties:
             return draws
         found = [one and one.catch_up() for one in map(self.penalties.get, drawing)]
-        for index, _, token_id in _drafted(drawing, drafts):
-            found[index] = (before := found[index - 1]) and before.after(token_id)
+        _follow_drafts(found, drawing, drafts)
         return with_penalties(draws, found)
 
     def _with_allowed(
@@ -215,9 +215,7 @@ class Runner:
         found = list(map(self.allowed.get, drawing)) if self.allowed else []
         if not any(found):
             return draws
-        drafted = {index: offset for index, offset, _ in _drafted(drawing, step.plan.drafts)}
-        for index, _, token_id in _drafted(drawing, step.plan.drafts):
-            found[index] = (before := found[index - 1]) and before.after(token_id)
+        drafted = _follow_drafts(found, drawing, step.plan.drafts)
         constrained = list(filter(None, found))
         bits, rows = self.slow_masks.masks(constrained)
         draws.table["allowed_row"] = [rows.get(one, ALL_ALLOWED) if one else ALL_ALLOWED for one in found]
@@ -258,10 +256,11 @@ class Runner:
         return _Prepared(batch, drawing, part.weights, adapters, scored, starts)
 
 
-def _drafted(drawing: list[Sequence], drafts: Drafts) -> Iterator[tuple[int, int, int]]:
-    """Yield, for each draw that follows a draft token: its index, the number of such tokens before it, and the last."""
-    offset = 0
+def _follow_drafts(states: list[_State | None], drawing: list[Sequence], drafts: Drafts) -> dict[int, int]:
+    """Take each draw's state past the draft tokens before it. Return their number, for the draws that have any."""
+    offsets: dict[int, int] = {}
     for index in range(1, len(drawing) if drafts else 0):
-        offset = offset + 1 if drawing[index] is drawing[index - 1] else 0
-        if offset:
-            yield index, offset, drafts[drawing[index]][offset - 1]
+        if drawing[index] is drawing[index - 1]:
+            offsets[index] = offset = offsets.get(index - 1, 0) + 1
+            states[index] = (before := states[index - 1]) and before.after(drafts[drawing[index]][offset - 1])
+    return offsets

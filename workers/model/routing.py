@@ -2,9 +2,7 @@
 
 import numpy as np
 
-from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.checkpoints.mlps import Router
-from workers.model.batch import Batch
 
 
 def choose_experts(router: Router, logits: np.ndarray, choice_bias: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
@@ -27,13 +25,6 @@ def choose_experts(router: Router, logits: np.ndarray, choice_bias: np.ndarray |
         if router.least_total is not None:
             weights /= np.maximum(weights.sum(1, keepdims=True), router.least_total)
         return experts, weights * np.float32(router.scale)
-
-
-def blank_routing(model: Architecture, batch: Batch) -> np.ndarray | None:
-    """Return an array for `StepResult.routed_experts` in which no layer has experts yet, if the batch wants one."""
-    if not (batch.returns_routing and model.router):
-        return None
-    return np.full((len(batch.positions), len(model.layers), model.router.top_k), -1, np.int16)
 
 
 def sigmoid(values: np.ndarray) -> np.ndarray:

@@ -82,7 +82,8 @@ class CpuBackend:
         return self._setup.weight_bytes(self.precision.matrices) if self.precision.matrices else stored_size
 
     def serve(self, *bases: Weights) -> None:
-        self.workspace.recordings, self._staged = {}, None
+        self.workspace.recordings.clear()
+        self._staged = None
 
     def allocate_kv(self, counts: Pools) -> None:
         self.workspace.allocate_pools(self._kv, counts)
@@ -95,7 +96,7 @@ class CpuBackend:
 
     def try_batch(self, batch: Batch, weights: Weights, adapters: Sequence[Adapter] = ()) -> list[Drawn]:
         drawn = self.run(batch, weights, adapters)().drawn
-        del self.workspace.recordings[id(weights)]
+        self.workspace.recordings.clear()
         return drawn
 
     def run(self, batch: Batch, weights: Weights, adapters: Sequence[Adapter] = ()) -> Pending:

@@ -39,14 +39,12 @@ class CpuStep(LayerJobs):
             pool.use(max([int(named[kind].max()), *(target for _, target in self._copies[kind])]))
 
     def layers(self, weights: Weights) -> Rows:
-        """Queue the decoder's layers. If this base's last pass had as many rows, its jobs are used again."""
-        space, key = self._space, (*self.inputs, *self._ranks)
+        """Queue the decoder's layers. If a recent pass over this base had as many rows, its jobs are used again."""
+        space, key = self._space, (id(weights), *self.inputs, *self._ranks)
         opening, self.program = self.program.jobs(), program.Program()
-        recording = space.recordings.get(id(weights))
-        if recording is None or recording.key != key:
+        if (recording := space.recordings.get(key)) is None:
             hidden = decoder.run_layers(self, weights)
-            recording = Recording(key, self.program.jobs(), hidden, list(self.in_use))
-            space.recordings[id(weights)] = recording
+            recording = space.recordings[key] = Recording(self.program.jobs(), hidden, list(self.in_use))
         self.in_use.append(recording)
         self.program = program.Program(opening, recording.jobs)
         return recording.hidden

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
+from cachetools import LRUCache
 
 from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.checkpoints.delta_net import DeltaNet
@@ -15,6 +16,8 @@ from workers.backends.memory import reserve
 from workers.backends.paddle_tensors import Tensor, as_tensor
 from workers.model.rotary import Rotary
 from workers.scheduling.pools import Pools
+
+_MOST_RECORDINGS = 128
 
 
 class Rows(NamedTuple):
@@ -29,7 +32,6 @@ class Rows(NamedTuple):
 class Recording(NamedTuple):
     """The jobs of the layers, which a later batch reuses if it has the same height, addresses and LoRA ranks."""
 
-    key: tuple[int, ...]
     jobs: np.ndarray
     hidden: Rows
     in_use: list[object]
@@ -55,14 +57,14 @@ class Workspace:
         """The pools that any layer uses, by their indexes in `Pools`."""
         self.layer_addresses: dict[int, int] = {}
         """Where each layer begins in its pool."""
-        self.recordings: dict[int, Recording] = {}
-        """The last pass over each base, by the `id` of its weights."""
+        self.recordings: LRUCache[tuple[int, ...], Recording] = LRUCache(_MOST_RECORDINGS)
+        """Recent passes, by the `id` of their weights and their inputs. With drafts, each step has another height."""
         self.drawn: np.ndarray | None = None
         """Where the last step puts the tokens of its plan."""
         self._working: dict[Hashable, Tensor] = {}
 
     def allocate_pools(self, geometry: KvGeometry, counts: Pools) -> None:
-        self.recordings = {}
+        self.recordings.clear()
         for kind in set(geometry.layer_pools):
             layers = [index for index, own in enumerate(geometry.layer_pools) if own == kind]
             per_word = 1 if kind == RECURRENT else self.per_word
@@ -73,10 +75,12 @@ class Workspace:
         """At least `size` floats, kept from step to step so that their pages and cache lines are warm."""
         tensor = self._working.get(role)
         if tensor is None or tensor.shape[0] < size:
+            self.recordings.clear()  # They would keep the smaller tensor alive.
             tensor = self._working[role] = as_tensor(reserve((1 << size.bit_length(),)))
         return tensor
 
     def release(self) -> None:
         for pool in self.pools.values():
             pool.close()
-        self.pools, self.recordings, self._working = {}, {}, {}
+        self.pools, self._working = {}, {}
+        self.recordings.clear()

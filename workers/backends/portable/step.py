@@ -18,7 +18,7 @@ from workers.model.batch import Batch
 from workers.model.draws import Drawn, Draws
 from workers.model.interface import StepResult
 from workers.model.rotary import Rotary
-from workers.model.routing import blank_routing, choose_experts
+from workers.model.routing import choose_experts
 from workers.model.weights import Layer
 
 
@@ -46,7 +46,9 @@ class PortableStep:
     ) -> None:
         self._model, self._pools, self._to_device, self._batch = model, pools, to_device, batch
         self._drawn: list[Drawn] = []
-        self._routing = blank_routing(model, batch)
+        self._routing = None
+        if batch.returns_routing and model.router:
+            self._routing = np.full((len(batch.positions), len(model.layers), model.router.top_k), -1, np.int16)
         self._updates = [adapter.staged for adapter in adapters]
         self._adapters = batch.adapters
         """The adapters of the rows that matmuls are given: the batch's, and then those of the latest `pick`."""
