@@ -10,9 +10,11 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 from uuid import uuid4
 
 import numpy as np
@@ -23,7 +25,9 @@ from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.checkpoints.hub import find_model
 from orchestrator.settings import DEFAULT_MODEL
 from orchestrator.text.tokenizer import Tokenizer
+from tests.engine.driving import FreeRows
 from workers.engine import Engine
+from workers.engine.speculation import MOST_DRAFTS
 from workers.model.batch import Batch
 
 SEQUENCES, GROUP, STEPS = 256, 16, 200
@@ -87,15 +91,19 @@ def _start(model: Path, context: int) -> Engine:
     return engine
 
 
-def measure(engine: Engine, context: int, fields: Callable[[], dict[str, Any]]) -> np.ndarray:
-    """Return the milliseconds that a step takes by each of the clocks."""
-    for index in range(SEQUENCES // GROUP):
+def _fill(engine: Engine, groups: int, context: int, fields: Callable[[], dict[str, Any]]) -> None:
+    for index in range(groups):
         prompt = models.prompt(context, engine.architecture.vocab_size, index)
         rollout = models.rollout(prompt, n=GROUP, seed=index, max_tokens=2 * STEPS, **fields())
         engine.compile_grammar(rollout)
         engine.add(str(index), rollout)
     while engine.stats().waiting:
         engine.step_columns()
+
+
+def measure(engine: Engine, context: int, fields: Callable[[], dict[str, Any]]) -> np.ndarray:
+    """Return the milliseconds that a step takes by each of the clocks."""
+    _fill(engine, SEQUENCES // GROUP, context, fields)
     for _ in range(20):
         engine.step_columns()
     tokens, start = engine.stats().generated_tokens, np.array([clock() for clock in CLOCKS.values()])
@@ -106,6 +114,31 @@ def measure(engine: Engine, context: int, fields: Callable[[], dict[str, Any]]) 
     for index in range(SEQUENCES // GROUP):
         engine.drop(str(index))
     return elapsed / STEPS * 1000
+
+
+def measure_drafts(engine: Engine, context: int) -> np.ndarray:
+    """Return a step's milliseconds, the drafter's part of them, and its draft tokens.
+
+    A quarter of the slots are taken, and drafts fill the other rows. The text repeats, so every guess goes deep.
+    """
+    speculation, seconds, steps = engine._stepper._speculation, [], 2 * STEPS // (MOST_DRAFTS + 2)
+
+    def timed(method: Callable[..., Any], *arguments: Any) -> Any:
+        start, result = time.perf_counter(), method(*arguments)
+        seconds.append(time.perf_counter() - start)
+        return result
+
+    timers = {name: partial(timed, getattr(speculation, name)) for name in ("drafts", "after_step")}
+    with patch.multiple(speculation, cost=FreeRows(), **timers):
+        _fill(engine, SEQUENCES // GROUP // 4, context, dict)
+        seconds.clear()
+        drafts, start = engine.stats().draft_tokens, time.perf_counter()
+        for _ in range(steps):
+            engine.step_columns()
+        elapsed = time.perf_counter() - start
+    for index in range(SEQUENCES // GROUP):
+        engine.drop(str(index))
+    return np.array([1000 * elapsed, 1000 * sum(seconds), engine.stats().draft_tokens - drafts]) / steps
 
 
 def main() -> None:
@@ -121,6 +154,8 @@ def main() -> None:
             ours, ratios = times[:, case, clock], times[:, case, clock] / times[:, 0, clock]
             spread = f", {np.median(ratios):.2f} of plain ({ratios.min():.2f} to {ratios.max():.2f})" if case else ""
             print(f"prompts of {context}, {name}, {label}: {np.median(ours):.2f} ms{spread}")
+        whole, drafter, drafts = np.median([measure_drafts(engine, context) for _ in range(asked.rounds)], axis=0)
+        print(f"prompts of {context}, {drafts:.0f} draft tokens: {whole:.2f} ms, of which {drafter:.2f} in the drafter")
 
 
 if __name__ == "__main__":

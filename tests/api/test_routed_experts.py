@@ -14,36 +14,26 @@ from orchestrator.ledger import results
 from orchestrator.protocol.episodes import Episode
 from orchestrator.protocol.rollouts import Rollout
 from tests.api.calls import post, stream
+from tests.api.family_fleet import family_fleet, on_first_weights, serve
 from tests.api.test_episodes import Agent, path
 from tests.checks import PROMPT, await_progress, labels, start
 from tests.experts import chosen, expected_rows
 from tests.protocol.test_experts import entries_of_turn
-from tests.stack import Stack, until
-from tests.tiny import write_tiny_model
+from tests.stack import until
 
 ASKED = {"return_routed_experts": True}
 
 
 @pytest.fixture(scope="module")
 def _mixture(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("mixture")
-    folders = [write_tiny_model(folder / str(seed), seed, model_type="ernie4_5_moe") for seed in range(2)]
-    with Stack(folder, folders[0]) as stack:
-        stack.start().folders = folders
-        stack.http, stack.by_label = stack.start_api(), {}
+    with family_fleet(tmp_path_factory, "ernie4_5_moe") as stack:
         yield stack
-
-
-def serve(stack, number):
-    stack.by_label[stack.client.update_weights(stack.folders[number])["version"]] = stack.folders[number]
 
 
 @pytest.fixture
 def mixture(_mixture):
     """A fleet for a model with 3 layers, of which the first is dense, and 3 experts for each token."""
-    _mixture.reset()
-    serve(_mixture, 0)
-    return _mixture
+    return on_first_weights(_mixture)
 
 
 def check(stack, result, start=0):

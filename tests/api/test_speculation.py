@@ -3,29 +3,24 @@
 import pytest
 
 from tests.api.calls import post, stream
+from tests.api.family_fleet import family_fleet, on_first_weights, serve
 from tests.api.test_episodes import Agent
 from tests.checks import PROMPT, await_progress, labels, largest_gap, start, without_id
-from tests.stack import Stack, until
-from tests.tiny import write_tiny_model
+from tests.stack import until
 
 ASKED = {"return_routed_experts": True}
 
 
 @pytest.fixture(scope="module")
 def _drafting(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("drafting")
-    folders = [write_tiny_model(folder / str(seed), seed, model_type="qwen3_5_moe") for seed in range(2)]
-    with Stack(folder, folders[0]) as stack:
-        stack.start(engine="tests.engines:DraftingEngine", block_size=4, max_num_seqs=8).folders = folders
-        stack.http = stack.start_api()
+    flags = {"engine": "tests.engines:DraftingEngine", "block_size": 4, "max_num_seqs": 8}
+    with family_fleet(tmp_path_factory, "qwen3_5_moe", **flags) as stack:
         yield stack
 
 
 @pytest.fixture
 def drafting(_drafting):
-    _drafting.reset()
-    _drafting.by_label = {_drafting.client.update_weights(_drafting.folders[0])["version"]: _drafting.folders[0]}
-    return _drafting
+    return on_first_weights(_drafting)
 
 
 def without_and_with_drafts(stack, call):
@@ -74,7 +69,7 @@ def test_a_pause_and_an_update_lose_no_token_and_mislabel_none(drafting, mode):
     handle, strict = start(client, 400, **fields), start(client, 400, max_version_lag=0, **fields)
     await_progress(client, handle, strict)
     with client.paused(mode):
-        drafting.by_label[client.update_weights(drafting.folders[1])["version"]] = drafting.folders[1]
+        serve(drafting, 1)
     drafting.steer("slow", on=False)
     result = client.continue_rollout(handle.result(60)) if mode == "abort" else handle.result(60)
     assert largest_gap(result, drafting.by_label, experts_start=0) < 1e-3

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from tests.engine.driving import FreeRows
 from tests.engines import SteeredEngine
 from workers.engine import Engine
 
@@ -16,6 +17,7 @@ class RecordingEngine(SteeredEngine):
     def __init__(self, *args):
         super().__init__(*args)
         self._draws = Path(f"draws-{os.getpid()}.jsonl").open("a", buffering=1)  # noqa: SIM115
+        self._stepper._speculation.cost = FreeRows()
         self._drawn, self._long = {}, set()
         self._first_weights = self._late = None
 

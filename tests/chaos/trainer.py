@@ -182,8 +182,8 @@ class Trainer:
 
     def _sample_large_group(self, prompt, asked, sampling):
         sampling |= {"seed": prompt[2]}
-        if not asked.allowed:  # Cold samples repeat themselves and each other, so many drafts are accepted.
-            sampling |= {"temperature": 0.2, "logprobs_mode": "raw_logprobs"}
+        if not asked.allowed:  # Samples that keep to a few tokens repeat themselves, so many drafts are accepted.
+            sampling |= {"logit_bias": {"20": 12.0, "21": 10.0}, "logprobs_mode": "raw_logprobs"}
         asked.seeded = {name: value for name, value in sampling.items() if name in Sampling.model_fields}
         self._sample_with_client(prompt, asked, sampling)
         self._stopping.wait(1)

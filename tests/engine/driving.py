@@ -24,6 +24,9 @@ class FreeRows(StepCost):
     def relative(self, rows):
         return np.ones(len(rows))
 
+    def note(self, *_):
+        pass
+
 
 def speculating(folder, **settings):
     """Start an engine that takes every row for free, so that its drafts do not depend on timing."""

@@ -114,6 +114,18 @@ def test_a_full_batch_has_no_drafts_and_overlaps(model_a):
     assert engine._stepper.overlapped is not None and engine.stats().draft_tokens == 0
 
 
+@pytest.mark.parametrize("features", FEATURES)
+def test_a_step_with_drafts_runs_on_between_calls_and_can_be_rolled_back(engines, features):
+    (plain, drafting), one = engines, rollout(**{"n": 2, "max_tokens": 40, "cache_salt": str(features)} | features)
+    expected, stepper, undone = Run(plain, one).finish(), drafting._stepper, 0
+    generate(drafting, one)
+    run = Run(drafting, one)
+    while run.step().engine.has_work:
+        undone += bool(stepper.overlapped and stepper.overlapped.plan.drafts)
+        stepper.roll_back_overlapped()
+    assert run.samples() == expected and undone
+
+
 def test_a_draft_that_overflows_does_not_end_its_rollout(model_a, tmp_path):
     adapter, one = write_fragile_adapter(tmp_path, model_a), rollout(policy="adapted", allowed_token_ids=[5, 6, 7])
     expected, engine = generate(adapted(start(model_a), adapter), one), adapted(speculating(model_a), adapter)
@@ -156,6 +168,31 @@ def test_the_cost_of_rows_is_found_in_spite_of_noise_stalls_and_drift(free_rows)
     for step in range(300):
         rows = round(2 ** generator.uniform(0, 6))
         stall = 20 if step % 50 == 7 else 1
-        cost.note(rows, max(rows / free_rows, 1) * (1 + step / 500) * generator.uniform(0.95, 1.05) * stall)
+        cost.note(rows, 0, max(rows / free_rows, 1) * (1 + step / 500) * generator.uniform(0.95, 1.05) * stall)
     rows = np.array([1, 4, 16, 64])
     assert cost.relative(rows) == pytest.approx(np.maximum(rows / free_rows, 1), rel=0.15)
+
+
+def test_costly_rows_are_found_out_although_good_guesses_could_fill_every_step():
+    speculation, rows = Speculation(64), 0
+    speculation._ngrams.guess = lambda _, contexts: (np.zeros(len(contexts)), 0.5)
+    speculation.enter(sequences := [Sequence([1, 2], 2) for _ in range(48)])
+    for _ in range(60):
+        rows = len(sequences) + sum(map(len, speculation.drafts(sequences, lambda _, draft: len(draft)).values()))
+        speculation.cost.note(rows, 0.5, rows)
+    assert rows == len(sequences)
+
+
+@pytest.mark.parametrize(("chances", "rests"), [([0.0], True), ([0.05], True), ([0.9] * 3 + [0.0] * 12, False)])
+def test_the_drafter_rests_only_while_it_gains_less_than_overlapping_would(chances, rests):
+    speculation, tries = Speculation(64), 0
+    speculation.cost = FreeRows()
+    speculation.cost.idle_share = 0.2
+    speculation._ngrams.guess = lambda _, contexts: (np.zeros(len(contexts)), chances[tries % len(chances)])
+    speculation.enter(sequences := [Sequence([1, 2], 2)])
+    for _ in range(300):
+        if speculation.is_due(1):
+            speculation.drafts(sequences, lambda _, draft: len(draft))
+            tries += 1
+        speculation.after_step(sequences)
+    assert tries < 100 if rests else tries == 300

@@ -78,6 +78,11 @@ class RunningStep:
     _prompt_experts: dict[int, np.ndarray] = field(default_factory=dict)
     """These two are as in `StepOutput`, but for all the draws."""
 
+    @property
+    def may_be_overlapped(self) -> bool:
+        """A sequence's length depends on its accepted drafts. A back end feeds a batch only from the one before it."""
+        return len(self.passes) == 1 and not self.plan.drafts
+
     def queue_draws(self) -> None:
         if self._queue_draws:
             self._pending, self._queue_draws = self._queue_draws(self.passes[0].batch.draws), None
@@ -148,14 +153,9 @@ class Runner:
         self.slow_masks = SlowMasks(self.allowed)
         self._backend, self._expert_cache = backend, expert_cache
 
-    def may_overlap(self, running: RunningStep, next_rows: int) -> bool:
-        """Return whether the next step may start before `running` has ended.
-
-        A sequence's length depends on its accepted drafts. Scores cannot be taken back once they are recorded. A back
-        end feeds a batch only from the one just before it.
-        """
-        fits = max(running.rows, next_rows) <= self._backend.max_overlap_rows
-        return fits and len(running.passes) == 1 and not (running.plan.drafts or self.scoring)
+    def may_overlap(self, rows: int) -> bool:
+        """An overlapped step may be rolled back, and scores cannot be taken back once they are recorded."""
+        return rows <= self._backend.max_overlap_rows and not self.scoring
 
     def forget(self, sequence: Sequence) -> None:
         del self.settings[sequence]

@@ -14,12 +14,11 @@ MOST_DRAFTS = 12
 _LEAST_CHANCE = 0.04
 _GIVEN_TOKENS = 4096
 """Only this many of a given text's last tokens are learnt, and a step learns about this many such tokens at most."""
-_LEARNING_INTERVAL = 16
-"""While nothing is drafted, tokens are learnt after this many steps, since one large call costs much less."""
-_LEAST_GAIN = 1.04
-"""Drafts must promise this much, because they keep steps from overlapping."""
-_PATIENCE, _REST = 6, 24
-"""After so many steps in a row without that gain, the engine does not try for so many."""
+_LEARNING_INTERVAL = 8
+"""Drawn tokens are learnt after this many steps, since one large call costs much less and few repeat sooner."""
+_MOST_PATIENCE, _LEAST_PATIENCE, _REST = 32, 3, 24
+"""Trying drafts keeps steps from overlapping. Patience is what they have gained beyond that, counted in fruitless
+tries. When it runs out, the engine does not try for `_REST` steps."""
 
 
 @dataclass(slots=True)
@@ -52,10 +51,13 @@ class Speculation:
         self._max_rows, self._ngrams = max_rows, Ngrams()
         self._sources: dict[Sequence, _Source] = {}
         self._unlearnt: list[Text] = []
-        self._steps = self._failures = self._rests_until = 0
+        self._steps = self._rests_until = 0
+        self._patience: float = _MOST_PATIENCE
 
     def enter(self, sequences: list[Sequence]) -> None:
         """These are a rollout's samples."""
+        if not self._sources:  # The text that led to a rest has ended.
+            self._rests_until = 0
         first, length = sequences[0], sequences[0].prompt_length
         prompt = _Given.last_of(0, length)
         scopes = hash((first.salt, length, *first.tokens[prompt.start : length])), hash((first.salt,))
@@ -74,12 +76,13 @@ class Speculation:
     def after_step(self, running: Collection[Sequence]) -> None:
         self._steps += 1
         if self._steps % _LEARNING_INTERVAL == 0:
-            self._learn(running)
+            self._collect_outputs(running)
+            self._learn()
 
     def drafts(self, decoding: list[Sequence], allows: Callable[[Sequence, list[int]], int]) -> Drafts:
         """Return the drafts that give the most tokens a second. `allows` says how much of one a sequence may have."""
         self._collect_given(decoding)
-        self._learn(decoding)
+        self._learn()
         rows = len(decoding)
         costs = self.cost.relative(np.arange(rows, min(rows * (1 + MOST_DRAFTS), self._max_rows) + 1))
         # A row cannot pay unless its chance exceeds the share of a step's tokens that the cheapest rows cost.
@@ -87,10 +90,13 @@ class Speculation:
         tokens, chances = self._guess(decoding, least)
         order = np.argsort(-chances, axis=None, kind="stable")[: min(len(costs) - 1, (chances >= least).sum())]
         gains = (1 + np.append(0, chances.take(order).cumsum()) / rows) / costs[: len(order) + 1]
-        self._failures = 0 if gains.max() >= _LEAST_GAIN else self._failures + 1
-        if self._failures >= _PATIENCE:
-            self._failures, self._rests_until = _PATIENCE - 2, self._steps + _REST
-        if not (taken := gains.argmax()):
+        taken = int(gains.argmax())
+        self._patience = min(self._patience + (gains.item(taken) - 1) / self.cost.idle_share - 1, _MOST_PATIENCE)
+        if self._patience <= 0:
+            self._patience, self._rests_until = _LEAST_PATIENCE, self._steps + _REST
+        if self.cost.is_stuck_at(rows + taken):
+            taken //= 2
+        if not taken:
             return NO_DRAFTS
         counts = np.bincount(order[:taken] // chances.shape[1]).tolist()
         guessed = ((decoding[row], tokens[row, :count].tolist()) for row, count in enumerate(counts) if count)
@@ -113,8 +119,7 @@ class Speculation:
                 break
         return text[:, CONTEXT:], chances
 
-    def _learn(self, sequences: Collection[Sequence]) -> None:
-        self._collect_outputs(sequences)
+    def _learn(self) -> None:
         if self._unlearnt:
             self._ngrams.learn(self._unlearnt)
             self._unlearnt = []

@@ -5,17 +5,16 @@ import math
 import numpy as np
 
 _DOUBLINGS = np.arange(14)
-_FIRST_GUESS, _WEIGHT_OF_GUESS = 0.15, 0.2
+_KNOTS = 2.0 ** np.arange(len(_DOUBLINGS) + 1)
+_FIRST_GUESS, _WEIGHT_OF_GUESS = 0.05, 0.05
 """Rows that were not tried lately seem cheap, so they are tried again now and then."""
 _KEPT = 0.998
 """With each step, the earlier measurements keep this much of their weight."""
 _NOISE = 0.3
 """Two steps whose times differ by more than their rows can explain, and this, are disregarded. One of them stalled."""
-
-
-def _doublings(rows: np.ndarray) -> np.ndarray:
-    """How much of each doubling of the rows lies below these numbers."""
-    return np.asarray(np.clip(np.log2(rows)[..., None] - _DOUBLINGS, 0, 1))
+_FIT_INTERVAL = 12
+"""A fit takes about as long for this many steps as for one."""
+_MOST_REPEATS = 6
 
 
 class StepCost:
@@ -26,24 +25,38 @@ class StepCost:
     """
 
     def __init__(self) -> None:
-        self._powers = np.full(len(_DOUBLINGS), _FIRST_GUESS)
+        self.idle_share = 0.04
+        """The share of a step for which the device waits for the host, unless steps overlap."""
+        self._times = np.exp2(_FIRST_GUESS * np.arange(len(_KNOTS)))
         self._products, self._moments = np.zeros((len(_DOUBLINGS), len(_DOUBLINGS))), np.zeros(len(_DOUBLINGS))
-        self._last: tuple[int, float] | None = None
+        self._steps: list[tuple[int, float, float]] = []
+        self._repeats = 0
+
+    def is_stuck_at(self, rows: int) -> bool:
+        """Steps of equal rows teach nothing, so a limit that seemed cheap to fill would be filled for ever."""
+        return self._repeats >= _MOST_REPEATS and rows == self._steps[-1][0]
 
     def relative(self, rows: np.ndarray) -> np.ndarray:
         """Return the times of steps with these numbers of rows, as multiples of the first."""
-        logarithms = _doublings(rows) @ self._powers
-        return np.asarray(np.exp2(logarithms - logarithms[0]))
+        times = np.interp(rows, _KNOTS, self._times)
+        return np.asarray(times * ((1 - self.idle_share) / times[0]) + self.idle_share)
 
-    def note(self, rows: int, seconds: float) -> None:
-        now = rows, math.log2(seconds)
-        (fewer, first), (more, second) = sorted((self._last or now, now))
-        self._last = now
-        self._products *= _KEPT
-        self._moments *= _KEPT
-        if fewer < more and -_NOISE <= second - first <= math.log2(more / fewer) + _NOISE:
-            between = np.subtract(*_doublings(np.array([more, fewer])))
-            self._products += np.outer(between, between)
-            self._moments += between * (second - first)
+    def note(self, rows: int, idle_seconds: float, seconds: float) -> None:
+        """A step took `idle_seconds` to start, and then `seconds`. Drafting is in the first, and is no cost of rows."""
+        self._repeats = self._repeats + 1 if self._steps and self._steps[-1][0] == rows else 0
+        self._steps.append((rows, math.log2(seconds), idle_seconds / (idle_seconds + seconds)))
+        if len(self._steps) > _FIT_INTERVAL:
+            self._fit()
+
+    def _fit(self) -> None:
+        rows, logarithms, idle_shares = np.array(self._steps).T
+        del self._steps[:-1]
+        self.idle_share = max(sorted(idle_shares)[len(rows) // 2], 0.01)
+        between, growth = np.diff(np.clip(np.log2(rows)[:, None] - _DOUBLINGS, 0, 1), axis=0), np.diff(logarithms)
+        doublings = between.sum(1)
+        between *= (abs(growth - doublings / 2) <= abs(doublings) / 2 + _NOISE)[:, None]
+        self._products = _KEPT**_FIT_INTERVAL * self._products + between.T @ between
+        self._moments = _KEPT**_FIT_INTERVAL * self._moments + growth @ between
         products = self._products + _WEIGHT_OF_GUESS * np.eye(len(_DOUBLINGS))
-        self._powers = np.linalg.solve(products, self._moments + _WEIGHT_OF_GUESS * _FIRST_GUESS).clip(0, 1)
+        powers = np.linalg.solve(products, self._moments + _WEIGHT_OF_GUESS * _FIRST_GUESS).clip(0, 1)
+        self._times[1:] = np.exp2(powers.cumsum())

@@ -28,19 +28,21 @@ class Stepper:
         self._scheduler, self._runner, self._samples, self._lanes = scheduler, runner, samples, lanes
         self._speculation = speculation
         self._awaiting_kv: set[Sequence] = set()
+        self._started: tuple[float, float] | None = None
+        """When the latest step was planned and when the device got it. It is `None` if another was still running."""
 
     def step(self) -> StepOutput:
         versions = {name: (lane.version, lane.commit) for name, lane in self._lanes.items()}
         output = StepOutput(versions, [], NOTHING_DRAWN, [], None, {}, {}, [])
         self._samples.schedule_audits()
         self._samples.end_overdue(output)
-        began, is_timed = time.monotonic(), self.overlapped is None
+        began = time.monotonic()
         running = self.overlapped or self._complete(self._start(None), output)
         if running is None:
             self._runner.slow_masks.wait()
             return output
-        may_overlap = self._runner.may_overlap(running, self._scheduler.most_rows_next) and not self._wants_drafts
-        following = self._start(running) if may_overlap and self._scheduler.has_room_to_overlap else None
+        may_overlap = running.may_be_overlapped and not self._wants_drafts and self._may_run_on(running.rows)
+        following = self._start(running, runs_on=True) if may_overlap else None
         drawn, overflowed = running.wait()
         self._awaiting_kv = {sequence for sequence in self._awaiting_kv if sequence in self._samples.by_sequence}
         if self._awaiting_kv:
@@ -49,8 +51,11 @@ class Stepper:
         record, void = self._samples.recorder(output, running.cut_short), overflowed | running.unready
         accepted = self._scheduler.commit(running.plan, drawn.token_ids.tolist(), record, void)
         self._scheduler.redraw(running.unready)
-        if is_timed and following is None and running.rows == len(running.drawing):
-            self._speculation.cost.note(running.rows, time.monotonic() - began)
+        if self._started and running.rows == len(running.drawing):
+            planned, launched = self._started
+            self._speculation.cost.note(running.rows, launched - planned, time.monotonic() - launched)
+        if following is None and self._wants_drafts and not overflowed and self._may_run_on():
+            following = self._start(None, runs_on=True)
         self.overlapped = self._complete(following, output)
         self._speculation.after_step(self._scheduler.running)
         if overflowed:
@@ -71,16 +76,29 @@ class Stepper:
         self._awaiting_kv, self.kv_wait_ms = interrupted.difference(self._scheduler.running), 0.0
         self._samples.recheck(lane)
 
-    def _start(self, running: RunningStep | None) -> RunningStep | None:
+    def _may_run_on(self, running_rows: int = 0) -> bool:
+        """Return whether the next step may still be running when `step` returns."""
+        scheduler = self._scheduler
+        return self._runner.may_overlap(max(running_rows, scheduler.most_rows_next)) and scheduler.has_room_to_overlap
+
+    def _start(self, running: RunningStep | None, *, runs_on: bool = False) -> RunningStep | None:
+        planned = time.monotonic()
         held = self._runner.slow_masks.held(running.drawing if running else ())
         held = held | running.unready if running else held
         drafts = NO_DRAFTS if running else self._drafts(held)
-        plan = self._scheduler.plan(drafts, held=held, overlaps=running is not None, redrawable=self._runner.allowed)
-        return self._runner.start(plan, self._lanes, running) if plan.work else None
+        plan = self._scheduler.plan(drafts, held=held, overlaps=runs_on, redrawable=self._runner.allowed)
+        if not plan.work:
+            return None
+        step = self._runner.start(plan, self._lanes, running)
+        self._started = None if running else (planned, time.monotonic())
+        return step
 
     @property
     def _wants_drafts(self) -> bool:
-        """A draft follows a known token, so a step that may have drafts cannot overlap the one before."""
+        """A draft follows a known token, so a step that may have drafts starts only once the one before is committed.
+
+        It still overlaps the drafter's learning, and whatever the caller does with the output.
+        """
         return not self._scheduler.waiting and self._speculation.is_due(len(self._scheduler.running))
 
     def _drafts(self, held: set[Sequence]) -> Drafts:
