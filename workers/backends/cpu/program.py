@@ -78,6 +78,7 @@ class ThreadTeam:
         self._helpers = ThreadPoolExecutor(max(size - 1, 1), thread_name_prefix="kernels")
         self._newest: list[np.ndarray] = []
         """The counters of the program that was started last. The next program adds its own to this list."""
+        self._is_idle = True
 
     def start(self, program: Program, scratch: int, scratch_bytes: int, memory: object = None) -> Callable[[], None]:
         """Returns the function that helps with the program until it has ended. These must be called in order.
@@ -97,7 +98,15 @@ class ThreadTeam:
         # No helper comes to a program early, since each is held by the one before until that has ended.
         for thread in range(1, self.size):
             self._helpers.submit(work, thread, counters)
-        return lambda: work(0, latest[-1] if self.size > 1 else counters)
+        if self._is_idle and self.size > 1:  # A call with no jobs leaves the GIL free until a helper has begun.
+            self._work(jobs[:0], counters, counters, self.size, False, 0, scratch)
+        self._is_idle = False
+
+        def finish() -> None:
+            work(0, latest[-1] if self.size > 1 else counters)
+            self._is_idle = latest is self._newest
+
+        return finish
 
 
 @kernel
