@@ -89,7 +89,7 @@ def test_an_earlier_sample_saves_steps_with_every_feature(model_a, tmp_path, fea
 
 @pytest.mark.parametrize("keep_kv", [False, True])
 def test_drafts_go_on_across_an_update(model_a, model_b, keep_kv):
-    drafting, plain, one = speculating(model_a), start(model_a), rollout(max_tokens=60, temperature=0.0)
+    drafting, plain, one = speculating(model_a), start(model_a), rollout(max_tokens=60)
     generate(drafting, one)
     ours, theirs = Run(drafting, one).step(3), Run(plain, one)
     drawn = len(ours.samples()[0][0].token_ids)
