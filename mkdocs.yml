@@ -53,6 +53,7 @@ nav:
   - How-to:
       - Sample: how-to/sample.md
       - Publish weights: how-to/publish.md
+      - Export weights: how-to/export.md
       - Record rewards: how-to/rewards.md
       - Dynamic sampling and logging: how-to/recipes.md
       - Adapters and policies: how-to/adapters.md

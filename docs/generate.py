@@ -20,7 +20,7 @@ from orchestrator.cli.commands import cli
 from orchestrator.cli.options import describe, flag
 from orchestrator.client import episode_shapes, shapes
 from orchestrator.client.trainer import AsyncCalls
-from orchestrator.protocol import audits, scores
+from orchestrator.protocol import audits, catalog, scores
 from orchestrator.protocol.operations import ARGUMENTS, queue_for
 from orchestrator.protocol.rollouts import Labels, Routing, Sampling
 from orchestrator.settings import SECTIONS
@@ -28,7 +28,7 @@ from orchestrator.settings import SECTIONS
 Schema = dict[str, Any]
 
 INTERNAL = {
-    "Client": "runs|submit|send_rollout|snapshot|check|find_policy",
+    "Client": "runs|submit|send_rollout|snapshot|check|find_policy|version_source",
     "Handle": "of_result|watch|read|read_async",
 }
 """These members have docstrings and public names, because other packages of Regatta call them. Trainers do not."""
@@ -49,7 +49,7 @@ def table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
 def client() -> Iterator[str]:
     exported = [getattr(orchestrator, name) for name in orchestrator.__all__]
     calls = [orchestrator.Client, AsyncCalls, *(each for each in exported if not is_typeddict(each))]
-    modules = shapes, episode_shapes, audits, scores
+    modules = shapes, episode_shapes, audits, catalog, scores
     results = [each for module in modules for each in vars(module).values() if is_typeddict(each)]
     failures = [each for each in vars(errors).values() if isinstance(each, type)]
     for each in dict.fromkeys([*calls, *results, *failures]):

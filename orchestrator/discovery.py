@@ -70,11 +70,17 @@ def private_url(data_dir: Path) -> str | None:
     return _stored_url(private_url_file(data_dir))
 
 
+def is_own_api(settings: ConnectionSettings) -> bool:
+    """Return whether `api_url` is that of the `regatta up` in the data folder."""
+    url = settings.api_url
+    return url is not None and url.rstrip("/") == _stored_url(api_url_file(settings.data_dir))
+
+
 def find_redis_url(settings: ConnectionSettings | None = None) -> str:
     settings = settings or ConnectionSettings()
     if settings.redis_url is not None:
         return settings.redis_url.get_secret_value()
-    if settings.api_url is not None and settings.api_url.rstrip("/") != _stored_url(api_url_file(settings.data_dir)):
+    if settings.api_url is not None and not is_own_api(settings):
         raise StartupError(f"the API at {settings.api_url} is not this machine's fleet; set its REGATTA_REDIS_URL too")
     if url := private_url(settings.data_dir):
         return url

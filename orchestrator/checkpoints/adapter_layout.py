@@ -59,6 +59,26 @@ class _Offered(NamedTuple):
     """The parameters that no adapter of ours can change."""
 
 
+class PeftTarget(NamedTuple):
+    """How PEFT adapts a stored matrix under transformers 5."""
+
+    key: str
+    """The name that a config's targets and patterns are matched with."""
+    is_parameter: bool
+    pair: Pair
+
+
+def peft_targets(architecture: Architecture, adapted: Collection[str]) -> dict[str, PeftTarget]:
+    """Return a target for each of `linear_shapes`. The pairs are named as in an adapter that changes `adapted`."""
+    offered = _offered(architecture, (), separate_experts=False)
+    chosen = _nested({key: pair for key, pair in offered.parameters.items() if pair.stored_as in adapted})
+    targets = {}
+    for key, pair in (offered.parameters | chosen).items():
+        is_linear = pair.module in offered.modules and pair.module not in offered.routers
+        targets[pair.stored_as] = PeftTarget(pair.module if is_linear else key, not is_linear, pair)
+    return targets
+
+
 def linear_shapes(architecture: Architecture) -> Shapes:
     """Return the shape of each matrix that an adapter may change. A tied output head is one of them."""
     return {name: shape for matmul in architecture.lora_targets for name, shape in matmul.adaptable.items()}

@@ -6,7 +6,7 @@ import click
 
 from orchestrator.cli import roles
 
-_CLIENT_MODULES = ("remote", "scores", "audit", "episodes", "scoring", "status", "rollouts", "generate")
+_CLIENT_MODULES = ("versions", "remote", "scores", "audit", "episodes", "scoring", "status", "rollouts", "generate")
 """Those that import least come first."""
 
 

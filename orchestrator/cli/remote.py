@@ -52,11 +52,17 @@ def resume(client: Client, **arguments: Any) -> object:
     return client.resume(**arguments)
 
 
-@_operation(operations.Abort, "abort_all", "policy")
+@_operation(operations.Abort, "policy")
+@click.option("--all", "--abort-all", "abort_all", is_flag=True, default=None, help="Abort every rollout.")
 @tags_option
 @click.argument("req_ids", nargs=-1, metavar="[ID]...")
 def abort(client: Client, req_ids: tuple[str, ...], **arguments: Any) -> object:
-    """End rollouts with the tokens that they have: by their IDs, their tags or their policy."""
+    """End rollouts with the tokens that they have: by their IDs, their tags or their policy.
+
+    --tag and --policy narrow any other choice. Unknown and finished IDs are skipped.
+    """
+    if not req_ids and not {"abort_all", "tags", "policy"} & arguments.keys():
+        raise click.UsageError("say which rollouts: give their IDs, --tag, --policy or --all")
     return client.abort(list(req_ids) or None, **arguments)
 
 

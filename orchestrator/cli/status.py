@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from orchestrator.cli.options import with_settings
+from orchestrator.cli.tables import table
 from orchestrator.client import Client
 from orchestrator.client.overview import duration, overview
 from orchestrator.discovery import find_redis_url, find_start
@@ -105,12 +106,12 @@ def render(view: View, rates: Sequence[float]) -> str:
     load = f"{running:,} running, {waiting:,} waiting, {view['queued']:,} queued"
     lines.append(f"{load}, {rates[-1]:,.0f} tokens/s  {_sparkline(rates)}".rstrip())
     lines += _archive_lines(view["archive"])
-    lines += _table(("POLICY", "STATE", "VERSION", "RUN", "PINS"), list(map(_policy_row, view["policy_lines"])))
-    lines += _table(
+    lines += table(("POLICY", "STATE", "VERSION", "RUN", "PINS"), list(map(_policy_row, view["policy_lines"])))
+    lines += table(
         ("WORKER", "STATE", "VERSION", "COMPUTE", "RUNNING", "WAITING", "PREEMPTIONS", "KV BLOCKS", "STALL", "KV WAIT"),
         [_worker_row(worker) for worker in view["workers"]],
     )
-    lines += _table(
+    lines += table(
         ("OPERATION", "OUTCOME", "ACCEPTED", "TOOK", "DETAILS"),
         [_operation_row(operation, view["now"]) for operation in view["operations"]],
     )
@@ -164,18 +165,6 @@ def _ago(seconds: float) -> str:
 def _sparkline(rates: Sequence[float]) -> str:
     top = max(rates) or 1
     return "".join(_SPARKS[round(rate / top * (len(_SPARKS) - 1))] for rate in rates) if len(rates) > 1 else ""
-
-
-def _table(heading: Sequence[str], rows: list[list[str]]) -> list[str]:
-    if not rows:
-        return []
-    table = [[click.style(title, dim=True) for title in heading], *rows]
-    widths = [max(len(click.unstyle(cell)) for cell in column) for column in zip(*table, strict=True)]
-    padded = (
-        [cell + " " * (width - len(click.unstyle(cell))) for cell, width in zip(row, widths, strict=True)]
-        for row in table
-    )
-    return ["", *("  ".join(row).rstrip() for row in padded)]
 
 
 def _coloured(state: str) -> str:

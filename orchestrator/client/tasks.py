@@ -25,6 +25,7 @@ from orchestrator.ledger.progress import ProgressBoard
 from orchestrator.ledger.shielding import shielded
 from orchestrator.protocol import operations
 from orchestrator.protocol.audits import AuditResult
+from orchestrator.protocol.catalog import listing
 from orchestrator.protocol.operations import KvPolicy, PauseMode, SleepTag
 from orchestrator.protocol.progress import Listener, Progress, as_lines, reporting
 
@@ -212,18 +213,11 @@ class TaskClient(Submitter):
         return cast(Status, status)
 
     def versions(self, policy: str | None = None) -> Result:
-        """Return a policy's served label as `version`, and its kept and pinned `versions` from oldest to newest."""
-        _, found = self.find_policy(policy)
-        pinned = [pin.version.name for pin in found.pins]
-        only_pinned = [pin.version for pin in found.pins if all(pin.version.name != kept.name for kept in found.kept)]
-        listed = [
-            {"version": version.label}
-            | version.model_dump(exclude={"label", "folder", "source", "base", "policy_id"})
-            | ({"base": version.base.label} if version.base else {})
-            | ({"pinned": True} if version.name in pinned else {})
-            for version in (*sorted(only_pinned, key=lambda version: version.created_at), *found.kept)
-        ]
-        return {"version": found.version.label, "versions": listed}
+        """Return a policy's served label as `version`, and its kept, retained and pinned `versions`, oldest first.
+
+        If several of them have that label, `version_run` is the served one's run.
+        """
+        return listing(self.find_policy(policy)[1])
 
     def operations(self, limit: int = 100) -> list[Result]:
         """Return recent operations, newest first, of the last 200."""

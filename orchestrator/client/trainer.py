@@ -64,14 +64,15 @@ class Client(WeightsClient):
 class AsyncCalls(AsyncRollouts):
     """`client.aio` has awaitable forms of the client's blocking calls, with the same arguments.
 
-    They are `generate`, `continue_rollout`, `score`, `publish`, `status`, `record_scores`, the calls for episodes,
-    and the operations. Cancelling ends a rollout, but not `score` or an operation.
+    They are `generate`, `continue_rollout`, `score`, `publish`, `export`, `status`, `record_scores`, the calls for
+    episodes, and the operations. Cancelling ends a rollout, but not `score` or an operation.
     """
 
     def __init__(self, client: Client) -> None:
         super().__init__(client)
         self.score = on_a_thread(client.score)
         self.publish = on_a_thread(client.publish)
+        self.export = on_a_thread(client.export)
         self.update_weights = on_a_thread(client.update_weights)
         self.rollback = on_a_thread(client.rollback)
         self.pin = on_a_thread(client.pin)

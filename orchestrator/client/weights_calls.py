@@ -1,17 +1,22 @@
 """The client's calls that move weights into the fleet and out of it."""
 
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from orchestrator.client import prompts as prompting
 from orchestrator.client.archive_calls import ArchiveClient
 from orchestrator.client.shapes import UpdateResult
+from orchestrator.protocol.catalog import ExportRequest, ExportResult
 from orchestrator.protocol.operations import UPDATE_WEIGHTS, KvPolicy, UpdateWeights
 from orchestrator.protocol.progress import Listener, Meter
 
-if TYPE_CHECKING:  # This brings in HTTP and the checkpoint formats, so it is imported at its first use.
+if TYPE_CHECKING:  # These bring in HTTP and the checkpoint formats, so they are imported at their first use.
     from orchestrator.client.publishing import Publisher, Weights
+    from orchestrator.export.remote import RemoteSource
+    from orchestrator.export.source import StoreSource
 
 
 class WeightsClient(ArchiveClient):
@@ -81,6 +86,43 @@ class WeightsClient(ArchiveClient):
             return self._own_publisher().publish(
                 weights, update, meter, delta=delta, merged=merged, policy=policy, adapter_config=adapter_config
             )
+
+    def export(
+        self,
+        folder: str | PathLike[str],
+        version: str | int | None = None,
+        *,
+        policy: str | None = None,
+        run: int | None = None,
+        with_base: bool = False,
+    ) -> ExportResult:
+        """Write a version, by default the served one, as a folder that transformers loads, or PEFT for an adapter.
+
+        `folder` must be new or empty, and appears only once it is whole and verified. `run` is as for `rollback`.
+        `with_base=True` also writes the full version under an adapter, into the subfolder `base`. Away from the
+        coordinator's disk, this needs `api_url`. Raises `NotFound` for a version that is no longer kept, `Conflict` if
+        the folder has files, and `InvalidCheckpoint` if the stored weights are damaged.
+        """
+        from orchestrator.export.folder import write_folder
+
+        choice = {"version": prompting.plain(version), "policy": policy or self.policy, "run": run}
+        request = ExportRequest.parse(choice | {"with_base": with_base})
+        return write_folder(folder, self.version_source().files(request), self._listener())
+
+    def version_source(self) -> "StoreSource | RemoteSource":
+        """Return the fleet's store if this process can read it and was given no `api_url`, and otherwise an API."""
+        from orchestrator.export.remote import RemoteSource
+        from orchestrator.export.source import StoreSource
+        from orchestrator.store.journal import Journal
+        from orchestrator.store.versions import VersionStore
+
+        state, model = self.fleet.snapshot().started()
+        if model.store_dir and not self._api_is_explicit:
+            store = VersionStore(Path(model.store_dir))
+            with suppress(OSError):
+                if store.initialised and Journal(store.root).store_id == state.store_id:
+                    return StoreSource(store, lambda: self.fleet.snapshot().started()[0])
+        return RemoteSource(self._find_api("reading versions away from the coordinator's disk"), self._api_key)
 
     def close(self) -> None:
         if self._publisher:

@@ -23,6 +23,7 @@ from orchestrator.protocol.weights import Version
 from orchestrator.resumed import resumed_notes
 from orchestrator.settings import CoordinatorSettings
 from orchestrator.store.journal import Journal
+from orchestrator.store.served import Served
 from orchestrator.store.versions import VersionStore
 from orchestrator.text.chat_template import read_template, with_template
 
@@ -187,6 +188,10 @@ class Leader:
             expected, state = state.stamp, state.replace(epoch=state.epoch + 1)
             self.fleet.write_state(state, expected=expected, term=self.term)
         self.save(state)
+        try:
+            Served(name=self.model_name, chat_template=self._template).save(self.store.root)
+        except OSError as error:  # Only an export reads this, so the fleet serves all the same.
+            logger.error("the model's name and chat template could not be saved for exports: %s", error.strerror)
         # Lost messages are resent before any new operation is claimed, so that one which the previous leader had just
         # popped keeps its position in the queue.
         self.tickets.resend_lost([], at_once=True)

@@ -86,6 +86,11 @@ def test_publishing(run, reader):
     assert reader.client.status()["version"] == "step-3"
 
 
+def test_exporting(run, reader):
+    run("docs/how-to/export.md")
+    assert (reader.home / "best/config.json").exists() and (reader.home / "latest.tar").stat().st_size
+
+
 def test_adapters_and_pins(run):
     names = run("docs/how-to/adapters.md")
     assert names["kl"] > 0

@@ -104,7 +104,7 @@ async def paused(query: InQuery[PolicyQuery], services: Context) -> Response:
 
 @router.get("/v1/versions")
 async def versions(query: InQuery[PolicyQuery], services: Context) -> Response:
-    """Return a policy's served `version`, and its kept `versions` from oldest to newest."""
+    """Return a policy's served `version`, and its kept, retained and pinned `versions` from oldest to newest."""
     return reply(success(await services.pools.control.run(services.client.versions, query.policy)))
 
 

@@ -1,20 +1,26 @@
-"""Weights over HTTP: trainers upload checkpoints, and workers download versions."""
+"""Weights over HTTP: trainers upload checkpoints and export versions, and workers download them."""
 
 import logging
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, Request
 from fastapi.concurrency import run_in_threadpool
-from fastapi.responses import FileResponse
+from fastapi.responses import FileResponse, Response, StreamingResponse
+from more_itertools import consume
 
 from orchestrator.api.http.bodies import Fields
 from orchestrator.api.http.context import Context
 from orchestrator.api.http.schemas import InQuery, takes
 from orchestrator.checkpoints.delta import DELTA_FILE
 from orchestrator.checkpoints.layout import SINGLE_FILE
-from orchestrator.errors import NotFound, Unavailable
+from orchestrator.errors import InvalidCheckpoint, NotFound, Unavailable
+from orchestrator.export.source import StoreSource
+from orchestrator.export.streams import Piece
+from orchestrator.export.tar import as_tar
 from orchestrator.net.transfers import CHUNK_BYTES
+from orchestrator.protocol.catalog import ExportRequest
 from orchestrator.protocol.progress import Meter, as_lines
 from orchestrator.store.uploads import TooLarge, Uploads, parse_checksums, size_limit
 from orchestrator.store.versions import VersionStore
@@ -43,6 +49,42 @@ Limit = Annotated[int, Depends(_limit)]
 class _Hashing(Fields):
     hash: Literal["sha256", "xxh3-128"] = "sha256"
     """The hash of the file that the reply gives, and that finishing the upload checks."""
+
+
+class _Export(ExportRequest):
+    check_only: bool = False
+    """Reads and verifies everything, sends nothing, and answers 204 or with the damage that it found."""
+
+
+def _open_files() -> Iterator[ExitStack]:
+    """What is put on this stack stays open until the reply has been sent, or its caller has gone."""
+    with ExitStack() as stack:
+        yield stack
+
+
+@router.get("/v1/export")
+def export(
+    query: InQuery[_Export], services: Context, store: Store, stack: Annotated[ExitStack, Depends(_open_files)]
+) -> Response:
+    """Send a version as a tar file of the folder that transformers loads, or PEFT for an adapter.
+
+    The config comes after the weights, and `XXH128SUMS` last. If the version is damaged, the answer breaks off.
+    """
+    source = StoreSource(store, lambda: services.client.fleet.snapshot().started()[0])
+    tar = as_tar(stack.enter_context(source.files(query)))
+    if query.check_only:
+        consume(tar)
+        return Response(status_code=204)
+
+    def pieces() -> Iterator[Piece]:
+        try:
+            yield from tar
+        except InvalidCheckpoint as error:
+            logger.error("an export broke off: %s", error)
+            raise
+
+    download = {"Content-Disposition": 'attachment; filename="export.tar"'}
+    return StreamingResponse(pieces(), media_type="application/x-tar", headers=download)
 
 
 @router.post("/v1/uploads", status_code=201)

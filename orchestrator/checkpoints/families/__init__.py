@@ -10,6 +10,8 @@ heads are saved as layers past the last. `MULTIMODAL_CLASS` is the class whose c
 `text_config`.
 """
 
+from typing import Any
+
 from orchestrator.checkpoints.config import Config, refuse
 from orchestrator.checkpoints.families import (
     deepseek_v3,
@@ -41,17 +43,31 @@ _OTHER_TYPES = {
 _SET_FOR_THE_WHOLE = ("tie_word_embeddings", "eos_token_id", "dtype", "torch_dtype", "quantization_config")
 
 
+def text_model_config(given: Config) -> dict[str, Any]:
+    """Return the config from which transformers builds the text model alone, with no code from the model's folder."""
+    named: str = given["model_type"]
+    kind = _OTHER_TYPES.get(named, named)
+    if not (multimodal := getattr(FAMILIES[kind], "MULTIMODAL_CLASS", None)):
+        return {**given, "model_type": kind} if named == "kimi_k2" else dict(given)
+    causal = multimodal.replace("ForConditionalGeneration", "ForCausalLM")
+    return _flat(given, kind) | {"model_type": f"{kind}_text", "architectures": [causal]}
+
+
+def _flat(given: Config, kind: str) -> dict[str, Any]:
+    if not hasattr(FAMILIES[kind], "MULTIMODAL_CLASS") or (nested := given.get("text_config")) is None:
+        return dict(given)
+    if not isinstance(nested, dict):
+        raise refuse("text_config", "must be an object")
+    outer = {key: given[key] for key in _SET_FOR_THE_WHOLE if given.get(key) is not None}
+    return nested | outer | {"architectures": given.get("architectures")}
+
+
 def text_config(given: Config) -> Config:
     """Return the text model's config in one form: flat, with its family's `model_type`, key names and defaults."""
     named = given.get("model_type")
     if not isinstance(named, str) or (kind := _OTHER_TYPES.get(named, named)) not in FAMILIES:
         raise refuse("model_type", f"{named!r} is not supported (only {', '.join(FAMILIES)})")
-    family, config = FAMILIES[kind], dict(given)
-    if hasattr(family, "MULTIMODAL_CLASS") and (nested := given.get("text_config")) is not None:
-        if not isinstance(nested, dict):
-            raise refuse("text_config", "must be an object")
-        outer = {key: given[key] for key in _SET_FOR_THE_WHOLE if given.get(key) is not None}
-        config = nested | outer | {"architectures": given.get("architectures")}
+    family, config = FAMILIES[kind], _flat(given, kind)
     aliases = getattr(family, "ALIASES", {}).items()
     config |= {key: value for alias, key in aliases if (value := config.pop(alias, None)) is not None}
     config = {**family.DEFAULTS, **config, "model_type": kind}

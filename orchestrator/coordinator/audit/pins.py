@@ -10,13 +10,13 @@ from orchestrator.coordinator.audit.findings import Skip
 from orchestrator.coordinator.audit.spans import VersionName
 from orchestrator.coordinator.leader import Leader
 from orchestrator.coordinator.staging import publish, unpin_temporary, withdraw
-from orchestrator.coordinator.targets import own_versions
 from orchestrator.errors import Conflict
 from orchestrator.ledger.fleet import FleetView
 from orchestrator.ledger.tickets import Claim
 from orchestrator.protocol.policies import TemporaryPin
 from orchestrator.protocol.state import FleetState, Staging
 from orchestrator.protocol.weights import Version
+from orchestrator.store.labels import own_versions
 
 _SHARING_TIME = 1.0
 """The most seconds that an update waits for a pin of shared weights, which reads only an adapter or nothing."""
