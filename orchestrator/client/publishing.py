@@ -161,7 +161,8 @@ class Publisher:
 
                 result = _as_delta(tensors, nullcontext(last.tensors), last.checksum, meter, send)
             result = result or self._send(folder, name, update, meter, merged=merged)
-            self._remember({key: _Published(result["checksum"], tensors, files.pop_all())}, others=state.policies)
+            if not result.get("retained"):  # The next delta is made against what is served.
+                self._remember({key: _Published(result["checksum"], tensors, files.pop_all())}, others=state.policies)
             return result
 
     def _remember(self, published: dict[str, _Published], others: Container[str]) -> None:
