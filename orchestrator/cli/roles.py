@@ -18,9 +18,6 @@ from orchestrator.data_folder import close_data_folder
 from orchestrator.discovery import find_redis_url, trainer_environment
 from orchestrator.errors import StartupError
 from orchestrator.imports import importing
-from orchestrator.ledger.connection import Connection
-from orchestrator.ledger.fitness import require_fit
-from orchestrator.ledger.fleet import Fleet
 from orchestrator.logs import configure_logging
 from orchestrator.settings import (
     ApiSettings,
@@ -55,6 +52,9 @@ def _load(role: str, module: str, extra: str, connection: ConnectionSettings) ->
 
 def _require_logprobs_mode(redis_url: str, mode: str) -> None:
     """A worker once chose the mode, so its environment may still name one. The fleet must then have that mode."""
+    from orchestrator.ledger.connection import Connection
+    from orchestrator.ledger.fleet import Fleet
+
     with closing(Connection(redis_url, wait_for_redis=True)) as connection:
         led_since = time.monotonic()
         while (fleet := Fleet(connection).snapshot()).logprobs_mode != mode:
@@ -70,6 +70,8 @@ def _require_logprobs_mode(redis_url: str, mode: str) -> None:
 
 def _run(role: str, module: str, extra: str, connection: ConnectionSettings, *settings: object) -> None:
     run, redis_url = _load(role, module, extra, connection), find_redis_url(connection)
+    from orchestrator.ledger.fitness import require_fit  # Commands that only read a data folder need no Redis client.
+
     require_fit(redis_url)
     run(redis_url, connection, *settings)
 
