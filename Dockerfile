@@ -1,4 +1,4 @@
-# Targets: redis, server (coordinator, API and Flower), worker and gpu-worker.
+# Targets: redis, server (coordinator, API and Flower), collective (a server with PyTorch), worker and gpu-worker.
 # Each base image must be Debian's, or derived from it.
 ARG PYTHON_IMAGE=python:3.12-slim-bookworm
 ARG REDIS_IMAGE=redis:7.4-bookworm
@@ -93,3 +93,15 @@ COPY scripts/container/claim-gpu /usr/local/bin/
 USER 10001
 ENTRYPOINT ["claim-gpu", "/claims", "regatta"]
 CMD ["worker", "--device", "gpu"]
+
+
+FROM server-packages AS collective-packages
+# PyTorch pins its own Triton and CUDA bindings.
+RUN sed --in-place '/^cuda-\|^triton/d' requirements.txt \
+    && pip install --constraint requirements.txt ".[collective]"
+
+FROM runtime AS collective
+COPY --from=collective-packages /opt/regatta /opt/regatta
+COPY --from=project /project /opt/regatta
+USER 10001
+CMD ["api"]

@@ -81,7 +81,7 @@ services:
 
   api:
     <<: *role
-    build: {<<: *build, target: server}
+    build: {<<: *build, target: "${REGATTA_API_TARGET:-server}"}
     command: [api]
     environment:
       <<: *environment
@@ -92,6 +92,10 @@ services:
       REGATTA_MAX_BODY_BYTES:
       REGATTA_MAX_IN_FLIGHT_BYTES:
       REGATTA_MAX_PROMPTS:
+      REGATTA_COLLECTIVE_PYTHON:
+      REGATTA_COLLECTIVE_HOSTS:
+      REGATTA_COLLECTIVE_TIMEOUT:
+      REGATTA_PACKED_LAYOUT:
       REGATTA_ENABLE_RETURN_ROUTED_EXPERTS:
     ports: ["${REGATTA_PUBLISH_ON:-127.0.0.1}:${REGATTA_PORT:-8000}:8000"]
     volumes: ["secrets:/secrets:ro", "versions:/data"]

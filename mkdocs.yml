@@ -59,6 +59,7 @@ nav:
       - Adapters and policies: how-to/adapters.md
       - Restart a trainer: how-to/restart.md
       - Stock trainers: how-to/stock-trainers.md
+      - Process groups: how-to/process-group.md
       - Agents: how-to/agents.md
       - Harnesses: how-to/harnesses.md
       - Tools: how-to/tools.md

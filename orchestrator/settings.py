@@ -1,10 +1,11 @@
 """Every setting. Each is a flag (`--max-num-seqs`) and an environment variable (`REGATTA_MAX_NUM_SEQS`)."""
 
 import os
+from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field, SecretStr
+from pydantic import Field, SecretStr, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from orchestrator.protocol.rollouts import LogprobsMode
@@ -14,6 +15,10 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def variable(name: str) -> str:
     return f"REGATTA_{name.upper()}"
+
+
+def _networks(text: str | None) -> list[IPv4Network | IPv6Network]:
+    return [ip_network(part) for part in (text or "").replace(",", " ").split()]
 
 
 class _Section(BaseSettings):
@@ -155,6 +160,28 @@ class ApiSettings(ListenSettings):
     enable_return_routed_experts: bool = Field(
         False, description="As in vLLM, replies with choices have a mixture's routed experts unless a request declines."
     )
+    collective_python: Path | None = Field(
+        None, description="A Python with PyTorch that joins trainers' process groups. Default: the API's own."
+    )
+    collective_hosts: str | None = Field(
+        None, description="Addresses and networks, with commas between, where any caller's process group may be."
+    )
+    collective_timeout: float = Field(
+        300, gt=0, le=86_400, description="Seconds after which a silent transfer over a process group has failed."
+    )
+    packed_layout: Literal["auto", "whole", "split"] = Field(
+        "auto", description="How the trainer's vLLM packs tensors: whole up to 0.34, then split. Only gloo shows which."
+    )
+
+    @field_validator("collective_hosts")
+    @classmethod
+    def _are_networks(cls, hosts: str | None) -> str | None:
+        _networks(hosts)
+        return hosts
+
+    @property
+    def collective_networks(self) -> list[IPv4Network | IPv6Network]:
+        return _networks(self.collective_hosts)
 
 
 class FlowerSettings(_Section):

@@ -24,9 +24,10 @@ from orchestrator.settings import DEFAULT_MODEL
 def main(python: str, model: str, steps: int, lora: bool, log: TextIO | None, overrides: tuple[str, ...]) -> None:
     click.echo(f"Starting a fleet for {model}", err=True)
     port, began = free_port(), time.monotonic()
+    flags = ("--threads=1", "--max-model-len=128", "--num-kv-blocks=1024", f"--collective-python={python}")
     with (
         tempfile.TemporaryDirectory(prefix="regatta-example-") as folder,
-        temporary_fleet(model, "--threads=1", "--max-model-len=128", "--num-kv-blocks=1024", port=port) as client,
+        temporary_fleet(model, *flags, port=port) as client,
     ):
         command = [
             *(python, "-m", "examples.areal_grpo.train", f"--config={Path(__file__).with_name('config.yaml')}"),
@@ -35,6 +36,8 @@ def main(python: str, model: str, steps: int, lora: bool, log: TextIO | None, ov
             f"total_train_steps={steps}",
             f"actor.use_lora={lora}",
             f"actor.optimizer.lr={3e-4 if lora else 2e-5}",
+            # By default AReaL broadcasts its weights, which it cannot do with an adapter.
+            *(["+actor.weight_update_mode=disk"] if lora else []),
             *overrides,
         ]
         # In SPMD mode AReaL starts no server of its own. The other variables are what torchrun gives one process.

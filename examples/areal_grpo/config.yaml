@@ -17,12 +17,11 @@ rollout:
   experiment_name: ${experiment_name}
   trial_name: ${trial_name}
   consumer_batch_size: ${train_dataset.batch_size}
-  max_head_offpolicyness: 1
+  max_head_offpolicyness: 0 # Each step trains on samples of the current weights, so its gap is only rounding.
   use_lora: ${actor.use_lora}
 
 actor:
   backend: fsdp:d1
-  weight_update_mode: disk # Regatta takes no weights over NCCL.
   experiment_name: ${experiment_name}
   trial_name: ${trial_name}
   path: ???

@@ -29,7 +29,18 @@ from orchestrator.api.routes import (
     translated,
     weights,
 )
-from orchestrator.api.routes.dialects import fastdeploy, lora, sglang, slime, tokenize, vllm, vllm_engine
+from orchestrator.api.routes.dialects import (
+    fastdeploy,
+    lora,
+    sglang,
+    sglang_groups,
+    slime,
+    tokenize,
+    vllm,
+    vllm_engine,
+    vllm_groups,
+)
+from orchestrator.collective.keeper import Keeper
 from orchestrator.errors import RegattaError
 
 _CLIENT_CLOSED = 499
@@ -39,8 +50,8 @@ _FAMILIES = {
     "Archive": (scores, rollouts),
     "Control": (control,),
     "Status": (health, status_page, metrics, policy_health),
-    "vLLM": (vllm, vllm_engine, tokenize),
-    "SGLang": (sglang, slime),
+    "vLLM": (vllm, vllm_engine, vllm_groups, tokenize),
+    "SGLang": (sglang, sglang_groups, slime),
     "Adapters": (lora,),
     "FastDeploy": (fastdeploy,),
     "Weights": (weights,),
@@ -83,6 +94,7 @@ def create_api(services: Services) -> FastAPI:
     app = _with_routes()
     app.add_api_route("/openapi.json", lambda: reply(openapi_document()), include_in_schema=False)
     app.state.services = services
+    app.state.keeper = Keeper(services.connection.store_dir)
 
     @app.exception_handler(RegattaError)
     async def refuse(request: Request, error: RegattaError) -> Response:

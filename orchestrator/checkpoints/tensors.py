@@ -17,6 +17,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "F16": np.dtype(np.float16),
     "F32": np.dtype(np.float32),
 }
+TORCH_DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+"""The same types as PyTorch, Paddle and NumPy spell them."""
 PIECE = 1 << 20
 """The number of values in a piece. Stored deltas are divided by it, so changing it needs a new store format."""
 _MAX_THREADS = 8

@@ -14,13 +14,12 @@ import numpy as np
 from orchestrator.checkpoints.adapter import as_adapter
 from orchestrator.checkpoints.architecture import OUTPUT_HEAD, Architecture
 from orchestrator.checkpoints.reader import as_model
-from orchestrator.checkpoints.tensors import PIECE, Tensors, regrouped
+from orchestrator.checkpoints.tensors import PIECE, TORCH_DTYPES, Tensors, regrouped
 from orchestrator.checkpoints.weight_specs import ExpertMatmul, Shapes
 from orchestrator.errors import InvalidCheckpoint, InvalidRequest
 
 NAME = "the state dict"
 
-_DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 _PROJECTIONS_FROM_HIDDEN = tuple(f"{name}_proj.weight" for name in ("q", "k", "v", "gate", "up"))
 _LINEAR = re.compile(r"(_proj|in_proj_[a-z]+|_proj_with_mqa)\.weight$")
 _GATE = re.compile(r"(gate|router|router\.layer)\.weight$")
@@ -115,9 +114,9 @@ def _dtype(name: str, tensor: Any) -> str:
         kind = type(tensor).__name__
         raise InvalidCheckpoint(f"{name} is a {kind}, not a Paddle, PyTorch or NumPy tensor; pass model.state_dict()")
     spelled = str(tensor.dtype).rpartition(".")[2].lower()
-    if spelled not in _DTYPES:
+    if spelled not in TORCH_DTYPES:
         raise InvalidCheckpoint(f"tensor {name} is {spelled}; convert it to float32, float16 or bfloat16")
-    return _DTYPES[spelled]
+    return TORCH_DTYPES[spelled]
 
 
 def _as_array(tensor: Any) -> np.ndarray:

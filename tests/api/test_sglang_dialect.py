@@ -101,7 +101,7 @@ def test_refusals_say_why(http, tmp_path):
     for path, body, named in [
         ("/update_weights_from_disk", {"model_path": str(tmp_path / "gone")}, "gone"),
         ("/update_weights_from_disk", {}, "model_path"),
-        ("/update_weights_from_distributed", {}, "NCCL"),
+        ("/update_weights_from_tensor", {}, "process group"),
         ("/load_lora_adapter_from_tensors", {}, "/load_lora_adapter"),
         ("/pause_generation", {"mode": "keep"}, "mode"),
         ("/abort_request", {}, "rid"),

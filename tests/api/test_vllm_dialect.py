@@ -125,8 +125,8 @@ def test_server_info(http, stack):
 def test_what_is_not_supported_says_so(http, fleet):
     old = version(fleet)
     for path, body, named in [
-        ("/update_weights", {"update_info": {"names": []}}, "NCCL"),
-        ("/init_weight_transfer_engine", {}, "NCCL"),
+        ("/update_weights", {}, "weight_dir"),
+        ("/init_communicator", {}, "process group"),
         ("/v1/load_lora_adapter", {"lora_name": "a"}, "lora_path"),
         ("/pause?mode=later", {}, "mode"),
         (PATH, {}, "token_ids"),

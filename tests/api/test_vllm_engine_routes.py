@@ -88,7 +88,7 @@ def test_the_server_describes_itself_and_lists_only_what_it_serves(http):
     assert http.get("/version").json()["version"] == "0.35.0"
     assert http.get("/get_world_size").json() == {"world_size": 1}
     paths = http.get("/openapi.json").json()["paths"]
-    assert "/inference/v1/generate" in paths and "/init_weight_transfer_engine" not in paths
+    assert "/inference/v1/generate" in paths and "/init_communicator" not in paths
     assert "/metrics" in http.post("/start_profile").json()["error"]["message"]
     assert "Warning" not in http.process.log()
 

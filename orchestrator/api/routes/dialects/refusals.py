@@ -7,8 +7,8 @@ from fastapi import APIRouter, Response
 from orchestrator.errors import InvalidRequest
 
 NO_TRANSFER = (
-    "weight transfer over NCCL or from tensors in memory is not supported; "
-    "set the trainer to save safetensors and update from disk"
+    "this way of sending weights is not supported; "
+    "set the trainer to broadcast full tensors over a process group, or to save safetensors and update from disk"
 )
 NO_CHECKER = "weights are not read back; every update is verified by its checksum, which /v1/versions shows"
 

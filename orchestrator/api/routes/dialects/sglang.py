@@ -12,9 +12,11 @@ from orchestrator.api.http.dispatch import PolicyQuery, fleet_status
 from orchestrator.api.http.replies import openai_error, reply, router_with_errors
 from orchestrator.api.http.schemas import InQuery, takes
 from orchestrator.api.routes import health
+from orchestrator.api.routes.dialects.receiving import note_pause, tell
 from orchestrator.api.routes.dialects.refusals import NO_CHECKER, NO_TRANSFER, refuse
 from orchestrator.api.routes.dialects.sglang_generate import Generate
 from orchestrator.api.routes.dialects.steps import Control, FleetWide, Scoped, sleep_tags
+from orchestrator.collective.calls import Signal
 from orchestrator.errors import InvalidRequest, RegattaError
 from orchestrator.protocol import operations
 
@@ -82,13 +84,15 @@ async def generate_text(request: Request, services: Context) -> Response:
 async def pause_generation(call: Control[_Pause]) -> Response:
     """Stop generating."""
     await call.run(operations.PAUSE, **_PAUSES[call.asked.mode])
+    await note_pause(call)
     return success("the fleet is paused")
 
 
 @router.post("/continue_generation")
 async def continue_generation(call: Control[Scoped]) -> Response:
-    """End a pause."""
+    """End a pause, and then fail if a transfer over a process group was left incomplete."""
     await call.run(operations.RESUME)
+    await tell(call, Signal(do="resumed"))
     return success("the fleet is running")
 
 
@@ -152,13 +156,8 @@ refuse(
     router,
     NO_TRANSFER,
     [
-        "/init_weights_update_group",
-        "/update_weights_from_distributed",
         "/update_weights_from_tensor",
         "/update_weights_from_ipc",
-        "/destroy_weights_update_group",
-        "/begin_weight_update",
-        "/end_weight_update",
         "/plugin_weight_update",
         "/init_weights_send_group_for_remote_instance",
         "/send_weights_to_remote_instance",

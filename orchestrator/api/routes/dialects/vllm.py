@@ -19,6 +19,7 @@ from orchestrator.api.http.context import Context, Services
 from orchestrator.api.http.dispatch import PolicyQuery, fleet_status, is_paused
 from orchestrator.api.http.replies import reply
 from orchestrator.api.http.schemas import InQuery, takes
+from orchestrator.api.routes.dialects.receiving import receivers_python
 from orchestrator.api.routes.dialects.refusals import NO_CHECKER, NO_TRANSFER, refuse
 from orchestrator.api.routes.dialects.steps import Control, Scoped
 from orchestrator.api.routes.load import Load
@@ -27,7 +28,7 @@ from orchestrator.client import Client
 from orchestrator.errors import InvalidRequest, Unavailable
 from orchestrator.protocol import operations
 from orchestrator.protocol.policies import MAX_LANES
-from orchestrator.protocol.rollouts import Label, Rollout
+from orchestrator.protocol.rollouts import Rollout
 from orchestrator.protocol.tokens import Tokens
 
 VLLM_VERSION = "0.35.0"
@@ -43,13 +44,6 @@ class _Pause(Scoped):
     """False, with mode `keep`, lets running rollouts keep their KV through the next update."""
     wait_for_inflight_requests: bool = False
     """Older releases of vLLM use this field for mode `wait`."""
-
-
-class _Update(Scoped):
-    weight_dir: str | None = None
-    """The checkpoint's folder, on the coordinator's disk."""
-    weight_version: Label | None = None
-    """The new version's label. The default is the next free integer."""
 
 
 class _Abort(Scoped):
@@ -156,16 +150,6 @@ async def abort_requests(call: Control[_Abort]) -> Response:
     return reply({"status": "aborted", "aborted": result["aborted"]})
 
 
-@router.post("/update_weights")
-async def update_weights(call: Control[_Update]) -> Response:
-    """Serve a checkpoint as a new version, in prime-rl's form, and return its `weight_version`."""
-    asked = call.asked
-    if asked.weight_dir is None:
-        raise InvalidRequest(f"weight_dir: give a checkpoint's folder; {NO_TRANSFER}", "weight_dir")
-    result = await call.run(operations.UPDATE_WEIGHTS, model_path=asked.weight_dir, version=asked.weight_version)
-    return reply({"status": "ok", "weight_version": result["version"]})
-
-
 @router.post("/reset_prefix_cache")
 @router.post("/reset_mm_cache")
 @router.post("/reset_encoder_cache")
@@ -224,7 +208,7 @@ async def server_info(request: Request, services: Context) -> Response:
             "enable_return_routed_experts": services.settings.enable_return_routed_experts,
         },
         "lora_config": {"max_lora_rank": MAX_RANK, "max_loras": MAX_LANES - 1},
-        "weight_transfer_config": None,
+        "weight_transfer_config": {"backend": "nccl"} if receivers_python(services) else None,
         # One call controls every worker, so to a trainer the fleet is a single replica.
         "parallel_config": {"data_parallel_size": 1, "tensor_parallel_size": 1},
     }
@@ -239,11 +223,6 @@ refuse(
     router,
     NO_TRANSFER,
     [
-        "/init_weight_transfer_engine",
-        "/start_weight_update",
-        "/finish_weight_update",
-        "/init_broadcaster",
-        "/shutdown_weight_transfer_engine",
         "/start_draft_weight_update",
         "/init_communicator",
         "/update_named_param",
