@@ -219,7 +219,7 @@ class Fleet:
     ) -> Synced:
         """Renew a worker's lease, store its report and its new tokens, and return what has changed for it.
 
-        `room` is its number of free slots. If it has none and samples wait, `crowded` is their least urgent priority.
+        `room` is its number of free slots. If it has none, `crowded` is the least urgent priority of its samples.
         `isolated` is the task id of the rollout that it is running alone. `announce` wakes the operations that wait
         for workers.
         """

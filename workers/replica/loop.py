@@ -77,6 +77,8 @@ class EngineLoop:
             if time.monotonic() >= self._sync_at or self._jobs.isolated is not self._reported_isolated:
                 self._sync()
             self._send_free_slots()
+            if self._may_step() and (patience := self._placement.patience()):
+                self._receive_jobs(patience)
             if self._may_step():
                 began = time.monotonic()
                 with self._lease.stepping():
@@ -103,14 +105,15 @@ class EngineLoop:
         else:
             self._lease.inbox.put(job)
 
-    def _receive_jobs(self) -> None:
-        wait = 0.0 if self._may_step() else max(0.0, self._sync_at - time.monotonic())
+    def _receive_jobs(self, patience: float = 0.0) -> None:
+        wait = patience if self._may_step() else max(0.0, self._sync_at - time.monotonic())
         before = self._jobs.received
         with suppress(queue.Empty):
             while True:
                 job, wait = self._lease.inbox.get(timeout=wait), 0.0
                 self._sync_soon(at_once=job is None)
                 if job is not None:
+                    self._placement.note_arrival()
                     self._jobs.receive(job)
                     if job.claim_id in self._lost:
                         self._send_done(self._jobs.drop([job.claim_id]))
@@ -164,6 +167,7 @@ class EngineLoop:
 
     def _exchange(self, report: WorkerReport) -> Demand:
         isolated, before = self._jobs.isolated, self._reported
+        crowded = self._placement.crowded() if self._is_placing() else None
         synced = self._lease.fleet.sync(
             report,
             known=self._state.stamp if self._state else None,
@@ -171,11 +175,12 @@ class EngineLoop:
             writes=self._jobs.take_writes(),
             given_back=self._jobs.take_given_back(),
             room=self._placement.free_slots() if self._is_placing() else 0,
-            crowded=self._placement.crowded() if self._is_placing() else None,
+            crowded=crowded,
             isolated=isolated.task_id if isolated else None,
             announce=any(getattr(report, name) != getattr(before, name) for name in _AWAITED),
         )
         self._lease.renewed_at = time.monotonic()
+        self._placement.note(synced.demand, crowded)
         self._reported, self._reported_isolated, self._num_continued = report, isolated, synced.num_continued
         self._fenced = synced.status == "fenced"
         self._state = (synced.state or self._state) if synced.status == "synced" else None

@@ -15,6 +15,8 @@ _UNFAIR = 2
 """A policy gives way to another of its priority when it runs this many times as many sequences as the other has."""
 _HEADROOM = 1.5
 """A peer must have KV for this many times a sequence's length, so that the sequence does not move again at once."""
+_HANDOVER = 0.02
+"""Seconds that an engine waits at most for an urgent rollout that its consumer is still claiming."""
 
 
 class Placement:
@@ -22,6 +24,8 @@ class Placement:
         self._engine, self._jobs = engine, jobs
         self._kv_holds: int | None = None
         """The number of sequences that filled the KV pool when others were given back for lack of it."""
+        self._steps_with_room: int | None = None
+        """While a more urgent rollout is expected, the number of steps that have begun with a free slot."""
 
     def free_slots(self) -> int:
         stats = self._engine.stats()
@@ -33,10 +37,25 @@ class Placement:
         return max(0, self._engine.max_num_seqs - held)
 
     def crowded(self) -> int | None:
-        """Return the least urgent priority of the samples that wait, if they keep the engine from taking others."""
+        """Return the least urgent priority of its samples, if they keep the engine from taking others."""
         if self.free_slots() or self._jobs.is_blocked:
             return None
-        return max((self._jobs[claim_id].rollout.priority for claim_id, _ in self._engine.waiting()), default=None)
+        return max(map(priority_of, self._jobs.counts), default=None)
+
+    def note(self, demand: Demand, crowded: int | None) -> None:
+        """Redis gives its `demand` only to a worker that was crowded."""
+        if crowded is not None:
+            self._steps_with_room = 0 if demand.subqueues and priority_of(demand.subqueues[0]) < crowded else None
+
+    def note_arrival(self) -> None:
+        self._steps_with_room = None
+
+    def patience(self) -> float:
+        """Return how long the next step should wait for a job. An urgent rollout must not miss a second step."""
+        if self._steps_with_room is None or not self.free_slots():
+            return 0.0
+        self._steps_with_room = None if self._steps_with_room else 1
+        return 0.0 if self._steps_with_room else _HANDOVER
 
     def give_back(self, demand: Demand) -> None:
         """Give back the waiting samples that stand in the way of others, or that a peer can start."""

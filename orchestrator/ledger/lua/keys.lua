@@ -113,7 +113,7 @@ local LEASES = 'regatta:leases' -- zset by expiry in ms: workers that are not fe
 local WORKERS = 'regatta:workers' -- hash: each worker's WorkerReport
 local ISOLATED = 'regatta:trials' -- hash: by worker, the rollout that it runs alone after crashes
 local ROOMS = 'regatta:rooms' -- zset by their number: workers that have free slots
-local CROWDED = 'regatta:crowded' -- zset by their least urgent priority: workers with waiting samples and no free slot
+local CROWDED = 'regatta:crowded' -- zset by their least urgent priority: workers that have no free slot
 local METRICS = 'regatta:metrics' -- hash: counters and histogram buckets; 'retired|' sums workers that left
 
 local CHANGED = 'regatta:changed' -- channel: a task id whose record ended or whose streamed log began

@@ -171,7 +171,7 @@ function placement.give_back(id, claim, samples, is_blank)
   if given[1] then unplace(id, given, is_blank) end
 end
 
--- Returns what a worker with waiting samples must know: the names of the most urgent subqueues, and if there are
+-- Returns what a worker without a free slot must know: the names of the most urgent subqueues, and if there are
 -- none, the free slots and the reports of a few peers.
 function placement.demand(worker)
   local names, peers = {}, {}

@@ -60,7 +60,7 @@ function subqueues.add(id, queue)
   call('ZADD', subqueue_key(queue, name), place or order, id)
   if call('ZADD', subqueues_key(queue), priority, name) == 1 then
     if call('HEXISTS', ORDERING, name) == 0 then note_turn(name) end
-    -- These workers hold less urgent samples that have not started, and must give them back before a slot is free.
+    -- These workers hold less urgent samples, and must give back those that wait before a slot is free.
     for _, worker in ipairs(call('ZRANGEBYSCORE', CROWDED, '(' .. priority, '+inf', 'LIMIT', 0, MAX_WOKEN)) do
       call('PUBLISH', WAKE .. ':' .. worker, '')
     end
