@@ -84,6 +84,7 @@ def _summary(summary: Summary, tokenizer: Tokenizer | None) -> Json:
             "length": sample.length,
             "finish_reason": sample.finish_reason,
             "versions": [span["version"] for span in sample.weight_versions],
+            "runs": [span.get("run", 0) for span in sample.weight_versions],
         }
         for sample in heading.samples
     ]

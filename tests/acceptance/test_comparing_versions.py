@@ -55,6 +55,12 @@ def test_the_page_opens_on_the_trained_policy_and_sets_two_versions_side_by_side
 
     page.locator(f".entry[data-id='{alone['id']}']").click()
     expect(page.locator(".sides")).to_contain_text("no rollout of this prompt from another version")
+    client.take_over(POLICY)
+    client.update_weights(models[0], "last", policy=POLICY)
+    again = draw(f"<i>{MARKUP}!", "again", policy=POLICY)
+    assert client.read_rollout(again["id"])
+    page.reload()
+    expect(page.get_by_label("The other rollout").locator(":checked")).to_contain_text("version last of run ")
     page.get_by_role("link", name="Stop comparing").click()
     expect(page.locator("#reading h2")).to_contain_text(alone["id"])
     client.drop_policy(POLICY)

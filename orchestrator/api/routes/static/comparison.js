@@ -10,9 +10,10 @@ async function withSamePrompt(id, signal) {
   return [...oldest.rollouts, ...newest].filter((one) => one.samples.some((sample) => sample.length));
 }
 
-// A summary has each sample's labels, and a whole rollout its spans.
+// A summary has each sample's labels and runs, and a whole rollout its spans. A later run may use a label again.
 function weightsOf({ policy, samples }) {
-  const labels = samples.flatMap((sample) => sample.versions ?? sample.weight_versions.map((span) => span.version));
+  const spansOf = (sample) => sample.weight_versions ?? sample.versions.map((version, at) => ({ version, run: sample.runs[at] }));
+  const labels = samples.flatMap(spansOf).map(({ version, run }) => (run ? `${version} of run ${run}` : version));
   return `${policy}, ${new Set(labels).size > 1 ? `versions ${labels[0]} → ${labels.at(-1)}` : `version ${labels[0] ?? "none"}`}`;
 }
 
