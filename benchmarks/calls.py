@@ -236,4 +236,8 @@ def of_peer(peer: Server, rounds: int) -> Figures:
 
 def calls(folder: Path, model: str, flags: str, rounds: int, peer: Server | None) -> Figures:
     """Milliseconds for each call. The two servers run one after the other."""
-    return {"regatta": of_regatta(folder, model, flags, rounds)} | ({"peer": of_peer(peer, rounds)} if peer else {})
+    ours = {"regatta": of_regatta(folder, model, flags, rounds)}
+    if peer is None:
+        return ours
+    print(json.dumps(ours), file=sys.stderr)  # These figures are not lost if the peer then fails.
+    return ours | {"peer": of_peer(peer, rounds)}

@@ -51,7 +51,10 @@ def score_batch(client: Submitter, batch: Batch, options: Mapping[str, Any]) -> 
     asked = ScoreOptions.parse({name: plain(value) for name, value in options.items()})
     if not (hasattr(batch, "token_ids") and hasattr(batch, "loss_mask")):
         raise InvalidRequest(f"batch: give what pad returns, not a {type(batch).__name__}", "batch")
-    ids, mask = np.asarray(batch.token_ids), np.asarray(batch.loss_mask, np.bool_)
+    try:
+        ids, mask = np.asarray(batch.token_ids), np.asarray(batch.loss_mask, np.bool_)
+    except ValueError:
+        raise InvalidRequest("batch: its rows must have one length, as pad makes them", "batch") from None
     if ids.ndim != 2 or ids.shape != mask.shape or ids.dtype.kind not in "iu":
         raise InvalidRequest("batch: token_ids must be rows of integers, and loss_mask must have their shape", "batch")
     logprobs = np.zeros(ids.shape, np.float32)
@@ -78,6 +81,8 @@ def _rows(ids: Sequence[np.ndarray], masks: Sequence[np.ndarray]) -> list[_Row]:
                     f"loss_mask: row {number} scores its first token, which nothing predicts", "loss_mask"
                 )
             row = _Row(number, own[: scored[-1] + 1], int(scored[0]))
+            if (least := row.ids.min()) < 0:
+                raise InvalidRequest(f"token_ids: row {number} has id {least}, outside the vocabulary", "token_ids")
             by_prompt.setdefault(row.prompt, []).append(row)
     return [row for rows in by_prompt.values() for row in rows]
 

@@ -112,6 +112,8 @@ def test_what_cannot_be_scored_is_refused_and_leaves_nothing_open(fleet):
         for given, options, error, cause in [
             ([result], {}, InvalidRequest, "what pad returns"),
             (replace(batch, token_ids=outside), {}, InvalidRequest, "vocabulary"),
+            (replace(batch, token_ids=np.where(outside == 10**6, -100, outside)), {}, InvalidRequest, "row 2 has id"),
+            (replace(batch, token_ids=[[1, 2], [3]]), {}, InvalidRequest, "one length"),
             (replace(batch, loss_mask=batch.attention_mask), {}, InvalidRequest, "first token"),
             (batch, {"weight_version": "never"}, InvalidRequest, "not pinned"),
             (batch, {"policy": "nobody"}, NotFound, "nobody"),

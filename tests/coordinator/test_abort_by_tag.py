@@ -43,3 +43,17 @@ def test_it_narrows_other_choices_on_the_route_and_the_command_too(fleet, http):
             client.abort(tags=tags)
     done = CliRunner().invoke(cli, ["abort", "--tag", "step:a:3", "--redis-url", fleet.redis_url])
     assert json.loads(done.stdout)["req_ids"] == [fourth]
+
+
+def test_a_dialect_refuses_tags_rather_than_end_every_rollout(fleet, http):
+    fleet.client.pause("keep")
+    untagged, tagged = start(fleet.client), {"tags": {"step": "1"}}
+    for route, body in [
+        ("/abort_request", tagged | {"abort_all": True}),
+        ("/abort_requests?tags=step:1", None),
+        ("/pause", tagged),
+        ("/pause_generation", tagged),
+    ]:
+        refused = http.post(route, json=body)
+        assert refused.status_code == 400 and "/v1/abort_requests" in refused.text
+    assert open_rollouts(fleet.client) == [untagged.id]

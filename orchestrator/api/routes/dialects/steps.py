@@ -74,6 +74,8 @@ class _Control(Generic[Asked]):
 def _place(shape: type[ControlFields]) -> Place:
     label = next((name for name in _LABELS if name in shape.names()), None)
     elsewhere = _ONLY_NATIVE | dict.fromkeys(_LABELS, f"this route calls it {label}") if label else {}
+    if not {"abort_all", "mode"}.isdisjoint(shape.names()):  # If tags were ignored, the call would end every rollout.
+        elsewhere |= {"tags": "only /v1/abort_requests ends rollouts by their tags"}
     return Place({*shape.names(), "policy", "run"}, elsewhere, may_hold_data=False)
 
 
