@@ -90,7 +90,7 @@ def _true_positions(mask: np.ndarray) -> np.ndarray:
     words = mask.view(np.uint64)
     (chosen,) = (words != 0).nonzero()
     (within,) = words.take(chosen).view(bool).nonzero()
-    positions = chosen.take(within >> 3)
+    positions: np.ndarray = chosen.take(within >> 3)
     positions <<= 3
     positions |= within & 7
     return positions

@@ -18,7 +18,7 @@ def stored(client, policy):
 
 @pytest.fixture
 def policy(fleet, models, request):
-    fleet.client.update_weights(models[0], "first", policy=request.node.name)
+    fleet.client.publish(models[0], "first", policy=request.node.name, delta=False)  # It shares no folder.
     yield request.node.name
     fleet.client.drop_policy(request.node.name)
 

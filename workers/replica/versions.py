@@ -279,7 +279,7 @@ class Versions:
         # A verified version must not inherit values that were never verified.
         trusted = (self._loads[key].version for key in self._parts if self._loads[key].verify or not load.verify)
         base = max(filter(load.version.follows, trusted), key=lambda version: len(version.files), default=None)
-        return base and (base, self._parts[base.key])
+        return (base, self._parts[base.key]) if base else None
 
     def _replace_load(self, load: Load | None) -> Load | None:
         earlier, self._load, self._progress = self._load, load, None
