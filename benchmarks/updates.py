@@ -147,7 +147,7 @@ class Updates:
     def _cycle(self, folder: Path, cached: Path | None = None) -> float:
         body = {"model_path": str(folder), "version": f"benchmark-{next(_numbers)}"}
         calls = ("/v1/pause", {"mode": "keep"}), ("/v1/update_weights", body), ("/v1/resume", None)
-        return timed(lambda: self.results.append(post(self._ours, *calls)[1].json()), cached)
+        return timed(lambda: self.results.append(post(self._ours, *calls)[1].json()["result"]), cached)
 
 
 WAYS: dict[str, Callable[[Updates], float]] = {
