@@ -1,1 +1,1 @@
-"""`regatta up`: every role on one machine, as child processes."""
+"""`regatta up`, `regatta join` and `regatta slurm`, which run the roles as child processes."""

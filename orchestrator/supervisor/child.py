@@ -33,10 +33,13 @@ class Tier(IntEnum):
     COORDINATOR = 1
     WORKERS = 2
     FRONT = 3
+    TRAINER = 4
 
 
 class Child:
     """Each child has its own session, so Ctrl-C reaches only the supervisor, which stops the children in order."""
+
+    _stdin = subprocess.DEVNULL
 
     def __init__(
         self, name: str, tier: Tier, command: Sequence[str], environment: Mapping[str, str], folder: Path | None = None
@@ -104,7 +107,7 @@ class Child:
             self._command,
             env=self._environment,
             cwd=self._folder,
-            stdin=subprocess.DEVNULL,
+            stdin=self._stdin,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",
@@ -122,12 +125,15 @@ class Child:
     def _relay_output(self, output: IO[str]) -> None:
         with output:
             for line in output:
-                self._last_line = line.strip() or self._last_line
-                if line.startswith(CAUSE_PREFIX):
-                    self._cause = line.removeprefix(CAUSE_PREFIX).strip()
-                elif self.tier is Tier.REDIS:  # Redis prints mostly advice, and the roles log its outages.
-                    if "AOF fsync policy" in line:
-                        self._cause = f"Redis cannot write to its disk: make room in {self._folder}"
-                else:
-                    with suppress(OSError):  # The pipe is drained even if stderr is closed, or the child would block.
-                        sys.stderr.write(line)
+                self._relay_line(line)
+
+    def _relay_line(self, line: str) -> None:
+        self._last_line = line.strip() or self._last_line
+        if line.startswith(CAUSE_PREFIX):
+            self._cause = line.removeprefix(CAUSE_PREFIX).strip()
+        elif self.tier is Tier.REDIS:  # Redis prints mostly advice, and the roles log its outages.
+            if "AOF fsync policy" in line:
+                self._cause = f"Redis cannot write to its disk: make room in {self._folder}"
+        else:
+            with suppress(OSError):  # The pipe is drained even if stderr is closed, or the child would block.
+                sys.stderr.write(line)

@@ -3,20 +3,14 @@
 import importlib.util
 import json
 import logging
-import os
 import socket
-import sys
-from contextlib import ExitStack, closing, suppress
-
-import psutil
-import redis
-from pydantic import SecretStr
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 
 from orchestrator.checkpoints.hub import at_revision
 from orchestrator.discovery import announcing_start, api_url_file, private_url
 from orchestrator.errors import StartupError, Unavailable
 from orchestrator.ledger.connection import Connection
-from orchestrator.ledger.fitness import require_fit
 from orchestrator.ledger.fleet import Fleet
 from orchestrator.ledger.urls import public_url
 from orchestrator.logs import printable
@@ -25,17 +19,32 @@ from orchestrator.net.listening import http_url, listen, local_address
 from orchestrator.protocol.progress import Meter, as_lines
 from orchestrator.protocol.state import FleetState
 from orchestrator.resumed import resumed_notes
-from orchestrator.settings import FleetSettings, variable
+from orchestrator.settings import FleetSettings
 from orchestrator.store.versions import VersionStore
-from orchestrator.supervisor import placement, private_redis
-from orchestrator.supervisor.child import Child, Tier
-from orchestrator.supervisor.supervision import lock_data_dir, supervising
+from orchestrator.supervisor import private_redis
+from orchestrator.supervisor.child import Tier
+from orchestrator.supervisor.roles import LocalWorkers, Workers, check_redis, environment_of, role
+from orchestrator.supervisor.supervision import Supervisor, lock_data_dir, supervising
 from orchestrator.text.chat_template import read_template
 
 logger = logging.getLogger(__name__)
 
 
 def run_up(settings: FleetSettings) -> None:
+    def serve(supervisor: Supervisor, state: FleetState, redis_url: str) -> None:
+        _announce(settings, state, redis_url)
+        supervisor.run_until(lambda: False, interval=0.1)
+
+    run_fleet(settings, LocalWorkers(settings), serve)
+
+
+def run_fleet(
+    settings: FleetSettings,
+    workers: Workers,
+    serve: Callable[[Supervisor, FleetState, str], None],
+    redis_address: tuple[str, int] | None = None,
+) -> None:
+    """Start every role, and call `serve` with Redis's URL once all are ready. Its end or a signal stops them."""
     data_dir = settings.data_dir
     with lock_data_dir(data_dir) as children_lock, ExitStack() as starting:
         meter = Meter("start", "checking the settings")
@@ -45,34 +54,32 @@ def run_up(settings: FleetSettings) -> None:
         if settings.chat_template:
             read_template(settings.chat_template)
         external = _external_redis_url(settings)
-        redis_url, server = (external, None) if external else private_redis.prepare(data_dir, settings.redis_memory)
+        redis_url, server = (
+            (external, None) if external else private_redis.prepare(data_dir, settings.redis_memory, redis_address)
+        )
         store = VersionStore(settings.store_dir)
         store.initialise(at_revision(settings.model, settings.revision), meter)
         meter.begin("starting Redis, the coordinator and the API")
 
-        environment = _environment(settings) | {"REGATTA_REDIS_URL": redis_url}
-        workers = [  # Without the mode, they need not wait to compare it with the coordinator's.
-            _role("worker", Tier.WORKERS, environment | extra | {"REGATTA_LOGPROBS_MODE": ""})
-            for extra in placement.divide(settings.workers, settings, store.initial.size)
-        ]
+        environment = environment_of(settings) | {"REGATTA_REDIS_URL": redis_url}
+        children = workers.prepare(environment, store.initial.size)
         redis_connection = Connection(redis_url)
 
         with supervising(children_lock) as supervisor:
             if server:
                 supervisor.start(server)
                 supervisor.run_until(lambda: _redis_answers(redis_connection), interval=0.005)
-            supervisor.start(*workers, _role("coordinator", Tier.COORDINATOR, environment))
-            supervisor.start(_role("api", Tier.FRONT, environment))
-            supervisor.run_until(lambda: _accepts(settings.host, settings.port))
+            supervisor.start(*children, role("coordinator", Tier.COORDINATOR, environment))
+            supervisor.start(role("api", Tier.FRONT, environment))
+            supervisor.run_until(lambda: accepts(settings.host, settings.port))
             if not settings.no_flower:  # Flower starts last, because generation does not need it.
-                supervisor.start(_role("flower", Tier.FRONT, environment))
-                supervisor.run_until(lambda: _accepts(settings.host, settings.flower_port))
+                supervisor.start(role("flower", Tier.FRONT, environment))
+                supervisor.run_until(lambda: accepts(settings.host, settings.flower_port))
             state = supervisor.run_until(lambda: _state_once_served(Fleet(redis_connection), workers, meter))
             starting.close()
             supervisor.was_ready = True
             api_url_file(data_dir).write_text(http_url(settings.host, settings.port) + "\n")
-            _announce(settings, state, redis_url)
-            supervisor.run_until(lambda: False, interval=0.1)
+            serve(supervisor, state, redis_url)
 
 
 def _check_addresses(settings: FleetSettings) -> None:
@@ -89,29 +96,8 @@ def _external_redis_url(settings: FleetSettings) -> str | None:
     # After `eval "$(regatta connection)"`, the variable holds the URL of the private Redis.
     if url is None or url == private_url(settings.data_dir):
         return None
-    try:
-        require_fit(url)
-        with closing(Connection(url)) as connection:
-            connection.run(lambda client: client.ping())
-    except Unavailable as error:
-        raise StartupError(error.message) from None
-    except (redis.RedisError, OSError, TypeError) as error:  # An unknown option in the URL is a TypeError.
-        raise StartupError(f"Redis at {public_url(url)} cannot be used: {error}") from None
+    check_redis(url)
     return url
-
-
-def _environment(settings: FleetSettings) -> dict[str, str]:
-    """Children get their settings as environment variables, because any user can read a command line."""
-    environment = dict(os.environ)
-    for name, value in settings:
-        if value is not None:
-            environment[variable(name)] = value.get_secret_value() if isinstance(value, SecretStr) else str(value)
-    return environment
-
-
-def _role(role: str, tier: Tier, environment: dict[str, str]) -> Child:
-    # -P keeps a `workers` or `orchestrator` package in the current folder from shadowing Regatta's.
-    return Child(f"`regatta {role}`", tier, [sys.executable, "-P", "-m", "orchestrator", role], environment)
 
 
 def _redis_answers(redis_connection: Connection) -> bool:
@@ -120,14 +106,14 @@ def _redis_answers(redis_connection: Connection) -> bool:
     return False
 
 
-def _accepts(host: str, port: int) -> bool:
+def accepts(host: str, port: int) -> bool:
     with suppress(OSError), socket.create_connection((local_address(host), port), timeout=1):
         return True
     return False
 
 
-def _state_once_served(fleet: Fleet, workers: list[Child], meter: Meter) -> FleetState | None:
-    """Return the state once each of these workers has loaded the model. Redis may list other workers too."""
+def _state_once_served(fleet: Fleet, workers: Workers, meter: Meter) -> FleetState | None:
+    """Return the state once each of these workers has loaded the model."""
     try:
         snapshot = fleet.snapshot()
     except Unavailable:
@@ -135,20 +121,19 @@ def _state_once_served(fleet: Fleet, workers: list[Child], meter: Meter) -> Flee
     loads = [report.progress for report in snapshot.workers if report.progress]
     total, done = sum(load.total_bytes or 0 for load in loads), sum(load.done_bytes for load in loads)
     meter.begin("loading the weights" if loads else "starting the engines", total, done)
-    consumers = set()
-    for report in snapshot.workers:
-        if report.state != "starting":
-            with suppress(psutil.Error):
-                consumers.add(psutil.Process(report.pid).ppid())
-    is_ready = snapshot.problem() is None and all(worker.pid in consumers for worker in workers)
+    is_ready = snapshot.problem() is None and workers.are_loaded(snapshot)
     return snapshot.state if is_ready else None
 
 
-def _announce(settings: FleetSettings, state: FleetState, redis_url: str) -> None:
+def ready_lines(settings: FleetSettings, state: FleetState) -> list[str]:
     model = settings.served_model_name or settings.model
-    served = [f"Regatta is ready, serving {model}, version {state.version.label}.", *resumed_notes(state)]
+    lines = [f"Regatta is ready, serving {model}, version {state.version.label}.", *resumed_notes(state)]
+    return [printable(line) for line in lines]
+
+
+def _announce(settings: FleetSettings, state: FleetState, redis_url: str) -> None:
     url = http_url(settings.host, settings.port)
-    lines = [*map(printable, served), "", f"  API and status page  {url}"]
+    lines = [*ready_lines(settings, state), "", f"  API and status page  {url}"]
     if not settings.no_flower:
         sign_in = " (any user name; the password is the API key)" if settings.api_key else ""
         lines.append(f"  Flower               {http_url(settings.host, settings.flower_port)}{sign_in}")

@@ -1,0 +1,1 @@
+"""`regatta slurm`: a fleet and a trainer over the nodes of one Slurm job."""
