@@ -69,6 +69,8 @@ nav:
       - Read past samples: how-to/archive.md
       - Audit samples: how-to/audit.md
       - Deploy: how-to/deploy.md
+      - Slurm: how-to/slurm.md
+      - Kubernetes: how-to/kubernetes.md
       - Control access: how-to/access.md
       - Run on a GPU: how-to/gpu.md
   - Reference:
