@@ -55,13 +55,15 @@ class Refused(BaseModel):
 
 class Paused(BaseModel):
     do: Literal["paused"] = "paused"
-    order: int
+    mark: str | None
+    """What tells this pause from every other, or `None` if it only repeated one."""
 
 
 class Settled(BaseModel):
     """The update of a transfer has ended with this version or this error."""
 
     do: Literal["settled"] = "settled"
+    upload: str | None = None
     version: str | None = None
     error: str | None = None
 
@@ -78,5 +80,5 @@ class Answer(BaseModel):
     """A transfer is complete, and waits for its update."""
     version: str | None = None
     abort_all: bool = False
-    pause_order: int | None = None
-    """The pause that the trainer before this one never ended."""
+    pause: str | None = None
+    """The mark of the pause that the trainer before this one never ended."""

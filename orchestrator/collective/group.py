@@ -27,6 +27,8 @@ class Group:
         self.backend = joined.backend
         self.cause: str | None = None
         """Why the group has ended."""
+        self.has_call = False
+        """Whether a call is taking the group's broadcasts, or waits to."""
         self._commands: asyncio.Queue[bytes] = asyncio.Queue()
         self._replies: asyncio.Queue[Any] = asyncio.Queue()
         self._ending = asyncio.Event()

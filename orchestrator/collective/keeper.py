@@ -19,12 +19,13 @@ from orchestrator import errors
 from orchestrator.collective.calls import Answer, Bucket, Call, Join, Signal
 from orchestrator.collective.hosts import parse_address
 from orchestrator.collective.receiver import Receiver, no_group
-from orchestrator.collective.transfer import Expected
+from orchestrator.collective.transfer import Expected, remove_unfinished
 from orchestrator.store.uploads import Uploads
 from orchestrator.store.versions import VersionStore
 
 MAX_GROUPS = 32
 _MOST_RECEIVERS = 256
+_SOCKET = ".receiver"
 _LONGEST_CALL = 2**28
 _CALL = TypeAdapter[tuple[str, Call]](tuple[str, Call])
 
@@ -36,6 +37,11 @@ class Keeper:
         self._expected: Expected | None = None
         """Only the API that keeps the groups has this."""
         self._starting = asyncio.Lock()
+
+    @property
+    def may_have_groups(self) -> bool:
+        """A fleet that no trainer has ever joined spends nothing more on a pause or a resume."""
+        return os.path.lexists(self._folder / _SOCKET)
 
     async def ask(self, policy: str, call: Call) -> Answer:
         if isinstance(call, Join):
@@ -56,6 +62,7 @@ class Keeper:
         except BlockingIOError:
             self._lock.close()
             return
+        remove_unfinished(self._store_root)
         with self._socket_path() as path:
             path.unlink(missing_ok=True)
             listener = socket.socket(socket.AF_UNIX)
@@ -69,7 +76,7 @@ class Keeper:
         """A socket's path has at most 107 bytes, and a data folder's may be longer."""
         folder = os.open(self._folder, os.O_RDONLY)
         try:
-            yield Path(f"/proc/self/fd/{folder}/.receiver")
+            yield Path(f"/proc/self/fd/{folder}/{_SOCKET}")
         finally:
             os.close(folder)
 

@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from orchestrator.collective.calls import Layout
+from orchestrator.errors import InvalidRequest
 
 ALIGNMENT = 16
+_MOST_CHUNKS = 2**16
 
 
 class Piece(NamedTuple):
@@ -24,6 +26,8 @@ def length(broadcast: Sequence[Piece]) -> int:
 
 def broadcasts(layout: Layout, sizes: Sequence[int], chunk_bytes: int) -> list[list[Piece]]:
     if layout == "split":
+        if sum(sizes) > _MOST_CHUNKS * chunk_bytes:
+            raise InvalidRequest(f"packed_buffer_size_bytes: a bucket may take at most {_MOST_CHUNKS} broadcasts")
         return list(_split(sizes, chunk_bytes - chunk_bytes % ALIGNMENT))
     return list(_whole(sizes, {"separate": -1, "flat": sum(sizes), "whole": chunk_bytes}[layout]))
 

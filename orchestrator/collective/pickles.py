@@ -3,7 +3,7 @@
 import pickletools
 from typing import Annotated, Any
 
-from pydantic import Field, TypeAdapter
+from pydantic import ConfigDict, Field, TypeAdapter
 
 from orchestrator.collective.calls import Announced
 from orchestrator.errors import InvalidCheckpoint
@@ -13,7 +13,11 @@ _VALUES = {"SHORT_BINUNICODE", "BINUNICODE", "BININT", "BININT1", "BININT2", "LO
 _TUPLES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 _NAMES = {"Size", "float32", "float16", "bfloat16"}
 _Shape = Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(max_length=8)]
-_TENSORS = TypeAdapter(Annotated[list[tuple[str, _Shape, int]], Field(min_length=1, fail_fast=True)])
+# An error must not quote its input, because lists that refer to each other can print as terabytes.
+_TENSORS = TypeAdapter(
+    Annotated[list[tuple[str, _Shape, int]], Field(min_length=1, fail_fast=True)],
+    config=ConfigDict(hide_input_in_errors=True),
+)
 
 
 def read_layer(data: bytes) -> list[list[Announced]]:

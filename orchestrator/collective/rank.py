@@ -119,11 +119,13 @@ class _Rank:
         self._held = self._receive(sizes, source)
         return len(self._held)
 
-    def copy(self, path: str, broadcasts: list[tuple[int, list[list[int]]]], source: int) -> bool:
+    def copy(self, path: str, broadcasts: list[tuple[int, list[list[int]]]], source: int, is_new: bool) -> bool:
         """Each broadcast has its size, and the start, size and place in the file of each of its pieces."""
         self._path = Path(path)
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+        if is_new:  # If the file were made again after its loss, the earlier tensors would be zeros.
+            self._path.parent.mkdir(parents=True)
+            self._path.touch(0o600)
+        file = os.open(path, os.O_WRONLY)
         writing: Future[None] = self._writer.submit(lambda: None)
         for size, pieces in broadcasts:
             data = self._receive([size], source) if self._held is None else self._held

@@ -6,17 +6,22 @@ buckets can be taken for a part of the next update.
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-from orchestrator.collective import calls, pickles
-from orchestrator.collective.calls import VLLM_GROUP, Announced, Answer, Layout
+from orchestrator.checkpoints.reader import NOT_TIED
+from orchestrator.collective import buckets, calls
+from orchestrator.collective.calls import VLLM_GROUP, Announced, Answer
 from orchestrator.collective.group import Group
-from orchestrator.collective.layouts import Piece, broadcasts, length
+from orchestrator.collective.pauses import TrainersPause
 from orchestrator.collective.transfer import TWINS, Expected, Transfer
 from orchestrator.errors import Conflict, InvalidCheckpoint, InvalidRequest, RegattaError
+
+_BROKE = "the transfer broke, and the weights have not changed: "
+_RETRY_SECONDS = 60
+"""AReaL repeats a resume that fails, and would go on with the old weights if a repeat succeeded."""
 
 logger = logging.getLogger(__name__)
 _chores: set[asyncio.Task[None]] = set()
@@ -36,7 +41,7 @@ class Receiver:
         self._turn = asyncio.Lock()
         self._transfer: Transfer | None = None
         self._idle: asyncio.TimerHandle | None = None
-        self._pause_order: int | None = None
+        self._pause = TrainersPause(store_root, policy)
         self._forget_trainer()
 
     def _forget_trainer(self) -> None:
@@ -45,6 +50,9 @@ class Receiver:
         self._twins: set[str] = set()
         """Which of the embedding and the head the trainer has sent. Of a tied pair, it may send either or both."""
         self._has_restarted = False
+        self._last: Transfer | None = None
+        """The transfer that has ended since the last pause. A bucket of it may still come."""
+        self._refuse_resumes_until = 0.0
 
     async def answer(self, call: calls.Call) -> Answer:
         match call:
@@ -53,34 +61,45 @@ class Receiver:
             case calls.Bucket():
                 return await self._bucket(call)
             case calls.Leave():
-                self._pause_order = None
+                self._pause.take()
                 if group := self.groups.get(call.name):
                     group.end("the trainer has left the group")
             case calls.Refused():
                 self._break(call.cause)
-            case calls.Paused() if self.groups:
-                self._pause_order = call.order
-            case calls.Settled():
+            case calls.Paused():
+                self._pause.latest, self._last, self._refuse_resumes_until = call.mark, None, 0.0
+                self._outcome = calls.Settled(error=self._outcome.error)  # A finish must not report the update before.
+                if self._transfer:
+                    self._transfer.is_outdated = True
+            case calls.Settled() if call.upload == self._outcome.upload:
                 self._outcome = call
             case calls.Signal(do="begin"):
-                async with self._using(None):
-                    self._begin(is_explicit=True)
+                async with self._using(None) as group:
+                    self._begin(group, is_explicit=True)
             case calls.Signal(do="finish"):
                 async with self._turn:
                     return await self._finish()
             case calls.Signal(do="layers") if (group := self.groups.get(VLLM_GROUP)) and group.joined.sends_layers:
                 return await self._layers()
-            case calls.Signal(do="resumed") if self._transfer and not self._transfer.is_explicit:
-                if not self._turn.locked() and (missing := self._transfer.missing() or sorted(self._twins)):
-                    raise Conflict(self._break(f"generation went on before tensor {missing[0]} had come"))
+            case calls.Signal(do="resumed"):
+                self._resumed()
         return Answer()
 
+    def _resumed(self) -> None:
+        self._pause.take()
+        if (transfer := self._transfer) and not transfer.is_explicit and not self._turn.locked():
+            self._break(f"generation went on before tensor {self._awaited(transfer)[0]} had come")
+            self._refuse_resumes_until = time.monotonic() + _RETRY_SECONDS
+        if time.monotonic() < self._refuse_resumes_until:
+            raise Conflict(str(self._outcome.error))
+
     async def _join(self, call: calls.Join) -> Answer:
-        if earlier := self.groups.get(call.name):
-            earlier.end("another trainer has joined under the group's name")
-        answer = Answer()
-        if not self.groups:
-            answer.pause_order = self._pause_order
+        # Only SGLang's trainers have several groups, so a group of vLLM's shares a policy with no other.
+        for name in [name for name in self.groups if name == call.name or VLLM_GROUP in (name, call.name)]:
+            if earlier := self.groups.get(name):
+                earlier.end("another trainer has joined in the group's place")
+        is_successor = not self.groups
+        if is_successor:
             self._forget_trainer()
         group = self.groups[call.name] = Group(call, self._on_end)
         try:
@@ -92,7 +111,7 @@ class Receiver:
             group.end("the caller left while the receiver was joining")
             raise
         logger.info("policy %s: joined group %r at %s over %s", self._policy, call.name, call.host, group.backend)
-        return answer
+        return Answer(pause=self._pause.take() if is_successor else None)
 
     def _on_end(self, group: Group) -> None:
         _chores.add(group.process_ended)
@@ -105,21 +124,18 @@ class Receiver:
             del self.groups[group.joined.name]
             self._outcome = self._outcome.model_copy(update={"error": self._outcome.error or group.cause})
 
-    def _break(self, cause: str) -> str:
-        """End the transfer and every group, and return what the trainer is told."""
+    def _break(self, cause: str, preface: str = _BROKE) -> None:
+        """End the transfer and every group."""
         groups, self.groups = list(self.groups.values()), {}
-        message = self._discard(cause, groups)
+        self._discard(preface + cause, groups)
         for group in groups:
             group.end(cause)
-        return message
 
-    def _discard(self, cause: str, writers: Sequence[Group] = ()) -> str:
-        message = f"the transfer broke, and the weights have not changed: {cause}"
+    def _discard(self, message: str, writers: Sequence[Group] = ()) -> None:
         logger.error("policy %s: %s", self._policy, message)
         self._outcome = calls.Settled(error=message)
         if transfer := self._take():
             _remove_soon(transfer, writers)
-        return message
 
     def _take(self) -> Transfer | None:
         transfer, self._transfer = self._transfer, None
@@ -127,34 +143,44 @@ class Receiver:
             self._idle.cancel()
         return transfer
 
-    def _begin(self, *, is_explicit: bool) -> Transfer:
+    def _begin(self, group: Group, *, is_explicit: bool) -> Transfer:
         if self._transfer:
-            self._discard("the trainer began another")
+            if len(self.groups) > 1:  # Another group may be another trainer's, or may go on with the earlier weights.
+                raise Conflict("another update began before it had ended; give each trainer a policy of its own")
+            self._discard(f"{_BROKE}the trainer began another")
+        if group.joined.name or group.joined.sends_layers:  # TRL may send without a pause, and so under anybody's.
+            self._pause.claim()
         self._transfer = Transfer(self._expected, self._store_root, is_explicit=is_explicit)
         return self._transfer
 
     @asynccontextmanager
     async def _using(self, name: str | None) -> AsyncIterator[Group]:
         """Yield this group, or any. A failure in the block breaks the transfer, and so does a long wait after it."""
-        group = next(iter(self.groups.values()), None) if name is None else self.groups.get(name)
-        async with self._turn:
-            if group is None or group.cause:
-                self._outcome = calls.Settled(error=self._outcome.error)  # A finish must not report the update before.
-                raise no_group(self._outcome.error)
-            if self._idle:
-                self._idle.cancel()
-            try:
+        if (group := next(iter(self.groups.values()), None) if name is None else self.groups.get(name)) is None:
+            self._outcome = calls.Settled(error=self._outcome.error)
+            raise no_group(self._outcome.error)
+        try:
+            if group.has_call:  # Layers have equal shapes, so they would change places unnoticed.
+                raise Conflict("two calls came at once for one group, whose broadcasts could be either's")
+            group.has_call = True
+            async with self._turn:
+                if group.cause:
+                    raise Conflict(group.cause)
+                if self._idle:
+                    self._idle.cancel()
                 yield group
-            except BaseException as error:
-                cause = error.message if isinstance(error, RegattaError) else "its caller left, or the API is stopping"
-                if group.cause is None:  # A group that has ended has dealt with its transfer, and may have a successor.
-                    self._break(cause)
-                if isinstance(error, RegattaError):
-                    raise type(error)(f"the transfer broke, and the weights have not changed: {cause}") from None
-                raise
-            if self._transfer:
-                stall = f"its next call did not come within {group.joined.timeout:g} s (--collective-timeout)"
-                self._idle = asyncio.get_running_loop().call_later(group.joined.timeout, self._break, stall)
+        except BaseException as error:
+            cause = error.message if isinstance(error, RegattaError) else "its caller left, or the API is stopping"
+            if group.cause is None:  # A group that has ended has dealt with its transfer, and may have a successor.
+                self._break(cause)
+            self._outcome = self._outcome if self.groups else calls.Settled(error=self._outcome.error)
+            if isinstance(error, RegattaError):
+                raise type(error)(_BROKE + cause) from None
+            raise
+        group.has_call = False
+        if self._transfer:
+            stall = f"its next call did not come within {group.joined.timeout:g} s (--collective-timeout)"
+            self._idle = asyncio.get_running_loop().call_later(group.joined.timeout, self._break, stall)
 
     async def _bucket(self, call: calls.Bucket) -> Answer:
         async with self._using(call.name) as group:
@@ -164,96 +190,64 @@ class Receiver:
             if not tensors:
                 raise InvalidRequest("names: the bucket has no tensors")
             self._last_tensors[call.source] = tensors
-            is_first, transfer = self._transfer is None, self._transfer_for(call, tensors)
-            await self._receive(group, transfer, tensors, call.layout or group.joined.layout, call.source)
+            last, transfer = None if self._transfer else self._last, self._transfer_for(group, call, tensors)
+            await buckets.receive(group, transfer, tensors, call.layout or group.joined.layout, call.source)
             if transfer.is_explicit:
                 return Answer()
-            if is_first and self._twins and transfer.stored.keys() <= TWINS - self._twins:
-                # The update was complete without these tensors. The next one waits for a tied head, and compares it.
-                self._twins |= transfer.stored.keys()
-                _remove_soon(self._take() or transfer)
+            if last is None or not transfer.trails(last):
+                return Answer() if await asyncio.to_thread(self._awaited, transfer) else await self._finish(group)
+            await asyncio.to_thread(transfer.hash_lone_twin)
+            _remove_soon(transfer)
+            if self._transfer is transfer:
+                self._take()
+            if not transfer.stored or transfer.twin_checksum == last.twin_checksum:
+                self._twins |= transfer.stored.keys()  # The next update waits for it.
                 return Answer(version=self._outcome.version)
-            if await asyncio.to_thread(transfer.missing) or self._twins - transfer.stored.keys():
-                return Answer()
-            return await self._finish()
+            self._break(NOT_TIED, "the update was made before the last of its tensors had come, and ")
+        raise InvalidCheckpoint(str(self._outcome.error))
 
-    def _transfer_for(self, call: calls.Bucket, tensors: list[Announced]) -> Transfer:
-        transfer = self._transfer or self._begin(is_explicit=False)
+    def _awaited(self, transfer: Transfer) -> list[str]:
+        return transfer.missing() or sorted(self._twins - transfer.stored.keys())
+
+    def _transfer_for(self, group: Group, call: calls.Bucket, tensors: list[Announced]) -> Transfer:
+        transfer = self._transfer or self._begin(group, is_explicit=False)
         is_other = bool(call.version and transfer.version and call.version != transfer.version)
-        if is_other or (not transfer.is_explicit and tensors == transfer.first_bucket):
+        if is_other or (not transfer.is_explicit and (transfer.is_outdated or tensors == transfer.first_bucket)):
             # A trainer may start again, but one that never sends everything must hear of it.
             if transfer.is_explicit or self._has_restarted:
-                raise Conflict(f"another update began before tensor {(transfer.missing() or ['lm_head'])[0]} had come")
-            transfer, self._has_restarted = self._begin(is_explicit=False), True
+                raise Conflict(f"another update began before {(self._awaited(transfer) or ['its end'])[0]} had come")
+            transfer, self._has_restarted = self._begin(group, is_explicit=False), True
         transfer.version = call.version or transfer.version
         transfer.abort_all |= call.abort_all
         return transfer
 
-    async def _receive(
-        self, group: Group, transfer: Transfer, tensors: list[Announced], layout: Layout, source: int = 0
-    ) -> None:
-        sizes, places = await asyncio.to_thread(transfer.announce, tensors)
-        if layout == "packed":
-            plan = await _either_packing(group, sizes, source)
-        else:
-            plan = await asyncio.to_thread(broadcasts, layout, sizes, group.joined.chunk_bytes)
-        await group.ask("copy", path=str(transfer.path), broadcasts=_placed(plan, places), source=source)
-        if self._transfer is not transfer:
-            raise Conflict(str(group.cause))
-
     async def _layers(self) -> Answer:
-        """prime-rl sends the number of layers, and for each its list of tensors, and then those of each type."""
         async with self._using(VLLM_GROUP) as group:
+            transfer = self._begin(group, is_explicit=True)
+            async for tensors in buckets.announced_in(group, len(self._expected.shapes)):
+                await buckets.receive(group, transfer, tensors, "flat")
+            return await self._finish(group)
 
-            async def number(most: int) -> int:
-                if not 0 < (value := int.from_bytes(bytes.fromhex(await group.ask("read", size=8)), "little")) <= most:
-                    raise InvalidCheckpoint(f"the trainer announced {value} layers or bytes, and the most is {most}")
-                return value
-
-            transfer = self._begin(is_explicit=True)
-            for _ in range(await number(len(self._expected.shapes))):
-                listing = bytes.fromhex(await group.ask("read", size=await number(pickles.MAX_BYTES)))
-                for tensors in await asyncio.to_thread(pickles.read_layer, listing):
-                    await self._receive(group, transfer, tensors, "flat")
-            return await self._finish()
-
-    async def _finish(self) -> Answer:
+    async def _finish(self, group: Group | None = None) -> Answer:
+        if group and group.cause:
+            raise Conflict(group.cause)
         if (transfer := self._take()) is None:
             if self._outcome.version is None:
                 raise Conflict(self._outcome.error or "no transfer has ended in an update")
             return Answer(version=self._outcome.version)  # The last bucket has ended it, or this call is a repeat.
-        self._outcome = calls.Settled(error="the transfer's update has not ended; /v1/operations has its outcome")
+        running = "the transfer's update has not ended; /v1/operations has its outcome"
+        self._last, self._outcome = transfer, calls.Settled(upload=transfer.upload, error=running)
         try:
-            await asyncio.to_thread(transfer.seal)
+            await asyncio.to_thread(transfer.seal, may_lack_twin=not self._twins and not transfer.is_explicit)
         except BaseException as error:
             _remove_soon(transfer)
-            self._discard(str(error))
+            if len(self.groups) > 1:  # Another group may go on with these weights, in the next transfer.
+                self._break(str(error))
+            else:
+                self._discard(f"{_BROKE}{error}")
             raise
         self._twins, self._has_restarted = transfer.stored.keys() & TWINS, False
         return Answer(upload=transfer.upload, version=transfer.version, abort_all=transfer.abort_all)
-
-
-async def _either_packing(group: Group, sizes: list[int], source: int) -> list[list[Piece]]:
-    """vLLM does not say which packing it sends. Where they differ, so does the size of their first broadcast."""
-    chunk_bytes = group.joined.chunk_bytes
-    whole, split = await asyncio.to_thread(lambda: [broadcasts(one, sizes, chunk_bytes) for one in ("whole", "split")])
-    if [[piece for piece in pieces if piece.size] for pieces in whole] == split:
-        return whole
-    by_size = {length(plan[0]): plan for plan in (whole, split) if plan}
-    # NCCL cannot take a broadcast of unknown size, and in a larger group gloo would pass ours on to another rank.
-    if group.backend != "gloo" or group.joined.world_size > 2 or len(by_size) < 2:
-        raise InvalidRequest(
-            "the trainer does not say how it packs tensors; start the API with --packed-layout whole if it has vLLM "
-            "up to 0.34, or split from 0.35"
-        )
-    return by_size[await group.ask("measure", sizes=list(by_size), source=source)]
-
-
-def _placed(plan: list[list[Piece]], places: list[int | None]) -> list[Any]:
-    def kept(pieces: list[Piece]) -> list[tuple[int, int, int]]:
-        return [(one.start, one.size, at + one.first) for one in pieces if (at := places[one.tensor]) is not None]
-
-    return [(length(pieces), kept(pieces)) for pieces in plan]
 
 
 def _remove_soon(transfer: Transfer, writers: Sequence[Group] = ()) -> None:

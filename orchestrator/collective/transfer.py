@@ -12,13 +12,14 @@ from pathlib import Path
 import numpy as np
 
 from orchestrator.checkpoints.architecture import EMBEDDING, OUTPUT_HEAD, Architecture
+from orchestrator.checkpoints.hashes import FAST, HASHES
 from orchestrator.checkpoints.layout import SINGLE_FILE
 from orchestrator.checkpoints.names import single_experts
 from orchestrator.checkpoints.reader import by_canonical_name, check_form
 from orchestrator.checkpoints.shard import safetensors_header
-from orchestrator.checkpoints.tensors import TORCH_DTYPES, byte_size
+from orchestrator.checkpoints.tensors import DTYPES, PIECE, TORCH_DTYPES, byte_size
 from orchestrator.collective.calls import Announced
-from orchestrator.errors import InvalidCheckpoint, UpdateRefused
+from orchestrator.errors import Conflict, InvalidCheckpoint, UpdateRefused
 from orchestrator.store.files import remove_folder
 from orchestrator.store.uploads import OPEN, Uploads, size_limit
 
@@ -27,6 +28,8 @@ TWINS = {EMBEDDING, OUTPUT_HEAD}
 _ENTRY_BYTES = 160
 """The most that a tensor's entry takes in the header, beside its name."""
 _PAGE = 4096
+_PREFIX = "0" * 12
+"""This begins the id of a transfer's upload, and of no other."""
 
 
 @dataclass(frozen=True)
@@ -70,11 +73,17 @@ class Transfer:
     def __init__(self, expected: Expected, store_root: Path, *, is_explicit: bool) -> None:
         self.is_explicit = is_explicit
         """Whether the trainer began it with a call, and so will end it with one."""
-        self.upload = uuid.uuid4().hex
+        self.upload = _PREFIX + uuid.uuid4().hex[len(_PREFIX) :]
         self.version: str | None = None
         self.abort_all = False
         self.first_bucket: Sequence[Announced] = ()
+        self.opening: set[str] = set()
+        """The first tensors that were stored."""
+        self.is_outdated = False
+        """Whether a pause has come since it began, which is how the next update begins."""
+        self.twin_checksum: str | None = None
         self.stored: dict[str, _Described] = {}
+        self._places: dict[str, int] = {}
         self._expected, self._end, self._total = expected, expected.header_bytes, 0
         self._announced: list[_Described] = []
         self._finished = Uploads(store_root.absolute()).root / self.upload
@@ -93,16 +102,37 @@ class Transfer:
         self._announced += described
         if self._total > self._expected.most_bytes or len(self._announced) > 2 * len(self._expected.shapes) + 4096:
             raise InvalidCheckpoint(f"{SOURCE} is larger than any checkpoint of the served model")
-        places = {}
         for tensor in used.values():
-            places[tensor.name], self._end = self._end, self._end + byte_size(tensor)
+            self._places[tensor.name], self._end = self._end, self._end + byte_size(tensor)
         self.stored |= used
-        return sizes, [places.get(tensor.name) for tensor in described]
+        self.opening = self.opening or set(used)
+        return sizes, [self._places.get(tensor.name) for tensor in described]
+
+    def hash_lone_twin(self) -> None:
+        """If only one of a tied pair has come, keep its checksum, since the other may follow the update."""
+        if len(twins := TWINS & self.stored.keys()) == 1:
+            tensor, digest = self.stored[twins.pop()], HASHES[FAST]()
+            values = np.memmap(self.path, DTYPES[tensor.dtype], "r", self._places[tensor.name], tensor.shape).ravel()
+            for start in range(0, len(values), PIECE):
+                digest.update(values[start : start + PIECE].astype(np.float32))
+            self.twin_checksum = digest.hexdigest()
 
     def missing(self) -> list[str]:
         return self._expected.missing(set(self.stored))
 
-    def seal(self) -> None:
+    def trails(self, last: "Transfer") -> bool:
+        """Return whether this first bucket is a rest that `last` did not need, and raise if it begins no update.
+
+        An update begins as the one before did, unless it has another label. A late or repeated bucket would otherwise
+        put earlier weights into the next update.
+        """
+        if not self.stored or (last.twin_checksum and self.stored.keys() <= TWINS - last.stored.keys()):
+            return True
+        if self.opening.isdisjoint(last.opening) and last.opening and self.version in (None, last.version):
+            raise Conflict(f"tensor {min(self.opening)} came after its update had ended; pause before each update")
+        return False
+
+    def seal(self, *, may_lack_twin: bool) -> None:
         """Turn the file into a finished upload. Like one that a trainer writes in place, it is not synced."""
         if missing := self.missing():
             more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
@@ -111,6 +141,8 @@ class Transfer:
         entries = {name: (tensor.dtype, tensor.shape, byte_size(tensor)) for name, tensor in self.stored.items()}
         text = safetensors_header(entries, {"format": "pt"})[8:].ljust(self._expected.header_bytes - 8)
         try:
+            if may_lack_twin:
+                self.hash_lone_twin()
             with self._moving:
                 with self.path.open("r+b") as file:
                     file.write(len(text).to_bytes(8, "little") + text)
@@ -122,6 +154,12 @@ class Transfer:
         with self._moving:
             remove_folder(self.path.parent)
             remove_folder(self._finished)
+
+
+def remove_unfinished(store_root: Path) -> None:
+    """Remove the transfers of an API that was killed together with its receivers."""
+    for folder in Uploads(store_root).root.glob(f"{_PREFIX}*{OPEN}"):
+        remove_folder(folder)
 
 
 def _describe(name: str, dtype: str, shape: tuple[int, ...]) -> _Described:

@@ -1,6 +1,7 @@
 """What the receiver decides before it connects or takes memory. Nothing here needs PyTorch or opens a connection."""
 
 import pickle
+from functools import reduce
 from ipaddress import ip_network
 
 import pytest
@@ -10,7 +11,7 @@ from orchestrator.collective.hosts import HostRefused, choose, parse_address
 from orchestrator.collective.layouts import broadcasts, length
 from orchestrator.collective.pickles import read_layer
 from orchestrator.collective.transfer import Expected, Transfer
-from orchestrator.errors import InvalidCheckpoint
+from orchestrator.errors import InvalidCheckpoint, InvalidRequest
 from tests.stack import free_port
 from tests.tiny import tiny_config
 
@@ -59,6 +60,8 @@ def test_each_layout_has_the_broadcasts_of_its_sender():
     assert lengths("flat") == [190]
     assert lengths("whole") == [110, 80]
     assert lengths("split") == [64, 52, 64, 32]
+    with pytest.raises(InvalidRequest, match="packed_buffer_size_bytes"):
+        broadcasts("split", [2**36], 1024)
 
 
 @pytest.mark.parametrize(
@@ -69,6 +72,7 @@ def test_each_layout_has_the_broadcasts_of_its_sender():
         pickle.dumps([1]),
         pickle.dumps({"float32": [("a", (-1,), 1)]}),
         pickle.dumps({(1, 2): []}),
+        pickle.dumps({"float32": [reduce(lambda inner, _: [inner, inner], range(60), [])]}),  # It prints as exabytes.
         b"\x80\x04Nr\xff\xff\xff\x7f.",  # This would make pickle's own reader take gigabytes.
     ],
 )

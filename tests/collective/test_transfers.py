@@ -129,15 +129,24 @@ def test_a_trainer_that_is_killed_in_mid_broadcast_has_a_successor(fleet, traine
     assert_refused(successor.post(BUCKET, **successor.announcing(names)), "no such process group")
 
 
-def test_a_stalled_transfer_ends(fleet, trainer, models, torch_python):
-    assert trainer.join("other").is_success  # The shared API then keeps the groups, and outlives this test.
-    hasty = GroupTrainer(trainer.rank, fleet.start_api(collective_python=torch_python, collective_timeout=2))
-    names, before = hasty.load(models[1]), served(fleet)
-    assert hasty.join().is_success
-    reply = hasty.during(BUCKET, hasty.announcing(names), "send", names[:9], GROUP)
-    assert_refused(reply, "the weights have not changed")
-    assert served(fleet) == before
-    hasty.http.process.stop()
+def test_an_unpacking_successor_leaves_an_operators_pause(fleet, trainer, models):
+    names, uploads = trainer.load(models[1]), fleet.data_dir / "store" / "uploads"
+    assert trainer.join().is_success
+    assert (uploads / ".receiver").stat().st_mode & 0o777 == 0o600
+    fleet.client.pause()
+    assert trainer.post("/pause_generation").is_success and trainer.bucket(names[:9]).is_success
+
+    # A file that is lost must not come back with zeros for its earlier tensors.
+    shutil.rmtree(next(uploads.glob("0000*.open")))
+    assert_refused(trainer.bucket(names[9:]), "No such file")
+    assert trainer.join_as_vllm().is_success and fleet.client.status()["paused"]
+    fleet.client.resume()
+
+    assert trainer.post("/start_weight_update").is_success and trainer.bucket_as_vllm(names).is_success
+    assert_serves(fleet, reply := trainer.post("/finish_weight_update", weight_version="unpacked"), models[1])
+    assert reply.json()["weight_version"] == "unpacked"
+    assert trainer.post("/shutdown_weight_transfer_engine").is_success
+    until(lambda: not trainer.http.process.children())
 
 
 def test_vllms_routes_take_both_packings_without_being_told(fleet, trainer, models):
@@ -155,15 +164,6 @@ def test_vllms_routes_take_both_packings_without_being_told(fleet, trainer, mode
     assert_refused(trainer.bucket_as_vllm(names[1:], "whole", 20_000), "has shape", 400)
     assert_refused(trainer.post("/finish_weight_update"), "has shape")
     assert served(fleet) == before
-
-
-def test_vllms_routes_take_unpacked_tensors(fleet, trainer, models):
-    assert trainer.join_as_vllm().is_success and trainer.post("/start_weight_update").is_success
-    assert trainer.bucket_as_vllm(trainer.load(models[1])).is_success
-    assert_serves(fleet, reply := trainer.post("/finish_weight_update", weight_version="unpacked"), models[1])
-    assert reply.json()["weight_version"] == "unpacked"
-    assert trainer.post("/shutdown_weight_transfer_engine").is_success
-    until(lambda: not trainer.http.process.children())
 
 
 def test_trls_own_client_sends_an_update(fleet, trainer, models):
@@ -211,14 +211,22 @@ def test_a_tied_mixture_arrives_in_any_of_its_forms(stack, ranks, torch_python, 
     untied = changed(tmp_path / "untied", single, lambda all: all | {"lm_head.weight": all["lm_head.weight"] + 1})
     stack.start(workers=0)
     trainer = GroupTrainer(ranks[-1], stack.start_api(collective_python=torch_python))
+    (left_behind := stack.data_dir / "store" / "uploads" / f"{0:032}.open").mkdir(parents=True)
+    assert trainer.join().is_success and not left_behind.exists()
+
+    # A head that comes after its update is compared at once.
+    body = [name for name in trainer.load(untied) if name != "lm_head.weight"]
+    assert trainer.bucket(body, weight_version="0.5").is_success
+    assert_refused(trainer.bucket(["lm_head.weight"]), "tie_word_embeddings", 400)
+    trainer.rank("leave")
     assert trainer.join().is_success
 
     def checksum():
         return stack.client.find_policy()[1].version.checksum
 
-    body = [name for name in trainer.load(single) if name != "lm_head.weight"]
+    trainer.load(single)
     assert len(body) > len(load_file(fused / "model.safetensors"))
-    assert trainer.bucket(body).json()["weight_version"] == "1"
+    assert trainer.bucket(body, weight_version="1").is_success
     assert trainer.bucket(["lm_head.weight"]).json()["weight_version"] == "1"
     assert checksum() == stack.client.update_weights(fused)["checksum"]
 

@@ -35,8 +35,8 @@ def receivers_python(services: Services) -> str | None:
     return str(named.absolute()) if named else sys.executable if find_spec("torch") else None
 
 
-def _scope(call: _Call, is_fenced: bool = False) -> tuple[str, int | None]:
-    """Return the fleet's name for the call's policy, and the order of any pause that the caller's resume would end."""
+def _scope(call: _Call, is_fenced: bool = False) -> tuple[str, str | None]:
+    """Return the fleet's name for the call's policy, and the mark of any pause that the caller's resume would end."""
     name, address = call.asked.policy, call.services.address
     state, model = call.services.client.fleet.snapshot().started()
     policy = state.policies.get(key := model.policy_key(name))
@@ -44,8 +44,8 @@ def _scope(call: _Call, is_fenced: bool = False) -> tuple[str, int | None]:
         raise superseded(name or "default", policy)
     # An address shows its policy's pause as the fleet's, but the order stays with the policy.
     paused, ordered = policy if key else state, policy if name or address else state
-    order = ordered.pause_order if ordered and paused and paused.pause else None
-    return address.outer(name) if address else key or "default", order
+    mark = f"{state.generation}/{ordered.pause_order}" if ordered and paused and paused.pause else None
+    return address.outer(name) if address else key or "default", mark
 
 
 async def _ask(call: _Call, asked: calls.Call) -> calls.Answer:
@@ -58,13 +58,25 @@ async def _ask(call: _Call, asked: calls.Call) -> calls.Answer:
         return await keeper.ask(policy, asked)
 
 
-async def _pause_order(call: _Call) -> int | None:
+async def _pause_mark(call: _Call) -> str | None:
     return (await call.services.pools.control.run(_scope, call))[1]
 
 
-async def note_pause(call: _Call) -> None:
-    if (order := await _pause_order(call)) is not None:
-        await _ask(call, calls.Paused(order=order))
+async def pause(call: _Call, **arguments: Any) -> None:
+    """Pause, and tell the receiver. For a trainer that marks neither end of an update, this marks its beginning."""
+    if not call.request.app.state.keeper.may_have_groups:
+        await call.run(operations.PAUSE, **arguments)
+        return
+    earlier = await _pause_mark(call)
+    await call.run(operations.PAUSE, **arguments)
+    await _ask(call, calls.Paused(mark=None if earlier else await _pause_mark(call)))
+
+
+async def resume(call: _Call) -> None:
+    """Resume, and then fail if a transfer that has no end of its own was left incomplete."""
+    await call.run(operations.RESUME)
+    if call.request.app.state.keeper.may_have_groups:
+        await _ask(call, calls.Signal(do="resumed"))
 
 
 async def join(call: _Call, host: str, rank: int, world_size: int, **fields: Any) -> None:
@@ -82,7 +94,7 @@ async def join(call: _Call, host: str, rank: int, world_size: int, **fields: Any
     fields |= {"python": python, "timeout": settings.collective_timeout, "api_host": socket.gethostname()}
     answer = await _ask(call, calls.Join(rank=rank, world_size=world_size, **fields))
     # AReaL samples before its first update, so it would wait for ever in the pause that a dead trainer has left.
-    if answer.pause_order is not None and answer.pause_order == await _pause_order(call):
+    if answer.pause and answer.pause == await _pause_mark(call):
         await call.run(operations.RESUME)
 
 
@@ -113,14 +125,14 @@ async def tell(call: _Call, asked: calls.Call, label: str | None = None) -> str 
     except Unavailable:  # The update may still run, so the coordinator is left to remove its upload.
         raise
     except RegattaError as error:
-        await _settle(call, answer.upload, calls.Settled(error=error.message))
+        await _settle(call, answer.upload, error=error.message)
         raise
-    await _settle(call, answer.upload, calls.Settled(version=version))
+    await _settle(call, answer.upload, version=version)
     return version
 
 
-async def _settle(call: _Call, upload: str, outcome: calls.Settled) -> None:
+async def _settle(call: _Call, upload: str, **outcome: Any) -> None:
     services = call.services
     await asyncio.to_thread(remove_folder, Uploads(services.connection.store_dir).root / upload)
     with suppress(RegattaError):  # The caller must still hear how its update ended.
-        await _ask(call, outcome)
+        await _ask(call, calls.Settled(upload=upload, **outcome))

@@ -12,11 +12,10 @@ from orchestrator.api.http.dispatch import PolicyQuery, fleet_status
 from orchestrator.api.http.replies import openai_error, reply, router_with_errors
 from orchestrator.api.http.schemas import InQuery, takes
 from orchestrator.api.routes import health
-from orchestrator.api.routes.dialects.receiving import note_pause, tell
+from orchestrator.api.routes.dialects import receiving
 from orchestrator.api.routes.dialects.refusals import NO_CHECKER, NO_TRANSFER, refuse
 from orchestrator.api.routes.dialects.sglang_generate import Generate
 from orchestrator.api.routes.dialects.steps import Control, FleetWide, Scoped, sleep_tags
-from orchestrator.collective.calls import Signal
 from orchestrator.errors import InvalidRequest, RegattaError
 from orchestrator.protocol import operations
 
@@ -83,16 +82,14 @@ async def generate_text(request: Request, services: Context) -> Response:
 @router.post("/pause_generation")
 async def pause_generation(call: Control[_Pause]) -> Response:
     """Stop generating."""
-    await call.run(operations.PAUSE, **_PAUSES[call.asked.mode])
-    await note_pause(call)
+    await receiving.pause(call, **_PAUSES[call.asked.mode])
     return success("the fleet is paused")
 
 
 @router.post("/continue_generation")
 async def continue_generation(call: Control[Scoped]) -> Response:
     """End a pause, and then fail if a transfer over a process group was left incomplete."""
-    await call.run(operations.RESUME)
-    await tell(call, Signal(do="resumed"))
+    await receiving.resume(call)
     return success("the fleet is running")
 
 

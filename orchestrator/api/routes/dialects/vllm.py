@@ -19,7 +19,7 @@ from orchestrator.api.http.context import Context, Services
 from orchestrator.api.http.dispatch import PolicyQuery, fleet_status, is_paused
 from orchestrator.api.http.replies import reply
 from orchestrator.api.http.schemas import InQuery, takes
-from orchestrator.api.routes.dialects.receiving import receivers_python
+from orchestrator.api.routes.dialects import receiving
 from orchestrator.api.routes.dialects.refusals import NO_CHECKER, NO_TRANSFER, refuse
 from orchestrator.api.routes.dialects.steps import Control, Scoped
 from orchestrator.api.routes.load import Load
@@ -123,14 +123,14 @@ async def generate_tokens(request: Request, services: Context) -> Response:
 async def pause(call: Control[_Pause]) -> Response:
     """Stop generating."""
     mode = "wait" if call.asked.wait_for_inflight_requests else call.asked.mode
-    await call.run(operations.PAUSE, mode=mode, clear_cache=call.asked.clear_cache)
+    await receiving.pause(call, mode=mode, clear_cache=call.asked.clear_cache)
     return reply({"status": "paused"})
 
 
 @router.post("/resume")
 async def resume(call: Control[Scoped]) -> Response:
     """End a pause."""
-    await call.run(operations.RESUME)
+    await receiving.resume(call)
     return reply({"status": "resumed"})
 
 
@@ -208,7 +208,7 @@ async def server_info(request: Request, services: Context) -> Response:
             "enable_return_routed_experts": services.settings.enable_return_routed_experts,
         },
         "lora_config": {"max_lora_rank": MAX_RANK, "max_loras": MAX_LANES - 1},
-        "weight_transfer_config": {"backend": "nccl"} if receivers_python(services) else None,
+        "weight_transfer_config": {"backend": "nccl"} if receiving.receivers_python(services) else None,
         # One call controls every worker, so to a trainer the fleet is a single replica.
         "parallel_config": {"data_parallel_size": 1, "tensor_parallel_size": 1},
     }
