@@ -6,9 +6,10 @@ import uuid
 import numpy as np
 import pytest
 
-from tests.api.calls import PROMPT, post
+from tests.api.calls import PROMPT, first_choice, post, queued, receive, send, stream
 from tests.api.test_adapter_routes import UNLOAD, adapters, assert_serves  # noqa: F401
 from tests.checks import oracle
+from tests.stack import until
 
 TOKENS = "/inference/v1/generate"
 
@@ -30,6 +31,32 @@ def test_trl_gets_masks_for_any_truncation_whatever_the_groups_size(http, fleet,
         assert token in mask and len(mask) < vocab_size
 
 
+@pytest.mark.parametrize("asked", [None, True])
+def test_only_masks_that_were_asked_for_can_cut_a_sample_short(http, fleet, asked):
+    sampling = {"n": 2, "top_p": 0.9, "max_tokens": 30, "ignore_eos": True, "return_sampling_mask": asked}
+    fleet.client.pause("keep")
+    waiting = send(http, TOKENS, token_ids=PROMPT, sampling_params=sampling)
+    until(lambda: queued(fleet) == 1)
+    [task_id] = fleet.redis.zrange("regatta:open", 0, -1)
+    fleet.redis.hset(f"regatta:ticket:{task_id}", "mask_room", 1)  # The real limit would take minutes to reach.
+    fleet.client.resume()
+    choices = receive(waiting)[1]["choices"]
+    if asked:
+        assert [choice["stop_reason"] for choice in choices] == ["sampling_mask"] * 2
+        return
+    assert [(len(choice["token_ids"]), "sampling_mask" in choice) for choice in choices] == [(30, False)] * 2
+    first, second = (fleet.client.read_rollout(one) for one in (task_id, choices[0]["task_id"]))
+    assert first["settings"]["seed"] == second["settings"]["seed"]
+
+
+def test_a_stream_gets_no_masks_unasked_that_might_not_fit(http, fleet):
+    vocab_size = fleet.client.snapshot().model.vocab_size
+    sampling = {"top_p": 0.9, "max_tokens": 500, "stop_token_ids": list(range(vocab_size))}
+    for n, has_masks in ((1, True), (2**27 // (vocab_size * 500) + 1, False)):
+        events = stream(http, TOKENS, token_ids=PROMPT, sampling_params=sampling | {"n": n})
+        assert {"sampling_mask" in event["choices"][0] for event in events} == {has_masks}
+
+
 def test_the_drawn_token_comes_first_among_the_top_ones(http, models):
     sampling = {"max_tokens": 60, "ignore_eos": True, "logprobs": 20, "seed": 1}
     [choice] = post(http, TOKENS, token_ids=PROMPT, sampling_params=sampling)["choices"]
@@ -37,10 +64,19 @@ def test_the_drawn_token_comes_first_among_the_top_ones(http, models):
     for token, entry, row in zip(choice["token_ids"], choice["logprobs"]["content"], rows, strict=True):
         ranks = {int(one): rank for rank, one in enumerate(np.argsort(-row)[:20], 1)}
         listed = [token, *(one for one in ranks if one != token)][:20]
-        assert [(top["token_id"], top["rank"]) for top in entry["top_logprobs"]] == [(i, ranks.get(i)) for i in listed]
+        shown = [(top["token_id"], top["rank"]) for top in entry["top_logprobs"]]
+        assert shown == [(one, ranks.get(one, 21)) for one in listed]
         assert [top["logprob"] for top in entry["top_logprobs"]] == pytest.approx(row[listed], abs=1e-3)
-        assert entry["rank"] == ranks.get(token)
-    assert {entry["rank"] is None for entry in choice["logprobs"]["content"]} == {True, False}
+        assert entry["rank"] == ranks.get(token, 21)
+    assert {entry["rank"] > 20 for entry in choice["logprobs"]["content"]} == {True, False}
+
+
+@pytest.mark.parametrize(("count", "ranks"), [(0, [None]), (2, [1, 2, 3])])
+def test_trls_teacher_client_can_sort_a_prompts_entries_by_rank(http, count, ranks):
+    choice = first_choice(http, prompt_logprobs=count, max_tokens=0)
+    for token, entries in zip(PROMPT[1:], choice["prompt_logprobs"][1:], strict=True):
+        assert sorted(entry["rank"] for entry in entries.values()) == ranks
+        assert entries[str(token)]["rank"] == ranks[-1]
 
 
 @pytest.mark.parametrize("path", ["/load_lora_adapter", "/skyrl/v1/load_lora_adapter"])
@@ -65,8 +101,9 @@ def test_miles_finds_the_arguments_that_it_would_have_launched(http):
 def test_verifiers_finds_each_rollouts_turns_by_its_session_at_one_base_url(http, fleet):
     name = uuid.uuid4().hex
     base, chat = f"/policies/{name}", {"model": "tiny", "messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
+    bridged = {"max_tokens": 1, "routed_experts_prompt_start": 2}
     calls = {
-        TOKENS: {"model": "tiny", "token_ids": PROMPT, "sampling_params": {"max_tokens": 1}},
+        TOKENS: {"model": "tiny", "token_ids": PROMPT, "sampling_params": bridged},
         "/v1/chat/completions": chat,
         "/v1/messages": chat,
         "/v1/responses": {"model": "tiny", "input": "a", "max_output_tokens": 1},

@@ -87,6 +87,10 @@ class Generation(ABC):
     def accepted(self) -> None:  # noqa: B027
         """This is called on a thread, once all the rollouts have been submitted. An error cancels them."""
 
+    def second_try(self, logs: list[LogReader]) -> list[Rollout]:
+        """Return the rollouts to draw in place of those that have ended, if these make no whole reply."""
+        return []
+
     async def before_sending(self, delta: Delta) -> None:  # noqa: B027
         """This is awaited for each delta, before the caller is sent any of it."""
 
@@ -117,7 +121,13 @@ async def _answer(
         async with services.waits.interruptible(request.receive):
             generation = await submission.start(accept, len(body))
             if not generation.stream:
-                return await _whole_reply(services, generation, await submission.whole_logs())
+                logs = await submission.whole_logs()
+                if rollouts := generation.second_try(logs):
+                    submission.release()
+                    submission, generation.rollouts = Submission(services, submission.share), rollouts
+                    await submission.start(partial(_submit, generation, submission), 0)
+                    logs = await submission.whole_logs()
+                return await _whole_reply(services, generation, logs)
         streaming = True
         return _EventStream(services, generation.framing, _events(generation, submission), submission.release)
     finally:
@@ -136,6 +146,11 @@ def _in_session(rollouts: list[Rollout], session: str) -> list[Rollout]:
     return [one.model_copy(update=named) if session and one.session_id is None else one for one in rollouts]
 
 
+def _submit(generation: Generation, submission: Submission) -> None:
+    submission.submit(generation.rollouts, generation.aliases, stream=generation.stream)
+    generation.task_ids = submission.task_ids
+
+
 def _accept(services: Services, read: Read, body: bytearray, session: str | None, submission: Submission) -> Generation:
     """Read and submit a request. It then holds only what its `Generation` keeps, and that is what its share counts."""
     fields = parse_object(body)
@@ -144,8 +159,7 @@ def _accept(services: Services, read: Read, body: bytearray, session: str | None
     if name := services.on_demand.outdated(rollout.policy for rollout in generation.rollouts):
         raise UnknownModel.called(name, "default")
     generation.rollouts = _in_session(generation.rollouts, session or str(fields.get("session_id") or ""))
-    submission.submit(generation.rollouts, generation.aliases, stream=generation.stream)
-    generation.task_ids = submission.task_ids
+    _submit(generation, submission)
     if len(generation.task_ids) == len(generation.rollouts):  # There are fewer if the caller has left.
         generation.accepted()
     body.clear()

@@ -11,8 +11,8 @@ from orchestrator.api.generation.bodies import VllmBody, with_outer
 from orchestrator.api.generation.choices import Choices
 from orchestrator.api.generation.deltas import Delta
 from orchestrator.api.generation.fields import parse_rollout
-from orchestrator.api.generation.logprobs import by_token, scored_rows
-from orchestrator.api.generation.models import served_model
+from orchestrator.api.generation.logprobs import by_token, rank_beyond, scored_rows
+from orchestrator.api.generation.models import ServedModel, served_model
 from orchestrator.api.generation.request import generate
 from orchestrator.api.http.bodies import Json
 from orchestrator.api.http.context import Context, Services
@@ -27,8 +27,9 @@ from orchestrator.checkpoints.adapter_config import MAX_RANK
 from orchestrator.client import Client
 from orchestrator.errors import InvalidRequest, Unavailable
 from orchestrator.protocol import operations
+from orchestrator.protocol.log_reader import LogReader
 from orchestrator.protocol.policies import MAX_LANES
-from orchestrator.protocol.rollouts import Rollout
+from orchestrator.protocol.rollouts import MAX_MASK_IDS, Rollout
 from orchestrator.protocol.tokens import Tokens
 
 VLLM_VERSION = "0.35.0"
@@ -61,23 +62,25 @@ def _scored(token: int, logprob: float, rank: int | None) -> Json:
 
 
 def _entries(tokens: Tokens) -> list[Json]:
-    """As in vLLM, the drawn token takes the first of the top places. Its rank is not computed beyond them."""
+    """As in vLLM, the drawn token takes the first of the top places."""
     width = max(tokens.width, 1)
 
     def entry(token: int, logprob: float, top: tuple[list[int], list[float]]) -> Json:
         ranked = {one: _scored(one, score, rank) for rank, (one, score) in enumerate(zip(*top, strict=True), 1)}
-        drawn = ranked.pop(token, None) or _scored(token, logprob, None)
+        drawn = ranked.pop(token, None) or _scored(token, logprob, rank_beyond(top[0]))
         return drawn | {"top_logprobs": [drawn, *ranked.values()][:width]}
 
     return list(starmap(entry, scored_rows(tokens)))
 
 
-def _with_unasked_masks(client: Client, rollout: Rollout) -> Rollout:
+def _with_unasked_masks(client: Client, rollout: Rollout, served: ServedModel, *, stream: bool) -> Rollout:
     """vLLM sends masks by a launch flag, so TRL reads them without asking.
 
-    They are left out only if `top_k` alone shows that they would exceed their limit.
+    They must never cut a sample short. A stream cannot be drawn again, so it gets them only if they are sure to fit.
     """
-    if rollout.top_k > 0 or rollout.top_p < 1 or rollout.min_p:
+    each = rollout.top_k if rollout.top_k > 0 else served.vocab_size
+    fits = rollout.n * (rollout.max_tokens or served.max_model_len) * each <= MAX_MASK_IDS
+    if (rollout.top_k > 0 or rollout.top_p < 1 or rollout.min_p) and (fits or not stream):
         with suppress(InvalidRequest):
             client.check(masked := rollout.model_copy(update={"return_sampling_mask": True}))
             return masked
@@ -97,8 +100,14 @@ class _Tokens(Choices):
         names, experts = {"prompt_token_ids": "token_ids"}, services.settings.enable_return_routed_experts
         rollout = parse_rollout(services.client, served, asked, own, names, usual_experts=experts)
         if asked.return_sampling_mask is None:
-            rollout = _with_unasked_masks(services.client, rollout)
+            rollout = _with_unasked_masks(services.client, rollout, served, stream=asked.stream)
         super().__init__(asked, served, [rollout])
+
+    def second_try(self, logs: list[LogReader]) -> list[Rollout]:
+        """If masks that nobody asked for have reached their limit, the same seed draws the samples without them."""
+        if self._asked.return_sampling_mask or ("abort", "sampling_mask") not in logs[0].endings.values():
+            return []
+        return [self.rollouts[0].seeded(self.task_ids[0]).model_copy(update={"return_sampling_mask": False})]
 
     def content(self, delta: Delta) -> Json:
         content: Json = {"token_ids": delta.tokens.to_json("token_ids"), "weight_versions": delta.weight_versions}
