@@ -37,7 +37,7 @@ def terms_of(heading: Heading) -> set[Term]:
     terms = {EVERY, ("policy", heading.policy), *(("tag", *tag) for tag in heading.tags.items())}
     if heading.policy_id == DEFAULT:
         terms.add(("policy", RESERVED_NAMES[0]))
-    elif (owner := owner_key(heading.policy)) is not None:
+    elif (owner := owner_key(heading.policy, heading.policy_id)) is not None:
         terms.add(("policy", owner or RESERVED_NAMES[0]))
     named = {"episode": heading.episode, "request_id": heading.request_id, "finish_reason": heading.error and "error"}
     named |= {"task_id": heading.task_id, "session_id": heading.session_id, "prompt": heading.prompt_digest}

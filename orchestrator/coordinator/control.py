@@ -17,7 +17,6 @@ from orchestrator.errors import Conflict, DeadlineExceeded, Overtaken, Unavailab
 from orchestrator.ledger.envelope import Envelope
 from orchestrator.ledger.fleet import FleetView
 from orchestrator.ledger.tickets import Claim
-from orchestrator.protocol.addresses import Address
 from orchestrator.protocol.operations import TAKE_OVER, Abort, Pause, PolicyOperation, Sleep
 from orchestrator.protocol.policies import Pausable, policy_key
 from orchestrator.protocol.state import FleetState, WorkerReport
@@ -141,7 +140,7 @@ def abort(leader: Leader, claim: Claim, target: Target, request: Abort) -> Resul
         scope = _ids_in_scope(leader, state, policy_id)
         aborted, _ = _abort_in(leader, scope, request.req_ids, aliases=True, tags=tags)
         if others := set(request.req_ids) - set(aborted):
-            in_scope = _in_scope(leader, target, policy_id, tags)
+            in_scope = _in_scope(leader, state, target, policy_id, tags)
             aborted += leader.tickets.intake.abort(lambda task: task.id in others and in_scope(task))
             # A worker may have taken one meanwhile.
             aborted += _abort_in(leader, scope, sorted(others), tags=tags)[0]
@@ -167,7 +166,7 @@ def abort_earlier(
     are all aborted too, provided that the operation is on time: it has not been overtaken, and is not being run again.
     """
     is_on_time = include_later or (claim.envelope.name == TAKE_OVER and claim.effect is None)
-    unticketed = leader.tickets.intake.abort(_in_scope(leader, target, policy_id, tags)) if is_on_time else []
+    unticketed = leader.tickets.intake.abort(_in_scope(leader, state, target, policy_id, tags)) if is_on_time else []
     earlier, begun = leader.tickets.open_rollouts(before=claim.order, adopted=is_on_time)
     ids = (begun if include_later else []) + earlier
     aborted, were_running = _abort_in(leader, _ids_in_scope(leader, state, policy_id), ids, tags=tags)
@@ -176,12 +175,14 @@ def abort_earlier(
 
 
 def _in_scope(
-    leader: Leader, target: Target, policy_id: str | None, tags: Mapping[str, str] | None
+    leader: Leader, state: FleetState, target: Target, policy_id: str | None, tags: Mapping[str, str] | None
 ) -> Callable[[Envelope], bool]:
+    keys = [target.key, *state.adapters_under(target.key)]
+
     def is_chosen(task: Envelope) -> bool:
         if tags and not tags.items() <= task.tags.items():
             return False
-        return policy_id is None or Address(target.key, leader.model_name).owns(task.named_weights.get("policy"))
+        return policy_id is None or policy_key(task.named_weights.get("policy"), leader.model_name) in keys
 
     return is_chosen
 

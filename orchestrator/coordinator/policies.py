@@ -1,7 +1,5 @@
 """Making, taking over or dropping a policy, and unpinning, retaining or releasing a version. Each has a thread."""
 
-import uuid
-
 from orchestrator.coordinator.control import Result, abort_earlier, fleet_result, scoped_result
 from orchestrator.coordinator.leader import Leader
 from orchestrator.coordinator.targets import Target
@@ -20,7 +18,7 @@ def make_policy(leader: Leader, claim: Claim, target: Target, request: MakePolic
         if policy is None and len(state.lanes) >= MAX_LANES:
             raise UpdateRefused(f"the fleet has {MAX_LANES} policies and pins, which is the most; drop or unpin one")
         full, vacancy = target.above(state).version.full, target.vacancy(state) or Vacancy()
-        policy = policy or Policy.starting_on(full, uuid.uuid4().hex, vacancy).replace(**target.holder or {})
+        policy = policy or Policy.starting_on(full, target.new_id(), vacancy).replace(**target.holder or {})
         return state.with_policy(target.key, policy.replace(on_demand=False))
 
     state, _ = leader.take_effect(claim, edit)

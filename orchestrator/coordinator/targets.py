@@ -1,13 +1,14 @@
 """Which policy and which version an operation means, and whether its sender may still give orders."""
 
+import uuid
 from typing import Any
 
 from orchestrator.coordinator.leader import Leader
-from orchestrator.errors import NotFound
+from orchestrator.errors import Conflict, NotFound
 from orchestrator.ledger.envelope import Envelope
 from orchestrator.ledger.tickets import Claim
 from orchestrator.protocol.operations import Operation
-from orchestrator.protocol.policies import DEFAULT, RESERVED_NAMES, Policy, Tenure, Vacancy, owner_key, policy_key
+from orchestrator.protocol.policies import DEFAULT, RESERVED_NAMES, UNDER_ADDRESS, Policy, Tenure, Vacancy, policy_key
 from orchestrator.protocol.senders import Sender, superseded
 from orchestrator.protocol.state import FleetState
 from orchestrator.store.labels import Labels
@@ -29,7 +30,7 @@ def refuse_superseded(state: FleetState, envelope: Envelope, order: int, policy_
 
 def _key_above(state: FleetState, key: str, sender: Sender) -> str:
     """At its own address a policy is the default one, so it follows no other."""
-    return key if key == sender.address and key in state.policies else state.key_above(key)
+    return sender.address if sender.address and sender.address in state.policies else state.key_above(key)
 
 
 def _ahead_of(sender: Sender, run: int | None, key: str, held: Tenure, oldest: int, state: FleetState) -> Tenure | None:
@@ -58,6 +59,9 @@ class Target(Labels):
         self.is_named = named is not None
         self.key = policy_key(named, leader.model_name)
         self.name = self.key or leader.model_name
+        address = self.sender.address
+        self._owner = None if address in (None, named) else policy_key(address, leader.model_name)
+        """The key of the policy at whose address an adapter is named."""
         self._order = claim.order
         self._senders_run = request.senders_run
         self._gives_policys_run = request.sender_run is None and self._senders_run is not None
@@ -71,8 +75,11 @@ class Target(Labels):
     def find(self, state: FleetState) -> Policy | None:
         """Return the policy, if there is one. Raise if the sender has been superseded."""
         policy, sender = state.policies.get(self.key), self.sender
-        if sender.address and (owner := owner_key(self.key)) and owner not in state.policies:
-            raise NotFound.policy(owner)  # It has been dropped, and no adapter may outlive it.
+        if self._owner is not None:
+            if self._owner not in state.policies:
+                raise NotFound.policy(self._owner)  # It has been dropped, and no adapter may outlive it.
+            if policy and not policy.id.startswith(UNDER_ADDRESS):
+                raise Conflict(f"a policy that was not made at this address is called {self.name!r}", "policy")
         held = policy or self.vacancy(state) or Vacancy()
         if self._order < held.run_order:
             raise superseded(self.name, held)
@@ -80,8 +87,12 @@ class Target(Labels):
             return policy
         oldest = held.run - 1 if isinstance(held, Vacancy) and held.is_open else held.run
         if ahead := _ahead_of(sender, self._senders_run, self.key, held, oldest, state):
-            raise superseded(self.name if ahead is held else state.key_above(self.key) or RESERVED_NAMES[0], ahead)
+            above = _key_above(state, self.key, sender) or RESERVED_NAMES[0]
+            raise superseded(self.name if ahead is held else above, ahead)
         return policy
+
+    def new_id(self) -> str:
+        return ("" if self._owner is None else UNDER_ADDRESS) + uuid.uuid4().hex
 
     def above(self, state: FleetState) -> Policy:
         """Return the policy whose full weights this one borrows."""

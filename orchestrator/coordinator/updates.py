@@ -17,7 +17,7 @@ from orchestrator.coordinator.targets import Target
 from orchestrator.errors import Conflict, InvalidRequest, UpdateRefused
 from orchestrator.ledger.tickets import Claim
 from orchestrator.protocol.operations import KvPolicy, PinVersion, Rollback, UpdateWeights
-from orchestrator.protocol.policies import DEFAULT, MAX_LANES, Pin, Policy, Vacancy
+from orchestrator.protocol.policies import DEFAULT, MAX_LANES, Pin, Policy, Vacancy, owner_key
 from orchestrator.protocol.state import FleetState, Staging
 from orchestrator.protocol.weights import StoredWeights, Version
 from orchestrator.store.ingest import Intake
@@ -77,14 +77,14 @@ class VersionChange:
         """`policy` is `None` if this update makes it."""
         leader, claim, target, attempt = self._leader, self._claim, self._target, uuid.uuid4().hex
         base = self._base(policy, request)
-        staging = self._staging(attempt, policy.id if policy else uuid.uuid4().hex, attempt=attempt)
+        staging = self._staging(attempt, policy.id if policy else target.new_id(), attempt=attempt)
         with published(leader, claim, staging), metered(leader, claim, "update") as meter:
             readable: Future[StoredWeights] = Future()
             is_transient = request.upload or source.path.name.startswith(SCRATCH_PREFIX)
             intake = Intake(
                 within=source.within,
                 uploaded=request.upload is not None,
-                served=self._state.delta_base(target.key),
+                served=(policy or target.above(self._state)).version.full,
                 delta=request.delta,
                 origin=None if is_transient else str(source.path.absolute()),
                 base=base,
@@ -134,7 +134,7 @@ class VersionChange:
         label, target = request.base, self._target
         above = target.above(self._state)
         if label is None:
-            full = self._state.delta_base(target.key)
+            full = (policy or above).version.full
             # On the dialects' LoRA routes, a borrowed base is always the version that the policy above serves.
             is_borrowed = policy is None or full.policy_id != policy.id
             follows = is_borrowed and (request.on_demand or target.sender.uses_adapter_routes)
@@ -314,7 +314,9 @@ class VersionChange:
             # A policy that anybody has updated on purpose is never dropped unasked.
             current = current.replace(on_demand=on_demand and (policy is None or policy.on_demand))
             state = state.with_policy(self._target.key, current)
-            for name in [name for name, other in state.policies.items() if other.on_demand][:-MAX_ON_DEMAND]:
+            owner = owner_key(self._target.key, current.id)  # One address's adapters never push out another's.
+            rivals = [key for key, one in state.policies.items() if one.on_demand and owner_key(key, one.id) == owner]
+            for name in rivals[:-MAX_ON_DEMAND]:
                 state = state.without_policy(name)
             return state.replace(staging=None, next_kv_cache="recompute" if is_default else state.next_kv_cache)
 

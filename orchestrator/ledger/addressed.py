@@ -9,7 +9,7 @@ from orchestrator.errors import NotFound
 from orchestrator.ledger.connection import Connection
 from orchestrator.ledger.episodes import Episodes
 from orchestrator.ledger.fleet import Fleet, Snapshot
-from orchestrator.ledger.history import History
+from orchestrator.ledger.history import HISTORY_LENGTH, History
 from orchestrator.ledger.policy_health import HealthBoard
 from orchestrator.ledger.progress import ProgressBoard
 from orchestrator.ledger.pulls import Pulls
@@ -17,13 +17,12 @@ from orchestrator.ledger.tickets import Tickets
 from orchestrator.protocol.addresses import Address
 from orchestrator.protocol.episode_settings import EpisodeSettings
 from orchestrator.protocol.episodes import Episode
-from orchestrator.protocol.policies import DEFAULT, SEPARATOR, Policy, Vacancy
+from orchestrator.protocol.policies import DEFAULT, SEPARATOR, Policy, Vacancy, policy_key
 from orchestrator.protocol.progress import Progress
 from orchestrator.protocol.state import FleetState, ModelInfo, WorkerReport
 
 _UNMADE = "unmade"
 """The id under which a policy is shown before it has been made, as what it would be made."""
-_HISTORY_LENGTH = 200
 
 
 class Viewer(Protocol):
@@ -56,6 +55,7 @@ def _state_at(address: Address, state: FleetState) -> FleetState:
         retired=[lane for lane in state.retired if lane.owner_id == own.id],
         dropped={address.inner(key): vacancy for key, vacancy in state.dropped.items() if address.owns(key)},
         pause=state.pause or own.pause,
+        next_kv_cache=own.next_kv_cache,
         asleep=sorted({*state.asleep, *own.asleep}),
     )
 
@@ -112,7 +112,7 @@ class AddressedEpisodes(Episodes):
 
     def read(self, episode_id: str, episode: Episode | None = None, *, keeps_experts: bool = True) -> Episode:
         episode = super().read(episode_id, episode, keeps_experts=keeps_experts)
-        if not self._viewer.address.owns(episode.settings.policy):
+        if not self._viewer.address.owns(episode.settings.policy, episode.settings.policy_id):
             raise NotFound(f"no episode at this address has the id {episode_id!r}")
         return episode
 
@@ -122,21 +122,22 @@ class AddressedEpisodes(Episodes):
 
 
 class AddressedHistory(History):
-    """It has what was sent at the address, and what others have sent for its policies."""
+    """It has what was sent at the address, and what others have sent for its policy."""
 
     def __init__(self, connection: Connection, viewer: Viewer) -> None:
         super().__init__(connection)
         self._viewer = viewer
 
     def recent(self, limit: int) -> list[dict[str, Any]]:
-        return super().recent(_HISTORY_LENGTH)[:limit]
+        return super().recent(HISTORY_LENGTH)[:limit]
 
     def _read(self, ids: list[str]) -> list[dict[str, Any]]:
         return list(filter(self._is_own, super()._read(ids)))
 
     def _is_own(self, entry: dict[str, Any]) -> bool:
-        name = entry["arguments"].get("policy")
-        return self._viewer.has_sent(entry["id"]) or (isinstance(name, str) and self._viewer.address.owns(name))
+        name, address = entry["arguments"].get("policy"), self._viewer.address
+        is_named = isinstance(name, str) and policy_key(name, address.served_name) == address.key
+        return is_named or self._viewer.has_sent(entry["id"])
 
 
 class AddressedProgress(ProgressBoard):

@@ -8,6 +8,9 @@ from orchestrator.ledger import records
 from orchestrator.ledger.connection import Connection
 from orchestrator.protocol.operations import GENERATE
 
+HISTORY_LENGTH = 200
+"""The number of operations that Redis lists."""
+
 
 def _key(task_id: str) -> str:
     return f"regatta:operation:{task_id}"

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from orchestrator.protocol.policies import DEFAULT, RESERVED_NAMES, SEPARATOR, owner_key, policy_key
+from orchestrator.protocol.policies import DEFAULT, RESERVED_NAMES, SEPARATOR, UNDER_ADDRESS, owner_key, policy_key
 
 
 class Address(NamedTuple):
@@ -14,15 +14,17 @@ class Address(NamedTuple):
     def name(self) -> str:
         return self.key or RESERVED_NAMES[0]
 
-    def owns(self, name: str | None) -> bool:
-        """Return whether the fleet's policy of this name is the address's own, or an adapter under it."""
+    def owns(self, name: str | None, policy_id: str = UNDER_ADDRESS) -> bool:
+        """Return whether a policy of the fleet is the address's own or an adapter under it, or without an id may be."""
         key = policy_key(name, self.served_name)
-        return self.key in (key, owner_key(key))
+        return self.key in (key, owner_key(key, policy_id))
 
     def inner(self, name: str | None) -> str:
         """Return the key that a name has at this address, where the policy itself is the default one."""
+        while name and name.startswith(prefix := self.name + SEPARATOR):
+            name = name.removeprefix(prefix)
         key = policy_key(name, self.served_name)
-        return DEFAULT if key == self.key else key.removeprefix(self.name + SEPARATOR)
+        return DEFAULT if key == self.key else key
 
     def outer(self, name: str | None) -> str:
         """Return the fleet's name for one that was given at this address."""

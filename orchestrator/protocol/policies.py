@@ -14,6 +14,8 @@ RESERVED_NAMES = ("default", "null")
 """These name the default policy too. FastDeploy's examples use both as `model`."""
 SEPARATOR = "::"
 """The adapter `x` that was loaded at the address of the policy `a` is the policy `a::x`."""
+UNDER_ADDRESS = "at"
+"""The id of such an adapter begins with this. Its name alone shows nothing, since anybody may call a policy `a::x`."""
 MAX_LANES = 256
 """The most policies and pins together. Every worker reads all of them at each change of the state."""
 MAX_RETAINED = 256
@@ -28,10 +30,12 @@ def policy_key(name: str | None, served_name: str) -> str:
     return DEFAULT if name is None or name in (served_name, *RESERVED_NAMES) else name
 
 
-def owner_key(key: str) -> str | None:
+def owner_key(key: str, policy_id: str) -> str | None:
     """Return the key of the policy at whose address this one was loaded, if it was."""
     owner, separator, _ = key.partition(SEPARATOR)
-    return (DEFAULT if owner in RESERVED_NAMES else owner) if separator and owner else None
+    if not (separator and policy_id.startswith(UNDER_ADDRESS)):
+        return None
+    return DEFAULT if owner in RESERVED_NAMES else owner
 
 
 class Tenure(Record):

@@ -109,11 +109,11 @@ class FleetState(Pausable):
 
     def adapters_under(self, key: str) -> list[str]:
         """Return the keys of the policies that were loaded at this one's address."""
-        return [other for other in self.policies if owner_key(other) == key]
+        return [other for other, policy in self.policies.items() if owner_key(other, policy.id) == key]
 
     def key_above(self, key: str) -> str:
         """Return the policy whose weights and runs this one follows: that of its address, or else the default one."""
-        owner = owner_key(key)
+        owner = key in self.policies and owner_key(key, self.policies[key].id)
         return owner if owner and owner in self.policies else DEFAULT
 
     def ids_under(self, key: str) -> list[str]:
@@ -130,9 +130,8 @@ class FleetState(Pausable):
         return held
 
     def delta_base(self, policy: str | None) -> Version:
-        """The full version that a policy's next delta, or adapter, is made against. A new one takes that above it."""
-        key = policy or DEFAULT
-        return self.policies[key if key in self.policies else self.key_above(key)].version.full
+        """The full version that a policy's next delta, or adapter, is made against. A new one takes the default's."""
+        return (self.policies.get(policy or DEFAULT) or self.policies[DEFAULT]).version.full
 
     def with_policy(self, name: str, policy: Policy) -> Self:
         dropped = {other: vacancy for other, vacancy in self.dropped.items() if other != name}
@@ -162,7 +161,7 @@ class FleetState(Pausable):
         policy, others = self.policies[name], {other: one for other, one in self.policies.items() if other != name}
         vacancy = Vacancy(run=policy.run + 1, run_order=order, take_over=policy.take_over, is_open=holder is None)
         vacancy = vacancy.replace(**holder or {"trainer": policy.trainer, "given_run": policy.given_run})
-        owner = next((one for key, one in others.items() if key == owner_key(name)), None)
+        owner = next((one for key, one in others.items() if key == owner_key(name, policy.id)), None)
         lanes = [policy.replace(owner_id=owner and owner.id), *policy.pins]
         return self.replace(policies=others).retiring(lanes).with_vacancy(name, vacancy)
 

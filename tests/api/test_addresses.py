@@ -1,6 +1,7 @@
 """`/policies/{name}/...`: every route, as if that policy were the whole server."""
 
 import re
+import shutil
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -282,18 +283,46 @@ def test_access_is_as_at_the_root(keyed, fleet, a, b):
         assert a.request("DELETE", f"/v1/episodes/{episode['id']}").is_success
 
 
-def test_the_bare_address_refuses_to_replace_an_adapter_that_is_being_sampled_from(http, fleet, models, adapters, a):  # noqa: F811
-    first, second = ({"lora_name": "v1", "lora_path": str(adapter)} for adapter in adapters)
-    post(http, LOAD, **first)
-    post(http, "/pause?mode=keep")
-    with send(http, "/v1/completions", model="v1", **LONG):
-        until(lambda: queued(fleet) == 1)
-        assert "/policies/" in post(http, LOAD, 409, **second)["message"]
-        assert http.get("/weight_info?policy=v1").json()["weight_version"] == "1"
-        post(a, LOAD, **second)
-        post(http, LOAD, **first)  # A restarted trainer names the same folder.
-        post(http, LOAD, **second, load_inplace=True)
-    until(lambda: queued(fleet) == 0)  # A trainer's requests end with it, so its successor is not refused.
-    post(http, LOAD, **first)
-    post(http, "/resume")
-    assert_serves(http, models[0], adapters[0], model="v1")
+def test_a_policy_that_is_only_named_like_an_addresss_adapter_is_its_own(http, fleet, models, adapters, a):  # noqa: F811
+    name = f"{a.name}::x"
+    fleet.client.update_weights(models[1], policy=a.name)
+    fleet.client.update_weights(adapters[0], policy=name)
+    fleet.client.pause(policy=a.name)
+    assert_serves(http, models[0], adapters[0], model=name)
+    for listed in (http.get(f"/v1/rollouts?policy={a.name}"), a.get("/v1/rollouts")):
+        assert listed.json()["rollouts"] == []
+    assert names(a) == ["tiny"]
+    post(a, LOAD, 409, lora_name="x", lora_path=str(adapters[1]))
+    post(a, "/v1/drop_policy", 409, policy="x")
+    post(a, "/v1/completions", 404, model="x", prompt=PROMPT)
+    post(a, "/v1/score", 404, policy="x", token_ids=[PROMPT])
+    fleet.client.drop_policy(a.name)
+    assert policies(fleet) == [name]
+
+
+def test_an_adapters_name_means_one_thing_however_often_it_repeats_the_address(models, adapters, a):  # noqa: F811
+    post(a, LOAD, lora_name=f"{a.name}::{a.name}::x", lora_path=str(adapters[0]))
+    for name in ("x", f"{a.name}::x", f"{a.name}::{a.name}::x"):
+        assert_serves(a, models[0], adapters[0], model=name)
+
+
+def test_addresses_keep_their_own_adapters_on_demand_and_outlast_redis(stack, models, adapters, tmp_path):  # noqa: F811
+    for number in range(10):
+        shutil.copytree(adapters[number % 2], tmp_path / "weights" / str(number))
+    http = stack.start(coordinator={"weights_dir": tmp_path / "weights"}).start_api()
+    a, b = At(http), At(http)
+    assert_serves(b, models[0], adapters[0], model="0")
+    shutil.rmtree(tmp_path / "weights" / "0")
+    for number in range(1, 10):
+        complete(a, model=str(number), max_tokens=1)
+    post(a, "/pause?mode=keep")
+    generation = stack.client.fleet.state().generation
+    stack.redis.flushall()
+    until(lambda: (state := stack.client.fleet.state()) and state.generation > generation)
+    until(lambda: http.get("/health").is_success)
+    assert (names(a)[1:], names(b)[1:]) == (list("23456789"), ["0"])
+    held = a.send(model="9", **SHORT)
+    assert_serves(b, models[0], adapters[0], model="0")
+    until(lambda: a.load() == 1)
+    post(a, "/resume")
+    assert ending(held) == "length"

@@ -7,9 +7,9 @@ from pydantic import Field
 
 from orchestrator.api.http.adapters import adapter_path, is_missing, lacks_config
 from orchestrator.api.http.bodies import Json
-from orchestrator.api.http.context import Services
 from orchestrator.api.http.replies import router_with_errors
 from orchestrator.api.routes.dialects import sglang
+from orchestrator.api.routes.dialects.clashes import find_clash
 from orchestrator.api.routes.dialects.steps import Control, ControlFields
 from orchestrator.errors import Conflict, InvalidCheckpoint, NotFound
 from orchestrator.protocol import operations
@@ -39,31 +39,23 @@ class _Load(_Unload):
 
 class _VllmLoad(_Load):
     load_inplace: bool = False
-    """Replaces the adapter even while it is being sampled from. At a policy's address, a load always does."""
-
-
-def _refuse_overwriting(services: Services, name: str, folder: str) -> None:
-    """Stock trainers all choose the same names. The requests of one that has died have ended with its connections."""
-    state, model = services.client.fleet.snapshot().started()
-    policy = state.policies.get(model.policy_key(name))
-    if services.address or policy is None or policy.version.base is None:
-        return
-    # TRL's sampling process outlives a trainer that is killed. The next one pauses, and loads from the same folder.
-    is_restart = state.pause and policy.version.source == adapter_path(folder)
-    if not is_restart and services.client.fleet.count_open(state)[policy.id]:
-        raise Conflict(
-            f"lora_name: {name!r} is being sampled from, perhaps by another trainer. Give each trainer an address of "
-            "its own, by adding /policies/<any name> to the server's URL, or else send load_inplace",
-            "lora_name",
-        )
+    """Replaces the adapter even if another trainer seems to be using it."""
 
 
 @router.post("/v1/load_lora_adapter")
 async def load_unless_in_use(call: Control[_VllmLoad]) -> Response:
-    """Update or make a policy from a LoRA adapter, but answer 409 if that would replace one that is in use."""
-    asked, services = call.asked, call.services
-    if not asked.load_inplace:
-        await services.pools.control.run(_refuse_overwriting, services, asked.lora_name, asked.lora_path)
+    """Update or make a policy from a LoRA adapter, but answer 409 if another trainer is using the name."""
+    asked, services, pool = call.asked, call.services, call.services.pools.control
+    if not asked.load_inplace and (clash := await pool.run(find_clash, services, asked.lora_name, asked.lora_path)):
+        # TRL pauses in this way for a load, and exits at a refusal. Its pause would then hold the others for ever.
+        state = await pool.run(services.client.fleet.state)
+        if state and state.next_kv_cache == "keep":
+            await call.run(operations.RESUME)
+        raise Conflict(
+            f"lora_name: {clash}. Give each trainer an address of its own, by adding /policies/<any name> to the "
+            "server's URL, or else send load_inplace",
+            "lora_name",
+        )
     return await load_lora_adapter(call)
 
 
