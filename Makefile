@@ -30,7 +30,7 @@ test: environment redis kernels
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # 200 random faults, then a check of all that happened. CI runs one of each kind.
-chaos: environment redis kernels
+chaos: environment redis kernels trl
 	$(BIN)/python -m tests.chaos $(ARGS)
 
 # See docs/reference/performance.md.

@@ -10,6 +10,7 @@ from pathlib import Path
 from tests.chaos.checker import check
 from tests.chaos.run import run_chaos
 from tests.chaos.trainer import HYBRID
+from tests.torch_python import TORCH_PYTHON
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--faults", type=int, default=200)
@@ -21,9 +22,8 @@ parser.add_argument("--plant", choices=["mislabel", "late_swap"], help="a bug fo
 arguments = parser.parse_args()
 
 folder = Path(tempfile.mkdtemp(prefix="regatta-chaos-"))
-history = run_chaos(
-    folder, arguments.faults, arguments.seed, arguments.model_type, plant=arguments.plant, progress=print
-)
+options = {"plant": arguments.plant, "progress": print, "torch_python": TORCH_PYTHON}
+history = run_chaos(folder, arguments.faults, arguments.seed, arguments.model_type, **options)
 violations, figures = check(history)
 print(json.dumps(figures, indent=2), *violations[:20], f"{len(violations)} violations", sep="\n")
 if violations:

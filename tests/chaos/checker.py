@@ -10,6 +10,7 @@ from tests.chaos.orders import named
 from tests.chaos.placement import changed_samples, count_drafts
 from tests.chaos.stock_sender import lost_tasks
 from tests.chaos.trajectories import FIRST_ID_OF_A_CHAT, as_result, episode_problems, turns_of
+from tests.chaos.transfers import WHOLE, transfer_problems
 from tests.checks import largest_gap, version_key
 
 TOLERANCE = 1e-3
@@ -54,6 +55,7 @@ def check(history):
     violations += archive_problems(history.archive, stored, history.notes.scores)
     violations += archived_episode_problems(history.archive, history.notes.episodes)
     violations += audit_problems(history.audits)
+    violations += transfer_problems(history.transfers, history.writes)
     # Turns and continuations may rightly repeat a prompt. They are checked as episodes and as joined results.
     # The diverging policy's trainer checks its own.
     joined = {prompt: asked.joined for prompt, asked in history.notes.rollouts.items() if asked.joined}
@@ -102,6 +104,8 @@ def check(history):
         "faults": dict(sorted(history.faults.items())),
         **history.notes.counts,
         "updates of the side policy": len(history.notes.replaced_at["side"]),
+        "updates over a process group": len(history.transfers.confirmed),
+        "transfers broken on purpose": sum(kind not in WHOLE for kind, _ in history.transfers.sent.values()),
         "orders refused after a take-over": errors[OUTDATED],
         "rollouts of pinned versions": sum(bool(history.notes.rollouts[prompt].pin) for prompt in by_prompt),
         "rollouts of other policies": sum(bool(history.notes.rollouts[prompt].policy) for prompt in by_prompt),

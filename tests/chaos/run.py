@@ -20,6 +20,7 @@ from tests.chaos.orders import PATIENCE
 from tests.chaos.placement import count_parts, redraw
 from tests.chaos.stock_sender import lost_tasks
 from tests.chaos.trainer import Notes, Trainer
+from tests.chaos.transfers import Broadcaster, Transfers, leftovers
 from tests.logs import samples_in
 from tests.stack import Stack, free_port, until
 from tests.tiny import write_tiny_adapter, write_tiny_model
@@ -45,13 +46,15 @@ class History:
     """The ids of the audits' own rollouts."""
     redrawn: dict
     """By prompt and sample, the ids and log-probabilities that one engine draws for a whole group."""
+    transfers: Transfers
 
 
 class Saboteur:
     """Each process has one fault at a time, but the faults of different processes overlap."""
 
-    def __init__(self, stack, workers, plant):
+    def __init__(self, stack, workers, plant, torch_python):
         self._stack, self._port = stack, free_port()
+        self._api_flags = {"collective_python": torch_python, "collective_timeout": 30} if torch_python else {}
         self._worker_flags = {"engine": "tests.chaos.engine:RecordingEngine", "max_num_seqs": 6, "num_kv_blocks": 40}
         self._worker_flags |= {"env": {"PLANT": plant or ""}, "threads": 2}  # With one, no steps overlap.
         self._starters = {"redis": self._start_redis, "api": self._start_api}
@@ -123,7 +126,7 @@ class Saboteur:
         return self._stack.redis_server
 
     def _start_api(self):
-        return self._stack.start_role("api", port=self._port)
+        return self._stack.start_role("api", port=self._port, **self._api_flags)
 
     def _start_worker(self):
         worker = self._stack.start_worker(**self._worker_flags)
@@ -131,16 +134,23 @@ class Saboteur:
         return worker
 
 
-def run_chaos(folder, faults, seed, model_type="llama", workers=3, plant=None, progress=lambda _: None):
-    """The seed fixes the faults and the trainer's requests, though not how they interleave."""
+def run_chaos(
+    folder, faults, seed, model_type="llama", workers=3, plant=None, progress=lambda _: None, torch_python=None
+):
+    """The seed fixes the faults and the trainer's requests, though not how they interleave.
+
+    With `torch_python`, another trainer sends weights over a process group.
+    """
     chance, struck = random.Random(seed), Counter()
     models = [write_tiny_model(folder / f"model-{number}", seed=number, model_type=model_type) for number in range(5)]
     adapters = [write_tiny_adapter(folder / f"adapter-{rank}", models[0], rank, rank) for rank in range(1, 5)]
     with Stack(folder, models[0]) as stack:
-        saboteur = Saboteur(stack, workers, plant)
+        saboteur = Saboteur(stack, workers, plant, torch_python)
         stack.await_workers(workers)
         trainer = Trainer(stack.client, saboteur.api_url, model_type, models, adapters, folder, seed)
         counts, auditor = trainer.notes.counts, Auditor(stack.client, saboteur.api_url, seed)
+        broadcaster = torch_python and Broadcaster(stack, saboteur.api_url, torch_python, models, seed)
+        transfers = broadcaster.notes if broadcaster else Transfers()
         try:
             saboteur.start_side_trainer()
             deck = []
@@ -156,19 +166,27 @@ def run_chaos(folder, faults, seed, model_type="llama", workers=3, plant=None, p
             updates = counts["updates"]
             with suppress(AssertionError):  # `stop` has the better message.
                 until(lambda: counts["updates"] > updates + 3 or trainer.has_failed)
+            if broadcaster:
+                with suppress(AssertionError):
+                    until(lambda: transfers.has_both_kinds or broadcaster.running.done())
+                broadcaster.stop()
             auditor.stop()
             saboteur.stop_side_trainer()
             trainer.stop()
         audits = auditor.finish()
         with suppress(AssertionError):  # The checker names what is left.
             until(lambda: _is_at_rest(stack, trainer.notes.stock), timeout=60, interval=0.2)
+        with suppress(AssertionError):
+            until(lambda: not leftovers(stack), timeout=30)
+        transfers.left_behind = leftovers(stack)
         archive = read_archive(stack)
         questions = questions_of(stack, archive)
         tracebacks = [process.log_path.name for process in stack.processes if _CRASH.search(process.log())]
     counts.update(count_parts(stack))
     writes = _record_writes(stack)
     redrawn = redraw(models[0], trainer.notes, writes)
-    return History(trainer.notes, writes, _draws(folder), struck, tracebacks, archive, audits, questions, redrawn)
+    draws = _draws(folder)
+    return History(trainer.notes, writes, draws, struck, tracebacks, archive, audits, questions, redrawn, transfers)
 
 
 def _is_at_rest(stack, stock):

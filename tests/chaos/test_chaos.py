@@ -9,12 +9,15 @@ from tests.chaos.checker import TOLERANCE, check, results_by_task
 from tests.chaos.run import FAULTS, run_chaos
 from tests.chaos.trainer import HYBRID
 from tests.chaos.trajectories import episode_problems
+from tests.chaos.transfers import transfer_problems
 from tests.checks import largest_gap
+from tests.torch_python import TORCH_PYTHON
 
 
 @pytest.fixture(scope="module")
 def history(tmp_path_factory):
-    return run_chaos(tmp_path_factory.mktemp("chaos"), faults=len(FAULTS), seed=1, model_type=HYBRID)
+    folder, python = tmp_path_factory.mktemp("chaos"), TORCH_PYTHON if TORCH_PYTHON.exists() else None
+    return run_chaos(folder, faults=len(FAULTS), seed=1, model_type=HYBRID, torch_python=python)
 
 
 def test_a_short_run_has_no_violation(history):
@@ -29,6 +32,13 @@ def test_a_short_run_has_no_violation(history):
     assert figures["tokens compared with whole groups"] > 0
     assert figures["samples with routed experts"] > 0
     assert all(figures[f"turns through {api.path}"] > 0 for api in APIS)
+
+
+def test_the_checker_catches_a_broken_transfer_that_became_a_version(history, torch_python):
+    transfers = copy.deepcopy(history.transfers)
+    assert transfers.has_both_kinds
+    transfers.sent[min(transfers.confirmed)] = "ended early", None
+    assert any("was broken" in problem for problem in transfer_problems(transfers, history.writes))
 
 
 def test_the_audit_of_an_honest_fleet_finds_no_bit_changed(history):

@@ -73,9 +73,9 @@ class RankZero:
         tensors = [self._weights[one].half() if halved else self._weights[one] for one in names]
         self._broadcast(packed(tensors, layout, limit), name)
 
-    def send_and_leave(self, names, name):
+    def send_and_die(self, names, name):
         self.send(names, name)
-        self.leave()
+        os._exit(1)
 
     def receive(self, names, name):
         self._broadcast((torch.empty_like(self._weights[one]) for one in names), name)

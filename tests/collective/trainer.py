@@ -8,6 +8,7 @@ from pathlib import Path
 from tests.stack import ROOT, clean_environment, free_port
 
 GROUP = "update_weight_group"
+ENDED = {"error": "the rank has ended"}
 
 
 class Rank:
@@ -21,7 +22,7 @@ class Rank:
     def __call__(self, method, *arguments, **options):
         """Returns its `result` or its `error`."""
         print(json.dumps([method, arguments, options]), file=self.process.stdin, flush=True)
-        return json.loads(self.process.stdout.readline() or '{"error": "the rank has ended"}')
+        return json.loads(self.process.stdout.readline() or "null") or ENDED
 
     def close(self):
         self.process.kill()
