@@ -168,7 +168,7 @@ def run_chaos(
                 until(lambda: counts["updates"] > updates + 3 or trainer.has_failed)
             if broadcaster:
                 with suppress(AssertionError):
-                    until(lambda: transfers.has_both_kinds or broadcaster.running.done())
+                    until(lambda: transfers.has_both_kinds or broadcaster.running.done(), timeout=PATIENCE)
                 broadcaster.stop()
             auditor.stop()
             saboteur.stop_side_trainer()
