@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import count, cycle
 
 import httpx
+import psutil
 
 from orchestrator.protocol import operations
 from tests.chaos.orders import PATIENCE, Orders
@@ -16,7 +17,8 @@ from tests.stack import free_port
 
 POLICY = "grouped"
 WHOLE = ("whole", "whole, with an end")
-KINDS = ("ended early", WHOLE[0], "died in mid-broadcast", WHOLE[1], "ended early", "too short")
+KINDS = ("ended early", *WHOLE, *WHOLE, "died in mid-broadcast", *WHOLE, "ended early", *WHOLE, "too short")
+"""Few of them end the group, because the next join has to import PyTorch."""
 
 
 @dataclass
@@ -71,11 +73,19 @@ class Broadcaster:
         return self._during("/init_weights_update_group", body, "join", port, GROUP)
 
     def _during(self, path, body, *work, **options):
-        """Returns whether it succeeded. A rank is replaced if it has died, or waits in vain after a refusal."""
+        """Returns whether it succeeded. While the fleet is away and the rank still waits, the call is repeated.
+
+        A rank is replaced if it has died, or waits in vain after a refusal.
+        """
         trainer = self._trainer
         working = trainer.pool.submit(trainer.rank, *work, **options)
         try:
-            return self._post(path, **body)
+            while True:
+                with suppress(httpx.ConnectError):
+                    if (reply := self._post(path, **body)).status_code != 503:
+                        return reply.is_success
+                if wait([working], timeout=1).done or self._stopping.is_set():
+                    return False
         finally:
             if not wait([working], timeout=5).done or working.result() == ENDED:
                 trainer.rank.close()
@@ -86,7 +96,7 @@ class Broadcaster:
         assert reply.status_code != 500, reply.text
         if reply.is_success and (label := reply.json().get("weight_version")):
             self.notes.confirmed.add(label)
-        return reply.is_success
+        return reply
 
     def _send(self, label, kind):
         """Returns whether the group can go on."""
@@ -99,13 +109,13 @@ class Broadcaster:
             body = trainer.announcing(some, weight_version=label)
             return self._during("/update_weights_from_distributed", body, *work or ("send", some, GROUP), **options)
 
-        goes_on = (kind == "whole" or self._post("/begin_weight_update")) and bucket(names[:cut])
+        goes_on = (kind == "whole" or self._post("/begin_weight_update").is_success) and bucket(names[:cut])
         if goes_on and kind == "died in mid-broadcast":
             goes_on = bucket(names[cut:], "send_and_die", names[cut:-1], GROUP)
         elif goes_on and kind != "ended early":
             goes_on = bucket(names[cut:], halved=kind == "too short")
         # Like TRL, this trainer ends a transfer whatever has happened to it.
-        return (kind == "whole" or self._post("/end_weight_update") or kind == "ended early") and goes_on
+        return (kind == "whole" or self._post("/end_weight_update").is_success or kind == "ended early") and goes_on
 
 
 def transfer_problems(transfers, writes):
@@ -122,5 +132,6 @@ def transfer_problems(transfers, writes):
 
 
 def leftovers(stack):
-    receivers = [child for process in stack.processes if "api" in process.args for child in process.children()]
+    children = {child for process in stack.processes for child in process.children()}
+    receivers = [one for one in psutil.process_iter(["cmdline"]) if one in children and "rank.py" in str(one.info)]
     return [*map(str, receivers), *map(str, stack.data_dir.glob("store/uploads/*.open/model.safetensors"))]
