@@ -45,7 +45,7 @@ class Engine(EngineProtocol):
         self.kernel_check = backend.kernel_check
         memory = backend.memory()
         pools, self.max_model_len = plan_capacity(settings, architecture, backend, memory)
-        self.weights_memory = memory.weights
+        self.weights_memory, self.staging_only_memory = memory.weights, memory.staging_only
         self._scheduler = Scheduler(
             num_blocks=pools.blocks,
             block_size=backend.block_size,

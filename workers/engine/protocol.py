@@ -35,6 +35,8 @@ class EngineProtocol(Protocol):
     """The engine chooses each of these three that the settings leave as `None`."""
     weights_memory: int
     """The bytes that all loaded weights and adapters may take together. The worker keeps to this."""
+    staging_only_memory: int = 0
+    """How many of those bytes can hold a staged version, but not one that is served."""
 
     def __init__(self, settings: "EngineSettings", base: Path) -> None:
         """`base` holds the model's configuration and tokenizer, but no weights."""

@@ -60,6 +60,8 @@ class Memory(NamedTuple):
     """What the pool may take unless --num-kv-blocks is set, before --memory-share is applied."""
     weights: int
     """What all loaded weights and adapters may take together: --weights-memory, or its default."""
+    staging_only: int = 0
+    """The part of `weights` that is on the host. An update may wait there, but nothing can be served from it."""
 
 
 class LayerStep(Protocol):

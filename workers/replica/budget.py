@@ -30,11 +30,11 @@ def refusal(engine: EngineProtocol, state: FleetState, staging: Staging | None =
 
 def held_that_fit(engine: EngineProtocol, state: FleetState, held: list[ImplicitPin]) -> list[ImplicitPin]:
     """Held versions take the room that is left, in order. They give way to an update or a pin, but not an audit."""
-    staging, versions, fitting = state.staging, [lane.version for lane in state.lanes], []
+    staging, versions, staged, fitting = state.staging, [lane.version for lane in state.lanes], [], []
     if held and staging and staging.version and staging.kind != "audit" and "weight" not in state.asleep:
-        versions += [] if refusal(engine, state, staging) else [staging.version]
+        staged = [] if refusal(engine, state, staging) else [staging.version]
     for pin in held:
-        if _fits_beside(engine, versions, pin.version):
+        if _fits_beside(engine, versions, pin.version, staged):
             versions.append(pin.version)
             fitting.append(pin)
     return fitting
@@ -53,8 +53,14 @@ def has_room_for(engine: EngineProtocol, state: FleetState, pin: TemporaryPin) -
     return fits and not refusal(engine, with_pin, staging)
 
 
-def _fits_beside(engine: EngineProtocol, versions: list[Version], new: Version) -> bool:
-    return _loaded_bytes(engine, [*versions, new]) <= max(engine.weights_memory, _loaded_bytes(engine, versions))
+def _fits_beside(engine: EngineProtocol, served: list[Version], new: Version, staged: Iterable[Version] = ()) -> bool:
+    """Return whether `new` can be served too."""
+
+    def fits(others: list[Version], room: int) -> bool:
+        return _loaded_bytes(engine, [*others, new]) <= max(room, _loaded_bytes(engine, others))
+
+    budget = engine.weights_memory
+    return fits(served, budget - getattr(engine, "staging_only_memory", 0)) and fits([*served, *staged], budget)
 
 
 def _bytes(engine: EngineProtocol, part: Version) -> int:

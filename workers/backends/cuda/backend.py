@@ -80,12 +80,16 @@ class CudaBackend:
         # Workers that have not started yet are counted too, so all pools are shares of the same amount.
         unstarted = max(self._settings.device_workers - others.workers, 1)
         pool = int(_USABLE_SHARE * (free + others.pools - fixed * unstarted))
+        on_host = 0
         if budget is None:
             if pool >= 2 * self._weight_bytes:  # Then it is worth leaving room to stage an update on the device.
                 pool -= self._weight_bytes
+            else:
+                on_host = copy
             adapters = int(_ADAPTERS_SHARE * max(pool, 0))
             pool, budget = pool - adapters, 2 * copy + int(adapters * self._settings.memory_share)
-        return Memory(free, fixed, "the weights and a step's working memory", self.layout.kv.unit_bytes, pool, budget)
+        purpose = "the weights and a step's working memory"
+        return Memory(free, fixed, purpose, self.layout.kv.unit_bytes, pool, budget, on_host)
 
     def begin_staging(self) -> CudaStaging:
         # The first weights are part of this worker's reservation, and have no others to take the place of.
