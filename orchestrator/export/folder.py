@@ -68,9 +68,10 @@ def _draft_of(target: Path) -> Iterator[Path]:
     """Yield a hidden folder beside `target`. It is locked meanwhile, so one that a killed export left can be told."""
     make_folder(target.parent)
     for other in target.parent.glob(".regatta-export-*"):
-        # An empty one may be about to be locked.
         with suppress(OSError):
-            if _DRAFT.fullmatch(other.name) and any(other.iterdir()):
+            is_draft = _DRAFT.fullmatch(other.name) and not other.is_symlink()
+            # One that has only its lock's file may be about to be locked.
+            if is_draft and any(path.name != MANIFEST for path in other.iterdir()):
                 with _locked(other):
                     shutil.rmtree(other)
     draft = target.with_name(f".regatta-export-{uuid.uuid4().hex}")
@@ -84,7 +85,8 @@ def _draft_of(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def _locked(draft: Path) -> Iterator[None]:
-    descriptor = os.open(draft, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    """The lock is on a file, because on NFS other hosts do not see a folder's lock."""
+    descriptor = os.open(draft / MANIFEST, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         yield
@@ -93,9 +95,10 @@ def _locked(draft: Path) -> Iterator[None]:
 
 
 def _write(draft: Path, file: File, meter: Meter) -> None:
-    path = draft / file.name
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as output, PacedWriter(output) as writer:
+    # The draft itself is never made again, so an export whose first files somebody has deleted fails.
+    for parent in reversed(Path(file.name).parents[:-1]):
+        (draft / parent).mkdir(exist_ok=True)
+    with (draft / file.name).open("wb") as output, PacedWriter(output) as writer:
         for piece in file.pieces:
             writer.write(piece)
             meter.advance(len(piece))

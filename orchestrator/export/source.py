@@ -1,5 +1,6 @@
 """Finds a version in a store, and opens its export. Nothing here writes to the store."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -45,7 +46,9 @@ class StoreSource:
             while True:
                 parts = version.parts if request.with_base else [version]
                 try:
-                    opened = [stack.enter_context(closing(StoredTensors(self._store.reader(part)))) for part in parts]
+                    # An export cannot start again if a working copy is damaged, and a slow one would hold the copy up.
+                    readers = (self._store.reader(part).without_copy() for part in parts)
+                    opened = [stack.enter_context(closing(StoredTensors(reader))) for reader in readers]
                     break
                 except InvalidCheckpoint:  # It may have been pruned just now, and another version may be served.
                     failed, version = version, self._version(request)
@@ -96,12 +99,12 @@ class StoreSource:
     def _is_original(self, base: Version) -> bool:
         """Return whether `--model` has these weights. Otherwise PEFT would load the wrong base from there."""
         origin = Path(self._store.origin)
-        try:  # A trainer may have saved over the folder since.
-            saved_at = [path.stat().st_mtime for path in origin.glob("*.safetensors")] if origin.is_absolute() else []
+        try:  # A trainer may have deleted the folder since, or saved over it.
+            saved_at = [path.stat().st_mtime for path in origin.glob("*.safetensors")] if origin.is_absolute() else [0]
             stored_at = min(base.created_at, (self._store.base / "config.json").stat().st_mtime)
         except OSError:
             return False
-        return base.checksum == self._store.initial.checksum and max(saved_at, default=0) <= stored_at
+        return base.checksum == self._store.initial.checksum and max(saved_at, default=math.inf) <= stored_at
 
     def _base_files(self) -> dict[str, str]:
         files, template = self._store.base_files(), self._served.chat_template

@@ -62,7 +62,7 @@ class Intake:
     served: Version | None = None
     """The only base that a delta may have."""
     delta: bool = True
-    """Whether whole weights are compared with `served`."""
+    """Whether the weights may be stored as a delta on `served`."""
     origin: str | None = None
     """The `source` that the weights get, unless they come as a delta."""
     kept: Sequence[StoredWeights] = ()
@@ -140,7 +140,7 @@ class Ingest:
             self._check_finished(None if shard.path == source else Save.of_checkpoint(source, tensors))
             is_canonical = shard.size == canonical_size(tensors) and shard.read(0, len(header)).tobytes() == header
             with self._remembering_a_refusal(shards):
-                if self._intake.delta and (stored := self._as_delta(tensors)):
+                if stored := self._as_delta(tensors):
                     return stored
                 # Linux prefers to cache files that have been read several times. Unless it forgets the earlier
                 # versions, it may evict this one before the workers have read it.
@@ -154,7 +154,7 @@ class Ingest:
             check_trained_on(adapter.trained_on, self._intake.base_names, base.label)
         if base and adapter.base_copies:
             self._meter.begin("comparing with the base")
-            with self._reader(base).open() as tensors:
+            with self._reader(base).without_copy().open() as tensors:
                 adapter.check_base(self._source, tensors, base.label)
         self._rank = adapter.rank
         return self._store_whole(adapter.tensors)
@@ -175,7 +175,7 @@ class Ingest:
         self._meter.begin("checking the delta", served.size)
         if (checksum := checksum_of(tensors, self._meter.advance)) != delta.metadata[RESULT_KEY]:
             raise wrong_result(delta.path, "the model")
-        if not _has_room(served):
+        if not self._may_follow(served):
             return self._store_whole(tensors)
         with partial_file(self._target / DELTA_FILE) as partial:
             if not self._link(delta.path, partial):
@@ -204,7 +204,7 @@ class Ingest:
     def _as_delta(self, tensors: Tensors, base: Tensors | None = None) -> StoredWeights | None:
         """Store what differs from the served version, unless the whole is better. `base` is that version, if open."""
         served = self._intake.served
-        if served is None or not _has_room(served):
+        if served is None or not self._may_follow(served):
             return None
         with partial_file(self._target / DELTA_FILE) as partial, ExitStack() as files:
             try:
@@ -222,6 +222,12 @@ class Ingest:
                 return None
             files.close()
             return compared and self._seal_delta(partial, served, compared.checksum if compared.has_changes else None)
+
+    def _may_follow(self, base: StoredWeights) -> bool:
+        """Return whether the weights may be stored as a further delta on these."""
+        deltas = base.files[1:]
+        has_room = len(deltas) < MAX_DELTAS and sum(delta.size for delta in deltas) < MAX_CHAIN_GROWTH * base.size
+        return has_room and self._intake.delta
 
     def _reader(self, base: Version) -> VersionReader:
         return VersionReader(self._target.parent, base, self._architecture, self._meter)
@@ -290,9 +296,3 @@ class Ingest:
         partial.replace(path)
         sync(path.parent)
         return weights
-
-
-def _has_room(base: StoredWeights) -> bool:
-    """Return whether a further delta may follow these weights."""
-    deltas = base.files[1:]
-    return len(deltas) < MAX_DELTAS and sum(delta.size for delta in deltas) < MAX_CHAIN_GROWTH * base.size

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from orchestrator.checkpoints.tensors import DTYPES, PIECE, Tensors, byte_size, 
 from orchestrator.errors import InvalidCheckpoint
 from orchestrator.protocol.progress import Meter
 from orchestrator.protocol.weights import StoredWeights
-from orchestrator.store.working import discard_copies, open_copy
+from orchestrator.store.working import open_copy
 
 
 def file_digest(file: Shard, like: str = "", count: Callable[[int], None] = lambda _: None) -> str:
@@ -46,6 +47,11 @@ class VersionReader:
     architecture: Architecture
     meter: Meter
     verify: bool = True
+    uses_copy: bool = True
+    """Whether a working copy may stand in for the stored files. Then an error may be only the copy's fault."""
+
+    def without_copy(self) -> Self:
+        return replace(self, uses_copy=False)
 
     @property
     def folder(self) -> Path:
@@ -56,7 +62,7 @@ class VersionReader:
         """Yield the tensors, unverified. All files are opened first, so the version may be pruned meanwhile."""
         paths = file_paths(self.versions, self.weights)
         with ExitStack() as files:
-            may_use_copy = self.verify and not is_sha256(self.weights.checksum)
+            may_use_copy = self.uses_copy and self.verify and not is_sha256(self.weights.checksum)
             copy = files.enter_context(open_copy(self.versions, paths)) if may_use_copy else None
             whole, applied = copy or (_open_shard(files, paths[0]), 1)
             tensors = self._tensors_of(whole)
@@ -132,9 +138,7 @@ class VersionReader:
 
         yield check
         if self.verify:
-            if (actual := (digest if by_file else checksum).hexdigest()) != expected:
-                discard_copies(self.versions)
-            _compare(self.folder, actual, expected)
+            _compare(self.folder, (digest if by_file else checksum).hexdigest(), expected)
 
 
 def _open_shard(files: ExitStack, path: Path) -> Shard:

@@ -2,6 +2,7 @@
 
 import fcntl
 import logging
+import os
 import shutil
 import threading
 import time
@@ -11,15 +12,12 @@ from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 
-import numpy as np
-
 from orchestrator.checkpoints.canonical import is_sha256
-from orchestrator.checkpoints.shard import Shard
-from orchestrator.checkpoints.tensors import DTYPES, bits
+from orchestrator.checkpoints.tensors import DTYPES, bits, raw
 from orchestrator.errors import InvalidCheckpoint
 from orchestrator.protocol.weights import StoredWeights
 from orchestrator.store.reading import VersionReader, file_paths
-from orchestrator.store.working import WEIGHTS, FileMark, Stamp, marks, this_boot, working_folder
+from orchestrator.store.working import WEIGHTS, Copy, FileMark, Stamp, marks, this_boot, working_folder
 from orchestrator.store.writeback import PacedWriter, write_back
 
 MIN_DELTAS = 3
@@ -94,7 +92,8 @@ class Upkeep:
     def _bring_up(self, weights: StoredWeights, chain: list[FileMark], folder: Path, stamp: Stamp | None) -> None:
         try:
             # A copy must leave room for the next whole version. On some file systems patching it takes new blocks too.
-            if shutil.disk_usage(self._root).free < 2 * weights.size:
+            # A new copy counts its own size as well, or the next step would find too little room and remove it again.
+            if shutil.disk_usage(self._root).free < (2 if stamp else 3) * weights.size:
                 raise OSError("the disk is nearly full")
             if stamp is None:
                 self._build(weights, folder)
@@ -103,7 +102,7 @@ class Upkeep:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     stamp.model_copy(update={"files": chain}).write(folder)
                     fcntl.flock(file, fcntl.LOCK_UN)
-                    self._patch(weights, Shard(folder / WEIGHTS, file), stamp.applied)
+                    self._patch(weights, Copy(folder / WEIGHTS, file), stamp.applied)
                 self._dirty_since.setdefault(folder, time.monotonic())
             Stamp(boot=this_boot(), files=chain, applied=len(chain)).write(folder)
         except BlockingIOError:
@@ -116,17 +115,24 @@ class Upkeep:
     def _build(self, weights: StoredWeights, folder: Path) -> None:
         folder.mkdir()
         with (folder / WEIGHTS).open("wb") as file, PacedWriter(file) as writer:
-            for piece in self._reader(weights).file_bytes():
+            for piece in self._reader(weights).without_copy().file_bytes():
                 writer.write(piece)
 
-    def _patch(self, weights: StoredWeights, copy: Shard, applied: int) -> None:
+    def _patch(self, weights: StoredWeights, copy: Copy, applied: int) -> None:
+        """The file is not mapped, since a full or failing disk would then kill the coordinator with SIGBUS."""
         with self._reader(weights).changes_after(applied) as changes:
             if changes is None:
                 raise InvalidCheckpoint(f"{copy.path} is older than a delta of an earlier format")
             for name, tensor in copy.tensors.items():
-                values = bits(np.asarray(np.memmap(copy.file, DTYPES[tensor.dtype], "r+", tensor.start, tensor.size)))
-                for change in changes(name):
-                    values[change.first :][change.positions] = bits(change.values)
+                dtype = DTYPES[tensor.dtype]
+                for first, positions, values in changes(name):
+                    if not len(positions):
+                        continue
+                    start = tensor.start + first * dtype.itemsize
+                    piece = copy.read(start, (int(positions[-1]) + 1) * dtype.itemsize).view(dtype)
+                    bits(piece)[positions] = bits(values)
+                    if os.pwrite(copy.file.fileno(), raw(piece), start) < piece.nbytes:
+                        raise OSError("the disk is full")
 
     def _remove(self, folder: Path) -> None:
         self._dirty_since.pop(folder, None)

@@ -8,6 +8,7 @@ versions/<folder>/delta.safetensors   in its place, for a version that is stored
 working/                              copies of served versions, which working.py describes
 """
 
+import errno
 import fcntl
 import json
 import os
@@ -152,6 +153,8 @@ class VersionStore:
         try:
             return Ingest(source, target, architecture, intake, Saves(self.root)).run()
         except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                discard_copies(self._versions)  # The next update gets their room.
             raise UpdateRefused(
                 f"the version store {self.root} could not take the weights: {error.strerror}"
             ) from error

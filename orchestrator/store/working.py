@@ -3,7 +3,8 @@
 working/<id>/weights      the file, which is patched in place after each commit and is never synced
 working/<id>/stamp.json   what it holds
 
-A copy is only a cache. Whoever reads one verifies the result, and any of them may be deleted at any time.
+A copy is only a cache. Whoever reads one verifies the result, and goes back to the stored files if that fails. Only the
+coordinator changes copies, and it may delete any of them at any time.
 """
 
 import fcntl
@@ -74,14 +75,14 @@ def open_copy(versions: Path, chain: Sequence[Path]) -> Iterator[tuple[Shard, in
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 stamp = Stamp.read(path.parent)
                 if stamp and stamp.applied > (best[1] if best else 0) and stamp.leads_to(marks(chain)):
-                    best = _Copy(path, file), stamp.applied
+                    best = Copy(path, file), stamp.applied
                     held.close()
                     held.enter_context(trying.pop_all())
         yield best
 
 
 def discard_copies(versions: Path) -> bool:
-    """Delete all copies, after a read that may have used one has failed. Return whether there was any."""
+    """Delete all copies, since one may be damaged or their room is needed. Return whether there was any."""
     paths = list(working_folder(versions).glob(f"*/{WEIGHTS}"))
     for path in paths:
         with suppress(OSError):
@@ -89,6 +90,6 @@ def discard_copies(versions: Path) -> bool:
     return bool(paths)
 
 
-class _Copy(Shard):
+class Copy(Shard):
     def check_unchanged(self) -> None:
         """It may be patched while it is read, but only with deltas that the reader applies as well."""

@@ -131,6 +131,18 @@ def test_a_file_that_appears_meanwhile_is_not_replaced(client, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
+def test_an_export_whose_first_files_are_deleted_fails(client, tmp_path):
+    def files(opened):
+        for file in opened:
+            if file.name == "config.json":
+                shutil.rmtree(*tmp_path.iterdir())
+            yield file
+
+    with client.version_source().files(ExportRequest()) as opened, pytest.raises(Unavailable, match="cannot write"):
+        write_folder(tmp_path / "out", nullcontext(files(opened)), print)
+    assert not list(tmp_path.iterdir())
+
+
 def test_damage_is_named_and_nothing_is_written(fleet, client, exporter, models, tmp_path):
     client.publish(tiny_tensors(7), delta=False)
     (path,) = stored_folders(fleet, client)[0].glob("*.safetensors")
@@ -211,6 +223,8 @@ def test_a_stopped_fleets_export_serves_the_same_samples(stack, models, tmp_path
     assert client.export(tmp_path / "lora", policy="side")["base_model"] == str(model)
     shutil.copyfile(models[1] / "model.safetensors", model / "model.safetensors")
     assert client.export(tmp_path / "lora again", policy="side")["base_model"] is None
+    shutil.rmtree(model)
+    assert client.export(tmp_path / "lora alone", policy="side")["base_model"] is None
     client.publish(stepped(tiny_tensors(0), 0), "step")
     drawn = client.generate(PROMPT, max_tokens=8, seed=1)["samples"][0]
     for process in reversed(stack.processes):

@@ -24,9 +24,9 @@ class Run:
         self.store.initialise(str(write_tiny_model(folder / "model", 0, dtype, **config)))
         self.served = Version(label="0", created_at=0, **vars(self.store.initial))
 
-    def take(self, source):
+    def take(self, source, **options):
         label = f"step-{next(self._numbers)}"
-        stored = self.store.ingest(source, label, Intake(served=self.served))
+        stored = self.store.ingest(source, label, Intake(served=self.served, **options))
         self.served = Version(label=label, created_at=0, **vars(stored))
         return stored
 

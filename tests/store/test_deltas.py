@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from orchestrator.checkpoints.delta import DELTA_FILE
 from orchestrator.checkpoints.tensors import PIECE
 from orchestrator.client.state_dict import as_tensors
 from orchestrator.errors import Conflict, InvalidCheckpoint
+from orchestrator.protocol.progress import Meter
 from orchestrator.store.ingest import MAX_DELTAS
 from tests.deltas import CHECKSUMS, save_slime_delta, stepped
 from tests.published import as_published
@@ -70,6 +72,25 @@ def test_a_dense_step_or_another_type_is_stored_whole(run):
     assert not run.step(tiny_tensors(1, "bfloat16")).chain
     assert not run.step(stepped(run.tensors, 1, 0.3)).chain
     assert not run.step(run.tensors | {NORM: run.tensors[NORM].astype(np.float32)}).chain
+
+
+def test_a_delta_is_stored_whole_if_the_update_asks_for_that(run, tmp_path):
+    first, second = stepped(run.tensors, 1), stepped(run.tensors, 2)
+    assert not run.take(run.delta(first), delta=False).chain
+    assert not run.take(save_slime_delta(first, second, tmp_path, 1, base=run.served.label), delta=False).chain
+    run.check(second)
+
+
+@pytest.mark.parametrize("length", [100, None])
+def test_a_checkpoint_that_is_cut_or_saved_again_while_it_is_compared_is_refused(run, length):
+    class Saving(Meter):
+        def advance(self, count):
+            os.truncate(source, length) if length else os.utime(source, ns=(0, 0))
+
+    source = run.whole(stepped(run.tensors, 1))
+    with pytest.raises(InvalidCheckpoint, match="changed while it was being read"):
+        run.take(source, meter=Saving())
+    assert run.store.folders() == ["initial"]
 
 
 def test_a_step_that_changes_everything_is_noticed_before_any_comparison(run):

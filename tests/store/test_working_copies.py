@@ -1,12 +1,22 @@
 """A working copy spares a reader the chain of deltas, and nothing depends on it."""
 
+import errno
 import os
+import shutil
+from types import SimpleNamespace
 
 import pytest
 
+from orchestrator.checkpoints.delta import read_changes
 from orchestrator.checkpoints.derived import BASE_FIELD
-from orchestrator.errors import InvalidCheckpoint
-from orchestrator.store import working
+from orchestrator.checkpoints.tensors import PIECE
+from orchestrator.errors import InvalidCheckpoint, UpdateRefused
+from orchestrator.export.folder import write_folder
+from orchestrator.export.source import StoreSource
+from orchestrator.protocol.catalog import ExportRequest
+from orchestrator.protocol.policies import DEFAULT, Policy
+from orchestrator.protocol.state import FleetState
+from orchestrator.store import ingest, reading, working
 from orchestrator.store.reading import file_paths
 from orchestrator.store.upkeep import MIN_DELTAS
 from orchestrator.store.working import Stamp, open_copy
@@ -66,12 +76,35 @@ def test_one_copy_follows_the_served_version_and_goes_with_its_chain(run):
     assert not copies(run)
 
 
+def test_every_piece_of_a_large_tensor_is_patched(tmp_path):
+    advance(run := Run(tmp_path, vocab_size=PIECE // 64 + 100, tie_word_embeddings=True), MIN_DELTAS)
+    keep_up(run)
+    advance(run, 2)
+    keep_up(run)
+    assert deltas_to_apply(run) == 0
+    run.check(run.tensors)
+
+
+def test_a_copy_that_is_cut_while_it_is_patched_is_given_up(run, monkeypatch):
+    def cutting(entry, tensor):
+        os.truncate(copy, 0)
+        return read_changes(entry, tensor)
+
+    (copy,) = copies(run)
+    advance(run)
+    with monkeypatch.context() as patch:
+        patch.setattr(reading, "read_changes", cutting)
+        keep_up(run)
+    assert not copies(run)
+    run.check(run.tensors)
+
+
 def test_a_copy_waits_for_its_readers(run):
-    reading = run.store.reader(run.served).arrays()
-    next(reading)
+    arrays = run.store.reader(run.served).arrays()
+    next(arrays)
     advance(run)
     keep_up(run)
-    assert deltas_to_apply(run) == 1 and list(reading)
+    assert deltas_to_apply(run) == 1 and list(arrays)
     keep_up(run)
     assert deltas_to_apply(run) == 0
 
@@ -117,6 +150,41 @@ def test_a_damaged_copy_costs_no_update(run, tmp_path, way):
     run.take(ways[way](new))
     assert not copies(run)
     run.check(new)
+
+
+def test_an_export_neither_holds_a_copy_up_nor_depends_on_it(run, tmp_path):
+    state = FleetState(store_id="", policies={DEFAULT: Policy(id=DEFAULT, version=run.served, kept=[])})
+    flip_last_bit(*copies(run))
+    write_folder(tmp_path / "out", StoreSource(run.store, lambda: state).files(ExportRequest()), print)
+    assert run.store.ingest(tmp_path / "out", "again").checksum == run.served.checksum
+    run.store.upkeep.follow([]).join()
+    keep_up(run)
+    with StoreSource(run.store, lambda: state).files(ExportRequest()):
+        advance(run)
+        keep_up(run)
+        assert deltas_to_apply(run) == 0
+
+
+@pytest.mark.parametrize(("room", "count"), [(2.5, 0), (3.5, 1)])
+def test_a_copy_is_made_only_if_there_is_room_to_keep_it(tmp_path, monkeypatch, room, count):
+    advance(run := Run(tmp_path), MIN_DELTAS)
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda _: SimpleNamespace(free=(room - len(copies(run))) * run.served.size)
+    )
+    for _ in range(3):
+        keep_up(run)
+        assert len(copies(run)) == count
+        advance(run)
+
+
+def test_a_full_disk_gets_the_room_of_the_copies(run, monkeypatch):
+    def sync(path):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(ingest, "sync", sync)
+    with pytest.raises(UpdateRefused, match="No space left"):
+        advance(run)
+    assert not copies(run)
 
 
 @pytest.mark.parametrize("link", [0, 2])

@@ -36,6 +36,7 @@ class Load:
         """Only the message is kept, because a traceback would keep the half-staged weights alive."""
         self.elapsed_ms = 0.0
         self.verify = verify
+        self._uses_copy = True
         self.base: tuple[Version, Any] | None = None
         """Loaded weights that this version follows by deltas alone, so that it can be staged as their patched copy."""
 
@@ -71,8 +72,10 @@ class Load:
 
     def _read(self, engine: EngineProtocol, source: Source) -> object:
         if self.version.full.chain:
-            with suppress(InvalidCheckpoint):  # A read that fails discards the copies on disk that may be at fault.
+            # A damaged copy on disk may give values that the engine refuses before the checksum is known.
+            with suppress(InvalidCheckpoint, UpdateRefused):
                 return self._read_once(engine, source)
+        self._uses_copy = False
         return self._read_once(engine, source)
 
     def _read_once(self, engine: EngineProtocol, source: Source) -> object:
@@ -92,7 +95,7 @@ class Load:
     def _open(self, source: Source, part: Version) -> Iterator[VersionReader]:
         with source.open(part, self.meter, verify=self.verify, committed=self.attempt is None) as reader:
             self.meter.begin("checking" if self.check_only else "loading", part.size)
-            yield reader
+            yield reader if self._uses_copy else reader.without_copy()
 
     def _check(self, engine: EngineProtocol, source: Source) -> None:
         adapter = []
