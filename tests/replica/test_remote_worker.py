@@ -1,6 +1,7 @@
 """Workers that do not have the coordinator's disk."""
 
 import socket
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -17,6 +18,14 @@ from tests.relay import Relay
 from tests.stack import free_port, until
 from tests.tiny import write_tiny_adapter
 from workers.replica.source import ApiSource, open_source
+
+
+@pytest.fixture
+def fleet(fleet, models):
+    """It serves one whole file, whichever delta an earlier test has left."""
+    if fleet.client.fleet.state().version.chain:
+        fleet.client.publish(models[0], uuid.uuid4().hex, delta=False)
+    return fleet
 
 
 @pytest.fixture
