@@ -21,6 +21,7 @@ from benchmarks import (
     paging,
     placement,
     precision,
+    ranks,
     real_text,
     routing,
     scaling,
@@ -45,7 +46,7 @@ ALONE = ["overheads", "float32", "recompute", "growth", "scale", "backlog", "rec
 ALONE += ["queue_memory", "slowest_call", "tenfold", "adapter_groups", "adapter_update", "adapter_growth"]
 ALONE += ["schema_groups", "straggler", "speculation_cost"]
 ALONE += ["prefix_hits", "hybrid_hits"]
-ALONE += ["archive_pages", "placement"]
+ALONE += ["archive_pages", "placement", "ranks"]
 ALONE += ["archive_groups", "archive_pace"]
 ALONE += ["token_cpu", "turn_cost", "calls", "command_starts"]
 
@@ -159,6 +160,7 @@ def _measures(arguments: argparse.Namespace, folder: Path, servers: ExitStack) -
         "hybrid_hits": partial(affinity.prefix_hits, folder, "qwen3_5_moe"),
         "routing_groups": lambda: routing.routing_groups(ours(), rounds),
         "placement": partial(placement.placement, folder),
+        "ranks": partial(ranks.ranks, folder, arguments.model, flags, rounds),
         "archive_pages": partial(paging.archive_pages, folder, rounds),
         "token_cpu": lambda: tokens.token_cpu(folder, model, rounds),
         "calls": lambda: calls.calls(folder, arguments.model, flags, rounds, unstarted_peer()),

@@ -103,7 +103,14 @@ class EngineSettings(_Section):
     compute: Literal["float32", "bfloat16"] = Field(
         "float32", description="The compute dtype of the cpu back end. bfloat16 also rounds the matrices and the KV."
     )
-    threads: int | None = Field(None, ge=1, description="Compute threads for each engine. Default: one for each core.")
+    tensor_parallel_size: int = Field(
+        1,
+        ge=1,
+        description="How many ranks divide each worker's model: GPUs, or processes on a CPU. It changes no bit.",
+    )
+    threads: int | None = Field(
+        None, ge=1, description="Compute threads for each engine, which its ranks divide. Default: one for each core."
+    )
     cpu_share: float = Field(1, gt=0, le=1, description="The fraction of the cores to use if --threads is not set.")
     memory_share: float = Field(
         1, gt=0, le=1, description="The fraction of the default KV pool to take, on a device that workers share."
@@ -130,7 +137,7 @@ class EngineSettings(_Section):
     weights_memory: int | None = Field(
         None,
         ge=1,
-        description="Bytes for an engine's weights, pins, adapters and next update. Default: by free memory.",
+        description="Bytes for each rank's weights, pins, adapters and next update. Default: by free memory.",
     )
 
 

@@ -99,7 +99,7 @@ def settings(**changes: Any) -> Any:
     fixed = {"compute": "float32", "device": "auto", "kernels": "cuda", "dtype": "auto", "no_kernel_check": True}
     limits = {"max_num_seqs": None, "max_num_batched_tokens": None, "max_model_len": None, "block_size": 16}
     memory = {"num_kv_blocks": None, "weights_memory": None, "memory_share": 1, "device_workers": 1}
-    fixed |= {"threads": None, "cpu_share": 1, "speculation": "auto"}
+    fixed |= {"threads": None, "cpu_share": 1, "speculation": "auto", "tensor_parallel_size": 1}
     return SimpleNamespace(**fixed | limits | memory | changes)
 
 

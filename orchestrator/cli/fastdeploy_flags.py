@@ -17,7 +17,7 @@ _IGNORED_SWITCHES = {
     "enable_chunked_prefill": "prompts are always computed in chunks",
     "use_cudagraph use_warmup": "the back end prepares itself",
     "enable_custom_all_reduce disable_custom_all_reduce disable_sequence_parallel_moe use_internode_ll_two_stage "
-    "shutdown_comm_group_if_worker_idle no_shutdown_comm_group_if_worker_idle": "workers do not exchange tensors",
+    "shutdown_comm_group_if_worker_idle no_shutdown_comm_group_if_worker_idle": "ranks exchange in one way only",
     "guided_decoding_disable_any_whitespace": "each request has its own whitespace options",
 }
 _IGNORED_VALUES = {
@@ -37,8 +37,8 @@ _REFUSED = {
     # A trainer that shares its weights through memory would never learn that the fleet does not read them.
     "load_strategy": "weights are never read from a trainer's memory; "
     "give each checkpoint's folder to /v1/update_weights",
-    "tensor_parallel_size data_parallel_size enable_expert_parallel": "a model runs on one device; "
-    "use --workers for more replicas",
+    "data_parallel_size": "use --workers for more replicas",
+    "enable_expert_parallel": "--tensor-parallel-size divides every expert among the ranks",
     "ips": "start `regatta worker` on each further host",
     "max_waiting_time": "a request waits until --rollout-timeout",
     "gpu_memory_utilization": "size the KV pool with --memory-share or --num-kv-blocks",
@@ -55,7 +55,6 @@ _REFUSED = {
 }
 _HARMLESS = {
     "load_strategy": ("normal", "rsync"),
-    "tensor_parallel_size": ("1",),
     "data_parallel_size": ("1",),
     "max_waiting_time": ("-1",),
     "quantization": ("none",),

@@ -136,11 +136,12 @@ def _policy_row(policy: View) -> list[str]:
 
 def _worker_row(worker: View) -> list[str]:
     used, total = worker["kv_blocks_used"], worker["kv_blocks_total"]
+    ranks = worker.get("tensor_parallel_size", 1)
     return [
         printable(worker["id"]),
         _coloured(worker["state"]),
         printable(worker["version"] or "-"),
-        printable(worker.get("dtype") or "-"),
+        printable(worker.get("dtype") or "-") + (f", {ranks} ranks" if ranks > 1 else ""),
         *(f"{worker[name]:,}" for name in ("running", "waiting", "preemptions")),
         f"{used:,} of {total:,} ({used / total:.0%})" if total else "-",
         *("-" if worker[name] is None else duration(worker[name]) for name in ("stall_ms", "kv_wait_ms")),

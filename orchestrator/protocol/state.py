@@ -226,6 +226,7 @@ class WorkerReport(Record):
     """Its back end gives a token the same log-probability in any batch."""
     kernel_check: str | None = None
     """What the check of the cuda kernels found at the start, or why they are not in use."""
+    tensor_parallel_size: int = 1
     tokens_per_second: float = 0.0
     """Over about the last second."""
     running: int = 0

@@ -6,13 +6,14 @@ import pkgutil
 import subprocess
 
 import psutil
+from more_itertools import grouper
 
 from orchestrator.errors import StartupError
 from orchestrator.settings import EngineSettings
 
 
 def divide(workers: int, engine: EngineSettings, weight_bytes: int) -> list[dict[str, str]]:
-    """Return the variables that give each worker its device, and its share of the cores and the memory."""
+    """Return the variables that give each worker its devices, and its share of the cores and the memory."""
     if workers == 1:
         return [{}]
     # The table is found by name, as the worker role is, because the orchestrator also installs without the workers.
@@ -21,7 +22,11 @@ def divide(workers: int, engine: EngineSettings, weight_bytes: int) -> list[dict
     gpus = _find_gpus() if may_use_gpu else []
     if not gpus and not engine.device.startswith("gpu"):
         _check_memory(workers, weight_bytes)
-    devices = [gpus[index % len(gpus)] if gpus else None for index in range(workers)]
+    ranks = engine.tensor_parallel_size
+    if 0 < len(gpus) < ranks:
+        raise StartupError(f"--tensor-parallel-size {ranks} needs as many GPUs, and this host has {len(gpus)}")
+    groups = [",".join(group) for group in grouper(gpus, ranks, incomplete="ignore")]
+    devices = [groups[index % len(groups)] if groups else None for index in range(workers)]
     return [
         {
             "REGATTA_CPU_SHARE": str(engine.cpu_share / workers),

@@ -12,21 +12,21 @@ def parsed(line):
 
 def test_harmless_flags_are_accepted_in_either_spelling_and_change_no_setting(capsys):
     line = (
-        "--dynamic-load-weight --load_strategy rsync --enable-logprob --tensor-parallel-size 1 --max_model_len 64 "
+        "--dynamic-load-weight --load_strategy rsync --enable-logprob --tensor_parallel_size 2 --max_model_len 64 "
         "--metrics-port=8181 --max-waiting-time -1 --use-warmup 1 --no-enable-prefix-caching --port 8180"
     )
-    assert parsed(line) == {"max_model_len": "64", "port": "8180"}
+    assert parsed(line) == {"max_model_len": "64", "port": "8180", "tensor_parallel_size": "2"}
     notes = capsys.readouterr().err.splitlines()
-    assert len(notes) == 8 and "Note: --metrics-port 8181 has no effect: /metrics is on --port." in notes
+    assert len(notes) == 7 and "Note: --metrics-port 8181 has no effect: /metrics is on --port." in notes
 
 
 @pytest.mark.parametrize(
     ("line", "reason"),
     [
-        ("--tensor-parallel-size 2", "--workers"),
+        ("--data-parallel-size 2", "--workers"),
         ("--load-strategy ipc_snapshot", "/v1/update_weights"),
         ("--quantization wint8", "--dtype"),
-        ("--enable-expert-parallel", "one device"),
+        ("--enable-expert-parallel", "--tensor-parallel-size"),
         ("--reasoning-parser qwen3", "from the text"),
     ],
 )

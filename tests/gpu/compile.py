@@ -19,6 +19,7 @@ from tests.gpu.hazards import overwritten_inputs
 from workers.backends.cuda.step import every_launch
 from workers.backends.cuda.tuning import Tuning
 from workers.backends.cuda.workspace import Layout
+from workers.model.share import Share
 
 
 class Gpu(NamedTuple):
@@ -37,9 +38,10 @@ MATMULS = ("matmul", "stack_matmul", "attend", "shrink", "expand")
 PIPELINED = ("matmul", "stack_matmul", "attend", "shrink")
 
 
-def variants(model, dtype, capability):
+def variants(model, dtype, capability, ranks=1):
     """The distinct launches of an engine with up to 1,024 sequences and 16,384 tokens in a step."""
     architecture = Architecture.from_config(CONFIGS[model])
+    architecture = Share.of(architecture, 0, ranks) if ranks > 1 else architecture
     layout = Layout(architecture, dtype, 16, 16_384, 1024, architecture.max_positions)
     tunings = [Tuning.for_gpu(capability, processors) for processors in GPUS[capability].processors]
     return {launch.variant: launch for tuning in tunings for launch in every_launch(layout, tuning)}
@@ -84,13 +86,14 @@ def main():
     parser.add_argument("--models", nargs="+", choices=CONFIGS, default=list(CONFIGS))
     parser.add_argument("--dtypes", nargs="+", choices=["bfloat16", "float16"], default=["bfloat16", "float16"])
     parser.add_argument("--capabilities", nargs="+", type=int, choices=GPUS, default=list(GPUS))
+    parser.add_argument("--ranks", type=int, default=1, help="Compile for the first of this many ranks.")
     parser.add_argument("--only", default="", help="A regular expression for the kernels' names and constants.")
     parser.add_argument("--most-spilled", type=int, default=0, metavar="BYTES", help="What a thread may spill.")
     asked = parser.parse_args()
     jobs = {
         (capability, variant): (launch, capability)
         for capability, model, dtype in product(asked.capabilities, asked.models, asked.dtypes)
-        for variant, launch in variants(model, dtype, capability).items()
+        for variant, launch in variants(model, dtype, capability, asked.ranks).items()
         if re.search(asked.only, f"{launch.kernel.__name__} {launch.constants}")
     }
     failed = 0

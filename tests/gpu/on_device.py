@@ -9,6 +9,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from benchmarks.gpu import models
 from benchmarks.gpu.models import INTERPRETED, MIXTURES, config_of, prompt, random_weights, rollout
 from benchmarks.gpu.runs import bits_agree, finish
 from tests.plain_llama import PlainLlama
+from workers.backends.allocators import count_gpus
 from workers.backends.cuda.transfers import Transfers
 from workers.backends.portable.sampler import sample
 from workers.model.adapters import group_by_target
@@ -199,6 +201,26 @@ def test_sleep_frees_the_device_and_changes_no_bit():
     engine.restore_kv()
     engine.assign("", random_weights(engine, 0), None, "0", 0, keep_kv=False)
     assert finish(engine, one) == before
+
+
+@pytest.mark.parametrize("name", ["Qwen3-8B", "Qwen3.5-35B-A3B"])
+def test_two_ranks_give_the_bits_of_one(monkeypatch, name):
+    if not INTERPRETED and (count_gpus()[0] < 2 or not find_spec("nccl")):
+        pytest.skip("it needs two GPUs and nccl4py")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+
+    def served(ranks):
+        config, engine = start(name, tensor_parallel_size=ranks)
+        engine.assign("adapted", engine.lanes[""].weights, models.random_adapter(engine, 16), "a", 0, keep_kv=False)
+        ids = prompt(9 if INTERPRETED else LONG, config["vocab_size"], 0)
+        rollouts = [rollout(ids, n=2, max_tokens=TOKENS, policy=lane) for lane in (None, "adapted")]
+        before = finish(engine, *rollouts)
+        engine.release(weights=False, kv_cache=True)
+        engine.restore_kv()
+        engine.assign("", random_weights(engine, 1), None, "1", 1, keep_kv=False)
+        return before, finish(engine, rollouts[0])
+
+    assert served(2) == served(1)
 
 
 @pytest.mark.parametrize(

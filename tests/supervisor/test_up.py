@@ -193,6 +193,16 @@ def test_workers_are_spread_over_the_gpus(monkeypatch):
     ]
 
 
+def test_each_worker_gets_a_gpu_for_each_of_its_ranks(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "3.3.1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,4,7,9")
+    shares = placement.divide(3, EngineSettings(tensor_parallel_size=2), weight_bytes=1)
+    given = [(share["CUDA_VISIBLE_DEVICES"], share["REGATTA_DEVICE_WORKERS"]) for share in shares]
+    assert given == [("0,1", "2"), ("4,7", "1"), ("0,1", "2")]
+    with pytest.raises(StartupError, match="--tensor-parallel-size 6 needs as many GPUs, and this host has 5"):
+        placement.divide(2, EngineSettings(tensor_parallel_size=6), weight_bytes=1)
+
+
 def test_more_workers_than_memory_holds_are_refused():
     with pytest.raises(StartupError, match="use fewer --workers"):
         placement.divide(4, EngineSettings(device="cpu"), weight_bytes=psutil.virtual_memory().total // 4)

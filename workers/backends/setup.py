@@ -8,7 +8,9 @@ from orchestrator.checkpoints.families import text_config
 from orchestrator.checkpoints.files import read_json
 from orchestrator.errors import StartupError
 from workers.backends import host
+from workers.backends.exchange import SharedMemory
 from workers.model.interface import BatchLimits, Memory, Precision
+from workers.model.share import Share
 from workers.scheduling.pools import Pools
 
 if TYPE_CHECKING:
@@ -35,6 +37,17 @@ class Setup(NamedTuple):
     """The folder that holds the model's configuration."""
     device: str
     """cpu or gpu:N."""
+    shared_memory: SharedMemory | None = None
+    """Only a rank has this. Its `architecture` is then its `Share`."""
+
+    @property
+    def share(self) -> Share | None:
+        return self.architecture if isinstance(self.architecture, Share) else None
+
+    @property
+    def ranks(self) -> int:
+        """They divide the worker's threads, and on a CPU its memory."""
+        return self.share.ranks if self.share else 1
 
     @property
     def asked_dtype(self) -> str | None:
@@ -49,7 +62,7 @@ class Setup(NamedTuple):
 
     @property
     def threads(self) -> int:
-        return self.settings.threads or host.default_threads(self.settings.cpu_share)
+        return max((self.settings.threads or host.default_threads(self.settings.cpu_share)) // self.ranks, 1)
 
     def limits(self, default: BatchLimits = DEFAULT_LIMITS) -> BatchLimits:
         return BatchLimits(
@@ -66,7 +79,7 @@ class Setup(NamedTuple):
 
     def memory_with_two_copies(self, free: int, weights_dtype: str, units: Pools, pool_share: float) -> Memory:
         """For a back end that stages the next version beside the served one."""
-        copy = self.weight_bytes(weights_dtype)
+        copy, free = self.weight_bytes(weights_dtype), free // self.ranks
         if asked := self.asked_weights_memory(copy):
             purpose = "the weights that --weights-memory allows"
             return Memory(free, asked, purpose, units, int((free - asked) * pool_share), asked)

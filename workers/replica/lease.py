@@ -25,7 +25,8 @@ class LeaseKeeper:
     def __init__(self, startup: Startup, pipe: Pipe) -> None:
         self._connection = Connection(startup.redis_url, wait_for_redis=True)
         self.fleet = Fleet(self._connection)
-        self.blank_report = WorkerReport(id=startup.worker_id, pid=os.getpid())
+        ranks = startup.engine.tensor_parallel_size
+        self.blank_report = WorkerReport(id=startup.worker_id, pid=os.getpid(), tensor_parallel_size=ranks)
         self.inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         """Jobs from the consumer. A `None` asks the loop to sync with Redis."""
         self.on_job: Callable[[Job], None] = self.inbox.put

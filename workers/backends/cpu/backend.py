@@ -48,6 +48,8 @@ class CpuBackend:
         self.limits = setup.limits()
         team = program.ThreadTeam(setup.threads, flushes_subnormals=self.paired)
         self.workspace = Workspace(self.architecture, per_word, self.block_size, team)
+        if setup.shared_memory:
+            self.workspace.join_ranks(setup.shared_memory, max(self.limits))
         self._setup = setup
         self._staged: weakref.ref[CpuStaging] | None = None
 
@@ -93,6 +95,9 @@ class CpuBackend:
 
     def trim(self) -> None:
         """This back end's memory is in mappings, which go back when they are dropped."""
+
+    def can_try(self, weights: Weights) -> bool:
+        return True
 
     def try_batch(self, batch: Batch, weights: Weights, adapters: Sequence[Adapter] = ()) -> list[Drawn]:
         drawn = self.run(batch, weights, adapters)().drawn

@@ -85,10 +85,27 @@ def first_read(task: int, arguments: tuple[int, ...]) -> PanelAt:
 
 @kernel
 def embed(
-    row: int, target: int, stride: int, token_ids: int, panels: int, turns: int, form: int, width: int, scale: int
+    row: int,
+    target: int,
+    stride: int,
+    token_ids: int,
+    panels: int,
+    turns: int,
+    form: int,
+    width: int,
+    scale: int,
+    first: int,
+    end: int,
 ) -> None:
-    """This reads the packed matrix, so that tied embeddings need no second copy."""
-    panel, column = divmod(ints(token_ids)[row], PANEL)
+    """This reads the packed matrix, so that tied embeddings need no second copy.
+
+    The matrix has the tokens from `first` up to `end`. Any other is another rank's, and gets zeros.
+    """
+    if not first <= ints(token_ids)[row] < end:
+        for k in range(width):
+            floats(target)[row * stride + k] = 0.0
+        return
+    panel, column = divmod(ints(token_ids)[row] - first, PANEL)
     for k in range(width):
         turn, stream = divmod(k // 2 if form == PAIRS else k, STREAMS)
         word = panel_word(_stream((panels, turns, form), panel, stream, 0), form, turn, column)

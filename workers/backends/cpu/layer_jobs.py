@@ -3,6 +3,8 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
+import numpy as np
+
 from orchestrator.checkpoints.attention import Attention
 from orchestrator.checkpoints.delta_net import DeltaNet
 from orchestrator.checkpoints.weight_specs import HeadMatmul
@@ -11,6 +13,7 @@ from workers.backends.cpu.packing import Packed, Values
 from workers.backends.cpu.simd import as_argument
 from workers.backends.cpu.target import LINE, PANEL
 from workers.backends.cpu.workspace import Rows, Workspace
+from workers.model.share import Bounds
 from workers.model.weights import Layer
 
 
@@ -56,15 +59,21 @@ class LayerJobs:
         self._rows: dict[tuple[Hashable, int, int], Rows] = {}
 
     def embed(self, table: Packed) -> Rows:
-        out, scale = (
-            self.output("hidden", self.inputs.height, table.spec.inputs),
-            self._space.architecture.embedding_scale,
-        )
-        arrays = (out.address, out.stride, self.inputs.token_ids)
-        self.program.add(program.EMBED, out.height, *arrays, *table.layout, out.width, as_argument(scale))
-        return out
+        model, share = self._space.architecture, self._space.share
+        out = self.output("whole_hidden" if share else "hidden", self.inputs.height, model.hidden_size)
+        tokens = share.own(share.vocab_bounds) if share else range(model.vocab_size)
+        arrays, scale = (out.address, out.stride, self.inputs.token_ids), as_argument(model.embedding_scale)
+        self.program.add(program.EMBED, out.height, *arrays, *table.layout, out.width, scale, tokens.start, tokens.stop)
+        if not share:
+            return out
+        columns, size = share.own(share.hidden_bounds), 4 * out.width
+        own, memory = self.output("hidden", out.height, len(columns)), self._offer(out, size)
+        self._for_rows(program.ADD_UP, own.height, *memory, *own[:2], size, 4 * columns.start, own.width)
+        return own
 
     def norm(self, rows: Rows, weight: Values) -> Rows:
+        if (share := self._space.share) and rows.width < weight.tensor.shape[0]:
+            rows = self.gathered(rows, share.hidden_bounds, self.output("whole_hidden", rows.height, share.hidden_size))
         out = self._operand("norm", rows.height, rows.width)
         arrays = (out.address, out.stride, rows.address, rows.stride, _address(weight))
         self._for_rows(program.NORM, rows.height, *arrays, rows.width, weight.epsilon, self._space.per_word)
@@ -107,7 +116,10 @@ class LayerJobs:
         arrays = (logits.address, logits.stride, *choices, weights, k, router.num_experts)
         self._for_rows(program.ROUTE, height, *arrays, *rule, as_argument(least_total), as_argument(router.scale))
 
-        order, inputs = self._sort(k, router.num_experts, *choices), self._operand("sorted", height * k, residual.width)
+        order, inputs = (
+            self._sort(k, router.num_experts, *choices),
+            self._operand("sorted", height * k, model.hidden_size),
+        )
         self._move(order, rows, 0, inputs, rows.width, 1, back=False)
         inner = self._stack_matmul(order, inputs, layer["experts_gate_up"], "experts_gated")
         results = self._stack_matmul(order, inner, layer["experts_down"], "experts_results")
@@ -160,6 +172,30 @@ class LayerJobs:
             rows = self._rows[role, height, width] = Rows(self._array(role, height * stride), stride, height, width)
         return rows
 
+    def gathered(self, own: Rows, bounds: Bounds, out: Rows, per_word: int = 1) -> Rows:
+        """Put every rank's columns of these rows side by side in `out`."""
+        assert self._space.share
+        value_bytes = 4 // per_word
+        memory = self._offer(own, value_bytes * len(self._space.share.own(bounds)))
+        self.in_use.append(in_bytes := value_bytes * np.array(bounds))
+        self._for_rows(program.COLLECT, out.height, *memory, *out[:2], in_bytes.ctypes.data)
+        return out
+
+    def _offer(self, rows: Rows, size: int) -> tuple[int, ...]:
+        """Give the other ranks `size` bytes of each row, and wait for theirs. Returns where kernels find them."""
+        shared = self._space.shared_memory
+        assert shared and rows.height * size <= shared.slot_size
+        memory = (shared.rank, shared.ranks, shared.counters, shared.slots, shared.slot_size)
+        self._for_rows(program.OFFER, rows.height, *memory, *rows[:2], size)
+        self.program.add(program.MEET, 1, *memory)
+        return memory
+
+    def _whole_inputs(self, rows: Rows, matrix: Packed) -> Rows:
+        share, spec = self._space.share, matrix.spec
+        if not (bounds := share and share.input_bounds.get(spec.lora_target)):
+            return rows
+        return self.gathered(rows, bounds, self._operand("gathered", rows.height, spec.inputs), self._space.per_word)
+
     def _operand(self, role: str, height: int, width: int) -> Rows:
         """Rows that only matmuls read. They are in the compute dtype, and their width counts words.
 
@@ -197,6 +233,7 @@ class LayerJobs:
         return out
 
     def _matmul(self, out: Rows, rows: Rows, matrix: Packed, action: int) -> Rows:
+        rows = self._whole_inputs(rows, matrix)
         update = self._shrink(rows, matrix, self.inputs.adapters)
         tasks, *division = dense.plan_tasks(rows.height, matrix.turns, matrix.num_panels, self._space.team.size)
         self.program.add(program.MATMUL, tasks, *out[:2], *rows[:3], *division, *matrix.arguments, action, *update)
@@ -231,6 +268,7 @@ class LayerJobs:
         spec, tasks = stack.spec, dense.stack_tasks(order.most_bands, stack.num_panels)
         out = (self._operand if spec.gated else self.output)(role, rows.height, stack.outputs)
         ending = (dense.GATE if spec.gated else dense.REPLACE, *map(as_argument, spec.clamp or (0, 0)))
+        rows = self._whole_inputs(rows, stack)
         update = self._shrink(rows, stack, order.adapters)
         arrays = (*out[:2], *rows[:2], tasks, order.bands)
         self.program.add(program.STACK_MATMUL, tasks, *arrays, *stack.arguments, *ending, *update)

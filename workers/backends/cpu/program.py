@@ -21,12 +21,14 @@ from workers.backends.cpu.attention import attend
 from workers.backends.cpu.delta_net import recur
 from workers.backends.cpu.dense import embed, first_read, first_stack_read, matmul, stack_matmul
 from workers.backends.cpu.experts import combine, move, route, sort
+from workers.backends.cpu.gathers import add_up, collect, meet, offer
 from workers.backends.cpu.kv import rotate_and_store
 from workers.backends.cpu.lora import shrink
 from workers.backends.cpu.pairs import flush_subnormals, restore_mode
 from workers.backends.cpu.rows import carry, copy, norm, pick
 from workers.backends.cpu.sampler import sample
 from workers.backends.cpu.simd import (
+    SPINS,
     Floats,
     Ints,
     fetch_add,
@@ -34,15 +36,15 @@ from workers.backends.cpu.simd import (
     ints,
     kernel,
     load_acquire,
-    short_sleep,
     spin_pause,
+    wait_for,
 )
-from workers.backends.cpu.target import X86
+from workers.backends.exchange import COUNTER_STRIDE
 from workers.model.adapters import MOST_MODULES
 from workers.model.draws import FIELD, PROCESSED, RAW
 
 MATMUL, STACK_MATMUL, SHRINK, EMBED, PICK, NORM, ROTATE_AND_STORE, ATTEND, RECUR = range(9)
-ROUTE, SORT, MOVE, COMBINE, SAMPLE, COPY, CARRY = range(9, 16)
+ROUTE, SORT, MOVE, COMBINE, SAMPLE, COPY, CARRY, OFFER, MEET, COLLECT, ADD_UP = range(9, 20)
 
 _ARGUMENTS = 22
 _JOB_SIZE = 2 + _ARGUMENTS
@@ -51,8 +53,6 @@ _LINE = 8
 """A cache line holds this many int64 values. Each counter has a line to itself."""
 _FROM_END = 1 << 32
 """A share's counter goes up by 1 for a task that is taken from its start, and by this for one from its end."""
-_SPINS = 8_000 if X86 else 100_000
-"""A thread spins for about as long as a task takes. If it is still waiting, it sleeps so that others get its core."""
 
 
 class Program:
@@ -146,7 +146,7 @@ def _perform(address: int, task: int, scratch: Floats, then: tuple[int, int]) ->
     elif kind == COMBINE:
         combine(task, *arguments[:12])
     elif kind == EMBED:
-        embed(task, *arguments[:8])
+        embed(task, *arguments[:10])
     elif kind == PICK:
         pick(task, *arguments[:4])
     elif kind == SAMPLE:
@@ -155,6 +155,14 @@ def _perform(address: int, task: int, scratch: Floats, then: tuple[int, int]) ->
         copy(task, *arguments[:4])
     elif kind == CARRY:
         carry(*arguments[:4])
+    elif kind == OFFER:
+        offer(task, arguments[2:7], arguments[0], arguments[1], *arguments[7:10])
+    elif kind == MEET:
+        meet(*arguments[:3])
+    elif kind == COLLECT:
+        collect(task, arguments[2:7], arguments[0], arguments[1], *arguments[7:10])
+    elif kind == ADD_UP:
+        add_up(task, arguments[2:7], arguments[0], arguments[1], *arguments[7:12])
 
 
 @kernel
@@ -201,7 +209,7 @@ def compiled() -> Callable[..., None]:
     # every file that the kernels are made of.
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     outside = str(
-        [FIELD, PROCESSED, RAW, L2_EPSILON, MOST_MODULES]
+        [FIELD, PROCESSED, RAW, L2_EPSILON, MOST_MODULES, COUNTER_STRIDE]
     ).encode()  # These are compiled in, and come from another package.
     fingerprint = int.from_bytes(hashlib.sha256(sources + outside).digest()[:7])
 
@@ -212,15 +220,9 @@ def compiled() -> Callable[..., None]:
         for index in range(len(jobs)):
             counters = ints(np.int64(all_counters.ctypes.data) + all_counters.strides[0] * index)
             _take_tasks(jobs, index, counters, threads, thread, floats(scratch))
-            spins = 0
-            while load_acquire(counters, threads * _LINE) < jobs[index, 1]:
-                spins += 1
-                if spins < _SPINS:
-                    spin_pause()
-                else:
-                    short_sleep()
+            wait_for(counters, threads * _LINE, jobs[index, 1])
         # A helper needs the GIL to get to the following program, so the caller leaves it free until that has begun.
-        for _ in range(_SPINS):
+        for _ in range(SPINS):
             if load_acquire(ints(np.int64(following.ctypes.data)), threads * _LINE):
                 break
             spin_pause()

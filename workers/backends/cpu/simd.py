@@ -22,6 +22,9 @@ Vector = Any
 Builder = Any
 Value = Any
 
+SPINS = 8_000 if X86 else 100_000
+"""A thread spins for about as long as a task takes. If it is still waiting, it sleeps so that others get its core."""
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 F32, I8, I32, I64 = ir.FloatType(), ir.IntType(8), ir.IntType(32), ir.IntType(64)
@@ -268,3 +271,19 @@ def spin_pause(builder: Builder) -> None:
 @primitive(void_t)
 def short_sleep(builder: Builder) -> None:
     call(builder, "usleep", I32, I32(20))
+
+
+@kernel
+def wait_for(counters: Ints, index: int, least: int) -> None:
+    spins = 0
+    while load_acquire(counters, index) < least:
+        spins += 1
+        if spins < SPINS:
+            spin_pause()
+        else:
+            short_sleep()
+
+
+@primitive(void_t, int_t, int_t, int_t)
+def copy_bytes(builder: Builder, target: Value, source: Value, size: Value) -> None:
+    cgutils.raw_memcpy(builder, *(builder.inttoptr(at, I8.as_pointer()) for at in (target, source)), size, 1)

@@ -62,6 +62,9 @@ class CpuStep(LayerJobs):
             # Only the picked rows are multiplied from here on.
             self.inputs = self.inputs._replace(adapters=records.ctypes.data)
         logits = self.linear(rows, head)
+        if share := self._space.share:
+            whole = self.output("whole_logits", rows.height, share.vocab_size)
+            logits = self.gathered(logits, share.vocab_bounds, whole)
         draws = draws._replace(allowed_bits=np.ascontiguousarray(draws.allowed_bits))
         self.in_use.append(draws)
         self._results.append(add_draws(self.program, draws, logits.address, logits.stride, logits.width))

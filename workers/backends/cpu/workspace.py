@@ -11,10 +11,12 @@ from orchestrator.checkpoints.delta_net import DeltaNet
 from workers.backends.cpu import delta_net, dense, experts, program, sampler
 from workers.backends.cpu.lora_packing import first_records
 from workers.backends.cpu.pool import Pool
+from workers.backends.exchange import SharedMemory
 from workers.backends.geometry import RECURRENT, KvGeometry
 from workers.backends.memory import reserve
 from workers.backends.paddle_tensors import Tensor, as_tensor
 from workers.model.rotary import Rotary
+from workers.model.share import Share
 from workers.scheduling.pools import Pools
 
 _MOST_RECORDINGS = 128
@@ -40,6 +42,8 @@ class Recording(NamedTuple):
 class Workspace:
     def __init__(self, architecture: Architecture, per_word: int, block_size: int, team: program.ThreadTeam) -> None:
         self.architecture, self.block_size, self.team = architecture, block_size, team
+        self.share = architecture if isinstance(architecture, Share) else None
+        self.shared_memory: SharedMemory | None = None
         self.per_word = per_word
         """How many of a matmul's inputs, or of the KV's values, a 32-bit word holds."""
         self.rotary = Rotary(architecture)
@@ -63,6 +67,11 @@ class Workspace:
         """Where the last step puts the tokens of its plan."""
         self._working: dict[Hashable, Tensor] = {}
 
+    def join_ranks(self, memory: SharedMemory, most_rows: int) -> None:
+        assert self.share
+        memory.reserve(4 * self.share.most_sent(most_rows, most_rows))
+        self.shared_memory = memory
+
     def allocate_pools(self, geometry: KvGeometry, counts: Pools) -> None:
         self.recordings.clear()
         for kind in set(geometry.layer_pools):
@@ -82,5 +91,7 @@ class Workspace:
     def release(self) -> None:
         for pool in self.pools.values():
             pool.close()
+        if self.shared_memory:
+            self.shared_memory.release()
         self.pools, self._working = {}, {}
         self.recordings.clear()

@@ -54,6 +54,8 @@ class CudaBackend:
         self.precision = Precision(self.dtype, may_round=setup.asked_dtype is not None)
         self._weight_bytes = layout.offsets.size
         self._settings, self._asked_budget = setup.settings, setup.asked_weights_memory(self._weight_bytes)
+        if setup.shared_memory:
+            device.join_ranks(setup.shared_memory, 4 * layout.arrays["parts"][1] // setup.ranks)
         self._reservation = Reservation(device.id)
         self._reservation.reserve(fixed=(self._asked_budget or self._weight_bytes) + layout.workspace_bytes, pool=0)
         self.tuning = self._tune()
@@ -140,6 +142,7 @@ class CudaBackend:
         self._pools = Pools(*(self._pool.address + start for start in starts))
         constants = {
             "rotations": Rotary(layout.architecture).rotations(np.arange(layout.max_length)),
+            "rank_bounds": np.array(list(layout.bounds), np.int32),
             "lora_targets": np.arange(layout.arrays["lora_targets"][1], dtype=np.int32),
         }
         if layout.architecture.router:  # Nothing writes the entries of a layer without experts.
@@ -155,11 +158,14 @@ class CudaBackend:
     def trim(self) -> None:
         self.device.trim()
 
+    def can_try(self, weights: Weights) -> bool:
+        assert isinstance(weights.staging, CudaStaging)
+        return weights.staging.on_device is not None
+
     def try_batch(self, batch: Batch, weights: Weights, adapters: Sequence[Adapter] = ()) -> list[Drawn] | None:
-        staging, served = weights.staging, tuple(self._served)
-        assert isinstance(staging, CudaStaging)
-        if staging.on_device is None:
+        if not self.can_try(weights):
             return None
+        served = tuple(self._served)
         self.serve(*served, weights)
         try:
             return self.run(batch, weights, adapters)().drawn
@@ -268,7 +274,7 @@ class CudaBackend:
 
     def _measure_graphs(self) -> int:
         """Load every kernel, and return what all the graphs take together. Kernels allocate nothing as they run."""
-        graphs = [step.launches for step in every_step(self.layout, self.tuning).values()]
+        graphs = [step.kernels for step in every_step(self.layout, self.tuning).values()]
         self.device.load([launch for launches in graphs for launch in launches])
         with self._reservation.exclusive():
             before = self.device.free_memory()

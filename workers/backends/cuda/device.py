@@ -8,6 +8,7 @@ import numpy as np
 from workers.backends.allocators import Allocator, open_allocator
 from workers.backends.cuda.launch import Launch
 from workers.backends.cuda.tuning import Tuning
+from workers.backends.exchange import SharedMemory
 
 
 class Device(Allocator, Protocol):
@@ -18,6 +19,9 @@ class Device(Allocator, Protocol):
     kind: str
     """Its model, its driver and its assembler. Devices of one kind run the same code at the same speed."""
     tuning: Tuning
+
+    def join_ranks(self, host: SharedMemory, most_bytes: int) -> None:
+        """From now on a graph may have gathers, in which each rank sends up to `most_bytes`."""
 
     def free_memory(self) -> int:
         """Any thread may call this."""

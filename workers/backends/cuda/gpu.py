@@ -19,7 +19,9 @@ from orchestrator.errors import StartupError
 from workers.backends import host
 from workers.backends.allocators import Allocator, Buffer
 from workers.backends.cuda.launch import Launch
+from workers.backends.cuda.nccl import Nccl
 from workers.backends.cuda.tuning import Tuning
+from workers.backends.exchange import Exchange, SharedMemory
 from workers.backends.libcuda import call
 from workers.backends.setup import Unsuitable
 
@@ -84,6 +86,12 @@ class Gpu:
         self._stream, self._loading_stream = (call(driver.cuStreamCreate, flags) for _ in range(2))
         self._compiled: dict[tuple[Any, ...], Any] = {}
 
+    def join_ranks(self, host: SharedMemory, most_bytes: int) -> None:
+        if len(set(host.introduce(self.kind.encode()))) > 1:  # Every rank makes the draws, and all must agree.
+            raise StartupError(f"--tensor-parallel-size needs GPUs of one kind, and not all are {self.kind}")
+        self._bind()
+        self._exchange: Exchange = Nccl(host, int(self._stream))
+
     def allocate(self, size: int) -> Buffer:
         with self._capturing:
             self._bind()
@@ -147,14 +155,17 @@ class Gpu:
             self._compiled[variant] = kernel
 
     def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
-        self.load(launches)
+        self.load([launch for launch in launches if not launch.is_gather])
         # In this mode the loading thread may go on copying meanwhile.
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         with self._capturing, _no_collection():
             call(driver.cuStreamBeginCapture, self._stream, mode)
             try:
                 for launch in launches:
-                    self._launch(launch, self._stream)
+                    if launch.is_gather:
+                        self._exchange.gather(*launch.arguments)
+                    else:
+                        self._launch(launch, self._stream)
             finally:  # A stream that went on capturing would run nothing more.
                 graph = call(driver.cuStreamEndCapture, self._stream)
         executable = call(driver.cuGraphInstantiate, graph, 0)
@@ -179,9 +190,7 @@ class Gpu:
         return wait
 
     def _launch(self, launch: Launch, stream: Any) -> None:
-        constants = (launch.constants[name] for name in launch.kernel.arg_names[len(launch.pointers) :])
-        arguments = (*(pointer.address for pointer in launch.pointers), *constants)
-        self._compiled[launch.variant][launch.grid](*arguments, stream=int(stream))
+        self._compiled[launch.variant][launch.grid](*launch.arguments, stream=int(stream))
 
     def _free_pinned(self, address: int) -> Any:
         with self._capturing:

@@ -21,6 +21,7 @@ from triton.runtime import interpreter
 from workers.backends.allocators import Allocator, Buffer
 from workers.backends.cuda.launch import Launch, Pointer
 from workers.backends.cuda.tuning import INTERPRETER_TUNING
+from workers.backends.exchange import Exchange, SharedMemory
 
 MEMORY = 4 << 30
 """The host's memory is limited to this size, as a device's is."""
@@ -38,6 +39,10 @@ class Interpreter:
         self._library = allocator
         self._sizes: list[int] = []
         self._queue: deque[Callable[[], object]] = deque()
+
+    def join_ranks(self, host: SharedMemory, most_bytes: int) -> None:
+        host.reserve(most_bytes)
+        self._exchange: Exchange = host
 
     def allocate(self, size: int) -> Buffer:
         if size > self.free_memory():
@@ -75,7 +80,7 @@ class Interpreter:
         """The interpreter compiles nothing."""
 
     def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
-        return partial(self._queue.extend, [partial(_interpret, launch) for launch in launches])
+        return partial(self._queue.extend, [partial(self._perform, launch) for launch in launches])
 
     def mark(self) -> Callable[[], None]:
         reached: list[bool] = []
@@ -86,6 +91,12 @@ class Interpreter:
                 self._queue.popleft()()
 
         return wait
+
+    def _perform(self, launch: Launch) -> None:
+        if launch.is_gather:
+            self._exchange.gather(*launch.arguments)
+        else:
+            _interpret(launch)
 
 
 class _Argument:

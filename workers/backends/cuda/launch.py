@@ -42,6 +42,21 @@ class Launch(NamedTuple):
     registers: int | None = None
     """The most that a thread may use. Without it, the assembler may spill so that more programs fit at once."""
 
+    @classmethod
+    def gather(cls, source: Pointer, target: Pointer, size: int) -> "Launch":
+        """In place of a kernel, it calls the device's `Exchange` with its `arguments`."""
+        return cls(None, (1, 1, 1), (source, target), {"size": size})
+
+    @property
+    def is_gather(self) -> bool:
+        return self.kernel is None
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        """The pointers' addresses, and then the constants in the order in which the kernel takes them."""
+        names = self.constants if self.is_gather else self.kernel.arg_names[len(self.pointers) :]
+        return (*(pointer.address for pointer in self.pointers), *(self.constants[name] for name in names))
+
     @property
     def variant(self) -> tuple[Any, ...]:
         """Launches of one variant run the same compiled code."""

@@ -1,11 +1,12 @@
 """The decoder's calls as launches, and the graphs that an engine may capture."""
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from workers.backends.cuda.calls import attention, delta_net, experts, matmuls
+from workers.backends.cuda.calls import attention, delta_net, experts, gathers, matmuls
 from workers.backends.cuda.calls.recorder import Addresses, Recorder, Rows, epsilon
 from workers.backends.cuda.kernels import matmul, sampler
 from workers.backends.cuda.kernels import rows as row_kernels
@@ -31,11 +32,16 @@ class CudaStep(Recorder):
         return Rows(self.arrays["hidden"], self.arrays["batch_counts"])
 
     def embed(self, table: Matrix) -> Rows:
-        return self._gather(
-            "token_ids", self.weight(table.offset, table.dtype), self.hidden, self.model.embedding_scale
-        )
+        model, share, weight = self.model, self.layout.share, self.weight(table.offset, table.dtype)
+        look_up = partial(self._gather, "token_ids", weight, width=model.hidden_size, scale=model.embedding_scale)
+        if not share:
+            return look_up(self.hidden)
+        whole = self.hidden._replace(values=self.arrays["whole_hidden"])
+        return gathers.own_columns(self, share, look_up(whole, held=share.own(share.vocab_bounds)), self.hidden)
 
     def norm(self, rows: Rows, weight: Values) -> Rows:
+        if (share := self.layout.share) and rows.values in (self.arrays["hidden"], self.arrays["picked"]):
+            rows = gathers.gathered(self, rows, share.hidden_bounds, "whole_hidden")
         pointers = (rows.height, rows.values, self.vector(weight), self.arrays["normed"])
         self._for_each_row(row_kernels.norm, pointers, weight.spec.size, EPSILON=epsilon(weight))
         return rows._replace(values=self.arrays["normed"])
@@ -61,11 +67,14 @@ class CudaStep(Recorder):
     add_experts = experts.add_experts
 
     def pick(self, rows: Rows, draws: Draws) -> Rows:
-        return self._gather("logit_rows", rows.values, Rows(self.arrays["picked"], self.arrays["draw_counts"]), 1.0)
+        picked = Rows(self.arrays["picked"], self.arrays["draw_counts"])
+        return self._gather("logit_rows", rows.values, picked, self.layout.hidden_width)
 
     def draw(self, rows: Rows, head: Matrix, draws: Draws) -> None:
         arrays, vocab, most = self.arrays, self.model.vocab_size, self.layout.max_draws
-        self.linear(rows, head)
+        logits = self.linear(rows, head)
+        if share := self.layout.share:
+            gathers.gathered(self, logits, share.vocab_bounds, "logits")
         names: tuple[str, ...] = ("draws", "penalised_ids", "penalty_amounts", "allowed_bits")
         names += ("logits", "results", "last_drawn", "mask_bits")
         pointers = (rows.height.skip(1), rows.height.skip(2), *(arrays[name] for name in names))
@@ -87,9 +96,12 @@ class CudaStep(Recorder):
                 grid = (sum(layers) // width, -(-self.tuning.processors // 8))
                 self.add(row_kernels.copy_blocks, grid, pointers, 4, PIECES=grid[0], WIDTH=width, TILE=4096)
 
-    def _gather(self, indices: str, source: Pointer, target: Rows, scale: float) -> Rows:
+    def _gather(
+        self, indices: str, source: Pointer, target: Rows, width: int, scale: float = 1.0, held: range | None = None
+    ) -> Rows:
         pointers = (target.height, self.arrays[indices], self.arrays["last_drawn"], source, target.values)
-        self._for_each_row(row_kernels.gather, pointers, self.model.hidden_size, SCALE=scale)
+        first, end = (held.start, held.stop) if held else (None, None)
+        self._for_each_row(row_kernels.gather, pointers, width, SCALE=scale, FIRST=first, END=end)
         return target
 
     def _for_each_row(self, kernel: Any, pointers: tuple[Pointer, ...], width: int, **constants: Any) -> None:
@@ -132,6 +144,6 @@ def every_launch(layout: Layout, tuning: Tuning) -> list[Launch]:
     """A launch of each variant that an engine may compile for its steps, whatever its timing chooses."""
     steps = every_step(layout, tuning).values()
     choices = {choice.problem: choice for step in steps for choice in step.choices}.values()
-    launches = [launch for step in steps for launch in step.launches]
+    launches = [launch for step in steps for launch in step.kernels]
     launches += [choice.launch(tiling) for choice in choices for tiling in choice.tilings]
     return list({launch.variant: launch for launch in launches}.values())

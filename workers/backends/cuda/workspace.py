@@ -13,6 +13,7 @@ from workers.backends.cuda.tuning import ADAPTED_ROWS, TILE_QUERIES
 from workers.backends.geometry import KvGeometry
 from workers.backends.setup import CUDA_LIMITS, ITEM_BYTES, Setup, Unsuitable
 from workers.model.draws import FIELD, MAX_TOP_LOGPROBS, SCORED_ROWS, mask_words
+from workers.model.share import Bounds, Share
 
 _GRAPH_STEP, _FINE_GRAPHS = 64, 512
 _SPARE_PARTIALS = 8192
@@ -69,9 +70,16 @@ class Layout:
         self.group, *others = {spec.group for spec in model.attentions} or {1}
         if others:  # One list of attention tasks serves every layer.
             raise Unsuitable("it needs every layer to have the same number of query heads for each KV head")
+        self.share = share = model if isinstance(model, Share) else None
+        self.hidden_width = len(share.own(share.hidden_bounds)) if share else model.hidden_size
+        """How many columns of the hidden state this rank keeps."""
+        divisions = sorted({share.hidden_bounds, share.vocab_bounds, *share.input_bounds.values()}) if share else []
+        self.bounds: dict[Bounds, int] = {bounds: index * len(bounds) for index, bounds in enumerate(divisions)}
+        """Where each way of dividing columns among the ranks lies in the array `rank_bounds`."""
         self.kv = KvGeometry(model, block_size, dtype)
         self.offsets = Offsets(model, dtype)
         arrays = self._matmul_arrays() | self._common_arrays() | self._attention_arrays() | self._delta_net_arrays()
+        arrays |= self._rank_arrays(share) if share else {}
         self.arrays = {name: array for name, array in arrays.items() if array[1]}
         sizes = (aligned(ITEM_BYTES[dtype] * length) for dtype, length in self.arrays.values())
         *self._starts, self.workspace_bytes = accumulate(sizes, initial=0)
@@ -143,6 +151,17 @@ class Layout:
                     need(f"{stack_kind(spec)}_{name}", "int32", length)
                 need(f"{stack_kind(spec)}_tasks", "int64", 4 * pairs)
         return arrays
+
+    def _rank_arrays(self, share: Share) -> Arrays:
+        rows, draws = graph_rows(self.max_rows), graph_rows(self.max_draws)
+        gathering = (share.lora_targets[target] for target in share.input_bounds)
+        return {
+            "rank_bounds": ("int32", sum(map(len, self.bounds))),
+            "whole_hidden": ("float32", max(rows, draws) * share.hidden_size),
+            "whole_inputs": (self.dtype, rows * max(slots(share, spec) * spec.inputs for spec in gathering)),
+            # This comes last, so that an exchange which reads beyond its source stays inside the workspace.
+            "parts": ("float32", share.ranks * share.most_sent(rows, draws)),
+        }
 
     def _attention_arrays(self) -> Arrays:
         specs, rows = self.architecture.attentions, self.max_rows

@@ -41,10 +41,10 @@ def add_experts(
     results = linear(graph, linear(graph, rows, layer["experts_gate_up"]), layer["experts_down"])
     graph.add(
         experts.combine,
-        (graph.tiles(tile), -(-model.hidden_size // _COMBINED_OUTPUTS)),
+        (graph.tiles(tile), -(-graph.layout.hidden_width // _COMBINED_OUTPUTS)),
         (rows.height, weights, results.values, (shared or results).values, logits.values, residual.values),
         4,
-        WIDTH=model.hidden_size,
+        WIDTH=graph.layout.hidden_width,
         SLOTS=top_k,
         HAS_SHARED=shared is not None,
         SHARED_LOGIT=count if width > count else 0,

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from orchestrator.checkpoints.weight_specs import Matmul
+from workers.backends.cuda.calls.gathers import gathered
 from workers.backends.cuda.calls.recorder import Recorder, Rows
 from workers.backends.cuda.kernels import adapters, experts, matmul
 from workers.backends.cuda.launch import Launch, Pointer, padded
@@ -59,6 +60,8 @@ def linear(graph: Recorder, rows: Rows, matrix: Matrix) -> Rows:
 
 def multiply(graph: Recorder, rows: Rows, matrix: Matrix, target: Pointer, action: Any) -> Rows:
     spec, bias = matrix.spec, graph.weight(matrix.bias_offset or 0, "float32")
+    if (share := graph.layout.share) and (bounds := share.input_bounds.get(spec.lora_target)):
+        rows = gathered(graph, rows, bounds, "whole_inputs", slots(graph.model, spec))
     operands = (rows.values, graph.weight(matrix.offset, matrix.dtype), bias, target)
     sizes = {"INPUTS": spec.inputs, "OUTPUTS": spec.outputs, "HAS_BIAS": spec.bias, "ACTION": action.value}
     sizes |= _clamp(spec)

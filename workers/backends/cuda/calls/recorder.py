@@ -43,6 +43,10 @@ class Recorder:
         self.listings: dict[str, list[Launch]] = {}
         """For each kind of stack, the first launches that list its pairs. Its matmuls cannot be tried without them."""
 
+    @property
+    def kernels(self) -> list[Launch]:
+        return [launch for launch in self.launches if not launch.is_gather]
+
     def add(self, kernel: Any, grid: tuple[int, ...], pointers: tuple[Pointer, ...], warps: int, **sizes: Any) -> None:
         x, y, z = (*grid, 1, 1)[:3]
         self.launches.append(Launch(kernel, (x, y, z), pointers, sizes, warps))

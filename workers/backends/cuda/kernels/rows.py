@@ -12,17 +12,26 @@ def gather(
     source: tl.tensor,
     target: tl.tensor,
     SCALE: tl.constexpr,
+    FIRST: tl.constexpr,
+    END: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
     TILE_ROWS: tl.constexpr,
 ) -> None:
-    """Copy the rows that `indices` names, times `SCALE`. The index `-1 - i` stands for `last_drawn[i]`."""
+    """Copy the rows that `indices` names, times `SCALE`. The index `-1 - i` stands for `last_drawn[i]`.
+
+    With an `END`, the source has only the rows from `FIRST` up to there. Any other is another rank's, and gets zeros.
+    """
     rows, columns = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS), tl.arange(0, PADDED)[None, :]
     real = rows < tl.load(row_count)
     index = tl.load(indices + rows, real, 0)
     index = tl.where(index < 0, tl.load(last_drawn - 1 - index, index < 0, 0), index)
     mask = real[:, None] & (columns < WIDTH)
-    values = tl.load(source + index.to(tl.int64)[:, None] * WIDTH + columns, mask, 0.0)
+    held = mask
+    if END is not None:
+        held &= ((index >= FIRST) & (index < END))[:, None]
+        index -= FIRST
+    values = tl.load(source + index.to(tl.int64)[:, None] * WIDTH + columns, held, 0.0)
     tl.store(target + rows.to(tl.int64)[:, None] * WIDTH + columns, values.to(tl.float32) * SCALE, mask)
 
 
