@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 
 import psutil
@@ -26,9 +27,9 @@ from tests.stack import Stack, free_port, until
 from tests.tiny import write_tiny_adapter, write_tiny_model
 
 LEASE = 2
-TARGETS = ("engine", "consumer", "coordinator", "api", "redis", "trainer")
+TARGETS = ("engine", "rank", "consumer", "coordinator", "api", "redis", "trainer")
 FAULTS = [*((target, kind) for target in TARGETS for kind in ("kill", "freeze")), ("redis", "fill")]
-_CRASH = re.compile(r"Traceback|the engine of worker \S+ (?!was killed by signal 9)")
+_EXIT = re.compile(r"the engine of worker \S+ (?!was killed by signal 9)")
 
 
 @dataclass
@@ -60,6 +61,7 @@ class Saboteur:
         self._starters = {"redis": self._start_redis, "api": self._start_api}
         self._starters["coordinator"] = lambda: stack.start_coordinator(lease=LEASE)
         self._starters |= {f"worker {index}": self._start_worker for index in range(workers)}
+        self._starters["worker 0"] = partial(self._start_worker, tensor_parallel_size=2)
         self._running = {name: start() for name, start in self._starters.items() if name != "redis"}
         self._running["redis"] = stack.redis_server
         self._pool, self._last = ThreadPoolExecutor(len(self._running) + 1), {}
@@ -79,6 +81,7 @@ class Saboteur:
 
     def strike(self, target, kind, worker, seconds):
         name = f"worker {worker}" if target in ("engine", "consumer") else target
+        name = "worker 0" if target == "rank" else name
         if name in self._last:
             self._last[name].result()
         self._last[name] = self._pool.submit(self._fault, name, target, kind, seconds)
@@ -98,13 +101,14 @@ class Saboteur:
         if target == "trainer":
             self._replace_trainer(process, kind, seconds)
             return
-        victim = until(lambda: self._serving_engine(process)) if target == "engine" else process
+        victim = until(lambda: self._serving_engine(process)) if target in ("engine", "rank") else process
         with suppress(psutil.NoSuchProcess):
+            victim = (victim.children() or [victim])[-1] if target == "rank" else victim
             victim.send_signal(signal.SIGSTOP if kind == "freeze" else signal.SIGKILL)
             time.sleep(seconds if kind == "freeze" else seconds / 3)
             if kind == "freeze":
                 victim.send_signal(signal.SIGCONT)
-            elif target != "engine":  # A consumer restarts its own.
+            elif target not in ("engine", "rank"):  # A consumer restarts its own.
                 process.wait()
                 self._running[name] = self._starters[name]()
 
@@ -128,8 +132,8 @@ class Saboteur:
     def _start_api(self):
         return self._stack.start_role("api", port=self._port, **self._api_flags)
 
-    def _start_worker(self):
-        worker = self._stack.start_worker(**self._worker_flags)
+    def _start_worker(self, **flags):
+        worker = self._stack.start_worker(**self._worker_flags, **flags)
         self._stack.steer("slow", workers=[worker])
         return worker
 
@@ -181,12 +185,18 @@ def run_chaos(
         transfers.left_behind = leftovers(stack)
         archive = read_archive(stack)
         questions = questions_of(stack, archive)
-        tracebacks = [process.log_path.name for process in stack.processes if _CRASH.search(process.log())]
+        tracebacks = [process.log_path.name for process in stack.processes if _has_crashed(process.log(), struck)]
     counts.update(count_parts(stack))
     writes = _record_writes(stack)
     redrawn = redraw(models[0], trainer.notes, writes)
     draws = _draws(folder)
     return History(trainer.notes, writes, draws, struck, tracebacks, archive, audits, questions, redrawn, transfers)
+
+
+def _has_crashed(log, struck):
+    """An engine rightly exits when one of its ranks is killed."""
+    excused = min(log.count("has died, so the engine ends"), struck["kill rank"])
+    return "Traceback" in log or len(_EXIT.findall(log)) > excused
 
 
 def _is_at_rest(stack, stock):
