@@ -114,6 +114,13 @@ def test_a_turn_and_the_tokenizers_routes_refuse_a_misspelt_field(http):
     )
 
 
+def test_a_prompts_token_outside_the_top_has_no_rank(http):
+    (choice,) = post(http, COMPLETIONS, prompt=PROMPT, prompt_logprobs=1, max_tokens=0)["choices"]
+    for token, entries in zip(PROMPT[1:], choice["prompt_logprobs"][1:], strict=True):
+        assert entries.pop(str(token))["rank"] is None
+        assert [entry["rank"] for entry in entries.values()] == [1]
+
+
 def test_a_text_in_metadata_is_a_label(http):
     labels = {
         "seed": "7",

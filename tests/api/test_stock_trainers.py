@@ -6,7 +6,7 @@ import uuid
 import numpy as np
 import pytest
 
-from tests.api.calls import PROMPT, first_choice, post, queued, receive, send, stream
+from tests.api.calls import PROMPT, post, queued, receive, send, stream
 from tests.api.test_adapter_routes import UNLOAD, adapters, assert_serves  # noqa: F401
 from tests.checks import oracle
 from tests.stack import until
@@ -65,18 +65,10 @@ def test_the_drawn_token_comes_first_among_the_top_ones(http, models):
         ranks = {int(one): rank for rank, one in enumerate(np.argsort(-row)[:20], 1)}
         listed = [token, *(one for one in ranks if one != token)][:20]
         shown = [(top["token_id"], top["rank"]) for top in entry["top_logprobs"]]
-        assert shown == [(one, ranks.get(one, 21)) for one in listed]
+        assert shown == [(one, ranks.get(one)) for one in listed]
         assert [top["logprob"] for top in entry["top_logprobs"]] == pytest.approx(row[listed], abs=1e-3)
-        assert entry["rank"] == ranks.get(token, 21)
-    assert {entry["rank"] > 20 for entry in choice["logprobs"]["content"]} == {True, False}
-
-
-@pytest.mark.parametrize(("count", "ranks"), [(0, [None]), (2, [1, 2, 3])])
-def test_trls_teacher_client_can_sort_a_prompts_entries_by_rank(http, count, ranks):
-    choice = first_choice(http, prompt_logprobs=count, max_tokens=0)
-    for token, entries in zip(PROMPT[1:], choice["prompt_logprobs"][1:], strict=True):
-        assert sorted(entry["rank"] for entry in entries.values()) == ranks
-        assert entries[str(token)]["rank"] == ranks[-1]
+        assert entry["rank"] == ranks.get(token)
+    assert {entry["rank"] is None for entry in choice["logprobs"]["content"]} == {True, False}
 
 
 @pytest.mark.parametrize("path", ["/load_lora_adapter", "/skyrl/v1/load_lora_adapter"])

@@ -88,13 +88,11 @@ def chat_logprobs(tokens: Tokens, naming: TokenNames) -> object:
     return by_token(tokens, lambda part: list(starmap(entry, scored_rows(part))))
 
 
-def rank_beyond(top_ids: Sequence[int]) -> int | None:
-    """Return the rank shown for a token outside the top k. Its own is not computed, but TRL sorts by this field."""
-    return len(top_ids) + 1 if top_ids else None
-
-
 def prompt_logprobs(prompt: Sequence[int], scores: ScoredPrompt | None, naming: TokenNames) -> object:
-    """Give each prompt token after the first an entry that holds it and the likeliest tokens, keyed by id."""
+    """Give each prompt token after the first an entry that holds it and the likeliest tokens, keyed by id.
+
+    The rank of a token outside the top k is not computed, so it is null.
+    """
     if scores is None:
         return None
 
@@ -105,6 +103,6 @@ def prompt_logprobs(prompt: Sequence[int], scores: ScoredPrompt | None, naming: 
         if math.isnan(logprob):
             return None
         others = {str(one): ranked(one, score, rank) for rank, (one, score) in enumerate(zip(*top, strict=True), 1)}
-        return {str(token): ranked(token, logprob, rank_beyond(top[0]))} | others
+        return {str(token): ranked(token, logprob, None)} | others
 
     return by_token(with_prompt_ids(scores, prompt), lambda part: list(starmap(entry, scored_rows(part))))

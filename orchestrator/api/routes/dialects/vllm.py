@@ -11,7 +11,7 @@ from orchestrator.api.generation.bodies import VllmBody, with_outer
 from orchestrator.api.generation.choices import Choices
 from orchestrator.api.generation.deltas import Delta
 from orchestrator.api.generation.fields import parse_rollout
-from orchestrator.api.generation.logprobs import by_token, rank_beyond, scored_rows
+from orchestrator.api.generation.logprobs import by_token, scored_rows
 from orchestrator.api.generation.models import ServedModel, served_model
 from orchestrator.api.generation.request import generate
 from orchestrator.api.http.bodies import Json
@@ -62,12 +62,12 @@ def _scored(token: int, logprob: float, rank: int | None) -> Json:
 
 
 def _entries(tokens: Tokens) -> list[Json]:
-    """As in vLLM, the drawn token takes the first of the top places."""
+    """As in vLLM, the drawn token takes the first of the top places. Its rank is not computed beyond them."""
     width = max(tokens.width, 1)
 
     def entry(token: int, logprob: float, top: tuple[list[int], list[float]]) -> Json:
         ranked = {one: _scored(one, score, rank) for rank, (one, score) in enumerate(zip(*top, strict=True), 1)}
-        drawn = ranked.pop(token, None) or _scored(token, logprob, rank_beyond(top[0]))
+        drawn = ranked.pop(token, None) or _scored(token, logprob, None)
         return drawn | {"top_logprobs": [drawn, *ranked.values()][:width]}
 
     return list(starmap(entry, scored_rows(tokens)))
