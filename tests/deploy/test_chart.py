@@ -64,7 +64,7 @@ def test_it_names_this_releases_images():
 def test_every_setting_reaches_the_roles_that_read_it():
     """If this fails for a new setting, add its name to the list in deploy/helm/values.schema.json."""
     schema = json.loads((CHART / "values.schema.json").read_text())
-    assert set(schema["properties"]["settings"]["propertyNames"]["enum"]) >= DEPLOYED | {"redis_memory"}
+    assert set(schema["properties"]["settings"]["propertyNames"]["enum"]) == DEPLOYED | {"redis_memory"}
     given = {name: 2**40 + number for number, name in enumerate(sorted(DEPLOYED))}
     roles = containers(render(settings=given | {"redis_memory": 2**33}))
     for role in ROLES:

@@ -46,7 +46,7 @@ def run_slurm(settings: FleetSettings, slurm: SlurmSettings, command: Sequence[s
         trainer_gpus = allocation.default_trainer_gpus(nodes) if command else 0
     workers = settings.workers if "workers" in settings.model_fields_set else None
     for_workers = [node._replace(gpus=[]) for node in nodes] if settings.device == "cpu" else nodes
-    steps = Steps(allocation.divide(for_workers, trainer_gpus, getattr(settings, "tensor_parallel_size", 1), workers))
+    steps = Steps(allocation.divide(for_workers, trainer_gpus, settings.tensor_parallel_size, workers))
     own_gpus = ",".join(nodes[0].gpus[:trainer_gpus]) if settings.device != "cpu" else ""
     trainer: Trainer | None = None
 

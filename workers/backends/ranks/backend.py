@@ -52,6 +52,8 @@ class RanksBackend:
             free=min(one.free for one in found),
             units=Pools(*map(max, *(one.units for one in found))),
             default_pool=min(one.default_pool for one in found),
+            weights=(weights := min(one.weights for one in found)),
+            staging_only=weights - min(one.weights - one.staging_only for one in found),
         )
 
     def begin_staging(self) -> RanksStaging:
