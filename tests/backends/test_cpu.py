@@ -141,6 +141,8 @@ def test_each_base_replays_its_own_pass_whichever_adapter_its_rows_have(model_a,
     def run():
         return [Run(engine, rollout([5]), rollout([5], policy=lane)).finish() for lane in ranks]
 
+    run()  # The working tensors grow to their sizes, which drops the recordings.
+    engine.backend.workspace.recordings.clear()
     built, embed = [], CpuStep.embed
     monkeypatch.setattr(CpuStep, "embed", lambda *arguments: built.append(1) or embed(*arguments))
     replayed = run()

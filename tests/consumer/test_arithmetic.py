@@ -31,7 +31,7 @@ def test_a_sample_goes_on_only_in_the_arithmetic_that_began_it(stack):
     stack.steer("hold_load", workers=[spare])
     stack.await_workers(2)
     until(lambda: sum(worker["dtype"] == "bfloat16" for worker in client.status()["workers"]) == 2)
-    assert [render(overview(client), []).count(f" {name} ") for name in ("bfloat16", "float32")] == [2, 1]
+    assert [render(overview(client), [0.0]).count(f" {name} ") for name in ("bfloat16", "float32")] == [2, 1]
     first.stop()
     client.resume()
     # Rollouts that have begun come first, so the float32 worker has been offered this one by the time the next ends.

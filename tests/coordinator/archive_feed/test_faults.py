@@ -102,7 +102,7 @@ def test_a_broken_archive_shows_its_fault_and_catches_up_when_it_is_repaired(bar
         handle.discard()
     answer = bare.client.record_scores(long, REWARD)
     assert not answer["recorded"] and error in answer["reason"]
-    shown = render(overview(bare.client), [])
+    shown = render(overview(bare.client), [0.0])
     assert "2 waiting" in shown and error in shown
     assert bare.redis.ttl(f"regatta:log:{followed.id}") == -1
 
@@ -171,7 +171,7 @@ def test_a_stuck_backlog_leaves_redis_its_memory_and_counts_what_it_misses(bare)
     assert state(bare)["missed"] == {"redis_memory": 40}
     assert not bare.redis.exists(*(f"regatta:log:{handle.id}" for handle in handles))
     bare.redis.config_set("maxmemory", 0)
-    assert "40 missed (redis_memory)" in render(overview(bare.client), [])
+    assert "40 missed (redis_memory)" in render(overview(bare.client), [0.0])
     (missed,) = (one for one in archive_metrics(state(bare)) if one.name == "regatta_archive_missed")
     assert {one.labels["cause"]: one.value for one in missed.samples if one.value} == {"redis_memory": 40}
     repair(bare)
