@@ -10,13 +10,14 @@ harmless. It is not compressed, since that would take longer than it saves on a 
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from orchestrator.checkpoints.canonical import not_finite
+from orchestrator.checkpoints.changes import Change
 from orchestrator.checkpoints.derived import BASE_FIELD, Derived
 from orchestrator.checkpoints.shard import Shard, StoredTensor
 from orchestrator.checkpoints.tensors import DTYPES, PIECE, Tensor, Tensors, all_finite, bits
@@ -29,20 +30,6 @@ RESULT_KEY = "checksum"
 
 _COUNT = np.dtype("<u4")
 _FAR = 256
-
-
-class Change(NamedTuple):
-    """The new values of one piece of a tensor."""
-
-    first: int
-    """Where the piece begins in the flat tensor."""
-    positions: np.ndarray
-    """These rise, and count from `first`."""
-    values: np.ndarray
-
-
-Changes = Callable[[str], Iterator[Change]]
-"""Gives the changes of the tensor with this name, of which a later one wins. Several threads may call it at once."""
 
 
 class Record(NamedTuple):

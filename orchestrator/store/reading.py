@@ -10,7 +10,8 @@ import numpy as np
 
 from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.checkpoints.canonical import Checksum, canonical_header, is_sha256
-from orchestrator.checkpoints.delta import DELTA_FILE, Change, Changes, is_xor, patched, read_changes
+from orchestrator.checkpoints.changes import Change, Changes
+from orchestrator.checkpoints.delta import DELTA_FILE, is_xor, patched, read_changes
 from orchestrator.checkpoints.files import open_file
 from orchestrator.checkpoints.hashes import hash_behind
 from orchestrator.checkpoints.layout import SINGLE_FILE

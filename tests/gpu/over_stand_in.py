@@ -15,7 +15,7 @@ from benchmarks.gpu import models
 from benchmarks.gpu.runs import finish
 from orchestrator.checkpoints.architecture import Architecture
 from orchestrator.checkpoints.attention import Attention, LatentAttention
-from orchestrator.checkpoints.delta import Change
+from orchestrator.checkpoints.changes import Change
 from orchestrator.checkpoints.delta_net import DeltaNet
 from orchestrator.checkpoints.families import FAMILIES
 from orchestrator.checkpoints.layers import LayerSpec

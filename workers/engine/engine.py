@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from orchestrator.checkpoints.architecture import Architecture
-from orchestrator.checkpoints.delta import Changes
+from orchestrator.checkpoints.changes import Changes
 from orchestrator.protocol.samples import SavedSample
 from workers.backends import host
 from workers.backends.table import open_backend

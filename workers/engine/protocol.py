@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from orchestrator.checkpoints.delta import Changes
+from orchestrator.checkpoints.changes import Changes
 from workers.engine.output import SampleKey, StepOutput
 from workers.model.weights import NamedTensors
 from workers.scheduling.stats import EngineStats

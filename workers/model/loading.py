@@ -8,7 +8,7 @@ from itertools import starmap
 import numpy as np
 
 from orchestrator.checkpoints.architecture import Architecture
-from orchestrator.checkpoints.delta import Change, Changes
+from orchestrator.checkpoints.changes import Change, Changes
 from orchestrator.checkpoints.tensors import all_finite
 from orchestrator.checkpoints.weight_specs import Matmul
 from orchestrator.errors import InvalidCheckpoint, UpdateRefused

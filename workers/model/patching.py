@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from orchestrator.checkpoints.architecture import Architecture
-from orchestrator.checkpoints.delta import Change, Changes
+from orchestrator.checkpoints.changes import Change, Changes
 from orchestrator.checkpoints.tensors import in_parallel
 from orchestrator.checkpoints.weight_specs import Grid, Places, Vector, WeightSpec
 from workers.model.weights import Staging, Weights

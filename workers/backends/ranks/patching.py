@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from orchestrator.checkpoints.delta import Change
+from orchestrator.checkpoints.changes import Change
 from orchestrator.checkpoints.weight_specs import Grid, Matmul, Places, WeightSpec
 from workers.backends.ranks.staging import RanksStaging
 from workers.model.patching import ArrayCopy, Edit, Patching
