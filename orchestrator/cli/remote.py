@@ -75,8 +75,7 @@ def update(client: Client, model_path: str | None = None, **arguments: Any) -> o
     With --api-url it is uploaded from this disk. Without MODEL_PATH, --version names a folder in --weights-dir.
     """
     if model_path is not None:
-        # This process ends with the call, so it has no use for a base to make the next delta from.
-        return client.publish(model_path, delta=False, **arguments)
+        return client.publish(model_path, **arguments)
     if "merged" in arguments:
         raise click.UsageError("--merged needs MODEL_PATH")
     return client.update_weights(**arguments)

@@ -55,7 +55,7 @@ class WeightsClient(ArchiveClient):
         float32, float16 or bfloat16. Do not change it during the call. The label `version` is the next free integer by
         default. A new name as `policy` makes that policy. With `kv_cache="keep"`, running samples keep their old KV,
         and their spans get `stale_kv`. If about a tenth of the values or fewer have changed, only those are sent;
-        `delta=False` always sends the whole.
+        `delta=False` sends and stores the whole.
 
         A LoRA adapter is a PEFT folder, or a state dict with its `adapter_config`. It lies over the full version `base`
         of the run `base_run`, which by default is the policy's present base. `merged=True` instead serves a PEFT model

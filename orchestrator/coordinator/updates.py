@@ -164,8 +164,12 @@ class VersionChange:
             abort_earlier(self._leader, self._claim, state, target, scope, include_later=True)
 
     def _free_label(self, policy: Policy | None) -> str:
-        labels = map(str, count(policy.next_number if policy else 1))
-        return next(label for label in labels if not (policy and self._target.is_used(policy, label, policy.run)))
+        """An earlier run's label is free again, unless reusing it would hide a pinned or retained version."""
+        if policy is None:
+            return "1"
+        held = {version.label for version in (*policy.retained, *(pin.version for pin in policy.pins))}
+        labels = (label for label in map(str, count(policy.next_number)) if label not in held)
+        return next(label for label in labels if not self._target.is_used(policy, label, policy.run))
 
     def _relabel(self, policy: Policy, request: UpdateWeights) -> Result:
         """Commit the served weights under a new label. They share their folder, so workers have nothing to stage."""

@@ -83,7 +83,12 @@ def check(history):
     gaps = [0.0]
 
     def against_weights(result, asked, pin=None, experts_start=None):
-        gaps.append(largest_gap(result, history.notes.weights[asked.policy], asked.allowed, experts_start))
+        weights = history.notes.weights[asked.policy]
+        spans = (span for sample in result["samples"] for span in sample["weight_versions"])
+        if unknown := set(map(version_key, spans)) - weights.keys():
+            yield f"it names versions that nobody published: {unknown}"
+            return
+        gaps.append(largest_gap(result, weights, asked.allowed, experts_start))
         if gaps[-1] == math.inf and experts_start is not None:
             yield "its routed experts are not its version's"
         elif gaps[-1] > TOLERANCE:

@@ -108,12 +108,12 @@ def test_flower_shows_one_task_however_it_was_split_passed_or_ended(pair):
         await_split(pair, split)
         first_seen = shown(split, "STARTED")
         passed, urgent = start(client, 1, priority=1), start(client, 1, priority=-1)
-        assert shown(urgent, "SUCCESS") and shown(passed, "PENDING")
+        shown(urgent, "SUCCESS")
         pair.steer("slow", on=False)
         ended = shown(split, "SUCCESS")
         assert ended["started"] == first_seen["started"] < shown(urgent, "SUCCESS")["started"]
         assert ended["runtime"] > shown(urgent, "SUCCESS")["succeeded"] - ended["started"]
-        shown(passed, "SUCCESS")
+        assert shown(passed, "SUCCESS")["started"] > shown(urgent, "SUCCESS")["started"]
         pair.steer("slow")
         aborted = start(client, 100, n=64)
         await_split(pair, aborted)

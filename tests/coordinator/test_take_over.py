@@ -99,6 +99,15 @@ def test_the_routes_and_the_commands_serve_every_run(own, adapters):
     assert own.http.post("/resume", content="[]").status_code == 200
 
 
+def test_an_unlabelled_update_hides_no_pin_of_an_earlier_run(own, adapters):
+    with Client(own.redis_url, policy="reference") as client:
+        client.pin(client.update_weights(adapters[0])["version"])
+        client.take_over()
+        assert client.update_weights(adapters[1])["version"] == "2"
+        assert spans(client, weight_version="1")[1] == [{"version": "1"}]
+        client.drop_policy("reference")
+
+
 def test_what_does_not_fit_is_refused_and_the_rest_outlasts_a_restart(stack, models, adapters):
     copy = (models[0] / "model.safetensors").stat().st_size
     client = stack.start(workers=0).client
