@@ -5,6 +5,7 @@ and writes replies as lines of JSON. Any failure ends it, since a group that has
 """
 
 import ctypes
+import itertools
 import json
 import os
 import pickletools
@@ -107,6 +108,7 @@ class _Rank:
         if backend == "nccl" and not torch.cuda.is_available():
             raise RuntimeError("the trainer uses NCCL, and the API's host has no GPU that PyTorch can use")
         self._device = "cuda" if backend == "nccl" else "cpu"
+        self._buffers = itertools.cycle(torch.empty(2, _OVERLAP_BYTES, dtype=torch.uint8, device=self._device))
         self._broadcast = _connect(store, rank, world_size, name, backend, patience)
         threading.Thread(target=self._watch, args=(store,)).start()
         return backend
@@ -141,7 +143,9 @@ class _Rank:
 
     def _receive(self, sizes: list[int], source: int) -> Any:
         """gloo accepts fewer bytes than it was told to expect, so each possible end of the buffer is marked."""
-        buffer = torch.empty(max(sizes), dtype=torch.uint8, device=self._device)
+        buffer = next(self._buffers)[: max(sizes)]  # Fresh pages are slow, and one buffer may still be being written.
+        if len(buffer) < max(sizes):
+            buffer = torch.empty(max(sizes), dtype=torch.uint8, device=self._device)
         for size in sizes:
             buffer[max(size - 2, 0) : size] = _UNWRITTEN
         self._broadcast(buffer, source)
